@@ -1,0 +1,1 @@
+"""The experiment engine. It imports no UI and prints nothing."""

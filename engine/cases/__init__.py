@@ -1,0 +1,1 @@
+"""Cases: read from files, given ids, and split."""

@@ -1,0 +1,1 @@
+"""Describing failures, grouping them, and following the groups."""

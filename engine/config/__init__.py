@@ -1,0 +1,1 @@
+"""experiment.toml as typed models."""

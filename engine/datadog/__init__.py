@@ -1,0 +1,1 @@
+"""Cases from Datadog and scores to it, through mcp, pup or rest."""

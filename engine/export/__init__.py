@@ -1,0 +1,1 @@
+"""Exporting spans and evaluations to Datadog."""

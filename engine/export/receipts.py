@@ -1,0 +1,47 @@
+"""What became of each request to Datadog. The Exports panel shows these and nothing else."""
+
+from pathlib import Path
+
+from filelock import FileLock
+
+from llmobs_tui.engine.record import Record
+from llmobs_tui.engine.storage import LineAppender, read_lines
+
+RECEIPTS_FILE = "receipts.jsonl"
+
+
+class Receipt(Record):
+    key: str  # names the payload: a later receipt with the same key is a retry of it
+    time: str
+    kind: str  # spans, evals, score, experiment, dataset, traces
+    destination: str
+    rows: int
+    bytes: int
+    status_code: int | None
+    attempts: int
+    seconds: float
+    ok: bool
+    retriable: bool
+    expired: bool = False
+    error: str | None = None
+    reply: str = ""
+    row_summaries: list[str] = []
+
+
+def append_receipt(outbox: Path, receipt: Receipt) -> None:
+    outbox.mkdir(parents=True, exist_ok=True)
+    with FileLock(outbox / "receipts.lock"):
+        log = LineAppender(outbox / RECEIPTS_FILE)
+        try:
+            log.append(receipt.model_dump_json())
+        finally:
+            log.close()
+
+
+def read_receipts(outbox: Path, start: int = 0) -> tuple[list[Receipt], int]:
+    """The receipts from byte `start` on, and the byte to go on from."""
+    receipts = []
+    for offset, line in read_lines(outbox / RECEIPTS_FILE, start):
+        receipts.append(Receipt.model_validate_json(line))
+        start = offset + len(line)
+    return receipts, start

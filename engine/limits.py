@@ -1,0 +1,7 @@
+"""Input past one of these limits is refused at once, and the limit is named."""
+
+MAX_CASES = 1_000_000
+MAX_ROW_BYTES = 32_000_000  # one input row, app output or HTTP reply
+MAX_JSON_DEPTH = 100
+MAX_DOCUMENT_BYTES = 256_000_000  # a census.json or config.json
+MAX_NOTE_CHARS = 10_000

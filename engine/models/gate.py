@@ -1,0 +1,97 @@
+"""Every app and model call passes here, where it is counted, held to the budget, and paused."""
+
+import asyncio
+from collections import Counter
+
+from llmobs_tui.engine.config.experiment import BudgetConfig
+from llmobs_tui.engine.errors import RunStopped
+from llmobs_tui.engine.models.chat import Usage
+from llmobs_tui.engine.runs.events import CallCharged, CallStarted
+from llmobs_tui.engine.runs.journal import Journal
+
+
+class BudgetReached(RunStopped):
+    title = "Budget reached"
+
+
+class Gate:
+    """Call `enter` before each attempt, retries included, and `leave` however it ends."""
+
+    def __init__(self, journal: Journal, budget: BudgetConfig) -> None:
+        self._journal = journal
+        self._budget = budget
+        self._in_flight: Counter[str] = Counter()
+        self._finished_roles: set[str] = set()
+        self._reserve: dict[str, int] = {}
+        self._paused = False
+        self._changed = asyncio.Event()
+        self._started: dict[str, CallStarted] = {}
+
+    def reserve(self, calls_by_role: dict[str, int]) -> None:
+        """Keep enough of the budget back for these calls."""
+        self._reserve = calls_by_role
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._changed.set()
+
+    async def enter(self, role: str, *, pausable: bool = True) -> None:
+        while (self._paused and pausable) or not self._admits(role):
+            self._changed.clear()
+            await self._changed.wait()
+        started = self._started.get(role) or self._started.setdefault(role, CallStarted(role=role))
+        self._journal.record(started)
+        self._in_flight[role] += 1
+
+    def leave(self, role: str, usage: Usage | None = None) -> None:
+        self._in_flight[role] -= 1
+        self._finished_roles.add(role)
+        self._changed.set()
+        if usage is not None:
+            self._journal.record(
+                CallCharged(
+                    role=role,
+                    input_tokens=usage.input_tokens,
+                    output_tokens=usage.output_tokens,
+                    usd=usage.usd,
+                )
+            )
+
+    def _admits(self, role: str) -> bool:
+        """False means wait for calls in flight; raises when no wait can help."""
+        state, budget = self._journal.state, self._budget
+        if budget.max_calls is not None:
+            kept_back = sum(self._reserve.values())
+            if state.calls + kept_back >= budget.max_calls:
+                spent = f"{state.calls:,} of max_calls = {budget.max_calls:,} are spent"
+                raise self._reached(spent, f"{kept_back:,}" if kept_back else None)
+        if budget.max_usd is None:
+            return True
+        # A role's first call goes alone, since nothing is known yet of what one costs.
+        if self._in_flight[role] and role not in self._finished_roles:
+            return False
+        kept_back_usd = self._cost(self._reserve, at_most=False)
+        pending = self._cost(self._in_flight + Counter([role]), at_most=True)
+        if state.usd + pending + kept_back_usd <= budget.max_usd:
+            return True
+        if self._in_flight.total():
+            return False
+        spent = f"${state.usd:.4f} of max_usd = {budget.max_usd:g} is spent"
+        raise self._reached(spent, f"about ${kept_back_usd:.4f}" if kept_back_usd else None)
+
+    def _cost(self, calls_by_role: dict[str, int], *, at_most: bool) -> float:
+        """Going by each role's dearest call so far, or else by its mean one."""
+        return sum(
+            calls * (spend.dearest if at_most else spend.usd / spend.priced)
+            for role, calls in calls_by_role.items()
+            if (spend := self._journal.state.spend.get(role)) and spend.priced
+        )
+
+    @staticmethod
+    def _reached(spent: str, kept_back: str | None) -> BudgetReached:
+        if kept_back is None:
+            return BudgetReached(f"The budget is reached: {spent}. Raise the cap and resume.")
+        return BudgetReached(
+            f"The budget is reached: {spent}, with {kept_back} kept back for the final test. "
+            "Raise the cap under [budget] and resume, or use `resume --finish`."
+        )

@@ -1,0 +1,1 @@
+"""The run folder: its event log, its state, and what people add to it."""

@@ -1,0 +1,78 @@
+"""The writing end of a run: the view of the one process that drives it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from json import dumps
+from typing import Literal
+
+from llmobs_tui.engine import clock
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.redaction import redact
+from llmobs_tui.engine.runs.events import (
+    Event,
+    NotesUsed,
+    Noticed,
+    PhaseEntered,
+    RunCreated,
+    Split,
+    parse_event,
+)
+from llmobs_tui.engine.runs.folder import RunFolder
+from llmobs_tui.engine.runs.notes import standing_texts
+from llmobs_tui.engine.runs.state import fold
+from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.storage import LineAppender, write_atomically
+
+
+def write_cases(folder: RunFolder, split: Split, cases: Iterable[Case]) -> None:
+    rows = (dumps(case.to_row(), ensure_ascii=False) + "\n" for case in cases)
+    write_atomically(folder.data(split), rows)
+
+
+def begin_log(folder: RunFolder, created: RunCreated, *events: Event) -> None:
+    """Makes the folder a run. Its cases are written first, so a run never lacks them."""
+    write_atomically(folder.events, (_line(event) + "\n" for event in (created, *events)))
+
+
+def _line(event: Event) -> str:
+    return event.model_dump_json(exclude_none=event.type in ("output", "score"))
+
+
+class Journal:
+    def __init__(self, view: RunView, log: LineAppender) -> None:
+        self.view = view
+        self.state = view.state
+        self._log = log
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: RunFolder) -> Iterator["Journal"]:
+        """Takes the run's lock, and cuts off a line that a kill left half written."""
+        with folder.driving(), closing(LineAppender(folder.events)) as log:
+            yield cls(RunView.load(folder), log)
+
+    def record(self, event: Event) -> None:
+        line = _line(event)
+        if (masked := redact(line)) != line:
+            # The state must hold what the log holds, since later prompts and commits quote it.
+            event = parse_event(masked.encode())
+        fold(self.state, event, self._log.append(masked))
+
+    def sync(self) -> None:
+        self._log.sync()
+
+    def enter(self, phase: str, total: int = 0, done: int = 0) -> None:
+        self.record(PhaseEntered(time=clock.now(), phase=phase, total=total, done=done))
+
+    def notice(self, key: str, message: str, level: Literal["info", "warning"] = "warning") -> None:
+        event = Noticed(key=key, level=level, message=message)
+        if self.state.notices.get(key) != event:
+            self.record(event)
+
+    def notes_for(self, role: str) -> tuple[list[str], int]:
+        """The standing notes, read afresh, and the count of entries that they come from."""
+        notes = self.view.inbox.read().notes
+        seen = max((use.seen for use in self.state.notes_used if use.role == role), default=0)
+        if len(notes) > seen:
+            self.record(NotesUsed(seen=len(notes), role=role, iteration=self.state.iteration))
+        return standing_texts(notes), len(notes)

@@ -1,0 +1,1 @@
+"""Scorers, and the judge with its sealed prompt."""

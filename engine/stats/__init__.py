@@ -1,0 +1,1 @@
+"""Pure statistics: distributions, noise and paired tests."""

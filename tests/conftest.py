@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from llmobs_tui.engine import redaction
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch, tmp_path_factory):
+    """No test sees the developer's keys, Datadog site, git settings or preferences."""
+    for name in list(os.environ):
+        if name.startswith(("DD_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AUTO_EXP_", "PUP_")):
+            monkeypatch.delenv(name)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    home = tmp_path_factory.mktemp("user")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setattr(redaction, "_spellings", ())

@@ -1,0 +1,1 @@
+"""The commands. Textual is imported only to open a screen."""

@@ -1,0 +1,3 @@
+from llmobs_tui.tui.cli.main import main
+
+main()

@@ -1,0 +1,81 @@
+"""The `llmobs-tui` command. A subcommand's module is imported only when it is called."""
+
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from llmobs_tui.engine.errors import ExpectedError, InputError
+from llmobs_tui.tui.cli.output import Exit, print_json, say
+
+# Each is a function of the same name in a module of the same name.
+COMMANDS = (
+    "demo",
+    "init",
+    "doctor",
+    "run",
+    "resume",
+    "note",
+    "report",
+    "apply",
+    "compare",
+    "audit",
+    "census",
+    "export",
+)
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"llmobs_tui.tui.cli.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(
+    cls=LazyGroup,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Example: llmobs-tui demo",
+)
+@click.version_option(package_name="llmobs-tui")
+@click.pass_context
+def cli(ctx: click.Context) -> None:
+    """Improve an LLM application by experiment, and see the evidence.
+
+    With no command, opens this repository's runs, or the intake form when there are none.
+    """
+    if ctx.invoked_subcommand is None:
+        from llmobs_tui.tui.cli.home import open_home
+
+        open_home()
+
+
+def main() -> NoReturn:
+    """A command returns its `Exit`, or nothing when it is done."""
+    try:
+        status = cli.main(prog_name="llmobs-tui", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        _exit_with_error(error.format_message(), Exit.BAD_INPUT)
+    except click.Abort:
+        _exit_with_error("Interrupted.", Exit.FELL_SHORT)
+    except ExpectedError as error:
+        say(f"{error.title}: {error.message}")
+        bad_input = isinstance(error, InputError)
+        _exit_with_error(error.message, Exit.BAD_INPUT if bad_input else Exit.FELL_SHORT)
+    except OSError as error:
+        say(f"Failed: {error}")
+        _exit_with_error(str(error), Exit.FELL_SHORT)
+    sys.exit(status or Exit.DONE)
+
+
+def _exit_with_error(message: str, status: Exit) -> NoReturn:
+    if "--json" in sys.argv[1:]:
+        print_json({"error": message})
+    sys.exit(status)

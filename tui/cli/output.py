@@ -1,0 +1,51 @@
+"""Owns standard output, standard error and exit codes. Standard output carries only data."""
+
+import json
+import sys
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import click
+
+from llmobs_tui.engine.redaction import redact
+from llmobs_tui.engine.values import Json
+from llmobs_tui.tui.printable import printable
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FELL_SHORT = 1
+    BAD_INPUT = 2
+
+
+def say(text: str) -> None:
+    """Progress, warnings and errors."""
+    click.echo(printable(text), err=True)
+
+
+def print_text(text: str) -> None:
+    click.echo(printable(text))
+
+
+def print_json(value: Json) -> None:
+    click.echo(redact(json.dumps(value, indent=2, allow_nan=False)))
+
+
+def json_option(command: Command) -> Command:
+    return click.option(
+        "--json", "as_json", is_flag=True, help="Print one JSON object. Implies --headless."
+    )(command)
+
+
+def output_options(command: Command) -> Command:
+    """Adds `headless` and `as_json`."""
+    return click.option(
+        "--headless", is_flag=True, help="Open no screen and ask nothing; progress goes to stderr."
+    )(json_option(command))
+
+
+def opens_screen(headless: bool, as_json: bool) -> bool:
+    return not (headless or as_json) and sys.stdout.isatty()
