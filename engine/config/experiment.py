@@ -23,6 +23,14 @@ class DataConfig(Section):
     key: str | None = None
     hide: list[str] = []  # further files that hold cases, left out of the worktree
 
+    @property
+    def input_columns(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.input_columns, self.expected, self.id, *filter(None, [self.group])]
+
 
 class AppConfig(Section):
     callable: str | None = None

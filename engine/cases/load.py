@@ -1,0 +1,130 @@
+"""From records to cases."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.cases.columns import (
+    MISSING,
+    Cells,
+    contains,
+    decoded,
+    lookup,
+    lookup_optional,
+    no_such_column,
+)
+from llmobs_tui.engine.cases.identity import Ids
+from llmobs_tui.engine.cases.rows import IN_CONFIG, read_records
+from llmobs_tui.engine.config.experiment import DataConfig
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.values import Json
+
+
+def load_cases(path: Path, data: DataConfig, *, needs_reference: bool) -> list[Case]:
+    records = read_records(path, data.columns, sheet=data.sheet, key=data.key)
+    if cases := cases_from_records(records, data, needs_reference=needs_reference):
+        return cases
+    raise InputError(f"{path} holds no cases.")
+
+
+def cases_from_records(
+    records: Iterable[tuple[str, dict[str, Json]]], data: DataConfig, *, needs_reference: bool
+) -> list[Case]:
+    """Each record comes after a text that says where it is, for messages."""
+    for column in data.input_columns:
+        if contains(column, data.expected):
+            raise InputError(
+                f'Under [data], the input "{column}" holds the expected output "{data.expected}", '
+                "which the app must never receive. Name only the fields that the app should get."
+            )
+    reader = CaseReader(data, needs_reference=needs_reference)
+    cases = [reader.read(where, record) for where, record in records]
+    reader.check_columns_were_seen()
+    return cases
+
+
+class CaseReader:
+    """Reads the records of one data set, and keeps their ids apart."""
+
+    def __init__(self, data: DataConfig, *, needs_reference: bool, setting: str = IN_CONFIG):
+        self._data = data
+        self._needs_reference = needs_reference
+        self._setting = setting
+        self._ids = Ids()
+        self._first: tuple[str, list[str]] | None = None
+        # A column that the user named may be empty in some records, but not absent from all.
+        self._unseen = {
+            key: column
+            for key in ("expected", "id", "group")
+            if (column := getattr(data, key)) != DataConfig.model_fields[key].default
+        }
+
+    def read(self, where: str, record: dict[str, Json], *also_in_id: Json) -> Case:
+        data = self._data
+        try:
+            if self._unseen:
+                self._note_columns(where, record)
+            value = self._input(record)
+            expected = lookup_optional(record, data.expected)
+            if expected is None and self._needs_reference:
+                raise ValueError(self._absence(record, data.expected, "expected"))
+            group = _label(record, data.group) if data.group else None
+            given = _label(record, data.id)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from None
+        if given is None:
+            derived = self._ids.derive(where, value, expected, group, *also_in_id)
+            return Case(derived, value, expected, group)
+        return Case(self._ids.claim(given, where), value, expected, group)
+
+    def check_columns_were_seen(self) -> None:
+        if self._first and self._unseen:
+            (where, names), (key, column) = self._first, next(iter(self._unseen.items()))
+            raise InputError(
+                f"{where}: {no_such_column(column, names, self._setting.format(key))}."
+            )
+
+    def _note_columns(self, where: str, record: dict[str, Json]) -> None:
+        self._first = self._first or (where, list(record))
+        self._unseen = {
+            key: column for key, column in self._unseen.items() if lookup(record, column) is MISSING
+        }
+
+    def _input(self, record: dict[str, Json]) -> Json:
+        columns = self._data.input
+        if isinstance(columns, str):
+            if (value := lookup_optional(record, columns)) is None:
+                raise ValueError(self._absence(record, columns, "input"))
+            return _chat_or_text(value) if type(record) is Cells else value
+        fields = {column: lookup(record, column) for column in columns}
+        for column, value in fields.items():
+            if value is MISSING:
+                raise ValueError(self._absence(record, column, "input"))
+        return fields
+
+    def _absence(self, record: dict[str, Json], column: str, key: str) -> str:
+        if lookup(record, column) is MISSING:
+            return no_such_column(column, record, self._setting.format(key))
+        reason = ", and the scorer compares with it" if key == "expected" else ""
+        return f'"{column}" is empty{reason}. Fill it in, or remove the row'
+
+
+def _chat_or_text(cell: Json) -> Json:
+    """A table can hold a conversation only as JSON text."""
+    if not (isinstance(cell, str) and cell.startswith("[")):
+        return cell
+    turns = decoded(cell)
+    is_chat = isinstance(turns, list) and all(isinstance(t, dict) and "role" in t for t in turns)
+    return turns if turns and is_chat else cell
+
+
+def _label(record: dict[str, Json], column: str) -> str | None:
+    """An id or a group as text, so that 7, 7.0 and "7" are one."""
+    value = lookup_optional(record, column)
+    if value is None:
+        return None
+    if isinstance(value, (dict, list)):
+        raise ValueError(f'"{column}" must be a text or a number, not a list or an object')
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip() or None

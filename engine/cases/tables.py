@@ -1,0 +1,140 @@
+"""Rows of cells, from CSV or a workbook, as records under their header."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import TypeAlias
+
+from llmobs_tui.engine.cases.columns import Cells, plain_name, steps_of
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.json_input import ROW_TOO_LONG, bounded_lines
+from llmobs_tui.engine.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.values import counted
+
+NumberedRow: TypeAlias = tuple[int, list[str]]
+
+HEAD_ROWS = 50  # the header is looked for among these
+_SEPARATORS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int
+    cells: list[str]
+    matches: int  # how many of the wanted columns it has
+    rows_alike: int  # how many rows from here on have as many cells
+
+
+def find_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> Header | None:
+    """The first row with the most wanted names; with none, the first that is no title."""
+    filled = [(number, row) for number, row in head if _filled(row)]
+    if not filled:
+        return None
+    spellings = [{plain_name(path), plain_name(steps_of(path)[0])} for path in wanted]
+
+    def matches(row: list[str]) -> int:
+        names = {plain_name(cell) for cell in row if len(cell) < 200}
+        return sum(not names.isdisjoint(each) for each in spellings)
+
+    usual = Counter(_filled(row) for _, row in filled).most_common(1)[0][0]
+    number, cells = max(filled, key=lambda each: (matches(each[1]), _filled(each[1]) >= usual))
+    alike = sum(len(row) == len(cells) for at, row in filled if at >= number)
+    return Header(number, cells, matches(cells), alike)
+
+
+def table_records(
+    rows: Iterable[NumberedRow], header: Header, wanted: Sequence[str], place: str
+) -> Iterator[tuple[str, Cells]]:
+    """`place` is what stands before a row's number in a message."""
+    names = [cell.strip() for cell in header.cells]
+    while not names[-1]:
+        names.pop()
+    in_use = {plain_name(each) for path in wanted for each in (path, steps_of(path)[0])}
+    used = [name for name in names if plain_name(name) in in_use]
+    if twice := [name for name, count in Counter(used).items() if count > 1]:
+        raise InputError(f'{place} {header.number}: two columns are named "{twice[0]}".')
+    least = names.index(used[-1]) + 1 if used else 0
+    width = len(names)
+    for number, row in rows:
+        # Files that were joined repeat their header.
+        if number <= header.number or row == header.cells or not any(map(str.strip, row)):
+            continue
+        if len(row) != width:
+            if len(row) < least or _filled(row[len(header.cells) :]):
+                raise InputError(f"{place} {number}: {_misfit(row, header)}")
+            row = row + [""] * (width - len(row))
+        cells = Cells(zip(names, row, strict=False))
+        cells.pop("", None)
+        yield f"{place} {number}", cells
+
+
+def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, Cells]]:
+    csv.field_size_limit(MAX_ROW_BYTES)
+    lines = bounded_lines(path)
+    head = list(islice(lines, HEAD_ROWS))
+    separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
+    headers = {
+        separator: header
+        for separator in separators
+        if (header := find_header(_trial_rows(head, separator), wanted))
+    }
+    if not headers:
+        return
+    separator = max(headers, key=lambda each: _fit(headers[each]))
+    header = headers[separator]
+    # `a, "b"` is read as people mean it, but only where the header is written that way too.
+    padded = head[header.number - 1].count(separator + " ") >= max(1, len(header.cells) - 1)
+    body = chain(head[header.number - 1 :], lines)
+    rows = _csv_rows(path, body, header.number, separator, padded)
+    _, cells = next(rows)
+    header = Header(header.number, cells, header.matches, header.rows_alike)
+    yield from table_records(rows, header, wanted, f"{path}, line")
+
+
+def _fit(header: Header) -> tuple[int, bool, int]:
+    return header.matches, len(header.cells) > 1, header.rows_alike
+
+
+def _trial_rows(lines: list[str], separator: str) -> list[NumberedRow]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, start = [], 1
+    with suppress(csv.Error):
+        for row in reader:
+            rows.append((start, row))
+            start = reader.line_num + 1
+    return rows
+
+
+def _csv_rows(
+    path: Path, lines: Iterable[str], first: int, separator: str, padded: bool
+) -> Iterator[NumberedRow]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
+    start = first
+    try:
+        for row in reader:
+            yield start, row
+            start = first + reader.line_num
+    except csv.Error as error:
+        cause = (
+            ROW_TOO_LONG
+            if "limit" in str(error)
+            else 'a quote is not closed, or text follows it. Inside quotes, write " as ""'
+        )
+        raise InputError(f"{path}, line {start}: {cause}.") from None
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _misfit(row: list[str], header: Header) -> str:
+    advice = (
+        "Put text that holds the separator in double quotes."
+        if len(row) > len(header.cells)
+        else "Complete the row, or remove it if it is a comment or a total."
+    )
+    return f"this row has {counted(len(row), 'cell')} and the header {len(header.cells)}. {advice}"

@@ -1,0 +1,120 @@
+"""Text and JSON that come from outside, held to the limits. Reading streams."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.limits import MAX_JSON_DEPTH, MAX_ROW_BYTES
+from llmobs_tui.engine.values import Json
+
+ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000} MB"
+
+_TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SAMPLE_BYTES = 262_144
+
+
+def _refuse_number(text: str) -> NoReturn:
+    raise ValueError(f"{text[:20]} is not a finite number, which JSON requires")
+
+
+def _finite(text: str) -> float:
+    return number if math.isfinite(number := float(text)) else _refuse_number(text)
+
+
+# Not strict: a raw tab or line break inside a string can mean only one thing.
+_DECODER = json.JSONDecoder(parse_constant=_refuse_number, parse_float=_finite, strict=False)
+
+
+def parse_json(text: str | bytes) -> Json:
+    """Raises ValueError for bad JSON, NaN, infinity and deep nesting. Bytes must be UTF-8."""
+    if not isinstance(text, str):
+        text = text.decode("utf-8-sig")
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    # Most rows have one opening bracket, and `find` is much faster than `count`.
+    if text.find("{", 1) >= 0 or "[" in text:
+        _check_depth(value)
+    if "\\" in text and _SURROGATE_ESCAPE.search(text):
+        # Half an emoji, left by a program that cut a string, cannot be stored as UTF-8.
+        halves = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        return json.loads(halves.decode("utf-16", "replace"))
+    return value
+
+
+def _check_depth(value: Json) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return
+    raise ValueError(_TOO_DEEP)
+
+
+def text_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[tuple[int, str | None]]:
+    """Each line of a user's file with its number, from 1. None stands for one past the limit.
+
+    Any encoding and line end is read; a line keeps its end, as "\\n". Raises `InputError`.
+    """
+    number = 0
+    try:
+        with path.open(encoding=_encoding_of(path)) as file:
+            while line := file.readline(limit + 1):
+                number += 1
+                if len(line) > limit // 4 and len(line.encode()) > limit:
+                    yield number, None
+                    while line and not line.endswith("\n"):
+                        line = file.readline(limit)
+                else:
+                    # Files that were joined have a byte-order mark at the start of each part.
+                    yield number, line.removeprefix("\ufeff")
+    except UnicodeError:
+        raise InputError(
+            f"{path} mixes text encodings, somewhere after line {number}. Save it as UTF-8."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def bounded_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
+    """The lines of `text_lines`, where one past the limit refuses the whole file."""
+    for number, line in text_lines(path, limit):
+        if line is None:
+            raise InputError(
+                f"{path}, line {number} is longer than the limit of {limit / 1e6:g} MB."
+            )
+        yield line
+
+
+def _encoding_of(path: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    with path.open("rb") as file:
+        match = from_bytes(_sample(file), preemptive_behaviour=False).best()
+    if match is None:
+        raise InputError(
+            f"{path} is not a text file, or its encoding is unknown. Save it as UTF-8."
+        )
+    return match.encoding
+
+
+def _sample(file: BinaryIO) -> bytes:
+    """The first block that is not plain ASCII, so that a large file is never held whole."""
+    first = block = file.read(_SAMPLE_BYTES)
+    while block and block.isascii():
+        block = file.read(_SAMPLE_BYTES)
+    sample = bytearray(block or first)
+    while not sample[-1:].isascii() and (more := file.read(4)):  # end on a whole character
+        sample += more
+    return bytes(sample)
