@@ -24,6 +24,7 @@ class Gate:
         self._finished_roles: set[str] = set()
         self._reserve: dict[str, int] = {}
         self._paused = False
+        self._closed_because: str | None = None
         self._changed = asyncio.Event()
         self._started: dict[str, CallStarted] = {}
 
@@ -34,6 +35,19 @@ class Gate:
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
         self._changed.set()
+
+    def close(self, reason: str) -> None:
+        """Let no more calls out. Those in flight may finish."""
+        self._closed_because = reason
+        self.set_paused(False)
+
+    async def wait_while_paused(self) -> None:
+        """For work that is no metered call. Raises `RunStopped` once the gate is closed."""
+        while self._paused:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._closed_because is not None:
+            raise RunStopped(self._closed_because)
 
     async def enter(self, role: str, *, pausable: bool = True) -> None:
         while (self._paused and pausable) or not self._admits(role):
@@ -59,6 +73,8 @@ class Gate:
 
     def _admits(self, role: str) -> bool:
         """False means wait for calls in flight; raises when no wait can help."""
+        if self._closed_because is not None:
+            raise RunStopped(self._closed_because)
         state, budget = self._journal.state, self._budget
         if budget.max_calls is not None:
             kept_back = sum(self._reserve.values())

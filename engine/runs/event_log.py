@@ -1,6 +1,9 @@
 """Reading events back: in order as they arrive, or one by its offset."""
 
+import os
+import weakref
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -35,9 +38,17 @@ class EventLog:
             yield offset, event
 
     def at(self, offset: int) -> Event:
-        with self._path.open("rb") as file:
-            file.seek(offset)
-            return self._parse(offset, file.readline())
+        # Unbuffered, because a buffer could hold a half-written line that a resume replaces.
+        size = 2048
+        while b"\n" not in (data := os.pread(self._descriptor, size, offset)) and len(data) == size:
+            size *= 8
+        return self._parse(offset, data.partition(b"\n")[0])
+
+    @cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
     def _parse(self, offset: int, line: bytes) -> Event:
         try:

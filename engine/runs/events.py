@@ -47,8 +47,9 @@ class RunCreated(Record):
     files: list[str] = []
     val_count: int = 0
     test_count: int = 0
+    test_units: int = 0  # a group of cases counts as one
     data_digest: str | None = None  # of the data file's bytes
-    cases_digest: str | None = None  # of the validation cases
+    fingerprints: dict[str, str] = {}  # of what outputs, scores and descriptions depend on
     trace_ids: list[str] = []
 
 
@@ -189,10 +190,11 @@ class ScoreRecorded(Record):
 
 
 class ErrorsCleared(Record):
-    """The evaluation's unscored cases are to be tried again."""
+    """One pass's unscored cases are to be tried again."""
 
     type: Literal["errors_cleared"] = "errors_cleared"
     evaluation: int
+    rep: int
 
 
 class Calibrated(Record):
@@ -234,6 +236,7 @@ class IterationStarted(Record):
     target_key: str | None = None
     target: str | None = None
     target_cases: list[str] = []
+    probe_cases: list[str] = []
     edits_seen: int = 0
 
 

@@ -101,6 +101,15 @@ class RunState:
             return []
         return self.evaluations[row.evaluation].by_rubric[row.rubric][: row.runs]
 
+    def find_evaluation(
+        self, iteration: int, split: ev.Split = "val", purpose: ev.Purpose = "score"
+    ) -> Evaluation | None:
+        for evaluation in self.evaluations.values():
+            opened = evaluation.opened
+            if (opened.iteration, opened.split, opened.purpose) == (iteration, split, purpose):
+                return evaluation
+        return None
+
     def first_use_of(self, note_number: int) -> ev.NotesUsed | None:
         return next((use for use in self.notes_used if use.seen >= note_number), None)
 
@@ -151,8 +160,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "evaluation":
             state.evaluations[event.number] = Evaluation(event, state.slots)
         case "errors_cleared":
-            for each in state.evaluations[event.evaluation].passes:
-                each.clear_errors()
+            state.evaluations[event.evaluation].passes[event.rep].clear_errors()
         case "calibrated":
             state.calibration = event.calibration
         case "census":

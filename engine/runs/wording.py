@@ -1,0 +1,69 @@
+"""Results in plain words, so that screens, reports and the terminal say the same thing."""
+
+from llmobs_tui.engine.runs.results import FinalResult, IterationRow
+from llmobs_tui.engine.runs.state import Spend
+from llmobs_tui.engine.stats.paired import Paired
+from llmobs_tui.engine.values import counted
+
+_DECISIONS = {
+    ("kept", "significant"): "Kept: better on validation",
+    ("kept", "within_noise"): "Kept: better on validation, though it may be noise",
+    ("kept", "promoted"): "Kept: better on validation, also over more passes",
+    ("discarded", "within_noise"): "Discarded: no better",
+    ("discarded", "regression"): "Discarded: worse",
+    ("discarded", "audit_failed"): "Discarded: it failed the audit",
+}
+
+
+def decision_in_words(row: IterationRow) -> str:
+    if row.decision == "baseline":
+        return "Baseline"
+    if row.decision == "no_change":
+        return "No change: nothing could be tried" if row.error else "No change"
+    fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
+    return _DECISIONS.get((row.decision, row.basis or ""), fallback)
+
+
+def p_in_words(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+
+
+def evidence_in_words(paired: Paired) -> str:
+    low, high = paired.ci95
+    cases = counted(paired.n, "case")
+    if paired.units != paired.n:
+        cases += f" in {counted(paired.units, 'group')}"
+    return (
+        f"{paired.delta:+.3f} (95% interval {low:+.3f} to {high:+.3f}, "
+        f"{p_in_words(paired.p_value)}, {cases})"
+    )
+
+
+def verdict_in_words(final: FinalResult) -> str:
+    held_out = final.held_out
+    if final.verdict is None:
+        return "This run records no held-out verdict."
+    if held_out is None and final.held_out_evaluations:
+        return "No gain. The changed app got no score on the held-out cases."
+    if held_out is None:
+        return "No gain. No change was kept, so the test cases were not opened."
+    scores = (
+        f"On the held-out cases the score went from {held_out.baseline:.3f} to "
+        f"{held_out.best:.3f}: {evidence_in_words(held_out)}."
+    )
+    return {
+        "improved": f"Improved. {scores}",
+        "inconclusive": f"Inconclusive. {scores} That may be chance.",
+        "no_gain": f"No gain. {scores} The baseline stays best.",
+    }[final.verdict]
+
+
+def spend_in_words(spend: Spend) -> str:
+    parts = [counted(spend.calls, "call")]
+    if tokens := spend.input_tokens + spend.output_tokens:
+        parts.append(counted(tokens, "token"))
+    if spend.priced:
+        parts.append(f"${spend.usd:.4f}" if 0 < spend.usd < 0.01 else f"${spend.usd:,.2f}")
+    if spend.unpriced:
+        parts.append(f"price unknown for {spend.unpriced:,}" if spend.priced else "price unknown")
+    return ", ".join(parts)
