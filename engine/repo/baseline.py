@@ -1,0 +1,185 @@
+"""The version that a run starts from: HEAD, or a snapshot of the user's uncommitted work."""
+
+import difflib
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.repo.keys import adds_key, is_key_file
+from llmobs_tui.engine.repo.leaks import find_leaks
+from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.repo.scope import FILE_MODES, SYMLINK_MODE, PathSet, Scope, listed
+from llmobs_tui.engine.runs.events import Noticed
+
+__all__ = ["BaselinePlan", "find_leaks", "plan_baseline"]
+
+_LARGEST_NEW_FILE = 1_000_000
+_MOST_NEW_FILES = 1_000
+_SOURCE_SUFFIXES = frozenset(
+    ".py .pyi .js .mjs .cjs .jsx .ts .mts .tsx .go .rs .rb .java .kt .cs .php .c .h .cpp .sh .sql "
+    ".md .txt .prompt .j2 .jinja .jinja2 .tmpl .json .yaml .yml .toml .ini .cfg .xml".split()  # noqa: SIM905
+)
+_CLUTTER = PathSet(
+    globs=["**/node_modules", "**/.venv", "**/venv", "**/*.egg-info", "**/.*_cache", "**/.DS_Store"]
+)
+_CONFLICTS = ("DD", "AU", "UD", "UA", "DU", "AA", "UU")
+
+
+@dataclass(frozen=True)
+class BaselinePlan:
+    repo: Repository
+    head: str
+    uncommitted: list[str]  # what the snapshot takes from the checkout
+    files: list[str]  # in scope, relative to the config's folder
+    notices: list[Noticed]
+
+    def commit(self) -> str:
+        if not self.uncommitted:
+            return self.head
+        # With HEAD's date, the same work is always the same commit, so its results can be reused.
+        date = self.repo.git.text("rev-list", "-1", "--timestamp", self.head).split()[0] + " +0000"
+        with tempfile.TemporaryDirectory() as scratch:
+            git = self.repo.git.using(
+                GIT_INDEX_FILE=f"{scratch}/index",
+                GIT_AUTHOR_DATE=f"@{date}",
+                GIT_COMMITTER_DATE=f"@{date}",
+            )
+            git.run("read-tree", self.head)
+            git.update_index(self.uncommitted, "--add", "--remove", "--replace")
+            return git.commit_index(self.head, "Snapshot of uncommitted work")
+
+
+def plan_baseline(repo: Repository, experiment: Experiment) -> BaselinePlan:
+    """Writes nothing."""
+    scope, head = Scope(repo.root, experiment), repo.head()
+    modes = repo.git.modes(head)
+    taken, left_out = _sort_uncommitted(repo, scope, head, modes)
+    for path in taken:
+        if (repo.root / path).is_symlink():
+            modes[path] = SYMLINK_MODE
+        elif (repo.root / path).is_file():
+            modes[path] = FILE_MODES[0]
+        else:
+            modes.pop(path, None)
+    files = scope.files(modes)
+    _check_patterns(repo, scope, modes, files)
+    _check_prompt(scope, experiment, modes)
+    notices = _notices(scope, taken, left_out)
+    return BaselinePlan(repo, head, taken, scope.from_config(files), notices)
+
+
+def _sort_uncommitted(
+    repo: Repository, scope: Scope, head: str, modes: dict[str, str]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The paths that go into the snapshot, and the others by the reason why they do not."""
+    paths = _uncommitted(repo, scope, modes)
+    too_many = sum(path not in modes for path in paths) > _MOST_NEW_FILES
+    taken, left_out = [], defaultdict(list)
+    for path in paths:
+        if path in modes:
+            reason = None
+        elif too_many and not scope.covers(path):
+            reason = f"one of over {_MOST_NEW_FILES:,} new files"
+        else:
+            reason = _why_not_source(repo.root / path, in_scope=scope.covers(path))
+        if reason is None and adds_key(repo.git, head, path):
+            reason = "holds a key"
+        if reason is None:
+            taken.append(path)
+        elif scope.covers(path) and (path in modes or path in scope.patterns.values()):
+            raise InputError(
+                f"{path} is to be optimized, but its uncommitted content cannot be part of the "
+                f"baseline ({reason}). Move any key to env_file, or commit the file yourself."
+            )
+        else:
+            left_out[reason].append(path)
+    return taken, left_out
+
+
+def _uncommitted(repo: Repository, scope: Scope, modes: dict[str, str]) -> list[str]:
+    options = ("--porcelain", "-z", "--untracked-files=all", "--no-renames", "--ignore-submodules")
+    entries = repo.git.records("status", *options)
+    if conflicts := [entry[3:] for entry in entries if entry[:2] in _CONFLICTS]:
+        raise InputError(f"{listed(conflicts)}: resolve the merge conflict before a run.")
+    return [
+        path
+        for path in sorted({entry[3:] for entry in entries})
+        if not (path in scope.hidden or path in scope.settings or is_key_file(path))
+        and (path in modes or not (path in scope.linked or path in _CLUTTER))
+        and (path in modes or (repo.root / path).exists())
+    ]
+
+
+def _why_not_source(file: Path, *, in_scope: bool) -> str | None:
+    if file.is_symlink() or not file.is_file():
+        return "not a plain file"
+    size = file.stat().st_size
+    if size > _LARGEST_NEW_FILE:
+        return "over 1 MB"
+    # An empty file is most often where this very command's output is being sent.
+    is_source = file.suffix == ".py" or (size > 0 and file.suffix.lower() in _SOURCE_SUFFIXES)
+    return None if in_scope or is_source else "not source code"
+
+
+def _notices(scope: Scope, taken: list[str], left_out: dict[str, list[str]]) -> list[Noticed]:
+    notices = []
+    if taken:
+        message = (
+            "The baseline is a snapshot of HEAD with your uncommitted work: "
+            f"{listed(scope.from_config(taken))}. Your branch and index stay as they are."
+        )
+        notices.append(Noticed(key="snapshot", level="info", message=message))
+    if left_out:
+        named = "; ".join(
+            f"{listed(scope.from_config(paths))} ({reason})" for reason, paths in left_out.items()
+        )
+        message = (
+            f"Uncommitted, and not in the baseline: {named}. "
+            "If the app needs one, commit it or add it to [app] link."
+        )
+        is_grave = "holds a key" in left_out
+        notices.append(
+            Noticed(key="left_out", level="warning" if is_grave else "info", message=message)
+        )
+    return notices
+
+
+def _check_patterns(
+    repo: Repository, scope: Scope, modes: dict[str, str], files: list[str]
+) -> None:
+    """Each entry of `files_to_optimize` must name something, and together something editable."""
+    refusals = []
+    for written, pattern in scope.patterns.items():
+        wanted = PathSet(globs=[pattern])
+        if any(path in wanted for path in files):
+            continue
+        found = next((path for path in modes if path in wanted), pattern)
+        if reason := scope.why_protected(found):
+            refusals.append(f"{written} may not be edited, because {reason}")
+        else:
+            raise InputError(f"files_to_optimize: {written} {_why_absent(repo, found, modes)}")
+    if not files:
+        raise InputError(f"files_to_optimize names no file to edit: {'; '.join(refusals)}.")
+
+
+def _check_prompt(scope: Scope, experiment: Experiment, modes: dict[str, str]) -> None:
+    if (prompt := experiment.config.app.prompt) is None:
+        return
+    path = scope.locate(prompt)
+    if path is None or not (path in modes or path in scope.linked):
+        raise InputError(f"[app] prompt: {prompt} is no file of the repository. Commit it there.")
+
+
+def _why_absent(repo: Repository, path: str, modes: dict[str, str]) -> str:
+    file = repo.root / path
+    if file.resolve() != file:
+        return f"is behind a symbolic link. Name the file itself: {file.resolve()}"
+    if any(parent.as_posix() in modes for parent in (Path(path), *PurePosixPath(path).parents)):
+        return "is in a submodule. Run the experiment from inside that repository."
+    if file.exists() and repo.git.text_or_none("check-ignore", "--", path):
+        return "is ignored by git, so no commit can hold it. Add it with `git add --force`."
+    nearest = difflib.get_close_matches(path, modes, n=1)
+    return "matches no file." + "".join(f" Did you mean {repo.root / each}?" for each in nearest)

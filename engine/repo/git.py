@@ -1,0 +1,111 @@
+"""Running git so that hooks, signing, a missing identity and the caller's state cannot interfere."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmobs_tui.engine.errors import InputError, RunFailed
+from llmobs_tui.engine.redaction import redact
+
+# A hook or an alias that starts us sets these, and they would aim git at the user's own index.
+_LOCATION_VARIABLES = frozenset(
+    {
+        "GIT_DIR",
+        "GIT_WORK_TREE",
+        "GIT_INDEX_FILE",
+        "GIT_COMMON_DIR",
+        "GIT_OBJECT_DIRECTORY",
+        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+        "GIT_NAMESPACE",
+        "GIT_PREFIX",
+    }
+)
+_SETTINGS = (
+    f"core.hooksPath={os.devnull}",
+    "core.fsmonitor=false",
+    "core.ignoreStat=false",
+    "core.quotePath=false",
+    "core.safecrlf=false",
+    "core.sparseCheckout=false",
+    "core.splitIndex=false",
+    "core.untrackedCache=false",
+    "i18n.commitEncoding=UTF-8",
+    "submodule.recurse=false",
+)
+_ENVIRONMENT = {
+    "GIT_AUTHOR_NAME": "llmobs-tui",
+    "GIT_AUTHOR_EMAIL": "llmobs-tui@localhost",
+    "GIT_COMMITTER_NAME": "llmobs-tui",
+    "GIT_COMMITTER_EMAIL": "llmobs-tui@localhost",
+    "GIT_OPTIONAL_LOCKS": "0",  # or `git status` rewrites the user's index
+    "GIT_TERMINAL_PROMPT": "0",
+    "LC_ALL": "C",
+}
+
+
+class GitFailed(RunFailed):
+    title = "Git failed"
+
+
+def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
+    """The environment for any program that runs in a worktree."""
+    return {name: value for name, value in env.items() if name not in _LOCATION_VARIABLES}
+
+
+@dataclass(frozen=True)
+class Git:
+    folder: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def using(self, **env: str) -> "Git":
+        return Git(self.folder, {**self.env, **env})
+
+    def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        settings = [part for setting in _SETTINGS for part in ("-c", setting)]
+        try:
+            done = subprocess.run(
+                ["git", *settings, *arguments],
+                cwd=self.folder,
+                env={**without_git_location(os.environ), **_ENVIRONMENT, **self.env},
+                input=stdin,
+                capture_output=True,
+                # Neither Ctrl-C nor our own death stops git halfway, with a lock still held.
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            if self.folder.is_dir():
+                raise InputError("git is not installed, or is not on PATH.") from None
+            raise InputError(f"The folder {self.folder} does not exist.") from None
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip()
+            raise GitFailed(f"git {arguments[0]} in {self.folder}: {cause}")
+        return done.stdout
+
+    def text(self, *arguments: str) -> str:
+        return os.fsdecode(self.run(*arguments)).removesuffix("\n")
+
+    def text_or_none(self, *arguments: str) -> str | None:
+        try:
+            return self.text(*arguments)
+        except GitFailed:
+            return None
+
+    def records(self, *arguments: str) -> list[str]:
+        """The output of a command that was given `-z`."""
+        return self.text(*arguments).split("\0")[:-1]
+
+    def modes(self, sha: str) -> dict[str, str]:
+        """Each path of a commit, with its mode."""
+        entries = self.records("ls-tree", "-r", "-z", "--full-tree", sha)
+        return {entry.partition("\t")[2]: entry[:6] for entry in entries}
+
+    def update_index(self, paths: Iterable[str], *flags: str) -> None:
+        if listed := b"".join(os.fsencode(path) + b"\0" for path in paths):
+            self.run("update-index", *flags, "-z", "--stdin", stdin=listed)
+
+    def commit_index(self, parent: str, message: str) -> str:
+        text = redact(message).replace("\0", "").strip() + "\n"
+        arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, self.text("write-tree"))
+        return self.run(*arguments, stdin=text.encode(errors="replace")).decode().strip()

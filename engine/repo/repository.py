@@ -1,0 +1,79 @@
+"""The user's repository. We add objects and refs of our own to it, and change nothing else."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.repo.git import Git, GitFailed
+
+_FIRST_COMMIT = 'git add -A && git commit -m "Start"'
+_IGNORE_FIRST = "List .env and other private or large files in .gitignore, then run"
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+    git_folder: Path  # the one that all of its worktrees share
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository":
+        try:
+            found = Git(folder).text("rev-parse", "--show-toplevel", "--git-common-dir")
+        except GitFailed as error:
+            if "not a git repository" not in error.message:
+                raise InputError(error.message) from None
+            raise InputError(
+                f"{folder} is not in a git repository, and each version of the app is a commit. "
+                f"{_IGNORE_FIRST}:\n  cd {shlex.quote(str(folder))} && git init && {_FIRST_COMMIT}"
+            ) from None
+        root, git_folder = found.split("\n")
+        return cls(Path(root).resolve(), (folder / git_folder).resolve())
+
+    @property
+    def git(self) -> Git:
+        return Git(self.root)
+
+    def head(self) -> str:
+        if sha := self._commit_named("HEAD"):
+            return sha
+        raise InputError(
+            f"The repository {self.root} has no commit yet. {_IGNORE_FIRST}:\n"
+            f"  cd {shlex.quote(str(self.root))} && {_FIRST_COMMIT}"
+        )
+
+    def resolve(self, ref: str) -> str:
+        if sha := self._commit_named(ref):
+            return sha
+        raise InputError(f"{ref} is no commit, branch or tag of the repository {self.root}.")
+
+    def current_branch(self) -> str | None:
+        """None on a detached HEAD."""
+        return self.git.text("branch", "--show-current") or None
+
+    def remote_url(self) -> str | None:
+        """Of `origin`, or else of the first remote, without credentials."""
+        listed = self.git.text_or_none("config", "--get-regexp", r"^remote\..*\.url$") or ""
+        urls = dict(line.partition(" ")[::2] for line in listed.splitlines())
+        url = urls.get("remote.origin.url") or next(iter(urls.values()), None)
+        if url is None or "://" not in url:
+            return url
+        return re.split(r"[?#]", re.sub(r"(?<=://).*@", "", url))[0]
+
+    def diff(self, a: str, b: str) -> str:
+        """For people to read. Plumbing, so no diff setting of the user's changes it."""
+        return self.git.run("diff-tree", "-r", "-p", a, b).decode(errors="replace")
+
+    def set_branch(self, name: str, sha: str) -> None:
+        """Leaves the branch alone while the user has it checked out, as it is then theirs."""
+        ref = f"refs/heads/{name}"
+        if not self.git.text("for-each-ref", "--format=%(worktreepath)", ref):
+            self.git.run("update-ref", ref, sha)
+
+    def keep_reachable(self, run_id: str, iteration: int, sha: str) -> None:
+        self.git.run("update-ref", f"refs/auto-experiment/{run_id}/{iteration}", sha)
+
+    def _commit_named(self, ref: str) -> str | None:
+        name = f"{ref}^{{commit}}"
+        return self.git.text_or_none("rev-parse", "--verify", "--quiet", "--end-of-options", name)

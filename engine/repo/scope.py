@@ -1,0 +1,137 @@
+"""Which files a change may touch, and which the worktree leaves out or links.
+
+Paths here are relative to the top of the repository, as git spells them.
+"""
+
+import fnmatch
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.runs.folder import HOME
+
+FILE_MODES = ("100644", "100755")
+SYMLINK_MODE = "120000"
+SUBMODULE_MODE = "160000"
+
+_NEVER_CHECKED_OUT = (f"**/{HOME}", "**/__pycache__")
+_WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^]/]+\])")
+_WILDCARD_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_MOST_NAMED = 8
+
+
+class PathSet:
+    """Files, folders and globs. A folder brings everything under it."""
+
+    def __init__(self, paths: Iterable[str] = (), globs: Iterable[str] = ()) -> None:
+        globs = list(globs)
+        # A glob is also tried as a plain name: `app/[id]/page.tsx` is one.
+        choices = [".*" if path == "." else re.escape(path) for path in (*paths, *globs)]
+        choices += map(_glob_as_regex, globs)
+        self._regex = re.compile(rf"(?:{'|'.join(choices) or '(?!)'})(?:/|\Z)", re.DOTALL)
+
+    def __contains__(self, path: str) -> bool:
+        return self._regex.match(path) is not None
+
+
+class Scope:
+    def __init__(self, root: Path, experiment: Experiment) -> None:
+        self.root = root
+        self._folder = experiment.folder
+        config = experiment.config
+        self.prefix = self._inside("The config's folder", ".")
+        self.patterns = {
+            written: self._inside("files_to_optimize", written)
+            for written in config.files_to_optimize
+        }
+        self.links = [self._inside("[app] link", written) for written in config.app.link]
+        data = self._spellings(config.local_dataset_path)
+        self.data_globs = [path for each in config.data.hide for path in self._spellings(each)]
+        self.data_paths = data
+        self.hidden = PathSet(data, [*self.data_globs, *_NEVER_CHECKED_OUT])
+        self.linked = PathSet(self.links)
+        self.settings = PathSet(
+            [*self._spellings(experiment.path.name), *self._spellings(config.env_file)]
+        )
+        self.wanted = PathSet(globs=self.patterns.values())
+        scorers = {
+            path
+            for metric in (config.scorer, *config.guardrails)
+            for path in self._module_files(metric.callable)
+        }
+        self._scorers = scorers - set(self._module_files(config.app.callable))
+
+    def covers(self, path: str) -> bool:
+        return path in self.wanted and self.why_protected(path) is None
+
+    def why_protected(self, path: str) -> str | None:
+        """What keeps a path out of the scope, even when `files_to_optimize` covers it."""
+        if path in self.hidden:
+            return "it holds cases or run files"
+        if path in self.settings:
+            return "it holds the experiment's settings"
+        if path in self.linked:
+            return "it is under [app] link"
+        return "it is a scorer" if path in self._scorers else None
+
+    def files(self, modes: dict[str, str]) -> list[str]:
+        """Those in scope. A symbolic link never is: an edit through it could land anywhere."""
+        return sorted(p for p, mode in modes.items() if mode in FILE_MODES and self.covers(p))
+
+    def from_config(self, paths: Iterable[str]) -> list[str]:
+        """As the user writes them: relative to the config's folder."""
+        return [posixpath.relpath(f"/{path}", f"/{self.prefix}") for path in paths]
+
+    def locate(self, written: str) -> str | None:
+        """A path of the config, or None when it lies outside the repository."""
+        path = Path(os.path.normpath(self._folder / written))
+        if not path.is_relative_to(self.root):
+            path = path.resolve()
+        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else None
+
+    def _inside(self, setting: str, written: str) -> str:
+        if (path := self.locate(written)) is None:
+            raise InputError(f"{setting}: {written} lies outside the repository {self.root}.")
+        return path
+
+    def _spellings(self, written: str | None) -> list[str]:
+        """A path, and the file behind it where it is a symbolic link."""
+        if written is None:
+            return []
+        both = (self.locate(written), self.locate(os.path.realpath(self._folder / written)))
+        return [path for path in dict.fromkeys(both) if path is not None]
+
+    def _module_files(self, callable_name: str | None) -> list[str]:
+        """Every place where the module of `module:function` may lie."""
+        if callable_name is None:
+            return []
+        module = callable_name.rpartition(":")[0]
+        if module.endswith(".py"):
+            return self._spellings(module)
+        stem = module.replace(".", "/")
+        return [
+            path
+            for base in (self._folder, self._folder / "src", self.root, self.root / "src")
+            for name in (f"{stem}.py", f"{stem}/__init__.py")
+            for path in self._spellings(str(base / name))
+        ]
+
+
+def listed(paths: Sequence[str]) -> str:
+    """'a, b and 3 more', for a message."""
+    more = len(paths) - _MOST_NAMED
+    return ", ".join(paths[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _glob_as_regex(glob: str) -> str:
+    parts = _WILDCARD.split(glob)
+    parts[::2] = map(re.escape, parts[::2])
+    parts[1::2] = [
+        _WILDCARD_MEANINGS.get(wildcard) or fnmatch.translate(wildcard)[: -len(r"\Z")]
+        for wildcard in parts[1::2]
+    ]
+    return "".join(parts)

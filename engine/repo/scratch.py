@@ -1,0 +1,93 @@
+"""Where worktrees lie, and their removal, also after a kill."""
+
+import fcntl
+import os
+import re
+import shutil
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from llmobs_tui.engine.repo.repository import Repository
+
+_PREFIX = "llmobs-tui-"
+# Marks a worktree as ours, whatever a user's own may be named.
+_MARK = "made-by-llmobs-tui"
+
+
+@contextmanager
+def scratch_worktree(repo: Repository, name: str) -> Iterator[Path]:
+    """A detached worktree with no files yet, in a private folder."""
+    _clear_abandoned(repo)
+    stem = f"{_PREFIX}{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{zlib.crc32(bytes(repo.root)):08x}"
+    parent = Path(tempfile.gettempdir()).resolve()
+    if parent.is_relative_to(repo.root):
+        parent = Path("/tmp").resolve()
+    choices = (parent / (f"{stem}-{number}" if number else stem) for number in count())
+    path = next(choice for choice in choices if not _is_in_use(choice))
+    _remove(repo, path)
+    path.mkdir(mode=0o700)
+    # The system frees this lock when we die, which is how the next run knows.
+    lock = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        repo.git.run("worktree", "add", "--quiet", "--detach", "--no-checkout", str(path), "HEAD")
+        (record_of(repo, path) / _MARK).touch()
+        yield path
+    finally:
+        _remove(repo, path)
+        os.close(lock)
+
+
+def record_of(repo: Repository, worktree: Path) -> Path:
+    """The folder in which git keeps a worktree's HEAD and index."""
+    return repo.git_folder / "worktrees" / worktree.name
+
+
+def remove_tree(path: Path) -> None:
+    """Follows no link, and takes read-only folders too, which some build tools leave."""
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+        return
+    shutil.rmtree(path, ignore_errors=True)
+    for folder, children, _ in os.walk(path):
+        for each in (Path(folder), *(Path(folder, child) for child in children)):
+            if not each.is_symlink():
+                with suppress(OSError):
+                    each.chmod(stat.S_IRWXU)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _clear_abandoned(repo: Repository) -> None:
+    """Only our own: `git worktree prune` would also forget the user's on an unplugged disk."""
+    for pointer in (repo.git_folder / "worktrees").glob(f"{_PREFIX}*/gitdir"):
+        with suppress(OSError):
+            path = (pointer.parent / pointer.read_text().rstrip("\n")).parent
+            is_ours = (pointer.parent / _MARK).exists() and path.name == pointer.parent.name
+            if is_ours and path.is_dir() and not _is_in_use(path):
+                _remove(repo, path)
+
+
+def _is_in_use(path: Path) -> bool:
+    try:
+        lock = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        return True
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(lock)
+    return False
+
+
+def _remove(repo: Repository, path: Path) -> None:
+    remove_tree(path)
+    remove_tree(record_of(repo, path))

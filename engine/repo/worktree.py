@@ -1,0 +1,158 @@
+"""The scratch copy in which each version is edited and run."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.errors import ExpectedError
+from llmobs_tui.engine.repo.git import Git
+from llmobs_tui.engine.repo.keys import adds_key, is_key_file
+from llmobs_tui.engine.repo.links import Linker
+from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.repo.scope import SUBMODULE_MODE, SYMLINK_MODE, PathSet, Scope, listed
+from llmobs_tui.engine.repo.scratch import record_of, remove_tree, scratch_worktree
+
+
+class NothingChanged(ExpectedError):
+    title = "Nothing changed"
+
+
+class OutOfScope(ExpectedError):
+    title = "Out of scope"
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Paths are relative to the config's folder."""
+
+    sha: str
+    files: list[str]
+    dropped: list[str]  # new files that were left out
+
+
+class Worktree:
+    def __init__(self, repo: Repository, scope: Scope, root: Path, *, with_data: bool) -> None:
+        self.root = root
+        self.folder = root / scope.prefix  # the copy of the config's folder
+        self.scope = scope
+        self._repo = repo
+        self._record = record_of(repo, root)
+        # Ours is kept apart from the index that a proposer's own git commands use.
+        self._index = self._record / "own-index"
+        location = {"GIT_DIR": str(self._record), "GIT_WORK_TREE": str(root)}
+        self._git = Git(root, location | {"GIT_INDEX_FILE": str(self._index)})
+        self._linker = Linker(scope, root, with_data=with_data)
+        self._sha: str | None = None
+        self._modes: dict[str, str] = {}
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, repo: Repository, experiment: Experiment, run_id: str, *, with_data: bool = False
+    ) -> Iterator["Worktree"]:
+        """Empty until `check_out`. `with_data` is for a scorer, which may read the cases."""
+        scope = Scope(repo.root, experiment)
+        with scratch_worktree(repo, run_id) as root:
+            yield cls(repo, scope, root, with_data=with_data)
+
+    def check_out(self, sha: str) -> None:
+        """Leaves exactly this commit, less the hidden files, plus the links."""
+        is_used = self._sha is not None
+        self._load_index(sha)
+        if is_used:
+            self._repair()
+            self._git.run("clean", "-ffdxq")
+        self._git.run("checkout-index", "--all", "--force", "--index")
+        self._git.run("update-ref", "--no-deref", "HEAD", sha)
+        shutil.copy2(self._index, self._record / "index")
+        for path in self._left_out():
+            self._remove(path)
+        self._linker.link(self._submodules())
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def files_in_scope(self) -> list[str]:
+        """Of the commit checked out, relative to `folder`."""
+        return self.scope.from_config(self.scope.files(self._modes))
+
+    def commit(self, parent: str, message: str) -> Commit:
+        """What the files now hold, as one commit on `parent`, whatever was committed meanwhile."""
+        if parent != self._sha:
+            self._load_index(parent)
+        edited = self._git.records("ls-files", "-z", "--modified")
+        if outside := [path for path in edited if not self._may_change(path)]:
+            raise OutOfScope(
+                "The change was rejected, because it touches files outside files_to_optimize: "
+                f"{self._named(outside)}."
+            )
+        added, dropped = self._new_files()
+        changed = sorted([*edited, *added])
+        if with_keys := [path for path in changed if adds_key(self._git, parent, path)]:
+            raise OutOfScope(
+                f"The change was rejected, because it writes a key into {self._named(with_keys)}."
+            )
+        if not changed:
+            stray = f" New files outside it were dropped: {self._named(dropped)}." * bool(dropped)
+            raise NothingChanged(f"No file in files_to_optimize was changed.{stray}")
+        self._git.update_index(changed, "--add", "--remove", "--replace")
+        sha = self._git.commit_index(parent, message)
+        self._load_index(sha)
+        return Commit(sha, self.scope.from_config(changed), self.scope.from_config(dropped))
+
+    def _load_index(self, sha: str) -> None:
+        self._sha, self._modes = sha, self._git.modes(sha)
+        self._git.run("read-tree", "--reset", sha)
+        # These stay in every commit that we make, so that no diff shows them deleted.
+        self._git.update_index(self._left_out(), "--skip-worktree")
+
+    def _left_out(self) -> list[str]:
+        hidden = [
+            path
+            for path, mode in self._modes.items()
+            if path in self.scope.hidden or (mode == SYMLINK_MODE and self._leads_to_data(path))
+        ]
+        return hidden + self._submodules()
+
+    def _submodules(self) -> list[str]:
+        return [path for path, mode in self._modes.items() if mode == SUBMODULE_MODE]
+
+    def _leads_to_data(self, link: str) -> bool:
+        target = self.scope.locate(os.path.realpath(self._repo.root / link))
+        return target is not None and target in self.scope.hidden
+
+    def _remove(self, path: str) -> None:
+        place = self.root / path
+        if os.path.lexists(place) and place.parent.resolve() == place.parent:
+            remove_tree(place)
+
+    def _repair(self) -> None:
+        """Undo what a proposer that was killed, or careless, may have done to git's own files."""
+        remove_tree(self.root / ".git")
+        (self.root / ".git").write_bytes(b"gitdir: %b\n" % bytes(self._record))
+        for name in ("index.lock", "HEAD.lock", "MERGE_HEAD"):
+            (self._record / name).unlink(missing_ok=True)
+
+    def _may_change(self, path: str) -> bool:
+        is_link = self._modes.get(path) == SYMLINK_MODE
+        return self.scope.covers(path) and not is_link and self._is_plain(path)
+
+    def _is_plain(self, path: str) -> bool:
+        return os.path.realpath(self.root / path) == str(self.root / path)
+
+    def _new_files(self) -> tuple[list[str], list[str]]:
+        """Those to commit, and those to drop."""
+        added: list[str] = []
+        dropped: list[str] = []
+        submodules = PathSet(self._submodules())
+        for path in self._git.records("ls-files", "-z", "--others", "--exclude-standard"):
+            if path in self.scope.linked or path in self.scope.hidden or path in submodules:
+                continue
+            is_kept = self._may_change(path) and not is_key_file(path) and not path.endswith("/")
+            (added if is_kept else dropped).append(path)
+        return added, dropped
+
+    def _named(self, paths: list[str]) -> str:
+        return listed(self.scope.from_config(paths))
