@@ -1,0 +1,112 @@
+"""Running the chat model."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+from llmobs_tui.engine.models.chat import ModelError, Usage
+from llmobs_tui.engine.models.local.files import HubModel, fetch
+
+Turn: TypeAlias = tuple[str, str]  # role and text
+
+_CONTEXT_TOKENS = 8192
+# No token of the vocabulary is longer, so a longer prompt can be refused without tokenising it.
+_MAX_CHARS_PER_TOKEN = 100
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    opening: Sequence[Turn]  # the same in many calls, so the model's work on it is kept
+    turns: Sequence[Turn]
+    max_tokens: int
+    temperature: float = 0.0
+    one_line: bool = False
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    usage: Usage
+    cut_off: bool
+
+
+async def generate(model: HubModel, prompt: Prompt) -> Generated:
+    """Runs on a thread, which ends at the next token if this call is cancelled."""
+    abandoned = threading.Event()
+    try:
+        return await asyncio.to_thread(_generate, model, prompt, abandoned.is_set)
+    finally:
+        abandoned.set()
+
+
+def _generate(model: HubModel, prompt: Prompt, abandoned: Callable[[], bool]) -> Generated:
+    with _loading:
+        tokenizer, generator = _load(model)
+    opening = _tokens_of(prompt.opening, tokenizer)
+    tokens = _tokens_of(prompt.turns, tokenizer) + _turn_start("assistant", tokenizer)
+    prompt_size = len(opening) + len(tokens)
+    if prompt_size + prompt.max_tokens > _CONTEXT_TOKENS:
+        raise _too_long()
+
+    def ends(step: Any) -> bool:
+        new_line = step.step > 0 and "\n" in tokenizer.decode([step.token_id])
+        return abandoned() or (prompt.one_line and new_line)
+
+    (result,) = generator.generate_batch(
+        [tokens],
+        static_prompt=opening or None,
+        include_prompt_in_result=False,
+        max_length=prompt.max_tokens,
+        # Temperature acts only when there is more than one token to choose from.
+        sampling_topk=50 if prompt.temperature else 1,
+        sampling_temperature=prompt.temperature or 1,
+        callback=ends,
+    )
+    ids = result.sequences_ids[0]
+    usage = Usage(prompt_size, len(ids), usd=0.0)
+    return Generated(tokenizer.decode(ids).strip(), usage, cut_off=len(ids) >= prompt.max_tokens)
+
+
+def _tokens_of(turns: Sequence[Turn], tokenizer: Any) -> list[str]:
+    tokens: list[str] = []
+    for role, text in turns:
+        if len(text) > _CONTEXT_TOKENS * _MAX_CHARS_PER_TOKEN:
+            raise _too_long()
+        content = tokenizer.encode(text.encode(errors="replace").decode()).tokens
+        tokens += [*_turn_start(role, tokenizer), *content, "<|im_end|>"]
+        tokens += tokenizer.encode("\n").tokens
+    return tokens
+
+
+def _turn_start(role: str, tokenizer: Any) -> list[str]:
+    return ["<|im_start|>", *tokenizer.encode(f"{role}\n").tokens]
+
+
+def _too_long() -> ModelError:
+    return ModelError(
+        f"The prompt, with its domain notes and room for a reply, is longer than the "
+        f"{_CONTEXT_TOKENS:,} tokens that the embedded model can read."
+    )
+
+
+@cache
+def _load(model: HubModel) -> tuple[Any, Any]:
+    folder = fetch(model)
+    from ctranslate2 import Generator
+    from tokenizers import Tokenizer
+
+    try:
+        generator = Generator(str(folder), compute_type="int8")
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # The tokenizers library raises plain `Exception`.
+    except Exception as error:
+        raise ModelError(
+            f"{model.name} does not load ({error}). Delete {folder} to download it again.", "access"
+        ) from error
+    # A case that holds "<|im_end|>" must not be able to end its turn.
+    tokenizer.encode_special_tokens = True
+    return tokenizer, generator

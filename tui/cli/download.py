@@ -1,0 +1,56 @@
+"""Fetching the embedded models before a run, where a person can watch."""
+
+from collections.abc import Iterable
+
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.models.local.files import (
+    EMBEDDER,
+    HubModel,
+    chat_model,
+    check_installed,
+    fetch,
+)
+from llmobs_tui.tui.cli.output import say
+
+
+def fetch_embedded_models(config: Config) -> None:
+    """Does nothing unless a role in use is `local`."""
+    if config.model is None:
+        return
+    needed: list[HubModel] = []
+    for role in config.model_roles:
+        settings = config.model.for_role(role)
+        if settings.provider != "local":
+            continue
+        if role in ("synthesizer", "proposer"):
+            needed.append(EMBEDDER)
+        if role != "synthesizer":
+            needed.append(chat_model(settings.name))
+    fetch_with_progress(needed)
+
+
+def fetch_with_progress(models: Iterable[HubModel]) -> None:
+    for model in models:
+        check_installed()
+        if not model.folder.is_dir():
+            say(f"Downloading {model.repository} into {model.folder.parent}. This happens once.")
+            _fetch_with_bar(model)
+
+
+def _fetch_with_bar(model: HubModel) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        tasks = {}
+
+        def show(step: str, done: int, total: int | None) -> None:
+            if step not in tasks:
+                tasks[step] = bar.add_task(step, total=total)
+            bar.update(tasks[step], completed=done)
+
+        fetch(model, show)
