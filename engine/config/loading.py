@@ -1,14 +1,26 @@
 """Reading experiment.toml."""
 
 import os
+import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dotenv import dotenv_values
+from pydantic import ValidationError
 
+from llmobs_tui.engine.config.domain_notes import NOTES_VARIABLE, parse_notes_variable
 from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.redaction import protect_named
+from llmobs_tui.engine.config.models import ROLES, ModelConfig
+from llmobs_tui.engine.config.rules import check_config, clamp
+from llmobs_tui.engine.config.section import KeyProblem
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.json_input import bounded_lines
+from llmobs_tui.engine.redaction import protect, protect_named
+from llmobs_tui.engine.values import Json
+
+CONFIG_NAME = "experiment.toml"
 
 
 @dataclass(frozen=True)
@@ -24,13 +36,116 @@ class Experiment:
 
 
 def load_experiment(path: Path) -> Experiment:
-    config = Config.model_validate(tomllib.loads(path.read_text()))
-    return Experiment(path.resolve(), config, read_environment(config, path.resolve().parent))
+    """`path` is the file, or its folder."""
+    path = path / CONFIG_NAME if path.is_dir() else path
+    return parse_experiment(read_config_text(path), path)
+
+
+def parse_experiment(text: str, path: Path) -> Experiment:
+    """The experiment that `text` would be if it were saved at `path`."""
+    with located_problems(text, path):
+        table = parse_toml(text, path)
+        warnings = clamp(table)
+        if (notes := notes_from_environment()) is not None:
+            table["domain_notes"] = notes
+            warnings.append(f"{NOTES_VARIABLE} is set, and replaces domain_notes.")
+        # An absent [app] gets the message of an empty one, which lists the forms.
+        config = Config.model_validate({"app": {}} | table)
+        warnings += check_config(config)
+    path = path.resolve()
+    return Experiment(path, config, read_environment(config, path.parent), tuple(warnings))
+
+
+def read_config_text(path: Path) -> str:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. `llmobs-tui init` writes an {CONFIG_NAME}.")
+    return "".join(bounded_lines(path))
+
+
+def parse_toml(text: str, path: Path) -> dict[str, Json]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path}: values are nested too deeply.") from None
+    except ValueError as error:
+        cause, _, place = str(error).partition(" (at ")
+        lines = text.rstrip("\n").split("\n")
+        number = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(lines)
+        advice = _syntax_advice("".join(lines[number - 1 : number]), cause)
+        raise InputError(f"{path}, line {number}: not valid TOML ({cause}).{advice}") from None
+
+
+@contextmanager
+def located_problems(text: str, path: Path) -> Iterator[None]:
+    """Turns a fault in the settings into an `InputError` that names file and line."""
+    try:
+        yield
+    except (ValidationError, KeyProblem) as error:
+        from llmobs_tui.engine.config.positions import line_of
+        from llmobs_tui.engine.config.problems import first_problem
+
+        problem = error if isinstance(error, KeyProblem) else first_problem(error)
+        line = line_of(text, problem.location)
+        raise InputError(f"{path}{f', line {line}' if line else ''}: {problem}") from None
+
+
+def notes_from_environment() -> list[str] | None:
+    if NOTES_VARIABLE not in os.environ:
+        return None
+    try:
+        return parse_notes_variable(os.environ[NOTES_VARIABLE])
+    except ValueError as error:
+        raise InputError(f"{NOTES_VARIABLE} {error}.") from None
 
 
 def read_environment(config: Config, folder: Path) -> dict[str, str]:
     """A variable that is already set wins over env_file's. Keys are masked from here on."""
-    from_file = dotenv_values(folder / config.env_file) if config.env_file else {}
-    env = {name: value for name, value in from_file.items() if value is not None} | dict(os.environ)
-    protect_named(env)
+    env = model_environment(config.model, folder / config.env_file if config.env_file else None)
+    for destination in config.export.destinations if config.export else ():
+        protect(env.get(destination.api_key_env, ""))
     return env
+
+
+def model_environment(model: ModelConfig | None, env_file: Path | None) -> dict[str, str]:
+    """`read_environment` for work that has a model and no experiment."""
+    from_file = _read_env_file(env_file) if env_file else {}
+    env = from_file | dict(os.environ)
+    # The file's own value may reach the app even where another one wins here.
+    protect_named(from_file)
+    protect_named(env)
+    for settings in map(model.for_role, ROLES) if model else ():
+        protect_named(settings.headers)
+        protect_named(settings.query)
+        for variable in filter(None, [settings.api_key_env, *settings.headers_env.values()]):
+            protect(env.get(variable, ""))
+    return env
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    from io import StringIO
+
+    from dotenv import dotenv_values
+
+    if not path.exists():
+        raise InputError(f"env_file {path} does not exist. Create it, or remove the setting.")
+    values = dotenv_values(stream=StringIO("".join(bounded_lines(path))))
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _syntax_advice(line: str, cause: str) -> str:
+    """The line itself is never quoted, since it may hold a key."""
+    if re.search(r"[=\[,]\s*[“”„‘’]", line):
+        return ' Use straight quotes ("), not curly ones.'
+    if "\\" in line and re.search("escape|hex|Unicode", cause, re.IGNORECASE):
+        return " Put a text with backslashes in 'single quotes', or use / in a path."
+    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        return " Write true and false in lower case."
+    if re.search(r"=\s*\d+,\d", line):
+        return " Write a number with a decimal point and no separators."
+    if "overwrite" in cause or "twice" in cause:
+        return " It is already set further up."
+    if re.match(r"\s*\w+\s*:", line):
+        return " Write `key = value`."
+    if re.search(r"[^\S \t]", line):
+        return " The line has an unusual space, such as a no-break one."
+    return " Put text in quotes." if re.search(r"=\s*[A-Za-z./]", line) else ""

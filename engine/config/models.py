@@ -1,8 +1,10 @@
 """The [model] table and its overrides for one role."""
 
+import json
 from typing import Literal, TypeAlias, get_args
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import Field, field_serializer, field_validator
 
 from llmobs_tui.engine.config.section import Section
 from llmobs_tui.engine.values import Json
@@ -30,6 +32,35 @@ class ModelSettings(Section):
     timeout_s: float = Field(default=120, gt=0)
     price: Price | None = None
 
+    @field_validator("base_url")
+    @classmethod
+    def _is_plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        try:
+            parts = urlsplit(url.strip())
+            is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_url = False
+        if not is_url:
+            raise ValueError('must be an http or https address, such as "http://127.0.0.1:8080/v1"')
+        if "@" in parts.netloc:
+            raise ValueError("must hold no user or password. Use `api_key_env` or `headers_env`")
+        if parts.query:
+            raise ValueError("must end before the ?. Put what follows it in `query = { … }`")
+        return url.strip()
+
+    @field_validator("params")
+    @classmethod
+    def _is_request_json(cls, params: dict[str, Json]) -> dict[str, Json]:
+        if "api_key" in params:
+            raise ValueError("must hold no key. Give its variable's name as `api_key_env`")
+        try:
+            json.dumps(params, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("can hold only what JSON can. Put a date in quotes") from None
+        return params
+
     @property
     def label(self) -> str:
         """How a run names this model as an author."""
@@ -42,6 +73,11 @@ class ModelConfig(ModelSettings):
     describer: ModelSettings | None = None
     synthesizer: ModelSettings | None = None
     proposer: ModelSettings | None = None
+
+    @field_serializer(*ROLES)
+    def _dump_override(self, override: ModelSettings | None) -> Json:
+        """A default that was written out would override the shared setting when read back."""
+        return override and override.model_dump(exclude_unset=True)
 
     def for_role(self, role: Role) -> ModelSettings:
         shared = self.model_dump(exclude=set[str](ROLES), exclude_unset=True)

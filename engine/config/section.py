@@ -1,7 +1,52 @@
-"""The base of every table in experiment.toml."""
+"""The base of every table in experiment.toml, and the checks that all keys share."""
 
-from pydantic import BaseModel, ConfigDict
+import re
+from typing import get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from llmobs_tui.engine.values import Json
+
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_RANDOM_RUN = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{20}")
+
+
+class KeyProblem(ValueError):
+    """A fault that a rule over several keys lays at one of them. The text stands on its own."""
+
+    def __init__(self, message: str, *location: str | int) -> None:
+        super().__init__(message)
+        self.location = location
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check_any_key(cls, value: Json, info: ValidationInfo) -> Json:
+        name = info.field_name or ""
+        annotation = cls.model_fields[name].annotation
+        if isinstance(value, bool) and {int, float} & {annotation, *get_args(annotation)}:
+            raise ValueError(f"must be a number, not {str(value).lower()}")
+        if name == "domain_notes":
+            return value
+        if isinstance(value, str) and not value.strip():
+            raise ValueError("is blank. Fill it in")
+        if annotation == list[str]:
+            value = [value] if isinstance(value, str) else value
+            if isinstance(value, list) and any(isinstance(v, str) and not v.strip() for v in value):
+                raise ValueError("has a blank entry. Fill it in, or remove it")
+        if name.endswith("_env"):
+            for variable in value.values() if isinstance(value, dict) else [value]:
+                _check_variable_name(variable)
+        return value
+
+
+def _check_variable_name(text: Json) -> None:
+    # The text is never quoted, since it may well be a key.
+    if isinstance(text, str) and (not _VARIABLE_NAME.fullmatch(text) or _RANDOM_RUN.search(text)):
+        raise ValueError(
+            'must be the name of an environment variable, such as "MY_API_KEY", with no $. '
+            "The key itself belongs in that variable, or in env_file"
+        )

@@ -129,7 +129,8 @@ def _has_stand_in(key: str, values: Mapping[str, Json]) -> bool:
 
 
 def _pair(name: str, value: Json) -> str:
-    return f"{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else toml_value(name)} = {toml_value(value)}"
+    key = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else toml_value(name)
+    return f"{key} = {toml_value(value)}"
 
 
 def _commented(line: str, comment: str) -> str:
