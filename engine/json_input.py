@@ -16,6 +16,10 @@ ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000
 _TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SAMPLE_BYTES = 262_144
+# Given every code page to choose from, the detector takes "€5" or "mañana" for another one.
+_WINDOWS = "cp1252"
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", _WINDOWS]
+_MOST_CHAOS = 0.2  # the detector's own default for text that makes sense
 
 
 def _refuse_number(text: str) -> NoReturn:
@@ -65,7 +69,7 @@ def _check_depth(value: Json) -> None:
 def text_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[tuple[int, str | None]]:
     """Each line of a user's file with its number, from 1. None stands for one past the limit.
 
-    Any encoding and line end is read; a line keeps its end, as "\\n". Raises `InputError`.
+    The encoding is detected, and a line keeps its end, as "\\n". Raises `InputError`.
     """
     number = 0
     try:
@@ -101,11 +105,13 @@ def _encoding_of(path: Path) -> str:
     from charset_normalizer import from_bytes
 
     with path.open("rb") as file:
-        match = from_bytes(_sample(file), preemptive_behaviour=False).best()
-    if match is None:
-        raise InputError(
-            f"{path} is not a text file, or its encoding is unknown. Save it as UTF-8."
+        matches = from_bytes(
+            _sample(file), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
         )
+    # Test cases are often odd on purpose, so valid Unicode wins however messy it looks.
+    match = min(matches, key=lambda each: each.encoding == _WINDOWS, default=None)
+    if match is None or (match.encoding == _WINDOWS and match.chaos > _MOST_CHAOS):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return match.encoding
 
 
