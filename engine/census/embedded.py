@@ -1,0 +1,98 @@
+"""The census with no key: code or a small model describes, and embeddings group."""
+
+from collections.abc import Mapping, Sequence
+
+from llmobs_tui.engine.census.buckets import Bucket, Failure
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
+from llmobs_tui.engine.models.local.metered import Form, LineWriter, embed_through, excerpt
+from llmobs_tui.engine.models.local.mismatches import describe_in_code
+
+# The model reads about 150 tokens a second, and loses the thread in a long case.
+_PART_CHARS = 400
+_INSTRUCTION = "Say in one sentence what the output does. State facts only."
+_AGAINST_REFERENCE = Form(
+    _INSTRUCTION,
+    [
+        (
+            "Input: When does the pool open?\n"
+            "Reference: The pool opens at 7 am.\n"
+            "Output: Swimming is great exercise for all ages!\n"
+            "What does the output do?",
+            "The output praises swimming and gives no time.",
+        ),
+        (
+            "Input: Name the author of Emma.\n"
+            "Reference: Emma was written by Jane Austen.\n"
+            "Output: Please visit our library desk.\n"
+            "What does the output do?",
+            "The output sends the user elsewhere and gives no name.",
+        ),
+    ],
+    max_tokens=40,
+)
+_AGAINST_CRITERIA = Form(
+    _INSTRUCTION,
+    [
+        (
+            "Input: When does the pool open?\n"
+            "Criteria: The answer gives a time.\n"
+            "Output: Swimming is great exercise for all ages!\n"
+            "What does the output do?",
+            "The output praises swimming and gives no time.",
+        ),
+        (
+            "Input: Name the author of Emma.\n"
+            "Criteria: The answer names a person.\n"
+            "Output: Please visit our library desk.\n"
+            "What does the output do?",
+            "The output sends the user elsewhere and gives no name.",
+        ),
+    ],
+    max_tokens=40,
+)
+
+
+class EmbeddedDescriber:
+    def __init__(self, gate: Gate, *, name: str | None = None, evaluators: str = "") -> None:
+        self._writer = LineWriter(chat_model(name), gate, "describer")
+        self._evaluators = evaluators
+
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> tuple[str, str]:
+        if described := describe_in_code(failure):
+            return described
+        has_reference = failure.expected is not None
+        parts = {
+            "Input": failure.input,
+            "Reference": failure.expected,
+            "Criteria": None if has_reference else self._evaluators or None,
+            "Trace": failure.trace,
+            "Scorer": None if has_reference else failure.justification or None,
+            "Output": failure.output,
+        }
+        question = "".join(
+            f"{heading}: {excerpt(part, _PART_CHARS)}\n"
+            for heading, part in parts.items()
+            if part is not None
+        )
+        form = _AGAINST_REFERENCE if has_reference else _AGAINST_CRITERIA
+        line = await self._writer.write(form, question + "What does the output do?", notes)
+        return line, self._writer.label
+
+
+class EmbeddedSynthesizer:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    @property
+    def author(self) -> str:
+        return EMBEDDER.label
+
+    async def group(self, descriptions: Mapping[str, str], known: Sequence[Bucket]) -> list[Bucket]:
+        # NumPy comes with the `local` extra, which a run on a hosted model may lack.
+        from llmobs_tui.engine.models.local.grouping import gist, group_by_meaning
+
+        texts = [*descriptions.values(), *(bucket.definition for bucket in known)]
+        gists = list(dict.fromkeys(map(gist, texts)))
+        vectors = await embed_through(self._gate, "synthesizer", gists)
+        return group_by_meaning(descriptions, known, dict(zip(gists, vectors, strict=True)))
