@@ -1,0 +1,262 @@
+"""Taking the census of a version, and serving people's requests to extend or redo it."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+
+from llmobs_tui.engine.census.buckets import UNGROUPED, Bucket, Describer, Description, Synthesizer
+from llmobs_tui.engine.census.describer import ModelDescriber
+from llmobs_tui.engine.census.sample import sample
+from llmobs_tui.engine.census.synthesizer import ModelSynthesizer, PartlyGrouped
+from llmobs_tui.engine.concurrency import for_each
+from llmobs_tui.engine.config.experiment import CensusConfig
+from llmobs_tui.engine.errors import InputError, RunStopped
+from llmobs_tui.engine.models.chat import ModelError
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.roles import Models
+from llmobs_tui.engine.runs.evaluation import Evaluation
+from llmobs_tui.engine.runs.events import CaseDescribed, CensusGrouped, CensusOpened
+from llmobs_tui.engine.runs.inbox import Request
+from llmobs_tui.engine.runs.journal import Journal
+from llmobs_tui.engine.runs.state import CensusRound
+from llmobs_tui.engine.values import counted
+
+# How many more a request describes in a run that describes none by itself.
+_MORE_WITHOUT_A_CAP = 20
+_FAILURES_IN_A_ROW_TO_GIVE_UP = 10
+
+
+class CensusTaker:
+    """A model that fails here leaves a notice and a thinner census, and never ends the run."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        models: Models,
+        gate: Gate,
+        census: CensusConfig,
+        *,
+        concurrency: int,
+        seed: int,
+    ) -> None:
+        self._journal = journal
+        self._models = models
+        self._gate = gate
+        self._max_described = census.max_described
+        self._concurrency = concurrency
+        self._seed = seed
+        self._lock = asyncio.Lock()
+        self._taken: CensusOpened | None = None
+
+    async def take(self, iteration: int, evaluation: Evaluation, rep: int) -> None:
+        """Does whatever is still to do for this version. Raises `RunStopped` at the budget."""
+        async with self._lock:
+            self._open(iteration, evaluation, rep)
+            # Cases that a describer failed on are tried again by a resumed run, but not by this.
+            if self._round.opened is self._taken and self._round.is_finished:
+                return
+            described = len(self._round.descriptions)
+            if cases := self._undescribed(self._max_described - described):
+                self._journal.enter("describing", described + len(cases), described)
+                await self._describe(cases)
+            if not self._round.is_finished:
+                if self._has_unsorted():
+                    self._journal.enter("grouping")
+                await self._group()
+            self._taken = self._round.opened
+
+    async def handle(self, request: Request) -> None:
+        """Runs beside the loop, so it leaves the phase alone and does not stop at the budget."""
+        async with self._lock:
+            if not self._journal.state.censuses:
+                return
+            try:
+                await self._serve(request)
+            except RunStopped as stop:
+                self._journal.notice("census_request", f"The census was not updated. {stop}")
+                self._record(self._round.buckets)
+            else:
+                self._withdraw("census_request", "The census was updated as asked.")
+
+    @property
+    def _round(self) -> CensusRound:
+        return self._journal.state.censuses[-1]
+
+    async def _serve(self, request: Request) -> None:
+        if request.action == "regroup":
+            await self._regroup()
+            return
+        if request.action == "describe_more":
+            await self._describe(self._undescribed(self._max_described or _MORE_WITHOUT_A_CAP))
+        elif request.action == "describe_again":
+            failing = set(self._round.opened.failing)
+            await self._describe([case for case in dict.fromkeys(request.cases) if case in failing])
+        if not self._round.is_finished:
+            await self._group()
+
+    def _open(self, iteration: int, evaluation: Evaluation, rep: int) -> None:
+        state, rubric = self._journal.state, evaluation.opened.rubric
+        latest = self._round.opened if state.censuses else None
+        if latest and (latest.iteration, latest.rubric) == (iteration, rubric):
+            return
+        fails = state.objective.fails
+        # Sorted, since the order of scores is that in which calls happened to end.
+        failing = sorted(case for case, s in evaluation.passes[rep].scores().items() if fails(s))
+        self._journal.record(
+            CensusOpened(
+                iteration=iteration,
+                evaluation=evaluation.number,
+                rep=rep,
+                rubric=rubric,
+                failing=failing,
+            )
+        )
+
+    def _undescribed(self, most: int) -> list[str]:
+        census = self._round
+        rest = (case for case in census.opened.failing if case not in census.descriptions)
+        return sample(rest, most, self._seed) if most > 0 else []
+
+    async def _describe(self, cases: Sequence[str]) -> None:
+        missed, causes, in_a_row = set(cases), [], 0
+
+        async def describe(case: str) -> None:
+            nonlocal in_a_row
+            try:
+                await self._describe_one(describer, case)
+            except ModelError as error:
+                in_a_row += 1
+                is_hopeless = error.kind in ("access", "rate_limit")
+                if is_hopeless or in_a_row >= _FAILURES_IN_A_ROW_TO_GIVE_UP:
+                    raise
+                causes.append(error.message)
+            else:
+                in_a_row = 0
+                missed.remove(case)
+
+        if not cases:
+            return
+        try:
+            describer = self._describer()
+            await for_each(cases, describe, min(self._concurrency, len(cases)))
+        except (ModelError, InputError) as error:
+            causes.append(error.message)
+        if missed:
+            how_many = f"{len(missed):,} of {counted(len(cases), 'failure')}"
+            self._journal.notice("describer", f"{how_many} could not be described. {causes[-1]}")
+        else:
+            self._withdraw("describer", "The describer failed earlier, and works again.")
+
+    async def _describe_one(self, describer: Describer, case: str) -> None:
+        opened = self._round.opened
+        if opened.evaluation is None:
+            raise InputError("This census has no stored outputs to describe.")
+        passes = self._journal.state.evaluations[opened.evaluation].by_rubric[opened.rubric]
+        failure = self._journal.view.failure(passes[opened.rep], case)
+        notes, notes_seen = self._journal.notes_for("describer")
+        text, author = await describer.describe(failure, notes)
+        description = Description(
+            id=case,
+            text=text,
+            author=author,
+            score=failure.score,
+            iteration=opened.iteration,
+            notes_seen=notes_seen,
+        )
+        self._journal.record(CaseDescribed(description=description))
+
+    def _named_buckets(self) -> list[Bucket]:
+        """The ungrouped bucket is left out, so that its members get another chance."""
+        return [bucket for bucket in self._round.buckets if bucket.key != UNGROUPED]
+
+    def _has_unsorted(self) -> bool:
+        return sum(bucket.count for bucket in self._named_buckets()) < len(self._round.descriptions)
+
+    async def _group(self) -> None:
+        buckets, author, cause = self._named_buckets(), None, "The synthesizer left them out."
+        if self._has_unsorted():
+            try:
+                buckets, author = await self._synthesize(buckets)
+            except PartlyGrouped as error:
+                cause = error.message
+                if error.buckets != buckets:
+                    buckets, author = error.buckets, self._synthesizer().author
+            except (ModelError, InputError) as error:
+                cause = error.message
+        self._record(buckets, author)
+        self._report_ungrouped(cause)
+
+    async def _regroup(self) -> None:
+        """A person's edits lapse with the buckets they were made on, so all or nothing changes."""
+        if not self._round.descriptions:
+            return
+        edits = len(self._journal.view.inbox.read().edits)
+        try:
+            buckets, author = await self._synthesize([])
+        except (ModelError, InputError) as error:
+            message = f"Grouping again failed, so the buckets stay as they were. {error.message}"
+            self._journal.notice("synthesizer", message)
+            # This also drops the remembered replies, so the next request asks the model anew.
+            self._record(self._round.buckets)
+        else:
+            self._record(buckets, author, supersedes_edits=edits)
+            self._report_ungrouped("The synthesizer left them out.")
+
+    async def _synthesize(self, known: list[Bucket]) -> tuple[list[Bucket], str]:
+        synthesizer, described = self._synthesizer(), self._round.descriptions
+        # In a fixed order, so that a resumed run asks what the killed one asked.
+        texts = {c: described[c].text for c in sample(described, len(described), self._seed)}
+        return await synthesizer.group(texts, known), synthesizer.author
+
+    def _record(
+        self, buckets: list[Bucket], author: str | None = None, supersedes_edits: int | None = None
+    ) -> None:
+        self._journal.record(
+            CensusGrouped(
+                buckets=_partition(buckets, self._round.descriptions),
+                author=author or self._round.grouped_by or "code",
+                supersedes_edits=supersedes_edits,
+            )
+        )
+
+    def _report_ungrouped(self, cause: str) -> None:
+        if left := sum(bucket.count for bucket in self._round.buckets if bucket.key == UNGROUPED):
+            how_many = f"{left:,} of {counted(len(self._round.descriptions), 'description')}"
+            self._journal.notice("synthesizer", f"{how_many} stayed ungrouped. {cause}")
+        else:
+            self._withdraw("synthesizer", "Grouping failed earlier; nothing is ungrouped now.")
+
+    def _withdraw(self, key: str, message: str) -> None:
+        if key in self._journal.state.notices:
+            self._journal.notice(key, message, "info")
+
+    def _describer(self) -> Describer:
+        evaluators = self._journal.state.created.evaluators
+        if self._models.is_embedded("describer"):
+            from llmobs_tui.engine.census.embedded import EmbeddedDescriber
+
+            name = self._models.name("describer")
+            return EmbeddedDescriber(self._gate, name=name, evaluators=evaluators)
+        return ModelDescriber(self._models.for_role("describer"), evaluators)
+
+    def _synthesizer(self) -> Synthesizer:
+        if self._models.is_embedded("synthesizer"):
+            from llmobs_tui.engine.census.embedded import EmbeddedSynthesizer
+
+            return EmbeddedSynthesizer(self._gate)
+        return ModelSynthesizer(self._models.for_role("synthesizer"))
+
+
+def _partition(buckets: Sequence[Bucket], described: Collection[str]) -> list[Bucket]:
+    """Whoever made the buckets, each described case ends in exactly one, and no other id does."""
+    unplaced, checked = set(described), []
+    for bucket in buckets:
+        if bucket.key != UNGROUPED:
+            members = unplaced.intersection(bucket.members)
+            unplaced -= members
+            checked.append(bucket.model_copy(update={"members": sorted(members)}))
+    if unplaced:
+        definition = "Described, but not sorted into a bucket. These need have nothing in common."
+        checked.append(
+            Bucket(key=UNGROUPED, tag=UNGROUPED, definition=definition, members=sorted(unplaced))
+        )
+    return checked

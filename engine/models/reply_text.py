@@ -1,0 +1,46 @@
+"""Finding the answer in what a model wrote around it."""
+
+import json
+import re
+
+from llmobs_tui.engine.values import Json
+
+_THINKING = re.compile(r"\s*<(think|thinking)>.*?</\1>", re.DOTALL)
+_OBJECT_START = re.compile(r'\{\s*"')
+# Each false start may be read to the end of the reply, so their number is bounded.
+_MOST_STARTS = 100
+# Not strict, because models put raw line breaks in strings.
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def without_thinking(reply: str) -> str:
+    """Open reasoning models, on some servers, begin their text with their thoughts."""
+    thinking = _THINKING.match(reply)
+    return reply[thinking.end() if thinking else 0 :].strip()
+
+
+def objects_with(key: str, reply: str) -> list[dict[str, Json]]:
+    """The JSON objects in a reply that have `key`, fenced or amid prose, with lower-case keys.
+
+    None count when `key` also stands in a broken object: a whole one is then likely to be a
+    quotation, such as a score that the judged output gave itself.
+    """
+    text, position = without_thinking(reply), 0
+    objects, outside = [], []
+    for _ in range(_MOST_STARTS):
+        if (start := _OBJECT_START.search(text, position)) is None:
+            break
+        outside.append(text[position : start.start()])
+        try:
+            found, position = _DECODER.raw_decode(text, start.start())
+            objects.append({name.lower(): value for name, value in found.items()})
+        except (ValueError, RecursionError):
+            position = start.start() + 1
+    if re.search(rf"""(["']){key}\1\s*:""", "".join([*outside, text[position:]]), re.IGNORECASE):
+        return []
+    return [found for found in objects if key in found]
+
+
+def storable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot hold."""
+    return text.encode("utf-8", "replace").decode()

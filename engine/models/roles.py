@@ -1,0 +1,121 @@
+"""The model of each role: checked before a run, and built when it is first called."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.models.chat import ChatClient, Model
+from llmobs_tui.engine.models.endpoint import resolve_endpoint
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.metered import MeteredModel
+from llmobs_tui.engine.models.prices import find_pricer
+from llmobs_tui.engine.runs.journal import Journal
+
+_WAYS_TO_DO_WITHOUT: dict[Role, str] = {
+    "app": "give [app] a `callable` or a `command`",
+    "judge": "choose a plain scorer",
+    "describer": "set `max_described = 0` under [census]",
+    "synthesizer": "set `max_described = 0` under [census]",
+    "proposer": 'give [proposer] a `command`, or `kind = "human"`',
+}
+
+
+def check_models(config: Config, env: Mapping[str, str], roles: Iterable[Role]) -> None:
+    """Raises `InputError` for whatever can be known to be wrong without making a call."""
+    for role in roles:
+        check_role(config.model, env, role, needs_price=config.budget.max_usd is not None)
+
+
+def check_role(
+    config: ModelConfig | None, env: Mapping[str, str], role: Role, *, needs_price: bool = False
+) -> None:
+    settings = _settings_of(config, role)
+    with _naming_the_table(config, role):
+        if settings.provider == "local":
+            _check_embedded(role, settings)
+            return
+        endpoint = resolve_endpoint(settings, env)
+        if needs_price and find_pricer(settings, endpoint) is None:
+            raise InputError(
+                f"the price of {settings.label} is unknown, so `max_usd` cannot be held. Add "
+                "`price = { input = …, output = … }` in dollars for a million tokens, "
+                "or set `max_calls` in its place."
+            )
+
+
+class Models:
+    def __init__(
+        self,
+        model_config: ModelConfig | None,
+        env: Mapping[str, str],
+        gate: Gate,
+        journal: Journal,
+        concurrency: int,
+    ) -> None:
+        self._config = model_config
+        self._env = env
+        self._gate = gate
+        self._journal = journal
+        self._concurrency = concurrency
+        self._built: dict[Role, MeteredModel] = {}
+
+    def is_embedded(self, role: Role) -> bool:
+        return self._config is not None and self._config.for_role(role).provider == "local"
+
+    def name(self, role: Role) -> str | None:
+        return _settings_of(self._config, role).name
+
+    def for_role(self, role: Role) -> Model:
+        """Raises `InputError` for a role that `check_models` would refuse."""
+        if role not in self._built:
+            check_role(self._config, self._env, role)
+            settings = _settings_of(self._config, role)
+            self._built[role] = MeteredModel(
+                role, settings, self._client(settings), self._gate, self._journal, self._concurrency
+            )
+        return self._built[role]
+
+    async def close(self) -> None:
+        while self._built:
+            await self._built.popitem()[1].close()
+
+    def _client(self, settings: ModelSettings) -> ChatClient:
+        if settings.provider == "local":
+            from llmobs_tui.engine.models.local.client import EmbeddedClient
+
+            return EmbeddedClient(settings)
+        from llmobs_tui.engine.models.http_client import HttpClient
+
+        return HttpClient(settings, resolve_endpoint(settings, self._env))
+
+
+def _settings_of(config: ModelConfig | None, role: Role) -> ModelSettings:
+    if config is None:
+        raise InputError(
+            f"The {role} needs a model. Add a [model] table, or {_WAYS_TO_DO_WITHOUT[role]}."
+        )
+    return config.for_role(role)
+
+
+@contextmanager
+def _naming_the_table(config: ModelConfig | None, role: Role) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        table = f"[model.{role}]" if getattr(config, role) else f"[model], for the {role}"
+        raise InputError(f"{table}: {error.message}") from error
+
+
+def _check_embedded(role: Role, settings: ModelSettings) -> None:
+    if role == "judge":
+        raise InputError(
+            "the embedded model is too small to be a judge: its scores are no better than chance. "
+            "Name another model under [model.judge], or choose a plain scorer."
+        )
+    from llmobs_tui.engine.models.local.client import EmbeddedClient
+    from llmobs_tui.engine.models.local.files import check_installed
+
+    check_installed()
+    EmbeddedClient(settings)  # refuses a name or params that it does not know
