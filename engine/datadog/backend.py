@@ -1,0 +1,91 @@
+"""What a run needs from Datadog, whichever client carries it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from llmobs_tui.engine.datadog.calls import BadData, unexpected
+from llmobs_tui.engine.values import Json
+
+Fields = dict[str, Json]
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """An LLM span: its messages, sent and received, or else its plain input and output."""
+
+    span_id: str
+    messages: list[Fields]
+    input: Json = None
+    output: Json = None
+
+
+class Backend(Protocol):
+    """Every method raises `CallFailed`."""
+
+    name: str
+    version: str | None  # known after `check`
+
+    def check(self, *, for_dataset: bool) -> None: ...
+
+    def records(self, dataset_id: str) -> list[Fields]:
+        """The whole data set, or an error."""
+
+    def latest_traces(self, ml_app: str, count: int) -> list[str]: ...
+
+    def model_calls(self, trace_id: str) -> list[ModelCall]: ...
+
+    def create_experiment(self, name: str, project_id: str) -> str:
+        """Returns its id."""
+
+    def read_experiment(self, experiment_id: str, project_id: str | None) -> Fields | None:
+        """None when Datadog does not list it."""
+
+    def update_experiment(
+        self, experiment_id: str, project_id: str | None, fields: Fields
+    ) -> None: ...
+
+    def submit_score(self, experiment_id: str, metric: Fields) -> None: ...
+
+
+def flattened(resource: Fields) -> Fields:
+    """A resource's fields with its id. Datadog's models disagree on whether they are nested."""
+    attributes = resource.get("attributes")
+    return attributes | {"id": resource.get("id")} if isinstance(attributes, dict) else resource
+
+
+def with_id(resources: Iterable[Fields], wanted: str) -> Fields | None:
+    return next((flattened(each) for each in resources if each.get("id") == wanted), None)
+
+
+def experiment_body(fields: Fields) -> Fields:
+    return {"data": {"type": "experiments", "attributes": fields}}
+
+
+def holds(experiment: Fields | None, fields: Fields) -> bool:
+    """Whether an update shows in an experiment that was read back."""
+    return experiment is not None and all(
+        _without_nulls(experiment.get(name)) == _without_nulls(value)
+        for name, value in fields.items()
+    )
+
+
+def _without_nulls(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: item for key, item in value.items() if item is not None}
+    return value
+
+
+def as_messages(value: Json) -> list[Fields]:
+    if value is None:
+        return []
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        return value
+    raise unexpected("a list of messages", value)
+
+
+def trace_not_found(trace_id: str, window: str, detail: str) -> BadData:
+    return BadData(
+        f"Trace {trace_id} was not found in the last {window}: {detail}. "
+        "Check the id, or widen `window` under [datadog]"
+    )

@@ -1,0 +1,137 @@
+"""One MCP session behind blocking calls, with its failures in our terms."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import httpx2
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CallToolResult, TextContent
+
+from llmobs_tui.engine.datadog.backend import Fields
+from llmobs_tui.engine.datadog.calls import Call, CallFailed, status_named_in
+from llmobs_tui.engine.datadog.connection import Connection
+from llmobs_tui.engine.json_input import parse_json
+from llmobs_tui.engine.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.retry_after import requested_wait
+from llmobs_tui.engine.values import Json
+
+# Without a handler, the SDK's warnings would be printed over the screen.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+_INTENT = "Run and report an experiment on an LLM application with llmobs-tui"
+
+
+class McpSession:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stack = ExitStack()
+        self._open: tuple[BlockingPortal, Client] | None = None
+        self._parameters: dict[str, Fields] = {}  # by tool
+        self._last_response: httpx2.Response | None = None
+
+    def connect(self, call: Call) -> str | None:
+        """Returns the server's version."""
+        server = self._connected(call)[1].server_info
+        return server.version if server else None
+
+    def use(self, call: Call, tool: str, arguments: Fields) -> Json:
+        portal, client = self._connected(call)
+        if tool not in self._parameters:
+            raise CallFailed(f"the MCP server has no tool {tool}; is its llmobs toolset on?")
+        self._last_response = None
+        try:
+            result = portal.call(client.call_tool, tool, self._fitted(tool, arguments))
+        except Exception as error:
+            raise self._failure(error, sent=True) from None
+        return _reply_of(tool, result)
+
+    def close(self) -> None:
+        self._open = None
+        # The calls' outcomes are known by now, and a failed goodbye changes none of them.
+        with suppress(Exception):
+            self._stack.close()
+
+    def _connected(self, call: Call) -> tuple[BlockingPortal, Client]:
+        if self._open is None:
+            keys = self._connection.keys()
+            self._last_response = None
+            try:
+                portal = self._stack.enter_context(start_blocking_portal())
+                client = portal.wrap_async_context_manager(self._client(keys, call.timeout_s))
+                self._open = portal, self._stack.enter_context(client)
+            except Exception as error:
+                raise self._failure(error, sent=False) from None
+        return self._open
+
+    @asynccontextmanager
+    async def _client(self, keys: tuple[str, str], timeout_s: float) -> AsyncIterator[Client]:
+        async with httpx2.AsyncClient(
+            headers={"DD_API_KEY": keys[0], "DD_APPLICATION_KEY": keys[1]},
+            timeout=timeout_s,
+            event_hooks={"response": [self._note_response]},
+        ) as http:
+            transport = streamable_http_client(
+                self._connection.mcp_url,
+                http_client=http,
+                max_sse_event_size=MAX_ROW_BYTES,
+                keep_open_on_network_error=True,
+            )
+            async with Client(
+                transport, read_timeout_seconds=timeout_s, validate_tool_results=False
+            ) as client:
+                await self._list_tools(client)
+                yield client
+
+    async def _list_tools(self, client: Client) -> None:
+        cursors: list[str | None] = [None]
+        for cursor in cursors:
+            page = await client.list_tools(cursor=cursor)
+            for tool in page.tools:
+                self._parameters[tool.name] = tool.input_schema.get("properties", {})
+            if page.next_cursor and page.next_cursor not in cursors:
+                cursors.append(page.next_cursor)
+
+    async def _note_response(self, response: httpx2.Response) -> None:
+        """The SDK hides the HTTP status, which says whether a call may be made again."""
+        if response.request.method == "POST":
+            self._last_response = response
+
+    def _fitted(self, tool: str, arguments: Fields) -> Fields:
+        """Datadog publishes no schemas, so the optional parts follow the server's own."""
+        known = self._parameters[tool]
+        fitted = {name: value for name, value in arguments.items() if name != "to" or name in known}
+        return fitted | ({"telemetry": {"intent": _INTENT}} if "telemetry" in known else {})
+
+    def _failure(self, error: BaseException, *, sent: bool) -> CallFailed:
+        response, url = self._last_response, self._connection.mcp_url
+        self.close()
+        if response is not None and not response.is_success:
+            message = f"the MCP server at {url} answered HTTP {response.status_code}"
+            failure = CallFailed.for_status(
+                response.status_code, message, requested_wait(response.headers)
+            )
+            failure.may_have_landed &= sent
+            return failure
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        unreached = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+        return CallFailed(
+            f"the MCP server at {url} gave no usable answer ({str(error) or type(error).__name__})",
+            passing=True,
+            may_have_landed=sent and not unreached,
+        )
+
+
+def _reply_of(tool: str, result: CallToolResult) -> Json:
+    text = "".join(part.text for part in result.content if isinstance(part, TextContent))
+    if result.is_error:
+        message = f"{tool} failed: {text}"
+        status = status_named_in(text)
+        raise CallFailed.for_status(status, message) if status else CallFailed(message)
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text if result.structured_content is None else result.structured_content

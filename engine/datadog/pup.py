@@ -1,0 +1,241 @@
+"""The `pup` backend: Datadog's command-line tool."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from tempfile import NamedTemporaryFile
+from typing import TypeVar
+
+from llmobs_tui.engine.datadog import tools
+from llmobs_tui.engine.datadog.backend import (
+    Fields,
+    ModelCall,
+    experiment_body,
+    flattened,
+    holds,
+    with_id,
+)
+from llmobs_tui.engine.datadog.calls import (
+    READ_TIMEOUT_S,
+    Answer,
+    BadData,
+    Call,
+    CallFailed,
+    CallLog,
+    objects_in,
+    text_in,
+    unexpected,
+)
+from llmobs_tui.engine.datadog.connection import Connection
+from llmobs_tui.engine.datadog.pup_process import Outcome, run_pup
+from llmobs_tui.engine.values import Json
+
+Value = TypeVar("Value")
+
+_SUBCOMMANDS = {
+    tools.SEARCH: "search",
+    tools.TREE: "get-trace",
+    tools.EXPAND: "expand",
+    tools.DETAILS: "get-details",
+    tools.CONTENT: "get-content",
+}
+_RECORDS_ALL = ["llm-obs", "datasets", "records-all"]
+_EXPERIMENTS = ["llm-obs", "experiments"]
+# `records-all` quits here, and still says that nothing was truncated.
+_MOST_PAGES = 200
+# What 1.7 and 1.8.0 say when they choke on the empty answer to an update that has landed.
+_EMPTY_ANSWER = "EOF while parsing"
+
+
+class PupBackend:
+    name = "pup"
+
+    def __init__(self, connection: Connection, log: CallLog) -> None:
+        self.version: str | None = None
+        self._connection = connection
+        self._log = log
+
+    def check(self, *, for_dataset: bool) -> None:
+        self.version = self._ask_pup(Call("check", "pup --version"), ["--version"], _version)
+        self._ask_pup(Call("check", "pup auth status"), ["auth", "status"], self._check_sign_in)
+        if for_dataset:
+            # With no data set named it reads nothing. `--help` succeeds for any subcommand.
+            self._ask_pup(Call("check", "look for records-all"), _RECORDS_ALL, _check_it_exists)
+
+    def records(self, dataset_id: str) -> list[Fields]:
+        def attempt() -> Answer[list[Fields]]:
+            outcome = self._run([*_RECORDS_ALL, "--dataset-id", dataset_id], 20 * READ_TIMEOUT_S)
+            records = _whole_dataset(outcome.reply())
+            return Answer(records, rows=len(records))
+
+        return self._log.make(self.name, Call("dataset", f"data set {dataset_id}"), attempt)
+
+    def latest_traces(self, ml_app: str, count: int) -> list[str]:
+        return tools.latest_traces(self._ask_tool, ml_app, count)
+
+    def model_calls(self, trace_id: str) -> list[ModelCall]:
+        return tools.model_calls(self._ask_tool, trace_id, self._connection.window)
+
+    def create_experiment(self, name: str, project_id: str) -> str:
+        earlier = {each.get("id") for each in self._experiments(project_id)}
+        body = experiment_body({"name": name, "project_id": project_id})
+        call = Call("experiment", f"create experiment {name}", True, len(json.dumps(body)))
+
+        def attempt() -> Answer[str]:
+            with _json_file(body) as file:
+                outcome = self._run([*_EXPERIMENTS, "create", "--file", file], call.timeout_s)
+            if outcome.code and not outcome.failure().may_have_landed:
+                raise outcome.failure()
+            for each in map(flattened, self._read_back(project_id) or []):
+                # Datadog may add a suffix to the name, to keep it unique.
+                if each.get("id") not in earlier and str(each.get("name")).startswith(name):
+                    return Answer(text_in(each, "id"), reply=_confirmed(outcome))
+            reply = outcome.reply()
+            created = reply.get("data", reply) if isinstance(reply, dict) else reply
+            return Answer(text_in(created, "id"), reply=outcome.stdout)
+
+        return self._log.make(self.name, call, attempt)
+
+    def read_experiment(self, experiment_id: str, project_id: str | None) -> Fields | None:
+        return with_id(self._experiments(project_id), experiment_id)
+
+    def update_experiment(self, experiment_id: str, project_id: str | None, fields: Fields) -> None:
+        body = experiment_body(fields)
+        call = Call("experiment", json.dumps(fields), True, len(json.dumps(body)))
+
+        def attempt() -> Answer[None]:
+            with _json_file(body) as file:
+                arguments = [*_EXPERIMENTS, "update", "--file", file, experiment_id]
+                outcome = self._run(arguments, call.timeout_s)
+            if outcome.code and not outcome.failure().may_have_landed:
+                raise outcome.failure()
+            stored = with_id(self._read_back(project_id) or [], experiment_id)
+            if holds(stored, fields):
+                return Answer(None, reply=_confirmed(outcome))
+            if outcome.code and _EMPTY_ANSWER not in outcome.stderr:
+                raise outcome.failure()
+            if stored is not None:
+                message = "the experiment does not show the update when it is read back"
+                raise CallFailed(message, may_have_landed=True)
+            hint = "" if project_id else "; set project_id"
+            return Answer(None, reply=f"Datadog answered, but pup could not read it back{hint}.")
+
+        self._log.make(self.name, call, attempt)
+
+    def submit_score(self, experiment_id: str, metric: Fields) -> None:
+        metrics = json.dumps([metric])
+        call = Call("score", " ".join(metric["tags"]), True, len(metrics))
+        submit = [*_EXPERIMENTS, "events", "submit"]
+
+        def attempt() -> Answer[None]:
+            outcome = self._run([*submit, "--metrics", metrics, experiment_id], call.timeout_s)
+            if outcome.is_usage_error:  # before 1.8, the metrics come in a file
+                with _json_file({"metrics": [metric]}) as file:
+                    outcome = self._run([*submit, "--file", file, experiment_id], call.timeout_s)
+            tools.check_ingested(outcome.reply())
+            return Answer(None, reply=outcome.stdout)
+
+        self._log.make(self.name, call, attempt)
+
+    def _check_sign_in(self, outcome: Outcome) -> None:
+        """pup exits 0 when signed out, and calls an expired token authenticated."""
+        said = outcome.reply() if outcome.code == 0 else {}
+        if not isinstance(said, dict):
+            raise unexpected("the state of pup's sign-in", said)
+        if said.get("authenticated") is True and said.get("status") not in ("expired", "no token"):
+            return
+        reason = said.get("status") or outcome.stderr.strip() or "no token"
+        if self._connection.has_keys:
+            # Some builds call a setup with keys alone unauthenticated. Only a real call tells.
+            try:
+                self._experiments(None)
+            except CallFailed as failure:
+                reason = f"{reason}; with the keys, {failure.message}"
+            else:
+                return
+        raise CallFailed(
+            f"pup is not signed in ({reason}). Run `pup auth login`, or set a working DD_API_KEY "
+            "and DD_APP_KEY"
+        )
+
+    def _experiments(self, project_id: str | None) -> list[Fields]:
+        def listed(outcome: Outcome) -> list[Fields]:
+            reply = outcome.reply()
+            # The wrapper takes the place of a reply's own "data" key.
+            return objects_in({"data": reply} if isinstance(reply, list) else reply, "data")
+
+        only = ["--filter-project-id", project_id] if project_id else []
+        call = Call("experiment", "list experiments")
+        return self._ask_pup(call, [*_EXPERIMENTS, "list", *only], listed)
+
+    def _read_back(self, project_id: str | None) -> list[Fields] | None:
+        """A failure here must not pass for a failure of the write, which would be made again."""
+        try:
+            return self._experiments(project_id)
+        except CallFailed:
+            return None
+
+    def _ask_tool(self, call: Call, tool: str, arguments: Fields) -> Json:
+        flags = _flags(arguments | {"from": self._connection.window, "to": "now"})
+        return self._ask_pup(call, ["llm-obs", "spans", _SUBCOMMANDS[tool], *flags], Outcome.reply)
+
+    def _ask_pup(self, call: Call, arguments: list[str], read: Callable[[Outcome], Value]) -> Value:
+        return self._log.make(
+            self.name, call, lambda: Answer(read(self._run(arguments, call.timeout_s)))
+        )
+
+    def _run(self, arguments: list[str], timeout_s: float) -> Outcome:
+        return run_pup(arguments, self._connection.env, timeout_s)
+
+
+def _version(outcome: Outcome) -> str | None:
+    if outcome.code:
+        raise outcome.failure()
+    number = re.search(r"\d+\.\d+[\w.+-]*", outcome.stdout)
+    return number[0] if number else None
+
+
+def _check_it_exists(outcome: Outcome) -> None:
+    if "unrecognized subcommand" in outcome.stderr:
+        raise CallFailed(
+            "this pup has no `llm-obs datasets records-all`, and its other commands stop near 19 "
+            "records. Upgrade pup to a release after 1.8.0"
+        )
+
+
+def _whole_dataset(reply: Json) -> list[Fields]:
+    records, pages = objects_in(reply, "records"), reply.get("pages_fetched")
+    if not isinstance(pages, int):
+        raise unexpected('a count under "pages_fetched"', dict.fromkeys(reply, "…"))
+    if pages >= _MOST_PAGES or reply.get("truncated") or reply.get("returned") != len(records):
+        raise BadData(
+            f"pup read {len(records):,} records in {pages} pages and may have left more "
+            f'(it quits at {_MOST_PAGES} pages). Set datadog_backend = "rest", which reads on'
+        )
+    return records
+
+
+def _confirmed(outcome: Outcome) -> str:
+    despite = f", although pup exited with {outcome.code}" if outcome.code else ""
+    return f"Confirmed by reading the experiment back{despite}."
+
+
+def _flags(arguments: Fields) -> Iterator[str]:
+    for name, value in arguments.items():
+        flag = "--" + name.replace("_", "-")
+        text = ",".join(value) if isinstance(value, list) else str(value)
+        if value is True:
+            yield flag
+        elif text.startswith("-"):  # or it would be read as a flag
+            yield f"{flag}={text}"
+        else:
+            yield from (flag, text)
+
+
+@contextmanager
+def _json_file(body: Json) -> Iterator[str]:
+    with NamedTemporaryFile("w", prefix="llmobs-tui-", suffix=".json") as file:
+        json.dump(body, file)
+        file.flush()
+        yield file.name

@@ -1,0 +1,108 @@
+"""What a run owes its Datadog experiment, derived from its state alone."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from llmobs_tui.engine.clock import epoch_ms
+from llmobs_tui.engine.datadog.backend import Fields
+from llmobs_tui.engine.datadog.tags import tags_of
+from llmobs_tui.engine.record import Record
+from llmobs_tui.engine.runs.events import Confirmed
+from llmobs_tui.engine.runs.results import IterationRow
+from llmobs_tui.engine.runs.state import RunState
+from llmobs_tui.engine.values import shorten
+
+_REASONING_CHARS = 4000
+_ERROR_CHARS = 300
+
+
+class Report(Record):
+    key: str  # the same report always has the same key, which is how none goes twice
+    kind: Literal["score", "experiment"]
+    title: str
+    body: Fields  # a metric, or the fields of an update
+
+
+def reports_due(state: RunState) -> list[Report]:
+    """In the order that they go out."""
+    reports = [_update("start", "Metadata at the start", state, None)]
+    best_sha = state.created.start_sha
+    for count, row in enumerate(state.rows, 1):
+        # A promotion rewrites the row's basis, and only a change kept within noise gets one.
+        first = row.model_copy(update={"basis": "within_noise"}) if row.basis == "promoted" else row
+        title = f"Score of iteration {row.iteration}"
+        reports += _score(str(row.iteration), title, first, row.sha or best_sha, row.time_end)
+        title = f"Metadata after iteration {row.iteration}"
+        reports.append(_update(str(row.iteration), title, state, _eta(state, state.rows[:count])))
+        if row.decision in ("baseline", "kept"):
+            best_sha = row.sha
+    if state.confirmed is not None and state.confirmed.promoted:
+        reports += _promotion(state, state.confirmed)
+    if state.status == "completed":
+        reports.append(_update("completed", "Status completed", state, 0, status="completed"))
+    elif state.status == "failed":
+        error = shorten(state.status_reason, _ERROR_CHARS) or "The run failed."
+        reports.append(_update("failed", "Status failed", state, 0, status="failed", error=error))
+    return reports
+
+
+def _promotion(state: RunState, confirmed: Confirmed) -> list[Report]:
+    row = next(row for row in state.rows if row.iteration == confirmed.iteration)
+    reasoning = "Further passes, pooled with the first, confirmed this change."
+    pooled = row.model_copy(update=confirmed.test.model_dump() | {"reasoning": reasoning})
+    title = f"Promotion of iteration {row.iteration}"
+    return _score(f"{row.iteration}-promoted", title, pooled, row.sha, confirmed.time)
+
+
+def _score(
+    name: str, title: str, row: IterationRow, sha: str | None, time: str | None
+) -> list[Report]:
+    """No report for a row without a score: a stand-in would be an invention."""
+    if row.after_score is None or time is None:
+        return []
+    metric = {
+        "label": "auto_experiment_score",
+        "metric_type": "score",
+        "score_value": row.after_score,
+        "timestamp_ms": epoch_ms(time),
+        "reasoning": shorten(f"{_verdict(row)} {row.reasoning}".strip(), _REASONING_CHARS),
+        "tags": tags_of(row, sha),
+    }
+    return [Report(key=f"experiment-score-{name}", kind="score", title=title, body=metric)]
+
+
+def _verdict(row: IterationRow) -> str:
+    if row.decision == "baseline":
+        return "BASELINE."
+    if row.decision == "no_change":
+        return "NO CHANGE: the best score is carried forward."
+    verdict = f"{row.decision.upper()}, {(row.basis or '').replace('_', ' ')}"
+    if row.delta is None:
+        return f"{verdict}."
+    t_stat = "" if row.t_stat is None else f", t={row.t_stat:.1f}"
+    return f"{verdict} ({row.delta:+.4f} vs best{t_stat})."
+
+
+def _update(name: str, title: str, state: RunState, eta_s: int | None, **fields: str) -> Report:
+    created = state.created
+    # Datadog replaces the metadata whole, so every update holds all of it.
+    metadata = {
+        "repo": Path(created.repo_root).name if created.repo_root else created.name,
+        "branch": created.branch,
+        "model": created.models.get("judge") or next(iter(created.models.values()), None),
+        "estimated_duration_time": eta_s,
+    }
+    body = {"metadata": metadata, **fields}
+    return Report(key=f"experiment-update-{name}", kind="experiment", title=title, body=body)
+
+
+def _eta(state: RunState, finished: list[IterationRow]) -> int | None:
+    durations = [
+        (epoch_ms(row.time_end) - epoch_ms(row.time_start)) / 1000
+        for row in finished
+        if row.time_start and row.time_end
+    ]
+    if not durations or state.max_iterations is None:
+        return None
+    return round(fmean(durations) * max(0, state.max_iterations - finished[-1].iteration))
