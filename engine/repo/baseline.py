@@ -1,6 +1,7 @@
 """The version that a run starts from: HEAD, or a snapshot of the user's uncommitted work."""
 
 import difflib
+import re
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ __all__ = ["BaselinePlan", "find_leaks", "plan_baseline"]
 
 _LARGEST_NEW_FILE = 1_000_000
 _MOST_NEW_FILES = 1_000
-_SOURCE_SUFFIXES = frozenset(
-    ".py .pyi .js .mjs .cjs .jsx .ts .mts .tsx .go .rs .rb .java .kt .cs .php .c .h .cpp .sh .sql "
-    ".md .txt .prompt .j2 .jinja .jinja2 .tmpl .json .yaml .yml .toml .ini .cfg .xml".split()  # noqa: SIM905
+_SOURCE_SUFFIX = re.compile(
+    r"\.(pyi?|[cm]?[jt]sx?|go|rs|rb|java|kt|cs|php|c|h|cpp|sh|sql"
+    r"|md|txt|prompt|j2|jinja2?|tmpl|json|ya?ml|toml|ini|cfg|xml)",
+    re.IGNORECASE,
 )
 _CLUTTER = PathSet(
     globs=["**/node_modules", "**/.venv", "**/venv", "**/*.egg-info", "**/.*_cache", "**/.DS_Store"]
@@ -120,7 +122,7 @@ def _why_not_source(file: Path, *, in_scope: bool) -> str | None:
     if size > _LARGEST_NEW_FILE:
         return "over 1 MB"
     # An empty file is most often where this very command's output is being sent.
-    is_source = file.suffix == ".py" or (size > 0 and file.suffix.lower() in _SOURCE_SUFFIXES)
+    is_source = file.suffix == ".py" or (size > 0 and _SOURCE_SUFFIX.fullmatch(file.suffix))
     return None if in_scope or is_source else "not source code"
 
 

@@ -1,4 +1,4 @@
-"""Running git so that hooks, signing, a missing identity and the caller's state cannot interfere."""
+"""Running git so that hooks, signing, identity and inherited variables cannot interfere."""
 
 import os
 import subprocess

@@ -48,6 +48,7 @@ class Worktree:
         self._linker = Linker(scope, root, with_data=with_data)
         self._sha: str | None = None
         self._modes: dict[str, str] = {}
+        self._ever_in_scope: set[str] = set()
 
     @classmethod
     @contextmanager
@@ -78,6 +79,11 @@ class Worktree:
         """Of the commit checked out, relative to `folder`."""
         return self.scope.from_config(self.scope.files(self._modes))
 
+    @property
+    def ever_in_scope(self) -> list[str]:
+        """From the top of the repository, with those that an earlier version had."""
+        return sorted(self._ever_in_scope)
+
     def commit(self, parent: str, message: str) -> Commit:
         """What the files now hold, as one commit on `parent`, whatever was committed meanwhile."""
         if parent != self._sha:
@@ -104,6 +110,7 @@ class Worktree:
 
     def _load_index(self, sha: str) -> None:
         self._sha, self._modes = sha, self._git.modes(sha)
+        self._ever_in_scope.update(self.scope.files(self._modes))
         self._git.run("read-tree", "--reset", sha)
         # These stay in every commit that we make, so that no diff shows them deleted.
         self._git.update_index(self._left_out(), "--skip-worktree")

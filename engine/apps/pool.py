@@ -1,0 +1,146 @@
+"""The worker processes of one version. More start as calls need them, one at a time."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from llmobs_tui.engine.apps.app import AppUnusable
+from llmobs_tui.engine.apps.connection import Connection
+from llmobs_tui.engine.apps.launch import HINT, Launch, Site, launch_of_app, run_setup
+from llmobs_tui.engine.apps.reply import Reply
+from llmobs_tui.engine.config.experiment import AppConfig
+
+MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect call
+_MOST_SHARED = 4
+_MOST_UNSHARED = 8
+_EXIT_GRACE_S = 2.0  # for an app's own clean-up, such as flushing its traces
+
+
+class Pool:
+    def __init__(self, launch: Launch, concurrency: int) -> None:
+        self._launch = launch
+        self._is_ours = launch.settings is not None
+        if not launch.thread_safe:
+            most = _MOST_UNSHARED
+        else:
+            most = min(_MOST_SHARED, os.cpu_count() or 1) if self._is_ours else _MOST_SHARED
+        self._size = min(most, concurrency)
+        self.capacity = None if launch.thread_safe else self._size
+        self._workers: list[Connection] = []
+        self._spawned: list[Connection] = []
+        self._starting: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._start_failure: str | None = None
+        self._is_known_to_start = False
+        self._trial_s = 0.0  # how long a new command must stay up before it is given a call
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, launch: Launch, concurrency: int) -> AsyncIterator["Pool"]:
+        pool = cls(launch, concurrency)
+        try:
+            await pool._worker_for(alone=False)
+            # A command does not say when it is ready, so there is nothing to wait for in between.
+            for _ in range(0 if pool._is_ours or pool.capacity else pool._size - 1):
+                await pool._add_worker()
+            yield pool
+        finally:
+            await pool._close()
+
+    async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
+        worker = await self._worker_for(alone=alone)
+        worker.is_reserved = alone
+        reply = await worker.send(case_input)
+        if worker.fatal is not None:
+            raise AppUnusable(f"{self._launch.name} cannot be used. {worker.fatal}")
+        if reply.loss == "at_start" and not self._is_known_to_start:
+            # Did this call kill the command, or does it die anyway? The next is left idle, to see.
+            self._trial_s = 1 + 2 * (time.monotonic() - worker.born)
+        return reply
+
+    async def _worker_for(self, *, alone: bool) -> Connection:
+        needs_idle = alone or not self._launch.thread_safe
+        while True:
+            self._workers = [worker for worker in self._workers if not worker.is_retired]
+            free = [worker for worker in self._workers if not worker.is_reserved]
+            choices = free[::-1] if alone else free[: self._size]
+            best = min(choices, key=_load, default=None)
+            if best is not None and not best.calls:
+                return best
+            if alone or len(free) < self._size:
+                self._grow()
+            if best is not None and not needs_idle:
+                return best
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _grow(self) -> None:
+        if self._start_failure is not None:
+            # An app that holds a port or a lock starts only once. That one worker then does it all.
+            if not self._workers:
+                raise AppUnusable(self._start_failure)
+        elif self._starting is None or self._starting.done():
+            self._starting = asyncio.create_task(self._add_worker())
+
+    async def _add_worker(self) -> None:
+        try:
+            self._workers.append(await self._start_worker())
+        except AppUnusable as failure:
+            self._start_failure = f"{self._launch.name} {failure}\n{HINT}"
+        self._changed.set()
+
+    async def _start_worker(self) -> Connection:
+        launch = self._launch
+        worker = Connection(launch.timeout_s, is_ours=self._is_ours, on_change=self._changed.set)
+        try:
+            await worker.start(launch.command, launch.folder, launch.env)
+        except OSError as error:
+            raise AppUnusable(f"cannot be run: {error.strerror}.") from None
+        self._spawned = [*(each for each in self._spawned if not each.ended.done()), worker]
+        if launch.settings is not None:
+            await self._await_ready(worker, launch.settings)
+        elif self._trial_s and not self._is_known_to_start:
+            await asyncio.wait([worker.ended], timeout=self._trial_s)
+            self._is_known_to_start = not worker.ended.done()
+        if worker.fatal is not None:
+            raise AppUnusable(f"cannot be loaded. {worker.fatal}")
+        if worker.ended.done():
+            raise AppUnusable(f"{worker.how_it_ended()} as it started.{worker.last_words()}")
+        worker.has_started |= self._is_known_to_start
+        return worker
+
+    async def _await_ready(self, worker: Connection, settings: bytes) -> None:
+        worker.stdin.write(settings)
+        limit = self._launch.start_timeout_s
+        done, _ = await asyncio.wait(
+            [worker.ready, worker.ended], timeout=limit, return_when=asyncio.FIRST_COMPLETED
+        )
+        if not done:
+            worker.kill()
+            raise AppUnusable(
+                f"was not imported within {limit:g} s (setup_timeout_s).{worker.last_words()}"
+            )
+
+    async def _close(self) -> None:
+        if self._starting is not None:
+            self._starting.cancel()
+            await asyncio.wait([self._starting])
+        await asyncio.gather(
+            *(
+                worker.stop(_EXIT_GRACE_S if worker.has_started and not worker.calls else 0)
+                for worker in self._spawned
+            )
+        )
+
+
+@asynccontextmanager
+async def open_app_pool(app: AppConfig, site: Site, concurrency: int) -> AsyncIterator[Pool]:
+    await run_setup(app, site)
+    async with Pool.open(launch_of_app(app, site, concurrency), concurrency) as pool:
+        yield pool
+
+
+def _load(worker: Connection) -> int:
+    return len(worker.calls)

@@ -1,0 +1,79 @@
+"""Checks and starts the app under test, in any of its forms."""
+
+import os
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+
+from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.apps.caller import Caller
+from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
+from llmobs_tui.engine.apps.pool import open_app_pool
+from llmobs_tui.engine.apps.prompt import PromptApp
+from llmobs_tui.engine.config.experiment import AppConfig, Config
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.models.chat import Model
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.repo.worktree import Worktree
+from llmobs_tui.engine.runs.folder import home_of
+
+
+def check_app(experiment: Experiment) -> None:
+    """What can be known without running anything."""
+    app, folder = experiment.config.app, experiment.folder
+    for written in app.link:
+        if not (folder / written).exists():
+            raise InputError(f"[app] link: {folder / written} does not exist.")
+    if app.prompt is not None and not (folder / app.prompt).is_file():
+        raise InputError(f"[app] prompt: {folder / app.prompt} is no file.")
+    if experiment.config.cluster is not None:
+        _check_cluster(app)
+        return  # the programs are the cluster's
+    python = find_python(app, folder, home_of(folder).parent, experiment.env)
+    if shutil.which(python) is None:
+        raise InputError(f"[app] python: there is no interpreter at {python}.")
+    path = os.pathsep.join([experiment.env.get("PATH", os.defpath), os.path.dirname(python)])
+    for key, command in (("setup", app.setup), ("command", app.command)):
+        if not command or (key == "command" and app.setup and "/" in command[0]):
+            continue  # the setup may build it
+        program = str(folder / command[0]) if "/" in command[0] else command[0]
+        if shutil.which(program, path=path) is None:
+            apart = " Give each argument as an item of its own." * (" " in command[0])
+            raise InputError(f"[app] {key}: {command[0]} is no program that can be run.{apart}")
+
+
+@asynccontextmanager
+async def start_app(
+    experiment: Experiment, worktree: Worktree, gate: Gate, model: Model | None
+) -> AsyncIterator[App]:
+    """The version now checked out, after its setup. Raises `AppUnusable`."""
+    config, site = experiment.config, Site.of(worktree, experiment)
+    app = _as_it_runs(config)
+    if app.prompt is not None:
+        assert model is not None
+        await run_setup(app, site)
+        yield PromptApp(site.root / (worktree.scope.locate(app.prompt) or app.prompt), model)
+    elif config.cluster is not None:
+        from llmobs_tui.engine.apps.cluster import open_cluster
+
+        async with open_cluster(config.cluster.scheduler, app, site, experiment) as cluster:
+            yield Caller(cluster, app.retries, gate)
+    else:
+        async with open_app_pool(app, site, config.concurrency) as pool:
+            yield Caller(pool, app.retries, gate)
+
+
+def _as_it_runs(config: Config) -> AppConfig:
+    """A command's own time is known for sure only while it has one call at a time."""
+    if config.app.command and any(guardrail.latency for guardrail in config.guardrails):
+        return config.app.model_copy(update={"thread_safe": False})
+    return config.app
+
+
+def _check_cluster(app: AppConfig) -> None:
+    if app.prompt is not None:
+        raise InputError("[cluster] runs callable and command apps. A prompt app needs none.")
+    if find_spec("distributed") is None:
+        raise InputError("[cluster] needs the extra `cluster`: pip install 'llmobs-tui[cluster]'")
