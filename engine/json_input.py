@@ -32,14 +32,15 @@ def _finite(text: str) -> float:
 
 # Not strict: a raw tab or line break inside a string can mean only one thing.
 _DECODER = json.JSONDecoder(parse_constant=_refuse_number, parse_float=_finite, strict=False)
+_NAN_AS_NULL = json.JSONDecoder(parse_constant=lambda _: None, parse_float=_finite, strict=False)
 
 
-def parse_json(text: str | bytes) -> Json:
+def parse_json(text: str | bytes, *, nan_is_null: bool = False) -> Json:
     """Raises ValueError for bad JSON, NaN, infinity and deep nesting. Bytes must be UTF-8."""
     if not isinstance(text, str):
         text = text.decode("utf-8-sig")
     try:
-        value = _DECODER.decode(text)
+        value = (_NAN_AS_NULL if nan_is_null else _DECODER).decode(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     # Most rows have one opening bracket, and `find` is much faster than `count`.

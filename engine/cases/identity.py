@@ -2,17 +2,18 @@
 
 import json
 from hashlib import sha256
+from unicodedata import normalize
 
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.limits import MAX_CASES
 from llmobs_tui.engine.values import Json, shorten
 
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
 
 
 def content_of(value: Json) -> str:
-    """Equal for values that differ only in the order of keys or the space around a text."""
-    return value.strip() if isinstance(value, str) else _canonical(value)
+    """Equal for values that differ only in key order, outer spaces or how accents are stored."""
+    return normalize("NFC", value.strip() if isinstance(value, str) else _canonical(value))
 
 
 class Ids:

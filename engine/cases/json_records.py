@@ -15,7 +15,7 @@ Located = tuple[str, dict[str, Json]]
 
 
 def json_records(
-    path: Path, wanted: Sequence[str], key: str | None, setting: str
+    path: Path, wanted: Sequence[str], key: str | None, setting: str, nan_is_null: bool
 ) -> Iterator[Located]:
     """The content decides between JSON and JSONL. `setting` is how the user names a key."""
     lines = (each for each in text_lines(path) if each[1] is None or not each[1].isspace())
@@ -23,10 +23,10 @@ def json_records(
     if first is None:
         return
     if second is not None and (_is_whole_object(first[1]) or _is_whole_object(second[1], first[1])):
-        yield from _line_records(path, chain([first, second], lines))
+        yield from _line_records(path, chain([first, second], lines), nan_is_null)
         return
     del first, second, lines
-    document = _document(path)
+    document = _document(path, nan_is_null)
     try:
         name, items = _records_in(document, wanted, key, setting)
     except ValueError as error:
@@ -47,27 +47,29 @@ def _is_whole_object(line: str | None, before: str | None = "") -> bool:
     return line.lstrip().startswith("{") and line.rstrip(", \t\n").endswith("}") and not opens_list
 
 
-def _line_records(path: Path, lines: Iterable[tuple[int, str | None]]) -> Iterator[Located]:
+def _line_records(
+    path: Path, lines: Iterable[tuple[int, str | None]], nan_is_null: bool
+) -> Iterator[Located]:
     place = f"{path}, line"
     for number, line in lines:
         where = f"{place} {number}"
         if line is None:
             raise InputError(f"{where}: {ROW_TOO_LONG}.")
         try:
-            value = parse_json(line.rstrip(", \t\n\x1a"))
+            value = parse_json(line.rstrip(", \t\n\x1a"), nan_is_null=nan_is_null)
         except ValueError as error:
             raise InputError(f"{where}: {_cause(error)}.") from None
         yield where, _as_record(value, where)
 
 
-def _document(path: Path) -> Json:
+def _document(path: Path, nan_is_null: bool) -> Json:
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise InputError(
             f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one "
             "JSON document. Save it as JSONL, with one object a line."
         )
     try:
-        return parse_json("".join(bounded_lines(path, MAX_DOCUMENT_BYTES)))
+        return parse_json("".join(bounded_lines(path, MAX_DOCUMENT_BYTES)), nan_is_null=nan_is_null)
     except ValueError as error:
         line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise InputError(f"{path}{line}: {_cause(error)}.") from None
@@ -78,7 +80,22 @@ def _cause(error: ValueError) -> str:
         return str(error)
     if error.msg == "Extra data":
         return "more follows a whole JSON value. Give one array, or one object on each line"
-    return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+    return f"not valid JSON at column {error.colno}: {_syntax_fault(error)}"
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove this one"
+    if after.startswith("```"):
+        return "remove the ``` lines around it"
+    if after.startswith(("'", "“", "”")):
+        return 'texts need straight double quotes (")'
+    if after.startswith(("True", "False", "None")):
+        return "write true, false and null as JSON does"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "remove the comma before the closing bracket"
+    return error.msg.removesuffix(" at") if after else "it ends too early"
 
 
 def _records_in(

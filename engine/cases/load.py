@@ -56,16 +56,18 @@ class CaseReader:
         self._unseen = {
             key: column
             for key in ("expected", "id", "group")
-            if (column := getattr(data, key)) != DataConfig.model_fields[key].default
+            if (column := getattr(data, key)) and column != DataConfig.model_fields[key].default
         }
 
-    def read(self, where: str, record: dict[str, Json], *also_in_id: Json) -> Case:
+    def read(self, where: str, record: dict[str, Json]) -> Case:
         data = self._data
         try:
             if self._unseen:
                 self._note_columns(where, record)
             value = self._input(record)
             expected = lookup_optional(record, data.expected)
+            if isinstance(expected, str) and type(record) is Cells:
+                expected = expected.strip()
             if expected is None and self._needs_reference:
                 raise ValueError(self._absence(record, data.expected, "expected"))
             group = _label(record, data.group) if data.group else None
@@ -73,7 +75,7 @@ class CaseReader:
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from None
         if given is None:
-            derived = self._ids.derive(where, value, expected, group, *also_in_id)
+            derived = self._ids.derive(where, value, expected, group)
             return Case(derived, value, expected, group)
         return Case(self._ids.claim(given, where), value, expected, group)
 

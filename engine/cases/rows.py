@@ -27,6 +27,7 @@ def read_records(
     sheet: str | None = None,
     key: str | None = None,
     setting: str = IN_CONFIG,
+    nan_is_null: bool = False,
 ) -> Iterator[Located]:
     """Each record, after where it is. The `wanted` columns show the header, sheet or list."""
     start = _first_bytes(path)
@@ -39,7 +40,7 @@ def read_records(
             raise InputError(f"{path} is {kind}. Save it as CSV, JSONL or .xlsx.")
     opens_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0[ \t\r\n").startswith(b"{")
     if opens_json or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return json_records(path, wanted, key, setting.format("key"))
+        return json_records(path, wanted, key, setting.format("key"), nan_is_null)
     return csv_records(path, wanted)
 
 

@@ -134,6 +134,8 @@ def _read_env_file(path: Path) -> dict[str, str]:
 
 def _syntax_advice(line: str, cause: str) -> str:
     """The line itself is never quoted, since it may hold a key."""
+    if line.startswith("```"):
+        return " Remove the ``` lines around it."
     if re.search(r"[=\[,]\s*[“”„‘’]", line):
         return ' Use straight quotes ("), not curly ones.'
     if "\\" in line and re.search("escape|hex|Unicode", cause, re.IGNORECASE):

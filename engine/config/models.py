@@ -12,6 +12,13 @@ from llmobs_tui.engine.values import Json
 Role: TypeAlias = Literal["app", "judge", "describer", "synthesizer", "proposer"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
+_OF_ONE_SERVER = ("api_key_env", "headers", "headers_env", "query", "price")
+
+
+def _server(url: str | None) -> tuple[str, str]:
+    parts = urlsplit(url or "")
+    return parts.scheme, parts.netloc.lower()
+
 
 class Price(Section):
     """US dollars for a million tokens."""
@@ -62,6 +69,10 @@ class ModelSettings(Section):
         return params
 
     @property
+    def names_a_model(self) -> bool:
+        return self.provider == "local" or self.name is not None
+
+    @property
     def label(self) -> str:
         """How a run names this model as an author."""
         return f"{self.provider}:{self.name}" if self.name else self.provider
@@ -86,6 +97,8 @@ class ModelConfig(ModelSettings):
         if own.get("provider", self.provider) != self.provider:
             # One provider's address and key must never be sent to another.
             shared = {}
+        elif _server(own.get("base_url", self.base_url)) != _server(self.base_url):
+            shared = {key: value for key, value in shared.items() if key not in _OF_ONE_SERVER}
         elif own.get("name", self.name) != self.name:
             shared.pop("price", None)
         return ModelSettings.model_validate(shared | own)

@@ -29,7 +29,7 @@ def clamp(table: dict[str, Json]) -> list[str]:
 def check_config(config: Config) -> list[str]:
     """Raises `KeyProblem`, and returns warnings."""
     warnings = _check_sources(config)
-    check_roles(config.model, config.model_roles)
+    _check_roles(config.model, config.model_roles)
     scorer = config.scorer
     if config.direction == "minimize" and scorer.callable is None and scorer.pass_at == 1:
         warnings.append(
@@ -39,13 +39,9 @@ def check_config(config: Config) -> list[str]:
     return warnings
 
 
-def check_roles(model: ModelConfig | None, roles: list[Role]) -> None:
+def _check_roles(model: ModelConfig | None, roles: list[Role]) -> None:
     settings = model or ModelConfig()
-    lacking = [
-        role
-        for role in roles
-        if (own := settings.for_role(role)).provider != "local" and not own.name
-    ]
+    lacking = [role for role in roles if not settings.for_role(role).names_a_model]
     if not lacking:
         return
     if getattr(settings, lacking[0]) is not None:

@@ -1,7 +1,7 @@
 """The base of every table in experiment.toml, and the checks that all keys share."""
 
 import re
-from typing import get_args
+from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -27,12 +27,15 @@ class Section(BaseModel):
     def _check_any_key(cls, value: Json, info: ValidationInfo) -> Json:
         name = info.field_name or ""
         annotation = cls.model_fields[name].annotation
-        if isinstance(value, bool) and {int, float} & {annotation, *get_args(annotation)}:
+        kinds = (annotation, *get_args(annotation))
+        if isinstance(value, bool) and (int in kinds or float in kinds):
             raise ValueError(f"must be a number, not {str(value).lower()}")
         if name == "domain_notes":
             return value
         if isinstance(value, str) and not value.strip():
             raise ValueError("is blank. Fill it in")
+        if isinstance(value, str) and Literal in map(get_origin, kinds):
+            return value.strip().lower()
         if annotation == list[str]:
             value = [value] if isinstance(value, str) else value
             if isinstance(value, list) and any(isinstance(v, str) and not v.strip() for v in value):

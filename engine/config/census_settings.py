@@ -1,0 +1,60 @@
+"""The settings of a census of a file. Its experiment.toml need not be a whole experiment."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from llmobs_tui.engine.config.domain_notes import parse_notes
+from llmobs_tui.engine.config.experiment import CensusConfig, Config
+from llmobs_tui.engine.config.loading import (
+    located_problems,
+    notes_from_environment,
+    parse_toml,
+    read_config_text,
+)
+from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.config.section import Section
+from llmobs_tui.engine.errors import InputError
+
+CENSUS_ROLES: tuple[Role, ...] = ("describer", "synthesizer")
+
+
+class CensusSettings(Section):
+    model: ModelConfig | None = None
+    census: CensusConfig = Field(default_factory=CensusConfig)
+    concurrency: int = Field(default=16, ge=1, le=4096)
+    seed: int = 0
+    env_file: str | None = None
+    domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
+
+
+def load_census_settings(path: Path | None, model_flags: Mapping[str, str]) -> CensusSettings:
+    """`model_flags` are keys of [model], and win over the file's. `env_file` becomes absolute."""
+    settings = _from_file(path) if path else CensusSettings()
+    if (notes := notes_from_environment()) is not None:
+        settings = settings.model_copy(update={"domain_notes": notes})
+    if not model_flags:
+        return settings
+    try:
+        override = ModelSettings.model_validate(model_flags)
+    except ValidationError as error:
+        details = error.errors()[0]
+        flag = {"name": "model"}.get(key := str(details["loc"][0]), key).replace("_", "-")
+        raise InputError(f"--{flag} {details['msg'].removeprefix('Value error, ')}.") from None
+    # As overrides, the flags get the rule that keeps one server's key from going to another.
+    model = (settings.model or ModelConfig()).model_copy(
+        update=dict.fromkeys(CENSUS_ROLES, override)
+    )
+    return settings.model_copy(update={"model": model})
+
+
+def _from_file(path: Path) -> CensusSettings:
+    text = read_config_text(path)
+    unused = Config.model_fields.keys() - CensusSettings.model_fields.keys()
+    table = {key: value for key, value in parse_toml(text, path).items() if key not in unused}
+    with located_problems(text, path):
+        settings = CensusSettings.model_validate(table)
+    env_file = settings.env_file and str(path.resolve().parent / settings.env_file)
+    return settings.model_copy(update={"env_file": env_file})
