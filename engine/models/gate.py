@@ -28,6 +28,10 @@ class Gate:
         self._changed = asyncio.Event()
         self._started: dict[str, CallStarted] = {}
 
+    @property
+    def has_calls_in_flight(self) -> bool:
+        return self._in_flight.total() > 0
+
     def reserve(self, calls_by_role: dict[str, int]) -> None:
         """Keep enough of the budget back for these calls."""
         self._reserve = calls_by_role

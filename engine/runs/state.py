@@ -52,7 +52,9 @@ class RunState:
     calls: int = 0
     replies: dict[str, str] = field(default_factory=dict)
     notes_used: list[ev.NotesUsed] = field(default_factory=list)
-    rubric: ev.RubricFixed = field(default_factory=lambda: ev.RubricFixed(number=0, notes=[]))
+    rubrics: list[ev.RubricFixed] = field(
+        default_factory=lambda: [ev.RubricFixed(number=0, notes=[])]
+    )
     judge_probes: list[ev.JudgeProbed] = field(default_factory=list)
     slots: Slots = field(default_factory=Slots)
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
@@ -76,6 +78,10 @@ class RunState:
     @property
     def objective(self) -> Objective:
         return Objective(self.created.maximize, self.created.pass_at)
+
+    @property
+    def rubric(self) -> ev.RubricFixed:
+        return self.rubrics[-1]
 
     @property
     def iteration(self) -> int:
@@ -151,7 +157,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "notes_used":
             state.notes_used.append(event)
         case "rubric":
-            state.rubric = event
+            state.rubrics.append(event)
         case "judge_probe":
             state.judge_probes.append(event)
             state.phase_done += 1

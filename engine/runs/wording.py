@@ -1,10 +1,13 @@
 """Results in plain words, so that screens, reports and the terminal say the same thing."""
 
+from collections.abc import Sequence
+
 from llmobs_tui.engine.runs.results import FinalResult, IterationRow
 from llmobs_tui.engine.runs.state import Spend
 from llmobs_tui.engine.stats.paired import Paired
 from llmobs_tui.engine.values import counted
 
+_IDS_NAMED = 5
 _DECISIONS = {
     ("kept", "significant"): "Kept: better on validation",
     ("kept", "within_noise"): "Kept: better on validation, though it may be noise",
@@ -22,6 +25,14 @@ def decision_in_words(row: IterationRow) -> str:
         return "No change: nothing could be tried" if row.error else "No change"
     fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
     return _DECISIONS.get((row.decision, row.basis or ""), fallback)
+
+
+def cases_in_words(cases: Sequence[str]) -> str:
+    """The count, and the first few ids."""
+    if not cases:
+        return "none"
+    more = ", …" if len(cases) > _IDS_NAMED else ""
+    return f"{len(cases):,} ({', '.join(cases[:_IDS_NAMED])}{more})"
 
 
 def p_in_words(p_value: float) -> str:

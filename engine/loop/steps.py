@@ -1,0 +1,54 @@
+"""The loop. Its next step follows from the state alone, so resuming is the same as running."""
+
+from llmobs_tui.engine.errors import RunFailed
+from llmobs_tui.engine.loop.baseline import measure_baseline
+from llmobs_tui.engine.loop.briefing import failing_cases
+from llmobs_tui.engine.loop.context import Context
+from llmobs_tui.engine.loop.ending import conclude, confirm, wants_confirmation
+from llmobs_tui.engine.loop.estimate import final_test_calls
+from llmobs_tui.engine.loop.iteration import finish_iteration, start_iteration
+from llmobs_tui.engine.loop.stop_rules import stop_reason
+from llmobs_tui.engine.loop.yardstick import fix_rubric, under_current_rubric
+from llmobs_tui.engine.runs.events import LoopEnded
+
+
+async def take_step(run: Context, *, finish: bool = False) -> None:
+    """Call until the state has a final result. `finish` goes straight to the final test."""
+    state = run.state
+    if state.calibration:
+        test_count, runs = state.created.test_count, state.calibration.runs
+        run.gate.reserve(final_test_calls(run.config, test_count, runs))
+    if state.rows:
+        run.versions.mark_best(state.kept[-1].sha or "")
+    if state.stop_reason is not None:
+        await (confirm(run) if wants_confirmation(state) and not finish else conclude(run))
+    elif finish:
+        run.journal.record(LoopEnded(stop_reason="finished early, on request"))
+    elif not state.rows:
+        await measure_baseline(run)
+    elif state.iteration == len(state.rows):
+        await finish_iteration(run)
+    else:
+        await _between_iterations(run)
+
+
+async def _between_iterations(run: Context) -> None:
+    state, config = run.state, run.config
+    reason = stop_reason(state.rows, config.max_iterations, config.plateau)
+    if reason is None:
+        fix_rubric(run)
+    best = await under_current_rubric(run, state.kept[-1])
+    # Also after the last iteration, to show whether the last change emptied its bucket.
+    await run.census.take(state.kept[-1].iteration, best, len(best.passes) - 1)
+    if reason is None and not failing_cases(run, best.passes[-1]):
+        reason = "no validation case fails"
+    if reason is None:
+        await run.gate.wait_while_paused()
+        start_iteration(run)
+    elif state.rows[1:] and all(row.error for row in state.rows[1:]):
+        raise RunFailed(
+            f"No proposal could be tried. The last cause: {state.rows[-1].error}\n"
+            "Mend it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
+        )
+    else:
+        run.journal.record(LoopEnded(stop_reason=reason))

@@ -1,0 +1,94 @@
+"""Progress on standard error: bars on a terminal, and plain lines in a log."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from llmobs_tui.engine.runs.events import Noticed, PhaseEntered
+from llmobs_tui.engine.runs.state import RunState
+from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.runs.wording import decision_in_words
+from llmobs_tui.tui.cli.output import say
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 10
+_BAR_WIDTH = 20
+
+
+class HeadlessProgress:
+    def __init__(self) -> None:
+        self._notices: set[Noticed] = set()
+        self._rows: int | None = None
+        self._phase: PhaseEntered | None = None
+        self._last_line_at = 0.0
+        self._bar = _start_bar() if sys.stderr.isatty() else None
+
+    def __enter__(self) -> "HeadlessProgress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def update(self, view: RunView) -> None:
+        # A closed terminal or pipe must not fail the run.
+        with suppress(OSError):
+            self._say_news(view.state)
+            if view.state.phase and view.state.status == "running":
+                self._show_phase(view.state, view.state.phase)
+
+    def _say_news(self, state: RunState) -> None:
+        for notice in state.notices.values():
+            if notice not in self._notices:
+                self._notices.add(notice)
+                self._say(f"{'Warning' if notice.level == 'warning' else 'Note'}: {notice.message}")
+        for row in state.rows[len(state.rows) if self._rows is None else self._rows :]:
+            score = "" if row.evaluation is None else f", {row.after_score:.3f}"
+            self._say(f"Iteration {row.iteration}: {decision_in_words(row)}{score}")
+        self._rows = len(state.rows)
+
+    def _show_phase(self, state: RunState, phase: PhaseEntered) -> None:
+        is_new, self._phase = phase is not self._phase, phase
+        in_loop = state.iteration > 0 and state.stop_reason is None
+        label = f"iteration {state.iteration} · {phase.phase}" if in_loop else phase.phase
+        done = min(state.phase_done, phase.total)
+        count = f"{done:,}/{phase.total:,}" if phase.total else ""
+        if self._bar:
+            if is_new:
+                for task in self._bar.task_ids:
+                    self._bar.remove_task(task)
+                self._bar.add_task(label, total=phase.total or None, completed=done, count=count)
+            self._bar.update(self._bar.task_ids[0], completed=done, count=count, refresh=True)
+        elif is_new or time.monotonic() - self._last_line_at > _SECONDS_BETWEEN_LINES:
+            self._last_line_at = time.monotonic()
+            bar = f"[{'#' * (_BAR_WIDTH * done // phase.total):-<{_BAR_WIDTH}}]" if count else ""
+            say(f"  {label} {bar} {count}".rstrip())
+
+    def _say(self, text: str) -> None:
+        if self._bar:
+            from llmobs_tui.tui.safe_text import safe_text
+
+            self._bar.console.print(safe_text(text))
+        else:
+            say(text)
+
+
+def _start_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    bar = Progress(
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TextColumn("{task.fields[count]}"),
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+    )
+    bar.start()
+    return bar
