@@ -1,0 +1,1 @@
+"""Opening runs that anyone wrote, and deriving their numbers again."""

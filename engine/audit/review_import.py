@@ -1,0 +1,158 @@
+"""Applying a reviewer's file to the run that it is about."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmobs_tui.engine.audit.documents import read_document
+from llmobs_tui.engine.audit.findings import some
+from llmobs_tui.engine.census.edits import Edit, in_force
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.runs.inbox import Entries, Entry, Inbox, Review
+from llmobs_tui.engine.runs.notes import Note, check_note_text
+from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.values import counted
+
+_TABLES = {"notes", "edits", "reviews", "requests"}
+
+
+@dataclass
+class ImportSummary:
+    notes: int = 0
+    edits: int = 0
+    reviews: int = 0
+    already_there: int = 0
+    skipped: list[str] = field(default_factory=list)  # what no longer fits, and why
+
+    def in_words(self) -> str:
+        added = (
+            f"Imported {counted(self.notes, 'note')}, {counted(self.edits, 'bucket edit')} and "
+            f"{counted(self.reviews, 'review')} of the judge."
+        )
+        there = f" {self.already_there} had been imported before." if self.already_there else ""
+        return added + there
+
+
+def import_review(review_file: Path, view: RunView) -> ImportSummary:
+    """Appends to the run's inbox. Entries keep their times, which is how they are known again."""
+    review = _read_review(review_file)
+    view.refresh()
+    summary = ImportSummary()
+    _import_notes(review.notes, view.inbox, summary)
+    _import_edits(review.edits, view, summary)
+    _import_reviews(review.reviews, view, summary)
+    return summary
+
+
+def _read_review(path: Path) -> Entries:
+    """The whole file is checked first, so a bad one changes nothing."""
+    document = read_document(path)
+    if not (isinstance(document, dict) and document and set(document) <= _TABLES):
+        raise InputError(
+            f"{path} is no review file. `llmobs-tui audit` writes one, such as "
+            "census.review.json, when a reviewer adds a note or edits a bucket."
+        )
+    try:
+        tables = {name: list(rows.values()) for name, rows in document.items()}
+        review = Entries(
+            notes=[Note.model_validate(row) for row in tables.get("notes", [])],
+            edits=[Edit.model_validate(row) for row in tables.get("edits", [])],
+            reviews=[Review.model_validate(row) for row in tables.get("reviews", [])],
+        )
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"{path} is not a readable review file: {error}") from error
+    entries: list[Note | Edit | Review] = [*review.notes, *review.edits, *review.reviews]
+    if not all(entry.time for entry in entries):
+        raise InputError(f"{path} is not a readable review file: an entry has no time.")
+    for note in review.notes:
+        if note.action != "retract":
+            check_note_text(note.text)
+    return review
+
+
+def _twin_of(entry: Entry, present: Sequence[Entry]) -> Entry | None:
+    """The same entry, under the number that an earlier import gave it."""
+    twins = (each for each in present if each.time == entry.time)
+    return next((e for e in twins if e == entry.model_copy(update={"number": e.number})), None)
+
+
+def _import_notes(notes: list[Note], inbox: Inbox, summary: ImportSummary) -> None:
+    numbers: dict[int | None, int] = {}
+    for note in notes:
+        renumbered = note.model_copy(update={"replaces": numbers.get(note.replaces)})
+        if twin := _twin_of(renumbered, inbox.read().notes):
+            numbers[note.number] = twin.number
+            summary.already_there += 1
+            continue
+        try:
+            numbers[note.number] = inbox.add(renumbered).number
+            summary.notes += 1
+        except InputError:
+            summary.skipped.append(
+                f"Note {note.number} ({note.action}): the note that it replaces is missing, or "
+                "has been replaced since."
+            )
+
+
+def _import_edits(edits: list[Edit], view: RunView, summary: ImportSummary) -> None:
+    numbers: dict[int | None, int] = {}
+    standing = {edit.number for edit in in_force(edits)}
+    for edit in edits:
+        renumbered = edit.model_copy(update={"undoes": numbers.get(edit.undoes)})
+        if twin := _twin_of(renumbered, view.inbox.read().edits):
+            numbers[edit.number] = twin.number
+            summary.already_there += 1
+        elif edit.action != "undo" and edit.number not in standing:
+            # The reviewer took it back. Left in, it would hide buckets from the edits after it.
+            continue
+        elif edit.action == "undo" and renumbered.undoes is None:
+            continue
+        elif misfit := _misfit(edit, view):
+            summary.skipped.append(f"Edit {edit.number} ({edit.action}): {misfit}.")
+        else:
+            numbers[edit.number] = view.inbox.add(renumbered).number
+            summary.edits += 1
+            if edit.action in ("split", "move") and (gone := _unbucketed(edit, view)):
+                summary.skipped.append(
+                    f"Part of edit {edit.number} ({edit.action}): no bucket holds {some(gone)} now."
+                )
+
+
+def _misfit(edit: Edit, view: RunView) -> str | None:
+    if edit.action == "undo":
+        return None
+    if edit.action == "wrong_reference":
+        unknown = [case for case in edit.cases if case not in view.cases()]
+        return f"this run has no validation case {some(unknown)}" if unknown else None
+    census = view.census()
+    keys = {bucket.key for bucket in census.buckets} if census else set()
+    needed = {"merge": [edit.bucket, edit.into], "move": [edit.into]}.get(
+        edit.action, [edit.bucket]
+    )
+    if missing := [key for key in needed if key not in keys]:
+        return f"this run has no bucket {some(missing)} now"
+    if edit.action in ("split", "move") and len(_unbucketed(edit, view)) == len(edit.cases):
+        return f"no bucket holds {some(edit.cases)} now"
+    return None
+
+
+def _unbucketed(edit: Edit, view: RunView) -> list[str]:
+    census = view.census()
+    members = {case for bucket in (census.buckets if census else []) for case in bucket.members}
+    return [case for case in edit.cases if case not in members]
+
+
+def _import_reviews(reviews: list[Review], view: RunView, summary: ImportSummary) -> None:
+    for review in reviews:
+        evaluation = view.state.evaluations.get(review.evaluation)
+        versions = evaluation.by_rubric.values() if evaluation else []
+        judged = [passes[review.rep] for passes in versions if 0 <= review.rep < len(passes)]
+        if _twin_of(review, view.inbox.read().reviews):
+            summary.already_there += 1
+        elif any(each.score(review.case) == review.score for each in judged):
+            view.inbox.add(review)
+            summary.reviews += 1
+        else:
+            summary.skipped.append(
+                f"Review {review.number}: this run has no such judgement of {review.case}."
+            )
