@@ -68,7 +68,7 @@ class OpenAIDialect:
         elif ending in ("content_filter", "error"):
             fault = f'was ended by the provider (finish_reason "{ending}")'
         elif not text.strip() and message.get("refusal"):
-            fault = f"is a refusal: {message['refusal']}"
+            text, fault = str(message["refusal"]), "is a refusal"
         elif not text.strip():
             fault = _why_empty(bool(message.get("tool_calls")), "max_completion_tokens")
         return Completion(text, fault)

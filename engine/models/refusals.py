@@ -13,7 +13,8 @@ from llmobs_tui.engine.values import as_text, shorten
 
 # Providers send these under 400 or 429, although no other request would fare better.
 _OUT_OF_QUOTA = re.compile(
-    r"insufficient_quota|billing_hard_limit|credit balance is too low|specified API usage limits"
+    r"insufficient_quota|billing_hard_limit|credit_balance_exhausted|spend_limit"
+    r"|credit balance is too low|your specified (workspace )?API usage limits"
 )
 _BAD_SETTING = re.compile(
     r"model_not_found|invalid model|unsupported_parameter|unsupported_value|unknown_parameter",

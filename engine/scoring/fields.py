@@ -34,18 +34,18 @@ class FieldScorer:
         if not isinstance(document, dict | list):
             return Score(0.0, f"The output is no JSON object or list: {quoted(output)}.")
         got = self._fields(document)
-        # An empty list where items were wanted is told by the missing items alone.
-        above = {path[:depth] for path in (*got, *wanted) for depth in range(len(path))}
+        # An empty list on one side is told by the other side's items, and is no field itself.
+        parents = _parents(document) | _parents(spelled(expected))
         paths = [
             path
             for path, value in (got | wanted).items()
-            if path not in above or not _is_empty(got.get(path, value))
+            if path not in parents or not _is_empty(got.get(path, value))
         ]
         wrong = [p for p in paths if not same(got.get(p, _ABSENT), wanted.get(p, _ABSENT))]
         summary = f"{len(paths) - len(wrong):,} of {len(paths):,} fields match."
         if wrong:
             summary += f" {listed([_difference(path, got, wanted) for path in wrong])}."
-        return Score((len(paths) - len(wrong)) / len(paths), summary)
+        return Score((len(paths) - len(wrong)) / len(paths) if wrong else 1.0, summary)
 
     def _fields(self, document: Json) -> dict[FieldPath, Json]:
         return {path: leaf for path, leaf in _leaves(document, ()) if not self._ignores(path)}
@@ -64,6 +64,10 @@ def _leaves(value: Json, path: FieldPath) -> Iterator[tuple[FieldPath, Json]]:
             yield from _leaves(inner, (*path, step))
     else:
         yield path, value
+
+
+def _parents(document: Json) -> set[FieldPath]:
+    return {path[:depth] for path, _ in _leaves(document, ()) for depth in range(len(path))}
 
 
 def _is_empty(value: Json) -> bool:

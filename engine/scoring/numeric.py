@@ -16,6 +16,7 @@ _NUMBER = (
 )
 _IN_TEXT = re.compile(_NUMBER)
 _ALONE = re.compile(rf"{_NUMBER}\s?(?:%|{_CURRENCY})?")
+_AFTER_A_COMMA = re.compile(r"(?<=\d,)\d")  # the 5 of 1,5 is not the number five
 _ARITHMETIC = Context(Emax=MAX_EMAX)
 # The last digits of a float are noise: 0.1 + 0.2 prints as 0.30000000000000004.
 _FLOAT_DIGITS = Context(prec=15, Emax=MAX_EMAX)
@@ -30,9 +31,12 @@ def number_of(expected: Json) -> Decimal:
 def numeric(output: Json, expected: Json, tolerance: float) -> Score:
     """In running text, the last number is taken for the answer."""
     wanted = number_of(expected)
-    last = deque(_IN_TEXT.finditer(as_text(output)), maxlen=1)
+    text = as_text(output)
+    last = deque(_IN_TEXT.finditer(text), maxlen=1)
     if not last:
         return Score(0.0, f"Expected {quoted(expected)}, but {quoted(output)} holds no number.")
+    if _AFTER_A_COMMA.match(text, last[0].start()):
+        return Score(0.0, f"The comma in the last number of {quoted(output)} is ambiguous.")
     distance = _ARITHMETIC.abs(_ARITHMETIC.subtract(_value(last[0]), wanted))
     if distance <= Decimal(repr(tolerance)):
         return Score(1.0, f"Within {tolerance:g} of the reference." if distance else "Equal.")

@@ -11,6 +11,8 @@ from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.runs.events import EvaluationOpened, OutputRecorded, ScoreRecorded
 from llmobs_tui.engine.runs.journal import Journal
+from tests.fakes.model_server import ModelServer
+from tests.support import empty_run
 
 
 @dataclass
@@ -58,3 +60,14 @@ def open_rig(folder, settings, *, env=None, concurrency=4, **budget):
             yield Rig(journal, gate, models, runner)
         finally:
             runner.run(models.close())
+
+
+@contextmanager
+def staged(parent, cases=(), *, settings=None, created=None, concurrency=4, **answers):
+    """A new run whose every role is served by one fake."""
+    folder = empty_run(parent, cases, **created or {})
+    with (
+        ModelServer(**answers) as server,
+        open_rig(folder, server.settings(**settings or {}), concurrency=concurrency) as rig,
+    ):
+        yield server, rig

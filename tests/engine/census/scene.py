@@ -1,0 +1,30 @@
+"""Ten cases that want `a` or `b` by turns, and a taker for them."""
+
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.census.taker import CensusTaker
+from llmobs_tui.engine.config.experiment import CensusConfig
+
+CASES = [Case(f"c{n}", f"question {n}", "ab"[n % 2]) for n in range(10)]
+
+
+def evaluate(rig, failing, iteration=0, **more):
+    results = {case.id: (case.expected, 1) for case in CASES}
+    results |= {f"c{n}": (f"wrong {n} in {iteration}", 0) for n in failing}
+    return rig.evaluate(results, iteration, **more)
+
+
+def taker_of(rig, max_described=200, seed=0, concurrency=4):
+    census = CensusConfig(max_described=max_described)
+    return CensusTaker(
+        rig.journal, rig.models, rig.gate, census, concurrency=concurrency, seed=seed
+    )
+
+
+def take(rig, failing, iteration=0, **settings):
+    taker = taker_of(rig, **settings)
+    rig.run(taker.take(iteration, evaluate(rig, failing, iteration), 0))
+    return taker
+
+
+def members(rig):
+    return {bucket.tag: bucket.members for bucket in rig.journal.view.census().buckets}

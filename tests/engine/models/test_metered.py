@@ -1,0 +1,156 @@
+import socket
+
+import pytest
+
+from llmobs_tui.engine.concurrency import for_each
+from llmobs_tui.engine.errors import RunStopped
+from llmobs_tui.engine.models import throttle
+from llmobs_tui.engine.models.chat import ChatRequest, ModelError
+from llmobs_tui.engine.models.gate import BudgetReached
+from llmobs_tui.engine.models.metered import MOST_ATTEMPTS
+from tests.engine.models.rig import open_rig, staged
+from tests.fakes.model_server import HANG_UP, OUT_OF_QUOTA, ModelServer, Refusal, Reply
+from tests.support import empty_run
+
+
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(throttle, "FIRST_BACKOFF_S", 0)
+
+
+def ask_many(rig, count, lanes):
+    async def ask(_):
+        await rig.models.for_role("app").ask(ChatRequest.of("Hello"))
+
+    rig.run(for_each(range(count), ask, lanes))
+
+
+def test_passing_faults_are_retried_and_each_attempt_is_counted(tmp_path):
+    with staged(tmp_path) as (server, rig):
+        server.script(Refusal(500), HANG_UP, Refusal(529))
+        assert rig.ask() == "Hello"
+    assert rig.state.calls == len(server.requests) == 4
+
+
+def test_a_lasting_server_error_fails_only_that_call(tmp_path):
+    with (
+        staged(tmp_path, app=Refusal(503)) as (server, rig),
+        pytest.raises(ModelError, match="503"),
+    ):
+        rig.ask()
+    assert len(server.requests) == MOST_ATTEMPTS
+
+
+@pytest.mark.parametrize(("status", "wait"), [(429, 1), (503, 0.2)])
+def test_retry_after_is_waited_for(tmp_path, status, wait):
+    with staged(tmp_path) as (server, rig):
+        server.script(Refusal(status, retry_after=wait))
+        assert rig.ask() == "Hello"
+    refused, served = server.requests
+    assert served.time - refused.time >= wait
+
+
+def test_a_wait_of_a_day_stops_the_run_without_another_call(tmp_path):
+    with (
+        staged(tmp_path, app=Refusal(429, retry_after=86400)) as (server, rig),
+        pytest.raises(RunStopped, match=r"429.*86,400 seconds.*resume"),
+    ):
+        ask_many(rig, 100, lanes=8)
+    assert len(server.requests) <= 4
+
+
+def test_endless_rate_limits_stop_the_run(tmp_path):
+    with (
+        staged(tmp_path, app=Refusal(429), concurrency=8) as (server, rig),
+        pytest.raises(RunStopped, match="held through every retry"),
+    ):
+        ask_many(rig, 100, lanes=8)
+    assert throttle.MOST_ROUNDS_REFUSED <= len(server.requests) < 30
+
+
+def test_rate_limits_between_successes_never_stop_the_run(tmp_path):
+    with staged(tmp_path) as (server, rig):
+        server.script(*[Refusal(429), Refusal(429), "Fine"] * 20)
+        ask_many(rig, 20, lanes=4)
+    assert len(server.requests) == 60
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (OUT_OF_QUOTA, "out of quota"),
+        (Refusal(400, "Your credit balance is too low"), "out of quota"),
+        (Refusal(429, code="enforced_spend_limit_reached"), "out of quota"),
+        (Refusal(401), "No key was sent"),
+        (Refusal(404, "No such model"), "`name`"),
+        (Refusal(400, "No temperature here", "unsupported_value"), "`params`"),
+    ],
+)
+def test_lost_access_stops_measuring_roles_and_is_an_error_for_the_others(tmp_path, answer, cause):
+    with staged(tmp_path, app=answer) as (server, rig):
+        for role in ("app", "judge"):
+            with pytest.raises(RunStopped, match=f"{role}.*{cause}"):
+                rig.ask(role)
+        for role in ("describer", "synthesizer", "proposer"):
+            with pytest.raises(ModelError, match=cause):
+                rig.ask(role)
+    assert len(server.requests) == 5
+
+
+def test_an_unreachable_server_stops_the_run(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        settings = {"base_url": f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"}
+        with (
+            open_rig(empty_run(tmp_path), settings) as rig,
+            pytest.raises(RunStopped, match="Cannot connect"),
+        ):
+            rig.ask()
+    assert rig.state.calls == MOST_ATTEMPTS
+
+
+def test_a_cap_on_calls_holds_with_retries_and_many_workers(tmp_path):
+    with ModelServer() as server:
+        server.script(*[Refusal(500), "Fine", Refusal(429), "Fine", "Fine", "Fine"] * 3)
+        with (
+            open_rig(empty_run(tmp_path), server.settings(), concurrency=8, max_calls=30) as rig,
+            pytest.raises(BudgetReached),
+        ):
+            ask_many(rig, 100, lanes=8)
+    assert len(server.requests) == 30
+
+
+def test_a_cap_on_dollars_is_not_ignored_when_usage_is_missing(tmp_path):
+    created = {"config": {"budget": {"max_usd": 1}}}
+    with staged(tmp_path, created=created, app=Reply("Fine", tokens=None)) as (server, rig):
+        rig.ask()
+        with pytest.raises(RunStopped, match="max_usd"):
+            rig.ask()
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("role", "calls"), [("proposer", 1), ("synthesizer", 1), ("app", 2), ("judge", 2)]
+)
+def test_a_resumed_run_reuses_only_replies_that_are_no_measurement(tmp_path, role, calls):
+    folder = empty_run(tmp_path)
+    with ModelServer() as server:
+        for _ in range(2):
+            with open_rig(folder, server.settings()) as rig:
+                assert rig.ask(role) == "Hello"
+    assert len(server.requests) == calls
+
+
+def test_another_prompt_or_model_is_asked_anew(tmp_path):
+    folder = empty_run(tmp_path)
+    with ModelServer() as server:
+        for name, prompt in [("a", "One"), ("a", "Two"), ("b", "Two")]:
+            with open_rig(folder, server.settings(name=name)) as rig:
+                rig.ask("proposer", prompt)
+    assert len(server.requests) == 3
+
+
+def test_the_census_goes_on_in_a_paused_run(tmp_path):
+    with staged(tmp_path) as (_, rig):
+        rig.gate.set_paused(True)
+        assert rig.ask("describer") == "Hello"
