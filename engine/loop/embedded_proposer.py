@@ -9,13 +9,11 @@ from llmobs_tui.engine.loop.proposal import Briefing, Proposal, ProposalFailed
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.local.files import chat_model
 from llmobs_tui.engine.models.local.metered import Form, LineWriter, embed_through, excerpt
-from llmobs_tui.engine.models.local.mismatches import as_label
 from llmobs_tui.engine.models.local.placement import (
     Slot,
     TextFile,
     read_text_files,
-    slot_beside_examples,
-    slot_in_prompt,
+    slot_for_examples,
 )
 from llmobs_tui.engine.values import counted
 
@@ -68,10 +66,9 @@ class EmbeddedProposer:
     async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
         files = read_text_files(folder, briefing.files)
         failures = _untried_failures(briefing)
-        labels = Counter(label for each in failures if (label := as_label(each.expected)))
-        for label, _ in labels.most_common():
-            if slot := slot_beside_examples(files, label) or slot_in_prompt(files, label):
-                missed = [each for each in failures if as_label(each.expected) == label]
+        for label, _ in Counter(map(_label_of, failures)).most_common():
+            if label and (slot := slot_for_examples(files, label)):
+                missed = [each for each in failures if _label_of(each) == label]
                 return await self._add_examples(slot, label, missed, briefing)
         if prose := [file for file in files if file.is_prose]:
             longest = max(prose, key=lambda file: len(file.lines))
@@ -146,6 +143,11 @@ def _untried_failures(briefing: Briefing) -> list[Failure]:
         )
     target = next((each.members for each in briefing.buckets if each.tag == briefing.target), [])
     return [failure for failure in untried if failure.id in target] or untried
+
+
+def _label_of(failure: Failure) -> str:
+    is_plain = isinstance(failure.expected, str | int)
+    return excerpt(failure.expected, _PART_CHARS) if is_plain else ""
 
 
 def _cite(case: str) -> str:

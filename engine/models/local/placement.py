@@ -69,7 +69,11 @@ def read_text_files(folder: Path, names: Sequence[str]) -> list[TextFile]:
     return files
 
 
-def slot_beside_examples(files: Sequence[TextFile], label: str) -> Slot | None:
+def slot_for_examples(files: Sequence[TextFile], label: str) -> Slot | None:
+    return _beside_examples(files, label) or _in_prompt(files, label)
+
+
+def _beside_examples(files: Sequence[TextFile], label: str) -> Slot | None:
     """After the last line that pairs this label with a phrase, and in the shape of that line."""
     by_file = [list(_paired_lines(file, label)) for file in files]
     slots = max(by_file, key=len, default=[])
@@ -78,7 +82,7 @@ def slot_beside_examples(files: Sequence[TextFile], label: str) -> Slot | None:
     return (with_comma or slots)[-1] if slots else None
 
 
-def slot_in_prompt(files: Sequence[TextFile], label: str) -> Slot | None:
+def _in_prompt(files: Sequence[TextFile], label: str) -> Slot | None:
     """The end of a prompt that names this label among its choices."""
     named = re.compile(rf"(?<!\w){re.escape(label)}(?!\w)")
     for file in files:

@@ -1,0 +1,1 @@
+"""The demo: a small real project, written to disk and run like any other."""

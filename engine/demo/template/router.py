@@ -1,0 +1,39 @@
+"""Routes a ticket to the team whose example phrases are, on average, nearest in meaning."""
+
+import os
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+
+from llmobs_tui.engine.models.local.embeddings import Vectors, embed, normalised
+
+HERE = Path(__file__).parent
+
+
+def route(ticket: str) -> str:
+    teams, centres = team_centres()
+    return teams[int(np.argmax(centres @ meaning_of(str(ticket))))]
+
+
+@cache
+def team_centres() -> tuple[list[str], Vectors]:
+    phrases: dict[str, list[Vectors]] = {}
+    for line in (HERE / "phrases.txt").read_text(encoding="utf-8").splitlines():
+        team, bar, phrase = line.partition(" | ")
+        if bar:
+            phrases.setdefault(team.strip(), []).append(meaning_of(phrase))
+    return list(phrases), normalised(np.array([np.mean(each, axis=0) for each in phrases.values()]))
+
+
+def meaning_of(text: str) -> Vectors:
+    """A text's embedding never changes, so it is kept on disk. The routing is never kept."""
+    stored = HERE / ".embeddings" / sha256(text.encode()).hexdigest()
+    if not stored.exists():
+        # Other workers read this folder too, and must not find half a file.
+        draft = stored.with_name(f"{uuid4()}.tmp")
+        draft.write_bytes(embed([text]).tobytes())
+        os.replace(draft, stored)
+    return np.frombuffer(stored.read_bytes(), dtype=np.float32)
