@@ -3,6 +3,7 @@
 from llmobs_tui.engine.census.buckets import UNGROUPED, Bucket, Census, Description
 from llmobs_tui.engine.redaction import redact
 from llmobs_tui.engine.runs.events import FORMAT_VERSION
+from llmobs_tui.engine.runs.notes import standing_texts
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.values import Json, as_text, shorten
 
@@ -16,9 +17,15 @@ def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
     if original is None:
         return {}
     census, latest = history[-1], view.state.censuses[-1]
+    created, inbox = view.state.created, view.inbox.read()
     return {
         "format_version": FORMAT_VERSION,
-        "run_id": view.state.created.id,
+        "run_id": created.id,
+        "goal": created.goal,
+        "evaluators": created.evaluators,
+        "direction": "maximize" if created.maximize else "minimize",
+        "pass_at": created.pass_at,
+        "domain_notes": standing_texts(inbox.notes),
         "iteration": census.iteration,
         "failing_total": census.failing_total,
         "described": census.described,
@@ -32,7 +39,7 @@ def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
         "buckets": [_bucket(each) for each in census.buckets if each.count],
         "emptied_buckets": [_bucket(each) for each in census.buckets if not each.count],
         "original_buckets": [_bucket(each) for each in original.buckets],
-        "edits": [edit.model_dump(exclude_defaults=True) for edit in view.inbox.read().edits],
+        "edits": [edit.model_dump(exclude_defaults=True) for edit in inbox.edits],
         "supersedes_edits": latest.supersedes_edits,
         "wrong_references": sorted(census.wrong_references),
         "history": [_counts(each) for each in history],

@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 import json
+import time
+from contextvars import ContextVar
 
 from llmobs_tui.engine.config.models import ModelSettings, Role
 from llmobs_tui.engine.errors import RunStopped
@@ -12,14 +14,17 @@ from llmobs_tui.engine.models.refusals import Unreachable
 from llmobs_tui.engine.models.throttle import LastingRateLimit, Throttle, wait_after
 from llmobs_tui.engine.runs.events import ReplyRecorded
 from llmobs_tui.engine.runs.journal import Journal
+from llmobs_tui.engine.values import counted
 
-MOST_ATTEMPTS = 4
 # Without these roles there are no scores. The others leave it to their callers how to go on.
 _MEASURING_ROLES = ("app", "judge")
 # Repeats of the app and the judge must be real calls, and a description is an event already.
 _REMEMBERED_ROLES = ("synthesizer", "proposer")
 # A person pauses a run in order to work on its census.
 _UNPAUSED_ROLES = ("describer", "synthesizer")
+
+# How long this task's latest attempt took. Pauses and waits between attempts are no latency.
+last_call_seconds: ContextVar[float] = ContextVar("last_call_seconds", default=0.0)
 
 
 class MeteredModel:
@@ -30,7 +35,9 @@ class MeteredModel:
         client: ChatClient,
         gate: Gate,
         journal: Journal,
+        *,
         concurrency: int,
+        most_attempts: int,
     ) -> None:
         self._role = role
         self._settings = settings
@@ -38,6 +45,7 @@ class MeteredModel:
         self._gate = gate
         self._journal = journal
         self._throttle = Throttle(concurrency)
+        self._most_attempts = most_attempts
         self._hides_its_cost = False
 
     @property
@@ -79,16 +87,17 @@ class MeteredModel:
                 if error.kind == "rate_limit":
                     continue  # the throttle waits, and knows when to give up
                 failures += 1
-                if failures == MOST_ATTEMPTS:
+                if failures == self._most_attempts:
                     kind = "access" if isinstance(error, Unreachable) else error.kind
-                    raise ModelError(f"{error.message} Tried {failures} times.", kind) from error
+                    tried = f"Tried {counted(failures, 'time')}."
+                    raise ModelError(f"{error.message} {tried}", kind) from error
                 if error.retry_after is None:
                     await asyncio.sleep(wait_after(error, failures))
 
     async def _attempt(self, request: ChatRequest) -> str:
         self._refuse_to_spend_blindly()
         await self._gate.enter(self._role, pausable=self._role not in _UNPAUSED_ROLES)
-        usage = None
+        usage, started = None, time.monotonic()
         try:
             reply = await self._client.send(request)
             usage = reply.usage
@@ -96,6 +105,7 @@ class MeteredModel:
             usage = error.usage
             raise
         finally:
+            last_call_seconds.set(time.monotonic() - started)
             self._gate.leave(self._role, usage)
         self._hides_its_cost = usage.usd is None and self._settings.provider != "local"
         return reply.text

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.experiment import AppConfig, Config
 from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.chat import ChatClient, Model
@@ -13,6 +13,7 @@ from llmobs_tui.engine.models.metered import MeteredModel
 from llmobs_tui.engine.models.prices import find_pricer
 from llmobs_tui.engine.runs.journal import Journal
 
+MOST_ATTEMPTS = 4
 _WAYS_TO_DO_WITHOUT: dict[Role, str] = {
     "app": "give [app] a `callable` or a `command`",
     "judge": "choose a plain scorer",
@@ -71,15 +72,30 @@ class Models:
         """Raises `InputError` for a role that `check_models` would refuse."""
         if role not in self._built:
             check_role(self._config, self._env, role)
-            settings = _settings_of(self._config, role)
-            self._built[role] = MeteredModel(
-                role, settings, self._client(settings), self._gate, self._journal, self._concurrency
-            )
+            self._built[role] = self._build(role)
         return self._built[role]
 
     async def close(self) -> None:
         while self._built:
             await self._built.popitem()[1].close()
+
+    def _build(self, role: Role) -> MeteredModel:
+        settings, most_attempts = _settings_of(self._config, role), MOST_ATTEMPTS
+        # A prompt is an app like any other, so the limits under [app] hold for it.
+        if role == "app" and (app := self._journal.state.config.get("app")):
+            limits = AppConfig.model_construct(**app)
+            most_attempts = limits.retries + 1
+            if limits.timeout_s != AppConfig.model_construct().timeout_s:
+                settings = settings.model_copy(update={"timeout_s": limits.timeout_s})
+        return MeteredModel(
+            role,
+            settings,
+            self._client(settings),
+            self._gate,
+            self._journal,
+            concurrency=self._concurrency,
+            most_attempts=most_attempts,
+        )
 
     def _client(self, settings: ModelSettings) -> ChatClient:
         if settings.provider == "local":

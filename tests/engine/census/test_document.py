@@ -25,6 +25,7 @@ def test_it_has_upstreams_keys_and_every_member(tmp_path):
     census = document(rig, excerpts=False)
     assert (census["failing_total"], census["described"]) == (10, 8)
     assert (census["coverage"], census["finished"]) == ("8 of 10 inspected", True)
+    assert (census["direction"], census["pass_at"]) == ("maximize", 1)
     in_buckets = [case for bucket in census["buckets"] for case in bucket["members"]]
     assert sorted(in_buckets) == [each["id"] for each in census["descriptions"]]
     for bucket in census["buckets"]:

@@ -1,4 +1,6 @@
 import socket
+import threading
+import time
 
 import pytest
 
@@ -7,7 +9,8 @@ from llmobs_tui.engine.errors import RunStopped
 from llmobs_tui.engine.models import throttle
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from llmobs_tui.engine.models.gate import BudgetReached
-from llmobs_tui.engine.models.metered import MOST_ATTEMPTS
+from llmobs_tui.engine.models.metered import last_call_seconds
+from llmobs_tui.engine.models.roles import MOST_ATTEMPTS
 from tests.engine.models.rig import open_rig, staged
 from tests.fakes.model_server import HANG_UP, OUT_OF_QUOTA, ModelServer, Refusal, Reply
 from tests.support import empty_run
@@ -48,6 +51,27 @@ def test_retry_after_is_waited_for(tmp_path, status, wait):
         assert rig.ask() == "Hello"
     refused, served = server.requests
     assert served.time - refused.time >= wait
+
+
+def test_waiting_is_no_part_of_a_calls_latency(tmp_path):
+    async def timed():
+        started = time.monotonic()
+        await rig.models.for_role("app").ask(ChatRequest.of("Hello"))
+        return last_call_seconds.get(), time.monotonic() - started
+
+    with staged(tmp_path) as (server, rig):
+        server.script(Refusal(429, retry_after=0.1))
+        latency, elapsed = rig.run(timed())
+    assert 0 < latency <= elapsed - 0.1
+
+
+def test_a_prompt_app_keeps_the_apps_time_out_and_retries(tmp_path):
+    released = threading.Event()
+    created = {"config": {"app": {"timeout_s": 0.05, "retries": 1}}}
+    with staged(tmp_path, created=created, app=lambda _: released.wait()) as (_, rig):
+        with pytest.raises(ModelError, match=r"0.05 seconds. Tried 2 times"):
+            rig.ask("app")
+        released.set()
 
 
 def test_a_wait_of_a_day_stops_the_run_without_another_call(tmp_path):
