@@ -41,7 +41,7 @@ class Caller:
                 reply = await self._attempt(request, alone)
             if reply.error is None:
                 return reply
-            if reply.loss == "at_start" and excuses:
+            if reply.loss == "unexplained" and excuses:
                 excuses -= 1
             elif reply.loss == "in_company" and not alone:
                 is_suspect = True  # this try counts only if the call also fails by itself

@@ -95,7 +95,7 @@ class Connection(Child):
             self._timer.cancel()
         for call_id in list(self.calls):
             cause = f"The process {self.how_it_ended()} during this call.{self.last_words()}"
-            self._lose(call_id, cause, None if self.has_started else "at_start")
+            self._lose(call_id, cause, None if self.has_started else "unexplained")
         self._on_change()
 
     def _flush(self) -> None:

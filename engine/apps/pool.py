@@ -55,7 +55,7 @@ class Pool:
         reply = await worker.send(case_input)
         if worker.fatal is not None:
             raise AppUnusable(f"{self._launch.name} cannot be used. {worker.fatal}")
-        if reply.loss == "at_start" and not self._is_known_to_start:
+        if reply.loss == "unexplained" and not self._is_known_to_start:
             # Did this call kill the command, or does it die anyway? The next is left idle, to see.
             self._trial_s = 1 + 2 * (time.monotonic() - worker.born)
         return reply

@@ -7,8 +7,8 @@ from llmobs_tui.engine.apps.app import Answer
 from llmobs_tui.engine.apps.process import without_traceback_heading
 from llmobs_tui.engine.values import Json, as_text, shorten
 
-# The worker died or hung: with only this call, among others, or perhaps before it read any.
-Loss: TypeAlias = Literal["alone", "in_company", "at_start"]
+# The worker died or hung: with only this call, among others, or for all we know before it read any.
+Loss: TypeAlias = Literal["alone", "in_company", "unexplained"]
 
 _LONGEST_ERROR = 4_000
 

@@ -1,5 +1,6 @@
 """Checks and starts the app under test, in any of its forms."""
 
+import asyncio
 import os
 import shutil
 from collections.abc import AsyncIterator
@@ -56,9 +57,11 @@ async def start_app(
         await run_setup(app, site)
         yield PromptApp(site.root / (worktree.scope.locate(app.prompt) or app.prompt), model)
     elif config.cluster is not None:
+        from llmobs_tui.engine.apps.bundle import Bundle
         from llmobs_tui.engine.apps.cluster import open_cluster
 
-        async with open_cluster(config.cluster.scheduler, app, site, experiment) as cluster:
+        bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency)
+        async with open_cluster(config.cluster.scheduler, bundle) as cluster:
             yield Caller(cluster, app.retries, gate)
     else:
         async with open_app_pool(app, site, config.concurrency) as pool:

@@ -27,6 +27,8 @@ _SOURCE_SUFFIX = re.compile(
 _CLUTTER = PathSet(
     globs=["**/node_modules", "**/.venv", "**/venv", "**/*.egg-info", "**/.*_cache", "**/.DS_Store"]
 )
+_NOT_A_FILE = "not a plain file"
+_HOLDS_KEY = "holds a key"
 _CONFLICTS = ("DD", "AU", "UD", "UA", "DU", "AA", "UU")
 
 
@@ -88,10 +90,10 @@ def _sort_uncommitted(
         else:
             reason = _why_not_source(repo.root / path, in_scope=scope.covers(path))
         if reason is None and adds_key(repo.git, head, path):
-            reason = "holds a key"
+            reason = _HOLDS_KEY
         if reason is None:
             taken.append(path)
-        elif scope.covers(path) and (path in modes or path in scope.patterns.values()):
+        elif reason != _NOT_A_FILE and _is_named(scope, path, modes):
             raise InputError(
                 f"{path} is to be optimized, but its uncommitted content cannot be part of the "
                 f"baseline ({reason}). Move any key to env_file, or commit the file yourself."
@@ -99,6 +101,11 @@ def _sort_uncommitted(
         else:
             left_out[reason].append(path)
     return taken, left_out
+
+
+def _is_named(scope: Scope, path: str, modes: dict[str, str]) -> bool:
+    """In scope, and not merely a new file that a glob happens to cover."""
+    return scope.covers(path) and (path in modes or path in scope.patterns.values())
 
 
 def _uncommitted(repo: Repository, scope: Scope, modes: dict[str, str]) -> list[str]:
@@ -117,7 +124,7 @@ def _uncommitted(repo: Repository, scope: Scope, modes: dict[str, str]) -> list[
 
 def _why_not_source(file: Path, *, in_scope: bool) -> str | None:
     if file.is_symlink() or not file.is_file():
-        return "not a plain file"
+        return _NOT_A_FILE
     size = file.stat().st_size
     if size > _LARGEST_NEW_FILE:
         return "over 1 MB"
@@ -142,7 +149,7 @@ def _notices(scope: Scope, taken: list[str], left_out: dict[str, list[str]]) -> 
             f"Uncommitted, and not in the baseline: {named}. "
             "If the app needs one, commit it or add it to [app] link."
         )
-        is_grave = "holds a key" in left_out
+        is_grave = _HOLDS_KEY in left_out
         notices.append(
             Noticed(key="left_out", level="warning" if is_grave else "info", message=message)
         )
