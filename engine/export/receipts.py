@@ -1,4 +1,4 @@
-"""What became of each request to Datadog. The Exports panel shows these and nothing else."""
+"""What became of each request to Datadog. The Exports panel lists these."""
 
 from pathlib import Path
 

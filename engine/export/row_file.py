@@ -1,0 +1,74 @@
+"""The rows of a file, with their positions. JSON Lines streams, and a bad line spoils no other."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from zipfile import is_zipfile
+
+from llmobs_tui.engine.cases.rows import read_records
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.export.batches import SPANS, Kind
+from llmobs_tui.engine.export.rows import BadRow
+from llmobs_tui.engine.json_input import ROW_TOO_LONG, parse_json, text_lines
+from llmobs_tui.engine.redaction import redact
+from llmobs_tui.engine.values import Json
+
+_SPAN_COLUMNS = ("trace_id", "span_id", "kind", "start_ns", "duration_ns")
+_EVALUATION_COLUMNS = ("label", "trace_id", "span_id", "tag_key", "tag_value")
+_HEAD_LINES = 20
+_PADDING = ", \t\r\n\x1a"
+_OPENS_DOCUMENT = re.compile(r"\s*(?:\[|\{\s*$|\{.*\[\s*$)")
+
+
+def read_rows(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
+    """A line that cannot be read comes as a `BadRow`. Raises `InputError` for the whole file."""
+    if is_zipfile(path):
+        return _records(path, kind)
+    filled = (line for _, line in text_lines(path) if line is None or not line.isspace())
+    # Only how a line starts and ends matters here.
+    head = [
+        line if len(line) < 400 else line[:200] + line[-200:]
+        for line in (each or "{}" for each in islice(filled, _HEAD_LINES))
+    ]
+    has_row_lines = any(line.startswith("{") and line.rstrip().endswith("}") for line in head)
+    if path.suffix.lower() in (".csv", ".tsv") and not has_row_lines:
+        return _records(path, kind)
+    if head and (len(head) == 1 or _OPENS_DOCUMENT.match(head[0])):
+        try:
+            # A document is parsed whole, so its first record shows whether it is one.
+            records = _records(path, kind)
+            return chain(list(islice(records, 1)), records)
+        except InputError:
+            if len(head) > 1 and not has_row_lines:
+                raise
+    return _json_lines(path)
+
+
+def _records(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
+    """From a table or one JSON document. The position is the table's row, or the list's item."""
+    wanted = _SPAN_COLUMNS if kind is SPANS else _EVALUATION_COLUMNS
+    records = read_records(path, wanted, setting="a file that holds only that {}")
+    for count, (where, record) in enumerate(records, 1):
+        place = re.search(r"(?:line|row) (\d+)$", where)
+        yield int(place[1]) if place else count, record
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Json]]:
+    for number, line in text_lines(path):
+        if line is None:
+            yield number, BadRow("too_large", ROW_TOO_LONG)
+        elif line := line.strip(_PADDING):
+            yield number, _parsed(line)
+
+
+def _parsed(line: str) -> Json:
+    try:
+        # Masked before its size is measured, since the outbox will hold it masked.
+        return parse_json(redact(line))
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        return BadRow("invalid_json", f"not valid JSON at column {error.colno} ({cause})")
+    except ValueError as error:
+        return BadRow("invalid_json", str(error))
