@@ -1,0 +1,251 @@
+"""Every case, with search and filters."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.widgets import Input, Static
+
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.census.buckets import Bucket
+from llmobs_tui.engine.values import as_text
+from llmobs_tui.tui.content import MUTED, WARN, fit, joined, line, link
+from llmobs_tui.tui.evidence import score_mark
+from llmobs_tui.tui.pacing import SLICE_SECONDS, give_way
+from llmobs_tui.tui.screens.dialogs import Choose
+from llmobs_tui.tui.screens.page import Page
+from llmobs_tui.tui.session import RunSession
+from llmobs_tui.tui.shortcuts import key
+from llmobs_tui.tui.versions import Version, best_version, case_filters, versions
+from llmobs_tui.tui.widgets.case_list import CaseList, EvidencePanel
+from llmobs_tui.tui.widgets.panel import act, entitle
+
+FILTERS = ("all", "failing", "unscored", "changed", "flaky")
+
+
+class CaseTable(CaseList):
+    HELP = """Every case of one version, with its mean score over the passes. Failing: the mean is
+    worse than pass_at. Unscored: the last pass gave no score. Changed: the score differs from the
+    version that this one was compared with. Flaky, marked ~: the passes disagree. Search looks in
+    ids, inputs, references and outputs. Held-out cases appear only once there is a verdict."""
+    heading_height = 1
+    cases: Mapping[str, Case] = {}
+
+    def heading(self, width: int) -> Content:
+        return self._columns(width, *map(Content, ("case", "score", "input", "expected", "output")))
+
+    def draw(self, row: str, width: int) -> Content:
+        case, version = self.cases.get(row), self.version
+        score, output = Content.styled("·", MUTED), Content()
+        if version:
+            one_pass = version.passes[self.subject_of(row).rep]
+            mean, error = version.mean(row), one_pass.error(row)
+            score = score_mark(mean, self.session.state.objective, is_error=error is not None)
+            score += Content.styled(" ~" * version.is_flaky(row), WARN)
+            if error:
+                output = line(error, WARN)
+            elif recorded := self.session.view.output(one_pass, row):
+                output = line(recorded.output)
+        given = line(case.input) if case else Content()
+        expected = line(case.expected, MUTED) if case and case.expected is not None else Content()
+        return self._columns(width, line(row, "$primary"), score, given, expected, output)
+
+    def copy_text(self, row: str) -> str:
+        return as_text(self.cases[row].to_row()) if row in self.cases else row
+
+    def _columns(self, width: int, *cells: Content) -> Content:
+        id_width = min(16, max([4, *map(len, self.rows[:20]), *map(len, self.rows[-1:])]))
+        room = width - id_width - 18
+        widths = (id_width, 10, room - room // 4 * 2, room // 4, room // 4)
+        return Content("  ").join(map(fit, cells, widths))
+
+
+class CasesPage(Page):
+    BINDINGS = [
+        key("f", "next_filter", "filter", "Go on to the next filter."),
+        key("b", "bucket", "bucket", "Show only the cases of one bucket."),
+        key("left_square_bracket", "turn(-1)", "earlier", "Show the version before."),
+        key("right_square_bracket", "turn(1)", "later", "Show the next version."),
+        key("escape", "clear", "clear", "Clear the search and the filters."),
+    ]
+
+    def __init__(self, session: RunSession) -> None:
+        super().__init__(session)
+        self._table = CaseTable(session)
+        self._evidence = EvidencePanel(self._table)
+        self._search = Input(placeholder="/ search", id="search", compact=True)
+        self._chips = Static(id="filters")
+        self._filter = "all"
+        self._bucket: Bucket | None = None
+        self._version_key: int | None = None  # None follows the best
+        self._asked: object = None
+        self._listed_at = -1
+        self._is_listing = False
+
+    def compose(self) -> ComposeResult:
+        yield Horizontal(self._search, self._chips, id="query")
+        yield self._table
+        yield self._evidence
+
+    def take_focus(self) -> None:
+        self._table.focus()
+
+    def search(self) -> None:
+        self._search.focus()
+
+    def go_to(self, version_key: int, case_filter: str) -> None:
+        self._version_key, self._filter, self._bucket = version_key, case_filter, None
+        self._search.value = ""
+        self.sync()
+
+    def sync(self) -> None:
+        version, events = self._version(), self.session.events_read
+        asked = (
+            version and (version.key, version.label),
+            self._filter,
+            self._bucket,
+            self._search.value,
+        )
+        is_growing = version is not None and not version.is_finished and events != self._listed_at
+        is_narrowed = self._filter != "all" or bool(self._search.value)
+        is_new = asked != self._asked
+        if is_new:
+            self._chips.update(self._filter_chips())
+        if is_new or (is_growing and is_narrowed and not self._is_listing):
+            self._asked, self._is_listing = asked, True
+            self.workers.cancel_node(self)
+            act(self, self._list(version, is_new))
+        elif is_growing:
+            self._table.redraw()
+        self._listed_at = events
+        self._evidence.sync()
+
+    def on_input_changed(self) -> None:
+        self.sync()
+
+    def on_input_submitted(self) -> None:
+        self.take_focus()
+
+    def on_row_list_highlighted(self) -> None:
+        self._evidence.sync()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "clear":
+            is_narrowed = self._filter != "all" or self._bucket or self._search.value
+            return bool(is_narrowed) or self._search.has_focus
+        if action == "turn":
+            return len(versions(self.session.state)) > 1
+        return action != "bucket" or bool(self.session.state.censuses)
+
+    def action_filter(self, name: str) -> None:
+        self._filter = name
+        self.sync()
+
+    def action_next_filter(self) -> None:
+        index = FILTERS.index(self._filter) if self._filter in FILTERS else -1
+        self.action_filter(FILTERS[(index + 1) % len(FILTERS)])
+
+    def action_clear(self) -> None:
+        self._bucket, self._search.value = None, ""
+        self.action_filter("all")
+        self.take_focus()
+
+    def action_turn(self, step: int) -> None:
+        known, current = [each.key for each in versions(self.session.state)], self._version()
+        index = known.index(current.key) if current else 0
+        self._version_key = known[max(0, min(index + step, len(known) - 1))]
+        self.sync()
+
+    def action_bucket(self) -> None:
+        census = self.session.view.census()
+        buckets = [None, *(bucket for bucket in census.buckets if bucket.members)] if census else []
+
+        def chosen(index: int | None) -> None:
+            if index is not None:
+                self._bucket = buckets[index]
+                self.sync()
+
+        options = [line(bucket.tag) if bucket else line("any", MUTED) for bucket in buckets]
+        self.app.push_screen(Choose("Bucket", "", options), chosen)
+
+    def _version(self) -> Version | None:
+        known = versions(self.session.state)
+        chosen = next((each for each in known if each.key == self._version_key), None)
+        return chosen or best_version(self.session.state, known)
+
+    def _filter_chips(self) -> Content:
+        chips = [
+            Content.styled(f"[{name}]", "bold $primary")
+            if name == self._filter
+            else link(Content.styled(f" {name} ", MUTED), f"screen.filter_cases('{name}')")
+            for name in dict.fromkeys([*FILTERS, self._filter])
+        ]
+        self._chips.auto_links = False
+        return Content().join(chips)
+
+    async def _list(self, version: Version | None, is_new: bool) -> None:
+        table = self._table
+        if not table.rows:
+            table.show([], "Reading the cases…")
+        if is_new:
+            entitle(table, "Cases", "looking…")
+        cases = await self.session.cases(version.split if version else "val")
+        # A foreign run may have scores for cases that it does not carry.
+        everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
+        found = await _matching(everything, self._tests(version, cases))
+        table.cases, table.version, self._is_listing = cases, version, False
+        table.show(
+            found, "No case matches. Escape clears." if everything else "This run carries no cases."
+        )
+        table.redraw()
+        count = (
+            f"{len(found):,} of {len(everything):,}" if found != everything else f"{len(found):,}"
+        )
+        bucket = self._bucket and line(self._bucket.tag)
+        sealed = self.session.state.created.test_count * (self.session.state.final is None)
+        title = joined(["Cases", version and version.label, bucket, count])
+        entitle(table, title, f"{sealed:,} held-out cases are sealed" * bool(sealed))
+        self.refresh_bindings()
+        self._evidence.sync()
+
+    def _tests(
+        self, version: Version | None, cases: Mapping[str, Case]
+    ) -> list[Callable[[str], bool]]:
+        tests: list[Callable[[str], bool]] = []
+        if self._bucket:
+            tests.append(set(self._bucket.members).__contains__)
+        if self._filter != "all":
+            objective = self.session.state.objective
+            tests.append(
+                case_filters(version, objective)[self._filter] if version else lambda _: False
+            )
+        if wanted := self._search.value.strip().casefold():
+
+            def mentions(case_id: str) -> bool:
+                case = cases.get(case_id)
+                values = (case_id, case.input, case.expected or "") if case else (case_id,)
+                if any(wanted in as_text(value).casefold() for value in values):
+                    return True
+                rep = version.telling_pass(case_id, self.session.state.objective) if version else 0
+                recorded = version and self.session.view.output(version.passes[rep], case_id)
+                return bool(
+                    recorded and wanted in as_text(recorded.error or recorded.output).casefold()
+                )
+
+            tests.append(mentions)
+        return tests
+
+
+async def _matching(cases: list[str], tests: list[Callable[[str], bool]]) -> list[str]:
+    if not tests:
+        return cases
+    found, deadline = [], time.monotonic() + SLICE_SECONDS
+    for case in cases:
+        if all(test(case) for test in tests):
+            found.append(case)
+        if time.monotonic() > deadline:
+            await give_way()
+            deadline = time.monotonic() + SLICE_SECONDS
+    return found

@@ -1,0 +1,136 @@
+"""This repository's runs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from textual.app import ComposeResult
+from textual.content import Content
+from textual.screen import Screen
+
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.tui.content import MUTED, facts, fit, line, number, plain
+from llmobs_tui.tui.marks import VERDICT_MARKS, activity_label
+from llmobs_tui.tui.shortcuts import key
+from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
+from llmobs_tui.tui.widgets.panel import Document, entitle, toast
+from llmobs_tui.tui.widgets.row_list import RowList
+
+if TYPE_CHECKING:
+    from llmobs_tui.engine.runs.folder import RunFolder
+    from llmobs_tui.engine.runs.index import RunSummary
+
+_POLL_SECONDS = 1
+
+
+class RunList(RowList["RunSummary"]):
+    HELP = """Every experiment and census of this repository, newest first. Opening a run that goes
+    on in another terminal attaches to it: you can watch it, add notes, pause or stop it, and
+    leave without ending it."""
+    heading_height = 1
+
+    def identity(self, row: "RunSummary") -> str:
+        return row.id
+
+    def copy_text(self, row: "RunSummary") -> str:
+        return row.id
+
+    def heading(self, width: int) -> Content:
+        return _columns(*map(Content, ("run", "status", "validation", "held-out", "project")))
+
+    def draw(self, row: "RunSummary", width: int) -> Content:
+        scores = Content("" if row.baseline is None else number(row.baseline))
+        if row.best != row.baseline:
+            scores += Content.assemble((" → ", MUTED), number(row.best))
+        verdict = Content()
+        if row.verdict in VERDICT_MARKS:
+            mark, style = VERDICT_MARKS[row.verdict]
+            delta = "" if row.held_out_delta is None else f" {row.held_out_delta:+.3f}"
+            verdict = Content.styled(f"{mark} {row.verdict.replace('_', ' ')}{delta}", style)
+        project = line(row.name) + "  " + line(row.goal, MUTED) if width >= 90 else Content()
+        return _columns(
+            line(row.id, "$primary"), activity_label(row.status), scores, verdict, project
+        )
+
+
+def _columns(*cells: Content) -> Content:
+    return Content("  ").join([*map(fit, cells, (20, 13, 13, 21)), cells[-1]]).rstrip()
+
+
+class HomeScreen(Screen[None]):
+    BINDINGS = [
+        key("n", "new_run", "new run", "Set up and start a run."),
+        key("q", "app.quit", "quit", "Quit."),
+    ]
+
+    def __init__(self, start: Path) -> None:
+        super().__init__()
+        self._start = start
+        self._runs, self._about = RunList(), Document("About", id="about")
+
+    def compose(self) -> ComposeResult:
+        yield TitleBar(line(self._start.name))
+        yield self._runs
+        yield self._about
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        entitle(self._runs, "Runs")
+        self._runs.show([], "Looking for runs…")
+        self.call_after_refresh(self._begin)
+
+    def _begin(self) -> None:
+        self._list()
+        self.set_interval(_POLL_SECONDS, self._list)
+        live = [run for run in self._runs.rows if run.status == "running"]
+        if len(live) == 1:
+            self._open(live[0].folder)
+        elif not self._runs.rows:
+            self.action_new_run()
+
+    def _list(self) -> None:
+        from llmobs_tui.engine.runs.index import summarize_runs
+
+        if self.is_active:
+            runs = summarize_runs(self._start)
+            self._runs.show(
+                runs, "No runs here yet. Press n to set one up, or try `llmobs-tui demo`."
+            )
+            entitle(self._runs, f"Runs · {len(runs):,}")
+            self.on_row_list_highlighted()
+
+    def on_screen_resume(self) -> None:
+        if self._runs.rows:
+            self._list()
+
+    def on_row_list_highlighted(self) -> None:
+        self._about.display = (run := self._runs.current) is not None
+        if run:
+            entitle(self._about, line(run.name or run.id))
+            about = [
+                ("Goal", plain(run.goal)),
+                ("Iterations", f"{run.iterations}"),
+                ("Outcome", plain(run.reason)),
+            ]
+            self._about.show(facts(about))
+
+    def on_row_list_chosen(self) -> None:
+        if run := self._runs.current:
+            self._open(run.folder)
+
+    def action_new_run(self) -> None:
+        from llmobs_tui.tui.screens.intake import IntakeScreen
+
+        def start(folder: "RunFolder | None") -> None:
+            if folder:
+                self._open(folder, drive=True)
+
+        self.app.push_screen(IntakeScreen(self._start), start)
+
+    def _open(self, folder: "RunFolder", *, drive: bool = False) -> None:
+        from llmobs_tui.engine.runs.view import RunView
+        from llmobs_tui.tui.screens.run import RunScreen
+
+        try:
+            self.app.push_screen(RunScreen(RunView.attach(folder), drive=drive))
+        except InputError as error:
+            toast(self, error.message, is_error=True)

@@ -1,0 +1,202 @@
+"""The form that sets up a run."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Horizontal, VerticalScroll
+from textual.content import Content
+from textual.screen import Screen
+from textual.widgets import Button, Input, Label, Select
+
+from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
+from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.config.suggest import suggest_columns, suggest_settings
+from llmobs_tui.engine.config.template import render_config
+from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.runs.folder import RunFolder
+from llmobs_tui.engine.values import Json
+from llmobs_tui.tui.content import BAD, MUTED, fit, hang, line, plain, stacked
+from llmobs_tui.tui.intake_fields import FIELDS, SECTIONS, Field, Unanswered, config_values
+from llmobs_tui.tui.screens.dialogs import Confirm
+from llmobs_tui.tui.screens.file_picker import FilePicker
+from llmobs_tui.tui.screens.plan import PlanScreen
+from llmobs_tui.tui.shortcuts import key
+from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
+from llmobs_tui.tui.widgets.panel import Text, act, entitle
+
+_BROWSED = ("files", "data")
+_PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4
+
+
+class IntakeScreen(Screen[RunFolder | None]):
+    HELP = """The answers become an experiment.toml in this folder, which has many more settings as
+    comments. Nothing is written or spent until you have seen the plan and started it."""
+    AUTO_FOCUS = "#goal"
+    BINDINGS = [
+        key("ctrl+s", "review", "review", "Check the answers and show the plan."),
+        key("ctrl+o", "browse", "browse", "Pick a file for this field."),
+        key("escape", "leave", "back", "Leave the form."),
+    ]
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._suggested: dict[str, Json] = {"app": {}}
+        self._sample: tuple[list[str], list[dict[str, Json]]] = ([], [])
+        self._preview, self._hint = Text(id="preview"), Text(id="hint")
+
+    def compose(self) -> ComposeResult:
+        yield TitleBar(line(self._folder.name))
+        with VerticalScroll(id="form", classes="panel", can_focus=False) as form:
+            entitle(form, "New run")
+            for heading, fields in SECTIONS.items():
+                yield Label(heading, classes="heading")
+                for field in fields:
+                    yield from self._compose_field(field)
+                if heading == "Cases":
+                    yield self._preview
+            yield Horizontal(
+                Button("Review the plan", id="review", compact=True), classes="buttons"
+            )
+        yield self._hint
+        yield KeyBar()
+
+    def _compose_field(self, field: Field) -> ComposeResult:
+        with Horizontal(classes="field"):
+            yield Label(field.label)
+            if field.choices is None:
+                yield Input(placeholder=field.example, id=field.name, compact=True)
+            else:
+                options = [(choice, choice) for choice in field.choices]
+                yield Select(
+                    options, prompt="none", allow_blank=not options, id=field.name, compact=True
+                )
+            if field.name in _BROWSED:
+                button = Button("Browse", name=field.name, compact=True)
+                button.can_focus = False
+                yield button
+
+    def on_mount(self) -> None:
+        act(self, self._begin())
+
+    async def _begin(self) -> None:
+        if (self._folder / CONFIG_NAME).is_file():
+            question = f"This folder has an {CONFIG_NAME}. You see its plan before anything starts."
+            offer = Confirm(f"Use {CONFIG_NAME}?", question, "Use it", "Fill in the form")
+            if await self.app.push_screen_wait(offer):
+                self._show_plan(None)
+        self._suggested = await asyncio.to_thread(suggest_settings, self._folder)
+        data = self.query_one("#data", Input)
+        data.value = data.value or self._suggested.get("local_dataset_path", "")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "browse" or bool(self.focused and self.focused.id in _BROWSED)
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        if field := FIELDS.get(event.widget.id or ""):
+            self._hint.show(Content.styled(field.hint, MUTED))
+
+    def on_input_submitted(self) -> None:
+        self.focus_next()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if event.input.id == "data":
+            self.run_worker(self._read_sample(event.value.strip()), group="sample", exclusive=True)
+
+    def on_select_changed(self, event: Select.Changed) -> None:
+        if event.select.id in ("input", "expected") and self._sample[0]:
+            self._preview.show(self._table())
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        if event.button.name:
+            self._browse(event.button.name)
+        else:
+            self.action_review()
+
+    def action_browse(self) -> None:
+        if self.focused and self.focused.id:
+            self._browse(self.focused.id)
+
+    def action_review(self) -> None:
+        try:
+            values = config_values(self._answers(), self._suggested)
+        except Unanswered as problem:
+            self.query_one(f"#{problem.field}").focus()
+            self.call_after_refresh(self._hint.show, plain(f"✗ {problem.message}", BAD))
+        else:
+            self._show_plan(render_config(values))
+
+    def action_leave(self) -> None:
+        async def leave() -> None:
+            confirm = Confirm("Leave the form?", "Your answers are not saved.", "Leave", "Stay")
+            if not self._answers()["goal"] or await self.app.push_screen_wait(confirm):
+                self.dismiss(None)
+
+        act(self, leave())
+
+    def _show_plan(self, config_text: str | None) -> None:
+        def started(folder: RunFolder | None) -> None:
+            if folder:
+                self.dismiss(folder)
+
+        self.app.push_screen(PlanScreen(self._folder / CONFIG_NAME, config_text), started)
+
+    def _browse(self, name: str) -> None:
+        field = self.query_one(f"#{name}", Input)
+
+        def picked(path: str | None) -> None:
+            if path:
+                others = field.value.strip(", ") if name == "files" else ""
+                field.value = f"{others}, {path}" if others else path
+
+        suffixes = DATA_SUFFIXES if name == "data" else ()
+        self.app.push_screen(FilePicker(FIELDS[name].label, self._folder, suffixes), picked)
+
+    def _answers(self) -> dict[str, str]:
+        widgets: dict[str, Any] = {name: self.query_one(f"#{name}") for name in FIELDS}
+        return {
+            name: (each.selection or "") if isinstance(each, Select) else each.value.strip()
+            for name, each in widgets.items()
+        }
+
+    async def _read_sample(self, name: str) -> None:
+        path, problem = self._folder / name, ""
+        self._sample = [], []
+        try:
+            if path.is_file():
+                self._sample = await asyncio.to_thread(preview, path, _PREVIEW_ROWS)
+            elif name:
+                problem = "There is no such file."
+        except (InputError, OSError) as error:
+            problem = str(error).replace(str(path), name)
+        columns = self._sample[0]
+        likely = suggest_columns(columns)
+        for role in ("input", "expected"):
+            select: Select[str] = self.query_one(f"#{role}", Select)
+            select.set_options((line(column), column) for column in columns)
+            select.value = likely.get(role, Select.NULL)
+        self._preview.show(hang(line("✗ ", BAD), plain(problem, BAD)) if problem else self._table())
+
+    def _table(self) -> Content:
+        columns, records = self._sample
+        answers = self._answers()
+        roles = {answers[role]: role for role in ("expected", "input")}
+        shown = sorted(columns, key=lambda column: column not in roles)[:_PREVIEW_COLUMNS]
+        room = max(self.size.width - 22 - 2 * len(shown), 20)
+        heads = [
+            line(f"{column} → {roles[column]}", "bold $primary")
+            if column in roles
+            else line(column, MUTED)
+            for column in shown
+        ]
+        rows = [
+            heads,
+            *([line(r.get(c, ""), "" if c in roles else MUTED) for c in shown] for r in records),
+        ]
+        widths = [max(cell.cell_length for cell in column) for column in zip(*rows, strict=True)]
+        while sum(widths) > room:
+            widths[widths.index(max(widths))] -= 1
+        return stacked(Content("  ").join(map(fit, row, widths)) for row in rows)

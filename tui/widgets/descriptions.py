@@ -1,0 +1,137 @@
+"""The descriptions that back one bucket."""
+
+import math
+from collections.abc import Mapping
+
+from textual.content import Content
+
+from llmobs_tui.engine.census.buckets import Description
+from llmobs_tui.tui.census_actions import CensusEditor
+from llmobs_tui.tui.content import KEY, MUTED, WARN, fit, joined, line
+from llmobs_tui.tui.evidence import Subject
+from llmobs_tui.tui.session import RunSession
+from llmobs_tui.tui.shortcuts import key
+from llmobs_tui.tui.versions import census_version
+from llmobs_tui.tui.widgets.buckets import BucketList, BucketRow, count_in_words
+from llmobs_tui.tui.widgets.case_list import CaseList
+from llmobs_tui.tui.widgets.panel import act, entitle
+
+_SAMPLE = 50  # rows that are looked at to size the columns
+
+
+class DescriptionList(CaseList):
+    HELP = """What the describer saw in each case of the bucket, written before any bucket had a
+    name. Open one to check it against the input and the output. ⚑ marks a case whose reference you
+    called wrong."""
+    BINDINGS = [
+        key("m", "regroup('move')", "move", "Move the marked cases, or this one, to a bucket."),
+        key("s", "regroup('split')", "split", "Make a bucket of the marked cases, or of this one."),
+        key("space", "mark", "mark", "Mark this case, to move or split several at once."),
+        key("u", "undo", "undo", "Undo your last edit of the census.", show=False),
+    ]
+
+    def __init__(self, session: RunSession, buckets: BucketList) -> None:
+        super().__init__(session)
+        self._buckets = buckets
+        self._bucket: BucketRow | None = None
+        self._described: Mapping[str, Description] = {}
+        self._flagged: frozenset[str] = frozenset()
+        self._marked: set[str] = set()
+        self._uninspected: tuple[object, list[str]] = (None, [])
+        self._census_rep = 0
+        self._id_width = 0
+
+    def sync(self) -> None:
+        census, bucket = self._buckets.census, self._buckets.current
+        if census is None or bucket is None:
+            self.show([], "A bucket's descriptions show here.")
+            entitle(self, "Descriptions")
+            return
+        opened = self.session.state.censuses[-1 - self._buckets.steps_back].opened
+        self.version, self._census_rep = census_version(self.session.state, opened), opened.rep
+        if self._bucket is None or self._buckets.identity(self._bucket) != self._buckets.identity(
+            bucket
+        ):
+            self._marked, self.rows, self.cursor = set(), (), 0
+            self.scroll_home(animate=False, immediate=True)
+        cases = bucket.members
+        if bucket.kind == "uninspected":
+            if self._uninspected[0] != (now := (id(opened), len(census.descriptions))):
+                self._uninspected = now, [c for c in opened.failing if c not in census.descriptions]
+            cases = self._uninspected[1]
+        described = {c: d for c in bucket.members if (d := census.descriptions.get(c))}
+        was = self._bucket, self._described, self._flagged
+        self._bucket, self._described, self._flagged = bucket, described, census.wrong_references
+        self.heading_height = int(bool(bucket.definition))
+        is_emptied = bucket.kind == "bucket" and not bucket.count
+        self.show(cases, "No case is left in it." if is_emptied else "These cases are not listed.")
+        if was != (bucket, described, self._flagged):
+            self.redraw()
+        self._entitle(bucket)
+
+    def subject_of(self, case: str) -> Subject:
+        return Subject(case, self.version, self._census_rep)
+
+    def redraw(self) -> None:
+        sample = self.rows[:_SAMPLE]
+        self._id_width = min(16, max(map(len, sample), default=0)) + 2
+        lengths = sorted(len(self._described[c].text) for c in sample if c in self._described)
+        typical = lengths[len(lengths) * 9 // 10] if lengths else 1
+        room = max(self.content_size.width - 3 - self._id_width, 8)
+        self.row_height = max(1, min(math.ceil(typical * 1.08 / room), 4, self.size.height // 2))
+        super().redraw()
+
+    def heading(self, width: int) -> Content:
+        return fit(line(self._bucket.definition if self._bucket else "", "italic"), width)
+
+    def draw(self, row: str, width: int) -> Content:
+        description, room = self._described.get(row), max(width - self._id_width, 2)
+        text = line(description.text) if description else line("not described", MUTED)
+        if row in self._flagged:
+            text = Content.styled("⚑ ", WARN) + text
+        if row in self._marked:
+            text = Content.styled("◆ ", KEY) + text.stylize("bold")
+        lines = text.wrap(room)
+        if len(lines) > self.row_height:
+            rest = Content(" ").join(each.rstrip() for each in lines[self.row_height - 1 :])
+            lines = [*lines[: self.row_height - 1], rest]
+        name = fit(line(row, "$primary"), self._id_width - 2) + "  "
+        return name + Content("\n" + " " * self._id_width).join(each.rstrip() for each in lines)
+
+    def copy_text(self, row: str) -> str:
+        return f"{row}: {self._described[row].text}" if row in self._described else row
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "undo":
+            return self._buckets.check_action("edit", ("undo",))
+        if action in ("regroup", "mark"):
+            is_bucket = self._bucket is not None and self._bucket.kind == "bucket"
+            return is_bucket and self._buckets.is_editable and self.current is not None
+        return super().check_action(action, parameters)
+
+    def action_mark(self) -> None:
+        if self.current is not None and self._bucket:
+            self._marked ^= {self.current}
+            self.action_step(1)
+            self.redraw()
+            self._entitle(self._bucket)
+
+    def action_regroup(self, name: str) -> None:
+        if (census := self._buckets.census) and self._bucket:
+            editor = CensusEditor(self, self.session, census, self._bucket.key)
+            cases = [case for case in self.rows if case in self._marked] or [self.current]
+            act(self, getattr(editor, name)(cases))
+
+    def action_undo(self) -> None:
+        self._buckets.action_edit("undo")
+
+    def _entitle(self, bucket: BucketRow) -> None:
+        if bucket.kind != "bucket":
+            entitle(self, f"{bucket.count:,} {bucket.tag}")
+            return
+        count = count_in_words(bucket)
+        name = line(bucket.tag).truncate(max(self.size.width - len(count) - 7, 8), ellipsis=True)
+        self._marked &= set(bucket.members)
+        listed = f"{len(bucket.members):,} listed" * (len(bucket.members) != bucket.count)
+        marked = f"{len(self._marked):,} marked" * bool(self._marked)
+        entitle(self, joined([name, count]), joined([listed, marked]))

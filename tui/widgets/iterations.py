@@ -1,0 +1,209 @@
+"""The iterations as a list and as a chart."""
+
+from dataclasses import dataclass
+
+from textual.content import Content
+from textual.widget import Widget
+
+from llmobs_tui.engine.runs.results import IterationRow
+from llmobs_tui.engine.runs.state import RunState
+from llmobs_tui.tui.content import BAD, GOOD, MUTED, RULE, WARN, fit, line, number
+from llmobs_tui.tui.marks import VERDICT_MARKS, decision_mark
+from llmobs_tui.tui.session import RunSession
+from llmobs_tui.tui.versions import HELD_OUT_BEST
+from llmobs_tui.tui.widgets.panel import entitle
+from llmobs_tui.tui.widgets.row_list import RowList
+
+
+@dataclass(frozen=True)
+class Step:
+    """An iteration, decided or under way, or the final test."""
+
+    key: int
+    mark: tuple[str, str]
+    word: str
+    score: float | None = None
+    delta: float | None = None
+    interval: tuple[float, float] | None = None
+    moved: tuple[int, int] | None = None  # cases fixed and broken
+    remark: str = ""
+
+
+def steps_of(session: RunSession) -> list[Step]:
+    state = session.state
+    rejudged = {event.iteration for event in state.rejudged}
+    steps = [_decided(row, row.iteration in rejudged) for row in state.rows]
+    is_decided = any(step.key == state.iteration for step in steps)
+    if not is_decided and state.created.kind == "experiment" and state.final is None:
+        word = "under way" if session.is_live else "unfinished"
+        steps.append(Step(state.iteration, ("◌", "$primary"), word))
+    if (final := state.final) and final.verdict:
+        mark, paired = VERDICT_MARKS[final.verdict], final.held_out
+        moved = len(final.held_out_fixed), len(final.held_out_broken)
+        numbers = (paired.best, paired.delta, paired.ci95, moved) if paired else ()
+        steps.append(Step(HELD_OUT_BEST, mark, "held-out" if paired else "no gain", *numbers))
+    return steps
+
+
+def _decided(row: IterationRow, was_rejudged: bool) -> Step:
+    mark, word = decision_mark(row.decision), row.decision.replace("_", " ")
+    if row.decision == "no_change":
+        # Its score is the best one carried forward, not a measurement.
+        return Step(row.iteration, mark, word, remark=row.error or row.reasoning)
+    remarks = [
+        f"{row.scored:,} of {row.scored + row.errors:,} scored" * bool(row.errors),
+        "failed the audit" * (row.basis == "audit_failed"),
+        "judged again" * was_rejudged,
+    ]
+    paired = row.paired
+    return Step(
+        row.iteration,
+        mark,
+        word,
+        row.after_score,
+        paired.delta if paired else row.delta,
+        paired.ci95 if paired else None,
+        (len(row.fixed), len(row.broken)) if paired else None,
+        ", ".join(filter(None, remarks)),
+    )
+
+
+class IterationList(RowList[Step]):
+    HELP = """Each iteration makes one change and scores it on the validation cases. The change is
+    the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
+    the cases fixed and ↓ those broken. A ! after a score means that some cases got none.
+    Validation gains are provisional, because changes were chosen on those cases. Only the held-out
+    row gives the verdict."""
+    heading_height = 1
+
+    def __init__(self, session: RunSession) -> None:
+        super().__init__()
+        self.session = session
+
+    def sync(self) -> None:
+        steps = steps_of(self.session)
+        follows = len(steps) > len(self.rows) and self.cursor >= len(self.rows) - 1
+        self.show(steps, "No iteration is recorded.")
+        if follows and not (self.has_focus and self.cursor):
+            self.move_to(len(steps) - 1)
+        is_provisional = len(self.session.state.kept) > 1
+        entitle(self, "Iterations", "validation gains are provisional" * is_provisional)
+
+    def identity(self, row: Step) -> int:
+        return row.key
+
+    def heading(self, width: int) -> Content:
+        interval = "  95% interval    " * (width >= 54)
+        return Content(
+            f"{'score':>20}{'change':>8}{interval} ↑fixed ↓broke"[
+                : max(width, 28) if width >= 42 else 28
+            ]
+        )
+
+    def draw(self, row: Step, width: int) -> Content:
+        mark, style = row.mark
+        index = "" if row.key < 0 else row.key
+        text = Content.assemble(
+            (f"{index:>2} ", MUTED), (f"{mark} ", style), fit(line(row.word), 10)
+        )
+        if row.score is None:
+            return text + line(row.remark, MUTED)
+        text += Content.assemble(
+            (f"{number(row.score):>5}", "bold"), ("!" if " scored" in row.remark else " ", WARN)
+        )
+        if row.delta is not None:
+            gain = self.session.state.objective.gain(row.delta)
+            text += Content.styled(
+                f"{row.delta:>+7.3f}", GOOD if gain > 0 else BAD if gain else MUTED
+            )
+        if row.interval and width >= 54:
+            text += Content.styled("  {:+.3f} to {:+.3f}".format(*row.interval), MUTED)
+        if row.moved:
+            fixed, broken = f" ↑{row.moved[0]}", f" ↓{row.moved[1]}"
+            text += Content.assemble(
+                (f"{fixed:<7}" if width >= 42 else fixed, GOOD if row.moved[0] else MUTED),
+                (broken, BAD if row.moved[1] else MUTED),
+            )
+        has_room = text.cell_length + 8 < width
+        return text + line(row.remark, WARN).pad_left(1) if row.remark and has_room else text
+
+
+class ScoreChart(Widget):
+    """Each version's validation score, and a line for the best so far."""
+
+    ALLOW_SELECT = False
+
+    def __init__(self) -> None:
+        super().__init__(classes="panel")
+        self._rows: list[IterationRow] = []
+        self._last = 1
+
+    def sync(self, state: RunState) -> None:
+        planned = state.max_iterations if state.stop_reason is state.final is None else None
+        last = max(planned or 0, state.iteration, 1)
+        if (state.rows, last) != (self._rows, self._last):
+            self._rows, self._last = list(state.rows), last
+            self.refresh()
+        better = "" if state.created.maximize else " · lower is better"
+        entitle(self, f"Validation score{better}", "● kept  ✗ discarded  ○ no change")
+
+    def render(self) -> Content:
+        scores = {
+            row.iteration: row.after_score for row in self._rows if row.after_score is not None
+        }
+        height = self.size.height - 1
+        if not scores or height < 2:
+            waiting = Content.styled("No score yet.", MUTED).center(self.size.width)
+            return "\n" * (height // 2) + waiting
+        low, high = min(scores.values()), max(scores.values())
+        levels = {
+            iteration: round((high - score) / (high - low) * (height - 1))
+            if high > low
+            else height // 2
+            for iteration, score in scores.items()
+        }
+        labels = {levels[iteration]: number(score) for iteration, score in scores.items()}
+        labels |= {levels[max(scores, key=scores.__getitem__)]: number(high)}
+        labels |= {levels[min(scores, key=scores.__getitem__)]: number(low)}
+        margin = max(map(len, labels.values())) + 1
+        width = self.size.width - margin - 2
+        spots = [1 + round(i * (width - 4) / self._last) for i in range(self._last + 1)]
+        cells = self._plot(levels, spots)
+        lines = [
+            Content.assemble(
+                (f"{labels.get(y, ''):>{margin}}", MUTED),
+                (" ┤" if y in labels else " │", RULE),
+                *(cells.get((x, y), " ") for x in range(width)),
+            )
+            for y in range(height)
+        ]
+        axis = ""
+        for iteration, x in enumerate(spots):
+            if x > len(axis):
+                axis = f"{axis:<{x}}{iteration}"
+        return Content("\n").join([*lines, Content.styled(" " * (margin + 2) + axis, MUTED)])
+
+    def _plot(
+        self, levels: dict[int, int], spots: list[int]
+    ) -> dict[tuple[int, int], tuple[str, str]]:
+        cells, marks = {}, {}
+        x0, best = 0, None
+        for row in self._rows:
+            if row.iteration not in levels or not 0 <= row.iteration < len(spots):
+                continue
+            x, y = spots[row.iteration], levels[row.iteration]
+            is_best = row.decision in ("baseline", "kept")
+            if best is not None:
+                turn = (x0 + x) // 2 if is_best else x
+                cells |= {(i, best): ("─", "$primary") for i in range(x0, turn + 1)}
+                if is_best:
+                    cells |= {(i, y): ("─", "$primary") for i in range(turn, x)}
+                if is_best and y != best:
+                    cells |= {
+                        (turn, j): ("│", "$primary") for j in range(min(y, best), max(y, best))
+                    }
+                    cells[turn, best] = ("╯" if y < best else "╮", "$primary")
+                    cells[turn, y] = ("╭" if y < best else "╰", "$primary")
+            marks[x, y] = decision_mark(row.decision)
+            x0, best = x, y if is_best else best
+        return cells | marks
