@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.audit.check_census import check_census
 from llmobs_tui.engine.audit.differences import differences
-from llmobs_tui.engine.audit.documents import read_document, read_rows
+from llmobs_tui.engine.audit.documents import read_document, read_objects
 from llmobs_tui.engine.audit.findings import Finding, error, some, warning
 from llmobs_tui.engine.audit.loose import Loose, repeated
 from llmobs_tui.engine.audit.stated_census import StatedCensus, read_census
@@ -37,7 +37,7 @@ class Published:
         for name in ("config.json", "census.json", "result.json", _RESULTS):
             try:
                 if name == _RESULTS and (folder / name).exists():
-                    rows = (row or Loose() for _, row in read_rows(folder / name))
+                    rows = (row or Loose() for _, row in read_objects(folder / name))
                     files.scores = [(row.id("id") or _NO_ID, row.number("score")) for row in rows]
                 elif (folder / name).exists():
                     files.documents[name] = Loose(read_document(folder / name))

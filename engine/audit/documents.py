@@ -50,12 +50,12 @@ def read_document(path: Path) -> Json:
         raise InputError(f"{path} is not valid JSON: {problem}.") from None
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, Loose | None]]:
+def read_objects(path: Path) -> Iterator[tuple[int, Loose | None]]:
     """Each row of a JSONL file with its line number. None stands for an unreadable line."""
     for number, line in enumerate(bounded_lines(path), 1):
         if line.strip():
             try:
-                row = parse_json(line)
+                row = parse_json(line, nan_is_null=True)
             except ValueError:
                 row = None
             yield number, Loose(row) if isinstance(row, dict) else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from llmobs_tui.engine.audit.documents import read_rows, refuse_too_many_cases
+from llmobs_tui.engine.audit.documents import read_objects, refuse_too_many_cases
 from llmobs_tui.engine.audit.loose import Loose, as_number
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.values import Json, as_text
@@ -73,7 +73,7 @@ def read_data(folder: Path) -> dict[str, DataFile]:
 
 def _read_data_file(path: Path) -> DataFile:
     data = DataFile(path.name)
-    for number, row in read_rows(path):
+    for number, row in read_objects(path):
         if row is None:
             data.unreadable.append(number)
             continue
@@ -103,7 +103,7 @@ def _stem(value: Json) -> str:
 
 def _read_result_file(path: Path, name: str, by_input: dict[str, str]) -> ResultFile:
     file, seen = ResultFile(name), set()
-    for number, row in read_rows(path):
+    for number, row in read_objects(path):
         if row is None:
             file.unreadable.append(number)
             continue

@@ -1,0 +1,1 @@
+"""Reports to share: Markdown, one HTML page, and results as CSV."""

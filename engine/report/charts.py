@@ -1,0 +1,82 @@
+"""Where things go in the page's charts. Positions are percentages, so the charts fit any width."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from llmobs_tui.engine.report.iterations import Iteration
+
+_TICKS_WANTED = 4
+_LABELS_AT_MOST = 12
+
+
+@dataclass(frozen=True)
+class Scale:
+    ticks: list[float]
+
+    @classmethod
+    def around(cls, values: Iterable[float]) -> "Scale":
+        """With round ticks, the first and last of which enclose the values."""
+        ranked = sorted(values) or [0.0]
+        low, high = ranked[0], ranked[-1]
+        rough = max(high - low, abs(high) / 50, 0.01) / _TICKS_WANTED
+        unit = 10 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        first, last = math.floor(round(low / step, 9)), math.ceil(round(high / step, 9))
+        if first == last:
+            first, last = first - 1, last + 1
+        return cls([round(index * step, 12) for index in range(first, last + 1)])
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+
+@dataclass(frozen=True)
+class Point:
+    iteration: Iteration
+    x: float
+    y: float | None  # from the top; None where nothing was measured
+    passes: tuple[float, float] | None  # how far its passes' means reach
+    is_labelled: bool
+
+
+@dataclass(frozen=True)
+class ScoreChart:
+    scale: Scale
+    points: list[Point]
+    steps: list[tuple[float, float, float, float]]  # the line of the best so far
+
+
+def score_chart(iterations: Sequence[Iteration]) -> ScoreChart | None:
+    scores = [each.score for each in iterations if each.score is not None]
+    if len(iterations) < 2 or not scores:
+        return None
+    scale = Scale.around([*scores, *(mean for each in iterations for mean in each.row.run_means)])
+    every = math.ceil(len(iterations) / _LABELS_AT_MOST)
+    points = []
+    for index, each in enumerate(iterations):
+        heights = [100 - scale.at(mean) for mean in each.row.run_means]
+        points.append(
+            Point(
+                iteration=each,
+                x=round(100 * (index + 0.5) / len(iterations), 2),
+                y=None if each.score is None else round(100 - scale.at(each.score), 2),
+                passes=(min(heights), max(heights)) if heights else None,
+                is_labelled=index % every == 0,
+            )
+        )
+    return ScoreChart(scale, points, _steps(points))
+
+
+def _steps(points: list[Point]) -> list[tuple[float, float, float, float]]:
+    kept = [
+        (point.x, point.y)
+        for point in points
+        if point.y is not None and point.iteration.row.decision in ("baseline", "kept")
+    ]
+    ends = [*kept[1:], (points[-1].x, kept[-1][1])] if kept else []
+    return [
+        line
+        for (x, y), (next_x, next_y) in zip(kept, ends, strict=True)
+        for line in ((x, y, next_x, y), (next_x, y, next_x, next_y))
+    ]

@@ -1,0 +1,105 @@
+"""The census in a report: each bucket at the baseline, and at the latest kept version."""
+
+from dataclasses import dataclass
+
+from llmobs_tui.engine.census.buckets import Bucket, Census
+from llmobs_tui.engine.report.evidence import CaseList, Evidence
+from llmobs_tui.engine.runs.evaluation import Pass
+from llmobs_tui.engine.runs.state import CensusRound
+from llmobs_tui.engine.runs.view import RunView
+
+
+@dataclass(frozen=True)
+class Column:
+    label: str
+    census: Census
+    described: CaseList
+    failing: CaseList
+
+
+@dataclass(frozen=True)
+class BucketRow:
+    tag: str
+    definition: str
+    cells: list[CaseList]  # one for each column
+
+    @property
+    def examples(self) -> CaseList:
+        """What still fails, or else what used to."""
+        return next((cell for cell in reversed(self.cells) if cell.ids), self.cells[-1])
+
+
+@dataclass(frozen=True)
+class Failures:
+    columns: list[Column]
+    buckets: list[BucketRow]
+    wrong_references: CaseList
+
+    @property
+    def largest(self) -> int:
+        return max((cell.count for bucket in self.buckets for cell in bucket.cells), default=0)
+
+
+def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
+    rounds = list(zip(view.state.censuses, view.censuses(), strict=True))
+    if not rounds:
+        return None
+    # Notes can make the baseline's census be taken again; the last one of a version stands.
+    versions = list({census.iteration: (each, census) for each, census in rounds}.values())
+    shown = versions if len(versions) == 1 else [versions[0], versions[-1]]
+    columns = [_column(view, each, census, evidence) for each, census in shown]
+    named = {bucket.key: bucket for column in columns for bucket in column.census.buckets}
+    cells = [{bucket.key: bucket for bucket in column.census.buckets} for column in columns]
+    buckets = [
+        BucketRow(
+            bucket.tag,
+            bucket.definition,
+            [
+                _cell(bucket.tag, by_key.get(key), column, evidence)
+                for column, by_key in zip(columns, cells, strict=True)
+            ],
+        )
+        for key, bucket in named.items()
+    ]
+    marked = sorted(columns[-1].census.wrong_references)
+    return Failures(
+        columns,
+        [bucket for bucket in buckets if any(cell.count for cell in bucket.cells)],
+        evidence.add("Cases whose reference is marked wrong", marked, columns[-1].failing.sides),
+    )
+
+
+def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evidence) -> Column:
+    label = f"After iteration {census.iteration}" if census.iteration else "Baseline"
+    if not (census.iteration or view.state.rows):
+        label = "Failures"
+    sides = {"Output": _evidence_of(view, of_round)}
+    texts = {case: each.text for case, each in census.descriptions.items()}
+    described = evidence.add(
+        f"{label}: inspected cases", list(texts), sides, count=census.described, descriptions=texts
+    )
+    failing = evidence.add(
+        f"{label}: failing cases",
+        of_round.opened.failing,
+        sides,
+        count=census.failing_total,
+        descriptions=texts,
+    )
+    return Column(label, census, described, failing)
+
+
+def _evidence_of(view: RunView, census: CensusRound) -> list[Pass]:
+    opened = census.opened
+    if opened.evaluation is None:
+        return []
+    return [view.state.evaluations[opened.evaluation].by_rubric[opened.rubric][opened.rep]]
+
+
+def _cell(tag: str, bucket: Bucket | None, column: Column, evidence: Evidence) -> CaseList:
+    return evidence.add(
+        f"{column.label}: {tag}",
+        bucket.members if bucket else [],
+        column.described.sides,
+        count=bucket.count if bucket else 0,
+        descriptions=column.described.descriptions,
+    )
