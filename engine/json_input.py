@@ -4,17 +4,19 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn, TextIO
 
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.limits import MAX_JSON_DEPTH, MAX_ROW_BYTES
 from llmobs_tui.engine.values import Json
 
 ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000} MB"
+TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
-_TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_BYTE_ORDER_MARK = "\ufeff"
 _SAMPLE_BYTES = 262_144
 # Given every code page to choose from, the detector takes "€5" or "mañana" for another one.
 _WINDOWS = "cp1252"
@@ -42,7 +44,7 @@ def parse_json(text: str | bytes, *, nan_is_null: bool = False) -> Json:
     try:
         value = (_NAN_AS_NULL if nan_is_null else _DECODER).decode(text)
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
     # Most rows have one opening bracket, and `find` is much faster than `count`.
     if text.find("{", 1) >= 0 or "[" in text:
         _check_depth(value)
@@ -64,32 +66,41 @@ def _check_depth(value: Json) -> None:
         ]
         if not level:
             return
-    raise ValueError(_TOO_DEEP)
+    raise ValueError(TOO_DEEP)
+
+
+@contextmanager
+def opened_text(path: Path) -> Iterator[TextIO]:
+    """A user's file in its own encoding, with every line end as "\\n". Raises `InputError`."""
+    try:
+        with path.open(encoding=_encoding_of(path)) as file:
+            if file.read(1) != _BYTE_ORDER_MARK:
+                file.seek(0)
+            yield file
+    except UnicodeError:
+        raise InputError(f"{path} mixes text encodings. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
 def text_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[tuple[int, str | None]]:
-    """Each line of a user's file with its number, from 1. None stands for one past the limit.
+    """Each line, with its end, after its number from 1. None stands for one past the limit."""
+    with opened_text(path) as file:
+        number = 0
+        while line := file.readline(limit + 1):
+            number += 1
+            if is_longer(line, limit):
+                yield number, None
+                while line and not line.endswith("\n"):
+                    line = file.readline(limit)
+            else:
+                # Files that were joined have a byte-order mark at the start of each part.
+                yield number, line.removeprefix(_BYTE_ORDER_MARK)
 
-    The encoding is detected, and a line keeps its end, as "\\n". Raises `InputError`.
-    """
-    number = 0
-    try:
-        with path.open(encoding=_encoding_of(path)) as file:
-            while line := file.readline(limit + 1):
-                number += 1
-                if len(line) > limit // 4 and len(line.encode()) > limit:
-                    yield number, None
-                    while line and not line.endswith("\n"):
-                        line = file.readline(limit)
-                else:
-                    # Files that were joined have a byte-order mark at the start of each part.
-                    yield number, line.removeprefix("\ufeff")
-    except UnicodeError:
-        raise InputError(
-            f"{path} mixes text encodings, somewhere after line {number}. Save it as UTF-8."
-        ) from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+def is_longer(text: str, limit: int) -> bool:
+    """In bytes of UTF-8, which short texts need not be turned into."""
+    return len(text) > limit // 4 and len(text.encode()) > limit
 
 
 def bounded_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[str]:

@@ -1,31 +1,39 @@
 """Records from JSON: one a line, in an array, or in an array under a key."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.cases.columns import MISSING, lookup, no_such_column
+from llmobs_tui.engine.cases.json_array import ArrayReader
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.json_input import ROW_TOO_LONG, bounded_lines, parse_json, text_lines
+from llmobs_tui.engine.json_input import (
+    ROW_TOO_LONG,
+    bounded_lines,
+    is_longer,
+    opened_text,
+    parse_json,
+    text_lines,
+)
 from llmobs_tui.engine.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.values import Json
 
 Located = tuple[str, dict[str, Json]]
+
+_AFTER_RECORD = ", \t\n\x1a"  # the last is how old Windows programs end a file
 
 
 def json_records(
     path: Path, wanted: Sequence[str], key: str | None, setting: str, nan_is_null: bool
 ) -> Iterator[Located]:
     """The content decides between JSON and JSONL. `setting` is how the user names a key."""
-    lines = (each for each in text_lines(path) if each[1] is None or not each[1].isspace())
-    first, second = next(lines, None), next(lines, None)
-    if first is None:
+    with opened_text(path) as file:
+        if (array := ArrayReader(file)).opens_array():
+            yield from _array_records(path, array, nan_is_null)
+            return
+    if _has_one_record_a_line(path):
+        yield from _line_records(path, nan_is_null)
         return
-    if second is not None and (_is_whole_object(first[1]) or _is_whole_object(second[1], first[1])):
-        yield from _line_records(path, chain([first, second], lines), nan_is_null)
-        return
-    del first, second, lines
     document = _document(path, nan_is_null)
     try:
         name, items = _records_in(document, wanted, key, setting)
@@ -33,30 +41,49 @@ def json_records(
         raise InputError(f"{path}: {error}.") from None
     may_pass_limit = path.stat().st_size > MAX_ROW_BYTES
     for number, item in enumerate(items, 1):
-        where = f"{path}, item {number}{name and ' of ' + name}"
-        if may_pass_limit and len(json.dumps(item, ensure_ascii=False).encode()) > MAX_ROW_BYTES:
+        where = f'{path}, item {number} of "{name}"' if name else str(path)
+        if may_pass_limit and is_longer(json.dumps(item, ensure_ascii=False), MAX_ROW_BYTES):
             raise InputError(f"{where}: {ROW_TOO_LONG}.")
         yield where, _as_record(item, where)
 
 
-def _is_whole_object(line: str | None, before: str | None = "") -> bool:
-    """Whether this looks like a line of JSONL, and not like an item of a list opened `before`."""
-    if line is None or before is None:
+def _array_records(path: Path, array: ArrayReader, nan_is_null: bool) -> Iterator[Located]:
+    try:
+        for number, text in enumerate(array.items(), 1):
+            if is_longer(text, MAX_ROW_BYTES):
+                raise ValueError(ROW_TOO_LONG)
+            where = f"{path}, line {array.line} (item {number})"
+            yield where, _as_record(parse_json(text, nan_is_null=nan_is_null), where)
+    except UnicodeError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{path}, line {array.line}: {_cause(error)}.") from None
+
+
+def _has_one_record_a_line(path: Path) -> bool:
+    lines = (line for _, line in text_lines(path) if line is None or not line.isspace())
+    first = next(lines, "")
+    if next(lines, "") == "":
+        return first == ""  # one line alone may as well hold its records under a key
+    if first is None:
         return True
-    opens_list = before.lstrip().startswith("[") or before.rstrip().endswith(("[", ":"))
-    return line.lstrip().startswith("{") and line.rstrip(", \t\n").endswith("}") and not opens_list
+    try:
+        parse_json(first.rstrip(_AFTER_RECORD), nan_is_null=True)
+    except ValueError:
+        return path.suffix.lower() != ".json" and not first.rstrip().endswith(("{", "["))
+    return True
 
 
-def _line_records(
-    path: Path, lines: Iterable[tuple[int, str | None]], nan_is_null: bool
-) -> Iterator[Located]:
+def _line_records(path: Path, nan_is_null: bool) -> Iterator[Located]:
     place = f"{path}, line"
-    for number, line in lines:
+    for number, line in text_lines(path):
         where = f"{place} {number}"
         if line is None:
             raise InputError(f"{where}: {ROW_TOO_LONG}.")
+        if not (text := line.rstrip(_AFTER_RECORD)):
+            continue
         try:
-            value = parse_json(line.rstrip(", \t\n\x1a"), nan_is_null=nan_is_null)
+            value = parse_json(text, nan_is_null=nan_is_null)
         except ValueError as error:
             raise InputError(f"{where}: {_cause(error)}.") from None
         yield where, _as_record(value, where)
@@ -80,13 +107,13 @@ def _cause(error: ValueError) -> str:
         return str(error)
     if error.msg == "Extra data":
         return "more follows a whole JSON value. Give one array, or one object on each line"
-    return f"not valid JSON at column {error.colno}: {_syntax_fault(error)}"
+    return f"not valid JSON ({_syntax_fault(error)})"
 
 
 def _syntax_fault(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
     if after.startswith(("//", "/*", "#")):
-        return "JSON has no comments. Remove this one"
+        return "it has no comments, so remove this one"
     if after.startswith("```"):
         return "remove the ``` lines around it"
     if after.startswith(("'", "“", "”")):
@@ -95,7 +122,7 @@ def _syntax_fault(error: json.JSONDecodeError) -> str:
         return "write true, false and null as JSON does"
     if before.endswith(",") and after.startswith(("}", "]")):
         return "remove the comma before the closing bracket"
-    return error.msg.removesuffix(" at") if after else "it ends too early"
+    return f"{error.msg.removesuffix(' at')} at `{after.strip()}`" if after else "it ends too early"
 
 
 def _records_in(
@@ -103,7 +130,7 @@ def _records_in(
 ) -> tuple[str, list[Json]]:
     """The list of records, and the path to it."""
     if not isinstance(document, dict):
-        return "", document if isinstance(document, list) else [document]
+        return "", [document]
     lists = dict(_lists_of_objects(document))
     if key is not None:
         if not isinstance(items := lookup(document, key), list):

@@ -4,7 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
@@ -26,7 +26,8 @@ class Header:
     number: int
     cells: list[str]
     matches: int  # how many of the wanted columns it has
-    rows_alike: int  # how many rows from here on have as many cells
+    rows_alike: int  # how many rows below it have as many cells
+    longest_row: int  # more than the header's length where rows end in a spare separator
 
 
 def find_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> Header | None:
@@ -40,10 +41,11 @@ def find_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> Header | 
         names = {plain_name(cell) for cell in row if len(cell) < 200}
         return sum(not names.isdisjoint(each) for each in spellings)
 
-    usual = Counter(_filled(row) for _, row in filled).most_common(1)[0][0]
-    number, cells = max(filled, key=lambda each: (matches(each[1]), _filled(each[1]) >= usual))
-    alike = sum(len(row) == len(cells) for at, row in filled if at >= number)
-    return Header(number, cells, matches(cells), alike)
+    usual = Counter(_extent(row) for _, row in filled).most_common(1)[0][0]
+    number, cells = max(filled, key=lambda each: (matches(each[1]), _extent(each[1]) >= usual))
+    lengths = Counter(len(row) for at, row in filled if at > number)
+    longest = max([len(cells), *(length for length, _ in lengths.most_common(1))])
+    return Header(number, cells, matches(cells), lengths[len(cells)], longest)
 
 
 def table_records(
@@ -64,7 +66,8 @@ def table_records(
         if number <= header.number or row == header.cells or not any(map(str.strip, row)):
             continue
         if len(row) != width:
-            if len(row) < least or _filled(row[len(header.cells) :]):
+            overflows = len(row) > len(header.cells) and _filled(row[width:])
+            if overflows or not least <= len(row) <= header.longest_row:
                 raise InputError(f"{place} {number}: {_misfit(row, header)}")
             row = row + [""] * (width - len(row))
         cells = Cells(zip(names, row, strict=False))
@@ -91,7 +94,7 @@ def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, Cells]
     body = chain(head[header.number - 1 :], lines)
     rows = _csv_rows(path, body, header.number, separator, padded)
     _, cells = next(rows)
-    header = Header(header.number, cells, header.matches, header.rows_alike)
+    header = replace(header, cells=cells)
     yield from table_records(rows, header, wanted, f"{path}, line")
 
 
@@ -131,9 +134,14 @@ def _filled(row: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
+def _extent(row: Sequence[str]) -> int:
+    """A blank first cell counts too, since a column of row numbers often has no name."""
+    return _filled(row[1:]) + 1
+
+
 def _misfit(row: list[str], header: Header) -> str:
     advice = (
-        "Put text that holds the separator in double quotes."
+        "Put text that holds the separator in double quotes, or remove a spare separator."
         if len(row) > len(header.cells)
         else "Complete the row, or remove it if it is a comment or a total."
     )

@@ -62,7 +62,7 @@ def _records(
     ]
     if not tables:
         return
-    sheet, header = max(tables, key=lambda table: table[1].matches)
+    sheet, header = max(tables, key=lambda table: (table[1].matches, table[1].rows_alike))
     rivals = [other.title for other, its in tables if its.matches == header.matches]
     if header.matches and len(rivals) > 1:
         raise InputError(

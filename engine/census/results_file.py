@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from llmobs_tui.engine.cases.case import Case
@@ -20,6 +21,7 @@ from llmobs_tui.engine.cases.load import CaseReader
 from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.limits import MAX_CASES
 from llmobs_tui.engine.scoring.scorer import Score, Unscored
 from llmobs_tui.engine.scoring.text import exact
 from llmobs_tui.engine.values import Json, as_text, shorten
@@ -72,9 +74,9 @@ def read_results(
         part: [named[part]] if part in named else usual for part, usual in USUAL_COLUMNS.items()
     }
     wanted = [column for columns in tried.values() for column in columns]
-    records = list(
-        read_records(path, wanted, sheet=sheet, key=key, setting=_FLAG, nan_is_null=True)
-    )
+    rows = read_records(path, wanted, sheet=sheet, key=key, setting=_FLAG, nan_is_null=True)
+    # One row past the limit is enough for the reader of cases to refuse the file.
+    records = list(islice(rows, MAX_CASES + 1))
     if not records:
         raise InputError(f"{path} holds no results.")
     columns = _find_columns(records, tried, named)

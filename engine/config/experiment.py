@@ -118,10 +118,6 @@ class Metric(Section):
         for key, kind in (("pattern", "regex"), ("tolerance", "numeric"), ("ignore", "json")):
             if getattr(self, key) and (self.callable or self.kind != kind):
                 raise KeyProblem(f'`{key}` has no effect without `kind = "{kind}"`.', key)
-        try:
-            re.compile(self.pattern or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise KeyProblem(f"`pattern` is no regular expression: {error}.", "pattern") from None
         return self
 
     @model_serializer(mode="wrap")

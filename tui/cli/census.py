@@ -167,7 +167,7 @@ def _print_buckets(view: "RunView") -> None:
         counts = _counts(view)
         apart = f", {counts['errors']:,} unscored" if counts["errors"] else ""
         print_text(f"{found.failing_total:,} of {counts['scored']:,} scored rows fail{apart}.")
-        sample = "; the counts are of a random sample" if found.is_sample and found.buckets else ""
+        sample = "; the counts cover only those" if found.is_sample and found.buckets else ""
         print_text(f"{found.coverage}{sample}.\n")
         for bucket in (each for each in found.buckets if each.count):
             more = ", …" if bucket.count > _EXAMPLES else ""

@@ -1,0 +1,104 @@
+import json
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from llmobs_tui.engine.census.from_file import serve_requests
+from llmobs_tui.engine.runs.folder import RunFolder
+from llmobs_tui.engine.runs.inbox import Inbox, Request
+from tests.fakes.model_server import ModelServer
+from tests.support import COMMAND, cli, cli_json
+
+KEY = "secret-value-1234"
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Of ten rows, three pass, six fail and one has no score."""
+    rows = [("card", "card", 1)] * 3 + [("card", "fee", 0)] * 4 + [("fee", "card", 0.5)] * 2
+    lines = (
+        json.dumps(
+            {"id": f"t{n}", "input": f"q{n}", "expected": wanted, "output": got, "grade": grade}
+        )
+        for n, (wanted, got, grade) in enumerate([*rows, ("fee", None, None)])
+    )
+    (tmp_path / "results.jsonl").write_text("\n".join(lines))
+    return tmp_path
+
+
+def flags(server):
+    return ["census", "results.jsonl", "--model", "fake", "--base-url", server.url]
+
+
+def test_failures_are_described_grouped_and_pass_the_audit(project):
+    with ModelServer() as server:
+        more = ["--score", "grade", "--note", "A fee is a charge."]
+        document = cli_json(*flags(server), *more, cwd=project)
+    assert [document[key] for key in ("coverage", "scored", "errors")] == ["6 of 6 inspected", 9, 1]
+    buckets = [(bucket["tag"], bucket["count"]) for bucket in document["buckets"]]
+    assert buckets == [("wanted-card", 4), ("wanted-fee", 2)]
+    notes = [asked.block("domain_notes") for asked in server.asked("describer")]
+    assert notes == ["- A fee is a charge."] * 6
+    assert Path(document["run_dir"]).parent == project / ".auto_experiment" / "censuses"
+    assert cli_json("audit", document["run_dir"], "--check", cwd=project)["findings"] == []
+
+
+def test_a_sample_says_so_and_grows_on_request(project):
+    with ModelServer(key=KEY) as server:
+        header = f'headers = {{ api-key = "{KEY}" }}\n'
+        (project / "experiment.toml").write_text('goal = ""\n' + server.toml() + header)
+        done = cli("census", "results.jsonl", "--max-described", 4, "-o", "out", cwd=project)
+        assert "6 of 9 scored rows fail, 1 unscored.\n4 of 6 inspected; the counts" in done.stdout
+        assert "compared exactly" in done.stderr
+        folder = RunFolder(project / "out")
+        Inbox(folder.inbox).add(Request(action="describe_more"))
+        assert serve_requests(folder).census().coverage == "6 of 6 inspected"
+        assert len(server.asked("describer")) == 6
+    assert json.loads((folder.path / "census.json").read_text())["described"] == 6
+    assert not any(KEY in path.read_text() for path in folder.path.iterdir())
+
+
+def test_direction_and_threshold_choose_the_failures(project):
+    more = ["--score", "grade", "--direction", "minimize", "--pass-at", 0, "--max-described", 0]
+    assert cli_json("census", "results.jsonl", *more, cwd=project)["coverage"] == "0 of 5 inspected"
+
+
+def test_a_model_that_refuses_fails_the_census(project):
+    with ModelServer(key=KEY) as server:
+        document = cli_json(*flags(server), cwd=project, expect=1)
+    assert (document["status"], document["coverage"]) == ("failed", "0 of 6 inspected")
+
+
+def test_an_interrupted_census_is_finished_later(project):
+    asked, released = threading.Event(), threading.Event()
+
+    def describe(_):
+        asked.set()
+        released.wait(60)
+        return "Gave a; wanted b."
+
+    with ModelServer(describer=describe) as server:
+        process = subprocess.Popen([*COMMAND, *flags(server), "-o", "out"], cwd=project)
+        assert asked.wait(60)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 1
+        released.set()
+        view = serve_requests(RunFolder(project / "out"))
+    assert (view.state.status, view.census().coverage) == ("completed", "6 of 6 inspected")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "needs a model"),
+        (["--score", "grade", "--direction", "minimize"], "--pass-at"),
+        (["--max-described", 0, "-o", "."], "already exists"),
+        (["--model", "m", "--api-key-env", KEY], "--api-key-env must be the name"),
+    ],
+)
+def test_bad_input_writes_nothing(project, arguments, cause):
+    assert cause in cli("census", "results.jsonl", *arguments, cwd=project, expect=2).stderr
+    assert [path.name for path in project.iterdir()] == ["results.jsonl"]

@@ -1,0 +1,43 @@
+import tomllib
+
+import pytest
+
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.errors import InputError
+from tests.support import cli, make_repository, write_files
+
+CASES = "Text;Category\nHi;card\n"
+
+
+def test_init_suggests_what_it_sees_and_guesses_nothing_required(tmp_path):
+    files = {
+        ".gitignore": ".env\n.venv\nnode_modules/\ndist/\n",
+        ".env": "A=1\n",
+        ".venv/bin/python": "",
+        "node_modules/a/cases.csv": CASES,
+        "dist/app.js": "",
+        "package.json": '{"name": "app"}',
+        "data/tickets.csv": CASES,
+    }
+    cli("init", cwd=make_repository(tmp_path, files))
+    path = tmp_path / "experiment.toml"
+    assert {key: value for key, value in tomllib.loads(path.read_text()).items() if value} == {
+        "local_dataset_path": "data/tickets.csv",
+        "env_file": ".env",
+        "data": {"input": "Text", "expected": "Category"},
+        "app": {"python": ".venv/bin/python", "link": ["node_modules"]},
+    }
+    with pytest.raises(InputError, match="line 3: `goal` is blank"):
+        load_experiment(path)
+
+
+def test_init_does_not_choose_among_data_files(tmp_path):
+    write_files(tmp_path, {"a.csv": CASES, "b.csv": CASES})
+    assert "a.csv, b.csv" in cli("init", cwd=tmp_path).stderr
+    assert 'local_dataset_path = ""' in (tmp_path / "experiment.toml").read_text()
+
+
+def test_init_never_overwrites(tmp_path):
+    write_files(tmp_path, {"experiment.toml": "mine"})
+    assert "already exists" in cli("init", cwd=tmp_path, expect=2).stderr
+    assert (tmp_path / "experiment.toml").read_text() == "mine"
