@@ -13,7 +13,6 @@ from llmobs_tui.engine.errors import ExpectedError
 from llmobs_tui.engine.export.receipts import Receipt
 from llmobs_tui.engine.export.replies import (
     ATTEMPTS,
-    LONGEST_WAIT_S,
     backoff,
     is_retriable,
     snippet,
@@ -136,16 +135,16 @@ class CallLog:
                 answer = attempt()
             except CallFailed as failure:
                 failure.may_have_landed &= call.writes
-                if attempts < ATTEMPTS and self._waited_to_repeat(failure, attempts):
+                if attempts < ATTEMPTS and self._waited_to_repeat(call, failure, attempts):
                     continue
                 self._keep_receipt(backend, call, failure, attempts, started)
                 raise
             self._keep_receipt(backend, call, answer, attempts, started)
             return answer.value
 
-    def _waited_to_repeat(self, failure: CallFailed, attempts: int) -> bool:
+    def _waited_to_repeat(self, call: Call, failure: CallFailed, attempts: int) -> bool:
         wait_s = backoff(attempts) if failure.wait_s is None else failure.wait_s
-        if not failure.passing or failure.may_have_landed or wait_s > LONGEST_WAIT_S:
+        if not failure.passing or failure.may_have_landed or wait_s > call.timeout_s:
             return False
         return not self.cancelled.wait(wait_s)
 

@@ -14,8 +14,6 @@ from llmobs_tui.engine.runs.events import BackendRecorded, Noticed
 
 Value = TypeVar("Value")
 
-FALLBACK_NOTICE = "datadog_fallback"
-
 _BACKENDS: dict[str, Callable[[Connection, CallLog], Backend]] = {
     "mcp": McpBackend,
     "pup": PupBackend,
@@ -87,11 +85,5 @@ class Datadog:
             failure.args = (f"{failure.message}. It cannot fall back to pup: {unusable.message}",)
             raise failure from None
         self.backend, self._fell_back = pup, True
-        self._log.notices.append(fallback_notice(failure.message))
-
-
-def fallback_notice(cause: str) -> Noticed:
-    return Noticed(
-        key=FALLBACK_NOTICE,
-        message=f"The mcp backend failed, so this run now reaches Datadog through pup: {cause}.",
-    )
+        message = f"The mcp backend failed, so this run now reaches Datadog through pup: {failure}."
+        self._log.notices.append(Noticed(key="datadog_fallback", message=message))

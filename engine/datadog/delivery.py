@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from llmobs_tui.engine import clock
-from llmobs_tui.engine.datadog.backend import Backend, holds
+from llmobs_tui.engine.datadog.backend import Backend, Fields, holds
 from llmobs_tui.engine.datadog.calls import CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.client import Datadog
 from llmobs_tui.engine.datadog.outbox import Fate, ReportOutbox
@@ -14,17 +14,14 @@ from llmobs_tui.engine.export.receipts import Receipt, append_receipt
 
 _OLDEST_SCORE_S = 24 * 3600
 _EXPIRED = "Expired: Datadog takes no score that is more than 24 hours old."
-_CUT_OFF = (
-    "It is not known whether this reached Datadog: the process ended while sending it. "
-    "It goes again only with `llmobs-tui export retry`."
-)
+_CUT_OFF = "It is not known whether this reached Datadog: the process ended while sending it."
 
 
 class Delivery:
     def __init__(
         self, outbox: ReportOutbox, datadog: Datadog, log: CallLog, receipts_folder: Path
     ) -> None:
-        self.failure: CallFailed | None = None  # the last one
+        self.last_failure = ""
         self._outbox = outbox
         self._datadog = datadog
         self._log = log
@@ -53,8 +50,9 @@ class Delivery:
                 continue
             elif held_back is None and not self._log.cancelled.is_set():
                 held_back = self._send(report)
-            elif fate == "queued":
-                self._settle(report, "waiting", f"Waiting: {held_back or 'the run was stopped'}")
+            elif fate == "queued" or asked:
+                reason = f"Waiting: {held_back or 'the run was stopped'}"
+                self._settle(report, "waiting" if fate == "queued" else fate, reason)
 
     def _is_outdated(self, update: Report, due_keys: set[str]) -> bool:
         """Sending it now would put an old estimate, or the failure of a resumed run, back."""
@@ -70,6 +68,7 @@ class Delivery:
             try:
                 stored = self._datadog.do(self._read_back)
             except CallFailed as failure:
+                self._settle(report, "unknown", f"It cannot be read back: {failure.message}")
                 return self._failed(failure)
             if holds(stored, report.body):
                 self._settle(report, "delivered", "Confirmed by reading the experiment back.")
@@ -94,11 +93,11 @@ class Delivery:
         return None
 
     def _failed(self, failure: CallFailed) -> str | None:
-        self.failure = failure
+        self.last_failure = explain(failure)
         self._store_receipts()
-        return None if failure.is_refusal else f"an earlier report failed. {explain(failure)}"
+        return None if failure.is_refusal else f"an earlier report failed. {self.last_failure}"
 
-    def _read_back(self, backend: Backend) -> dict[str, object] | None:
+    def _read_back(self, backend: Backend) -> Fields | None:
         return backend.read_experiment(self._experiment_id, self._project_id)
 
     def _write(self, backend: Backend, report: Report) -> None:
@@ -108,7 +107,7 @@ class Delivery:
             backend.update_experiment(self._experiment_id, self._project_id, report.body)
 
     def _settle(self, report: Report, fate: Fate, reason: str) -> None:
-        """A fate that no call decided gets a receipt too, or the Exports panel would not show it."""
+        """A fate that no call decided gets a receipt too, so that the Exports panel shows it."""
         done = fate in ("delivered", "replaced")
         self._log.receipts.append(
             Receipt(

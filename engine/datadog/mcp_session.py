@@ -1,14 +1,15 @@
 """One MCP session behind blocking calls, with its failures in our terms."""
 
 import logging
+import re
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 
 import httpx2
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from mcp import Client
+from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CallToolResult, TextContent
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 
 from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.calls import Call, CallFailed, status_named_in
@@ -21,6 +22,7 @@ from llmobs_tui.engine.values import Json
 # Without a handler, the SDK's warnings would be printed over the screen.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
+_GAVE_UP_WAITING = re.compile(r"time(d )?out|deadline", re.IGNORECASE)
 _INTENT = "Run and report an experiment on an LLM application with llmobs-tui"
 
 
@@ -117,6 +119,8 @@ class McpSession:
             return failure
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+            return CallFailed(f"the MCP server at {url} refused the call: {error}")
         unreached = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         return CallFailed(
             f"the MCP server at {url} gave no usable answer ({str(error) or type(error).__name__})",
@@ -129,8 +133,9 @@ def _reply_of(tool: str, result: CallToolResult) -> Json:
     text = "".join(part.text for part in result.content if isinstance(part, TextContent))
     if result.is_error:
         message = f"{tool} failed: {text}"
-        status = status_named_in(text)
-        raise CallFailed.for_status(status, message) if status else CallFailed(message)
+        if status := status_named_in(text):
+            raise CallFailed.for_status(status, message)
+        raise CallFailed(message, may_have_landed=_GAVE_UP_WAITING.search(text) is not None)
     try:
         return parse_json(text)
     except ValueError:

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from filelock import FileLock, Timeout
 
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.calls import CallLog, explain
-from llmobs_tui.engine.datadog.client import FALLBACK_NOTICE, Datadog, fallback_notice
+from llmobs_tui.engine.datadog.calls import CallLog
+from llmobs_tui.engine.datadog.client import Datadog
 from llmobs_tui.engine.datadog.delivery import Delivery
 from llmobs_tui.engine.datadog.outbox import ReportOutbox
 from llmobs_tui.engine.datadog.reports import reports_due
@@ -17,8 +17,10 @@ from llmobs_tui.engine.errors import ExpectedError, InputError
 from llmobs_tui.engine.export.receipts import Receipt
 from llmobs_tui.engine.runs.events import BackendRecorded, Event, Noticed
 from llmobs_tui.engine.runs.folder import RunFolder
+from llmobs_tui.engine.runs.journal import Journal
 from llmobs_tui.engine.runs.settings import current_experiment
 from llmobs_tui.engine.runs.state import RunState
+from llmobs_tui.engine.runs.upstream_files import publish
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.values import counted
 
@@ -41,19 +43,11 @@ class ExperimentReporter:
         if state.backend is None or state.backend.experiment_id is None:
             return []
         log = CallLog(cancelled=self._cancelled)
-        if state.backend.backend_fallback and FALLBACK_NOTICE not in state.notices:
-            log.notices.append(fallback_notice("a call before the run began did not succeed"))
         try:
-            notice = self._deliver(state, log)
+            standing = self._deliver(state, log)
         except (ExpectedError, OSError) as error:
-            notice = Noticed(key=_NOTICE, message=f"Reports to Datadog are held up: {error}")
-        # That all is well is news only after something was not.
-        if notice.level == "warning" or _NOTICE in state.notices:
-            log.notices.append(notice)
-        events: list[Event] = [each for each in log.notices if state.notices.get(each.key) != each]
-        if self._backend not in (None, state.backend):
-            events.insert(0, self._backend)
-        return events
+            standing = Noticed(key=_NOTICE, message=f"Reports to Datadog are held up: {error}")
+        return _news(state, self._backend or state.backend, log, standing)
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -70,8 +64,8 @@ class ExperimentReporter:
             held_back = f"an earlier report failed. {self._last_failure}" if resting else None
             delivery.run(reports_due(state), asked=False, held_back=held_back)
         self._backend = datadog.provenance
-        if delivery.failure is not None:
-            self._last_failure = explain(delivery.failure)
+        if delivery.last_failure:
+            self._last_failure = delivery.last_failure
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_S
         return _standing(outbox, self._last_failure)
 
@@ -84,9 +78,26 @@ def retry_reports(folder: RunFolder) -> list[Receipt]:
     log = CallLog()
     datadog = Datadog(current_experiment(state), log, state.backend)
     with _locked_outbox(folder, log.cancelled) as outbox:
-        Delivery(outbox, datadog, log, folder.outbox).run(reports_due(state), asked=True)
+        delivery = Delivery(outbox, datadog, log, folder.outbox)
+        delivery.run(reports_due(state), asked=True)
+    if news := _news(state, datadog.provenance, log, _standing(outbox, delivery.last_failure)):
+        # A live run holds the log, and brings its own warning up to date at its next step.
+        with suppress(InputError), Journal.open(folder) as journal:
+            for event in news:
+                journal.record(event)
+            publish(journal.view)
     latest = {receipt.key: receipt for receipt in log.receipts}
     return [latest[report.key] for report in outbox.reports if report.key in latest]
+
+
+def _news(
+    state: RunState, backend: BackendRecorded, log: CallLog, standing: Noticed
+) -> list[Event]:
+    """What the run does not know yet. That all is well is news only after something was not."""
+    worth_saying = standing.level == "warning" or _NOTICE in state.notices
+    notices = [*log.notices, standing] if worth_saying else log.notices
+    events: list[Event] = [] if backend == state.backend else [backend]
+    return events + [each for each in notices if state.notices.get(each.key) != each]
 
 
 @contextmanager
@@ -99,7 +110,7 @@ def _locked_outbox(folder: RunFolder, cancelled: threading.Event) -> Iterator[Re
         with suppress(Timeout):
             lock.acquire(timeout=0.1)
         if not lock.is_locked and (cancelled.is_set() or time.monotonic() > give_up):
-            raise InputError("another process is sending this run's reports. Try again later.")
+            raise InputError("Another process is sending this run's reports. Try again later.")
     try:
         yield ReportOutbox(path)
     finally:

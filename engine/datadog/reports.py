@@ -66,22 +66,19 @@ def _score(
         "metric_type": "score",
         "score_value": row.after_score,
         "timestamp_ms": epoch_ms(time),
-        "reasoning": shorten(f"{_verdict(row)} {row.reasoning}".strip(), _REASONING_CHARS),
+        "reasoning": shorten(_reasoning(row), _REASONING_CHARS),
         "tags": tags_of(row, sha),
     }
     return [Report(key=f"experiment-score-{name}", kind="score", title=title, body=metric)]
 
 
-def _verdict(row: IterationRow) -> str:
-    if row.decision == "baseline":
-        return "BASELINE."
-    if row.decision == "no_change":
-        return "NO CHANGE: the best score is carried forward."
-    verdict = f"{row.decision.upper()}, {(row.basis or '').replace('_', ' ')}"
+def _reasoning(row: IterationRow) -> str:
+    """A comparison opens with the verdict that its tags carry. The row's own words follow."""
     if row.delta is None:
-        return f"{verdict}."
+        return row.reasoning
+    verdict = f"{row.decision.upper()}, {(row.basis or '').replace('_', ' ')}"
     t_stat = "" if row.t_stat is None else f", t={row.t_stat:.1f}"
-    return f"{verdict} ({row.delta:+.4f} vs best{t_stat})."
+    return f"{verdict} ({row.delta:+.4f} vs best{t_stat}). {row.reasoning}"
 
 
 def _update(name: str, title: str, state: RunState, eta_s: int | None, **fields: str) -> Report:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
@@ -135,13 +135,6 @@ class RestBackend:
 
         return self._log.make(self.name, call, attempt)
 
-    @cached_property
-    def _trust(self) -> "ssl.SSLContext":
-        """Made once: loading the certificates takes longer than most calls."""
-        import httpx
-
-        return httpx.create_ssl_context()
-
     def _request(
         self,
         call: Call,
@@ -164,7 +157,7 @@ class RestBackend:
                 content=content,
                 headers=headers | {"Content-Type": "application/json"},
                 timeout=call.timeout_s,
-                verify=self._trust,
+                verify=_trust(),
             ) as response:
                 body = _bounded_text(response)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -172,11 +165,22 @@ class RestBackend:
         except httpx.HTTPError as error:
             message = f"{url} gave no whole answer ({str(error) or type(error).__name__})"
             raise CallFailed(message, passing=True, may_have_landed=True) from None
+        except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
+            message = f"the address, proxy or certificate settings are unusable ({error})"
+            raise CallFailed(message) from None
         if not response.is_success:
             status = response.status_code
             message = f"{method} {path} failed (HTTP {status}): {body.strip()[:4000]}"
             raise CallFailed.for_status(status, message, requested_wait(response.headers))
         return response.status_code, body
+
+
+@cache
+def _trust() -> "ssl.SSLContext":
+    """Made once: loading the certificates takes longer than most calls."""
+    import httpx
+
+    return httpx.create_ssl_context()
 
 
 def _bounded_text(response: "httpx.Response") -> str:

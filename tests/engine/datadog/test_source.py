@@ -1,0 +1,207 @@
+"""Cases in: the same contract on every backend."""
+
+import pytest
+
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.datadog.source import load_datadog_cases
+from llmobs_tui.engine.errors import InputError
+from tests.engine.datadog.rig import on_clients
+from tests.fakes.datadog.account import BROWSE_CAP
+from tests.fakes.datadog.server import Reply, Status
+from tests.fakes.datadog.tools import Tools
+from tests.projects import tickets
+
+SYSTEM = {"role": "system", "content": "Route the ticket."}
+CUSTOM_SCORER = {"callable": "checks:score"}
+
+
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+def exchange(question, answer="billing"):
+    return [SYSTEM, said("user", question)], [said("assistant", answer)]
+
+
+def page(ids, after=""):
+    records = [{"id": each, "input": each, "expected_output": "x"} for each in ids]
+    return Reply({"data": records, "meta": {"after": after}})
+
+
+@pytest.fixture(autouse=True)
+def dataset(datadog):
+    datadog.account.datasets["tickets"] = tickets(60)
+
+
+@on_clients("pup-wrapped")
+def test_a_dataset_is_loaded_whole_and_in_order(rig, datadog, client):
+    assert Tools(datadog.account).get_llmobs_dataset_records("tickets")["returned"] == BROWSE_CAP
+
+    loaded = load_datadog_cases(
+        rig.experiment(client, dataset_id="tickets", ml_app="ignored", expected_count=60)
+    )
+
+    assert loaded.cases == [Case.from_row(row) for row in tickets(60)]
+    backend = loaded.backend
+    assert (backend.backend_used, backend.backend_version, backend.backend_fallback) in {
+        "mcp": [("mcp", "0.9.1", False)],
+        "rest": [("rest", "v2", False)],
+    }.get(client, [("pup", "1.9.0", False)])
+    assert "60 records" in backend.data_note
+    assert ("REST paging" in backend.data_note) == (client == "mcp")
+    assert sum(each.rows for each in loaded.receipts if each.kind == "dataset") == 60
+    assert "Please check" not in str(loaded.receipts)
+
+
+@on_clients()
+def test_data_paths_reach_into_records(rig, datadog, client):
+    datadog.account.datasets["nested"] = [
+        {"id": "r-1", "input": {"q": "Card lost"}, "metadata": {"team": "cards"}}
+    ]
+    data = {"input": "input.q", "expected": "metadata.team"}
+    loaded = load_datadog_cases(rig.experiment(client, dataset_id="nested", data=data))
+    assert loaded.cases == [Case("r-1", "Card lost", "cards")]
+
+
+@on_clients()
+@pytest.mark.parametrize(
+    ("faults", "settings", "cause"),
+    [
+        ([], {"expected_count": 61}, "60 cases, and expected_count is 61"),
+        ([], {"dataset_id": "absent"}, "HTTP 404.*dataset absent not found"),
+        ([None, Status(400)], {}, "HTTP 400"),
+        ([page([])], {}, "has no records"),
+        ([page("ab", "-at1"), page("bc")], {}, "record b came twice"),
+        ([Reply({"items": []})], {}, "unexpected shape|has no records"),
+        ([Reply("<html>Sign in</html>")], {}, "unexpected shape|pup exited with 1"),
+    ],
+)
+def test_a_doubtful_corpus_stops_the_run(rig, datadog, client, faults, settings, cause):
+    datadog.script(*faults, on="records")
+    with pytest.raises(InputError, match=cause):
+        load_datadog_cases(rig.experiment(client, **{"dataset_id": "tickets"} | settings))
+
+
+def test_pup_quitting_at_200_pages_is_a_partial_corpus(rig, datadog):
+    datadog.account.datasets["tickets"], datadog.account.page_size = tickets(201), 1
+    with pytest.raises(InputError, match=r"200 records in 200 pages.*rest"):
+        load_datadog_cases(rig.experiment("pup", dataset_id="tickets"))
+    assert len(load_datadog_cases(rig.experiment("rest", dataset_id="tickets")).cases) == 201
+
+
+def test_a_cursor_that_stops_advancing_proves_no_end(rig, datadog):
+    datadog.script(page("a", "same"), page("b", "same"), on="records")
+    with pytest.raises(InputError, match="stopped advancing"):
+        load_datadog_cases(rig.experiment("rest", dataset_id="tickets"))
+
+
+def test_an_empty_page_with_a_new_cursor_is_not_the_end(rig, datadog):
+    datadog.script(page("a", "1"), page("", "2"), page("b", "3"), page("", "3"), on="records")
+    loaded = load_datadog_cases(rig.experiment("rest", dataset_id="tickets"))
+    assert [case.id for case in loaded.cases] == ["a", "b"]
+
+
+@on_clients()
+def test_a_rate_limit_on_a_read_is_waited_out(rig, datadog, client):
+    datadog.script(None, Status(429, headers={"Retry-After": "0"}), on="records")
+    loaded = load_datadog_cases(rig.experiment(client, dataset_id="tickets"))
+    assert len(loaded.cases) == 60
+    assert max(each.attempts for each in loaded.receipts) == 2
+
+
+@on_clients("pup-1.8")
+def test_the_case_is_the_llm_span_with_the_most_messages(rig, datadog, client):
+    add, guard = datadog.account.add_trace, ([said("user", "Safe?")], [said("assistant", "yes")])
+    add("t1", guard, exchange("Card lost", "cards"))
+    add("t2", exchange("Deep down"), depth=5)
+    add("t3")  # a health check
+    add("t4", ("A plain prompt", "sales"))
+    add("t5", exchange("First of a tie"), exchange("Second of a tie"))
+
+    ids = ["t5", "t4", "t3", "t2", "t1", "t1"]
+    loaded = load_datadog_cases(rig.experiment(client, trace_ids=ids, ml_app="ignored"))
+
+    assert loaded.cases == [
+        Case("t1", [SYSTEM, said("user", "Card lost")], "cards"),
+        Case("t2", [SYSTEM, said("user", "Deep down")], "billing"),
+        Case("t4", "A plain prompt", "sales"),
+        Case("t5", [SYSTEM, said("user", "First of a tie")], "billing"),
+    ]
+    assert loaded.trace_ids == ["t1", "t2", "t3", "t4", "t5"]
+    assert "1 left out" in loaded.backend.data_note
+    left_out, references = (notice.message for notice in loaded.notices)
+    assert "1 of 5 traces" in left_out
+    assert left_out.endswith("t3")
+    assert "not correctness" in references
+
+
+@on_clients()
+def test_an_app_gives_its_latest_traces_within_the_window(rig, datadog, client):
+    datadog.account.page_size = 2
+    for hours in range(2, 7):
+        datadog.account.add_trace(f"t{hours}", exchange(f"{hours} hours"), age_s=hours * 3600)
+    datadog.account.add_trace("other", exchange("Another app"), ml_app="desk-staging", age_s=60)
+
+    def load(**table):
+        settings = {"data": {"input": "last_message"}, "scorer": CUSTOM_SCORER}
+        return load_datadog_cases(rig.experiment(client, table=table, **settings))
+
+    assert load(max_traces=3).cases == [Case(f"t{hours}", f"{hours} hours") for hours in (2, 3, 4)]
+    assert load(window="150m").trace_ids == ["t2"]
+    with pytest.raises(InputError, match="desk has no traces in the last 1h"):
+        load(window="1h")
+
+
+def test_a_prompt_app_does_not_get_the_recorded_system_prompt(rig, datadog):
+    datadog.account.add_trace("t1", exchange("Card lost"))
+    model = {"name": "m", "base_url": datadog.url}
+    experiment = rig.experiment("rest", trace_ids=["t1"], app={"prompt": "rules.txt"}, model=model)
+    assert load_datadog_cases(experiment).cases[0].input == [said("user", "Card lost")]
+
+
+@on_clients("mcp-with-pup")
+def test_a_missing_trace_is_reported_with_the_detail_and_the_window(rig, datadog, client):
+    datadog.account.add_trace("old", exchange("Long ago"), age_s=9 * 86400)
+    with pytest.raises(InputError, match=r"last 7d: .*no spans found for trace old"):
+        load_datadog_cases(rig.experiment(client, trace_ids=["old"]))
+    assert bool(rig.pup_calls()) == (client == "pup")
+    wider = rig.experiment(client, trace_ids=["old"], table={"window": "2w"})
+    assert len(load_datadog_cases(wider).cases) == 1
+
+
+@on_clients()
+@pytest.mark.parametrize("source", [{}, {"trace_ids": ["t1"]}])
+def test_an_odd_reply_about_traces_is_never_read_as_no_data(rig, datadog, client, source):
+    datadog.account.add_trace("t1", exchange("Card lost"))
+    datadog.script(Reply({"results": []}), on="spans")
+    with pytest.raises(InputError, match=r"unexpected shape.*results"):
+        load_datadog_cases(rig.experiment(client, **source))
+
+
+def test_messages_that_were_cut_short_make_no_case(rig, datadog):
+    datadog.account.add_trace("t1", exchange("Card lost"))
+    datadog.script(None, None, Reply({"content": '[{"role": "user", "cont'}), on="spans")
+    with pytest.raises(InputError, match="a whole list of messages"):
+        load_datadog_cases(rig.experiment("mcp", trace_ids=["t1"]))
+
+
+def test_a_search_that_timed_out_is_not_taken_for_whole(rig, datadog):
+    datadog.script(*[Reply({"data": [], "meta": {"status": "timeout"}})] * 3, on="spans")
+    with pytest.raises(InputError, match="partial"):
+        load_datadog_cases(rig.experiment("rest"))
+
+
+def test_traces_with_nothing_to_score_make_no_run(rig, datadog):
+    datadog.account.add_trace("t1")
+    with pytest.raises(InputError, match="of 1 trace, none has an LLM span"):
+        load_datadog_cases(rig.experiment("rest"))
+
+
+def test_a_failing_mcp_read_falls_back_to_pup(rig, datadog):
+    datadog.account.add_trace("t1", exchange("Card lost"))
+    datadog.script(None, Status(400), on="spans")
+    loaded = load_datadog_cases(rig.experiment("mcp-with-pup", trace_ids=["t1"]))
+    assert [case.id for case in loaded.cases] == ["t1"]
+    assert (loaded.backend.backend_used, loaded.backend.backend_fallback) == ("pup", True)
+    assert "through pup" in loaded.notices[0].message
+    assert "HTTP 400" in loaded.notices[0].message
