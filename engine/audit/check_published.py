@@ -132,9 +132,21 @@ def _check_earlier_census(view: RunView, census: StatedCensus) -> Iterator[Findi
             f"census.json: failing_total is {census.failing_total}, which no census of iteration "
             f"{iteration} in the event log has."
         )
+    # A case that was described again has the score of a later census.
+    evidence = [
+        view.state.evaluations[each.opened.evaluation].by_rubric[each.opened.rubric][
+            each.opened.rep
+        ]
+        for each in view.state.censuses
+        if each.opened.evaluation is not None
+    ]
     described = {case for each in rounds for case in each.descriptions}
-    if unknown := [each.id for each in census.descriptions or [] if each.id not in described]:
-        yield error(f"census.json describes cases that the event log does not: {some(unknown)}.")
+    if unknown := [
+        each.id
+        for each in census.descriptions or []
+        if each.id not in described or all(p.score(each.id) != each.score for p in evidence)
+    ]:
+        yield error(f"census.json has descriptions that the event log does not: {some(unknown)}.")
 
 
 def _check_result(result: Loose, candidates: list[IterationRow]) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from llmobs_tui.engine.census.edits import Edit, in_force
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.inbox import Entries, Entry, Inbox, Review
 from llmobs_tui.engine.runs.notes import Note, check_note_text
+from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.values import counted
 
@@ -144,15 +145,33 @@ def _unbucketed(edit: Edit, view: RunView) -> list[str]:
 
 def _import_reviews(reviews: list[Review], view: RunView, summary: ImportSummary) -> None:
     for review in reviews:
-        evaluation = view.state.evaluations.get(review.evaluation)
-        versions = evaluation.by_rubric.values() if evaluation else []
-        judged = [passes[review.rep] for passes in versions if 0 <= review.rep < len(passes)]
-        if _twin_of(review, view.inbox.read().reviews):
-            summary.already_there += 1
-        elif any(each.score(review.case) == review.score for each in judged):
-            view.inbox.add(review)
-            summary.reviews += 1
-        else:
+        placed = _placed(review, view.state)
+        if placed is None:
             summary.skipped.append(
                 f"Review {review.number}: this run has no such judgement of {review.case}."
             )
+        elif _twin_of(placed, view.inbox.read().reviews):
+            summary.already_there += 1
+        else:
+            view.inbox.add(placed)
+            summary.reviews += 1
+
+
+def _placed(review: Review, state: RunState) -> Review | None:
+    """A reviewer's copy numbers its evaluations afresh, so the judgement is sought by its score.
+
+    What a census shows of a case is the output that was described, so that one is tried first.
+    """
+    described = state.censuses[-1].descriptions.get(review.case) if state.censuses else None
+    places = [
+        (census.opened.evaluation, census.opened.rubric, census.opened.rep)
+        for census in state.censuses
+        if described and census.descriptions.get(review.case) == described
+    ]
+    places += [(row.evaluation, row.rubric, (row.runs or 1) - 1) for row in reversed(state.rows)]
+    for number, rubric, rep in places:
+        if number is not None:
+            judged = state.evaluations[number].by_rubric[rubric][rep]
+            if judged.score(review.case) == review.score:
+                return review.model_copy(update={"evaluation": number, "rep": rep})
+    return None

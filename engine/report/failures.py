@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmobs_tui.engine.census.buckets import Bucket, Census
+from llmobs_tui.engine.census.buckets import Bucket, Census, Description
 from llmobs_tui.engine.report.evidence import CaseList, Evidence
 from llmobs_tui.engine.runs.evaluation import Pass
 from llmobs_tui.engine.runs.state import CensusRound
@@ -34,6 +34,15 @@ class Failures:
     columns: list[Column]
     buckets: list[BucketRow]
     wrong_references: CaseList
+
+    @property
+    def caveat(self) -> str:
+        if not (self.buckets and any(column.census.is_sample for column in self.columns)):
+            return ""
+        caveat = "The counts are of the inspected cases only, and are not totals."
+        if len(self.columns) > 1:
+            caveat += " A bucket may seem to grow when more of its cases are inspected."
+        return caveat
 
     @property
     def largest(self) -> int:
@@ -74,7 +83,7 @@ def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evid
     if not (census.iteration or view.state.rows):
         label = "Failures"
     sides = {"Output": _evidence_of(view, of_round)}
-    texts = {case: each.text for case, each in census.descriptions.items()}
+    texts = {case: _dated(each, census) for case, each in census.descriptions.items()}
     described = evidence.add(
         f"{label}: inspected cases", list(texts), sides, count=census.described, descriptions=texts
     )
@@ -86,6 +95,13 @@ def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evid
         descriptions=texts,
     )
     return Column(label, census, described, failing)
+
+
+def _dated(description: Description, census: Census) -> str:
+    """A case that still fails keeps its description, though its output may have changed."""
+    if description.iteration == census.iteration:
+        return description.text
+    return f"{description.text} (Described at iteration {description.iteration}.)"
 
 
 def _evidence_of(view: RunView, census: CensusRound) -> list[Pass]:

@@ -1,0 +1,31 @@
+import shutil
+
+import pytest
+
+from tests.engine.audit.real_run import finished_run
+from tests.support import cli, cli_json
+
+
+@pytest.fixture
+def project(tmp_path, tmp_path_factory):
+    shutil.copytree(finished_run(tmp_path_factory), tmp_path / ".auto_experiment/runs/first")
+    return tmp_path
+
+
+def test_the_default_is_markdown_of_the_newest_run(project):
+    assert cli("report", cwd=project).stdout.startswith("## Improved: desk\n")
+
+
+def test_the_format_follows_the_files_name(project):
+    assert cli("report", "first", "-o", "run.html", cwd=project).stdout == ""
+    assert (project / "run.html").read_text().startswith("<!doctype html>")
+    assert cli_json("report", "-o", "run.csv", cwd=project) == {"format": "csv", "path": "run.csv"}
+    assert (project / "run.csv").read_bytes().startswith(b"\xef\xbb\xbfiteration,sha,")
+
+
+def test_bad_input_exits_2_and_leaves_the_output_file_alone(project):
+    (project / "run.md").write_text("Mine.")
+    assert "no run id" in cli("report", "second", "-o", "run.md", cwd=project, expect=2).stderr
+    assert (project / "run.md").read_text() == "Mine."
+    refusal = cli("report", "-o", "missing/run.csv", cwd=project, expect=2).stderr
+    assert "cannot be written" in refusal
