@@ -10,8 +10,8 @@ from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.values import as_text, shorten
 
 SEPARATOR = " | "  # between team and phrase in phrases.txt
-_SHIPPED = Path(__file__).with_name("tickets.csv")
-_STARTING_TICKETS = 2
+_HERE = Path(__file__).parent
+_STARTING_ROWS = 2
 
 
 class Ticket(NamedTuple):
@@ -23,31 +23,44 @@ class Ticket(NamedTuple):
 class Tickets:
     phrases: list[Ticket]
     cases: list[Ticket]
-    origin: str  # a sentence for the project's README
+    origin: str  # in words, for the project's README
 
 
-def load_tickets(path: Path | None) -> Tickets:
-    """From a `text,category` file, or else the shipped ones."""
-    tickets = _read(path or _SHIPPED)
-    by_team: dict[str, list[Ticket]] = {}
-    for ticket in tickets:
-        by_team.setdefault(ticket.team, []).append(ticket)
-    if len(by_team) < 2:
-        raise InputError(f"{path} has one category, and a router needs at least two.")
-    phrases = []
-    for team, own in by_team.items():
-        # A team with few tickets keeps at least half of them as cases.
-        starting = own[: min(_STARTING_TICKETS, len(own) // 2)]
-        texts = [team.replace("_", " "), *(ticket.text for ticket in starting)]
-        phrases += [Ticket(_one_line(text), team) for text in texts]
-    # Repeats of a phrase leave too, since the router has been given their answer.
-    given = {phrase.text.casefold() for phrase in phrases}
-    cases = [ticket for ticket in tickets if _one_line(ticket.text).casefold() not in given]
-    if len({ticket.text for ticket in cases}) < 2:
-        raise InputError(f"{path} has too few tickets: the starting phrases would use them up.")
-    if path:
-        return Tickets(phrases, cases, f"The tickets come from `{path.name}`.")
+def shipped_tickets() -> Tickets:
+    lines = (_HERE / "phrases.txt").read_text(encoding="utf-8").splitlines()
+    examples: dict[str, list[str]] = {}
+    for team, phrase in (line.split(SEPARATOR) for line in lines):
+        examples.setdefault(team, []).append(phrase)
     origin = "The tickets, from tenants to a letting agent, are model-written and model-labelled."
+    return _parted(_read(_HERE / "tickets.csv"), examples, origin)
+
+
+def own_tickets(path: Path) -> Tickets:
+    """From a `text,category` file. Each category's first rows become its starting phrases."""
+    rows = _read(path)
+    texts: dict[str, list[str]] = {}
+    for text, team in rows:
+        texts.setdefault(team, []).append(text)
+    if len(texts) < 2:
+        raise InputError(f"{path} has one category, and a router needs at least two.")
+    # A team with few tickets keeps at least half of them as cases.
+    examples = {team: own[: min(_STARTING_ROWS, len(own) // 2)] for team, own in texts.items()}
+    origin = f"The tickets come from {path.name}, less the rows that became starting phrases."
+    tickets = _parted(rows, examples, origin)
+    if len({case.text for case in tickets.cases}) < 2:
+        raise InputError(f"{path} has too few tickets: the starting phrases would use them up.")
+    return tickets
+
+
+def _parted(rows: list[Ticket], examples: dict[str, list[str]], origin: str) -> Tickets:
+    phrases = [
+        Ticket(_one_line(text), team)
+        for team, texts in examples.items()
+        for text in (team.replace("_", " "), *texts)
+    ]
+    # Repeats of a phrase leave the cases too, since the router has been given their answer.
+    given = {phrase.text.casefold() for phrase in phrases}
+    cases = [row for row in rows if _one_line(row.text).casefold() not in given]
     return Tickets(phrases, cases, origin)
 
 

@@ -15,10 +15,8 @@ from llmobs_tui.engine.models.local.placement import (
     read_text_files,
     slot_for_examples,
 )
-from llmobs_tui.engine.values import counted
 
-# More examples at once make a label attract its neighbours' cases.
-_EXAMPLES_PER_CHANGE = 2
+_DRAFTS = 3
 _MOST_CASES_ASKED_ABOUT = 6
 _PART_CHARS = 400
 
@@ -57,7 +55,7 @@ _WRITE_RULE = Form(
 
 
 class EmbeddedProposer:
-    """Adds examples for a label that the app misses, or else one instruction."""
+    """Adds an example of a label that the app misses, or else one instruction."""
 
     def __init__(self, gate: Gate, *, name: str | None = None) -> None:
         self._gate = gate
@@ -69,7 +67,7 @@ class EmbeddedProposer:
         for label, _ in Counter(map(_label_of, failures)).most_common():
             if label and (slot := slot_for_examples(files, label)):
                 missed = [each for each in failures if _label_of(each) == label]
-                return await self._add_examples(slot, label, missed, briefing)
+                return await self._add_example(slot, label, missed, briefing.domain_notes)
         if prose := [file for file in files if file.is_prose]:
             longest = max(prose, key=lambda file: len(file.lines))
             return await self._add_instruction(longest, failures, briefing)
@@ -79,24 +77,33 @@ class EmbeddedProposer:
             "Set [model.proposer] to a larger model, or give [proposer] a command."
         )
 
-    async def _add_examples(
-        self, slot: Slot, label: str, failures: Sequence[Failure], briefing: Briefing
+    async def _add_example(
+        self, slot: Slot, label: str, failures: Sequence[Failure], notes: Sequence[str]
     ) -> Proposal:
+        """One only: several at once make a label attract its neighbours' cases.
+
+        An example near the middle of the failures is the likeliest to mend the others.
+        """
+        inputs = [excerpt(failure.input, _PART_CHARS) for failure in failures]
+        vectors = await embed_through(self._gate, "proposer", inputs)
+        middle = vectors.mean(axis=0)
         present = {line.strip().casefold() for line in slot.file.lines}
-        added: dict[str, str] = {}
-        for failure in await self._most_typical(failures):
-            question = f"Message: {excerpt(failure.input, _PART_CHARS)}\nShort phrase:"
-            line = slot.line(await self._writer.write(_SHORTEN, question, briefing.domain_notes))
-            if line and line.strip().casefold() not in present:
-                present.add(line.strip().casefold())
-                added[failure.id] = line
-            if len(added) == _EXAMPLES_PER_CHANGE:
+        drafts: list[tuple[str, str]] = []
+        for index in (-vectors @ middle).argsort(kind="stable")[:_MOST_CASES_ASKED_ABOUT]:
+            question = f"Message: {inputs[index]}\nShort phrase:"
+            phrase = await self._writer.write(_SHORTEN, question, notes)
+            if (line := slot.line(phrase)) and line.strip().casefold() not in present:
+                drafts.append((failures[index].id, phrase))
+            if len(drafts) == _DRAFTS:
                 break
-        if not added:
+        if not drafts:
             raise ProposalFailed(f'The embedded model wrote no new example for "{label}".')
-        slot.file.insert(slot.after, list(added.values()))
-        change = f'Add {counted(len(added), "example")} for "{label}" to {slot.file.name}'
-        return Proposal(f"{change}, from {' and '.join(map(_cite, added))}.", self._writer.label)
+        # The model sometimes answers a message, or drops its point. Such a draft lies further out.
+        written = await embed_through(self._gate, "proposer", [phrase for _, phrase in drafts])
+        case, phrase = drafts[(written @ middle).argmax()]
+        slot.file.insert(slot.after, slot.line(phrase))
+        summary = f'Add an example of "{label}" to {slot.file.name}, from {_cite(case)}: {phrase}'
+        return Proposal(summary, self._writer.label)
 
     async def _add_instruction(
         self, file: TextFile, failures: Sequence[Failure], briefing: Briefing
@@ -115,17 +122,10 @@ class EmbeddedProposer:
                 rule in attempt.summary for attempt in briefing.attempts
             )
             if not is_known and not rule.endswith("…"):
-                file.insert(len(file.lines), [rule])
+                file.insert(len(file.lines), rule)
                 summary = f"Add an instruction to {file.name}, from {_cite(failure.id)}: {rule}"
                 return Proposal(summary, self._writer.label)
         raise ProposalFailed("The embedded model wrote no instruction that has not been tried.")
-
-    async def _most_typical(self, failures: Sequence[Failure]) -> list[Failure]:
-        """An example near the middle of the failures is the likeliest to mend the others."""
-        inputs = [excerpt(failure.input, _PART_CHARS) for failure in failures]
-        vectors = await embed_through(self._gate, "proposer", inputs)
-        order = (-vectors @ vectors.mean(axis=0)).argsort(kind="stable")
-        return [failures[index] for index in order[:_MOST_CASES_ASKED_ABOUT]]
 
 
 def _untried_failures(briefing: Briefing) -> list[Failure]:

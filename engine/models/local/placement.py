@@ -29,18 +29,18 @@ class TextFile:
     def is_prose(self) -> bool:
         return self.path.suffix.lower() in _PROSE_SUFFIXES
 
-    def insert(self, after: int, new_lines: Sequence[str]) -> None:
-        """Put lines after the first `after` ones, keeping every other byte of the file."""
+    def insert(self, after: int, line: str) -> None:
+        """Put a line after the first `after` ones, keeping every other byte of the file."""
         ending = "\r\n" if self.lines and self.lines[0].endswith("\r\n") else "\n"
         head, tail = "".join(self.lines[:after]), "".join(self.lines[after:])
         if head and not head.endswith("\n"):
             head += ending
-        self.path.write_bytes((head + "".join(line + ending for line in new_lines) + tail).encode())
+        self.path.write_bytes((head + line + ending + tail).encode())
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A place for lines that each hold one phrase."""
+    """A place for a line that holds one phrase."""
 
     file: TextFile
     after: int
