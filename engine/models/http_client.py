@@ -57,7 +57,10 @@ class HttpClient:
                 with self._borrow() as client:
                     return await self._exchange(client, json.dumps(payload))
         except TimeoutError:
-            message = f"{address} did not answer within `timeout_s` = {timeout_s:g} seconds."
+            message = (
+                f"{address} did not answer within `timeout_s` = {timeout_s:g} seconds. "
+                "For a slow server, raise that or lower `concurrency`."
+            )
             raise ModelError(message, "passing") from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             message = f"Cannot connect to {address}: {_cause(error)}. Check `base_url`."

@@ -69,7 +69,7 @@ def test_a_prompt_app_keeps_the_apps_time_out_and_retries(tmp_path):
     released = threading.Event()
     created = {"config": {"app": {"timeout_s": 0.05, "retries": 1}}}
     with staged(tmp_path, created=created, app=lambda _: released.wait()) as (_, rig):
-        with pytest.raises(ModelError, match=r"0.05 seconds. Tried 2 times"):
+        with pytest.raises(ModelError, match=r"0.05 seconds.*Tried 2 times"):
             rig.ask("app")
         released.set()
 

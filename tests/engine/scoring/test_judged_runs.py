@@ -1,0 +1,74 @@
+"""Whole runs in which a model gives the scores."""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, Refusal, judge_by_reference
+from tests.projects import ROUTER, resume_here, router_project, run_here, tickets, view_of
+
+TRACED = """
+
+def traced(text):
+    return {"output": route(text), "trace": {"rules_read": len(RULES)}}
+"""
+
+
+def judged_project(folder, server, **settings):
+    judged = {"model": server.settings(), "scorer": {"kind": "judge"}, "max_iterations": 1}
+    return router_project(folder, **{"cases": tickets(30)} | judged | settings)
+
+
+def test_a_run_without_references_shows_the_trace_to_describers_alone(tmp_path):
+    def is_routed(asked):
+        return {"score": int(asked.block("datapoint_output") not in ("", "other"))}
+
+    with ModelServer(judge=is_routed) as server:
+        project = judged_project(
+            tmp_path,
+            server,
+            cases=[{"id": row["id"], "input": row["input"]} for row in tickets(30)],
+            app={"callable": "router:traced", "python": sys.executable, "returns": "record"},
+            files={"router.py": ROUTER + TRACED},
+            census={"max_described": 5},
+        )
+        result = run_here(project)
+    assert result["status"] == "completed"
+    assert all("rules_read" in a.block("datapoint_trace") for a in server.asked("describer"))
+    assert not any("rules_read" in asked.text for asked in server.asked("judge"))
+    census = json.loads(Path(result["run_dir"], "census.json").read_text())
+    assert census["described"] == 5 < census["failing_total"]
+    assert any("another case's answer" in w for w in result["final_result"]["warnings"])
+
+
+def test_a_case_without_a_verdict_is_in_no_mean_and_no_bucket(tmp_path):
+    def is_vague_on_parcels(asked):
+        return "Looks right to me." if "parcel" in asked.text else judge_by_reference(asked)
+
+    with ModelServer(judge=is_vague_on_parcels) as server:
+        result = run_here(judged_project(tmp_path, server, census={}))
+    view, baseline = view_of(result), result["iteration_results"][0]
+    parcels = {case.id for case in view.cases().values() if "parcel" in case.input}
+    assert baseline["errors"] == len(parcels) > 0
+    assert baseline["scored"] == len(view.cases()) - len(parcels)
+    assert parcels.isdisjoint(view.state.censuses[0].opened.failing)
+    attempt = view.attempt(view.state.evaluations[0].passes[-1], min(parcels))
+    assert (attempt.score.score, attempt.score.raw_reply) == (None, "Looks right to me.")
+
+
+def test_lost_access_stops_the_run_before_any_decision_and_it_resumes(tmp_path):
+    with ModelServer(judge=OUT_OF_QUOTA) as server:
+        server.script(judge_by_reference)
+        result = run_here(judged_project(tmp_path, server))
+        view = view_of(result)
+        assert (result["status"], result["iteration_results"]) == ("stopped", [])
+        assert "out of quota" in view.state.status_reason
+        assert f"1 of {len(view.cases())}" in view.state.status_reason
+
+        server.answers["judge"] = Refusal(429, retry_after=86400)
+        assert "86,400 seconds" in view_of(resume_here(result["run_dir"])).state.status_reason
+
+        server.answers["judge"] = judge_by_reference
+        result = resume_here(result["run_dir"])
+    assert result["status"] == "completed"
+    assert [row["errors"] for row in result["iteration_results"]] == [0, 0]
