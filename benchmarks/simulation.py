@@ -1,0 +1,114 @@
+"""The real loop, log, scorer and statistics, around a simulated app whose true quality is known.
+
+Only git and the worker processes are left out, so that thousands of runs fit into minutes.
+"""
+
+import asyncio
+import random
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmobs_tui.engine.apps.app import Answer
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.loop.assembly import open_census
+from llmobs_tui.engine.loop.context import Context
+from llmobs_tui.engine.loop.proposal import Briefing
+from llmobs_tui.engine.loop.steps import take_step
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.runs.events import ChangeProposed, RunCreated
+from llmobs_tui.engine.runs.folder import RunFolder, new_folder
+from llmobs_tui.engine.runs.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.runs.state import RunState
+from llmobs_tui.engine.scoring.build import build_scorer
+
+BASELINE = 0.6
+
+# A version of the app is each case's chance of being answered correctly.
+Chances = list[float]
+
+
+@dataclass(frozen=True)
+class World:
+    val: int
+    test: int
+    changes: int
+    noisy: bool = False
+    fixes: float = 0.0  # the share of all cases that a change mends, and that it breaks;
+    breaks: float = 0.0  # with neither, it is worthless
+
+    def draw(self, rng: random.Random) -> float:
+        if self.noisy:
+            return rng.betavariate(BASELINE, 1 - BASELINE)
+        return float(rng.random() < BASELINE)
+
+    def change(self, chances: Chances, rng: random.Random) -> Chances:
+        if not self.fixes:
+            # A fifth of the cases turn out differently, but no better on average.
+            return [self.draw(rng) if rng.random() < 0.2 else chance for chance in chances]
+        flips = {0.0: self.fixes / (1 - BASELINE), 1.0: self.breaks / BASELINE}
+        return [1 - chance if rng.random() < flips[chance] else chance for chance in chances]
+
+
+@dataclass(frozen=True)
+class _App:
+    chances: Chances
+    rng: random.Random
+
+    async def answer(self, case_input: int) -> Answer:
+        return Answer("right" if self.rng.random() < self.chances[case_input] else "wrong")
+
+
+class _Versions:
+    def __init__(self, world: World, rng: random.Random) -> None:
+        self._world, self._rng = world, rng
+        self._chances = {"v0": [world.draw(rng) for _ in range(world.val + world.test)]}
+
+    async def app(self, sha: str) -> _App:
+        return _App(self._chances[sha], self._rng)
+
+    async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
+        number = len(self._chances)
+        sha = f"v{number}"
+        self._chances[sha] = self._world.change(self._chances[parent], self._rng)
+        return ChangeProposed(iteration=number, sha=sha, summary=sha, author="dice", diff=f"+{sha}")
+
+    def mark_best(self, sha: str) -> None:
+        """There is no branch to move."""
+
+
+def simulate(world: World, seed: int) -> RunState:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = new_folder(Path(scratch))
+        cases = [Case(f"c{n}", n, "right") for n in range(world.val + world.test)]
+        write_cases(folder, "val", cases[: world.val])
+        write_cases(folder, "test", cases[world.val :])
+        created = RunCreated(id="simulated", time="", name="", start_sha="v0")
+        begin_log(folder, created)
+        return asyncio.run(_run(folder, world, random.Random(f"{world} {seed}")))
+
+
+async def _run(folder: RunFolder, world: World, rng: random.Random) -> RunState:
+    config = Config.model_validate(
+        {
+            "goal": "Answer correctly.",
+            "evaluators": "1 if right, else 0.",
+            "files_to_optimize": ["app"],
+            "max_iterations": world.changes,
+            "plateau": world.changes + 1,
+            "concurrency": 1,
+            "app": {"callable": "simulated:app"},
+            "census": {"max_described": 0},
+        }
+    )
+    with Journal.open(folder) as journal:
+        gate = Gate(journal, config.budget)
+        async with open_census(Experiment(folder.path, config, {}), journal, gate) as (census, _):
+            scorer = build_scorer(config.scorer, config.evaluators, None)
+            run = Context(config, journal, gate, _Versions(world, rng), scorer, {}, census)
+            while run.state.final is None:
+                await take_step(run)
+    return journal.state
