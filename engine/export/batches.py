@@ -46,7 +46,7 @@ EVALS = Kind(
     b"]}}}",
     EvaluationEncoder,
 )
-KINDS = {kind.name: kind for kind in (SPANS, EVALS)}
+KINDS: dict[str, Kind] = {kind.name: kind for kind in (SPANS, EVALS)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +103,9 @@ class Packer:
                 lines, parts, size = [], [], 0
         if parts:
             yield self._request(lines, parts)
+
+    def warnings(self) -> list[str]:
+        return self.concerns.in_words() if self.rows or self.invalid else ["There are no rows."]
 
     def _shrink(self, part: bytes) -> bytes:
         limit = f"the limit of {MAX_REQUEST_BYTES:,} bytes for a request"

@@ -11,7 +11,7 @@ from llmobs_tui.engine.export.destination import resolve_destination
 from llmobs_tui.engine.export.dispatch import CANCELLED, Dispatch, Health, unsent
 from llmobs_tui.engine.export.results import ExportResult, RequestResult
 from llmobs_tui.engine.export.stamp import resolve_stamp
-from llmobs_tui.engine.export.transport import TIMEOUT_S, Route
+from llmobs_tui.engine.export.transport import TIMEOUT_S, Route, checked_timeout
 from llmobs_tui.engine.values import Json
 
 Rows = Iterable[Mapping[str, Json]]
@@ -38,6 +38,7 @@ class ExportClient:
         given = Destination.model_construct(agent_url=agent_url, site=site, base_url=base_url)
         destination = resolve_destination(given, env)
         self._stamp = resolve_stamp(ml_app, env)
+        checked_timeout(timeout_s)
         self._routes = {kind: Route(destination, kind, env, timeout_s) for kind in (SPANS, EVALS)}
 
     def send_spans(self, rows: Rows, *, cancel: threading.Event | None = None) -> ExportResult:
@@ -73,5 +74,5 @@ class ExportClient:
             failed=sum(each.rows for each in results if not each.ok),
             invalid=packer.invalid,
             requests=sorted(results, key=lambda each: each.lines[0]),
-            warnings=packer.concerns.in_words(),
+            warnings=packer.warnings(),
         )

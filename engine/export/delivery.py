@@ -15,7 +15,7 @@ from llmobs_tui.engine.export.receipts import Receipt, append_receipt
 from llmobs_tui.engine.export.results import ExportResult, RequestResult
 from llmobs_tui.engine.export.rows import Concerns
 from llmobs_tui.engine.export.summaries import summarize
-from llmobs_tui.engine.export.transport import TIMEOUT_S, Route
+from llmobs_tui.engine.export.transport import TIMEOUT_S, Route, checked_timeout
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Sending:
     env: Mapping[str, str]
     cancel: threading.Event = field(default_factory=threading.Event)
     timeout_s: float = TIMEOUT_S
+
+    def __post_init__(self) -> None:
+        checked_timeout(self.timeout_s)
 
 
 @dataclass

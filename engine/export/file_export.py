@@ -50,7 +50,7 @@ def export_file(job: Job, sending: Sending) -> Outcome:
     outcome = deliver([job], sending)
     outcome.sent += earlier
     outcome.invalid = packer.invalid
-    outcome.warnings = packer.concerns.in_words()
+    outcome.warnings = packer.warnings()
     if earlier:
         outcome.warnings.append(
             f"{counted(earlier, 'row')} had arrived in an unfinished export of the same file, "
@@ -88,7 +88,7 @@ def _queue(job: Job, cancel: threading.Event) -> Packer:
     packer = Packer(job.kind, job.manifest.stamp)
 
     def requests() -> Iterator[Request]:
-        for request in _packed(Path(job.manifest.source or ""), job.kind, packer):
+        for request in packer.pack(read_rows(Path(job.manifest.source or ""), job.kind)):
             _stop_if(cancel)
             yield request
 
@@ -107,13 +107,7 @@ def _queue(job: Job, cancel: threading.Event) -> Packer:
 def preview_file(source: Path, kind: Kind, stamp: Stamp) -> tuple[Iterator[Request], Packer]:
     """The requests that an export would make. The packer is complete once they are read."""
     packer = Packer(kind, stamp)
-    return _packed(source, kind, packer), packer
-
-
-def _packed(source: Path, kind: Kind, packer: Packer) -> Iterator[Request]:
-    yield from packer.pack(read_rows(source, kind))
-    if not packer.rows and not packer.invalid:
-        raise InputError(f"{source} holds no rows.")
+    return packer.pack(read_rows(source, kind)), packer
 
 
 def _stop_if(cancel: threading.Event) -> None:

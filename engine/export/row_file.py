@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from zipfile import is_zipfile
 
+from llmobs_tui.engine.cases.json_records import Located
 from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.export.batches import SPANS, Kind
@@ -25,31 +26,42 @@ _OPENS_DOCUMENT = re.compile(r"\s*(?:\[|\{\s*$|\{.*\[\s*$)")
 def read_rows(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
     """A line that cannot be read comes as a `BadRow`. Raises `InputError` for the whole file."""
     if is_zipfile(path):
-        return _records(path, kind)
-    filled = (line for _, line in text_lines(path) if line is None or not line.isspace())
-    # Only how a line starts and ends matters here.
-    head = [
-        line if len(line) < 400 else line[:200] + line[-200:]
-        for line in (each or "{}" for each in islice(filled, _HEAD_LINES))
-    ]
+        return _numbered(_records(path, kind))
+    head = _head_of(path)
     has_row_lines = any(line.startswith("{") and line.rstrip().endswith("}") for line in head)
     if path.suffix.lower() in (".csv", ".tsv") and not has_row_lines:
-        return _records(path, kind)
-    if head and (len(head) == 1 or _OPENS_DOCUMENT.match(head[0])):
-        try:
-            # A document is parsed whole, so its first record shows whether it is one.
-            records = _records(path, kind)
-            return chain(list(islice(records, 1)), records)
-        except InputError:
-            if len(head) > 1 and not has_row_lines:
-                raise
-    return _json_lines(path)
+        return _numbered(_records(path, kind))
+    if not head or (len(head) > 1 and not _OPENS_DOCUMENT.match(head[0])):
+        return _json_lines(path)
+    try:
+        # A document is parsed whole, so its first record shows whether it is one.
+        records = _records(path, kind)
+        first = list(islice(records, 1))
+    except InputError:
+        if len(head) > 1 and not has_row_lines:
+            raise
+        return _json_lines(path)
+    is_lone_row = len(head) == 1 and has_row_lines and first and first[0][0].endswith("item 1")
+    return _json_lines(path) if is_lone_row else _numbered(chain(first, records))
 
 
-def _records(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
-    """From a table or one JSON document. The position is the table's row, or the list's item."""
+def _head_of(path: Path) -> list[str]:
+    """How the first lines that are not blank start and end."""
+    filled = (line or "{}" for _, line in text_lines(path) if line is None or line.strip())
+    return [
+        line if len(line) < 400 else line[:200] + line[-200:]
+        for line in islice(filled, _HEAD_LINES)
+    ]
+
+
+def _records(path: Path, kind: Kind) -> Iterator[Located]:
+    """From a table or one JSON document."""
     wanted = _SPAN_COLUMNS if kind is SPANS else _EVALUATION_COLUMNS
-    records = read_records(path, wanted, setting="a file that holds only that {}")
+    return read_records(path, wanted, setting="a file that holds only that {}")
+
+
+def _numbered(records: Iterator[Located]) -> Iterator[tuple[int, Json]]:
+    """The position is a table's row, or a list's item."""
     for count, (where, record) in enumerate(records, 1):
         place = re.search(r"(?:line|row) (\d+)$", where)
         yield int(place[1]) if place else count, record

@@ -23,7 +23,6 @@ _DAY_MS = 24 * 3600 * 1000
 _CLOCK_SKEW_MS = 3600 * 1000
 _MOST_CONCERNS = 20
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
-_ALL_BUT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -105,6 +104,8 @@ class RowReader(Generic[Shape]):
                 self._gather(inner, f"{name}.", fields, concerns)
             elif field is None or field == NESTED:
                 concerns.add(f"the unknown field {shorten(name, 40)!r} is not sent")
+            elif field.endswith("_id") and isinstance(value, float):
+                raise BadRow("missing_id", f"{field} {value} is a float, and may have been rounded")
             else:
                 value = _from_cell(field, value) if in_table else value
                 if field in fields and fields[field] != value:
@@ -148,7 +149,7 @@ def encode(value: Json) -> bytes:
         data = _encode(value)
         # The encoder writes NaN as null, and deep nesting needs many brackets. Both are rare,
         # so the careful check seldom runs.
-        if data.find(b"null") >= 0 or len(data.translate(None, _ALL_BUT_OPENERS)) > MAX_JSON_DEPTH:
+        if data.find(b"null") >= 0 or data.count(b"{") + data.count(b"[") > MAX_JSON_DEPTH:
             parse_json(json.dumps(msgspec.to_builtins(value, str_keys=True)))
     except RecursionError:
         raise BadRow("not_encodable", "the row holds itself, or is nested too deeply") from None

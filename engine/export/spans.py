@@ -52,6 +52,31 @@ class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     collection_errors: list[str] | None = None
 
 
+class _WireIds(msgspec.Struct, omit_defaults=True, gc=False):
+    span_id: str
+    trace_id: str
+    apm_trace_id: str = ""
+
+
+class _WireSpan(msgspec.Struct, omit_defaults=True, gc=False, rename={"ids": "_dd"}):
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    start_ns: int
+    duration: int
+    status: str
+    meta: dict[str, Json]
+    metrics: dict[str, int | float]
+    tags: list[str]
+    ids: _WireIds
+    service: str = ""
+    session_id: str = ""
+    status_message: str = ""
+    span_links: list[dict[str, Json]] | None = None
+    collection_errors: list[str] | None = None
+
+
 _ERROR_PARTS = ("message", "type", "stack")
 # The names that the wire format and Datadog's span search use are read too.
 _READER = RowReader(
@@ -87,7 +112,11 @@ class SpanEncoder:
             "language": "python",
             "ddtrace.version": exporter_version(),
         }
-        self._default_tags = {key: f"{key}:{value}" for key, value in defaults.items() if value}
+        tags = {key: f"{key}:{value}" for key, value in defaults.items() if value}
+        self._default_tags = {
+            "ok": tags | {"error": "error:0"},
+            "error": tags | {"error": "error:1"},
+        }
         envelope = {"_dd.stage": "raw", "_dd.tracer_version": exporter_version()}
         self._opening = encode(envelope)[:-1] + b',"event_type":"span","spans":['
 
@@ -99,56 +128,51 @@ class SpanEncoder:
             missing = "span_id" if trace_id.strip() else "trace_id"
             raise BadRow("missing_id", f"{missing} is missing")
         kind = span.kind if span.kind in KINDS else _kind_from(span.kind)
-        status = span.status if span.status == "ok" else _status_of(span)
+        status = _status_of(span)
         start_ns = _checked_start(span)
-        wire: dict[str, Json] = {
-            "trace_id": trace_id,
-            "span_id": span_id,
-            "parent_id": str(span.parent_id) or "undefined",
-            "name": span.name or kind,
-            "start_ns": start_ns,
-            "duration": span.duration_ns,
-            "status": status,
-            "meta": _meta_of(span, kind),
-            "metrics": span.metrics or {},
-            "_dd": {"span_id": span_id, "trace_id": trace_id},
-        }
+        wire = _WireSpan(
+            trace_id,
+            span_id,
+            str(span.parent_id) or "undefined",
+            span.name or kind,
+            start_ns,
+            span.duration_ns or 0,
+            status,
+            _meta_of(span, kind),
+            span.metrics or {},
+            tags_of(span.tags),
+            _WireIds(span_id, trace_id, str(span.apm_trace_id)),
+            span.service,
+            str(span.session_id),
+            span.status_message,
+            [_link(each) for each in span.span_links] if span.span_links else None,
+            span.collection_errors or None,
+        )
         self._add_tags(span, wire)
-        if span.apm_trace_id != "":
-            wire["_dd"]["apm_trace_id"] = str(span.apm_trace_id)
-        if span.status_message:
-            wire["status_message"] = span.status_message
-        if span.span_links:
-            wire["span_links"] = [_link(each) for each in span.span_links]
-        if span.collection_errors:
-            wire["collection_errors"] = span.collection_errors
         data = encode(wire)
         self._concerns.check_age(start_ns // 1_000_000)
         return b"%b%b]}" % (self._opening, data)
 
-    def _add_tags(self, span: SpanRow, wire: dict[str, Json]) -> None:
+    def _add_tags(self, span: SpanRow, wire: _WireSpan) -> None:
         """The row's fields win over its tags, and its tags over the defaults."""
-        wire["tags"] = tags = tags_of(span.tags)
-        given = {tag.partition(":")[0] for tag in tags}
+        tags = wire.tags
+        defaults = self._default_tags[wire.status]
         if span.ml_app:
             if fault := ml_app_fault(span.ml_app):
                 raise BadRow("invalid_value", fault)
             set_tag(tags, "ml_app", span.ml_app)
-            given.add("ml_app")
-        service = span.service or ("" if "service" in given else self._service)
-        for key, value in (("service", service), ("session_id", str(span.session_id))):
-            if value:
-                wire[key] = value
-                if key in given:
-                    set_tag(tags, key, value)
-                else:
-                    tags.append(f"{key}:{value}")
-        if given.isdisjoint(self._default_tags):
-            tags += self._default_tags.values()
+        given = {tag.partition(":")[0] for tag in tags}
+        if given.isdisjoint(defaults):
+            tags += defaults.values()
         else:
-            tags += [tag for key, tag in self._default_tags.items() if key not in given]
-        if "error" not in given:
-            tags.append("error:0" if wire["status"] == "ok" else "error:1")
+            tags += [tag for key, tag in defaults.items() if key not in given]
+        if not wire.service and "service" not in given:
+            wire.service = self._service
+        for key, value in (("service", wire.service), ("session_id", wire.session_id)):
+            if value and key in given:
+                set_tag(tags, key, value)
+            elif value:
+                tags.append(f"{key}:{value}")
         if span.error_type and "error_type" not in given:
             tags.append(f"error_type:{span.error_type}")
 

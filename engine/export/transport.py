@@ -16,6 +16,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from urllib.parse import unquote, urlsplit
 
 from llmobs_tui.engine.config.export import Destination
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.export.batches import Kind
 from llmobs_tui.engine.export.destination import is_loopback, read_api_key
 from llmobs_tui.engine.export.stamp import exporter_version
@@ -23,6 +24,7 @@ from llmobs_tui.engine.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.redaction import protect
 
 TIMEOUT_S = 5.0
+LONGEST_TIMEOUT_S = 3600
 
 _KEPT_BYTES = 65_536
 
@@ -32,6 +34,12 @@ class Reply:
     status: int | None  # None: a network error, which `text` names
     text: str
     headers: Mapping[str, str]
+
+
+def checked_timeout(seconds: float) -> float:
+    if not 0 < seconds <= LONGEST_TIMEOUT_S:
+        raise InputError(f"The timeout must be above 0 and at most {LONGEST_TIMEOUT_S} seconds.")
+    return seconds
 
 
 def url_of(destination: Destination, kind: Kind) -> str:

@@ -36,17 +36,10 @@ def _sending_options(command: Command) -> Command:
         type=float,
         default=5.0,
         metavar="SECONDS",
-        callback=_checked_timeout,
         show_default=True,
         help="How long an attempt waits for the network.",
     )
     return outbox(timeout(output_options(command)))
-
-
-def _checked_timeout(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
-    if not 0 < seconds <= 3600:
-        raise click.BadParameter("must be above 0 and at most 3600")
-    return seconds
 
 
 def _file_options(command: Command) -> Command:
@@ -148,11 +141,9 @@ class _FileExport:
         from llmobs_tui.engine.runs.folder import make_home
         from llmobs_tui.tui.cli.export_output import preview_and_tell, send_and_tell
 
+        urls: list[str | None] = [*self.agent_urls] or [None]
         # Built unchecked, since `resolve_destinations` words each fault for a person.
-        given = [
-            Destination.model_construct(agent_url=url, site=self.site)
-            for url in self.agent_urls or [None]
-        ]
+        given = [Destination.model_construct(agent_url=url, site=self.site) for url in urls]
         destinations = resolve_destinations(given, os.environ)
         kind, stamp = KINDS[self.kind], resolve_stamp(self.ml_app, os.environ)
         with _as_regular_file(self.file) as source:

@@ -69,7 +69,7 @@ def preview_and_tell(
         size = {"rows": len(request.lines), "bytes": len(request.body)}
         lines = {"first_line": request.lines[0], "last_line": request.lines[-1]}
         planned += ({"url": url_of(each, kind)} | size | lines for each in destinations)
-    outcome = Outcome(invalid=packer.invalid, warnings=packer.concerns.in_words())
+    outcome = Outcome(invalid=packer.invalid, warnings=packer.warnings())
     for problem in problems_in_words(outcome):
         say(problem)
     if as_json:

@@ -1,0 +1,20 @@
+import pytest
+
+from llmobs_tui.engine.export import ExportClient, replies
+from tests.fakes.intake import Intake
+
+
+@pytest.fixture
+def intake():
+    with Intake() as fake:
+        yield fake
+
+
+@pytest.fixture
+def client(intake):
+    return ExportClient("desk", agent_url=intake.url)
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(replies, "backoff", lambda attempt: 0.0)

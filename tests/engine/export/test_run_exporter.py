@@ -1,0 +1,148 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+
+from llmobs_tui.engine.census.buckets import Bucket
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.export.run_exporter import RunExporter
+from llmobs_tui.engine.runs.events import CensusGrouped, parse_event
+from llmobs_tui.engine.runs.folder import RunFolder
+from llmobs_tui.engine.runs.view import RunView
+from tests.fakes.intake import API_KEY, Intake
+from tests.projects import ROUTER, configure, router_project, run_project, tickets, view_of
+from tests.support import cli, cli_json
+
+CRASHING = ROUTER.replace(
+    "    return next", '    assert "R00007X" not in text, text\n    return next'
+)
+
+
+def exporting(*destinations, **settings):
+    return {"ml_app": "desk", "destinations": list(destinations), **settings}
+
+
+def tag(row, key):
+    return next(
+        (each.partition(":")[2] for each in row["tags"] if each.startswith(f"{key}:")), None
+    )
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """A real run that exports to one destination that works and to one that refuses its key."""
+    with Intake() as agent, Intake() as site:
+        direct = {"site": "datadoghq.eu", "base_url": site.url, "api_key_env": "DESK_KEY"}
+        project = router_project(
+            tmp_path_factory.mktemp("desk"),
+            cases=tickets(40),
+            files={"router.py": CRASHING},
+            max_iterations=1,
+            env_file=".env",
+            export=exporting(direct, {"agent_url": agent.url}),
+        )
+        (project / ".env").write_text(f"DESK_KEY={'f' * 32}\n")
+        yield project, view_of(run_project(project)), agent, site
+
+
+def test_a_run_exports_a_span_for_each_case_and_joins_its_score(exported):
+    _, view, agent, _ = exported
+    scored = [each for each in view.state.evaluations.values() if each.opened.purpose == "score"]
+    expected = Counter(
+        (str(each.opened.iteration), each.opened.split, str(rep), case, one_pass.score(case))
+        for each in scored
+        for rep, one_pass in enumerate(each.passes)
+        for case in view.cases(each.opened.split)
+    )
+    scores = {e["join_on"]["span"]["span_id"]: e["score_value"] for e in agent.evaluations}
+
+    assert view.state.status == "completed" and {each.opened.split for each in scored} == {
+        "val",
+        "test",
+    }
+    assert expected == Counter(
+        (
+            *(tag(span, key) for key in ("iteration", "split", "pass")),
+            span["meta"]["metadata"]["case_id"],
+            scores.get(span["span_id"]),
+        )
+        for span in agent.spans
+    )
+    assert len(scores) == len(agent.evaluations) < len(agent.spans)
+    assert {tag(row, "run") for row in agent.spans + agent.evaluations} == {view.state.created.id}
+    crashed = {s["meta"]["metadata"]["case_id"] for s in agent.spans if s["status"] == "error"}
+    assert crashed == {"t-7"}
+
+
+def test_no_case_content_leaves_by_default(exported):
+    _, _, agent, _ = exported
+    sent = json.dumps([agent.spans, agent.evaluations])
+    assert not [word for word in ("Please check", "R00007X", "billing", "other") if word in sent]
+
+
+def test_a_failing_destination_stops_nothing_and_retry_completes_it(exported):
+    project, view, agent, site = exported
+    rows = len(agent.spans) + len(agent.evaluations)
+    assert f"{rows} rows could not be exported" in view.state.notices["export"].message
+    stored = [path.read_text() for path in view.path.rglob("*") if path.is_file()]
+    assert not any("f" * 32 in text for text in stored) and not site.spans
+
+    (project / ".env").write_text(f"DESK_KEY={API_KEY}\n")
+    result = cli_json("export", "retry", cwd=project)
+
+    assert (result["sent"], result["failed"]) == (rows, 0)
+    assert site.span_ids == agent.span_ids and len(site.evaluations) == len(agent.evaluations)
+
+
+def test_replaying_with_a_kill_after_every_step_sends_each_row_once(exported, tmp_path):
+    project, view, agent, _ = exported
+    copy = RunFolder(shutil.copytree(view.path, tmp_path / "run", ignore=lambda *_: ["outbox"]))
+    lines = copy.events.read_bytes().splitlines(keepends=True)
+    copy.events.write_bytes(lines[0])
+    growing, failing = RunView.attach(copy), []
+
+    with Intake() as intake, copy.events.open("ab", buffering=0) as log:
+        configure(tmp_path, export=exporting({"agent_url": intake.url}, include_content=True))
+        shutil.copy(project / "cases.jsonl", tmp_path)
+        experiment = load_experiment(tmp_path / "experiment.toml")
+        for line in lines[1:]:
+            event = parse_event(line)
+            if event.type == "census" and event.iteration == 0:
+                failing = event.failing
+            if event.type == "grouped" and failing:
+                assert not intake.spans, "the baseline must wait for its buckets"
+                bucket = Bucket(key="no-rule", tag="no-rule", members=failing)
+                line = CensusGrouped(buckets=[bucket], author="test").model_dump_json().encode()
+                line, failing = line + b"\n", []
+            log.write(line)
+            if event.type not in ("call", "output", "score", "charge"):
+                growing.refresh()
+                RunExporter(experiment, copy).catch_up(growing)
+                assert growing.state.final or "test" not in {tag(s, "split") for s in intake.spans}
+
+    assert intake.span_ids == agent.span_ids and len(intake.evaluations) == len(agent.evaluations)
+    baseline = [
+        e for e in intake.evaluations if (tag(e, "iteration"), tag(e, "split")) == ("0", "val")
+    ]
+    assert {(each["assessment"], tag(each, "bucket")) for each in baseline} == {
+        ("fail", "no-rule"),
+        ("pass", None),
+    }
+    meta = {each["meta"]["metadata"]["case_id"]: each["meta"] for each in intake.spans}
+    assert meta["t-0"]["input"] == {"value": tickets()[0]["input"]}
+    assert meta["t-0"]["output"]["value"] == meta["t-0"]["metadata"]["expected_output"] == "billing"
+    assert "R00007X" in meta["t-7"]["error.message"]
+
+
+def test_an_unwritable_outbox_becomes_a_notice(exported, tmp_path):
+    project, view, _, _ = exported
+    (tmp_path / "outbox").write_text("in the way")
+    exporter = RunExporter(load_experiment(project / "experiment.toml"), RunFolder(tmp_path))
+    (notice,) = exporter.catch_up(view)
+    assert notice.message.startswith("The export failed")
+
+
+def test_a_bad_destination_stops_the_run_before_it_starts(tmp_path):
+    project = router_project(tmp_path, export=exporting({"agent_url": "localhost:8126"}))
+    assert "[export]: The Agent's URL must start" in cli("run", cwd=project, expect=2).stderr
