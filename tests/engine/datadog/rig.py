@@ -10,7 +10,7 @@ from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.datadog.access import check_datadog
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
 from llmobs_tui.engine.export.receipts import read_receipts
-from llmobs_tui.engine.runs.events import IterationDecided, StatusChanged
+from llmobs_tui.engine.runs.events import EvaluationOpened, IterationDecided, StatusChanged
 from llmobs_tui.engine.runs.journal import Journal
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.runs.settings import dump_config
@@ -52,10 +52,16 @@ def row(iteration, decision=None, basis=None, *, age_s=0, seconds=60, **fields):
     }
     if decision != "no_change":
         values["score_distribution"] = distribution_of([0, 0.2, 0.6, 1])
+        values |= {"evaluation": iteration, "runs": 1}
     if decision in ("kept", "discarded"):
         values |= {"delta": 0.0625, "t_stat": 2.9, "significant": basis is None}
     basis = basis or ("significant" if decision == "kept" else decision)
     return IterationRow(iteration=iteration, decision=decision, basis=basis, **values | fields)
+
+
+def _evaluation_of(measured):
+    same = {"number": measured.evaluation, "sha": measured.sha, "iteration": measured.iteration}
+    return EvaluationOpened(split="val", case_count=4, passes=1, **same)
 
 
 class Rig:
@@ -114,6 +120,8 @@ class ReportedRun:
         with Journal.open(self.folder) as journal:
             for event in events:
                 if isinstance(event, IterationRow):
+                    if event.evaluation is not None:
+                        journal.record(_evaluation_of(event))
                     event = IterationDecided(row=event)
                 elif isinstance(event, str):
                     event = StatusChanged(time=clock.now(), status=event, reason=f"It {event}.")
