@@ -21,7 +21,7 @@ def check_distribution(
     derived = distribution_of(values)
     if derived is None:
         if stated.is_measured and generation >= Generation.PR_84:
-            yield warning(f"{name} gives no per-case scores to check its score against.")
+            yield warning(f"{name} lists no values in a score_distribution.")
         yield from _check_summary(name, spread)
         return
     source = "its values give"

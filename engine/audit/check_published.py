@@ -113,7 +113,7 @@ def _check_census_file(view: RunView, fields: Loose, may_lag: bool) -> Iterator[
     yield from check_census(census)
     lacks_edits = len(fields.array("edits") or []) < len(view.inbox.read().edits)
     has_excerpts = any(each.excerpt for each in census.descriptions or [])
-    can_quote = len(view.cases()) == view.state.created.val_count
+    can_quote = view.state.censuses[-1].descriptions.keys() <= view.cases().keys()
     derived = census_document(view, excerpts=has_excerpts and can_quote)
     found = list(differences("census.json", fields.raw, derived, _SOURCE))
     if found and (may_lag or lacks_edits):

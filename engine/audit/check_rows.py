@@ -88,7 +88,7 @@ def _check_row(
     for split in ("test", "select"):
         if block := stated.on_split(split):
             yield from check_arithmetic(f"{name} ({split})", block, run.rounding)
-    yield from check_distribution(name, stated, run.generation, run.rounding)
+    yield from check_distribution(name, StatedRow(row, stated.fields), run.generation, run.rounding)
     # A goal of cost or latency is decided on figures that the rows do not hold.
     if run.config.child("goal").text("target") in (None, "score"):
         yield from KeepRule(run.generation, run.objective, run.rounding).check(name, stated, row)
@@ -110,6 +110,8 @@ def _filled(run: StatedRun, stated: StatedRow, best: IterationRow | None) -> Ite
         "min_delta": run.config.number("min_delta") or calibration.number("min_delta"),
         "before_score": best.after_score if best and row.decision != "baseline" else None,
     }
+    if row.decision == "baseline" and not row.run_means:
+        elsewhere["after_stdev"] = calibration.number("baseline_stdev")
     gaps = {key: value for key, value in elsewhere.items() if getattr(row, key) is None}
     return row.model_copy(update=gaps)
 

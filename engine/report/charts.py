@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llmobs_tui.engine.report.iterations import Iteration
 
-_TICKS_WANTED = 4
+_TICKS_WANTED = 5
 _LABELS_AT_MOST = 12
 
 

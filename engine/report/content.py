@@ -98,4 +98,4 @@ def _provenance(view: RunView) -> Iterator[tuple[str, str | None]]:
     if state.calibration:
         yield "Passes", f"{state.calibration.runs} of each version"
     yield from ((f"{role.capitalize()} model", model) for role, model in run.models.items())
-    yield "Datadog experiment", state.backend and state.backend.experiment_id
+    yield "Datadog experiment", state.backend.experiment_id if state.backend else None

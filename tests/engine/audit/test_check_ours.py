@@ -111,6 +111,13 @@ def test_the_log_is_held_against_its_own_scores(run, event, path, value, said):
     assert said in messages(check_run(run), "error")
 
 
+def test_a_case_renamed_in_the_data_is_an_error(run):
+    view = RunView.load(RunFolder(run))
+    line = list(view.cases()).index(view.census().buckets[0].members[0])
+    tamper(run, f"data.val.jsonl/{line}/id", "another")
+    assert "paired.n is" in messages(check_run(run), "error")
+
+
 def test_a_bucket_edit_is_no_error_before_or_after_it_is_published(run):
     view = RunView.load(RunFolder(run))
     first, second = view.census().buckets[:2]

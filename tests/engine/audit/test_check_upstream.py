@@ -187,6 +187,10 @@ def test_drift_is_a_warning_and_no_error(tmp_path, drift, said):
     assert not messages(findings, "error")
 
 
+def test_a_last_pass_within_the_baselines_noise_is_no_finding(tmp_path):
+    assert "Iteration 0" not in messages(check_run(write(tmp_path, samples.pr_87())), "warning")
+
+
 def test_numbers_rounded_to_two_places_still_agree(tmp_path):
     def rounded(value):
         if isinstance(value, dict):

@@ -181,5 +181,5 @@ def test_the_csv_has_every_result_and_they_give_the_scores(run):
 @given(st.lists(st.floats(-1e12, 1e12), min_size=1, max_size=5))
 def test_a_scale_encloses_its_values(values):
     scale = Scale.around(values)
-    assert 2 <= len(scale.ticks) <= 7
+    assert 2 <= len(scale.ticks) <= 8
     assert all(0 <= scale.at(value) <= 100 for value in values)
