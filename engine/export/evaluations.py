@@ -33,7 +33,7 @@ class EvaluationRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     boolean_value: bool | None = None
     json_value: dict[str, Any] | None = None
     ml_app: str = ""
-    timestamp_ms: int = 0
+    timestamp_ms: int | float = 0
     assessment: str = ""
     reasoning: str = ""
     metadata: dict[str, Any] | None = None
@@ -63,7 +63,7 @@ class EvaluationEncoder:
         metric_type, value = _value_of(given)
         tags = tags_of(given.tags)
         set_tag(tags, "ddtrace.version", exporter_version())
-        timestamp_ms = given.timestamp_ms or time.time_ns() // 1_000_000
+        timestamp_ms = round(given.timestamp_ms) or time.time_ns() // 1_000_000
         wire = {
             "join_on": _join_of(given),
             "label": given.label,

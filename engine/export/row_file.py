@@ -41,7 +41,7 @@ def read_rows(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
         if len(head) > 1 and not has_row_lines:
             raise
         return _json_lines(path)
-    is_lone_row = len(head) == 1 and has_row_lines and first and first[0][0].endswith("item 1")
+    is_lone_row = len(head) == 1 and has_row_lines and first and first[0][0] == str(path)
     return _json_lines(path) if is_lone_row else _numbered(chain(first, records))
 
 

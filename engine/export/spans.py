@@ -34,8 +34,8 @@ class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     name: str = ""
     ml_app: str = ""
     service: str = ""
-    start_ns: int | None = None
-    duration_ns: int | None = None
+    start_ns: int | float | None = None  # seconds times 1e9 is a float
+    duration_ns: int | float | None = None
     status: str = ""
     status_message: str = ""
     input: Any = None
@@ -136,7 +136,7 @@ class SpanEncoder:
             str(span.parent_id) or "undefined",
             span.name or kind,
             start_ns,
-            span.duration_ns or 0,
+            round(span.duration_ns or 0),
             status,
             _meta_of(span, kind),
             span.metrics or {},
@@ -206,11 +206,11 @@ def _status_of(span: SpanRow) -> str:
 
 
 def _checked_start(span: SpanRow) -> int:
-    if span.start_ns is None or not 0 < span.start_ns <= _LARGEST_NS:
+    if span.start_ns is None or not 1 <= span.start_ns <= _LARGEST_NS:
         raise BadRow("invalid_timing", "start_ns must be given, in nanoseconds since 1970")
     if span.duration_ns is None or not 0 <= span.duration_ns <= _LARGEST_NS:
         raise BadRow("invalid_timing", "duration_ns must be given, as 0 or more nanoseconds")
-    return span.start_ns
+    return round(span.start_ns)
 
 
 def _meta_of(span: SpanRow, kind: str) -> dict[str, Json]:

@@ -136,6 +136,7 @@ def test_any_output_survives(client, intake, kind, given, expected):
         ({"status": "fine"}, "invalid_status", "fine"),
         ({"start_ns": 0}, "invalid_timing", "start_ns"),
         ({"start_ns": "noon"}, "invalid_timing", "start_ns"),
+        ({"start_ns": math.nan}, "invalid_timing", "start_ns"),
         ({"duration_ns": -1}, "invalid_timing", "duration_ns"),
         ({"duration": 8}, "invalid_value", "twice"),
         ({"span_links": [{"trace_id": "1"}]}, "invalid_link", "span_id"),
@@ -158,6 +159,13 @@ def test_a_bad_span_is_reported_and_the_others_go(client, intake, fields, code, 
     assert (result.sent, result.failed, result.ok) == (2, 0, False)
     assert list(result.requests[0].lines) == [1, 3]
     assert intake.span_ids == ["s00001", "s00003"]
+
+
+def test_times_that_were_computed_as_floats_are_rounded(client, intake):
+    client.send_spans([span(start_ns=1.79e18, duration_ns=0.42e9 + 0.6)])
+    assert (
+        intake.spans[0]["start_ns"] == 179 * 10**16 and intake.spans[0]["duration"] == 420_000_001
+    )
 
 
 def test_a_request_holds_at_most_50_spans(client, intake):
