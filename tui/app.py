@@ -11,6 +11,7 @@ from textual.binding import Binding
 from textual.screen import Screen
 
 from llmobs_tui.themes.palettes import DARK, STYLESHEET, THEMES
+from llmobs_tui.tui.content import TALL, WIDE
 from llmobs_tui.tui.pacing import note_input
 from llmobs_tui.tui.preferences import remember_theme, remembered_theme
 from llmobs_tui.tui.shortcuts import shortcuts
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 class LlmobsApp(App[None]):
     TITLE = "llmobs-tui"
     CSS_PATH = STYLESHEET
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (38, "-tall")]
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (WIDE, "-wide")]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (TALL, "-tall")]
     BINDINGS = [
         Binding(
             "question_mark,f1", "help", "help", id="help", show=False, tooltip="List the keys."
@@ -55,7 +56,7 @@ class LlmobsApp(App[None]):
         for theme in THEMES:
             choose = partial(self._choose_theme, theme.name)
             yield SystemCommand(f"Theme: {theme.name}", "Remembered for next time.", choose)
-        for each in shortcuts(screen):
+        for each in (each for each in shortcuts(screen) if not each.is_move):
             title = f"{each.label.capitalize()} ({each.keys[0]})"
             yield SystemCommand(
                 title, each.tooltip, partial(self.run_action, each.action, each.node)

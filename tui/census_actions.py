@@ -77,7 +77,10 @@ class CensusEditor:
             "splits and moves stay on record, but no longer apply."
         )
         confirm = Confirm("Group again?", question, "Group again")
-        if self.session.view.folder is None or await self.widget.app.push_screen_wait(confirm):
+        is_wanted = not self.session.view.folder or bool(
+            await self.widget.app.push_screen_wait(confirm)
+        )
+        if is_wanted:
             self.session.ask_census(Request(action="regroup"))
 
     async def _ask_name(self, title: str, about: Content, old: str) -> str | None:

@@ -1,6 +1,7 @@
 """The pieces that screens are written from. `Content` is never read as markup."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from textual.content import Content
 from textual.style import Style
@@ -8,12 +9,16 @@ from textual.style import Style
 from llmobs_tui.engine.values import Json
 from llmobs_tui.tui.printable import printable
 
+Fact: TypeAlias = tuple[str, Content | str | None]
+
 MUTED = "$text-muted"
 GOOD = "$success"
 BAD = "$error"
 WARN = "$warning"
 KEY = "bold $primary"
 RULE = "$border-blurred"
+
+WIDE, TALL = 120, 38  # a terminal of this many columns, or rows, is shown more
 
 _LINE_LIMIT = 400
 # Marks the column that a wrapped line goes on from. `printable` keeps it out of outside text.
@@ -81,7 +86,7 @@ def unstyled(text: Content) -> str:
     return text.plain.replace(_HANG, "")
 
 
-def facts(pairs: Iterable[tuple[str, Content | str | None]]) -> Content:
+def facts(pairs: Iterable[Fact]) -> Content:
     """Labels and values in two columns, without the values that are missing."""
     known = [(line(label, MUTED), value) for label, value in pairs if value]
     width = max((label.cell_length for label, _ in known), default=0) + 2

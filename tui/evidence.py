@@ -68,7 +68,12 @@ def whole_texts(view: RunView, subject: Subject, case: Case | None) -> dict[str,
         "Reason": (score and score.justification) or None,
         "Reply": score and score.raw_reply,
     }
-    return {name: as_text(value, indent=2) for name, value in parts.items() if value is not None}
+    return {name: _laid_out(value) for name, value in parts.items() if value is not None}
+
+
+def _laid_out(value: Json) -> str:
+    text = as_text(value)
+    return text if len(text) <= 60 else as_text(value, indent=2)
 
 
 def case_facts(view: RunView, subject: Subject, case: Case | None, *, brief: bool) -> Content:
@@ -129,9 +134,9 @@ def _judgement(view: RunView, subject: Subject) -> Content | None:
 
 
 def description_text(description: Description | None, bucket: Bucket | None) -> Content | None:
+    tag = line(bucket.tag, "$secondary") if bucket else None
     if description is None:
-        return bucket and line(bucket.tag, "$secondary")
+        return tag
     version = f"iteration {description.iteration}" if description.iteration else "the baseline"
     source = line(f"of {version}, by {description.author}", MUTED)
-    tag = bucket and line(bucket.tag, "$secondary")
     return plain(description.text, limit=PREVIEW_CHARS) + "\n" + joined([tag, source])

@@ -6,9 +6,8 @@ from textual.content import Content
 
 from llmobs_tui.engine.runs.results import GuardrailResult, IterationRow
 from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.wording import decision_in_words, evidence_in_words
+from llmobs_tui.engine.runs.wording import cases_in_words, decision_in_words, evidence_in_words
 from llmobs_tui.engine.stats.paired import Paired
-from llmobs_tui.engine.values import counted
 from llmobs_tui.tui.content import (
     BAD,
     GOOD,
@@ -31,7 +30,7 @@ from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.versions import HELD_OUT_BASELINE, HELD_OUT_BEST
 from llmobs_tui.tui.widgets.banner import all_warnings, how_to_take, verdict_text
 
-_PLOT_WIDTH = 31
+_PLOT_WIDTH = 25
 
 
 def step_text(session: RunSession, key: int) -> Content:
@@ -60,9 +59,9 @@ def _undecided(state: RunState, iteration: int) -> Content:
     started, change = state.started.get(iteration), state.changes.get(iteration)
     about = facts(
         [
-            ("Aimed at", started and line(started.target or "", "$secondary")),
-            ("Change", change and plain(change.summary, limit=1500)),
-            ("By", change and line(change.author)),
+            ("Aimed at", line(started.target or "", "$secondary") if started else None),
+            ("Summary", plain(change.summary, limit=1500) if change else None),
+            ("By", line(change.author) if change else None),
         ]
     )
     return stacked([Content.styled("◌ Not decided yet.", "bold $primary"), about], gap=1)
@@ -85,13 +84,9 @@ def _decided(state: RunState, row: IterationRow) -> list[Content | None]:
     change = facts(
         [
             ("Aimed at", line(row.target or "", "$secondary")),
-            ("Change", plain(row.change, limit=1500)),
+            ("Summary", plain(row.change, limit=1500)),
             ("By", line(row.author or "")),
-            (
-                "Quotes",
-                row.quoted
-                and line(f"{counted(len(row.quoted), 'case')}: {', '.join(row.quoted[:20])}"),
-            ),
+            ("Cases quoted", line(cases_in_words(row.quoted)) if row.quoted else None),
         ]
     )
     return [
@@ -115,7 +110,7 @@ def _evidence(state: RunState, row: IterationRow) -> Content | None:
         return facts([("Score", before + score + passes), ("Paired", unpaired)])
     moved = len(row.fixed), len(row.broken)
     body = _paired(state, row.paired, row.iteration, moved, number(row.paired.baseline), passes)
-    return section("Paired evidence", body, aside="validation, so provisional")
+    return section("Paired evidence", body, aside="provisional")
 
 
 def _paired(
@@ -217,7 +212,7 @@ def _verdict(session: RunSession) -> list[Content | None]:
     return [
         stacked([verdict_text(state), *map(warning, all_warnings(state))]),
         how_to_take(session),
-        section("Paired evidence", held_out, aside="cases that no change ever saw"),
+        section("Paired evidence", held_out, aside="held-out cases"),
         section("The run", facts(about)),
         section("Reasoning", plain(final.reasoning, limit=3000)),
     ]

@@ -23,6 +23,10 @@ class Shortcut:
     key: str  # as Textual names it
     keys: list[str]  # as a person reads them
 
+    @property
+    def is_move(self) -> bool:
+        return self.action.startswith(("step(", "page(", "jump(", "scroll_", "cursor_"))
+
 
 def shortcuts(screen: Screen[Any]) -> list[Shortcut]:
     """Ours that would work now, those of the focused widget first."""

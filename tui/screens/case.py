@@ -38,6 +38,7 @@ class CaseScreen(ModalScreen[None]):
         assert source.subject is not None
         self._source, self._session, self._subject = source, source.session, source.subject
         self._document = Document()
+        self._document.text.auto_links = False  # a score keeps its own colour
 
     def compose(self) -> ComposeResult:
         self._document.show(Content.styled("Reading the cases…", MUTED))

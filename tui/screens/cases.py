@@ -203,9 +203,9 @@ class CasesPage(Page):
         count = (
             f"{len(found):,} of {len(everything):,}" if found != everything else f"{len(found):,}"
         )
-        bucket = self._bucket and line(self._bucket.tag)
+        bucket = line(self._bucket.tag) if self._bucket else None
         sealed = self.session.state.created.test_count * (self.session.state.final is None)
-        title = joined(["Cases", version and version.label, bucket, count])
+        title = joined(["Cases", version.label if version else None, bucket, count])
         entitle(table, title, f"{sealed:,} held-out cases are sealed" * bool(sealed))
         self.refresh_bindings()
         self._evidence.sync()

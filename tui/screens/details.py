@@ -14,6 +14,7 @@ from llmobs_tui.tui.content import (
     BAD,
     GOOD,
     MUTED,
+    Fact,
     facts,
     hang,
     line,
@@ -124,14 +125,16 @@ def _setup(state: RunState) -> list[Content]:
         f"{created.val_count:,} validation" * bool(created.val_count),
         f"{created.test_count:,} held out{sealed}" * bool(created.test_count),
     ]
-    run = [
+    run: list[Fact] = [
         ("Id", line(created.id)),
         ("Started", moment(created.time)),
         ("Cases", ", ".join(filter(None, cases))),
         ("Score", f"{direction} is better; passes at {created.pass_at:g}"),
         (
             "Passes",
-            calibration and f"{calibration.runs}; pilot spread {calibration.pilot_stdev:.3f}",
+            f"{calibration.runs}; pilot spread {calibration.pilot_stdev:.3f}"
+            if calibration
+            else None,
         ),
         ("Baseline", line(f"{created.base_branch or ''} {(created.start_sha or '')[:10]}")),
         ("Branch", line(created.branch or "")),

@@ -105,10 +105,13 @@ class NoteEditor(Dialog[bool]):
     HINTS = [("ctrl+s", "save"), ("esc", "cancel")]
 
     def __init__(
-        self, title: str, about: Content, text: str, save: Callable[[str], object]
+        self, title: Content | str, about: Content, text: str, save: Callable[[str], object]
     ) -> None:
         super().__init__(title, about)
-        self._editor, self._problem, self._save = TextArea(text, compact=True), Text(), save
+        self._editor = TextArea(
+            text, compact=True, placeholder="A 'top-up' is a deposit, not a fee."
+        )
+        self._problem, self._save = Text(), save
 
     def compose_answer(self) -> ComposeResult:
         yield self._editor

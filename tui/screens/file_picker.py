@@ -31,6 +31,9 @@ class _Files(DirectoryTree):
         self._suffixes = suffixes
         self.show_root = False
 
+    def on_tree_node_expanded(self) -> None:
+        self.cursor_line = max(self.cursor_line, 0)
+
     def filter_paths(self, paths: Iterable[Path]) -> Iterable[Path]:
         shown = (path for path in paths if path.name[0] != "." and path.name not in _NOISE)
         return [

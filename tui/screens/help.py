@@ -7,11 +7,10 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import ModalScreen, Screen
 
-from llmobs_tui.tui.content import KEY, fit, keys, section, stacked
+from llmobs_tui.tui.content import KEY, fit, hang, keys, section, stacked
 from llmobs_tui.tui.shortcuts import Shortcut, key, shortcuts
 from llmobs_tui.tui.widgets.panel import Document, entitle
 
-_MOVES = ("step", "page(", "jump", "scroll_")
 _EVERYWHERE = {
     "tab": "Go to the next panel.",
     "^p": "Open the command palette, which also has the themes.",
@@ -27,7 +26,7 @@ class HelpScreen(ModalScreen[None]):
         nodes = (about.focused or about).ancestors_with_self
         explanation = next((text for node in nodes if (text := getattr(node, "HELP", ""))), "")
         found = shortcuts(about)
-        moves = [each for each in found if each.action.startswith(_MOVES)]
+        moves = [each for each in found if each.is_move]
         general = [each for each in found if each.node in (about, about.app) and each not in moves]
         own = [each for each in found if each not in moves and each not in general]
         self._text = stacked(
@@ -56,4 +55,4 @@ def _described(shortcut: Shortcut) -> Content:
 
 
 def _row(name: str, does: str) -> Content:
-    return fit(Content.styled(name, KEY), 9) + does
+    return hang(fit(Content.styled(name, KEY), 9), does)

@@ -8,7 +8,7 @@ from textual.content import Content
 from textual.screen import Screen
 
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.tui.content import MUTED, facts, fit, line, number, plain
+from llmobs_tui.tui.content import MUTED, Fact, facts, fit, line, number, plain
 from llmobs_tui.tui.marks import VERDICT_MARKS, activity_label
 from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
@@ -35,7 +35,9 @@ class RunList(RowList["RunSummary"]):
         return row.id
 
     def heading(self, width: int) -> Content:
-        return _columns(*map(Content, ("run", "status", "validation", "held-out", "project")))
+        return _columns(
+            *map(Content, ("run", "status", "validation", "held-out", "project" * (width >= 90)))
+        )
 
     def draw(self, row: "RunSummary", width: int) -> Content:
         scores = Content("" if row.baseline is None else number(row.baseline))
@@ -106,7 +108,7 @@ class HomeScreen(Screen[None]):
         self._about.display = (run := self._runs.current) is not None
         if run:
             entitle(self._about, line(run.name or run.id))
-            about = [
+            about: list[Fact] = [
                 ("Goal", plain(run.goal)),
                 ("Iterations", f"{run.iterations}"),
                 ("Outcome", plain(run.reason)),

@@ -46,6 +46,7 @@ class IntakeScreen(Screen[RunFolder | None]):
         self._folder = folder
         self._suggested: dict[str, Json] = {"app": {}}
         self._sample: tuple[list[str], list[dict[str, Json]]] = ([], [])
+        self._problem: Unanswered | None = None
         self._preview, self._hint = Text(id="preview"), Text(id="hint")
 
     def compose(self) -> ComposeResult:
@@ -86,7 +87,8 @@ class IntakeScreen(Screen[RunFolder | None]):
         if (self._folder / CONFIG_NAME).is_file():
             question = f"This folder has an {CONFIG_NAME}. You see its plan before anything starts."
             offer = Confirm(f"Use {CONFIG_NAME}?", question, "Use it", "Fill in the form")
-            if await self.app.push_screen_wait(offer):
+            is_wanted = await self.app.push_screen_wait(offer)
+            if is_wanted:
                 self._show_plan(None)
         self._suggested = await asyncio.to_thread(suggest_settings, self._folder)
         data = self.query_one("#data", Input)
@@ -96,6 +98,9 @@ class IntakeScreen(Screen[RunFolder | None]):
         return action != "browse" or bool(self.focused and self.focused.id in _BROWSED)
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        problem, self._problem = self._problem, None
+        if problem and problem.field == event.widget.id:
+            return
         if field := FIELDS.get(event.widget.id or ""):
             self._hint.show(Content.styled(field.hint, MUTED))
 
@@ -125,7 +130,8 @@ class IntakeScreen(Screen[RunFolder | None]):
             values = config_values(self._answers(), self._suggested)
         except Unanswered as problem:
             self.query_one(f"#{problem.field}").focus()
-            self.call_after_refresh(self._hint.show, plain(f"✗ {problem.message}", BAD))
+            self._problem = problem
+            self._hint.show(plain(f"✗ {problem.message}", BAD))
         else:
             self._show_plan(render_config(values))
 
@@ -183,18 +189,13 @@ class IntakeScreen(Screen[RunFolder | None]):
     def _table(self) -> Content:
         columns, records = self._sample
         answers = self._answers()
-        roles = {answers[role]: role for role in ("expected", "input")}
-        shown = sorted(columns, key=lambda column: column not in roles)[:_PREVIEW_COLUMNS]
+        chosen = (answers["input"], answers["expected"])
+        shown = sorted(columns, key=lambda column: column not in chosen)[:_PREVIEW_COLUMNS]
         room = max(self.size.width - 22 - 2 * len(shown), 20)
-        heads = [
-            line(f"{column} → {roles[column]}", "bold $primary")
-            if column in roles
-            else line(column, MUTED)
-            for column in shown
-        ]
+        heads = [line(column, "bold $primary" if column in chosen else MUTED) for column in shown]
         rows = [
             heads,
-            *([line(r.get(c, ""), "" if c in roles else MUTED) for c in shown] for r in records),
+            *([line(r.get(c, ""), "" if c in chosen else MUTED) for c in shown] for r in records),
         ]
         widths = [max(cell.cell_length for cell in column) for column in zip(*rows, strict=True)]
         while sum(widths) > room:

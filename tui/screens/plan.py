@@ -178,7 +178,7 @@ def _settings(values: dict[str, Json], table: str = "") -> list[Content]:
     lines = [line(f"[{table}]", "bold $accent")] if table and given else []
     for name, value in given.items():
         if table or not isinstance(value, dict):
-            lines.append(hang("", line(f"{name} = ", MUTED) + line(toml_value(_present(value)))))
+            lines.append(line(f"{name} =", MUTED) + " " + line(toml_value(_present(value))))
     for name, value in given.items():
         if not table and isinstance(value, dict):
             lines += _settings(value, name)

@@ -12,13 +12,13 @@ from textual.widget import Widget
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.inbox import Request
 from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.tui.content import BAD, MUTED, WARN, line, plain, stacked
+from llmobs_tui.tui.content import BAD, MUTED, WARN, WIDE, line, link, plain, stacked
 from llmobs_tui.tui.screens.page import Page
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.widgets.bars import KeyBar, TabBar
 from llmobs_tui.tui.widgets.panel import Text, act
-from llmobs_tui.tui.widgets.status_bar import StatusBar
+from llmobs_tui.tui.widgets.status_bar import StatusBar, spending
 
 if TYPE_CHECKING:
     from llmobs_tui.tui.screens.cases import CasesPage
@@ -36,7 +36,7 @@ class RunScreen(Screen[None]):
         key("e", "edit(True)", "edit", "Open your editor on the files to change."),
         key("E", "edit(False)", "score edit", "Score what you changed in another window."),
         key("p", "request('pause')", "pause", "Pause after the calls in flight."),
-        key("c", "request('continue')", "continue", "Go on after a pause."),
+        key("p", "request('continue')", "continue", "Go on after a pause."),
         key("S", "control('stop')", "stop", "Stop the run. It can be resumed."),
         key("R", "control('resume')", "resume", "Go on with the run from where it stopped."),
         key("F", "control('finish')", "finish", "Try no more changes, and do the final test."),
@@ -101,7 +101,10 @@ class RunScreen(Screen[None]):
         labels = [Content(name) for name in PAGES]
         if warnings := len(all_warnings(state)):
             labels[PAGES.index("Details")] += Content.styled(f" ▲{warnings}", WARN)
-        self._tabs.show_tabs(labels, self._current, line(state.created.id, MUTED))
+        aside = line(state.created.id, MUTED)
+        if self.app.size.width < WIDE and session.is_loaded:
+            aside = link(spending(state, is_wide=False), "screen.show_details")
+        self._tabs.show_tabs(labels, self._current, aside)
         if not session.is_loaded:
             read = f" {session.events_read:,} events" * bool(session.events_read)
             self._waiting.show(Content.styled(f"Reading the run…{read}", MUTED))

@@ -5,7 +5,7 @@ from textual.content import Content
 from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.runs.wording import verdict_in_words
 from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import BAD, KEY, MUTED, WARN, keys, line, plain, stacked, warning
+from llmobs_tui.tui.content import BAD, KEY, MUTED, TALL, WARN, keys, line, plain, stacked, warning
 from llmobs_tui.tui.marks import VERDICT_MARKS
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.widgets.panel import Text
@@ -37,7 +37,7 @@ class Banner(Text):
     def sync(self, session: RunSession) -> None:
         tone, lines = _news(session)
         warnings = all_warnings(session.state)
-        most = 4 if self.app.size.height >= 38 else 1
+        most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
         rest = max(0, len(warnings) - most)
         for index, message in enumerate(warnings[:most], 1):
@@ -56,7 +56,7 @@ class Banner(Text):
 
 def _review_size(session: RunSession) -> int:
     entries = session.entries
-    return sum(bool(each.time) for each in (*entries.notes, *entries.edits, *entries.reviews))
+    return len(entries.notes) + len(entries.edits) + len(entries.reviews)
 
 
 def _news(session: RunSession) -> tuple[str, list[Content | None]]:

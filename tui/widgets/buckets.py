@@ -77,7 +77,8 @@ class BucketList(RowList[BucketRow]):
         censuses = [census for census in known if census]
         self.census = censuses[-1] if censuses else None
         self.show(self._rows(censuses) if censuses else [], self._why_empty())
-        coverage = self.census and line(self.census.coverage, WARN if self.census.is_sample else "")
+        census = self.census
+        coverage = line(census.coverage, WARN if census.is_sample else "") if census else None
         entitle(self, joined(["Census", coverage]), self._subtitle())
 
     def identity(self, row: BucketRow) -> tuple[str, str]:
@@ -222,5 +223,5 @@ def _history(row: BucketRow, most: int) -> Content:
         return Content()
     # The baseline's count always stays, as the one to compare with.
     counts = [row.history[0], *row.history[1:][1 - most :]]
-    text = "→".join("–" if count is None else f"{count:,}" for count in counts)
+    text = "→".join("new" if count is None else f"{count:,}" for count in counts)
     return Content.styled(text, GOOD if row.count < (counts[0] or 0) else MUTED)

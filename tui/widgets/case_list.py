@@ -1,5 +1,7 @@
 """Any list of cases, and the panel that previews the one under its cursor."""
 
+from functools import partial
+
 from textual.content import Content
 
 from llmobs_tui.tui.case_actions import CASE_KEYS, act_on, can_act
@@ -55,7 +57,7 @@ class EvidencePanel(Document, can_focus=False):
 
     def sync(self) -> None:
         if self.display:
-            self.run_worker(self._fill, exclusive=True)  # type: ignore[arg-type]
+            self.run_worker(partial(self._fill), exclusive=True)
 
     async def _fill(self) -> None:
         session, subject = self._source.session, self._source.subject
@@ -64,6 +66,6 @@ class EvidencePanel(Document, can_focus=False):
             self.show(Content.styled("The case under the cursor shows here.", MUTED))
             return
         cases = await session.cases(subject.version.split if subject.version else "val")
-        version = subject.version and Content.styled(subject.version.label, MUTED)
+        version = Content.styled(subject.version.label, MUTED) if subject.version else None
         entitle(self, joined([line(f"Case {subject.case}"), version]))
         self.show(case_facts(session.view, subject, cases.get(subject.case), brief=True))

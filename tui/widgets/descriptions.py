@@ -117,7 +117,7 @@ class DescriptionList(CaseList):
             self._entitle(self._bucket)
 
     def action_regroup(self, name: str) -> None:
-        if (census := self._buckets.census) and self._bucket:
+        if (census := self._buckets.census) and self._bucket and self.current is not None:
             editor = CensusEditor(self, self.session, census, self._bucket.key)
             cases = [case for case in self.rows if case in self._marked] or [self.current]
             act(self, getattr(editor, name)(cases))
@@ -130,6 +130,8 @@ class DescriptionList(CaseList):
             entitle(self, f"{bucket.count:,} {bucket.tag}")
             return
         count = count_in_words(bucket)
+        if len(bucket.tag) + len(count) + 7 > self.size.width:
+            count = count.removesuffix(" inspected")
         name = line(bucket.tag).truncate(max(self.size.width - len(count) - 7, 8), ellipsis=True)
         self._marked &= set(bucket.members)
         listed = f"{len(bucket.members):,} listed" * (len(bucket.members) != bucket.count)

@@ -14,6 +14,8 @@ from llmobs_tui.tui.versions import HELD_OUT_BEST
 from llmobs_tui.tui.widgets.panel import entitle
 from llmobs_tui.tui.widgets.row_list import RowList
 
+_ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL = 40, 58
+
 
 @dataclass(frozen=True)
 class Step:
@@ -27,6 +29,7 @@ class Step:
     interval: tuple[float, float] | None = None
     moved: tuple[int, int] | None = None  # cases fixed and broken
     remark: str = ""
+    flag: str = ""  # stands for the remark where that has no room
 
 
 def steps_of(session: RunSession) -> list[Step]:
@@ -51,7 +54,7 @@ def _decided(row: IterationRow, was_rejudged: bool) -> Step:
         # Its score is the best one carried forward, not a measurement.
         return Step(row.iteration, mark, word, remark=row.error or row.reasoning)
     remarks = [
-        f"{row.scored:,} of {row.scored + row.errors:,} scored" * bool(row.errors),
+        f"{row.scored:,}/{row.scored + row.errors:,} scored" * bool(row.errors),
         "failed the audit" * (row.basis == "audit_failed"),
         "judged again" * was_rejudged,
     ]
@@ -65,15 +68,16 @@ def _decided(row: IterationRow, was_rejudged: bool) -> Step:
         paired.ci95 if paired else None,
         (len(row.fixed), len(row.broken)) if paired else None,
         ", ".join(filter(None, remarks)),
+        "!" if row.errors else "↻" * was_rejudged,
     )
 
 
 class IterationList(RowList[Step]):
     HELP = """Each iteration makes one change and scores it on the validation cases. The change is
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
-    the cases fixed and ↓ those broken. A ! after a score means that some cases got none.
-    Validation gains are provisional, because changes were chosen on those cases. Only the held-out
-    row gives the verdict."""
+    the cases fixed and ↓ those broken. A ! after a score means that some cases got none, and
+    ↻ that a note had the best version judged again first. Validation gains are provisional, because
+    changes were chosen on those cases. Only the held-out row gives the verdict."""
     heading_height = 1
 
     def __init__(self, session: RunSession) -> None:
@@ -93,12 +97,9 @@ class IterationList(RowList[Step]):
         return row.key
 
     def heading(self, width: int) -> Content:
-        interval = "  95% interval    " * (width >= 54)
-        return Content(
-            f"{'score':>20}{'change':>8}{interval} ↑fixed ↓broke"[
-                : max(width, 28) if width >= 42 else 28
-            ]
-        )
+        interval = "  95% interval    " * (width >= _ROOM_FOR_INTERVAL)
+        moved = " fixed broke" if width >= _ROOM_FOR_COLUMNS else ""
+        return Content(f"{'score':>20}{'change':>8}{interval}{moved}")
 
     def draw(self, row: Step, width: int) -> Content:
         mark, style = row.mark
@@ -108,24 +109,20 @@ class IterationList(RowList[Step]):
         )
         if row.score is None:
             return text + line(row.remark, MUTED)
-        text += Content.assemble(
-            (f"{number(row.score):>5}", "bold"), ("!" if " scored" in row.remark else " ", WARN)
-        )
+        text += Content.assemble((f"{number(row.score):>5}", "bold"), (row.flag or " ", WARN))
         if row.delta is not None:
             gain = self.session.state.objective.gain(row.delta)
             text += Content.styled(
                 f"{row.delta:>+7.3f}", GOOD if gain > 0 else BAD if gain else MUTED
             )
-        if row.interval and width >= 54:
+        if row.interval and width >= _ROOM_FOR_INTERVAL:
             text += Content.styled("  {:+.3f} to {:+.3f}".format(*row.interval), MUTED)
         if row.moved:
-            fixed, broken = f" ↑{row.moved[0]}", f" ↓{row.moved[1]}"
-            text += Content.assemble(
-                (f"{fixed:<7}" if width >= 42 else fixed, GOOD if row.moved[0] else MUTED),
-                (broken, BAD if row.moved[1] else MUTED),
-            )
-        has_room = text.cell_length + 8 < width
-        return text + line(row.remark, WARN).pad_left(1) if row.remark and has_room else text
+            column = 6 if width >= _ROOM_FOR_COLUMNS else 0
+            for sign, count, colour in zip("↑↓", row.moved, (GOOD, BAD), strict=True):
+                text += Content.styled(f" {sign}{count}".rjust(column), colour if count else MUTED)
+        remark = line(row.remark, WARN).pad_left(2)
+        return text + remark if row.remark and (text + remark).cell_length <= width else text
 
 
 class ScoreChart(Widget):
@@ -139,7 +136,7 @@ class ScoreChart(Widget):
         self._last = 1
 
     def sync(self, state: RunState) -> None:
-        planned = state.max_iterations if state.stop_reason is state.final is None else None
+        planned = None if state.stop_reason or state.final else state.max_iterations
         last = max(planned or 0, state.iteration, 1)
         if (state.rows, last) != (self._rows, self._last):
             self._rows, self._last = list(state.rows), last
@@ -186,7 +183,8 @@ class ScoreChart(Widget):
     def _plot(
         self, levels: dict[int, int], spots: list[int]
     ) -> dict[tuple[int, int], tuple[str, str]]:
-        cells, marks = {}, {}
+        cells: dict[tuple[int, int], tuple[str, str]] = {}
+        marks = {}
         x0, best = 0, None
         for row in self._rows:
             if row.iteration not in levels or not 0 <= row.iteration < len(spots):

@@ -1,5 +1,6 @@
 """Domain notes, and whether the run has used each."""
 
+import re
 from dataclasses import dataclass
 
 from textual.content import Content
@@ -52,7 +53,8 @@ class NoteList(RowList[NoteRow]):
         return row.note.text
 
     def draw(self, row: NoteRow, width: int) -> Content:
-        note, status = row.note, Content.styled(f" {row.status}", row.style)
+        words = row.status if width >= 50 else re.sub(r" (since|from|yet|by)\b.*", "", row.status)
+        note, status = row.note, Content.styled(f" {words}", row.style)
         text = line(note.text, "" if row.stands else f"strike {MUTED}")
         if note.action == "retract":
             text = line(f"Retracts note {note.replaces}", f"italic {MUTED}")

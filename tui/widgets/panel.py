@@ -76,14 +76,18 @@ class Document(VerticalScroll):
 
     def __init__(self, title: str = "", *, id: str | None = None, classes: str = "panel") -> None:
         super().__init__(id=id, classes=classes)
-        self._text = Text()
+        self.text = Text()
         entitle(self, title)
 
     def compose(self) -> ComposeResult:
-        yield self._text
+        yield self.text
 
     def show(self, text: Content) -> None:
-        self._text.show(text)
+        self.text.show(text)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        # Text wraps, so the left and right keys are the screen's to use.
+        return action not in ("scroll_left", "scroll_right")
 
     def action_copy(self) -> None:
-        copy(self, unstyled(self._text.shown))
+        copy(self, unstyled(self.text.shown))

@@ -5,7 +5,7 @@ from textual.content import Content
 from llmobs_tui.engine import clock
 from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import MUTED, WARN, bar, joined, line, link
+from llmobs_tui.tui.content import MUTED, WARN, WIDE, bar, joined, line, link
 from llmobs_tui.tui.marks import activity_label
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.widgets.bars import Bar
@@ -13,20 +13,23 @@ from llmobs_tui.tui.widgets.bars import Bar
 
 class StatusBar(Bar):
     def sync(self, session: RunSession) -> None:
-        state, is_wide = session.state, self.app.size.width >= 120
+        state, is_wide = session.state, self.app.size.width >= WIDE
         name = line(state.created.name, "bold $accent").truncate(
             40 if is_wide else 16, ellipsis=True
         )
         if not session.is_loaded:
             self.show(joined([name, activity_label("reading")]))
             return
-        right = [_cost(state, is_wide)]
-        if is_wide:
-            right.append(joined(map(line, dict.fromkeys(state.created.models.values())), ", "))
-        if backend := state.backend:
-            fallback = " (fallback)" if backend.backend_fallback else ""
-            right.append(line(backend.backend_used + fallback, WARN if fallback else ""))
         left = joined([name, *_position(session, is_wide)])
+        # Where the terminal is narrow, the cost stands beside the tabs.
+        right = [spending(state, is_wide=True)] if is_wide else []
+        if backend := state.backend:
+            fallback = " (fallback)" if is_wide else " ▲"
+            used = backend.backend_used + fallback * backend.backend_fallback
+            right.append(line(used, WARN if backend.backend_fallback else ""))
+        right.append(joined(map(line, dict.fromkeys(state.created.models.values())), ", "))
+        while len(right) > is_wide and (left + joined(right)).cell_length + 4 > self.app.size.width:
+            right.pop()
         self.show(left, link(joined(right), "screen.show_details"))
 
 
@@ -65,7 +68,7 @@ def _eta(state: RunState) -> str:
     return f"ETA {minutes}m{seconds:02}" if minutes else f"ETA {seconds}s"
 
 
-def _cost(state: RunState, is_wide: bool) -> Content:
+def spending(state: RunState, *, is_wide: bool) -> Content:
     spends = state.spend.values()
     is_priced, is_unknown = any(s.priced for s in spends), any(s.unpriced for s in spends)
     cost = f"${state.usd:.4f}" if 0 < state.usd < 0.01 else f"${state.usd:,.2f}"
