@@ -31,7 +31,8 @@ class Bundle:
 
     def unpack(self, root: Path) -> Site:
         with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
-            archive.extractall(root, filter="tar")
+            archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # from Python 3.11.4
+            archive.extractall(root)
         return replace(self.site, root=root, env={**self.site.env, **os.environ})
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import warnings
 from collections.abc import AsyncIterator
 from concurrent.futures import CancelledError
 from contextlib import asynccontextmanager, suppress
@@ -111,7 +112,9 @@ class Cluster:
 
 @asynccontextmanager
 async def open_cluster(address: str, bundle: Bundle) -> AsyncIterator[Cluster]:
-    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)  # the engine prints nothing
+    # The engine prints nothing.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+    warnings.filterwarnings("ignore", module="distributed")
     client = await _connect(address)
     cluster = Cluster(client, address, bundle)
     following = asyncio.create_task(cluster.follow_workers())

@@ -22,6 +22,7 @@ _OBJECT_START = re.compile(rb'\{\s*"(?:id|output|error|trace|cost_usd|seconds)"'
 _LONGEST_LINE = MAX_ROW_BYTES + 200  # the output, and the keys around it
 _EDGE = 4_096  # of a line past the limit, this much of each end is kept, to find its id
 _SAME_MOMENT_S = 0.005
+_CATCH_UP_S = 0.25
 _PROTOCOL_HINT = (
     ' The command must answer each line with {"id": its id, "output": …} on one line, and flush.'
 )
@@ -155,7 +156,13 @@ class Connection(Child):
 
     def _check_time(self) -> None:
         """One timer serves all calls, since the oldest is always the first to run out."""
+        was_held_up = (
+            self._timer is not None and self._loop.time() > self._timer.when() + _CATCH_UP_S
+        )
         self._timer = None
+        if was_held_up:  # by Ctrl-Z, say: answers that came in time are still in the pipe
+            self._timer = self._loop.call_later(_CATCH_UP_S, self._check_time)
+            return
         for call_id, call in list(self.calls.items()):
             left = self._clock_start(call) + self._timeout_s - time.monotonic()
             if left > 0:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppUnusable
@@ -35,7 +35,7 @@ class Site:
     checkout: Path
     prefix: str  # the config's folder, from the top of either
     in_scope: Sequence[str]  # from the top of either
-    env: Mapping[str, str]
+    env: Mapping[str, str] = field(repr=False)  # holds keys
 
     @classmethod
     def of(cls, worktree: Worktree, experiment: Experiment) -> "Site":
@@ -62,7 +62,8 @@ class Site:
         python = self.python(app)
         path = env.get("PATH", os.defpath).split(os.pathsep)
         # `python` in a command means the project's; ours is only a last resort.
-        is_projects = python != sys.executable or app.python is not None
+        is_projects = python != sys.executable or Path(python).is_relative_to(self.checkout)
+        is_projects |= app.python is not None
         path.insert(0 if is_projects else len(path), os.path.dirname(python))
         inherited = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
         # An installed project would otherwise be imported from the checkout by any child process.
@@ -103,7 +104,7 @@ class Launch:
     name: str  # for messages
     command: Sequence[str]
     folder: Path
-    env: Mapping[str, str]
+    env: Mapping[str, str] = field(repr=False)  # holds keys
     settings: bytes | None  # the first line for our Python worker; None for a user's command
     timeout_s: float
     start_timeout_s: float

@@ -33,6 +33,7 @@ class Pool:
         self._starting: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._start_failure: str | None = None
+        self._is_full = False
         self._is_known_to_start = False
         self._trial_s = 0.0  # how long a new command must stay up before it is given a call
 
@@ -63,7 +64,7 @@ class Pool:
     async def _worker_for(self, *, alone: bool) -> Connection:
         needs_idle = alone or not self._launch.thread_safe
         while True:
-            self._workers = [worker for worker in self._workers if not worker.is_retired]
+            self._workers[:] = [worker for worker in self._workers if not worker.is_retired]
             free = [worker for worker in self._workers if not worker.is_reserved]
             choices = free[::-1] if alone else free[: self._size]
             best = min(choices, key=_load, default=None)
@@ -78,18 +79,25 @@ class Pool:
 
     def _grow(self) -> None:
         if self._start_failure is not None:
-            # An app that holds a port or a lock starts only once. That one worker then does it all.
-            if not self._workers:
-                raise AppUnusable(self._start_failure)
-        elif self._starting is None or self._starting.done():
+            raise AppUnusable(self._start_failure)
+        if self._is_full and self._alive():
+            return
+        if self._starting is None or self._starting.done():
             self._starting = asyncio.create_task(self._add_worker())
 
     async def _add_worker(self) -> None:
+        has_rivals, self._is_full = bool(self._alive()), False
         try:
             self._workers.append(await self._start_worker())
         except AppUnusable as failure:
-            self._start_failure = f"{self._launch.name} {failure}\n{HINT}"
+            # An app that holds a port or a lock starts only once. That one worker then does it all.
+            self._is_full = has_rivals
+            if not has_rivals:
+                self._start_failure = f"{self._launch.name} {failure}\n{HINT}"
         self._changed.set()
+
+    def _alive(self) -> list[Connection]:
+        return [worker for worker in self._spawned if not worker.ended.done()]
 
     async def _start_worker(self) -> Connection:
         launch = self._launch
@@ -98,7 +106,7 @@ class Pool:
             await worker.start(launch.command, launch.folder, launch.env)
         except OSError as error:
             raise AppUnusable(f"cannot be run: {error.strerror}.") from None
-        self._spawned = [*(each for each in self._spawned if not each.ended.done()), worker]
+        self._spawned = [*self._alive(), worker]
         if launch.settings is not None:
             await self._await_ready(worker, launch.settings)
         elif self._trial_s and not self._is_known_to_start:
@@ -125,8 +133,12 @@ class Pool:
 
     async def _close(self) -> None:
         if self._starting is not None:
-            self._starting.cancel()
-            await asyncio.wait([self._starting])
+            # Killed, not cancelled, so that no spawn is left half done.
+            while not self._starting.done():
+                for worker in self._alive():
+                    if worker not in self._workers and not worker.has_started:
+                        worker.kill()
+                await asyncio.wait([self._starting], timeout=0.01)
         await asyncio.gather(
             *(
                 worker.stop(_EXIT_GRACE_S if worker.has_started and not worker.calls else 0)

@@ -1,6 +1,7 @@
 """Child processes that die with the engine, and that a terminal's Ctrl-C does not reach."""
 
 import asyncio
+import errno
 import os
 import re
 import signal
@@ -9,6 +10,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, cast
+
+from llmobs_tui.engine.redaction import redact
+from llmobs_tui.engine.values import shorten
 
 # Leads the child's process group, and kills the group when our end of its pipe closes. The system
 # closes that end however we die, and the guard works even while the child is stuck in C code.
@@ -38,8 +42,10 @@ class Child(asyncio.SubprocessProtocol):
             await self._loop.subprocess_exec(
                 lambda: self, *command, cwd=folder, env=env, process_group=self._guard.pid
             )
-        except BaseException:
+        except BaseException as error:
             self.kill()
+            if isinstance(error, ValueError):  # a NUL in an argument or a variable
+                raise OSError(errno.EINVAL, str(error)) from None
             raise
         return self
 
@@ -57,15 +63,19 @@ class Child(asyncio.SubprocessProtocol):
                 await asyncio.wait([self.ended], timeout=grace_s)
         finally:
             self.kill()
-        with suppress(ProcessLookupError):
-            self._transport.kill()  # in case it has left the group
+        # It may have left the group. Not `transport.kill`, which reaps it behind asyncio's back.
+        if self._transport.get_returncode() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._transport.get_pid(), signal.SIGKILL)
         await asyncio.wait([self.ended])
 
     def last_words(self) -> str:
         """The end of what it printed, to follow a sentence."""
-        streams = (stream.decode(errors="replace").strip() for stream in (self.stdout, self.stderr))
+        streams = (
+            fit_to_show(each.decode(errors="replace")) for each in (self.stdout, self.stderr)
+        )
         lines = [line for text in streams for line in text.splitlines()[-_LAST_LINES:]]
-        text = without_traceback_heading("\n".join(line[:300] for line in lines))
+        text = "\n".join(shorten(line, 300) for line in lines)
         return f" It last printed:\n{text}" if text else ""
 
     def how_it_ended(self) -> str:
@@ -124,6 +134,6 @@ async def run_to_end(
     return child.stdout.decode(errors="replace")
 
 
-def without_traceback_heading(text: str) -> str:
-    """The app's failure is not to be mistaken for a crash of ours."""
-    return _TRACEBACK_HEADING.sub("", text).strip()
+def fit_to_show(text: str) -> str:
+    """Masks keys before a cut can halve one. An app's crash must not look like one of ours."""
+    return _TRACEBACK_HEADING.sub("", redact(text)).strip()

@@ -1,12 +1,12 @@
 """The app that is only a system prompt."""
 
-import time
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import Answer, AppUnusable
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.json_input import bounded_lines
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
+from llmobs_tui.engine.models.metered import last_call_seconds
 from llmobs_tui.engine.values import Json, as_text
 
 
@@ -25,11 +25,10 @@ class PromptApp:
             request = ChatRequest(self._system, case_input)
         else:
             request = ChatRequest.of(as_text(case_input), self._system)
-        started = time.monotonic()
         try:
-            return Answer(await self._model.ask(request), seconds=time.monotonic() - started)
+            return Answer(await self._model.ask(request), seconds=last_call_seconds.get())
         except ModelError as error:
-            return Answer(error=error.message, seconds=time.monotonic() - started)
+            return Answer(error=error.message, seconds=last_call_seconds.get())
 
 
 def _is_chat(value: Json) -> bool:

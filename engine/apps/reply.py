@@ -1,10 +1,10 @@
 """What one attempt at a call comes to, and how it is read from a worker's line."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeGuard
 
 from llmobs_tui.engine.apps.app import Answer
-from llmobs_tui.engine.apps.process import without_traceback_heading
+from llmobs_tui.engine.apps.process import fit_to_show
 from llmobs_tui.engine.values import Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
@@ -24,13 +24,13 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
     if not _is_amount(seconds):
         seconds = measured_seconds
     if cost is not None and not _is_amount(cost):
-        shown = shorten(repr(cost), 40)
+        shown = shorten(fit_to_show(repr(cost)), 40)
         return Reply(error=f"cost_usd must be a number of 0 or more, not {shown}.", seconds=seconds)
     if (error := message.get("error")) or "output" not in message:
-        cause = without_traceback_heading(as_text(error)) or "An error with no message."
+        cause = fit_to_show(as_text(error)) or "An error with no message."
         return Reply(error=shorten(cause, _LONGEST_ERROR), seconds=seconds, cost_usd=cost)
     return Reply(message["output"], message.get("trace"), None, seconds, cost)
 
 
-def _is_amount(value: Json) -> bool:
+def _is_amount(value: Json) -> TypeGuard[float]:
     return type(value) in (float, int) and 0 <= value < 1e15

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
 
@@ -11,7 +11,6 @@ from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.caller import Caller
 from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
 from llmobs_tui.engine.apps.pool import open_app_pool
-from llmobs_tui.engine.apps.prompt import PromptApp
 from llmobs_tui.engine.config.experiment import AppConfig, Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.errors import InputError
@@ -32,17 +31,23 @@ def check_app(experiment: Experiment) -> None:
     if experiment.config.cluster is not None:
         _check_cluster(app)
         return  # the programs are the cluster's
-    python = find_python(app, folder, home_of(folder).parent, experiment.env)
-    if shutil.which(python) is None:
+    if shutil.which(python := _python_of(experiment)) is None:
         raise InputError(f"[app] python: there is no interpreter at {python}.")
-    path = os.pathsep.join([experiment.env.get("PATH", os.defpath), os.path.dirname(python)])
-    for key, command in (("setup", app.setup), ("command", app.command)):
-        if not command or (key == "command" and app.setup and "/" in command[0]):
-            continue  # the setup may build it
-        program = str(folder / command[0]) if "/" in command[0] else command[0]
-        if shutil.which(program, path=path) is None:
-            apart = " Give each argument as an item of its own." * (" " in command[0])
-            raise InputError(f"[app] {key}: {command[0]} is no program that can be run.{apart}")
+    if app.setup:
+        check_program(experiment, "[app] setup", app.setup)
+    # A program named by its path may be one that the setup builds.
+    if app.command and not (app.setup and "/" in app.command[0]):
+        check_program(experiment, "[app] command", app.command)
+
+
+def check_program(experiment: Experiment, setting: str, command: Sequence[str]) -> None:
+    """For any command that is to run in the worktree."""
+    name = command[0]
+    folders = [experiment.env.get("PATH", os.defpath), os.path.dirname(_python_of(experiment))]
+    program = str(experiment.folder / name) if "/" in name else name
+    if shutil.which(program, path=os.pathsep.join(folders)) is None:
+        apart = " Give each argument as an item of its own." * (" " in name)
+        raise InputError(f"{setting}: {name} is no program that can be run.{apart}")
 
 
 @asynccontextmanager
@@ -53,6 +58,8 @@ async def start_app(
     config, site = experiment.config, Site.of(worktree, experiment)
     app = _as_it_runs(config)
     if app.prompt is not None:
+        from llmobs_tui.engine.apps.prompt import PromptApp
+
         assert model is not None
         await run_setup(app, site)
         yield PromptApp(site.root / (worktree.scope.locate(app.prompt) or app.prompt), model)
@@ -66,6 +73,11 @@ async def start_app(
     else:
         async with open_app_pool(app, site, config.concurrency) as pool:
             yield Caller(pool, app.retries, gate)
+
+
+def _python_of(experiment: Experiment) -> str:
+    folder, checkout = experiment.folder, home_of(experiment.folder).parent
+    return find_python(experiment.config.app, folder, checkout, experiment.env)
 
 
 def _as_it_runs(config: Config) -> AppConfig:

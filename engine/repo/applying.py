@@ -63,12 +63,11 @@ def _read(file: Path) -> _Content:
 
 
 def _stored(repo: Repository, sha: str, path: str, mode: str) -> bytes | None:
-    """As a checkout would write it."""
     if mode == _ABSENT:
         return None
     if mode not in FILE_MODES:
         raise _Conflict
-    return repo.git.run("cat-file", "--filters", f"{sha}:{path}")
+    return repo.git.file_at(sha, path)
 
 
 def _merge(

@@ -101,6 +101,10 @@ class Git:
         entries = self.records("ls-tree", "-r", "-z", "--full-tree", sha)
         return {entry.partition("\t")[2]: entry[:6] for entry in entries}
 
+    def file_at(self, sha: str, path: str) -> bytes:
+        """As a checkout would write it."""
+        return self.run("cat-file", "--filters", f"{sha}:{path}")
+
     def update_index(self, paths: Iterable[str], *flags: str) -> None:
         if listed := b"".join(os.fsencode(path) + b"\0" for path in paths):
             self.run("update-index", *flags, "-z", "--stdin", stdin=listed)

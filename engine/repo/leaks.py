@@ -1,6 +1,6 @@
 """Finds files of the worktree that quote test cases, such as a second copy of the data."""
 
-import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +15,8 @@ from llmobs_tui.engine.values import Json
 _MOST_SOUGHT = 40  # git's search slows with each text, and a copy of the data shows in any sample
 _SHORTEST_QUOTE = 12  # shorter texts turn up by chance
 _LONGEST_QUOTE = 200
+# Between these characters, CSV and JSON both spell a text as it is.
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 
 
 def find_leaks(
@@ -54,12 +56,10 @@ def _quotes(cases: Sequence[Case]) -> set[str]:
 
 
 def _stretches(value: Json) -> Iterator[str]:
-    """Text that CSV and JSON both spell as it is: what lies between the characters they escape."""
     if isinstance(value, str):
-        for part in json.dumps(value[:10_000], ensure_ascii=False)[1:-1].split("\\"):
-            plain = part if part in value else part[1:]
-            if len(plain := plain.strip()) >= _SHORTEST_QUOTE:
-                yield plain[-_LONGEST_QUOTE:]
+        for part in map(str.strip, _ESCAPED.split(value[:10_000])):
+            if len(part) >= _SHORTEST_QUOTE:
+                yield part[-_LONGEST_QUOTE:]
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _stretches(item)

@@ -91,3 +91,5 @@ def _is_in_use(path: Path) -> bool:
 def _remove(repo: Repository, path: Path) -> None:
     remove_tree(path)
     remove_tree(record_of(repo, path))
+    with suppress(OSError):
+        record_of(repo, path).parent.rmdir()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,14 @@ from llmobs_tui.engine.repo.git import Git
 from llmobs_tui.engine.repo.keys import adds_key, is_key_file
 from llmobs_tui.engine.repo.links import Linker
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.scope import SUBMODULE_MODE, SYMLINK_MODE, PathSet, Scope, listed
+from llmobs_tui.engine.repo.scope import (
+    FILE_MODES,
+    SUBMODULE_MODE,
+    SYMLINK_MODE,
+    PathSet,
+    Scope,
+    listed,
+)
 from llmobs_tui.engine.repo.scratch import record_of, remove_tree, scratch_worktree
 
 
@@ -46,7 +54,7 @@ class Worktree:
         location = {"GIT_DIR": str(self._record), "GIT_WORK_TREE": str(root)}
         self._git = Git(root, location | {"GIT_INDEX_FILE": str(self._index)})
         self._linker = Linker(scope, root, with_data=with_data)
-        self._sha: str | None = None
+        self._sha = ""
         self._modes: dict[str, str] = {}
         self._ever_in_scope: set[str] = set()
 
@@ -62,7 +70,7 @@ class Worktree:
 
     def check_out(self, sha: str) -> None:
         """Leaves exactly this commit, less the hidden files, plus the links."""
-        is_used = self._sha is not None
+        is_used = bool(self._sha)
         self._load_index(sha)
         if is_used:
             self._repair()
@@ -88,7 +96,8 @@ class Worktree:
         """What the files now hold, as one commit on `parent`, whatever was committed meanwhile."""
         if parent != self._sha:
             self._load_index(parent)
-        edited = self._git.records("ls-files", "-z", "--modified")
+        modified = self._git.records("ls-files", "-z", "--modified")
+        edited = [path for path in modified if not self._is_as_checked_out(path)]
         if outside := [path for path in edited if not self._may_change(path)]:
             raise OutOfScope(
                 "The change was rejected, because it touches files outside files_to_optimize: "
@@ -141,6 +150,15 @@ class Worktree:
         (self.root / ".git").write_bytes(b"gitdir: %b\n" % bytes(self._record))
         for name in ("index.lock", "HEAD.lock", "MERGE_HEAD"):
             (self._record / name).unlink(missing_ok=True)
+
+    def _is_as_checked_out(self, path: str) -> bool:
+        """Git calls a file modified for good when its committed line ends break .gitattributes."""
+        file = self.root / path
+        if not (self._is_plain(path) and file.is_file()):
+            return False
+        if self._modes[path] != FILE_MODES[bool(file.stat().st_mode & stat.S_IXUSR)]:
+            return False
+        return file.read_bytes() == self._git.file_at(self._sha, path)
 
     def _may_change(self, path: str) -> bool:
         is_link = self._modes.get(path) == SYMLINK_MODE

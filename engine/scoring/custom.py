@@ -11,6 +11,7 @@ from llmobs_tui.engine.apps.pool import Pool
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.errors import RunFailed
+from llmobs_tui.engine.redaction import redact
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.scoring.scorer import Score, Scorer, Unscored
@@ -41,7 +42,7 @@ class CustomScorer:
             return Score(float(value), "" if reason is None else as_text(reason))
         return Unscored(
             f'The scorer {self._name} must return a finite number, or a dict with "score".',
-            raw_reply=shorten(as_text(reply.output), 2_000),
+            raw_reply=shorten(redact(as_text(reply.output)), 2_000),
         )
 
 

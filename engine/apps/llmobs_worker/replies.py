@@ -1,4 +1,4 @@
-"""Turns a result or an exception into a line of JSON."""
+"""Turns a result into a line of JSON."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from enum import Enum
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-_LONGEST_MESSAGE = 2_000
 
 
 def plain(value: Any) -> Any:
@@ -50,10 +48,7 @@ def answer(call_id: str, result: Any, seconds: float, settings: dict[str, Any]) 
         if (record := _as_record(result)) is not None:
             reply["cost_usd"] = json.loads(_ENCODER.encode(record.get("cost_usd")))
             return encode({**reply, "output": record["output"], "trace": record.get("trace")})
-        cause = (
-            'With returns = "record", the function must return a dict with "output", '
-            f'and may add "trace" and "cost_usd". It returned: {result!r:.200}'
-        )
+        cause = 'With returns = "record", the function must return a dict that has "output".'
     except Exception as error:
         why = "it holds NaN or infinity" if "Out of range float" in str(error) else error
         cause = f"The result is not JSON: {why}."
@@ -63,19 +58,3 @@ def answer(call_id: str, result: Any, seconds: float, settings: dict[str, Any]) 
 def _as_record(result: Any) -> dict[str, Any] | None:
     record = plain(result) if hasattr(result, "output") else result
     return record if isinstance(record, dict) and "output" in record else None
-
-
-def describe(error: BaseException, root: str) -> str:
-    """Type, message, and the last frame that is the app's own."""
-    try:
-        message = str(error).replace(root + os.sep, "")[:_LONGEST_MESSAGE]
-    except Exception:
-        message = ""
-    where, trace = "", error.__traceback__
-    while trace is not None:
-        code = trace.tb_frame.f_code
-        if code.co_filename.startswith(root + os.sep):
-            file = code.co_filename[len(root) + 1 :]
-            where = f" ({file}, line {trace.tb_lineno}, in {code.co_name})"
-        trace = trace.tb_next
-    return f"{type(error).__name__}{': ' if message else ''}{message}{where}"

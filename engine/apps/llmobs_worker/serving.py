@@ -7,10 +7,11 @@ import os
 import sys
 import threading
 import time
+from _queue import SimpleQueue  # not through `queue`, a name that apps use for their own modules
+from collections import deque
 from collections.abc import Awaitable
-from queue import SimpleQueue
 
-from . import loading, replies
+from . import failures, loading, replies
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ class Server:
         self._idle_threads: list[None] = []
         self._loop: AbstractEventLoop | None = None
         self._loop_lock = threading.Lock()
-        self._tasks: set[Any] = set()
+        self._is_loop_woken = False
+        self._to_await: deque[tuple[str, Awaitable[Any]]] = deque()
+        self._tasks: dict[str, Any] = {}  # the loop itself holds its tasks only weakly
 
     def serve(self, requests: Iterable[bytes]) -> None:
         code = getattr(self._function, "__code__", None)
@@ -67,14 +70,18 @@ class Server:
             self._fail(call["id"], error, started)
             return
         if isinstance(result, Awaitable):
-            self._event_loop().call_soon_threadsafe(self._begin, call["id"], result)
+            self._to_await.append((call["id"], result))
+            if not self._is_loop_woken:
+                self._is_loop_woken = True
+                self._event_loop().call_soon_threadsafe(self._begin_tasks)
         else:
             self._answer(call["id"], result, started)
 
-    def _begin(self, call_id: str, result: Awaitable[Any]) -> None:
-        task = self._event_loop().create_task(self._await(call_id, result))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _begin_tasks(self) -> None:
+        self._is_loop_woken, loop = False, self._event_loop()
+        while self._to_await:
+            call_id, awaited = self._to_await.popleft()
+            self._tasks[call_id] = loop.create_task(self._await(call_id, awaited))
 
     async def _await(self, call_id: str, awaited: Awaitable[Any]) -> None:
         started = time.perf_counter()
@@ -84,13 +91,14 @@ class Server:
             self._fail(call_id, error, started)
         else:
             self._answer(call_id, result, started)
+        self._tasks.pop(call_id, None)
 
     def _answer(self, call_id: str, result: Any, started: float) -> None:
         self._send(replies.answer(call_id, result, time.perf_counter() - started, self._settings))
 
     def _fail(self, call_id: str, error: BaseException, started: float) -> None:
         seconds = time.perf_counter() - started
-        cause = replies.describe(error, self._settings["root"])
+        cause = failures.describe(error, self._settings)
         self._send(replies.encode({"id": call_id, "error": cause, "seconds": seconds}))
 
     def _event_loop(self) -> AbstractEventLoop:
@@ -118,7 +126,7 @@ def main() -> None:
     try:
         function = loading.load(settings, give_up)
     except BaseException as error:
-        give_up(replies.describe(error, settings["root"]))
+        give_up(failures.describe(error, settings))
     else:
         Server(function, settings, send).serve(requests)
 

@@ -1,6 +1,7 @@
 import ast
 import asyncio
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -200,10 +201,10 @@ def test_an_app_that_can_start_only_once_runs_in_that_one_worker(tmp_path):
     source = """
         import fcntl, os, time
         lock = open("lock", "w"); fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        def run(n): time.sleep(0.1); return os.getpid()
+        def run(n): time.sleep(0.1); return os._exit(1) if n == 4 else n
     """
     outcome = ask(project(tmp_path, source), range(6), app={"thread_safe": False})
-    assert not outcome.errors and len(set(outcome.outputs)) == 1
+    assert outcome.outputs == [0, 1, 2, 3, None, 5]
 
 
 def test_setup_links_and_env_file_reach_the_app(tmp_path):
@@ -262,3 +263,33 @@ def test_the_worker_needs_only_python_3_9_and_its_standard_library():
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 name = getattr(node, "module", node.names[0].name)
                 assert name.split(".")[0] in sys.stdlib_module_names
+
+
+def test_errors_that_a_setting_mends_name_it(tmp_path):
+    source = """
+        import os, sqlite3
+        database = sqlite3.connect(":memory:")
+        def run(code): return eval(code)
+    """
+    root = project(tmp_path, source, **{".gitignore": "index"})
+    write_files(root, {"index": ""})
+    hints = {
+        "open('index')": "link",
+        "os.environ['UNSET']": "env_file",
+        "database.commit()": "thread_safe",
+    }
+    *errors, plain = ask(root, [*hints, "open('absent')"]).errors.values()
+    assert all(hint in error for hint, error in zip(hints.values(), errors, strict=True))
+    assert "link" not in plain
+
+
+def test_an_engine_that_was_held_up_calls_no_answer_late(tmp_path):
+    async def run():
+        app_settings = {"timeout_s": 1, "retries": 0}
+        async with running(project(tmp_path, ECHO), app=app_settings) as (app, _):
+            asyncio.get_running_loop().call_soon(
+                asyncio.get_running_loop().call_soon, time.sleep, 1.5
+            )
+            return await app.answer("in time")
+
+    assert asyncio.run(run()).output == "in time"

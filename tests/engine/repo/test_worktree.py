@@ -214,3 +214,15 @@ def test_the_users_own_worktree_and_sparse_checkout_are_fine(root, tmp_path):
         assert (worktree.root / "prompts/old.md").exists()
         assert changes(root, head, worktree.commit(head, "Edit").sha) == ["M prompts/system.md"]
     assert len(git(root, "worktree", "list").splitlines()) == 2
+
+
+def test_committed_line_ends_that_break_gitattributes_are_no_edit(root):
+    write_files(root, {"legacy.txt": "a\r\nb\r\n"})
+    git(root, "add", "-A")
+    write_files(root, {".gitattributes": "*.txt text eol=lf"})
+    git(root, "add", ".gitattributes")
+    git(root, "commit", "-m", "Normalise from now on")
+    with checked_out(root) as (worktree, head):
+        os.utime(worktree.root / "legacy.txt", (1, 1))
+        write_files(worktree.folder, {"prompts/system.md": "New."})
+        assert worktree.commit(head, "Edit").files == ["prompts/system.md"]
