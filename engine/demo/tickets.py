@@ -1,5 +1,6 @@
 """Labelled tickets, parted into a router's starting phrases and the cases to measure it on."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from llmobs_tui.engine.values import as_text, shorten
 SEPARATOR = " | "  # between team and phrase in phrases.txt
 _HERE = Path(__file__).parent
 _STARTING_ROWS = 2
+_SETTINGS_ADVICE = re.compile(r" [^.?]*under \[data\][^.?]*[.?]")
 
 
 class Ticket(NamedTuple):
@@ -66,9 +68,17 @@ def _parted(rows: list[Ticket], examples: dict[str, list[str]], origin: str) -> 
 
 def _read(path: Path) -> list[Ticket]:
     columns = DataConfig(input="text", expected="category")
+    try:
+        cases = load_cases(path, columns, needs_reference=True)
+    except InputError as error:
+        # The reader's advice on [data] settings is of no use before there is a project.
+        cause = _SETTINGS_ADVICE.sub("", error.message)
+        raise InputError(
+            f"{cause}\nThe demo takes a file with the columns text and category."
+        ) from None
     tickets = []
     spellings: dict[str, str] = {}
-    for case in load_cases(path, columns, needs_reference=True):
+    for case in cases:
         team = _one_line(as_text(case.expected))
         if SEPARATOR in f"{team} ":
             raise InputError(

@@ -77,9 +77,7 @@ def _beside_examples(files: Sequence[TextFile], label: str) -> Slot | None:
     """After the last line that pairs this label with a phrase, and in the shape of that line."""
     by_file = [list(_paired_lines(file, label)) for file in files]
     slots = max(by_file, key=len, default=[])
-    # The last item of a JSON list has no comma, so a copy of it could not follow it.
-    with_comma = [slot for slot in slots if slot.after_phrase.rstrip().endswith(",")]
-    return (with_comma or slots)[-1] if slots else None
+    return slots[-1] if slots else None
 
 
 def _in_prompt(files: Sequence[TextFile], label: str) -> Slot | None:
@@ -105,6 +103,7 @@ def _paired_lines(file: TextFile, label: str) -> Iterator[Slot]:
         if pair := shapes[0].fullmatch(text) or shapes[1].fullmatch(text):
             before, after = pair.groups()
             is_table = file.path.suffix.lower() in (".csv", ".tsv")
-            # In code, only a quoted phrase is known to be text.
-            if file.is_prose or is_table or before.endswith(('"', "'")):
+            # In code, only a quoted phrase is text, and only an item with a comma can be followed.
+            is_item = before.endswith(('"', "'")) and after.rstrip().endswith(",")
+            if file.is_prose or is_table or is_item:
                 yield Slot(file, number, before, after)

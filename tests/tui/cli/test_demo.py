@@ -1,0 +1,42 @@
+import csv
+import json
+from pathlib import Path
+
+from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
+from llmobs_tui.engine.demo.project import write_project
+from llmobs_tui.engine.demo.tickets import own_tickets, shipped_tickets
+from tests.engine.models.local.hub import download
+from tests.support import cli, cli_json, git
+
+
+def test_a_demo_that_is_there_already_runs_as_it_stands_to_a_verdict(tmp_path):
+    download()
+    rows = [case for case in shipped_tickets().cases if case.team in ("rent", "deposit", "tenancy")]
+    with (tmp_path / "tickets.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "category"), *rows])
+    project = tmp_path / "llmobs-demo"
+    write_project(project, own_tickets(tmp_path / "tickets.csv"))
+    config = project / "experiment.toml"
+    config.write_text(config.read_text().replace("max_iterations = 12", "max_iterations = 2"))
+    git(project, "commit", "-qam", "Take two steps")
+
+    result = cli_json("demo", "--data", "tickets.csv", cwd=tmp_path)
+
+    baseline, *attempts = result["iteration_results"]
+    assert result["status"] == "completed"
+    assert 0.5 < baseline["after_score"] < 1
+    assert [row["author"] for row in attempts] == ["local:SmolLM2-360M-Instruct"] * 2
+    assert scratch_branch_shas(project, result) == kept_shas(result) != []
+    assert result["final_result"]["held_out"]["n"] > 100
+    assert git(project, "status", "--porcelain") == ""
+    census = json.loads(Path(result["run_dir"], "census.json").read_text())
+    assert {each["author"] for each in census["descriptions"]} == {"code:label-mismatch"}
+    assert census["grouped_by"] == "local:all-MiniLM-L6-v2"
+
+
+def test_bad_data_is_bad_input_and_writes_nothing(tmp_path):
+    (tmp_path / "tickets.csv").write_text("message,team\nHello,rent\n")
+    error = cli("demo", "--data", "tickets.csv", cwd=tmp_path, expect=2).stderr
+    assert "message" in error
+    assert "[data]" not in error
+    assert not (tmp_path / "llmobs-demo").exists()
