@@ -24,7 +24,7 @@ class Labels(NamedTuple):
     got: str | None
 
 
-def as_label(value: Json) -> str | None:
+def _as_label(value: Json) -> str | None:
     """A few words that are no sentence, such as the name of a class."""
     if value is None or isinstance(value, dict | list):
         return None
@@ -48,13 +48,6 @@ def describe_in_code(failure: Failure) -> tuple[str, str] | None:
 
 def _about_input(failure: Failure) -> str:
     return f'The input was: "{excerpt(failure.input, _QUOTE_CHARS)}"'
-
-
-def _crash(failure: Failure) -> str | None:
-    if failure.score is not None:
-        return None
-    cause = failure.justification.strip().rpartition("\n")[2]
-    return f"The app gave no output: {excerpt(cause, _QUOTE_CHARS).rstrip('.')}."
 
 
 def _empty(failure: Failure) -> str | None:
@@ -92,7 +85,7 @@ def _text(failure: Failure) -> str | None:
         finding = "The output is another number than the reference."
     elif expected == output:
         finding = "The output differs from the reference only in capitals, spacing or punctuation."
-    elif as_label(failure.expected) and as_label(failure.output):
+    elif _as_label(failure.expected) and _as_label(failure.output):
         return None
     elif expected in output:
         finding = "The output wraps the reference in extra words."
@@ -104,7 +97,7 @@ def _text(failure: Failure) -> str | None:
 
 
 def _label(failure: Failure) -> str | None:
-    expected, output = as_label(failure.expected), as_label(failure.output)
+    expected, output = _as_label(failure.expected), _as_label(failure.output)
     if expected and output and expected != output:
         return f'Expected "{expected}" but got "{output}".'
     return None
@@ -127,7 +120,6 @@ def _is_number(value: Json) -> bool:
 
 
 _OBSERVERS: dict[str, Callable[[Failure], str | None]] = {
-    "app-error": _crash,
     "empty-output": _empty,
     "field-mismatch": _fields,
     "text-mismatch": _text,
