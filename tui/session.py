@@ -153,7 +153,10 @@ class RunSession:
             return {}
         if split not in self._cases:
             self._cases[split] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
-        return await asyncio.shield(self._cases[split])
+        try:
+            return await asyncio.shield(self._cases[split])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"The cases of {self.view.path} cannot be read: {error}") from error
 
     def _fingerprint(self) -> tuple[object, ...]:
         return self.events_read, self.entries, self.is_live, self.is_loaded, self.is_driving

@@ -15,7 +15,7 @@ from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.versions import Version, versions
 from llmobs_tui.tui.widgets.bars import KeyBar
 from llmobs_tui.tui.widgets.case_list import CaseList
-from llmobs_tui.tui.widgets.panel import Document, act, entitle
+from llmobs_tui.tui.widgets.panel import Document, act, entitle, load
 
 
 class CaseScreen(ModalScreen[None]):
@@ -108,7 +108,7 @@ class CaseScreen(ModalScreen[None]):
     def _show(self, subject: Subject) -> None:
         self._subject = subject
         self.refresh_bindings()
-        act(self, self._fill())
+        load(self, self._fill)
 
     async def _case(self) -> Case | None:
         version = self._subject.version

@@ -20,7 +20,7 @@ from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.versions import Version, best_version, case_filters, versions
 from llmobs_tui.tui.widgets.case_list import CaseList, EvidencePanel
-from llmobs_tui.tui.widgets.panel import act, entitle
+from llmobs_tui.tui.widgets.panel import entitle, load
 
 FILTERS = ("all", "failing", "unscored", "changed", "flaky")
 
@@ -115,8 +115,7 @@ class CasesPage(Page):
             self._chips.update(self._filter_chips())
         if is_new or (is_growing and is_narrowed and not self._is_listing):
             self._asked, self._is_listing = asked, True
-            self.workers.cancel_node(self)
-            act(self, self._list(version, is_new))
+            load(self, lambda: self._list(version, is_new))
         elif is_growing:
             self._table.redraw()
         self._listed_at = events
@@ -196,6 +195,8 @@ class CasesPage(Page):
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
         found = await _matching(everything, self._tests(version, cases))
         table.cases, table.version, self._is_listing = cases, version, False
+        if is_new and table.current not in found:
+            table.move_to(0)
         table.show(
             found, "No case matches. Escape clears." if everything else "This run carries no cases."
         )

@@ -11,7 +11,7 @@ from llmobs_tui.tui.content import BAD, GOOD, MUTED, WARN, hang, joined, plain, 
 from llmobs_tui.tui.screens.page import Page
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.panel import Document, entitle
+from llmobs_tui.tui.widgets.panel import Document, entitle, load
 
 _MARKS = {"error": ("✗ error    ", BAD), "warning": ("▲ warning  ", WARN)}
 _MOST_SHOWN = 500
@@ -45,7 +45,7 @@ class ChecksPage(Page):
     def action_check(self) -> None:
         self._checked_at, self._summary = self.session.events_read, Content()
         self._document.show(Content.styled("Deriving every number again…", MUTED))
-        self.run_worker(self._check(), exclusive=True)
+        load(self, self._check)
 
     async def _check(self) -> None:
         findings = await asyncio.to_thread(self._findings)

@@ -25,7 +25,7 @@ from llmobs_tui.tui.screens.file_picker import FilePicker
 from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
-from llmobs_tui.tui.widgets.panel import Text, act, entitle
+from llmobs_tui.tui.widgets.panel import Text, act, entitle, load
 
 _BROWSED = ("files", "data")
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4
@@ -109,7 +109,7 @@ class IntakeScreen(Screen[RunFolder | None]):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if event.input.id == "data":
-            self.run_worker(self._read_sample(event.value.strip()), group="sample", exclusive=True)
+            load(self, lambda: self._read_sample(event.value.strip()))
 
     def on_select_changed(self, event: Select.Changed) -> None:
         if event.select.id in ("input", "expected") and self._sample[0]:

@@ -1,7 +1,5 @@
 """Any list of cases, and the panel that previews the one under its cursor."""
 
-from functools import partial
-
 from textual.content import Content
 
 from llmobs_tui.tui.case_actions import CASE_KEYS, act_on, can_act
@@ -9,7 +7,7 @@ from llmobs_tui.tui.content import MUTED, joined, line
 from llmobs_tui.tui.evidence import Subject, case_facts
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.versions import Version
-from llmobs_tui.tui.widgets.panel import Document, act, entitle
+from llmobs_tui.tui.widgets.panel import Document, act, entitle, load
 from llmobs_tui.tui.widgets.row_list import RowList
 
 
@@ -57,7 +55,7 @@ class EvidencePanel(Document, can_focus=False):
 
     def sync(self) -> None:
         if self.display:
-            self.run_worker(partial(self._fill), exclusive=True)
+            load(self, self._fill)
 
     async def _fill(self) -> None:
         session, subject = self._source.session, self._source.subject

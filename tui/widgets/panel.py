@@ -1,6 +1,7 @@
 """What all panels share, and the panel that holds running text."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
@@ -31,14 +32,19 @@ def toast(widget: Widget, message: str, *, is_error: bool = False) -> None:
 
 def act(widget: Widget, steps: Awaitable[object]) -> None:
     """Run steps that may ask questions. A failure that a person can mend becomes a toast."""
+    widget.run_worker(_attempt(widget, lambda: steps))
 
-    async def attempt() -> None:
-        try:
-            await steps
-        except ExpectedError as error:
-            toast(widget, error.message, is_error=True)
 
-    widget.run_worker(attempt())
+def load(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
+    """Like `act`, for filling a panel: it cancels the widget's last load."""
+    widget.run_worker(partial(_attempt, widget, start), group="load", exclusive=True)
+
+
+async def _attempt(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
+    try:
+        await start()
+    except ExpectedError as error:
+        toast(widget, error.message, is_error=True)
 
 
 def copy(widget: Widget, text: str) -> None:

@@ -95,7 +95,11 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
         was = None if self.current is None else self.identity(self.current)
         self.rows, self._empty = rows, empty
         if was is not None and (self.current is None or self.identity(self.current) != was):
-            self.cursor = next((i for i, row in enumerate(rows) if self.identity(row) == was), 0)
+            nearest = max(0, min(self.cursor, len(rows) - 1))
+            self.cursor = next(
+                (i for i, row in enumerate(rows) if self.identity(row) == was), nearest
+            )
+            self.call_after_refresh(self._reveal_cursor)
         self.redraw()
         if was is None or self.current is None or self.identity(self.current) != was:
             self.refresh_bindings()
@@ -178,7 +182,8 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
         return Visual.to_strips(self, text, width, None, style, pad=True)
 
     def _centred(self, text: Content, width: int) -> Content:
-        lines = [each.rstrip().center(width) for each in text.wrap(max(width - 4, 2))]
+        wrapped = (each.rstrip() for each in text.wrap(max(width - 4, 2)))
+        lines = [each.pad_left((width - each.cell_length) // 2) for each in wrapped]
         return Content("\n" * ((self.size.height - len(lines)) // 2)) + Content("\n").join(lines)
 
     def _reveal_cursor(self) -> None:

@@ -37,7 +37,7 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
     state, activity = session.state, session.activity
     if state.created.kind == "foreign" and not state.rows:
         return [Content.styled("census", MUTED)]
-    is_at_work = activity == "running" and session.is_live
+    is_at_work = activity == "running" and session.is_live and state.phase is not None
     parts: list[Content | str] = [activity_label(activity)] if is_wide or not is_at_work else []
     if state.iteration and state.final is None and state.stop_reason is None:
         of = f" of {state.max_iterations}" if state.max_iterations else ""
