@@ -8,11 +8,8 @@ import json
 import sys
 from pathlib import Path
 
-from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.loop.driver import drive
-from llmobs_tui.engine.loop.prepare import create_run, plan_run
+from llmobs_tui.engine.api import run_experiment
 from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.upstream_files import config_document
 from llmobs_tui.engine.runs.view import RunView
 from tests.support import cli_json, make_repository
 
@@ -116,12 +113,7 @@ def run_project(project, *arguments, **options):
 
 def run_here(project):
     """The same result from this process, which is quicker where the command is not the point."""
-    return resume_here(create_run(plan_run(load_experiment(Path(project, "experiment.toml")))).path)
-
-
-def resume_here(run_dir, **options):
-    view = drive(RunFolder(Path(run_dir)), **options)
-    return config_document(view) | {"run_dir": str(run_dir)}
+    return run_experiment(Path(project, "experiment.toml"))
 
 
 def view_of(result):

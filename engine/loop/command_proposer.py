@@ -1,35 +1,20 @@
 """An outside program as the proposer: it reads the briefing, edits files and prints a summary."""
 
 import json
-import os
 import shlex
-import shutil
 from pathlib import Path
 
-from llmobs_tui.engine.apps.launch import Site, find_python
+from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.loop.briefing_text import briefing_text
 from llmobs_tui.engine.loop.proposal import Briefing, Proposal, ProposalFailed
 from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.runs.folder import home_of
 
 _REQUEST = (
     "Edit the files in place, in the current folder; a change to any other file voids the whole "
     "edit. Do not run the evaluation. Then print a short summary of what you changed and why."
 )
-
-
-def check_proposer(experiment: Experiment) -> None:
-    command, app = experiment.config.proposer.command, experiment.config.app
-    if not command:
-        return
-    python = find_python(app, experiment.folder, home_of(experiment.folder).parent, experiment.env)
-    path = os.pathsep.join([experiment.env.get("PATH", os.defpath), os.path.dirname(python)])
-    program = str(experiment.folder / command[0]) if "/" in command[0] else command[0]
-    if shutil.which(program, path=path) is None:
-        raise InputError(f"[proposer] command: {command[0]} is no program that can be run.")
 
 
 class CommandProposer:

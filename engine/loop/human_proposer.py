@@ -3,11 +3,21 @@
 import asyncio
 from pathlib import Path
 
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.loop.proposal import Briefing, Proposal
 from llmobs_tui.engine.runs.events import EditAwaited, RequestHandled
 from llmobs_tui.engine.runs.journal import Journal
 
 _POLL_SECONDS = 0.1
+
+
+def refuse_without_screen(config: Config) -> None:
+    if config.proposer.resolved_kind == "human":
+        raise InputError(
+            'A proposer of kind = "human" needs the screen, and a headless run asks nothing. '
+            "Run this in a terminal, without --headless and --json."
+        )
 
 
 class HumanProposer:

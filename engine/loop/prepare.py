@@ -4,13 +4,12 @@ import shutil
 from dataclasses import dataclass, field
 
 from llmobs_tui.engine import clock
-from llmobs_tui.engine.apps.start import check_app
+from llmobs_tui.engine.apps.start import check_app, check_program
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.cases.load import load_cases
 from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.export.receipts import Receipt, append_receipt
-from llmobs_tui.engine.loop.command_proposer import check_proposer
 from llmobs_tui.engine.loop.estimate import Estimate, estimate_calls
 from llmobs_tui.engine.loop.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.loop.wear import count_openings, wear_warning
@@ -58,7 +57,8 @@ def check_services(experiment: Experiment) -> None:
     """What a run needs of this machine, whether it is new or resumed."""
     config = experiment.config
     check_app(experiment)
-    check_proposer(experiment)
+    if config.proposer.command:
+        check_program(experiment, "[proposer] command", config.proposer.command)
     check_models(config, experiment.env, config.model_roles)
     if config.export:
         from llmobs_tui.engine.export.run_exporter import check_export

@@ -39,7 +39,10 @@ class RunFolder:
 
     def read_cases(self, split: str) -> dict[str, Case]:
         cases = (Case.from_row(json.loads(line)) for _, line in read_lines(self.data(split)))
-        return {case.id: case for case in cases}
+        try:
+            return {case.id: case for case in cases}
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.data(split)} is damaged: {error!r}") from error
 
     @contextmanager
     def driving(self) -> Iterator[None]:

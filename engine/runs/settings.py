@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment, load_experiment, read_environment
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.values import Json
 
@@ -42,6 +43,8 @@ def digest_of(path: Path) -> str:
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
+    if state.created.kind != "experiment":
+        raise InputError(f"{state.created.id} is a {state.created.kind}, and not a run.")
     stored = Config.model_validate(state.config)
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():

@@ -43,6 +43,10 @@ def publish_if_idle(view: RunView) -> None:
         publish(view, results=False)
 
 
+def result_document(view: RunView) -> dict[str, Json]:
+    return config_document(view) | {"run_dir": str(view.path)}
+
+
 def config_document(view: RunView) -> dict[str, Json]:
     state = view.state
     created, config, backend = state.created, state.config, state.backend

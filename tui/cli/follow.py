@@ -1,21 +1,11 @@
 """Driving a run for a command: on a screen, or headless."""
 
-from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.upstream_files import config_document
+from llmobs_tui.engine.runs.upstream_files import result_document
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
 from llmobs_tui.tui.cli.progress import HeadlessProgress
-
-
-def refuse_human_without_screen(config: Config) -> None:
-    if config.proposer.resolved_kind == "human":
-        raise InputError(
-            'A proposer of kind = "human" needs the screen, and a headless run asks nothing. '
-            "Run this in a terminal, without --headless and --json."
-        )
 
 
 def run_and_show(
@@ -42,7 +32,7 @@ def run_and_show(
 def show_outcome(view: RunView, *, as_json: bool) -> Exit:
     state = view.state
     if as_json:
-        print_json(config_document(view) | {"run_dir": str(view.path)})
+        print_json(result_document(view))
         if state.final:
             say(state.final.reasoning)
     else:

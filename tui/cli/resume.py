@@ -16,19 +16,17 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
 
     Budgets, limits and connections are read from experiment.toml again.
     """
-    from llmobs_tui.engine.errors import InputError
+    from llmobs_tui.engine.loop.human_proposer import refuse_without_screen
     from llmobs_tui.engine.runs.folder import find_run
     from llmobs_tui.engine.runs.settings import current_experiment
     from llmobs_tui.engine.runs.view import RunView
     from llmobs_tui.tui.cli.download import fetch_embedded_models
-    from llmobs_tui.tui.cli.follow import refuse_human_without_screen, run_and_show
+    from llmobs_tui.tui.cli.follow import run_and_show
 
     folder = find_run(run, Path.cwd())
     state = RunView.attach(folder).state
-    if state.created.kind != "experiment":
-        raise InputError(f"{folder.path} is a {state.created.kind}, and only a run can be resumed.")
     config = current_experiment(state).config
     if not (opens_screen(headless, as_json) or finish):
-        refuse_human_without_screen(config)
+        refuse_without_screen(config)
     fetch_embedded_models(config)
     return run_and_show(folder, headless=headless, as_json=as_json, finish=finish)

@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
+from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.loop.file_edits import EditFailed, apply_file_edits
 from tests.fakes.model_server import ModelServer, Refusal, Reply
 from tests.projects import (
     ADD_A_RULE,
     decisions,
     proposer,
-    resume_here,
     router_project,
     run_here,
     run_project,
@@ -57,7 +57,7 @@ def test_a_rate_limited_proposer_stops_the_run_to_be_resumed(tmp_path):
         server.script(Refusal(429, retry_after=86400))
         stopped = run_here(model_project(tmp_path, server))
         assert stopped["status"] == "stopped" and len(stopped["iteration_results"]) == 1
-        assert decisions(resume_here(stopped["run_dir"]))[1][0] == "kept"
+        assert decisions(resume_run(stopped["run_dir"]))[1][0] == "kept"
 
 
 def test_changes_aim_at_the_largest_bucket_and_the_census_follows(tmp_path):

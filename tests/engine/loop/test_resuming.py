@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.runs.inbox import Inbox, Request
 from llmobs_tui.engine.runs.view import RunView
@@ -18,7 +19,6 @@ from tests.fakes.model_server import ModelServer
 from tests.projects import (
     ROUTER,
     configure,
-    resume_here,
     router_project,
     run_here,
     tickets,
@@ -128,7 +128,7 @@ def test_five_kills_at_random_moments(tmp_path, server, undisturbed, seed):
         process.kill()
         assert process.wait() in (-signal.SIGKILL, 0)
 
-    result = resume_here(next(project.glob(".auto_experiment/runs/*")))
+    result = resume_run(next(project.glob(".auto_experiment/runs/*")))
 
     assert essence(result) == essence(calm)
     extra = sum(s["calls"] for s in result["spend"].values())
@@ -164,7 +164,7 @@ def test_a_signal_stops_the_run_cleanly(slow_project, number):
     assert process.wait() == 1
     assert json.loads((folder.path / "config.json").read_text())["status"] == "stopped"
     assert leftovers(slow_project) == []
-    assert_paid_once(resume_here(folder.path))
+    assert_paid_once(resume_run(folder.path))
 
 
 def test_pause_a_second_driver_and_stop(slow_project):
@@ -176,7 +176,7 @@ def test_pause_a_second_driver_and_stop(slow_project):
     assert RunView.load(folder).state.calls == calls
     Inbox(folder.inbox).add(Request(action="stop"))
     assert process.wait() == 1
-    assert_paid_once(resume_here(folder.path))
+    assert_paid_once(resume_run(folder.path))
 
 
 def test_a_half_written_last_line_costs_only_that_line(slow_project):
@@ -185,7 +185,7 @@ def test_a_half_written_last_line_costs_only_that_line(slow_project):
     process.wait()
     log = folder.events.read_bytes()
     folder.events.write_bytes(log[: log.rindex(b'{"type":"score"') + 30])
-    state = view_of(resume_here(folder.path)).state
+    state = view_of(resume_run(folder.path)).state
     assert state.status == "completed"
     assert [(row.scored, row.errors) for row in state.rows] == [(state.created.val_count, 0)] * 2
 
@@ -211,7 +211,7 @@ def test_a_changed_data_file_or_rubric_is_explained_and_not_followed(tmp_path):
     stopped = run_here(project)
     (project / "cases.jsonl").write_text("".join(json.dumps(c) + "\n" for c in tickets(5)))
     configure(project, evaluators="Anything goes.", scorer={"kind": "contains"})
-    result = resume_here(stopped["run_dir"])
+    result = resume_run(stopped["run_dir"])
     warnings = " ".join(result["final_result"]["warnings"])
     assert "evaluators, scorer changed" in warnings and "cases.jsonl changed" in warnings
     assert result["evaluators"] == stopped["evaluators"]

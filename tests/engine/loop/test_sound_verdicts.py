@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.runs.inbox import Inbox
 from llmobs_tui.engine.runs.notes import Note
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, judge_by_reference
@@ -13,7 +14,6 @@ from tests.projects import (
     ROUTER,
     decisions,
     proposer,
-    resume_here,
     router_project,
     run_here,
     tickets,
@@ -66,7 +66,7 @@ def test_too_many_errors_stop_the_run_with_their_cause_and_resume_tries_them_aga
     assert (stopped["status"], stopped["iteration_results"]) == ("stopped", [])
     assert "0 of 77 scored" in stopped["status_reason"] and "API down" in stopped["status_reason"]
     down.unlink()
-    result = resume_here(stopped["run_dir"])
+    result = resume_run(stopped["run_dir"])
     assert [row["errors"] for row in result["iteration_results"]] == [0, 0]
 
 
@@ -76,7 +76,7 @@ def test_an_outage_in_mid_run_is_not_blamed_on_the_candidate(tmp_path):
     stopped = run_here(project)
     assert (stopped["status"], len(stopped["iteration_results"])) == ("stopped", 1)
     down.unlink()
-    assert decisions(resume_here(stopped["run_dir"]))[1] == ("kept", "significant")
+    assert decisions(resume_run(stopped["run_dir"]))[1] == ("kept", "significant")
 
 
 def test_useful_examples_may_quote_cases(tmp_path):

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
+from llmobs_tui.engine.api import resume_run
 from tests.fakes.model_server import ModelServer
 from tests.projects import (
     ROUTER,
     configure,
     decisions,
-    resume_here,
     router_project,
     run_here,
     run_project,
@@ -64,7 +64,7 @@ def test_a_cap_that_runs_out_in_mid_candidate_wastes_nothing(tally):
     assert view_of(stopped).state.held_out is None
 
     configure(project, budget={"max_calls": 5000})
-    result = resume_here(stopped["run_dir"])
+    result = resume_run(stopped["run_dir"])
     assert result["status"] == "completed"
     assert calls(tally) == result["spend"]["app"]["calls"] == 3 * 3 * 77 + 2 * 30 + 2 * 3 * 23
 
@@ -84,7 +84,7 @@ def test_an_apps_own_cost_counts_against_max_usd(tally):
     project = tallied_project(tally, body, app=app, budget={"max_usd": 7}, concurrency=16)
     stopped = run_here(project)
     assert "max_usd = 7" in stopped["status_reason"]
-    result = resume_here(stopped["run_dir"], finish=True)
+    result = resume_run(stopped["run_dir"], finish=True)
     assert result["status"] == "completed"
     assert result["spend"]["app"]["usd"] == pytest.approx(calls(tally) / 100)
     assert 690 < calls(tally) <= 700

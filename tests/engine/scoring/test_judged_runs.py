@@ -4,8 +4,9 @@ import json
 import sys
 from pathlib import Path
 
+from llmobs_tui.engine.api import resume_run
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, Refusal, judge_by_reference
-from tests.projects import ROUTER, resume_here, router_project, run_here, tickets, view_of
+from tests.projects import ROUTER, router_project, run_here, tickets, view_of
 
 TRACED = """
 
@@ -66,9 +67,9 @@ def test_lost_access_stops_the_run_before_any_decision_and_it_resumes(tmp_path):
         assert f"1 of {len(view.cases())}" in view.state.status_reason
 
         server.answers["judge"] = Refusal(429, retry_after=86400)
-        assert "86,400 seconds" in view_of(resume_here(result["run_dir"])).state.status_reason
+        assert "86,400 seconds" in view_of(resume_run(result["run_dir"])).state.status_reason
 
         server.answers["judge"] = judge_by_reference
-        result = resume_here(result["run_dir"])
+        result = resume_run(result["run_dir"])
     assert result["status"] == "completed"
     assert [row["errors"] for row in result["iteration_results"]] == [0, 0]

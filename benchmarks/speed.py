@@ -1,0 +1,159 @@
+"""The engine's own cost, beside three peers on the same work. Ours is the real `llmobs-tui run`.
+
+python -m benchmarks.speed
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.peers import peer_python
+from tests.projects import router_project, tickets
+from tests.support import COMMAND
+
+HERE = Path(__file__).parent
+US, PEERS = "llmobs-tui", ("pydantic-evals", "gepa", "inspect-ai")
+CONCURRENCY = 64
+REPEATS = 5
+# Calls in the small and the large run, whose difference gives the cost of an extra one.
+SIZES = {US: (600, 30_000), "pydantic-evals": (600, 30_000), "gepa": (600, 30_000)}
+SIZES["inspect-ai"] = (60, 600)
+
+
+@dataclass(frozen=True)
+class Job:
+    command: list[str]
+    folder: Path
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        env = os.environ | {"BENCHMARK_TIMES": str(self.folder / ".times")}
+        quiet = subprocess.DEVNULL
+        return subprocess.Popen(self.command, cwd=self.folder, env=env, stdout=quiet, stderr=quiet)
+
+    def run(self) -> None:
+        if self.start().wait():
+            raise SystemExit(f"{self.command} failed.")
+
+    def times(self) -> list[tuple[float, ...]]:
+        path = self.folder / ".times"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return [tuple(map(float, line.split())) for line in lines]
+
+
+@contextmanager
+def job(tool: str, app: str, calls: int) -> Iterator[Job]:
+    """We score a case three times, so we get a third of the cases for the same calls."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if tool != US:
+            python = peer_python("evals", *PEERS)
+            yield Job([str(python), str(HERE / "speed_peer.py"), tool, app, str(calls)], folder)
+            return
+        # One case is held out, and every other passes, so the run ends after its baseline.
+        cases = [{"input": f"case {n}", "expected_output": "ok"} for n in range(calls // 3 + 1)]
+        router_project(
+            folder,
+            cases=cases,
+            files={"speed_app.py": (HERE / "speed_app.py").read_text(), ".gitignore": ".times"},
+            app={"callable": f"speed_app:{app}", "python": sys.executable},
+            data={"test_fraction": 1e-9},
+            concurrency=CONCURRENCY,
+        )
+        yield Job([*COMMAND, "run", "--json"], folder)
+
+
+def first_call_to_last(tool: str) -> float:
+    with job(tool, "slow", 1002) as work:
+        work.run()
+        starts, ends = zip(*work.times(), strict=True)
+    assert len(starts) == 1002
+    return max(ends) - min(starts)
+
+
+def start_to_first_case(tool: str) -> float:
+    with job(tool, "slow", 60) as work:
+        launched = time.time()
+        work.run()
+        return min(work.times())[0] - launched
+
+
+def cpu_seconds(tool: str, calls: int) -> float:
+    """Of the process and of every child that it waited for, which includes our workers."""
+    with job(tool, "empty", calls) as work:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        work.run()
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def cpu_ms_an_extra_call(tool: str) -> float:
+    small, large = SIZES[tool]
+    return 1000 * (cpu_seconds(tool, large) - cpu_seconds(tool, small)) / (large - small)
+
+
+def lost_to_a_kill() -> int:
+    """Calls that the app finished and the log does not hold."""
+    with job(US, "slow", 3000) as work:
+        process = work.start()
+        while len(work.times()) < 500:
+            time.sleep(0.007)
+        process.kill()
+        process.wait()
+        time.sleep(0.3)
+        (log,) = work.folder.glob(".auto_experiment/runs/*/events.jsonl")
+        return len(work.times()) - log.read_text().count('{"type":"output"')
+
+
+def whole_run(cases: int) -> tuple[float, float]:
+    """Seconds, and peak megabytes of the engine and its workers together, with 1 KB cases."""
+    padding = " ".join(["lorem ipsum dolor sit amet"] * 36)
+    rows = [row | {"input": f"{row['input']} {padding}"} for row in tickets(cases)]
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Job(
+            [*COMMAND, "run"], router_project(scratch, cases=rows, max_iterations=1, concurrency=16)
+        )
+        started, process, peak = time.monotonic(), work.start(), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                engine = psutil.Process(process.pid)
+                family = [engine, *engine.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in family))
+            time.sleep(0.1)
+        seconds = time.monotonic() - started
+        (config,) = work.folder.glob(".auto_experiment/runs/*/config.json")
+        assert json.loads(config.read_text())["final_result"]["verdict"] == "improved"
+    return seconds, peak / 1e6
+
+
+def main() -> None:
+    freeze = [str(peer_python("evals", *PEERS)), "-m", "pip", "freeze"]
+    versions = subprocess.run(freeze, capture_output=True, text=True, check=True).stdout.split()
+    print(*(each for each in versions if each.partition("==")[0].replace("_", "-") in PEERS))
+    print(f"Median of {REPEATS}".ljust(44), *(f"{tool:>15}" for tool in (US, *PEERS)))
+    for name, measure in (
+        ("1,002 calls of 50 ms, 64 at a time (s)", first_call_to_last),
+        ("CPU for an extra call and its score (ms)", cpu_ms_an_extra_call),
+        ("Start to first case (s)", start_to_first_case),
+    ):
+        rounds = [[measure(tool) for tool in (US, *PEERS)] for _ in range(REPEATS)]
+        medians = (f"{median(column):15.3f}" for column in zip(*rounds, strict=True))
+        print(name.ljust(44), *medians, flush=True)
+    print(f"Lost to kill -9, {CONCURRENCY} in flight:", [lost_to_a_kill() for _ in range(REPEATS)])
+    for cases in (10_000, 100_000):
+        seconds, megabytes = whole_run(cases)
+        print(f"A whole run of {cases:,} cases: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

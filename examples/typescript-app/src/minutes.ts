@@ -1,0 +1,4 @@
+export function minutes(message: string): number {
+  const amount = Number(message.match(/\d+/)?.[0] ?? 0);
+  return amount;
+}

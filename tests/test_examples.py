@@ -1,0 +1,86 @@
+"""Each example runs as it is shipped. Only the model, or the agent, is scripted."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.fakes.model_server import ModelServer
+from tests.projects import decisions, run_project
+from tests.support import REPOSITORY, cli, make_repository
+
+
+def example(name, folder, server=None):
+    shutil.copytree(REPOSITORY / "examples" / name, folder, dirs_exist_ok=True)
+    config = (folder / "experiment.toml").read_text()
+    if server:
+        config = config.replace("http://127.0.0.1:8080/v1", server.url)
+    return make_repository(folder, {"experiment.toml": "max_iterations = 1\n" + config})
+
+
+def edit(path, old, new):
+    return {"summary": f"Mend {path}.", "edits": [{"path": path, "old": old, "new": new}]}
+
+
+def assert_gained(result):
+    assert decisions(result)[1] == ("kept", "significant")
+    assert result["final_result"]["held_out"]["delta"] > 0
+
+
+def test_a_prompt_with_a_judge(tmp_path):
+    def app(asked):
+        subject = asked.turns[-1]["content"]
+        return "Something is better now." if "customer" in asked.system else subject
+
+    def judge(asked):
+        return {"score": int(asked.block("datapoint_output").endswith(".")), "justification": "So."}
+
+    proposal = edit("prompts/system.md", "this commit.", "this commit, for a customer.")
+    with ModelServer(app=app, judge=judge, proposer=proposal) as server:
+        result = run_project(example("prompt-with-judge", tmp_path, server))
+    assert_gained(result)
+    assert "call a 'workspace' a team" in server.asked("judge")[0].block("domain_notes")
+
+
+def test_a_pipeline_whose_fix_is_in_retrieval_and_is_then_applied(tmp_path):
+    tidy = '{word.strip("?:.,") for word in text.lower().split() if len(word) > 3}'
+    with ModelServer(proposer=edit("retrieval.py", "set(text.split())", tidy)) as server:
+        project = example("retrieval-pipeline", tmp_path, server)
+        assert_gained(run_project(project))
+    assert "retrieved" in server.asked("proposer")[0].block("datapoint_trace")
+    cli("apply", cwd=project)
+    assert tidy in (project / "retrieval.py").read_text()
+
+
+@pytest.mark.skipif(shutil.which("npm") is None, reason="Node.js is not installed")
+def test_a_typescript_app_with_a_build_step(tmp_path):
+    hours = "return /hour/.test(message) ? amount * 60 : amount;"
+    with ModelServer(proposer=edit("src/minutes.ts", "return amount;", hours)) as server:
+        project = example("typescript-app", tmp_path, server)
+        subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=project, check=True)
+        assert_gained(run_project(project))
+    assert not (project / "dist").exists()
+
+
+AGENT = f"""#!{sys.executable}
+import pathlib, sys
+
+assert sys.argv[1:] == ["exec", "--sandbox", "workspace-write", "-"]
+assert "Pull the order number" in sys.stdin.read()
+code = pathlib.Path("orders.py")
+code.write_text(code.read_text().replace(")-(", ")[- ]?(").replace(", message)", ", message.upper())"))
+print("Accept any case and separator.")
+"""
+
+
+def test_a_coding_agent_as_proposer(tmp_path):
+    agent = tmp_path / "codex"
+    agent.write_text(AGENT)
+    agent.chmod(0o755)
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    result = run_project(example("coding-agent", tmp_path / "project"), env=path)
+    assert_gained(result)
+    assert result["iteration_results"][1]["change"] == "Accept any case and separator."
+    assert list(result["spend"]) == ["app"]

@@ -1,0 +1,44 @@
+import json
+
+from tests.fakes.intake import Intake
+from tests.fakes.model_server import ModelServer
+from tests.projects import router_project, run_here
+from tests.support import cli, cli_json, git
+
+
+def levels(report):
+    return {check["name"]: check["level"] for check in report["checks"]}
+
+
+def test_a_sound_setup_passes_and_leaves_nothing_behind(tmp_path):
+    with ModelServer() as server, Intake() as intake:
+        export = {"ml_app": "desk", "destinations": [{"agent_url": intake.url}]}
+        settings = {"scorer": {"kind": "judge"}, "census": {}, "model": server.settings()}
+        report = cli_json("doctor", cwd=router_project(tmp_path, export=export, **settings))
+        # The strict intake answers 400 to the empty batch, and takes note of it.
+        intake.faults.pop()
+    assert report["ok"]
+    assert {levels(report)[name] for name in ("data", "one case", "model", "export")} == {"ok"}
+    assert (report["calls_made"], len(server.requests)) == (3, 2)
+    assert (len(intake.arrivals), intake.spans) == (1, [])
+    assert git(tmp_path, "status", "--porcelain", "--ignored") == ""
+    assert len(git(tmp_path, "for-each-ref").splitlines()) == 1
+
+
+def test_the_estimate_is_what_a_run_then_spends(tmp_path):
+    report = cli_json("doctor", cwd=router_project(tmp_path))
+    assert report["estimate"]["by_role"] == {"app": run_here(tmp_path)["spend"]["app"]["calls"]}
+
+
+def test_each_fault_is_named_and_no_key_is_shown(tmp_path):
+    with ModelServer(key="the-right-key") as server:
+        model = server.settings(api_key_env="DESK_KEY")
+        router_project(tmp_path, files={"router.py": "import nowhere"}, census={}, model=model)
+        report = cli_json("doctor", cwd=tmp_path, env={"DESK_KEY": "sk-wrong-123456"}, expect=1)
+    assert (levels(report)["one case"], levels(report)["model"]) == ("error", "error")
+    assert "nowhere" in json.dumps(report) and "sk-wrong" not in json.dumps(report)
+
+
+def test_a_missing_data_file(tmp_path):
+    router_project(tmp_path, local_dataset_path="gone.csv")
+    assert "gone.csv" in cli("doctor", cwd=tmp_path, expect=1).stdout
