@@ -1,5 +1,6 @@
 """The Textual app: themes, the command palette, and the first screen."""
 
+import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from llmobs_tui.themes.palettes import DARK, STYLESHEET, THEMES
 from llmobs_tui.tui.content import TALL, WIDE
 from llmobs_tui.tui.pacing import note_input
 from llmobs_tui.tui.preferences import remember_theme, remembered_theme
+from llmobs_tui.tui.safe_text import safe_text
 from llmobs_tui.tui.shortcuts import shortcuts
 
 if TYPE_CHECKING:
@@ -61,6 +63,10 @@ class LlmobsApp(App[None]):
             yield SystemCommand(
                 title, each.tooltip, partial(self.run_action, each.action, each.node)
             )
+
+    def _fatal_error(self) -> None:
+        # Textual's own report prints every local variable, and an environment holds keys.
+        self.panic(safe_text(traceback.format_exc()))
 
     def _choose_theme(self, name: str) -> None:
         self.theme = name

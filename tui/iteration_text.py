@@ -41,6 +41,8 @@ def step_text(session: RunSession, key: int) -> Content:
     parts = _decided(state, row) if row else [_undecided(state, key)]
     if change := state.changes.get(key):
         parts.append(section("Diff", _diff(change.diff), aside=line(change.sha[:10])))
+    if row:
+        parts.append(section("Reasoning", plain(row.reasoning, limit=3000), _run_level(row)))
     return stacked(parts, gap=1)
 
 
@@ -95,7 +97,6 @@ def _decided(state: RunState, row: IterationRow) -> list[Content | None]:
         section("The change", change),
         section("Distribution", _distribution(row), aside="last pass"),
         section("Guardrails", *map(_guardrail, row.guardrails)),
-        section("Reasoning", plain(row.reasoning, limit=3000), _run_level(row)),
     ]
 
 

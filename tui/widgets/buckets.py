@@ -224,4 +224,6 @@ def _history(row: BucketRow, most: int) -> Content:
     # The baseline's count always stays, as the one to compare with.
     counts = [row.history[0], *row.history[1:][1 - most :]]
     text = "→".join("new" if count is None else f"{count:,}" for count in counts)
+    if most > 2 and len(row.history) > most:
+        text = text.replace("→", "…", 1)
     return Content.styled(text, GOOD if row.count < (counts[0] or 0) else MUTED)

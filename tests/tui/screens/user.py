@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from textual.events import Paste
+
 from llmobs_tui.tui.app import LlmobsApp
 from llmobs_tui.tui.screens.home import HomeScreen
 from llmobs_tui.tui.screens.run import RunScreen
@@ -32,13 +34,20 @@ class User:
     def text(self):
         return "\n".join(self.lines)
 
+    async def picture(self):
+        """Once the screen has stopped changing."""
+        before = None
+        while True:
+            await self.pilot.pause(0.05)
+            if before == (now := self.app.export_screenshot(simplify=True)):
+                return now
+            before = now
+
     async def press(self, *keys):
         await self.pilot.press(*keys)
 
     async def type(self, text):
         """As a terminal pastes it, which is quicker than a key at a time."""
-        from textual.events import Paste
-
         self.app.post_message(Paste(text))
         await self.pilot.pause()
 

@@ -1,0 +1,128 @@
+"""The list of runs, and the way to a new one."""
+
+import sys
+import tomllib
+from contextlib import nullcontext
+
+from llmobs_tui.engine.runs.folder import list_runs
+from llmobs_tui.engine.runs.upstream_files import publish
+from llmobs_tui.engine.runs.view import RunView
+from tests.projects import router_project
+from tests.support import cli
+from tests.tui.screens.story import RUN_ID, Story
+from tests.tui.screens.user import home_app, use
+
+
+def three_runs(folder):
+    publish(RunView.load(Story(folder).concluded().folder))
+    Story(folder, run_id="20260104-080000-0000").folder.events.write_text("{\n")
+    return Story(folder, run_id="20260106-100000-cd34").with_census()
+
+
+def test_runs_are_listed_and_opened(tmp_path, looks):
+    three_runs(tmp_path / "desk")
+
+    async def steps(user):
+        await looks(user, "runs", "▲ interrupted", "✓ improved +0.225", "✗ unreadable")
+        await user.press("G", "enter")
+        await user.sees("damaged")
+        user.app.clear_notifications()
+        await user.press("k", "enter")
+        await user.sees("Improved.")
+        await user.press("escape")
+        await user.sees("Runs · 3")
+
+    use(home_app(tmp_path / "desk"), steps)
+
+
+def test_a_run_that_goes_on_elsewhere_is_attached_to(tmp_path):
+    with three_runs(tmp_path).folder.driving():
+        use(home_app(tmp_path), lambda user: user.sees("12 of 25 inspected", "p pause"))
+
+
+def test_without_a_terminal_runs_are_listed_as_text(tmp_path):
+    assert "No runs here yet" in cli(cwd=tmp_path).stderr
+    three_runs(tmp_path)
+    lines = [line.split() for line in cli(cwd=tmp_path).stdout.splitlines()]
+    assert [line[1] for line in lines] == ["interrupted", "completed", "unreadable"]
+    assert lines[1] == [RUN_ID, "completed", "improved", "support-router"]
+
+
+def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
+    (project := tmp_path / "desk").mkdir()
+    (router_project(project) / "experiment.toml").unlink()
+
+    async def fill(user, **answers):
+        for name, text in answers.items():
+            user.app.screen.query_one(f"#{name}").value = text
+
+    async def steps(user):
+        await user.sees("New run", "billing")
+        await user.press("ctrl+s")
+        await looks(user, "form", "Goal is needed.", "cases.jsonl", "Please check my invoice")
+        await user.type("Route tickets.")
+        await user.press("enter")
+        await user.type("1 if equal.")
+        await user.press("enter", "ctrl+o")
+        await user.sees("propose.py")
+        await user.press("end")
+        await looks(user, "picker", "router.py")
+        await user.press("enter")
+        await user.sees("Files rules.txt")
+        await fill(user, app="router", model="fake", base_url="http://127.0.0.1:9/v1")
+        await user.press("ctrl+s")
+        await looks(user, "refused", "This cannot start.", "callable")
+        await user.press("escape")
+        await fill(user, app="router:route")
+        await user.press("ctrl+s")
+        await looks(user, "plan", "validation 77", "held out 23", "rules.txt", "max_runs = 3")
+        assert not (project / "experiment.toml").exists()
+        await user.press("w")
+        await user.sees("Wrote experiment.toml.")
+        user.app.clear_notifications()
+        await user.press("escape", "escape", "y")
+        await looks(user, "no runs", "No runs here yet.")
+
+    use(home_app(project), steps)
+    written = tomllib.loads((project / "experiment.toml").read_text())
+    assert (written["goal"], written["files_to_optimize"]) == ("Route tickets.", ["rules.txt"])
+    assert not list_runs(project)
+
+
+def test_an_existing_config_runs_with_a_person_as_proposer(tmp_path, monkeypatch):
+    project = router_project(tmp_path, proposer={"kind": "human"})
+    monkeypatch.delenv("VISUAL", raising=False)
+    script = "import sys; open(max(sys.argv[1:]), 'a').write('parcel shipping')"
+    monkeypatch.setenv("EDITOR", f'{sys.executable} -c "{script}"')
+
+    async def steps(user):
+        # A headless app has no terminal to hand over.
+        monkeypatch.setattr(user.app, "suspend", nullcontext)
+        await user.sees("Use experiment.toml?")
+        await user.press("y")
+        await user.sees("Files that may change")
+        await user.press("enter")
+        await user.sees("Your turn.", "e edit")
+        await user.press("e")
+        await user.sees("Your change")
+        await user.type("Route parcels")
+        await user.press("enter")
+        await user.sees("iteration 2 of 2", "Your turn.", "kept")
+        await user.press("q")
+        await user.sees("Stop the run and leave?")
+        await user.press("y")
+        await user.until(lambda: user.app.return_code == 0)
+
+    use(home_app(project), steps)
+    view = RunView.load(list_runs(project)[0])
+    assert (view.state.status, view.is_live) == ("stopped", False)
+    assert (view.state.rows[1].decision, view.state.rows[1].change) == ("kept", "Route parcels")
+
+    async def finish(user):
+        await user.sees("■ stopped")
+        await user.press("enter")
+        await user.sees("F finish")
+        await user.press("F", "y")
+        await user.sees("✓ completed", "held-out")
+
+    use(home_app(project), finish)
