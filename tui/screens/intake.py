@@ -87,8 +87,7 @@ class IntakeScreen(Screen[RunFolder | None]):
         if (self._folder / CONFIG_NAME).is_file():
             question = f"This folder has an {CONFIG_NAME}. You see its plan before anything starts."
             offer = Confirm(f"Use {CONFIG_NAME}?", question, "Use it", "Fill in the form")
-            is_wanted = await self.app.push_screen_wait(offer)
-            if is_wanted:
+            if await self.app.push_screen_wait(offer):
                 self._show_plan(None)
         self._suggested = await asyncio.to_thread(suggest_settings, self._folder)
         data = self.query_one("#data", Input)
@@ -138,7 +137,8 @@ class IntakeScreen(Screen[RunFolder | None]):
     def action_leave(self) -> None:
         async def leave() -> None:
             confirm = Confirm("Leave the form?", "Your answers are not saved.", "Leave", "Stay")
-            if not self._answers()["goal"] or await self.app.push_screen_wait(confirm):
+            is_sure = await self.app.push_screen_wait(confirm) if self._answers()["goal"] else True
+            if is_sure:
                 self.dismiss(None)
 
         act(self, leave())

@@ -37,7 +37,8 @@ def act(widget: Widget, steps: Awaitable[object]) -> None:
 
 def load(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
     """Like `act`, for filling a panel: it cancels the widget's last load."""
-    widget.run_worker(partial(_attempt, widget, start), group="load", exclusive=True)
+    work: Callable[[], object] = partial(_attempt, widget, start)
+    widget.run_worker(work, group="load", exclusive=True)
 
 
 async def _attempt(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
