@@ -164,7 +164,7 @@ def _environment(settings: CensusSettings) -> dict[str, str]:
     return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
 
 
-def _current_settings(state: RunState) -> CensusSettings:
+def current_settings(state: RunState) -> CensusSettings:
     """The connection is read afresh: it may have been mended, and a stored one has keys masked."""
     stored = dict(state.config)
     model_flags = stored.pop("model_flags", {})
@@ -194,7 +194,7 @@ async def _supervised(journal: Journal, watcher: Callable[[RunView], None]) -> N
 
 
 async def _take_and_serve(journal: Journal, gate: Gate) -> None:
-    state, settings = journal.state, _current_settings(journal.state)
+    state, settings = journal.state, current_settings(journal.state)
     models = Models(settings.model, _environment(settings), gate, journal, settings.concurrency)
     taker = CensusTaker(
         journal, models, gate, settings.census, concurrency=settings.concurrency, seed=settings.seed

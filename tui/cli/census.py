@@ -1,6 +1,7 @@
 """`llmobs-tui census`."""
 
 import math
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from llmobs_tui.tui.cli.output import (
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.census.from_file import CensusPlan
+    from llmobs_tui.engine.config.census_settings import CensusSettings
+    from llmobs_tui.engine.runs.folder import RunFolder
     from llmobs_tui.engine.runs.view import RunView
 
 _COLUMNS = {
@@ -91,15 +94,23 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
     FILE is JSONL, JSON, CSV, TSV or .xlsx. Columns with usual names are found without flags, and
     a COLUMN may be a dotted path.
     """
-    from llmobs_tui.engine.census.from_file import check_plan, create_census, serve_requests
-    from llmobs_tui.engine.runs.view import RunView
-    from llmobs_tui.tui.cli.progress import HeadlessProgress
+    from llmobs_tui.engine.census.from_file import check_plan, create_census
 
     plan = _plan(file, options)
     check_plan(plan)
-    _fetch_embedded_models(plan)
+    _fetch_embedded_models(plan.settings)
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
+    return show_census(folder, headless=headless, as_json=as_json)
+
+
+def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
+    """Does what the census in `folder` still lacks, and shows it."""
+    from llmobs_tui.engine.census.from_file import current_settings, serve_requests
+    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.tui.cli.progress import HeadlessProgress
+
+    _fetch_embedded_models(current_settings(RunView.attach(folder).state))
     if opens_screen(headless, as_json):
         from llmobs_tui.tui.app import show_run
 
@@ -112,6 +123,7 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
     if view.state.status == "completed":
         return Exit.DONE
     say(f"The census is unfinished. {view.state.status_reason}".strip())
+    say(f"Go on with: llmobs-tui resume {shlex.quote(str(folder.path))}")
     return Exit.FELL_SHORT
 
 
@@ -135,11 +147,11 @@ def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
     return CensusPlan(file, objective, options["evaluators"], settings, config, model_flags)
 
 
-def _fetch_embedded_models(plan: "CensusPlan") -> None:
+def _fetch_embedded_models(settings: "CensusSettings") -> None:
     from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
     from llmobs_tui.tui.cli.download import fetch_with_progress
 
-    if (model := plan.settings.model) and plan.settings.census.max_described:
+    if (model := settings.model) and settings.census.max_described:
         if (describer := model.for_role("describer")).provider == "local":
             fetch_with_progress([chat_model(describer.name)])
         if model.for_role("synthesizer").provider == "local":

@@ -9,6 +9,7 @@ import pytest
 from llmobs_tui.engine.census.from_file import serve_requests
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.runs.inbox import Inbox, Request
+from llmobs_tui.tui.cli.census import show_census
 from tests.fakes.model_server import ModelServer
 from tests.support import COMMAND, cli, cli_json
 
@@ -72,7 +73,7 @@ def test_a_model_that_refuses_fails_the_census(project):
     assert (document["status"], document["coverage"]) == ("failed", "0 of 6 inspected")
 
 
-def test_an_interrupted_census_is_finished_later(project):
+def test_an_interrupted_census_is_finished_later(project, capsys):
     asked, released = threading.Event(), threading.Event()
 
     def describe(_):
@@ -86,8 +87,9 @@ def test_an_interrupted_census_is_finished_later(project):
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 1
         released.set()
-        view = serve_requests(RunFolder(project / "out"))
-    assert (view.state.status, view.census().coverage) == ("completed", "6 of 6 inspected")
+        assert show_census(RunFolder(project / "out"), headless=True, as_json=True) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert (document["status"], document["coverage"]) == ("completed", "6 of 6 inspected")
 
 
 @pytest.mark.parametrize(
