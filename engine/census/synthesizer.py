@@ -1,17 +1,13 @@
 """The second phase: a model names buckets from the descriptions alone, and code checks them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
-from llmobs_tui.engine.census.buckets import UNGROUPED, Bucket
+from llmobs_tui.engine.census.buckets import Bucket
+from llmobs_tui.engine.census.grouping_reply import NamedBucket, as_tag, read_buckets
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
-from llmobs_tui.engine.models.reply_text import objects_with, storable
-from llmobs_tui.engine.redaction import redact
 from llmobs_tui.engine.scoring.matching import listed
 from llmobs_tui.engine.scoring.sealing import Sealer
-from llmobs_tui.engine.values import Json, shorten
 
 TASK = "Group these descriptions of an application's failures into buckets."
 _RULES = (
@@ -38,15 +34,6 @@ class PartlyGrouped(ModelError):
     def __init__(self, message: str, buckets: list[Bucket]) -> None:
         super().__init__(message)
         self.buckets = buckets
-
-
-@dataclass(frozen=True)
-class _Named:
-    """A bucket as the model gave it."""
-
-    tag: str
-    definition: str
-    numbers: list[str]
 
 
 class ModelSynthesizer:
@@ -76,10 +63,10 @@ class ModelSynthesizer:
                 _add(buckets, each, [case for text in its_texts for case in cases_by_text[text]])
         return list(buckets.values())
 
-    async def _ask(self, numbered: dict[str, str], known: list[Bucket]) -> list[_Named]:
+    async def _ask(self, numbered: dict[str, str], known: list[Bucket]) -> list[NamedBucket]:
         """A faulty grouping is sent back once. The one that places more is then used."""
         request = ChatRequest.of(_prompt(numbered, known))
-        best: list[_Named] = []
+        best: list[NamedBucket] = []
         for _ in range(_MOST_ASKS):
             try:
                 reply = await self._model.ask(request)
@@ -87,7 +74,7 @@ class ModelSynthesizer:
                 if best:
                     break
                 raise
-            named = _read(reply)
+            named = read_buckets(reply)
             if not (faults := _faults(named, numbered)):
                 return named
             best = max(best, named, key=lambda each: len(_counts(each).keys() & numbered))
@@ -120,23 +107,11 @@ def _prompt(numbered: dict[str, str], known: list[Bucket]) -> str:
     return "\n\n".join([*parts, _SEALER.block("descriptions", "\n".join(lines)), _ANSWER])
 
 
-def _read(reply: str) -> list[_Named]:
-    answers = objects_with("buckets", reply)
-    entries = answers[-1]["buckets"] if answers else None
-    named = []
-    for entry in entries if isinstance(entries, list) else []:
-        match entry:
-            case {"tag": str(words), "members": list(members)} if tag := _as_tag(words):
-                definition = _one_line(entry.get("definition") or "")
-                named.append(_Named(tag, definition, [str(member) for member in members]))
-    return [each for each in named if each.tag != UNGROUPED]
-
-
-def _counts(named: list[_Named]) -> Counter[str]:
+def _counts(named: list[NamedBucket]) -> Counter[str]:
     return Counter(number for each in named for number in each.numbers)
 
 
-def _faults(named: list[_Named], numbered: dict[str, str]) -> list[str]:
+def _faults(named: list[NamedBucket], numbered: dict[str, str]) -> list[str]:
     if not named:
         return ["That held no readable buckets."]
     counts = _counts(named)
@@ -152,18 +127,9 @@ def _faults(named: list[_Named], numbered: dict[str, str]) -> list[str]:
     ]
 
 
-def _add(buckets: dict[str, Bucket], named: _Named, cases: list[str]) -> None:
+def _add(buckets: dict[str, Bucket], named: NamedBucket, cases: list[str]) -> None:
     if not cases:
         return
-    same_tag = (bucket for bucket in buckets.values() if _as_tag(bucket.tag) == named.tag)
+    same_tag = (bucket for bucket in buckets.values() if as_tag(bucket.tag) == named.tag)
     bucket = next(same_tag, Bucket(key=named.tag, tag=named.tag, definition=named.definition))
     buckets[bucket.key] = bucket.model_copy(update={"members": bucket.members + cases})
-
-
-def _as_tag(words: str) -> str:
-    """`Refund read as card` and `refund_read_as_card` are one bucket: refund-read-as-card."""
-    return re.sub(r"[\s_!-/:-@\[-`{-~]+", "-", _one_line(words).lower())[:60].strip("-")
-
-
-def _one_line(value: Json) -> str:
-    return storable(shorten(" ".join(redact(str(value)).split()), 300))

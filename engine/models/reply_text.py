@@ -19,12 +19,24 @@ def without_thinking(reply: str) -> str:
     return reply[thinking.end() if thinking else 0 :].strip()
 
 
+def json_objects(reply: str) -> list[dict[str, Json]]:
+    """The outermost whole objects in a reply, fenced, listed or amid prose. Keys are lower-case."""
+    return _objects_and_rest(reply)[0]
+
+
 def objects_with(key: str, reply: str) -> list[dict[str, Json]]:
-    """The JSON objects in a reply that have `key`, fenced or amid prose, with lower-case keys.
+    """Those of `json_objects` that have `key`.
 
     None count when `key` also stands in a broken object: a whole one is then likely to be a
     quotation, such as a score that the judged output gave itself.
     """
+    objects, rest = _objects_and_rest(reply)
+    if re.search(rf"""(["']){key}\1\s*:""", rest, re.IGNORECASE):
+        return []
+    return [found for found in objects if key in found]
+
+
+def _objects_and_rest(reply: str) -> tuple[list[dict[str, Json]], str]:
     text, position = without_thinking(reply), 0
     objects, outside = [], []
     for _ in range(_MOST_STARTS):
@@ -36,9 +48,7 @@ def objects_with(key: str, reply: str) -> list[dict[str, Json]]:
             objects.append({name.lower(): value for name, value in found.items()})
         except (ValueError, RecursionError):
             position = start.start() + 1
-    if re.search(rf"""(["']){key}\1\s*:""", "".join([*outside, text[position:]]), re.IGNORECASE):
-        return []
-    return [found for found in objects if key in found]
+    return objects, "".join([*outside, text[position:]])
 
 
 def storable(text: str) -> str:
