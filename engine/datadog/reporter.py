@@ -14,13 +14,12 @@ from llmobs_tui.engine.datadog.delivery import Delivery
 from llmobs_tui.engine.datadog.outbox import ReportOutbox
 from llmobs_tui.engine.datadog.reports import reports_due
 from llmobs_tui.engine.errors import ExpectedError, InputError
+from llmobs_tui.engine.export.idle_run import record_if_idle
 from llmobs_tui.engine.export.receipts import Receipt
 from llmobs_tui.engine.runs.events import BackendRecorded, Event, Noticed
 from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.journal import Journal
 from llmobs_tui.engine.runs.settings import current_experiment
 from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.upstream_files import publish
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.values import counted
 
@@ -70,22 +69,18 @@ class ExperimentReporter:
         return _standing(outbox, self._last_failure)
 
 
-def retry_reports(folder: RunFolder) -> list[Receipt]:
+def retry_reports(folder: RunFolder, cancel: threading.Event | None = None) -> list[Receipt]:
     """Sends what is undelivered, scores of unknown fate included. Gives each report's outcome."""
     state = RunView.load(folder).state
     if state.backend is None or state.backend.experiment_id is None:
         return []
-    log = CallLog()
+    log = CallLog(cancelled=cancel or threading.Event())
     datadog = Datadog(current_experiment(state), log, state.backend)
     with _locked_outbox(folder, log.cancelled) as outbox:
         delivery = Delivery(outbox, datadog, log, folder.outbox)
         delivery.run(reports_due(state), asked=True)
-    if news := _news(state, datadog.provenance, log, _standing(outbox, delivery.last_failure)):
-        # A live run holds the log, and brings its own warning up to date at its next step.
-        with suppress(InputError), Journal.open(folder) as journal:
-            for event in news:
-                journal.record(event)
-            publish(journal.view)
+    standing = _standing(outbox, delivery.last_failure)
+    record_if_idle(folder, _news(state, datadog.provenance, log, standing))
     latest = {receipt.key: receipt for receipt in log.receipts}
     return [latest[report.key] for report in outbox.reports if report.key in latest]
 

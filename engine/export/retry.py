@@ -7,9 +7,11 @@ from pathlib import Path
 from llmobs_tui.engine.errors import ExpectedError
 from llmobs_tui.engine.export.delivery import Outcome, Sending, deliver
 from llmobs_tui.engine.export.file_export import finish_queueing
+from llmobs_tui.engine.export.idle_run import record_if_idle
 from llmobs_tui.engine.export.outbox import open_jobs
 from llmobs_tui.engine.export.receipts import Receipt
 from llmobs_tui.engine.export.results import RequestResult
+from llmobs_tui.engine.export.run_exporter import backlog_news, failure_among
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.runs.settings import current_experiment
 from llmobs_tui.engine.runs.view import RunView
@@ -35,10 +37,12 @@ def retry_run(folder: RunFolder, sending: Sending | None = None) -> Outcome:
         if any(open_jobs(folder.outbox)):
             env = current_experiment(RunView.attach(folder).state).env
             outcome.add(retry_outbox(folder.outbox, replace(sending, env=env)))
+            state, failure = RunView.load(folder).state, failure_among(outcome.requests)
+            record_if_idle(folder, backlog_news(folder.outbox, state, failure))
         if (folder.outbox / "experiment").is_dir() and not sending.cancel.is_set():
             from llmobs_tui.engine.datadog.reporter import retry_reports
 
-            outcome.add(_outcome_of(retry_reports(folder)))
+            outcome.add(_outcome_of(retry_reports(folder, sending.cancel)))
     except ExpectedError as error:
         outcome.errors.append(f"Run {folder.path.name}: {error.message}")
     return outcome

@@ -1,6 +1,8 @@
 """A run that exports itself. Whatever goes wrong here becomes a notice, and never stops the run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
 
 from llmobs_tui.engine import clock
 from llmobs_tui.engine.config.export import Destination, ExportConfig
@@ -9,13 +11,18 @@ from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.export.batches import EVALS, SPANS, Kind, Packer
 from llmobs_tui.engine.export.delivery import Sending, deliver
 from llmobs_tui.engine.export.destination import resolve_destinations
-from llmobs_tui.engine.export.outbox import Job, Manifest, job_path, open_jobs, waiting_rows
+from llmobs_tui.engine.export.outbox import Job, Manifest, job_path, open_jobs
+from llmobs_tui.engine.export.results import RequestResult
 from llmobs_tui.engine.export.run_rows import finished_passes
 from llmobs_tui.engine.export.stamp import Stamp, resolve_stamp
 from llmobs_tui.engine.runs.events import Event, Noticed
 from llmobs_tui.engine.runs.folder import RunFolder
+from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.values import Json, counted
+
+_BACKLOG = "export"
+_FAILURE = "export-failure"
 
 
 def check_export(experiment: Experiment) -> None:
@@ -38,7 +45,7 @@ class RunExporter:
         self._outbox = folder.outbox
         self._sending = Sending(experiment.env)
         self._tried: set[str] = set()  # what failed waits for a retry or a resume
-        self._last_error = ""
+        self._last_failure = ""
         self._notices: dict[str, Noticed] = {}
 
     def catch_up(self, view: RunView) -> list[Event]:
@@ -47,11 +54,15 @@ class RunExporter:
         try:
             self._queue_new(view, config)
             self._send()
-            self._tell_of_backlog(view)
+            backlog = backlog_news(self._outbox, view.state, self._last_failure)
         except Exception as error:
-            self._notices["export"] = Noticed(key="export", message=f"The export failed: {error}")
+            backlog = []
+            self._notice(_FAILURE, f"The export failed: {error}")
+        else:
+            if _FAILURE in view.state.notices:
+                self._notice(_FAILURE, "The export failed earlier, and works again.", "info")
         notices, self._notices = self._notices.values(), {}
-        return [each for each in notices if view.state.notices.get(each.key) != each]
+        return [*(each for each in notices if view.state.notices.get(each.key) != each), *backlog]
 
     def cancel(self) -> None:
         self._sending.cancel.set()
@@ -81,25 +92,42 @@ class RunExporter:
         if packer.invalid:
             first = packer.invalid[0].reason
             message = f"{counted(len(packer.invalid), 'row')} cannot be exported: {first}."
-            self._notices[f"export-{name}"] = Noticed(key=f"export-{name}", message=message)
+            self._notice(f"export-{name}", message)
 
     def _send(self) -> None:
         jobs = [job for job in open_jobs(self._outbox)[0] if job.path.name not in self._tried]
         self._tried.update(job.path.name for job in jobs)
         requests = deliver(jobs, self._sending).requests
-        if failed := next((each for each in requests if not each.ok), None):
-            self._last_error = f" ({failed.destination}: {failed.error})"
+        self._last_failure = failure_among(requests) or self._last_failure
         if any(each.dropped_io for each in requests):
             message = "A span was too large for a request, and went without its input and output."
-            self._notices["export-size"] = Noticed(key="export-size", message=message)
+            self._notice("export-size", message)
 
-    def _tell_of_backlog(self, view: RunView) -> None:
-        if waiting := waiting_rows(self._outbox):
-            message = (
-                f"{counted(waiting, 'row')} could not be exported{self._last_error}. "
-                "`llmobs-tui export retry` sends what is still undelivered."
-            )
-            self._notices["export"] = Noticed(key="export", message=message)
-        elif "export" in view.state.notices:
-            message = "Every exported row has arrived."
-            self._notices["export"] = Noticed(key="export", level="info", message=message)
+    def _notice(
+        self, key: str, message: str, level: Literal["info", "warning"] = "warning"
+    ) -> None:
+        self._notices[key] = Noticed(key=key, level=level, message=message)
+
+
+def backlog_news(outbox: Path, state: RunState, last_failure: str) -> list[Noticed]:
+    """How many rows wait, unless the run knows. That none does is news only after some did."""
+    jobs, faults = open_jobs(outbox)
+    if waiting := sum(job.waiting() for job in jobs):
+        message = (
+            f"{counted(waiting, 'row')} could not be exported{last_failure}. "
+            "`llmobs-tui export retry` sends what is still undelivered."
+        )
+        notice = Noticed(key=_BACKLOG, message=message)
+    elif faults:
+        notice = Noticed(key=_BACKLOG, message=f"Some rows may not have been exported. {faults[0]}")
+    elif _BACKLOG in state.notices:
+        notice = Noticed(key=_BACKLOG, level="info", message="Every exported row has arrived.")
+    else:
+        return []
+    return [] if state.notices.get(_BACKLOG) == notice else [notice]
+
+
+def failure_among(requests: Sequence[RequestResult]) -> str:
+    """The first one, as it stands in a notice."""
+    failed = next((each for each in requests if not each.ok), None)
+    return f" ({failed.destination}: {failed.error})" if failed else ""

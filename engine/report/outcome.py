@@ -43,6 +43,8 @@ def outcome_of(view: RunView, findings: Sequence[Finding], evidence: Evidence) -
     lacks = list(_lacks(view))
     if view.folder is None:
         lacks += [each.message for each in findings if each.level == "warning"]
+    # A log's notices include these, and say which of them have been settled since.
+    stated_warnings = final.warnings if final and view.folder is None else []
     return Outcome(
         kind=(final and final.verdict) or "none",
         headline=headline,
@@ -50,7 +52,7 @@ def outcome_of(view: RunView, findings: Sequence[Finding], evidence: Evidence) -
         held_out=final.held_out if final else None,
         cases=_held_out_cases(view, final, evidence) if final else None,
         contradictions=[each.message for each in findings if each.level == "error"],
-        warnings=list(dict.fromkeys([*(final.warnings if final else []), *state.warnings])),
+        warnings=list(dict.fromkeys([*stated_warnings, *state.warnings])),
         lacks=lacks,
     )
 

@@ -69,13 +69,19 @@ def test_a_run_goes_on_through_an_outage_and_retry_delivers_the_rest(rig, datado
     assert result["status"] == "completed"
     assert iterations(datadog) == ["0"]
     assert any("waiting in the outbox" in each for each in view_of(result).state.warnings)
-    cli("export", "retry", cwd=project, expect=1)
+    waiting = len(undelivered(result))
+    in_vain = cli_json("export", "retry", cwd=project, expect=1)
+    assert (in_vain["sent"], in_vain["failed"]) == (0, waiting)
     datadog.is_down = lambda route: False
-    cli("export", "retry", cwd=project)
+    retried = cli_json("export", "retry", cwd=project)
+    assert (retried["sent"], retried["failed"]) == (waiting, 0) and waiting >= 3
+    assert [each["destination"] for each in retried["requests"]] == ["rest"] * waiting
+    assert cli("export", "retry", cwd=project).stdout == "Nothing is waiting to be sent.\n"
     assert iterations(datadog) == ["0", "1"]
     assert datadog.account.updates[-1]["status"] == "completed"
     assert undelivered(result) == []
     assert not any("outbox" in each for each in view_of(result).state.warnings)
+    assert "waiting in the outbox" not in cli("report", cwd=project).stdout
 
 
 def test_a_run_killed_between_sending_and_recording_sends_nothing_twice(rig, datadog):

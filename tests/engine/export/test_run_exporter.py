@@ -4,14 +4,25 @@ from collections import Counter
 
 import pytest
 
+from llmobs_tui.engine.audit.check import check_run
 from llmobs_tui.engine.census.buckets import Bucket
 from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.export.idle_run import record_if_idle
 from llmobs_tui.engine.export.run_exporter import RunExporter
-from llmobs_tui.engine.runs.events import CensusGrouped, parse_event
+from llmobs_tui.engine.runs.events import CensusGrouped, Noticed, parse_event
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.runs.view import RunView
 from tests.fakes.intake import API_KEY, Intake
-from tests.projects import ROUTER, configure, router_project, run_project, tickets, view_of
+from tests.fakes.model_server import ModelServer
+from tests.projects import (
+    ROUTER,
+    configure,
+    router_project,
+    run_here,
+    run_project,
+    tickets,
+    view_of,
+)
 from tests.support import cli, cli_json
 
 CRASHING = ROUTER.replace(
@@ -88,11 +99,56 @@ def test_a_failing_destination_stops_nothing_and_retry_completes_it(exported):
     stored = [path.read_text() for path in view.path.rglob("*") if path.is_file()]
     assert not any("f" * 32 in text for text in stored) and not site.spans
 
+    assert cli_json("export", "retry", cwd=project, expect=1)["failed"] == rows
+    assert "could not be exported" in cli("report", cwd=project).stdout
+
     (project / ".env").write_text(f"DESK_KEY={API_KEY}\n")
     result = cli_json("export", "retry", cwd=project)
 
     assert (result["sent"], result["failed"]) == (rows, 0)
     assert site.span_ids == agent.span_ids and len(site.evaluations) == len(agent.evaluations)
+    published = json.loads((view.path / "config.json").read_text())["notices"]
+    assert {"level": "info", "message": "Every exported row has arrived."} in published
+    assert not any("export" in each for each in RunView.load(view.folder).state.warnings)
+    assert "could not be exported" not in cli("report", cwd=project).stdout
+    assert check_run(view.path) == []
+
+
+def test_a_retry_leaves_the_log_of_a_live_run_alone(exported, tmp_path):
+    _, view, _, _ = exported
+    copy = RunFolder(shutil.copytree(view.path, tmp_path / "run"))
+    before = copy.events.read_bytes()
+    with copy.driving():
+        record_if_idle(copy, [Noticed(key="export", message="Late.")])
+    assert copy.events.read_bytes() == before
+
+
+def test_failures_carry_the_bucket_that_the_runs_own_census_gave_them(tmp_path):
+    with Intake() as intake, ModelServer() as server:
+        project = router_project(
+            tmp_path,
+            cases=tickets(40),
+            max_iterations=1,
+            model=server.settings(),
+            census={"max_described": 40},
+            export=exporting({"agent_url": intake.url}),
+        )
+        view = view_of(run_here(project))
+    expected = {
+        (str(census.iteration), "val", case): bucket.tag
+        for census in view.censuses()
+        for bucket in census.buckets
+        for case in bucket.members
+    }
+    assert {key[0] for key in expected} == {"0", "1"} and len(set(expected.values())) == 4
+    buckets = {}
+    for span in intake.spans:
+        key = (tag(span, "iteration"), tag(span, "split"), span["meta"]["metadata"]["case_id"])
+        buckets[span["span_id"]] = tag(span, "bucket")
+        assert tag(span, "bucket") == expected.get(key)
+    assert sum(map(bool, buckets.values())) == 3 * len(expected)
+    tagged = {e["join_on"]["span"]["span_id"]: tag(e, "bucket") for e in intake.evaluations}
+    assert tagged == buckets
 
 
 def test_replaying_with_a_kill_after_every_step_sends_each_row_once(exported, tmp_path):
