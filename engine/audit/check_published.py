@@ -11,6 +11,7 @@ from llmobs_tui.engine.audit.findings import Finding, error, some, warning
 from llmobs_tui.engine.audit.loose import Loose, repeated
 from llmobs_tui.engine.audit.stated_census import StatedCensus, read_census
 from llmobs_tui.engine.census.document import census_document
+from llmobs_tui.engine.census.evidence import pass_of
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.runs.upstream_files import config_document
@@ -133,13 +134,7 @@ def _check_earlier_census(view: RunView, census: StatedCensus) -> Iterator[Findi
             f"{iteration} in the event log has."
         )
     # A case that was described again has the score of a later census.
-    evidence = [
-        view.state.evaluations[each.opened.evaluation].by_rubric[each.opened.rubric][
-            each.opened.rep
-        ]
-        for each in view.state.censuses
-        if each.opened.evaluation is not None
-    ]
+    evidence = [found for each in view.state.censuses if (found := pass_of(view.state, each))]
     described = {case for each in rounds for case in each.descriptions}
     if unknown := [
         each.id

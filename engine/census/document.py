@@ -1,6 +1,7 @@
 """census.json: upstream's keys, and enough beside them to check the census on its own."""
 
 from llmobs_tui.engine.census.buckets import UNGROUPED, Bucket, Census, Description
+from llmobs_tui.engine.census.evidence import pass_of
 from llmobs_tui.engine.redaction import redact
 from llmobs_tui.engine.runs.events import FORMAT_VERSION
 from llmobs_tui.engine.runs.notes import standing_texts
@@ -58,10 +59,9 @@ def _description(description: Description) -> dict[str, Json]:
 def _excerpt(view: RunView, description: Description) -> dict[str, Json]:
     """Of the output that was described, which may be an earlier version's."""
     for census in view.state.censuses:
-        opened = census.opened
-        if opened.evaluation is not None and census.descriptions.get(description.id) == description:
-            passes = view.state.evaluations[opened.evaluation].by_rubric[opened.rubric]
-            failure = view.failure(passes[opened.rep], description.id)
+        evidence = pass_of(view.state, census)
+        if evidence and census.descriptions.get(description.id) == description:
+            failure = view.failure(evidence, description.id)
             return {"excerpt": _bounded(failure.model_dump(exclude={"id", "score"}))}
     return {}
 

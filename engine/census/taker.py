@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from llmobs_tui.engine.census.buckets import UNGROUPED, Bucket, Describer, Description, Synthesizer
 from llmobs_tui.engine.census.describer import ModelDescriber
+from llmobs_tui.engine.census.evidence import pass_of
 from llmobs_tui.engine.census.sample import sample
 from llmobs_tui.engine.census.synthesizer import ModelSynthesizer, PartlyGrouped
 from llmobs_tui.engine.concurrency import for_each
@@ -147,11 +148,9 @@ class CensusTaker:
             self._withdraw("describer", "The describer failed earlier, and works again.")
 
     async def _describe_one(self, describer: Describer, case: str) -> None:
-        opened = self._round.opened
-        if opened.evaluation is None:
+        if (evidence := pass_of(self._journal.state, self._round)) is None:
             raise InputError("This census has no stored outputs to describe.")
-        passes = self._journal.state.evaluations[opened.evaluation].by_rubric[opened.rubric]
-        failure = self._journal.view.failure(passes[opened.rep], case)
+        failure = self._journal.view.failure(evidence, case)
         notes, notes_seen = self._journal.notes_for("describer")
         text, author = await describer.describe(failure, notes)
         description = Description(
@@ -159,7 +158,7 @@ class CensusTaker:
             text=text,
             author=author,
             score=failure.score,
-            iteration=opened.iteration,
+            iteration=self._round.opened.iteration,
             notes_seen=notes_seen,
         )
         self._journal.record(CaseDescribed(description=description))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from llmobs_tui.engine.census.buckets import Bucket, Census, Description
+from llmobs_tui.engine.census.evidence import pass_of
 from llmobs_tui.engine.report.evidence import CaseList, Evidence
-from llmobs_tui.engine.runs.evaluation import Pass
 from llmobs_tui.engine.runs.state import CensusRound
 from llmobs_tui.engine.runs.view import RunView
 
@@ -82,7 +82,8 @@ def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evid
     label = f"After iteration {census.iteration}" if census.iteration else "Baseline"
     if not (census.iteration or view.state.rows):
         label = "Failures"
-    sides = {"Output": _evidence_of(view, of_round)}
+    results = pass_of(view.state, of_round)
+    sides = {"Output": [results] if results else []}
     texts = {case: _dated(each, census) for case, each in census.descriptions.items()}
     described = evidence.add(
         f"{label}: inspected cases", list(texts), sides, count=census.described, descriptions=texts
@@ -102,13 +103,6 @@ def _dated(description: Description, census: Census) -> str:
     if description.iteration == census.iteration:
         return description.text
     return f"{description.text} (Described at iteration {description.iteration}.)"
-
-
-def _evidence_of(view: RunView, census: CensusRound) -> list[Pass]:
-    opened = census.opened
-    if opened.evaluation is None:
-        return []
-    return [view.state.evaluations[opened.evaluation].by_rubric[opened.rubric][opened.rep]]
 
 
 def _cell(tag: str, bucket: Bucket | None, column: Column, evidence: Evidence) -> CaseList:
