@@ -35,11 +35,6 @@ def contains(outer: str, inner: str) -> bool:
     return below[: len(above)] == above
 
 
-def column_for(names: tuple[str, ...], path: str) -> str | None:
-    """The column that `path` names or starts in. Raises ValueError when two would do."""
-    return _match(names, path) or _match(names, steps_of(path)[0])
-
-
 def lookup(record: dict[str, Json], path: str) -> Json:
     """The value at `path`, or MISSING. A column whose own name has dots wins over a path."""
     if path in record:

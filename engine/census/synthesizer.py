@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from llmobs_tui.engine.census.buckets import Bucket
 from llmobs_tui.engine.census.grouping_reply import NamedBucket, as_tag, read_buckets
+from llmobs_tui.engine.listing import listed
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
-from llmobs_tui.engine.scoring.matching import listed
 from llmobs_tui.engine.scoring.sealing import Sealer
 
 TASK = "Group these descriptions of an application's failures into buckets."

@@ -1,10 +1,10 @@
 """The [datadog] table: how to reach Datadog for cases and experiment reports."""
 
 import re
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from llmobs_tui.engine.config.addresses import http_parts
 from llmobs_tui.engine.config.section import Section
 
 
@@ -32,9 +32,5 @@ class DatadogConfig(Section):
 
 
 def _is_plain_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_server = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return has_server and re.fullmatch(r"https?://[!-~]+", url) is not None and not parts.password
+    parts = http_parts(url)
+    return bool(parts and not parts.password and re.fullmatch(r"https?://[!-~]+", url))

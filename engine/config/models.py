@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_serializer, field_validator
 
+from llmobs_tui.engine.config.addresses import http_parts
 from llmobs_tui.engine.config.section import Section
 from llmobs_tui.engine.values import Json
 
@@ -44,12 +45,7 @@ class ModelSettings(Section):
     def _is_plain_url(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        try:
-            parts = urlsplit(url.strip())
-            is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_url = False
-        if not is_url:
+        if (parts := http_parts(url.strip())) is None:
             raise ValueError('must be an http or https address, such as "http://127.0.0.1:8080/v1"')
         if "@" in parts.netloc:
             raise ValueError("must hold no user or password. Use `api_key_env` or `headers_env`")

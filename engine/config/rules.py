@@ -7,7 +7,7 @@ from llmobs_tui.engine.values import Json
 
 _CLAMPS = {"max_iterations": (1, 50), "max_runs": (3, 20)}
 _NO_CENSUS = "set `max_described = 0` under [census]"
-_WITHOUT_MODEL: dict[Role, str] = {
+WITHOUT_MODEL: dict[Role, str] = {
     "app": "give [app] a `callable` or a `command` in place of `prompt`",
     "judge": 'score with a kind other than "judge"',
     "describer": _NO_CENSUS,
@@ -47,7 +47,7 @@ def _check_roles(model: ModelConfig | None, roles: list[Role]) -> None:
     if getattr(settings, lacking[0]) is not None:
         raise KeyProblem(f"[model.{lacking[0]}] needs a `name`.", "model", lacking[0])
     need = "a [model] table with a `name`" if model is None else "a `name` under [model]"
-    others = ", and ".join(dict.fromkeys(_WITHOUT_MODEL[role] for role in lacking))
+    others = ", and ".join(dict.fromkeys(WITHOUT_MODEL[role] for role in lacking))
     embedded = "" if "judge" in lacking else ', or `provider = "local"` for the embedded model'
     raise KeyProblem(
         f"a model is needed as {', '.join(lacking)}. Add {need}{embedded}. "

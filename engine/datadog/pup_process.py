@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from llmobs_tui.engine.datadog.calls import CallFailed, status_named_in, unexpected
 from llmobs_tui.engine.json_input import parse_json
+from llmobs_tui.engine.redaction import redact
 from llmobs_tui.engine.values import Json
 
 _USAGE_ERROR = 2
@@ -37,7 +38,7 @@ class Outcome:
         return body["data"] if wrapped else body
 
     def failure(self) -> CallFailed:
-        said = " ".join((self.stderr or self.stdout).split())
+        said = " ".join(redact(self.stderr or self.stdout).split())
         message = f"pup exited with {self.code}: {said[:4000]}"
         if status := status_named_in(said):
             return CallFailed.for_status(status, message)

@@ -26,6 +26,7 @@ from llmobs_tui.engine.datadog.calls import (
 )
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.paging import every_item, first_distinct
+from llmobs_tui.engine.export.replies import error_text
 from llmobs_tui.engine.json_input import parse_json
 from llmobs_tui.engine.limits import MAX_CASES, MAX_ROW_BYTES
 from llmobs_tui.engine.retry_after import requested_wait
@@ -41,6 +42,7 @@ Value = TypeVar("Value")
 _UNSTABLE = "/api/unstable/llm-obs/v1"
 _V2 = "/api/v2/llm-obs/v1"
 _PAGE_SIZE = "100"
+_ERROR_CHARS = 4000  # a refused metric's cause comes at the end of a long detail
 
 
 class RestBackend:
@@ -170,7 +172,7 @@ class RestBackend:
             raise CallFailed(message) from None
         if not response.is_success:
             status = response.status_code
-            message = f"{method} {path} failed (HTTP {status}): {body.strip()[:4000]}"
+            message = f"{method} {path} failed with {error_text(status, body, _ERROR_CHARS)}"
             raise CallFailed.for_status(status, message, requested_wait(response.headers))
         return response.status_code, body
 

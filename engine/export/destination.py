@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from ipaddress import ip_address
 from urllib.parse import SplitResult, urlsplit
 
+from llmobs_tui.engine.config.addresses import is_loopback
 from llmobs_tui.engine.config.export import Destination
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.export.site import resolve_site
@@ -83,13 +83,6 @@ def _checked_base_url(text: str) -> str:
     if urlsplit(url).scheme == "http" and not is_loopback(urlsplit(url).hostname or ""):
         raise InputError(f"{url} would get the API key unencrypted. Use https.")
     return url
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _checked_url(text: str, what: str, schemes: tuple[str, ...], forms: str) -> str:

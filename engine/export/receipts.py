@@ -5,7 +5,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from llmobs_tui.engine.record import Record
-from llmobs_tui.engine.storage import LineAppender, read_lines
+from llmobs_tui.engine.storage import LineAppender
 
 RECEIPTS_FILE = "receipts.jsonl"
 
@@ -36,12 +36,3 @@ def append_receipt(outbox: Path, receipt: Receipt) -> None:
             log.append(receipt.model_dump_json())
         finally:
             log.close()
-
-
-def read_receipts(outbox: Path, start: int = 0) -> tuple[list[Receipt], int]:
-    """The receipts from byte `start` on, and the byte to go on from."""
-    receipts = []
-    for offset, line in read_lines(outbox / RECEIPTS_FILE, start):
-        receipts.append(Receipt.model_validate_json(line))
-        start = offset + len(line)
-    return receipts, start

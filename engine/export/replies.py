@@ -26,7 +26,7 @@ def snippet(reply: str) -> str:
     return redact(reply).encode(errors="replace")[:SNIPPET_BYTES].decode(errors="ignore")
 
 
-def error_text(status: int, reply: str) -> str:
+def error_text(status: int, reply: str, longest: int = 200) -> str:
     """'HTTP 403: Forbidden', from either form of Datadog's `errors` list or from plain text."""
     try:
         said = "; ".join(
@@ -37,5 +37,5 @@ def error_text(status: int, reply: str) -> str:
         )
     except (ValueError, LookupError, TypeError):
         said = reply
-    said = shorten(" ".join(redact(said).split()), 200)
+    said = shorten(" ".join(redact(said).split()), longest)
     return f"HTTP {status}: {said}" if said else f"HTTP {status}"

@@ -15,10 +15,11 @@ from functools import cached_property
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import unquote, urlsplit
 
+from llmobs_tui.engine.config.addresses import is_loopback
 from llmobs_tui.engine.config.export import Destination
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.export.batches import Kind
-from llmobs_tui.engine.export.destination import is_loopback, read_api_key
+from llmobs_tui.engine.export.destination import read_api_key
 from llmobs_tui.engine.export.stamp import exporter_version
 from llmobs_tui.engine.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.redaction import protect

@@ -1,11 +1,11 @@
 """Where a model's requests go, and with which key. Everything here is checked before spending."""
 
-import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlencode, urlsplit
 
+from llmobs_tui.engine.config.addresses import is_loopback
 from llmobs_tui.engine.config.models import ModelSettings
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.dialects import DIALECTS, Dialect
@@ -35,12 +35,12 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
         if settings.params.get(name):
             raise InputError(f"`params` cannot set `{name}`, which llmobs-tui sets itself.")
 
-    is_loopback = _is_loopback(base.hostname or "")
+    is_local = _is_this_machine(base.hostname or "")
     headers = _configured_headers(settings, env)
     # The provider's usual variable goes to the provider alone, unless the config names it.
     wants_default_key = is_official and not any(map(looks_secret, headers))
     variable = settings.api_key_env or (dialect.key_variable if wants_default_key else None)
-    if variable and (key := _read_variable(variable, env, optional=is_loopback)):
+    if variable and (key := _read_variable(variable, env, optional=is_local)):
         headers = dialect.key_header(key) | headers
 
     protect_named(settings.query)
@@ -50,7 +50,7 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
         url=f"{address}?{urlencode(settings.query)}".removesuffix("?"),
         headers=dialect.headers | headers,
         address=address,
-        is_loopback=is_loopback,
+        is_loopback=is_local,
         key_advice=f"Check the key in {' and '.join(named)}."
         if named
         else "No key was sent: name its variable with `api_key_env`.",
@@ -63,13 +63,9 @@ def _path(base_path: str, dialect: Dialect) -> str:
     return path.removesuffix(dialect.version_path) + dialect.version_path + dialect.route
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
+def _is_this_machine(host: str) -> bool:
     # Servers print 0.0.0.0 as their address, and a connection to it stays on this machine.
-    return address.is_loopback or address.is_unspecified
+    return is_loopback(host) or host in ("0.0.0.0", "::") or host.endswith(".localhost")
 
 
 def _configured_headers(settings: ModelSettings, env: Mapping[str, str]) -> dict[str, str]:

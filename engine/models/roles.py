@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from llmobs_tui.engine.config.experiment import AppConfig, Config
 from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.config.rules import WITHOUT_MODEL
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.chat import ChatClient, Model
 from llmobs_tui.engine.models.endpoint import resolve_endpoint
@@ -14,13 +15,6 @@ from llmobs_tui.engine.models.prices import find_pricer
 from llmobs_tui.engine.runs.journal import Journal
 
 MOST_ATTEMPTS = 4
-_WAYS_TO_DO_WITHOUT: dict[Role, str] = {
-    "app": "give [app] a `callable` or a `command`",
-    "judge": "choose a plain scorer",
-    "describer": "set `max_described = 0` under [census]",
-    "synthesizer": "set `max_described = 0` under [census]",
-    "proposer": 'give [proposer] a `command`, or `kind = "human"`',
-}
 
 
 def check_models(config: Config, env: Mapping[str, str], roles: Iterable[Role]) -> None:
@@ -110,7 +104,7 @@ class Models:
 def _settings_of(config: ModelConfig | None, role: Role) -> ModelSettings:
     if config is None:
         raise InputError(
-            f"The {role} needs a model. Add a [model] table, or {_WAYS_TO_DO_WITHOUT[role]}."
+            f"The {role} needs a model. Add a [model] table, or {WITHOUT_MODEL[role]}."
         )
     return config.for_role(role)
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from llmobs_tui.engine.scoring.matching import UnusableReference, listed, quoted, same, spelled
+from llmobs_tui.engine.listing import listed
+from llmobs_tui.engine.scoring.matching import UnusableReference, quoted, same, spelled
 from llmobs_tui.engine.scoring.scorer import Score
 from llmobs_tui.engine.values import Json
 

@@ -40,8 +40,3 @@ def quoted(value: Json) -> str:
     """Short enough for a justification. Keys are masked first, as half of one would be missed."""
     text = shorten(redact(as_text(value)), 80)
     return f'"{text}"' if isinstance(value, str) else text
-
-
-def listed(items: list[str], most: int = 5) -> str:
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest

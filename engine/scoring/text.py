@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 from unicodedata import category, normalize
 
-from llmobs_tui.engine.scoring.matching import UnusableReference, listed, quoted, same, spelled
+from llmobs_tui.engine.listing import listed
+from llmobs_tui.engine.scoring.matching import UnusableReference, quoted, same, spelled
 from llmobs_tui.engine.scoring.scorer import Score, Unscored
 from llmobs_tui.engine.values import Json, as_text
 

@@ -9,13 +9,14 @@ from llmobs_tui.engine import clock
 from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.datadog.access import check_datadog
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
-from llmobs_tui.engine.export.receipts import read_receipts
+from llmobs_tui.engine.export.receipts import RECEIPTS_FILE, Receipt
 from llmobs_tui.engine.runs.events import EvaluationOpened, IterationDecided, StatusChanged
 from llmobs_tui.engine.runs.journal import Journal
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.runs.settings import dump_config
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.stats.distribution import distribution_of
+from llmobs_tui.engine.storage import read_lines
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import Pup
 from tests.projects import router_settings, toml
@@ -35,6 +36,10 @@ CLIENTS = {
 
 def on_clients(*extra):
     return pytest.mark.parametrize("client", ["mcp", "rest", "pup", *extra])
+
+
+def receipts_in(outbox):
+    return [Receipt.model_validate_json(line) for _, line in read_lines(outbox / RECEIPTS_FILE)]
 
 
 def ago(seconds):
@@ -140,7 +145,7 @@ class ReportedRun:
 
     @property
     def receipts(self):
-        return read_receipts(self.folder.outbox)[0]
+        return receipts_in(self.folder.outbox)
 
     def receipt(self, key):
         return [receipt for receipt in self.receipts if receipt.key == key][-1]

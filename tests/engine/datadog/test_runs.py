@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from llmobs_tui.engine.export.receipts import read_receipts
+from tests.engine.datadog.rig import receipts_in
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import LostAnswer, Pup, Status
 from tests.projects import router_project, run_project, tickets, view_of
@@ -28,7 +28,7 @@ def outcome(result):
 
 
 def undelivered(result):
-    latest = {each.key: each for each in read_receipts(Path(result["run_dir"], "outbox"))[0]}
+    latest = {each.key: each for each in receipts_in(Path(result["run_dir"], "outbox"))}
     return [each for each in latest.values() if each.retriable]
 
 
@@ -55,7 +55,7 @@ def test_every_backend_gives_the_run_that_a_local_file_gives(rig, datadog):
             spread = row["score_distribution"]
             assert float(tags["dist_median"]) == spread["median"]
             assert int(tags["dist_zero"]) == spread["zero"]
-        receipts = read_receipts(Path(result["run_dir"], "outbox"))[0]
+        receipts = receipts_in(Path(result["run_dir"], "outbox"))
         assert {each.kind for each in receipts} == {"check", "dataset", "experiment", "score"}
         assert any("create experiment" in each.row_summaries[0] for each in receipts)
 
