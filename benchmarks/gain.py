@@ -3,12 +3,12 @@
     python -m benchmarks.gain FOLDER [SEED ...]
 
 FOLDER holds train.csv and test.csv of BANKING77 (PolyAI; Casanueva et al., 2020; CC BY 4.0).
-A seed draws a dozen intents and splits their rows in half. The app is the demo's router, and the
-iterations are the demo's. The other settings were chosen on seeds 100 to 107.
+A seed draws a dozen intents and splits their rows in half. The app is the demo's router. It is
+deterministic, so we score each version once, as GEPA does, over three times the demo's iterations.
+The other settings were chosen on seeds 100 to 107.
 
 GEPA's budget is what our run aimed at buckets spent before its held-out test. GEPA looks at the
-budget between its iterations, so it spends a little more. We score each version three times and
-GEPA once, so a last arm gives GEPA a third of the budget, to show what those passes cost us.
+budget between its iterations, so it spends a little more.
 """
 
 import sys
@@ -25,11 +25,10 @@ SEEDS = (0, 1, 2, 3, 4)
 GEPA = "gepa==0.1.4"
 GEPA_SETTINGS = {"reflection_minibatch_size": 100, "candidate_selection_strategy": "current_best"}
 # More calls in flight than the demo's save CPU, and change no result.
-OUR_SETTINGS = {"max_iterations": 12, "plateau": 12, "concurrency": 64}
+OUR_SETTINGS = {"single_pass": True, "max_iterations": 36, "plateau": 36, "concurrency": 64}
 
-BUCKETS, RANDOM = "ours, at buckets", "ours, at random failures"
-PEER, PEER_ON_A_THIRD = "GEPA", "GEPA, a third of the calls"
-COMPARISONS = ((BUCKETS, PEER), (RANDOM, PEER), (BUCKETS, RANDOM), (BUCKETS, PEER_ON_A_THIRD))
+BUCKETS, RANDOM, PEER = "ours, at buckets", "ours, at random failures", "GEPA"
+COMPARISONS = ((BUCKETS, PEER), (RANDOM, PEER), (BUCKETS, RANDOM))
 
 
 def run_arms(task: Task, gepa_python: Path) -> dict[str, Outcome]:
@@ -38,7 +37,6 @@ def run_arms(task: Task, gepa_python: Path) -> dict[str, Outcome]:
         BUCKETS: aimed,
         RANDOM: run_ours(task, **OUR_SETTINGS, census={"max_described": 0}),
         PEER: run_gepa(task, gepa_python, aimed.calls, GEPA_SETTINGS),
-        PEER_ON_A_THIRD: run_gepa(task, gepa_python, aimed.calls // 3, GEPA_SETTINGS),
     }
 
 

@@ -76,8 +76,8 @@ class _Versions:
         self._chances[sha] = self._world.change(self._chances[parent], self._rng)
         return ChangeProposed(iteration=number, sha=sha, summary=sha, author="dice", diff=f"+{sha}")
 
-    def mark_best(self, sha: str) -> None:
-        """There is no branch to move."""
+    def mark_best(self, sha: str) -> bool:
+        return True
 
 
 def simulate(world: World, seed: int) -> RunState:

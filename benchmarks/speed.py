@@ -3,6 +3,7 @@
 python -m benchmarks.speed
 """
 
+import compileall
 import json
 import os
 import resource
@@ -137,6 +138,9 @@ def whole_run(cases: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    # An installed package has its bytecode, as the peers do.
+    for package in ("engine", "tui"):
+        compileall.compile_dir(HERE.parent / package, quiet=2)
     freeze = [str(peer_python("evals", *PEERS)), "-m", "pip", "freeze"]
     versions = subprocess.run(freeze, capture_output=True, text=True, check=True).stdout.split()
     print(*(each for each in versions if each.partition("==")[0].replace("_", "-") in PEERS))

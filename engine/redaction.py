@@ -4,6 +4,7 @@ Whoever reads a key calls `protect`; whoever stores or shows outside text calls 
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -16,6 +17,8 @@ _SECRET_NAME = re.compile(
     r"(?:$|[-_](?!file|path|dir|env|url|name)\w)",
     re.IGNORECASE,
 )
+_CERTAINLY_A_KEY = re.compile(r"api.?key|token", re.IGNORECASE)
+_PLAIN_WORD = re.compile(r"[A-Za-z]?[a-z]{,14}")
 
 _spellings: tuple[str, ...] = ()
 
@@ -37,8 +40,10 @@ def protect(key: str) -> None:
 def protect_named(values: Mapping[str, str]) -> None:
     """Mask each value whose name says that it is a key."""
     for name, value in values.items():
-        # A number is a setting, such as a token limit.
-        if looks_secret(name) and not value.isdigit():
+        # A number is a setting, such as a token limit. A development password is often a plain
+        # word or the project's name, and masking that would mangle cases and paths.
+        is_word = _PLAIN_WORD.fullmatch(value) and not _CERTAINLY_A_KEY.search(name)
+        if looks_secret(name) and not (value.isdigit() or is_word or value in os.getcwd()):
             protect(value)
 
 

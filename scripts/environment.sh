@@ -9,4 +9,6 @@ if ! cmp -s "$root/pyproject.toml" "$venv/installed-$extras.toml"; then
   "$venv/bin/python" -m pip install --quiet --editable "$root[$extras]" >&2
   cp "$root/pyproject.toml" "$venv/installed-$extras.toml"
 fi
+# Without bytecode, each process that a test starts would compile the whole package again.
+unset PYTHONDONTWRITEBYTECODE
 export PATH=$venv/bin:$PATH

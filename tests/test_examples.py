@@ -70,7 +70,8 @@ import pathlib, sys
 assert sys.argv[1:] == ["exec", "--sandbox", "workspace-write", "-"]
 assert "Pull the order number" in sys.stdin.read()
 code = pathlib.Path("orders.py")
-code.write_text(code.read_text().replace(")-(", ")[- ]?(").replace(", message)", ", message.upper())"))
+text = code.read_text().replace(")-(", ")[- ]?(")
+code.write_text(text.replace(", message)", ", message.upper())"))
 print("Accept any case and separator.")
 """
 

@@ -91,4 +91,6 @@ def _check_cluster(app: AppConfig) -> None:
     if app.prompt is not None:
         raise InputError("[cluster] runs callable and command apps. A prompt app needs none.")
     if find_spec("distributed") is None:
-        raise InputError("[cluster] needs the extra `cluster`: pip install 'llmobs-tui[cluster]'")
+        raise InputError(
+            "[cluster] needs an extra. In a clone of llmobs-tui, run: pip install '.[cluster]'"
+        )

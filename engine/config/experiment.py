@@ -240,6 +240,7 @@ class Config(Section):
     seed: int = 0
     max_error_rate: float = Field(default=0.5, ge=0, lt=1)
     reuse: bool = False
+    single_pass: bool = False
     env_file: str | None = None
     experiment_id: Uuid | None = None
     project_id: str | None = None

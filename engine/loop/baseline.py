@@ -2,7 +2,7 @@
 
 from llmobs_tui.engine import clock
 from llmobs_tui.engine.loop.context import Context
-from llmobs_tui.engine.loop.estimate import final_test_calls
+from llmobs_tui.engine.loop.estimate import final_test_calls, pilot_passes
 from llmobs_tui.engine.loop.guardrails import breach_in_words
 from llmobs_tui.engine.loop.measuring import errors_in_words, measure, open_evaluation
 from llmobs_tui.engine.loop.reuse import Earlier
@@ -12,7 +12,7 @@ from llmobs_tui.engine.runs.evaluation import Evaluation, case_mean, run_means
 from llmobs_tui.engine.runs.events import Calibrated, IterationDecided, IterationStarted
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.scoring.judge_check import probe_judge
-from llmobs_tui.engine.stats.noise import PILOT_RUNS, calibrate
+from llmobs_tui.engine.stats.noise import calibrate
 from llmobs_tui.engine.stats.power import confirmable_gain, expected_spread, units_needed
 from llmobs_tui.engine.values import counted
 
@@ -26,10 +26,9 @@ async def measure_baseline(run: Context) -> None:
         journal.record(IterationStarted(iteration=0, time=clock.now()))
     earlier = Earlier.find(run)
     if state.calibration is None:
-        pilot = await _measure(run, PILOT_RUNS, "pilot", earlier)
-        journal.record(
-            Calibrated(calibration=calibrate(run_means(pilot.passes), run.config.max_runs))
-        )
+        pilot = await _measure(run, pilot_passes(run.config), "pilot", earlier)
+        calibration = calibrate(run_means(pilot.passes), run.config.max_runs)
+        journal.record(Calibrated(calibration=calibration, pass_at=_mirrored_pass_at(run, pilot)))
     assert state.calibration is not None
     evaluation = await _measure(run, state.calibration.runs, "baseline", earlier)
     if run.config.scorer.is_judge:
@@ -53,6 +52,17 @@ async def _measure(run: Context, passes: int, phase: str, earlier: Earlier | Non
         earlier.copy_results(evaluation)
     await measure(run, evaluation, cases, phase, trusted=True)
     return evaluation
+
+
+def _mirrored_pass_at(run: Context, pilot: Evaluation) -> float | None:
+    """When minimizing a metric of 0 to 1, nothing is worse than the default of 1."""
+    if run.config.direction == "maximize" or "pass_at" in run.config.scorer.model_fields_set:
+        return None
+    if any(run.state.objective.fails(s) for each in pilot.passes for s in each.scores().values()):
+        return None
+    message = "No score is above the default pass_at of 1, so a case fails when it is above 0."
+    run.journal.notice("pass_at", message, "info")
+    return 0.0
 
 
 def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation) -> None:

@@ -27,7 +27,8 @@ class Versions(Protocol):
         Raises `ProposalFailed` when no change comes of it.
         """
 
-    def mark_best(self, sha: str) -> None: ...
+    def mark_best(self, sha: str) -> bool:
+        """Move the run's branch. False when that is not ours to do."""
 
 
 @dataclass(frozen=True)

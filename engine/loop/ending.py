@@ -3,7 +3,13 @@
 from llmobs_tui.engine import clock
 from llmobs_tui.engine.loop.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.loop.context import Context
-from llmobs_tui.engine.loop.measuring import measure, open_evaluation, stop_if_outage
+from llmobs_tui.engine.loop.measuring import (
+    measure,
+    open_evaluation,
+    pass_with_too_many_errors,
+    stop_for_errors,
+)
+from llmobs_tui.engine.loop.outages import measure_in_doubt
 from llmobs_tui.engine.loop.wear import record_opening, wear_warning
 from llmobs_tui.engine.loop.yardstick import fix_rubric, under_current_rubric
 from llmobs_tui.engine.runs.evaluation import run_means
@@ -50,6 +56,12 @@ async def conclude(run: Context) -> None:
     result = await _test_held_out(run) if len(state.kept) > 1 else FinalResult(verdict="no_gain")
     baseline = state.rows[0] if state.rows else None
     winner = baseline if result.verdict == "no_gain" else state.kept[-1]
+    if baseline and winner and baseline.rubric != winner.rubric:
+        run.journal.notice(
+            "two-rubrics",
+            "Notes changed the judge in mid-run, so the validation scores of the baseline and "
+            "the best do not compare. The held-out scores were made with the same notes.",
+        )
     result = result.model_copy(
         update={
             "baseline_score": baseline.after_score if baseline else None,
@@ -58,10 +70,10 @@ async def conclude(run: Context) -> None:
             "best_sha": winner.sha if winner and winner is not baseline else "",
             "iterations_run": len(state.rows[1:]),
             "stop_reason": state.stop_reason,
-            "reasoning": verdict_in_words(result),
             "warnings": state.warnings,
         }
     )
+    result = result.model_copy(update={"reasoning": verdict_in_words(result)})
     run.journal.record(RunConcluded(result=result))
 
 
@@ -95,10 +107,13 @@ async def _test_held_out(run: Context) -> FinalResult:
             passes=state.calibration.runs,
             split="test",
         )
-        await measure(run, evaluation, cases, "final test", trusted=row.iteration == 0)
+        await measure_in_doubt(run, evaluation, cases, "final test")
+        # The test is opened once, so a judge that fails must not get to decide it.
+        overrun = pass_with_too_many_errors(run, evaluation)
+        if overrun and run.config.judges_per_case and overrun.scoring_errors:
+            raise stop_for_errors(overrun, evaluation)
         evaluations.append(evaluation)
     before, after = evaluations
-    await stop_if_outage(run, after, before, cases, "final test")
     comparison = compare(before.passes, after.passes, cases, state.objective)
     if unscored := len(cases) - len(comparison.pairs):
         journal.notice(

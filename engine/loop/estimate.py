@@ -24,6 +24,10 @@ class Estimate:
         return f"about {self.total:,} calls ({roles})"
 
 
+def pilot_passes(config: Config) -> int:
+    return 1 if config.single_pass else PILOT_RUNS
+
+
 def scoring_calls(config: Config, outputs: int) -> dict[str, int]:
     return {"app": outputs, "judge": outputs * config.judges_per_case}
 
@@ -33,10 +37,10 @@ def final_test_calls(config: Config, test_count: int, runs: int) -> dict[str, in
 
 
 def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
-    """For a run that uses every iteration, at three passes a version. Noise can add passes."""
-    iterations = config.max_iterations
-    outputs = (1 + iterations) * PILOT_RUNS * val_count + iterations * min(PROBE_CASES, val_count)
-    final_test = Counter(final_test_calls(config, test_count, PILOT_RUNS))
+    """For a run that uses every iteration, at the pilot's passes. Noise can add more."""
+    iterations, runs = config.max_iterations, pilot_passes(config)
+    outputs = (1 + iterations) * runs * val_count + iterations * min(PROBE_CASES, val_count)
+    final_test = Counter(final_test_calls(config, test_count, runs))
     calls = Counter(scoring_calls(config, outputs)) + final_test
     if config.scorer.is_judge:
         calls["judge"] += MAX_PROBE_CALLS

@@ -72,10 +72,10 @@ class GitVersions:
             diff=self._repo.diff(parent, commit.sha),
         )
 
-    def mark_best(self, sha: str) -> None:
-        if self._created.branch and sha != self._best:
-            self._repo.set_branch(self._created.branch, sha)
+    def mark_best(self, sha: str) -> bool:
+        if sha != self._best and self._repo.set_branch(self._created.branch or "", sha):
             self._best = sha
+        return sha == self._best
 
     async def stop_app(self) -> None:
         self._running = None

@@ -7,12 +7,8 @@ from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.loop.briefing import failing_cases, write_briefing
 from llmobs_tui.engine.loop.context import Context
 from llmobs_tui.engine.loop.estimate import PROBE_CASES
-from llmobs_tui.engine.loop.measuring import (
-    errors_in_words,
-    measure,
-    open_evaluation,
-    stop_if_outage,
-)
+from llmobs_tui.engine.loop.measuring import errors_in_words, open_evaluation
+from llmobs_tui.engine.loop.outages import handles_easy_cases, measure_in_doubt
 from llmobs_tui.engine.loop.proposal import ProposalFailed
 from llmobs_tui.engine.loop.quoting import quoted_cases
 from llmobs_tui.engine.loop.rows import candidate_row, no_change_row
@@ -49,6 +45,9 @@ async def finish_iteration(run: Context) -> None:
         row = await _try_change(run, await _change(run, best), best)
     except ProposalFailed as failure:
         row = no_change_row(run, best, failure.message, was_tried=False)
+    except AppUnusable as failure:
+        why = f"The changed app does not start: {failure.message}"
+        row = no_change_row(run, best, why, was_tried=False)
     run.journal.record(IterationDecided(row=row))
 
 
@@ -78,7 +77,7 @@ async def _try_change(run: Context, change: ChangeProposed, best: Evaluation) ->
     candidate = open_evaluation(
         run, change.iteration, change.sha, case_count=len(cases), passes=state.calibration.runs
     )
-    await _measure_candidate(run, candidate, list(run.journal.view.cases()), "scoring", best)
+    await measure_in_doubt(run, candidate, cases, "scoring")
     if not run_means(candidate.passes):
         errors = errors_in_words(candidate.passes[-1], candidate)
         return no_change_row(run, best, f"It got no score: {errors}", was_tried=True)
@@ -96,28 +95,21 @@ async def _probe(run: Context, change: ChangeProposed, best: Evaluation) -> str 
     Its results are never reused: only candidates that did well here go on, which would bias them.
     """
     state = run.state
-    cases = state.started[change.iteration].probe_cases
+    cases = [run.journal.view.cases()[c] for c in state.started[change.iteration].probe_cases]
     probe = open_evaluation(
         run, change.iteration, change.sha, case_count=len(cases), passes=1, purpose="probe"
     )
-    await _measure_candidate(run, probe, cases, "probing", best)
+    await measure_in_doubt(run, probe, cases, "probing")
     result, before = probe.passes[0], best.by_rubric[probe.opened.rubric]
     for case, score in result.scores().items():
         was = case_mean(before, case)
         if was is None or state.objective.improves(score - was):
             return None
+    # Errors leave open whether those cases got better. If the app runs at all, the audit decides.
+    has_new_errors = any(result.error(c.id) and case_mean(before, c.id) is not None for c in cases)
+    if has_new_errors and await handles_easy_cases(run, change.sha, "probing"):
+        return None
     errors = f" It had errors: {errors_in_words(result, probe)}" if result.errors else ""
     return (
         f"The probe ran it on {counted(len(cases), 'failing case')}, and none got better.{errors}"
     )
-
-
-async def _measure_candidate(
-    run: Context, candidate: Evaluation, case_ids: list[str], phase: str, best: Evaluation
-) -> None:
-    cases = run.journal.view.cases()
-    try:
-        await measure(run, candidate, [cases[case] for case in case_ids], phase, trusted=False)
-    except AppUnusable as failure:
-        raise ProposalFailed(f"The changed app does not start: {failure.message}") from failure
-    await stop_if_outage(run, candidate, best, cases.values(), phase)

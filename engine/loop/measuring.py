@@ -22,8 +22,6 @@ from llmobs_tui.engine.runs.events import (
 from llmobs_tui.engine.scoring.scorer import Unscored
 from llmobs_tui.engine.values import shorten
 
-_OUTAGE_CHECK_CASES = 5
-
 
 def open_evaluation(
     run: Context,
@@ -37,7 +35,8 @@ def open_evaluation(
 ) -> Evaluation:
     """The iteration's evaluation of this kind, with at least that many passes."""
     state = run.state
-    if evaluation := state.find_evaluation(iteration, split, purpose):
+    # A check asks how things stand now, so an earlier one is no answer.
+    if purpose != "check" and (evaluation := state.find_evaluation(iteration, split, purpose)):
         if passes > evaluation.opened.passes:
             run.journal.record(evaluation.opened.model_copy(update={"passes": passes}))
         return evaluation
@@ -63,36 +62,11 @@ async def measure(
     """Finish the evaluation. Too many errors of a `trusted` version stop the run at once."""
     await _Measurement(run, evaluation, cases, trusted).finish(phase)
     if trusted and (overrun := pass_with_too_many_errors(run, evaluation)):
-        raise _stop_for_errors(overrun, evaluation)
-
-
-async def stop_if_outage(
-    run: Context, candidate: Evaluation, best: Evaluation, cases: Collection[Case], phase: str
-) -> None:
-    """A candidate's many errors are its own, unless the best now fails where it used to work."""
-    overrun = pass_with_too_many_errors(run, candidate)
-    if overrun is None:
-        return
-    handled = best.passes[-1].scores()
-    sample = [case for case in cases if case.id in handled][:_OUTAGE_CHECK_CASES]
-    opened = candidate.opened
-    check = open_evaluation(
-        run,
-        opened.iteration,
-        best.opened.sha,
-        case_count=len(sample),
-        # A check after the probe says nothing about the time of the full evaluation.
-        passes=1 if opened.purpose == "probe" else 2,
-        split=opened.split,
-        purpose="check",
-    )
-    await measure(run, check, sample, phase, trusted=False)
-    if pass_with_too_many_errors(run, check):
-        raise _stop_for_errors(overrun, candidate)
+        raise stop_for_errors(overrun, evaluation)
 
 
 def pass_with_too_many_errors(run: Context, evaluation: Evaluation) -> Pass | None:
-    allowed = _allowed_errors(run, evaluation)
+    allowed = allowed_errors(run, evaluation)
     return next((each for each in evaluation.passes if each.errors > allowed), None)
 
 
@@ -102,13 +76,13 @@ def errors_in_words(one_pass: Pass, evaluation: Evaluation) -> str:
     cause, times = causes.most_common(1)[0]
     if evaluation.opened.split == "test" and times == 1:
         # An error that only one case has may quote that case, which is still sealed.
-        return f"{counts}; each error is different"
+        return f"{counts}; no two cases share a cause, so only events.jsonl shows them"
     return (
         f"{counts}; the commonest cause ({times:,} of {one_pass.errors:,}): {shorten(cause, 600)}"
     )
 
 
-def _stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
+def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
     return RunStopped(
         f"Too many errors: {errors_in_words(one_pass, evaluation)}\n"
         "Mend the cause, or raise max_error_rate, and resume: the unscored cases are tried again. "
@@ -116,8 +90,10 @@ def _stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
     )
 
 
-def _allowed_errors(run: Context, evaluation: Evaluation) -> float:
-    return run.config.max_error_rate * evaluation.opened.case_count
+def allowed_errors(run: Context, evaluation: Evaluation) -> float:
+    count = evaluation.opened.case_count
+    # A validation pass needs one score at least, to have a mean.
+    return min(run.config.max_error_rate * count, count - (evaluation.opened.split == "val"))
 
 
 class _Measurement:
@@ -127,7 +103,7 @@ class _Measurement:
         self._run = run
         self._evaluation = evaluation
         self._cases = cases
-        self._allowed_errors = _allowed_errors(run, evaluation)
+        self._allowed_errors = allowed_errors(run, evaluation)
         self._stops_early = trusted
         self._app: App | None = None
 
@@ -182,7 +158,7 @@ class _Measurement:
                 seconds=round(answer.seconds, 6),
                 ended_ms=time.time_ns() // 1_000_000,
             )
-            journal.record(output)
+            output = journal.record(output)
         if output.error is None:
             journal.record(await self._score(case, output))
 

@@ -14,6 +14,7 @@ from llmobs_tui.engine.loop.estimate import Estimate, estimate_calls
 from llmobs_tui.engine.loop.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.loop.wear import count_openings, wear_warning
 from llmobs_tui.engine.models.roles import check_models
+from llmobs_tui.engine.redaction import MASK
 from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.runs.events import BackendRecorded, Event, Noticed, RunCreated
@@ -156,8 +157,7 @@ def describe_run(
 
 def _fill(folder: RunFolder, plan: RunPlan) -> None:
     experiment, config = plan.experiment, plan.experiment.config
-    write_cases(folder, "val", plan.val)
-    write_cases(folder, "test", plan.test)
+    masked = write_cases(folder, "val", plan.val) + write_cases(folder, "test", plan.test)
     with (folder.path / "data.jsonl").open("wb") as whole:
         for split in ("val", "test"):
             with folder.data(split).open("rb") as part:
@@ -178,6 +178,12 @@ def _fill(folder: RunFolder, plan: RunPlan) -> None:
         }
     )
     events: list[Event] = [*plan.notices, *find_leaks(plan.repo, experiment, sha, plan.test)]
+    if masked:
+        message = (
+            f"The value of a key or password variable stands in {counted(masked, 'case')}. "
+            f"Keys are never stored, so the app gets {MASK} in its place."
+        )
+        events.append(Noticed(key="masked", message=message))
     if not config.reuse and (earlier := next(reusable_runs(created), None)):
         message = (
             f"Run {earlier.state.created.id} had the same code, cases and app. "

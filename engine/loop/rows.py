@@ -20,8 +20,9 @@ from llmobs_tui.engine.values import counted
 
 def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
     row = _measured(run, evaluation, _begun(run, 0, "baseline"))
+    passes = "1 pass" if row.runs == 1 else f"{row.runs} passes"
     reasoning = (
-        f"Baseline: {row.after_score:.3f} over {row.runs} passes of the unchanged code, with "
+        f"Baseline: {row.after_score:.3f} over {passes} of the unchanged code, with "
         f"{row.scored:,} of {row.scored + row.errors:,} scored."
     )
     return row.model_copy(update={"best_score": row.after_score, "reasoning": reasoning})

@@ -18,12 +18,16 @@ async def take_step(run: Context, *, finish: bool = False) -> None:
     if state.calibration:
         test_count, runs = state.created.test_count, state.calibration.runs
         run.gate.reserve(final_test_calls(run.config, test_count, runs))
-    if state.rows:
-        run.versions.mark_best(state.kept[-1].sha or "")
+    if state.rows and not run.versions.mark_best(state.kept[-1].sha or ""):
+        run.journal.notice(
+            "branch",
+            f"{state.created.branch} was checked out during the run, so it may lack later changes. "
+            "`llmobs-tui apply` has all of them.",
+        )
     if state.stop_reason is not None:
         await (confirm(run) if wants_confirmation(state) and not finish else conclude(run))
     elif finish:
-        run.journal.record(LoopEnded(stop_reason="finished early, on request"))
+        _end_loop(run, "finished early, on request")
     elif not state.rows:
         await measure_baseline(run)
     elif state.iteration == len(state.rows):
@@ -45,10 +49,15 @@ async def _between_iterations(run: Context) -> None:
     if reason is None:
         await run.gate.wait_while_paused()
         start_iteration(run)
-    elif state.rows[1:] and all(row.error for row in state.rows[1:]):
+    else:
+        _end_loop(run, reason)
+
+
+def _end_loop(run: Context, reason: str) -> None:
+    attempts = run.state.rows[1:]
+    if attempts and all(row.error for row in attempts):
         raise RunFailed(
-            f"No proposal could be tried. The last cause: {state.rows[-1].error}\n"
+            f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
             "Mend it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
         )
-    else:
-        run.journal.record(LoopEnded(stop_reason=reason))
+    run.journal.record(LoopEnded(stop_reason=reason))

@@ -107,11 +107,11 @@ class Gate:
             if (spend := self._journal.state.spend.get(role)) and spend.priced
         )
 
-    @staticmethod
-    def _reached(spent: str, kept_back: str | None) -> BudgetReached:
-        if kept_back is None:
-            return BudgetReached(f"The budget is reached: {spent}. Raise the cap and resume.")
+    def _reached(self, spent: str, kept_back: str | None) -> BudgetReached:
+        reserve = f", with {kept_back} kept back for the final test" if kept_back else ""
+        # Before there is a baseline, finishing would leave nothing to show.
+        finish = ", or use `resume --finish`" if kept_back and self._journal.state.rows else ""
         return BudgetReached(
-            f"The budget is reached: {spent}, with {kept_back} kept back for the final test. "
-            "Raise the cap under [budget] and resume, or use `resume --finish`."
+            f"The budget is reached: {spent}{reserve}. "
+            f"Raise the cap under [budget] and resume{finish}."
         )

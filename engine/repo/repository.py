@@ -65,11 +65,13 @@ class Repository:
         """For people to read. Plumbing, so no diff setting of the user's changes it."""
         return self.git.run("diff-tree", "-r", "-p", a, b).decode(errors="replace")
 
-    def set_branch(self, name: str, sha: str) -> None:
+    def set_branch(self, name: str, sha: str) -> bool:
         """Leaves the branch alone while the user has it checked out, as it is then theirs."""
         ref = f"refs/heads/{name}"
-        if not self.git.text("for-each-ref", "--format=%(worktreepath)", ref):
-            self.git.run("update-ref", ref, sha)
+        if self.git.text("for-each-ref", "--format=%(worktreepath)", ref):
+            return self.resolve(ref) == sha
+        self.git.run("update-ref", ref, sha)
+        return True
 
     def keep_reachable(self, run_id: str, iteration: int, sha: str) -> None:
         self.git.run("update-ref", f"refs/auto-experiment/{run_id}/{iteration}", sha)

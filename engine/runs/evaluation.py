@@ -50,6 +50,7 @@ class Pass:
         self.app_errors: dict[str, str] = {}
         self.scoring_errors: dict[str, str] = {}
         self.scored = 0
+        self.was_retried = False
         self.seconds = array("d")
         self.guardrails: dict[str, array[float]] = {}
 
@@ -105,12 +106,12 @@ class Pass:
             self._output_at[self._slots[case]] = _ABSENT
         for case in self.scoring_errors:
             self._score_at[self._slots[case]] = _ABSENT
-        self.app_errors, self.scoring_errors = {}, {}
+        self.app_errors, self.scoring_errors, self.was_retried = {}, {}, True
 
     def unscored_copy(self) -> "Pass":
         """The same outputs, to be scored under another rubric."""
         copy = Pass(self._slots)
-        copy._output_at, copy.seconds = self._output_at, self.seconds
+        copy._output_at, copy.seconds = self._output_at, array("d", self.seconds)
         copy.app_errors = dict(self.app_errors)
         return copy
 

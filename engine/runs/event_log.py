@@ -53,10 +53,11 @@ class EventLog:
     def _parse(self, offset: int, line: bytes) -> Event:
         try:
             return parse_event(line)
-        except ValidationError as error:
+        except ValueError as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise InputError(
                 f"{self._path} is damaged at byte {offset}, or comes from a newer llmobs-tui: "
-                f"{error.errors()[0]['msg']}"
+                f"{cause}"
             ) from error
 
 

@@ -4,10 +4,8 @@ Stored runs must open in every later version: add events and optional fields, bu
 or remove one.
 """
 
-from functools import cache
-from typing import Annotated, Literal, TypeAlias
-
-from pydantic import Field, TypeAdapter
+import re
+from typing import Literal, TypeAlias, get_args
 
 from llmobs_tui.engine.census.buckets import Bucket, Description
 from llmobs_tui.engine.record import Record
@@ -19,7 +17,7 @@ FORMAT_VERSION = 1
 
 Status: TypeAlias = Literal["running", "stopped", "completed", "failed"]
 Split: TypeAlias = Literal["val", "test"]
-# "check" asks whether the best version also crashes where a candidate does.
+# A "check" runs a version on a few easy cases, to tell what is behind many errors.
 Purpose: TypeAlias = Literal["score", "probe", "check"]
 
 
@@ -200,6 +198,7 @@ class ErrorsCleared(Record):
 class Calibrated(Record):
     type: Literal["calibrated"] = "calibrated"
     calibration: Calibration
+    pass_at: float | None = None  # set where the pilot showed that the default cannot be meant
 
 
 class CensusOpened(Record):
@@ -336,11 +335,16 @@ Event: TypeAlias = (
     | RequestHandled
 )
 
-
-@cache
-def _adapter() -> TypeAdapter[Event]:
-    return TypeAdapter(Annotated[Event, Field(discriminator="type")])
+# Looked up by name, since a validator for the whole union would slow every start.
+_BY_TYPE: dict[bytes, type[Event]] = {
+    each.model_fields["type"].default.encode(): each for each in get_args(Event)
+}
+_TYPE = re.compile(rb'\{\s*"type":\s*"(\w+)"')
 
 
 def parse_event(line: bytes) -> Event:
-    return _adapter().validate_json(line)
+    """Raises `ValueError`."""
+    found = _TYPE.match(line)
+    if found is None or found[1] not in _BY_TYPE:
+        raise ValueError("the line does not begin with a known type of event")
+    return _BY_TYPE[found[1]].model_validate_json(line)

@@ -16,6 +16,7 @@ from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.storage import read_lines
 
 HOME = ".auto_experiment"
+_IGNORE_ALL = "*\n"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class RunFolder:
     @property
     def outbox(self) -> Path:
         return self.path / "outbox"
+
+    @property
+    def repository(self) -> Path | None:
+        """The one that the folder lies in now. None for a run that was sent elsewhere."""
+        home = self.path.resolve().parent.parent
+        return home.parent if home.name == HOME and (home.parent / ".git").exists() else None
 
     def data(self, split: str) -> Path:
         return self.path / f"data.{split}.jsonl"
@@ -90,7 +97,7 @@ def make_home(start: Path) -> Path:
     home = home_of(start)
     home.mkdir(exist_ok=True)
     if not (home / ".gitignore").exists():
-        (home / ".gitignore").write_text("*\n")
+        (home / ".gitignore").write_text(_IGNORE_ALL)
     return home
 
 
@@ -100,6 +107,9 @@ def new_folder(start: Path, shelf: str = "runs") -> RunFolder:
     stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(now))
     path = make_home(start) / shelf / f"{stamp}-{int(now % 1 * 256):02x}{secrets.token_hex(1)}"
     path.mkdir(parents=True)
+    # Where upstream's skill has been, the folder's own .gitignore lets our files through.
+    if (path.parent.parent / ".gitignore").read_bytes() != _IGNORE_ALL.encode():
+        (path / ".gitignore").write_text(_IGNORE_ALL)
     return RunFolder(path)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from json import dumps
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 from llmobs_tui.engine import clock
 from llmobs_tui.engine.cases.case import Case
@@ -23,10 +23,22 @@ from llmobs_tui.engine.runs.state import fold
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.storage import LineAppender, write_atomically
 
+Recorded = TypeVar("Recorded", bound=Event)
 
-def write_cases(folder: RunFolder, split: Split, cases: Iterable[Case]) -> None:
-    rows = (dumps(case.to_row(), ensure_ascii=False) + "\n" for case in cases)
-    write_atomically(folder.data(split), rows)
+
+def write_cases(folder: RunFolder, split: Split, cases: Iterable[Case]) -> int:
+    """Returns how many of them held a key, and so are stored and run with it masked."""
+    masked = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal masked
+        for case in cases:
+            line = dumps(case.to_row(), ensure_ascii=False) + "\n"
+            masked += redact(line) != line
+            yield line
+
+    write_atomically(folder.data(split), lines())
+    return masked
 
 
 def begin_log(folder: RunFolder, created: RunCreated, *events: Event) -> None:
@@ -51,12 +63,14 @@ class Journal:
         with folder.driving(), closing(LineAppender(folder.events)) as log:
             yield cls(RunView.load(folder), log)
 
-    def record(self, event: Event) -> None:
+    def record(self, event: Recorded) -> Recorded:
+        """Returns the event as it is stored, which is with any key masked."""
         line = _line(event)
         if (masked := redact(line)) != line:
             # The state must hold what the log holds, since later prompts and commits quote it.
-            event = parse_event(masked.encode())
+            event = cast(Recorded, parse_event(masked.encode()))
         fold(self.state, event, self._log.append(masked))
+        return event
 
     def sync(self) -> None:
         self._log.sync()

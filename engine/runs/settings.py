@@ -23,6 +23,7 @@ _FIXED = (
     "trace_ids",
     "experiment_id",
     "max_runs",
+    "single_pass",
     "seed",
     "data",
     "scorer",

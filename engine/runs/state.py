@@ -169,6 +169,8 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.evaluations[event.evaluation].passes[event.rep].clear_errors()
         case "calibrated":
             state.calibration = event.calibration
+            if event.pass_at is not None:
+                state.created = state.created.model_copy(update={"pass_at": event.pass_at})
         case "census":
             state.censuses.append(_follow(state.censuses[-1] if state.censuses else None, event))
         case "grouped":

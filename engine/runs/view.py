@@ -1,5 +1,6 @@
 """A run as any reader sees it: live, finished, ours or foreign. Reading never writes."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +12,7 @@ from llmobs_tui.engine.census.edits import apply_edits, in_force, wrong_referenc
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.evaluation import Pass
 from llmobs_tui.engine.runs.event_log import EventLog, EventSource
-from llmobs_tui.engine.runs.events import OutputRecorded, ScoreRecorded, Split
+from llmobs_tui.engine.runs.events import OutputRecorded, RunCreated, ScoreRecorded, Split
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.runs.inbox import Inbox
 from llmobs_tui.engine.runs.state import RunState, fold
@@ -44,7 +45,7 @@ class RunView:
         _, first = next(events.unread(), (0, None))
         if first is None or first.type != "created":
             raise InputError(f"{path} holds no run: its event log has no beginning.")
-        self.state = RunState.begin(first)
+        self.state = RunState.begin(_relocated(first, folder) if folder else first)
 
     @classmethod
     def attach(cls, folder: RunFolder) -> "RunView":
@@ -130,3 +131,12 @@ class RunView:
         """One for the baseline and for each kept change. Follow a bucket by its key."""
         indexes = range(len(self.state.censuses))
         return [census for index in indexes if (census := self.census(index))]
+
+
+def _relocated(created: RunCreated, folder: RunFolder) -> RunCreated:
+    """A repository that was moved or copied takes its runs along."""
+    root = folder.repository
+    if root is None or created.repo_root in (None, str(root)) or created.config_path is None:
+        return created
+    config_path = root / os.path.relpath(created.config_path, created.repo_root)
+    return created.model_copy(update={"repo_root": str(root), "config_path": str(config_path)})

@@ -56,12 +56,16 @@ def verdict_in_words(final: FinalResult) -> str:
         return "This run records no held-out verdict."
     if held_out is None and final.held_out_evaluations:
         return "No gain. The changed app got no score on the held-out cases."
+    if held_out is None and final.baseline_score is None:
+        return "No gain. The run was finished before its baseline was measured."
     if held_out is None:
         return "No gain. No change was kept, so the test cases were not opened."
     scores = (
         f"On the held-out cases the score went from {held_out.baseline:.3f} to "
         f"{held_out.best:.3f}: {evidence_in_words(held_out)}."
     )
+    if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
+        scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
     return {
         "improved": f"Improved. {scores}",
         "inconclusive": f"Inconclusive. {scores} That may be chance.",

@@ -27,7 +27,7 @@ class RunLevelTest(Record):
 def calibrate(pilot_means: Sequence[float], max_runs: int) -> Calibration:
     stdev = pstdev(pilot_means)
     min_delta = max(0.02, 0.5 * stdev)
-    wanted = max(PILOT_RUNS, math.ceil(8 * (stdev / min_delta) ** 2))
+    wanted = max(len(pilot_means), math.ceil(8 * (stdev / min_delta) ** 2))
     return Calibration(
         runs=min(wanted, max_runs),
         runs_wanted=wanted,

@@ -44,6 +44,7 @@ def show_outcome(view: RunView, *, as_json: bool) -> Exit:
     if state.status == "failed":
         say(f"Failed: {state.status_reason}")
     else:
-        say(f"Stopped: {state.status_reason or 'the run has not reached its end.'}")
+        reason = state.status_reason or "The run has not reached its end."
+        say(reason if reason.startswith("Stopped") else f"Stopped: {reason}")
         say(f"Go on with: llmobs-tui resume {state.created.id}")
     return Exit.FELL_SHORT

@@ -1,5 +1,6 @@
 """The `llmobs-tui` command. A subcommand's module is imported only when it is called."""
 
+import gc
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -58,6 +59,8 @@ def cli(ctx: click.Context) -> None:
 
 def main() -> NoReturn:
     """A command returns its `Exit`, or nothing when it is done."""
+    # Imports and loaded cases are all long-lived, and the default would scan them over and over.
+    gc.set_threshold(100_000)
     try:
         status = cli.main(prog_name="llmobs-tui", standalone_mode=False)
     except click.ClickException as error:

@@ -63,7 +63,7 @@ class HeadlessProgress:
                     self._bar.remove_task(task)
                 self._bar.add_task(label, total=phase.total or None, completed=done, count=count)
             self._bar.update(self._bar.task_ids[0], completed=done, count=count, refresh=True)
-        elif is_new or time.monotonic() - self._last_line_at > _SECONDS_BETWEEN_LINES:
+        elif is_new or (count and time.monotonic() - self._last_line_at > _SECONDS_BETWEEN_LINES):
             self._last_line_at = time.monotonic()
             bar = f"[{'#' * (_BAR_WIDTH * done // phase.total):-<{_BAR_WIDTH}}]" if count else ""
             say(f"  {label} {bar} {count}".rstrip())

@@ -25,6 +25,10 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
 
     folder = find_run(run, Path.cwd())
     state = RunView.attach(folder).state
+    if state.created.kind == "census":
+        from llmobs_tui.tui.cli.census import show_census
+
+        return show_census(folder, headless=headless, as_json=as_json)
     config = current_experiment(state).config
     if not (opens_screen(headless, as_json) or finish):
         refuse_without_screen(config)

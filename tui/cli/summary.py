@@ -36,7 +36,7 @@ def print_summary(view: RunView) -> None:
     if final := state.final:
         line(f"Ended by: {final.stop_reason}\n")
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
-        for warning in final.warnings:
+        for warning in state.warnings:
             line(f"Warning: {warning}", "yellow")
         if final.best_sha:
             line(f"The change is on {state.created.branch}. Take it with: llmobs-tui apply")

@@ -77,6 +77,7 @@ def test_a_run_with_no_usable_proposal_fails_with_the_cause(tmp_path):
     result = run_project(tmp_path, expect=1)
     assert (result["status"], result["final_result"]) == ("failed", {})
     assert "No licence for the agent" in result["status_reason"]
+    assert resume_run(result["run_dir"], finish=True)["status"] == "failed"
 
 
 def test_the_next_briefing_has_the_error_of_a_change_that_does_not_start(tmp_path):

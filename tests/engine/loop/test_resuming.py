@@ -216,3 +216,21 @@ def test_a_changed_data_file_or_rubric_is_explained_and_not_followed(tmp_path):
     assert "evaluators, scorer changed" in warnings and "cases.jsonl changed" in warnings
     assert result["evaluators"] == stopped["evaluators"]
     assert result["iteration_results"][0]["scored"] == 77
+
+
+def test_a_repository_that_was_moved_takes_its_run_along(tmp_path):
+    project = router_project(tmp_path / "here", budget={"max_calls": 200})
+    run_here(project)
+    moved = project.rename(tmp_path / "there")
+    configure(moved)
+    assert cli_json("resume", cwd=moved)["final_result"]["verdict"] == "improved"
+    cli("apply", cwd=moved)
+
+
+def test_a_branch_that_is_checked_out_stays_and_the_run_says_so(tmp_path):
+    stopped = run_here(router_project(tmp_path, budget={"max_calls": 700}))
+    git(tmp_path, "checkout", "-q", stopped["branch"])
+    configure(tmp_path)
+    warnings = resume_run(stopped["run_dir"])["final_result"]["warnings"]
+    assert git(tmp_path, "rev-parse", "HEAD") == stopped["iteration_results"][1]["sha"]
+    assert any("was checked out" in warning for warning in warnings)

@@ -6,8 +6,12 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.api import resume_run
+from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.runs.folder import find_run
 from llmobs_tui.engine.runs.inbox import Inbox
 from llmobs_tui.engine.runs.notes import Note
+from llmobs_tui.engine.runs.view import RunView
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, judge_by_reference
 from tests.projects import (
     ADD_A_RULE,
@@ -77,6 +81,49 @@ def test_an_outage_in_mid_run_is_not_blamed_on_the_candidate(tmp_path):
     assert (stopped["status"], len(stopped["iteration_results"])) == ("stopped", 1)
     down.unlink()
     assert decisions(resume_run(stopped["run_dir"]))[1] == ("kept", "significant")
+
+
+def test_a_change_that_only_crashes_where_it_failed_is_audited(tmp_path):
+    script = "text = open('router.py').read(); open('router.py', 'w').write(text.replace(%r, ')'))"
+    files = {"propose.py": script % ', "other")', "rules.txt": "invoice billing\n"}
+    cases = [case for n, case in enumerate(tickets(100)) if n % 5 == 0 or n < 10]
+    result = run_here(router_project(tmp_path, cases=cases, files=files, max_iterations=1))
+    assert result["iteration_results"][1]["after_score"] == 1
+    assert decisions(result)[1] == ("discarded", "audit_failed")
+
+
+def test_a_change_that_crashes_everywhere_gets_no_full_evaluation(tmp_path):
+    files = {"propose.py": appending("\ndef route(text):\n    return undefined\n")}
+    result = run_here(router_project(tmp_path, files=files, max_iterations=1))
+    assert decisions(result)[1] == ("no_change", "no_change")
+    assert "NameError" in result["iteration_results"][1]["reasoning"]
+    assert view_of(result).state.find_evaluation(1) is None
+
+
+def test_a_baseline_that_crashes_on_every_test_case_still_gets_a_verdict(tmp_path):
+    _, test = split_cases([Case(c["id"], c["input"]) for c in tickets(30)], 0.3, 0)
+    inputs = [case.input for case in test]
+    crashes = f"\ndef route(text, old=route):\n    assert RULES[1:] or text not in {inputs}\n"
+    files = {"router.py": ROUTER + crashes + "    return old(text)\n"}
+    result = run_here(router_project(tmp_path, cases=tickets(30), files=files, max_iterations=1))
+    assert result["final_result"]["held_out"]["n"] == len(test)
+
+
+def test_minimizing_an_error_rate_needs_no_pass_at(tmp_path):
+    files = {"checks.py": "def wrong(input, output, expected):\n    return output != expected\n"}
+    scorer = {"callable": "checks:wrong"}
+    result = run_here(router_project(tmp_path, files=files, scorer=scorer, direction="minimize"))
+    assert (result["pass_at"], result["final_result"]["verdict"]) == (0, "improved")
+
+
+@pytest.mark.parametrize(("secret", "is_masked"), [("password", False), ("R00003X-secret", True)])
+def test_a_secret_that_also_stands_in_the_cases_spoils_no_score(tmp_path, secret, is_masked):
+    cases = [{"input": f"{n} {secret}", "expected_output": f"{n} {secret}"} for n in range(10)]
+    files = {"router.py": "def route(text):\n    return text\n", ".env": f"DB_PASSWORD={secret}\n"}
+    result = run_here(router_project(tmp_path, cases=cases, files=files, env_file=".env"))
+    assert result["iteration_results"][0]["after_score"] == 1
+    assert (secret in Path(result["run_dir"], "data.jsonl").read_text()) != is_masked
+    assert any("[redacted]" in w for w in result["final_result"]["warnings"]) == is_masked
 
 
 def test_useful_examples_may_quote_cases(tmp_path):
@@ -192,6 +239,19 @@ def test_a_note_in_mid_run_has_the_best_judged_again_without_calling_the_app(tmp
     assert {view_of(result).cases()[case].expected for case in row["fixed"]} == {"shipping"}
     probed = len(view_of(result).state.started[1].probe_cases)
     assert result["spend"]["app"]["calls"] == 2 * 3 * 30 + probed
+
+
+def test_a_judge_that_fails_for_a_while_is_not_held_against_the_candidate(tmp_path):
+    def judge(asked):
+        state = RunView.load(find_run(None, tmp_path)).state
+        latest = state.evaluations[len(state.evaluations) - 1].opened
+        is_down = latest.iteration == 1 and latest.purpose == "score"
+        return "Hmm." if is_down else judge_by_reference(asked)
+
+    with ModelServer(judge=judge) as server:
+        result = run_here(judged_project(tmp_path, server, cases=tickets(12)))
+    assert (decisions(result)[1][0], result["iteration_results"][1]["errors"]) == ("kept", 0)
+    assert result["final_result"]["held_out"]["n"] == result["test_case_count"]
 
 
 def test_a_judge_out_of_quota_leaves_no_mean_over_survivors(tmp_path):

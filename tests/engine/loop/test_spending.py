@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from llmobs_tui.engine.api import resume_run
+from llmobs_tui.engine.api import check_run, resume_run
 from tests.fakes.model_server import ModelServer
 from tests.projects import (
     ROUTER,
@@ -88,6 +88,13 @@ def test_an_apps_own_cost_counts_against_max_usd(tally):
     assert result["status"] == "completed"
     assert result["spend"]["app"]["usd"] == pytest.approx(calls(tally) / 100)
     assert 690 < calls(tally) <= 700
+
+
+def test_a_single_pass_costs_a_third_and_passes_the_audit(tally):
+    result = run_here(tallied_project(tally, single_pass=True))
+    assert (result["runs"], result["final_result"]["verdict"]) == (1, "improved")
+    assert calls(tally) == 3 * 77 + 2 * 30 + 2 * 23
+    assert check_run(result["run_dir"]) == []
 
 
 def test_three_repeats_are_three_real_calls(tally):

@@ -10,7 +10,7 @@ from llmobs_tui.engine.retry_after import requested_wait
 from llmobs_tui.engine.runs.folder import find_run
 from llmobs_tui.engine.runs.journal import Journal
 from llmobs_tui.engine.runs.view import RunView
-from tests.support import empty_run
+from tests.support import empty_run, git, make_repository
 
 
 def test_a_watcher_sees_whole_lines_only_and_a_driver_mends_the_tail(tmp_path):
@@ -52,6 +52,12 @@ def test_a_newer_or_damaged_log_is_refused_by_name(tmp_path):
     folder.events.write_text(json.dumps(created) + "\nnonsense\n")
     with pytest.raises(InputError, match="damaged at byte"):
         RunView.load(folder)
+
+
+def test_git_ignores_a_run_also_beside_upstreams_committed_files(tmp_path):
+    make_repository(tmp_path, {".auto_experiment/.gitignore": "cache/\n"})
+    empty_run(tmp_path)
+    assert git(tmp_path, "status", "--porcelain") == ""
 
 
 def test_a_run_is_found_by_id_folder_or_age(tmp_path):
