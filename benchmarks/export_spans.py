@@ -76,8 +76,10 @@ def make_rows(count: int) -> Iterator[dict]:
     """Chat calls of about 1 kB on the wire, four to a trace."""
     dice, now = random.Random(0), time.time_ns()
 
-    def text(words: int) -> str:
-        return " ".join(dice.choices(WORDS, k=words))
+    # Drawn once, or writing a million rows would take half as long as exporting them.
+    questions, answers = (
+        [" ".join(dice.choices(WORDS, k=k)) for _ in range(997)] for k in (30, 15)
+    )
 
     for number in range(count):
         yield {
@@ -92,9 +94,9 @@ def make_rows(count: int) -> Iterator[dict]:
             "model_provider": "acme",
             "input": [
                 {"role": "system", "content": "Route each ticket to the right team."},
-                {"role": "user", "content": text(30)},
+                {"role": "user", "content": questions[number % 997]},
             ],
-            "output": text(15),
+            "output": answers[number % 997],
             "metadata": {"temperature": 0.2, "retrieval": {"top_k": 4}},
             "metrics": {"input_tokens": 48, "output_tokens": 21, "total_tokens": 69},
             "tags": ["team:support", f"ticket:t-{number}"],
@@ -120,8 +122,8 @@ def sealed_environment(sink: Sink, scratch: Path) -> dict[str, str]:
     }
 
 
-def run_command(sink: Sink, scratch: Path, rows: Path) -> tuple[float, int]:
-    """Seconds and peak bytes of the real command, from its start to its end."""
+def run_command(sink: Sink, scratch: Path, rows: Path) -> tuple[float, float, int]:
+    """Seconds, CPU seconds and peak bytes of the real command, from its start to its end."""
     command = [sys.executable, "-m", "llmobs_tui.tui.cli", "export", "spans", rows, "--json"]
     started = time.perf_counter()
     process = subprocess.Popen(
@@ -134,14 +136,13 @@ def run_command(sink: Sink, scratch: Path, rows: Path) -> tuple[float, int]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The export command failed.")
-    return time.perf_counter() - started, usage.ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
 
 
 def compare_speed(sink: Sink, scratch: Path) -> bool:
     rows = write_lines(scratch / "rows.jsonl", make_rows(SPANS))
-    command_s, _ = run_command(sink, scratch, rows)
+    command_s, _, _ = run_command(sink, scratch, rows)
     # ddtrace's writer takes finished events, so it is given the very spans that we sent.
     expected = sink.take_spans()
     if len({span["span_id"] for span in expected}) != SPANS:
@@ -172,10 +173,13 @@ def compare_memory(sink: Sink, scratch: Path) -> bool:
     for size in MEMORY_SIZES:
         rows = write_lines(scratch / "rows.jsonl", make_rows(size))
         sink.counts.clear()
-        seconds, peak = run_command(sink, scratch, rows)
+        seconds, cpu_s, peak = run_command(sink, scratch, rows)
         if sum(sink.counts) != size:
             sys.exit(f"{sum(sink.counts):,} of {size:,} spans arrived.")
-        print(f"`export spans` on {size:,} rows: {peak / 1e6:.0f} MB at most, {seconds:.1f} s")
+        print(
+            f"`export spans` on {size:,} rows: {peak / 1e6:.0f} MB at most, {seconds:.1f} s, "
+            f"{cpu_s / size * 1e6:.0f} µs of CPU a row"
+        )
         peaks.append(peak)
     print(f"  ratio {peaks[1] / peaks[0]:.2f} (target: {MEMORY_TARGET:g} or less)")
     return peaks[1] / peaks[0] <= MEMORY_TARGET

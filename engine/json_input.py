@@ -45,8 +45,8 @@ def parse_json(text: str | bytes, *, nan_is_null: bool = False) -> Json:
         value = (_NAN_AS_NULL if nan_is_null else _DECODER).decode(text)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
-    # Most rows have one opening bracket, and `find` is much faster than `count`.
-    if text.find("{", 1) >= 0 or "[" in text:
+    # Deep nesting needs many brackets, and `replace` finds them faster than `count` does.
+    if len(text) - len(text.replace("{", "").replace("[", "")) > MAX_JSON_DEPTH:
         _check_depth(value)
     if "\\" in text and _SURROGATE_ESCAPE.search(text):
         # Half an emoji, left by a program that cut a string, cannot be stored as UTF-8.

@@ -148,8 +148,9 @@ def encode(value: Json) -> bytes:
     try:
         data = _encode(value)
         # The encoder writes NaN as null, and deep nesting needs many brackets. Both are rare,
-        # so the careful check seldom runs.
-        if data.find(b"null") >= 0 or data.count(b"{") + data.count(b"[") > MAX_JSON_DEPTH:
+        # so the careful check seldom runs. `replace` counts faster than `count` does.
+        brackets = len(data) - len(data.replace(b"{", b"").replace(b"[", b""))
+        if brackets > MAX_JSON_DEPTH or data.find(b"null") >= 0:
             parse_json(json.dumps(msgspec.to_builtins(value, str_keys=True)))
     except RecursionError:
         raise BadRow("not_encodable", "the row holds itself, or is nested too deeply") from None
