@@ -68,7 +68,7 @@ def check_plan(plan: CensusPlan) -> None:
     model, env = plan.settings.model, _environment(plan.settings)
     for text in plan.settings.domain_notes:
         check_note_text(text)
-    for role in CENSUS_ROLES if plan.settings.census.max_described else ():
+    for role in plan.settings.model_roles:
         if model is None or not model.for_role(role).names_a_model:
             raise InputError(
                 "A census needs a model. Give --model NAME, or --provider local for the embedded "

@@ -29,6 +29,10 @@ class CensusSettings(Section):
     env_file: str | None = None
     domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
 
+    @property
+    def model_roles(self) -> tuple[Role, ...]:
+        return CENSUS_ROLES if self.census.max_described else ()
+
 
 def load_census_settings(path: Path | None, model_flags: Mapping[str, str]) -> CensusSettings:
     """`model_flags` are keys of [model], and win over the file's. `env_file` becomes absolute."""

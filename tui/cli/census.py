@@ -19,7 +19,6 @@ from llmobs_tui.tui.cli.output import (
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.census.from_file import CensusPlan
-    from llmobs_tui.engine.config.census_settings import CensusSettings
     from llmobs_tui.engine.runs.folder import RunFolder
     from llmobs_tui.engine.runs.view import RunView
 
@@ -95,10 +94,11 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
     a COLUMN may be a dotted path.
     """
     from llmobs_tui.engine.census.from_file import check_plan, create_census
+    from llmobs_tui.tui.cli.download import fetch_for_roles
 
     plan = _plan(file, options)
     check_plan(plan)
-    _fetch_embedded_models(plan.settings)
+    fetch_for_roles(plan.settings.model, plan.settings.model_roles)
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
     return show_census(folder, headless=headless, as_json=as_json)
@@ -108,9 +108,11 @@ def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
     from llmobs_tui.engine.census.from_file import current_settings, serve_requests
     from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.tui.cli.download import fetch_for_roles
     from llmobs_tui.tui.cli.progress import HeadlessProgress
 
-    _fetch_embedded_models(current_settings(RunView.attach(folder).state))
+    settings = current_settings(RunView.attach(folder).state)
+    fetch_for_roles(settings.model, settings.model_roles)
     if opens_screen(headless, as_json):
         from llmobs_tui.tui.app import show_run
 
@@ -145,17 +147,6 @@ def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
     file = read_results(path, named, sheet=options["sheet"], key=options["key"])
     objective = objective_for(file, options["direction"] == "maximize", options["pass_at"])
     return CensusPlan(file, objective, options["evaluators"], settings, config, model_flags)
-
-
-def _fetch_embedded_models(settings: "CensusSettings") -> None:
-    from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
-    from llmobs_tui.tui.cli.download import fetch_with_progress
-
-    if (model := settings.model) and settings.census.max_described:
-        if (describer := model.for_role("describer")).provider == "local":
-            fetch_with_progress([chat_model(describer.name)])
-        if model.for_role("synthesizer").provider == "local":
-            fetch_with_progress([EMBEDDER])
 
 
 def _counts(view: "RunView") -> dict[str, int]:

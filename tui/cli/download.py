@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.models import ModelConfig, Role
 from llmobs_tui.engine.models.local.files import (
     EMBEDDER,
     HubModel,
@@ -15,11 +16,15 @@ from llmobs_tui.tui.cli.output import say
 
 def fetch_embedded_models(config: Config) -> None:
     """Does nothing unless a role in use is `local`."""
-    if config.model is None:
+    fetch_for_roles(config.model, config.model_roles)
+
+
+def fetch_for_roles(model: ModelConfig | None, roles: Iterable[Role]) -> None:
+    if model is None:
         return
     needed: list[HubModel] = []
-    for role in config.model_roles:
-        settings = config.model.for_role(role)
+    for role in roles:
+        settings = model.for_role(role)
         if settings.provider != "local":
             continue
         if role in ("synthesizer", "proposer"):
