@@ -55,6 +55,22 @@ def parse_json(text: str | bytes, *, nan_is_null: bool = False) -> Json:
     return value
 
 
+def syntax_fault(error: json.JSONDecodeError) -> str:
+    """What to mend, for the slips that people and models make."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    if after.startswith(("//", "/*", "#")):
+        return "it has no comments, so remove this one"
+    if after.startswith("```"):
+        return "remove the ``` lines around it"
+    if after.startswith(("'", "“", "”")):
+        return 'texts need straight double quotes (")'
+    if after.startswith(("True", "False", "None")):
+        return "write true, false and null as JSON does"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "remove the comma before the closing bracket"
+    return f"{error.msg.removesuffix(' at')} at `{after.strip()}`" if after else "it ends too early"
+
+
 def _check_depth(value: Json) -> None:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):

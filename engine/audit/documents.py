@@ -1,11 +1,12 @@
 """Finding a run's files, and reading them within the limits."""
 
 from collections.abc import Iterator
+from json import JSONDecodeError
 from pathlib import Path
 
 from llmobs_tui.engine.audit.loose import Loose
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.json_input import bounded_lines, parse_json
+from llmobs_tui.engine.json_input import bounded_lines, parse_json, syntax_fault
 from llmobs_tui.engine.limits import MAX_CASES, MAX_DOCUMENT_BYTES
 from llmobs_tui.engine.runs.folder import HOME, RunFolder, find_run, list_runs
 from llmobs_tui.engine.values import Json
@@ -46,6 +47,9 @@ def read_document(path: Path) -> Json:
         raise InputError(f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES / 1e6:g} MB.")
     try:
         return parse_json("".join(bounded_lines(path, MAX_DOCUMENT_BYTES)))
+    except JSONDecodeError as problem:
+        cause = syntax_fault(problem) if problem.doc.strip() else "it is empty"
+        raise InputError(f"{path} is not valid JSON at line {problem.lineno}: {cause}.") from None
     except ValueError as problem:
         raise InputError(f"{path} is not valid JSON: {problem}.") from None
 

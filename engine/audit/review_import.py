@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
 from llmobs_tui.engine.audit.documents import read_document
 from llmobs_tui.engine.audit.findings import some
 from llmobs_tui.engine.census.edits import Edit, in_force
@@ -12,7 +15,7 @@ from llmobs_tui.engine.runs.inbox import Entries, Entry, Inbox, Review
 from llmobs_tui.engine.runs.notes import Note, check_note_text
 from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.values import counted
+from llmobs_tui.engine.values import Json, counted
 
 _TABLES = {"notes", "edits", "reviews", "requests"}
 
@@ -54,21 +57,39 @@ def _read_review(path: Path) -> Entries:
             "census.review.json, when a reviewer adds a note or edits a bucket."
         )
     try:
-        tables = {name: list(rows.values()) for name, rows in document.items()}
-        review = Entries(
-            notes=[Note.model_validate(row) for row in tables.get("notes", [])],
-            edits=[Edit.model_validate(row) for row in tables.get("edits", [])],
-            reviews=[Review.model_validate(row) for row in tables.get("reviews", [])],
+        return Entries(
+            notes=_entries(document, "notes", Note),
+            edits=_entries(document, "edits", Edit),
+            reviews=_entries(document, "reviews", Review),
         )
-    except (ValueError, AttributeError) as error:
-        raise InputError(f"{path} is not a readable review file: {error}") from error
-    entries: list[Note | Edit | Review] = [*review.notes, *review.edits, *review.reviews]
-    if not all(entry.time for entry in entries):
-        raise InputError(f"{path} is not a readable review file: an entry has no time.")
-    for note in review.notes:
-        if note.action != "retract":
-            check_note_text(note.text)
-    return review
+    except InputError as error:
+        raise InputError(f"{path} is not a readable review file: {error.message}") from None
+
+
+def _entries(document: dict[str, Json], table: str, kind: type[Entry]) -> list[Entry]:
+    """In the order of their numbers, since an entry may refer to an earlier one."""
+    rows = document.get(table, {})
+    if not isinstance(rows, dict):
+        raise InputError(f"{table} must be an object that holds its entries by number.")
+    entries = []
+    for key, row in rows.items():
+        try:
+            entries.append(_checked(kind.model_validate(row)))
+        except ValidationError as invalid:
+            first: ErrorDetails = invalid.errors()[0]
+            place = ".".join(map(str, (table, key, *first["loc"])))
+            raise InputError(f"{place}: {first['msg']}.") from None
+        except InputError as error:
+            raise InputError(f"{table}.{key}: {error.message}") from None
+    return sorted(entries, key=lambda entry: entry.number)
+
+
+def _checked(entry: Entry) -> Entry:
+    if not entry.time:
+        raise InputError("The entry has no time.")
+    if isinstance(entry, Note) and entry.action != "retract":
+        check_note_text(entry.text)
+    return entry
 
 
 def _twin_of(entry: Entry, present: Sequence[Entry]) -> Entry | None:

@@ -1,7 +1,9 @@
 """Iteration rows and the final result of any generation, read into our own records."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from unicodedata import normalize
 
 from pydantic import ValidationError
 
@@ -44,8 +46,9 @@ def read_row(fields: Loose, iteration: int) -> StatedRow:
     iteration = iteration if stated is None else stated
     if fields.has("evaluation", "paired"):
         # Ours, unless it was damaged.
+        decision = {"decision": _decision(fields, iteration)}
         with suppress(ValidationError):
-            return StatedRow(IterationRow.model_validate(fields.raw), fields)
+            return StatedRow(IterationRow.model_validate(fields.raw | decision), fields)
     scores = fields.child("val", "all") or fields
     return StatedRow(_row(iteration, fields, scores), fields)
 
@@ -86,7 +89,7 @@ def _moved_baseline(config: Loose) -> Loose | None:
 
 def _decision(fields: Loose, iteration: int) -> str:
     if words := fields.text("decision"):
-        word = "_".join(words.lower().replace("-", " ").split())
+        word = "_".join(re.findall(r"\w+", normalize("NFKC", words).lower()))
         return _DECISIONS.get(word, word)
     if iteration == 0:
         return "baseline"

@@ -13,6 +13,7 @@ from llmobs_tui.engine.json_input import (
     is_longer,
     opened_text,
     parse_json,
+    syntax_fault,
     text_lines,
 )
 from llmobs_tui.engine.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
@@ -107,22 +108,7 @@ def _cause(error: ValueError) -> str:
         return str(error)
     if error.msg == "Extra data":
         return "more follows a whole JSON value. Give one array, or one object on each line"
-    return f"not valid JSON ({_syntax_fault(error)})"
-
-
-def _syntax_fault(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
-    if after.startswith(("//", "/*", "#")):
-        return "it has no comments, so remove this one"
-    if after.startswith("```"):
-        return "remove the ``` lines around it"
-    if after.startswith(("'", "“", "”")):
-        return 'texts need straight double quotes (")'
-    if after.startswith(("True", "False", "None")):
-        return "write true, false and null as JSON does"
-    if before.endswith(",") and after.startswith(("}", "]")):
-        return "remove the comma before the closing bracket"
-    return f"{error.msg.removesuffix(' at')} at `{after.strip()}`" if after else "it ends too early"
+    return f"not valid JSON ({syntax_fault(error)})"
 
 
 def _records_in(

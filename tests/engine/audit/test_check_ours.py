@@ -161,3 +161,11 @@ def test_a_lone_census_shows_its_cases_and_checks_on_its_own(run, tmp_path):
     assert (shown.input, shown.output, shown.score) == (whole.cases()[case].input, "other", 0)
     tamper(tmp_path, "census.json/failing_total", 60)
     assert "failing_total is 60" in messages(check_run(lone), "error")
+
+
+@pytest.mark.parametrize("spelling", ["Kept", " kept ", "kept."])
+def test_a_lone_config_is_read_however_a_decision_is_spelled(run, tmp_path, spelling):
+    lone = shutil.copy(run / "config.json", tmp_path / "config.json")
+    before = check_run(lone)
+    tamper(tmp_path, f"{ROW}/1/decision", spelling)
+    assert check_run(lone) == before and not messages(before, "error")

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -37,6 +38,15 @@ def test_notes_keep_their_times_and_what_they_replace(owner, reviewer):
     notes = owner.inbox.read().notes
     assert standing_texts(notes) == [MARKUP, "Lost parcels are."]
     assert [n.time for n in notes[1:]] == [n.time for n in reviewer.inbox.read().notes]
+
+
+def test_the_order_of_a_files_keys_does_not_matter(owner, reviewer):
+    first = reviewer.inbox.add(Note(text="One."))
+    reviewer.inbox.add(Note(action="amend", replaces=first.number, text="Two."))
+    notes = json.loads(reviewer.inbox.path.read_text())["notes"]
+    reviewer.inbox.path.write_text(json.dumps({"notes": dict(reversed(notes.items()))}))
+    assert import_review(reviewer.inbox.path, owner).skipped == []
+    assert standing_texts(owner.inbox.read().notes) == [MARKUP, "Two."]
 
 
 def test_edits_land_on_the_buckets_that_the_reviewer_saw(owner, reviewer):
@@ -101,14 +111,21 @@ def test_a_review_of_the_judge_finds_the_judgement_in_the_owners_run(owner, revi
         ('{"failing_total": 2, "buckets": []}', "is no review file"),
         ("Just a note.", "not valid JSON"),
         ('{"notes": ["A note."]}', "not a readable review file"),
-        ('{"edits": {"1": {"action": "burn", "time": "t"}}}', "not a readable review file"),
+        (
+            '{"edits": {"1": {"action": "burn", "time": "t"}}}',
+            "not a readable review file: edits.1.action: Input should be",
+        ),
+        ('{"notes": {"4": {"time": "t"}}}', "notes.4: A domain note cannot be empty"),
+        ('{"notes": {},\n}', "at line 2: remove the comma"),
+        ("```json\n{}\n```", "remove the ``` lines"),
+        ("", "it is empty"),
         (
             '{"notes": {"1": {"text": "Fine.", "time": "t"}, "2": {"text": "%s", "time": "t"}}}'
             % ("x" * 10_001),
             "at most 10,000 characters",
         ),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_file_that_is_no_review_changes_nothing(owner, tmp_path, text, said):
     before = owner.inbox.path.read_bytes()
