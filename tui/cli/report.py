@@ -38,11 +38,14 @@ def report(
     md fits a pull request, html is one self-contained page, and csv has every result. RUN is a
     run's id or folder, or anything that `audit` opens. Default: the newest run.
     """
+    from llmobs_tui.engine.audit.documents import locate
     from llmobs_tui.engine.runs.folder import find_run
 
     kind = kind or _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "md")
-    write = _writer(run or find_run(None, Path.cwd()).path, kind)
+    source = locate(run or find_run(None, Path.cwd()).path)
+    write = _writer(source, kind)
     if output is not None:
+        _refuse_to_overwrite(source, output)
         # Without a byte-order mark, Excel reads a CSV in the system's own encoding.
         with _create(output, "utf-8-sig" if kind == "csv" else "utf-8") as file:
             write(file)
@@ -74,6 +77,13 @@ def _writer(path: Path, kind: str) -> Callable[[TextIO], object]:
     audit = audit_run(path)
     text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))
     return lambda file: file.write(text)
+
+
+def _refuse_to_overwrite(source: Path, output: Path) -> None:
+    source, target = source.resolve(), output.resolve()
+    is_run_file = target.parent == source and target.suffix in (".json", ".jsonl")
+    if target.exists() and (target == source or is_run_file):
+        raise InputError(f"{output} is part of what the report is made from. Name another file.")
 
 
 def _create(path: Path, encoding: str) -> TextIO:

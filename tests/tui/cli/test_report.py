@@ -29,3 +29,11 @@ def test_bad_input_exits_2_and_leaves_the_output_file_alone(project):
     assert (project / "run.md").read_text() == "Mine."
     refusal = cli("report", "-o", "missing/run.csv", cwd=project, expect=2).stderr
     assert "cannot be written" in refusal
+
+
+def test_the_runs_own_files_are_not_overwritten(tmp_path_factory):
+    run = finished_run(tmp_path_factory)
+    before = (run / "events.jsonl").read_bytes()
+    done = cli("report", run, "-o", "events.jsonl", cwd=run, expect=2)
+    assert "Name another file" in done.stderr
+    assert (run / "events.jsonl").read_bytes() == before
