@@ -24,6 +24,7 @@ from llmobs_tui.engine.loop.requests import (
     serve_census_requests,
 )
 from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.reply_text import storable
 from llmobs_tui.engine.models.roles import Models, check_role
 from llmobs_tui.engine.runs import events as ev
 from llmobs_tui.engine.runs.folder import RunFolder, new_folder
@@ -88,7 +89,7 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
         kind="census",
         id=folder.path.name,
         time=clock.now(),
-        name=file.path.name,
+        name=storable(file.path.name),
         config=settings.model_dump(mode="json") | {"model_flags": dict(plan.model_flags)},
         config_path=plan.config_path and str(plan.config_path.resolve()),
         evaluators=plan.evaluators,
@@ -118,7 +119,10 @@ def serve_requests(
 def _empty_folder(path: Path) -> RunFolder:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Name a new or empty folder.")
-    path.mkdir(parents=True, exist_ok=True)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be made: {error.strerror}.") from None
     return RunFolder(path.resolve())
 
 

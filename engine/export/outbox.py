@@ -80,7 +80,8 @@ class Job:
 
     def save(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.path / "job.json", self.manifest.model_dump_json(indent=2))
+        # Unlike pydantic, `json` can write the name of a file that is not valid UTF-8.
+        write_atomically(self.path / "job.json", json.dumps(self.manifest.model_dump(), indent=2))
 
     def queue(self, requests: Iterable[Request]) -> None:
         """All or nothing: until this returns, nothing of the job can be sent."""

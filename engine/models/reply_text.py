@@ -52,5 +52,5 @@ def _objects_and_rest(reply: str) -> tuple[list[dict[str, Json]], str]:
 
 
 def storable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot hold."""
+    """JSON and a command line can give half of a surrogate pair, which UTF-8 cannot hold."""
     return text.encode("utf-8", "replace").decode()

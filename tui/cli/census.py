@@ -134,6 +134,7 @@ def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
     from llmobs_tui.engine.census.results_file import read_results
     from llmobs_tui.engine.config.census_settings import load_census_settings
     from llmobs_tui.engine.config.loading import CONFIG_NAME
+    from llmobs_tui.engine.models.reply_text import storable
 
     config = options["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
     model_flags = {key: options[key] for key in _MODEL_KEYS if options[key] is not None}
@@ -141,12 +142,14 @@ def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
     limits = settings.census
     if options["max_described"] is not None:
         limits = limits.model_copy(update={"max_described": options["max_described"]})
-    notes = [*settings.domain_notes, *options["notes"]]
+    notes = [*settings.domain_notes, *map(storable, options["notes"])]
     settings = settings.model_copy(update={"census": limits, "domain_notes": notes})
     named = {part: options[part] for part in _COLUMNS if options[part]}
     file = read_results(path, named, sheet=options["sheet"], key=options["key"])
     objective = objective_for(file, options["direction"] == "maximize", options["pass_at"])
-    return CensusPlan(file, objective, options["evaluators"], settings, config, model_flags)
+    return CensusPlan(
+        file, objective, storable(options["evaluators"]), settings, config, model_flags
+    )
 
 
 def _counts(view: "RunView") -> dict[str, int]:

@@ -98,9 +98,16 @@ def test_an_interrupted_census_is_finished_later(project, capsys):
         ([], "needs a model"),
         (["--score", "grade", "--direction", "minimize"], "--pass-at"),
         (["--max-described", 0, "-o", "."], "already exists"),
+        (["--max-described", 0, "-o", "results.jsonl/out"], "cannot be made"),
         (["--model", "m", "--api-key-env", KEY], "--api-key-env must be the name"),
     ],
 )
 def test_bad_input_writes_nothing(project, arguments, cause):
     assert cause in cli("census", "results.jsonl", *arguments, cwd=project, expect=2).stderr
     assert [path.name for path in project.iterdir()] == ["results.jsonl"]
+
+
+def test_arguments_in_another_encoding_are_stored(project):
+    more = ["--max-described", 0, "--note", "caf\udce9", "--evaluators", "\udce9t\udce9"]
+    document = cli_json("census", "results.jsonl", *more, cwd=project)
+    assert (document["domain_notes"], document["evaluators"]) == (["caf?"], "?t?")
