@@ -16,7 +16,7 @@ from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.loop.assembly import open_census
 from llmobs_tui.engine.loop.context import Context
-from llmobs_tui.engine.loop.proposal import Briefing
+from llmobs_tui.engine.loop.proposers.proposal import Briefing
 from llmobs_tui.engine.loop.steps import take_step
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.runs.events import ChangeProposed, RunCreated

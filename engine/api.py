@@ -6,8 +6,8 @@ from llmobs_tui.engine.audit import check
 from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.errors import ExpectedError, InputError
 from llmobs_tui.engine.loop.driver import drive
-from llmobs_tui.engine.loop.human_proposer import refuse_without_screen
 from llmobs_tui.engine.loop.prepare import create_run, plan_run
+from llmobs_tui.engine.loop.proposers.human import refuse_without_screen
 from llmobs_tui.engine.runs.folder import find_run
 from llmobs_tui.engine.runs.settings import current_experiment
 from llmobs_tui.engine.runs.upstream_files import result_document

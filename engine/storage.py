@@ -23,6 +23,15 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
+def read_text_file(path: Path) -> str | None:
+    """With its own line ends. None for what is not UTF-8 text."""
+    try:
+        text = path.read_bytes().decode()
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text
+
+
 def read_lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
     """Each whole line from byte `start` on, with its offset. A half-written last one is left."""
     if not path.exists():

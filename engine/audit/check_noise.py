@@ -54,7 +54,8 @@ class NoiseCheck:
         baseline = self._state.find_evaluation(0)
         # The pilot is scored under the first rubric, whatever notes came later.
         passes = next(iter(baseline.by_rubric.values())) if baseline else []
-        return calibrate(_means(passes, PILOT_RUNS), self._max_runs)
+        count = 1 if self._state.created.config.get("single_pass") else PILOT_RUNS
+        return calibrate(_means(passes, count), self._max_runs)
 
     def _confirmation(self) -> RunLevelTest:
         state, count = self._state, self.calibration.runs + self._max_runs

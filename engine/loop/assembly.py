@@ -8,12 +8,12 @@ from pathlib import Path
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Metric
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.loop.command_proposer import CommandProposer
 from llmobs_tui.engine.loop.context import Context
 from llmobs_tui.engine.loop.git_versions import GitVersions
-from llmobs_tui.engine.loop.human_proposer import HumanProposer
-from llmobs_tui.engine.loop.model_proposer import ModelProposer
-from llmobs_tui.engine.loop.proposal import Proposer
+from llmobs_tui.engine.loop.proposers.command import CommandProposer
+from llmobs_tui.engine.loop.proposers.human import HumanProposer
+from llmobs_tui.engine.loop.proposers.model import ModelProposer
+from llmobs_tui.engine.loop.proposers.proposal import Proposer
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.repository import Repository
@@ -88,7 +88,7 @@ def _proposer(
     if kind == "human":
         return HumanProposer(journal)
     if (model := experiment.config.model) and models.is_embedded("proposer"):
-        from llmobs_tui.engine.loop.embedded_proposer import EmbeddedProposer
+        from llmobs_tui.engine.loop.proposers.embedded import EmbeddedProposer
 
         return EmbeddedProposer(gate, name=model.for_role("proposer").name)
     return ModelProposer(models.for_role("proposer"))

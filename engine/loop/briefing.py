@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llmobs_tui.engine.census.sample import sample
 from llmobs_tui.engine.loop.context import Context
-from llmobs_tui.engine.loop.proposal import BriefedBucket, Briefing, EarlierAttempt
+from llmobs_tui.engine.loop.proposers.proposal import BriefedBucket, Briefing, EarlierAttempt
 from llmobs_tui.engine.runs.evaluation import Pass
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.loop.proposal import Briefing
+from llmobs_tui.engine.loop.proposers.proposal import Briefing
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.runs.events import ChangeProposed
 from llmobs_tui.engine.runs.journal import Journal

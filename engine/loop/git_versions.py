@@ -7,7 +7,7 @@ from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.errors import RunStopped
-from llmobs_tui.engine.loop.proposal import Briefing, ProposalFailed, Proposer
+from llmobs_tui.engine.loop.proposers.proposal import Briefing, ProposalFailed, Proposer
 from llmobs_tui.engine.models.chat import Model, ModelError
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.redaction import redact

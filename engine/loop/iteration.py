@@ -9,7 +9,7 @@ from llmobs_tui.engine.loop.context import Context
 from llmobs_tui.engine.loop.estimate import PROBE_CASES
 from llmobs_tui.engine.loop.measuring import errors_in_words, open_evaluation
 from llmobs_tui.engine.loop.outages import handles_easy_cases, measure_in_doubt
-from llmobs_tui.engine.loop.proposal import ProposalFailed
+from llmobs_tui.engine.loop.proposers.proposal import ProposalFailed
 from llmobs_tui.engine.loop.quoting import quoted_cases
 from llmobs_tui.engine.loop.rows import candidate_row, no_change_row
 from llmobs_tui.engine.loop.targeting import choose_target

@@ -16,7 +16,7 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
 
     Budgets, limits and connections are read from experiment.toml again.
     """
-    from llmobs_tui.engine.loop.human_proposer import refuse_without_screen
+    from llmobs_tui.engine.loop.proposers.human import refuse_without_screen
     from llmobs_tui.engine.runs.folder import find_run
     from llmobs_tui.engine.runs.settings import current_experiment
     from llmobs_tui.engine.runs.view import RunView

@@ -7,9 +7,11 @@ from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
+from numpy.typing import NDArray
 
-from llmobs_tui.engine.models.local.embeddings import Vectors, embed, normalised
+from llmobs_tui.engine.models.local.embeddings import embed
 
+Vectors = NDArray[np.float32]
 HERE = Path(__file__).parent
 
 
@@ -25,7 +27,8 @@ def team_centres() -> tuple[list[str], Vectors]:
         team, bar, phrase = line.partition(" | ")
         if bar:
             phrases.setdefault(team.strip(), []).append(meaning_of(phrase))
-    return list(phrases), normalised(np.array([np.mean(each, axis=0) for each in phrases.values()]))
+    centres = np.array([np.mean(each, axis=0) for each in phrases.values()])
+    return list(phrases), centres / np.linalg.norm(centres, axis=-1, keepdims=True)
 
 
 def meaning_of(text: str) -> Vectors:

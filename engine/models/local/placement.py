@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.storage import read_text_file
 
 _PROSE_SUFFIXES = ("", ".txt", ".md", ".prompt", ".rst", ".j2", ".jinja", ".jinja2")
 _LONGEST_PATTERN = 1000
@@ -60,11 +61,7 @@ def read_text_files(folder: Path, names: Sequence[str]) -> list[TextFile]:
         path = folder / name
         if path.is_symlink() or not path.is_file() or path.stat().st_size > MAX_ROW_BYTES:
             continue
-        try:
-            text = path.read_bytes().decode()
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
+        if (text := read_text_file(path)) is not None:
             files.append(TextFile(name, path, re.findall(r"[^\n]*\n|[^\n]+", text)))
     return files
 

@@ -1,8 +1,13 @@
 import pytest
 
 from llmobs_tui.engine.census.buckets import Failure
-from llmobs_tui.engine.loop.embedded_proposer import EmbeddedProposer
-from llmobs_tui.engine.loop.proposal import BriefedBucket, Briefing, EarlierAttempt, ProposalFailed
+from llmobs_tui.engine.loop.proposers.embedded import EmbeddedProposer
+from llmobs_tui.engine.loop.proposers.proposal import (
+    BriefedBucket,
+    Briefing,
+    EarlierAttempt,
+    ProposalFailed,
+)
 from tests.engine.models.local.hub import download
 from tests.engine.models.rig import open_rig
 from tests.support import empty_run, write_files

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from llmobs_tui.engine.api import resume_run
-from llmobs_tui.engine.loop.file_edits import EditFailed, apply_file_edits
+from llmobs_tui.engine.loop.proposers.file_edits import EditFailed, apply_file_edits
 from tests.fakes.model_server import ModelServer, Refusal, Reply
 from tests.projects import (
     ADD_A_RULE,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.loop.proposal import Briefing, Proposal
+from llmobs_tui.engine.loop.proposers.proposal import Briefing, Proposal
 from llmobs_tui.engine.runs.events import EditAwaited, RequestHandled
 from llmobs_tui.engine.runs.journal import Journal
 

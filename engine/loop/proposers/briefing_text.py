@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from llmobs_tui.engine.census.buckets import Failure
-from llmobs_tui.engine.loop.proposal import Briefing, EarlierAttempt
+from llmobs_tui.engine.loop.proposers.proposal import Briefing, EarlierAttempt
 from llmobs_tui.engine.scoring.sealing import Sealer
 from llmobs_tui.engine.values import as_text, shorten
 

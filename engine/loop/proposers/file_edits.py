@@ -5,20 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from llmobs_tui.engine.models.reply_text import storable
+from llmobs_tui.engine.storage import read_text_file
 from llmobs_tui.engine.values import Json, shorten
 
 
 class EditFailed(Exception):
     """The message tells the model what to mend."""
-
-
-def read_text_file(path: Path) -> str | None:
-    """With its own line ends. None for what is not UTF-8 text."""
-    try:
-        text = path.read_bytes().decode()
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text
 
 
 def apply_file_edits(edits: Json, folder: Path, in_scope: Collection[str]) -> None:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from llmobs_tui.engine.loop.briefing_text import briefing_text
-from llmobs_tui.engine.loop.file_edits import EditFailed, apply_file_edits, read_text_file
-from llmobs_tui.engine.loop.proposal import Briefing, Proposal, ProposalFailed
+from llmobs_tui.engine.loop.proposers.briefing_text import briefing_text
+from llmobs_tui.engine.loop.proposers.file_edits import EditFailed, apply_file_edits
+from llmobs_tui.engine.loop.proposers.proposal import Briefing, Proposal, ProposalFailed
 from llmobs_tui.engine.models.chat import ChatRequest, Model
 from llmobs_tui.engine.models.reply_text import objects_with, storable
+from llmobs_tui.engine.storage import read_text_file
 from llmobs_tui.engine.values import as_text
 
 # About 60,000 tokens in all, which leaves room to answer in the context of common hosted models.

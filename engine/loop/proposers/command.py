@@ -7,8 +7,8 @@ from pathlib import Path
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.loop.briefing_text import briefing_text
-from llmobs_tui.engine.loop.proposal import Briefing, Proposal, ProposalFailed
+from llmobs_tui.engine.loop.proposers.briefing_text import briefing_text
+from llmobs_tui.engine.loop.proposers.proposal import Briefing, Proposal, ProposalFailed
 from llmobs_tui.engine.repo.worktree import Worktree
 
 _REQUEST = (

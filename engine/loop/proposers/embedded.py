@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.census.buckets import Failure
-from llmobs_tui.engine.loop.proposal import Briefing, Proposal, ProposalFailed
+from llmobs_tui.engine.loop.proposers.proposal import Briefing, Proposal, ProposalFailed
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.local.files import chat_model
 from llmobs_tui.engine.models.local.metered import Form, LineWriter, embed_through, excerpt

@@ -1,0 +1,1 @@
+"""Whoever makes a change: a model, the embedded model, a command or a person."""
