@@ -131,7 +131,8 @@ def _try_destinations(experiment: Experiment) -> Iterator[Check]:
         if reply.status in (200, 202, 400):
             yield _ok("export", f"{destination.name} answers.")
         else:
-            yield _error("export", f"{destination.name}: {error_text(reply.status, reply.text)}")
+            cause = reply.text if reply.status is None else error_text(reply.status, reply.text)
+            yield _error("export", f"{destination.name}: {cause}")
 
 
 def _ok(name: str, message: str) -> Check:
