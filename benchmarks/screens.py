@@ -2,9 +2,10 @@
 
     python -m benchmarks.screens
 
-First paint is from starting the process to its first text, beside an empty Textual app. Key to
-repaint is from writing a key to seeing the cursor on the next case, while this process holds the
-run's lock and appends results as a driver would.
+First paint is from starting the process to its first text, beside an empty Textual app. That text
+says that the run is being read, so the time until a small run's panels are filled is given too.
+Key to repaint is from writing a key to seeing the cursor on the next case, while this process
+holds the run's lock and appends results as a driver would.
 """
 
 import fcntl
@@ -151,8 +152,8 @@ def first_paints(small: RunFolder, large: RunFolder) -> dict[str, float]:
     starts = {
         "empty Textual app": ([sys.executable, "-c", EMPTY_APP], "empty-app"),
         "llmobs-tui": (OURS, "Runs"),
-        "a run of 100,000 cases": ([*OURS, "audit", str(large.path)], "benchmark"),
-        "a run of 100 cases, all panels filled": ([*OURS, "audit", str(small.path)], "0.500"),
+        "a run of 100,000 cases": ([*OURS, "audit", str(large.path)], "Reading the run"),
+        "100 cases, panels filled (no target)": ([*OURS, "audit", str(small.path)], "0.500"),
     }
     times: dict[str, list[float]] = {name: [] for name in starts}
     for _ in range(STARTS):

@@ -94,6 +94,16 @@ def show_run(view: "RunView", *, drive: bool = False, finish: bool = False) -> N
     LlmobsApp(lambda: RunScreen(view, drive=drive, finish=finish)).run()
 
 
+def show_path(path: Path) -> None:
+    """Open what `audit` accepts. What cannot be opened ends the app, and is raised."""
+    from llmobs_tui.tui.screens.opening import OpeningScreen
+
+    opening = OpeningScreen(path)
+    LlmobsApp(lambda: opening).run()
+    if opening.failure:
+        raise opening.failure
+
+
 def show_home(start: Path) -> None:
     """Open the runs around `start`, or the intake form when there are none."""
     from llmobs_tui.tui.screens.home import HomeScreen

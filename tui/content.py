@@ -102,6 +102,10 @@ def warning(message: str) -> Content:
     return hang(Content.styled("▲ ", WARN), plain(message))
 
 
+def failure(message: str) -> Content:
+    return plain(f"✗ {message}", BAD)
+
+
 def number(value: float | None) -> str:
     """A mean, to three places. Where there is none, there is no number."""
     if value is None:

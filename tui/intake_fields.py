@@ -75,8 +75,15 @@ SECTIONS: dict[str, list[Field]] = {
         Field(
             "experiment",
             "Datadog",
-            "Give a name to create a Datadog experiment and report each iteration to it.",
+            "Give a name to create a Datadog experiment and report each iteration to it. "
+            "It needs DD_API_KEY and DD_APP_KEY in the environment.",
             "optional: name of an experiment to create",
+        ),
+        Field(
+            "project",
+            "Project id",
+            "The id of the Datadog project that the experiment goes into.",
+            "only with a Datadog experiment",
         ),
     ],
 }
@@ -92,7 +99,8 @@ class Unanswered(InputError):
 def config_values(answers: Mapping[str, str], suggested: Mapping[str, Json]) -> dict[str, Json]:
     """For `render_config`. `suggested` is what could be read off the project's folder."""
     required = ["goal", "evaluators", "files", "data", "input", "app"]
-    for name in required + ["model"] * (answers["provider"] != "local"):
+    required += ["model"] * (answers["provider"] != "local")
+    for name in required + ["project"] * bool(answers["experiment"]):
         if not answers[name]:
             raise Unanswered(name, f"is needed. {FIELDS[name].hint}")
     if answers["iterations"] and not answers["iterations"].isdecimal():
@@ -120,6 +128,7 @@ def config_values(answers: Mapping[str, str], suggested: Mapping[str, Json]) -> 
             "base_url": given["base_url"],
         },
         "proposer": {"kind": "human"} if given["proposer"] == "human" else {},
+        "project_id": given["project"],
         "datadog": given["experiment"] and {"create_experiment": given["experiment"]},
     }
     return dict(suggested) | values

@@ -27,7 +27,7 @@ from llmobs_tui.tui.content import (
 )
 from llmobs_tui.tui.marks import decision_mark
 from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.versions import HELD_OUT_BASELINE, HELD_OUT_BEST
+from llmobs_tui.tui.versions import HELD_OUT_BASELINE, HELD_OUT_BEST, judge_changes
 from llmobs_tui.tui.widgets.banner import all_warnings, how_to_take, verdict_text
 
 _PLOT_WIDTH = 25
@@ -74,12 +74,12 @@ def _decided(state: RunState, row: IterationRow) -> list[Content | None]:
     problems = [row.audit_failure, row.error]
     if row.errors:
         problems.append(f"{row.scored:,} of {row.scored + row.errors:,} cases got a score.")
-    problems += [
-        f"Notes changed the judge, so the best version's stored outputs were judged again before "
-        f"this comparison: {number(event.before)} became {number(event.after)}."
-        for event in state.rejudged
-        if event.iteration == row.iteration
-    ]
+    if event := judge_changes(state).get(row.iteration):
+        problems.append(
+            "Notes changed the judge, so the best version's stored outputs were judged again "
+            f"first: {number(event.before)} became {number(event.after)}. Earlier scores do not "
+            "compare with this one."
+        )
     headline = hang(
         Content.styled(f"{mark} ", style), line(decision_in_words(row), f"bold {style}")
     )
@@ -197,11 +197,14 @@ def _verdict(session: RunSession) -> list[Content | None]:
     held_out = None
     if paired := final.held_out:
         moved = len(final.held_out_fixed), len(final.held_out_broken)
-        before = _cases(number(paired.baseline), HELD_OUT_BASELINE, "all")
-        held_out = _paired(state, paired, HELD_OUT_BEST, moved, before, "")
+        baseline = _cases(number(paired.baseline), HELD_OUT_BASELINE, "all")
+        held_out = _paired(state, paired, HELD_OUT_BEST, moved, baseline, "")
     validation = None
     if final.baseline_score is not None and final.best_score is not None:
-        validation = f"{number(final.baseline_score)} → {number(final.best_score)}, provisional"
+        before, after = number(final.baseline_score), number(final.best_score)
+        validation = f"{before} → {after}, provisional"
+        if any(iteration <= (final.best_iteration or 0) for iteration in judge_changes(state)):
+            validation = f"{after}, provisional; the baseline's {before} is by another judge"
     best = final.best_sha and line(f"iteration {final.best_iteration}, {final.best_sha[:10]}")
     branch = final.best_sha and line(state.created.branch or "")
     about = [

@@ -53,12 +53,12 @@ async def leave(widget: Widget, session: RunSession, go: Callable[[], object]) -
     if isinstance(app.screen, _Leave | _Stopping):
         return
     if session.is_driving:
-        question = plain(
-            f"{_KEPT} Go on later with\n\n  llmobs-tui resume {session.state.created.id}"
-        )
-        if not await app.push_screen_wait(
-            _Leave("Stop the run and leave?", question, "Stop and leave", "Stay")
-        ):
+        title = "Stop the run and leave?"
+        question = f"{_KEPT} Go on later with\n\n  llmobs-tui resume {session.state.created.id}"
+        if session.is_census_only:
+            title = "Stop the census work and leave?"
+            question = "Every finished description is kept, and your request stays waiting."
+        if not await app.push_screen_wait(_Leave(title, plain(question), "Stop and leave", "Stay")):
             return
         session.stop_driver()
         await app.push_screen(waiting := _Stopping("Stopping", "Waiting for the calls in flight…"))

@@ -31,7 +31,9 @@ Activity: TypeAlias = Literal[
 
 
 class RunSession:
-    def __init__(self, view: RunView, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, view: RunView, on_change: Callable[[], None], on_refusal: Callable[[str], None]
+    ) -> None:
         self.view = view
         self.state = view.state
         self.entries = Entries()
@@ -39,9 +41,10 @@ class RunSession:
         self.is_loaded = False
         self.events_read = 0
         self.launch_error = ""
-        self._on_change = on_change
+        self.is_census_only = False  # the driver serves census requests, and takes no other step
+        self._on_change, self._on_refusal = on_change, on_refusal
         self._driver: Popen[bytes] | None = None
-        self._census_only = False
+        self._asked_meanwhile = False
         self._unpublished = False
         self._cases: dict[Split, asyncio.Future[Mapping[str, Case]]] = {}
 
@@ -54,15 +57,19 @@ class RunSession:
         return self.is_live or self.is_driving
 
     @property
+    def is_going_on(self) -> bool:
+        return self.is_live and not self.is_census_only
+
+    @property
     def activity(self) -> Activity:
         state = self.state
         if not self.is_loaded:
             return "reading"
-        if self.is_driving and not self._census_only and not self.is_live:
+        if self.is_driving and not self.is_census_only and not self.is_live:
             return "starting" if state.final is None else state.status
         if state.status != "running" or self.view.folder is None:
             return state.status
-        if not self.is_live or self._census_only:
+        if not self.is_going_on:
             return "interrupted"
         if self.is_pending("stop"):
             return "stopping"
@@ -77,6 +84,10 @@ class RunSession:
     def can_finish(self) -> bool:
         return self.can_resume and self.state.created.kind == "experiment"
 
+    @property
+    def has_census_work(self) -> bool:
+        return self.is_pending("describe_more", "describe_again", "regroup")
+
     def is_pending(self, *actions: str) -> bool:
         handled = self.state.handled_requests
         return any(r.action in actions and r.number not in handled for r in self.entries.requests)
@@ -87,8 +98,11 @@ class RunSession:
             # Asked before reading, so that a driver's last events are in when it is seen gone.
             exit_status = self._driver.poll() if self._driver else None
             is_live, before = self.view.is_live, self._fingerprint()
+            refusal = self.state.notices.get("request")
             caught_up = await self._read_for(REPAINT_SECONDS)
             self.entries = self.view.inbox.read()
+            if self.is_loaded and (new := self.state.notices.get("request")) and new is not refusal:
+                self._on_refusal(new.message)
             if caught_up:
                 self.is_loaded, self.is_live = True, is_live
                 if exit_status is not None:
@@ -117,18 +131,21 @@ class RunSession:
                 "results. Your notes and edits go to the review file, for its owner to import."
             )
         self.add(request)
-        if not self.is_busy:
+        if self.is_busy:
+            self._asked_meanwhile = True
+        else:
             self.launch(census_only=True)
 
     def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
         from llmobs_tui.engine.loop.launch import launch_driver
 
         assert self.view.folder is not None
-        self.launch_error, self._census_only = "", census_only
+        self.launch_error, self.is_census_only, self._asked_meanwhile = "", census_only, False
         self._driver = launch_driver(self.view.folder, finish=finish, census_only=census_only)
         self._on_change()
 
     def stop_driver(self) -> None:
+        self._asked_meanwhile = False
         if self._driver is None or self.activity == "stopping":
             return
         if self.activity in ("running", "paused") and self.state.phase:
@@ -155,7 +172,7 @@ class RunSession:
             self._cases[split] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
         try:
             return await asyncio.shield(self._cases[split])
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except OSError as error:
             raise InputError(f"The cases of {self.view.path} cannot be read: {error}") from error
 
     def _fingerprint(self) -> tuple[object, ...]:
@@ -176,8 +193,15 @@ class RunSession:
         from llmobs_tui.engine.loop.launch import launch_failure
 
         assert self.view.folder is not None
-        self.launch_error = launch_failure(self.view.folder) if exit_status > 0 else ""
-        self._driver, self._census_only = None, False
+        failure = launch_failure(self.view.folder) if exit_status > 0 else ""
+        was_census_only, self._driver, self.is_census_only = self.is_census_only, None, False
+        if not was_census_only:
+            self.launch_error = failure
+        elif failure:
+            self._on_refusal(f"The census was not updated. {failure}")
+        elif self._asked_meanwhile and self.has_census_work:
+            # The request came after that driver's last look at the inbox.
+            self.launch(census_only=True)
 
     def _publish(self) -> None:
         from llmobs_tui.engine.runs.upstream_files import publish_if_idle

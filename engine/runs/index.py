@@ -18,6 +18,7 @@ class RunSummary:
     iterations: int = 0
     baseline: float | None = None  # this and `best` are validation scores
     best: float | None = None
+    has_two_judges: bool = False  # notes changed the judge between them, so they do not compare
     verdict: str | None = None
     held_out_delta: float | None = None
 
@@ -47,7 +48,7 @@ def _summary(folder: RunFolder, published_at: int, is_live: bool) -> RunSummary:
             created = json.loads(log.readline())
         result = json.loads((folder.path / "config.json").read_bytes()) if published_at else {}
         rows, final = result.get("iteration_results", []), result.get("final_result") or {}
-        kept = [row["after_score"] for row in rows if row["decision"] in ("baseline", "kept")]
+        kept = [row for row in rows if row["decision"] in ("baseline", "kept")]
         status = result.get("status", "running")
         return RunSummary(
             folder,
@@ -56,8 +57,9 @@ def _summary(folder: RunFolder, published_at: int, is_live: bool) -> RunSummary:
             goal=created["goal"],
             reason=final.get("reasoning") or result.get("status_reason") or "",
             iterations=max(0, len(rows) - 1),
-            baseline=float(kept[0]) if kept else None,
-            best=float(kept[-1]) if kept else None,
+            baseline=float(kept[0]["after_score"]) if kept else None,
+            best=float(kept[-1]["after_score"]) if kept else None,
+            has_two_judges=len({row.get("rubric") for row in kept}) > 1,
             verdict=final.get("verdict"),
             held_out_delta=float(final["held_out"]["delta"]) if final.get("held_out") else None,
         )

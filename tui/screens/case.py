@@ -5,14 +5,26 @@ from textual.content import Content
 from textual.screen import ModalScreen
 
 from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.values import counted
 from llmobs_tui.tui.case_actions import CASE_KEYS, act_on, agreement_in_words, can_act
-from llmobs_tui.tui.content import KEY, MUTED, fit, joined, line, link, section, stacked
+from llmobs_tui.tui.content import (
+    KEY,
+    MUTED,
+    WARN,
+    failure,
+    fit,
+    joined,
+    line,
+    link,
+    section,
+    stacked,
+)
 from llmobs_tui.tui.evidence import Subject, case_facts, description_text, score_mark, whole_texts
 from llmobs_tui.tui.screens.dialogs import Choose
 from llmobs_tui.tui.screens.pager import Pager
 from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.versions import Version, versions
+from llmobs_tui.tui.versions import Version, judge_changes, versions
 from llmobs_tui.tui.widgets.bars import KeyBar
 from llmobs_tui.tui.widgets.case_list import CaseList
 from llmobs_tui.tui.widgets.panel import Document, act, entitle, load
@@ -37,7 +49,7 @@ class CaseScreen(ModalScreen[None]):
         super().__init__()
         assert source.subject is not None
         self._source, self._session, self._subject = source, source.session, source.subject
-        self._document = Document()
+        self._document = Document("Case")
         self._document.text.auto_links = False  # a score keeps its own colour
 
     def compose(self) -> ComposeResult:
@@ -117,7 +129,11 @@ class CaseScreen(ModalScreen[None]):
         )
 
     async def _fill(self) -> None:
-        case = await self._case()
+        try:
+            case = await self._case()
+        except InputError as error:
+            self._document.show(failure(error.message))
+            return
         subject, view = self._subject, self._session.view
         title: list[Content | str] = [line(f"Case {subject.case}")]
         if version := subject.version:
@@ -147,4 +163,6 @@ class CaseScreen(ModalScreen[None]):
             mark = score_mark(each.score(subject.case), state.objective, is_error=is_error)
             pointer = Content.styled("▸" if is_shown and rep == subject.rep else " ", KEY)
             cells.append(fit(pointer + link(mark, f"screen.pick({version.key}, {rep})"), 12))
-        return Content().join(cells)
+        is_new_judge = version.key in judge_changes(state)
+        divider = Content.styled("↻ Notes changed the judge here.", WARN) if is_new_judge else None
+        return stacked([divider, Content().join(cells)])

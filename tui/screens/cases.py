@@ -10,8 +10,9 @@ from textual.widgets import Input, Static
 
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.census.buckets import Bucket
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.values import as_text
-from llmobs_tui.tui.content import MUTED, WARN, fit, joined, line, link
+from llmobs_tui.tui.content import MUTED, WARN, failure, fit, joined, line, link
 from llmobs_tui.tui.evidence import score_mark
 from llmobs_tui.tui.pacing import SLICE_SECONDS, give_way
 from llmobs_tui.tui.screens.dialogs import Choose
@@ -190,7 +191,12 @@ class CasesPage(Page):
             table.show([], "Reading the cases…")
         if is_new:
             entitle(table, "Cases", "looking…")
-        cases = await self.session.cases(version.split if version else "val")
+        try:
+            cases = await self.session.cases(version.split if version else "val")
+        except InputError as error:
+            table.show([], failure(error.message))
+            entitle(table, "Cases")
+            return
         # A foreign run may have scores for cases that it does not carry.
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
         found = await _matching(everything, self._tests(version, cases))

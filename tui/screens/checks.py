@@ -7,7 +7,7 @@ from textual.content import Content
 
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import BAD, GOOD, MUTED, WARN, hang, joined, plain, stacked
+from llmobs_tui.tui.content import BAD, GOOD, MUTED, WARN, failure, hang, joined, plain, stacked
 from llmobs_tui.tui.screens.page import Page
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.shortcuts import key
@@ -45,10 +45,15 @@ class ChecksPage(Page):
     def action_check(self) -> None:
         self._checked_at, self._summary = self.session.events_read, Content()
         self._document.show(Content.styled("Deriving every number again…", MUTED))
+        self.sync()
         load(self, self._check)
 
     async def _check(self) -> None:
-        findings = await asyncio.to_thread(self._findings)
+        try:
+            findings = await asyncio.to_thread(self._findings)
+        except (InputError, OSError) as error:
+            self._document.show(failure(f"This run cannot be checked. {error}"))
+            return
         errors = sum(level == "error" for level, _ in findings)
         self._summary = Content(
             f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
@@ -71,7 +76,4 @@ class ChecksPage(Page):
     def _findings(self) -> list[tuple[str, str]]:
         from llmobs_tui.engine.audit.check import check_run
 
-        try:
-            return [(each.level, each.message) for each in check_run(self.session.view.path)]
-        except InputError as error:
-            return [("error", error.message)]
+        return [(each.level, each.message) for each in check_run(self.session.view.path)]

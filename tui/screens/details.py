@@ -19,7 +19,6 @@ from llmobs_tui.tui.content import (
     hang,
     line,
     moment,
-    number,
     plain,
     section,
     stacked,
@@ -90,14 +89,6 @@ def _judge(session: RunSession) -> list[Content | str]:
             mark = Content.styled("✗ ", BAD) if failed else Content.styled("✓ ", GOOD)
             lines.append(hang(mark, f"{words}: {len(tried) - len(failed)} of {len(tried)}"))
             lines += map(_failed_probe, failed)
-    lines += [
-        hang(
-            "↻ ",
-            f"Notes changed the judge in iteration {event.iteration}. The best version's outputs "
-            f"were judged again: {number(event.before)} became {number(event.after)}.",
-        )
-        for event in state.rejudged
-    ]
     return [*lines, agreement_in_words(session)]
 
 

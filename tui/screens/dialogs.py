@@ -10,7 +10,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Static, TextArea
 
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.tui.content import BAD, keys, plain
+from llmobs_tui.tui.content import failure, keys
 from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.widgets.panel import Text, entitle
 from llmobs_tui.tui.widgets.row_list import RowList
@@ -124,6 +124,6 @@ class NoteEditor(Dialog[bool]):
         try:
             self._save(self._editor.text.strip())
         except InputError as error:
-            self._problem.show(plain(f"✗ {error.message}", BAD))
+            self._problem.show(failure(error.message))
         else:
             self.dismiss(True)

@@ -8,7 +8,7 @@ from textual.content import Content
 from textual.screen import Screen
 
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.tui.content import MUTED, Fact, facts, fit, line, number, plain
+from llmobs_tui.tui.content import MUTED, WARN, Fact, facts, fit, line, number, plain
 from llmobs_tui.tui.marks import VERDICT_MARKS, activity_label
 from llmobs_tui.tui.shortcuts import key
 from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from llmobs_tui.engine.runs.index import RunSummary
 
 _POLL_SECONDS = 1
+_TWO_JUDGES = "↻ Notes changed the judge, so the baseline does not compare."
 
 
 class RunList(RowList["RunSummary"]):
@@ -41,7 +42,9 @@ class RunList(RowList["RunSummary"]):
 
     def draw(self, row: "RunSummary", width: int) -> Content:
         scores = Content("" if row.baseline is None else number(row.baseline))
-        if row.best != row.baseline:
+        if row.has_two_judges:
+            scores = Content.assemble(("    ↻   ", WARN), number(row.best))
+        elif row.best != row.baseline:
             scores += Content.assemble((" → ", MUTED), number(row.best))
         verdict = Content()
         if row.verdict in VERDICT_MARKS:
@@ -112,6 +115,7 @@ class HomeScreen(Screen[None]):
                 ("Goal", plain(run.goal)),
                 ("Iterations", f"{run.iterations}"),
                 ("Outcome", plain(run.reason)),
+                ("Validation", _TWO_JUDGES * run.has_two_judges),
             ]
             self._about.show(facts(about))
 
@@ -133,6 +137,6 @@ class HomeScreen(Screen[None]):
         from llmobs_tui.tui.screens.run import RunScreen
 
         try:
-            self.app.push_screen(RunScreen(RunView.attach(folder), drive=drive))
+            self.app.push_screen(RunScreen(RunView.attach(folder), drive=drive, from_list=True))
         except InputError as error:
             toast(self, error.message, is_error=True)

@@ -18,7 +18,7 @@ from llmobs_tui.engine.config.template import render_config
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.values import Json
-from llmobs_tui.tui.content import BAD, MUTED, fit, hang, line, plain, stacked
+from llmobs_tui.tui.content import MUTED, failure, fit, line, stacked
 from llmobs_tui.tui.intake_fields import FIELDS, SECTIONS, Field, Unanswered, config_values
 from llmobs_tui.tui.screens.dialogs import Confirm
 from llmobs_tui.tui.screens.file_picker import FilePicker
@@ -130,7 +130,7 @@ class IntakeScreen(Screen[RunFolder | None]):
         except Unanswered as problem:
             self.query_one(f"#{problem.field}").focus()
             self._problem = problem
-            self._hint.show(plain(f"✗ {problem.message}", BAD))
+            self._hint.show(failure(problem.message))
         else:
             self._show_plan(render_config(values))
 
@@ -184,7 +184,7 @@ class IntakeScreen(Screen[RunFolder | None]):
             select: Select[str] = self.query_one(f"#{role}", Select)
             select.set_options((line(column), column) for column in columns)
             select.value = likely.get(role, Select.NULL)
-        self._preview.show(hang(line("✗ ", BAD), plain(problem, BAD)) if problem else self._table())
+        self._preview.show(failure(problem) if problem else self._table())
 
     def _table(self) -> Content:
         columns, records = self._sample

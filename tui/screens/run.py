@@ -1,5 +1,6 @@
 """The screen of one run: its bars, its pages, and the keys that control it."""
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
@@ -16,8 +17,9 @@ from llmobs_tui.tui.content import BAD, MUTED, WARN, WIDE, line, link, plain, st
 from llmobs_tui.tui.screens.page import Page
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.shortcuts import key
+from llmobs_tui.tui.widgets.banner import all_warnings
 from llmobs_tui.tui.widgets.bars import KeyBar, TabBar
-from llmobs_tui.tui.widgets.panel import Text, act
+from llmobs_tui.tui.widgets.panel import Text, act, toast
 from llmobs_tui.tui.widgets.status_bar import StatusBar, spending
 
 if TYPE_CHECKING:
@@ -50,9 +52,12 @@ class RunScreen(Screen[None]):
         key("q", "app.quit", "quit", "Quit. Asks first if this terminal drives the run."),
     ]
 
-    def __init__(self, view: RunView, *, drive: bool = False, finish: bool = False) -> None:
+    def __init__(
+        self, view: RunView, *, drive: bool = False, finish: bool = False, from_list: bool = False
+    ) -> None:
         super().__init__()
-        self.session = RunSession(view, self.sync)
+        self.session = RunSession(view, self.sync, partial(toast, self, is_error=True))
+        self._from_list = from_list
         self._launch = {"finish": finish} if drive else None
         self._status, self._tabs, self._waiting = StatusBar(), TabBar(), Text(id="waiting")
         self._pages: dict[int, Page] = {}
@@ -92,8 +97,6 @@ class RunScreen(Screen[None]):
             self.refresh_bindings()
 
     def sync(self) -> None:
-        from llmobs_tui.tui.widgets.banner import all_warnings
-
         session, state = self.session, self.session.state
         if self._is_damaged:
             return
@@ -127,17 +130,17 @@ class RunScreen(Screen[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         session = self.session
         if action == "leave":
-            return len(self.app.screen_stack) > 1 and self.app.screen_stack[0] is not self
+            return self._from_list
         if self._is_damaged or not session.is_loaded:
             return False
         if action == "edit":
-            is_awaited = session.state.awaited_edit is not None and session.is_live
+            is_awaited = session.state.awaited_edit is not None and session.is_going_on
             return is_awaited and not session.is_pending("edit_done")
         if action in ("request", "control"):
             return {
-                "pause": session.activity == "running" and session.is_live,
+                "pause": session.activity == "running" and session.is_going_on,
                 "continue": session.activity == "paused",
-                "stop": session.activity in ("running", "paused") and session.is_live,
+                "stop": session.activity in ("running", "paused") and session.is_going_on,
                 "finish": session.can_finish,
             }.get(str(parameters[0]), session.can_resume)
         return True

@@ -30,7 +30,9 @@ def how_to_take(session: RunSession) -> Content | None:
 
 
 def all_warnings(state: RunState) -> list[str]:
-    return list(dict.fromkeys([*(state.final.warnings if state.final else []), *state.warnings]))
+    """The verdict's own are frozen, while a log also says which have been settled since."""
+    stated = state.final.warnings if state.final and state.created.kind == "foreign" else []
+    return list(dict.fromkeys([*stated, *state.warnings]))
 
 
 class Banner(Text):
@@ -75,7 +77,7 @@ def _news(session: RunSession) -> tuple[str, list[Content | None]]:
         return "warning", [_headed("■ Stopped.", WARN, state.status_reason), go_on]
     if activity == "failed":
         return "error", [_headed("✗ Failed.", BAD, state.status_reason), go_on]
-    if state.awaited_edit and session.is_live and not session.is_pending("edit_done"):
+    if state.awaited_edit and session.is_going_on and not session.is_pending("edit_done"):
         started = state.started.get(state.iteration)
         aim = f" aimed at {started.target}" if started and started.target else ""
         return "plain", [

@@ -7,6 +7,7 @@ from textual.content import Content
 
 from llmobs_tui.engine.census.buckets import Census
 from llmobs_tui.engine.census.edits import in_force
+from llmobs_tui.engine.values import counted
 from llmobs_tui.tui import census_actions
 from llmobs_tui.tui.content import GOOD, MUTED, WARN, bar, fit, joined, line
 from llmobs_tui.tui.session import RunSession
@@ -76,7 +77,12 @@ class BucketList(RowList[BucketRow]):
         known = (view.census(index, edited=not self.shows_original) for index in range(count))
         censuses = [census for census in known if census]
         self.census = censuses[-1] if censuses else None
+        had_buckets = any(row.kind == "bucket" for row in self.rows)
+        was_at_top = self.cursor == 0
         self.show(self._rows(censuses) if censuses else [], self._why_empty())
+        if was_at_top and not had_buckets:
+            # "Not inspected" comes first in time, and would take the cursor down with it.
+            self.move_to(0)
         census = self.census
         coverage = line(census.coverage, WARN if census.is_sample else "") if census else None
         entitle(self, joined(["Census", coverage]), self._subtitle())
@@ -189,7 +195,7 @@ class BucketList(RowList[BucketRow]):
     def _subtitle(self) -> Content:
         if self.census is None:
             return Content()
-        if self.session.is_pending("describe_more", "describe_again", "regroup"):
+        if self.session.has_census_work:
             return Content.styled("◌ your request is waiting", WARN)
         version = f"iteration {self.census.iteration}" if self.census.iteration else "baseline"
         edits = len(in_force(self.session.entries.edits))
@@ -211,7 +217,7 @@ class BucketList(RowList[BucketRow]):
 def count_in_words(row: BucketRow) -> str:
     if row.out_of is not None:
         return f"{row.count:,} of {row.out_of:,} inspected"
-    return f"{row.count:,} case{'s' * (row.count != 1)}"
+    return counted(row.count, "case")
 
 
 def _count(row: BucketRow) -> str:

@@ -2,8 +2,9 @@
 
 from textual.content import Content
 
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.tui.case_actions import CASE_KEYS, act_on, can_act
-from llmobs_tui.tui.content import MUTED, joined, line
+from llmobs_tui.tui.content import MUTED, failure, joined, line
 from llmobs_tui.tui.evidence import Subject, case_facts
 from llmobs_tui.tui.session import RunSession
 from llmobs_tui.tui.versions import Version
@@ -63,7 +64,11 @@ class EvidencePanel(Document, can_focus=False):
             entitle(self, "Case")
             self.show(Content.styled("The case under the cursor shows here.", MUTED))
             return
-        cases = await session.cases(subject.version.split if subject.version else "val")
+        try:
+            cases = await session.cases(subject.version.split if subject.version else "val")
+        except InputError as error:
+            self.show(failure(error.message))
+            return
         version = Content.styled(subject.version.label, MUTED) if subject.version else None
         entitle(self, joined([line(f"Case {subject.case}"), version]))
         self.show(case_facts(session.view, subject, cases.get(subject.case), brief=True))

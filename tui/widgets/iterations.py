@@ -10,11 +10,12 @@ from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.tui.content import BAD, GOOD, MUTED, RULE, WARN, fit, line, number
 from llmobs_tui.tui.marks import VERDICT_MARKS, decision_mark
 from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.versions import HELD_OUT_BEST
+from llmobs_tui.tui.versions import HELD_OUT_BEST, judge_changes
 from llmobs_tui.tui.widgets.panel import entitle
 from llmobs_tui.tui.widgets.row_list import RowList
 
 _ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL = 40, 58
+_NEW_JUDGE = "↻ new judge"
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,11 @@ class Step:
 
 def steps_of(session: RunSession) -> list[Step]:
     state = session.state
-    rejudged = {event.iteration for event in state.rejudged}
-    steps = [_decided(row, row.iteration in rejudged) for row in state.rows]
+    changes = judge_changes(state)
+    steps = [_decided(row, row.iteration in changes) for row in state.rows]
     is_decided = any(step.key == state.iteration for step in steps)
     if not is_decided and state.created.kind == "experiment" and state.final is None:
-        word = "under way" if session.is_live else "unfinished"
+        word = "under way" if session.is_going_on else "unfinished"
         steps.append(Step(state.iteration, ("◌", "$primary"), word))
     if (final := state.final) and final.verdict:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
@@ -48,15 +49,16 @@ def steps_of(session: RunSession) -> list[Step]:
     return steps
 
 
-def _decided(row: IterationRow, was_rejudged: bool) -> Step:
+def _decided(row: IterationRow, has_new_judge: bool) -> Step:
     mark, word = decision_mark(row.decision), row.decision.replace("_", " ")
     if row.decision == "no_change":
         # Its score is the best one carried forward, not a measurement.
-        return Step(row.iteration, mark, word, remark=row.error or row.reasoning)
+        remark = "↻ " * has_new_judge + (row.error or row.reasoning)
+        return Step(row.iteration, mark, word, remark=remark)
     remarks = [
         f"{row.scored:,}/{row.scored + row.errors:,} scored" * bool(row.errors),
         "failed the audit" * (row.basis == "audit_failed"),
-        "judged again" * was_rejudged,
+        "new judge" * has_new_judge,
     ]
     paired = row.paired
     return Step(
@@ -68,7 +70,7 @@ def _decided(row: IterationRow, was_rejudged: bool) -> Step:
         paired.ci95 if paired else None,
         (len(row.fixed), len(row.broken)) if paired else None,
         ", ".join(filter(None, remarks)),
-        "!" if row.errors else "↻" * was_rejudged,
+        "↻" * has_new_judge + "!" * bool(row.errors),
     )
 
 
@@ -76,8 +78,9 @@ class IterationList(RowList[Step]):
     HELP = """Each iteration makes one change and scores it on the validation cases. The change is
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
     the cases fixed and ↓ those broken. A ! after a score means that some cases got none, and
-    ↻ that a note had the best version judged again first. Validation gains are provisional, because
-    changes were chosen on those cases. Only the held-out row gives the verdict."""
+    ↻ that notes changed the judge: scores above it do not compare with this one, and the best
+    version was judged again for the change. Validation gains are provisional, because changes were
+    chosen on those cases. Only the held-out row gives the verdict."""
     heading_height = 1
 
     def __init__(self, session: RunSession) -> None:
@@ -91,7 +94,9 @@ class IterationList(RowList[Step]):
         if follows and not (self.has_focus and self.cursor):
             self.move_to(len(steps) - 1)
         is_provisional = len(self.session.state.kept) > 1
-        entitle(self, "Iterations", "validation gains are provisional" * is_provisional)
+        caveat = "validation gains are provisional" * is_provisional
+        judges = f" · {_NEW_JUDGE}" * bool(judge_changes(self.session.state))
+        entitle(self, f"Iterations{judges}", caveat)
 
     def identity(self, row: Step) -> int:
         return row.key
@@ -109,11 +114,11 @@ class IterationList(RowList[Step]):
         )
         if row.score is None:
             return text + line(row.remark, MUTED)
-        text += Content.assemble((f"{number(row.score):>5}", "bold"), (row.flag or " ", WARN))
+        text += Content.assemble((f"{number(row.score):>5}", "bold"), (f"{row.flag:<2}", WARN))
         if row.delta is not None:
             gain = self.session.state.objective.gain(row.delta)
             text += Content.styled(
-                f"{row.delta:>+7.3f}", GOOD if gain > 0 else BAD if gain else MUTED
+                f"{row.delta:>+6.3f}", GOOD if gain > 0 else BAD if gain else MUTED
             )
         if row.interval and width >= _ROOM_FOR_INTERVAL:
             text += Content.styled("  {:+.3f} to {:+.3f}".format(*row.interval), MUTED)
@@ -133,6 +138,7 @@ class ScoreChart(Widget):
     def __init__(self) -> None:
         super().__init__(classes="panel")
         self._rows: list[IterationRow] = []
+        self._judged_again: dict[int, float] = {}  # the best's new score, where a new judge begins
         self._last = 1
 
     def sync(self, state: RunState) -> None:
@@ -140,32 +146,31 @@ class ScoreChart(Widget):
         last = max(planned or 0, state.iteration, 1)
         if (state.rows, last) != (self._rows, self._last):
             self._rows, self._last = list(state.rows), last
+            self._judged_again = {i: event.after for i, event in judge_changes(state).items()}
             self.refresh()
         better = "" if state.created.maximize else " · lower is better"
-        entitle(self, f"Validation score{better}", "● kept  ✗ discarded  ○ no change")
+        judges = f" · {_NEW_JUDGE}" * bool(self._judged_again)
+        entitle(self, f"Validation score{better}{judges}", "● kept  ✗ discarded  ○ no change")
 
     def render(self) -> Content:
-        scores = {
-            row.iteration: row.after_score for row in self._rows if row.after_score is not None
-        }
+        scores = [row.after_score for row in self._rows if row.after_score is not None]
+        scores += self._judged_again.values()
         height = self.size.height - 1
         if not scores or height < 2:
             waiting = Content.styled("No score yet.", MUTED).center(self.size.width)
             return "\n" * (height // 2) + waiting
-        low, high = min(scores.values()), max(scores.values())
+        low, high = min(scores), max(scores)
         levels = {
-            iteration: round((high - score) / (high - low) * (height - 1))
+            score: round((high - score) / (high - low) * (height - 1))
             if high > low
             else height // 2
-            for iteration, score in scores.items()
+            for score in scores
         }
-        labels = {levels[iteration]: number(score) for iteration, score in scores.items()}
-        labels |= {levels[max(scores, key=scores.__getitem__)]: number(high)}
-        labels |= {levels[min(scores, key=scores.__getitem__)]: number(low)}
+        labels = {levels[score]: number(score) for score in (*scores, high, low)}
         margin = max(map(len, labels.values())) + 1
         width = self.size.width - margin - 2
         spots = [1 + round(i * (width - 4) / self._last) for i in range(self._last + 1)]
-        cells = self._plot(levels, spots)
+        cells = self._plot(levels, spots, height)
         lines = [
             Content.assemble(
                 (f"{labels.get(y, ''):>{margin}}", MUTED),
@@ -181,15 +186,20 @@ class ScoreChart(Widget):
         return Content("\n").join([*lines, Content.styled(" " * (margin + 2) + axis, MUTED)])
 
     def _plot(
-        self, levels: dict[int, int], spots: list[int]
+        self, levels: dict[float, int], spots: list[int], height: int
     ) -> dict[tuple[int, int], tuple[str, str]]:
         cells: dict[tuple[int, int], tuple[str, str]] = {}
         marks = {}
         x0, best = 0, None
         for row in self._rows:
-            if row.iteration not in levels or not 0 <= row.iteration < len(spots):
+            if row.after_score is None or not 0 <= row.iteration < len(spots):
                 continue
-            x, y = spots[row.iteration], levels[row.iteration]
+            x, y = spots[row.iteration], levels[row.after_score]
+            if row.iteration in self._judged_again:
+                # The line breaks, so that a kinder judge does not look like a better app.
+                x0, best = (x0 + x + 1) // 2, levels[self._judged_again[row.iteration]]
+                cells |= {(x0, j): ("┊", WARN) for j in range(height)}
+                marks[x0, best] = ("↻", WARN)
             is_best = row.decision in ("baseline", "kept")
             if best is not None:
                 turn = (x0 + x) // 2 if is_best else x

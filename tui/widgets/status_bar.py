@@ -44,7 +44,7 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
         parts.append(f"iteration {state.iteration}{of}")
     elif state.iteration:
         parts.append(counted(state.iteration, "iteration"))
-    if session.is_live and (phase := state.phase) and activity != "starting":
+    if session.is_going_on and (phase := state.phase) and activity != "starting":
         text = line("waiting for your edit" if state.awaited_edit else phase.phase, "bold")
         if phase.total:
             done = min(state.phase_done, phase.total)

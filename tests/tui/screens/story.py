@@ -40,6 +40,11 @@ index 1111111..2222222 100644
 +    if "where" in words:
          return "card_arrival"
 """
+# A model's proposal for the project of tests/projects.py.
+EDIT = {
+    "summary": "Route parcels.",
+    "edits": [{"path": "rules.txt", "old": "billing", "new": "billing\nparcel shipping"}],
+}
 
 
 def tickets(prefix, count, tail=""):
@@ -85,7 +90,7 @@ class Story:
         }
         begin_log(self.folder, ev.RunCreated(id=run_id, time=START, **fields | created))
         self.inbox = Inbox(self.folder.inbox)
-        self._evaluations = 0
+        self._evaluations = self._rubric = 0
 
     def view(self):
         return RunView.attach(self.folder)
@@ -100,7 +105,8 @@ class Story:
         self._evaluations += 1
         number, cases = self._evaluations, self.cases[split]
         opened = {"sha": f"b{iteration}" * 20, "split": split, "iteration": iteration}
-        events = [ev.EvaluationOpened(number=number, case_count=len(cases), passes=2, **opened)]
+        opened |= {"case_count": len(cases), "passes": 2, "rubric": self._rubric}
+        events = [ev.EvaluationOpened(number=number, **opened)]
         jobs = [(rep, *each) for rep in range(2) for each in enumerate(cases)]
         for rep, index, case in jobs[:done]:
             where = {"evaluation": number, "case": case.id, "rep": rep}
@@ -116,7 +122,9 @@ class Story:
                 ev.OutputRecorded(output=output, trace={"rule": index % 4}, **where),
                 ev.CallStarted(role="judge"),
                 ev.CallCharged(role="judge", input_tokens=300, output_tokens=20, usd=0.001),
-                ev.ScoreRecorded(score=float(not is_wrong), justification=reason, **where),
+                ev.ScoreRecorded(
+                    score=float(not is_wrong), justification=reason, rubric=self._rubric, **where
+                ),
             ]
         self.tell(*events)
         return number
@@ -140,6 +148,7 @@ class Story:
             evaluation=evaluation,
             compared_with=against,
             runs=2,
+            rubric=self._rubric,
             after_score=sum(run_means(passes)) / 2,
             scored=passes[-1].scored,
             errors=passes[-1].errors,
@@ -199,11 +208,32 @@ class Story:
         self.tell(ev.CensusOpened(iteration=1, evaluation=2, rep=1, failing=sorted(BETTER_FAILS)))
         self.describe(ids(3, 1), 1).group((DESCRIBED & BETTER_FAILS) | ids(3, 1))
         about = self.begin(2, "two-requests-in-one", "Route by the last request.")
-        self.tell(ev.Rejudged(iteration=2, rubric=0, before=0.737, after=0.737))
         self.decide(2, self.evaluate(2, WORSE_FAILS), "discarded", "within_noise", 2, **about)
         about = self.begin(3, "two-requests-in-one")
         nothing = {"decision": "no_change", "after_score": 0.737, "error": "The reply was cut off."}
         return self.tell(ev.IterationDecided(row=IterationRow(iteration=3, **nothing, **about)))
+
+    def with_a_kinder_judge(self):
+        """A note lifts the baseline by 0.2. Then one change is kept and one discarded."""
+        self.with_census()
+        self._rubric, fails = 1, BASELINE_FAILS - ids(0, 12)
+        opened = RunView.load(self.folder).state.evaluations[1].opened
+        self.tell(
+            ev.RubricFixed(number=1, notes=["Refunds arrive on the card."]),
+            opened.model_copy(update={"rubric": 1}),
+            *(
+                ev.ScoreRecorded(
+                    evaluation=1, case=c.id, rep=rep, rubric=1, score=c.id not in fails
+                )
+                for rep in range(2)
+                for c in self.cases["val"]
+            ),
+            ev.Rejudged(iteration=0, rubric=1, before=35 / 60, after=47 / 60),
+        )
+        about = self.begin(1, "top-up-read-as-fee", "Treat top-ups as deposits.")
+        self.decide(1, self.evaluate(1, ids(1, 8)), "kept", "significant", 1, **about)
+        about = self.begin(2, "two-requests-in-one", "Route by the last request.")
+        return self.decide(2, self.evaluate(2, fails), "discarded", "within_noise", 2, **about)
 
     def midway(self):
         self.with_iterations().begin(4, "top-up-read-as-fee", "Treat top-ups as deposits.")
@@ -236,6 +266,7 @@ class Story:
             ev.JudgeProbed(
                 probe="empty", case="t-101", score=1, justification="Fine.", passed=False
             ),
+            ev.Noticed(key="judge", message=result.warnings[0]),
             ev.LoopEnded(stop_reason=result.stop_reason),
             ev.RunConcluded(result=result),
         ).ended("completed")

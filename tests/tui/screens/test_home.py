@@ -4,19 +4,29 @@ import sys
 import tomllib
 from contextlib import nullcontext
 
+from llmobs_tui.engine.config.template import render_config
 from llmobs_tui.engine.runs.folder import list_runs
 from llmobs_tui.engine.runs.upstream_files import publish
 from llmobs_tui.engine.runs.view import RunView
-from tests.projects import router_project
+from llmobs_tui.tui.screens import intake
+from tests.fakes.datadog.account import PROJECT_ID
+from tests.fakes.datadog.server import FakeDatadog
+from tests.fakes.model_server import ModelServer
+from tests.projects import router_project, tickets
 from tests.support import cli
-from tests.tui.screens.story import RUN_ID, Story
-from tests.tui.screens.user import home_app, use
+from tests.tui.screens.story import EDIT, RUN_ID, Story
+from tests.tui.screens.user import LARGE, home_app, use
 
 
 def three_runs(folder):
     publish(RunView.load(Story(folder).concluded().folder))
     Story(folder, run_id="20260104-080000-0000").folder.events.write_text("{\n")
     return Story(folder, run_id="20260106-100000-cd34").with_census()
+
+
+def fill(user, **answers):
+    for name, text in answers.items():
+        user.app.screen.query_one(f"#{name}").value = text
 
 
 def test_runs_are_listed_and_opened(tmp_path, looks):
@@ -31,6 +41,15 @@ def test_runs_are_listed_and_opened(tmp_path, looks):
         await user.sees("Improved.")
         await user.press("escape")
         await user.sees("Runs · 3")
+
+    use(home_app(tmp_path / "desk"), steps)
+
+
+def test_scores_of_two_judges_are_not_listed_as_a_gain(looks, tmp_path):
+    publish(RunView.load(Story(tmp_path / "desk").with_a_kinder_judge().folder))
+
+    async def steps(user):
+        await looks(user, "runs", "↻ 0.867", "the baseline does not compare", without=["0.583"])
 
     use(home_app(tmp_path / "desk"), steps)
 
@@ -52,10 +71,6 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
     (project := tmp_path / "desk").mkdir()
     (router_project(project) / "experiment.toml").unlink()
 
-    async def fill(user, **answers):
-        for name, text in answers.items():
-            user.app.screen.query_one(f"#{name}").value = text
-
     async def steps(user):
         await user.sees("New run", "billing")
         await user.press("ctrl+s")
@@ -69,11 +84,11 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
         await looks(user, "picker", "router.py")
         await user.press("enter")
         await user.sees("Files rules.txt")
-        await fill(user, app="router", model="fake", base_url="http://127.0.0.1:9/v1")
+        fill(user, app="router", model="fake", base_url="http://127.0.0.1:9/v1")
         await user.press("ctrl+s")
         await looks(user, "refused", "This cannot start.", "callable")
         await user.press("escape")
-        await fill(user, app="router:route")
+        fill(user, app="router:route")
         await user.press("ctrl+s")
         await looks(user, "plan", "validation 77", "held out 23", "rules.txt", "max_runs = 3")
         assert not (project / "experiment.toml").exists()
@@ -87,6 +102,39 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
     written = tomllib.loads((project / "experiment.toml").read_text())
     assert (written["goal"], written["files_to_optimize"]) == ("Route tickets.", ["rules.txt"])
     assert not list_runs(project)
+
+
+def test_the_form_creates_a_datadog_experiment(tmp_path, monkeypatch):
+    project = router_project(tmp_path / "desk", cases=tickets(20))
+    (project / "experiment.toml").unlink()
+
+    def aimed_at_the_fake(values):
+        return render_config(values | {"datadog": values["datadog"] | datadog.settings()})
+
+    async def steps(user):
+        await user.sees("New run", "billing")
+        fill(user, goal="Route.", evaluators="1 if equal.", files="rules.txt", app="router:route")
+        fill(user, model="fake", base_url=models.url, iterations="1", experiment="routing")
+        await user.press("ctrl+s")
+        await user.sees("Project id is needed.")
+        await user.type(PROJECT_ID)
+        await user.press("ctrl+s")
+        await user.sees("This cannot start.", "DD_API_KEY")
+        for name, value in datadog.env(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        await user.press("escape", "ctrl+s")
+        await user.sees("Creates the experiment routing.")
+        assert not datadog.account.experiments
+        await user.press("enter")
+        await user.sees("✓ completed", "Exports")
+        await user.until(lambda: not user.app.screen.session.is_busy)
+
+    monkeypatch.setattr(intake, "render_config", aimed_at_the_fake)
+    with FakeDatadog() as datadog, ModelServer(proposer=EDIT) as models:
+        use(home_app(project), steps, LARGE)
+    (experiment,) = datadog.account.experiments.values()
+    assert (experiment["name"], experiment["status"]) == ("routing", "completed")
+    assert [tags["iteration"] for tags in datadog.account.tags()] == ["0", "1"]
 
 
 def test_an_existing_config_runs_with_a_person_as_proposer(tmp_path, monkeypatch):

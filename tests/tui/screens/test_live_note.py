@@ -7,13 +7,10 @@ from llmobs_tui.engine.loop.prepare import create_run, plan_run
 from llmobs_tui.engine.runs.view import RunView
 from tests.fakes.model_server import ModelServer, group_by_wanted
 from tests.projects import router_project, tickets
+from tests.tui.screens.story import EDIT
 from tests.tui.screens.user import run_app, use
 
 NOTE = "A parcel is never a billing matter."
-EDIT = {
-    "summary": "Route parcels.",
-    "edits": [{"path": "rules.txt", "old": "billing", "new": "billing\nparcel shipping"}],
-}
 
 
 def test_a_note_reaches_the_next_describer_proposer_and_judge(tmp_path):
@@ -47,6 +44,8 @@ def test_a_note_reaches_the_next_describer_proposer_and_judge(tmp_path):
             await user.press("shift+tab", "d")
             noted.set()
             await user.sees("✓ completed", "✓ in use")
+            await user.press("2", "g", "j")
+            await user.sees("Iteration 1", "Notes changed the judge")
 
         use(run_app(RunView.attach(folder), drive=True), steps)
         for role, count in before.items():

@@ -23,7 +23,7 @@ def test_a_live_run(story, looks, size):
         await user.press("3")
         await looks(user, "cases", "Cases · iteration 1 · 60", "40 held-out cases are sealed")
         await user.press("4")
-        await looks(user, "details", "price unknown", "pup 1.8.0", "Loaded by REST paging.", "↻")
+        await looks(user, "details", "price unknown", "pup 1.8.0", "Loaded by REST paging.")
 
     with story.midway().with_datadog().folder.driving():
         use(run_app(story.view()), steps, size)
@@ -41,6 +41,30 @@ def test_the_verdict_stands_with_its_warnings_and_leads_to_its_cases(story, look
         await user.sees("fails an empty answer: 1 of 2", "t-101 got 1. Fine.")
 
     use(run_app(story.concluded().view()), steps, (120, 30))
+
+
+def test_a_warning_that_was_settled_after_the_verdict_is_gone(story):
+    story.concluded()
+
+    async def steps(user):
+        await user.sees("Improved.", "The judge passed 1 of 2", "▲1")
+        story.tell(ev.Noticed(key="judge", level="info", message="Settled."))
+        await user.sees("Improved.", without=["The judge passed", "▲1"])
+
+    use(run_app(story.view()), steps)
+
+
+def test_scores_of_two_judges_are_set_apart(story, looks):
+    async def steps(user):
+        await user.sees("Census")
+        await user.press("2", "g")
+        await user.sees("Iteration 0", without=["Notes changed"])
+        await user.press("j")
+        await looks(user, "iterations", "0.867↻ +0.083", "0.583 became 0.783", "┊", "↻ new judge")
+        await user.press("3", "enter")
+        await user.sees("✗ 0 ✗ 0", "↻ Notes changed the judge here.")
+
+    use(run_app(story.with_a_kinder_judge().view()), steps, (120, 40))
 
 
 def test_no_held_out_case_shows_during_the_final_test(story):
@@ -88,10 +112,12 @@ def test_filters_search_and_the_counts_that_lead_to_them(story, looks):
 def test_descriptions_appear_as_written_and_buckets_when_named(story, looks):
     async def steps(user):
         await looks(user, "empty", "baseline is scored", "No notes yet", "under way")
-        story.baseline().describe({"t-100", "t-101"})
+        story.baseline()
+        await user.sees("▸25 not inspected")
+        story.describe({"t-100", "t-101"})
         await looks(user, "describing", "2 of 25 inspected", "2 described, in no bucket")
         story.group({"t-100", "t-101"})
-        await user.sees("refund-read-as-card", "1/2", "23 not inspected", without=["no bucket"])
+        await user.sees("▸refund-read-as-card", "1/2", "23 not inspected", without=["no bucket"])
 
     with story.folder.driving():
         use(run_app(story.view()), steps)

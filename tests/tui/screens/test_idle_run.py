@@ -1,0 +1,140 @@
+"""Keys that start a real driver on a run that is not going on."""
+
+import subprocess
+import threading
+
+import pytest
+
+from llmobs_tui.engine.audit.check import check_run
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.loop.prepare import create_run, plan_run
+from llmobs_tui.engine.runs.folder import list_runs
+from llmobs_tui.engine.runs.view import RunView
+from tests.fakes.model_server import ModelServer, describe_mismatch, group_by_wanted
+from tests.projects import configure, router_project, run_here, tickets
+from tests.support import COMMAND
+from tests.tui.screens.user import LARGE, run_app, use
+
+
+def errors_in(folder):
+    return [each.message for each in check_run(folder.path) if each.level == "error"]
+
+
+def group_as_one(asked):
+    bucket = {"tag": "all-one", "definition": "All alike.", "members": list(asked.descriptions)}
+    return {"buckets": [bucket]}
+
+
+def test_a_stopped_run_resumes_once_its_cause_is_mended(tmp_path):
+    project = router_project(tmp_path, cases=tickets(20), budget={"max_calls": 5})
+    folder = create_run(plan_run(load_experiment(project)))
+
+    async def steps(user):
+        await user.sees("■ Stopped.", "R resume")
+        (project / "experiment.toml").write_text("goal = ")
+        await user.press("R")
+        await user.sees("Cannot go on.", "experiment.toml", "R resume")
+        configure(project)
+        await user.press("R")
+        await user.sees("✓ completed", "held-out", without=["Cannot go on.", "R resume"])
+
+    use(run_app(RunView.attach(folder), drive=True), steps, LARGE)
+    assert len(RunView.load(folder).state.kept) == 3
+    assert not errors_in(folder)
+
+
+@pytest.mark.parametrize(("keys", "iterations"), [("R", 1), ("Fy", 0)], ids=["resume", "finish"])
+def test_a_killed_run_goes_on(tmp_path, keys, iterations):
+    asked, killed = threading.Event(), threading.Event()
+
+    def group_after_the_kill(request):
+        asked.set()
+        killed.wait(90)
+        return group_by_wanted(request)
+
+    async def steps(user):
+        await user.sees("▲ Interrupted.", "3 described, in no bucket")
+        await user.press(*keys)
+        await user.sees("✓ completed", without=["Interrupted."])
+
+    with ModelServer(synthesizer=group_after_the_kill) as server:
+        settings = {"model": server.settings(), "census": {"max_described": 3}}
+        project = router_project(tmp_path, cases=tickets(20), max_iterations=1, **settings)
+        with subprocess.Popen([*COMMAND, "run", "--headless"], cwd=project) as driver:
+            was_asked = asked.wait(90)
+            driver.kill()
+        assert was_asked
+        killed.set()
+        (folder,) = list_runs(project)
+        use(run_app(RunView.attach(folder)), steps, LARGE)
+    assert RunView.load(folder).state.final.iterations_run == iterations
+    assert not errors_in(folder)
+
+
+def test_the_census_of_a_finished_run_is_described_and_grouped_again(tmp_path):
+    async def steps(user):
+        session = user.app.screen.session
+
+        async def served(*keys):
+            await user.press(*keys)
+            await user.until(lambda: not session.is_busy and not session.has_census_work)
+
+        await user.sees("✓ completed", "3 of 9 inspected")
+        described = len(server.asked("describer"))
+        await served("d")
+        await user.sees("6 of 9 inspected")
+        assert len(server.asked("describer")) == described + 3
+
+        server.answers["describer"] = lambda asked: f"Looked again. {describe_mismatch(asked)}"
+        await served("D")
+        await user.sees("Looked again.")
+
+        described = len(server.asked("describer"))
+        server.answers["synthesizer"] = group_as_one
+        await served("ctrl+r", "y")
+        await user.sees("all-one · 6 of 6 inspected", "✓ completed")
+        assert len(server.asked("describer")) == described
+
+        (project / "experiment.toml").write_text("goal = ")
+        await user.press("d")
+        await user.sees("The census was not updated.", "Take the change")
+
+    with ModelServer() as server:
+        settings = {"model": server.settings(), "census": {"max_described": 3}}
+        project = router_project(tmp_path, cases=tickets(20), max_iterations=1, **settings)
+        run_here(project)
+        (folder,) = list_runs(project)
+        use(run_app(RunView.attach(folder)), steps, LARGE)
+    assert "all-one" in (folder.path / "census.json").read_text()
+    assert not errors_in(folder)
+
+
+def test_census_work_leaves_a_stopped_run_stopped(tmp_path):
+    go_on = threading.Event()
+
+    def describe_later(asked):
+        go_on.wait(90)
+        return describe_mismatch(asked)
+
+    async def steps(user):
+        await user.sees("Your turn.", "3 of 12 inspected")
+        await user.press("S", "y")
+        await user.sees("■ Stopped.", "R resume")
+        server.answers["describer"] = describe_later
+        await user.press("d")
+        await user.until(lambda: len(server.asked("describer")) > 3)
+        await user.sees("■ stopped", "is waiting", "unfinished", without=["under way", "R resume"])
+        await user.press("q")
+        await user.sees("Stop the census work and leave?")
+        await user.press("n")
+        go_on.set()
+        await user.sees("6 of 12 inspected", "■ Stopped.", "R resume")
+
+    with ModelServer() as server:
+        settings = {"model": server.settings(), "census": {"max_described": 3}}
+        project = router_project(
+            tmp_path, cases=tickets(20), proposer={"kind": "human"}, **settings
+        )
+        folder = create_run(plan_run(load_experiment(project)))
+        use(run_app(RunView.attach(folder), drive=True), steps, LARGE)
+    assert not errors_in(folder)
