@@ -81,6 +81,11 @@ class DescriptionList(CaseList):
         self.row_height = max(1, min(math.ceil(typical * 1.08 / room), 4, self.size.height // 2))
         super().redraw()
 
+    def on_resize(self) -> None:
+        """The title is cut to fit, and a panel has no width before its first layout."""
+        if self._bucket and self._buckets.current:
+            self._entitle(self._bucket)
+
     def heading(self, width: int) -> Content:
         return fit(line(self._bucket.definition if self._bucket else "", "italic"), width)
 
