@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.runs.events import Split
-from llmobs_tui.engine.runs.inbox import Entries, Entry, Request
+from llmobs_tui.engine.runs.inbox import CENSUS_WORK, Entries, Entry, Request
 from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.tui.pacing import give_way
 
@@ -86,7 +86,7 @@ class RunSession:
 
     @property
     def has_census_work(self) -> bool:
-        return self.is_pending("describe_more", "describe_again", "regroup")
+        return self.is_pending(*CENSUS_WORK)
 
     def is_pending(self, *actions: str) -> bool:
         handled = self.state.handled_requests
@@ -134,7 +134,9 @@ class RunSession:
         if self.is_busy:
             self._asked_meanwhile = True
         else:
-            self.launch(census_only=True)
+            # The census of a results file has no other step, so its driver also finishes it.
+            is_resumed = self.state.created.kind == "census" and self.can_resume
+            self.launch(census_only=not is_resumed)
 
     def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
         from llmobs_tui.engine.loop.launch import launch_driver

@@ -45,6 +45,8 @@ class Request(Record):
     time: str = ""
 
 
+CENSUS_WORK = ("describe_more", "describe_again", "regroup")
+
 Entry = TypeVar("Entry", Note, Edit, Review, Request)
 _TABLES: dict[type[Record], str] = {
     Note: "notes",

@@ -8,7 +8,7 @@ import pytest
 from llmobs_tui.engine.audit.check import check_run
 from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.loop.prepare import create_run, plan_run
-from llmobs_tui.engine.runs.folder import list_runs
+from llmobs_tui.engine.runs.folder import RunFolder, list_runs
 from llmobs_tui.engine.runs.view import RunView
 from tests.fakes.model_server import ModelServer, describe_mismatch, group_by_wanted
 from tests.projects import configure, router_project, run_here, tickets
@@ -107,6 +107,35 @@ def test_the_census_of_a_finished_run_is_described_and_grouped_again(tmp_path):
         use(run_app(RunView.attach(folder)), steps, LARGE)
     assert "all-one" in (folder.path / "census.json").read_text()
     assert not errors_in(folder)
+
+
+def test_describing_more_finishes_the_census_of_a_results_file(tmp_path):
+    is_grouping, go_on = threading.Event(), threading.Event()
+
+    def group_later(asked):
+        is_grouping.set()
+        go_on.wait(90)
+        return group_by_wanted(asked)
+
+    async def steps(user):
+        await user.sees("Interrupted.", "2 of 4 inspected")
+        await user.press("d")
+        await user.until(lambda: len(server.asked("synthesizer")) > 1)
+        await user.sees("grouping", without=["Interrupted.", "stopped"])
+        go_on.set()
+        await user.sees("✓ completed", "4 of 4 inspected")
+
+    (tmp_path / "r.csv").write_text(
+        "input,expected,output\n" + "".join(f"{q},a,b\n" for q in "wxyz")
+    )
+    with ModelServer(synthesizer=group_later) as server:
+        model = ["--model", "fake", "--base-url", server.url, "--max-described", "2"]
+        command = [*COMMAND, "census", "r.csv", *model, "-o", "out"]
+        with subprocess.Popen(command, cwd=tmp_path) as driver:
+            was_grouping = is_grouping.wait(90)
+            driver.kill()
+        assert was_grouping
+        use(run_app(RunView.attach(RunFolder(tmp_path / "out"))), steps, LARGE)
 
 
 def test_census_work_leaves_a_stopped_run_stopped(tmp_path):
