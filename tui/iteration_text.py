@@ -27,7 +27,7 @@ from llmobs_tui.tui.content import (
 )
 from llmobs_tui.tui.marks import decision_mark
 from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.versions import HELD_OUT_BASELINE, HELD_OUT_BEST, judge_changes
+from llmobs_tui.tui.versions import HELD_OUT_BASELINE, HELD_OUT_BEST
 from llmobs_tui.tui.widgets.banner import all_warnings, how_to_take, verdict_text
 
 _PLOT_WIDTH = 25
@@ -74,7 +74,7 @@ def _decided(state: RunState, row: IterationRow) -> list[Content | None]:
     problems = [row.audit_failure, row.error]
     if row.errors:
         problems.append(f"{row.scored:,} of {row.scored + row.errors:,} cases got a score.")
-    if event := judge_changes(state).get(row.iteration):
+    if event := state.judge_changes.get(row.iteration):
         problems.append(
             "Notes changed the judge, so the best version's stored outputs were judged again "
             f"first: {number(event.before)} became {number(event.after)}. Earlier scores do not "
@@ -203,7 +203,7 @@ def _verdict(session: RunSession) -> list[Content | None]:
     if final.baseline_score is not None and final.best_score is not None:
         before, after = number(final.baseline_score), number(final.best_score)
         validation = f"{before} → {after}, provisional"
-        if any(iteration <= (final.best_iteration or 0) for iteration in judge_changes(state)):
+        if any(iteration <= (final.best_iteration or 0) for iteration in state.judge_changes):
             validation = f"{after}, provisional; the baseline's {before} is by another judge"
     best = final.best_sha and line(f"iteration {final.best_iteration}, {final.best_sha[:10]}")
     branch = final.best_sha and line(state.created.branch or "")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from llmobs_tui.engine.runs.evaluation import Pass, case_mean
-from llmobs_tui.engine.runs.events import CensusOpened, Rejudged, Split
+from llmobs_tui.engine.runs.events import CensusOpened, Split
 from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.stats.objective import Objective
 
@@ -57,16 +57,6 @@ def versions(state: RunState) -> list[Version]:
 def best_version(state: RunState, among: list[Version]) -> Version | None:
     best = state.kept[-1].iteration if state.kept else 0
     return next((each for each in among if each.key == best), among[0] if among else None)
-
-
-def judge_changes(state: RunState) -> dict[int, Rejudged]:
-    """By the first iteration under each new judge, how the best so far was judged again."""
-    changes: dict[int, Rejudged] = {}
-    for event in state.rejudged:
-        later = (row for row in state.rows if row.iteration > event.iteration)
-        if first := next((row for row in later if row.rubric == event.rubric), None):
-            changes.setdefault(first.iteration, event)
-    return changes
 
 
 def census_version(state: RunState, opened: CensusOpened) -> Version | None:

@@ -51,6 +51,7 @@ def score_chart(iterations: Sequence[Iteration]) -> ScoreChart | None:
     scores = [each.score for each in iterations if each.score is not None]
     if len(iterations) < 2 or not scores:
         return None
+    scores += [each.best_judged_again for each in iterations if each.best_judged_again is not None]
     scale = Scale.around([*scores, *(mean for each in iterations for mean in each.row.run_means)])
     every = math.ceil(len(iterations) / _LABELS_AT_MOST)
     points = []
@@ -65,18 +66,23 @@ def score_chart(iterations: Sequence[Iteration]) -> ScoreChart | None:
                 is_labelled=index % every == 0,
             )
         )
-    return ScoreChart(scale, points, _steps(points))
+    return ScoreChart(scale, points, _steps(points, scale))
 
 
-def _steps(points: list[Point]) -> list[tuple[float, float, float, float]]:
-    kept = [
-        (point.x, point.y)
-        for point in points
-        if point.y is not None and point.iteration.row.decision in ("baseline", "kept")
-    ]
-    ends = [*kept[1:], (points[-1].x, kept[-1][1])] if kept else []
-    return [
-        line
-        for (x, y), (next_x, next_y) in zip(kept, ends, strict=True)
-        for line in ((x, y, next_x, y), (next_x, y, next_x, next_y))
-    ]
+def _steps(points: list[Point], scale: Scale) -> list[tuple[float, float, float, float]]:
+    """The line breaks at a new judge, so that a kinder one does not look like a better app."""
+    lines = []
+    x, best = points[0].x, None
+    for point in points:
+        if best is not None and (again := point.iteration.best_judged_again) is not None:
+            middle = round((x + point.x) / 2, 2)
+            lines.append((x, best, middle, best))
+            x, best = middle, round(100 - scale.at(again), 2)
+        if best is not None:
+            lines.append((x, best, point.x, best))
+        x = point.x
+        if point.y is not None and point.iteration.row.decision in ("baseline", "kept"):
+            if best is not None:
+                lines.append((x, best, x, point.y))
+            best = point.y
+    return lines

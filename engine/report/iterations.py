@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llmobs_tui.engine.report.evidence import CaseList, Evidence
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.wording import decision_in_words
+from llmobs_tui.engine.runs.wording import decision_in_words, new_judge_in_words
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Iteration:
     row: IterationRow
     decision: str
     score: float | None  # None where nothing was measured
+    new_judge: str  # said where one begins
+    best_judged_again: float | None
     diff: str
     scored: CaseList
     unscored: CaseList
@@ -39,7 +41,7 @@ def iteration_of(state: RunState, row: IterationRow, evidence: Evidence) -> Iter
     best = state.evaluations.get(-1 if row.compared_with is None else row.compared_with)
     before = best.by_rubric.get(row.rubric, [])[: row.runs] if best else []
     sides = {"Before": before, "After": passes}
-    change = state.changes.get(row.iteration)
+    change, rejudged = state.changes.get(row.iteration), state.judge_changes.get(row.iteration)
 
     def scoring(score: float, count: int) -> CaseList:
         ids = [case for case in worst_first if scores[case] == score]
@@ -49,6 +51,8 @@ def iteration_of(state: RunState, row: IterationRow, evidence: Evidence) -> Iter
         row=row,
         decision=decision_in_words(row),
         score=None if row.decision == "no_change" else row.after_score,
+        new_judge=new_judge_in_words(row.iteration, rejudged) if rejudged else "",
+        best_judged_again=rejudged.after if rejudged else None,
         diff=change.diff if change else "",
         scored=evidence.add(
             f"{name}: scored cases, worst first", worst_first, last, count=row.scored or None

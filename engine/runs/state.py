@@ -101,6 +101,16 @@ class RunState:
     def warnings(self) -> list[str]:
         return [notice.message for notice in self.notices.values() if notice.level == "warning"]
 
+    @property
+    def judge_changes(self) -> dict[int, ev.Rejudged]:
+        """By the first iteration under each new judge, how the best so far was judged again."""
+        changes: dict[int, ev.Rejudged] = {}
+        for event in self.rejudged:
+            later = (row for row in self.rows if row.iteration > event.iteration)
+            if first := next((row for row in later if row.rubric == event.rubric), None):
+                changes.setdefault(first.iteration, event)
+        return changes
+
     def passes_of(self, row: IterationRow) -> list[Pass]:
         """The evidence for a row's numbers, as it stood when the row was decided."""
         if row.evaluation is None:

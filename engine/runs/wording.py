@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llmobs_tui.engine.runs.events import Rejudged
 from llmobs_tui.engine.runs.results import FinalResult, IterationRow
 from llmobs_tui.engine.runs.state import Spend
 from llmobs_tui.engine.stats.paired import Paired
@@ -25,6 +26,13 @@ def decision_in_words(row: IterationRow) -> str:
         return "No change: nothing could be tried" if row.error else "No change"
     fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
     return _DECISIONS.get((row.decision, row.basis or ""), fallback)
+
+
+def new_judge_in_words(iteration: int, event: Rejudged) -> str:
+    return (
+        f"Notes changed the judge before iteration {iteration}, so earlier scores do not compare. "
+        f"Judged again, the best so far went from {event.before:.3f} to {event.after:.3f}."
+    )
 
 
 def cases_in_words(cases: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.runs.wording import decision_in_words, spend_in_words
+from llmobs_tui.engine.runs.wording import decision_in_words, new_judge_in_words, spend_in_words
 from llmobs_tui.tui.safe_text import safe_text
 
 _BUCKETS_SHOWN = 5
@@ -24,6 +24,8 @@ def print_summary(view: RunView) -> None:
 
     if state.rows:
         console.print(_iterations(state.rows))
+    for iteration, event in state.judge_changes.items():
+        line(new_judge_in_words(iteration, event))
     if (census := view.census()) and census.descriptions:
         buckets = [f"{each.tag} {each.count}" for each in census.buckets if each.count]
         if hidden := len(buckets[_BUCKETS_SHOWN:]):

@@ -24,7 +24,7 @@ from llmobs_tui.tui.evidence import Subject, case_facts, description_text, score
 from llmobs_tui.tui.screens.dialogs import Choose
 from llmobs_tui.tui.screens.pager import Pager
 from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.versions import Version, judge_changes, versions
+from llmobs_tui.tui.versions import Version, versions
 from llmobs_tui.tui.widgets.bars import KeyBar
 from llmobs_tui.tui.widgets.case_list import CaseList
 from llmobs_tui.tui.widgets.panel import Document, act, entitle, load
@@ -163,6 +163,6 @@ class CaseScreen(ModalScreen[None]):
             mark = score_mark(each.score(subject.case), state.objective, is_error=is_error)
             pointer = Content.styled("▸" if is_shown and rep == subject.rep else " ", KEY)
             cells.append(fit(pointer + link(mark, f"screen.pick({version.key}, {rep})"), 12))
-        is_new_judge = version.key in judge_changes(state)
+        is_new_judge = version.key in state.judge_changes
         divider = Content.styled("↻ Notes changed the judge here.", WARN) if is_new_judge else None
         return stacked([divider, Content().join(cells)])

@@ -10,7 +10,7 @@ from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.tui.content import BAD, GOOD, MUTED, RULE, WARN, fit, line, number
 from llmobs_tui.tui.marks import VERDICT_MARKS, decision_mark
 from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.versions import HELD_OUT_BEST, judge_changes
+from llmobs_tui.tui.versions import HELD_OUT_BEST
 from llmobs_tui.tui.widgets.panel import entitle
 from llmobs_tui.tui.widgets.row_list import RowList
 
@@ -35,7 +35,7 @@ class Step:
 
 def steps_of(session: RunSession) -> list[Step]:
     state = session.state
-    changes = judge_changes(state)
+    changes = state.judge_changes
     steps = [_decided(row, row.iteration in changes) for row in state.rows]
     is_decided = any(step.key == state.iteration for step in steps)
     if not is_decided and state.created.kind == "experiment" and state.final is None:
@@ -95,7 +95,7 @@ class IterationList(RowList[Step]):
             self.move_to(len(steps) - 1)
         is_provisional = len(self.session.state.kept) > 1
         caveat = "validation gains are provisional" * is_provisional
-        judges = f" · {_NEW_JUDGE}" * bool(judge_changes(self.session.state))
+        judges = f" · {_NEW_JUDGE}" * bool(self.session.state.judge_changes)
         entitle(self, f"Iterations{judges}", caveat)
 
     def identity(self, row: Step) -> int:
@@ -146,7 +146,7 @@ class ScoreChart(Widget):
         last = max(planned or 0, state.iteration, 1)
         if (state.rows, last) != (self._rows, self._last):
             self._rows, self._last = list(state.rows), last
-            self._judged_again = {i: event.after for i, event in judge_changes(state).items()}
+            self._judged_again = {i: event.after for i, event in state.judge_changes.items()}
             self.refresh()
         better = "" if state.created.maximize else " · lower is better"
         judges = f" · {_NEW_JUDGE}" * bool(self._judged_again)
