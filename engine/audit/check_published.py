@@ -13,6 +13,7 @@ from llmobs_tui.engine.audit.stated_census import StatedCensus, read_census
 from llmobs_tui.engine.census.document import census_document
 from llmobs_tui.engine.census.evidence import pass_of
 from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.runs.inbox import CENSUS_WORK
 from llmobs_tui.engine.runs.results import IterationRow
 from llmobs_tui.engine.runs.upstream_files import config_document
 from llmobs_tui.engine.runs.view import RunView
@@ -21,7 +22,6 @@ from llmobs_tui.engine.values import Json
 _SOURCE = "the event log gives"
 _RESULTS = "eval_results.jsonl"
 _NO_ID = "a line with no id"
-_CENSUS_WORK = ("describe_more", "describe_again", "regroup")
 
 
 @dataclass
@@ -76,9 +76,7 @@ def check_published(view: RunView, files: Published, was_live: bool) -> Iterator
 def _is_unsettled(view: RunView, config: Loose) -> bool:
     """Whether the run is going on, or was killed before it could publish."""
     requests = view.inbox.read().requests
-    unserved = {
-        r.number for r in requests if r.action in _CENSUS_WORK
-    } - view.state.handled_requests
+    unserved = {r.number for r in requests if r.action in CENSUS_WORK} - view.state.handled_requests
     return view.is_live or bool(unserved) or "running" in (view.state.status, config.text("status"))
 
 

@@ -1,17 +1,14 @@
 """Reading JSON that a model wrote from prose instructions: synonyms, gaps and other types."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import TypeVar
 
+from llmobs_tui.engine.limits import MAX_SCORE
 from llmobs_tui.engine.values import Json
 
 Item = TypeVar("Item", bound=Hashable)
-
-# No score is larger, and squares and sums of these stay finite.
-_LARGEST = 1e100
 
 
 class Loose:
@@ -80,7 +77,7 @@ def as_number(value: Json) -> float | None:
         number = float(value)
     except (ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) and abs(number) < _LARGEST else None
+    return number if abs(number) <= MAX_SCORE else None
 
 
 def as_id(value: Json) -> str | None:

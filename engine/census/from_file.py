@@ -1,45 +1,29 @@
 """The census of a results file: a folder like a run's, with one evaluation and no iterations."""
 
-import asyncio
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine import clock
 from llmobs_tui.engine.census.results_file import ResultsFile
-from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.census_settings import (
     CENSUS_ROLES,
     CensusSettings,
-    load_census_settings,
 )
-from llmobs_tui.engine.config.experiment import BudgetConfig
 from llmobs_tui.engine.config.loading import model_environment
-from llmobs_tui.engine.errors import InputError, RunStopped
-from llmobs_tui.engine.loop.requests import (
-    drop_stale_controls,
-    obey_controls,
-    serve_census_requests,
-)
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.reply_text import storable
-from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.models.roles import check_role
 from llmobs_tui.engine.runs import events as ev
 from llmobs_tui.engine.runs.folder import RunFolder, new_folder
 from llmobs_tui.engine.runs.inbox import Inbox
-from llmobs_tui.engine.runs.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.runs.journal import begin_log, write_cases
 from llmobs_tui.engine.runs.notes import Note, check_note_text
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.upstream_files import publish
-from llmobs_tui.engine.runs.view import RunView
 from llmobs_tui.engine.scoring.scorer import Score
 from llmobs_tui.engine.stats.objective import Objective
 from llmobs_tui.engine.values import counted
 
-_EVALUATION = 0
-_TICK_SECONDS = 0.1
+EVALUATION = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +50,7 @@ def objective_for(file: ResultsFile, maximize: bool, pass_at: float | None) -> O
 
 def check_plan(plan: CensusPlan) -> None:
     """Raises `InputError` for what can be known before anything is written or paid for."""
-    model, env = plan.settings.model, _environment(plan.settings)
+    model, env = plan.settings.model, environment_of(plan.settings)
     for text in plan.settings.domain_notes:
         check_note_text(text)
     for role in plan.settings.model_roles:
@@ -102,20 +86,6 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     return folder
 
 
-def serve_requests(
-    folder: RunFolder, watcher: Callable[[RunView], None] = lambda view: None
-) -> RunView:
-    """Finishes the census if it is unfinished, then serves the requests that wait. Blocks."""
-    with Journal.open(folder) as journal:
-        try:
-            asyncio.run(_supervised(journal, watcher))
-        finally:
-            journal.sync()
-            publish(journal.view)
-    watcher(journal.view)
-    return journal.view
-
-
 def _empty_folder(path: Path) -> RunFolder:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Name a new or empty folder.")
@@ -145,77 +115,24 @@ def _notices(file: ResultsFile) -> Iterator[ev.Noticed]:
 
 def _evaluation(file: ResultsFile) -> Iterator[ev.Event]:
     yield ev.EvaluationOpened(
-        number=_EVALUATION, sha="", split="val", iteration=0, case_count=len(file.results), passes=1
+        number=EVALUATION, sha="", split="val", iteration=0, case_count=len(file.results), passes=1
     )
     for result in file.results:
         case, score = result.case.id, result.score
         yield ev.OutputRecorded(
-            evaluation=_EVALUATION, case=case, rep=0, output=result.output, trace=result.trace
+            evaluation=EVALUATION, case=case, rep=0, output=result.output, trace=result.trace
         )
         if isinstance(score, Score):
             yield ev.ScoreRecorded(
-                evaluation=_EVALUATION,
+                evaluation=EVALUATION,
                 case=case,
                 rep=0,
                 score=score.value,
                 justification=score.justification,
             )
         else:
-            yield ev.ScoreRecorded(evaluation=_EVALUATION, case=case, rep=0, error=score.cause)
+            yield ev.ScoreRecorded(evaluation=EVALUATION, case=case, rep=0, error=score.cause)
 
 
-def _environment(settings: CensusSettings) -> dict[str, str]:
+def environment_of(settings: CensusSettings) -> dict[str, str]:
     return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
-
-
-def current_settings(state: RunState) -> CensusSettings:
-    """The connection is read afresh: it may have been mended, and a stored one has keys masked."""
-    stored = dict(state.config)
-    model_flags = stored.pop("model_flags", {})
-    settings = CensusSettings.model_validate(stored)
-    if (path := state.created.config_path) is None or not Path(path).is_file():
-        return settings
-    fresh = load_census_settings(Path(path), model_flags)
-    return settings.model_copy(update={"model": fresh.model, "env_file": fresh.env_file})
-
-
-async def _supervised(journal: Journal, watcher: Callable[[RunView], None]) -> None:
-    gate = Gate(journal, BudgetConfig())
-    drop_stale_controls(journal)
-    work = asyncio.create_task(_take_and_serve(journal, gate))
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, work.cancel)
-    while not work.done():
-        obey_controls(journal, gate, gate.close)
-        watcher(journal.view)
-        await asyncio.wait([work], timeout=_TICK_SECONDS)
-    try:
-        work.result()
-    except (asyncio.CancelledError, RunStopped) as stop:
-        if journal.state.status == "running":
-            _set_status(journal, "stopped", str(stop) or "Interrupted.")
-
-
-async def _take_and_serve(journal: Journal, gate: Gate) -> None:
-    state, settings = journal.state, current_settings(journal.state)
-    models = Models(settings.model, _environment(settings), gate, journal, settings.concurrency)
-    taker = CensusTaker(
-        journal, models, gate, settings.census, concurrency=settings.concurrency, seed=settings.seed
-    )
-    try:
-        if state.status != "completed":
-            _set_status(journal, "running")
-            await taker.take(0, state.evaluations[_EVALUATION], 0)
-            census = state.censuses[-1]
-            if census.failing_total and settings.census.max_described and not census.descriptions:
-                _set_status(journal, "failed", "No failure could be described.")
-            else:
-                _set_status(journal, "completed")
-        await serve_census_requests(journal, taker)
-    finally:
-        await models.close()
-
-
-def _set_status(journal: Journal, status: ev.Status, reason: str = "") -> None:
-    journal.record(ev.StatusChanged(time=clock.now(), status=status, reason=reason))

@@ -21,7 +21,7 @@ from llmobs_tui.engine.cases.load import CaseReader
 from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.limits import MAX_CASES
+from llmobs_tui.engine.limits import MAX_CASES, MAX_SCORE
 from llmobs_tui.engine.scoring.scorer import Score, Unscored
 from llmobs_tui.engine.scoring.text import exact
 from llmobs_tui.engine.values import Json, as_text, shorten
@@ -143,9 +143,11 @@ def _result(
 def _given_score(value: Json, justification: Json) -> Score | Unscored:
     reason = "" if justification is None else as_text(justification)
     number = math.nan if value is None else _number(as_text(value))
-    if math.isfinite(number):
-        return Score(number, reason)
-    return Unscored(f"The file gives no score. {reason}".strip())
+    if not math.isfinite(number):
+        return Unscored(f"The file gives no score. {reason}".strip())
+    if abs(number) > MAX_SCORE:
+        raise ValueError(f"the score {number:g} is past the limit of ±{MAX_SCORE:g}")
+    return Score(number, reason)
 
 
 def _number(text: str) -> float:

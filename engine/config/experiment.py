@@ -238,7 +238,7 @@ class Config(Section):
     plateau: int = Field(default=3, ge=1)
     concurrency: int = Field(default=16, ge=1, le=4096)
     seed: int = 0
-    max_error_rate: float = Field(default=0.5, ge=0, lt=1)
+    max_error_rate: float = Field(default=0.5, ge=0, le=1)
     reuse: bool = False
     single_pass: bool = False
     env_file: str | None = None

@@ -19,7 +19,7 @@ from llmobs_tui.engine.runs.view import RunView
 
 def main(folder: RunFolder, mode: str) -> None:
     if RunView.attach(folder).state.created.kind == "census":
-        from llmobs_tui.engine.census.from_file import serve_requests
+        from llmobs_tui.engine.loop.census_driver import serve_requests
 
         serve_requests(folder)
     elif mode == "census":

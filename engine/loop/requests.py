@@ -8,11 +8,10 @@ from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.errors import ExpectedError
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.runs.events import PauseChanged, RequestHandled
-from llmobs_tui.engine.runs.inbox import Request
+from llmobs_tui.engine.runs.inbox import CENSUS_WORK, Request
 from llmobs_tui.engine.runs.journal import Journal
 
 _CONTROLS = ("pause", "continue", "stop")
-_CENSUS_WORK = ("describe_more", "describe_again", "regroup")
 _POLL_SECONDS = 0.1
 
 
@@ -34,7 +33,7 @@ def obey_controls(journal: Journal, gate: Gate, stop: Callable[[str], None]) -> 
 
 async def serve_census_requests(journal: Journal, census: CensusTaker) -> None:
     """Returns when none is waiting."""
-    while journal.state.censuses and (waiting := _pending(journal, _CENSUS_WORK)):
+    while journal.state.censuses and (waiting := _pending(journal, CENSUS_WORK)):
         try:
             await census.handle(waiting[0])
         except ExpectedError as error:

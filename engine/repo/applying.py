@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine.errors import ExpectedError
+from llmobs_tui.engine.listing import listed
 from llmobs_tui.engine.repo.git import GitFailed
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.scope import FILE_MODES, listed
+from llmobs_tui.engine.repo.scope import FILE_MODES
 
 _ABSENT = "000000"
 _EXECUTABLE = FILE_MODES[1]

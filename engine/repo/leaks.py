@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.listing import listed
 from llmobs_tui.engine.repo.git import GitFailed
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.scope import Scope, listed
+from llmobs_tui.engine.repo.scope import Scope
 from llmobs_tui.engine.runs.events import Noticed
 from llmobs_tui.engine.values import Json
 

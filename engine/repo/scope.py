@@ -7,7 +7,7 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from llmobs_tui.engine.config.loading import Experiment
@@ -21,7 +21,6 @@ SUBMODULE_MODE = "160000"
 _NEVER_CHECKED_OUT = (f"**/{HOME}", "**/__pycache__")
 _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^]/]+\])")
 _WILDCARD_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-_MOST_NAMED = 8
 
 
 class PathSet:
@@ -119,12 +118,6 @@ class Scope:
             for name in (f"{stem}.py", f"{stem}/__init__.py")
             for path in self._spellings(str(base / name))
         ]
-
-
-def listed(paths: Sequence[str]) -> str:
-    """'a, b and 3 more', for a message."""
-    more = len(paths) - _MOST_NAMED
-    return ", ".join(paths[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _glob_as_regex(glob: str) -> str:

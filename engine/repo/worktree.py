@@ -10,6 +10,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.errors import ExpectedError
+from llmobs_tui.engine.listing import listed
 from llmobs_tui.engine.repo.git import Git
 from llmobs_tui.engine.repo.keys import adds_key, is_key_file
 from llmobs_tui.engine.repo.links import Linker
@@ -20,7 +21,6 @@ from llmobs_tui.engine.repo.scope import (
     SYMLINK_MODE,
     PathSet,
     Scope,
-    listed,
 )
 from llmobs_tui.engine.repo.scratch import record_of, remove_tree, scratch_worktree
 

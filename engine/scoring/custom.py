@@ -1,6 +1,5 @@
 """A user's own scorer. It runs from the base commit, so no change can alter its own yardstick."""
 
-import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -11,6 +10,7 @@ from llmobs_tui.engine.apps.pool import Pool
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.errors import RunFailed
+from llmobs_tui.engine.limits import MAX_SCORE
 from llmobs_tui.engine.redaction import redact
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
@@ -38,10 +38,11 @@ class CustomScorer:
             return Unscored(f"The scorer {self._name} failed. {reply.error}")
         verdict = reply.output if isinstance(reply.output, dict) else {"score": reply.output}
         value, reason = verdict.get("score"), verdict.get("justification")
-        if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+        if isinstance(value, int | float) and abs(value) <= MAX_SCORE:
             return Score(float(value), "" if reason is None else as_text(reason))
         return Unscored(
-            f'The scorer {self._name} must return a finite number, or a dict with "score".',
+            f"The scorer {self._name} must return a finite number within ±{MAX_SCORE:g}, "
+            'or a dict with "score".',
             raw_reply=shorten(redact(as_text(reply.output)), 2_000),
         )
 

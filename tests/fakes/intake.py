@@ -13,6 +13,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 
+from tests.support import wait_until
+
 API_KEY = "0123456789abcdef0123456789abcdef"
 SPAN_PATH = "/api/v2/llmobs"
 EVAL_PATH = "/api/intake/llm-obs/v2/eval-metric"
@@ -71,10 +73,7 @@ class Intake:
         return sorted(span["span_id"] for span in self.spans)
 
     def wait_for(self, requests):
-        deadline = time.monotonic() + 60
-        while len(self.arrivals) < requests:
-            assert time.monotonic() < deadline, f"only {len(self.arrivals)} requests came"
-            time.sleep(0.005)
+        wait_until(lambda: len(self.arrivals) >= requests)
 
     def answer(self, path, headers, body):
         with self._lock:

@@ -106,7 +106,7 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
 
 def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
-    from llmobs_tui.engine.census.from_file import current_settings, serve_requests
+    from llmobs_tui.engine.loop.census_driver import current_settings, serve_requests
     from llmobs_tui.engine.runs.view import RunView
     from llmobs_tui.tui.cli.download import fetch_for_roles
     from llmobs_tui.tui.cli.progress import HeadlessProgress

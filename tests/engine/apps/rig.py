@@ -1,7 +1,6 @@
 """A real worktree, gate and journal around an app."""
 
 import asyncio
-import time
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from textwrap import dedent
@@ -59,13 +58,6 @@ def ask(root, inputs, *, in_turn=False, **settings):
             return Outcome(await asyncio.gather(*map(app.answer, inputs)), state)
 
     return asyncio.run(run())
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
 
 
 def is_gone(pid):

@@ -10,8 +10,8 @@ import pytest
 
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.errors import RunStopped
-from tests.engine.apps.rig import ask, is_gone, project, running, wait_until
-from tests.support import write_files
+from tests.engine.apps.rig import ask, is_gone, project, running
+from tests.support import wait_until, write_files
 
 pytest.importorskip("distributed")
 

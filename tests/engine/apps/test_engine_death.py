@@ -5,9 +5,9 @@ import sys
 
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
-from tests.engine.apps.rig import is_gone, project, wait_until
+from tests.engine.apps.rig import is_gone, project
 from tests.engine.repo.project import experiment_in
-from tests.support import REPOSITORY, git
+from tests.support import REPOSITORY, git, wait_until
 
 ENGINE = """
 import signal, sys, pathlib

@@ -26,6 +26,11 @@ def test_a_score_that_is_unclear_is_refused(tmp_path, cell):
         read(tmp_path, "r.csv", f"input;output;score\nq;a;1\nq;a;{cell}\n")
 
 
+def test_a_score_too_large_to_add_up_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"line 2: the score 1e\+308 is past the limit"):
+        read(tmp_path, "r.csv", "input;output;score\nq;a;1e308\nq;a;1e308\n")
+
+
 def test_a_missing_or_nan_score_is_no_zero(tmp_path):
     endings = ["", ', "score": NaN', ', "score": null', ', "score": 0', ', "score": true']
     text = "".join(f'{{"input": "q", "output": "a"{ending}}}\n' for ending in endings)

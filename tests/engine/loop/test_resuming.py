@@ -24,7 +24,7 @@ from tests.projects import (
     tickets,
     view_of,
 )
-from tests.support import COMMAND, cli, cli_json, git
+from tests.support import COMMAND, cli, cli_json, git, wait_until
 
 CONCURRENCY = 2
 # Events that a resumed run writes again, so they are no measure of how far it has come.
@@ -50,13 +50,6 @@ def events_of(project):
 
 def progress_of(events):
     return sum(event["type"] not in REPEATED for event in events)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.004)
 
 
 def essence(result):
@@ -118,7 +111,7 @@ def test_five_kills_at_random_moments(tmp_path, server, undisturbed, seed):
     for kill, moment in enumerate(sorted(moments)):
         seen = len(events_of(project))
         process = start(project, "resume" if kill else "run")
-        wait_for(
+        wait_until(
             lambda: (
                 process.poll() is not None  # noqa: B023
                 or (len(events := events_of(project)) > seen and progress_of(events) >= moment)  # noqa: B023
@@ -146,7 +139,7 @@ def slow_project(tmp_path):
 
 def start_and_reach_the_pilot(project):
     process = start(project, "run")
-    wait_for(lambda: any(event["type"] == "score" for event in events_of(project)))
+    wait_until(lambda: any(event["type"] == "score" for event in events_of(project)))
     return process, RunFolder(next(project.glob(".auto_experiment/runs/*")))
 
 
@@ -170,7 +163,7 @@ def test_a_signal_stops_the_run_cleanly(slow_project, number):
 def test_pause_a_second_driver_and_stop(slow_project):
     process, folder = start_and_reach_the_pilot(slow_project)
     Inbox(folder.inbox).add(Request(action="pause"))
-    wait_for(lambda: RunView.load(folder).state.paused)
+    wait_until(lambda: RunView.load(folder).state.paused)
     calls = RunView.load(folder).state.calls
     assert "already going on" in cli("resume", cwd=slow_project, expect=2).stderr
     assert RunView.load(folder).state.calls == calls

@@ -8,6 +8,9 @@ import pytest
 from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.report.charts import score_chart
+from llmobs_tui.engine.report.content import report_of
+from llmobs_tui.engine.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.runs.folder import find_run
 from llmobs_tui.engine.runs.inbox import Inbox
 from llmobs_tui.engine.runs.notes import Note
@@ -16,6 +19,7 @@ from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, judge_by_referen
 from tests.projects import (
     ADD_A_RULE,
     ROUTER,
+    configure,
     decisions,
     proposer,
     router_project,
@@ -61,6 +65,14 @@ def flaky_project(tmp_path, **files):
     )
     files = {"router.py": router} | files
     return router_project(tmp_path / "project", files=files, max_iterations=1), down
+
+
+def test_with_any_error_rate_allowed_a_baseline_still_needs_one_score(tmp_path):
+    project, down = flaky_project(tmp_path)
+    configure(project, max_error_rate=1)
+    down.touch()
+    stopped = run_here(project)
+    assert stopped["status"] == "stopped" and "0 of 77 scored" in stopped["status_reason"]
 
 
 def test_too_many_errors_stop_the_run_with_their_cause_and_resume_tries_them_again(tmp_path):
@@ -239,6 +251,15 @@ def test_a_note_in_mid_run_has_the_best_judged_again_without_calling_the_app(tmp
     assert {view_of(result).cases()[case].expected for case in row["fixed"]} == {"shipping"}
     probed = len(view_of(result).state.started[1].probe_cases)
     assert result["spend"]["app"]["calls"] == 2 * 3 * 30 + probed
+
+    report = report_of(view_of(result), [])
+    change = f"the best so far went from {rejudged['before']:.3f} to {rejudged['after']:.3f}"
+    for text in (as_markdown(report), as_html(report)):
+        assert change in text and text.count("new judge") == 1
+    chart = score_chart(report.iterations)
+    (rise,) = [y1 - y2 for x1, y1, x2, y2 in chart.steps if x1 == x2]
+    earned = chart.scale.at(row["after_score"]) - chart.scale.at(rejudged["after"])
+    assert rise == pytest.approx(earned)
 
 
 def test_a_judge_that_fails_for_a_while_is_not_held_against_the_candidate(tmp_path):

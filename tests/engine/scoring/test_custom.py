@@ -36,6 +36,7 @@ def test_numbers_and_verdicts_are_scores_and_anything_else_is_unscored(tmp_path)
         "float('nan')": "NaN",
         "{'score': float('inf')}": "infinity",
         "10 ** 400": "finite number",
+        "-1e308": "within ±1e+100",
         "None": "finite number",
         "'1'": "finite number",
         "{'value': 1}": "finite number",

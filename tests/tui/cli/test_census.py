@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.census.from_file import serve_requests
+from llmobs_tui.engine.loop.census_driver import serve_requests
 from llmobs_tui.engine.runs.folder import RunFolder
 from llmobs_tui.engine.runs.inbox import Inbox, Request
 from llmobs_tui.tui.cli.census import show_census

@@ -18,13 +18,17 @@ def test_a_demo_that_is_there_already_runs_as_it_stands_to_a_verdict(tmp_path):
     write_project(project, own_tickets(tmp_path / "tickets.csv"))
     config = project / "experiment.toml"
     config.write_text(config.read_text().replace("max_iterations = 12", "max_iterations = 2"))
+    # The model's words differ between processors. With one team this badly served, any will help.
+    phrases = project / "phrases.txt"
+    others = [line for line in phrases.read_text().splitlines() if not line.startswith("deposit")]
+    phrases.write_text("\n".join([*others, "deposit | penguins", ""]))
     git(project, "commit", "-qam", "Take two steps")
 
     result = cli_json("demo", "--data", "tickets.csv", cwd=tmp_path)
 
     baseline, *attempts = result["iteration_results"]
     assert result["status"] == "completed"
-    assert 0.5 < baseline["after_score"] < 1
+    assert 0.4 < baseline["after_score"] < 0.7
     assert [row["author"] for row in attempts] == ["local:SmolLM2-360M-Instruct"] * 2
     assert scratch_branch_shas(project, result) == kept_shas(result) != []
     assert result["final_result"]["held_out"]["n"] > 100
