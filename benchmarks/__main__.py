@@ -12,6 +12,10 @@ plain = ("speed", "export_spans", "screens", "verdicts", "cheaters", "census_pur
 runs = [[name] for name in plain]
 if sys.argv[1:]:
     runs += [[name, sys.argv[1]] for name in ("demo_banking77", "gain")]
+fell_short = []
 for name, *arguments in runs:
     print(f"\n== {name}", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:
+        fell_short.append(name)
+if fell_short:
+    sys.exit(f"\nFailed, or missed a target: {', '.join(fell_short)}")
