@@ -26,10 +26,9 @@ def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
     is needed. A check exits with 1 when it finds a contradiction.
     """
     if not check and opens_screen(headless, as_json):
-        from llmobs_tui.engine.audit.opening import open_run
-        from llmobs_tui.tui.app import show_run
+        from llmobs_tui.tui.app import show_path
 
-        show_run(open_run(path))
+        show_path(path)
         return Exit.DONE
 
     from llmobs_tui.engine.audit.check import audit_run
