@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.api import resume_run
+from llmobs_tui.engine.audit.check import audit_run
 from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.report.charts import score_chart
@@ -252,7 +253,9 @@ def test_a_note_in_mid_run_has_the_best_judged_again_without_calling_the_app(tmp
     probed = len(view_of(result).state.started[1].probe_cases)
     assert result["spend"]["app"]["calls"] == 2 * 3 * 30 + probed
 
-    report = report_of(view_of(result), [])
+    audit = audit_run(Path(result["run_dir"]))
+    assert not audit.errors
+    report = report_of(audit.view, audit.findings)
     change = f"the best so far went from {rejudged['before']:.3f} to {rejudged['after']:.3f}"
     for text in (as_markdown(report), as_html(report)):
         assert change in text and text.count("new judge") == 1
