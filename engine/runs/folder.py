@@ -45,11 +45,15 @@ class RunFolder:
         return self.path / f"data.{split}.jsonl"
 
     def read_cases(self, split: str) -> dict[str, Case]:
-        cases = (Case.from_row(json.loads(line)) for _, line in read_lines(self.data(split)))
-        try:
-            return {case.id: case for case in cases}
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise InputError(f"{self.data(split)} is damaged: {error!r}") from error
+        cases = {}
+        for number, (_, line) in enumerate(read_lines(self.data(split)), 1):
+            try:
+                case = Case.from_row(json.loads(line))
+                cases[case.id] = case
+            except (ValueError, LookupError, TypeError, RecursionError) as error:
+                message = f"{self.data(split)} is damaged: line {number:,} is not a case."
+                raise InputError(message) from error
+        return cases
 
     @contextmanager
     def driving(self) -> Iterator[None]:

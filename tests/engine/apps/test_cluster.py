@@ -11,6 +11,7 @@ import pytest
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.errors import RunStopped
 from tests.engine.apps.rig import ask, is_gone, project, running
+from tests.projects import decisions, router_project, run_project, tickets
 from tests.support import wait_until, write_files
 
 pytest.importorskip("distributed")
@@ -87,6 +88,20 @@ def test_results_equal_the_local_ones_and_nothing_is_left_on_the_workers(cluster
     assert set(machines) == {"north", "south"}
     assert all(f.startswith(str(cluster.folder)) and not os.path.exists(f) for f in folders)
     assert all(map(is_gone, pids))
+
+
+def test_a_whole_run_ends_as_the_local_one_does(cluster, tmp_path):
+    def run(name, **settings):
+        folder = tmp_path / name
+        result = run_project(
+            router_project(folder, cases=tickets(40), max_iterations=1, **settings)
+        )
+        rows = [(row["after_score"], row["fixed"]) for row in result["iteration_results"]]
+        return decisions(result), rows, result["final_result"]["held_out"]
+
+    local = run("here")
+    assert local[0][1][0] == "kept"
+    assert run("there", cluster={"scheduler": cluster.address}) == local
 
 
 def test_an_app_that_does_not_start_there_says_why(cluster, tmp_path):
