@@ -1,5 +1,6 @@
 """The `llmobs-tui` command. A subcommand's module is imported only when it is called."""
 
+import atexit
 import gc
 import sys
 from importlib import import_module
@@ -61,6 +62,7 @@ def main() -> NoReturn:
     """A command returns its `Exit`, or nothing when it is done."""
     # Imports and loaded cases are all long-lived, and the default would scan them over and over.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # nor is a last scan worth waiting for
     try:
         status = cli.main(prog_name="llmobs-tui", standalone_mode=False)
     except click.ClickException as error:
