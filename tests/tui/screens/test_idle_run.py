@@ -25,6 +25,24 @@ def group_as_one(asked):
     return {"buckets": [bucket]}
 
 
+class HeldGrouping:
+    """A synthesizer that answers once `go_on` is set."""
+
+    def __init__(self):
+        self._asked, self.go_on = threading.Event(), threading.Event()
+
+    def __call__(self, request):
+        self._asked.set()
+        self.go_on.wait(90)
+        return group_by_wanted(request)
+
+    def kill_when_asked(self, *arguments, cwd):
+        with subprocess.Popen([*COMMAND, *arguments], cwd=cwd) as driver:
+            was_asked = self._asked.wait(90)
+            driver.kill()
+        assert was_asked
+
+
 def test_a_stopped_run_resumes_once_its_cause_is_mended(tmp_path):
     project = router_project(tmp_path, cases=tickets(20), budget={"max_calls": 5})
     folder = create_run(plan_run(load_experiment(project)))
@@ -45,26 +63,18 @@ def test_a_stopped_run_resumes_once_its_cause_is_mended(tmp_path):
 
 @pytest.mark.parametrize(("keys", "iterations"), [("R", 1), ("Fy", 0)], ids=["resume", "finish"])
 def test_a_killed_run_goes_on(tmp_path, keys, iterations):
-    asked, killed = threading.Event(), threading.Event()
-
-    def group_after_the_kill(request):
-        asked.set()
-        killed.wait(90)
-        return group_by_wanted(request)
+    grouping = HeldGrouping()
 
     async def steps(user):
         await user.sees("▲ Interrupted.", "3 described, in no bucket")
         await user.press(*keys)
         await user.sees("✓ completed", without=["Interrupted."])
 
-    with ModelServer(synthesizer=group_after_the_kill) as server:
+    with ModelServer(synthesizer=grouping) as server:
         settings = {"model": server.settings(), "census": {"max_described": 3}}
         project = router_project(tmp_path, cases=tickets(20), max_iterations=1, **settings)
-        with subprocess.Popen([*COMMAND, "run", "--headless"], cwd=project) as driver:
-            was_asked = asked.wait(90)
-            driver.kill()
-        assert was_asked
-        killed.set()
+        grouping.kill_when_asked("run", "--headless", cwd=project)
+        grouping.go_on.set()
         (folder,) = list_runs(project)
         use(run_app(RunView.attach(folder)), steps, LARGE)
     assert RunView.load(folder).state.final.iterations_run == iterations
@@ -110,31 +120,22 @@ def test_the_census_of_a_finished_run_is_described_and_grouped_again(tmp_path):
 
 
 def test_describing_more_finishes_the_census_of_a_results_file(tmp_path):
-    is_grouping, go_on = threading.Event(), threading.Event()
-
-    def group_later(asked):
-        is_grouping.set()
-        go_on.wait(90)
-        return group_by_wanted(asked)
+    grouping = HeldGrouping()
 
     async def steps(user):
         await user.sees("Interrupted.", "2 of 4 inspected")
         await user.press("d")
         await user.until(lambda: len(server.asked("synthesizer")) > 1)
         await user.sees("grouping", without=["Interrupted.", "stopped"])
-        go_on.set()
+        grouping.go_on.set()
         await user.sees("✓ completed", "4 of 4 inspected")
 
     (tmp_path / "r.csv").write_text(
         "input,expected,output\n" + "".join(f"{q},a,b\n" for q in "wxyz")
     )
-    with ModelServer(synthesizer=group_later) as server:
+    with ModelServer(synthesizer=grouping) as server:
         model = ["--model", "fake", "--base-url", server.url, "--max-described", "2"]
-        command = [*COMMAND, "census", "r.csv", *model, "-o", "out"]
-        with subprocess.Popen(command, cwd=tmp_path) as driver:
-            was_grouping = is_grouping.wait(90)
-            driver.kill()
-        assert was_grouping
+        grouping.kill_when_asked("census", "r.csv", *model, "-o", "out", cwd=tmp_path)
         use(run_app(RunView.attach(RunFolder(tmp_path / "out"))), steps, LARGE)
 
 
