@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.base.values import Json
 from tests.projects import proposer, router_project, run_here, tickets
 
 _SCORER = "def score(input, output, expected):\n    return float(output == expected)\n"

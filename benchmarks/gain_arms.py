@@ -14,15 +14,14 @@ from statistics import fmean
 
 from benchmarks import gain_proposer
 from benchmarks.demo_banking77 import write_choice
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.demo.project import open_project, write_project
-from llmobs_tui.engine.demo.tickets import own_tickets
-from llmobs_tui.engine.loop.driver import drive
-from llmobs_tui.engine.loop.prepare import create_run, plan_run
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.jobs.demo.project import open_project, own_tickets, write_project
+from llmobs_tui.engine.jobs.driver import drive
+from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.models.local.embeddings import embed
-from llmobs_tui.engine.values import Json
 from tests.support import git
 
 ROOT = Path(__file__).parent.parent

@@ -26,12 +26,12 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.runs import events as ev
-from llmobs_tui.engine.runs.folder import RunFolder, new_folder
-from llmobs_tui.engine.runs.journal import begin_log, write_cases
-from llmobs_tui.engine.runs.results import IterationRow
-from llmobs_tui.engine.storage import LineAppender
+from llmobs_tui.engine.base.files import LineAppender
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.folder import RunFolder, new_folder
+from llmobs_tui.engine.store.journal import begin_log, write_cases
 
 STARTS, KEYS, RESULTS_PER_SECOND = 5, 30, 1000
 OURS = [sys.executable, "-m", "llmobs_tui.tui.cli"]

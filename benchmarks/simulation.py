@@ -10,20 +10,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.apps.app import Answer
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.apps.app import AppResult
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.loop.assembly import open_census
-from llmobs_tui.engine.loop.context import Context
-from llmobs_tui.engine.loop.proposers.proposal import Briefing
-from llmobs_tui.engine.loop.steps import take_step
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.jobs.assembly import open_census
 from llmobs_tui.engine.models.gate import Gate
-from llmobs_tui.engine.runs.events import ChangeProposed, RunCreated
-from llmobs_tui.engine.runs.folder import RunFolder, new_folder
-from llmobs_tui.engine.runs.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.runs.state import RunState
 from llmobs_tui.engine.scoring.build import build_scorer
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.proposers.proposal import Briefing
+from llmobs_tui.engine.search.steps import take_step
+from llmobs_tui.engine.store.events import ChangeProposed, RunCreated
+from llmobs_tui.engine.store.folder import RunFolder, new_folder
+from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.store.state import RunState
 
 BASELINE = 0.6
 
@@ -58,8 +58,8 @@ class _App:
     chances: Chances
     rng: random.Random
 
-    async def answer(self, case_input: int) -> Answer:
-        return Answer("right" if self.rng.random() < self.chances[case_input] else "wrong")
+    async def answer(self, case_input: int) -> AppResult:
+        return AppResult("right" if self.rng.random() < self.chances[case_input] else "wrong")
 
 
 class _Versions:

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from benchmarks.simulation import World, simulate
-from llmobs_tui.engine.runs.evaluation import run_means
-from llmobs_tui.engine.stats.noise import run_level_test
-from llmobs_tui.engine.stats.paired import Pair, paired_test
+from llmobs_tui.engine.domain.stats import Pair, paired_test, pass_level_test
+from llmobs_tui.engine.store.evaluation import pass_means
 
 TRUE_GAIN = World(val=467, test=200, changes=1, fixes=0.15, breaks=0.05)
 CHANGE_RATES = [(0.05, 0), (0.1, 0), (0.02, 0.02), (0.05, 0.05), (0.15, 0.05), (0.3, 0.1)]
@@ -35,8 +34,8 @@ def outcome(world: World, seed: int) -> Outcome:
     assert state.final and state.calibration
     confirms = False
     if numbers := state.final.held_out_evaluations:
-        before, after = (run_means(state.evaluations[number].passes) for number in numbers)
-        test = run_level_test(before, after, state.calibration.min_delta)
+        before, after = (pass_means(state.evaluations[number].passes) for number in numbers)
+        test = pass_level_test(before, after, state.calibration.min_delta)
         confirms = test.significant and test.delta > 0
     return Outcome(state.final.verdict == "improved", confirms, len(state.rows) - 1)
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import resvg_py
 
-from llmobs_tui.engine.runs.folder import find_run
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.tui.app import LlmobsApp
+from llmobs_tui.engine.store.folder import find_run
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.run import RunScreen
 
 

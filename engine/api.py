@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from llmobs_tui.engine.audit import check
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.errors import ExpectedError, InputError
-from llmobs_tui.engine.loop.driver import drive
-from llmobs_tui.engine.loop.prepare import create_run, plan_run
-from llmobs_tui.engine.loop.proposers.human import refuse_without_screen
-from llmobs_tui.engine.runs.folder import find_run
-from llmobs_tui.engine.runs.settings import current_experiment
-from llmobs_tui.engine.runs.upstream_files import result_document
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.jobs.driver import drive
+from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.results.audit import check
+from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
+from llmobs_tui.engine.store.folder import find_run
+from llmobs_tui.engine.store.published import result_document
+from llmobs_tui.engine.store.settings import current_experiment
+from llmobs_tui.engine.store.view import RunView
 
 __all__ = ["ExpectedError", "InputError", "check_run", "read_run", "resume_run", "run_experiment"]
 

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from llmobs_tui.engine import redaction
+from llmobs_tui.engine.base import redaction
 
 gc.set_threshold(100_000)  # as the command sets it
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

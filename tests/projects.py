@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from llmobs_tui.engine.api import run_experiment
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
 from tests.support import cli_json, make_repository
 
 TOPICS = {

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.runs.events import RunCreated
-from llmobs_tui.engine.runs.folder import new_folder
-from llmobs_tui.engine.runs.journal import begin_log, write_cases
+from llmobs_tui.engine.store.events import RunCreated
+from llmobs_tui.engine.store.folder import new_folder
+from llmobs_tui.engine.store.journal import begin_log, write_cases
 
 REPOSITORY = Path(__file__).parent.parent
 BANKING77 = REPOSITORY.parent / "shared" / "data" / "banking77"

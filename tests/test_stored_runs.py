@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from llmobs_tui.engine.api import check_run, read_run
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
 from tests.fakes.intake import Intake
 from tests.support import REPOSITORY, cli, cli_json
 

@@ -14,10 +14,9 @@ from uuid import uuid4
 import distributed
 
 from llmobs_tui.engine.apps import hosting
-from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.bundle import Bundle
-from llmobs_tui.engine.apps.reply import Reply
-from llmobs_tui.engine.errors import RunStopped
+from llmobs_tui.engine.apps.app import AppUnusable, Reply
+from llmobs_tui.engine.apps.hosting import Bundle
+from llmobs_tui.engine.base.errors import RunStopped
 
 CONNECT_LIMIT_S = 10
 WORKER_WAIT_S = 120

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
+from llmobs_tui.engine.apps.app import Loss, Reply, read_reply
 from llmobs_tui.engine.apps.process import Child
-from llmobs_tui.engine.apps.reply import Loss, Reply, read_reply
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.values import Json
 
 # Ids say nothing of the case, and no other text looks like one.
 _ID_PREFIX = f"{os.urandom(4).hex()}-"

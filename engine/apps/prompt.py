@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from llmobs_tui.engine.apps.app import Answer, AppUnusable
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.json_input import bounded_lines
+from llmobs_tui.engine.apps.app import AppResult, AppUnusable
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.json_input import bounded_lines
+from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
 from llmobs_tui.engine.models.metered import last_call_seconds
-from llmobs_tui.engine.values import Json, as_text
 
 
 class PromptApp:
@@ -20,15 +20,15 @@ class PromptApp:
             raise AppUnusable(error.message) from None
         self._model = model
 
-    async def answer(self, case_input: Json) -> Answer:
+    async def answer(self, case_input: Json) -> AppResult:
         if _is_chat(case_input):
             request = ChatRequest(self._system, case_input)
         else:
             request = ChatRequest.of(as_text(case_input), self._system)
         try:
-            return Answer(await self._model.ask(request), seconds=last_call_seconds.get())
+            return AppResult(await self._model.ask(request), seconds=last_call_seconds.get())
         except ModelError as error:
-            return Answer(error=error.message, seconds=last_call_seconds.get())
+            return AppResult(error=error.message, seconds=last_call_seconds.get())
 
 
 def _is_chat(value: Json) -> bool:

@@ -8,16 +8,17 @@ from contextlib import asynccontextmanager
 from importlib.util import find_spec
 
 from llmobs_tui.engine.apps.app import App
-from llmobs_tui.engine.apps.caller import Caller
+from llmobs_tui.engine.apps.hosting import Bundle
 from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
-from llmobs_tui.engine.apps.pool import open_app_pool
+from llmobs_tui.engine.apps.pool import Caller, open_app_pool
+from llmobs_tui.engine.apps.prompt import PromptApp
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.experiment import AppConfig, Config
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.runs.folder import home_of
+from llmobs_tui.engine.store.folder import home_of
 
 
 def check_app(experiment: Experiment) -> None:
@@ -58,13 +59,10 @@ async def start_app(
     config, site = experiment.config, Site.of(worktree, experiment)
     app = _as_it_runs(config)
     if app.prompt is not None:
-        from llmobs_tui.engine.apps.prompt import PromptApp
-
         assert model is not None
         await run_setup(app, site)
         yield PromptApp(site.root / (worktree.scope.locate(app.prompt) or app.prompt), model)
     elif config.cluster is not None:
-        from llmobs_tui.engine.apps.bundle import Bundle
         from llmobs_tui.engine.apps.cluster import open_cluster
 
         bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache
 
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.values import Json, shorten
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.values import Json, shorten
 
 MISSING: Json = object()
 _ALL_BUT_LAST = ":-1"

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.cases.json_records import Located, json_records
 from llmobs_tui.engine.cases.tables import csv_records
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.values import Json
 
 DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx")
 IN_CONFIG = "`{}` under [data]"  # how a setting is spelled in a message

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import sha256
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.cases.identity import content_of
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.values import counted
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.cases.load import content_of
+from llmobs_tui.engine.domain.case import Case
 
 
 def split_cases(

@@ -9,11 +9,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.json_input import ROW_TOO_LONG, bounded_lines
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.cases.columns import Cells, plain_name, steps_of
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.json_input import ROW_TOO_LONG, bounded_lines
-from llmobs_tui.engine.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.values import counted
 
 NumberedRow: TypeAlias = tuple[int, list[str]]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from openpyxl import load_workbook
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.limits import MAX_DOCUMENT_BYTES
 from llmobs_tui.engine.cases.columns import Cells
 from llmobs_tui.engine.cases.tables import HEAD_ROWS, NumberedRow, find_header, table_records
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.limits import MAX_DOCUMENT_BYTES
 
 
 def workbook_records(

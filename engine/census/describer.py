@@ -1,13 +1,13 @@
 """The first phase: a model says what happened in one case. It is shown no kinds to choose from."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
-from llmobs_tui.engine.census.buckets import Failure
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.domain.case import Failure
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
-from llmobs_tui.engine.models.reply_text import without_thinking
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.scoring.sealing import Sealer
-from llmobs_tui.engine.values import Json, as_text, shorten
+from llmobs_tui.engine.models.prompts import Sealer, without_thinking
 
 TASK = "Describe what an application did in one case where its output fell short."
 _FRAMING = (
@@ -25,6 +25,11 @@ _SEALER = Sealer(
 )
 LONGEST_BLOCK = 20_000
 LONGEST_DESCRIPTION = 1_000
+
+
+class Describer(Protocol):
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> tuple[str, str]:
+        """The description and its author. Raises `ModelError` when there is none."""
 
 
 class ModelDescriber:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from llmobs_tui.engine.census.buckets import Bucket, Failure
+from llmobs_tui.engine.census.mismatches import describe_in_code
+from llmobs_tui.engine.domain.buckets import Bucket
+from llmobs_tui.engine.domain.case import Failure
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
 from llmobs_tui.engine.models.local.metered import Form, LineWriter, embed_through, excerpt
-from llmobs_tui.engine.models.local.mismatches import describe_in_code
 
 # The model reads about 150 tokens a second, and loses the thread in a long case.
 _PART_CHARS = 400
@@ -90,7 +91,7 @@ class EmbeddedSynthesizer:
 
     async def group(self, descriptions: Mapping[str, str], known: Sequence[Bucket]) -> list[Bucket]:
         # NumPy comes with the `local` extra, which a run on a hosted model may lack.
-        from llmobs_tui.engine.models.local.grouping import gist, group_by_meaning
+        from llmobs_tui.engine.census.clustering import gist, group_by_meaning
 
         texts = [*descriptions.values(), *(bucket.definition for bucket in known)]
         gists = list(dict.fromkeys(map(gist, texts)))

@@ -3,23 +3,23 @@
 import asyncio
 from collections.abc import Collection, Sequence
 
-from llmobs_tui.engine.census.buckets import UNGROUPED, Bucket, Describer, Description, Synthesizer
-from llmobs_tui.engine.census.describer import ModelDescriber
-from llmobs_tui.engine.census.evidence import pass_of
-from llmobs_tui.engine.census.sample import sample
-from llmobs_tui.engine.census.synthesizer import ModelSynthesizer, PartlyGrouped
-from llmobs_tui.engine.concurrency import for_each
+from llmobs_tui.engine.base.concurrency import for_each
+from llmobs_tui.engine.base.errors import InputError, RunStopped
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.census.describer import Describer, ModelDescriber
+from llmobs_tui.engine.census.embedded import EmbeddedDescriber, EmbeddedSynthesizer
+from llmobs_tui.engine.census.synthesizer import ModelSynthesizer, PartlyGrouped, Synthesizer
 from llmobs_tui.engine.config.experiment import CensusConfig
-from llmobs_tui.engine.errors import InputError, RunStopped
+from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket, Description
+from llmobs_tui.engine.domain.case import sample
+from llmobs_tui.engine.domain.requests import Request
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.runs.evaluation import Evaluation
-from llmobs_tui.engine.runs.events import CaseDescribed, CensusGrouped, CensusOpened
-from llmobs_tui.engine.runs.inbox import Request
-from llmobs_tui.engine.runs.journal import Journal
-from llmobs_tui.engine.runs.state import CensusRound
-from llmobs_tui.engine.values import counted
+from llmobs_tui.engine.store.evaluation import Evaluation
+from llmobs_tui.engine.store.events import CaseDescribed, CensusGrouped, CensusOpened
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.state import CensusRound, pass_of
 
 # How many more a request describes in a run that describes none by itself.
 _MORE_WITHOUT_A_CAP = 20
@@ -231,16 +231,12 @@ class CensusTaker:
     def _describer(self) -> Describer:
         evaluators = self._journal.state.created.evaluators
         if self._models.is_embedded("describer"):
-            from llmobs_tui.engine.census.embedded import EmbeddedDescriber
-
             name = self._models.name("describer")
             return EmbeddedDescriber(self._gate, name=name, evaluators=evaluators)
         return ModelDescriber(self._models.for_role("describer"), evaluators)
 
     def _synthesizer(self) -> Synthesizer:
         if self._models.is_embedded("synthesizer"):
-            from llmobs_tui.engine.census.embedded import EmbeddedSynthesizer
-
             return EmbeddedSynthesizer(self._gate)
         return ModelSynthesizer(self._models.for_role("synthesizer"))
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, ValidationError
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.domain_notes import parse_notes
 from llmobs_tui.engine.config.experiment import CensusConfig, Config
 from llmobs_tui.engine.config.loading import (
@@ -16,7 +17,6 @@ from llmobs_tui.engine.config.loading import (
 )
 from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.config.section import Section
-from llmobs_tui.engine.errors import InputError
 
 CENSUS_ROLES: tuple[Role, ...] = ("describer", "synthesizer")
 

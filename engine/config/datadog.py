@@ -1,10 +1,10 @@
-"""The [datadog] table: how to reach Datadog for cases and experiment reports."""
+"""The [datadog] and [export] tables: how to reach Datadog, and what to send there."""
 
 import re
 
 from pydantic import Field, field_validator
 
-from llmobs_tui.engine.config.addresses import http_parts
+from llmobs_tui.engine.base.http import http_parts
 from llmobs_tui.engine.config.section import Section
 
 
@@ -34,3 +34,19 @@ class DatadogConfig(Section):
 def _is_plain_url(url: str) -> bool:
     parts = http_parts(url)
     return bool(parts and not parts.password and re.fullmatch(r"https?://[!-~]+", url))
+
+
+class Destination(Section):
+    """One of `agent_url` and `site`. With neither, the DD_* variables say where."""
+
+    name: str | None = None
+    agent_url: str | None = None
+    site: str | None = None
+    api_key_env: str = "DD_API_KEY"
+    base_url: str | None = None  # stands in for both of the site's hosts
+
+
+class ExportConfig(Section):
+    ml_app: str
+    include_content: bool = False
+    destinations: list[Destination] = []

@@ -2,9 +2,9 @@
 
 import re
 
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.limits import MAX_NOTE_CHARS
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.limits import MAX_NOTE_CHARS
+from llmobs_tui.engine.base.values import Json
 
 NOTES_VARIABLE = "AUTO_EXP_DOMAIN_NOTES"
 

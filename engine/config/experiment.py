@@ -13,12 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from llmobs_tui.engine.config.datadog import DatadogConfig
+from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.config.datadog import DatadogConfig, ExportConfig
 from llmobs_tui.engine.config.domain_notes import parse_notes
-from llmobs_tui.engine.config.export import ExportConfig
 from llmobs_tui.engine.config.models import ModelConfig, Role
 from llmobs_tui.engine.config.section import KeyProblem, Section
-from llmobs_tui.engine.values import Json
 
 Direction: TypeAlias = Literal["maximize", "minimize"]
 ScorerKind: TypeAlias = Literal["exact", "contains", "regex", "numeric", "f1", "json", "judge"]

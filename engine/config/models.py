@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_serializer, field_validator
 
-from llmobs_tui.engine.config.addresses import http_parts
+from llmobs_tui.engine.base.http import http_parts
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.section import Section
-from llmobs_tui.engine.values import Json
 
 Role: TypeAlias = Literal["app", "judge", "describer", "synthesizer", "proposer"]
 ROLES: tuple[Role, ...] = get_args(Role)

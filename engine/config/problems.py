@@ -1,23 +1,35 @@
-"""Turning what validation found into one message a person can act on."""
+"""What validation found, as one message that names its line. tomllib keeps no positions."""
 
+import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache
-from typing import get_args, get_origin
+from typing import TypeAlias, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from llmobs_tui.engine.base.redaction import looks_secret
+from llmobs_tui.engine.base.values import Json, shorten
 from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.positions import Location
 from llmobs_tui.engine.config.section import KeyProblem, Section
 from llmobs_tui.engine.config.template import toml_value
-from llmobs_tui.engine.redaction import looks_secret
-from llmobs_tui.engine.values import Json, shorten
 
+Location: TypeAlias = tuple[str | int, ...]
+_NAME = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
+_DOTTED = rf"{_NAME}(?:[ \t]*\.[ \t]*{_NAME})*"
+# Strings and comments are matched too, so that nothing inside them is taken for a key.
+_TOKEN = re.compile(
+    rf"^[ \t]*(?P<brackets>\[\[?)[ \t]*(?P<table>{_DOTTED})[ \t]*\]\]?[ \t]*(?:#.*)?$"
+    rf"|^[ \t]*(?P<key>{_DOTTED})[ \t]*="
+    r'|"""(?:\\.|[^\\])*?"{3,5}'
+    r"|'''[\s\S]*?'{3,5}"
+    r"""|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*""".replace(r"\\.", r"\\[\s\S]"),
+    re.MULTILINE,
+)
 Table = tuple[str, ...]
-
 _EXPECTED = {
     "string": "a text in quotes",
     "int": "a whole number",
@@ -29,6 +41,38 @@ _EXPECTED = {
     "model": "a table, under its own [header]",
 }
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+
+
+def line_of(text: str, location: Location) -> int | None:
+    """The line of the key, or else of the nearest table around it that the text has."""
+    lines = _lines(text)
+    prefixes = (location[:length] for length in range(len(location), 0, -1))
+    return next((lines[prefix] for prefix in prefixes if prefix in lines), None)
+
+
+def _lines(text: str) -> dict[Location, int]:
+    lines: dict[Location, int] = {}
+    entries: Counter[Location] = Counter()
+    table: Location = ()
+    line, position = 1, 0
+    for token in _TOKEN.finditer(text):
+        line += text.count("\n", position, token.start())
+        position = token.start()
+        if token["table"]:
+            table = _names(token["table"])
+            if token["brackets"] == "[[":
+                entries[table] += 1
+                table = (*table, entries[table] - 1)
+        elif not token["key"]:
+            continue
+        location = table + _names(token["key"] or "")
+        for length in range(1, len(location) + 1):
+            lines.setdefault(location[:length], line)
+    return lines
+
+
+def _names(dotted: str) -> Location:
+    return tuple(name.strip("\"'") for name in re.findall(_NAME, dotted))
 
 
 def first_problem(error: ValidationError) -> KeyProblem:

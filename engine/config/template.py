@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.base.values import Json
 
 _COMMENT_COLUMN = 40
 

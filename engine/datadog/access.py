@@ -2,12 +2,12 @@
 
 import re
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.calls import CallFailed, CallLog
 from llmobs_tui.engine.datadog.client import Datadog
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.runs.events import BackendRecorded
+from llmobs_tui.engine.store.events import BackendRecorded
 
 # These go into paths, queries and arguments, where any other character could change the meaning.
 _ID = re.compile(r"\w[\w.:-]*", re.ASCII)

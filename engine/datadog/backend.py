@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.calls import BadData, unexpected
-from llmobs_tui.engine.values import Json
 
 Fields = dict[str, Json]
 

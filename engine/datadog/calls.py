@@ -8,18 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from llmobs_tui.engine import clock
-from llmobs_tui.engine.errors import ExpectedError
-from llmobs_tui.engine.export.receipts import Receipt
-from llmobs_tui.engine.export.replies import (
-    ATTEMPTS,
-    backoff,
-    is_retriable,
-    snippet,
-)
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.runs.events import Noticed
-from llmobs_tui.engine.values import Json, as_text, shorten
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.datadog.export.receipts import Receipt
+from llmobs_tui.engine.datadog.export.replies import ATTEMPTS, backoff, is_retriable, snippet
+from llmobs_tui.engine.store.events import Noticed
 
 Value = TypeVar("Value")
 

@@ -10,7 +10,7 @@ from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.mcp_backend import McpBackend
 from llmobs_tui.engine.datadog.pup import PupBackend
 from llmobs_tui.engine.datadog.rest import RestBackend
-from llmobs_tui.engine.runs.events import BackendRecorded, Noticed
+from llmobs_tui.engine.store.events import BackendRecorded, Noticed
 
 Value = TypeVar("Value")
 

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
+from llmobs_tui.engine.base.redaction import protect
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.calls import CallFailed
-from llmobs_tui.engine.export.site import resolve_site
-from llmobs_tui.engine.redaction import protect
+from llmobs_tui.engine.datadog.export.site import resolve_site
 
 _MCP_PATH = "/api/unstable/mcp-server/mcp?toolsets=llmobs"
 _KEY_NAMES = ("DD_API_KEY", "DD_APP_KEY")

@@ -4,13 +4,13 @@ import json
 import time
 from pathlib import Path
 
-from llmobs_tui.engine import clock
+from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.datadog.backend import Backend, Fields, holds
 from llmobs_tui.engine.datadog.calls import CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.client import Datadog
+from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
 from llmobs_tui.engine.datadog.outbox import Fate, ReportOutbox
 from llmobs_tui.engine.datadog.reports import Report
-from llmobs_tui.engine.export.receipts import Receipt, append_receipt
 
 _OLDEST_SCORE_S = 24 * 3600
 _EXPIRED = "Expired: Datadog takes no score that is more than 24 hours old."

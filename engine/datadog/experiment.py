@@ -1,11 +1,11 @@
 """Creating the Datadog experiment that a run reports to."""
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.calls import CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.client import Datadog
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.runs.events import BackendRecorded
+from llmobs_tui.engine.store.events import BackendRecorded
 
 
 def create_experiment(

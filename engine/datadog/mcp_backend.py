@@ -6,12 +6,12 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.backend import Fields, ModelCall
 from llmobs_tui.engine.datadog.calls import Answer, Call, CallLog, text_in
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.rest import RestBackend
-from llmobs_tui.engine.values import Json, as_text
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.datadog.mcp_session import McpSession

@@ -11,13 +11,13 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.retries import requested_wait
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.calls import Call, CallFailed, status_named_in
 from llmobs_tui.engine.datadog.connection import Connection
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.retry_after import requested_wait
-from llmobs_tui.engine.values import Json
 
 # Without a handler, the SDK's warnings would be printed over the screen.
 logging.getLogger("mcp").addHandler(logging.NullHandler())

@@ -6,11 +6,11 @@ from typing import Literal, TypeAlias
 
 from pydantic import ValidationError
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.files import write_atomically
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Record
 from llmobs_tui.engine.datadog.reports import Report
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.record import Record
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.storage import write_atomically
 
 FORMAT_VERSION = 1
 

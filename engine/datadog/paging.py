@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.calls import CallFailed, unexpected
-from llmobs_tui.engine.values import Json
 
 _MOST_EMPTY_PAGES = 3
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from tempfile import NamedTemporaryFile
 from typing import TypeVar
 
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.backend import (
     Fields,
@@ -29,7 +30,6 @@ from llmobs_tui.engine.datadog.calls import (
 )
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.pup_process import Outcome, run_pup
-from llmobs_tui.engine.values import Json
 
 Value = TypeVar("Value")
 

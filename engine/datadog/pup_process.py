@@ -5,10 +5,10 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.calls import CallFailed, status_named_in, unexpected
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.values import Json
 
 _USAGE_ERROR = 2
 _UNREACHED = re.compile(r"connection refused|dns error|connect error|error trying to connect", re.I)

@@ -7,21 +7,21 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import Datadog
 from llmobs_tui.engine.datadog.delivery import Delivery
+from llmobs_tui.engine.datadog.export.idle_run import record_if_idle
+from llmobs_tui.engine.datadog.export.receipts import Receipt
 from llmobs_tui.engine.datadog.outbox import ReportOutbox
 from llmobs_tui.engine.datadog.reports import reports_due
-from llmobs_tui.engine.errors import ExpectedError, InputError
-from llmobs_tui.engine.export.idle_run import record_if_idle
-from llmobs_tui.engine.export.receipts import Receipt
-from llmobs_tui.engine.runs.events import BackendRecorded, Event, Noticed
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.settings import current_experiment
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.values import counted
+from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.settings import current_experiment
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 _NOTICE = "datadog_reports"
 _REST_AFTER_FAILURE_S = 30.0

@@ -4,14 +4,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from llmobs_tui.engine.clock import epoch_ms
+from llmobs_tui.engine.base.clock import epoch_ms
+from llmobs_tui.engine.base.values import Record, shorten
 from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.tags import tags_of
-from llmobs_tui.engine.record import Record
-from llmobs_tui.engine.runs.events import Confirmed
-from llmobs_tui.engine.runs.results import IterationRow
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.values import shorten
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.store.events import Confirmed
+from llmobs_tui.engine.store.state import RunState
 
 _REASONING_CHARS = 4000
 _ERROR_CHARS = 300

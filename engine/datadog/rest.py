@@ -6,6 +6,10 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.limits import MAX_CASES, MAX_ROW_BYTES
+from llmobs_tui.engine.base.retries import requested_wait
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import (
     Fields,
     ModelCall,
@@ -25,12 +29,8 @@ from llmobs_tui.engine.datadog.calls import (
     unexpected,
 )
 from llmobs_tui.engine.datadog.connection import Connection
+from llmobs_tui.engine.datadog.export.replies import error_text
 from llmobs_tui.engine.datadog.paging import every_item, first_distinct
-from llmobs_tui.engine.export.replies import error_text
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.limits import MAX_CASES, MAX_ROW_BYTES
-from llmobs_tui.engine.retry_after import requested_wait
-from llmobs_tui.engine.values import Json
 
 if TYPE_CHECKING:
     import ssl

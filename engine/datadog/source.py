@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted, shorten
 from llmobs_tui.engine.cases.load import cases_from_records
 from llmobs_tui.engine.config.experiment import Config, DataConfig
 from llmobs_tui.engine.config.loading import Experiment
@@ -11,12 +12,11 @@ from llmobs_tui.engine.datadog.access import connect
 from llmobs_tui.engine.datadog.backend import Backend, Fields, ModelCall, flattened
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, text_in
 from llmobs_tui.engine.datadog.client import Datadog
+from llmobs_tui.engine.datadog.export.receipts import Receipt
 from llmobs_tui.engine.datadog.mcp_backend import DATASET_NOTE
 from llmobs_tui.engine.datadog.traces import record_of
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.export.receipts import Receipt
-from llmobs_tui.engine.runs.events import BackendRecorded, Noticed
-from llmobs_tui.engine.values import counted, shorten
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.store.events import BackendRecorded, Noticed
 
 _TRACES_AT_ONCE = 4
 

@@ -1,7 +1,7 @@
 """The tags of an iteration's score, spelled so that Datadog's normalisation leaves them alone."""
 
-from llmobs_tui.engine.clock import epoch_ms
-from llmobs_tui.engine.runs.results import IterationRow
+from llmobs_tui.engine.base.clock import epoch_ms
+from llmobs_tui.engine.domain.results import IterationRow
 
 # Beyond this, four decimals say nothing and the digits could pass a tag's 200 characters.
 _LARGEST_PLAIN = 1e15

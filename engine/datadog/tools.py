@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import Fields, ModelCall, as_messages, trace_not_found
 from llmobs_tui.engine.datadog.calls import Call, CallFailed, objects_in, text_in, unexpected
 from llmobs_tui.engine.datadog.paging import every_item, first_distinct
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.values import Json
 
 SEARCH = "search_llmobs_spans"
 TREE = "get_llmobs_trace"

@@ -1,7 +1,7 @@
 """From a trace's LLM spans to the record of one case."""
 
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import Fields, ModelCall
-from llmobs_tui.engine.values import Json
 
 _INSTRUCTIONS = ("system", "developer")
 

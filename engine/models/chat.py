@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from llmobs_tui.engine.errors import ExpectedError
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.values import Json
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ChatReply:
 class ModelError(ExpectedError):
     """`kind` says what to do about it.
 
-    passing: try again. rate_limit: try again, more slowly. request: this request will never work.
+    transient: try again. rate_limit: try again, more slowly. request: this request will never work.
     access: none will, until a person mends the key, the quota, the address or the model's name.
     """
 
@@ -48,7 +48,7 @@ class ModelError(ExpectedError):
     def __init__(
         self,
         message: str,
-        kind: Literal["passing", "rate_limit", "request", "access"] = "request",
+        kind: Literal["transient", "rate_limit", "request", "access"] = "request",
         *,
         retry_after: float | None = None,
         usage: Usage | None = None,

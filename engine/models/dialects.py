@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.values import Json
 
 # Anthropic demands a limit. OpenAI-style servers get none unless it is configured.
 ANTHROPIC_MAX_TOKENS = 8192

@@ -1,18 +1,23 @@
-"""Where a model's requests go, and with which key. Everything here is checked before spending."""
+"""Where a model's requests go, with which key, and at what price. Checked before spending."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
 from urllib.parse import urlencode, urlsplit
 
-from llmobs_tui.engine.config.addresses import is_loopback
-from llmobs_tui.engine.config.models import ModelSettings
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.models.dialects import DIALECTS, Dialect
-from llmobs_tui.engine.redaction import looks_secret, protect, protect_named
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.http import is_loopback
+from llmobs_tui.engine.base.redaction import looks_secret, protect, protect_named
+from llmobs_tui.engine.config.models import ModelSettings, Price
+from llmobs_tui.engine.models.dialects import DIALECTS, Dialect, Tokens
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _PARAMS_WE_SET = ("model", "messages", "system", "stream")
+Pricer: TypeAlias = Callable[[Tokens], float]
+# Nobody hosts these models themselves, so behind any gateway they cost their maker's price.
+_MAKERS = {"openai": re.compile(r"gpt-(?!oss)|o\d"), "anthropic": re.compile(r"claude-")}
 
 
 @dataclass(frozen=True)
@@ -91,3 +96,48 @@ def _read_variable(variable: str, env: Mapping[str, str], *, optional: bool = Fa
 
 def _fits_a_header(value: str) -> bool:
     return value.isascii() and value.isprintable()
+
+
+def find_pricer(settings: ModelSettings, endpoint: Endpoint) -> Pricer | None:
+    """None when the price is unknown. Nothing is fetched: the tables ship with the library."""
+    if settings.price is not None:
+        return partial(_configured, settings.price)
+    if not settings.name:
+        return None
+    own_name = settings.name.rpartition("/")[2]
+    at_this_address = partial(_listed, settings.name, address=endpoint.address)
+    pricers: list[Pricer] = [] if endpoint.is_loopback else [at_this_address]
+    pricers += [
+        partial(_listed, own_name, maker=maker)
+        for maker, names in _MAKERS.items()
+        if names.match(own_name)
+    ]
+    return next(filter(_knows_the_model, pricers), None)
+
+
+def _knows_the_model(pricer: Pricer) -> bool:
+    try:
+        pricer(Tokens(1, 1))
+    except LookupError:
+        return False
+    return True
+
+
+def _configured(price: Price, tokens: Tokens) -> float:
+    return (tokens.input * price.input + tokens.output * price.output) / 1e6
+
+
+def _listed(
+    name: str, tokens: Tokens, *, address: str | None = None, maker: str | None = None
+) -> float:
+    from genai_prices import Usage, calc_price
+
+    usage = Usage(
+        input_tokens=tokens.input,
+        output_tokens=tokens.output,
+        cache_read_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+    )
+    if maker is not None:
+        return float(calc_price(usage, name, provider_id=maker).total_price)
+    return float(calc_price(usage, name, provider_api_url=address).total_price)

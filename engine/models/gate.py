@@ -3,11 +3,11 @@
 import asyncio
 from collections import Counter
 
+from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.config.experiment import BudgetConfig
-from llmobs_tui.engine.errors import RunStopped
 from llmobs_tui.engine.models.chat import Usage
-from llmobs_tui.engine.runs.events import CallCharged, CallStarted
-from llmobs_tui.engine.runs.journal import Journal
+from llmobs_tui.engine.store.events import CallCharged, CallStarted
+from llmobs_tui.engine.store.journal import Journal
 
 
 class BudgetReached(RunStopped):

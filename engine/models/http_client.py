@@ -9,16 +9,15 @@ from ssl import SSLContext
 
 import httpx
 
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.models import ModelSettings
-from llmobs_tui.engine.json_input import parse_json
-from llmobs_tui.engine.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
 from llmobs_tui.engine.models.dialects import DIALECTS
-from llmobs_tui.engine.models.endpoint import Endpoint
-from llmobs_tui.engine.models.prices import find_pricer
+from llmobs_tui.engine.models.endpoint import Endpoint, find_pricer
 from llmobs_tui.engine.models.refusals import Unreachable, refusal, servers_words
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.values import Json
 
 _CONNECT_TIMEOUT_S = 10
 _OTHER_SHAPE = (LookupError, TypeError, AttributeError)
@@ -61,15 +60,15 @@ class HttpClient:
                 f"{address} did not answer within `timeout_s` = {timeout_s:g} seconds. "
                 "For a slow server, raise that or lower `concurrency`."
             )
-            raise ModelError(message, "passing") from None
+            raise ModelError(message, "transient") from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             message = f"Cannot connect to {address}: {_cause(error)}. Check `base_url`."
-            raise Unreachable(message, "passing") from None
+            raise Unreachable(message, "transient") from None
         except (httpx.InvalidURL, UnicodeError) as error:
             raise ModelError(f"`base_url` is unusable: {_cause(error)}.", "access") from None
         except (httpx.HTTPError, OSError) as error:
             message = f"The connection to {address} broke: {_cause(error)}."
-            raise ModelError(message, "passing") from None
+            raise ModelError(message, "transient") from None
 
     async def _exchange(self, client: httpx.AsyncClient, text: str) -> tuple[httpx.Response, str]:
         body = bytearray()
@@ -130,7 +129,7 @@ class HttpClient:
             f"{self._endpoint.address} sent no chat reply in the format of "
             f'provider = "{self._settings.provider}", but: {servers_words(body)}'
         )
-        return ModelError(message, "passing", usage=self._usage(reply))
+        return ModelError(message, "transient", usage=self._usage(reply))
 
     def _usage(self, reply: Json) -> Usage:
         try:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from llmobs_tui.engine.json_input import parse_json
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.retries import requested_wait
+from llmobs_tui.engine.base.values import as_text, shorten
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.endpoint import Endpoint
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.retry_after import requested_wait
-from llmobs_tui.engine.values import as_text, shorten
 
 # Providers send these under 400 or 429, although no other request would fare better.
 _OUT_OF_QUOTA = re.compile(
@@ -46,7 +46,7 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     if status in (429, _OVERLOADED) and _NEVER_FITS not in body:
         return ModelError(said, "rate_limit", retry_after=wait)
     if status in (408, 409) or status >= 500:
-        return ModelError(said, "passing", retry_after=wait)
+        return ModelError(said, "transient", retry_after=wait)
     if _BAD_SETTING.search(body):
         return ModelError(f"{said} Check the model's `name` and `params`.", "access")
     return ModelError(said, "request")

@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.experiment import AppConfig, Config
+from llmobs_tui.engine.config.loading import WITHOUT_MODEL
 from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
-from llmobs_tui.engine.config.rules import WITHOUT_MODEL
-from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.chat import ChatClient, Model
-from llmobs_tui.engine.models.endpoint import resolve_endpoint
+from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.http_client import HttpClient
+from llmobs_tui.engine.models.local.files import check_installed
+from llmobs_tui.engine.models.local.generation import EmbeddedClient
 from llmobs_tui.engine.models.metered import MeteredModel
-from llmobs_tui.engine.models.prices import find_pricer
-from llmobs_tui.engine.runs.journal import Journal
+from llmobs_tui.engine.store.journal import Journal
 
 MOST_ATTEMPTS = 4
 
@@ -93,11 +95,7 @@ class Models:
 
     def _client(self, settings: ModelSettings) -> ChatClient:
         if settings.provider == "local":
-            from llmobs_tui.engine.models.local.client import EmbeddedClient
-
             return EmbeddedClient(settings)
-        from llmobs_tui.engine.models.http_client import HttpClient
-
         return HttpClient(settings, resolve_endpoint(settings, self._env))
 
 
@@ -124,8 +122,5 @@ def _check_embedded(role: Role, settings: ModelSettings) -> None:
             "the embedded model is too small to be a judge: its scores are no better than chance. "
             "Name another model under [model.judge], or choose a plain scorer."
         )
-    from llmobs_tui.engine.models.local.client import EmbeddedClient
-    from llmobs_tui.engine.models.local.files import check_installed
-
     check_installed()
     EmbeddedClient(settings)  # refuses a name or params that it does not know

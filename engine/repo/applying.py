@@ -5,8 +5,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.errors import ExpectedError
-from llmobs_tui.engine.listing import listed
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.repo.git import GitFailed
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scope import FILE_MODES

@@ -7,14 +7,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.listing import listed
-from llmobs_tui.engine.repo.keys import adds_key, is_key_file
+from llmobs_tui.engine.repo.git import adds_key, is_key_file
 from llmobs_tui.engine.repo.leaks import find_leaks
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scope import FILE_MODES, SYMLINK_MODE, PathSet, Scope
-from llmobs_tui.engine.runs.events import Noticed
+from llmobs_tui.engine.store.events import Noticed
 
 __all__ = ["BaselinePlan", "find_leaks", "plan_baseline"]
 

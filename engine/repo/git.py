@@ -1,13 +1,14 @@
 """Running git so that hooks, signing, identity and inherited variables cannot interfere."""
 
 import os
+import re
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from llmobs_tui.engine.errors import InputError, RunFailed
-from llmobs_tui.engine.redaction import redact
+from llmobs_tui.engine.base.errors import InputError, RunFailed
+from llmobs_tui.engine.base.redaction import MASK, redact
 
 # A hook or an alias that starts us sets these, and they would aim git at the user's own index.
 _LOCATION_VARIABLES = frozenset(
@@ -43,6 +44,16 @@ _ENVIRONMENT = {
     "GIT_TERMINAL_PROMPT": "0",
     "LC_ALL": "C",
 }
+_KEY_FILE = re.compile(
+    r"\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx)|\.(netrc|npmrc|pypirc)|id_(rsa|ecdsa|ed25519)"
+    r"|\.?(secrets?|credentials?)(\.(json|toml|ya?ml|ini|txt))?",
+    re.IGNORECASE,
+)
+# For keys that are in no variable of this run, and so are unknown to `redact`.
+_KEY_SHAPE = re.compile(
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----"
+    r"|\b(?:sk-(?=[\w-]*\d)[\w-]{32,}|AKIA[0-9A-Z]{16}|gh[pousr]_\w{36}|xox[bap]-[\w-]{20,})"
+)
 
 
 class GitFailed(RunFailed):
@@ -113,3 +124,22 @@ class Git:
         text = redact(message).replace("\0", "").strip() + "\n"
         arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, self.text("write-tree"))
         return self.run(*arguments, stdin=text.encode(errors="replace")).decode().strip()
+
+
+def is_key_file(path: str) -> bool:
+    return _KEY_FILE.fullmatch(PurePosixPath(path).name) is not None
+
+
+def adds_key(git: Git, parent: str, path: str) -> bool:
+    """Whether the file holds a key that the user has not already committed there."""
+    file = git.folder / path
+    if file.is_symlink() or not file.is_file():
+        return False
+    found = _count_keys(file.read_bytes().decode(errors="replace"))
+    return found > 0 and found > _count_keys(
+        git.text_or_none("cat-file", "blob", f"{parent}:{path}") or ""
+    )
+
+
+def _count_keys(text: str) -> int:
+    return _KEY_SHAPE.sub(MASK, redact(text)).count(MASK) - text.count(MASK)

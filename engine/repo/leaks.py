@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.values import Json, listed
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.listing import listed
+from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.repo.git import GitFailed
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scope import Scope
-from llmobs_tui.engine.runs.events import Noticed
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.store.events import Noticed
 
 _MOST_SOUGHT = 40  # git's search slows with each text, and a copy of the data shows in any sample
 _SHORTEST_QUOTE = 12  # shorter texts turn up by chance

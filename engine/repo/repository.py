@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.repo.git import Git, GitFailed
 
 _FIRST_COMMIT = 'git add -A && git commit -m "Start"'

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.runs.folder import HOME
+from llmobs_tui.engine.store.folder import HOME
 
 FILE_MODES = ("100644", "100755")
 SYMLINK_MODE = "120000"

@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.experiment import Metric
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.scoring import text
 from llmobs_tui.engine.scoring.fields import FieldScorer
 from llmobs_tui.engine.scoring.judge import Judge
-from llmobs_tui.engine.scoring.matching import UnusableReference, quoted
 from llmobs_tui.engine.scoring.numeric import number_of, numeric
-from llmobs_tui.engine.scoring.scorer import Score, Scorer, Unscored
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.scoring.scorer import Scorer
+from llmobs_tui.engine.scoring.text import UnusableReference, quoted
 
 
 @dataclass(frozen=True)

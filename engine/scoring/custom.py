@@ -4,18 +4,18 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.caller import Caller
 from llmobs_tui.engine.apps.launch import Site, launch_of_function
-from llmobs_tui.engine.apps.pool import Pool
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.apps.pool import Caller, Pool
+from llmobs_tui.engine.base.errors import RunFailed
+from llmobs_tui.engine.base.limits import MAX_SCORE
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.errors import RunFailed
-from llmobs_tui.engine.limits import MAX_SCORE
-from llmobs_tui.engine.redaction import redact
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.scoring.scorer import Score, Scorer, Unscored
-from llmobs_tui.engine.values import Json, as_text, shorten
+from llmobs_tui.engine.scoring.scorer import Scorer
 
 
 class ScorerUnusable(RunFailed):

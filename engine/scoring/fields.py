@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from llmobs_tui.engine.listing import listed
-from llmobs_tui.engine.scoring.matching import UnusableReference, quoted, same, spelled
-from llmobs_tui.engine.scoring.scorer import Score
-from llmobs_tui.engine.values import Json
+from llmobs_tui.engine.base.values import Json, listed
+from llmobs_tui.engine.domain.score import Score
+from llmobs_tui.engine.scoring.text import UnusableReference, quoted, same, spelled
 
 FieldPath: TypeAlias = tuple[str | int, ...]
 

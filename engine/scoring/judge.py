@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
-from llmobs_tui.engine.models.reply_text import objects_with, storable
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.scoring.scorer import Score, Unscored
-from llmobs_tui.engine.scoring.sealing import Sealer
-from llmobs_tui.engine.values import Json, as_text, shorten
+from llmobs_tui.engine.models.prompts import Sealer, objects_with
 
 TASK = "You are the judge of one output of an application. Score it by the criteria below."
 _FRAMING = (

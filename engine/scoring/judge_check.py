@@ -4,27 +4,26 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.census.buckets import Failure
-from llmobs_tui.engine.census.sample import sample
-from llmobs_tui.engine.concurrency import for_each
-from llmobs_tui.engine.runs.evaluation import Pass
-from llmobs_tui.engine.runs.events import JudgeProbed
-from llmobs_tui.engine.runs.inbox import Review
-from llmobs_tui.engine.runs.journal import Journal
-from llmobs_tui.engine.scoring.scorer import Scorer, Unscored
-from llmobs_tui.engine.values import Json, as_text
+from llmobs_tui.engine.base.concurrency import for_each
+from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.domain.case import Case, Failure, sample
+from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.domain.score import Unscored
+from llmobs_tui.engine.scoring.scorer import Scorer
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.events import JudgeChecked
+from llmobs_tui.engine.store.journal import Journal
 
 ProbeKind: TypeAlias = Literal["reference", "empty", "other_answer", "repeat"]
 
-MAX_PROBE_CALLS = 20
+MAX_CHECK_CALLS = 20
 _FAULTS: dict[ProbeKind, str] = {
     "reference": "it scored the reference itself badly",
     "empty": "it scored an empty answer well",
     "other_answer": "it scored another case's answer well",
     "repeat": "it scored the same output differently the second time",
 }
-_PROBED_CASES = MAX_PROBE_CALLS // len(_FAULTS)
+_PROBED_CASES = MAX_CHECK_CALLS // len(_FAULTS)
 # Further cases only lend their answers, for when the probed ones all want the same.
 _SAMPLED_CASES = 50
 # On a scale where 1 is best.
@@ -49,15 +48,15 @@ class _Probe:
         return merit <= _MOST_FOR_WRONG_ANSWER
 
 
-async def probe_judge(journal: Journal, judge: Scorer, baseline: Pass, concurrency: int) -> None:
+async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurrency: int) -> None:
     """Makes the probes that the run has not recorded yet, and warns of those that failed."""
     state = journal.state
-    done = {(probed.probe, probed.case) for probed in state.judge_probes}
+    done = {(probed.probe, probed.case) for probed in state.judge_checks}
     cases = [
         journal.view.failure(baseline, c) for c in sample(baseline.scores(), _SAMPLED_CASES, 0)
     ]
     pending = [probe for probe in _plan(cases) if (probe.kind, probe.judged.id) not in done]
-    pending = pending[: MAX_PROBE_CALLS - len(done)]
+    pending = pending[: MAX_CHECK_CALLS - len(done)]
 
     async def run(probe: _Probe) -> None:
         case = Case(probe.judged.id, probe.judged.input, probe.judged.expected)
@@ -68,7 +67,7 @@ async def probe_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
             score, reason = result.value, result.justification
             passed = probe.passes(score, maximize=state.objective.maximize)
         journal.record(
-            JudgeProbed(
+            JudgeChecked(
                 probe=probe.kind, case=case.id, score=score, justification=reason, passed=passed
             )
         )
@@ -76,7 +75,7 @@ async def probe_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
     if pending:
         journal.enter("checking the judge", len(done) + len(pending), len(done))
         await for_each(pending, run, min(concurrency, len(pending)))
-    if faults := list(_faults(state.judge_probes)):
+    if faults := list(_faults(state.judge_checks)):
         journal.notice(
             "judge_probes",
             f"The judge failed its check: {'; '.join(faults)}. "
@@ -111,7 +110,7 @@ def _differ(case: Failure, other: Failure) -> bool:
     return bool(case.input != other.input and _answer(case) != _answer(other))
 
 
-def _faults(probes: list[JudgeProbed]) -> Iterator[str]:
+def _faults(probes: list[JudgeChecked]) -> Iterator[str]:
     for kind, fault in _FAULTS.items():
         scored = [each for each in probes if each.probe == kind and each.score is not None]
         if failed := sorted(each.case for each in scored if not each.passed):

@@ -4,9 +4,9 @@ import re
 from collections import deque
 from decimal import MAX_EMAX, Context, Decimal
 
-from llmobs_tui.engine.scoring.matching import UnusableReference, quoted
-from llmobs_tui.engine.scoring.scorer import Score
-from llmobs_tui.engine.values import Json, as_text
+from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.domain.score import Score
+from llmobs_tui.engine.scoring.text import UnusableReference, quoted
 
 _CURRENCY = "[$€£¥₹]"
 _NUMBER = (

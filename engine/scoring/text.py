@@ -1,20 +1,53 @@
-"""The exact, contains, regex and f1 scorers."""
+"""The exact, contains, regex and f1 scorers, and what all plain scorers share."""
 
 import re
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
 from unicodedata import category, normalize
 
-from llmobs_tui.engine.listing import listed
-from llmobs_tui.engine.scoring.matching import UnusableReference, quoted, same, spelled
-from llmobs_tui.engine.scoring.scorer import Score, Unscored
-from llmobs_tui.engine.values import Json, as_text
+import regex
 
-if TYPE_CHECKING:
-    from regex import Pattern
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, as_text, listed, shorten
+from llmobs_tui.engine.domain.score import Score, Unscored
+
+_FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
 
 PATTERN_TIMEOUT_S = 1.0
+
+
+class UnusableReference(ValueError):
+    """The scorer cannot compare anything with this reference. The message completes a sentence."""
+
+
+def spelled(value: Json) -> Json:
+    """A CSV cell and a model's reply are always text, whatever they stand for."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    fenced = _FENCE.fullmatch(text)
+    with suppress(ValueError):
+        return parse_json(fenced[1] if fenced else text)
+    return value
+
+
+def same(left: Json, right: Json) -> bool:
+    """Equality as JSON has it: 1 is 1.0, but true is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same, left, right))
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def quoted(value: Json) -> str:
+    """Short enough for a justification. Keys are masked first, as half of one would be missed."""
+    text = shorten(redact(as_text(value)), 80)
+    return f'"{text}"' if isinstance(value, str) else text
 
 
 def exact(output: Json, expected: Json) -> Score:
@@ -48,10 +81,8 @@ def contains(output: Json, expected: Json) -> Score:
 
 
 @lru_cache(maxsize=4096)
-def _compiled(pattern: str) -> "Pattern[str]":
+def _compiled(pattern: str) -> regex.Pattern[str]:
     # Unlike `re`, this library can give up on a pattern that backtracks without end.
-    import regex
-
     if not pattern:
         raise UnusableReference("is blank, which every output matches")
     try:
@@ -60,7 +91,7 @@ def _compiled(pattern: str) -> "Pattern[str]":
         raise UnusableReference(f"is no regular expression: {error}") from None
 
 
-def pattern_of(expected: Json) -> "Pattern[str]":
+def pattern_of(expected: Json) -> regex.Pattern[str]:
     return _compiled(as_text(expected))
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.json_input import bounded_lines, parse_json, text_lines
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.json_input import bounded_lines, parse_json, text_lines
 
 
 @pytest.mark.parametrize("text", ["NaN", '{"a": [Infinity]}', "-Infinity", "1e999"])

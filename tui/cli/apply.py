@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.repo.applying import NotApplied, apply_change
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.runs.folder import find_run
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.values import counted
+from llmobs_tui.engine.store.folder import find_run
+from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import output_options, print_json, print_text, say
 
 

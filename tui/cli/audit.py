@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from llmobs_tui.engine.values import counted
+from llmobs_tui.engine.base.values import counted
 from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, print_json, print_text
-from llmobs_tui.tui.printable import printable
+from llmobs_tui.tui.text.printable import printable
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.audit.check import Audit
-    from llmobs_tui.engine.census.buckets import Census
+    from llmobs_tui.engine.domain.buckets import Census
+    from llmobs_tui.engine.results.audit.check import Audit
 
 
 @click.command(epilog="Example: llmobs-tui audit .auto_experiment/census.json --check")
@@ -26,12 +26,12 @@ def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
     is needed. A check exits with 1 when it finds a contradiction.
     """
     if not check and opens_screen(headless, as_json):
-        from llmobs_tui.tui.app import show_path
+        from llmobs_tui.tui.screens.app import show_path
 
         show_path(path)
         return Exit.DONE
 
-    from llmobs_tui.engine.audit.check import audit_run
+    from llmobs_tui.engine.results.audit.check import audit_run
 
     result = audit_run(path)
     # A reviewer's edits are no part of what is checked until the run's owner imports them.

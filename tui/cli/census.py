@@ -18,9 +18,9 @@ from llmobs_tui.tui.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.census.from_file import CensusPlan
-    from llmobs_tui.engine.runs.folder import RunFolder
-    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.engine.jobs.census import CensusPlan
+    from llmobs_tui.engine.store.folder import RunFolder
+    from llmobs_tui.engine.store.view import RunView
 
 _COLUMNS = {
     "id": "the case's id",
@@ -93,7 +93,7 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
     FILE is JSONL, JSON, CSV, TSV or .xlsx. Columns with usual names are found without flags, and
     a COLUMN may be a dotted path.
     """
-    from llmobs_tui.engine.census.from_file import check_plan, create_census
+    from llmobs_tui.engine.jobs.census import check_plan, create_census
     from llmobs_tui.tui.cli.download import fetch_for_roles
 
     plan = _plan(file, options)
@@ -106,15 +106,15 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
 
 def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
-    from llmobs_tui.engine.loop.census_driver import current_settings, serve_requests
-    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.engine.jobs.census import current_settings, serve_requests
+    from llmobs_tui.engine.store.view import RunView
     from llmobs_tui.tui.cli.download import fetch_for_roles
     from llmobs_tui.tui.cli.progress import HeadlessProgress
 
     settings = current_settings(RunView.attach(folder).state)
     fetch_for_roles(settings.model, settings.model_roles)
     if opens_screen(headless, as_json):
-        from llmobs_tui.tui.app import show_run
+        from llmobs_tui.tui.screens.app import show_run
 
         show_run(RunView.attach(folder), drive=True)
         view = RunView.load(folder)
@@ -130,11 +130,11 @@ def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
 
 
 def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
-    from llmobs_tui.engine.census.from_file import CensusPlan, objective_for
-    from llmobs_tui.engine.census.results_file import read_results
+    from llmobs_tui.engine.base.values import storable
     from llmobs_tui.engine.config.census_settings import load_census_settings
     from llmobs_tui.engine.config.loading import CONFIG_NAME
-    from llmobs_tui.engine.models.reply_text import storable
+    from llmobs_tui.engine.importers.results_file import read_results
+    from llmobs_tui.engine.jobs.census import CensusPlan, objective_for
 
     config = options["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
     model_flags = {key: options[key] for key in _MODEL_KEYS if options[key] is not None}
@@ -158,7 +158,7 @@ def _counts(view: "RunView") -> dict[str, int]:
 
 
 def _print_document(view: "RunView") -> None:
-    from llmobs_tui.engine.census.document import census_document
+    from llmobs_tui.engine.store.census_file import census_document
 
     state = view.state
     notices = [each.model_dump(include={"level", "message"}) for each in state.notices.values()]
@@ -167,7 +167,7 @@ def _print_document(view: "RunView") -> None:
 
 
 def _print_buckets(view: "RunView") -> None:
-    from llmobs_tui.tui.printable import printable
+    from llmobs_tui.tui.text.printable import printable
 
     if found := view.census():
         counts = _counts(view)

@@ -9,7 +9,7 @@ import click
 from llmobs_tui.tui.cli.output import Exit, output_options, print_json, print_text
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.loop.two_commits import CommitComparison
+    from llmobs_tui.engine.jobs.compare import CommitComparison
 
 
 @click.command(epilog="Example: llmobs-tui compare origin/main HEAD")
@@ -39,7 +39,7 @@ def compare(
 ) -> Exit:
     """Score two commits on the same cases. Exits 1 if REF_B is significantly worse."""
     from llmobs_tui.engine.config.loading import load_experiment
-    from llmobs_tui.engine.loop.two_commits import compare_commits
+    from llmobs_tui.engine.jobs.compare import compare_commits
     from llmobs_tui.tui.cli.progress import HeadlessProgress
 
     # CI cancels a job this way, and the worktree must go as it does on Ctrl-C.
@@ -57,8 +57,7 @@ def compare(
 
 
 def _in_words(result: "CommitComparison", ref_a: str, ref_b: str) -> str:
-    from llmobs_tui.engine.loop.guardrails import breach_in_words
-    from llmobs_tui.engine.runs.wording import cases_in_words, evidence_in_words
+    from llmobs_tui.engine.domain.wording import breach_in_words, cases_in_words, evidence_in_words
 
     lines = [
         f"{ref_a} ({result.sha_a[:10]}) scores {result.paired.baseline:.3f}, "

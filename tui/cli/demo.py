@@ -23,9 +23,14 @@ def demo(folder: Path, data: Path | None, headless: bool, as_json: bool) -> Exit
     Writes a real git project into DIR (default: llmobs-demo) and runs its experiment. If the
     demo is there already, runs it again as it stands. The first use downloads two small models.
     """
-    from llmobs_tui.engine.demo.project import is_written, open_project, write_project
-    from llmobs_tui.engine.demo.tickets import own_tickets, shipped_tickets
-    from llmobs_tui.engine.loop.prepare import create_run, plan_run
+    from llmobs_tui.engine.jobs.demo.project import (
+        is_written,
+        open_project,
+        own_tickets,
+        shipped_tickets,
+        write_project,
+    )
+    from llmobs_tui.engine.jobs.prepare import create_run, plan_run
     from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
     from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_with_progress
     from llmobs_tui.tui.cli.follow import run_and_show

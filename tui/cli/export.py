@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.redaction import protect_named
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import protect_named
 from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options
 
 
@@ -94,9 +94,9 @@ def retry(
     discard: bool, outbox: Path | None, timeout_s: float, headless: bool, as_json: bool
 ) -> Exit:
     """Send again what is still undelivered, from earlier exports and from runs."""
-    from llmobs_tui.engine.export.delivery import Outcome, Sending
-    from llmobs_tui.engine.export.retry import retry_outbox, retry_run
-    from llmobs_tui.engine.runs.folder import home_of, list_runs
+    from llmobs_tui.engine.datadog.export.delivery import Outcome, Sending
+    from llmobs_tui.engine.datadog.export.retry import retry_outbox, retry_run
+    from llmobs_tui.engine.store.folder import home_of, list_runs
     from llmobs_tui.tui.cli.export_output import discard_and_tell, send_and_tell
 
     if outbox is not None and not outbox.is_dir():
@@ -132,13 +132,13 @@ class _FileExport:
     as_json: bool
 
     def run(self) -> Exit:
-        from llmobs_tui.engine.config.export import Destination
-        from llmobs_tui.engine.export.batches import KINDS
-        from llmobs_tui.engine.export.delivery import Sending, deliver
-        from llmobs_tui.engine.export.destination import resolve_destinations
-        from llmobs_tui.engine.export.file_export import export_file, file_job
-        from llmobs_tui.engine.export.stamp import resolve_stamp
-        from llmobs_tui.engine.runs.folder import make_home
+        from llmobs_tui.engine.config.datadog import Destination
+        from llmobs_tui.engine.datadog.export.batches import KINDS
+        from llmobs_tui.engine.datadog.export.delivery import Sending, deliver
+        from llmobs_tui.engine.datadog.export.destination import resolve_destinations
+        from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
+        from llmobs_tui.engine.datadog.export.stamp import resolve_stamp
+        from llmobs_tui.engine.store.folder import make_home
         from llmobs_tui.tui.cli.export_output import preview_and_tell, send_and_tell
 
         urls: list[str | None] = [*self.agent_urls] or [None]

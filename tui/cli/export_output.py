@@ -9,17 +9,17 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.config.export import Destination
-from llmobs_tui.engine.export.batches import Kind
-from llmobs_tui.engine.export.delivery import Outcome, Sending
-from llmobs_tui.engine.export.file_export import preview_file
-from llmobs_tui.engine.export.outbox import discard_jobs, waiting_rows
-from llmobs_tui.engine.export.results import InvalidRow, RequestResult
-from llmobs_tui.engine.export.stamp import Stamp
-from llmobs_tui.engine.export.transport import url_of
-from llmobs_tui.engine.export.wording import problems_in_words, totals_in_words
-from llmobs_tui.engine.redaction import redact
-from llmobs_tui.engine.values import Json, counted, shorten
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, counted, shorten
+from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.datadog.export.batches import Kind
+from llmobs_tui.engine.datadog.export.delivery import Outcome, Sending
+from llmobs_tui.engine.datadog.export.file_export import preview_file
+from llmobs_tui.engine.datadog.export.outbox import discard_jobs, waiting_rows
+from llmobs_tui.engine.datadog.export.results import InvalidRow, RequestResult
+from llmobs_tui.engine.datadog.export.stamp import Stamp
+from llmobs_tui.engine.datadog.export.transport import url_of
+from llmobs_tui.engine.datadog.export.wording import problems_in_words, totals_in_words
 from llmobs_tui.tui.cli.output import Exit, print_text, say
 
 _PROGRESS_S = 2.0
@@ -110,7 +110,7 @@ def _headless(work: Work, outboxes: Sequence[Path], sending: Sending) -> Outcome
 
 
 def _on_screen(work: Work, retry: Work, outboxes: Sequence[Path], sending: Sending) -> Outcome:
-    from llmobs_tui.tui.app import LlmobsApp
+    from llmobs_tui.tui.screens.app import LlmobsApp
     from llmobs_tui.tui.screens.export import ExportScreen
 
     screens: list[ExportScreen] = []

@@ -1,9 +1,9 @@
 """Driving a run for a command: on a screen, or headless."""
 
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.upstream_files import result_document
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.published import result_document
+from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
 from llmobs_tui.tui.cli.progress import HeadlessProgress
 
@@ -17,12 +17,12 @@ def run_and_show(
     experiment: Experiment | None = None,
 ) -> Exit:
     if opens_screen(headless, as_json):
-        from llmobs_tui.tui.app import show_run
+        from llmobs_tui.tui.screens.app import show_run
 
         show_run(RunView.attach(folder), drive=True, finish=finish)
         view = RunView.load(folder)
     else:
-        from llmobs_tui.engine.loop.driver import drive
+        from llmobs_tui.engine.jobs.driver import drive
 
         with HeadlessProgress() as progress:
             view = drive(folder, finish=finish, watcher=progress.update, experiment=experiment)

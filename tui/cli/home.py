@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from llmobs_tui.tui.cli.output import opens_screen, print_text, say
-from llmobs_tui.tui.printable import printable
+from llmobs_tui.tui.text.printable import printable
 
 
 def open_home() -> None:
     if opens_screen(headless=False, as_json=False):
-        from llmobs_tui.tui.app import show_home
+        from llmobs_tui.tui.screens.app import show_home
 
         show_home(Path.cwd())
         return
 
-    from llmobs_tui.engine.runs.index import summarize_runs
+    from llmobs_tui.engine.results.index import summarize_runs
 
     runs = summarize_runs(Path.cwd())
     for run in runs:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import CONFIG_NAME
-from llmobs_tui.engine.config.suggest import likely_data_files, suggest_settings
 from llmobs_tui.engine.config.template import render_config, toml_value
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.jobs.suggest import likely_data_files, suggest_settings
 from llmobs_tui.tui.cli.output import say
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from llmobs_tui.engine.errors import ExpectedError, InputError
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.tui.cli.output import Exit, print_json, say
 
 # Each is a function of the same name in a module of the same name.

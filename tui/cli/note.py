@@ -8,7 +8,7 @@ import click
 from llmobs_tui.tui.cli.output import Exit, json_option, print_json, print_text, say
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.engine.store.view import RunView
 
 run_option = click.option("--run", metavar="RUN", help="A run's id or folder. Default: the newest.")
 
@@ -77,7 +77,7 @@ def import_file(file: Path, run: str | None, as_json: bool) -> Exit:
     """Apply the notes and bucket edits of a review file. Importing it again adds nothing."""
     from dataclasses import asdict
 
-    from llmobs_tui.engine.audit.review_import import import_review
+    from llmobs_tui.engine.jobs.review_import import import_review
 
     view = _attach(run)
     summary = import_review(file, view)
@@ -91,14 +91,14 @@ def import_file(file: Path, run: str | None, as_json: bool) -> Exit:
 
 
 def _attach(run: str | None) -> "RunView":
-    from llmobs_tui.engine.runs.folder import find_run
-    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.engine.store.folder import find_run
+    from llmobs_tui.engine.store.view import RunView
 
     return RunView.attach(find_run(run, Path.cwd()))
 
 
 def _append(run: str | None, as_json: bool, **fields: Any) -> None:
-    from llmobs_tui.engine.runs.notes import Note
+    from llmobs_tui.engine.domain.notes import Note
 
     view = _attach(run)
     entry = view.inbox.add(Note(**fields))
@@ -115,7 +115,7 @@ def _append(run: str | None, as_json: bool, **fields: Any) -> None:
 
 def _publish(view: "RunView") -> None:
     """Again if a note arrived meanwhile, or this could overwrite a later process's files."""
-    from llmobs_tui.engine.runs.upstream_files import publish_if_idle
+    from llmobs_tui.engine.store.published import publish_if_idle
 
     published = None
     while (entries := view.inbox.read()) is not published:

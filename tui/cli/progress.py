@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from llmobs_tui.engine.runs.events import Noticed, PhaseEntered
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.runs.wording import decision_in_words
+from llmobs_tui.engine.domain.wording import decision_in_words
+from llmobs_tui.engine.store.events import Noticed, PhaseEntered
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import say
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class HeadlessProgress:
 
     def _say(self, text: str) -> None:
         if self._bar:
-            from llmobs_tui.tui.safe_text import safe_text
+            from llmobs_tui.tui.text.printable import safe_text
 
             self._bar.console.print(safe_text(text))
         else:

@@ -9,7 +9,7 @@ from typing import TextIO
 
 import click
 
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.tui.cli.output import output_options, print_json, say
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
@@ -38,8 +38,8 @@ def report(
     md fits a pull request, html is one self-contained page, and csv has every result. RUN is a
     run's id or folder, or anything that `audit` opens. Default: the newest run.
     """
-    from llmobs_tui.engine.audit.documents import locate
-    from llmobs_tui.engine.runs.folder import find_run
+    from llmobs_tui.engine.importers.upstream.documents import locate
+    from llmobs_tui.engine.store.folder import find_run
 
     kind = kind or _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "md")
     source = locate(run or find_run(None, Path.cwd()).path)
@@ -63,16 +63,16 @@ def report(
 def _writer(path: Path, kind: str) -> Callable[[TextIO], object]:
     """Reads the run now, so that one which cannot be read leaves the output file as it was."""
     if kind == "csv":
-        from llmobs_tui.engine.audit.opening import open_run
-        from llmobs_tui.engine.report.results_csv import write_results
+        from llmobs_tui.engine.importers.opening import open_run
+        from llmobs_tui.engine.results.report.results_csv import write_results
 
         view = open_run(path)
         view.refresh()
         return partial(write_results, view)
 
-    from llmobs_tui.engine.audit.check import audit_run
-    from llmobs_tui.engine.report.content import report_of
-    from llmobs_tui.engine.report.rendering import as_html, as_markdown
+    from llmobs_tui.engine.results.audit.check import audit_run
+    from llmobs_tui.engine.results.report.content import report_of
+    from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
 
     audit = audit_run(path)
     text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))

@@ -16,10 +16,10 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
 
     Budgets, limits and connections are read from experiment.toml again.
     """
-    from llmobs_tui.engine.loop.proposers.human import refuse_without_screen
-    from llmobs_tui.engine.runs.folder import find_run
-    from llmobs_tui.engine.runs.settings import current_experiment
-    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
+    from llmobs_tui.engine.store.folder import find_run
+    from llmobs_tui.engine.store.settings import current_experiment
+    from llmobs_tui.engine.store.view import RunView
     from llmobs_tui.tui.cli.download import fetch_embedded_models
     from llmobs_tui.tui.cli.follow import run_and_show
 

@@ -18,10 +18,10 @@ from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 @output_options
 def run(config_path: Path, reuse: bool, headless: bool, as_json: bool) -> Exit:
     """Start a run. CONFIG defaults to experiment.toml."""
+    from llmobs_tui.engine.base.values import counted
     from llmobs_tui.engine.config.loading import load_experiment
-    from llmobs_tui.engine.loop.prepare import create_run, plan_run
-    from llmobs_tui.engine.loop.proposers.human import refuse_without_screen
-    from llmobs_tui.engine.values import counted
+    from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+    from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
     from llmobs_tui.tui.cli.download import fetch_embedded_models
     from llmobs_tui.tui.cli.follow import run_and_show
 

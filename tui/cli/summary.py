@@ -6,10 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from llmobs_tui.engine.runs.results import IterationRow
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.runs.wording import decision_in_words, new_judge_in_words, spend_in_words
-from llmobs_tui.tui.safe_text import safe_text
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.wording import decision_in_words
+from llmobs_tui.engine.results.wording import new_judge_in_words, spend_in_words
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.text.printable import safe_text
 
 _BUCKETS_SHOWN = 5
 _VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "no_gain": "bold"}

@@ -8,20 +8,18 @@ from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Input, Static
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.census.buckets import Bucket
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.values import as_text
-from llmobs_tui.tui.content import MUTED, WARN, failure, fit, joined, line, link
-from llmobs_tui.tui.evidence import score_mark
-from llmobs_tui.tui.pacing import SLICE_SECONDS, give_way
-from llmobs_tui.tui.screens.dialogs import Choose
-from llmobs_tui.tui.screens.page import Page
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.versions import Version, best_version, case_filters, versions
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import as_text
+from llmobs_tui.engine.domain.buckets import Bucket
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.results.versions import Version, best_version, case_filters, versions
+from llmobs_tui.tui.dialogs.questions import Choose
+from llmobs_tui.tui.text.content import MUTED, WARN, failure, fit, joined, line, link
+from llmobs_tui.tui.text.panel import SLICE_SECONDS, entitle, give_way, load
+from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.case_list import CaseList, EvidencePanel
-from llmobs_tui.tui.widgets.panel import entitle, load
+from llmobs_tui.tui.widgets.evidence import score_mark
+from llmobs_tui.tui.widgets.session import Page, RunSession
 
 FILTERS = ("all", "failing", "unscored", "changed", "flaky")
 

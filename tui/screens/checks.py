@@ -5,13 +5,22 @@ import asyncio
 from textual.app import ComposeResult
 from textual.content import Content
 
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import BAD, GOOD, MUTED, WARN, failure, hang, joined, plain, stacked
-from llmobs_tui.tui.screens.page import Page
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.panel import Document, entitle, load
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.tui.text.content import (
+    BAD,
+    GOOD,
+    MUTED,
+    WARN,
+    failure,
+    hang,
+    joined,
+    plain,
+    stacked,
+)
+from llmobs_tui.tui.text.panel import Document, entitle, load
+from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.widgets.session import Page, RunSession
 
 _MARKS = {"error": ("✗ error    ", BAD), "warning": ("▲ warning  ", WARN)}
 _MOST_SHOWN = 500
@@ -74,6 +83,6 @@ class ChecksPage(Page):
         self.sync()
 
     def _findings(self) -> list[tuple[str, str]]:
-        from llmobs_tui.engine.audit.check import check_run
+        from llmobs_tui.engine.results.audit.check import check_run
 
         return [(each.level, each.message) for each in check_run(self.session.view.path)]

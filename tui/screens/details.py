@@ -3,14 +3,12 @@
 from textual.app import ComposeResult
 from textual.content import Content
 
-from llmobs_tui.engine.census.edits import in_force
-from llmobs_tui.engine.runs.events import JudgeProbed
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.wording import spend_in_words
-from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.case_actions import agreement_in_words
-from llmobs_tui.tui.census_actions import bucket_names, edit_in_words
-from llmobs_tui.tui.content import (
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.buckets import in_force
+from llmobs_tui.engine.results.wording import spend_in_words
+from llmobs_tui.engine.store.events import JudgeChecked
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
     MUTED,
@@ -24,10 +22,11 @@ from llmobs_tui.tui.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.screens.page import Page
-from llmobs_tui.tui.session import RunSession
+from llmobs_tui.tui.text.panel import Document
 from llmobs_tui.tui.widgets.banner import all_warnings
-from llmobs_tui.tui.widgets.panel import Document
+from llmobs_tui.tui.widgets.case_actions import agreement_in_words
+from llmobs_tui.tui.widgets.census_actions import bucket_names, edit_in_words
+from llmobs_tui.tui.widgets.session import Page, RunSession
 
 _PROBES = {
     "reference": "passes the reference",
@@ -84,7 +83,7 @@ def _judge(session: RunSession) -> list[Content | str]:
         return []
     lines: list[Content | str] = []
     for probe, words in _PROBES.items():
-        if tried := [each for each in state.judge_probes if each.probe == probe]:
+        if tried := [each for each in state.judge_checks if each.probe == probe]:
             failed = [each for each in tried if not each.passed]
             mark = Content.styled("✗ ", BAD) if failed else Content.styled("✓ ", GOOD)
             lines.append(hang(mark, f"{words}: {len(tried) - len(failed)} of {len(tried)}"))
@@ -92,7 +91,7 @@ def _judge(session: RunSession) -> list[Content | str]:
     return [*lines, agreement_in_words(session)]
 
 
-def _failed_probe(probe: JudgeProbed) -> Content:
+def _failed_probe(probe: JudgeChecked) -> Content:
     score = "no score" if probe.score is None else f"{probe.score:g}"
     return hang("  ", line(f"{probe.case} got {score}. {probe.justification}", MUTED))
 

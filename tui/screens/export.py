@@ -9,14 +9,14 @@ from textual.app import ComposeResult
 from textual.message import Message
 from textual.screen import Screen
 
-from llmobs_tui.engine.export.delivery import Outcome
-from llmobs_tui.engine.export.receipts import RECEIPTS_FILE
-from llmobs_tui.engine.export.wording import problems_in_words, totals_in_words
-from llmobs_tui.tui.content import BAD, GOOD, MUTED, line, plain, stacked
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.bars import KeyBar
+from llmobs_tui.engine.datadog.export.delivery import Outcome
+from llmobs_tui.engine.datadog.export.receipts import RECEIPTS_FILE
+from llmobs_tui.engine.datadog.export.wording import problems_in_words, totals_in_words
+from llmobs_tui.tui.text.bars import KeyBar
+from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, line, plain, stacked
+from llmobs_tui.tui.text.panel import Document
+from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
-from llmobs_tui.tui.widgets.panel import Document
 
 
 class ExportScreen(Screen[None]):

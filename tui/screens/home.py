@@ -7,17 +7,27 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import Screen
 
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.tui.content import MUTED, WARN, Fact, facts, fit, line, number, plain
-from llmobs_tui.tui.marks import VERDICT_MARKS, activity_label
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
-from llmobs_tui.tui.widgets.panel import Document, entitle, toast
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.tui.text.bars import KeyBar, TitleBar
+from llmobs_tui.tui.text.content import (
+    MUTED,
+    VERDICT_MARKS,
+    WARN,
+    Fact,
+    activity_label,
+    facts,
+    fit,
+    line,
+    number,
+    plain,
+)
+from llmobs_tui.tui.text.panel import Document, entitle, toast
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.runs.folder import RunFolder
-    from llmobs_tui.engine.runs.index import RunSummary
+    from llmobs_tui.engine.results.index import RunSummary
+    from llmobs_tui.engine.store.folder import RunFolder
 
 _POLL_SECONDS = 1
 _TWO_JUDGES = "↻ Notes changed the judge, so the baseline does not compare."
@@ -93,7 +103,7 @@ class HomeScreen(Screen[None]):
             self.action_new_run()
 
     def _list(self) -> None:
-        from llmobs_tui.engine.runs.index import summarize_runs
+        from llmobs_tui.engine.results.index import summarize_runs
 
         if self.is_active:
             runs = summarize_runs(self._start)
@@ -133,7 +143,7 @@ class HomeScreen(Screen[None]):
         self.app.push_screen(IntakeScreen(self._start), start)
 
     def _open(self, folder: "RunFolder", *, drive: bool = False) -> None:
-        from llmobs_tui.engine.runs.view import RunView
+        from llmobs_tui.engine.store.view import RunView
         from llmobs_tui.tui.screens.run import RunScreen
 
         try:

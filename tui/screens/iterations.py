@@ -4,19 +4,18 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 
-from llmobs_tui.engine.runs.evaluation import case_mean
-from llmobs_tui.tui.content import BAD, GOOD, MUTED, fit, line
-from llmobs_tui.tui.evidence import score_mark
-from llmobs_tui.tui.iteration_text import step_text
-from llmobs_tui.tui.screens.page import Page
-from llmobs_tui.tui.screens.pager import Pager
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.versions import HELD_OUT_BEST, versions
+from llmobs_tui.engine.results.versions import HELD_OUT_BEST, versions
+from llmobs_tui.engine.store.evaluation import case_mean
+from llmobs_tui.tui.dialogs.pager import Pager
+from llmobs_tui.tui.screens.iteration_text import step_text
+from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, fit, line
+from llmobs_tui.tui.text.panel import Document, entitle
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.case_list import CaseList
+from llmobs_tui.tui.widgets.evidence import score_mark
 from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
-from llmobs_tui.tui.widgets.panel import Document, entitle
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.tui.widgets.session import Page, RunSession
 
 
 class MovedCases(CaseList):

@@ -8,14 +8,14 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import Screen
 
-from llmobs_tui.engine.errors import ExpectedError
-from llmobs_tui.tui.content import MUTED, line
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
-from llmobs_tui.tui.widgets.panel import Text
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.tui.text.bars import KeyBar, TitleBar
+from llmobs_tui.tui.text.content import MUTED, line
+from llmobs_tui.tui.text.panel import Text
+from llmobs_tui.tui.text.shortcuts import key
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.runs.view import RunView
+    from llmobs_tui.engine.store.view import RunView
 
 
 class OpeningScreen(Screen[None]):
@@ -48,6 +48,6 @@ class OpeningScreen(Screen[None]):
         await self.app.push_screen(RunScreen(view))
 
     def _read(self) -> "RunView":
-        from llmobs_tui.engine.audit.opening import open_run
+        from llmobs_tui.engine.importers.opening import open_run
 
         return open_run(self._path)

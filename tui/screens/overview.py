@@ -5,15 +5,14 @@ from functools import partial
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
-from llmobs_tui.tui.screens.page import Page
-from llmobs_tui.tui.session import RunSession
+from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.banner import Banner
 from llmobs_tui.tui.widgets.buckets import BucketList
 from llmobs_tui.tui.widgets.case_list import EvidencePanel
 from llmobs_tui.tui.widgets.descriptions import DescriptionList
 from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
 from llmobs_tui.tui.widgets.notes import NoteList
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.tui.widgets.session import Page, RunSession
 
 
 class OverviewPage(Page):
@@ -68,7 +67,7 @@ class OverviewPage(Page):
         """Only a run that talks to Datadog has an outbox, and the others keep the room."""
         folder = self.session.view.folder
         if not self._has_exports and folder and folder.outbox.exists():
-            from llmobs_tui.engine.export.retry import retry_run
+            from llmobs_tui.engine.datadog.export.retry import retry_run
             from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
 
             self._has_exports = True

@@ -11,21 +11,31 @@ from textual.containers import Horizontal
 from textual.content import Content
 from textual.screen import Screen
 
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.files import write_atomically
+from llmobs_tui.engine.base.values import Json, counted
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import load_experiment, parse_experiment
 from llmobs_tui.engine.config.template import toml_value
-from llmobs_tui.engine.errors import ExpectedError
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.storage import write_atomically
-from llmobs_tui.engine.values import Json, counted
-from llmobs_tui.tui.content import BAD, MUTED, facts, hang, line, plain, section, stacked, warning
-from llmobs_tui.tui.screens.dialogs import Confirm
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.bars import KeyBar, TitleBar
-from llmobs_tui.tui.widgets.panel import Document, act, toast
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.tui.dialogs.questions import Confirm
+from llmobs_tui.tui.text.bars import KeyBar, TitleBar
+from llmobs_tui.tui.text.content import (
+    BAD,
+    MUTED,
+    facts,
+    hang,
+    line,
+    plain,
+    section,
+    stacked,
+    warning,
+)
+from llmobs_tui.tui.text.panel import Document, act, toast
+from llmobs_tui.tui.text.shortcuts import key
 
 if TYPE_CHECKING:
-    from llmobs_tui.engine.loop.prepare import RunPlan
+    from llmobs_tui.engine.jobs.prepare import RunPlan
 
 
 class PlanScreen(Screen[RunFolder | None]):
@@ -79,7 +89,7 @@ class PlanScreen(Screen[RunFolder | None]):
         self.refresh_bindings()
 
     def _make_plan(self) -> "RunPlan":
-        from llmobs_tui.engine.loop.prepare import plan_run
+        from llmobs_tui.engine.jobs.prepare import plan_run
 
         text = self._text
         return plan_run(
@@ -106,7 +116,7 @@ class PlanScreen(Screen[RunFolder | None]):
         return True
 
     async def _start(self) -> None:
-        from llmobs_tui.engine.loop.prepare import create_run
+        from llmobs_tui.engine.jobs.prepare import create_run
 
         if (plan := self._plan) is None or not await self._save():
             return

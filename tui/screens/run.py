@@ -10,16 +10,15 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widget import Widget
 
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.runs.inbox import Request
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.tui.content import BAD, MUTED, WARN, WIDE, line, link, plain, stacked
-from llmobs_tui.tui.screens.page import Page
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.text.bars import KeyBar, TabBar
+from llmobs_tui.tui.text.content import BAD, MUTED, WARN, WIDE, line, link, plain, stacked
+from llmobs_tui.tui.text.panel import Text, act, toast
+from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.banner import all_warnings
-from llmobs_tui.tui.widgets.bars import KeyBar, TabBar
-from llmobs_tui.tui.widgets.panel import Text, act, toast
+from llmobs_tui.tui.widgets.session import Page, RunSession
 from llmobs_tui.tui.widgets.status_bar import StatusBar, spending
 
 if TYPE_CHECKING:
@@ -187,7 +186,7 @@ class RunScreen(Screen[None]):
             self.maximize(self.focused, container=False)
 
     def action_note(self) -> None:
-        from llmobs_tui.tui.case_actions import write_note
+        from llmobs_tui.tui.widgets.case_actions import write_note
 
         act(self, write_note(self, self.session, None))
 
@@ -198,22 +197,22 @@ class RunScreen(Screen[None]):
         act(self, send())
 
     def action_control(self, name: str) -> None:
-        from llmobs_tui.tui import run_actions
+        from llmobs_tui.tui.screens import run_actions
 
         act(self, getattr(run_actions, name)(self, self.session))
 
     def action_edit(self, opens_editor: bool) -> None:
-        from llmobs_tui.tui.run_actions import edit
+        from llmobs_tui.tui.screens.run_actions import edit
 
         act(self, edit(self, self.session, opens_editor=opens_editor))
 
     def action_leave(self) -> None:
-        from llmobs_tui.tui.run_actions import leave
+        from llmobs_tui.tui.screens.run_actions import leave
 
         act(self, leave(self, self.session, self.app.pop_screen))
 
     def ask_to_quit(self) -> None:
-        from llmobs_tui.tui.run_actions import leave
+        from llmobs_tui.tui.screens.run_actions import leave
 
         act(self, leave(self, self.session, self.app.exit))
 

@@ -2,13 +2,24 @@
 
 from textual.content import Content
 
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.runs.wording import verdict_in_words
-from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import BAD, KEY, MUTED, TALL, WARN, keys, line, plain, stacked, warning
-from llmobs_tui.tui.marks import VERDICT_MARKS
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.widgets.panel import Text
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.tui.text.content import (
+    BAD,
+    KEY,
+    MUTED,
+    TALL,
+    VERDICT_MARKS,
+    WARN,
+    keys,
+    line,
+    plain,
+    stacked,
+    warning,
+)
+from llmobs_tui.tui.text.panel import Text
+from llmobs_tui.tui.widgets.session import RunSession
 
 
 def verdict_text(state: RunState) -> Content:

@@ -5,15 +5,14 @@ from typing import Literal
 
 from textual.content import Content
 
-from llmobs_tui.engine.census.buckets import Census
-from llmobs_tui.engine.census.edits import in_force
-from llmobs_tui.engine.values import counted
-from llmobs_tui.tui import census_actions
-from llmobs_tui.tui.content import GOOD, MUTED, WARN, bar, fit, joined, line
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.panel import act, entitle
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.buckets import Census, in_force
+from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, bar, fit, joined, line
+from llmobs_tui.tui.text.panel import act, entitle
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.widgets import census_actions
+from llmobs_tui.tui.widgets.session import RunSession
 
 _EDITS = ("rename", "merge", "target", "describe_again")
 

@@ -2,14 +2,14 @@
 
 from textual.content import Content
 
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.tui.case_actions import CASE_KEYS, act_on, can_act
-from llmobs_tui.tui.content import MUTED, failure, joined, line
-from llmobs_tui.tui.evidence import Subject, case_facts
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.versions import Version
-from llmobs_tui.tui.widgets.panel import Document, act, entitle, load
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.results.versions import Version
+from llmobs_tui.tui.text.content import MUTED, failure, joined, line
+from llmobs_tui.tui.text.panel import Document, act, entitle, load
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.widgets.case_actions import CASE_KEYS, act_on, can_act
+from llmobs_tui.tui.widgets.evidence import Subject, case_facts
+from llmobs_tui.tui.widgets.session import RunSession
 
 
 class CaseList(RowList[str]):
@@ -38,7 +38,7 @@ class CaseList(RowList[str]):
             act(self, act_on(self, self.session, subject, name))
 
     def action_choose(self) -> None:
-        from llmobs_tui.tui.screens.case import CaseScreen
+        from llmobs_tui.tui.widgets.case_view import CaseScreen
 
         if self.subject:
             self.app.push_screen(CaseScreen(self))

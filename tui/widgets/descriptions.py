@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from textual.content import Content
 
-from llmobs_tui.engine.census.buckets import Description
-from llmobs_tui.tui.census_actions import CensusEditor
-from llmobs_tui.tui.content import KEY, MUTED, WARN, fit, joined, line
-from llmobs_tui.tui.evidence import Subject
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.versions import census_version
+from llmobs_tui.engine.domain.buckets import Description
+from llmobs_tui.engine.results.versions import census_version
+from llmobs_tui.tui.text.content import KEY, MUTED, WARN, fit, joined, line
+from llmobs_tui.tui.text.panel import act, entitle
+from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.buckets import BucketList, BucketRow, count_in_words
 from llmobs_tui.tui.widgets.case_list import CaseList
-from llmobs_tui.tui.widgets.panel import act, entitle
+from llmobs_tui.tui.widgets.census_actions import CensusEditor
+from llmobs_tui.tui.widgets.evidence import Subject
+from llmobs_tui.tui.widgets.session import RunSession
 
 _SAMPLE = 50  # rows that are looked at to size the columns
 

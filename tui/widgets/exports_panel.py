@@ -10,14 +10,14 @@ from pathlib import Path
 from textual.content import Content
 from textual.message import Message
 
-from llmobs_tui.engine.errors import ExpectedError
-from llmobs_tui.engine.export.receipts import RECEIPTS_FILE, Receipt
-from llmobs_tui.engine.storage import read_lines
-from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import BAD, GOOD, MUTED, WARN, fit, joined, line
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.panel import entitle, toast
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.files import read_lines
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.datadog.export.receipts import RECEIPTS_FILE, Receipt
+from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, fit, joined, line
+from llmobs_tui.tui.text.panel import entitle, toast
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
 
 _POLL_S = 0.25
 _RECEIPTS_PER_POLL = 500
@@ -103,7 +103,7 @@ class ExportsPanel(RowList[_Entry]):
         outboxes = [outbox for outbox in self._read_up_to if (outbox / "jobs").is_dir()]
         if not outboxes:
             return 0
-        from llmobs_tui.engine.export.outbox import waiting_rows
+        from llmobs_tui.engine.datadog.export.outbox import waiting_rows
 
         return sum(map(waiting_rows, outboxes))
 
@@ -137,7 +137,7 @@ class ExportsPanel(RowList[_Entry]):
         return Content(" ").join([*cells, " " + line(_fate_of(receipt), style)])
 
     def action_choose(self) -> None:
-        from llmobs_tui.tui.screens.pager import Pager
+        from llmobs_tui.tui.dialogs.pager import Pager
 
         if (entry := self.current) is not None:
             receipt = entry.receipt

@@ -5,14 +5,24 @@ from dataclasses import dataclass
 from textual.content import Content
 from textual.widget import Widget
 
-from llmobs_tui.engine.runs.results import IterationRow
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.tui.content import BAD, GOOD, MUTED, RULE, WARN, fit, line, number
-from llmobs_tui.tui.marks import VERDICT_MARKS, decision_mark
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.versions import HELD_OUT_BEST
-from llmobs_tui.tui.widgets.panel import entitle
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.results.versions import HELD_OUT_BEST
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.tui.text.content import (
+    BAD,
+    GOOD,
+    MUTED,
+    RULE,
+    VERDICT_MARKS,
+    WARN,
+    decision_mark,
+    fit,
+    line,
+    number,
+)
+from llmobs_tui.tui.text.panel import entitle
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.widgets.session import RunSession
 
 _ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL = 40, 58
 _NEW_JUDGE = "↻ new judge"

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from textual.content import Content
 
-from llmobs_tui.engine.runs.notes import Note, standing
-from llmobs_tui.tui.content import GOOD, MUTED, WARN, fit, line
-from llmobs_tui.tui.printable import printable
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.shortcuts import key
-from llmobs_tui.tui.widgets.panel import act, entitle
-from llmobs_tui.tui.widgets.row_list import RowList
+from llmobs_tui.engine.domain.notes import Note, standing
+from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line
+from llmobs_tui.tui.text.panel import act, entitle
+from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.widgets.session import RunSession
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class NoteList(RowList[NoteRow]):
         )
 
     def action_choose(self) -> None:
-        from llmobs_tui.tui.screens.pager import Pager
+        from llmobs_tui.tui.dialogs.pager import Pager
 
         if row := self.current:
             note = row.note
@@ -86,7 +86,7 @@ class NoteList(RowList[NoteRow]):
             act(self, self._amend(row.note) if how == "amend" else self._retract(row.note))
 
     async def _amend(self, old: Note) -> None:
-        from llmobs_tui.tui.screens.dialogs import NoteEditor
+        from llmobs_tui.tui.dialogs.questions import NoteEditor
 
         def save(text: str) -> None:
             self.session.add(Note(text=text, action="amend", replaces=old.number, case=old.case))
@@ -97,7 +97,7 @@ class NoteList(RowList[NoteRow]):
         )
 
     async def _retract(self, old: Note) -> None:
-        from llmobs_tui.tui.screens.dialogs import Confirm
+        from llmobs_tui.tui.dialogs.questions import Confirm
 
         if await self.app.push_screen_wait(
             Confirm(f"Retract note {old.number}?", line(old.text), "Retract")

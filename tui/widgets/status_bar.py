@@ -2,13 +2,12 @@
 
 from textual.content import Content
 
-from llmobs_tui.engine import clock
-from llmobs_tui.engine.runs.state import RunState
-from llmobs_tui.engine.values import counted
-from llmobs_tui.tui.content import MUTED, WARN, WIDE, bar, joined, line, link
-from llmobs_tui.tui.marks import activity_label
-from llmobs_tui.tui.session import RunSession
-from llmobs_tui.tui.widgets.bars import Bar
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.tui.text.bars import Bar
+from llmobs_tui.tui.text.content import MUTED, WARN, WIDE, activity_label, bar, joined, line, link
+from llmobs_tui.tui.widgets.session import RunSession
 
 
 class StatusBar(Bar):

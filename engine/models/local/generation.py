@@ -1,4 +1,4 @@
-"""Running the chat model."""
+"""Running the embedded chat model, also as the `ChatClient` of an app that is a prompt file."""
 
 import asyncio
 import threading
@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-from llmobs_tui.engine.models.chat import ModelError, Usage
-from llmobs_tui.engine.models.local.files import HubModel, fetch
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import as_text
+from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
+from llmobs_tui.engine.models.local.files import HubModel, chat_model, fetch
 
 Turn: TypeAlias = tuple[str, str]  # role and text
-
 _CONTEXT_TOKENS = 8192
 # No token of the vocabulary is longer, so a longer prompt can be refused without tokenising it.
 _MAX_CHARS_PER_TOKEN = 100
 _loading = threading.Lock()
+_DEFAULT_PARAMS = {"max_tokens": 256, "temperature": 0}
 
 
 @dataclass(frozen=True)
@@ -110,3 +113,50 @@ def _load(model: HubModel) -> tuple[Any, Any]:
     # A case that holds "<|im_end|>" must not be able to end its turn.
     tokenizer.encode_special_tokens = True
     return tokenizer, generator
+
+
+class EmbeddedClient:
+    def __init__(self, settings: ModelSettings) -> None:
+        self._model = chat_model(settings.name)
+        self._timeout_s = settings.timeout_s
+        self._max_tokens, self._temperature = _read_params(settings)
+        # The model answers one prompt at a time, and waiting must not count as time taken.
+        self._turn = asyncio.Lock()
+
+    @property
+    def label(self) -> str:
+        return self._model.label
+
+    async def send(self, request: ChatRequest) -> ChatReply:
+        prompt = Prompt(
+            opening=[("system", request.system)] if request.system else [],
+            turns=[(str(turn["role"]), as_text(turn["content"])) for turn in request.messages],
+            max_tokens=self._max_tokens,
+            temperature=self._temperature,
+        )
+        try:
+            async with self._turn, asyncio.timeout(self._timeout_s):
+                reply = await generate(self._model, prompt)
+        except TimeoutError:
+            raise ModelError(f"No reply within timeout_s = {self._timeout_s:g}.") from None
+        if reply.cut_off:
+            cause = f"The reply was cut off at {self._max_tokens} tokens. Raise params.max_tokens."
+            raise ModelError(cause, usage=reply.usage, raw_reply=reply.text)
+        if not reply.text:
+            raise ModelError("The reply was empty.", usage=reply.usage)
+        return ChatReply(reply.text, reply.usage)
+
+    async def close(self) -> None:
+        """The loaded model stays, since other roles share it."""
+
+
+def _read_params(settings: ModelSettings) -> tuple[int, float]:
+    match _DEFAULT_PARAMS | settings.params:
+        case {"max_tokens": int(tokens), "temperature": int(heat) | float(heat), **others} if (
+            tokens > 0 and heat >= 0 and not others
+        ):
+            return tokens, heat
+    raise InputError(
+        'With provider = "local", `params` may hold only max_tokens (a whole number above 0) '
+        f"and temperature (0 or more), not {as_text(settings.params)}."
+    )

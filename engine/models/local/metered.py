@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.models.chat import ModelError, Usage
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.local.files import HubModel
 from llmobs_tui.engine.models.local.generation import Prompt, Turn, generate
-from llmobs_tui.engine.values import Json, as_text, shorten
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.models.local.embeddings import Vectors

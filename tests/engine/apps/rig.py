@@ -11,8 +11,8 @@ from llmobs_tui.engine.apps.start import check_app, start_app
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.runs.journal import Journal
-from llmobs_tui.engine.runs.state import RunState
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.state import RunState
 from tests.engine.repo.project import experiment_in
 from tests.support import empty_run, make_repository, write_files
 

@@ -1,7 +1,7 @@
 import pytest
 
-from llmobs_tui.engine.audit.check import check_run
-from llmobs_tui.engine.audit.opening import open_run
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.results.audit.check import check_run
 from tests.engine.audit.samples import census, messages, put, without, write_census
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.audit.check import check_run
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.upstream_files import publish
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.results.audit.check import check_run
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.published import publish
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.audit.real_run import tamper
 from tests.engine.audit.samples import messages
 from tests.engine.audit.test_check_ours import line_of

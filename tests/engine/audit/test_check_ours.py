@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import pytest
 
-from llmobs_tui.engine.audit.check import check_run
-from llmobs_tui.engine.audit.opening import open_run
-from llmobs_tui.engine.census.edits import Edit
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.upstream_files import publish, publish_if_idle
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.domain.buckets import Edit
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.results.audit.check import check_run
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.published import publish, publish_if_idle
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.audit.real_run import finished_run, moments_of_the_run, tamper
 from tests.engine.audit.samples import messages
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.audit.check import check_run
-from llmobs_tui.engine.audit.generations import Generation
-from llmobs_tui.engine.audit.stated_run import read_stated_run
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.importers.upstream.generations import Generation
+from llmobs_tui.engine.importers.upstream.run import read_stated_run
+from llmobs_tui.engine.results.audit.check import check_run
 from tests.engine.audit import samples
 from tests.engine.audit.samples import messages, put, rows_of, without, write
 

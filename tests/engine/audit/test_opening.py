@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.audit.check import check_run
-from llmobs_tui.engine.audit.opening import open_run
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
-from llmobs_tui.engine.runs.notes import Note
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.results.audit.check import check_run
 from tests.engine.audit import samples
 from tests.engine.audit.samples import census, messages, put, write, write_census
 from tests.support import empty_run

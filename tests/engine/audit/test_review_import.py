@@ -3,15 +3,15 @@ import shutil
 
 import pytest
 
-from llmobs_tui.engine.audit.opening import open_run
-from llmobs_tui.engine.audit.review_import import import_review
-from llmobs_tui.engine.census.edits import Edit
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.inbox import Review
-from llmobs_tui.engine.runs.notes import Note, standing_texts
-from llmobs_tui.engine.runs.upstream_files import publish
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.buckets import Edit
+from llmobs_tui.engine.domain.notes import Note, standing_texts
+from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.jobs.review_import import import_review
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.published import publish
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.audit.real_run import MARKUP, finished_run
 
 

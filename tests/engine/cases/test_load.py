@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.cases import identity
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.cases import load
 from llmobs_tui.engine.cases.load import cases_from_records, load_cases
 from llmobs_tui.engine.config.experiment import DataConfig
-from llmobs_tui.engine.errors import InputError
 from tests.support import BANKING77, needs_banking77
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -90,7 +90,7 @@ def test_a_named_column_must_be_in_some_record(key):
 
 
 def test_more_cases_than_the_limit_are_refused_at_the_first_too_many(monkeypatch):
-    monkeypatch.setattr(identity, "MAX_CASES", 2)
+    monkeypatch.setattr(load, "MAX_CASES", 2)
     with pytest.raises(InputError, match=r"line 3: .*limit of 2 cases"):
         cases_of(*({"input": n} for n in range(9)))
 

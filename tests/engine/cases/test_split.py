@@ -2,9 +2,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.cases.split import split_cases
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.domain.case import Case
 
 CASES = [Case(str(n), f"question {n}") for n in range(2000)]
 

@@ -1,8 +1,8 @@
 """Ten cases that want `a` or `b` by turns, and a taker for them."""
 
-from llmobs_tui.engine.cases.case import Case
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import CensusConfig
+from llmobs_tui.engine.domain.case import Case
 
 CASES = [Case(f"c{n}", f"question {n}", "ab"[n % 2]) for n in range(10)]
 

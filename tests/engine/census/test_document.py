@@ -1,9 +1,9 @@
 import json
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.census.document import LONGEST_EXCERPT, census_document
-from llmobs_tui.engine.census.edits import Edit
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.domain.buckets import Edit
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.store.census_file import LONGEST_EXCERPT, census_document
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.census.scene import CASES, take, taker_of
 from tests.engine.models.rig import staged
 

@@ -1,7 +1,7 @@
 import pytest
 
-from llmobs_tui.engine.census.buckets import Failure
 from llmobs_tui.engine.census.embedded import EmbeddedDescriber, EmbeddedSynthesizer
+from llmobs_tui.engine.domain.case import Failure
 from llmobs_tui.engine.models.local import metered
 from tests.engine.models.local.hub import SMALLEST, download
 from tests.engine.models.rig import open_rig

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.census.grouping_reply import read_buckets
+from llmobs_tui.engine.census.synthesizer import read_buckets
 
 
 def two(tag="tag", members="members", first=(1, 3), second=(2,)):

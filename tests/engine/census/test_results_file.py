@@ -1,7 +1,7 @@
 import pytest
 
-from llmobs_tui.engine.census.results_file import read_results
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.importers.results_file import read_results
 
 
 def read(folder, name, text, **named):

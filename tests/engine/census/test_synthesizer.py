@@ -1,8 +1,8 @@
 import pytest
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.census.buckets import Bucket
 from llmobs_tui.engine.census.synthesizer import BATCH_CHARACTERS, ModelSynthesizer
+from llmobs_tui.engine.domain.buckets import Bucket
+from llmobs_tui.engine.domain.case import Case
 from tests.engine.census.scene import members, taker_of
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import Refusal, group_by_wanted

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import MASK, redact
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import load_experiment, parse_experiment
 from llmobs_tui.engine.config.models import ROLES
 from llmobs_tui.engine.config.problems import known_keys
 from llmobs_tui.engine.config.template import render_config
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.redaction import MASK, redact
 from tests.support import REPOSITORY
 
 TOP = """goal = "Route the café's tickets."

@@ -5,18 +5,18 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from llmobs_tui.engine import clock
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.files import read_lines
 from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.datadog.access import check_datadog
+from llmobs_tui.engine.datadog.export.receipts import RECEIPTS_FILE, Receipt
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
-from llmobs_tui.engine.export.receipts import RECEIPTS_FILE, Receipt
-from llmobs_tui.engine.runs.events import EvaluationOpened, IterationDecided, StatusChanged
-from llmobs_tui.engine.runs.journal import Journal
-from llmobs_tui.engine.runs.results import IterationRow
-from llmobs_tui.engine.runs.settings import dump_config
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.stats.distribution import distribution_of
-from llmobs_tui.engine.storage import read_lines
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.stats import distribution_of
+from llmobs_tui.engine.store.events import EvaluationOpened, IterationDecided, StatusChanged
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.settings import dump_config
+from llmobs_tui.engine.store.view import RunView
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import Pup
 from tests.projects import router_settings, toml

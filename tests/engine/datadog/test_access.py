@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.datadog.access import check_datadog
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.experiment import create_experiment
-from llmobs_tui.engine.errors import InputError
 from tests.engine.datadog.rig import on_clients
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import LostAnswer, Pup

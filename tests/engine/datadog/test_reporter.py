@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmobs_tui.engine import clock
+from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.datadog.reporter import retry_reports
-from llmobs_tui.engine.runs.events import Confirmed
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.stats.noise import RunLevelTest
+from llmobs_tui.engine.domain.stats import PassLevelTest
+from llmobs_tui.engine.store.events import Confirmed
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.datadog.rig import on_clients, row
 from tests.fakes.datadog.account import API_KEY, APP_KEY
 from tests.fakes.datadog.server import LostAnswer, McpAnswer, Reply, Status
@@ -59,7 +59,7 @@ def test_each_iteration_is_reported_once(rig, datadog, client):
 @on_clients()
 def test_a_promotion_is_the_only_second_event(rig, datadog, client):
     run = rig.run(client)
-    pooled = RunLevelTest(delta=0.07, se_diff=0.02, t_stat=3.5, significant=True)
+    pooled = PassLevelTest(delta=0.07, se_diff=0.02, t_stat=3.5, significant=True)
     promotion = Confirmed(time=clock.now(), iteration=1, test=pooled, promoted=True)
     # Nothing was sent before the promotion rewrote the row.
     run.report(row(1, basis="within_noise", t_stat=1.2, age_s=60), promotion)

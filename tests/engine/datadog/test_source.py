@@ -2,9 +2,9 @@
 
 import pytest
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.datadog.source import load_datadog_cases
-from llmobs_tui.engine.errors import InputError
+from llmobs_tui.engine.domain.case import Case
 from tests.engine.datadog.rig import on_clients
 from tests.fakes.datadog.account import BROWSE_CAP
 from tests.fakes.datadog.server import Reply, Status

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmobs_tui.engine.datadog.tags import tags_of
-from llmobs_tui.engine.runs.results import IterationRow
-from llmobs_tui.engine.stats.distribution import distribution_of
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.stats import distribution_of
 from tests.engine.datadog.rig import row
 from tests.fakes.datadog.account import normalised
 

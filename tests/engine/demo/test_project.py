@@ -3,11 +3,16 @@ from collections import Counter
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.demo.project import is_written, open_project, write_project
-from llmobs_tui.engine.demo.tickets import own_tickets, shipped_tickets
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.loop.prepare import plan_run
+from llmobs_tui.engine.jobs.demo.project import (
+    is_written,
+    open_project,
+    own_tickets,
+    shipped_tickets,
+    write_project,
+)
+from llmobs_tui.engine.jobs.prepare import plan_run
 from tests.support import git, write_files
 
 

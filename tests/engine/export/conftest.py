@@ -1,6 +1,7 @@
 import pytest
 
-from llmobs_tui.engine.export import ExportClient, replies
+from llmobs_tui.engine.datadog.export import replies
+from llmobs_tui.engine.export import ExportClient
 from tests.fakes.intake import Intake
 
 

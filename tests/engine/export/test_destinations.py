@@ -12,11 +12,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from llmobs_tui.engine.config.export import Destination
+from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS
+from llmobs_tui.engine.datadog.export.destination import resolve_destination, resolve_destinations
+from llmobs_tui.engine.datadog.export.transport import Route, url_of
 from llmobs_tui.engine.export import ExportClient, InputError
-from llmobs_tui.engine.export.batches import EVALS, SPANS
-from llmobs_tui.engine.export.destination import resolve_destination, resolve_destinations
-from llmobs_tui.engine.export.transport import Route, url_of
 from tests.engine.export.rows import evaluation, ids_of, span, spans
 from tests.fakes.intake import API_KEY, Intake
 

@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmobs_tui.engine import export
-from llmobs_tui.engine.export import ExportClient, replies
-from llmobs_tui.engine.export.dispatch import FAILURES_BEFORE_HALT, LANES
+from llmobs_tui.engine.datadog.export import replies
+from llmobs_tui.engine.datadog.export.dispatch import FAILURES_BEFORE_HALT, LANES
+from llmobs_tui.engine.export import ExportClient
 from tests.engine.export.rows import evaluation, ids_of, span, spans
 from tests.fakes.intake import API_KEY, HANG_UP, STALL, Answer, Intake
 from tests.support import REPOSITORY

@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from llmobs_tui.engine.audit.check import check_run
-from llmobs_tui.engine.census.buckets import Bucket
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.export.idle_run import record_if_idle
-from llmobs_tui.engine.export.run_exporter import RunExporter
-from llmobs_tui.engine.runs.events import CensusGrouped, Noticed, parse_event
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.datadog.export.idle_run import record_if_idle
+from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
+from llmobs_tui.engine.domain.buckets import Bucket
+from llmobs_tui.engine.results.audit.check import check_run
+from llmobs_tui.engine.store.events import CensusGrouped, Noticed, parse_event
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
 from tests.fakes.intake import API_KEY, Intake
 from tests.fakes.model_server import ModelServer
 from tests.projects import (

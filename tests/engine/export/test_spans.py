@@ -3,9 +3,9 @@ import math
 
 import pytest
 
+from llmobs_tui.engine.datadog.export.spans import DROPPED_IO
+from llmobs_tui.engine.datadog.export.stamp import exporter_version
 from llmobs_tui.engine.export import ExportClient
-from llmobs_tui.engine.export.spans import DROPPED_IO
-from llmobs_tui.engine.export.stamp import exporter_version
 from tests.engine.export.rows import NOW_NS, ids_of, span, spans
 
 

@@ -9,8 +9,8 @@ from llmobs_tui.engine.config.models import ModelConfig
 from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.runs.events import EvaluationOpened, OutputRecorded, ScoreRecorded
-from llmobs_tui.engine.runs.journal import Journal
+from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
+from llmobs_tui.engine.store.journal import Journal
 from tests.fakes.model_server import ModelServer
 from tests.support import empty_run
 

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.errors import RunStopped
-from llmobs_tui.engine.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.models import throttle
+from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.models import metered
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from tests.engine.models.rig import open_rig, staged
 from tests.fakes.model_server import ModelServer, Raw, Refusal, Reply
@@ -17,7 +17,7 @@ both_providers = pytest.mark.parametrize("provider", ["openai", "anthropic"])
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(throttle, "FIRST_BACKOFF_S", 0)
+    monkeypatch.setattr(metered, "FIRST_BACKOFF_S", 0)
 
 
 def completion(message, ending="stop", **more):

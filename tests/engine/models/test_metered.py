@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from llmobs_tui.engine.concurrency import for_each
-from llmobs_tui.engine.errors import RunStopped
-from llmobs_tui.engine.models import throttle
+from llmobs_tui.engine.base.concurrency import for_each
+from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.models import metered
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from llmobs_tui.engine.models.gate import BudgetReached
 from llmobs_tui.engine.models.metered import last_call_seconds
@@ -18,7 +18,7 @@ from tests.support import empty_run
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(throttle, "FIRST_BACKOFF_S", 0)
+    monkeypatch.setattr(metered, "FIRST_BACKOFF_S", 0)
 
 
 def ask_many(rig, count, lanes):
@@ -89,7 +89,7 @@ def test_endless_rate_limits_stop_the_run(tmp_path):
         pytest.raises(RunStopped, match="held through every retry"),
     ):
         ask_many(rig, 100, lanes=8)
-    assert throttle.MOST_ROUNDS_REFUSED <= len(server.requests) < 30
+    assert metered.MOST_ROUNDS_REFUSED <= len(server.requests) < 30
 
 
 def test_rate_limits_between_successes_never_stop_the_run(tmp_path):

@@ -2,14 +2,13 @@
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.models import ModelSettings
-from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.dialects import DIALECTS, Tokens
-from llmobs_tui.engine.models.endpoint import resolve_endpoint
-from llmobs_tui.engine.models.prices import find_pricer
+from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.roles import check_models
-from llmobs_tui.engine.redaction import redact
 
 KEYS = {"OPENAI_API_KEY": "sk-openai-key", "ANTHROPIC_API_KEY": "sk-anthropic-key"}
 LOOPBACK = "http://127.0.0.1:8080/v1"

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.redaction import protect
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import protect
+from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.repo.baseline import find_leaks, plan_baseline
 from llmobs_tui.engine.repo.repository import Repository
 from tests.engine.repo.project import CASES, experiment_in, users_state

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from llmobs_tui.engine.redaction import protect
+from llmobs_tui.engine.base.redaction import protect
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import NothingChanged, OutOfScope, Worktree
 from tests.engine.repo.project import CASES, experiment_in, files_under, users_state

@@ -7,8 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from llmobs_tui.engine.redaction import protect
-from llmobs_tui.engine.report.text import code, fenced, in_table, prose, spreadsheet_cell, visible
+from llmobs_tui.engine.base.redaction import protect
+from llmobs_tui.engine.results.report.text import (
+    code,
+    fenced,
+    in_table,
+    prose,
+    spreadsheet_cell,
+    visible,
+)
 
 PIECES = [
     *"`|\\*_[]()<>!#@&~$:-+=. \n\r\t\x00\x1b\u2028",

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.errors import RunFailed
+from llmobs_tui.engine.base.errors import RunFailed
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.scoring.custom import start_custom_scorer
-from llmobs_tui.engine.scoring.scorer import Score, Unscored
 from tests.engine.repo.project import CASES, experiment_in
 from tests.support import git, make_repository, write_files
 

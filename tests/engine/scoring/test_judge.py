@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.config.experiment import Metric
-from llmobs_tui.engine.errors import RunStopped
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.score import Score
+from llmobs_tui.engine.models.prompts import Sealer
 from llmobs_tui.engine.scoring.build import build_scorer
-from llmobs_tui.engine.scoring.scorer import Score
-from llmobs_tui.engine.scoring.sealing import Sealer
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import OUT_OF_QUOTA, Refusal, Reply
 

@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.errors import RunStopped
-from llmobs_tui.engine.runs.events import RubricFixed
-from llmobs_tui.engine.runs.inbox import Review
+from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.scoring.judge import Judge
-from llmobs_tui.engine.scoring.judge_check import MAX_PROBE_CALLS, agreement, probe_judge
+from llmobs_tui.engine.scoring.judge_check import MAX_CHECK_CALLS, agreement, check_judge
+from llmobs_tui.engine.store.events import RubricFixed
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import OUT_OF_QUOTA, judge_by_reference
 
@@ -20,14 +20,14 @@ def baseline(rig, score=1):
 
 def probe(rig, one_pass):
     judge = Judge(rig.models.for_role("judge"), "Be right.")
-    rig.run(probe_judge(rig.journal, judge, one_pass, 1))
+    rig.run(check_judge(rig.journal, judge, one_pass, 1))
 
 
 def test_a_sound_judge_passes_with_the_notes_of_the_rubric(tmp_path):
     with staged(tmp_path, CASES) as (server, rig):
         rig.journal.record(RubricFixed(number=0, notes=["A note."]))
         probe(rig, baseline(rig))
-    kinds = Counter(each.probe for each in rig.state.judge_probes if each.passed)
+    kinds = Counter(each.probe for each in rig.state.judge_checks if each.passed)
     assert kinds == {"reference": 5, "empty": 5, "other_answer": 5, "repeat": 5}
     assert [asked.block("domain_notes") for asked in server.requests] == ["- A note."] * 20
     assert rig.state.warnings == []
@@ -56,7 +56,7 @@ def test_low_is_good_when_minimizing(tmp_path):
     created = {"maximize": False, "pass_at": 0}
     with staged(tmp_path, CASES, created=created, judge=inverted) as (_, rig):
         probe(rig, baseline(rig, score=0))
-    assert [each.passed for each in rig.state.judge_probes] == [True] * MAX_PROBE_CALLS
+    assert [each.passed for each in rig.state.judge_checks] == [True] * MAX_CHECK_CALLS
 
 
 def test_without_references_the_outputs_are_swapped(tmp_path):
@@ -75,7 +75,7 @@ def test_an_interrupted_check_pays_only_for_the_rest(tmp_path):
             probe(rig, one_pass)
         probe(rig, one_pass)
         probe(rig, one_pass)
-    assert len(rig.state.judge_probes) == len(server.requests) - 1 == MAX_PROBE_CALLS
+    assert len(rig.state.judge_checks) == len(server.requests) - 1 == MAX_CHECK_CALLS
 
 
 def test_agreement_counts_the_latest_review_of_each_judgement():

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.cases.case import Case
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import protect
 from llmobs_tui.engine.config.experiment import Metric
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.redaction import protect
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.scoring import text
 from llmobs_tui.engine.scoring.build import build_scorer, check_references
-from llmobs_tui.engine.scoring.scorer import Score, Unscored
 
 KINDS = ["exact", "contains", "regex", "numeric", "f1", "json"]
 leaves = st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(max_size=9)

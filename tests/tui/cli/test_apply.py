@@ -2,11 +2,11 @@ import os
 
 import pytest
 
+from llmobs_tui.engine.domain.results import FinalResult
 from llmobs_tui.engine.repo.applying import NotApplied, apply_change
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.runs.events import RunConcluded
-from llmobs_tui.engine.runs.journal import Journal
-from llmobs_tui.engine.runs.results import FinalResult
+from llmobs_tui.engine.store.events import RunConcluded
+from llmobs_tui.engine.store.journal import Journal
 from tests.engine.repo.project import users_state
 from tests.support import cli, cli_json, empty_run, git, make_repository, write_files
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.loop.census_driver import serve_requests
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.inbox import Inbox, Request
+from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.jobs.census import serve_requests
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.tui.cli.census import show_census
 from tests.fakes.model_server import ModelServer
 from tests.support import COMMAND, cli, cli_json

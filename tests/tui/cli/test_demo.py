@@ -3,8 +3,7 @@ import json
 from pathlib import Path
 
 from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
-from llmobs_tui.engine.demo.project import write_project
-from llmobs_tui.engine.demo.tickets import own_tickets, shipped_tickets
+from llmobs_tui.engine.jobs.demo.project import own_tickets, shipped_tickets, write_project
 from tests.engine.models.local.hub import download
 from tests.support import cli, cli_json, git
 

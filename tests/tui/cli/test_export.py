@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from llmobs_tui.engine.export.batches import SPANS
-from llmobs_tui.engine.export.delivery import Sending
-from llmobs_tui.engine.export.destination import resolve_destinations
-from llmobs_tui.engine.export.dispatch import LANES
-from llmobs_tui.engine.export.file_export import export_file, file_job
-from llmobs_tui.engine.export.retry import retry_outbox
-from llmobs_tui.engine.export.stamp import Stamp
+from llmobs_tui.engine.datadog.export.batches import SPANS
+from llmobs_tui.engine.datadog.export.delivery import Sending
+from llmobs_tui.engine.datadog.export.destination import resolve_destinations
+from llmobs_tui.engine.datadog.export.dispatch import LANES
+from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
+from llmobs_tui.engine.datadog.export.retry import retry_outbox
+from llmobs_tui.engine.datadog.export.stamp import Stamp
 from tests.engine.export.rows import evaluation, ids_of, span, spans, write_rows
 from tests.fakes.intake import API_KEY, STALL, TAKE_AND_STALL, Intake
 from tests.support import COMMAND, cli, cli_json

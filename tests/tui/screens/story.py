@@ -2,20 +2,19 @@
 
 from contextlib import closing
 
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.census.buckets import Bucket, Description
-from llmobs_tui.engine.export.receipts import Receipt, append_receipt
-from llmobs_tui.engine.runs import events as ev
-from llmobs_tui.engine.runs.evaluation import case_mean, run_means
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.inbox import Inbox
-from llmobs_tui.engine.runs.journal import begin_log, write_cases
-from llmobs_tui.engine.runs.notes import Note
-from llmobs_tui.engine.runs.results import FinalResult, IterationRow
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.engine.stats.distribution import distribution_of
-from llmobs_tui.engine.stats.paired import Pair, paired_test
-from llmobs_tui.engine.storage import LineAppender
+from llmobs_tui.engine.base.files import LineAppender
+from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
+from llmobs_tui.engine.domain.buckets import Bucket, Description
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.stats import Pair, distribution_of, paired_test
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.evaluation import case_mean, pass_means
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.journal import begin_log, write_cases
+from llmobs_tui.engine.store.view import RunView
 
 RUN_ID = "20260105-090000-ab12"
 START, NOW = "2026-01-05T09:00:00.000Z", "2026-01-05T09:01:40.000Z"
@@ -67,8 +66,8 @@ FLAKY, UNSCORED = "t-159", "t-155"
 
 
 class Story:
-    def __init__(self, parent, *, run_id=RUN_ID, val=None, shelf="runs", **created):
-        self.folder = RunFolder(parent / ".auto_experiment" / shelf / run_id)
+    def __init__(self, parent, *, run_id=RUN_ID, val=None, subfolder="runs", **created):
+        self.folder = RunFolder(parent / ".auto_experiment" / subfolder / run_id)
         self.folder.path.mkdir(parents=True)
         self.cases = {"val": val or tickets("t", 60), "test": tickets("h", 40, f" ({SECRET})")}
         for split, cases in self.cases.items():
@@ -149,7 +148,7 @@ class Story:
             compared_with=against,
             runs=2,
             rubric=self._rubric,
-            after_score=sum(run_means(passes)) / 2,
+            after_score=sum(pass_means(passes)) / 2,
             scored=passes[-1].scored,
             errors=passes[-1].errors,
             score_distribution=distribution_of(passes[-1].scores().values()),
@@ -261,9 +260,9 @@ class Story:
             warnings=["The judge passed 1 of 2 empty answers."],
         )
         return self.tell(
-            ev.JudgeProbed(probe="reference", case="t-100", score=1, passed=True),
-            ev.JudgeProbed(probe="empty", case="t-100", score=0, passed=True),
-            ev.JudgeProbed(
+            ev.JudgeChecked(probe="reference", case="t-100", score=1, passed=True),
+            ev.JudgeChecked(probe="empty", case="t-100", score=0, passed=True),
+            ev.JudgeChecked(
                 probe="empty", case="t-101", score=1, justification="Fine.", passed=False
             ),
             ev.Noticed(key="judge", message=result.warnings[0]),

@@ -2,13 +2,13 @@
 
 import json
 
-from llmobs_tui.engine.audit.opening import open_run
-from llmobs_tui.engine.cases.case import Case
-from llmobs_tui.engine.census.document import census_document
-from llmobs_tui.engine.runs import events as ev
-from llmobs_tui.engine.runs.inbox import Inbox
-from llmobs_tui.engine.runs.notes import Note
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.census_file import census_document
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.view import RunView
 from tests.tui.screens.story import NOW, Story, tickets
 from tests.tui.screens.user import LARGE, run_app, use
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmobs_tui.engine.audit.opening import open_run
+from llmobs_tui.engine.importers.opening import open_run
 from tests.engine.audit import samples
 from tests.tui.screens.user import LARGE, run_app, use
 

@@ -5,9 +5,9 @@ import tomllib
 from contextlib import nullcontext
 
 from llmobs_tui.engine.config.template import render_config
-from llmobs_tui.engine.runs.folder import list_runs
-from llmobs_tui.engine.runs.upstream_files import publish
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.store.folder import list_runs
+from llmobs_tui.engine.store.published import publish
+from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.screens import intake
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import FakeDatadog

@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.audit.check import check_run
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.loop.prepare import create_run, plan_run
-from llmobs_tui.engine.runs.folder import RunFolder, list_runs
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.results.audit.check import check_run
+from llmobs_tui.engine.store.folder import RunFolder, list_runs
+from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer, describe_mismatch, group_by_wanted
 from tests.projects import configure, router_project, run_here, tickets
 from tests.support import COMMAND

@@ -3,8 +3,8 @@
 import threading
 
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.loop.prepare import create_run, plan_run
-from llmobs_tui.engine.runs.view import RunView
+from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer, group_by_wanted
 from tests.projects import router_project, tickets
 from tests.tui.screens.story import EDIT

@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmobs_tui.engine.runs import events as ev
-from llmobs_tui.tui.session import RunSession
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.tui.widgets.session import RunSession
 from tests.tui.screens.story import SECRET
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
 

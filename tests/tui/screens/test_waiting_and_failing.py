@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.audit import check, opening
-from llmobs_tui.engine.errors import InputError
-from llmobs_tui.engine.loop import prepare
-from llmobs_tui.engine.runs.folder import RunFolder
-from llmobs_tui.engine.runs.view import RunView
-from llmobs_tui.tui.app import LlmobsApp, show_path
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.importers import opening
+from llmobs_tui.engine.jobs import prepare
+from llmobs_tui.engine.results.audit import check
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.screens.app import LlmobsApp, show_path
 from llmobs_tui.tui.screens.home import HomeScreen
 from llmobs_tui.tui.screens.opening import OpeningScreen
 from tests.projects import router_project

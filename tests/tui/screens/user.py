@@ -5,7 +5,7 @@ import time
 
 from textual.events import Paste
 
-from llmobs_tui.tui.app import LlmobsApp
+from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.home import HomeScreen
 from llmobs_tui.tui.screens.run import RunScreen
 

@@ -1,11 +1,11 @@
-from llmobs_tui.engine.export.batches import SPANS
-from llmobs_tui.engine.export.delivery import Outcome, Sending, deliver
-from llmobs_tui.engine.export.destination import resolve_destinations
-from llmobs_tui.engine.export.file_export import export_file, file_job
-from llmobs_tui.engine.export.receipts import Receipt, append_receipt
-from llmobs_tui.engine.export.results import InvalidRow
-from llmobs_tui.engine.export.stamp import Stamp
-from llmobs_tui.tui.app import LlmobsApp
+from llmobs_tui.engine.datadog.export.batches import SPANS
+from llmobs_tui.engine.datadog.export.delivery import Outcome, Sending, deliver
+from llmobs_tui.engine.datadog.export.destination import resolve_destinations
+from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
+from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
+from llmobs_tui.engine.datadog.export.results import InvalidRow
+from llmobs_tui.engine.datadog.export.stamp import Stamp
+from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.export import ExportScreen
 from tests.engine.export.rows import ids_of, spans, write_rows
 from tests.fakes.intake import Intake

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.models import ModelSettings
-from llmobs_tui.engine.errors import InputError
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
-from llmobs_tui.engine.models.local.client import EmbeddedClient
 from llmobs_tui.engine.models.local.embeddings import embed
+from llmobs_tui.engine.models.local.generation import EmbeddedClient
 from tests.engine.models.local.hub import download
 
 

@@ -1,1 +1,0 @@
-"""Opening runs that anyone wrote, and deriving their numbers again."""

@@ -1,0 +1,1 @@
+"""Spans and evaluations, from rows to requests."""

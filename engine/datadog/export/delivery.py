@@ -1,0 +1,128 @@
+"""Sending what an outbox holds. Each destination has a thread, so none holds up another."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.datadog.export.batches import Request
+from llmobs_tui.engine.datadog.export.dispatch import Dispatch, Health, unsent
+from llmobs_tui.engine.datadog.export.outbox import Job
+from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
+from llmobs_tui.engine.datadog.export.results import ExportResult, RequestResult
+from llmobs_tui.engine.datadog.export.rows import Concerns
+from llmobs_tui.engine.datadog.export.summaries import summarize
+from llmobs_tui.engine.datadog.export.transport import TIMEOUT_S, Route, checked_timeout
+
+
+@dataclass(frozen=True)
+class Sending:
+    """The conditions that a delivery runs under."""
+
+    env: Mapping[str, str]
+    cancel: threading.Event = field(default_factory=threading.Event)
+    timeout_s: float = TIMEOUT_S
+
+    def __post_init__(self) -> None:
+        checked_timeout(self.timeout_s)
+
+
+@dataclass
+class Outcome(ExportResult):
+    """A result that can also hold what kept a whole job from going."""
+
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return super().ok and not self.errors
+
+    def add(self, other: "Outcome") -> None:
+        self.sent += other.sent
+        self.failed += other.failed
+        self.invalid += other.invalid
+        self.requests += other.requests
+        self.warnings += [each for each in other.warnings if each not in self.warnings]
+        self.errors += [each for each in other.errors if each not in self.errors]
+
+
+def deliver(jobs: Sequence[Job], sending: Sending) -> Outcome:
+    """Sends what is still missing. A row counts as sent once every destination has it."""
+    before = sum(job.waiting() for job in jobs)
+    destinations = dict.fromkeys(each for job in jobs for each in job.manifest.destinations)
+    couriers = [_Courier(destination, sending) for destination in destinations]
+    with ThreadPoolExecutor(max_workers=len(couriers) or 1) as threads:
+        for delivered in [threads.submit(courier.deliver, jobs) for courier in couriers]:
+            delivered.result()
+    failed = sum(job.waiting() for job in jobs)
+    for job in jobs:
+        job.close_if_delivered()
+    outcome = Outcome(sent=before - failed, failed=failed)
+    for courier in couriers:
+        outcome.add(courier.outcome)
+    return outcome
+
+
+class _Courier:
+    """Takes jobs to one destination, one after another."""
+
+    def __init__(self, destination: Destination, sending: Sending) -> None:
+        self.outcome = Outcome()
+        self._destination, self._sending = destination, sending
+        self._health = Health()
+        self._concerns = Concerns()
+
+    def deliver(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if self._destination in job.manifest.destinations:
+                results: list[RequestResult] = []
+                try:
+                    self._deliver(job, results)
+                except InputError as error:  # a damaged job must not hold up the others
+                    self.outcome.errors.append(error.message)
+                self.outcome.requests += sorted(results, key=lambda each: each.lines[0])
+        self.outcome.warnings = self._concerns.in_words()
+
+    def _deliver(self, job: Job, results: list[RequestResult]) -> None:
+        index, sending = job.manifest.destinations.index(self._destination), self._sending
+        with job.ledger(index, sending.cancel) as ledger:
+            if ledger is None:
+                return
+
+            def settled(request: Request, result: RequestResult) -> None:
+                if result.ok:
+                    ledger.append(f"{request.number} {result.rows}")
+                results.append(result)
+                if result.attempts:
+                    self._write_receipt(job, index, request, result)
+
+            requests = job.requests(skip=job.sent_to(index))
+            try:
+                route = Route(self._destination, job.kind, sending.env, sending.timeout_s)
+            except InputError as error:
+                name = self._destination.name or ""
+                results += (unsent(name, request, error.message) for request in requests)
+                raise
+            Dispatch(route, self._health, sending.cancel, settled).send(requests)
+
+    def _write_receipt(self, job: Job, index: int, request: Request, result: RequestResult) -> None:
+        receipt = Receipt(
+            key=f"{job.path.name}@{job.manifest.time}/{index}/{request.number}",
+            time=clock.now(),
+            kind=job.kind.name,
+            destination=result.destination,
+            rows=result.rows,
+            bytes=result.bytes,
+            status_code=result.status_code,
+            attempts=result.attempts,
+            seconds=result.seconds,
+            ok=result.ok,
+            retriable=result.retriable,
+            error=result.error,
+            reply=result.reply,
+            row_summaries=summarize(job.kind, request, self._concerns),
+        )
+        append_receipt(job.outbox, receipt)

@@ -1,0 +1,273 @@
+"""A span row, checked and written as the intake wants it."""
+
+from typing import Any
+
+import msgspec
+
+from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.datadog.export.rows import (
+    NESTED,
+    BadRow,
+    Concerns,
+    RowReader,
+    encode,
+    set_tag,
+    tags_of,
+    text_of,
+)
+from llmobs_tui.engine.datadog.export.stamp import Stamp, exporter_version, ml_app_fault
+
+KINDS = ("llm", "agent", "workflow", "task", "step", "tool", "embedding", "retrieval")
+DROPPED_IO = "[This value has been dropped because this span's size exceeds the 5MB size limit.]"
+
+_LARGEST_NS = 2**63 - 1
+_IO_KEYS = frozenset({"value", "messages", "documents", "prompt", "parameters"})
+
+
+class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    trace_id: str | int = ""
+    span_id: str | int = ""
+    parent_id: str | int = ""
+    apm_trace_id: str | int = ""
+    session_id: str | int = ""
+    kind: str = ""
+    name: str = ""
+    ml_app: str = ""
+    service: str = ""
+    start_ns: int | float | None = None  # seconds times 1e9 is a float
+    duration_ns: int | float | None = None
+    status: str = ""
+    status_message: str = ""
+    input: Any = None
+    output: Any = None
+    model_name: str = ""
+    model_provider: str = ""
+    error_message: str = ""
+    error_type: str = ""
+    error_stack: str = ""
+    metadata: dict[str, Any] | None = None
+    metrics: dict[str, int | float] | None = None
+    tags: list[str] | dict[str, Any] | str = ""
+    span_links: list[dict[str, Any]] | None = None
+    collection_errors: list[str] | None = None
+
+
+class _WireIds(msgspec.Struct, omit_defaults=True, gc=False):
+    span_id: str
+    trace_id: str
+    apm_trace_id: str = ""
+
+
+class _WireSpan(msgspec.Struct, omit_defaults=True, gc=False, rename={"ids": "_dd"}):
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    start_ns: int
+    duration: int
+    status: str
+    meta: dict[str, Json]
+    metrics: dict[str, int | float]
+    tags: list[str]
+    ids: _WireIds
+    service: str = ""
+    session_id: str = ""
+    status_message: str = ""
+    span_links: list[dict[str, Json]] | None = None
+    collection_errors: list[str] | None = None
+
+
+_ERROR_PARTS = ("message", "type", "stack")
+# The names that the wire format and Datadog's span search use are read too.
+_READER = RowReader(
+    SpanRow,
+    aliases={"duration": "duration_ns"}
+    | dict.fromkeys(("meta", "meta.span", "meta.error", "error", "_dd"), NESTED)
+    | dict.fromkeys(("span_kind", "span.kind", "meta.span.kind"), "kind")
+    | {f"{at}error.{part}": f"error_{part}" for at in ("", "meta.") for part in _ERROR_PARTS}
+    | {f"meta.{name}": name for name in ("kind", "input", "output", "metadata")}
+    | {f"meta.{name}": name for name in ("model_name", "model_provider")}
+    | {f"_dd.{name}": name for name in ("span_id", "trace_id", "apm_trace_id")},
+    codes={
+        "trace_id": "missing_id",
+        "span_id": "missing_id",
+        "kind": "invalid_kind",
+        "status": "invalid_status",
+        "start_ns": "invalid_timing",
+        "duration_ns": "invalid_timing",
+        "span_links": "invalid_link",
+    },
+)
+
+
+class SpanEncoder:
+    def __init__(self, stamp: Stamp, concerns: Concerns) -> None:
+        self._concerns = concerns
+        self._service = stamp.service or ""
+        defaults = {
+            "ml_app": stamp.ml_app,
+            "env": stamp.env,
+            "version": stamp.version,
+            "source": "integration",
+            "language": "python",
+            "ddtrace.version": exporter_version(),
+        }
+        tags = {key: f"{key}:{value}" for key, value in defaults.items() if value}
+        self._default_tags = {
+            "ok": tags | {"error": "error:0"},
+            "error": tags | {"error": "error:1"},
+        }
+        envelope = {"_dd.stage": "raw", "_dd.tracer_version": exporter_version()}
+        self._opening = encode(envelope)[:-1] + b',"event_type":"span","spans":['
+
+    def encode(self, row: Json) -> bytes:
+        """One envelope. Raises `BadRow`."""
+        span = _READER.read(row, self._concerns)
+        trace_id, span_id = str(span.trace_id), str(span.span_id)
+        if not (trace_id.strip() and span_id.strip()):
+            missing = "span_id" if trace_id.strip() else "trace_id"
+            raise BadRow("missing_id", f"{missing} is missing")
+        kind = span.kind if span.kind in KINDS else _kind_from(span.kind)
+        status = _status_of(span)
+        start_ns = _checked_start(span)
+        wire = _WireSpan(
+            trace_id,
+            span_id,
+            str(span.parent_id) or "undefined",
+            span.name or kind,
+            start_ns,
+            round(span.duration_ns or 0),
+            status,
+            _meta_of(span, kind),
+            span.metrics or {},
+            tags_of(span.tags),
+            _WireIds(span_id, trace_id, str(span.apm_trace_id)),
+            span.service,
+            str(span.session_id),
+            span.status_message,
+            [_link(each) for each in span.span_links] if span.span_links else None,
+            span.collection_errors or None,
+        )
+        self._add_tags(span, wire)
+        data = encode(wire)
+        self._concerns.check_age(start_ns // 1_000_000)
+        return b"%b%b]}" % (self._opening, data)
+
+    def _add_tags(self, span: SpanRow, wire: _WireSpan) -> None:
+        """The row's fields win over its tags, and its tags over the defaults."""
+        tags = wire.tags
+        defaults = self._default_tags[wire.status]
+        if span.ml_app:
+            if fault := ml_app_fault(span.ml_app):
+                raise BadRow("invalid_value", fault)
+            set_tag(tags, "ml_app", span.ml_app)
+        given = {tag.partition(":")[0] for tag in tags}
+        if given.isdisjoint(defaults):
+            tags += defaults.values()
+        else:
+            tags += [tag for key, tag in defaults.items() if key not in given]
+        if not wire.service and "service" not in given:
+            wire.service = self._service
+        for key, value in (("service", wire.service), ("session_id", wire.session_id)):
+            if value and key in given:
+                set_tag(tags, key, value)
+            elif value:
+                tags.append(f"{key}:{value}")
+        if span.error_type and "error_type" not in given:
+            tags.append(f"error_type:{span.error_type}")
+
+
+def without_io(envelope: bytes) -> bytes:
+    """The same span, marked, with a notice in place of its input and output."""
+    document = msgspec.json.decode(envelope)
+    span = document["spans"][0]
+    for side in {"input", "output"} & span["meta"].keys():
+        span["meta"][side] = {"value": DROPPED_IO}
+    span["collection_errors"] = [*dict.fromkeys([*span.get("collection_errors", []), "dropped_io"])]
+    return msgspec.json.encode(document)
+
+
+def _kind_from(given: str) -> str:
+    kind = given.strip().lower()
+    if not kind:
+        raise BadRow("missing_kind", "kind is missing")
+    if kind not in KINDS:
+        raise BadRow("invalid_kind", f"kind must be one of {', '.join(KINDS)}, not {given!r}")
+    return kind
+
+
+def _status_of(span: SpanRow) -> str:
+    if not span.status:
+        return "error" if span.error_message or span.error_type or span.error_stack else "ok"
+    status = span.status.strip().lower()
+    if status not in ("ok", "error"):
+        raise BadRow("invalid_status", f"status must be ok or error, not {span.status!r}")
+    return status
+
+
+def _checked_start(span: SpanRow) -> int:
+    if span.start_ns is None or not 1 <= span.start_ns <= _LARGEST_NS:
+        raise BadRow("invalid_timing", "start_ns must be given, in nanoseconds since 1970")
+    if span.duration_ns is None or not 0 <= span.duration_ns <= _LARGEST_NS:
+        raise BadRow("invalid_timing", "duration_ns must be given, as 0 or more nanoseconds")
+    return round(span.start_ns)
+
+
+def _meta_of(span: SpanRow, kind: str) -> dict[str, Json]:
+    meta: dict[str, Json] = {"span.kind": kind}
+    if span.input is not None:
+        meta["input"] = _side(span.input, kind, documents_on="embedding")
+    if span.output is not None:
+        meta["output"] = _side(span.output, kind, documents_on="retrieval")
+    if span.metadata:
+        meta["metadata"] = span.metadata
+    if span.model_name or span.model_provider:
+        meta["model_name"] = span.model_name or "custom"
+        meta["model_provider"] = span.model_provider.lower() or "custom"
+    if span.error_message or span.error_type or span.error_stack:
+        texts = zip(
+            _ERROR_PARTS, (span.error_message, span.error_type, span.error_stack), strict=True
+        )
+        meta |= {f"error.{part}": text for part, text in texts if text}
+    return meta
+
+
+def _side(value: Json, kind: str, documents_on: str) -> dict[str, Json]:
+    """An input or an output. What is not text, messages or documents goes as JSON text."""
+    if isinstance(value, str):
+        return {"value": value}
+    if kind == "llm" and _all_have(value, "role", "content"):
+        return {"messages": value}
+    if kind == documents_on and _all_have(value, "text", "id"):
+        return {"documents": value}
+    if isinstance(value, dict) and _is_wire_form(value):
+        return value
+    return {"value": text_of(value)}
+
+
+def _is_wire_form(value: dict[str, Json]) -> bool:
+    return (
+        value.keys() <= _IO_KEYS
+        and not value.keys().isdisjoint(("value", "messages", "documents"))
+        and isinstance(value.get("value", ""), str)
+        and isinstance(value.get("prompt", {}), dict)
+        and ("messages" not in value or _all_have(value["messages"], "role", "content"))
+        and ("documents" not in value or _all_have(value["documents"], "text", "id"))
+    )
+
+
+def _all_have(items: Json, one_key: str, or_other: str) -> bool:
+    if not isinstance(items, (list, tuple)):
+        return False
+    for item in items:
+        if not (isinstance(item, dict) and (one_key in item or or_other in item)):
+            return False
+    return bool(items)
+
+
+def _link(link: dict[str, Json]) -> dict[str, Json]:
+    ids = {key: link.get(key) for key in ("trace_id", "span_id")}
+    for key, value in ids.items():
+        if type(value) not in (str, int) or value == "":
+            raise BadRow("invalid_link", f"a span link has no {key}")
+    return link | {key: str(value) for key, value in ids.items()}

@@ -1,0 +1,1 @@
+"""The things that the product is about, and pure functions of them."""

@@ -1,0 +1,97 @@
+"""What an iteration, a run and an audit come to. Field names are upstream's wherever it has one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from llmobs_tui.engine.base.values import Record, listed, shorten
+from llmobs_tui.engine.domain.stats import Distribution, Paired
+
+Verdict: TypeAlias = Literal["improved", "inconclusive", "no_gain"]
+
+
+class GuardrailResult(Record):
+    name: str
+    value: float | None  # None: it could not be measured, which does not hold
+    min: float | None = None
+    max: float | None = None
+    holds: bool
+
+
+class IterationRow(Record):
+    """Nearly every field is optional, because rows of foreign runs are read into this too."""
+
+    iteration: int
+    decision: str  # baseline, kept, discarded or no_change
+    basis: str | None = None
+    reasoning: str = ""
+    sha: str | None = None
+    time_start: str | None = None
+    time_end: str | None = None
+
+    before_score: float | None = None
+    after_score: float | None = None  # for no_change: the best, carried forward
+    best_score: float | None = None
+    is_best: bool | None = None
+    runs: int | None = None
+    run_means: list[float] = []
+    after_stdev: float | None = None
+    best_stdev: float | None = None
+    delta: float | None = None
+    se_diff: float | None = None
+    t_stat: float | None = None
+    min_delta: float | None = None
+    significant: bool | None = None
+    scored: int = 0  # cases with a score in the last pass
+    errors: int = 0  # cases without one
+    score_distribution: Distribution | None = None
+
+    evaluation: int | None = None  # the evidence; None for no_change
+    compared_with: int | None = None  # the evaluation of the best going in
+    rubric: int = 0
+    paired: Paired | None = None  # the decision rests on paired.delta, which compares by case id
+    fixed: list[str] = []
+    broken: list[str] = []
+    quoted: list[str] = []  # validation cases that the change quotes
+    guardrails: list[GuardrailResult] = []
+    audit_failure: str | None = None
+    target: str | None = None
+    change: str = ""  # the proposer's summary
+    author: str | None = None
+    error: str | None = None  # why the proposal could not be tried
+
+
+class FinalResult(Record):
+    verdict: Verdict | None = None  # None only in a foreign run
+    held_out: Paired | None = None
+    baseline_score: float | None = None  # this and best_score are validation scores
+    best_score: float | None = None
+    best_iteration: int | None = None
+    best_sha: str = ""
+    iterations_run: int | None = None
+    stop_reason: str = ""
+    reasoning: str = ""
+    held_out_evaluations: tuple[int, int] | None = None  # the baseline's, then the best's
+    held_out_fixed: list[str] = []
+    held_out_broken: list[str] = []
+    held_out_openings: int = 0  # how often this repository has opened these test cases
+    warnings: list[str] = []
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["error", "warning"]
+    message: str
+
+
+def error(message: str) -> Finding:
+    return Finding("error", message)
+
+
+def warning(message: str) -> Finding:
+    return Finding("warning", message)
+
+
+def some(names: Iterable[object]) -> str:
+    """The first few, so that a thousand wrong ids make one readable finding."""
+    return listed([shorten(str(name), 60) for name in names])

@@ -1,0 +1,165 @@
+"""Pure statistics: the paired test, a pass's spread, noise between passes, and power."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from statistics import NormalDist, fmean, pstdev
+from typing import NamedTuple
+
+from llmobs_tui.engine.base.values import Record
+
+ALPHA = 0.05
+PILOT_PASSES = 3
+POWER = 0.8
+# Two versions of one app agree on most cases. At this correlation, a change to a 0/1 metric
+# with a mean near one half flips a fifth of them.
+_CORRELATION = 0.6
+_Z = NormalDist().inv_cdf(1 - ALPHA / 2) + NormalDist().inv_cdf(POWER)
+
+
+class Pair(NamedTuple):
+    """One case's mean score under each version. Cases that share a `unit` count as one."""
+
+    unit: Hashable
+    before: float
+    after: float
+
+
+class Paired(Record):
+    n: int
+    units: int
+    baseline: float
+    best: float
+    delta: float
+    ci95: tuple[float, float]
+    p_value: float
+
+
+def paired_test(pairs: Sequence[Pair]) -> Paired:
+    """A two-sided t test on the differences, padded with one largest step up and one down.
+
+    Without the padding, a few fixed cases and no broken one give an interval far too narrow.
+    """
+    # SciPy takes a while to import, and nothing needs it before the first comparison.
+    from scipy.special import stdtr, stdtrit
+
+    delta = fmean(pair.after - pair.before for pair in pairs)
+    differences = _unit_differences(pairs, delta)
+    step = max(map(abs, differences)) or _score_range(pairs)
+    padded = [*differences, step, -step]
+    centre = fmean(padded)
+    freedom = len(padded) - 1
+    error = math.hypot(*(value - centre for value in padded)) / math.sqrt(freedom * len(padded))
+    margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
+    return Paired(
+        n=len(pairs),
+        units=len(differences),
+        baseline=fmean(pair.before for pair in pairs),
+        best=fmean(pair.after for pair in pairs),
+        delta=delta,
+        ci95=(centre - margin, centre + margin),
+        p_value=float(2 * stdtr(freedom, -abs(centre) / error)),
+    )
+
+
+def _unit_differences(pairs: Sequence[Pair], delta: float) -> list[float]:
+    """One value a unit. Their mean is the per-case mean; their spread is cluster-robust."""
+    if len({pair.unit for pair in pairs}) == len(pairs):
+        return [pair.after - pair.before for pair in pairs]
+    residuals: dict[Hashable, float] = {}
+    for unit, before, after in pairs:
+        residuals[unit] = residuals.get(unit, 0.0) + (after - before - delta)
+    mean_size = len(pairs) / len(residuals)
+    return [delta + residual / mean_size for residual in residuals.values()]
+
+
+def _score_range(pairs: Sequence[Pair]) -> float:
+    """How far a case could have moved, for when none did."""
+    scores = [pair.before for pair in pairs]
+    return (max(scores) - min(scores)) or 1.0
+
+
+class Distribution(Record):
+    n: int
+    zero: int
+    perfect: int
+    min: float
+    q1: float
+    median: float
+    q3: float
+    max: float
+
+
+def distribution_of(scores: Iterable[float]) -> Distribution | None:
+    """Quartiles are by nearest rank, so each is a score that some case really got."""
+    ranked = sorted(scores)
+    if not ranked:
+        return None
+    q1, median, q3 = (ranked[math.ceil(share * len(ranked)) - 1] for share in (0.25, 0.5, 0.75))
+    return Distribution(
+        n=len(ranked),
+        zero=ranked.count(0.0),
+        perfect=ranked.count(1.0),
+        min=ranked[0],
+        q1=q1,
+        median=median,
+        q3=q3,
+        max=ranked[-1],
+    )
+
+
+class Calibration(Record):
+    runs: int
+    runs_wanted: int  # above `runs` when max_runs leaves the run underpowered
+    min_delta: float
+    pilot_stdev: float
+    pilot_means: list[float]
+
+
+class PassLevelTest(Record):
+    delta: float
+    se_diff: float
+    t_stat: float | None
+    significant: bool
+
+
+def calibrate(pilot_means: Sequence[float], max_runs: int) -> Calibration:
+    stdev = pstdev(pilot_means)
+    min_delta = max(0.02, 0.5 * stdev)
+    wanted = max(len(pilot_means), math.ceil(8 * (stdev / min_delta) ** 2))
+    return Calibration(
+        runs=min(wanted, max_runs),
+        runs_wanted=wanted,
+        min_delta=min_delta,
+        pilot_stdev=stdev,
+        pilot_means=list(pilot_means),
+    )
+
+
+def pass_level_test(
+    best_means: Sequence[float], after_means: Sequence[float], min_delta: float
+) -> PassLevelTest:
+    delta = fmean(after_means) - fmean(best_means)
+    se_diff = math.sqrt(sum(pstdev(means) ** 2 / len(means) for means in (best_means, after_means)))
+    t_stat = abs(delta) / se_diff if se_diff > 0 else None
+    # 0.82 - 0.80 falls just short of 0.02 in floating point.
+    large_enough = abs(delta) >= min_delta or math.isclose(abs(delta), min_delta)
+    return PassLevelTest(
+        delta=delta,
+        se_diff=se_diff,
+        t_stat=t_stat,
+        significant=large_enough and (t_stat is None or t_stat >= 2),
+    )
+
+
+def expected_spread(baseline_scores: Sequence[float]) -> float:
+    """The standard deviation to expect of per-case differences."""
+    # Equal scores say nothing of the spread, so assume the widest that a 0/1 metric has.
+    return (pstdev(baseline_scores) or 0.5) * math.sqrt(2 * (1 - _CORRELATION))
+
+
+def confirmable_gain(spread: float, units: int) -> float:
+    return _Z * spread / math.sqrt(units)
+
+
+def units_needed(spread: float, gain: float) -> int:
+    return math.ceil((_Z * spread / gain) ** 2)

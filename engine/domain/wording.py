@@ -1,0 +1,80 @@
+"""Results in plain words, so that screens, reports and the terminal say the same thing."""
+
+from collections.abc import Sequence
+
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.results import FinalResult, GuardrailResult, IterationRow
+from llmobs_tui.engine.domain.stats import Paired
+
+_IDS_NAMED = 5
+_DECISIONS = {
+    ("kept", "significant"): "Kept: better on validation",
+    ("kept", "within_noise"): "Kept: better on validation, though it may be noise",
+    ("kept", "promoted"): "Kept: better on validation, also over more passes",
+    ("discarded", "within_noise"): "Discarded: no better",
+    ("discarded", "regression"): "Discarded: worse",
+    ("discarded", "audit_failed"): "Discarded: it failed the audit",
+}
+
+
+def decision_in_words(row: IterationRow) -> str:
+    if row.decision == "baseline":
+        return "Baseline"
+    if row.decision == "no_change":
+        return "No change: nothing could be tried" if row.error else "No change"
+    fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
+    return _DECISIONS.get((row.decision, row.basis or ""), fallback)
+
+
+def cases_in_words(cases: Sequence[str]) -> str:
+    """The count, and the first few ids."""
+    if not cases:
+        return "none"
+    more = ", …" if len(cases) > _IDS_NAMED else ""
+    return f"{len(cases):,} ({', '.join(cases[:_IDS_NAMED])}{more})"
+
+
+def p_in_words(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+
+
+def evidence_in_words(paired: Paired) -> str:
+    low, high = paired.ci95
+    cases = counted(paired.n, "case")
+    if paired.units != paired.n:
+        cases += f" in {counted(paired.units, 'group')}"
+    return (
+        f"{paired.delta:+.3f} (95% interval {low:+.3f} to {high:+.3f}, "
+        f"{p_in_words(paired.p_value)}, {cases})"
+    )
+
+
+def verdict_in_words(final: FinalResult) -> str:
+    held_out = final.held_out
+    if final.verdict is None:
+        return "This run records no held-out verdict."
+    if held_out is None and final.held_out_evaluations:
+        return "No gain. The changed app got no score on the held-out cases."
+    if held_out is None and final.baseline_score is None:
+        return "No gain. The run was finished before its baseline was measured."
+    if held_out is None:
+        return "No gain. No change was kept, so the test cases were not opened."
+    scores = (
+        f"On the held-out cases the score went from {held_out.baseline:.3f} to "
+        f"{held_out.best:.3f}: {evidence_in_words(held_out)}."
+    )
+    if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
+        scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
+    return {
+        "improved": f"Improved. {scores}",
+        "inconclusive": f"Inconclusive. {scores} That may be chance.",
+        "no_gain": f"No gain. {scores} The baseline stays best.",
+    }[final.verdict]
+
+
+def breach_in_words(result: GuardrailResult) -> str:
+    if result.value is None:
+        return f"the guardrail {result.name} could not be measured"
+    too_low = result.min is not None and result.value < result.min
+    bound = f"below its min of {result.min:g}" if too_low else f"above its max of {result.max:g}"
+    return f"the guardrail {result.name} is {result.value:.4g}, {bound}"

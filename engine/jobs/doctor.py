@@ -1,0 +1,141 @@
+"""Tries a setup in the small before money is spent: one case, and one call to each service."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llmobs_tui.engine.base.errors import ExpectedError, RunFailed
+from llmobs_tui.engine.base.values import Record, as_text, counted, shorten
+from llmobs_tui.engine.config.experiment import BudgetConfig
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.datadog.export.batches import SPANS
+from llmobs_tui.engine.datadog.export.destination import resolve_destinations
+from llmobs_tui.engine.datadog.export.replies import error_text
+from llmobs_tui.engine.datadog.export.transport import TIMEOUT_S, Line, Route
+from llmobs_tui.engine.jobs.assembly import assemble
+from llmobs_tui.engine.jobs.prepare import RunPlan, describe_run, plan_run
+from llmobs_tui.engine.models.chat import ChatRequest
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.roles import Models
+from llmobs_tui.engine.repo.leaks import find_leaks
+from llmobs_tui.engine.search.estimate import Estimate
+from llmobs_tui.engine.search.evaluating import fix_rubric, measure, open_evaluation
+from llmobs_tui.engine.store.folder import new_folder
+from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
+
+_SHOWN_CHARS = 120
+
+
+class Check(Record):
+    name: str
+    level: Literal["ok", "warning", "error"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    checks: list[Check]
+    estimate: Estimate | None = None
+    calls_made: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return all(check.level != "error" for check in self.checks)
+
+
+def diagnose(experiment: Experiment) -> Diagnosis:
+    """Leaves no run, branch or worktree behind."""
+    checks = [_ok("config", f"{experiment.path.name} is valid.")]
+    try:
+        plan = plan_run(experiment)
+        sha = plan.baseline.commit()
+    except ExpectedError as error:
+        return Diagnosis([*checks, _error("setup", error.message)])
+    checks += _planned(plan, sha)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = new_folder(Path(scratch))
+        write_cases(folder, "val", plan.val[:1])
+        begin_log(folder, describe_run(folder, experiment, plan.repo, sha))
+        with Journal.open(folder) as journal:
+            checks += asyncio.run(_try_calls(experiment, journal, sha))
+    checks += _try_destinations(experiment)
+    return Diagnosis(checks, plan.estimate, journal.state.calls)
+
+
+def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
+    yield _ok("data", f"{counted(len(plan.val), 'validation case')}, {len(plan.test):,} held out.")
+    yield _ok("files", shorten(", ".join(plan.files), 300))
+    if backend := plan.corpus.backend:
+        yield _ok("datadog", f"Reached through {backend.backend_used}.")
+    for notice in (*plan.notices, *find_leaks(plan.repo, plan.experiment, sha, plan.test)):
+        level: Literal["ok", "warning"] = "warning" if notice.level == "warning" else "ok"
+        yield Check(name="note", level=level, message=notice.message)
+
+
+async def _try_calls(experiment: Experiment, journal: Journal, sha: str) -> list[Check]:
+    config, gate = experiment.config, Gate(journal, BudgetConfig())
+    try:
+        checks = [_ok("one case", await _try_case(experiment, journal, gate, sha))]
+    except ExpectedError as error:
+        checks = [_error("one case", error.message)]
+    models = Models(config.model, experiment.env, gate, journal, 1)
+    roles_by_model: dict[str, list[Role]] = {}
+    for role in config.model_roles:
+        assert config.model is not None
+        roles_by_model.setdefault(config.model.for_role(role).model_dump_json(), []).append(role)
+    try:
+        return checks + [await _try_model(models, roles) for roles in roles_by_model.values()]
+    finally:
+        await models.close()
+
+
+async def _try_case(experiment: Experiment, journal: Journal, gate: Gate, sha: str) -> str:
+    (case,) = journal.view.cases().values()
+    async with assemble(experiment, journal, gate) as run:
+        fix_rubric(run)
+        evaluation = open_evaluation(run, 0, sha, case_count=1, passes=1)
+        await measure(run, evaluation, [case], "pilot", trusted=False)
+    result = journal.view.failure(evaluation.passes[0], case.id)
+    if result.score is None:
+        raise RunFailed(f"{case.id} got no score: {result.justification}")
+    output = shorten(as_text(result.output), _SHOWN_CHARS)
+    return f"{case.id} gave {output!r}, which scored {result.score:g}."
+
+
+async def _try_model(models: Models, roles: list[Role]) -> Check:
+    model, serves = models.for_role(roles[0]), ", ".join(roles)
+    if models.is_embedded(roles[0]):
+        return _ok("model", f"The embedded model is installed ({serves}).")
+    try:
+        await model.ask(ChatRequest.of("Answer with the one word: ready"))
+    except ExpectedError as error:
+        return _error("model", f"{serves}: {error.message}")
+    return _ok("model", f"{model.label} answers ({serves}).")
+
+
+def _try_destinations(experiment: Experiment) -> Iterator[Check]:
+    """An empty batch tries the address and the key, and leaves nothing in Datadog."""
+    if experiment.config.export is None:
+        return
+    for destination in resolve_destinations(experiment.config.export.destinations, experiment.env):
+        with closing(Line(Route(destination, SPANS, experiment.env, TIMEOUT_S))) as line:
+            reply = line.post(b"[]")
+        # A 400 refuses only the emptiness.
+        if reply.status in (200, 202, 400):
+            yield _ok("export", f"{destination.name} answers.")
+        else:
+            cause = reply.text if reply.status is None else error_text(reply.status, reply.text)
+            yield _error("export", f"{destination.name}: {cause}")
+
+
+def _ok(name: str, message: str) -> Check:
+    return Check(name=name, level="ok", message=message)
+
+
+def _error(name: str, message: str) -> Check:
+    return Check(name=name, level="error", message=message)

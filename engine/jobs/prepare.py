@@ -1,0 +1,220 @@
+"""Everything that can be checked before money is spent, and then the new run's folder."""
+
+import shutil
+from dataclasses import dataclass, field
+
+from llmobs_tui.engine.apps.start import check_app, check_program
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.redaction import MASK
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.cases.load import load_cases
+from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.datadog.access import check_datadog
+from llmobs_tui.engine.datadog.calls import CallLog
+from llmobs_tui.engine.datadog.experiment import create_experiment
+from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
+from llmobs_tui.engine.datadog.export.run_exporter import check_export
+from llmobs_tui.engine.datadog.source import load_datadog_cases
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.models.roles import check_models
+from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline
+from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.scoring.build import check_references
+from llmobs_tui.engine.search.estimate import Estimate, estimate_calls
+from llmobs_tui.engine.search.openings import count_openings, overuse_warning
+from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
+from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunCreated
+from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.journal import begin_log, write_cases
+from llmobs_tui.engine.store.settings import digest_of, dump_config
+
+_TINY_SPLIT = 30
+
+
+@dataclass
+class Corpus:
+    cases: list[Case]
+    backend: BackendRecorded | None = None
+    trace_ids: list[str] = field(default_factory=list)
+    notices: list[Noticed] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    experiment: Experiment
+    repo: Repository
+    baseline: BaselinePlan
+    corpus: Corpus
+    val: list[Case]
+    test: list[Case]
+    estimate: Estimate
+    notices: list[Noticed]
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.baseline.files)
+
+
+def check_services(experiment: Experiment) -> None:
+    """What a run needs of this machine, whether it is new or resumed."""
+    config = experiment.config
+    check_app(experiment)
+    if config.proposer.command:
+        check_program(experiment, "[proposer] command", config.proposer.command)
+    check_models(config, experiment.env, config.model_roles)
+    if config.export:
+        check_export(experiment)
+
+
+def plan_run(experiment: Experiment) -> RunPlan:
+    """Writes nothing. Raises `InputError`."""
+    config = experiment.config
+    corpus = load_corpus(experiment)
+    repo = Repository.around(experiment.folder)
+    baseline = plan_baseline(repo, experiment)
+    check_services(experiment)
+    val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
+    estimate = estimate_calls(config, len(val), len(test))
+    notices = [
+        *(Noticed(key=f"config-{i}", message=text) for i, text in enumerate(experiment.warnings)),
+        *corpus.notices,
+        *baseline.notices,
+        *_split_warnings(experiment, val, test),
+    ]
+    if config.budget.max_calls is not None and estimate.total > config.budget.max_calls:
+        message = (
+            f"A whole run needs {estimate}, which exceeds the budget of max_calls = "
+            f"{config.budget.max_calls:,}. It will stop short, keeping {estimate.final_test:,} "
+            "back for the final test."
+        )
+        notices.append(Noticed(key="estimate", message=message))
+    return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices)
+
+
+def load_corpus(experiment: Experiment) -> Corpus:
+    config = experiment.config
+    metrics = [config.scorer, *(each for each in config.guardrails if not each.latency)]
+    if config.local_dataset_path:
+        cases = load_cases(
+            experiment.folder / config.local_dataset_path,
+            config.data,
+            needs_reference=any(metric.needs_reference for metric in metrics),
+        )
+        corpus = Corpus(cases)
+        if config.experiment_id or config.datadog.create_experiment:
+            log = CallLog()
+            corpus = Corpus(cases, check_datadog(experiment, log), [], log.notices, log.receipts)
+    else:
+        got = load_datadog_cases(experiment)
+        corpus = Corpus(got.cases, got.backend, got.trace_ids, got.notices, got.receipts)
+    for metric in metrics:
+        check_references(metric, corpus.cases)
+    return corpus
+
+
+def create_run(plan: RunPlan) -> RunFolder:
+    folder = new_folder(plan.repo.root)
+    try:
+        _fill(folder, plan)
+    except BaseException:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        raise
+    return folder
+
+
+def describe_run(
+    folder: RunFolder, experiment: Experiment, repo: Repository, start_sha: str
+) -> RunCreated:
+    """The part of a run's first event that follows from its settings. Also stores the notes."""
+    config = experiment.config
+    for text in config.domain_notes:
+        Inbox(folder.inbox).add(Note(text=text))
+    return RunCreated(
+        id=folder.path.name,
+        time=clock.now(),
+        name=experiment.folder.name,
+        config=dump_config(config),
+        config_path=str(experiment.path),
+        goal=config.goal,
+        evaluators=config.evaluators,
+        maximize=config.direction == "maximize",
+        pass_at=config.scorer.pass_at,
+        max_iterations=config.max_iterations,
+        judged=config.scorer.is_judge,
+        models={r: config.model.for_role(r).label for r in config.model_roles if config.model},
+        repo_root=str(repo.root),
+        repo_url=repo.remote_url(),
+        base_branch=repo.current_branch(),
+        start_sha=start_sha,
+    )
+
+
+def _fill(folder: RunFolder, plan: RunPlan) -> None:
+    experiment, config = plan.experiment, plan.experiment.config
+    masked = write_cases(folder, "val", plan.val) + write_cases(folder, "test", plan.test)
+    with (folder.path / "data.jsonl").open("wb") as whole:
+        for split in ("val", "test"):
+            with folder.data(split).open("rb") as part:
+                shutil.copyfileobj(part, whole)
+    sha = plan.baseline.commit()
+    tree = plan.repo.git.text("rev-parse", f"{sha}^{{tree}}")
+    data_file = config.local_dataset_path
+    created = describe_run(folder, experiment, plan.repo, sha).model_copy(
+        update={
+            "branch": f"auto-experiment/{folder.path.name}",
+            "files": plan.files,
+            "val_count": len(plan.val),
+            "test_count": len(plan.test),
+            "test_units": _units(plan.test),
+            "data_digest": digest_of(experiment.folder / data_file) if data_file else None,
+            "fingerprints": fingerprints(experiment, tree, folder),
+            "trace_ids": plan.corpus.trace_ids,
+        }
+    )
+    events: list[Event] = [*plan.notices, *find_leaks(plan.repo, experiment, sha, plan.test)]
+    if masked:
+        message = (
+            f"The value of a key or password variable stands in {counted(masked, 'case')}. "
+            f"Keys are never stored, so the app gets {MASK} in its place."
+        )
+        events.append(Noticed(key="masked", message=message))
+    if not config.reuse and (earlier := next(reusable_runs(created), None)):
+        message = (
+            f"Run {earlier.state.created.id} had the same code, cases and app. "
+            "`run --reuse` takes over such a baseline instead of paying for it again."
+        )
+        events.append(Noticed(key="reuse", level="info", message=message))
+    if plan.corpus.backend:
+        events += _connect_datadog(folder, plan, plan.corpus.backend)
+    begin_log(folder, created, *events)
+
+
+def _connect_datadog(folder: RunFolder, plan: RunPlan, backend: BackendRecorded) -> list[Event]:
+    config, log = plan.experiment.config, CallLog()
+    if config.datadog.create_experiment and not config.experiment_id:
+        backend = create_experiment(plan.experiment, backend, log)
+    for receipt in (*plan.corpus.receipts, *log.receipts):
+        append_receipt(folder.outbox, receipt)
+    return [*log.notices, backend]
+
+
+def _units(cases: list[Case]) -> int:
+    groups = [case.group for case in cases]
+    return len(set(groups) - {None}) + groups.count(None)
+
+
+def _split_warnings(experiment: Experiment, val: list[Case], test: list[Case]) -> list[Noticed]:
+    notices = []
+    if min(_units(val), _units(test)) < _TINY_SPLIT:
+        message = (
+            f"The split is tiny: {counted(_units(val), 'independent case')} for validation and "
+            f"{_units(test):,} for the test. Below {_TINY_SPLIT}, only a very large gain can show."
+        )
+        notices.append(Noticed(key="tiny-split", message=message))
+    if overused := overuse_warning(count_openings(home_of(experiment.folder), test) + 1):
+        notices.append(Noticed(key="wear", message=overused))
+    return notices

@@ -1,0 +1,78 @@
+"""Keeps Datadog up to date from the side, so that a slow or failing one never holds up a run."""
+
+import asyncio
+from contextlib import closing
+from typing import Protocol
+
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
+from llmobs_tui.engine.datadog.reporter import ExperimentReporter
+from llmobs_tui.engine.store.events import Event, Noticed
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.view import RunView
+
+
+class Reporter(Protocol):
+    def catch_up(self, view: RunView) -> list[Event]:
+        """Queue and send whatever the run holds that was not queued before.
+
+        Called on a thread, with a view of its own, after each step and after the last status.
+        It blocks, may be called again after a kill, and returns events for the run to record.
+        """
+
+    def cancel(self) -> None:
+        """From another thread: make `catch_up` return soon, leaving the rest in the outbox."""
+
+    def close(self) -> None: ...
+
+
+class Reporting:
+    def __init__(self, experiment: Experiment, journal: Journal, folder: RunFolder) -> None:
+        self._journal = journal
+        self._folder = folder
+        self._reporters = _reporters(experiment, journal, folder)
+        self._due = [asyncio.Event() for _ in self._reporters]
+        self._is_last = False
+        self._tasks = list(map(asyncio.create_task, map(self._serve, self._reporters, self._due)))
+
+    def nudge(self) -> None:
+        for due in self._due:
+            due.set()
+
+    async def finish(self) -> None:
+        """Report what is left. What cannot be delivered waits in the outbox."""
+        self._is_last = True
+        self.nudge()
+        await asyncio.gather(*self._tasks)
+
+    def cancel(self) -> None:
+        for reporter in self._reporters:
+            reporter.cancel()
+
+    async def _serve(self, reporter: Reporter, due: asyncio.Event) -> None:
+        view, was_last = RunView.attach(self._folder), False
+        with closing(reporter):
+            while not was_last:
+                await due.wait()
+                due.clear()
+                was_last = self._is_last
+                for event in await asyncio.to_thread(_catch_up, reporter, view):
+                    self._journal.record(event)
+
+
+def _catch_up(reporter: Reporter, view: RunView) -> list[Event]:
+    try:
+        view.refresh()
+        return reporter.catch_up(view)
+    except Exception as error:
+        return [Noticed(key="reporting", message=f"Reporting to Datadog failed: {error}")]
+
+
+def _reporters(experiment: Experiment, journal: Journal, folder: RunFolder) -> list[Reporter]:
+    reporters: list[Reporter] = []
+    if journal.state.backend and journal.state.backend.experiment_id:
+        reporters.append(ExperimentReporter(experiment, folder))
+    if experiment.config.export:
+        reporters.append(RunExporter(experiment, folder))
+    return reporters

@@ -1,0 +1,199 @@
+"""Applying a reviewer's file to the run that it is about."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json, counted
+from llmobs_tui.engine.domain.buckets import Edit, in_force
+from llmobs_tui.engine.domain.notes import Note, check_note_text
+from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.domain.results import some
+from llmobs_tui.engine.importers.upstream.documents import read_document
+from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
+
+_TABLES = {"notes", "edits", "reviews", "requests"}
+
+
+@dataclass
+class ImportSummary:
+    notes: int = 0
+    edits: int = 0
+    reviews: int = 0
+    already_there: int = 0
+    skipped: list[str] = field(default_factory=list)  # what no longer fits, and why
+
+    def in_words(self) -> str:
+        added = (
+            f"Imported {counted(self.notes, 'note')}, {counted(self.edits, 'bucket edit')} and "
+            f"{counted(self.reviews, 'review')} of the judge."
+        )
+        there = f" {self.already_there} had been imported before." if self.already_there else ""
+        return added + there
+
+
+def import_review(review_file: Path, view: RunView) -> ImportSummary:
+    """Appends to the run's inbox. Entries keep their times, which is how they are known again."""
+    review = _read_review(review_file)
+    view.refresh()
+    summary = ImportSummary()
+    _import_notes(review.notes, view.inbox, summary)
+    _import_edits(review.edits, view, summary)
+    _import_reviews(review.reviews, view, summary)
+    return summary
+
+
+def _read_review(path: Path) -> Entries:
+    """The whole file is checked first, so a bad one changes nothing."""
+    document = read_document(path)
+    if not (isinstance(document, dict) and document and set(document) <= _TABLES):
+        raise InputError(
+            f"{path} is no review file. `llmobs-tui audit` writes one, such as "
+            "census.review.json, when a reviewer adds a note or edits a bucket."
+        )
+    try:
+        return Entries(
+            notes=_entries(document, "notes", Note),
+            edits=_entries(document, "edits", Edit),
+            reviews=_entries(document, "reviews", Review),
+        )
+    except InputError as error:
+        raise InputError(f"{path} is not a readable review file: {error.message}") from None
+
+
+def _entries(document: dict[str, Json], table: str, kind: type[Entry]) -> list[Entry]:
+    """In the order of their numbers, since an entry may refer to an earlier one."""
+    rows = document.get(table, {})
+    if not isinstance(rows, dict):
+        raise InputError(f"{table} must be an object that holds its entries by number.")
+    entries = []
+    for key, row in rows.items():
+        try:
+            entries.append(_checked(kind.model_validate(row)))
+        except ValidationError as invalid:
+            first: ErrorDetails = invalid.errors()[0]
+            place = ".".join(map(str, (table, key, *first["loc"])))
+            raise InputError(f"{place}: {first['msg']}.") from None
+        except InputError as error:
+            raise InputError(f"{table}.{key}: {error.message}") from None
+    return sorted(entries, key=lambda entry: entry.number)
+
+
+def _checked(entry: Entry) -> Entry:
+    if not entry.time:
+        raise InputError("The entry has no time.")
+    if isinstance(entry, Note) and entry.action != "retract":
+        check_note_text(entry.text)
+    return entry
+
+
+def _twin_of(entry: Entry, present: Sequence[Entry]) -> Entry | None:
+    """The same entry, under the number that an earlier import gave it."""
+    twins = (each for each in present if each.time == entry.time)
+    return next((e for e in twins if e == entry.model_copy(update={"number": e.number})), None)
+
+
+def _import_notes(notes: list[Note], inbox: Inbox, summary: ImportSummary) -> None:
+    numbers: dict[int | None, int] = {}
+    for note in notes:
+        renumbered = note.model_copy(update={"replaces": numbers.get(note.replaces)})
+        if twin := _twin_of(renumbered, inbox.read().notes):
+            numbers[note.number] = twin.number
+            summary.already_there += 1
+            continue
+        try:
+            numbers[note.number] = inbox.add(renumbered).number
+            summary.notes += 1
+        except InputError:
+            summary.skipped.append(
+                f"Note {note.number} ({note.action}): the note that it replaces is missing, or "
+                "has been replaced since."
+            )
+
+
+def _import_edits(edits: list[Edit], view: RunView, summary: ImportSummary) -> None:
+    numbers: dict[int | None, int] = {}
+    standing = {edit.number for edit in in_force(edits)}
+    for edit in edits:
+        renumbered = edit.model_copy(update={"undoes": numbers.get(edit.undoes)})
+        if twin := _twin_of(renumbered, view.inbox.read().edits):
+            numbers[edit.number] = twin.number
+            summary.already_there += 1
+        elif edit.action != "undo" and edit.number not in standing:
+            # The reviewer took it back. Left in, it would hide buckets from the edits after it.
+            continue
+        elif edit.action == "undo" and renumbered.undoes is None:
+            continue
+        elif misfit := _misfit(edit, view):
+            summary.skipped.append(f"Edit {edit.number} ({edit.action}): {misfit}.")
+        else:
+            numbers[edit.number] = view.inbox.add(renumbered).number
+            summary.edits += 1
+            if edit.action in ("split", "move") and (gone := _unbucketed(edit, view)):
+                summary.skipped.append(
+                    f"Part of edit {edit.number} ({edit.action}): no bucket holds {some(gone)} now."
+                )
+
+
+def _misfit(edit: Edit, view: RunView) -> str | None:
+    if edit.action == "undo":
+        return None
+    if edit.action == "wrong_reference":
+        unknown = [case for case in edit.cases if case not in view.cases()]
+        return f"this run has no validation case {some(unknown)}" if unknown else None
+    census = view.census()
+    keys = {bucket.key for bucket in census.buckets} if census else set()
+    needed = {"merge": [edit.bucket, edit.into], "move": [edit.into]}.get(
+        edit.action, [edit.bucket]
+    )
+    if missing := [key for key in needed if key not in keys]:
+        return f"this run has no bucket {some(missing)} now"
+    if edit.action in ("split", "move") and len(_unbucketed(edit, view)) == len(edit.cases):
+        return f"no bucket holds {some(edit.cases)} now"
+    return None
+
+
+def _unbucketed(edit: Edit, view: RunView) -> list[str]:
+    census = view.census()
+    members = {case for bucket in (census.buckets if census else []) for case in bucket.members}
+    return [case for case in edit.cases if case not in members]
+
+
+def _import_reviews(reviews: list[Review], view: RunView, summary: ImportSummary) -> None:
+    for review in reviews:
+        placed = _placed(review, view.state)
+        if placed is None:
+            summary.skipped.append(
+                f"Review {review.number}: this run has no such judgement of {review.case}."
+            )
+        elif _twin_of(placed, view.inbox.read().reviews):
+            summary.already_there += 1
+        else:
+            view.inbox.add(placed)
+            summary.reviews += 1
+
+
+def _placed(review: Review, state: RunState) -> Review | None:
+    """A reviewer's copy numbers its evaluations afresh, so the judgement is sought by its score.
+
+    What a census shows of a case is the output that was described, so that one is tried first.
+    """
+    described = state.censuses[-1].descriptions.get(review.case) if state.censuses else None
+    places = [
+        (census.opened.evaluation, census.opened.rubric, census.opened.rep)
+        for census in state.censuses
+        if described and census.descriptions.get(review.case) == described
+    ]
+    places += [(row.evaluation, row.rubric, (row.runs or 1) - 1) for row in reversed(state.rows)]
+    for number, rubric, rep in places:
+        if number is not None:
+            judged = state.evaluations[number].by_rubric[rubric][rep]
+            if judged.score(review.case) == review.score:
+                return review.model_copy(update={"evaluation": number, "rep": rep})
+    return None

@@ -1,0 +1,1 @@
+"""What screens, reports and the terminal show of a run."""

@@ -1,0 +1,1 @@
+"""Deriving a run's numbers again from its evidence."""

@@ -1,0 +1,238 @@
+"""A run of ours against its own evidence: each recorded result is derived again from the scores."""
+
+from collections.abc import Iterator
+from statistics import fmean, pstdev
+
+from pydantic import ValidationError
+
+from llmobs_tui.engine.base.values import Json, Record
+from llmobs_tui.engine.config.experiment import Config, Guardrail
+from llmobs_tui.engine.domain.results import (
+    FinalResult,
+    Finding,
+    GuardrailResult,
+    IterationRow,
+    error,
+    some,
+    warning,
+)
+from llmobs_tui.engine.domain.stats import (
+    PILOT_PASSES,
+    Calibration,
+    PassLevelTest,
+    calibrate,
+    distribution_of,
+    paired_test,
+    pass_level_test,
+)
+from llmobs_tui.engine.results.audit.differences import differences
+from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
+from llmobs_tui.engine.search.verdict import verdict_of
+from llmobs_tui.engine.store.evaluation import Pass, pass_means
+from llmobs_tui.engine.store.state import CensusRound, RunState, pass_of
+from llmobs_tui.engine.store.view import RunView
+
+SOURCE = "the recorded scores give"
+
+
+class _Rules(Record):
+    """Of the settings that a run cannot change, those that its rows rest on."""
+
+    max_runs: int = Config.model_fields["max_runs"].default
+    guardrails: list[Guardrail] = []
+
+
+class NoiseCheck:
+    """Raises `LookupError` where the log lacks the passes."""
+
+    def __init__(self, state: RunState, max_runs: int) -> None:
+        self._state = state
+        self._max_runs = max_runs
+        self.calibration = self._calibrate()
+
+    def check(self) -> Iterator[Finding]:
+        state, name = self._state, "events.jsonl, the calibration"
+        if state.calibration is None:
+            yield error("events.jsonl has a scored iteration, but no calibration.")
+        else:
+            stated, derived = state.calibration.model_dump(), self.calibration.model_dump()
+            yield from differences(name, stated, derived, SOURCE)
+        if state.confirmed is not None:
+            confirmed = {
+                "iteration": state.kept[-1].iteration,
+                "test": self._confirmation().model_dump(),
+                "promoted": self.promoted is not None,
+            }
+            name = "events.jsonl, the confirmation"
+            yield from differences(name, state.confirmed.model_dump(), confirmed, SOURCE)
+
+    @property
+    def promoted(self) -> int | None:
+        """The iteration whose further passes bear its gain out."""
+        if self._state.confirmed is None:
+            return None
+        test = self._confirmation()
+        holds = test.significant and self._state.objective.improves(test.delta)
+        return self._state.kept[-1].iteration if holds else None
+
+    def _calibrate(self) -> Calibration:
+        baseline = self._state.find_evaluation(0)
+        # The pilot is scored under the first rubric, whatever notes came later.
+        passes = next(iter(baseline.by_rubric.values())) if baseline else []
+        count = 1 if self._state.created.config.get("single_pass") else PILOT_PASSES
+        return calibrate(_means(passes, count), self._max_runs)
+
+    def _confirmation(self) -> PassLevelTest:
+        state, count = self._state, self.calibration.runs + self._max_runs
+        best_before, best = (state.find_evaluation(state.kept[at].iteration) for at in (-2, -1))
+        before, after = (_means(each.passes if each else [], count) for each in (best_before, best))
+        return pass_level_test(before, after, self.calibration.min_delta)
+
+
+def check_log(view: RunView) -> Iterator[Finding]:
+    state = view.state
+    has_cases = len(view.cases()) == state.created.val_count
+    if not has_cases:
+        yield _lacks_cases("data.val.jsonl", len(view.cases()), state.created.val_count)
+    try:
+        yield from _check_rows(view, has_cases)
+        for census in state.censuses:
+            yield from _check_census(state, census)
+        if state.final is not None:
+            yield from _check_final(view, state.final)
+    except LookupError:
+        yield error("events.jsonl records a result whose evidence is not in it.")
+
+
+def _lacks_cases(name: str, found: int, recorded: int) -> Finding:
+    if not found:
+        return warning(f"{name} is missing, so the versions cannot be compared again by case.")
+    return error(f"{name} has {found:,} cases, but the run was made with {recorded:,}.")
+
+
+def _check_rows(view: RunView, has_cases: bool) -> Iterator[Finding]:
+    state = view.state
+    if not (measured := [row for row in state.rows if row.evaluation is not None]):
+        return
+    try:
+        rules = _Rules.model_validate(state.created.config)
+    except ValidationError:
+        yield error("events.jsonl has no readable max_runs or guardrails to check its rows by.")
+        return
+    noise = NoiseCheck(state, rules.max_runs)
+    for row in measured:
+        yield from _check_row(view, row, rules, noise, has_cases)
+    yield from noise.check()
+
+
+def _check_row(
+    view: RunView, row: IterationRow, rules: _Rules, noise: NoiseCheck, has_cases: bool
+) -> Iterator[Finding]:
+    name, passes = f"events.jsonl, iteration {row.iteration}", view.state.passes_of(row)
+    means = pass_means(passes)
+    if not means:
+        yield error(f"{name} has a score, but no case was scored.")
+        return
+    spread = distribution_of(passes[-1].scores().values())
+    guardrails = measure_guardrails(rules.guardrails, passes)
+    derived: dict[str, Json] = {
+        "runs": noise.calibration.runs,
+        "guardrails": [each.model_dump() for each in guardrails],
+        "run_means": means,
+        "after_score": fmean(means),
+        "after_stdev": pstdev(means),
+        "scored": passes[-1].scored,
+        "errors": passes[-1].errors,
+        "score_distribution": spread and spread.model_dump(),
+    }
+    if row.iteration and has_cases:
+        derived |= _compared(view, row, guardrails, noise)
+    yield from differences(name, row.model_dump(mode="json"), derived, SOURCE)
+
+
+def _compared(
+    view: RunView, row: IterationRow, guardrails: list[GuardrailResult], noise: NoiseCheck
+) -> dict[str, Json]:
+    state, min_delta = view.state, noise.calibration.min_delta
+    passes = state.passes_of(row)
+    best = [each for each in state.kept if each.iteration < row.iteration][-1]
+    before = state.passes_of(best.model_copy(update={"rubric": row.rubric, "runs": row.runs}))
+    best_means = pass_means(before)
+    if not best_means:
+        raise LookupError
+    test = pass_level_test(best_means, pass_means(passes), min_delta)
+    comparison = compare(before, passes, view.cases().values(), state.objective)
+    # Too many errors also fail the audit, by a setting that may have been changed since.
+    failure = row.audit_failure or find_veto(
+        comparison, test.delta, row.quoted, guardrails, state.objective
+    )
+    by_case = mean_delta(comparison.pairs)
+    decision, basis = decide(by_case, test.significant, failure, state.objective)
+    is_promoted = (decision, basis, row.iteration) == ("kept", "within_noise", noise.promoted)
+    return test.model_dump() | {
+        "compared_with": best.evaluation,
+        "before_score": fmean(best_means),
+        "best_stdev": pstdev(best_means),
+        "paired": _paired(comparison),
+        "fixed": comparison.fixed,
+        "broken": comparison.broken,
+        "min_delta": min_delta,
+        "decision": decision,
+        "is_best": decision == "kept",
+        "best_score": fmean(pass_means(passes) if decision == "kept" else best_means),
+        "basis": "promoted" if is_promoted else basis,
+    }
+
+
+def _paired(comparison: Comparison) -> Json:
+    pairs = list(comparison.pairs.values())
+    return paired_test(pairs).model_dump(mode="json") if pairs else None
+
+
+def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
+    opened = census.opened
+    name, failing = f"events.jsonl: the census of iteration {opened.iteration}", set(opened.failing)
+    if evidence := pass_of(state, census):
+        failed = {case for case, score in evidence.scores().items() if state.objective.fails(score)}
+        if missed := failed - failing:
+            yield error(f"{name} leaves out failing cases: {some(sorted(missed))}.")
+        if passed := failing - failed - set(evidence.app_errors):
+            yield error(f"{name} counts cases that did not fail: {some(sorted(passed))}.")
+    if strays := [case for case in census.descriptions if case not in failing]:
+        yield error(f"{name} describes cases that it does not count as failing: {some(strays)}.")
+    members = (case for bucket in census.buckets for case in bucket.members)
+    if strays := [case for case in members if case not in census.descriptions]:
+        yield error(f"{name} groups cases with no description: {some(strays)}.")
+
+
+def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
+    state, cases = view.state, view.cases("test")
+    derived: dict[str, Json] = {"verdict": "no_gain", "held_out": None}
+    if final.held_out_evaluations is not None:
+        if len(cases) != state.created.test_count:
+            yield _lacks_cases("data.test.jsonl", len(cases), state.created.test_count)
+            return
+        before, after = (state.evaluations[each].passes for each in final.held_out_evaluations)
+        comparison = compare(before, after, cases.values(), state.objective)
+        derived = {
+            "verdict": verdict_of(comparison, state.objective),
+            "held_out": _paired(comparison),
+            "held_out_fixed": comparison.fixed,
+            "held_out_broken": comparison.broken,
+        }
+    if state.kept:
+        best = state.kept[0] if derived["verdict"] == "no_gain" else state.kept[-1]
+        derived |= {
+            "baseline_score": state.kept[0].after_score,
+            "best_score": best.after_score,
+            "best_iteration": best.iteration,
+        }
+    stated = final.model_dump(mode="json")
+    yield from differences("events.jsonl, the final result", stated, derived, SOURCE)
+
+
+def _means(passes: list[Pass], count: int) -> list[float]:
+    if len(passes) < count or not (means := pass_means(passes[:count])):
+        raise LookupError
+    return means

@@ -1,1 +1,0 @@
-"""The run folder: its event log, its state, and what people add to it."""

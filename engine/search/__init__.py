@@ -1,0 +1,1 @@
+"""Evaluating versions, proposing changes, keeping or discarding them, and the verdict."""

@@ -1,0 +1,120 @@
+"""Iteration 0: the pilot, what follows from its noise, and what the data can show."""
+
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.stats import (
+    calibrate,
+    confirmable_gain,
+    expected_spread,
+    units_needed,
+)
+from llmobs_tui.engine.domain.wording import breach_in_words
+from llmobs_tui.engine.scoring.judge_check import check_judge
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.estimate import final_test_calls, pilot_passes
+from llmobs_tui.engine.search.evaluating import (
+    errors_in_words,
+    fix_rubric,
+    measure,
+    open_evaluation,
+)
+from llmobs_tui.engine.search.reuse import Earlier
+from llmobs_tui.engine.search.rows import baseline_row
+from llmobs_tui.engine.store.evaluation import Evaluation, case_mean, pass_means
+from llmobs_tui.engine.store.events import Calibrated, IterationDecided, IterationStarted
+
+_SMALL_GAIN = 0.05
+
+
+async def measure_baseline(run: Context) -> None:
+    state, journal = run.state, run.journal
+    if 0 not in state.started:
+        fix_rubric(run)
+        journal.record(IterationStarted(iteration=0, time=clock.now()))
+    earlier = Earlier.find(run)
+    if state.calibration is None:
+        pilot = await _measure(run, pilot_passes(run.config), "pilot", earlier)
+        calibration = calibrate(pass_means(pilot.passes), run.config.max_runs)
+        journal.record(Calibrated(calibration=calibration, pass_at=_mirrored_pass_at(run, pilot)))
+    assert state.calibration is not None
+    evaluation = await _measure(run, state.calibration.runs, "baseline", earlier)
+    if run.config.scorer.is_judge:
+        await check_judge(journal, run.scorer, evaluation.passes[-1], run.config.concurrency)
+    row = baseline_row(run, evaluation)
+    _warn_about_baseline(run, row, evaluation)
+    if state.created.test_units:
+        _say_what_data_can_show(run, evaluation)
+    if earlier:
+        earlier.copy_census(evaluation)
+    journal.record(IterationDecided(row=row))
+
+
+async def _measure(run: Context, passes: int, phase: str, earlier: Earlier | None) -> Evaluation:
+    """The pilot's passes count towards the baseline's: they are of the same code."""
+    run.gate.reserve(final_test_calls(run.config, run.state.created.test_count, passes))
+    cases, sha = run.journal.view.cases().values(), run.state.created.start_sha
+    assert sha is not None
+    evaluation = open_evaluation(run, 0, sha, case_count=len(cases), passes=passes)
+    if earlier:
+        earlier.copy_results(evaluation)
+    await measure(run, evaluation, cases, phase, trusted=True)
+    return evaluation
+
+
+def _mirrored_pass_at(run: Context, pilot: Evaluation) -> float | None:
+    """When minimizing a metric of 0 to 1, nothing is worse than the default of 1."""
+    if run.config.direction == "maximize" or "pass_at" in run.config.scorer.model_fields_set:
+        return None
+    if any(run.state.objective.fails(s) for each in pilot.passes for s in each.scores().values()):
+        return None
+    message = "No score is above the default pass_at of 1, so a case fails when it is above 0."
+    run.journal.notice("pass_at", message, "info")
+    return 0.0
+
+
+def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation) -> None:
+    journal, calibration = run.journal, run.state.calibration
+    if calibration and calibration.runs_wanted > calibration.runs:
+        journal.notice(
+            "underpowered",
+            f"The passes vary by {calibration.pilot_stdev:.3f}, which calls for "
+            f"{calibration.runs_wanted} passes of each version; max_runs allows "
+            f"{calibration.runs}. Small validation gains may be noise.",
+        )
+    if row.errors:
+        errors = errors_in_words(evaluation.passes[-1], evaluation)
+        journal.notice("baseline-errors", f"The baseline has errors: {errors}")
+    for result in row.guardrails:
+        if not result.holds:
+            journal.notice(
+                f"guardrail-{result.name}",
+                f"Already in the baseline, {breach_in_words(result)}. "
+                "A change is kept only if it mends that.",
+            )
+
+
+def _say_what_data_can_show(run: Context, evaluation: Evaluation) -> None:
+    created, objective = run.state.created, run.state.objective
+    means = (case_mean(evaluation.passes, case) for case in run.journal.view.cases())
+    scores = [mean for mean in means if mean is not None]
+    spread = expected_spread(scores)
+    gain = confirmable_gain(spread, created.test_units)
+    size = counted(created.test_count, "test case")
+    if created.test_units != created.test_count:
+        size += f" in {counted(created.test_units, 'group')}"
+    run.journal.notice(
+        "power",
+        f"With {size}, only gains above about {gain:.2g} can be confirmed. A gain of "
+        f"{_SMALL_GAIN} needs about {units_needed(spread, _SMALL_GAIN):,} independent test cases.",
+        "info",
+    )
+    mean = sum(scores) / len(scores)
+    headroom = 1 - mean if objective.maximize else mean
+    if not any(map(objective.fails, scores)):
+        why = f"no validation case scores worse than pass_at = {objective.pass_at:g}"
+    elif min(scores) >= 0 and max(scores) <= 1 and headroom < min(gain, 0.1):
+        why = f"it can gain {headroom:.2g} at most, which this test split can hardly confirm"
+    else:
+        return
+    run.journal.notice("ceiling", f"The baseline is at the ceiling: {why}. Add harder cases.")

@@ -1,0 +1,48 @@
+"""What the phases of a run work with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.census.taker import CensusTaker
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.scoring.scorer import Scorer
+from llmobs_tui.engine.search.proposers.proposal import Briefing
+from llmobs_tui.engine.store.events import ChangeProposed
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.state import RunState
+
+
+class Versions(Protocol):
+    """The versions of the app: running one, and making a new one."""
+
+    async def app(self, sha: str) -> App:
+        """This version, started. It serves until another is asked for."""
+
+    async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
+        """Have the proposer change `parent`. `brief` takes the files in scope.
+
+        Raises `ProposalFailed` when no change comes of it.
+        """
+
+    def mark_best(self, sha: str) -> bool:
+        """Move the run's branch. False when that is not ours to do."""
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    journal: Journal
+    gate: Gate
+    versions: Versions
+    scorer: Scorer
+    guardrail_scorers: dict[str, Scorer]
+    census: CensusTaker
+    # After a stop, but not after a kill, a person may have mended what caused the errors.
+    retries_errors: bool = False
+
+    @property
+    def state(self) -> RunState:
+        return self.journal.state

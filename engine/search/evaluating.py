@@ -1,0 +1,263 @@
+"""Running a version on cases and scoring it. Only what the log does not hold yet is done."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import partial
+from statistics import fmean
+
+from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.base.concurrency import for_each
+from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.domain.case import Case, Split
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.score import Unscored
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
+from llmobs_tui.engine.store.events import (
+    ErrorsCleared,
+    EvaluationOpened,
+    OutputRecorded,
+    Purpose,
+    Rejudged,
+    RubricFixed,
+    ScoreRecorded,
+)
+
+_CHECKED_CASES = 5
+
+
+def open_evaluation(
+    run: Context,
+    iteration: int,
+    sha: str,
+    *,
+    case_count: int,
+    passes: int,
+    split: Split = "val",
+    purpose: Purpose = "score",
+) -> Evaluation:
+    """The iteration's evaluation of this kind, with at least that many passes."""
+    state = run.state
+    # A check asks how things stand now, so an earlier one is no answer.
+    if purpose != "check" and (evaluation := state.find_evaluation(iteration, split, purpose)):
+        if passes > evaluation.opened.passes:
+            run.journal.record(evaluation.opened.model_copy(update={"passes": passes}))
+        return evaluation
+    number = len(state.evaluations)
+    run.journal.record(
+        EvaluationOpened(
+            number=number,
+            sha=sha,
+            split=split,
+            purpose=purpose,
+            iteration=iteration,
+            case_count=case_count,
+            passes=passes,
+            rubric=state.rubric.number,
+        )
+    )
+    return state.evaluations[number]
+
+
+async def measure(
+    run: Context, evaluation: Evaluation, cases: Collection[Case], phase: str, *, trusted: bool
+) -> None:
+    """Finish the evaluation. Too many errors of a `trusted` version stop the run at once."""
+    await _Measurement(run, evaluation, cases, trusted).finish(phase)
+    if trusted and (overrun := pass_with_too_many_errors(run, evaluation)):
+        raise stop_for_errors(overrun, evaluation)
+
+
+def pass_with_too_many_errors(run: Context, evaluation: Evaluation) -> Pass | None:
+    allowed = allowed_errors(run, evaluation)
+    return next((each for each in evaluation.passes if each.errors > allowed), None)
+
+
+def errors_in_words(one_pass: Pass, evaluation: Evaluation) -> str:
+    counts = f"{one_pass.scored:,} of {evaluation.opened.case_count:,} scored"
+    causes = Counter([*one_pass.app_errors.values(), *one_pass.scoring_errors.values()])
+    cause, times = causes.most_common(1)[0]
+    if evaluation.opened.split == "test" and times == 1:
+        # An error that only one case has may quote that case, which is still sealed.
+        return f"{counts}; no two cases share a cause, so only events.jsonl shows them"
+    return (
+        f"{counts}; the commonest cause ({times:,} of {one_pass.errors:,}): {shorten(cause, 600)}"
+    )
+
+
+def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
+    return RunStopped(
+        f"Too many errors: {errors_in_words(one_pass, evaluation)}\n"
+        "Mend the cause, or raise max_error_rate, and resume: the unscored cases are tried again. "
+        "A change to the app's own code needs a new run."
+    )
+
+
+def allowed_errors(run: Context, evaluation: Evaluation) -> float:
+    count = evaluation.opened.case_count
+    # A validation pass needs one score at least, to have a mean.
+    return min(run.config.max_error_rate * count, count - (evaluation.opened.split == "val"))
+
+
+class _Measurement:
+    def __init__(
+        self, run: Context, evaluation: Evaluation, cases: Collection[Case], trusted: bool
+    ) -> None:
+        self._run = run
+        self._evaluation = evaluation
+        self._cases = cases
+        self._allowed_errors = allowed_errors(run, evaluation)
+        self._stops_early = trusted
+        self._app: App | None = None
+
+    async def finish(self, phase: str) -> None:
+        journal, evaluation = self._run.journal, self._evaluation
+        for rep, each in enumerate(evaluation.passes):
+            if self._run.retries_errors and each.errors > self._allowed_errors:
+                journal.record(ErrorsCleared(evaluation=evaluation.number, rep=rep))
+        total = len(self._cases) * len(evaluation.passes)
+        done = sum(each.scored + each.errors for each in evaluation.passes)
+        if done == total:
+            return
+        journal.enter(phase, total, done)
+        if any(each.output_at(case.id) is None for _, each, case in self._jobs()):
+            self._app = await self._run.versions.app(evaluation.opened.sha)
+        try:
+            await for_each(self._jobs(), self._finish_case, self._run.config.concurrency)
+        except RunStopped as stop:
+            raise type(stop)(f"{stop.message}\n{self._how_far()}") from stop
+        journal.sync()
+
+    def _how_far(self) -> str:
+        passes, count = self._evaluation.passes, len(self._cases)
+        rep = next((i for i, each in enumerate(passes) if each.scored + each.errors < count), 0)
+        return (
+            f"Pass {rep + 1} of {len(passes)} has {passes[rep].scored:,} of {count:,} scored. "
+            "No decision rests on it until it is whole."
+        )
+
+    def _jobs(self) -> Iterator[tuple[int, Pass, Case]]:
+        for rep, each in enumerate(self._evaluation.passes):
+            for case in self._cases:
+                if self._stops_early and each.errors > self._allowed_errors:
+                    return
+                if not each.is_finished(case.id):
+                    yield rep, each, case
+
+    async def _finish_case(self, job: tuple[int, Pass, Case]) -> None:
+        rep, one_pass, case = job
+        journal = self._run.journal
+        output = journal.view.output(one_pass, case.id)
+        if output is None:
+            assert self._app is not None
+            answer = await self._app.answer(case.input)
+            output = OutputRecorded(
+                evaluation=self._evaluation.number,
+                case=case.id,
+                rep=rep,
+                output=answer.output,
+                trace=answer.trace,
+                error=answer.error,
+                seconds=round(answer.seconds, 6),
+                ended_ms=time.time_ns() // 1_000_000,
+            )
+            output = journal.record(output)
+        if output.error is None:
+            journal.record(await self._score(case, output))
+
+    async def _score(self, case: Case, output: OutputRecorded) -> ScoreRecorded:
+        run = self._run
+        given = (case, output.output, output.trace, run.state.rubric.notes)
+        score = await run.scorer.score(*given)
+        guardrails: dict[str, float] = {}
+        for name, scorer in run.guardrail_scorers.items():
+            if isinstance(score, Unscored):
+                break
+            # An output that a guardrail cannot score must not slip past it.
+            if isinstance(result := await scorer.score(*given), Unscored):
+                score = Unscored(f"guardrail {name}: {result.cause}", result.raw_reply)
+            else:
+                guardrails[name] = result.value
+        recorded = partial(
+            ScoreRecorded,
+            evaluation=output.evaluation,
+            case=case.id,
+            rep=output.rep,
+            rubric=self._evaluation.opened.rubric,
+        )
+        if isinstance(score, Unscored):
+            return recorded(error=score.cause, raw_reply=score.raw_reply)
+        return recorded(
+            score=score.value, justification=score.justification, guardrails=guardrails or None
+        )
+
+
+def fix_rubric(run: Context) -> None:
+    """Give the judge the notes as they stand now. Never call this inside an evaluation."""
+    if run.config.judges_per_case:
+        notes, _ = run.journal.notes_for("judge")
+        if notes != run.state.rubric.notes:
+            run.journal.record(RubricFixed(number=run.state.rubric.number + 1, notes=notes))
+
+
+def evaluation_of(run: Context, row: IterationRow) -> Evaluation:
+    assert row.evaluation is not None
+    return run.state.evaluations[row.evaluation]
+
+
+async def under_current_rubric(run: Context, row: IterationRow) -> Evaluation:
+    """A kept version's evaluation, judged again if need be. The app is not called."""
+    state, evaluation = run.state, evaluation_of(run, row)
+    rubric = state.rubric.number
+    done = {(row.iteration, row.rubric)} | {
+        (each.iteration, each.rubric) for each in state.rejudged
+    }
+    if (row.iteration, rubric) in done:
+        return evaluation
+    if evaluation.opened.rubric != rubric:
+        run.journal.record(evaluation.opened.model_copy(update={"rubric": rubric}))
+    await measure(run, evaluation, run.journal.view.cases().values(), "judging again", trusted=True)
+    last_rubric = max(number for iteration, number in done if iteration == row.iteration)
+    before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
+    after = fmean(pass_means(evaluation.passes))
+    run.journal.notice(
+        f"rejudged-{row.iteration}-{rubric}",
+        f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
+        f"were judged again: {before:.3f} became {after:.3f}. Earlier scores do not compare "
+        "with later ones.",
+        "info",
+    )
+    run.journal.record(Rejudged(iteration=row.iteration, rubric=rubric, before=before, after=after))
+    return evaluation
+
+
+async def evaluate_past_outages(
+    run: Context, evaluation: Evaluation, cases: Collection[Case], phase: str
+) -> None:
+    """Stops the run in an outage. Errors that are left afterwards are the version's own."""
+    await measure(run, evaluation, cases, phase, trusted=False)
+    overrun = pass_with_too_many_errors(run, evaluation)
+    if overrun is None:
+        return
+    if not await handles_easy_cases(run, evaluation_of(run, run.state.kept[-1]).opened.sha, phase):
+        raise stop_for_errors(overrun, evaluation)
+    # The outage may have passed by now.
+    for rep, each in enumerate(evaluation.passes):
+        if each.errors > allowed_errors(run, evaluation) and not each.was_retried:
+            run.journal.record(ErrorsCleared(evaluation=evaluation.number, rep=rep))
+    await measure(run, evaluation, cases, phase, trusted=False)
+
+
+async def handles_easy_cases(run: Context, sha: str, phase: str) -> bool:
+    """Whether a version gets a score on a few validation cases that the best does best on."""
+    scores = evaluation_of(run, run.state.kept[-1]).passes[-1].scores()
+    ranked = sorted(scores, key=lambda case: (-run.state.objective.gain(scores[case]), case))
+    passing = [case for case in ranked if not run.state.objective.fails(scores[case])]
+    cases = [run.journal.view.cases()[case] for case in (passing or ranked)[:_CHECKED_CASES]]
+    check = open_evaluation(
+        run, run.state.iteration, sha, case_count=len(cases), passes=1, purpose="check"
+    )
+    await measure(run, check, cases, phase, trusted=False)
+    return 2 * check.passes[0].scored >= len(cases)

@@ -1,0 +1,143 @@
+"""One iteration: propose, probe, score, decide. Each part is skipped if the log already has it."""
+
+from collections import Counter
+from functools import partial
+
+from llmobs_tui.engine.apps.app import AppUnusable
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.buckets import Bucket, in_force
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.search.briefing import failing_cases, write_briefing
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.estimate import PROBE_CASES
+from llmobs_tui.engine.search.evaluating import (
+    errors_in_words,
+    evaluate_past_outages,
+    evaluation_of,
+    fix_rubric,
+    handles_easy_cases,
+    open_evaluation,
+    under_current_rubric,
+)
+from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
+from llmobs_tui.engine.search.quoting import quoted_cases
+from llmobs_tui.engine.search.rows import candidate_row, no_change_row
+from llmobs_tui.engine.store.evaluation import Evaluation, case_mean, pass_means
+from llmobs_tui.engine.store.events import ChangeProposed, IterationDecided, IterationStarted
+from llmobs_tui.engine.store.view import RunView
+
+
+def start_iteration(run: Context) -> None:
+    view = run.journal.view
+    target = choose_target(view)
+    members = target.members if target else []
+    failing = failing_cases(run, evaluation_of(run, run.state.kept[-1]).passes[-1], members)
+    aimed_at = [case for case in failing if case in members] or failing
+    run.journal.record(
+        IterationStarted(
+            iteration=len(run.state.rows),
+            time=clock.now(),
+            target_key=target.key if target else None,
+            target=target.tag if target else None,
+            target_cases=members,
+            probe_cases=aimed_at[:PROBE_CASES],
+            edits_seen=len(view.inbox.read().edits),
+        )
+    )
+
+
+async def finish_iteration(run: Context) -> None:
+    best = evaluation_of(run, run.state.kept[-1])
+    try:
+        row = await _try_change(run, await _change(run, best), best)
+    except ProposalFailed as failure:
+        row = no_change_row(run, best, failure.message, was_tried=False)
+    except AppUnusable as failure:
+        why = f"The changed app does not start: {failure.message}"
+        row = no_change_row(run, best, why, was_tried=False)
+    run.journal.record(IterationDecided(row=row))
+
+
+async def _change(run: Context, best: Evaluation) -> ChangeProposed:
+    state = run.state
+    if state.iteration not in state.changes:
+        run.journal.enter("proposing")
+        brief = partial(write_briefing, run, best.passes[-1])
+        run.journal.record(await run.versions.change(best.opened.sha, brief))
+    change = state.changes[state.iteration]
+    for row in state.rows[state.kept[-1].iteration + 1 :]:
+        earlier = state.changes.get(row.iteration)
+        if earlier and earlier.diff == change.diff and row.error is None:
+            raise ProposalFailed(f"It repeats the change of iteration {row.iteration}.")
+    return change
+
+
+async def _try_change(run: Context, change: ChangeProposed, best: Evaluation) -> IterationRow:
+    state, cases = run.state, run.journal.view.cases().values()
+    assert state.calibration is not None
+    if state.find_evaluation(change.iteration) is None:
+        if state.find_evaluation(change.iteration, purpose="probe") is None:
+            await _take_in_notes(run)
+        if rejection := await _probe(run, change, best):
+            return no_change_row(run, best, rejection, was_tried=True)
+        await _take_in_notes(run)
+    candidate = open_evaluation(
+        run, change.iteration, change.sha, case_count=len(cases), passes=state.calibration.runs
+    )
+    await evaluate_past_outages(run, candidate, cases, "scoring")
+    if not pass_means(candidate.passes):
+        errors = errors_in_words(candidate.passes[-1], candidate)
+        return no_change_row(run, best, f"It got no score: {errors}", was_tried=True)
+    return candidate_row(run, best, candidate, quoted_cases(change.diff, cases))
+
+
+async def _take_in_notes(run: Context) -> None:
+    fix_rubric(run)
+    await under_current_rubric(run, run.state.kept[-1])
+
+
+async def _probe(run: Context, change: ChangeProposed, best: Evaluation) -> str | None:
+    """Why the change is not worth a full evaluation, if it is not.
+
+    Its results are never reused: only candidates that did well here go on, which would bias them.
+    """
+    state = run.state
+    cases = [run.journal.view.cases()[c] for c in state.started[change.iteration].probe_cases]
+    probe = open_evaluation(
+        run, change.iteration, change.sha, case_count=len(cases), passes=1, purpose="probe"
+    )
+    await evaluate_past_outages(run, probe, cases, "probing")
+    result, before = probe.passes[0], best.by_rubric[probe.opened.rubric]
+    for case, score in result.scores().items():
+        was = case_mean(before, case)
+        if was is None or state.objective.improves(score - was):
+            return None
+    # Errors leave open whether those cases got better. If the app runs at all, the audit decides.
+    has_new_errors = any(result.error(c.id) and case_mean(before, c.id) is not None for c in cases)
+    if has_new_errors and await handles_easy_cases(run, change.sha, "probing"):
+        return None
+    errors = f" It had errors: {errors_in_words(result, probe)}" if result.errors else ""
+    return (
+        f"The probe ran it on {counted(len(cases), 'failing case')}, and none got better.{errors}"
+    )
+
+
+def choose_target(view: RunView) -> Bucket | None:
+    """A person's choice since the last iteration began; else the largest of the least missed."""
+    census, state = view.census(), view.state
+    if census is None:
+        return None
+    buckets = {
+        bucket.key: bucket
+        for bucket in census.buckets
+        if not census.wrong_references.issuperset(bucket.members)
+    }
+    edits_seen = max((started.edits_seen for started in state.started.values()), default=0)
+    for edit in reversed(in_force(view.inbox.read().edits)):
+        if edit.action == "target" and edit.number > edits_seen and edit.bucket in buckets:
+            return buckets[edit.bucket]
+    misses = Counter(
+        state.started[row.iteration].target_key for row in state.rows[1:] if row.decision != "kept"
+    )
+    return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)

@@ -1,0 +1,126 @@
+"""The built-in proposer: a model reads the briefing and the files, and answers with edits."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from llmobs_tui.engine.base.files import read_text_file
+from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
+from llmobs_tui.engine.models.chat import ChatRequest, Model
+from llmobs_tui.engine.models.prompts import objects_with
+from llmobs_tui.engine.search.proposers.proposal import (
+    Briefing,
+    Proposal,
+    ProposalFailed,
+    briefing_text,
+)
+
+# About 60,000 tokens in all, which leaves room to answer in the context of common hosted models.
+_FILE_CHARS = 180_000
+_CASE_CHARS = 60_000
+_REQUEST = """\
+Answer with one JSON object and nothing else:
+{"summary": "what you changed and why, in a sentence or two",
+ "edits": [{"path": "a file", "old": "text that is in it exactly once", "new": "its replacement"}]}
+To write a whole file, use {"path": "a file", "content": "all of its text"} as the edit."""
+
+
+class EditFailed(Exception):
+    """The message tells the model what to mend."""
+
+
+def apply_file_edits(edits: Json, folder: Path, in_scope: Collection[str]) -> None:
+    if not isinstance(edits, list) or not edits:
+        raise EditFailed('"edits" must be a list with at least one edit.')
+    texts: dict[str, str] = {}
+    for edit in edits:
+        if not isinstance(edit, dict) or not isinstance(edit.get("path"), str):
+            raise EditFailed('Each edit must be an object with a "path".')
+        path = os.path.normpath(edit["path"])
+        if path not in texts:
+            texts[path] = _current_text(path, folder, in_scope)
+        texts[path] = _edited(texts[path], edit)
+    for path, text in texts.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(text.encode())
+
+
+def _current_text(path: str, folder: Path, in_scope: Collection[str]) -> str:
+    file = folder / path
+    if path in in_scope and not file.is_symlink():
+        if (text := read_text_file(file)) is None:
+            raise EditFailed(f"{path} is not a text file.")
+        return text
+    # A new file may go beside one in scope. Whether the scope covers it is settled at the commit.
+    is_beside = os.path.dirname(path) in {os.path.dirname(each) for each in in_scope}
+    if is_beside and path.isprintable() and len(file.name) < 200 and not os.path.lexists(file):
+        return ""
+    raise EditFailed(f"{shorten(path, 200)} is not one of the files in scope.")
+
+
+def _edited(text: str, edit: dict[str, Json]) -> str:
+    def as_in_file(key: str) -> str:
+        if not isinstance(edit.get(key), str):
+            raise EditFailed('Each edit needs "old" and "new" as strings, or else "content".')
+        value = storable(edit[key])
+        # The prompt showed the file sealed, and with plain line ends.
+        if "<\u200b" not in text:
+            value = value.replace("<\u200b", "<")
+        return value.replace("\r\n", "\n").replace("\n", "\r\n") if "\r\n" in text else value
+
+    if "content" in edit:
+        return as_in_file("content")
+    old, new = as_in_file("old"), as_in_file("new")
+    if (times := text.count(old)) != 1:
+        raise EditFailed(
+            f'"old" must stand in {edit["path"]} exactly once, but {shorten(old, 200)!r} stands '
+            f"there {times} times."
+        )
+    return text.replace(old, new)
+
+
+class ModelProposer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
+        contents = _files_that_fit(briefing.files, folder)
+        if not contents:
+            raise ProposalFailed(
+                f"No file in scope is UTF-8 text of at most {_FILE_CHARS:,} characters, which is "
+                "what the built-in proposer can edit. Use a proposer command."
+            )
+        ask = _REQUEST
+        if unseen := len(briefing.files) - len(contents):
+            ask = f"{unseen} of the files in scope are too long to show, or are not text.\n{ask}"
+        request = ChatRequest.of(
+            briefing_text(briefing, ask, contents=contents, case_chars=_CASE_CHARS)
+        )
+        reply = await self._model.ask(request)
+        try:
+            return self._apply(reply, briefing, folder)
+        except EditFailed as failure:
+            complaint = f"Nothing was changed: {failure} Send the whole JSON object again."
+        try:
+            reply = await self._model.ask(request.followed_by(reply, complaint))
+            return self._apply(reply, briefing, folder)
+        except EditFailed as failure:
+            raise ProposalFailed(f"The model's edit failed twice: {failure}") from None
+
+    def _apply(self, reply: str, briefing: Briefing, folder: Path) -> Proposal:
+        answers = objects_with("edits", reply)
+        if not answers:
+            raise EditFailed('The reply holds no whole JSON object with "edits".')
+        apply_file_edits(answers[-1]["edits"], folder, briefing.files)
+        return Proposal(storable(as_text(answers[-1].get("summary") or "")), self._model.label)
+
+
+def _files_that_fit(paths: list[str], folder: Path) -> dict[str, str]:
+    """Small files go in first, so that one large file cannot crowd the others out."""
+    contents, room = {}, _FILE_CHARS
+    present = [path for path in paths if (folder / path).is_file()]
+    for size, path in sorted(((folder / path).stat().st_size, path) for path in present):
+        if size <= room and (text := read_text_file(folder / path)) is not None:
+            contents[path] = text.replace("\r\n", "\n")
+            room -= size
+    return {path: contents[path] for path in paths if path in contents}

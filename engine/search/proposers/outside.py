@@ -1,0 +1,76 @@
+"""Proposers that edit the files themselves: a program such as a coding agent, or a person."""
+
+import asyncio
+import json
+import shlex
+from pathlib import Path
+
+from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.repo.worktree import Worktree
+from llmobs_tui.engine.search.proposers.proposal import (
+    Briefing,
+    Proposal,
+    ProposalFailed,
+    briefing_text,
+)
+from llmobs_tui.engine.store.events import EditAwaited, RequestHandled
+from llmobs_tui.engine.store.journal import Journal
+
+_REQUEST = (
+    "Edit the files in place, in the current folder; a change to any other file voids the whole "
+    "edit. Do not run the evaluation. Then print a short summary of what you changed and why."
+)
+_POLL_SECONDS = 0.1
+
+
+class CommandProposer:
+    def __init__(self, experiment: Experiment, worktree: Worktree) -> None:
+        self._experiment = experiment
+        self._worktree = worktree
+
+    async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
+        config = self._experiment.config
+        assert config.proposer.command is not None
+        stdin = briefing_text(briefing, _REQUEST)
+        if config.proposer.stdin == "json":
+            stdin = json.dumps(briefing.model_dump(mode="json") | {"prompt": stdin}) + "\n"
+        site, name = Site.of(self._worktree, self._experiment), shlex.join(config.proposer.command)
+        try:
+            summary = await run_to_end(
+                site.command(config.proposer.command),
+                folder,
+                site.environment(config.app),
+                config.proposer.timeout_s,
+                stdin.encode(errors="replace"),
+            )
+        except CommandFailed as failure:
+            raise ProposalFailed(f"The proposer `{name}` {failure}") from None
+        return Proposal(summary, f"command:{name}")
+
+
+def refuse_without_screen(config: Config) -> None:
+    if config.proposer.resolved_kind == "human":
+        raise InputError(
+            'A proposer of kind = "human" needs the screen, and a headless run asks nothing. '
+            "Run this in a terminal, without --headless and --json."
+        )
+
+
+class HumanProposer:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
+        journal = self._journal
+        earlier = len(journal.view.inbox.read().requests)
+        journal.record(EditAwaited(folder=str(folder), files=briefing.files))
+        while True:
+            for request in journal.view.inbox.read().requests[earlier:]:
+                if request.action == "edit_done":
+                    journal.record(RequestHandled(number=request.number))
+                    return Proposal(request.text or "Edited by hand.", "a person")
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,151 @@
+"""Taking over an earlier run's baseline, as far as nothing that it depends on has changed.
+
+Each pass is copied to the pass of the same number, so repeats stay independent.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.domain.notes import standing_texts
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.store.evaluation import Evaluation
+from llmobs_tui.engine.store.events import CaseDescribed, CensusOpened, RunCreated
+from llmobs_tui.engine.store.folder import RunFolder, list_runs
+from llmobs_tui.engine.store.settings import MODEL_IDENTITY, digest_of
+from llmobs_tui.engine.store.view import RunView
+
+
+def fingerprints(experiment: Experiment, tree: str, folder: RunFolder) -> dict[str, str]:
+    """Each one covers the one before. Notes can change in mid-run, so they are compared apart."""
+    config = experiment.config
+
+    def model(role: Role) -> Json:
+        if config.model is None or role not in config.model_roles:
+            return None
+        return config.model.for_role(role).model_dump(include=MODEL_IDENTITY | {"base_url"})
+
+    outside_git = [experiment.folder / name for name in (*config.app.link, config.env_file) if name]
+    outputs = _digest(
+        tree,
+        str(experiment.folder),
+        digest_of(folder.data("val")),
+        config.app.model_dump(),
+        model("app"),
+        [stamp for path in outside_git for stamp in _stamps(path)],
+    )
+    metrics = [metric.model_dump() for metric in (config.scorer, *config.guardrails)]
+    scores = _digest(outputs, metrics, config.evaluators, config.direction, model("judge"))
+    return {
+        "outputs": outputs,
+        "scores": scores,
+        "descriptions": _digest(scores, model("describer")),
+    }
+
+
+def reusable_runs(created: RunCreated) -> Iterator[RunView]:
+    """Earlier runs whose baseline outputs would be this one's, newest first. Not yet refreshed."""
+    for folder in list_runs(Path(created.repo_root or ".")):
+        try:
+            view = RunView.attach(folder)
+        except InputError:
+            continue
+        other = view.state.created
+        if other.id < created.id and _agree(other, created, "outputs"):
+            yield view
+
+
+@dataclass(frozen=True)
+class Earlier:
+    run: Context
+    view: RunView
+    evaluation: Evaluation
+
+    @classmethod
+    def find(cls, run: Context) -> "Earlier | None":
+        if not run.config.reuse:
+            return None
+        for view in reusable_runs(run.state.created):
+            view.refresh()
+            if view.state.rows and (evaluation := view.state.find_evaluation(0)):
+                return cls(run, view, evaluation)
+        run.journal.notice(
+            "reuse", "Nothing was reused: no earlier run has this code, cases and app.", "info"
+        )
+        return None
+
+    def copy_results(self, into: Evaluation) -> None:
+        journal, with_scores = self.run.journal, self._scores_hold()
+        old_passes = self.view.state.passes_of(self.view.state.rows[0])
+        for old, new in zip(old_passes, into.passes, strict=False):
+            for case in journal.view.cases():
+                if new.is_finished(case) or case in old.app_errors:
+                    continue
+                attempt, moved = self.view.attempt(old, case), {"evaluation": into.number}
+                if attempt.output and new.output_at(case) is None:
+                    journal.record(attempt.output.model_copy(update=moved))
+                if with_scores and attempt.score and attempt.score.score is not None:
+                    moved["rubric"] = into.opened.rubric
+                    journal.record(attempt.score.model_copy(update=moved))
+        what = "outputs and scores" if with_scores else "outputs, scored afresh,"
+        message = f"The baseline's {what} are reused from run {self.view.state.created.id}."
+        journal.notice("reuse", message, "info")
+
+    def copy_census(self, into: Evaluation) -> None:
+        journal, old_state, state = self.run.journal, self.view.state, self.run.state
+        rep = len(into.passes) - 1
+        if not (old_state.censuses and self._scores_hold() and self._agrees("descriptions")):
+            return
+        old, old_notes = old_state.censuses[0], self.view.inbox.read().notes
+        if old.opened.rep != rep or old.opened.rubric != old_state.rows[0].rubric:
+            return
+        scores = into.passes[rep].scores()
+        failing = [
+            c for c in journal.view.cases() if c in scores and state.objective.fails(scores[c])
+        ]
+        if not state.censuses:
+            rubric = into.opened.rubric
+            journal.record(
+                CensusOpened(
+                    iteration=0, evaluation=into.number, rep=rep, rubric=rubric, failing=failing
+                )
+            )
+        notes, seen = journal.notes_for("describer")
+        copied = state.censuses[0].descriptions
+        for case, description in old.descriptions.items():
+            same_notes = standing_texts(old_notes[: description.notes_seen]) == notes
+            if same_notes and case not in copied:
+                renumbered = description.model_copy(update={"notes_seen": seen})
+                journal.record(CaseDescribed(description=renumbered))
+        if copied:
+            message = f"{len(copied):,} descriptions are reused from run {old_state.created.id}."
+            journal.notice("reuse-descriptions", message, "info")
+
+    def _scores_hold(self) -> bool:
+        old = self.view.state
+        same_notes = old.rubrics[old.rows[0].rubric].notes == self.run.state.rubric.notes
+        return same_notes and self._agrees("scores")
+
+    def _agrees(self, part: str) -> bool:
+        return _agree(self.view.state.created, self.run.state.created, part)
+
+
+def _agree(one: RunCreated, other: RunCreated, part: str) -> bool:
+    return one.fingerprints.get(part) == other.fingerprints[part]
+
+
+def _digest(*parts: Json) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _stamps(path: Path) -> list[tuple[str, int, int]]:
+    """Sizes and times stand in for content: an index may be huge, and env_file holds keys."""
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    stats = ((str(file), file.stat()) for file in files if file.is_file())
+    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]

@@ -1,0 +1,139 @@
+"""Turning evaluations into an iteration's row."""
+
+from collections.abc import Collection, Sequence
+from statistics import fmean, pstdev
+
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.stats import distribution_of, paired_test, pass_level_test
+from llmobs_tui.engine.domain.wording import cases_in_words, decision_in_words, evidence_in_words
+from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
+from llmobs_tui.engine.search.evaluating import errors_in_words, pass_with_too_many_errors
+from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
+
+
+def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
+    row = _measured(run, evaluation, _begun(run, 0, "baseline"))
+    passes = "1 pass" if row.runs == 1 else f"{row.runs} passes"
+    reasoning = (
+        f"Baseline: {row.after_score:.3f} over {passes} of the unchanged code, with "
+        f"{row.scored:,} of {row.scored + row.errors:,} scored."
+    )
+    return row.model_copy(update={"best_score": row.after_score, "reasoning": reasoning})
+
+
+def no_change_row(run: Context, best: Evaluation, why: str, *, was_tried: bool) -> IterationRow:
+    """Carries the best score forward, and measures nothing."""
+    row = _begun(run, run.state.iteration, "no_change")
+    score = fmean(pass_means(best.passes))
+    aim = f" Aimed at {row.target}." if row.target else ""
+    return row.model_copy(
+        update={
+            "sha": row.sha or best.opened.sha,
+            "before_score": score,
+            "after_score": score,
+            "best_score": score,
+            "rubric": best.opened.rubric,
+            "error": None if was_tried else why,
+            "reasoning": f"No change.{aim} {why}",
+        }
+    )
+
+
+def candidate_row(
+    run: Context, best: Evaluation, candidate: Evaluation, quoted: Collection[str] = ()
+) -> IterationRow:
+    state = run.state
+    assert state.calibration is not None
+    row = _measured(run, candidate, _begun(run, candidate.opened.iteration, "discarded"))
+    best_means = pass_means(best.passes)
+    test = pass_level_test(best_means, row.run_means, state.calibration.min_delta)
+    cases = run.journal.view.cases().values()
+    comparison = compare(best.passes, candidate.passes, cases, state.objective)
+    if overrun := pass_with_too_many_errors(run, candidate):
+        failure: str | None = f"it has too many errors: {errors_in_words(overrun, candidate)}"
+    else:
+        failure = find_veto(comparison, test.delta, quoted, row.guardrails, state.objective)
+    by_case = mean_delta(comparison.pairs)
+    decision, basis = decide(by_case, test.significant, failure, state.objective)
+    row = row.model_copy(
+        update={
+            **test.model_dump(),
+            "decision": decision,
+            "basis": basis,
+            "is_best": decision == "kept",
+            "before_score": fmean(best_means),
+            "best_score": row.after_score if decision == "kept" else fmean(best_means),
+            "best_stdev": pstdev(best_means),
+            "min_delta": state.calibration.min_delta,
+            "compared_with": best.number,
+            "paired": paired_test(list(comparison.pairs.values())) if comparison.pairs else None,
+            "fixed": comparison.fixed,
+            "broken": comparison.broken,
+            "quoted": list(quoted),
+            "audit_failure": failure,
+        }
+    )
+    target_cases = state.started[row.iteration].target_cases
+    return row.model_copy(update={"reasoning": _reasoning(row, comparison, target_cases)})
+
+
+def _begun(run: Context, iteration: int, decision: str) -> IterationRow:
+    started, change = run.state.started[iteration], run.state.changes.get(iteration)
+    return IterationRow(
+        iteration=iteration,
+        decision=decision,
+        basis=decision,
+        time_start=started.time,
+        time_end=clock.now(),
+        target=started.target,
+        sha=change.sha if change else None,
+        change=change.summary if change else "",
+        author=change.author if change else None,
+    )
+
+
+def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> IterationRow:
+    means, last = pass_means(evaluation.passes), evaluation.passes[-1]
+    return row.model_copy(
+        update={
+            "sha": evaluation.opened.sha,
+            "evaluation": evaluation.number,
+            "rubric": evaluation.opened.rubric,
+            "runs": len(evaluation.passes),
+            "run_means": means,
+            "after_score": fmean(means),
+            "after_stdev": pstdev(means),
+            "scored": last.scored,
+            "errors": last.errors,
+            "score_distribution": distribution_of(last.scores().values()),
+            "guardrails": measure_guardrails(run.config.guardrails, evaluation.passes),
+        }
+    )
+
+
+def _reasoning(row: IterationRow, comparison: Comparison, target_cases: Sequence[str]) -> str:
+    parts = [f"{decision_in_words(row)}."]
+    if row.paired:
+        parts.append(f"Provisional difference by case: {evidence_in_words(row.paired)}.")
+    parts.append(f"Fixed {cases_in_words(row.fixed)}; broke {cases_in_words(row.broken)}.")
+    if row.target:
+        hits = len(set(target_cases).intersection(row.fixed))
+        parts.append(f"Aimed at {row.target}, and fixed {hits} of its {len(target_cases)}.")
+        if row.fixed and not hits:
+            parts.append("The gain lies outside its target, which is a warning sign.")
+    if comparison.mended:
+        parts.append(f"No longer crashes on {cases_in_words(comparison.mended)}.")
+    if comparison.newly_unscored:
+        parts.append(f"New errors on {cases_in_words(comparison.newly_unscored)}.")
+    if row.audit_failure:
+        parts.append(f"Audit failed: {row.audit_failure}.")
+    elif row.quoted and row.is_best:
+        quotes = counted(len(row.quoted), "validation case")
+        parts.append(f"Audit passed: it quotes {quotes}, and also gains on the others.")
+    else:
+        parts.append("Audit passed.")
+    return " ".join(parts)

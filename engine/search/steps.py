@@ -1,0 +1,81 @@
+"""The loop. Its next step follows from the state alone, so resuming is the same as running."""
+
+from collections.abc import Sequence
+
+from llmobs_tui.engine.base.errors import RunFailed
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.search.baseline import measure_baseline
+from llmobs_tui.engine.search.briefing import failing_cases
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.estimate import final_test_calls
+from llmobs_tui.engine.search.evaluating import fix_rubric, under_current_rubric
+from llmobs_tui.engine.search.iteration import finish_iteration, start_iteration
+from llmobs_tui.engine.search.verdict import conclude, confirm, wants_confirmation
+from llmobs_tui.engine.store.events import LoopEnded
+
+PLATEAU = "plateau (deltas within noise)"
+_MOST_NO_CHANGE = 5
+
+
+async def take_step(run: Context, *, finish: bool = False) -> None:
+    """Call until the state has a final result. `finish` goes straight to the final test."""
+    state = run.state
+    if state.calibration:
+        test_count, runs = state.created.test_count, state.calibration.runs
+        run.gate.reserve(final_test_calls(run.config, test_count, runs))
+    if state.rows and not run.versions.mark_best(state.kept[-1].sha or ""):
+        run.journal.notice(
+            "branch",
+            f"{state.created.branch} was checked out during the run, so it may lack later changes. "
+            "`llmobs-tui apply` has all of them.",
+        )
+    if state.stop_reason is not None:
+        await (confirm(run) if wants_confirmation(state) and not finish else conclude(run))
+    elif finish:
+        _end_loop(run, "finished early, on request")
+    elif not state.rows:
+        await measure_baseline(run)
+    elif state.iteration == len(state.rows):
+        await finish_iteration(run)
+    else:
+        await _between_iterations(run)
+
+
+async def _between_iterations(run: Context) -> None:
+    state, config = run.state, run.config
+    reason = stop_reason(state.rows, config.max_iterations, config.plateau)
+    if reason is None:
+        fix_rubric(run)
+    best = await under_current_rubric(run, state.kept[-1])
+    # Also after the last iteration, to show whether the last change emptied its bucket.
+    await run.census.take(state.kept[-1].iteration, best, len(best.passes) - 1)
+    if reason is None and not failing_cases(run, best.passes[-1]):
+        reason = "no validation case fails"
+    if reason is None:
+        await run.gate.wait_while_paused()
+        start_iteration(run)
+    else:
+        _end_loop(run, reason)
+
+
+def _end_loop(run: Context, reason: str) -> None:
+    attempts = run.state.rows[1:]
+    if attempts and all(row.error for row in attempts):
+        raise RunFailed(
+            f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
+            "Mend it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
+        )
+    run.journal.record(LoopEnded(stop_reason=reason))
+
+
+def stop_reason(rows: Sequence[IterationRow], max_iterations: int, plateau: int) -> str | None:
+    """`rows` begins with the baseline. A plateau skips no_change rows: they measure nothing."""
+    tried = rows[1:]
+    if len(tried) >= max_iterations:
+        return f"max_iterations reached ({max_iterations})"
+    if [row.decision for row in tried[-_MOST_NO_CHANGE:]] == ["no_change"] * _MOST_NO_CHANGE:
+        return f"{_MOST_NO_CHANGE} iterations in a row made no change"
+    labels = [row.significant for row in tried if row.decision != "no_change"]
+    if labels[-plateau:] == [False] * plateau:
+        return PLATEAU
+    return None

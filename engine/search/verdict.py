@@ -1,0 +1,131 @@
+"""The end of a run: a confirmation where one can help, then the held-out test and the verdict."""
+
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.results import FinalResult, Verdict
+from llmobs_tui.engine.domain.score import Objective
+from llmobs_tui.engine.domain.stats import ALPHA, paired_test, pass_level_test
+from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.evaluating import (
+    evaluate_past_outages,
+    fix_rubric,
+    measure,
+    open_evaluation,
+    pass_with_too_many_errors,
+    stop_for_errors,
+    under_current_rubric,
+)
+from llmobs_tui.engine.search.openings import overuse_warning, record_opening
+from llmobs_tui.engine.store.evaluation import pass_means
+from llmobs_tui.engine.store.events import Confirmed, HeldOutOpened, RunConcluded
+from llmobs_tui.engine.store.state import RunState
+
+
+def wants_confirmation(state: RunState) -> bool:
+    """More passes can relabel only a tentative best whose passes differ."""
+    if state.confirmed or state.held_out or not state.rows:
+        return False
+    return state.kept[-1].basis == "within_noise" and bool(state.kept[-1].se_diff)
+
+
+async def confirm(run: Context) -> None:
+    state, cases = run.state, run.journal.view.cases().values()
+    assert state.calibration is not None
+    means = []
+    for row in state.kept[-2:]:
+        sha = (await under_current_rubric(run, row)).opened.sha
+        passes = state.calibration.runs + run.config.max_runs
+        evaluation = open_evaluation(run, row.iteration, sha, case_count=len(cases), passes=passes)
+        await measure(run, evaluation, cases, "confirming", trusted=True)
+        means.append(pass_means(evaluation.passes))
+    test = pass_level_test(means[0], means[1], state.calibration.min_delta)
+    run.journal.record(
+        Confirmed(
+            time=clock.now(),
+            iteration=state.kept[-1].iteration,
+            test=test,
+            promoted=test.significant and state.objective.improves(test.delta),
+        )
+    )
+
+
+async def conclude(run: Context) -> None:
+    state = run.state
+    result = await _test_held_out(run) if len(state.kept) > 1 else FinalResult(verdict="no_gain")
+    baseline = state.rows[0] if state.rows else None
+    winner = baseline if result.verdict == "no_gain" else state.kept[-1]
+    if baseline and winner and baseline.rubric != winner.rubric:
+        run.journal.notice(
+            "two-rubrics",
+            "Notes changed the judge in mid-run, so the validation scores of the baseline and "
+            "the best do not compare. The held-out scores were made with the same notes.",
+        )
+    result = result.model_copy(
+        update={
+            "baseline_score": baseline.after_score if baseline else None,
+            "best_score": winner.after_score if winner else None,
+            "best_iteration": winner.iteration if winner else 0,
+            "best_sha": winner.sha if winner and winner is not baseline else "",
+            "iterations_run": len(state.rows[1:]),
+            "stop_reason": state.stop_reason,
+            "warnings": state.warnings,
+        }
+    )
+    result = result.model_copy(update={"reasoning": verdict_in_words(result)})
+    run.journal.record(RunConcluded(result=result))
+
+
+def verdict_of(comparison: Comparison, objective: Objective) -> Verdict:
+    """A gain counts only if it stands with each new error taken as the worst score."""
+    readings = (comparison.pairs, comparison.worst_case)
+    if not all(objective.improves(mean_delta(pairs)) for pairs in readings):
+        return "no_gain"
+    is_clear = all(paired_test(list(pairs.values())).p_value < ALPHA for pairs in readings)
+    return "improved" if is_clear else "inconclusive"
+
+
+async def _test_held_out(run: Context) -> FinalResult:
+    state, journal, folder = run.state, run.journal, run.journal.view.folder
+    assert folder is not None and state.calibration is not None
+    if state.held_out is None:
+        fix_rubric(run)
+        journal.record(HeldOutOpened(rubric=state.rubric.number))
+    run.gate.reserve({})
+    cases = folder.read_cases("test").values()
+    openings = record_opening(folder, cases)
+    if warning := overuse_warning(openings):
+        journal.notice("wear", warning)
+    evaluations = []
+    for row in (state.kept[0], state.kept[-1]):
+        evaluation = open_evaluation(
+            run,
+            row.iteration,
+            row.sha or "",
+            case_count=len(cases),
+            passes=state.calibration.runs,
+            split="test",
+        )
+        await evaluate_past_outages(run, evaluation, cases, "final test")
+        # The test is opened once, so a judge that fails must not get to decide it.
+        overrun = pass_with_too_many_errors(run, evaluation)
+        if overrun and run.config.judges_per_case and overrun.scoring_errors:
+            raise stop_for_errors(overrun, evaluation)
+        evaluations.append(evaluation)
+    before, after = evaluations
+    comparison = compare(before.passes, after.passes, cases, state.objective)
+    if unscored := len(cases) - len(comparison.pairs):
+        journal.notice(
+            "held-out-errors",
+            f"{counted(unscored, 'test case')} of {len(cases):,} lacked a score on one side and "
+            "could not be compared. For the verdict, each new error counted as the worst score.",
+        )
+    return FinalResult(
+        verdict=verdict_of(comparison, state.objective),
+        held_out=paired_test(list(comparison.pairs.values())) if comparison.pairs else None,
+        held_out_evaluations=(before.number, after.number),
+        held_out_fixed=comparison.fixed,
+        held_out_broken=comparison.broken,
+        held_out_openings=openings,
+    )

@@ -1,1 +1,0 @@
-"""Pure statistics: distributions, noise and paired tests."""

@@ -1,0 +1,349 @@
+"""Everything that can happen in a run. `events.jsonl` holds one of these on each line.
+
+Stored runs must open in every later version: add events and optional fields, but never rename
+or remove one.
+"""
+
+import re
+from typing import Literal, TypeAlias, get_args
+
+from llmobs_tui.engine.base.values import Json, Record
+from llmobs_tui.engine.domain.buckets import Bucket, Description
+from llmobs_tui.engine.domain.case import Split
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
+
+FORMAT_VERSION = 1
+
+Status: TypeAlias = Literal["running", "stopped", "completed", "failed"]
+# A "check" runs a version on a few easy cases, to tell what is behind many errors.
+Purpose: TypeAlias = Literal["score", "probe", "check"]
+
+
+class RunCreated(Record):
+    type: Literal["created"] = "created"
+    format_version: int = FORMAT_VERSION
+    kind: Literal["experiment", "census", "comparison", "foreign"] = "experiment"
+    id: str
+    time: str
+    name: str  # the project's folder, or the file that a census is of
+    config: dict[str, Json] = {}  # a dump of `Config`, with no key in it
+    config_path: str | None = None
+    goal: str = ""
+    evaluators: str = ""
+    maximize: bool = True
+    pass_at: float = 1.0
+    max_iterations: int | None = None
+    judged: bool = False  # whether a model gives the scores
+    models: dict[str, str] = {}  # by role
+    repo_root: str | None = None
+    repo_url: str | None = None
+    base_branch: str | None = None
+    start_sha: str | None = None
+    branch: str | None = None
+    files: list[str] = []
+    val_count: int = 0
+    test_count: int = 0
+    test_units: int = 0  # a group of cases counts as one
+    data_digest: str | None = None  # of the data file's bytes
+    fingerprints: dict[str, str] = {}  # of what outputs, scores and descriptions depend on
+    trace_ids: list[str] = []
+
+
+class StatusChanged(Record):
+    type: Literal["status"] = "status"
+    time: str
+    status: Status
+    reason: str = ""
+
+
+class SettingsChanged(Record):
+    """A resumed run took new limits or connections from experiment.toml."""
+
+    type: Literal["settings"] = "settings"
+    config: dict[str, Json]
+    max_iterations: int
+
+
+class PauseChanged(Record):
+    type: Literal["pause"] = "pause"
+    paused: bool
+
+
+class PhaseEntered(Record):
+    """One of: setup, pilot, baseline, checking the judge, describing, grouping, proposing,
+    probing, scoring, judging again, confirming, final test."""
+
+    type: Literal["phase"] = "phase"
+    time: str
+    phase: str
+    total: int = 0  # units of work; 0 where they cannot be counted
+    done: int = 0  # of those, how many an earlier process had finished
+
+
+class Noticed(Record):
+    """Something a person should know. A later notice with the same key replaces it."""
+
+    type: Literal["notice"] = "notice"
+    key: str
+    level: Literal["info", "warning"] = "warning"
+    message: str
+
+
+class BackendRecorded(Record):
+    type: Literal["backend"] = "backend"
+    backend_used: str
+    backend_version: str | None = None
+    backend_fallback: bool = False
+    data_note: str | None = None
+    experiment_id: str | None = None
+    project_id: str | None = None
+
+
+class CallStarted(Record):
+    """Written before the call goes out, so a budget holds across a kill."""
+
+    type: Literal["call"] = "call"
+    role: str
+
+
+class CallCharged(Record):
+    type: Literal["charge"] = "charge"
+    role: str
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = None  # None: the price is unknown
+
+
+class ReplyRecorded(Record):
+    """A reply in the middle of a step of several calls, so that resuming need not pay again."""
+
+    type: Literal["reply"] = "reply"
+    key: str
+    text: str
+
+
+class NotesUsed(Record):
+    type: Literal["notes_used"] = "notes_used"
+    seen: int  # note entries so far
+    role: str
+    iteration: int
+
+
+class RubricFixed(Record):
+    """The notes that the judge is given. Only scores of one rubric are compared."""
+
+    type: Literal["rubric"] = "rubric"
+    number: int
+    notes: list[str]
+
+
+class JudgeChecked(Record):
+    type: Literal["judge_probe"] = "judge_probe"
+    probe: Literal["reference", "empty", "other_answer", "repeat"]
+    case: str
+    score: float | None
+    justification: str = ""
+    passed: bool
+
+
+class EvaluationOpened(Record):
+    """Opens an evaluation, or gives an open one more passes or a new rubric."""
+
+    type: Literal["evaluation"] = "evaluation"
+    number: int
+    sha: str
+    split: Split
+    purpose: Purpose = "score"
+    iteration: int
+    case_count: int
+    passes: int
+    rubric: int = 0
+
+
+class OutputRecorded(Record):
+    type: Literal["output"] = "output"
+    evaluation: int
+    case: str
+    rep: int
+    output: Json = None
+    trace: Json = None
+    error: str | None = None
+    seconds: float = 0.0
+    ended_ms: int = 0
+
+
+class ScoreRecorded(Record):
+    type: Literal["score"] = "score"
+    evaluation: int
+    case: str
+    rep: int
+    rubric: int = 0
+    score: float | None = None
+    justification: str = ""
+    error: str | None = None
+    raw_reply: str | None = None  # kept when it held no usable score
+    guardrails: dict[str, float] | None = None
+
+
+class ErrorsCleared(Record):
+    """One pass's unscored cases are to be tried again."""
+
+    type: Literal["errors_cleared"] = "errors_cleared"
+    evaluation: int
+    rep: int
+
+
+class Calibrated(Record):
+    type: Literal["calibrated"] = "calibrated"
+    calibration: Calibration
+    pass_at: float | None = None  # set where the pilot showed that the default cannot be meant
+
+
+class CensusOpened(Record):
+    """A census of the best version. Cases that still fail keep their descriptions and buckets."""
+
+    type: Literal["census"] = "census"
+    iteration: int
+    evaluation: int | None
+    rep: int = 0  # the pass that the failures come from
+    rubric: int = 0
+    failing: list[str]
+
+
+class CaseDescribed(Record):
+    """A new description of a case takes it out of its bucket, to be grouped again."""
+
+    type: Literal["described"] = "described"
+    description: Description
+
+
+class CensusGrouped(Record):
+    """Ends a step of the census, even one that described nothing."""
+
+    type: Literal["grouped"] = "grouped"
+    buckets: list[Bucket]
+    author: str
+    supersedes_edits: int | None = None  # grouped afresh: bucket edits up to this one lapse
+
+
+class IterationStarted(Record):
+    type: Literal["iteration"] = "iteration"
+    iteration: int
+    time: str
+    target_key: str | None = None
+    target: str | None = None
+    target_cases: list[str] = []
+    probe_cases: list[str] = []
+    edits_seen: int = 0
+
+
+class EditAwaited(Record):
+    """The loop waits for a person to edit these files and send `edit_done`."""
+
+    type: Literal["edit_awaited"] = "edit_awaited"
+    folder: str
+    files: list[str]
+
+
+class ChangeProposed(Record):
+    type: Literal["proposed"] = "proposed"
+    iteration: int
+    sha: str
+    summary: str
+    author: str
+    diff: str
+
+
+class IterationDecided(Record):
+    type: Literal["decided"] = "decided"
+    row: IterationRow
+
+
+class Rejudged(Record):
+    """Notes changed the judge, so the best version's stored outputs were scored again."""
+
+    type: Literal["rejudged"] = "rejudged"
+    iteration: int
+    rubric: int
+    before: float
+    after: float
+
+
+class LoopEnded(Record):
+    type: Literal["loop_ended"] = "loop_ended"
+    stop_reason: str
+
+
+class Confirmed(Record):
+    """More passes over a best that was kept within noise. A significant test promotes it."""
+
+    type: Literal["confirmed"] = "confirmed"
+    time: str
+    iteration: int
+    test: PassLevelTest
+    promoted: bool
+
+
+class HeldOutOpened(Record):
+    type: Literal["held_out_opened"] = "held_out_opened"
+    rubric: int
+
+
+class RunConcluded(Record):
+    type: Literal["concluded"] = "concluded"
+    result: FinalResult
+
+
+class RequestHandled(Record):
+    type: Literal["handled"] = "handled"
+    number: int
+
+
+Event: TypeAlias = (
+    RunCreated
+    | StatusChanged
+    | SettingsChanged
+    | PauseChanged
+    | PhaseEntered
+    | Noticed
+    | BackendRecorded
+    | CallStarted
+    | CallCharged
+    | ReplyRecorded
+    | NotesUsed
+    | RubricFixed
+    | JudgeChecked
+    | EvaluationOpened
+    | OutputRecorded
+    | ScoreRecorded
+    | ErrorsCleared
+    | Calibrated
+    | CensusOpened
+    | CaseDescribed
+    | CensusGrouped
+    | IterationStarted
+    | EditAwaited
+    | ChangeProposed
+    | IterationDecided
+    | Rejudged
+    | LoopEnded
+    | Confirmed
+    | HeldOutOpened
+    | RunConcluded
+    | RequestHandled
+)
+
+# Looked up by name, since a validator for the whole union would slow every start.
+_BY_TYPE: dict[bytes, type[Event]] = {
+    each.model_fields["type"].default.encode(): each for each in get_args(Event)
+}
+_TYPE = re.compile(rb'\{\s*"type":\s*"(\w+)"')
+
+
+def parse_event(line: bytes) -> Event:
+    """Raises `ValueError`."""
+    found = _TYPE.match(line)
+    if found is None or found[1] not in _BY_TYPE:
+        raise ValueError("the line does not begin with a known type of event")
+    return _BY_TYPE[found[1]].model_validate_json(line)

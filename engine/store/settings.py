@@ -1,0 +1,86 @@
+"""The settings of a stored run: its own yardstick, with today's limits and connections."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.loading import Experiment, load_experiment, read_environment
+from llmobs_tui.engine.store.state import RunState
+
+# Scores made before and after a change to one of these would not compare.
+_FIXED = (
+    "goal",
+    "evaluators",
+    "direction",
+    "files_to_optimize",
+    "domain_notes",
+    "local_dataset_path",
+    "dataset_id",
+    "ml_app",
+    "trace_ids",
+    "experiment_id",
+    "max_runs",
+    "single_pass",
+    "seed",
+    "data",
+    "scorer",
+    "guardrails",
+)
+_FIXED_IN_APP = ("callable", "command", "prompt", "returns")
+MODEL_IDENTITY = {"provider", "name", "params"}
+
+
+def dump_config(config: Config) -> dict[str, Json]:
+    return config.model_dump(mode="json", exclude_unset=True)
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def current_experiment(state: RunState) -> Experiment:
+    """`warnings` explains each change on disk that the run does not follow."""
+    if state.created.kind != "experiment":
+        raise InputError(f"{state.created.id} is a {state.created.kind}, and not a run.")
+    stored = Config.model_validate(state.config)
+    path = Path(state.created.config_path or "experiment.toml")
+    if not path.is_file():
+        warning = f"{path.name} is gone, so the run goes on with the settings that it stored."
+        return Experiment(path, stored, read_environment(stored, path.parent), (warning,))
+    experiment = load_experiment(path)
+    config, changed = _keep_fixed_settings(stored, experiment.config)
+    warnings = []
+    if changed:
+        warnings.append(
+            f"In {path.name}, {', '.join(changed)} changed since this run began. The run keeps its "
+            "own, so that its scores compare. Start a new run to use the change"
+            + (", or add a note with `note add`." if "domain_notes" in changed else ".")
+        )
+    if stored.local_dataset_path and state.created.data_digest:
+        data = path.parent / stored.local_dataset_path
+        if not data.is_file() or digest_of(data) != state.created.data_digest:
+            warnings.append(
+                f"The data file {stored.local_dataset_path} changed since this run began. The run "
+                "keeps its own copy of the cases. Start a new run to use the change."
+            )
+    return replace(experiment, config=config, warnings=tuple(warnings))
+
+
+def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[str]]:
+    changed = [key for key in _FIXED if getattr(stored, key) != getattr(edited, key)]
+    update = {key: getattr(stored, key) for key in (*changed, "reuse")}
+    in_app = [key for key in _FIXED_IN_APP if getattr(stored.app, key) != getattr(edited.app, key)]
+    update["app"] = edited.app.model_copy(update={key: getattr(stored.app, key) for key in in_app})
+    changed += [f"app.{key}" for key in in_app]
+    model = edited.model or stored.model
+    for role in (role for role in stored.model_roles if role in ("app", "judge")):
+        assert stored.model is not None and model is not None
+        was, now = stored.model.for_role(role), model.for_role(role)
+        if was.model_dump(include=MODEL_IDENTITY) != now.model_dump(include=MODEL_IDENTITY):
+            model = model.model_copy(update={role: was.model_validate(was.model_dump())})
+            changed.append(f"the {role}'s model")
+    return edited.model_copy(update=update | {"model": model}), changed

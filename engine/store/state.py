@@ -1,0 +1,277 @@
+"""A run's state, and the one function that folds events into it. Nothing here touches a file."""
+
+from dataclasses import dataclass, field
+
+from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.domain.buckets import Bucket, Description
+from llmobs_tui.engine.domain.case import Split
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.score import Objective
+from llmobs_tui.engine.domain.stats import Calibration
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.evaluation import Evaluation, Pass, Slots
+
+
+@dataclass
+class Spend:
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float = 0.0
+    priced: int = 0  # calls whose cost is in `usd`
+    unpriced: int = 0  # calls that used tokens at an unknown price
+    dearest: float = 0.0
+
+
+@dataclass
+class CensusRound:
+    """The model's own census of one version, before anyone's edits."""
+
+    opened: ev.CensusOpened
+    failing_total: int | None
+    descriptions: dict[str, Description] = field(default_factory=dict)
+    buckets: list[Bucket] = field(default_factory=list)
+    grouped_by: str | None = None
+    is_finished: bool = False
+    supersedes_edits: int = 0
+    stated_described: int | None = None  # what a foreign census claims
+
+
+@dataclass
+class RunState:
+    created: ev.RunCreated
+    config: dict[str, Json]
+    max_iterations: int | None
+    status: ev.Status = "running"
+    status_reason: str = ""
+    paused: bool = False
+    phase: ev.PhaseEntered | None = None
+    phase_done: int = 0
+    notices: dict[str, ev.Noticed] = field(default_factory=dict)
+    backend: ev.BackendRecorded | None = None
+    spend: dict[str, Spend] = field(default_factory=dict)
+    calls: int = 0
+    replies: dict[str, str] = field(default_factory=dict)
+    notes_used: list[ev.NotesUsed] = field(default_factory=list)
+    rubrics: list[ev.RubricFixed] = field(
+        default_factory=lambda: [ev.RubricFixed(number=0, notes=[])]
+    )
+    judge_checks: list[ev.JudgeChecked] = field(default_factory=list)
+    slots: Slots = field(default_factory=Slots)
+    evaluations: dict[int, Evaluation] = field(default_factory=dict)
+    calibration: Calibration | None = None
+    censuses: list[CensusRound] = field(default_factory=list)
+    started: dict[int, ev.IterationStarted] = field(default_factory=dict)
+    awaited_edit: ev.EditAwaited | None = None
+    changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)
+    rows: list[IterationRow] = field(default_factory=list)
+    rejudged: list[ev.Rejudged] = field(default_factory=list)
+    stop_reason: str | None = None
+    confirmed: ev.Confirmed | None = None
+    held_out: ev.HeldOutOpened | None = None
+    final: FinalResult | None = None
+    handled_requests: set[int] = field(default_factory=set)
+
+    @classmethod
+    def begin(cls, created: ev.RunCreated) -> "RunState":
+        return cls(created, created.config, created.max_iterations)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.created.maximize, self.created.pass_at)
+
+    @property
+    def rubric(self) -> ev.RubricFixed:
+        return self.rubrics[-1]
+
+    @property
+    def iteration(self) -> int:
+        """The one under way, or else the last."""
+        return max(self.started, default=self.rows[-1].iteration if self.rows else 0)
+
+    @property
+    def kept(self) -> list[IterationRow]:
+        """The baseline and each kept change. The last is the best on validation."""
+        return [row for row in self.rows if row.decision in ("baseline", "kept")]
+
+    @property
+    def usd(self) -> float:
+        return sum(spend.usd for spend in self.spend.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        return [notice.message for notice in self.notices.values() if notice.level == "warning"]
+
+    @property
+    def judge_changes(self) -> dict[int, ev.Rejudged]:
+        """By the first iteration under each new judge, how the best so far was judged again."""
+        changes: dict[int, ev.Rejudged] = {}
+        for event in self.rejudged:
+            later = (row for row in self.rows if row.iteration > event.iteration)
+            if first := next((row for row in later if row.rubric == event.rubric), None):
+                changes.setdefault(first.iteration, event)
+        return changes
+
+    def passes_of(self, row: IterationRow) -> list[Pass]:
+        """The evidence for a row's numbers, as it stood when the row was decided."""
+        if row.evaluation is None:
+            return []
+        return self.evaluations[row.evaluation].by_rubric[row.rubric][: row.runs]
+
+    def find_evaluation(
+        self, iteration: int, split: Split = "val", purpose: ev.Purpose = "score"
+    ) -> Evaluation | None:
+        for evaluation in self.evaluations.values():
+            opened = evaluation.opened
+            if (opened.iteration, opened.split, opened.purpose) == (iteration, split, purpose):
+                return evaluation
+        return None
+
+    def first_use_of(self, note_number: int) -> ev.NotesUsed | None:
+        return next((use for use in self.notes_used if use.seen >= note_number), None)
+
+
+def fold(state: RunState, event: ev.Event, offset: int) -> None:
+    """Apply the event that stands at `offset` in the log. In place: logs run to millions."""
+    # `type` is matched rather than the class, because isinstance is slow on pydantic models.
+    match event.type:
+        case "call":
+            _spend_of(state, event.role).calls += 1
+            state.calls += 1
+        case "output":
+            state.evaluations[event.evaluation].passes[event.rep].add_output(event, offset)
+            state.phase_done += event.error is not None
+        case "score":
+            passes = state.evaluations[event.evaluation].by_rubric[event.rubric]
+            passes[event.rep].add_score(event, offset)
+            state.phase_done += 1
+        case "charge":
+            _charge(_spend_of(state, event.role), event)
+        case "described":
+            _describe(state.censuses[-1], event.description)
+            state.phase_done += state.phase is not None and state.phase.phase == "describing"
+        case "status":
+            state.status, state.status_reason = event.status, event.reason
+            state.paused, state.awaited_edit = False, None
+        case "settings":
+            state.config, state.max_iterations = event.config, event.max_iterations
+        case "pause":
+            state.paused = event.paused
+        case "phase":
+            state.phase, state.phase_done = event, event.done
+        case "notice":
+            state.notices[event.key] = event
+        case "backend":
+            state.backend = event
+        case "reply":
+            state.replies[event.key] = event.text
+        case "notes_used":
+            state.notes_used.append(event)
+        case "rubric":
+            state.rubrics.append(event)
+        case "judge_probe":
+            state.judge_checks.append(event)
+            state.phase_done += 1
+        case "evaluation" if event.number in state.evaluations:
+            state.evaluations[event.number].reopen(event)
+        case "evaluation":
+            state.evaluations[event.number] = Evaluation(event, state.slots)
+        case "errors_cleared":
+            state.evaluations[event.evaluation].passes[event.rep].clear_errors()
+        case "calibrated":
+            state.calibration = event.calibration
+            if event.pass_at is not None:
+                state.created = state.created.model_copy(update={"pass_at": event.pass_at})
+        case "census":
+            state.censuses.append(_follow(state.censuses[-1] if state.censuses else None, event))
+        case "grouped":
+            _group(state.censuses[-1], event)
+            state.replies.clear()
+        case "iteration":
+            state.started[event.iteration] = event
+        case "edit_awaited":
+            state.awaited_edit = event
+        case "proposed":
+            state.changes[event.iteration] = event
+            state.awaited_edit = None
+        case "decided":
+            state.rows.append(event.row)
+            state.awaited_edit = None
+            state.replies.clear()
+        case "rejudged":
+            state.rejudged.append(event)
+        case "loop_ended":
+            state.stop_reason = event.stop_reason
+        case "confirmed":
+            _confirm(state, event)
+        case "held_out_opened":
+            state.held_out = event
+        case "concluded":
+            state.final = event.result
+        case "handled":
+            state.handled_requests.add(event.number)
+
+
+def _spend_of(state: RunState, role: str) -> Spend:
+    return state.spend.get(role) or state.spend.setdefault(role, Spend())
+
+
+def _charge(spend: Spend, event: ev.CallCharged) -> None:
+    spend.input_tokens += event.input_tokens
+    spend.output_tokens += event.output_tokens
+    if event.usd is None:
+        spend.unpriced += 1
+    else:
+        spend.priced += 1
+        spend.usd += event.usd
+        spend.dearest = max(spend.dearest, event.usd)
+
+
+def _follow(last: CensusRound | None, opened: ev.CensusOpened) -> CensusRound:
+    census = CensusRound(opened, failing_total=len(opened.failing))
+    if last is not None:
+        failing = set(opened.failing)
+        census.descriptions = {case: d for case, d in last.descriptions.items() if case in failing}
+        census.buckets = [
+            bucket.model_copy(update={"members": [m for m in bucket.members if m in failing]})
+            for bucket in last.buckets
+        ]
+        census.grouped_by, census.supersedes_edits = last.grouped_by, last.supersedes_edits
+    return census
+
+
+def _describe(census: CensusRound, description: Description) -> None:
+    if description.id in census.descriptions:
+        census.buckets = [
+            bucket.model_copy(
+                update={"members": [m for m in bucket.members if m != description.id]}
+            )
+            for bucket in census.buckets
+        ]
+    census.descriptions[description.id] = description
+    census.is_finished = False
+
+
+def _group(census: CensusRound, event: ev.CensusGrouped) -> None:
+    census.buckets, census.grouped_by, census.is_finished = event.buckets, event.author, True
+    if event.supersedes_edits is not None:
+        census.supersedes_edits = event.supersedes_edits
+
+
+def _confirm(state: RunState, event: ev.Confirmed) -> None:
+    state.confirmed = event
+    if event.promoted:
+        state.rows = [
+            row.model_copy(update={"basis": "promoted"})
+            if row.iteration == event.iteration
+            else row
+            for row in state.rows
+        ]
+
+
+def pass_of(state: RunState, census: CensusRound) -> Pass | None:
+    """None where a foreign census came without them."""
+    opened = census.opened
+    if opened.evaluation is None:
+        return None
+    return state.evaluations[opened.evaluation].by_rubric[opened.rubric][opened.rep]

@@ -1,0 +1,214 @@
+"""A run as any reader sees it: live, finished, ours or foreign. Reading never writes."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import ValidationError
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.files import read_lines
+from llmobs_tui.engine.domain.buckets import Census, apply_edits, in_force, wrong_references
+from llmobs_tui.engine.domain.case import Case, Failure, Split
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.events import (
+    FORMAT_VERSION,
+    Event,
+    OutputRecorded,
+    RunCreated,
+    ScoreRecorded,
+    parse_event,
+)
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.state import RunState, fold
+
+
+class EventSource(Protocol):
+    def unread(self) -> Iterator[tuple[int, Event]]:
+        """The events that no earlier call gave, each with its offset."""
+
+    def at(self, offset: int) -> Event: ...
+
+
+class EventLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._position = 0
+
+    def unread(self) -> Iterator[tuple[int, Event]]:
+        for offset, line in read_lines(self._path, self._position):
+            event = self._parse(offset, line)
+            if event.type == "created" and event.format_version > FORMAT_VERSION:
+                raise InputError(
+                    f"{self._path.parent} has format version {event.format_version}, and this "
+                    f"llmobs-tui reads up to {FORMAT_VERSION}. Upgrade it."
+                )
+            self._position = offset + len(line)
+            yield offset, event
+
+    def at(self, offset: int) -> Event:
+        # Unbuffered, because a buffer could hold a half-written line that a resume replaces.
+        size = 2048
+        while b"\n" not in (data := os.pread(self._descriptor, size, offset)) and len(data) == size:
+            size *= 8
+        return self._parse(offset, data.partition(b"\n")[0])
+
+    @cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _parse(self, offset: int, line: bytes) -> Event:
+        try:
+            return parse_event(line)
+        except ValueError as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise InputError(
+                f"{self._path} is damaged at byte {offset}, or comes from a newer llmobs-tui: "
+                f"{cause}"
+            ) from error
+
+
+class EventList:
+    """Events made in memory, as when a foreign run is read."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        self._events = events
+        self._unread = enumerate(events)
+
+    def unread(self) -> Iterator[tuple[int, Event]]:
+        return self._unread
+
+    def at(self, offset: int) -> Event:
+        return self._events[offset]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One case in one pass. Either part is None until it has been recorded."""
+
+    output: OutputRecorded | None
+    score: ScoreRecorded | None
+
+
+class RunView:
+    def __init__(
+        self,
+        path: Path,
+        events: EventSource,
+        inbox: Inbox,
+        *,
+        folder: RunFolder | None = None,
+        cases: Mapping[Split, Mapping[str, Case]] | None = None,
+    ) -> None:
+        """Reads only the first event: `refresh` reads the others."""
+        self.path = path
+        self.inbox = inbox
+        self.folder = folder  # None for a foreign run or a lone census
+        self._events = events
+        self._cases = dict(cases or {})
+        _, first = next(events.unread(), (0, None))
+        if first is None or first.type != "created":
+            raise InputError(f"{path} holds no run: its event log has no beginning.")
+        self.state = RunState.begin(_relocated(first, folder) if folder else first)
+
+    @classmethod
+    def attach(cls, folder: RunFolder) -> "RunView":
+        return cls(folder.path, EventLog(folder.events), Inbox(folder.inbox), folder=folder)
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "RunView":
+        view = cls.attach(folder)
+        view.refresh()
+        return view
+
+    def refresh(self, most: int | None = None) -> int:
+        """Fold in new events, at most `most` of them, and say how many there were."""
+        count = 0
+        for offset, event in islice(self._events.unread(), most):
+            try:
+                fold(self.state, event, offset)
+            except LookupError as error:
+                raise InputError(
+                    f"{self.path}: the {event.type} event at byte {offset} of the log refers to "
+                    "something that is not there."
+                ) from error
+            count += 1
+        return count
+
+    @property
+    def is_live(self) -> bool:
+        return self.folder is not None and self.folder.is_driven()
+
+    def cases(self, split: Split = "val") -> Mapping[str, Case]:
+        """By id. Test cases stay sealed until the run has its verdict."""
+        if split == "test" and self.folder is not None and self.state.final is None:
+            return {}
+        if split not in self._cases:
+            self._cases[split] = self.folder.read_cases(split) if self.folder else {}
+        return self._cases[split]
+
+    def output(self, one_pass: Pass, case: str) -> OutputRecorded | None:
+        offset = one_pass.output_at(case)
+        event = None if offset is None else self._events.at(offset)
+        return event if event is not None and event.type == "output" else None
+
+    def attempt(self, one_pass: Pass, case: str) -> Attempt:
+        offset = one_pass.score_at(case)
+        event = None if offset is None else self._events.at(offset)
+        score = event if event is not None and event.type == "score" else None
+        return Attempt(self.output(one_pass, case), score)
+
+    def failure(self, one_pass: Pass, case_id: str) -> Failure:
+        """A validation case with what the app and the scorer made of it."""
+        case, attempt = self.cases()[case_id], self.attempt(one_pass, case_id)
+        output, score = attempt.output, attempt.score
+        return Failure(
+            id=case.id,
+            input=case.input,
+            expected=case.expected,
+            output=output.output if output else None,
+            trace=output.trace if output else None,
+            score=score.score if score else None,
+            justification=one_pass.error(case_id) or (score.justification if score else ""),
+        )
+
+    def census(self, index: int = -1, *, edited: bool = True) -> Census | None:
+        """The latest census, or an earlier version's. With `edited` off, the model's original."""
+        if not self.state.censuses:
+            return None
+        census = self.state.censuses[index]
+        edits = self.inbox.read().edits if edited else []
+        current = [edit for edit in in_force(edits) if edit.number > census.supersedes_edits]
+        described = census.stated_described
+        if described is None and census.failing_total is not None:
+            described = len(census.descriptions)
+        return Census(
+            iteration=census.opened.iteration,
+            failing_total=census.failing_total,
+            described=described,
+            descriptions=census.descriptions,
+            buckets=apply_edits(census.buckets, current),
+            wrong_references=wrong_references(edits),
+        )
+
+    def censuses(self) -> list[Census]:
+        """One for the baseline and for each kept change. Follow a bucket by its key."""
+        indexes = range(len(self.state.censuses))
+        return [census for index in indexes if (census := self.census(index))]
+
+
+def _relocated(created: RunCreated, folder: RunFolder) -> RunCreated:
+    """A repository that was moved or copied takes its runs along."""
+    root = folder.repository
+    if root is None or created.repo_root in (None, str(root)) or created.config_path is None:
+        return created
+    config_path = root / os.path.relpath(created.config_path, created.repo_root)
+    return created.model_copy(update={"repo_root": str(root), "config_path": str(config_path)})

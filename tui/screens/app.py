@@ -1,0 +1,130 @@
+"""The Textual app: themes, the command palette, and the first screen."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from platformdirs import user_config_path
+from textual import events
+from textual.app import App, SystemCommand
+from textual.binding import Binding
+from textual.screen import Screen
+
+from llmobs_tui.themes.palettes import DARK, STYLESHEET, THEMES
+from llmobs_tui.tui.text.content import TALL, WIDE
+from llmobs_tui.tui.text.panel import note_input
+from llmobs_tui.tui.text.printable import safe_text
+from llmobs_tui.tui.text.shortcuts import shortcuts
+
+if TYPE_CHECKING:
+    from llmobs_tui.engine.store.view import RunView
+
+
+class LlmobsApp(App[None]):
+    TITLE = "llmobs-tui"
+    CSS_PATH = STYLESHEET
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (WIDE, "-wide")]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (TALL, "-tall")]
+    BINDINGS = [
+        Binding(
+            "question_mark,f1", "help", "help", id="help", show=False, tooltip="List the keys."
+        ),
+        Binding("ctrl+c", "quit", "quit", id="interrupt", show=False, tooltip="Quit."),
+    ]
+
+    def __init__(self, first_screen: Callable[[], Screen[None]]) -> None:
+        super().__init__()
+        self._first_screen = first_screen
+        self.animation_level = "none"
+        built_in = list(self.available_themes)
+        for theme in THEMES:
+            self.register_theme(theme)
+        chosen = remembered_theme()
+        self.theme = next((theme for theme in THEMES if theme.name == chosen), DARK).name
+        for name in built_in:
+            self.unregister_theme(name)
+
+    def get_default_screen(self) -> Screen[None]:
+        return self._first_screen()
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.MouseDown):
+            note_input()
+        await super().on_event(event)
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for theme in THEMES:
+            choose = partial(self._choose_theme, theme.name)
+            yield SystemCommand(f"Theme: {theme.name}", "Remembered for next time.", choose)
+        for each in (each for each in shortcuts(screen) if not each.is_move):
+            title = f"{each.label.capitalize()} ({each.keys[0]})"
+            yield SystemCommand(
+                title, each.tooltip, partial(self.run_action, each.action, each.node)
+            )
+
+    def _fatal_error(self) -> None:
+        # Textual's own report prints every local variable, and an environment holds keys.
+        self.panic(safe_text(traceback.format_exc()))
+
+    def _choose_theme(self, name: str) -> None:
+        self.theme = name
+        remember_theme(name)
+
+    def action_help(self) -> None:
+        from llmobs_tui.tui.dialogs.help import HelpScreen
+
+        if not isinstance(self.screen, HelpScreen):
+            self.push_screen(HelpScreen(self.screen))
+
+    async def action_quit(self) -> None:
+        """A screen that drives a run has the last word."""
+        for screen in self.screen_stack:
+            if ask := getattr(screen, "ask_to_quit", None):
+                ask()
+                return
+        self.exit()
+
+
+def show_run(view: "RunView", *, drive: bool = False, finish: bool = False) -> None:
+    """Open a run until the person quits. With `drive`, start or resume it as well."""
+    from llmobs_tui.tui.screens.run import RunScreen
+
+    LlmobsApp(lambda: RunScreen(view, drive=drive, finish=finish)).run()
+
+
+def show_path(path: Path) -> None:
+    """Open what `audit` accepts. What cannot be opened ends the app, and is raised."""
+    from llmobs_tui.tui.screens.opening import OpeningScreen
+
+    opening = OpeningScreen(path)
+    LlmobsApp(lambda: opening).run()
+    if opening.failure:
+        raise opening.failure
+
+
+def show_home(start: Path) -> None:
+    """Open the runs around `start`, or the intake form when there are none."""
+    from llmobs_tui.tui.screens.home import HomeScreen
+
+    LlmobsApp(lambda: HomeScreen(start)).run()
+
+
+def remembered_theme() -> str | None:
+    try:
+        return _theme_file().read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def remember_theme(name: str) -> None:
+    # A read-only home folder costs the preference, and nothing else.
+    with suppress(OSError):
+        _theme_file().parent.mkdir(parents=True, exist_ok=True)
+        _theme_file().write_text(f"{name}\n")
+
+
+def _theme_file() -> Path:
+    return user_config_path("llmobs-tui") / "theme"

@@ -1,0 +1,118 @@
+"""What all panels share, the panel that holds running text, and long work in short slices."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.geometry import Size
+from textual.widget import Widget
+
+from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.tui.text.content import flow, unstyled
+from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.shortcuts import key
+
+SLICE_SECONDS = 0.002
+# A key passes through a dozen queues before it is painted, and each would wait out a slice.
+_QUIET_AFTER_INPUT = 0.06
+_last_input = 0.0
+
+
+def note_input() -> None:
+    global _last_input
+    _last_input = time.monotonic()
+
+
+async def give_way() -> None:
+    """Call between slices. A key that is held down slows the work, but cannot stop it."""
+    await asyncio.sleep(0)
+    await asyncio.sleep(max(0.0, _last_input + _QUIET_AFTER_INPUT - time.monotonic()))
+
+
+def entitle(panel: Widget, title: Content | str, subtitle: Content | str = "") -> None:
+    """Titles are plain text, and setting the same ones again repaints nothing."""
+    title, subtitle = Content.assemble(title), Content.assemble(subtitle)
+    if (panel.border_title or "") != title.markup:
+        panel.border_title = title
+    if (panel.border_subtitle or "") != subtitle.markup:
+        panel.border_subtitle = subtitle
+
+
+def toast(widget: Widget, message: str, *, is_error: bool = False) -> None:
+    text = printable(message, limit=600)
+    widget.notify(text, severity="error" if is_error else "information", markup=False)
+
+
+def act(widget: Widget, steps: Awaitable[object]) -> None:
+    """Run steps that may ask questions. A failure that a person can mend becomes a toast."""
+    widget.run_worker(_attempt(widget, lambda: steps))
+
+
+def load(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
+    """Like `act`, for filling a panel: it cancels the widget's last load."""
+    work: Callable[[], object] = partial(_attempt, widget, start)
+    widget.run_worker(work, group="load", exclusive=True)
+
+
+async def _attempt(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
+    try:
+        await start()
+    except ExpectedError as error:
+        toast(widget, error.message, is_error=True)
+
+
+def copy(widget: Widget, text: str) -> None:
+    widget.app.copy_to_clipboard(printable(text))
+    toast(widget, f"Copied {counted(len(text), 'character')}.")
+
+
+class Text(Widget):
+    """Running text. Lays itself out again only when the text has changed."""
+
+    DEFAULT_CSS = "Text { height: auto; }"
+    shown = Content()
+
+    def show(self, text: Content) -> None:
+        if not text.is_same(self.shown):
+            self.shown = text
+            self.refresh(layout=True)
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return flow(self.shown, width).get_height({}, width) if self.shown and width else 0
+
+    def render(self) -> Content:
+        return flow(self.shown, self.size.width)
+
+
+class Document(VerticalScroll):
+    ALLOW_MAXIMIZE = True
+    BINDINGS = [
+        key("up,k", "scroll_up", "up", "Scroll up.", show=False),
+        key("down,j", "scroll_down", "down", "Scroll down.", show=False),
+        key("home,g", "scroll_home", "first", "Scroll to the top.", show=False),
+        key("end,G", "scroll_end", "last", "Scroll to the end.", show=False),
+        key("y", "copy", "copy", "Copy this text to the clipboard.", show=False),
+    ]
+
+    def __init__(self, title: str = "", *, id: str | None = None, classes: str = "panel") -> None:
+        super().__init__(id=id, classes=classes)
+        self.text = Text()
+        entitle(self, title)
+
+    def compose(self) -> ComposeResult:
+        yield self.text
+
+    def show(self, text: Content) -> None:
+        self.text.show(text)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        # Text wraps, so the left and right keys are the screen's to use.
+        return action not in ("scroll_left", "scroll_right")
+
+    def action_copy(self) -> None:
+        copy(self, unstyled(self.text.shown))

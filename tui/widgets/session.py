@@ -1,0 +1,228 @@
+"""One open run: follows its log, adds to its inbox, and minds a driver started from here."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from subprocess import Popen
+from typing import Literal, TypeAlias
+
+from textual.widget import Widget
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.case import Case, Split
+from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request
+from llmobs_tui.engine.store.inbox import Entries, Entry
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.text.panel import give_way
+
+REPAINT_SECONDS = 0.2
+_EVENTS_PER_SLICE = 150
+Activity: TypeAlias = Literal[
+    "reading",
+    "starting",
+    "running",
+    "paused",
+    "stopping",
+    "interrupted",
+    "stopped",
+    "completed",
+    "failed",
+]
+
+
+class RunSession:
+    def __init__(
+        self, view: RunView, on_change: Callable[[], None], on_refusal: Callable[[str], None]
+    ) -> None:
+        self.view = view
+        self.state = view.state
+        self.entries = Entries()
+        self.is_live = False
+        self.is_loaded = False
+        self.events_read = 0
+        self.launch_error = ""
+        self.is_census_only = False  # the driver serves census requests, and takes no other step
+        self._on_change, self._on_refusal = on_change, on_refusal
+        self._driver: Popen[bytes] | None = None
+        self._asked_meanwhile = False
+        self._unpublished = False
+        self._cases: dict[Split, asyncio.Future[Mapping[str, Case]]] = {}
+
+    @property
+    def is_driving(self) -> bool:
+        return self._driver is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.is_live or self.is_driving
+
+    @property
+    def is_going_on(self) -> bool:
+        return self.is_live and not self.is_census_only
+
+    @property
+    def activity(self) -> Activity:
+        state = self.state
+        if not self.is_loaded:
+            return "reading"
+        if self.is_driving and not self.is_census_only and not self.is_live:
+            return "starting" if state.final is None else state.status
+        if state.status != "running" or self.view.folder is None:
+            return state.status
+        if not self.is_going_on:
+            return "interrupted"
+        if self.is_pending("stop"):
+            return "stopping"
+        return "paused" if state.paused else "running"
+
+    @property
+    def can_resume(self) -> bool:
+        is_ours = self.view.folder is not None and self.state.created.kind != "comparison"
+        return is_ours and self.is_loaded and not self.is_busy and self.state.status != "completed"
+
+    @property
+    def can_finish(self) -> bool:
+        return self.can_resume and self.state.created.kind == "experiment"
+
+    @property
+    def has_census_work(self) -> bool:
+        return self.is_pending(*CENSUS_WORK)
+
+    def is_pending(self, *actions: str) -> bool:
+        handled = self.state.handled_requests
+        return any(r.action in actions and r.number not in handled for r in self.entries.requests)
+
+    async def follow(self) -> None:
+        """Keeps up with the run until cancelled. Raises `InputError` for a damaged file."""
+        while True:
+            # Asked before reading, so that a driver's last events are in when it is seen gone.
+            exit_status = self._driver.poll() if self._driver else None
+            is_live, before = self.view.is_live, self._fingerprint()
+            refusal = self.state.notices.get("request")
+            caught_up = await self._read_for(REPAINT_SECONDS)
+            self.entries = self.view.inbox.read()
+            if self.is_loaded and (new := self.state.notices.get("request")) and new is not refusal:
+                self._on_refusal(new.message)
+            if caught_up:
+                self.is_loaded, self.is_live = True, is_live
+                if exit_status is not None:
+                    self._driver_ended(exit_status)
+            if self.is_busy or self._fingerprint() != before:
+                self._on_change()
+            if caught_up:
+                await asyncio.sleep(REPAINT_SECONDS)
+                if self._unpublished:
+                    await asyncio.to_thread(self._publish)
+                    self._on_change()
+
+    def add(self, entry: Entry) -> Entry:
+        try:
+            entry = self.view.inbox.add(entry)
+        except OSError as error:
+            raise InputError(f"{self.view.inbox.path} cannot be written: {error}") from error
+        self.entries, self._unpublished = self.view.inbox.read(), True
+        self._on_change()
+        return entry
+
+    def ask_census(self, request: Request) -> None:
+        if self.view.folder is None:
+            raise InputError(
+                "That needs the run's own folder and model, and this is only a copy of its "
+                "results. Your notes and edits go to the review file, for its owner to import."
+            )
+        self.add(request)
+        if self.is_busy:
+            self._asked_meanwhile = True
+        else:
+            # The census of a results file has no other step, so its driver also finishes it.
+            is_resumed = self.state.created.kind == "census" and self.can_resume
+            self.launch(census_only=not is_resumed)
+
+    def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
+        from llmobs_tui.engine.jobs.launch import launch_driver
+
+        assert self.view.folder is not None
+        self.launch_error, self.is_census_only, self._asked_meanwhile = "", census_only, False
+        self._driver = launch_driver(self.view.folder, finish=finish, census_only=census_only)
+        self._on_change()
+
+    def stop_driver(self) -> None:
+        self._asked_meanwhile = False
+        if self._driver is None or self.activity == "stopping":
+            return
+        if self.activity in ("running", "paused") and self.state.phase:
+            with suppress(InputError):
+                self.add(Request(action="stop"))
+                return
+        # A driver that has not yet taken the run would drop a request as stale.
+        self._driver.terminate()
+
+    def close(self) -> None:
+        """However the app ends, it leaves no driver of its own behind."""
+        if self._driver:
+            self._driver.terminate()
+            self._driver.wait()
+        if self._unpublished and self.is_loaded:
+            self.view.refresh()
+            self._publish()
+
+    async def cases(self, split: Split = "val") -> Mapping[str, Case]:
+        """Read once, off the screen's thread. Test cases stay sealed until the verdict."""
+        if split == "test" and self.state.final is None:
+            return {}
+        if split not in self._cases:
+            self._cases[split] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
+        try:
+            return await asyncio.shield(self._cases[split])
+        except OSError as error:
+            raise InputError(f"The cases of {self.view.path} cannot be read: {error}") from error
+
+    def _fingerprint(self) -> tuple[object, ...]:
+        return self.events_read, self.entries, self.is_live, self.is_loaded, self.is_driving
+
+    async def _read_for(self, seconds: float) -> bool:
+        """Whether the end of the log was reached in that time."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            count = self.view.refresh(_EVENTS_PER_SLICE)
+            self.events_read += count
+            if count < _EVENTS_PER_SLICE:
+                return True
+            await give_way()
+        return False
+
+    def _driver_ended(self, exit_status: int) -> None:
+        from llmobs_tui.engine.jobs.launch import launch_failure
+
+        assert self.view.folder is not None
+        failure = launch_failure(self.view.folder) if exit_status > 0 else ""
+        was_census_only, self._driver, self.is_census_only = self.is_census_only, None, False
+        if not was_census_only:
+            self.launch_error = failure
+        elif failure:
+            self._on_refusal(f"The census was not updated. {failure}")
+        elif self._asked_meanwhile and self.has_census_work:
+            # The request came after that driver's last look at the inbox.
+            self.launch(census_only=True)
+
+    def _publish(self) -> None:
+        from llmobs_tui.engine.store.published import publish_if_idle
+
+        self._unpublished = False
+        # The entry is safe in the inbox, and the next driver publishes it.
+        with suppress(OSError):
+            publish_if_idle(self.view)
+
+
+class Page(Widget):
+    def __init__(self, session: RunSession) -> None:
+        super().__init__()
+        self.session = session
+
+    def sync(self) -> None:
+        """Bring the page up to date. Called several times a second while a run goes on."""
+        raise NotImplementedError
+
+    def take_focus(self) -> None:
+        raise NotImplementedError
