@@ -14,7 +14,7 @@ from llmobs_tui.engine.apps.launch import HINT, Launch, Site, launch_of_app, run
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.experiment import AppConfig
 from llmobs_tui.engine.models.chat import Usage
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 
 MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect call
 _MOST_SHARED = 4
@@ -171,11 +171,11 @@ class Workers(Protocol):
 
 
 class Caller:
-    def __init__(self, workers: Workers, retries: int, gate: Gate | None) -> None:
+    def __init__(self, workers: Workers, retries: int, meter: Meter | None) -> None:
         self._workers = workers
         self._retries = retries
-        self._gate = gate
-        # A call waits for its turn before the gate, so that it is not counted until it goes out.
+        self._meter = meter
+        # A call waits for its turn before the meter, so that it is not counted until it goes out.
         self._turns = asyncio.Semaphore(workers.capacity) if workers.capacity else None
         self._turns_alone = asyncio.Semaphore(MOST_ALONE)
 
@@ -203,14 +203,14 @@ class Caller:
             alone = alone or reply.loss is not None
 
     async def _attempt(self, request: bytes, alone: bool) -> Reply:
-        if self._gate is None:
+        if self._meter is None:
             return await self._workers.attempt(request, alone=alone)
         usage = None
-        await self._gate.enter("app")
+        await self._meter.enter("app")
         try:
             reply = await self._workers.attempt(request, alone=alone)
             if reply.cost_usd is not None:
                 usage = Usage(usd=reply.cost_usd)
             return reply
         finally:
-            self._gate.leave("app", usage)
+            self._meter.leave("app", usage)

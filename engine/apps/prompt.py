@@ -6,8 +6,8 @@ from llmobs_tui.engine.apps.app import AppResult, AppUnusable
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import bounded_lines
 from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.models.calling import last_call_seconds
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
-from llmobs_tui.engine.models.metered import last_call_seconds
 
 
 class PromptApp:

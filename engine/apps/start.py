@@ -16,7 +16,7 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.experiment import AppConfig, Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.models.chat import Model
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.store.folder import home_of
 
@@ -53,7 +53,7 @@ def check_program(experiment: Experiment, setting: str, command: Sequence[str]) 
 
 @asynccontextmanager
 async def start_app(
-    experiment: Experiment, worktree: Worktree, gate: Gate, model: Model | None
+    experiment: Experiment, worktree: Worktree, meter: Meter, model: Model | None
 ) -> AsyncIterator[App]:
     """The version now checked out, after its setup. Raises `AppUnusable`."""
     config, site = experiment.config, Site.of(worktree, experiment)
@@ -67,10 +67,10 @@ async def start_app(
 
         bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency)
         async with open_cluster(config.cluster.scheduler, bundle) as cluster:
-            yield Caller(cluster, app.retries, gate)
+            yield Caller(cluster, app.retries, meter)
     else:
         async with open_app_pool(app, site, config.concurrency) as pool:
-            yield Caller(pool, app.retries, gate)
+            yield Caller(pool, app.retries, meter)
 
 
 def _python_of(experiment: Experiment) -> str:

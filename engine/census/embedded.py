@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from llmobs_tui.engine.census.mismatches import describe_in_code
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Failure
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.local.calling import Form, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
-from llmobs_tui.engine.models.local.metered import Form, LineWriter, embed_through, excerpt
+from llmobs_tui.engine.models.meter import Meter
 
 # The model reads about 150 tokens a second, and loses the thread in a long case.
 _PART_CHARS = 400
@@ -55,8 +55,8 @@ _AGAINST_CRITERIA = Form(
 
 
 class EmbeddedDescriber:
-    def __init__(self, gate: Gate, *, name: str | None = None, evaluators: str = "") -> None:
-        self._writer = LineWriter(chat_model(name), gate, "describer")
+    def __init__(self, meter: Meter, *, name: str | None = None, evaluators: str = "") -> None:
+        self._writer = LineWriter(chat_model(name), meter, "describer")
         self._evaluators = evaluators
 
     async def describe(self, failure: Failure, notes: Sequence[str]) -> tuple[str, str]:
@@ -82,8 +82,8 @@ class EmbeddedDescriber:
 
 
 class EmbeddedSynthesizer:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
 
     @property
     def author(self) -> str:
@@ -95,5 +95,5 @@ class EmbeddedSynthesizer:
 
         texts = [*descriptions.values(), *(bucket.definition for bucket in known)]
         gists = list(dict.fromkeys(map(gist, texts)))
-        vectors = await embed_through(self._gate, "synthesizer", gists)
+        vectors = await embed_through(self._meter, "synthesizer", gists)
         return group_by_meaning(descriptions, known, dict(zip(gists, vectors, strict=True)))

@@ -14,7 +14,7 @@ from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket, Description
 from llmobs_tui.engine.domain.case import sample
 from llmobs_tui.engine.domain.requests import Request
 from llmobs_tui.engine.models.chat import ModelError
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import CaseDescribed, CensusGrouped, CensusOpened
@@ -33,7 +33,7 @@ class CensusTaker:
         self,
         journal: Journal,
         models: Models,
-        gate: Gate,
+        meter: Meter,
         census: CensusConfig,
         *,
         concurrency: int,
@@ -41,7 +41,7 @@ class CensusTaker:
     ) -> None:
         self._journal = journal
         self._models = models
-        self._gate = gate
+        self._meter = meter
         self._max_described = census.max_described
         self._concurrency = concurrency
         self._seed = seed
@@ -232,12 +232,12 @@ class CensusTaker:
         evaluators = self._journal.state.created.evaluators
         if self._models.is_embedded("describer"):
             name = self._models.name("describer")
-            return EmbeddedDescriber(self._gate, name=name, evaluators=evaluators)
+            return EmbeddedDescriber(self._meter, name=name, evaluators=evaluators)
         return ModelDescriber(self._models.for_role("describer"), evaluators)
 
     def _synthesizer(self) -> Synthesizer:
         if self._models.is_embedded("synthesizer"):
-            return EmbeddedSynthesizer(self._gate)
+            return EmbeddedSynthesizer(self._meter)
         return ModelSynthesizer(self._models.for_role("synthesizer"))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Metric
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
@@ -26,13 +26,13 @@ from llmobs_tui.engine.store.journal import Journal
 
 @asynccontextmanager
 async def open_census(
-    experiment: Experiment, journal: Journal, gate: Gate
+    experiment: Experiment, journal: Journal, meter: Meter
 ) -> AsyncIterator[tuple[CensusTaker, Models]]:
     config = experiment.config
-    models = Models(config.model, experiment.env, gate, journal, config.concurrency)
+    models = Models(config.model, experiment.env, meter, journal, config.concurrency)
     try:
         taker = CensusTaker(
-            journal, models, gate, config.census, concurrency=config.concurrency, seed=config.seed
+            journal, models, meter, config.census, concurrency=config.concurrency, seed=config.seed
         )
         yield taker, models
     finally:
@@ -41,13 +41,13 @@ async def open_census(
 
 @asynccontextmanager
 async def assemble(
-    experiment: Experiment, journal: Journal, gate: Gate, *, retries_errors: bool = False
+    experiment: Experiment, journal: Journal, meter: Meter, *, retries_errors: bool = False
 ) -> AsyncIterator[Context]:
     config, created = experiment.config, journal.state.created
     assert created.repo_root is not None and created.start_sha is not None
     repo, base_sha = Repository.around(Path(created.repo_root)), created.start_sha
     async with AsyncExitStack() as stack:
-        census, models = await stack.enter_async_context(open_census(experiment, journal, gate))
+        census, models = await stack.enter_async_context(open_census(experiment, journal, meter))
         worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
 
         async def scorer(metric: Metric, evaluators: str) -> Scorer:
@@ -60,13 +60,13 @@ async def assemble(
             return build_scorer(metric, evaluators, judge)
 
         app_model = models.for_role("app") if config.app.prompt else None
-        proposer = cache(lambda: _proposer(experiment, worktree, journal, gate, models))
-        versions = GitVersions(experiment, created, repo, worktree, gate, app_model, proposer)
+        proposer = cache(lambda: _proposer(experiment, worktree, journal, meter, models))
+        versions = GitVersions(experiment, created, repo, worktree, meter, app_model, proposer)
         stack.push_async_callback(versions.stop_app)
         yield Context(
             config=config,
             journal=journal,
-            gate=gate,
+            meter=meter,
             versions=versions,
             scorer=await scorer(config.scorer, config.evaluators),
             guardrail_scorers={
@@ -80,7 +80,7 @@ async def assemble(
 
 
 def _proposer(
-    experiment: Experiment, worktree: Worktree, journal: Journal, gate: Gate, models: Models
+    experiment: Experiment, worktree: Worktree, journal: Journal, meter: Meter, models: Models
 ) -> Proposer:
     kind = experiment.config.proposer.resolved_kind
     if kind == "command":
@@ -88,5 +88,5 @@ def _proposer(
     if kind == "human":
         return HumanProposer(journal)
     if (model := experiment.config.model) and models.is_embedded("proposer"):
-        return EmbeddedProposer(gate, name=model.for_role("proposer").name)
+        return EmbeddedProposer(meter, name=model.for_role("proposer").name)
     return ModelProposer(models.for_role("proposer"))

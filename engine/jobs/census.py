@@ -22,7 +22,7 @@ from llmobs_tui.engine.domain.notes import Note, check_note_text
 from llmobs_tui.engine.domain.score import Objective, Score
 from llmobs_tui.engine.importers.results_file import ResultsFile
 from llmobs_tui.engine.jobs.driver import drop_stale_controls, obey_controls, serve_census_requests
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models, check_role
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
@@ -174,14 +174,14 @@ def current_settings(state: RunState) -> CensusSettings:
 
 
 async def _supervised(journal: Journal, watcher: Callable[[RunView], None]) -> None:
-    gate = Gate(journal, BudgetConfig())
+    meter = Meter(journal, BudgetConfig())
     drop_stale_controls(journal)
-    work = asyncio.create_task(_take_and_serve(journal, gate))
+    work = asyncio.create_task(_take_and_serve(journal, meter))
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, work.cancel)
     while not work.done():
-        obey_controls(journal, gate, gate.close)
+        obey_controls(journal, meter, meter.close)
         watcher(journal.view)
         await asyncio.wait([work], timeout=_TICK_SECONDS)
     try:
@@ -191,11 +191,16 @@ async def _supervised(journal: Journal, watcher: Callable[[RunView], None]) -> N
             _set_status(journal, "stopped", str(stop) or "Interrupted.")
 
 
-async def _take_and_serve(journal: Journal, gate: Gate) -> None:
+async def _take_and_serve(journal: Journal, meter: Meter) -> None:
     state, settings = journal.state, current_settings(journal.state)
-    models = Models(settings.model, environment_of(settings), gate, journal, settings.concurrency)
+    models = Models(settings.model, environment_of(settings), meter, journal, settings.concurrency)
     taker = CensusTaker(
-        journal, models, gate, settings.census, concurrency=settings.concurrency, seed=settings.seed
+        journal,
+        models,
+        meter,
+        settings.census,
+        concurrency=settings.concurrency,
+        seed=settings.seed,
     )
     try:
         if state.status != "completed":

@@ -9,7 +9,7 @@ from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.jobs.assembly import open_census
 from llmobs_tui.engine.jobs.census import serve_requests
 from llmobs_tui.engine.jobs.driver import drive, serve_census_requests
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.published import publish
@@ -29,8 +29,8 @@ def main(folder: RunFolder, mode: str) -> None:
 async def _serve_idle_run(folder: RunFolder) -> None:
     with Journal.open(folder) as journal:
         experiment = current_experiment(journal.state)
-        gate = Gate(journal, experiment.config.budget)
-        async with open_census(experiment, journal, gate) as (census, _):
+        meter = Meter(journal, experiment.config.budget)
+        async with open_census(experiment, journal, meter) as (census, _):
             await serve_census_requests(journal, census)
         publish(journal.view, results=False)
 

@@ -16,7 +16,7 @@ from llmobs_tui.engine.domain.stats import ALPHA, Paired, paired_test
 from llmobs_tui.engine.jobs.assembly import assemble
 from llmobs_tui.engine.jobs.driver import Watcher
 from llmobs_tui.engine.jobs.prepare import check_services, describe_run, load_corpus
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.search.comparison import compare
 from llmobs_tui.engine.search.context import Context
@@ -85,7 +85,7 @@ async def _compare_in(folder: RunFolder, experiment: Experiment, order: _Order) 
         ticking = asyncio.create_task(_tick(journal, order.watcher))
         try:
             async with assemble(
-                experiment, journal, Gate(journal, experiment.config.budget)
+                experiment, journal, Meter(journal, experiment.config.budget)
             ) as run:
                 result = await _measure_both(run, order)
         except ExpectedError as error:

@@ -20,7 +20,7 @@ from llmobs_tui.engine.datadog.export.transport import TIMEOUT_S, Line, Route
 from llmobs_tui.engine.jobs.assembly import assemble
 from llmobs_tui.engine.jobs.prepare import RunPlan, describe_run, plan_run
 from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.leaks import find_leaks
 from llmobs_tui.engine.search.estimate import Estimate
@@ -78,12 +78,12 @@ def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
 
 
 async def _try_calls(experiment: Experiment, journal: Journal, sha: str) -> list[Check]:
-    config, gate = experiment.config, Gate(journal, BudgetConfig())
+    config, meter = experiment.config, Meter(journal, BudgetConfig())
     try:
-        checks = [_ok("one case", await _try_case(experiment, journal, gate, sha))]
+        checks = [_ok("one case", await _try_case(experiment, journal, meter, sha))]
     except ExpectedError as error:
         checks = [_error("one case", error.message)]
-    models = Models(config.model, experiment.env, gate, journal, 1)
+    models = Models(config.model, experiment.env, meter, journal, 1)
     roles_by_model: dict[str, list[Role]] = {}
     for role in config.model_roles:
         assert config.model is not None
@@ -94,9 +94,9 @@ async def _try_calls(experiment: Experiment, journal: Journal, sha: str) -> list
         await models.close()
 
 
-async def _try_case(experiment: Experiment, journal: Journal, gate: Gate, sha: str) -> str:
+async def _try_case(experiment: Experiment, journal: Journal, meter: Meter, sha: str) -> str:
     (case,) = journal.view.cases().values()
-    async with assemble(experiment, journal, gate) as run:
+    async with assemble(experiment, journal, meter) as run:
         fix_rubric(run)
         evaluation = open_evaluation(run, 0, sha, case_count=1, passes=1)
         await measure(run, evaluation, [case], "pilot", trusted=False)

@@ -14,7 +14,7 @@ from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request
 from llmobs_tui.engine.jobs.assembly import assemble
 from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.reporting import Reporting
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import (
     PauseChanged,
@@ -87,7 +87,7 @@ class _Driver:
         self._folder = folder
         self._finish = finish
         self._watcher = watcher or (lambda view: None)
-        self._gate = Gate(journal, experiment.config.budget)
+        self._meter = Meter(journal, experiment.config.budget)
         self._stop_reason: str | None = None
         self._published: object = None
 
@@ -141,13 +141,13 @@ class _Driver:
         if state.status == "completed":
             return
         journal.enter("setup")
-        parts = assemble(self._experiment, journal, self._gate, retries_errors=retries_errors)
+        parts = assemble(self._experiment, journal, self._meter, retries_errors=retries_errors)
         async with parts as run:
             ended = asyncio.Event()
             server = asyncio.create_task(keep_serving(journal, run.census, ended))
             try:
                 while state.final is None:
-                    await self._gate.wait_while_paused()
+                    await self._meter.wait_while_paused()
                     rows = len(state.rows)
                     await take_step(run, finish=self._finish)
                     journal.sync()
@@ -163,7 +163,7 @@ class _Driver:
         journal = self._journal
         while True:
             for _ in range(_TICKS_BETWEEN_SYNCS):
-                obey_controls(journal, self._gate, self._stop)
+                obey_controls(journal, self._meter, self._stop)
                 self._publish_what_people_changed()
                 self._watcher(journal.view)
                 await asyncio.sleep(_TICK_SECONDS)
@@ -178,9 +178,9 @@ class _Driver:
 
     def _stop(self, reason: str) -> None:
         """Asked a second time, it does not wait."""
-        waits = self._stop_reason is None and self._gate.has_calls_in_flight
+        waits = self._stop_reason is None and self._meter.has_calls_in_flight
         self._stop_reason = reason
-        self._gate.close(reason)
+        self._meter.close(reason)
         self._reporting.cancel()
         asyncio.get_running_loop().call_later(_GRACE_SECONDS if waits else 0, self._work.cancel)
 
@@ -203,12 +203,12 @@ def drop_stale_controls(journal: Journal) -> None:
         journal.record(RequestHandled(number=request.number))
 
 
-def obey_controls(journal: Journal, gate: Gate, stop: Callable[[str], None]) -> None:
+def obey_controls(journal: Journal, meter: Meter, stop: Callable[[str], None]) -> None:
     for request in _pending(journal, _CONTROLS):
         if request.action == "stop":
             stop("Stopped on request.")
         else:
-            gate.set_paused(request.action == "pause")
+            meter.set_paused(request.action == "pause")
             journal.record(PauseChanged(paused=request.action == "pause"))
         journal.record(RequestHandled(number=request.number))
 

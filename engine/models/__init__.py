@@ -1,1 +1,1 @@
-"""Model clients, and the gate that meters every call."""
+"""Model clients, and the meter that every call passes."""

@@ -71,7 +71,7 @@ class ChatClient(Protocol):
 
 
 class Model(Protocol):
-    """A client behind the gate, which is what roles are given: metered, with retries."""
+    """A client behind the meter, which is what roles are given: metered, with retries."""
 
     @property
     def label(self) -> str: ...

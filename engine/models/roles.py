@@ -7,13 +7,13 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.experiment import AppConfig, Config
 from llmobs_tui.engine.config.loading import WITHOUT_MODEL
 from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.models.calling import MeteredModel
 from llmobs_tui.engine.models.chat import ChatClient, Model
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
-from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.http_client import HttpClient
 from llmobs_tui.engine.models.local.files import check_installed
 from llmobs_tui.engine.models.local.generation import EmbeddedClient
-from llmobs_tui.engine.models.metered import MeteredModel
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.journal import Journal
 
 MOST_ATTEMPTS = 4
@@ -47,13 +47,13 @@ class Models:
         self,
         model_config: ModelConfig | None,
         env: Mapping[str, str],
-        gate: Gate,
+        meter: Meter,
         journal: Journal,
         concurrency: int,
     ) -> None:
         self._config = model_config
         self._env = env
-        self._gate = gate
+        self._meter = meter
         self._journal = journal
         self._concurrency = concurrency
         self._built: dict[Role, MeteredModel] = {}
@@ -87,7 +87,7 @@ class Models:
             role,
             settings,
             self._client(settings),
-            self._gate,
+            self._meter,
             self._journal,
             concurrency=self._concurrency,
             most_attempts=most_attempts,

@@ -64,4 +64,4 @@ async def start_custom_scorer(
             pool = await stack.enter_async_context(Pool.open(launch, concurrency))
         except AppUnusable as failure:
             raise ScorerUnusable(failure.message) from None
-        yield CustomScorer(callable_name, Caller(pool, app.retries, gate=None))
+        yield CustomScorer(callable_name, Caller(pool, app.retries, meter=None))

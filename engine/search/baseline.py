@@ -52,7 +52,7 @@ async def measure_baseline(run: Context) -> None:
 
 async def _measure(run: Context, passes: int, phase: str, earlier: Earlier | None) -> Evaluation:
     """The pilot's passes count towards the baseline's: they are of the same code."""
-    run.gate.reserve(final_test_calls(run.config, run.state.created.test_count, passes))
+    run.meter.reserve(final_test_calls(run.config, run.state.created.test_count, passes))
     cases, sha = run.journal.view.cases().values(), run.state.created.start_sha
     assert sha is not None
     evaluation = open_evaluation(run, 0, sha, case_count=len(cases), passes=passes)

@@ -7,7 +7,7 @@ from typing import Protocol
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.scoring.scorer import Scorer
 from llmobs_tui.engine.search.proposers.proposal import Briefing
 from llmobs_tui.engine.store.events import ChangeProposed
@@ -35,7 +35,7 @@ class Versions(Protocol):
 class Context:
     config: Config
     journal: Journal
-    gate: Gate
+    meter: Meter
     versions: Versions
     scorer: Scorer
     guardrail_scorers: dict[str, Scorer]

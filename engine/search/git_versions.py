@@ -10,7 +10,7 @@ from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import shorten
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.models.chat import Model, ModelError
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import NothingChanged, OutOfScope, Worktree
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed, Proposer
@@ -27,7 +27,7 @@ class GitVersions:
         created: RunCreated,
         repo: Repository,
         worktree: Worktree,
-        gate: Gate,
+        meter: Meter,
         app_model: Model | None,
         proposer: Callable[[], Proposer],
     ) -> None:
@@ -35,7 +35,7 @@ class GitVersions:
         self._created = created
         self._repo = repo
         self._worktree = worktree
-        self._gate = gate
+        self._meter = meter
         self._app_model = app_model
         self._proposer = proposer
         self._running: tuple[str, App] | None = None
@@ -45,7 +45,7 @@ class GitVersions:
     async def app(self, sha: str) -> App:
         if self._running is None or self._running[0] != sha:
             await self._check_out(sha)
-            starting = start_app(self._experiment, self._worktree, self._gate, self._app_model)
+            starting = start_app(self._experiment, self._worktree, self._meter, self._app_model)
             self._running = sha, await self._app_stack.enter_async_context(starting)
         return self._running[1]
 

@@ -22,7 +22,7 @@ async def take_step(run: Context, *, finish: bool = False) -> None:
     state = run.state
     if state.calibration:
         test_count, runs = state.created.test_count, state.calibration.runs
-        run.gate.reserve(final_test_calls(run.config, test_count, runs))
+        run.meter.reserve(final_test_calls(run.config, test_count, runs))
     if state.rows and not run.versions.mark_best(state.kept[-1].sha or ""):
         run.journal.notice(
             "branch",
@@ -52,7 +52,7 @@ async def _between_iterations(run: Context) -> None:
     if reason is None and not failing_cases(run, best.passes[-1]):
         reason = "no validation case fails"
     if reason is None:
-        await run.gate.wait_while_paused()
+        await run.meter.wait_while_paused()
         start_iteration(run)
     else:
         _end_loop(run, reason)

@@ -92,7 +92,7 @@ async def _test_held_out(run: Context) -> FinalResult:
     if state.held_out is None:
         fix_rubric(run)
         journal.record(HeldOutOpened(rubric=state.rubric.number))
-    run.gate.reserve({})
+    run.meter.reserve({})
     cases = folder.read_cases("test").values()
     openings = record_opening(folder, cases)
     if warning := overuse_warning(openings):

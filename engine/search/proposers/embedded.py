@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.domain.case import Failure
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.local.calling import Form, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import chat_model
-from llmobs_tui.engine.models.local.metered import Form, LineWriter, embed_through, excerpt
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.search.proposers.placement import (
     Slot,
     TextFile,
@@ -57,9 +57,9 @@ _WRITE_RULE = Form(
 class EmbeddedProposer:
     """Adds an example of a label that the app misses, or else one instruction."""
 
-    def __init__(self, gate: Gate, *, name: str | None = None) -> None:
-        self._gate = gate
-        self._writer = LineWriter(chat_model(name), gate, "proposer")
+    def __init__(self, meter: Meter, *, name: str | None = None) -> None:
+        self._meter = meter
+        self._writer = LineWriter(chat_model(name), meter, "proposer")
 
     async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
         files = read_text_files(folder, briefing.files)
@@ -85,7 +85,7 @@ class EmbeddedProposer:
         An example near the middle of the failures is the likeliest to mend the others.
         """
         inputs = [excerpt(failure.input, _PART_CHARS) for failure in failures]
-        vectors = await embed_through(self._gate, "proposer", inputs)
+        vectors = await embed_through(self._meter, "proposer", inputs)
         middle = vectors.mean(axis=0)
         present = {line.strip().casefold() for line in slot.file.lines}
         drafts: list[tuple[str, str]] = []
@@ -99,7 +99,7 @@ class EmbeddedProposer:
         if not drafts:
             raise ProposalFailed(f'The embedded model wrote no new example for "{label}".')
         # The model sometimes answers a message, or drops its point. Such a draft lies further out.
-        written = await embed_through(self._gate, "proposer", [phrase for _, phrase in drafts])
+        written = await embed_through(self._meter, "proposer", [phrase for _, phrase in drafts])
         case, phrase = drafts[(written @ middle).argmax()]
         slot.file.insert(slot.after, slot.line(phrase))
         summary = f'Add an example of "{label}" to {slot.file.name}, from {_cite(case)}: {phrase}'

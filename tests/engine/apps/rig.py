@@ -1,4 +1,4 @@
-"""A real worktree, gate and journal around an app."""
+"""A real worktree, meter and journal around an app."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -8,7 +8,7 @@ from textwrap import dedent
 import psutil
 
 from llmobs_tui.engine.apps.start import check_app, start_app
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.store.journal import Journal
@@ -45,8 +45,8 @@ async def running(root, *, candidate=None, **settings):
         if candidate:
             write_files(worktree.folder, candidate)
             worktree.check_out(worktree.commit(repo.head(), "Change").sha)
-        gate = Gate(journal, experiment.config.budget)
-        async with start_app(experiment, worktree, gate, None) as app:
+        meter = Meter(journal, experiment.config.budget)
+        async with start_app(experiment, worktree, meter, None) as app:
             yield app, journal.state
 
 

@@ -16,7 +16,7 @@ def evaluate(rig, failing, iteration=0, **more):
 def taker_of(rig, max_described=200, seed=0, concurrency=4):
     census = CensusConfig(max_described=max_described)
     return CensusTaker(
-        rig.journal, rig.models, rig.gate, census, concurrency=concurrency, seed=seed
+        rig.journal, rig.models, rig.meter, census, concurrency=concurrency, seed=seed
     )
 
 

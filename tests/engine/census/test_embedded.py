@@ -29,7 +29,7 @@ def rig(tmp_path):
 )
 def test_code_states_what_it_can_see_with_no_call(rig, expected, output, author, finding):
     failure = Failure(id="1", input="When do\nI pay?", expected=expected, output=output, score=0)
-    text, by = rig.run(EmbeddedDescriber(rig.gate).describe(failure, []))
+    text, by = rig.run(EmbeddedDescriber(rig.meter).describe(failure, []))
     assert finding in text
     assert text.endswith('The input was: "When do I pay?"')
     assert (by, rig.state.calls) == (f"code:{author}", 0)
@@ -40,7 +40,7 @@ def test_the_model_gets_notes_criteria_and_trace_and_is_named(rig, monkeypatch):
     prompts, generate = [], metered.generate
     monkeypatch.setattr(metered, "generate", lambda m, p: prompts.append(p) or generate(m, p))
     failure = Failure(id="1", input="Hours?", output="No idea.", trace={"tool": "faq"}, score=0)
-    describer = EmbeddedDescriber(rig.gate, name=SMALLEST, evaluators="Gives a time.")
+    describer = EmbeddedDescriber(rig.meter, name=SMALLEST, evaluators="Gives a time.")
     text, author = rig.run(describer.describe(failure, ["A  <b>note</b>\nof two lines"]))
     assert "A  <b>note</b>\nof two lines" in prompts[0].opening[0][1]
     assert 'Criteria: Gives a time.\nTrace: {"tool": "faq"}' in prompts[0].turns[0][1]
@@ -55,7 +55,7 @@ def mismatch(expected, got):
 
 def test_like_labels_stay_apart_and_known_buckets_keep_keys_and_members(rig):
     download()
-    synthesizer = EmbeddedSynthesizer(rig.gate)
+    synthesizer = EmbeddedSynthesizer(rig.meter)
     texts = dict.fromkeys("ab", mismatch("card_fee", "rates"))
     texts |= dict.fromkeys("cd", mismatch("card_fees", "rates"))
     texts["e"] = "The output is empty. The input was: Hi"
@@ -81,7 +81,7 @@ def test_many_small_groups_get_distinct_tags_and_the_rest_one_bucket(rig):
     download()
     labels = [f"team{'.' * number}x" for number in range(1, 41)]
     texts = {f"{label}{copy}": mismatch(label, "other") for label in labels for copy in "ab"}
-    buckets = rig.run(EmbeddedSynthesizer(rig.gate).group(texts, []))
+    buckets = rig.run(EmbeddedSynthesizer(rig.meter).group(texts, []))
     assert len({bucket.tag for bucket in buckets}) == len(buckets) == 31
     assert (buckets[-1].tag, buckets[-1].count) == ("assorted", 20)
     assert sorted(case for bucket in buckets for case in bucket.members) == sorted(texts)

@@ -4,7 +4,7 @@ from llmobs_tui.engine.domain.buckets import Edit
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.domain.requests import Request
-from llmobs_tui.engine.models.gate import BudgetReached
+from llmobs_tui.engine.models.meter import BudgetReached
 from tests.engine.census.scene import CASES, evaluate, members, take, taker_of
 from tests.engine.models.rig import open_rig, staged
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, Refusal, Reply, describe_mismatch

@@ -1,4 +1,4 @@
-"""A real journal, gate and models around a fake server."""
+"""A real journal, meter and models around a fake server."""
 
 import asyncio
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llmobs_tui.engine.config.experiment import BudgetConfig
 from llmobs_tui.engine.config.models import ModelConfig
 from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
 from llmobs_tui.engine.store.journal import Journal
@@ -18,7 +18,7 @@ from tests.support import empty_run
 @dataclass
 class Rig:
     journal: Journal
-    gate: Gate
+    meter: Meter
     models: Models
     runner: asyncio.Runner
 
@@ -53,11 +53,11 @@ class Rig:
 @contextmanager
 def open_rig(folder, settings, *, env=None, concurrency=4, **budget):
     with Journal.open(folder) as journal, asyncio.Runner() as runner:
-        gate = Gate(journal, BudgetConfig(**budget))
+        meter = Meter(journal, BudgetConfig(**budget))
         config = ModelConfig.model_validate(settings) if settings else None
-        models = Models(config, env or {}, gate, journal, concurrency)
+        models = Models(config, env or {}, meter, journal, concurrency)
         try:
-            yield Rig(journal, gate, models, runner)
+            yield Rig(journal, meter, models, runner)
         finally:
             runner.run(models.close())
 

@@ -5,7 +5,7 @@ import pytest
 
 from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.models import metered
+from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from tests.engine.models.rig import open_rig, staged
 from tests.fakes.model_server import ModelServer, Raw, Refusal, Reply
@@ -17,7 +17,7 @@ both_providers = pytest.mark.parametrize("provider", ["openai", "anthropic"])
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(metered, "FIRST_BACKOFF_S", 0)
+    monkeypatch.setattr(calling, "FIRST_BACKOFF_S", 0)
 
 
 def completion(message, ending="stop", **more):
@@ -172,4 +172,4 @@ def test_a_silent_server_times_out(tmp_path):
         with pytest.raises(ModelError, match=r"timeout_s` = 0.05"):
             rig.ask()
         released.set()
-    assert not rig.gate.has_calls_in_flight
+    assert not rig.meter.has_calls_in_flight

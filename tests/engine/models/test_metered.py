@@ -6,10 +6,10 @@ import pytest
 
 from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.models import metered
+from llmobs_tui.engine.models import calling
+from llmobs_tui.engine.models.calling import last_call_seconds
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
-from llmobs_tui.engine.models.gate import BudgetReached
-from llmobs_tui.engine.models.metered import last_call_seconds
+from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.models.roles import MOST_ATTEMPTS
 from tests.engine.models.rig import open_rig, staged
 from tests.fakes.model_server import HANG_UP, OUT_OF_QUOTA, ModelServer, Refusal, Reply
@@ -18,7 +18,7 @@ from tests.support import empty_run
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(metered, "FIRST_BACKOFF_S", 0)
+    monkeypatch.setattr(calling, "FIRST_BACKOFF_S", 0)
 
 
 def ask_many(rig, count, lanes):
@@ -89,7 +89,7 @@ def test_endless_rate_limits_stop_the_run(tmp_path):
         pytest.raises(RunStopped, match="held through every retry"),
     ):
         ask_many(rig, 100, lanes=8)
-    assert metered.MOST_ROUNDS_REFUSED <= len(server.requests) < 30
+    assert calling.MOST_ROUNDS_REFUSED <= len(server.requests) < 30
 
 
 def test_rate_limits_between_successes_never_stop_the_run(tmp_path):
@@ -176,5 +176,5 @@ def test_another_prompt_or_model_is_asked_anew(tmp_path):
 
 def test_the_census_goes_on_in_a_paused_run(tmp_path):
     with staged(tmp_path) as (_, rig):
-        rig.gate.set_paused(True)
+        rig.meter.set_paused(True)
         assert rig.ask("describer") == "Hello"

@@ -2,8 +2,8 @@ import asyncio
 from contextlib import suppress
 
 from llmobs_tui.engine.base.concurrency import for_each
+from llmobs_tui.engine.models.calling import Throttle
 from llmobs_tui.engine.models.chat import ModelError
-from llmobs_tui.engine.models.metered import Throttle
 
 
 async def peak_of(throttle, calls, *, refused=False):

@@ -41,7 +41,7 @@ def propose(folder, files, failures, earlier=()):
         ],
     )
     with open_rig(empty_run(folder), None) as rig:
-        return rig.run(EmbeddedProposer(rig.gate).propose(briefing, folder))
+        return rig.run(EmbeddedProposer(rig.meter).propose(briefing, folder))
 
 
 def test_it_adds_an_example_for_the_target_and_never_uses_a_case_twice(tmp_path):

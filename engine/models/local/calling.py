@@ -1,4 +1,4 @@
-"""The embedded models behind the gate, in the two forms that the census and proposer use."""
+"""The embedded models behind the meter, in the two forms that the census and proposer use."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.models.chat import ModelError, Usage
-from llmobs_tui.engine.models.gate import Gate
 from llmobs_tui.engine.models.local.files import HubModel
 from llmobs_tui.engine.models.local.generation import Prompt, Turn, generate
+from llmobs_tui.engine.models.meter import Meter
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.models.local.embeddings import Vectors
@@ -35,39 +35,39 @@ class Form:
 
 
 class LineWriter:
-    def __init__(self, model: HubModel, gate: Gate, role: str) -> None:
+    def __init__(self, model: HubModel, meter: Meter, role: str) -> None:
         self.label = model.label
         self._model = model
-        self._gate = gate
+        self._meter = meter
         self._role = role
-        # Calls queue in front of the gate, so a pause or a stop waits for one call only.
+        # Calls queue in front of the meter, so a pause or a stop waits for one call only.
         self._turn = asyncio.Lock()
 
     async def write(self, form: Form, question: str, notes: Sequence[str]) -> str:
         """One line, ending in an ellipsis if the model had not finished."""
         async with self._turn:
-            await self._gate.enter(self._role)
+            await self._meter.enter(self._role)
             usage = _FREE
             try:
                 reply = await generate(self._model, form.prompt(question, notes))
                 usage = reply.usage
             finally:
-                self._gate.leave(self._role, usage)
+                self._meter.leave(self._role, usage)
         if not reply.text:
             raise ModelError("The embedded model's reply was empty.")
         line, more, _ = reply.text.partition("\n")
         return line + ("…" if reply.cut_off and not more else "")
 
 
-async def embed_through(gate: Gate, role: str, texts: Sequence[str]) -> "Vectors":
+async def embed_through(meter: Meter, role: str, texts: Sequence[str]) -> "Vectors":
     """However many texts there are, they count as one call."""
     from llmobs_tui.engine.models.local.embeddings import embed
 
-    await gate.enter(role)
+    await meter.enter(role)
     try:
         return await asyncio.to_thread(embed, texts)
     finally:
-        gate.leave(role, _FREE)
+        meter.leave(role, _FREE)
 
 
 def excerpt(value: Json, limit: int) -> str:

@@ -14,7 +14,7 @@ class BudgetReached(RunStopped):
     title = "Budget reached"
 
 
-class Gate:
+class Meter:
     """Call `enter` before each attempt, retries included, and `leave` however it ends."""
 
     def __init__(self, journal: Journal, budget: BudgetConfig) -> None:
@@ -46,7 +46,7 @@ class Gate:
         self.set_paused(False)
 
     async def wait_while_paused(self) -> None:
-        """For work that is no metered call. Raises `RunStopped` once the gate is closed."""
+        """For work that is no metered call. Raises `RunStopped` once the meter is closed."""
         while self._paused:
             self._changed.clear()
             await self._changed.wait()

@@ -14,7 +14,7 @@ from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.models import ModelSettings, Role
 from llmobs_tui.engine.models.chat import ChatClient, ChatRequest, ModelError
-from llmobs_tui.engine.models.gate import Gate
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.refusals import Unreachable
 from llmobs_tui.engine.store.events import ReplyRecorded
 from llmobs_tui.engine.store.journal import Journal
@@ -128,7 +128,7 @@ class MeteredModel:
         role: Role,
         settings: ModelSettings,
         client: ChatClient,
-        gate: Gate,
+        meter: Meter,
         journal: Journal,
         *,
         concurrency: int,
@@ -137,7 +137,7 @@ class MeteredModel:
         self._role = role
         self._settings = settings
         self._client = client
-        self._gate = gate
+        self._meter = meter
         self._journal = journal
         self._throttle = Throttle(concurrency)
         self._most_attempts = most_attempts
@@ -191,7 +191,7 @@ class MeteredModel:
 
     async def _attempt(self, request: ChatRequest) -> str:
         self._refuse_to_spend_blindly()
-        await self._gate.enter(self._role, pausable=self._role not in _UNPAUSED_ROLES)
+        await self._meter.enter(self._role, pausable=self._role not in _UNPAUSED_ROLES)
         usage, started = None, time.monotonic()
         try:
             reply = await self._client.send(request)
@@ -201,7 +201,7 @@ class MeteredModel:
             raise
         finally:
             last_call_seconds.set(time.monotonic() - started)
-            self._gate.leave(self._role, usage)
+            self._meter.leave(self._role, usage)
         self._hides_its_cost = usage.usd is None and self._settings.provider != "local"
         return reply.text
 
