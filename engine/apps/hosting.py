@@ -12,7 +12,7 @@ from pathlib import Path
 from llmobs_tui.engine.apps.app import AppUnusable, Reply
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.pool import Pool, open_app_pool
-from llmobs_tui.engine.config.experiment import AppConfig
+from llmobs_tui.engine.config.app import AppConfig
 
 _MOST_BYTES = 512_000_000
 # An engine that was killed releases nothing. A version that is wanted again starts again.

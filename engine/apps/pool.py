@@ -12,7 +12,7 @@ from llmobs_tui.engine.apps.app import AppUnusable, Reply
 from llmobs_tui.engine.apps.connection import Connection
 from llmobs_tui.engine.apps.launch import HINT, Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.experiment import AppConfig
+from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.models.meter import Meter
 

@@ -13,7 +13,8 @@ from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
 from llmobs_tui.engine.apps.pool import Caller, open_app_pool
 from llmobs_tui.engine.apps.prompt import PromptApp
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.experiment import AppConfig, Config
+from llmobs_tui.engine.config.app import AppConfig
+from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.experiment import AppConfig, Config
+from llmobs_tui.engine.config.app import AppConfig
+from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import WITHOUT_MODEL
 from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.models.calling import MeteredModel
