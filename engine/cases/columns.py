@@ -68,13 +68,16 @@ def decoded(value: Json) -> Json:
     return value
 
 
-def no_such_column(path: str, names: Iterable[str], setting: str, noun: str = "column") -> str:
+def no_such_column(
+    path: str, names: Iterable[str], setting: str | None, noun: str = "column"
+) -> str:
     names = list(names)
     shown = ", ".join(shorten(name, 40) for name in names[:_MOST_NAMES_SHOWN]) or "nothing"
     more = ", …" if len(names) > _MOST_NAMES_SHOWN else ""
     nearest = get_close_matches(path, names, 1)
     guess = f' Did you mean "{nearest[0]}"?' if nearest else ""
-    return f'there is no {noun} "{path}" (found: {shown}{more}).{guess} Name it with {setting}'
+    advice = f"Name it with {setting}" if setting else "Correct the name in the config"
+    return f'there is no {noun} "{path}" (found: {shown}{more}).{guess} {advice}'
 
 
 def _step_into(value: Json, step: str) -> Json:

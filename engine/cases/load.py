@@ -1,7 +1,7 @@
 """From records to cases, each with an id of its own."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from unicodedata import normalize
@@ -59,15 +59,22 @@ class Ids:
         return self.claim(derived, where)
 
 
-def load_cases(path: Path, data: DataConfig, *, needs_reference: bool) -> list[Case]:
-    records = read_records(path, data.columns, sheet=data.sheet, key=data.key)
-    if cases := cases_from_records(records, data, needs_reference=needs_reference):
+def load_cases(
+    path: Path, data: DataConfig, *, needs_reference: bool, carry: Sequence[str] = ()
+) -> list[Case]:
+    """The columns in `carry` go to each case's `metadata`, under the names given here."""
+    records = read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
+    if cases := cases_from_records(records, data, needs_reference=needs_reference, carry=carry):
         return cases
     raise InputError(f"{path} holds no cases.")
 
 
 def cases_from_records(
-    records: Iterable[tuple[str, dict[str, Json]]], data: DataConfig, *, needs_reference: bool
+    records: Iterable[tuple[str, dict[str, Json]]],
+    data: DataConfig,
+    *,
+    needs_reference: bool,
+    carry: Sequence[str] = (),
 ) -> list[Case]:
     """Each record comes after a text that says where it is, for messages."""
     for column in data.input_columns:
@@ -76,7 +83,7 @@ def cases_from_records(
                 f'Under [data], the input "{column}" holds the expected output "{data.expected}", '
                 "which the app must never receive. Name only the fields that the app should get."
             )
-    reader = CaseReader(data, needs_reference=needs_reference)
+    reader = CaseReader(data, needs_reference=needs_reference, carry=carry)
     cases = [reader.read(where, record) for where, record in records]
     reader.check_columns_were_seen()
     return cases
@@ -85,18 +92,27 @@ def cases_from_records(
 class CaseReader:
     """Reads the records of one data set, and keeps their ids apart."""
 
-    def __init__(self, data: DataConfig, *, needs_reference: bool, setting: str = IN_CONFIG):
+    def __init__(
+        self,
+        data: DataConfig,
+        *,
+        needs_reference: bool,
+        setting: str = IN_CONFIG,
+        carry: Sequence[str] = (),
+    ):
         self._data = data
         self._needs_reference = needs_reference
         self._setting = setting
+        self._carry = carry
         self._ids = Ids()
         self._first: tuple[str, list[str]] | None = None
         # A column that the user named may be empty in some records, but not absent from all.
-        self._unseen = {
-            key: column
+        self._unseen: dict[str, str | None] = {
+            column: setting.format(key)
             for key in ("expected", "id", "group")
             if (column := getattr(data, key)) and column != DataConfig.model_fields[key].default
         }
+        self._unseen |= {column: None for column in carry if column not in self._unseen}
 
     def read(self, where: str, record: dict[str, Json]) -> Case:
         data = self._data
@@ -111,24 +127,33 @@ class CaseReader:
                 raise ValueError(self._absence(record, data.expected, "expected"))
             group = _label(record, data.group) if data.group else None
             given = _label(record, data.id)
+            metadata = self._metadata(record)
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from None
         if given is None:
             derived = self._ids.derive(where, value, expected, group)
-            return Case(derived, value, expected, group)
-        return Case(self._ids.claim(given, where), value, expected, group)
+            return Case(derived, value, expected, group, metadata)
+        return Case(self._ids.claim(given, where), value, expected, group, metadata)
 
     def check_columns_were_seen(self) -> None:
         if self._first and self._unseen:
-            (where, names), (key, column) = self._first, next(iter(self._unseen.items()))
-            raise InputError(
-                f"{where}: {no_such_column(column, names, self._setting.format(key))}."
-            )
+            (where, names), (column, setting) = self._first, next(iter(self._unseen.items()))
+            raise InputError(f"{where}: {no_such_column(column, names, setting)}.")
+
+    def _metadata(self, record: dict[str, Json]) -> dict[str, Json] | None:
+        values = ((column, lookup_optional(record, column)) for column in self._carry)
+        return {
+            column: value.strip() if isinstance(value, str) else value
+            for column, value in values
+            if value is not None
+        } or None
 
     def _note_columns(self, where: str, record: dict[str, Json]) -> None:
         self._first = self._first or (where, list(record))
         self._unseen = {
-            key: column for key, column in self._unseen.items() if lookup(record, column) is MISSING
+            column: setting
+            for column, setting in self._unseen.items()
+            if lookup(record, column) is MISSING
         }
 
     def _input(self, record: dict[str, Json]) -> Json:

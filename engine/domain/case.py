@@ -17,6 +17,7 @@ class Case:
     input: Json
     expected: Json = None  # None: the case has no reference
     group: str | None = None  # cases of one group share a side of the split, and count as one
+    metadata: dict[str, Json] | None = None  # further columns; the app never sees them
 
     def to_row(self) -> dict[str, Json]:
         row = {"id": self.id, "input": self.input}
@@ -24,11 +25,14 @@ class Case:
             row["expected_output"] = self.expected
         if self.group is not None:
             row["group"] = self.group
+        if self.metadata:
+            row["metadata"] = self.metadata
         return row
 
     @classmethod
     def from_row(cls, row: dict[str, Json]) -> "Case":
-        return cls(row["id"], row["input"], row.get("expected_output"), row.get("group"))
+        optional = (row.get(key) for key in ("expected_output", "group", "metadata"))
+        return cls(row["id"], row["input"], *optional)
 
 
 class Failure(Record):

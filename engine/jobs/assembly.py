@@ -12,9 +12,8 @@ from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.scoring.build import build_scorer
+from llmobs_tui.engine.scoring.build import Scorer, build_scorer
 from llmobs_tui.engine.scoring.custom import start_custom_scorer
-from llmobs_tui.engine.scoring.scorer import Scorer
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.git_versions import GitVersions
 from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer

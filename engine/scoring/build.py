@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json
@@ -14,8 +15,14 @@ from llmobs_tui.engine.scoring import text
 from llmobs_tui.engine.scoring.fields import FieldScorer
 from llmobs_tui.engine.scoring.judge import Judge
 from llmobs_tui.engine.scoring.numeric import number_of, numeric
-from llmobs_tui.engine.scoring.scorer import Scorer
 from llmobs_tui.engine.scoring.text import UnusableReference, quoted
+
+
+class Scorer(Protocol):
+    async def score(
+        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> Score | Unscored:
+        """Raises only `RunStopped`, or `RunFailed` when the scorer itself cannot start."""
 
 
 @dataclass(frozen=True)

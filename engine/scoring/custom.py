@@ -1,4 +1,4 @@
-"""A user's own scorer. It runs from the base commit, so no change can alter its own yardstick."""
+"""A user's own scorer. It runs from the base commit, so no change can alter how it is scored."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,7 +15,7 @@ from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.scoring.scorer import Scorer
+from llmobs_tui.engine.scoring.build import Scorer
 
 
 class ScorerUnusable(RunFailed):

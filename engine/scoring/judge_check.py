@@ -9,7 +9,7 @@ from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.case import Case, Failure, sample
 from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.score import Unscored
-from llmobs_tui.engine.scoring.scorer import Scorer
+from llmobs_tui.engine.scoring.build import Scorer
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.events import JudgeChecked
 from llmobs_tui.engine.store.journal import Journal

@@ -8,7 +8,7 @@ from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.scoring.scorer import Scorer
+from llmobs_tui.engine.scoring.build import Scorer
 from llmobs_tui.engine.search.proposers.proposal import Briefing
 from llmobs_tui.engine.store.events import ChangeProposed
 from llmobs_tui.engine.store.journal import Journal

@@ -6,6 +6,7 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.cases import load
 from llmobs_tui.engine.cases.load import cases_from_records, load_cases
 from llmobs_tui.engine.config.experiment import DataConfig
+from llmobs_tui.engine.domain.case import Case
 from tests.support import BANKING77, needs_banking77
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -100,3 +101,15 @@ def test_a_public_data_set_loads_whole():
     data = DataConfig(input="text", expected="category")
     cases = load_cases(BANKING77 / "test.csv", data, needs_reference=True)
     assert (len(cases), len({case.expected for case in cases})) == (3080, 77)
+
+
+def test_carried_columns_are_stored_and_change_no_id(tmp_path):
+    path = tmp_path / "a.tsv"
+    path.write_text('input\tChannel\tmeta\na\t web\t{"tier": 2}\nb\t\t\n')
+    plain = load_cases(path, DataConfig(), needs_reference=False)
+    cases = load_cases(path, DataConfig(), needs_reference=False, carry=["channel", "meta.tier"])
+    assert [case.metadata for case in cases] == [{"channel": "web", "meta.tier": 2}, None]
+    assert [case.id for case in cases] == [case.id for case in plain]
+    assert [Case.from_row(case.to_row()) for case in cases] == cases
+    with pytest.raises(InputError, match=r'no column "Chanel".*Did you mean "Channel"'):
+        load_cases(path, DataConfig(), needs_reference=False, carry=["Chanel"])
