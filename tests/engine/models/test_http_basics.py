@@ -57,9 +57,9 @@ def test_a_gzip_bomb_is_refused_before_it_is_inflated(read, bomb):
 
 def test_a_certificate_file_that_is_unusable_is_named(tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
-    with pytest.raises(InputError, match="REQUESTS_CA_BUNDLE: .*no certificate"):
+    with pytest.raises(InputError, match=r"REQUESTS_CA_BUNDLE: .*no certificate"):
         tls_context({"REQUESTS_CA_BUNDLE": str(tmp_path / "notes.txt")})
-    with pytest.raises(InputError, match="SSL_CERT_FILE: .*cannot be read"):
+    with pytest.raises(InputError, match=r"SSL_CERT_FILE: .*cannot be read"):
         tls_context({"SSL_CERT_FILE": str(tmp_path / "absent.pem")})
 
 
