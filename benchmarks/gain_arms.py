@@ -90,7 +90,7 @@ def run_ours(task: Task, **settings: Json) -> Outcome:
     if state.final is None:
         raise RuntimeError(f"The run ended {state.status}: {state.status_reason}")
     # Not `final.best_sha`, which falls back to the baseline when the held-out test shows no gain.
-    gain = task.gain_of(git(task.project, "show", f"{state.kept[-1].sha}:phrases.txt"))
+    gain = task.gain_of(git(task.project, "show", f"{state.best.sha}:phrases.txt"))
     if (own := state.final.held_out) and not isclose(own.delta, gain, abs_tol=1e-9):
         raise RuntimeError(f"The run measured a gain of {own.delta}, and the benchmark {gain}.")
     tests = [each.opened for each in state.evaluations.values() if each.opened.split == "test"]

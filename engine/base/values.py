@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict
 
@@ -37,6 +37,12 @@ class Record(BaseModel):
     """A frozen value. Unknown keys are ignored, so adding a field needs no new format version."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+    def replace(self, **changes: Json) -> Self:
+        """A copy with other values. Unlike `model_copy`, it checks their names and types."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(unknown)}.")
+        return self.model_validate(dict(self) | changes)
 
 
 def storable(text: str) -> str:

@@ -8,6 +8,21 @@ from llmobs_tui.engine.base.values import Record, listed, shorten
 from llmobs_tui.engine.domain.stats import Distribution, Paired
 
 Verdict: TypeAlias = Literal["improved", "inconclusive", "no_gain"]
+# Only a foreign run leaves a decision unrecorded.
+Decision: TypeAlias = Literal["baseline", "kept", "discarded", "no_change", "unrecorded"]
+# Upstream's label, from whole-pass means. Its word for a veto is "audit_failed".
+Basis: TypeAlias = Literal[
+    "baseline", "no_change", "significant", "within_noise", "promoted", "regression", "audit_failed"
+]
+
+
+class Version(Record):
+    """One state of the app. Every evaluation is of one."""
+
+    number: int  # 0 is the baseline
+    sha: str  # empty for a working folder, and for results that came from elsewhere
+    parent: int | None = None
+    name: str = ""  # of a variant, or the ref that a person gave
 
 
 class GuardrailResult(Record):
@@ -18,12 +33,10 @@ class GuardrailResult(Record):
     holds: bool
 
 
-class IterationRow(Record):
-    """Nearly every field is optional, because rows of foreign runs are read into this too."""
+class IterationFigures(Record):
+    """What an iteration measured. One that measured nothing, such as no_change, lacks most."""
 
     iteration: int
-    decision: str  # baseline, kept, discarded or no_change
-    basis: str | None = None
     reasoning: str = ""
     sha: str | None = None
     time_start: str | None = None
@@ -54,11 +67,17 @@ class IterationRow(Record):
     broken: list[str] = []
     quoted: list[str] = []  # validation cases that the change quotes
     guardrails: list[GuardrailResult] = []
-    audit_failure: str | None = None
+    audit_failure: str | None = None  # the veto
     target: str | None = None
     change: str = ""  # the proposer's summary
     author: str | None = None
     error: str | None = None  # why the proposal could not be tried
+
+
+class IterationRow(IterationFigures):
+    decision: Decision
+    basis: Basis | None = None
+    stated_as: str = ""  # a foreign run's own words, where ours have no twin for them
 
 
 class FinalResult(Record):

@@ -22,6 +22,8 @@ def decision_in_words(row: IterationRow) -> str:
         return "Baseline"
     if row.decision == "no_change":
         return "No change: nothing could be tried" if row.error else "No change"
+    if row.stated_as:
+        return row.stated_as
     fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
     return _DECISIONS.get((row.decision, row.basis or ""), fallback)
 

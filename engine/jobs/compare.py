@@ -10,7 +10,7 @@ from llmobs_tui.engine.base.values import Record
 from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.config.experiment import CensusConfig, ProposerConfig
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.domain.results import GuardrailResult
+from llmobs_tui.engine.domain.results import GuardrailResult, Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import ALPHA, Paired, paired_test
 from llmobs_tui.engine.jobs.assembly import assemble
@@ -28,7 +28,7 @@ from llmobs_tui.engine.search.evaluating import (
     open_evaluation,
 )
 from llmobs_tui.engine.search.openings import record_opening
-from llmobs_tui.engine.store.events import StatusChanged
+from llmobs_tui.engine.store.events import StatusChanged, VersionAdded
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 
@@ -106,9 +106,10 @@ async def _tick(journal: Journal, watcher: Watcher) -> None:
 async def _measure_both(run: Context, order: _Order) -> CommitComparison:
     cases, objective = run.journal.view.cases().values(), run.state.objective
     fix_rubric(run)
+    run.journal.record(VersionAdded(version=Version(number=1, sha=order.shas[1])))
     before, after = (
-        open_evaluation(run, side, sha, case_count=len(cases), passes=order.runs)
-        for side, sha in enumerate(order.shas)
+        open_evaluation(run, version, cases, passes=order.runs, iteration=version.number)
+        for version in run.state.versions
     )
     for evaluation in (before, after):
         name = evaluation.opened.sha[:10]

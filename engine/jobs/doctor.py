@@ -62,7 +62,7 @@ def diagnose(experiment: Experiment) -> Diagnosis:
         write_cases(folder, "val", plan.val[:1])
         begin_log(folder, describe_run(folder, experiment, plan.repo, sha))
         with Journal.open(folder) as journal:
-            checks += asyncio.run(_try_calls(experiment, journal, sha))
+            checks += asyncio.run(_try_calls(experiment, journal))
     checks += _try_destinations(experiment)
     return Diagnosis(checks, plan.estimate, journal.state.calls)
 
@@ -77,10 +77,10 @@ def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
         yield Check(name="note", level=level, message=notice.message)
 
 
-async def _try_calls(experiment: Experiment, journal: Journal, sha: str) -> list[Check]:
+async def _try_calls(experiment: Experiment, journal: Journal) -> list[Check]:
     config, meter = experiment.config, Meter(journal, BudgetConfig())
     try:
-        checks = [_ok("one case", await _try_case(experiment, journal, meter, sha))]
+        checks = [_ok("one case", await _try_case(experiment, journal, meter))]
     except ExpectedError as error:
         checks = [_error("one case", error.message)]
     models = Models(config.model, experiment.env, meter, journal, 1)
@@ -94,11 +94,11 @@ async def _try_calls(experiment: Experiment, journal: Journal, sha: str) -> list
         await models.close()
 
 
-async def _try_case(experiment: Experiment, journal: Journal, meter: Meter, sha: str) -> str:
+async def _try_case(experiment: Experiment, journal: Journal, meter: Meter) -> str:
     (case,) = journal.view.cases().values()
     async with assemble(experiment, journal, meter) as run:
         fix_rubric(run)
-        evaluation = open_evaluation(run, 0, sha, case_count=1, passes=1)
+        evaluation = open_evaluation(run, run.state.versions[0], [case], passes=1)
         await measure(run, evaluation, [case], "pilot", trusted=False)
     result = journal.view.failure(evaluation.passes[0], case.id)
     if result.score is None:

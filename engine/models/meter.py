@@ -100,9 +100,9 @@ class Meter:
         raise self._reached(spent, f"about ${kept_back_usd:.4f}" if kept_back_usd else None)
 
     def _cost(self, calls_by_role: dict[str, int], *, at_most: bool) -> float:
-        """Going by each role's dearest call so far, or else by its mean one."""
+        """Going by each role's costliest call so far, or else by its mean one."""
         return sum(
-            calls * (spend.dearest if at_most else spend.usd / spend.priced)
+            calls * (spend.max_call_usd if at_most else spend.usd / spend.priced)
             for role, calls in calls_by_role.items()
             if (spend := self._journal.state.spend.get(role)) and spend.priced
         )

@@ -53,9 +53,8 @@ async def measure_baseline(run: Context) -> None:
 async def _measure(run: Context, passes: int, phase: str, earlier: Earlier | None) -> Evaluation:
     """The pilot's passes count towards the baseline's: they are of the same code."""
     run.meter.reserve(final_test_calls(run.config, run.state.created.test_count, passes))
-    cases, sha = run.journal.view.cases().values(), run.state.created.start_sha
-    assert sha is not None
-    evaluation = open_evaluation(run, 0, sha, case_count=len(cases), passes=passes)
+    cases = run.journal.view.cases().values()
+    evaluation = open_evaluation(run, run.state.versions[0], cases, passes=passes)
     if earlier:
         earlier.copy_results(evaluation)
     await measure(run, evaluation, cases, phase, trusted=True)

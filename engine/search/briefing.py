@@ -29,7 +29,7 @@ def write_briefing(run: Context, last_pass: Pass, files: list[str]) -> Briefing:
         goal=config.goal,
         evaluators=config.evaluators,
         direction=config.direction,
-        best_sha=state.kept[-1].sha or "",
+        best_sha=state.best.sha,
         files=files,
         domain_notes=run.journal.notes_for("proposer")[0],
         coverage=census.coverage,

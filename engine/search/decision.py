@@ -5,7 +5,7 @@ from statistics import fmean
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.experiment import Guardrail
-from llmobs_tui.engine.domain.results import GuardrailResult
+from llmobs_tui.engine.domain.results import Basis, Decision, GuardrailResult
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.wording import breach_in_words
 from llmobs_tui.engine.search.comparison import Comparison, mean_delta
@@ -65,7 +65,7 @@ def find_veto(
 
 def decide(
     by_case_delta: float, significant: bool, audit_failure: str | None, objective: Objective
-) -> tuple[str, str]:
+) -> tuple[Decision, Basis]:
     """The decision and its basis. Significance only labels: it never blocks a keep."""
     if audit_failure is not None:
         return "discarded", "audit_failed"

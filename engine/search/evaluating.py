@@ -11,7 +11,7 @@ from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.base.values import shorten
 from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.results import IterationRow, Version
 from llmobs_tui.engine.domain.score import Unscored
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
@@ -30,30 +30,32 @@ _CHECKED_CASES = 5
 
 def open_evaluation(
     run: Context,
-    iteration: int,
-    sha: str,
+    version: Version,
+    cases: Collection[Case],
     *,
-    case_count: int,
     passes: int,
     split: Split = "val",
     purpose: Purpose = "score",
+    iteration: int | None = None,
 ) -> Evaluation:
-    """The iteration's evaluation of this kind, with at least that many passes."""
+    """The version's evaluation of this kind, with at least that many passes."""
     state = run.state
     # A check asks how things stand now, so an earlier one is no answer.
-    if purpose != "check" and (evaluation := state.find_evaluation(iteration, split, purpose)):
+    if purpose != "check" and (evaluation := state.find_evaluation(version, split, purpose)):
         if passes > evaluation.opened.passes:
-            run.journal.record(evaluation.opened.model_copy(update={"passes": passes}))
+            run.journal.record(evaluation.opened.replace(passes=passes))
         return evaluation
     number = len(state.evaluations)
     run.journal.record(
         EvaluationOpened(
             number=number,
-            sha=sha,
+            version=version.number,
+            sha=version.sha,
             split=split,
             purpose=purpose,
-            iteration=iteration,
-            case_count=case_count,
+            cases=None if purpose == "score" else [case.id for case in cases],
+            iteration=state.iteration if iteration is None else iteration,
+            case_count=len(cases),
             passes=passes,
             rubric=state.rubric.number,
         )
@@ -202,14 +204,9 @@ def fix_rubric(run: Context) -> None:
             run.journal.record(RubricFixed(number=run.state.rubric.number + 1, notes=notes))
 
 
-def evaluation_of(run: Context, row: IterationRow) -> Evaluation:
-    assert row.evaluation is not None
-    return run.state.evaluations[row.evaluation]
-
-
 async def under_current_rubric(run: Context, row: IterationRow) -> Evaluation:
     """A kept version's evaluation, judged again if need be. The app is not called."""
-    state, evaluation = run.state, evaluation_of(run, row)
+    state, evaluation = run.state, run.state.evaluation_of(row)
     rubric = state.rubric.number
     done = {(row.iteration, row.rubric)} | {
         (each.iteration, each.rubric) for each in state.rejudged
@@ -217,7 +214,7 @@ async def under_current_rubric(run: Context, row: IterationRow) -> Evaluation:
     if (row.iteration, rubric) in done:
         return evaluation
     if evaluation.opened.rubric != rubric:
-        run.journal.record(evaluation.opened.model_copy(update={"rubric": rubric}))
+        run.journal.record(evaluation.opened.replace(rubric=rubric))
     await measure(run, evaluation, run.journal.view.cases().values(), "judging again", trusted=True)
     last_rubric = max(number for iteration, number in done if iteration == row.iteration)
     before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
@@ -241,7 +238,7 @@ async def evaluate_past_outages(
     overrun = pass_with_too_many_errors(run, evaluation)
     if overrun is None:
         return
-    if not await handles_easy_cases(run, evaluation_of(run, run.state.kept[-1]).opened.sha, phase):
+    if not await handles_easy_cases(run, run.state.best, phase):
         raise stop_for_errors(overrun, evaluation)
     # The outage may have passed by now.
     for rep, each in enumerate(evaluation.passes):
@@ -250,14 +247,12 @@ async def evaluate_past_outages(
     await measure(run, evaluation, cases, phase, trusted=False)
 
 
-async def handles_easy_cases(run: Context, sha: str, phase: str) -> bool:
+async def handles_easy_cases(run: Context, version: Version, phase: str) -> bool:
     """Whether a version gets a score on a few validation cases that the best does best on."""
-    scores = evaluation_of(run, run.state.kept[-1]).passes[-1].scores()
+    scores = run.state.best_evaluation.passes[-1].scores()
     ranked = sorted(scores, key=lambda case: (-run.state.objective.gain(scores[case]), case))
     passing = [case for case in ranked if not run.state.objective.fails(scores[case])]
     cases = [run.journal.view.cases()[case] for case in (passing or ranked)[:_CHECKED_CASES]]
-    check = open_evaluation(
-        run, run.state.iteration, sha, case_count=len(cases), passes=1, purpose="check"
-    )
+    check = open_evaluation(run, version, cases, passes=1, purpose="check")
     await measure(run, check, cases, phase, trusted=False)
     return 2 * check.passes[0].scored >= len(cases)

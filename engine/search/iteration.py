@@ -7,14 +7,13 @@ from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.buckets import Bucket, in_force
-from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.results import IterationRow, Version
 from llmobs_tui.engine.search.briefing import failing_cases, write_briefing
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import PROBE_CASES
 from llmobs_tui.engine.search.evaluating import (
     errors_in_words,
     evaluate_past_outages,
-    evaluation_of,
     fix_rubric,
     handles_easy_cases,
     open_evaluation,
@@ -32,7 +31,7 @@ def start_iteration(run: Context) -> None:
     view = run.journal.view
     target = choose_target(view)
     members = target.members if target else []
-    failing = failing_cases(run, evaluation_of(run, run.state.kept[-1]).passes[-1], members)
+    failing = failing_cases(run, run.state.best_evaluation.passes[-1], members)
     aimed_at = [case for case in failing if case in members] or failing
     run.journal.record(
         IterationStarted(
@@ -48,7 +47,7 @@ def start_iteration(run: Context) -> None:
 
 
 async def finish_iteration(run: Context) -> None:
-    best = evaluation_of(run, run.state.kept[-1])
+    best = run.state.best_evaluation
     try:
         row = await _try_change(run, await _change(run, best), best)
     except ProposalFailed as failure:
@@ -66,7 +65,7 @@ async def _change(run: Context, best: Evaluation) -> ChangeProposed:
         brief = partial(write_briefing, run, best.passes[-1])
         run.journal.record(await run.versions.change(best.opened.sha, brief))
     change = state.changes[state.iteration]
-    for row in state.rows[state.kept[-1].iteration + 1 :]:
+    for row in state.rows[state.best_row.iteration + 1 :]:
         earlier = state.changes.get(row.iteration)
         if earlier and earlier.diff == change.diff and row.error is None:
             raise ProposalFailed(f"It repeats the change of iteration {row.iteration}.")
@@ -76,15 +75,14 @@ async def _change(run: Context, best: Evaluation) -> ChangeProposed:
 async def _try_change(run: Context, change: ChangeProposed, best: Evaluation) -> IterationRow:
     state, cases = run.state, run.journal.view.cases().values()
     assert state.calibration is not None
-    if state.find_evaluation(change.iteration) is None:
-        if state.find_evaluation(change.iteration, purpose="probe") is None:
+    version = state.versions[-1]
+    if state.find_evaluation(version) is None:
+        if state.find_evaluation(version, purpose="probe") is None:
             await _take_in_notes(run)
-        if rejection := await _probe(run, change, best):
+        if rejection := await _probe(run, version, best):
             return no_change_row(run, best, rejection, was_tried=True)
         await _take_in_notes(run)
-    candidate = open_evaluation(
-        run, change.iteration, change.sha, case_count=len(cases), passes=state.calibration.runs
-    )
+    candidate = open_evaluation(run, version, cases, passes=state.calibration.runs)
     await evaluate_past_outages(run, candidate, cases, "scoring")
     if not pass_means(candidate.passes):
         errors = errors_in_words(candidate.passes[-1], candidate)
@@ -94,28 +92,26 @@ async def _try_change(run: Context, change: ChangeProposed, best: Evaluation) ->
 
 async def _take_in_notes(run: Context) -> None:
     fix_rubric(run)
-    await under_current_rubric(run, run.state.kept[-1])
+    await under_current_rubric(run, run.state.best_row)
 
 
-async def _probe(run: Context, change: ChangeProposed, best: Evaluation) -> str | None:
+async def _probe(run: Context, version: Version, best: Evaluation) -> str | None:
     """Why the change is not worth a full evaluation, if it is not.
 
     Its results are never reused: only candidates that did well here go on, which would bias them.
     """
     state = run.state
-    cases = [run.journal.view.cases()[c] for c in state.started[change.iteration].probe_cases]
-    probe = open_evaluation(
-        run, change.iteration, change.sha, case_count=len(cases), passes=1, purpose="probe"
-    )
+    cases = [run.journal.view.cases()[c] for c in state.started[state.iteration].probe_cases]
+    probe = open_evaluation(run, version, cases, passes=1, purpose="probe")
     await evaluate_past_outages(run, probe, cases, "probing")
     result, before = probe.passes[0], best.by_rubric[probe.opened.rubric]
     for case, score in result.scores().items():
         was = case_mean(before, case)
         if was is None or state.objective.improves(score - was):
             return None
-    # Errors leave open whether those cases got better. If the app runs at all, the audit decides.
+    # Errors leave open whether those cases got better. If the app runs at all, the vetoes decide.
     has_new_errors = any(result.error(c.id) and case_mean(before, c.id) is not None for c in cases)
-    if has_new_errors and await handles_easy_cases(run, change.sha, "probing"):
+    if has_new_errors and await handles_easy_cases(run, version, "probing"):
         return None
     errors = f" It had errors: {errors_in_words(result, probe)}" if result.errors else ""
     return (

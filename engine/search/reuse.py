@@ -65,7 +65,6 @@ def reusable_runs(created: RunCreated) -> Iterator[RunView]:
 class Earlier:
     run: Context
     view: RunView
-    evaluation: Evaluation
 
     @classmethod
     def find(cls, run: Context) -> "Earlier | None":
@@ -73,8 +72,8 @@ class Earlier:
             return None
         for view in reusable_runs(run.state.created):
             view.refresh()
-            if view.state.rows and (evaluation := view.state.find_evaluation(0)):
-                return cls(run, view, evaluation)
+            if view.state.rows:
+                return cls(run, view)
         run.journal.notice(
             "reuse", "Nothing was reused: no earlier run has this code, cases and app.", "info"
         )
@@ -89,10 +88,10 @@ class Earlier:
                     continue
                 attempt, moved = self.view.attempt(old, case), {"evaluation": into.number}
                 if attempt.output and new.output_at(case) is None:
-                    journal.record(attempt.output.model_copy(update=moved))
+                    journal.record(attempt.output.replace(**moved))
                 if with_scores and attempt.score and attempt.score.score is not None:
                     moved["rubric"] = into.opened.rubric
-                    journal.record(attempt.score.model_copy(update=moved))
+                    journal.record(attempt.score.replace(**moved))
         what = "outputs and scores" if with_scores else "outputs, scored afresh,"
         message = f"The baseline's {what} are reused from run {self.view.state.created.id}."
         journal.notice("reuse", message, "info")
@@ -121,7 +120,7 @@ class Earlier:
         for case, description in old.descriptions.items():
             same_notes = standing_texts(old_notes[: description.notes_seen]) == notes
             if same_notes and case not in copied:
-                renumbered = description.model_copy(update={"notes_seen": seen})
+                renumbered = description.replace(notes_seen=seen)
                 journal.record(CaseDescribed(description=renumbered))
         if copied:
             message = f"{len(copied):,} descriptions are reused from run {old_state.created.id}."

@@ -5,7 +5,7 @@ from statistics import fmean, pstdev
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.results import Decision, IterationRow
 from llmobs_tui.engine.domain.stats import distribution_of, paired_test, pass_level_test
 from llmobs_tui.engine.domain.wording import cases_in_words, decision_in_words, evidence_in_words
 from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
@@ -81,12 +81,12 @@ def candidate_row(
     return row.model_copy(update={"reasoning": _reasoning(row, comparison, target_cases)})
 
 
-def _begun(run: Context, iteration: int, decision: str) -> IterationRow:
+def _begun(run: Context, iteration: int, decision: Decision) -> IterationRow:
     started, change = run.state.started[iteration], run.state.changes.get(iteration)
     return IterationRow(
         iteration=iteration,
         decision=decision,
-        basis=decision,
+        basis="baseline" if decision == "baseline" else "no_change",
         time_start=started.time,
         time_end=clock.now(),
         target=started.target,

@@ -23,7 +23,7 @@ async def take_step(run: Context, *, finish: bool = False) -> None:
     if state.calibration:
         test_count, runs = state.created.test_count, state.calibration.runs
         run.meter.reserve(final_test_calls(run.config, test_count, runs))
-    if state.rows and not run.versions.mark_best(state.kept[-1].sha or ""):
+    if state.rows and not run.versions.mark_best(state.best.sha):
         run.journal.notice(
             "branch",
             f"{state.created.branch} was checked out during the run, so it may lack later changes. "
@@ -46,9 +46,9 @@ async def _between_iterations(run: Context) -> None:
     reason = stop_reason(state.rows, config.max_iterations, config.plateau)
     if reason is None:
         fix_rubric(run)
-    best = await under_current_rubric(run, state.kept[-1])
+    best = await under_current_rubric(run, state.best_row)
     # Also after the last iteration, to show whether the last change emptied its bucket.
-    await run.census.take(state.kept[-1].iteration, best, len(best.passes) - 1)
+    await run.census.take(state.best_row.iteration, best, len(best.passes) - 1)
     if reason is None and not failing_cases(run, best.passes[-1]):
         reason = "no validation case fails"
     if reason is None:

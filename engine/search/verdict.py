@@ -27,7 +27,7 @@ def wants_confirmation(state: RunState) -> bool:
     """More passes can relabel only a tentative best whose passes differ."""
     if state.confirmed or state.held_out or not state.rows:
         return False
-    return state.kept[-1].basis == "within_noise" and bool(state.kept[-1].se_diff)
+    return state.best_row.basis == "within_noise" and bool(state.best_row.se_diff)
 
 
 async def confirm(run: Context) -> None:
@@ -35,16 +35,16 @@ async def confirm(run: Context) -> None:
     assert state.calibration is not None
     means = []
     for row in state.kept[-2:]:
-        sha = (await under_current_rubric(run, row)).opened.sha
+        version = (await under_current_rubric(run, row)).version
         passes = state.calibration.runs + run.config.max_runs
-        evaluation = open_evaluation(run, row.iteration, sha, case_count=len(cases), passes=passes)
+        evaluation = open_evaluation(run, version, cases, passes=passes)
         await measure(run, evaluation, cases, "confirming", trusted=True)
         means.append(pass_means(evaluation.passes))
     test = pass_level_test(means[0], means[1], state.calibration.min_delta)
     run.journal.record(
         Confirmed(
             time=clock.now(),
-            iteration=state.kept[-1].iteration,
+            iteration=state.best_row.iteration,
             test=test,
             promoted=test.significant and state.objective.improves(test.delta),
         )
@@ -55,7 +55,7 @@ async def conclude(run: Context) -> None:
     state = run.state
     result = await _test_held_out(run) if len(state.kept) > 1 else FinalResult(verdict="no_gain")
     baseline = state.rows[0] if state.rows else None
-    winner = baseline if result.verdict == "no_gain" else state.kept[-1]
+    winner = baseline if result.verdict == "no_gain" else state.best_row
     if baseline and winner and baseline.rubric != winner.rubric:
         run.journal.notice(
             "two-rubrics",
@@ -87,8 +87,8 @@ def verdict_of(comparison: Comparison, objective: Objective) -> Verdict:
 
 
 async def _test_held_out(run: Context) -> FinalResult:
-    state, journal, folder = run.state, run.journal, run.journal.view.folder
-    assert folder is not None and state.calibration is not None
+    state, journal, folder = run.state, run.journal, run.journal.view.own_folder
+    assert state.calibration is not None
     if state.held_out is None:
         fix_rubric(run)
         journal.record(HeldOutOpened(rubric=state.rubric.number))
@@ -98,12 +98,12 @@ async def _test_held_out(run: Context) -> FinalResult:
     if warning := overuse_warning(openings):
         journal.notice("wear", warning)
     evaluations = []
-    for row in (state.kept[0], state.kept[-1]):
+    for row in (state.kept[0], state.best_row):
         evaluation = open_evaluation(
             run,
-            row.iteration,
-            row.sha or "",
-            case_count=len(cases),
+            state.evaluation_of(row).version,
+            cases,
+            iteration=row.iteration,
             passes=state.calibration.runs,
             split="test",
         )

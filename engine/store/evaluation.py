@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator
 from statistics import fmean
 
+from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
 
 _ABSENT = -1
@@ -117,8 +118,9 @@ class Pass:
 
 
 class Evaluation:
-    def __init__(self, opened: EvaluationOpened, slots: Slots) -> None:
+    def __init__(self, opened: EvaluationOpened, version: Version, slots: Slots) -> None:
         self.opened = opened
+        self.version = version
         self._slots = slots
         # Scores under an earlier rubric stay, as the evidence for the decisions made with them.
         self.by_rubric: dict[int, list[Pass]] = {opened.rubric: []}

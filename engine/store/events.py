@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, get_args
 from llmobs_tui.engine.base.values import Json, Record
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Split
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
 
 FORMAT_VERSION = 1
@@ -155,6 +155,8 @@ class EvaluationOpened(Record):
     sha: str
     split: Split
     purpose: Purpose = "score"
+    version: int | None = None  # None in older logs, where the commit says which
+    cases: list[str] | None = None  # None: the whole split
     iteration: int
     case_count: int
     passes: int
@@ -246,7 +248,16 @@ class EditAwaited(Record):
     files: list[str]
 
 
+class VersionAdded(Record):
+    """A version that no `ChangeProposed` makes, or the baseline with a name."""
+
+    type: Literal["version"] = "version"
+    version: Version
+
+
 class ChangeProposed(Record):
+    """Makes a version out of the best one."""
+
     type: Literal["proposed"] = "proposed"
     iteration: int
     sha: str
@@ -324,6 +335,7 @@ Event: TypeAlias = (
     | CensusGrouped
     | IterationStarted
     | EditAwaited
+    | VersionAdded
     | ChangeProposed
     | IterationDecided
     | Rejudged

@@ -10,7 +10,7 @@ from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.notes import standing_texts
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.store.census_file import census_document
-from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
 
 _EXCERPT_CHARS = 500
@@ -23,10 +23,10 @@ _RESULT_KEYS = (
 def publish(view: RunView, *, results: bool = True) -> None:
     """`results` is off where no row was added, since those files are long."""
     state = view.state
-    if state.created.kind == "experiment":
+    if state.kind.searches:
         _write(view, "config.json", config_document(view))
     if state.censuses:
-        excerpts = state.config.get("census", {}).get("excerpts", True)
+        excerpts = state.settings.census.excerpts
         _write(view, "census.json", census_document(view, excerpts=excerpts))
     measured = [row for row in state.rows if row.evaluation is not None]
     if results and measured:
@@ -38,7 +38,7 @@ def publish(view: RunView, *, results: bool = True) -> None:
 
 def publish_if_idle(view: RunView) -> None:
     """After a person's note or edit. A live driver publishes those itself."""
-    if view.folder is not None and not view.is_live:
+    if view.state.kind.is_ours and not view.is_live:
         view.refresh()
         publish(view, results=False)
 
@@ -49,7 +49,7 @@ def result_document(view: RunView) -> dict[str, Json]:
 
 def config_document(view: RunView) -> dict[str, Json]:
     state = view.state
-    created, config, backend = state.created, state.config, state.backend
+    created, config, backend = state.created, state.settings, state.backend
     calibration = state.calibration
     return {
         "format_version": created.format_version,
@@ -66,9 +66,9 @@ def config_document(view: RunView) -> dict[str, Json]:
         "evaluators": created.evaluators,
         "direction": "maximize" if created.maximize else "minimize",
         "pass_at": created.pass_at,
-        "local_dataset_path": config.get("local_dataset_path"),
-        "dataset_id": config.get("dataset_id"),
-        "ml_app": config.get("ml_app"),
+        "local_dataset_path": config.local_dataset_path,
+        "dataset_id": config.dataset_id,
+        "ml_app": config.ml_app,
         "trace_ids": created.trace_ids,
         "val_case_count": created.val_count,
         "test_case_count": created.test_count,
@@ -76,17 +76,17 @@ def config_document(view: RunView) -> dict[str, Json]:
         "domain_notes": standing_texts(view.inbox.read().notes),
         "model": created.models.get("judge"),
         "models": created.models,
-        "datadog_backend": config.get("datadog_backend", "mcp"),
+        "datadog_backend": config.datadog_backend,
         "backend_used": backend.backend_used if backend else None,
         "backend_version": backend.backend_version if backend else None,
         "backend_fallback": backend.backend_fallback if backend else False,
         "data_note": backend.data_note if backend else None,
         "max_iterations": state.max_iterations,
-        "max_runs": config.get("max_runs", 3),
+        "max_runs": config.max_runs,
         "runs": calibration.runs if calibration else None,
         "min_delta": calibration.min_delta if calibration else None,
         "underpowered": calibration.runs_wanted > calibration.runs if calibration else None,
-        "spend": {role: asdict(spend) for role, spend in state.spend.items()},
+        "spend": {role: _spend_document(spend) for role, spend in state.spend.items()},
         "notices": [
             notice.model_dump(include={"level", "message"}) for notice in state.notices.values()
         ],
@@ -97,8 +97,14 @@ def config_document(view: RunView) -> dict[str, Json]:
     }
 
 
+def _spend_document(spend: Spend) -> dict[str, Json]:
+    document = asdict(spend)
+    document["dearest"] = document.pop("max_call_usd")  # the key that was released
+    return document
+
+
 def _row_document(state: RunState, row: IterationRow) -> dict[str, Json]:
-    document = row.model_dump(mode="json")
+    document = row.model_dump(mode="json", exclude={"stated_as"})
     document["score"] = row.after_score
     if row.score_distribution is None:
         del document["score_distribution"]

@@ -1,4 +1,4 @@
-"""The settings of a stored run: its own yardstick, with today's limits and connections."""
+"""The settings of a stored run: what its scores rest on, with today's limits and connections."""
 
 import hashlib
 from dataclasses import replace
@@ -44,8 +44,8 @@ def digest_of(path: Path) -> str:
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
-    if state.created.kind != "experiment":
-        raise InputError(f"{state.created.id} is a {state.created.kind}, and not a run.")
+    if not state.kind.searches:
+        raise InputError(f"{state.created.id} is a {state.kind.noun}, and not a run.")
     stored = Config.model_validate(state.config)
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():

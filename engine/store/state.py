@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import ValidationError
+
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Split
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Calibration
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, Slots
+from llmobs_tui.engine.store.kinds import KINDS, Kind, StoredSettings
 
 
 @dataclass
@@ -20,7 +24,7 @@ class Spend:
     usd: float = 0.0
     priced: int = 0  # calls whose cost is in `usd`
     unpriced: int = 0  # calls that used tokens at an unknown price
-    dearest: float = 0.0
+    max_call_usd: float = 0.0
 
 
 @dataclass
@@ -58,6 +62,7 @@ class RunState:
     )
     judge_checks: list[ev.JudgeChecked] = field(default_factory=list)
     slots: Slots = field(default_factory=Slots)
+    versions: list[Version] = field(default_factory=list)  # by number
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
     calibration: Calibration | None = None
     censuses: list[CensusRound] = field(default_factory=list)
@@ -74,7 +79,24 @@ class RunState:
 
     @classmethod
     def begin(cls, created: ev.RunCreated) -> "RunState":
-        return cls(created, created.config, created.max_iterations)
+        baseline = Version(number=0, sha=created.start_sha or "")
+        return cls(created, created.config, created.max_iterations, versions=[baseline])
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.created.kind]
+
+    @property
+    def settings(self) -> StoredSettings:
+        try:
+            return StoredSettings.model_validate(self.config)
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise InputError(f"events.jsonl has no readable {key} among its settings.") from None
+
+    @property
+    def is_done(self) -> bool:
+        return self.final is not None or self.status == "completed"
 
     @property
     def objective(self) -> Objective:
@@ -95,6 +117,21 @@ class RunState:
         return [row for row in self.rows if row.decision in ("baseline", "kept")]
 
     @property
+    def best_row(self) -> IterationRow:
+        """Raises `LookupError` before the baseline is measured."""
+        return self.kept[-1]
+
+    @property
+    def best(self) -> Version:
+        """The version that the next change starts from."""
+        measured = [row for row in self.kept if row.evaluation is not None]
+        return self.evaluation_of(measured[-1]).version if measured else self.versions[0]
+
+    @property
+    def best_evaluation(self) -> Evaluation:
+        return self.evaluation_of(self.best_row)
+
+    @property
     def usd(self) -> float:
         return sum(spend.usd for spend in self.spend.values())
 
@@ -112,6 +149,14 @@ class RunState:
                 changes.setdefault(first.iteration, event)
         return changes
 
+    def evaluation_of(self, row: IterationRow) -> Evaluation:
+        if row.evaluation is None:
+            raise LookupError(f"Iteration {row.iteration} measured nothing.")
+        return self.evaluations[row.evaluation]
+
+    def version_at(self, sha: str) -> Version | None:
+        return next((each for each in reversed(self.versions) if each.sha == sha), None)
+
     def passes_of(self, row: IterationRow) -> list[Pass]:
         """The evidence for a row's numbers, as it stood when the row was decided."""
         if row.evaluation is None:
@@ -119,11 +164,11 @@ class RunState:
         return self.evaluations[row.evaluation].by_rubric[row.rubric][: row.runs]
 
     def find_evaluation(
-        self, iteration: int, split: Split = "val", purpose: ev.Purpose = "score"
+        self, version: Version, split: Split = "val", purpose: ev.Purpose = "score"
     ) -> Evaluation | None:
         for evaluation in self.evaluations.values():
             opened = evaluation.opened
-            if (opened.iteration, opened.split, opened.purpose) == (iteration, split, purpose):
+            if (evaluation.version, opened.split, opened.purpose) == (version, split, purpose):
                 return evaluation
         return None
 
@@ -175,13 +220,15 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "evaluation" if event.number in state.evaluations:
             state.evaluations[event.number].reopen(event)
         case "evaluation":
-            state.evaluations[event.number] = Evaluation(event, state.slots)
+            state.evaluations[event.number] = Evaluation(
+                event, _version_of(state, event), state.slots
+            )
         case "errors_cleared":
             state.evaluations[event.evaluation].passes[event.rep].clear_errors()
         case "calibrated":
             state.calibration = event.calibration
             if event.pass_at is not None:
-                state.created = state.created.model_copy(update={"pass_at": event.pass_at})
+                state.created = state.created.replace(pass_at=event.pass_at)
         case "census":
             state.censuses.append(_follow(state.censuses[-1] if state.censuses else None, event))
         case "grouped":
@@ -191,7 +238,10 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.started[event.iteration] = event
         case "edit_awaited":
             state.awaited_edit = event
+        case "version":
+            state.versions[event.version.number : event.version.number + 1] = [event.version]
         case "proposed":
+            _add_version(state, event.sha, state.best.number)
             state.changes[event.iteration] = event
             state.awaited_edit = None
         case "decided":
@@ -212,6 +262,17 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.handled_requests.add(event.number)
 
 
+def _add_version(state: RunState, sha: str, parent: int | None) -> Version:
+    state.versions.append(Version(number=len(state.versions), sha=sha, parent=parent))
+    return state.versions[-1]
+
+
+def _version_of(state: RunState, opened: ev.EvaluationOpened) -> Version:
+    if opened.version is not None:
+        return state.versions[opened.version]
+    return state.version_at(opened.sha) or _add_version(state, opened.sha, None)
+
+
 def _spend_of(state: RunState, role: str) -> Spend:
     return state.spend.get(role) or state.spend.setdefault(role, Spend())
 
@@ -224,7 +285,7 @@ def _charge(spend: Spend, event: ev.CallCharged) -> None:
     else:
         spend.priced += 1
         spend.usd += event.usd
-        spend.dearest = max(spend.dearest, event.usd)
+        spend.max_call_usd = max(spend.max_call_usd, event.usd)
 
 
 def _follow(last: CensusRound | None, opened: ev.CensusOpened) -> CensusRound:
@@ -262,9 +323,7 @@ def _confirm(state: RunState, event: ev.Confirmed) -> None:
     state.confirmed = event
     if event.promoted:
         state.rows = [
-            row.model_copy(update={"basis": "promoted"})
-            if row.iteration == event.iteration
-            else row
+            row.replace(basis="promoted") if row.iteration == event.iteration else row
             for row in state.rows
         ]
 

@@ -144,12 +144,21 @@ class RunView:
         return count
 
     @property
+    def own_folder(self) -> RunFolder:
+        if self.folder is None:
+            raise InputError(
+                "That needs the run's own folder and model, and this is only a copy of its "
+                "results. Your notes and edits go to the review file, for its owner to import."
+            )
+        return self.folder
+
+    @property
     def is_live(self) -> bool:
         return self.folder is not None and self.folder.is_driven()
 
     def cases(self, split: Split = "val") -> Mapping[str, Case]:
         """By id. Test cases stay sealed until the run has its verdict."""
-        if split == "test" and self.folder is not None and self.state.final is None:
+        if split == "test" and self.state.kind.is_ours and self.state.final is None:
             return {}
         if split not in self._cases:
             self._cases[split] = self.folder.read_cases(split) if self.folder else {}
@@ -211,4 +220,4 @@ def _relocated(created: RunCreated, folder: RunFolder) -> RunCreated:
     if root is None or created.repo_root in (None, str(root)) or created.config_path is None:
         return created
     config_path = root / os.path.relpath(created.config_path, created.repo_root)
-    return created.model_copy(update={"repo_root": str(root), "config_path": str(config_path)})
+    return created.replace(repo_root=str(root), config_path=str(config_path))

@@ -3,11 +3,18 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import get_args
 from unicodedata import normalize
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.results import (
+    Basis,
+    Decision,
+    FinalResult,
+    IterationFigures,
+    IterationRow,
+)
 from llmobs_tui.engine.domain.stats import Distribution, Paired
 from llmobs_tui.engine.importers.upstream.documents import LenientObject
 
@@ -20,9 +27,30 @@ _DECISIONS = {
 }
 
 
+class Figures(IterationFigures):
+    """What a row states, with its decision and basis in whatever words it has."""
+
+    decision: str
+    basis: str | None = None
+
+    def as_ours(self, evaluation: int | None) -> IterationRow:
+        decision = self.decision if self.decision in get_args(Decision) else "unrecorded"
+        basis = self.basis if self.basis in get_args(Basis) else None
+        words = self.decision.capitalize() + (f": {self.basis}" if self.basis else "")
+        ours = {
+            "decision": decision,
+            "basis": basis,
+            "stated_as": "" if (decision, basis) == (self.decision, self.basis) else words,
+            "evaluation": evaluation,
+            "compared_with": None,
+            "rubric": 0,
+        }
+        return IterationRow.model_validate(dict(self) | ours)
+
+
 @dataclass(frozen=True)
 class StatedRow:
-    row: IterationRow  # with the validation block's numbers, where there is a block for each split
+    row: Figures  # with the validation block's numbers, where there is a block for each split
     fields: LenientObject
 
     @property
@@ -33,7 +61,7 @@ class StatedRow:
     def is_measured(self) -> bool:
         return self.row.decision != "no_change" and self.row.after_score is not None
 
-    def on_split(self, split: str) -> IterationRow | None:
+    def on_split(self, split: str) -> Figures | None:
         """The newest generation scores other splits too."""
         block = self.fields.child(split)
         return _row(self.row.iteration, self.fields, block) if block.has("after") else None
@@ -47,7 +75,7 @@ def read_row(fields: LenientObject, iteration: int) -> StatedRow:
         # Ours, unless it was damaged.
         decision = {"decision": _decision(fields, iteration)}
         with suppress(ValidationError):
-            return StatedRow(IterationRow.model_validate(fields.raw | decision), fields)
+            return StatedRow(Figures.model_validate(fields.raw | decision), fields)
     scores = fields.child("val", "all") or fields
     return StatedRow(_row(iteration, fields, scores), fields)
 
@@ -95,9 +123,9 @@ def _decision(fields: LenientObject, iteration: int) -> str:
     return {True: "kept", False: "discarded", None: "unrecorded"}[fields.flag("is_best", "kept")]
 
 
-def _row(iteration: int, fields: LenientObject, scores: LenientObject) -> IterationRow:
+def _row(iteration: int, fields: LenientObject, scores: LenientObject) -> Figures:
     spread, audit = fields.child("score_distribution"), fields.child("mechanism_audit")
-    return IterationRow(
+    return Figures(
         iteration=iteration,
         decision=_decision(fields, iteration),
         basis=fields.text("basis"),

@@ -98,8 +98,7 @@ class Translation:
     def _rows(self) -> Iterator[ev.Event]:
         for stated in self._run.rows:
             number = self._evaluations.get(stated.row.iteration) if stated.is_measured else None
-            evidence = {"evaluation": number, "compared_with": None, "rubric": 0}
-            yield ev.IterationDecided(row=stated.row.model_copy(update=evidence))
+            yield ev.IterationDecided(row=stated.row.as_ours(number))
 
     def _census(self) -> Iterator[ev.Event]:
         census, iteration = self._run.census, self._run.census_iteration
@@ -127,9 +126,7 @@ class Translation:
         run = self._run
         if run.final:
             yield ev.LoopEnded(stop_reason=run.final.stop_reason)
-            yield ev.RunConcluded(
-                result=run.final.model_copy(update={"held_out_evaluations": None})
-            )
+            yield ev.RunConcluded(result=run.final.replace(held_out_evaluations=None))
         if run.final or not run.config:
             yield ev.StatusChanged(time="", status="completed")
         elif run.generation is Generation.OURS and run.config.text("status") == "failed":

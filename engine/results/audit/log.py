@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from statistics import fmean, pstdev
 
-from pydantic import ValidationError
-
-from llmobs_tui.engine.base.values import Json, Record
-from llmobs_tui.engine.config.experiment import Config, Guardrail
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.results import (
     FinalResult,
     Finding,
@@ -30,17 +28,11 @@ from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
 from llmobs_tui.engine.search.verdict import verdict_of
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
+from llmobs_tui.engine.store.kinds import StoredSettings
 from llmobs_tui.engine.store.state import CensusRound, RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
 
 SOURCE = "the recorded scores give"
-
-
-class _Rules(Record):
-    """Of the settings that a run cannot change, those that its rows rest on."""
-
-    max_runs: int = Config.model_fields["max_runs"].default
-    guardrails: list[Guardrail] = []
 
 
 class NoiseCheck:
@@ -60,7 +52,7 @@ class NoiseCheck:
             yield from differences(name, stated, derived, SOURCE)
         if state.confirmed is not None:
             confirmed = {
-                "iteration": state.kept[-1].iteration,
+                "iteration": state.best_row.iteration,
                 "test": self._confirmation().model_dump(),
                 "promoted": self.promoted is not None,
             }
@@ -74,19 +66,20 @@ class NoiseCheck:
             return None
         test = self._confirmation()
         holds = test.significant and self._state.objective.improves(test.delta)
-        return self._state.kept[-1].iteration if holds else None
+        return self._state.best_row.iteration if holds else None
 
     def _calibrate(self) -> Calibration:
-        baseline = self._state.find_evaluation(0)
+        baseline = self._state.find_evaluation(self._state.versions[0])
         # The pilot is scored under the first rubric, whatever notes came later.
         passes = next(iter(baseline.by_rubric.values())) if baseline else []
-        count = 1 if self._state.created.config.get("single_pass") else PILOT_PASSES
+        count = 1 if self._state.settings.single_pass else PILOT_PASSES
         return calibrate(_means(passes, count), self._max_runs)
 
     def _confirmation(self) -> PassLevelTest:
         state, count = self._state, self.calibration.runs + self._max_runs
-        best_before, best = (state.find_evaluation(state.kept[at].iteration) for at in (-2, -1))
-        before, after = (_means(each.passes if each else [], count) for each in (best_before, best))
+        before, after = (
+            _means(state.evaluation_of(state.kept[at]).passes, count) for at in (-2, -1)
+        )
         return pass_level_test(before, after, self.calibration.min_delta)
 
 
@@ -116,8 +109,8 @@ def _check_rows(view: RunView, has_cases: bool) -> Iterator[Finding]:
     if not (measured := [row for row in state.rows if row.evaluation is not None]):
         return
     try:
-        rules = _Rules.model_validate(state.created.config)
-    except ValidationError:
+        rules = state.settings
+    except InputError:
         yield error("events.jsonl has no readable max_runs or guardrails to check its rows by.")
         return
     noise = NoiseCheck(state, rules.max_runs)
@@ -127,7 +120,7 @@ def _check_rows(view: RunView, has_cases: bool) -> Iterator[Finding]:
 
 
 def _check_row(
-    view: RunView, row: IterationRow, rules: _Rules, noise: NoiseCheck, has_cases: bool
+    view: RunView, row: IterationRow, rules: StoredSettings, noise: NoiseCheck, has_cases: bool
 ) -> Iterator[Finding]:
     name, passes = f"events.jsonl, iteration {row.iteration}", view.state.passes_of(row)
     means = pass_means(passes)
@@ -157,7 +150,7 @@ def _compared(
     state, min_delta = view.state, noise.calibration.min_delta
     passes = state.passes_of(row)
     best = [each for each in state.kept if each.iteration < row.iteration][-1]
-    before = state.passes_of(best.model_copy(update={"rubric": row.rubric, "runs": row.runs}))
+    before = state.passes_of(best.replace(rubric=row.rubric, runs=row.runs))
     best_means = pass_means(before)
     if not best_means:
         raise LookupError
@@ -222,7 +215,7 @@ def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
             "held_out_broken": comparison.broken,
         }
     if state.kept:
-        best = state.kept[0] if derived["verdict"] == "no_gain" else state.kept[-1]
+        best = state.kept[0] if derived["verdict"] == "no_gain" else state.best_row
         derived |= {
             "baseline_score": state.kept[0].after_score,
             "best_score": best.after_score,

@@ -6,11 +6,11 @@ from datetime import datetime
 from itertools import pairwise
 
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.results import Finding, IterationRow, error, some, warning
+from llmobs_tui.engine.domain.results import Finding, error, some, warning
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.importers.upstream.documents import repeated
 from llmobs_tui.engine.importers.upstream.generations import Generation, Rounding
-from llmobs_tui.engine.importers.upstream.rows import StatedRow, calibration_of, read_row
+from llmobs_tui.engine.importers.upstream.rows import Figures, StatedRow, calibration_of, read_row
 from llmobs_tui.engine.importers.upstream.run import StatedRun
 from llmobs_tui.engine.results.audit.stated_numbers import (
     check_arithmetic,
@@ -32,7 +32,7 @@ class KeepRule:
     objective: Objective
     rounding: Rounding
 
-    def check(self, name: str, stated: StatedRow, row: IterationRow) -> Iterator[Finding]:
+    def check(self, name: str, stated: StatedRow, row: Figures) -> Iterator[Finding]:
         """`row` is the stated one, with its gaps filled from the rest of the run."""
         if row.decision in ("baseline", "no_change"):
             return
@@ -48,9 +48,9 @@ class KeepRule:
         # Ours labels by validation; the newest upstream, by the split that it leads with.
         headline = stated.on_split(stated.fields.text("headline_split") or "val")
         filled = {"runs": row.runs, "min_delta": row.min_delta}
-        yield from self._check_label(name, headline.model_copy(update=filled) if headline else row)
+        yield from self._check_label(name, headline.replace(**filled) if headline else row)
 
-    def _check_keep(self, name: str, stated: StatedRow, row: IterationRow) -> Iterator[Finding]:
+    def _check_keep(self, name: str, stated: StatedRow, row: Figures) -> Iterator[Finding]:
         delta = row.paired.delta if row.paired else delta_of(row)
         if delta is None:
             if row.basis not in _VETOES:
@@ -68,9 +68,7 @@ class KeepRule:
             else:
                 yield error(f"{name} is discarded, but {facts}.")
 
-    def _earns_keep(
-        self, stated: StatedRow, row: IterationRow, delta: float
-    ) -> tuple[bool | None, str]:
+    def _earns_keep(self, stated: StatedRow, row: Figures, delta: float) -> tuple[bool | None, str]:
         improves, way = (
             self.objective.improves(delta),
             "rise" if self.objective.maximize else "fall",
@@ -89,13 +87,13 @@ class KeepRule:
             return improves and self.objective.improves(other), rule
         return improves, f"a change when the score {way}s, and only then"
 
-    def _may_have_failed_audit(self, row: IterationRow) -> bool:
+    def _may_have_failed_audit(self, row: Figures) -> bool:
         """Upstream need not write the basis down."""
         if self.generation >= Generation.PR_83:
             return row.basis is None
         return "audit" in row.reasoning.lower()
 
-    def _check_label(self, name: str, row: IterationRow) -> Iterator[Finding]:
+    def _check_label(self, name: str, row: Figures) -> Iterator[Finding]:
         if row.basis == "promoted":
             return
         derived = is_significant(row, self.rounding)
@@ -123,7 +121,7 @@ def _is_vetoed(stated: StatedRow) -> bool:
     return stated.row.basis in _VETOES or passed is False
 
 
-def _check_thin_evidence(name: str, row: IterationRow) -> Iterator[Finding]:
+def _check_thin_evidence(name: str, row: Figures) -> Iterator[Finding]:
     moved = len(row.fixed) + len(row.broken) or round(abs(delta_of(row) or 0) * row.scored)
     if row.scored and (row.scored < _FEW_CASES or moved <= _FEW_MOVED):
         yield warning(
@@ -171,7 +169,7 @@ def _was_rescored(best: StatedRow, stated: StatedRow) -> bool:
 
 
 def _check_against_best(
-    run: StatedRun, name: str, row: IterationRow, best: IterationRow
+    run: StatedRun, name: str, row: Figures, best: Figures
 ) -> Iterator[Finding]:
     stated = row.before_score
     if stated is None and row.decision == "no_change":
@@ -192,7 +190,7 @@ def _check_against_best(
 
 
 def _check_row(
-    run: StatedRun, name: str, stated: StatedRow, best: IterationRow | None
+    run: StatedRun, name: str, stated: StatedRow, best: Figures | None
 ) -> Iterator[Finding]:
     row = _filled(run, stated, best)
     yield from _check_times(name, row)
@@ -220,7 +218,7 @@ def _check_row(
         )
 
 
-def _filled(run: StatedRun, stated: StatedRow, best: IterationRow | None) -> IterationRow:
+def _filled(run: StatedRun, stated: StatedRow, best: Figures | None) -> Figures:
     """The row, with what it leaves out taken from the run's settings and the best before it."""
     row, calibration = stated.row, calibration_of(run.config)
     elsewhere = {
@@ -231,10 +229,10 @@ def _filled(run: StatedRun, stated: StatedRow, best: IterationRow | None) -> Ite
     if row.decision == "baseline" and not row.run_means:
         elsewhere["after_stdev"] = calibration.number("baseline_stdev")
     gaps = {key: value for key, value in elsewhere.items() if getattr(row, key) is None}
-    return row.model_copy(update=gaps)
+    return row.replace(**gaps)
 
 
-def _check_times(name: str, row: IterationRow) -> Iterator[Finding]:
+def _check_times(name: str, row: Figures) -> Iterator[Finding]:
     if not (row.time_start and row.time_end):
         return
     try:
@@ -264,6 +262,6 @@ def _check_result(run: StatedRun) -> Iterator[Finding]:
     if same:
         # It does not hold all that the decision rests on.
         grounds = {"basis": stated.row.basis or same[-1].basis, "paired": same[-1].paired}
-        stated = StatedRow(stated.row.model_copy(update=grounds), stated.fields)
+        stated = StatedRow(stated.row.replace(**grounds), stated.fields)
     findings = _check_row(run, "result.json", stated, None)
     yield from (each for each in findings if not same or each.level == "error")

@@ -2,7 +2,7 @@ import pytest
 
 from llmobs_tui.engine.census.embedded import EmbeddedDescriber, EmbeddedSynthesizer
 from llmobs_tui.engine.domain.case import Failure
-from llmobs_tui.engine.models.local import metered
+from llmobs_tui.engine.models.local import calling
 from tests.engine.models.local.hub import SMALLEST, download
 from tests.engine.models.rig import open_rig
 from tests.support import empty_run
@@ -37,8 +37,8 @@ def test_code_states_what_it_can_see_with_no_call(rig, expected, output, author,
 
 def test_the_model_gets_notes_criteria_and_trace_and_is_named(rig, monkeypatch):
     download(SMALLEST)
-    prompts, generate = [], metered.generate
-    monkeypatch.setattr(metered, "generate", lambda m, p: prompts.append(p) or generate(m, p))
+    prompts, generate = [], calling.generate
+    monkeypatch.setattr(calling, "generate", lambda m, p: prompts.append(p) or generate(m, p))
     failure = Failure(id="1", input="Hours?", output="No idea.", trace={"tool": "faq"}, score=0)
     describer = EmbeddedDescriber(rig.meter, name=SMALLEST, evaluators="Gives a time.")
     text, author = rig.run(describer.describe(failure, ["A  <b>note</b>\nof two lines"]))

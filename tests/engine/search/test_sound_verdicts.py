@@ -110,7 +110,8 @@ def test_a_change_that_crashes_everywhere_gets_no_full_evaluation(tmp_path):
     result = run_here(router_project(tmp_path, files=files, max_iterations=1))
     assert decisions(result)[1] == ("no_change", "no_change")
     assert "NameError" in result["iteration_results"][1]["reasoning"]
-    assert view_of(result).state.find_evaluation(1) is None
+    state = view_of(result).state
+    assert state.find_evaluation(state.versions[1]) is None
 
 
 def test_a_baseline_that_crashes_on_every_test_case_still_gets_a_verdict(tmp_path):

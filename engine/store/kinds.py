@@ -1,0 +1,39 @@
+"""What a run folder is of, what that can do, and the settings that every reader may rely on."""
+
+from dataclasses import dataclass
+
+from llmobs_tui.engine.base.values import Record
+from llmobs_tui.engine.config.experiment import BudgetConfig, CensusConfig, Config, Guardrail
+
+
+@dataclass(frozen=True)
+class Kind:
+    noun: str
+    is_ours: bool = True  # it has an event log of its own, and takes requests
+    resumes: bool = True
+    calls_app: bool = False  # otherwise its outputs were made elsewhere
+    searches: bool = False  # it tries changes, and ends in a verdict on held-out cases
+
+
+KINDS = {
+    "experiment": Kind("run", calls_app=True, searches=True),
+    "comparison": Kind("comparison", resumes=False, calls_app=True),
+    "census": Kind("census"),
+    "foreign": Kind("foreign run", is_ours=False, resumes=False),
+}
+
+
+class StoredSettings(Record):
+    """Of a stored config, what is read back. Each kind of folder stores only some of these."""
+
+    local_dataset_path: str | None = None
+    dataset_id: str | None = None
+    ml_app: str | None = None
+    datadog_backend: str = Config.model_fields["datadog_backend"].default
+    max_runs: int = Config.model_fields["max_runs"].default
+    single_pass: bool = False
+    domain_notes: list[str] = []
+    guardrails: list[Guardrail] = []
+    budget: BudgetConfig = BudgetConfig()
+    census: CensusConfig = CensusConfig()
+    model_flags: dict[str, str] = {}  # of a census, as given on its command line
