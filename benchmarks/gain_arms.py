@@ -19,8 +19,8 @@ from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.jobs.demo.project import open_project, own_tickets, write_project
-from llmobs_tui.engine.jobs.driver import drive
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.models.local.embeddings import embed
 from tests.support import git
 

@@ -15,7 +15,7 @@ from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.jobs.assembly import open_census
-from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.scoring.build import build_scorer
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.proposers.proposal import Briefing
@@ -105,10 +105,10 @@ async def _run(folder: RunFolder, world: World, rng: random.Random) -> RunState:
         }
     )
     with Journal.open(folder) as journal:
-        meter = Meter(journal, config.budget)
-        async with open_census(Experiment(folder.path, config, {}), journal, meter) as (census, _):
+        driver = Driver(journal, config.budget)
+        async with open_census(Experiment(folder.path, config, {}), driver) as (census, _):
             scorer = build_scorer(config.scorer, config.evaluators, None)
-            run = Context(config, journal, meter, _Versions(world, rng), scorer, {}, census)
+            run = Context(config, journal, driver.meter, _Versions(world, rng), scorer, {}, census)
             while run.state.final is None:
                 await take_step(run)
     return journal.state

@@ -13,7 +13,7 @@ _DECISIONS = {
     ("kept", "promoted"): "Kept: better on validation, also over more passes",
     ("discarded", "within_noise"): "Discarded: no better",
     ("discarded", "regression"): "Discarded: worse",
-    ("discarded", "audit_failed"): "Discarded: it failed the audit",
+    ("discarded", "audit_failed"): "Discarded: vetoed",
 }
 
 

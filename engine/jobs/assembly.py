@@ -8,6 +8,7 @@ from pathlib import Path
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Metric
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.repository import Repository
@@ -25,9 +26,9 @@ from llmobs_tui.engine.store.journal import Journal
 
 @asynccontextmanager
 async def open_census(
-    experiment: Experiment, journal: Journal, meter: Meter
+    experiment: Experiment, driver: Driver
 ) -> AsyncIterator[tuple[CensusTaker, Models]]:
-    config = experiment.config
+    config, journal, meter = experiment.config, driver.journal, driver.meter
     models = Models(config.model, experiment.env, meter, journal, config.concurrency)
     try:
         taker = CensusTaker(
@@ -39,14 +40,13 @@ async def open_census(
 
 
 @asynccontextmanager
-async def assemble(
-    experiment: Experiment, journal: Journal, meter: Meter, *, retries_errors: bool = False
-) -> AsyncIterator[Context]:
+async def assemble(experiment: Experiment, driver: Driver) -> AsyncIterator[Context]:
+    journal, meter = driver.journal, driver.meter
     config, created = experiment.config, journal.state.created
     assert created.repo_root is not None and created.start_sha is not None
     repo, base_sha = Repository.around(Path(created.repo_root)), created.start_sha
     async with AsyncExitStack() as stack:
-        census, models = await stack.enter_async_context(open_census(experiment, journal, meter))
+        census, models = await stack.enter_async_context(open_census(experiment, driver))
         worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
 
         async def scorer(metric: Metric, evaluators: str) -> Scorer:
@@ -74,7 +74,7 @@ async def assemble(
                 if not guardrail.latency
             },
             census=census,
-            retries_errors=retries_errors,
+            retries_errors=driver.retries_errors,
         )
 
 

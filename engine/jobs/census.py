@@ -1,14 +1,12 @@
 """The census of a results file: a folder like a run's, with one evaluation and no iterations."""
 
-import asyncio
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError, RunStopped
+from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.values import counted, storable
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.census_settings import (
@@ -21,19 +19,15 @@ from llmobs_tui.engine.config.loading import model_environment
 from llmobs_tui.engine.domain.notes import Note, check_note_text
 from llmobs_tui.engine.domain.score import Objective, Score
 from llmobs_tui.engine.importers.results_file import ResultsFile
-from llmobs_tui.engine.jobs.driver import drop_stale_controls, obey_controls, serve_census_requests
-from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.models.roles import Models, check_role
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.published import publish
 from llmobs_tui.engine.store.state import RunState
-from llmobs_tui.engine.store.view import RunView
 
 EVALUATION = 0
-_TICK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -73,7 +67,7 @@ def check_plan(plan: CensusPlan) -> None:
 
 
 def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> RunFolder:
-    """In `output`, or else on the subfolder of censuses of the repository around `start`."""
+    """In `output`, or else among the censuses of the repository around `start`."""
     folder = new_folder(start, "censuses") if output is None else _empty_folder(output)
     file, settings = plan.file, plan.settings
     write_cases(folder, "val", (result.case for result in file.results))
@@ -148,51 +142,24 @@ def environment_of(settings: CensusSettings) -> dict[str, str]:
     return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
 
 
-def serve_requests(
-    folder: RunFolder, watcher: Callable[[RunView], None] = lambda view: None
-) -> RunView:
-    """Finishes the census if it is unfinished, then serves the requests that wait. Blocks."""
-    with Journal.open(folder) as journal:
-        try:
-            asyncio.run(_supervised(journal, watcher))
-        finally:
-            journal.sync()
-            publish(journal.view)
-    watcher(journal.view)
-    return journal.view
-
-
 def current_settings(state: RunState) -> CensusSettings:
     """The connection is read afresh: it may have been mended, and a stored one has keys masked."""
-    stored = dict(state.config)
-    model_flags = stored.pop("model_flags", {})
+    stored = {key: value for key, value in state.config.items() if key != "model_flags"}
     settings = CensusSettings.model_validate(stored)
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return settings
-    fresh = load_census_settings(Path(path), model_flags)
+    fresh = load_census_settings(Path(path), state.settings.model_flags)
     return settings.model_copy(update={"model": fresh.model, "env_file": fresh.env_file})
 
 
-async def _supervised(journal: Journal, watcher: Callable[[RunView], None]) -> None:
-    meter = Meter(journal, BudgetConfig())
-    drop_stale_controls(journal)
-    work = asyncio.create_task(_take_and_serve(journal, meter))
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, work.cancel)
-    while not work.done():
-        obey_controls(journal, meter, meter.close)
-        watcher(journal.view)
-        await asyncio.wait([work], timeout=_TICK_SECONDS)
-    try:
-        work.result()
-    except (asyncio.CancelledError, RunStopped) as stop:
-        if journal.state.status == "running":
-            _set_status(journal, "stopped", str(stop) or "Interrupted.")
+def drive_census(journal: Journal, watcher: Watcher | None) -> None:
+    """Finishes the census if it is unfinished, then serves the requests that wait. Blocks."""
+    settings = current_settings(journal.state)
+    Driver(journal, BudgetConfig(), watcher=watcher).run(partial(_take_and_serve, settings))
 
 
-async def _take_and_serve(journal: Journal, meter: Meter) -> None:
-    state, settings = journal.state, current_settings(journal.state)
+async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
+    journal, meter, state = driver.journal, driver.meter, driver.journal.state
     models = Models(settings.model, environment_of(settings), meter, journal, settings.concurrency)
     taker = CensusTaker(
         journal,
@@ -203,18 +170,11 @@ async def _take_and_serve(journal: Journal, meter: Meter) -> None:
         seed=settings.seed,
     )
     try:
-        if state.status != "completed":
-            _set_status(journal, "running")
+        if not state.is_done:
             await taker.take(0, state.evaluations[EVALUATION], 0)
-            census = state.censuses[-1]
-            if census.failing_total and settings.census.max_described and not census.descriptions:
-                _set_status(journal, "failed", "No failure could be described.")
-            else:
-                _set_status(journal, "completed")
-        await serve_census_requests(journal, taker)
+        await driver.serve(taker)
     finally:
         await models.close()
-
-
-def _set_status(journal: Journal, status: ev.Status, reason: str = "") -> None:
-    journal.record(ev.StatusChanged(time=clock.now(), status=status, reason=reason))
+    census = state.censuses[-1]
+    if census.failing_total and settings.census.max_described and not census.descriptions:
+        raise RunFailed("No failure could be described.")

@@ -1,11 +1,9 @@
 """Two commits on the same cases, with a run's paired evidence: a gate for CI."""
 
-import asyncio
 from dataclasses import dataclass, replace
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import ExpectedError, RunFailed
+from llmobs_tui.engine.base.errors import RunFailed
 from llmobs_tui.engine.base.values import Record
 from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.config.experiment import CensusConfig, ProposerConfig
@@ -14,9 +12,8 @@ from llmobs_tui.engine.domain.results import GuardrailResult, Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import ALPHA, Paired, paired_test
 from llmobs_tui.engine.jobs.assembly import assemble
-from llmobs_tui.engine.jobs.driver import Watcher
+from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.prepare import check_services, describe_run, load_corpus
-from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.search.comparison import compare
 from llmobs_tui.engine.search.context import Context
@@ -28,11 +25,9 @@ from llmobs_tui.engine.search.evaluating import (
     open_evaluation,
 )
 from llmobs_tui.engine.search.openings import record_opening
-from llmobs_tui.engine.store.events import StatusChanged, VersionAdded
-from llmobs_tui.engine.store.folder import RunFolder, new_folder
+from llmobs_tui.engine.store.events import VersionAdded
+from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-
-_TICK_SECONDS = 0.1
 
 
 class CommitComparison(Record):
@@ -52,7 +47,6 @@ class CommitComparison(Record):
 class _Order:
     shas: tuple[str, str]
     runs: int
-    watcher: Watcher
 
 
 def compare_commits(
@@ -67,7 +61,7 @@ def compare_commits(
     }
     experiment = replace(experiment, config=experiment.config.model_copy(update=only_scoring))
     config, repo = experiment.config, Repository.around(experiment.folder)
-    order = _Order((repo.resolve(refs[0]), repo.resolve(refs[1])), runs, watcher)
+    order = _Order((repo.resolve(refs[0]), repo.resolve(refs[1])), runs)
     check_services(experiment)
     val, test = split_cases(load_corpus(experiment).cases, config.data.test_fraction, config.seed)
     cases = val if val_only else val + test
@@ -77,30 +71,16 @@ def compare_commits(
     begin_log(folder, created.model_copy(update={"kind": "comparison", "val_count": len(cases)}))
     if not val_only:
         record_opening(folder, test)
-    return asyncio.run(_compare_in(folder, experiment, order))
+    results = []
 
+    async def measure_both(driver: Driver) -> None:
+        async with assemble(experiment, driver) as run:
+            results.append(await _measure_both(run, order))
 
-async def _compare_in(folder: RunFolder, experiment: Experiment, order: _Order) -> CommitComparison:
     with Journal.open(folder) as journal:
-        ticking = asyncio.create_task(_tick(journal, order.watcher))
-        try:
-            async with assemble(
-                experiment, journal, Meter(journal, experiment.config.budget)
-            ) as run:
-                result = await _measure_both(run, order)
-        except ExpectedError as error:
-            journal.record(StatusChanged(time=clock.now(), status="failed", reason=error.message))
-            raise
-        finally:
-            ticking.cancel()
-        journal.record(StatusChanged(time=clock.now(), status="completed"))
-    return result
-
-
-async def _tick(journal: Journal, watcher: Watcher) -> None:
-    while True:
-        watcher(journal.view)
-        await asyncio.sleep(_TICK_SECONDS)
+        if failure := Driver(journal, config.budget, watcher=watcher).run(measure_both):
+            raise failure
+    return results[0]
 
 
 async def _measure_both(run: Context, order: _Order) -> CommitComparison:

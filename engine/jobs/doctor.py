@@ -1,14 +1,13 @@
 """Tries a setup in the small before money is spent: one case, and one call to each service."""
 
-import asyncio
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from llmobs_tui.engine.base.errors import ExpectedError, RunFailed
+from llmobs_tui.engine.base.errors import ExpectedError
 from llmobs_tui.engine.base.values import Record, as_text, counted, shorten
 from llmobs_tui.engine.config.experiment import BudgetConfig
 from llmobs_tui.engine.config.loading import Experiment
@@ -18,9 +17,9 @@ from llmobs_tui.engine.datadog.export.destination import resolve_destinations
 from llmobs_tui.engine.datadog.export.replies import error_text
 from llmobs_tui.engine.datadog.export.transport import TIMEOUT_S, Line, Route
 from llmobs_tui.engine.jobs.assembly import assemble
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.prepare import RunPlan, describe_run, plan_run
 from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.leaks import find_leaks
 from llmobs_tui.engine.search.estimate import Estimate
@@ -57,14 +56,37 @@ def diagnose(experiment: Experiment) -> Diagnosis:
     except ExpectedError as error:
         return Diagnosis([*checks, _error("setup", error.message)])
     checks += _planned(plan, sha)
+
+    async def try_all(driver: Driver) -> None:
+        checks.append(await _try_case(experiment, driver))
+        checks.extend(await _try_models(experiment, driver))
+
+    calls = _in_scratch_run(plan, sha, try_all)
+    checks += _try_destinations(experiment)
+    return Diagnosis(checks, plan.estimate, calls)
+
+
+def try_one_case(plan: RunPlan) -> Check:
+    """Calls the app and the scorer once, and leaves nothing behind."""
+    checks = []
+
+    async def try_it(driver: Driver) -> None:
+        checks.append(await _try_case(plan.experiment, driver))
+
+    _in_scratch_run(plan, plan.baseline.commit(), try_it)
+    return checks[0]
+
+
+def _in_scratch_run(plan: RunPlan, sha: str, work: Callable[[Driver], Awaitable[None]]) -> int:
+    """Returns the count of calls."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = new_folder(Path(scratch))
         write_cases(folder, "val", plan.val[:1])
-        begin_log(folder, describe_run(folder, experiment, plan.repo, sha))
+        begin_log(folder, describe_run(folder, plan.experiment, plan.repo, sha))
         with Journal.open(folder) as journal:
-            checks += asyncio.run(_try_calls(experiment, journal))
-    checks += _try_destinations(experiment)
-    return Diagnosis(checks, plan.estimate, journal.state.calls)
+            if failure := Driver(journal, BudgetConfig()).run(work):
+                raise failure
+    return journal.state.calls
 
 
 def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
@@ -77,34 +99,35 @@ def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
         yield Check(name="note", level=level, message=notice.message)
 
 
-async def _try_calls(experiment: Experiment, journal: Journal) -> list[Check]:
-    config, meter = experiment.config, Meter(journal, BudgetConfig())
-    try:
-        checks = [_ok("one case", await _try_case(experiment, journal, meter))]
-    except ExpectedError as error:
-        checks = [_error("one case", error.message)]
-    models = Models(config.model, experiment.env, meter, journal, 1)
+async def _try_models(experiment: Experiment, driver: Driver) -> list[Check]:
+    config = experiment.config
+    await driver.meter.wait_while_paused()  # a stop must not show as a failed check
+    models = Models(config.model, experiment.env, driver.meter, driver.journal, 1)
     roles_by_model: dict[str, list[Role]] = {}
     for role in config.model_roles:
         assert config.model is not None
         roles_by_model.setdefault(config.model.for_role(role).model_dump_json(), []).append(role)
     try:
-        return checks + [await _try_model(models, roles) for roles in roles_by_model.values()]
+        return [await _try_model(models, roles) for roles in roles_by_model.values()]
     finally:
         await models.close()
 
 
-async def _try_case(experiment: Experiment, journal: Journal, meter: Meter) -> str:
-    (case,) = journal.view.cases().values()
-    async with assemble(experiment, journal, meter) as run:
-        fix_rubric(run)
-        evaluation = open_evaluation(run, run.state.versions[0], [case], passes=1)
-        await measure(run, evaluation, [case], "pilot", trusted=False)
-    result = journal.view.failure(evaluation.passes[0], case.id)
+async def _try_case(experiment: Experiment, driver: Driver) -> Check:
+    view = driver.journal.view
+    (case,) = view.cases().values()
+    try:
+        async with assemble(experiment, driver) as run:
+            fix_rubric(run)
+            evaluation = open_evaluation(run, run.state.versions[0], [case], passes=1)
+            await measure(run, evaluation, [case], "pilot", trusted=False)
+    except ExpectedError as error:
+        return _error("one case", error.message)
+    result = view.failure(evaluation.passes[0], case.id)
     if result.score is None:
-        raise RunFailed(f"{case.id} got no score: {result.justification}")
+        return _error("one case", f"{case.id} got no score: {result.justification}")
     output = shorten(as_text(result.output), _SHOWN_CHARS)
-    return f"{case.id} gave {output!r}, which scored {result.score:g}."
+    return _ok("one case", f"{case.id} gave {output!r}, which scored {result.score:g}.")
 
 
 async def _try_model(models: Models, roles: list[Role]) -> Check:

@@ -1,6 +1,7 @@
 """Keeps Datadog up to date from the side, so that a slow or failing one never holds up a run."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Protocol
 
@@ -8,7 +9,6 @@ from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
 from llmobs_tui.engine.store.events import Event, Noticed
-from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.view import RunView
 
@@ -28,13 +28,16 @@ class Reporter(Protocol):
 
 
 class Reporting:
-    def __init__(self, experiment: Experiment, journal: Journal, folder: RunFolder) -> None:
+    def __init__(self, reporters: Sequence[Reporter], journal: Journal) -> None:
+        self._reporters = reporters
         self._journal = journal
-        self._folder = folder
-        self._reporters = _reporters(experiment, journal, folder)
-        self._due = [asyncio.Event() for _ in self._reporters]
+        self._due = [asyncio.Event() for _ in reporters]
         self._is_last = False
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
         self._tasks = list(map(asyncio.create_task, map(self._serve, self._reporters, self._due)))
+        self.nudge()
 
     def nudge(self) -> None:
         for due in self._due:
@@ -51,7 +54,7 @@ class Reporting:
             reporter.cancel()
 
     async def _serve(self, reporter: Reporter, due: asyncio.Event) -> None:
-        view, was_last = RunView.attach(self._folder), False
+        view, was_last = RunView.attach(self._journal.view.own_folder), False
         with closing(reporter):
             while not was_last:
                 await due.wait()
@@ -69,7 +72,8 @@ def _catch_up(reporter: Reporter, view: RunView) -> list[Event]:
         return [Noticed(key="reporting", message=f"Reporting to Datadog failed: {error}")]
 
 
-def _reporters(experiment: Experiment, journal: Journal, folder: RunFolder) -> list[Reporter]:
+def reporters_of(experiment: Experiment, journal: Journal) -> list[Reporter]:
+    folder = journal.view.own_folder
     reporters: list[Reporter] = []
     if journal.state.backend and journal.state.backend.experiment_id:
         reporters.append(ExperimentReporter(experiment, folder))

@@ -64,10 +64,10 @@ def find_veto(
 
 
 def decide(
-    by_case_delta: float, significant: bool, audit_failure: str | None, objective: Objective
+    by_case_delta: float, significant: bool, veto: str | None, objective: Objective
 ) -> tuple[Decision, Basis]:
     """The decision and its basis. Significance only labels: it never blocks a keep."""
-    if audit_failure is not None:
+    if veto is not None:
         return "discarded", "audit_failed"
     if objective.improves(by_case_delta):
         return "kept", "significant" if significant else "within_noise"

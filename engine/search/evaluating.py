@@ -116,9 +116,9 @@ class _Measurement:
 
     async def finish(self, phase: str) -> None:
         journal, evaluation = self._run.journal, self._evaluation
-        for rep, each in enumerate(evaluation.passes):
+        for index, each in enumerate(evaluation.passes):
             if self._run.retries_errors and each.errors > self._allowed_errors:
-                journal.record(ErrorsCleared(evaluation=evaluation.number, rep=rep))
+                journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index))
         total = len(self._cases) * len(evaluation.passes)
         done = sum(each.scored + each.errors for each in evaluation.passes)
         if done == total:
@@ -134,22 +134,22 @@ class _Measurement:
 
     def _how_far(self) -> str:
         passes, count = self._evaluation.passes, len(self._cases)
-        rep = next((i for i, each in enumerate(passes) if each.scored + each.errors < count), 0)
+        index = next((i for i, each in enumerate(passes) if each.scored + each.errors < count), 0)
         return (
-            f"Pass {rep + 1} of {len(passes)} has {passes[rep].scored:,} of {count:,} scored. "
+            f"Pass {index + 1} of {len(passes)} has {passes[index].scored:,} of {count:,} scored. "
             "No decision rests on it until it is whole."
         )
 
     def _jobs(self) -> Iterator[tuple[int, Pass, Case]]:
-        for rep, each in enumerate(self._evaluation.passes):
+        for index, each in enumerate(self._evaluation.passes):
             for case in self._cases:
                 if self._stops_early and each.errors > self._allowed_errors:
                     return
                 if not each.is_finished(case.id):
-                    yield rep, each, case
+                    yield index, each, case
 
     async def _finish_case(self, job: tuple[int, Pass, Case]) -> None:
-        rep, one_pass, case = job
+        index, one_pass, case = job
         journal = self._run.journal
         output = journal.view.output(one_pass, case.id)
         if output is None:
@@ -158,7 +158,7 @@ class _Measurement:
             output = OutputRecorded(
                 evaluation=self._evaluation.number,
                 case=case.id,
-                rep=rep,
+                rep=index,
                 output=answer.output,
                 trace=answer.trace,
                 error=answer.error,
@@ -241,9 +241,9 @@ async def evaluate_past_outages(
     if not await handles_easy_cases(run, run.state.best, phase):
         raise stop_for_errors(overrun, evaluation)
     # The outage may have passed by now.
-    for rep, each in enumerate(evaluation.passes):
+    for index, each in enumerate(evaluation.passes):
         if each.errors > allowed_errors(run, evaluation) and not each.was_retried:
-            run.journal.record(ErrorsCleared(evaluation=evaluation.number, rep=rep))
+            run.journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index))
     await measure(run, evaluation, cases, phase, trusted=False)
 
 

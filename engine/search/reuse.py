@@ -98,13 +98,13 @@ class Earlier:
 
     def copy_census(self, into: Evaluation) -> None:
         journal, old_state, state = self.run.journal, self.view.state, self.run.state
-        rep = len(into.passes) - 1
+        index = len(into.passes) - 1
         if not (old_state.censuses and self._scores_hold() and self._agrees("descriptions")):
             return
         old, old_notes = old_state.censuses[0], self.view.inbox.read().notes
-        if old.opened.rep != rep or old.opened.rubric != old_state.rows[0].rubric:
+        if old.opened.rep != index or old.opened.rubric != old_state.rows[0].rubric:
             return
-        scores = into.passes[rep].scores()
+        scores = into.passes[index].scores()
         failing = [
             c for c in journal.view.cases() if c in scores and state.objective.fails(scores[c])
         ]
@@ -112,7 +112,7 @@ class Earlier:
             rubric = into.opened.rubric
             journal.record(
                 CensusOpened(
-                    iteration=0, evaluation=into.number, rep=rep, rubric=rubric, failing=failing
+                    iteration=0, evaluation=into.number, rep=index, rubric=rubric, failing=failing
                 )
             )
         notes, seen = journal.notes_for("describer")

@@ -130,10 +130,8 @@ def _reasoning(row: IterationRow, comparison: Comparison, target_cases: Sequence
     if comparison.newly_unscored:
         parts.append(f"New errors on {cases_in_words(comparison.newly_unscored)}.")
     if row.audit_failure:
-        parts.append(f"Audit failed: {row.audit_failure}.")
+        parts.append(f"Vetoed: {row.audit_failure}.")
     elif row.quoted and row.is_best:
         quotes = counted(len(row.quoted), "validation case")
-        parts.append(f"Audit passed: it quotes {quotes}, and also gains on the others.")
-    else:
-        parts.append("Audit passed.")
+        parts.append(f"It quotes {quotes}, and also gains on the others.")
     return " ".join(parts)

@@ -106,7 +106,8 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
 
 def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
-    from llmobs_tui.engine.jobs.census import current_settings, serve_requests
+    from llmobs_tui.engine.jobs.census import current_settings
+    from llmobs_tui.engine.jobs.run import drive
     from llmobs_tui.engine.store.view import RunView
     from llmobs_tui.tui.cli.download import fetch_for_roles
     from llmobs_tui.tui.cli.progress import HeadlessProgress
@@ -120,7 +121,7 @@ def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
         view = RunView.load(folder)
     else:
         with HeadlessProgress() as progress:
-            view = serve_requests(folder, progress.update)
+            view = drive(folder, watcher=progress.update)
     (_print_document if as_json else _print_buckets)(view)
     if view.state.status == "completed":
         return Exit.DONE

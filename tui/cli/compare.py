@@ -1,6 +1,5 @@
 """`llmobs-tui compare`."""
 
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,8 +41,6 @@ def compare(
     from llmobs_tui.engine.jobs.compare import compare_commits
     from llmobs_tui.tui.cli.progress import HeadlessProgress
 
-    # CI cancels a job this way, and the worktree must go as it does on Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     experiment = load_experiment(config_path)
     with HeadlessProgress() as progress:
         result = compare_commits(

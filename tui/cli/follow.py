@@ -22,7 +22,7 @@ def run_and_show(
         show_run(RunView.attach(folder), drive=True, finish=finish)
         view = RunView.load(folder)
     else:
-        from llmobs_tui.engine.jobs.driver import drive
+        from llmobs_tui.engine.jobs.run import drive
 
         with HeadlessProgress() as progress:
             view = drive(folder, finish=finish, watcher=progress.update, experiment=experiment)

@@ -25,7 +25,7 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
 
     folder = find_run(run, Path.cwd())
     state = RunView.attach(folder).state
-    if state.created.kind == "census":
+    if not state.kind.calls_app:
         from llmobs_tui.tui.cli.census import show_census
 
         return show_census(folder, headless=headless, as_json=as_json)

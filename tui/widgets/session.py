@@ -140,7 +140,7 @@ class RunSession:
             self.launch(census_only=not is_resumed)
 
     def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
-        from llmobs_tui.engine.jobs.launch import launch_driver
+        from llmobs_tui.engine.jobs.run import launch_driver
 
         assert self.view.folder is not None
         self.launch_error, self.is_census_only, self._asked_meanwhile = "", census_only, False
@@ -193,7 +193,7 @@ class RunSession:
         return False
 
     def _driver_ended(self, exit_status: int) -> None:
-        from llmobs_tui.engine.jobs.launch import launch_failure
+        from llmobs_tui.engine.jobs.run import launch_failure
 
         assert self.view.folder is not None
         failure = launch_failure(self.view.folder) if exit_status > 0 else ""

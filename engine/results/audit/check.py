@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.domain.results import Finding, warning
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.results import Finding, error, warning
 from llmobs_tui.engine.importers.opening import view_of
 from llmobs_tui.engine.importers.upstream.documents import locate
 from llmobs_tui.engine.importers.upstream.run import StatedRun, read_stated_run
@@ -46,7 +47,16 @@ def _audit_ours(folder: RunFolder) -> Audit:
     was_live = folder.is_driven()
     files = Published.read(folder.path)
     view = RunView.load(folder)
-    return Audit(view, _ranked([*check_published(view, files, was_live), *check_log(view)]))
+    try:
+        settings = view.state.settings
+    except InputError:
+        return Audit(
+            view,
+            [error("events.jsonl has no readable max_runs or guardrails to check its rows by.")],
+        )
+    return Audit(
+        view, _ranked([*check_published(view, files, was_live), *check_log(view, settings)])
+    )
 
 
 def _check_stated(run: StatedRun) -> Iterator[Finding]:

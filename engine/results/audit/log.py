@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from statistics import fmean, pstdev
 
-from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.results import (
     FinalResult,
@@ -83,13 +82,13 @@ class NoiseCheck:
         return pass_level_test(before, after, self.calibration.min_delta)
 
 
-def check_log(view: RunView) -> Iterator[Finding]:
+def check_log(view: RunView, settings: StoredSettings) -> Iterator[Finding]:
     state = view.state
     has_cases = len(view.cases()) == state.created.val_count
     if not has_cases:
         yield _lacks_cases("data.val.jsonl", len(view.cases()), state.created.val_count)
     try:
-        yield from _check_rows(view, has_cases)
+        yield from _check_rows(view, settings, has_cases)
         for census in state.censuses:
             yield from _check_census(state, census)
         if state.final is not None:
@@ -104,23 +103,18 @@ def _lacks_cases(name: str, found: int, recorded: int) -> Finding:
     return error(f"{name} has {found:,} cases, but the run was made with {recorded:,}.")
 
 
-def _check_rows(view: RunView, has_cases: bool) -> Iterator[Finding]:
+def _check_rows(view: RunView, settings: StoredSettings, has_cases: bool) -> Iterator[Finding]:
     state = view.state
     if not (measured := [row for row in state.rows if row.evaluation is not None]):
         return
-    try:
-        rules = state.settings
-    except InputError:
-        yield error("events.jsonl has no readable max_runs or guardrails to check its rows by.")
-        return
-    noise = NoiseCheck(state, rules.max_runs)
+    noise = NoiseCheck(state, settings.max_runs)
     for row in measured:
-        yield from _check_row(view, row, rules, noise, has_cases)
+        yield from _check_row(view, row, settings, noise, has_cases)
     yield from noise.check()
 
 
 def _check_row(
-    view: RunView, row: IterationRow, rules: StoredSettings, noise: NoiseCheck, has_cases: bool
+    view: RunView, row: IterationRow, settings: StoredSettings, noise: NoiseCheck, has_cases: bool
 ) -> Iterator[Finding]:
     name, passes = f"events.jsonl, iteration {row.iteration}", view.state.passes_of(row)
     means = pass_means(passes)
@@ -128,7 +122,7 @@ def _check_row(
         yield error(f"{name} has a score, but no case was scored.")
         return
     spread = distribution_of(passes[-1].scores().values())
-    guardrails = measure_guardrails(rules.guardrails, passes)
+    guardrails = measure_guardrails(settings.guardrails, passes)
     derived: dict[str, Json] = {
         "runs": noise.calibration.runs,
         "guardrails": [each.model_dump() for each in guardrails],

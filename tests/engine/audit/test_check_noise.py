@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.results.audit.check import check_run
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import publish
@@ -82,5 +84,6 @@ def candidate(run):
 def test_nothing_is_taken_as_logged(promoted, tmp_path, event, path, value, said):
     run = shutil.copytree(promoted, tmp_path / "run")
     tamper(run, f"events.jsonl/{line_of(run, **event) if event else candidate(run)}/{path}", value)
-    publish(RunView.load(RunFolder(run)))
+    with suppress(InputError):
+        publish(RunView.load(RunFolder(run)))
     assert said in messages(check_run(run), "error")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.domain.requests import Request
-from llmobs_tui.engine.jobs.census import serve_requests
+from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.tui.cli.census import show_census
@@ -57,7 +57,7 @@ def test_a_sample_says_so_and_grows_on_request(project):
         assert "compared exactly" in done.stderr
         folder = RunFolder(project / "out")
         Inbox(folder.inbox).add(Request(action="describe_more"))
-        assert serve_requests(folder).census().coverage == "6 of 6 inspected"
+        assert drive(folder).census().coverage == "6 of 6 inspected"
         assert len(server.asked("describer")) == 6
     assert json.loads((folder.path / "census.json").read_text())["described"] == 6
     assert not any(KEY in path.read_text() for path in folder.path.iterdir())
