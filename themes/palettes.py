@@ -1,10 +1,10 @@
-"""The three colour themes, and the stylesheet that uses them."""
+"""The three colour themes, and the stylesheets that use them."""
 
 from pathlib import Path
 
 from textual.theme import Theme
 
-STYLESHEET = Path(__file__).with_name("app.tcss")
+STYLESHEETS = [Path(__file__).with_name(name) for name in ("app.tcss", "review.tcss")]
 
 
 def _variables(

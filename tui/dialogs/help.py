@@ -19,7 +19,7 @@ _EVERYWHERE = {
 
 
 class HelpScreen(ModalScreen[None]):
-    BINDINGS = [key("escape,q,question_mark", "dismiss", "back", "Close the help.")]
+    BINDINGS = [key("escape,q", "dismiss", "back", "Close the help.")]
 
     def __init__(self, about: Screen[Any]) -> None:
         super().__init__()

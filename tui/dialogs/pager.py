@@ -1,8 +1,8 @@
 """A whole text, however long."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator
+from itertools import islice
 
 from textual.app import ComposeResult
 from textual.content import Content
@@ -10,43 +10,64 @@ from textual.screen import ModalScreen
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.tui.text.bars import KeyBar
-from llmobs_tui.tui.text.panel import entitle
+from llmobs_tui.tui.text.panel import entitle, give_way, load
 from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.wrapping import row_spans
+
+_ROWS_A_SLICE = 2_000
 
 
 class _Lines(RowList[int]):
-    """Rows are numbers: a piece of a line is cut out only when it is drawn."""
+    """Rows are numbers. The first are wrapped at once, and the rest between keys."""
+
+    HELP = "The whole text, exactly as it is stored. y copies all of it."
+    BINDINGS = [key("space", "page(1)", "page down", "Go down a page.", show=False)]
 
     def __init__(self, text: str) -> None:
         super().__init__()
-        self._text = text
-        self._lines = text.expandtabs(4).split("\n")
-        self._starts: Sequence[int] = ()
+        self._text, self._shown = text, text.expandtabs(4)
+        self._width = 0
+        self._spans: list[tuple[int, int]] = []
+        self._unwrapped: Iterator[tuple[int, int]] = iter(())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "choose"
 
     def on_resize(self) -> None:
-        heights = (max(1, -(-len(text) // self._step(text))) for text in self._lines)
-        self._starts = [0, *accumulate(heights)]
-        self.rows = range(self._starts[-1])
-        self.move_to(self.cursor)
+        # Two cells are the cursor's and the margin's, and one is kept for the scrollbar.
+        if (width := self.content_size.width - 3) == self._width:
+            return
+        place = self._spans[self.cursor][0] if self._spans else 0
+        self._width, self._spans, self._unwrapped = width, [], row_spans(self._shown, width)
+        while self._wrap(_ROWS_A_SLICE) and self._spans[-1][0] < place:
+            pass
+        self.move_to(bisect_right(self._spans, place, key=lambda span: span[0]) - 1)
+        load(self, self._wrap_the_rest)
+
+    def action_jump(self, index: int) -> None:
+        if index < 0:
+            self._wrap(None)
+        super().action_jump(index)
 
     def draw(self, row: int, width: int) -> Content:
-        index = bisect_right(self._starts, row) - 1
-        text = self._lines[index]
-        start = (row - self._starts[index]) * self._step(text)
-        return Content(text[start : start + self._step(text)])
+        start, end = self._spans[row]
+        return Content(self._shown[start:end])
 
     def copy_text(self, row: int) -> str:
         return self._text
 
-    def _step(self, text: str) -> int:
-        # One cell is kept for the scrollbar. Characters from U+1100 on may be two cells wide.
-        room = max(2, self.content_size.width - 3)
-        return room if text.isascii() or max(text[:5000]) < "\u1100" else room // 2
+    def _wrap(self, rows: int | None) -> bool:
+        before = len(self._spans)
+        self._spans += islice(self._unwrapped, rows)
+        self.rows = range(len(self._spans))
+        self.redraw()
+        return len(self._spans) > before
+
+    async def _wrap_the_rest(self) -> None:
+        while self._wrap(_ROWS_A_SLICE):
+            await give_way()
 
 
 class Pager(ModalScreen[None]):

@@ -10,7 +10,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Static, TextArea
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.tui.text.content import failure, keys
+from llmobs_tui.tui.text.content import failure, keys, line
 from llmobs_tui.tui.text.panel import Text, entitle
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
@@ -101,7 +101,10 @@ class Choose(Dialog[int]):
 class NoteEditor(Dialog[bool]):
     """Stays open, with the text, when `save` refuses it."""
 
-    BINDINGS = [key("ctrl+s", "save", "save", "Append the note.")]
+    BINDINGS = [
+        key("ctrl+s", "save", "save", "Append the note."),
+        key("escape", "cancel", "cancel", "Close this. Asks first if you have typed anything."),
+    ]
     HINTS = [("ctrl+s", "save"), ("esc", "cancel")]
 
     def __init__(
@@ -111,7 +114,7 @@ class NoteEditor(Dialog[bool]):
         self._editor = TextArea(
             text, compact=True, placeholder="A 'top-up' is a deposit, not a fee."
         )
-        self._problem, self._save = Text(), save
+        self._problem, self._save, self._first_text = Text(), save, text
 
     def compose_answer(self) -> ComposeResult:
         yield self._editor
@@ -119,6 +122,18 @@ class NoteEditor(Dialog[bool]):
 
     def on_mount(self) -> None:
         self._editor.move_cursor(self._editor.document.end)
+
+    def action_cancel(self) -> None:
+        def close(is_sure: bool | None) -> None:
+            if is_sure:
+                self.dismiss()
+
+        if self._editor.text.strip() in ("", self._first_text.strip()):
+            self.dismiss()
+        else:
+            typed = line(self._editor.text)
+            question = Confirm("Drop this note?", typed, "Drop it", "Go on typing")
+            self.app.push_screen(question, close)
 
     def action_save(self) -> None:
         try:

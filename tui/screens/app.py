@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,13 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
-from llmobs_tui.themes.palettes import DARK, STYLESHEET, THEMES
+from llmobs_tui.themes.palettes import DARK, STYLESHEETS, THEMES
+from llmobs_tui.tui.dialogs.help import HelpScreen
 from llmobs_tui.tui.text.content import TALL, WIDE
+from llmobs_tui.tui.text.key_queue import KeyQueue
 from llmobs_tui.tui.text.panel import note_input
 from llmobs_tui.tui.text.printable import safe_text
-from llmobs_tui.tui.text.shortcuts import shortcuts
+from llmobs_tui.tui.text.shortcuts import key, shortcuts
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.store.view import RunView
@@ -25,12 +28,13 @@ if TYPE_CHECKING:
 
 class LlmobsApp(App[None]):
     TITLE = "llmobs-tui"
-    CSS_PATH = STYLESHEET
+    CSS_PATH = [*STYLESHEETS]
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (WIDE, "-wide")]
     VERTICAL_BREAKPOINTS = [(0, "-short"), (TALL, "-tall")]
     BINDINGS = [
-        Binding(
-            "question_mark,f1", "help", "help", id="help", show=False, tooltip="List the keys."
+        # Priority reaches past a modal screen. A text field still gets its question mark.
+        replace(
+            key("question_mark,f1", "help", "help", "List the keys.", show=False), priority=True
         ),
         Binding("ctrl+c", "quit", "quit", id="interrupt", show=False, tooltip="Quit."),
     ]
@@ -38,6 +42,7 @@ class LlmobsApp(App[None]):
     def __init__(self, first_screen: Callable[[], Screen[None]]) -> None:
         super().__init__()
         self._first_screen = first_screen
+        self._keys = KeyQueue(self, self._deliver_key)
         self.animation_level = "none"
         built_in = list(self.available_themes)
         for theme in THEMES:
@@ -51,9 +56,19 @@ class LlmobsApp(App[None]):
         return self._first_screen()
 
     async def on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Key | events.MouseDown):
+        if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
+            await self._keys.put(event)
+            return
+        if isinstance(event, events.MouseDown):
             note_input()
         await super().on_event(event)
+
+    async def _deliver_key(self, event: events.Event) -> None:
+        note_input()
+        await super().on_event(event)
+
+    def on_unmount(self) -> None:
+        self._keys.close()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for theme in THEMES:
@@ -74,9 +89,9 @@ class LlmobsApp(App[None]):
         remember_theme(name)
 
     def action_help(self) -> None:
-        from llmobs_tui.tui.dialogs.help import HelpScreen
-
-        if not isinstance(self.screen, HelpScreen):
+        if isinstance(self.screen, HelpScreen):
+            self.pop_screen()
+        else:
             self.push_screen(HelpScreen(self.screen))
 
     async def action_quit(self) -> None:
@@ -88,6 +103,7 @@ class LlmobsApp(App[None]):
         self.exit()
 
 
+# Each command imports only its own screens, so that none waits for the others' to load.
 def show_run(view: "RunView", *, drive: bool = False, finish: bool = False) -> None:
     """Open a run until the person quits. With `drive`, start or resume it as well."""
     from llmobs_tui.tui.screens.run import RunScreen

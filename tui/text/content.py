@@ -129,7 +129,7 @@ def number(value: float | None) -> str:
 
 def bar(share: float, width: int, style: str) -> Content:
     """Any share above nothing shows."""
-    halves = max(round(min(share, 1) * width * 2), share > 0)
+    halves = max(round(min(share, 1) * width * 2), 1 if share > 0 else 0)
     filled = "━" * (halves // 2) + "╸" * (halves % 2)
     return Content.assemble((filled, style), ("─" * (width - len(filled)), RULE))
 

@@ -1,15 +1,20 @@
 """What all panels share, the panel that holds running text, and long work in short slices."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.geometry import Size
 from textual.widget import Widget
+from textual.worker import Worker
 
 from llmobs_tui.engine.base.errors import ExpectedError
 from llmobs_tui.engine.base.values import counted
@@ -21,6 +26,15 @@ SLICE_SECONDS = 0.002
 # A key passes through a dozen queues before it is painted, and each would wait out a slice.
 _QUIET_AFTER_INPUT = 0.06
 _last_input = 0.0
+
+
+@dataclass
+class _Act:
+    depth: int  # how many screens were open
+    began: float
+
+
+_acts: WeakKeyDictionary[Worker[Any], _Act] = WeakKeyDictionary()
 
 
 def note_input() -> None:
@@ -49,8 +63,26 @@ def toast(widget: Widget, message: str, *, is_error: bool = False) -> None:
 
 
 def act(widget: Widget, steps: Awaitable[object]) -> None:
-    """Run steps that may ask questions. A failure that a person can mend becomes a toast."""
-    widget.run_worker(_attempt(widget, lambda: steps))
+    """Run steps that may ask questions. A failure that a person can mend becomes a toast.
+
+    Keys that follow wait until the steps have ended or have opened a screen, which then gets them.
+    """
+    worker = widget.run_worker(_attempt(widget, lambda: steps))
+    _acts[worker] = _Act(len(widget.app.screen_stack), time.monotonic())
+
+
+def is_acting(app: App[Any]) -> bool:
+    """Whether steps that the last key began, or gave an answer to, are still at work."""
+    depth = len(app.screen_stack)
+    at_work = False
+    for worker in app.workers:
+        if (each := _acts.get(worker)) and not worker.is_finished:
+            if depth > each.depth:
+                each.began = math.inf  # it waits for an answer, and goes on when that comes
+            else:
+                each.began = min(each.began, time.monotonic())
+                at_work |= each.began >= _last_input
+    return at_work
 
 
 def load(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:

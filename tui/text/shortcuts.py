@@ -38,4 +38,8 @@ def shortcuts(screen: Screen[Any]) -> list[Shortcut]:
             )
             each = found.setdefault((id(node), binding.action), new)
             each.keys.append(screen.app.get_key_display(binding))
+    if screen.is_modal:
+        # It hides the app's keys from that list, but help works there too.
+        help_key = Shortcut(screen.app, "help", "help", "List the keys.", False, "f1", ["?", "f1"])
+        found[id(screen.app), "help"] = help_key
     return list(found.values())
