@@ -1,25 +1,32 @@
 """Text and JSON that come from outside, held to the limits. Reading streams."""
 
+import codecs
+import gzip
+import io
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NoReturn, TextIO
 
 from charset_normalizer import from_bytes
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.limits import MAX_JSON_DEPTH, MAX_ROW_BYTES
+from llmobs_tui.engine.base.limits import MAX_INFLATION, MAX_JSON_DEPTH, MAX_ROW_BYTES
 from llmobs_tui.engine.base.values import Json
 
 ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000} MB"
 TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
+INFLATES = f"unpacks to more than the limit of {MAX_INFLATION} times its size"
 
+_GZIP = b"\x1f\x8b"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _BYTE_ORDER_MARK = "\ufeff"
 _SAMPLE_BYTES = 262_144
+_LOG_HEAD_BYTES = MAX_ROW_BYTES + _SAMPLE_BYTES  # enough to show an archive that inflates
 # Given every code page to choose from, the detector takes "€5" or "mañana" for another one.
 _WINDOWS = "cp1252"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", _WINDOWS]
@@ -87,23 +94,87 @@ def _check_depth(value: Json) -> None:
     raise ValueError(TOO_DEEP)
 
 
+def as_json(value: object, depth: int = MAX_JSON_DEPTH) -> Json:
+    """What YAML, Parquet or msgpack gave, in JSON's types. Raises ValueError for deep nesting."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if not isinstance(value, dict | list | tuple):
+        return str(value)  # a time or a decimal
+    if not depth:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, dict):
+        return {str(as_json(key)): as_json(item, depth - 1) for key, item in value.items()}
+    return [as_json(item, depth - 1) for item in value]
+
+
+class DamagedArchive(InputError):
+    """What came before the damage was good."""
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, path: Path, packed: BinaryIO) -> None:
+        self._path = path
+        self._packed = packed
+        self._file = gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Json) -> int:
+        try:
+            count = self._file.readinto1(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise DamagedArchive(
+                f"{self._path} is a gzip file that is cut off or damaged."
+            ) from None
+        if self._file.tell() > max(MAX_ROW_BYTES, MAX_INFLATION * self._packed.tell()):
+            raise InputError(f"{self._path} {INFLATES}. If that is right, unpack it first.")
+        return count
+
+
 @contextmanager
-def opened_text(path: Path) -> Iterator[TextIO]:
-    """A user's file in its own encoding, with every line end as "\\n". Raises `InputError`."""
+def opened_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """A user's file, unpacked as it is read if it is gzip. Raises `InputError`."""
     try:
-        with path.open(encoding=_encoding_of(path)) as file:
-            if file.read(1) != _BYTE_ORDER_MARK:
-                file.seek(0)
-            yield file
-    except UnicodeError:
-        raise InputError(f"{path} mixes text encodings. Save it as UTF-8.") from None
+        with path.open("rb") as file:
+            is_packed = file.peek(2).startswith(_GZIP)
+            yield io.BufferedReader(_Unpacked(path, file)) if is_packed else file
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def text_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[tuple[int, str | None]]:
+def suffix_of(path: Path) -> str:
+    """`.jsonl` for `a.jsonl` and for `A.JSONL.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def opened_text(path: Path, *, is_log: bool = False) -> Iterator[TextIO]:
+    """A user's file in its own encoding, with every line end as "\\n". Raises `InputError`.
+
+    A log may be cut inside a character, which then reads as U+FFFD.
+    """
+    encoding = _encoding_of_log(path) if is_log else _encoding_of(path)
+    try:
+        with opened_bytes(path) as raw:
+            yield io.TextIOWrapper(
+                raw,
+                "utf_8_sig" if encoding == "utf_8" else encoding,
+                errors="replace" if is_log else "strict",
+            )
+    except UnicodeError:
+        raise InputError(f"{path} mixes text encodings. Save it as UTF-8.") from None
+
+
+def text_lines(
+    path: Path, limit: int = MAX_ROW_BYTES, *, is_log: bool = False
+) -> Iterator[tuple[int, str | None]]:
     """Each line, with its end, after its number from 1. None stands for one past the limit."""
-    with opened_text(path) as file:
+    with opened_text(path, is_log=is_log) as file:
         number = 0
         while line := file.readline(limit + 1):
             number += 1
@@ -131,8 +202,20 @@ def bounded_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
         yield line
 
 
+def _encoding_of_log(path: Path) -> str:
+    """Judged by its start, to be prompt. A few broken characters do not unmake UTF-8."""
+    head = bytearray()
+    with opened_bytes(path) as file, suppress(DamagedArchive):
+        while len(head) < _LOG_HEAD_BYTES and (block := file.read1(_SAMPLE_BYTES)):
+            head += block
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    is_utf8 = b"\0" not in head[:4] and 2 * text.count("\ufffd") <= beyond_ascii
+    return "utf_8" if is_utf8 else _encoding_of(path)
+
+
 def _encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
+    with opened_bytes(path) as file:
         matches = from_bytes(
             _sample(file), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
         )

@@ -10,10 +10,10 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import (
     ROW_TOO_LONG,
     TOO_DEEP,
-    bounded_lines,
     is_longer,
     opened_text,
     parse_json,
+    suffix_of,
     syntax_fault,
     text_lines,
 )
@@ -26,7 +26,7 @@ _LONGEST_TOKEN = 16  # a fault this near the end of a block may be a word that t
 _SPACE = re.compile(r"\s*")
 _SKIMMER = json.JSONDecoder(strict=False)
 Located = tuple[str, dict[str, Json]]
-_AFTER_RECORD = ", \t\n\x1a"  # the last is how old Windows programs end a file
+AFTER_RECORD = ", \t\n\x1a"  # the last is how old Windows programs end a file
 
 
 class ArrayReader:
@@ -106,17 +106,22 @@ def json_records(
     if _has_one_record_a_line(path):
         yield from _line_records(path, nan_is_null)
         return
-    document = _document(path, nan_is_null)
+    yield from document_records(path, json_document(path, nan_is_null), wanted, key, setting)
+
+
+def document_records(
+    path: Path, document: Json, wanted: Sequence[str], key: str | None, setting: str
+) -> Iterator[Located]:
+    """The records that one object holds under a key, or else that object."""
     try:
-        name, items = _records_in(document, wanted, key, setting)
+        name, items = records_in(document, wanted, key, setting)
     except ValueError as error:
         raise InputError(f"{path}: {error}.") from None
-    may_pass_limit = path.stat().st_size > MAX_ROW_BYTES
     for number, item in enumerate(items, 1):
         where = f'{path}, item {number} of "{name}"' if name else str(path)
-        if may_pass_limit and is_longer(json.dumps(item, ensure_ascii=False), MAX_ROW_BYTES):
+        if is_longer(json.dumps(item, ensure_ascii=False), MAX_ROW_BYTES):
             raise InputError(f"{where}: {ROW_TOO_LONG}.")
-        yield where, _as_record(item, where)
+        yield where, as_record(item, where)
 
 
 def _array_records(path: Path, array: ArrayReader, nan_is_null: bool) -> Iterator[Located]:
@@ -125,11 +130,11 @@ def _array_records(path: Path, array: ArrayReader, nan_is_null: bool) -> Iterato
             if is_longer(text, MAX_ROW_BYTES):
                 raise ValueError(ROW_TOO_LONG)
             where = f"{path}, line {array.line} (item {number})"
-            yield where, _as_record(parse_json(text, nan_is_null=nan_is_null), where)
+            yield where, as_record(parse_json(text, nan_is_null=nan_is_null), where)
     except UnicodeError:
         raise
     except ValueError as error:
-        raise InputError(f"{path}, line {array.line}: {_cause(error)}.") from None
+        raise InputError(f"{path}, line {array.line}: {json_fault(error)}.") from None
 
 
 def _has_one_record_a_line(path: Path) -> bool:
@@ -140,9 +145,9 @@ def _has_one_record_a_line(path: Path) -> bool:
     if first is None:
         return True
     try:
-        parse_json(first.rstrip(_AFTER_RECORD), nan_is_null=True)
+        parse_json(first.rstrip(AFTER_RECORD), nan_is_null=True)
     except ValueError:
-        return path.suffix.lower() != ".json" and not first.rstrip().endswith(("{", "["))
+        return suffix_of(path) != ".json" and not first.rstrip().endswith(("{", "["))
     return True
 
 
@@ -152,29 +157,37 @@ def _line_records(path: Path, nan_is_null: bool) -> Iterator[Located]:
         where = f"{place} {number}"
         if line is None:
             raise InputError(f"{where}: {ROW_TOO_LONG}.")
-        if not (text := line.rstrip(_AFTER_RECORD)):
+        if not (text := line.rstrip(AFTER_RECORD)):
             continue
         try:
             value = parse_json(text, nan_is_null=nan_is_null)
         except ValueError as error:
-            raise InputError(f"{where}: {_cause(error)}.") from None
-        yield where, _as_record(value, where)
+            raise InputError(f"{where}: {json_fault(error)}.") from None
+        yield where, as_record(value, where)
 
 
-def _document(path: Path, nan_is_null: bool) -> Json:
-    if path.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise InputError(
-            f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one "
-            "JSON document. Save it as JSONL, with one object a line."
-        )
+def whole_text(path: Path, kind: str) -> str:
+    """The text of a file that cannot be read piece by piece, such as one JSON document."""
+    if path.stat().st_size <= MAX_DOCUMENT_BYTES:
+        with opened_text(path) as file:
+            text = file.read(MAX_DOCUMENT_BYTES + 1)
+        if len(text) <= MAX_DOCUMENT_BYTES:
+            return text
+    raise InputError(
+        f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one "
+        f"{kind} document. Save it as JSONL, with one object a line."
+    )
+
+
+def json_document(path: Path, nan_is_null: bool) -> Json:
     try:
-        return parse_json("".join(bounded_lines(path, MAX_DOCUMENT_BYTES)), nan_is_null=nan_is_null)
+        return parse_json(whole_text(path, "JSON"), nan_is_null=nan_is_null)
     except ValueError as error:
         line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise InputError(f"{path}{line}: {_cause(error)}.") from None
+        raise InputError(f"{path}{line}: {json_fault(error)}.") from None
 
 
-def _cause(error: ValueError) -> str:
+def json_fault(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error)
     if error.msg == "Extra data":
@@ -182,7 +195,7 @@ def _cause(error: ValueError) -> str:
     return f"not valid JSON ({syntax_fault(error)})"
 
 
-def _records_in(
+def records_in(
     document: Json, wanted: Sequence[str], key: str | None, setting: str
 ) -> tuple[str, list[Json]]:
     """The list of records, and the path to it."""
@@ -218,7 +231,7 @@ def _matches(record: dict[str, Json], wanted: Sequence[str]) -> int:
     return sum(lookup(record, path) is not MISSING for path in wanted)
 
 
-def _as_record(value: Json, where: str) -> dict[str, Json]:
+def as_record(value: Json, where: str) -> dict[str, Json]:
     if not isinstance(value, dict):
         raise InputError(f'{where}: expected a JSON object, such as {{"input": "…"}}.')
     return value

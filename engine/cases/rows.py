@@ -3,21 +3,19 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.json_input import opened_bytes, suffix_of
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.cases.json_records import Located, json_records
+from llmobs_tui.engine.cases.other_records import parquet_rows, yaml_records
 from llmobs_tui.engine.cases.tables import csv_records
 
-DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx")
+DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet")
 IN_CONFIG = "`{}` under [data]"  # how a setting is spelled in a message
 
-_ZIP = b"PK\x03\x04"
-_UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
-    b"PAR1": "a Parquet file",
-    b"\x1f\x8b": "compressed with gzip",
-}
+FileKind: TypeAlias = Literal["zip", "parquet", "yaml", "json", "csv"]
 
 
 def read_records(
@@ -30,18 +28,37 @@ def read_records(
     nan_is_null: bool = False,
 ) -> Iterator[Located]:
     """Each record, after where it is. The `wanted` columns show the header, sheet or list."""
-    start = _first_bytes(path)
-    if start.startswith(_ZIP):
-        from llmobs_tui.engine.cases.workbook import workbook_records
+    match kind_of(path):
+        case "zip":
+            from llmobs_tui.engine.cases.workbook import workbook_records
 
-        return workbook_records(path, wanted, sheet, setting.format("sheet"))
-    for signature, kind in _UNREADABLE.items():
-        if start.startswith(signature):
-            raise InputError(f"{path} is {kind}. Save it as CSV, JSONL or .xlsx.")
+            return workbook_records(path, wanted, sheet, setting.format("sheet"))
+        case "parquet":
+            return ((f"{path}, row {number}", row) for number, row in parquet_rows(path))
+        case "yaml":
+            return yaml_records(path, wanted, key, setting.format("key"))
+        case "json":
+            return json_records(path, wanted, key, setting.format("key"), nan_is_null)
+        case "csv":
+            return csv_records(path, wanted)
+
+
+def kind_of(path: Path) -> FileKind:
+    """By its first bytes where they tell, and else by its name."""
+    start = first_bytes(path)
+    if start.startswith(b"PK\x03\x04"):
+        return "zip"
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(
+            f"{path} is an old .xls workbook, or one with a password. "
+            "Save it as CSV, JSONL or .xlsx."
+        )
+    if suffix_of(path) in (".yaml", ".yml"):
+        return "yaml"
     opens_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0[ \t\r\n").startswith(b"{")
-    if opens_json or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return json_records(path, wanted, key, setting.format("key"), nan_is_null)
-    return csv_records(path, wanted)
+    return "json" if opens_json or suffix_of(path) in (".json", ".jsonl", ".ndjson") else "csv"
 
 
 def preview(path: Path, rows: int = 5) -> tuple[list[str], list[dict[str, Json]]]:
@@ -52,11 +69,8 @@ def preview(path: Path, rows: int = 5) -> tuple[list[str], list[dict[str, Json]]
     return list(dict.fromkeys(name for record in records for name in record)), records
 
 
-def _first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
-    try:
-        with path.open("rb") as file:
-            return file.read(256)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    with opened_bytes(path) as file:
+        return file.read(256)
