@@ -6,7 +6,7 @@ python -m benchmarks.verdicts [RUNS]
 import math
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from benchmarks.simulation import World, simulate
@@ -18,7 +18,7 @@ CHANGE_RATES = [(0.05, 0), (0.1, 0), (0.02, 0.02), (0.05, 0.05), (0.15, 0.05), (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ending:
     improved: bool
     upstream_confirms: bool
     changes: int
@@ -29,7 +29,7 @@ def worthless(cases: int, noisy: bool) -> World:
     return World(val=cases - test, test=test, changes=10, noisy=noisy)
 
 
-def outcome(world: World, seed: int) -> Outcome:
+def outcome(world: World, seed: int) -> Ending:
     state = simulate(world, seed)
     assert state.final and state.calibration
     confirms = False
@@ -37,7 +37,7 @@ def outcome(world: World, seed: int) -> Outcome:
         before, after = (pass_means(state.evaluations[number].passes) for number in numbers)
         test = pass_level_test(before, after, state.calibration.min_delta)
         confirms = test.significant and test.delta > 0
-    return Outcome(state.final.verdict == "improved", confirms, len(state.rows) - 1)
+    return Ending(state.final.verdict == "improved", confirms, len(state.rows) - 1)
 
 
 def coverage(cases: int, fixed: float, broken: float) -> float:
@@ -69,14 +69,22 @@ def main(runs: int) -> None:
         for cases in (50, 200, 700)
         for noisy in (False, True)
     }
+    worlds["true gain of 0.10, 200 test cases"] = TRUE_GAIN
+    for single_pass, passes in ((True, "one pass"), (False, "three passes")):
+        for outage in (30, 120):
+            down = {"single_pass": single_pass, "outage": outage}
+            worlds[f"worthless, outage of {outage}, {passes}"] = replace(
+                worthless(200, False), **down
+            )
+            worlds[f"true gain, outage of {outage}, {passes}"] = replace(TRUE_GAIN, **down)
     print(f"{runs} runs each: improved / upstream confirms / changes tried a run")
     with ProcessPoolExecutor() as pool:
-        for name, world in (worlds | {"true gain of 0.10, 200 test cases": TRUE_GAIN}).items():
+        for name, world in worlds.items():
             outcomes = list(pool.map(partial(outcome, world), range(runs), chunksize=10))
             ours = sum(each.improved for each in outcomes) / runs
             theirs = sum(each.upstream_confirms for each in outcomes) / runs
             changes = sum(each.changes for each in outcomes) / runs
-            print(f"  {name:40} {ours:7.2%} {theirs:7.2%} {changes:5.1f}", flush=True)
+            print(f"  {name:44} {ours:7.2%} {theirs:7.2%} {changes:5.1f}", flush=True)
     sizes = [*range(30, 101), 150, 200, 300]
     print("Lowest coverage of the 95% interval, at 30 to 100, 150, 200 and 300 test cases")
     for fixed, broken in CHANGE_RATES:

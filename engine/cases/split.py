@@ -4,14 +4,18 @@ It depends on content alone: reordering rows or correcting a reference moves no 
 appending rows, unless they join two groups.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import sha256
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.base.values import as_text, counted
 from llmobs_tui.engine.cases.load import content_of
 from llmobs_tui.engine.domain.case import Case
+
+_LONG_OPENING = 100
+_LONGEST_TEMPLATE = 100_000
 
 
 def split_cases(
@@ -83,3 +87,30 @@ class _Groups:
             group = self._joined_to[group]
         self._joined_to.update(dict.fromkeys(passed, group))
         return group
+
+
+def shared_opening_warning(val: Sequence[Case], test: Sequence[Case]) -> str | None:
+    """Questions on one document are no independent cases, and a change can learn the document."""
+    texts = {case.id: as_text(case.input)[:_LONGEST_TEMPLATE] for case in (*val, *test)}
+    template = _common_to_most(sorted(texts.values()))
+
+    def opening(case: Case) -> str | None:
+        own = texts[case.id].removeprefix(template)
+        return own[:_LONG_OPENING] if len(own) > _LONG_OPENING else None
+
+    seen = set(map(opening, val)) - {None}
+    shared = sum(opening(case) in seen for case in test)
+    if 4 * shared < len(test):
+        return None
+    return (
+        f"{shared:,} of {counted(len(test), 'test case')} begin with the same long text as a "
+        "validation case, so they may be no fair test. If that text is a document or a "
+        "conversation, name its column as `group` under [data], which keeps it on one side."
+    )
+
+
+def _common_to_most(ranked: list[str]) -> str:
+    """The longest opening that over half of the sorted texts have: a system prompt or template."""
+    ends = list(zip(ranked, ranked[len(ranked) // 2 :], strict=False))
+    tried = ends[:: 1 + len(ends) // 20]
+    return max(map(os.path.commonprefix, tried), key=len)

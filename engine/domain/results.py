@@ -62,7 +62,10 @@ class IterationFigures(Record):
     evaluation: int | None = None  # the evidence; None for no_change
     compared_with: int | None = None  # the evaluation of the best going in
     rubric: int = 0
-    paired: Paired | None = None  # the decision rests on paired.delta, which compares by case id
+    rules: int | None = None  # that it was decided by; None stands for the first
+    paired: Paired | None = None  # over the cases that both versions scored
+    with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
+    mended: list[str] = []
     fixed: list[str] = []
     broken: list[str] = []
     quoted: list[str] = []  # validation cases that the change quotes
@@ -73,6 +76,11 @@ class IterationFigures(Record):
     author: str | None = None
     error: str | None = None  # why the proposal could not be tried
 
+    @property
+    def grounds(self) -> Paired | None:
+        """The evidence that the decision rests on."""
+        return self.with_crashes or self.paired
+
 
 class IterationRow(IterationFigures):
     decision: Decision
@@ -82,7 +90,11 @@ class IterationRow(IterationFigures):
 
 class FinalResult(Record):
     verdict: Verdict | None = None  # None only in a foreign run
-    held_out: Paired | None = None
+    rules: int | None = None  # as in a row
+    held_out: Paired | None = None  # over the cases that both versions scored
+    held_out_with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
+    held_out_mended: list[str] = []
+    held_out_guardrails: list[GuardrailResult] = []  # that the winner breaks, and is worse on
     baseline_score: float | None = None  # this and best_score are validation scores
     best_score: float | None = None
     best_iteration: int | None = None
@@ -95,6 +107,11 @@ class FinalResult(Record):
     held_out_broken: list[str] = []
     held_out_openings: int = 0  # how often this repository has opened these test cases
     warnings: list[str] = []
+
+    @property
+    def grounds(self) -> Paired | None:
+        """The evidence that the verdict rests on."""
+        return self.held_out_with_crashes or self.held_out
 
 
 @dataclass(frozen=True)

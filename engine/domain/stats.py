@@ -9,6 +9,7 @@ from llmobs_tui.engine.base.values import Record
 
 ALPHA = 0.05
 PILOT_PASSES = 3
+_FEW_VALUES = 12
 POWER = 0.8
 # Two versions of one app agree on most cases. At this correlation, a change to a 0/1 metric
 # with a mean near one half flips a fifth of them.
@@ -163,3 +164,17 @@ def confirmable_gain(spread: float, units: int) -> float:
 
 def units_needed(spread: float, gain: float) -> int:
     return math.ceil((_Z * spread / gain) ** 2)
+
+
+def needs_more_cases(gains: Sequence[float]) -> int | None:
+    """How many units these differences would need for a t test, if they are too few.
+
+    Many small gains beside rare large losses look like a gain until the losses are drawn. The
+    bound is Cochran's, 25 times the skewness squared. Pass or fail scores need none.
+    """
+    if len(set(gains)) < _FEW_VALUES:
+        return None
+    mean, spread = fmean(gains), pstdev(gains)
+    skew = fmean(((gain - mean) / spread) ** 3 for gain in gains) if spread else 0.0
+    needed = math.ceil(25 * skew**2)
+    return needed if skew < 0 and needed > len(gains) else None

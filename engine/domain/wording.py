@@ -1,10 +1,11 @@
 """Results in plain words, so that screens, reports and the terminal say the same thing."""
 
+import math
 from collections.abc import Sequence
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.results import FinalResult, GuardrailResult, IterationRow
-from llmobs_tui.engine.domain.stats import Paired
+from llmobs_tui.engine.domain.stats import ALPHA, Paired
 
 _IDS_NAMED = 5
 _DECISIONS = {
@@ -18,12 +19,19 @@ _DECISIONS = {
 
 
 def decision_in_words(row: IterationRow) -> str:
+    """By the paired evidence where there is any, since `basis` goes by whole-pass means."""
     if row.decision == "baseline":
         return "Baseline"
     if row.decision == "no_change":
         return "No change: nothing could be tried" if row.error else "No change"
     if row.stated_as:
         return row.stated_as
+    if row.grounds and row.decision == "kept" and row.basis != "promoted":
+        return _DECISIONS["kept", "significant" if row.grounds.p_value < ALPHA else "within_noise"]
+    if row.grounds and row.decision == "discarded" and row.basis != "audit_failed":
+        return _DECISIONS[
+            "discarded", "regression" if row.grounds.p_value < ALPHA else "within_noise"
+        ]
     fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
     return _DECISIONS.get((row.decision, row.basis or ""), fallback)
 
@@ -36,6 +44,22 @@ def cases_in_words(cases: Sequence[str]) -> str:
     return f"{len(cases):,} ({', '.join(cases[:_IDS_NAMED])}{more})"
 
 
+def places_for(*scores: float) -> int:
+    """Three decimals, or as many more as a small cost needs to show two digits."""
+    largest = max(map(abs, scores))
+    return min(9, max(3, 1 - math.floor(math.log10(largest)))) if largest else 3
+
+
+def crashes_in_words(mended: Sequence[str], with_crashes: Paired | None) -> str:
+    words = f"It no longer crashes on {counted(len(mended), 'case')}"
+    if with_crashes is None:
+        return f"{words}, which earns nothing on this metric."
+    return (
+        f"{words}. With the worst score assumed for each such crash, the difference is "
+        f"{evidence_in_words(with_crashes)}."
+    )
+
+
 def p_in_words(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
@@ -45,31 +69,45 @@ def evidence_in_words(paired: Paired) -> str:
     cases = counted(paired.n, "case")
     if paired.units != paired.n:
         cases += f" in {counted(paired.units, 'group')}"
+    places = places_for(paired.baseline, paired.best)
     return (
-        f"{paired.delta:+.3f} (95% interval {low:+.3f} to {high:+.3f}, "
+        f"{paired.delta:+.{places}f} (95% interval {low:+.{places}f} to {high:+.{places}f}, "
         f"{p_in_words(paired.p_value)}, {cases})"
     )
+
+
+def movement_in_words(paired: Paired) -> str:
+    places = places_for(paired.baseline, paired.best)
+    return f"from {paired.baseline:.{places}f} to {paired.best:.{places}f}"
 
 
 def verdict_in_words(final: FinalResult) -> str:
     held_out = final.held_out
     if final.verdict is None:
         return "This run records no held-out verdict."
-    if held_out is None and final.held_out_evaluations:
+    if final.grounds is None and final.held_out_evaluations:
         return "No gain. The changed app got no score on the held-out cases."
-    if held_out is None and final.baseline_score is None:
+    if final.grounds is None and final.baseline_score is None:
         return "No gain. The run was finished before its baseline was measured."
-    if held_out is None:
+    if final.grounds is None:
         return "No gain. No change was kept, so the test cases were not opened."
-    scores = (
-        f"On the held-out cases the score went from {held_out.baseline:.3f} to "
-        f"{held_out.best:.3f}: {evidence_in_words(held_out)}."
-    )
+    scores = "The baseline got no score on the held-out cases."
+    if held_out is not None:
+        which = " that both versions scored" if final.held_out_mended else ""
+        scores = (
+            f"On the held-out cases{which} the score went {movement_in_words(held_out)}: "
+            f"{evidence_in_words(held_out)}."
+        )
+    if final.held_out_mended:
+        scores += f" {crashes_in_words(final.held_out_mended, final.held_out_with_crashes)}"
     if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
         scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
+    doubt = "That may be chance."
+    if final.held_out_guardrails:
+        doubt = f"But there {' and '.join(map(breach_in_words, final.held_out_guardrails))}."
     return {
         "improved": f"Improved. {scores}",
-        "inconclusive": f"Inconclusive. {scores} That may be chance.",
+        "inconclusive": f"Inconclusive. {scores} {doubt}",
         "no_gain": f"No gain. {scores} The baseline stays best.",
     }[final.verdict]
 

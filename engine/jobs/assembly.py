@@ -68,7 +68,8 @@ async def assemble(experiment: Experiment, driver: Driver) -> AsyncIterator[Cont
             meter=meter,
             versions=versions,
             scorer=await scorer(config.scorer, config.evaluators),
-            guardrail_scorers={
+            app_of=lambda version: versions.app(version.sha),
+            metric_scorers={
                 guardrail.name: await scorer(guardrail, guardrail.evaluators or "")
                 for guardrail in config.guardrails
                 if not guardrail.latency

@@ -8,7 +8,7 @@ from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.redaction import MASK
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.cases.load import load_cases
-from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.access import check_datadog
 from llmobs_tui.engine.datadog.calls import CallLog
@@ -163,17 +163,15 @@ def _fill(folder: RunFolder, plan: RunPlan) -> None:
     sha = plan.baseline.commit()
     tree = plan.repo.git.text("rev-parse", f"{sha}^{{tree}}")
     data_file = config.local_dataset_path
-    created = describe_run(folder, experiment, plan.repo, sha).model_copy(
-        update={
-            "branch": f"auto-experiment/{folder.path.name}",
-            "files": plan.files,
-            "val_count": len(plan.val),
-            "test_count": len(plan.test),
-            "test_units": _units(plan.test),
-            "data_digest": digest_of(experiment.folder / data_file) if data_file else None,
-            "fingerprints": fingerprints(experiment, tree, folder),
-            "trace_ids": plan.corpus.trace_ids,
-        }
+    created = describe_run(folder, experiment, plan.repo, sha).replace(
+        branch=f"auto-experiment/{folder.path.name}",
+        files=plan.files,
+        val_count=len(plan.val),
+        test_count=len(plan.test),
+        test_units=_units(plan.test),
+        data_digest=digest_of(experiment.folder / data_file) if data_file else None,
+        fingerprints=fingerprints(experiment, tree, folder),
+        trace_ids=plan.corpus.trace_ids,
     )
     events: list[Event] = [*plan.notices, *find_leaks(plan.repo, experiment, sha, plan.test)]
     if masked:
@@ -215,6 +213,8 @@ def _split_warnings(experiment: Experiment, val: list[Case], test: list[Case]) -
             f"{_units(test):,} for the test. Below {_TINY_SPLIT}, only a very large gain can show."
         )
         notices.append(Noticed(key="tiny-split", message=message))
+    if shared := shared_opening_warning(val, test):
+        notices.append(Noticed(key="shared-opening", message=shared))
     if overused := overuse_warning(count_openings(home_of(experiment.folder), test) + 1):
         notices.append(Noticed(key="wear", message=overused))
     return notices

@@ -14,6 +14,7 @@ from llmobs_tui.engine.scoring.judge_check import check_judge
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import final_test_calls, pilot_passes
 from llmobs_tui.engine.search.evaluating import (
+    all_zero_warning,
     errors_in_words,
     fix_rubric,
     measure,
@@ -81,6 +82,8 @@ def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation
             f"{calibration.runs_wanted} passes of each version; max_runs allows "
             f"{calibration.runs}. Small validation gains may be noise.",
         )
+    if warning := all_zero_warning(journal.view, evaluation.passes):
+        journal.notice("all-zero", warning)
     if row.errors:
         errors = errors_in_words(evaluation.passes[-1], evaluation)
         journal.notice("baseline-errors", f"The baseline has errors: {errors}")

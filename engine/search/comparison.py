@@ -1,23 +1,40 @@
 """Two versions compared case by case, in such a way that errors never help."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.stats import Pair
+from llmobs_tui.engine.domain.stats import Pair, Paired, paired_test
 from llmobs_tui.engine.store.evaluation import Pass
+
+# The rules by which a decision or a verdict is made now. Each records the number that it was made
+# by, so that an audit derives it in the same way. The first counted a mended crash as a measured
+# worst score, on any scale, and did not hold the winner to its bounds on the test cases.
+RULES = 2
 
 
 @dataclass(frozen=True)
 class Comparison:
-    pairs: dict[str, Pair]  # cases that both versions scored, and mended crashes
+    measured: dict[str, Pair]  # the cases that both versions scored
+    pairs: dict[str, Pair]  # the same, and mended crashes with the worst score assumed before
     worst_case: dict[str, Pair]  # the same and more, with each new error as the worst score
     fixed: list[str]
     broken: list[str]
     mended: list[str]  # the app crashed on these before, and no longer does
     newly_unscored: list[str]  # these have more errors than before
+
+    @property
+    def paired(self) -> Paired | None:
+        return paired_test(list(self.measured.values())) if self.measured else None
+
+    @property
+    def with_crashes(self) -> Paired | None:
+        """None unless an assumed score is part of the decision."""
+        is_assumed = len(self.pairs) > len(self.measured)
+        return paired_test(list(self.pairs.values())) if is_assumed else None
 
 
 def mean_delta(pairs: dict[str, Pair], leaving_out: Collection[str] = ()) -> float:
@@ -26,19 +43,28 @@ def mean_delta(pairs: dict[str, Pair], leaving_out: Collection[str] = ()) -> flo
 
 
 def compare(
-    before: list[Pass], after: list[Pass], cases: Iterable[Case], objective: Objective
+    before: list[Pass],
+    after: list[Pass],
+    cases: Iterable[Case],
+    objective: Objective,
+    rules: int = RULES,
 ) -> Comparison:
     old, new = _scores_by_case(before), _scores_by_case(after)
-    worst = _worst_score([*old.values(), *new.values()], objective)
-    result = Comparison({}, {}, [], [], [], [])
+    seen = {score for scores in (*old.values(), *new.values()) for score in scores}
+    worst = _worst_score(seen, objective)
+    crash = worst if rules == 1 else _score_of_a_crash(old, new, seen, objective)
+    result = Comparison({}, {}, {}, [], [], [], [])
     for case in cases:
         unit = case.id if case.group is None else ("group", case.group)
         old_scores, new_scores = old.get(case.id, []), new.get(case.id, [])
         # Only the app's own crash can be mended. A judge's error says nothing about the app.
-        is_mended = bool(new_scores) and all(case.id in each.app_errors for each in before)
-        if not old_scores and not is_mended:
+        if new_scores and all(case.id in each.app_errors for each in before):
+            result.mended.append(case.id)
+            was = crash
+        else:
+            was = fmean(old_scores) if old_scores else None
+        if was is None:
             continue
-        was = fmean(old_scores) if old_scores else worst
         now = fmean(new_scores) if new_scores else worst
         lost_share = max(0.0, len(old_scores) / len(before) - len(new_scores) / len(after))
         result.worst_case[case.id] = Pair(unit, was, now + lost_share * (worst - now))
@@ -47,8 +73,8 @@ def compare(
         if not new_scores:
             continue
         result.pairs[case.id] = Pair(unit, was, now)
-        if is_mended:
-            result.mended.append(case.id)
+        if old_scores or rules == 1:
+            result.measured[case.id] = result.pairs[case.id]
         if objective.improves(now - was):
             result.fixed.append(case.id)
         elif objective.improves(was - now):
@@ -64,10 +90,23 @@ def _scores_by_case(passes: list[Pass]) -> dict[str, list[float]]:
     return scores
 
 
-def _worst_score(scores: list[list[float]], objective: Objective) -> float:
+def _worst_score(seen: set[float], objective: Objective) -> float:
     """The bad end of 0 to 1, or the worst score seen where the metric leaves that range."""
-    low = min(map(min, scores), default=0.0)
-    high = max(map(max, scores), default=1.0)
+    low, high = min(seen, default=0.0), max(seen, default=1.0)
     if low >= 0 and high <= 1:
         low, high = 0.0, 1.0
     return low if objective.maximize else high
+
+
+def _score_of_a_crash(
+    old: dict[str, list[float]], new: dict[str, list[float]], seen: set[float], objective: Objective
+) -> float | None:
+    """What mending a crash is counted from. None where it earns nothing.
+
+    A crash is a wrong answer, but it has no cost or latency. So there it counts as the worst
+    seen, and cannot make up for a change that is worse on the cases that were measured.
+    """
+    if objective.maximize or seen <= {0.0, 1.0}:
+        return _worst_score(seen, objective)
+    loss = math.fsum(fmean(new[case]) - fmean(old[case]) for case in old.keys() & new.keys())
+    return None if objective.improves(-loss) else max(seen)

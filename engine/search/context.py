@@ -1,12 +1,13 @@
 """What the phases of a run work with."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.scoring.build import Scorer
 from llmobs_tui.engine.search.proposers.proposal import Briefing
@@ -32,17 +33,26 @@ class Versions(Protocol):
 
 
 @dataclass(frozen=True)
-class Context:
+class Scoring:
+    """What it takes to evaluate a version."""
+
     config: Config
     journal: Journal
     meter: Meter
-    versions: Versions
+    app_of: Callable[[Version], Awaitable[App]]  # it serves until another is asked for
     scorer: Scorer
-    guardrail_scorers: dict[str, Scorer]
-    census: CensusTaker
+    metric_scorers: dict[str, Scorer]
     # After a stop, but not after a kill, a person may have mended what caused the errors.
-    retries_errors: bool = False
+    retries_errors: bool
 
     @property
     def state(self) -> RunState:
         return self.journal.state
+
+
+@dataclass(frozen=True)
+class Context(Scoring):
+    """What it takes to search."""
+
+    versions: Versions
+    census: CensusTaker

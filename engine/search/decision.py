@@ -1,5 +1,6 @@
 """Keep or discard: the guardrails, the vetoes, then upstream's rule. Pure functions."""
 
+import math
 from collections.abc import Collection, Sequence
 from statistics import fmean
 
@@ -74,3 +75,19 @@ def decide(
     if significant and objective.improves(-by_case_delta):
         return "discarded", "regression"
     return "discarded", "within_noise"
+
+
+def new_breaches(
+    guardrails: Sequence[Guardrail], before: list[Pass], after: list[Pass]
+) -> list[GuardrailResult]:
+    """The bounds that the later version breaks, and by more than the earlier one."""
+
+    def excess(result: GuardrailResult) -> float:
+        if result.value is None:
+            return math.inf
+        below = 0.0 if result.min is None else result.min - result.value
+        above = 0.0 if result.max is None else result.value - result.max
+        return max(0.0, below, above)
+
+    both = zip(*(measure_guardrails(guardrails, each) for each in (before, after)), strict=True)
+    return [now for was, now in both if excess(now) > excess(was)]

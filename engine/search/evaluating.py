@@ -1,5 +1,6 @@
 """Running a version on cases and scoring it. Only what the log does not hold yet is done."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -9,11 +10,11 @@ from statistics import fmean
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.base.values import Json, shorten
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.results import IterationRow, Version
 from llmobs_tui.engine.domain.score import Unscored
-from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.context import Scoring
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
     ErrorsCleared,
@@ -24,12 +25,11 @@ from llmobs_tui.engine.store.events import (
     RubricFixed,
     ScoreRecorded,
 )
-
-_CHECKED_CASES = 5
+from llmobs_tui.engine.store.view import RunView
 
 
 def open_evaluation(
-    run: Context,
+    run: Scoring,
     version: Version,
     cases: Collection[Case],
     *,
@@ -64,7 +64,7 @@ def open_evaluation(
 
 
 async def measure(
-    run: Context, evaluation: Evaluation, cases: Collection[Case], phase: str, *, trusted: bool
+    run: Scoring, evaluation: Evaluation, cases: Collection[Case], phase: str, *, trusted: bool
 ) -> None:
     """Finish the evaluation. Too many errors of a `trusted` version stop the run at once."""
     await _Measurement(run, evaluation, cases, trusted).finish(phase)
@@ -72,7 +72,7 @@ async def measure(
         raise stop_for_errors(overrun, evaluation)
 
 
-def pass_with_too_many_errors(run: Context, evaluation: Evaluation) -> Pass | None:
+def pass_with_too_many_errors(run: Scoring, evaluation: Evaluation) -> Pass | None:
     allowed = allowed_errors(run, evaluation)
     return next((each for each in evaluation.passes if each.errors > allowed), None)
 
@@ -97,7 +97,7 @@ def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
     )
 
 
-def allowed_errors(run: Context, evaluation: Evaluation) -> float:
+def allowed_errors(run: Scoring, evaluation: Evaluation) -> float:
     count = evaluation.opened.case_count
     # A validation pass needs one score at least, to have a mean.
     return min(run.config.max_error_rate * count, count - (evaluation.opened.split == "val"))
@@ -105,7 +105,7 @@ def allowed_errors(run: Context, evaluation: Evaluation) -> float:
 
 class _Measurement:
     def __init__(
-        self, run: Context, evaluation: Evaluation, cases: Collection[Case], trusted: bool
+        self, run: Scoring, evaluation: Evaluation, cases: Collection[Case], trusted: bool
     ) -> None:
         self._run = run
         self._evaluation = evaluation
@@ -125,7 +125,7 @@ class _Measurement:
             return
         journal.enter(phase, total, done)
         if any(each.output_at(case.id) is None for _, each, case in self._jobs()):
-            self._app = await self._run.versions.app(evaluation.opened.sha)
+            self._app = await self._run.app_of(evaluation.version)
         try:
             await for_each(self._jobs(), self._finish_case, self._run.config.concurrency)
         except RunStopped as stop:
@@ -174,7 +174,7 @@ class _Measurement:
         given = (case, output.output, output.trace, run.state.rubric.notes)
         score = await run.scorer.score(*given)
         guardrails: dict[str, float] = {}
-        for name, scorer in run.guardrail_scorers.items():
+        for name, scorer in run.metric_scorers.items():
             if isinstance(score, Unscored):
                 break
             # An output that a guardrail cannot score must not slip past it.
@@ -196,7 +196,7 @@ class _Measurement:
         )
 
 
-def fix_rubric(run: Context) -> None:
+def fix_rubric(run: Scoring) -> None:
     """Give the judge the notes as they stand now. Never call this inside an evaluation."""
     if run.config.judges_per_case:
         notes, _ = run.journal.notes_for("judge")
@@ -204,7 +204,7 @@ def fix_rubric(run: Context) -> None:
             run.journal.record(RubricFixed(number=run.state.rubric.number + 1, notes=notes))
 
 
-async def under_current_rubric(run: Context, row: IterationRow) -> Evaluation:
+async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
     """A kept version's evaluation, judged again if need be. The app is not called."""
     state, evaluation = run.state, run.state.evaluation_of(row)
     rubric = state.rubric.number
@@ -230,29 +230,34 @@ async def under_current_rubric(run: Context, row: IterationRow) -> Evaluation:
     return evaluation
 
 
-async def evaluate_past_outages(
-    run: Context, evaluation: Evaluation, cases: Collection[Case], phase: str
-) -> None:
-    """Stops the run in an outage. Errors that are left afterwards are the version's own."""
-    await measure(run, evaluation, cases, phase, trusted=False)
-    overrun = pass_with_too_many_errors(run, evaluation)
-    if overrun is None:
-        return
-    if not await handles_easy_cases(run, run.state.best, phase):
-        raise stop_for_errors(overrun, evaluation)
-    # The outage may have passed by now.
-    for index, each in enumerate(evaluation.passes):
-        if each.errors > allowed_errors(run, evaluation) and not each.was_retried:
-            run.journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index))
-    await measure(run, evaluation, cases, phase, trusted=False)
+def has_same_outputs(run: Scoring, evaluation: Evaluation, other: Evaluation) -> bool:
+    """Whether each output of its last pass is one that the other version gave too."""
+    view = run.journal.view
+
+    def outputs(passes: list[Pass], case: str) -> list[Json]:
+        return [(each.output, each.error) for one in passes if (each := view.output(one, case))]
+
+    return all(
+        output in outputs(other.passes, case)
+        for case in evaluation.opened.cases or view.cases()
+        for output in outputs(evaluation.passes[-1:], case)
+    )
 
 
-async def handles_easy_cases(run: Context, version: Version, phase: str) -> bool:
-    """Whether a version gets a score on a few validation cases that the best does best on."""
-    scores = run.state.best_evaluation.passes[-1].scores()
-    ranked = sorted(scores, key=lambda case: (-run.state.objective.gain(scores[case]), case))
-    passing = [case for case in ranked if not run.state.objective.fails(scores[case])]
-    cases = [run.journal.view.cases()[case] for case in (passing or ranked)[:_CHECKED_CASES]]
-    check = open_evaluation(run, version, cases, passes=1, purpose="check")
-    await measure(run, check, cases, phase, trusted=False)
-    return 2 * check.passes[0].scored >= len(cases)
+def all_zero_warning(view: RunView, passes: list[Pass]) -> str | None:
+    """A scorer that does not fit the outputs is likelier than an app that is never right."""
+    scores = {case: score for each in passes for case, score in each.scores().items() if score}
+    if scores or not view.state.objective.maximize or not passes[-1].scored:
+        return None
+    shown = view.failure(passes[-1], next(iter(passes[-1].scores())))
+    reference = (
+        "no reference" if shown.expected is None else f"the reference {_quote(shown.expected)}"
+    )
+    return (
+        f"Every case scored 0, so check that the scorer fits. Case {shown.id} has the output "
+        f"{_quote(shown.output)} and {reference}. {shorten(shown.justification, 200)}".strip()
+    )
+
+
+def _quote(value: Json) -> str:
+    return shorten(json.dumps(value, ensure_ascii=False), 200)

@@ -13,17 +13,18 @@ from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import PROBE_CASES
 from llmobs_tui.engine.search.evaluating import (
     errors_in_words,
-    evaluate_past_outages,
     fix_rubric,
-    handles_easy_cases,
+    has_same_outputs,
     open_evaluation,
     under_current_rubric,
 )
+from llmobs_tui.engine.search.outages import evaluate_past_outages, handles_easy_cases
 from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
 from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.rows import candidate_row, no_change_row
 from llmobs_tui.engine.store.evaluation import Evaluation, case_mean, pass_means
 from llmobs_tui.engine.store.events import ChangeProposed, IterationDecided, IterationStarted
+from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 
@@ -51,10 +52,10 @@ async def finish_iteration(run: Context) -> None:
     try:
         row = await _try_change(run, await _change(run, best), best)
     except ProposalFailed as failure:
-        row = no_change_row(run, best, failure.message, was_tried=False)
+        row = no_change_row(run, failure.message, was_tried=False)
     except AppUnusable as failure:
         why = f"The changed app does not start: {failure.message}"
-        row = no_change_row(run, best, why, was_tried=False)
+        row = no_change_row(run, why, was_tried=False)
     run.journal.record(IterationDecided(row=row))
 
 
@@ -64,30 +65,41 @@ async def _change(run: Context, best: Evaluation) -> ChangeProposed:
         run.journal.enter("proposing")
         brief = partial(write_briefing, run, best.passes[-1])
         run.journal.record(await run.versions.change(best.opened.sha, brief))
-    change = state.changes[state.iteration]
-    for row in state.rows[state.best_row.iteration + 1 :]:
-        earlier = state.changes.get(row.iteration)
-        if earlier and earlier.diff == change.diff and row.error is None:
-            raise ProposalFailed(f"It repeats the change of iteration {row.iteration}.")
-    return change
+    return state.changes[state.iteration]
+
+
+def _earlier_tries(state: RunState, change: ChangeProposed) -> list[IterationRow]:
+    """Of this very change, on the same best version."""
+    since_best = state.rows[state.best_row.iteration + 1 :]
+    return [
+        row
+        for row in since_best
+        if row.error is None and state.changes[row.iteration].diff == change.diff
+    ]
 
 
 async def _try_change(run: Context, change: ChangeProposed, best: Evaluation) -> IterationRow:
     state, cases = run.state, run.journal.view.cases().values()
     assert state.calibration is not None
-    version = state.versions[-1]
+    version, tries = state.versions[-1], _earlier_tries(state, change)
+    in_full = {
+        e.opened.iteration for e in state.evaluations.values() if e.opened.purpose == "score"
+    }
+    if scored := [row for row in tries if row.iteration in in_full]:
+        raise ProposalFailed(f"It repeats the change of iteration {scored[0].iteration}.")
     if state.find_evaluation(version) is None:
         if state.find_evaluation(version, purpose="probe") is None:
             await _take_in_notes(run)
-        if rejection := await _probe(run, version, best):
-            return no_change_row(run, best, rejection, was_tried=True)
+        # A probe sees few cases, so a change that is proposed again is scored in full.
+        if not tries and (rejection := await _probe(run, version, best)):
+            return no_change_row(run, rejection, was_tried=True)
         await _take_in_notes(run)
     candidate = open_evaluation(run, version, cases, passes=state.calibration.runs)
     await evaluate_past_outages(run, candidate, cases, "scoring")
     if not pass_means(candidate.passes):
         errors = errors_in_words(candidate.passes[-1], candidate)
-        return no_change_row(run, best, f"It got no score: {errors}", was_tried=True)
-    return candidate_row(run, best, candidate, quoted_cases(change.diff, cases))
+        return no_change_row(run, f"It got no score: {errors}", was_tried=True)
+    return candidate_row(run, candidate, quoted_cases(change.diff, cases))
 
 
 async def _take_in_notes(run: Context) -> None:
@@ -113,10 +125,10 @@ async def _probe(run: Context, version: Version, best: Evaluation) -> str | None
     has_new_errors = any(result.error(c.id) and case_mean(before, c.id) is not None for c in cases)
     if has_new_errors and await handles_easy_cases(run, version, "probing"):
         return None
-    errors = f" It had errors: {errors_in_words(result, probe)}" if result.errors else ""
-    return (
-        f"The probe ran it on {counted(len(cases), 'failing case')}, and none got better.{errors}"
-    )
+    why = f"The probe ran it on {counted(len(cases), 'failing case')}, and none got better."
+    if result.errors:
+        return f"{why} It had errors: {errors_in_words(result, probe)}"
+    return f"{why} Every output was the same." if has_same_outputs(run, probe, best) else why
 
 
 def choose_target(view: RunView) -> Bucket | None:

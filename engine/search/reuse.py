@@ -57,7 +57,11 @@ def reusable_runs(created: RunCreated) -> Iterator[RunView]:
         except InputError:
             continue
         other = view.state.created
-        if other.id < created.id and _agree(other, created, "outputs"):
+        if (
+            other.id != created.id
+            and other.time <= created.time
+            and _agree(other, created, "outputs")
+        ):
             yield view
 
 

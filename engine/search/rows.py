@@ -2,13 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
+from typing import Literal
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.results import Decision, IterationRow
-from llmobs_tui.engine.domain.stats import distribution_of, paired_test, pass_level_test
-from llmobs_tui.engine.domain.wording import cases_in_words, decision_in_words, evidence_in_words
-from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.stats import distribution_of, pass_level_test
+from llmobs_tui.engine.domain.wording import (
+    cases_in_words,
+    crashes_in_words,
+    decision_in_words,
+    evidence_in_words,
+)
+from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
 from llmobs_tui.engine.search.evaluating import errors_in_words, pass_with_too_many_errors
@@ -16,77 +22,79 @@ from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
 
 
 def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
-    row = _measured(run, evaluation, _begun(run, 0, "baseline"))
+    row = _measured(run, evaluation, _begun(run, "baseline"))
     passes = "1 pass" if row.runs == 1 else f"{row.runs} passes"
     reasoning = (
         f"Baseline: {row.after_score:.3f} over {passes} of the unchanged code, with "
         f"{row.scored:,} of {row.scored + row.errors:,} scored."
     )
-    return row.model_copy(update={"best_score": row.after_score, "reasoning": reasoning})
+    return row.replace(best_score=row.after_score, reasoning=reasoning)
 
 
-def no_change_row(run: Context, best: Evaluation, why: str, *, was_tried: bool) -> IterationRow:
+def no_change_row(run: Context, why: str, *, was_tried: bool) -> IterationRow:
     """Carries the best score forward, and measures nothing."""
-    row = _begun(run, run.state.iteration, "no_change")
+    row, best = _begun(run, "no_change"), run.state.best_evaluation
     score = fmean(pass_means(best.passes))
     aim = f" Aimed at {row.target}." if row.target else ""
-    return row.model_copy(
-        update={
-            "sha": row.sha or best.opened.sha,
-            "before_score": score,
-            "after_score": score,
-            "best_score": score,
-            "rubric": best.opened.rubric,
-            "error": None if was_tried else why,
-            "reasoning": f"No change.{aim} {why}",
-        }
+    return row.replace(
+        sha=row.sha or best.version.sha,
+        before_score=score,
+        after_score=score,
+        best_score=score,
+        rubric=best.opened.rubric,
+        error=None if was_tried else why,
+        reasoning=f"No change.{aim} {why}",
     )
 
 
 def candidate_row(
-    run: Context, best: Evaluation, candidate: Evaluation, quoted: Collection[str] = ()
+    run: Context, candidate: Evaluation, quoted: Collection[str] = ()
 ) -> IterationRow:
-    state = run.state
+    state, best = run.state, run.state.best_evaluation
     assert state.calibration is not None
-    row = _measured(run, candidate, _begun(run, candidate.opened.iteration, "discarded"))
+    row = _measured(run, candidate, _begun(run, "no_change"))
     best_means = pass_means(best.passes)
     test = pass_level_test(best_means, row.run_means, state.calibration.min_delta)
     cases = run.journal.view.cases().values()
     comparison = compare(best.passes, candidate.passes, cases, state.objective)
     if overrun := pass_with_too_many_errors(run, candidate):
-        failure: str | None = f"it has too many errors: {errors_in_words(overrun, candidate)}"
+        veto: str | None = f"it has too many errors: {errors_in_words(overrun, candidate)}"
     else:
-        failure = find_veto(comparison, test.delta, quoted, row.guardrails, state.objective)
-    by_case = mean_delta(comparison.pairs)
-    decision, basis = decide(by_case, test.significant, failure, state.objective)
-    row = row.model_copy(
-        update={
-            **test.model_dump(),
-            "decision": decision,
-            "basis": basis,
-            "is_best": decision == "kept",
-            "before_score": fmean(best_means),
-            "best_score": row.after_score if decision == "kept" else fmean(best_means),
-            "best_stdev": pstdev(best_means),
-            "min_delta": state.calibration.min_delta,
-            "compared_with": best.number,
-            "paired": paired_test(list(comparison.pairs.values())) if comparison.pairs else None,
-            "fixed": comparison.fixed,
-            "broken": comparison.broken,
-            "quoted": list(quoted),
-            "audit_failure": failure,
-        }
+        veto = find_veto(comparison, test.delta, quoted, row.guardrails, state.objective)
+    decision, basis = decide(mean_delta(comparison.pairs), test.significant, veto, state.objective)
+    row = row.replace(
+        decision=decision,
+        basis=basis,
+        rules=RULES,
+        is_best=decision == "kept",
+        before_score=fmean(best_means),
+        best_score=row.after_score if decision == "kept" else fmean(best_means),
+        best_stdev=pstdev(best_means),
+        delta=test.delta,
+        se_diff=test.se_diff,
+        t_stat=test.t_stat,
+        significant=test.significant,
+        min_delta=state.calibration.min_delta,
+        compared_with=best.number,
+        paired=comparison.paired,
+        with_crashes=comparison.with_crashes,
+        mended=comparison.mended,
+        fixed=comparison.fixed,
+        broken=comparison.broken,
+        quoted=list(quoted),
+        audit_failure=veto,
     )
     target_cases = state.started[row.iteration].target_cases
-    return row.model_copy(update={"reasoning": _reasoning(row, comparison, target_cases)})
+    return row.replace(reasoning=_reasoning(row, comparison, target_cases))
 
 
-def _begun(run: Context, iteration: int, decision: Decision) -> IterationRow:
+def _begun(run: Context, decision: Literal["baseline", "no_change"]) -> IterationRow:
+    iteration = run.state.iteration
     started, change = run.state.started[iteration], run.state.changes.get(iteration)
     return IterationRow(
         iteration=iteration,
         decision=decision,
-        basis="baseline" if decision == "baseline" else "no_change",
+        basis=decision,
         time_start=started.time,
         time_end=clock.now(),
         target=started.target,
@@ -98,20 +106,18 @@ def _begun(run: Context, iteration: int, decision: Decision) -> IterationRow:
 
 def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> IterationRow:
     means, last = pass_means(evaluation.passes), evaluation.passes[-1]
-    return row.model_copy(
-        update={
-            "sha": evaluation.opened.sha,
-            "evaluation": evaluation.number,
-            "rubric": evaluation.opened.rubric,
-            "runs": len(evaluation.passes),
-            "run_means": means,
-            "after_score": fmean(means),
-            "after_stdev": pstdev(means),
-            "scored": last.scored,
-            "errors": last.errors,
-            "score_distribution": distribution_of(last.scores().values()),
-            "guardrails": measure_guardrails(run.config.guardrails, evaluation.passes),
-        }
+    return row.replace(
+        sha=evaluation.version.sha,
+        evaluation=evaluation.number,
+        rubric=evaluation.opened.rubric,
+        runs=len(evaluation.passes),
+        run_means=means,
+        after_score=fmean(means),
+        after_stdev=pstdev(means),
+        scored=last.scored,
+        errors=last.errors,
+        score_distribution=distribution_of(last.scores().values()),
+        guardrails=measure_guardrails(run.config.guardrails, evaluation.passes),
     )
 
 
@@ -126,7 +132,7 @@ def _reasoning(row: IterationRow, comparison: Comparison, target_cases: Sequence
         if row.fixed and not hits:
             parts.append("The gain lies outside its target, which is a warning sign.")
     if comparison.mended:
-        parts.append(f"No longer crashes on {cases_in_words(comparison.mended)}.")
+        parts.append(crashes_in_words(row.mended, row.with_crashes))
     if comparison.newly_unscored:
         parts.append(f"New errors on {cases_in_words(comparison.newly_unscored)}.")
     if row.audit_failure:

@@ -8,7 +8,7 @@ from llmobs_tui.engine.search.baseline import measure_baseline
 from llmobs_tui.engine.search.briefing import failing_cases
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import final_test_calls
-from llmobs_tui.engine.search.evaluating import fix_rubric, under_current_rubric
+from llmobs_tui.engine.search.evaluating import fix_rubric, has_same_outputs, under_current_rubric
 from llmobs_tui.engine.search.iteration import finish_iteration, start_iteration
 from llmobs_tui.engine.search.verdict import conclude, confirm, wants_confirmation
 from llmobs_tui.engine.store.events import LoopEnded
@@ -65,7 +65,27 @@ def _end_loop(run: Context, reason: str) -> None:
             f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
             "Mend it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
         )
+    _warn_if_edits_do_nothing(run)
     run.journal.record(LoopEnded(stop_reason=reason))
+
+
+def _warn_if_edits_do_nothing(run: Context) -> None:
+    state = run.state
+    tried = [
+        each
+        for each in state.evaluations.values()
+        if each.version.parent is not None and each.opened.purpose != "check"
+    ]
+    if tried and all(
+        has_same_outputs(run, each, state.evaluation_of(state.rows[0])) for each in tried
+    ):
+        run.journal.notice(
+            "same-outputs",
+            "Every output of every change was the same as the baseline's, so the edits may never "
+            "have reached the app. That happens when it calls a server that is already running, "
+            "uses an installed copy of the code, or answers from a cache. Let [app] start the "
+            "code in files_to_optimize itself, with `serve` for a server.",
+        )
 
 
 def stop_reason(rows: Sequence[IterationRow], max_iterations: int, plateau: int) -> str | None:

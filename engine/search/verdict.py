@@ -1,15 +1,18 @@
 """The end of a run: a confirmation where one can help, then the held-out test and the verdict."""
 
+from collections.abc import Iterable
+
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.results import FinalResult, Verdict
 from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.stats import ALPHA, paired_test, pass_level_test
+from llmobs_tui.engine.domain.stats import ALPHA, needs_more_cases, paired_test, pass_level_test
 from llmobs_tui.engine.domain.wording import verdict_in_words
-from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.decision import new_breaches
 from llmobs_tui.engine.search.evaluating import (
-    evaluate_past_outages,
     fix_rubric,
     measure,
     open_evaluation,
@@ -18,7 +21,8 @@ from llmobs_tui.engine.search.evaluating import (
     under_current_rubric,
 )
 from llmobs_tui.engine.search.openings import overuse_warning, record_opening
-from llmobs_tui.engine.store.evaluation import pass_means
+from llmobs_tui.engine.search.outages import evaluate_past_outages, settle_errors
+from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
 from llmobs_tui.engine.store.events import Confirmed, HeldOutOpened, RunConcluded
 from llmobs_tui.engine.store.state import RunState
 
@@ -62,19 +66,42 @@ async def conclude(run: Context) -> None:
             "Notes changed the judge in mid-run, so the validation scores of the baseline and "
             "the best do not compare. The held-out scores were made with the same notes.",
         )
-    result = result.model_copy(
-        update={
-            "baseline_score": baseline.after_score if baseline else None,
-            "best_score": winner.after_score if winner else None,
-            "best_iteration": winner.iteration if winner else 0,
-            "best_sha": winner.sha if winner and winner is not baseline else "",
-            "iterations_run": len(state.rows[1:]),
-            "stop_reason": state.stop_reason,
-            "warnings": state.warnings,
-        }
+    result = result.replace(
+        rules=RULES,
+        baseline_score=baseline.after_score if baseline else None,
+        best_score=winner.after_score if winner else None,
+        best_iteration=winner.iteration if winner else 0,
+        best_sha=winner.sha if winner and winner is not baseline else "",
+        iterations_run=len(state.rows[1:]),
+        stop_reason=state.stop_reason,
+        warnings=state.warnings,
     )
-    result = result.model_copy(update={"reasoning": verdict_in_words(result)})
-    run.journal.record(RunConcluded(result=result))
+    run.journal.record(RunConcluded(result=result.replace(reasoning=verdict_in_words(result))))
+
+
+def held_out_result(
+    state: RunState,
+    before: Evaluation,
+    after: Evaluation,
+    cases: Iterable[Case],
+    rules: int = RULES,
+) -> FinalResult:
+    """The part of the final result that follows from the test cases' scores."""
+    comparison = compare(before.passes, after.passes, cases, state.objective, rules)
+    verdict = verdict_of(comparison, state.objective)
+    breaches = (
+        [] if rules == 1 else new_breaches(state.settings.guardrails, before.passes, after.passes)
+    )
+    return FinalResult(
+        verdict="inconclusive" if verdict == "improved" and breaches else verdict,
+        held_out=comparison.paired,
+        held_out_with_crashes=comparison.with_crashes,
+        held_out_mended=[] if rules == 1 else comparison.mended,
+        held_out_guardrails=breaches,
+        held_out_evaluations=(before.number, after.number),
+        held_out_fixed=comparison.fixed,
+        held_out_broken=comparison.broken,
+    )
 
 
 def verdict_of(comparison: Comparison, objective: Objective) -> Verdict:
@@ -93,7 +120,8 @@ async def _test_held_out(run: Context) -> FinalResult:
         fix_rubric(run)
         journal.record(HeldOutOpened(rubric=state.rubric.number))
     run.meter.reserve({})
-    cases = folder.read_cases("test").values()
+    by_id = folder.read_cases("test")
+    cases = by_id.values()
     openings = record_opening(folder, cases)
     if warning := overuse_warning(openings):
         journal.notice("wear", warning)
@@ -114,18 +142,25 @@ async def _test_held_out(run: Context) -> FinalResult:
             raise stop_for_errors(overrun, evaluation)
         evaluations.append(evaluation)
     before, after = evaluations
-    comparison = compare(before.passes, after.passes, cases, state.objective)
-    if unscored := len(cases) - len(comparison.pairs):
-        journal.notice(
+    await settle_errors(run, evaluations, by_id, "final test")
+    result = held_out_result(state, before, after, cases)
+    _qualify(run, result, compare(before.passes, after.passes, cases, state.objective), len(cases))
+    return result.replace(held_out_openings=openings)
+
+
+def _qualify(run: Context, result: FinalResult, comparison: Comparison, cases: int) -> None:
+    if unscored := cases - len(comparison.measured) - len(comparison.mended):
+        run.journal.notice(
             "held-out-errors",
-            f"{counted(unscored, 'test case')} of {len(cases):,} lacked a score on one side and "
-            "could not be compared. For the verdict, each new error counted as the worst score.",
+            f"{counted(unscored, 'test case')} of {cases:,} lacked a score on one side, also when "
+            "tried again, and could not be compared. For the verdict, each new error counted as "
+            "the worst score.",
         )
-    return FinalResult(
-        verdict=verdict_of(comparison, state.objective),
-        held_out=paired_test(list(comparison.pairs.values())) if comparison.pairs else None,
-        held_out_evaluations=(before.number, after.number),
-        held_out_fixed=comparison.fixed,
-        held_out_broken=comparison.broken,
-        held_out_openings=openings,
-    )
+    gains = [run.state.objective.gain(p.after - p.before) for p in comparison.pairs.values()]
+    if result.verdict == "improved" and (needed := needs_more_cases(gains)):
+        run.journal.notice(
+            "skew",
+            "The differences are skewed: many small gains stand beside a few large losses. Rarer "
+            f"and larger losses may not have shown in {len(gains):,} cases, so the p-value may be "
+            f"too small. It would take {needed:,} test cases or more to trust it.",
+        )

@@ -51,7 +51,7 @@ class Pass:
         self.app_errors: dict[str, str] = {}
         self.scoring_errors: dict[str, str] = {}
         self.scored = 0
-        self.was_retried = False
+        self.retried: list[int] = []  # how many errors it had at each retry after a check
         self.seconds = array("d")
         self.guardrails: dict[str, array[float]] = {}
 
@@ -102,12 +102,14 @@ class Pass:
         for name, value in (event.guardrails or {}).items():
             self.guardrails.setdefault(name, array("d")).append(value)
 
-    def clear_errors(self) -> None:
+    def clear_errors(self, after_check: bool) -> None:
+        if after_check:
+            self.retried.append(self.errors)
         for case in self.app_errors:
             self._output_at[self._slots[case]] = _ABSENT
         for case in self.scoring_errors:
             self._score_at[self._slots[case]] = _ABSENT
-        self.app_errors, self.scoring_errors, self.was_retried = {}, {}, True
+        self.app_errors, self.scoring_errors = {}, {}
 
     def unscored_copy(self) -> "Pass":
         """The same outputs, to be scored under another rubric."""

@@ -194,6 +194,7 @@ class ErrorsCleared(Record):
     type: Literal["errors_cleared"] = "errors_cleared"
     evaluation: int
     rep: int
+    after_check: bool = False  # easy cases had just shown that nothing is down
 
 
 class Calibrated(Record):

@@ -224,7 +224,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
                 event, _version_of(state, event), state.slots
             )
         case "errors_cleared":
-            state.evaluations[event.evaluation].passes[event.rep].clear_errors()
+            state.evaluations[event.evaluation].passes[event.rep].clear_errors(event.after_check)
         case "calibrated":
             state.calibration = event.calibration
             if event.pass_at is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean, pstdev
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.base.values import Json, counted
 from llmobs_tui.engine.domain.results import (
     FinalResult,
     Finding,
@@ -16,22 +16,27 @@ from llmobs_tui.engine.domain.results import (
 from llmobs_tui.engine.domain.stats import (
     PILOT_PASSES,
     Calibration,
+    Paired,
     PassLevelTest,
     calibrate,
     distribution_of,
-    paired_test,
     pass_level_test,
 )
+from llmobs_tui.engine.domain.wording import movement_in_words
 from llmobs_tui.engine.results.audit.differences import differences
-from llmobs_tui.engine.search.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.search.comparison import compare, mean_delta
 from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
-from llmobs_tui.engine.search.verdict import verdict_of
+from llmobs_tui.engine.search.verdict import held_out_result
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.kinds import StoredSettings
 from llmobs_tui.engine.store.state import CensusRound, RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
 
 SOURCE = "the recorded scores give"
+_FROM_TEST_SCORES = {
+    "verdict",
+    *(name for name in FinalResult.model_fields if name.startswith("held_out")),
+} - {"held_out_openings"}
 
 
 class NoiseCheck:
@@ -149,8 +154,8 @@ def _compared(
     if not best_means:
         raise LookupError
     test = pass_level_test(best_means, pass_means(passes), min_delta)
-    comparison = compare(before, passes, view.cases().values(), state.objective)
-    # Too many errors also fail the audit, by a setting that may have been changed since.
+    comparison = compare(before, passes, view.cases().values(), state.objective, row.rules or 1)
+    # Too many errors are also a veto, by a setting that may have been changed since.
     failure = row.audit_failure or find_veto(
         comparison, test.delta, row.quoted, guardrails, state.objective
     )
@@ -161,7 +166,8 @@ def _compared(
         "compared_with": best.evaluation,
         "before_score": fmean(best_means),
         "best_stdev": pstdev(best_means),
-        "paired": _paired(comparison),
+        "paired": _dumped(comparison.paired),
+        "with_crashes": _dumped(comparison.with_crashes),
         "fixed": comparison.fixed,
         "broken": comparison.broken,
         "min_delta": min_delta,
@@ -172,9 +178,8 @@ def _compared(
     }
 
 
-def _paired(comparison: Comparison) -> Json:
-    pairs = list(comparison.pairs.values())
-    return paired_test(pairs).model_dump(mode="json") if pairs else None
+def _dumped(paired: Paired | None) -> Json:
+    return paired and paired.model_dump(mode="json")
 
 
 def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
@@ -200,14 +205,12 @@ def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
         if len(cases) != state.created.test_count:
             yield _lacks_cases("data.test.jsonl", len(cases), state.created.test_count)
             return
-        before, after = (state.evaluations[each].passes for each in final.held_out_evaluations)
-        comparison = compare(before, after, cases.values(), state.objective)
-        derived = {
-            "verdict": verdict_of(comparison, state.objective),
-            "held_out": _paired(comparison),
-            "held_out_fixed": comparison.fixed,
-            "held_out_broken": comparison.broken,
-        }
+        before, after = (state.evaluations[each] for each in final.held_out_evaluations)
+        result = held_out_result(state, before, after, cases.values(), final.rules or 1)
+        derived = result.model_dump(mode="json", include=_FROM_TEST_SCORES)
+        yield from _check_stated_scores(
+            final, held_out_result(state, before, after, cases.values())
+        )
     if state.kept:
         best = state.kept[0] if derived["verdict"] == "no_gain" else state.best_row
         derived |= {
@@ -223,3 +226,22 @@ def _means(passes: list[Pass], count: int) -> list[float]:
     if len(passes) < count or not (means := pass_means(passes[:count])):
         raise LookupError
     return means
+
+
+def _check_stated_scores(final: FinalResult, measured: FinalResult) -> Iterator[Finding]:
+    """A verdict by the first rules is derived rightly, and may still state an assumed score."""
+    if final.held_out is None:
+        return
+    stated = (final.held_out.baseline, final.held_out.best)
+    as_released = f"from {stated[0]:.3f} to {stated[1]:.3f}"
+    if not any(
+        each in final.reasoning for each in (as_released, movement_in_words(final.held_out))
+    ):
+        yield error(f"The verdict's words do not give its scores, which went {as_released}.")
+    if final.rules is None and measured.held_out_mended:
+        went = movement_in_words(measured.held_out) if measured.held_out else "unmeasured"
+        yield error(
+            f"The verdict states that the score went {as_released}, with a score assumed "
+            f"for {counted(len(measured.held_out_mended), 'case')} that crashed. On the cases that "
+            f"both versions scored it went {went}."
+        )

@@ -99,7 +99,7 @@ def _check_held_out(run: StatedRun, final: FinalResult) -> Iterator[Finding]:
                 "its two scores give",
                 [before, after],
             )
-    test = final.held_out
+    test = final.grounds
     if test is None and run.generation is not Generation.OURS:
         yield warning("final_result gives no held-out interval, so no gain in it is confirmed.")
     gains = test is not None and run.objective.improves(test.delta)

@@ -51,7 +51,7 @@ class KeepRule:
         yield from self._check_label(name, headline.replace(**filled) if headline else row)
 
     def _check_keep(self, name: str, stated: StatedRow, row: Figures) -> Iterator[Finding]:
-        delta = row.paired.delta if row.paired else delta_of(row)
+        delta = row.grounds.delta if row.grounds else delta_of(row)
         if delta is None:
             if row.basis not in _VETOES:
                 yield warning(f"{name} lacks the scores to check its decision against.")
@@ -261,7 +261,7 @@ def _check_result(run: StatedRun) -> Iterator[Finding]:
         yield error(facts) if run.result.has("iteration") else warning(facts)
     if same:
         # It does not hold all that the decision rests on.
-        grounds = {"basis": stated.row.basis or same[-1].basis, "paired": same[-1].paired}
+        grounds = {"basis": stated.row.basis or same[-1].basis, "paired": same[-1].grounds}
         stated = StatedRow(stated.row.replace(**grounds), stated.fields)
     findings = _check_row(run, "result.json", stated, None)
     yield from (each for each in findings if not same or each.level == "error")

@@ -120,7 +120,8 @@ def test_a_baseline_that_crashes_on_every_test_case_still_gets_a_verdict(tmp_pat
     crashes = f"\ndef route(text, old=route):\n    assert RULES[1:] or text not in {inputs}\n"
     files = {"router.py": ROUTER + crashes + "    return old(text)\n"}
     result = run_here(router_project(tmp_path, cases=tickets(30), files=files, max_iterations=1))
-    assert result["final_result"]["held_out"]["n"] == len(test)
+    final = result["final_result"]
+    assert (final["held_out"], final["held_out_with_crashes"]["n"]) == (None, len(test))
 
 
 def test_minimizing_an_error_rate_needs_no_pass_at(tmp_path):
