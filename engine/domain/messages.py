@@ -317,8 +317,8 @@ class _Parts:
             self._add_text(first_of(part, "text", "content", "refusal"))
         elif kind in _THOUGHTS:
             thought = first_of(part, "thinking", "reasoning", "text", "content")
-            thought = (
-                part.get("summary") if part.get("redacted") else thought or part.get("summary")
+            if part.get("redacted") or not thought:
+                thought = part.get("summary")
             )
             self.thoughts.append(text_of({"content": thought}))
         elif kind in _CALLS or kind.endswith("_call"):

@@ -18,7 +18,15 @@ class Logs:
         self.files = files
         self.format = ""
         self.notes: list[str] = []
+        self.skipped: list[Skip] = []
         self._options = options
+
+    def conversations(self) -> Iterator[Conversation]:
+        for found in self:
+            if isinstance(found, Skip):
+                self.skipped.append(found)
+            else:
+                yield found
 
     def __iter__(self) -> Iterator[Conversation | Skip]:
         rows, ids = RowReader(self._options), set()
