@@ -319,7 +319,6 @@ class _Parts:
             thought = first_of(part, "thinking", "reasoning", "text", "content")
             if part.get("redacted") or not thought:
                 thought = part.get("summary")
-            )
             self.thoughts.append(text_of({"content": thought}))
         elif kind in _CALLS or kind.endswith("_call"):
             self._add_call(part)
