@@ -1,11 +1,15 @@
-"""The backend that a run uses, and the one way it changes: from mcp to pup."""
+"""Reaching Datadog: the choice of backend, the checks before any work, and a new experiment."""
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.backend import Backend
-from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog
+from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.mcp_backend import McpBackend
 from llmobs_tui.engine.datadog.pup import PupBackend
@@ -13,6 +17,10 @@ from llmobs_tui.engine.datadog.rest import RestBackend
 from llmobs_tui.engine.store.events import BackendRecorded, Noticed
 
 Value = TypeVar("Value")
+
+# These go into paths, queries and arguments, where any other character could change the meaning.
+_ID = re.compile(r"\w[\w.:-]*", re.ASCII)
+_APP_NAME = re.compile(r"\w[\w.:/-]*")
 
 _BACKENDS: dict[str, Callable[[Connection, CallLog], Backend]] = {
     "mcp": McpBackend,
@@ -22,41 +30,48 @@ _BACKENDS: dict[str, Callable[[Connection, CallLog], Backend]] = {
 
 
 class Datadog:
-    def __init__(
-        self,
-        experiment: Experiment,
-        log: CallLog,
-        earlier: BackendRecorded | None = None,
-        *,
-        for_dataset: bool = False,
-    ) -> None:
-        """Makes no call. A run that fell back `earlier` stays with pup."""
-        config = experiment.config
-        self._connection = Connection.of(experiment)
+    """The backend in use, and the one way that it changes: from mcp to pup."""
+
+    def __init__(self, connection: Connection, log: CallLog, earlier: BackendRecorded) -> None:
+        """Makes no call. `earlier` names the backend to start with."""
+        self._connection = connection
         self._log = log
-        self._for_dataset = for_dataset
-        self._earlier = earlier or BackendRecorded(
+        self._for_dataset = False
+        self._earlier = earlier
+        self._fell_back = earlier.backend_fallback
+        self.backend = _BACKENDS[earlier.backend_used](connection, log)
+        self.backend.version = earlier.backend_version or self.backend.version
+
+    @classmethod
+    def of(
+        cls, experiment: Experiment, log: CallLog, earlier: BackendRecorded | None = None
+    ) -> "Datadog":
+        """A run that fell back `earlier` stays with pup."""
+        config = experiment.config
+        earlier = earlier or BackendRecorded(
             backend_used=config.datadog_backend,
             experiment_id=config.experiment_id,
             project_id=config.project_id,
         )
-        self._fell_back = self._earlier.backend_fallback and config.datadog_backend == "mcp"
-        name = "pup" if self._fell_back else config.datadog_backend
-        self.backend = _BACKENDS[name](self._connection, log)
-        if name == self._earlier.backend_used:
-            self.backend.version = self._earlier.backend_version or self.backend.version
+        fell_back = earlier.backend_fallback and config.datadog_backend == "mcp"
+        name = "pup" if fell_back else config.datadog_backend
+        version = earlier.backend_version if name == earlier.backend_used else None
+        return cls(
+            Connection.of(config.datadog, experiment.env),
+            log,
+            earlier.replace(backend_used=name, backend_version=version, backend_fallback=fell_back),
+        )
 
     @property
     def provenance(self) -> BackendRecorded:
-        return self._earlier.model_copy(
-            update={
-                "backend_used": self.backend.name,
-                "backend_version": self.backend.version,
-                "backend_fallback": self._fell_back,
-            }
+        return self._earlier.replace(
+            backend_used=self.backend.name,
+            backend_version=self.backend.version,
+            backend_fallback=self._fell_back,
         )
 
-    def check(self) -> None:
+    def check(self, *, for_dataset: bool = False) -> None:
+        self._for_dataset = for_dataset
         try:
             self.backend.check(for_dataset=self._for_dataset)
         except CallFailed as failure:
@@ -87,3 +102,79 @@ class Datadog:
         self.backend, self._fell_back = pup, True
         message = f"The mcp backend failed, so this run now reaches Datadog through pup: {failure}."
         self._log.notices.append(Noticed(key="datadog_fallback", message=message))
+
+
+def check_datadog(experiment: Experiment, log: CallLog | None = None) -> BackendRecorded | None:
+    """None when nothing needs Datadog. `log` collects the receipts and a fallback's notice."""
+    config = experiment.config
+    gives_cases = not config.local_dataset_path and (
+        config.dataset_id or config.trace_ids or config.ml_app
+    )
+    if not (gives_cases or config.experiment_id or config.datadog.create_experiment):
+        return None
+    return connect(experiment, log or CallLog()).provenance
+
+
+def connect(experiment: Experiment, log: CallLog) -> Datadog:
+    """A client that has been seen to work. Raises `InputError`."""
+    config = experiment.config
+    _check_names(config)
+    for_dataset = bool(config.dataset_id and not config.local_dataset_path)
+    datadog = Datadog.of(experiment, log)
+    try:
+        datadog.check(for_dataset=for_dataset)
+        # Only REST can look an experiment up by its id.
+        if config.experiment_id and datadog.backend.name == "rest":
+            _check_listed(datadog, config.experiment_id)
+    except CallFailed as failure:
+        raise InputError(
+            f'Datadog cannot be used with datadog_backend = "{config.datadog_backend}": '
+            f"{failure.message}."
+        ) from None
+    return datadog
+
+
+def _check_listed(datadog: Datadog, experiment_id: str) -> None:
+    if datadog.backend.read_experiment(experiment_id, None) is None:
+        raise InputError(
+            f"Datadog has no experiment {experiment_id} for these keys on this site. "
+            "Check experiment_id, or remove it and set create_experiment under [datadog]."
+        )
+
+
+def _check_names(config: Config) -> None:
+    if config.datadog.create_experiment and not (config.experiment_id or config.project_id):
+        raise InputError(
+            "create_experiment under [datadog] needs project_id: the id of the Datadog project "
+            "that the new experiment goes into."
+        )
+    ids = [("dataset_id", config.dataset_id), ("project_id", config.project_id)]
+    for key, name in (*ids, *(("trace_ids", each) for each in config.trace_ids)):
+        check_name(key, name)
+    check_name("ml_app", config.ml_app)
+
+
+def check_name(key: str, name: str | None) -> None:
+    pattern = _APP_NAME if key == "ml_app" else _ID
+    if name is not None and not pattern.fullmatch(name):
+        raise InputError(
+            f'{key} holds "{name}". Give the bare id or name, with no spaces and no address.'
+        )
+
+
+def create_experiment(
+    experiment: Experiment, backend: BackendRecorded, log: CallLog | None = None
+) -> BackendRecorded:
+    """`backend` with the new experiment's id. `log` collects receipts and a fallback's notice."""
+    name, project_id = experiment.config.datadog.create_experiment, experiment.config.project_id
+    if not (name and project_id):
+        raise InputError("A new experiment needs project_id and, under [datadog], its name.")
+    datadog = Datadog.of(experiment, log or CallLog(), backend)
+    try:
+        experiment_id = datadog.do(lambda each: each.create_experiment(redact(name), project_id))
+    except CallFailed as failure:
+        advice = " If Datadog shows it, set experiment_id." if failure.may_have_landed else ""
+        raise InputError(
+            f'Creating the experiment "{name}" failed. {explain(failure)}.{advice}'
+        ) from None
+    return datadog.provenance.replace(experiment_id=experiment_id)

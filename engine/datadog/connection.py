@@ -1,15 +1,41 @@
-"""Where Datadog is, and the keys that open it."""
+"""Where Datadog is, the keys that open it, and one HTTP request to it."""
 
 import re
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from math import inf
 
+import httpx
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, read_body, tls_context
 from llmobs_tui.engine.base.redaction import protect
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.config.datadog import DatadogConfig
 from llmobs_tui.engine.datadog.calls import CallFailed
-from llmobs_tui.engine.datadog.export.site import resolve_site
 
-_MCP_PATH = "/api/unstable/mcp-server/mcp?toolsets=llmobs"
+_DEFAULT_SITE = "datadoghq.com"
+_MCP_PATH = "/v1/mcp?toolsets=llmobs"
 _KEY_NAMES = ("DD_API_KEY", "DD_APP_KEY")
+# People also paste the address that their browser shows.
+_SITE = re.compile(
+    r"(?:https?://)?(?:app\.|api\.)?"
+    r"(?P<site>(?:[a-z]{2}\d\.)?(?:datadoghq\.com|ddog-gov\.com)|datadoghq\.eu)(?:/.*)?"
+)
+
+
+def resolve_site(configured: str | None, env: Mapping[str, str]) -> str:
+    """The configured site, else DD_SITE, else Datadog's default."""
+    site = (env.get("DD_SITE") or _DEFAULT_SITE) if configured is None else configured
+    if match := _SITE.fullmatch(site.strip().lower()):
+        return match["site"]
+    raise InputError(
+        f"{shorten(site, 80)!r} is no Datadog site. Sites look like datadoghq.com, "
+        "us5.datadoghq.com and datadoghq.eu."
+    )
 
 
 @dataclass(frozen=True)
@@ -20,8 +46,8 @@ class Connection:
     env: dict[str, str] = field(repr=False)
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Connection":
-        settings, env = experiment.config.datadog, dict(experiment.env)
+    def of(cls, settings: DatadogConfig, env: Mapping[str, str]) -> "Connection":
+        env = dict(env)
         site = resolve_site(settings.site, env)
         if settings.site or env.get("DD_SITE"):
             env["DD_SITE"] = site  # so that pup talks to the same site
@@ -46,3 +72,104 @@ class Connection:
         if not re.fullmatch(r"[!-~]+", api_key + app_key):
             raise CallFailed("DD_API_KEY or DD_APP_KEY holds a character that no key has")
         return api_key, app_key
+
+
+@cache
+def exporter_version() -> str:
+    return version("llmobs-tui")
+
+
+@dataclass(frozen=True)
+class HttpReply:
+    status: int
+    headers: Mapping[str, str]
+    text: str
+    fault: CallFailed | None  # why the body could not be read
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+
+def http_client(
+    headers: Mapping[str, str],
+    env: Mapping[str, str],
+    timeout_s: float,
+    *,
+    socket_path: str | None = None,
+    use_proxy: bool = True,
+) -> httpx.Client:
+    """It follows no redirect, which would get the keys. Raises `CallFailed`."""
+    usual = {"Content-Type": "application/json", "User-Agent": f"llmobs-tui/{exporter_version()}"}
+    try:
+        tls = tls_context(env)
+        return httpx.Client(
+            headers={**usual, **ACCEPT_GZIP, **headers},
+            timeout=timeout_s,
+            verify=tls,
+            trust_env=use_proxy,
+            transport=httpx.HTTPTransport(tls, uds=socket_path) if socket_path else None,
+        )
+    except (InputError, httpx.InvalidURL, ImportError, ValueError) as error:
+        cause = str(error).rstrip(".")
+        raise CallFailed(f"the proxy or certificate settings are unusable ({cause})") from None
+
+
+def exchange(
+    client: httpx.Client,
+    method: str,
+    url: str,
+    *,
+    server: str,
+    query: Mapping[str, str] | None = None,
+    content: bytes | None = None,
+    body_within_s: float = inf,
+) -> HttpReply:
+    """Raises `CallFailed` when no status came. `server` names the other side in messages."""
+    try:
+        with client.stream(method, url, params=query, content=content) as response:
+            assert isinstance(response.stream, httpx.SyncByteStream)
+            response.stream = _TimedStream(response.stream, body_within_s)
+            try:
+                text, fault = read_body(response).decode(errors="replace"), None
+            except (httpx.HTTPError, UnreadableReply) as error:
+                text, fault = "", no_whole_answer(server, error)
+            return HttpReply(response.status_code, response.headers, text, fault)
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        message = f"{server} cannot be reached ({error}){certificate_advice(error)}"
+        raise CallFailed(message, transient=True) from None
+    except httpx.HTTPError as error:
+        raise no_whole_answer(server, error) from None
+    except (httpx.InvalidURL, ValueError) as error:
+        raise CallFailed(f"the address of {server} is unusable ({error})") from None
+
+
+def no_whole_answer(server: str, error: Exception) -> CallFailed:
+    cause = str(error).rstrip(".") or type(error).__name__
+    return CallFailed(
+        f"{server} gave no whole answer ({cause})",
+        transient=not isinstance(error, UnreadableReply),
+        may_have_landed=True,
+    )
+
+
+def certificate_advice(error: BaseException) -> str:
+    if "certificate" not in str(error).lower():
+        return ""
+    return ". Add your company's certificate to the system's store, or name it in SSL_CERT_FILE"
+
+
+class _TimedStream(httpx.SyncByteStream):
+    """httpx times each read alone, so a reply that trickles would never end."""
+
+    def __init__(self, stream: httpx.SyncByteStream, seconds: float) -> None:
+        self._stream, self._deadline = stream, time.monotonic() + seconds
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._stream:
+            yield chunk
+            if time.monotonic() > self._deadline:
+                raise httpx.ReadTimeout("timed out")
+
+    def close(self) -> None:
+        self._stream.close()

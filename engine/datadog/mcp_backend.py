@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.backend import Fields, ModelCall
-from llmobs_tui.engine.datadog.calls import Answer, Call, CallLog, text_in
+from llmobs_tui.engine.datadog.calls import Call, CallLog, Success, text_in
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.rest import RestBackend
 
@@ -36,7 +36,7 @@ class McpBackend:
     def check(self, *, for_dataset: bool) -> None:
         call = Call("check", "connect and list tools")
         with self._session() as session:
-            self.version = self._log.make(self.name, call, lambda: Answer(session.connect(call)))
+            self.version = self._log.make(self.name, call, lambda: Success(session.connect(call)))
 
     def records(self, dataset_id: str) -> list[Fields]:
         return self._rest.records(dataset_id)
@@ -84,7 +84,7 @@ class McpBackend:
 
     def _ask(self, session: "McpSession", call: Call, tool: str, arguments: Fields) -> Json:
         timed = arguments | {"from": f"now-{self._connection.window}", "to": "now"}
-        return self._log.make(self.name, call, lambda: Answer(session.use(call, tool, timed), 200))
+        return self._log.make(self.name, call, lambda: Success(session.use(call, tool, timed), 200))
 
     def _write(
         self, kind: str, summary: str, tool: str, arguments: Fields, read: Callable[[Json], Value]
@@ -92,8 +92,8 @@ class McpBackend:
         call = Call(kind, summary, writes=True, size=len(json.dumps(arguments)))
         with self._session() as session:
 
-            def attempt() -> Answer[Value]:
+            def attempt() -> Success[Value]:
                 reply = session.use(call, tool, arguments)
-                return Answer(read(reply), 200, as_text(reply))
+                return Success(read(reply), 200, as_text(reply))
 
             return self._log.make(self.name, call, attempt)

@@ -11,13 +11,14 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, aiter_body, tls_context
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.base.retries import requested_wait
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.calls import Call, CallFailed, status_named_in
-from llmobs_tui.engine.datadog.connection import Connection
+from llmobs_tui.engine.datadog.connection import Connection, certificate_advice, no_whole_answer
 
 # Without a handler, the SDK's warnings would be printed over the screen.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -33,6 +34,7 @@ class McpSession:
         self._open: tuple[BlockingPortal, Client] | None = None
         self._parameters: dict[str, Fields] = {}  # by tool
         self._last_response: httpx2.Response | None = None
+        self._unreadable: list[UnreadableReply] = []
 
     def connect(self, call: Call) -> str | None:
         """Returns the server's version."""
@@ -71,7 +73,8 @@ class McpSession:
     @asynccontextmanager
     async def _client(self, keys: tuple[str, str], timeout_s: float) -> AsyncIterator[Client]:
         async with httpx2.AsyncClient(
-            headers={"DD_API_KEY": keys[0], "DD_APPLICATION_KEY": keys[1]},
+            headers={"DD_API_KEY": keys[0], "DD_APPLICATION_KEY": keys[1]} | ACCEPT_GZIP,
+            verify=tls_context(self._connection.env),
             timeout=timeout_s,
             event_hooks={"response": [self._note_response]},
         ) as http:
@@ -97,14 +100,23 @@ class McpSession:
                 cursors.append(page.next_cursor)
 
     async def _note_response(self, response: httpx2.Response) -> None:
-        """The SDK hides the HTTP status, which says whether a call may be made again."""
+        """The SDK hides the HTTP status, which says whether a call may be made again.
+
+        It also reads a reply of any size, so it is given one that stops at the limit.
+        """
         if response.request.method == "POST":
             self._last_response = response
+        body = httpx2.Response(
+            response.status_code, headers=response.headers, stream=response.stream
+        )
+        response.stream = _BoundedStream(body, self._unreadable)
+        response.headers.pop("content-encoding", None)
 
     def _fitted(self, tool: str, arguments: Fields) -> Fields:
         """Datadog publishes no schemas, so the optional parts follow the server's own."""
         known = self._parameters[tool]
-        fitted = {name: value for name, value in arguments.items() if name != "to" or name in known}
+        unknown = {"to", "max_tokens"} - known.keys()
+        fitted = {name: value for name, value in arguments.items() if name not in unknown}
         return fitted | ({"telemetry": {"intent": _INTENT}} if "telemetry" in known else {})
 
     def _failure(self, error: BaseException, *, sent: bool) -> CallFailed:
@@ -112,21 +124,42 @@ class McpSession:
         self.close()
         if response is not None and not response.is_success:
             message = f"the MCP server at {url} answered HTTP {response.status_code}"
-            failure = CallFailed.for_status(
-                response.status_code, message, requested_wait(response.headers)
-            )
+            failure = CallFailed.for_status(response.status_code, message, response.headers)
             failure.may_have_landed &= sent
             return failure
+        if self._unreadable:
+            return no_whole_answer(f"the MCP server at {url}", self._unreadable.pop())
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, InputError):
+            return CallFailed(error.message.rstrip("."))
         if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
             return CallFailed(f"the MCP server at {url} refused the call: {error}")
         unreached = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         return CallFailed(
-            f"the MCP server at {url} gave no usable answer ({str(error) or type(error).__name__})",
-            passing=True,
+            f"the MCP server at {url} gave no usable answer ({str(error) or type(error).__name__})"
+            + certificate_advice(error.__cause__ or error),
+            transient=True,
             may_have_landed=sent and not unreached,
         )
+
+
+class _BoundedStream(httpx2.AsyncByteStream):
+    """A response's unpacked body. The SDK hides why a read failed, so that goes to `faults`."""
+
+    def __init__(self, response: httpx2.Response, faults: list[UnreadableReply]) -> None:
+        self._response, self._faults = response, faults
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in aiter_body(self._response):
+                yield chunk
+        except UnreadableReply as fault:
+            self._faults.append(fault)
+            raise httpx2.ReadError(fault.message) from None
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
 
 
 def _reply_of(tool: str, result: CallToolResult) -> Json:

@@ -1,12 +1,21 @@
-"""The `pup` backend: Datadog's command-line tool."""
+"""The `pup` backend: running Datadog's command-line tool, and reading what it prints."""
 
 import json
+import os
 import re
+import shutil
+import signal
+import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from tempfile import NamedTemporaryFile
-from typing import TypeVar
+from typing import IO, TypeVar
 
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.backend import (
@@ -19,17 +28,17 @@ from llmobs_tui.engine.datadog.backend import (
 )
 from llmobs_tui.engine.datadog.calls import (
     READ_TIMEOUT_S,
-    Answer,
     BadData,
     Call,
     CallFailed,
     CallLog,
+    Success,
     objects_in,
+    status_named_in,
     text_in,
     unexpected,
 )
 from llmobs_tui.engine.datadog.connection import Connection
-from llmobs_tui.engine.datadog.pup_process import Outcome, run_pup
 
 Value = TypeVar("Value")
 
@@ -46,6 +55,42 @@ _EXPERIMENTS = ["llm-obs", "experiments"]
 _MOST_PAGES = 200
 # What 1.7 and 1.8.0 say when they choke on the empty answer to an update that has landed.
 _EMPTY_ANSWER = "EOF while parsing"
+_USAGE_ERROR = 2
+_UNREACHED = re.compile(r"connection refused|dns error|connect error|error trying to connect", re.I)
+_SIGNED_OUT = re.compile(r"no authentication|authentication required|not authenticated", re.I)
+
+
+@dataclass(frozen=True)
+class PupOutput:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def is_usage_error(self) -> bool:
+        """pup refused its arguments, and so did nothing."""
+        return self.code == _USAGE_ERROR
+
+    def reply(self) -> Json:
+        """What Datadog said, without the wrapper that pup adds when it thinks an agent runs it."""
+        if self.code:
+            raise self.failure()
+        try:
+            body = parse_json(self.stdout)
+        except ValueError:
+            raise unexpected("JSON from pup", self.stdout) from None
+        wrapped = isinstance(body, dict) and {"status", "data", "metadata"} <= body.keys()
+        return body["data"] if wrapped else body
+
+    def failure(self) -> CallFailed:
+        said = " ".join(redact(self.stderr or self.stdout).split())
+        message = f"pup exited with {self.code}: {said[:4000]}"
+        if status := status_named_in(said):
+            return CallFailed.for_status(status, message)
+        if _UNREACHED.search(said):
+            return CallFailed(message, transient=True)
+        did_nothing = self.is_usage_error or _SIGNED_OUT.search(said)
+        return CallFailed(message, may_have_landed=not did_nothing)
 
 
 class PupBackend:
@@ -64,10 +109,10 @@ class PupBackend:
             self._ask_pup(Call("check", "look for records-all"), _RECORDS_ALL, _check_it_exists)
 
     def records(self, dataset_id: str) -> list[Fields]:
-        def attempt() -> Answer[list[Fields]]:
-            outcome = self._run([*_RECORDS_ALL, "--dataset-id", dataset_id], 20 * READ_TIMEOUT_S)
-            records = _whole_dataset(outcome.reply())
-            return Answer(records, rows=len(records))
+        def attempt() -> Success[list[Fields]]:
+            printed = self._run([*_RECORDS_ALL, "--dataset-id", dataset_id], 20 * READ_TIMEOUT_S)
+            records = _whole_dataset(printed.reply())
+            return Success(records, rows=len(records))
 
         return self._log.make(self.name, Call("dataset", f"data set {dataset_id}"), attempt)
 
@@ -82,18 +127,18 @@ class PupBackend:
         body = experiment_body({"name": name, "project_id": project_id})
         call = Call("experiment", f"create experiment {name}", True, len(json.dumps(body)))
 
-        def attempt() -> Answer[str]:
+        def attempt() -> Success[str]:
             with _json_file(body) as file:
-                outcome = self._run([*_EXPERIMENTS, "create", "--file", file], call.timeout_s)
-            if outcome.code and not outcome.failure().may_have_landed:
-                raise outcome.failure()
+                printed = self._run([*_EXPERIMENTS, "create", "--file", file], call.timeout_s)
+            if printed.code and not printed.failure().may_have_landed:
+                raise printed.failure()
             for each in map(flattened, self._read_back(project_id) or []):
                 # Datadog may add a suffix to the name, to keep it unique.
                 if each.get("id") not in earlier and str(each.get("name")).startswith(name):
-                    return Answer(text_in(each, "id"), reply=_confirmed(outcome))
-            reply = outcome.reply()
+                    return Success(text_in(each, "id"), reply=_confirmed(printed))
+            reply = printed.reply()
             created = reply.get("data", reply) if isinstance(reply, dict) else reply
-            return Answer(text_in(created, "id"), reply=outcome.stdout)
+            return Success(text_in(created, "id"), reply=printed.stdout)
 
         return self._log.make(self.name, call, attempt)
 
@@ -104,22 +149,22 @@ class PupBackend:
         body = experiment_body(fields)
         call = Call("experiment", json.dumps(fields), True, len(json.dumps(body)))
 
-        def attempt() -> Answer[None]:
+        def attempt() -> Success[None]:
             with _json_file(body) as file:
                 arguments = [*_EXPERIMENTS, "update", "--file", file, experiment_id]
-                outcome = self._run(arguments, call.timeout_s)
-            if outcome.code and not outcome.failure().may_have_landed:
-                raise outcome.failure()
+                printed = self._run(arguments, call.timeout_s)
+            if printed.code and not printed.failure().may_have_landed:
+                raise printed.failure()
             stored = with_id(self._read_back(project_id) or [], experiment_id)
             if holds(stored, fields):
-                return Answer(None, reply=_confirmed(outcome))
-            if outcome.code and _EMPTY_ANSWER not in outcome.stderr:
-                raise outcome.failure()
+                return Success(None, reply=_confirmed(printed))
+            if printed.code and _EMPTY_ANSWER not in printed.stderr:
+                raise printed.failure()
             if stored is not None:
                 message = "the experiment does not show the update when it is read back"
                 raise CallFailed(message, may_have_landed=True)
             hint = "" if project_id else "; set project_id"
-            return Answer(None, reply=f"Datadog answered, but pup could not read it back{hint}.")
+            return Success(None, reply=f"Datadog answered, but pup could not read it back{hint}.")
 
         self._log.make(self.name, call, attempt)
 
@@ -128,24 +173,24 @@ class PupBackend:
         call = Call("score", " ".join(metric["tags"]), True, len(metrics))
         submit = [*_EXPERIMENTS, "events", "submit"]
 
-        def attempt() -> Answer[None]:
-            outcome = self._run([*submit, "--metrics", metrics, experiment_id], call.timeout_s)
-            if outcome.is_usage_error:  # before 1.8, the metrics come in a file
+        def attempt() -> Success[None]:
+            printed = self._run([*submit, "--metrics", metrics, experiment_id], call.timeout_s)
+            if printed.is_usage_error:  # before 1.8, the metrics come in a file
                 with _json_file({"metrics": [metric]}) as file:
-                    outcome = self._run([*submit, "--file", file, experiment_id], call.timeout_s)
-            tools.check_ingested(outcome.reply())
-            return Answer(None, reply=outcome.stdout)
+                    printed = self._run([*submit, "--file", file, experiment_id], call.timeout_s)
+            tools.check_ingested(printed.reply())
+            return Success(None, reply=printed.stdout)
 
         self._log.make(self.name, call, attempt)
 
-    def _check_sign_in(self, outcome: Outcome) -> None:
+    def _check_sign_in(self, printed: PupOutput) -> None:
         """pup exits 0 when signed out, and calls an expired token authenticated."""
-        said = outcome.reply() if outcome.code == 0 else {}
+        said = printed.reply() if printed.code == 0 else {}
         if not isinstance(said, dict):
             raise unexpected("the state of pup's sign-in", said)
         if said.get("authenticated") is True and said.get("status") not in ("expired", "no token"):
             return
-        reason = said.get("status") or outcome.stderr.strip() or "no token"
+        reason = said.get("status") or printed.stderr.strip() or "no token"
         if self._connection.has_keys:
             # Some builds call a setup with keys alone unauthenticated. Only a real call tells.
             try:
@@ -160,8 +205,8 @@ class PupBackend:
         )
 
     def _experiments(self, project_id: str | None) -> list[Fields]:
-        def listed(outcome: Outcome) -> list[Fields]:
-            reply = outcome.reply()
+        def listed(printed: PupOutput) -> list[Fields]:
+            reply = printed.reply()
             # The wrapper takes the place of a reply's own "data" key.
             return objects_in({"data": reply} if isinstance(reply, list) else reply, "data")
 
@@ -178,26 +223,30 @@ class PupBackend:
 
     def _ask_tool(self, call: Call, tool: str, arguments: Fields) -> Json:
         flags = _flags(arguments | {"from": self._connection.window, "to": "now"})
-        return self._ask_pup(call, ["llm-obs", "spans", _SUBCOMMANDS[tool], *flags], Outcome.reply)
-
-    def _ask_pup(self, call: Call, arguments: list[str], read: Callable[[Outcome], Value]) -> Value:
-        return self._log.make(
-            self.name, call, lambda: Answer(read(self._run(arguments, call.timeout_s)))
+        return self._ask_pup(
+            call, ["llm-obs", "spans", _SUBCOMMANDS[tool], *flags], PupOutput.reply
         )
 
-    def _run(self, arguments: list[str], timeout_s: float) -> Outcome:
-        return run_pup(arguments, self._connection.env, timeout_s)
+    def _ask_pup(
+        self, call: Call, arguments: list[str], read: Callable[[PupOutput], Value]
+    ) -> Value:
+        return self._log.make(
+            self.name, call, lambda: Success(read(self._run(arguments, call.timeout_s)))
+        )
+
+    def _run(self, arguments: list[str], timeout_s: float) -> PupOutput:
+        return _run_pup(arguments, self._connection.env, timeout_s)
 
 
-def _version(outcome: Outcome) -> str | None:
-    if outcome.code:
-        raise outcome.failure()
-    number = re.search(r"\d+\.\d+[\w.+-]*", outcome.stdout)
+def _version(printed: PupOutput) -> str | None:
+    if printed.code:
+        raise printed.failure()
+    number = re.search(r"\d+\.\d+[\w.+-]*", printed.stdout)
     return number[0] if number else None
 
 
-def _check_it_exists(outcome: Outcome) -> None:
-    if "unrecognized subcommand" in outcome.stderr:
+def _check_it_exists(printed: PupOutput) -> None:
+    if "unrecognized subcommand" in printed.stderr:
         raise CallFailed(
             "this pup has no `llm-obs datasets records-all`, and its other commands stop near 19 "
             "records. Upgrade pup to a release after 1.8.0"
@@ -216,8 +265,8 @@ def _whole_dataset(reply: Json) -> list[Fields]:
     return records
 
 
-def _confirmed(outcome: Outcome) -> str:
-    despite = f", although pup exited with {outcome.code}" if outcome.code else ""
+def _confirmed(printed: PupOutput) -> str:
+    despite = f", although pup exited with {printed.code}" if printed.code else ""
     return f"Confirmed by reading the experiment back{despite}."
 
 
@@ -239,3 +288,56 @@ def _json_file(body: Json) -> Iterator[str]:
         json.dump(body, file)
         file.flush()
         yield file.name
+
+
+def _run_pup(arguments: list[str], env: dict[str, str], timeout_s: float) -> PupOutput:
+    """Keys travel in the environment, never in the arguments."""
+    try:
+        process = subprocess.Popen(
+            [_executable(env), *arguments],
+            # DD_OUTPUT outranks pup's config file. PUP_FILTER would rewrite what it prints.
+            env=env | {"DD_OUTPUT": "json", "PUP_FILTER": ""},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # Ctrl-C stops the run. Killing a write half-way would leave its fate unknown.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise CallFailed(f"pup cannot be started: {error.strerror}") from None
+    with process, ThreadPoolExecutor(2) as readers:
+        reads = [readers.submit(_read_pipe, pipe) for pipe in (process.stdout, process.stderr)]
+        try:
+            for read in as_completed(reads, timeout_s):
+                read.result()
+            return PupOutput(process.wait(timeout_s), *(read.result() for read in reads))
+        except (TimeoutError, subprocess.TimeoutExpired):
+            message = f"pup gave no answer in {timeout_s:g} s"
+            raise CallFailed(message, may_have_landed=True) from None
+        finally:
+            if process.returncode is None:
+                with suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def _read_pipe(pipe: IO[bytes] | None) -> str:
+    assert pipe is not None
+    printed = pipe.read(MAX_ROW_BYTES + 1)
+    if len(printed) > MAX_ROW_BYTES:
+        raise CallFailed(
+            f"pup printed more than the limit of {MAX_ROW_BYTES // 1_000_000} MB. For a large "
+            'data set, set datadog_backend = "rest", which reads it page by page',
+            may_have_landed=True,
+        )
+    return printed.decode(errors="replace")
+
+
+def _executable(env: dict[str, str]) -> str:
+    named = env.get("PUP_BIN")
+    if found := shutil.which(named or "pup", path=env.get("PATH")):
+        return found
+    if named:
+        raise CallFailed(f"PUP_BIN is {named}, which is no program. Correct or unset it")
+    raise CallFailed(
+        "pup is not on PATH. Install it from github.com/DataDog/pup, or set PUP_BIN to its path"
+    )

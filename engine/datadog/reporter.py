@@ -1,31 +1,41 @@
 """Reporting a run to its Datadog experiment as it goes on, and afterwards on request."""
 
+import json
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.calls import CallLog
+from llmobs_tui.engine.datadog.backend import Backend, Fields, holds
+from llmobs_tui.engine.datadog.calls import CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.client import Datadog
-from llmobs_tui.engine.datadog.delivery import Delivery
-from llmobs_tui.engine.datadog.export.idle_run import record_if_idle
-from llmobs_tui.engine.datadog.export.receipts import Receipt
-from llmobs_tui.engine.datadog.outbox import ReportOutbox
+from llmobs_tui.engine.datadog.outbox import (
+    Fate,
+    Receipt,
+    Report,
+    ReportQueue,
+    append_receipt,
+    open_reports,
+)
 from llmobs_tui.engine.datadog.reports import reports_due
 from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed
 from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.published import publish
 from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 _NOTICE = "datadog_reports"
 _REST_AFTER_FAILURE_S = 30.0
-_LOCK_PATIENCE_S = 30.0
+_OLDEST_SCORE_S = 24 * 3600
+_EXPIRED = "Expired: Datadog takes no score that is more than 24 hours old."
+_CUT_OFF = "It is not known whether this reached Datadog: the process ended while sending it."
 
 
 class ExperimentReporter:
@@ -55,18 +65,18 @@ class ExperimentReporter:
         """Nothing stays open between two calls of `catch_up`."""
 
     def _deliver(self, state: RunState, log: CallLog) -> Noticed:
-        datadog = Datadog(self._experiment, log, self._backend or state.backend)
+        datadog = Datadog.of(self._experiment, log, self._backend or state.backend)
         # While Datadog is down, every step would otherwise wait for it. The run's end tries again.
         resting = state.status == "running" and time.monotonic() < self._resting_until
-        with _locked_outbox(self._folder, self._cancelled) as outbox:
-            delivery = Delivery(outbox, datadog, log, self._folder.outbox)
+        with open_reports(self._folder.outbox, self._cancelled) as queue:
+            sending = _Round(queue, datadog, log, self._folder.outbox)
             held_back = f"an earlier report failed. {self._last_failure}" if resting else None
-            delivery.run(reports_due(state), asked=False, held_back=held_back)
+            sending.run(reports_due(state), asked=False, held_back=held_back)
         self._backend = datadog.provenance
-        if delivery.last_failure:
-            self._last_failure = delivery.last_failure
+        if sending.last_failure:
+            self._last_failure = sending.last_failure
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_S
-        return _standing(outbox, self._last_failure)
+        return _standing(queue, self._last_failure)
 
 
 def retry_reports(folder: RunFolder, cancel: threading.Event | None = None) -> list[Receipt]:
@@ -75,14 +85,14 @@ def retry_reports(folder: RunFolder, cancel: threading.Event | None = None) -> l
     if state.backend is None or state.backend.experiment_id is None:
         return []
     log = CallLog(cancelled=cancel or threading.Event())
-    datadog = Datadog(current_experiment(state), log, state.backend)
-    with _locked_outbox(folder, log.cancelled) as outbox:
-        delivery = Delivery(outbox, datadog, log, folder.outbox)
-        delivery.run(reports_due(state), asked=True)
-    standing = _standing(outbox, delivery.last_failure)
+    datadog = Datadog.of(current_experiment(state), log, state.backend)
+    with open_reports(folder.outbox, log.cancelled) as queue:
+        sending = _Round(queue, datadog, log, folder.outbox)
+        sending.run(reports_due(state), asked=True)
+    standing = _standing(queue, sending.last_failure)
     record_if_idle(folder, _news(state, datadog.provenance, log, standing))
     latest = {receipt.key: receipt for receipt in log.receipts}
-    return [latest[report.key] for report in outbox.reports if report.key in latest]
+    return [latest[report.key] for report in queue.reports if report.key in latest]
 
 
 def _news(
@@ -95,35 +105,154 @@ def _news(
     return events + [each for each in notices if state.notices.get(each.key) != each]
 
 
-@contextmanager
-def _locked_outbox(folder: RunFolder, cancelled: threading.Event) -> Iterator[ReportOutbox]:
-    """Held while sending, so that the run and `export retry` never both send one report."""
-    path = folder.outbox / "experiment"
-    path.mkdir(parents=True, exist_ok=True)
-    lock, give_up = FileLock(path / "reports.lock"), time.monotonic() + _LOCK_PATIENCE_S
-    while not lock.is_locked:
-        with suppress(Timeout):
-            lock.acquire(timeout=0.1)
-        if not lock.is_locked and (cancelled.is_set() or time.monotonic() > give_up):
-            raise InputError("Another process is sending this run's reports. Try again later.")
-    try:
-        yield ReportOutbox(path)
-    finally:
-        lock.release()
-
-
-def _standing(outbox: ReportOutbox, last_failure: str) -> Noticed:
+def _standing(queue: ReportQueue, last_failure: str) -> Noticed:
     counts = {
-        "waiting in the outbox": len(outbox.having("waiting")),
-        "of unknown fate": len(outbox.having("unknown")),
-        "refused": len(outbox.having("refused")),
-        "expired": len(outbox.having("expired")),
+        "waiting in the outbox": len(queue.having("waiting")),
+        "of unknown fate": len(queue.having("unknown")),
+        "refused": len(queue.having("refused")),
+        "expired": len(queue.having("expired")),
     }
     parts = [f"{counted(count, 'report')} {what}" for what, count in counts.items() if count]
     if not parts:
         return Noticed(key=_NOTICE, level="info", message="Every report has reached Datadog.")
     message = f"Datadog experiment: {', '.join(parts)}."
-    if outbox.having("waiting", "unknown", "refused"):
+    if queue.having("waiting", "unknown", "refused"):
         message += " Send again with `llmobs-tui export retry`."
         message += f" Last error: {last_failure}." if last_failure else ""
     return Noticed(key=_NOTICE, message=message)
+
+
+class _Round:
+    """One round of sending the reports that wait, in order, and none of them twice."""
+
+    def __init__(
+        self, queue: ReportQueue, datadog: Datadog, log: CallLog, receipts_folder: Path
+    ) -> None:
+        self.last_failure = ""
+        self._queue = queue
+        self._datadog = datadog
+        self._log = log
+        self._receipts_folder = receipts_folder
+        self._receipts_stored = len(log.receipts)
+        self._experiment_id = datadog.provenance.experiment_id or ""
+        self._project_id = datadog.provenance.project_id
+
+    def run(self, due: list[Report], *, asked: bool, held_back: str | None = None) -> None:
+        """Only when a person `asked` does a refused report, or a score of unknown fate, go again.
+
+        With `held_back`, the reason not to call Datadog now, reports are only queued.
+        """
+        self._queue.add(due)
+        due_keys = {report.key for report in due}
+        for report in self._queue.having("sending"):
+            self._settle(report, "unknown", _CUT_OFF)
+        for report in self._queue.having("queued", "waiting", "unknown", "refused"):
+            fate = self._queue.fate(report)
+            if report.kind == "score" and _is_too_old(report):
+                doubt = " It may have arrived earlier." if fate == "unknown" else ""
+                self._settle(report, "expired", _EXPIRED + doubt)
+            elif report.kind == "experiment" and self._is_outdated(report, due_keys):
+                self._settle(report, "replaced", "Not sent: a later update has replaced it.")
+            elif not asked and (fate == "refused" or (fate, report.kind) == ("unknown", "score")):
+                continue
+            elif held_back is None and not self._log.cancelled.is_set():
+                held_back = self._send(report)
+            elif fate == "queued" or asked:
+                reason = f"Waiting: {held_back or 'the run was stopped'}"
+                self._settle(report, "waiting" if fate == "queued" else fate, reason)
+
+    def _is_outdated(self, update: Report, due_keys: set[str]) -> bool:
+        """Sending it now would put an old estimate, or the failure of a resumed run, back."""
+        later = self._queue.reports[self._queue.reports.index(update) + 1 :]
+        return update.key not in due_keys or any(
+            each.kind == "experiment" and self._queue.fate(each) == "delivered" for each in later
+        )
+
+    def _send(self, report: Report) -> str | None:
+        """Returns why the reports behind this one should wait, if they should."""
+        was_unknown = self._queue.fate(report) == "unknown"
+        if was_unknown and report.kind == "experiment":
+            try:
+                stored = self._datadog.do(self._read_back)
+            except CallFailed as failure:
+                self._settle(report, "unknown", f"It cannot be read back: {failure.message}")
+                return self._failed(failure)
+            if holds(stored, report.body):
+                self._settle(report, "delivered", "Confirmed by reading the experiment back.")
+                return None
+            was_unknown = stored is None
+        self._queue.set_fate(report, "sending")
+        self._log.report_key = report.key
+        try:
+            self._datadog.do(lambda backend: self._write(backend, report))
+        except CallFailed as failure:
+            if "timestamp_within_24hr" in failure.message:
+                self._settle(report, "expired", _EXPIRED)
+                return None
+            self._store_receipts()
+            # A second try that fails leaves the first one's fate as unknown as it was.
+            doubt = was_unknown or failure.may_have_landed
+            fate: Fate = "unknown" if doubt else "refused" if failure.is_refusal else "waiting"
+            self._queue.set_fate(report, fate)
+            return self._failed(failure)
+        self._store_receipts()
+        self._queue.set_fate(report, "delivered")
+        return None
+
+    def _failed(self, failure: CallFailed) -> str | None:
+        self.last_failure = explain(failure)
+        self._store_receipts()
+        return None if failure.is_refusal else f"an earlier report failed. {self.last_failure}"
+
+    def _read_back(self, backend: Backend) -> Fields | None:
+        return backend.read_experiment(self._experiment_id, self._project_id)
+
+    def _write(self, backend: Backend, report: Report) -> None:
+        if report.kind == "score":
+            backend.submit_score(self._experiment_id, report.body)
+        else:
+            backend.update_experiment(self._experiment_id, self._project_id, report.body)
+
+    def _settle(self, report: Report, fate: Fate, reason: str) -> None:
+        """A fate that no call decided gets a receipt too, so that the Exports panel shows it."""
+        done = fate in ("delivered", "replaced")
+        self._log.receipts.append(
+            Receipt(
+                key=report.key,
+                time=clock.now(),
+                kind=report.kind,
+                destination=self._datadog.backend.name,
+                rows=1,
+                bytes=len(json.dumps(report.body)),
+                status_code=None,
+                attempts=0,
+                seconds=0.0,
+                ok=done,
+                retriable=fate in ("waiting", "unknown"),
+                expired=fate == "expired",
+                replaced=fate == "replaced",
+                error=None if done else reason,
+                reply=reason if done else "",
+                row_summaries=[report.title],
+            )
+        )
+        self._store_receipts()
+        self._queue.set_fate(report, fate)
+
+    def _store_receipts(self) -> None:
+        for receipt in self._log.receipts[self._receipts_stored :]:
+            append_receipt(self._receipts_folder, receipt)
+        self._receipts_stored = len(self._log.receipts)
+
+
+def _is_too_old(score: Report) -> bool:
+    return bool(time.time() - score.body["timestamp_ms"] / 1000 > _OLDEST_SCORE_S)
+
+
+def record_if_idle(folder: RunFolder, events: Sequence[Event]) -> None:
+    """A live run holds the log, and brings its own notices up to date at its next step."""
+    if events and not folder.is_driven():
+        with suppress(InputError), Journal.open(folder) as journal:
+            for event in events:
+                journal.record(event)
+            publish(journal.view, results=False)

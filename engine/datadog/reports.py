@@ -2,25 +2,18 @@
 
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
 
 from llmobs_tui.engine.base.clock import epoch_ms
-from llmobs_tui.engine.base.values import Record, shorten
-from llmobs_tui.engine.datadog.backend import Fields
-from llmobs_tui.engine.datadog.tags import tags_of
+from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.datadog.outbox import Report
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.store.events import Confirmed
 from llmobs_tui.engine.store.state import RunState
 
 _REASONING_CHARS = 4000
 _ERROR_CHARS = 300
-
-
-class Report(Record):
-    key: str  # the same report always has the same key, which is how none goes twice
-    kind: Literal["score", "experiment"]
-    title: str
-    body: Fields  # a metric, or the fields of an update
+# Beyond this, four decimals say nothing and the digits could pass a tag's 200 characters.
+_LARGEST_PLAIN = 1e15
 
 
 def reports_due(state: RunState) -> list[Report]:
@@ -102,3 +95,33 @@ def _eta(state: RunState, finished: list[IterationRow]) -> int | None:
     if not durations or state.max_iterations is None:
         return None
     return round(fmean(durations) * max(0, state.max_iterations - finished[-1].iteration))
+
+
+def tags_of(row: IterationRow, sha: str | None) -> list[str]:
+    """Spelled so that Datadog's normalisation leaves them alone."""
+    tags: dict[str, object] = {
+        "iteration": row.iteration,
+        "git.commit.sha": sha,
+        "decision": row.decision,
+        "basis": row.basis,
+        "split": "val",  # Datadog's newer skills report the test score under the same label
+    }
+    if row.decision in ("kept", "discarded") and row.delta is not None:
+        # A leading plus would become an underscore, so the sign travels apart.
+        tags["delta_vs_best"] = _decimal(abs(row.delta))
+        tags["delta_sign"] = "pos" if row.delta > 0 else "neg" if row.delta < 0 else "zero"
+        tags["t_stat"] = "null" if row.t_stat is None else _decimal(row.t_stat)
+        tags["significant"] = "true" if row.significant else "false"
+    # An ISO time would lose its capitals.
+    tags["time_start_ms"] = epoch_ms(row.time_start) if row.time_start else None
+    tags["time_end_ms"] = epoch_ms(row.time_end) if row.time_end else None
+    if row.decision != "no_change" and row.score_distribution is not None:
+        for name, value in row.score_distribution.model_dump().items():
+            tags[f"dist_{name}"] = value if name in ("n", "zero", "perfect") else _decimal(value)
+    if row.basis == "promoted":
+        tags["promoted"] = "higher_power_confirmation"
+    return [f"{key}:{value}" for key, value in tags.items() if value is not None]
+
+
+def _decimal(number: float) -> str:
+    return f"{number:.4f}" if abs(number) < _LARGEST_PLAIN else f"{number:.4e}".replace("+", "")

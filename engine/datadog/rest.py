@@ -2,40 +2,34 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.limits import MAX_CASES, MAX_ROW_BYTES
-from llmobs_tui.engine.base.retries import requested_wait
+from llmobs_tui.engine.base.limits import MAX_CASES
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import (
     Fields,
     ModelCall,
     as_messages,
+    every_item,
     experiment_body,
+    first_distinct,
     flattened,
     trace_not_found,
     with_id,
 )
 from llmobs_tui.engine.datadog.calls import (
-    Answer,
     Call,
     CallFailed,
     CallLog,
+    Success,
+    error_text,
     objects_in,
     text_in,
     unexpected,
 )
-from llmobs_tui.engine.datadog.connection import Connection
-from llmobs_tui.engine.datadog.export.replies import error_text
-from llmobs_tui.engine.datadog.paging import every_item, first_distinct
-
-if TYPE_CHECKING:
-    import ssl
-
-    import httpx
+from llmobs_tui.engine.datadog.connection import Connection, exchange, http_client
 
 Value = TypeVar("Value")
 
@@ -112,11 +106,11 @@ class RestBackend:
         return every_item(page_at)
 
     def _page(self, call: Call, path: str, query: dict[str, str]) -> tuple[list[Fields], Json]:
-        def attempt() -> Answer[tuple[list[Fields], Json]]:
+        def attempt() -> Success[tuple[list[Fields], Json]]:
             status, body = self._request(call, "GET", path, query=query)
             reply = _object(body)
             items = objects_in(reply, "data")
-            return Answer((items, _next_cursor(reply)), status, rows=len(items))
+            return Success((items, _next_cursor(reply)), status, rows=len(items))
 
         return self._log.make(self.name, call, attempt)
 
@@ -131,9 +125,9 @@ class RestBackend:
         content = json.dumps(experiment_body(fields)).encode()
         call = Call(kind, summary, writes=True, size=len(content))
 
-        def attempt() -> Answer[Value]:
+        def attempt() -> Success[Value]:
             status, body = self._request(call, *route, content=content)
-            return Answer(read(body), status, body)
+            return Success(read(body), status, body)
 
         return self._log.make(self.name, call, attempt)
 
@@ -146,52 +140,18 @@ class RestBackend:
         query: dict[str, str] | None = None,
         content: bytes | None = None,
     ) -> tuple[int, str]:
-        import httpx
-
         api_key, app_key = self._connection.keys()
         url = self._connection.api_url + path
         headers = {"DD-API-KEY": api_key, "DD-APPLICATION-KEY": app_key}
-        try:
-            with httpx.stream(
-                method,
-                url,
-                params=query,
-                content=content,
-                headers=headers | {"Content-Type": "application/json"},
-                timeout=call.timeout_s,
-                verify=_trust(),
-            ) as response:
-                body = _bounded_text(response)
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            raise CallFailed(f"{url} cannot be reached ({error})", passing=True) from None
-        except httpx.HTTPError as error:
-            message = f"{url} gave no whole answer ({str(error) or type(error).__name__})"
-            raise CallFailed(message, passing=True, may_have_landed=True) from None
-        except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
-            message = f"the address, proxy or certificate settings are unusable ({error})"
-            raise CallFailed(message) from None
-        if not response.is_success:
-            status = response.status_code
-            message = f"{method} {path} failed with {error_text(status, body, _ERROR_CHARS)}"
-            raise CallFailed.for_status(status, message, requested_wait(response.headers))
-        return response.status_code, body
-
-
-@cache
-def _trust() -> "ssl.SSLContext":
-    """Made once: loading the certificates takes longer than most calls."""
-    import httpx
-
-    return httpx.create_ssl_context()
-
-
-def _bounded_text(response: "httpx.Response") -> str:
-    body = bytearray()
-    for chunk in response.iter_bytes():
-        body += chunk
-        if len(body) > MAX_ROW_BYTES:
-            raise unexpected(f"at most the limit of {MAX_ROW_BYTES // 1_000_000} MB", "more")
-    return body.decode(errors="replace")
+        with http_client(headers, self._connection.env, call.timeout_s) as client:
+            reply = exchange(client, method, url, server=url, query=query, content=content)
+        if not reply.is_success:
+            said = error_text(reply.status, reply.text, _ERROR_CHARS)
+            message = f"{method} {path} failed with {said}"
+            raise CallFailed.for_status(reply.status, message, reply.headers)
+        if reply.fault:
+            raise reply.fault
+        return reply.status, reply.text
 
 
 def _object(body: str) -> Fields:
@@ -215,7 +175,7 @@ def _next_cursor(reply: Fields) -> Json:
     if not isinstance(meta, dict) or not isinstance(page := meta.get("page") or {}, dict):
         raise unexpected('a cursor under "meta"', meta)
     if meta.get("status") == "timeout":
-        raise CallFailed("Datadog's search timed out, so its results are partial", passing=True)
+        raise CallFailed("Datadog's search timed out, so its results are partial", transient=True)
     return meta.get("after") or page.get("after")
 
 

@@ -8,12 +8,11 @@ from llmobs_tui.engine.base.values import counted, shorten
 from llmobs_tui.engine.cases.load import cases_from_records
 from llmobs_tui.engine.config.experiment import Config, DataConfig
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.access import connect
 from llmobs_tui.engine.datadog.backend import Backend, Fields, ModelCall, flattened
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, text_in
-from llmobs_tui.engine.datadog.client import Datadog
-from llmobs_tui.engine.datadog.export.receipts import Receipt
+from llmobs_tui.engine.datadog.client import Datadog, connect
 from llmobs_tui.engine.datadog.mcp_backend import DATASET_NOTE
+from llmobs_tui.engine.datadog.outbox import Receipt
 from llmobs_tui.engine.datadog.traces import record_of
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.store.events import BackendRecorded, Noticed
@@ -54,7 +53,7 @@ def load_datadog_cases(experiment: Experiment) -> LoadedCases:
             f"Datadog gave {counted(len(corpus.cases), 'case')}, and expected_count is "
             f"{config.expected_count:,}. Check the source, or correct expected_count."
         )
-    backend = datadog.provenance.model_copy(update={"data_note": corpus.note})
+    backend = datadog.provenance.replace(data_note=corpus.note)
     notices = log.notices + corpus.notices
     return LoadedCases(corpus.cases, corpus.trace_ids, backend, notices, log.receipts)
 

@@ -4,9 +4,15 @@ from collections.abc import Callable, Iterator
 
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.datadog.backend import Fields, ModelCall, as_messages, trace_not_found
+from llmobs_tui.engine.datadog.backend import (
+    Fields,
+    ModelCall,
+    as_messages,
+    every_item,
+    first_distinct,
+    trace_not_found,
+)
 from llmobs_tui.engine.datadog.calls import Call, CallFailed, objects_in, text_in, unexpected
-from llmobs_tui.engine.datadog.paging import every_item, first_distinct
 
 SEARCH = "search_llmobs_spans"
 TREE = "get_llmobs_trace"

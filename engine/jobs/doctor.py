@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,10 +11,7 @@ from llmobs_tui.engine.base.values import Record, as_text, counted, shorten
 from llmobs_tui.engine.config.experiment import BudgetConfig
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.config.models import Role
-from llmobs_tui.engine.datadog.export.batches import SPANS
-from llmobs_tui.engine.datadog.export.destination import resolve_destinations
-from llmobs_tui.engine.datadog.export.replies import error_text
-from llmobs_tui.engine.datadog.export.transport import TIMEOUT_S, Line, Route
+from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
 from llmobs_tui.engine.jobs.assembly import assemble
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.prepare import RunPlan, describe_run, plan_run
@@ -146,14 +142,10 @@ def _try_destinations(experiment: Experiment) -> Iterator[Check]:
     if experiment.config.export is None:
         return
     for destination in resolve_destinations(experiment.config.export.destinations, experiment.env):
-        with closing(Line(Route(destination, SPANS, experiment.env, TIMEOUT_S))) as line:
-            reply = line.post(b"[]")
-        # A 400 refuses only the emptiness.
-        if reply.status in (200, 202, 400):
-            yield _ok("export", f"{destination.name} answers.")
-        else:
-            cause = reply.text if reply.status is None else error_text(reply.status, reply.text)
+        if cause := try_destination(destination, experiment.env):
             yield _error("export", f"{destination.name}: {cause}")
+        else:
+            yield _ok("export", f"{destination.name} answers.")
 
 
 def _ok(name: str, message: str) -> Check:

@@ -10,11 +10,10 @@ from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.cases.load import load_cases
 from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.access import check_datadog
 from llmobs_tui.engine.datadog.calls import CallLog
-from llmobs_tui.engine.datadog.experiment import create_experiment
-from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
+from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.export.run_exporter import check_export
+from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.notes import Note

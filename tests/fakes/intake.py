@@ -31,7 +31,7 @@ TAKE_AND_STALL = "take and stall"  # keep the rows, and never reply
 
 
 @dataclass
-class Answer:
+class HttpResponse:
     status: int
     body: str = '{"errors":["Scripted"]}'
     headers: dict = field(default_factory=dict)
@@ -40,13 +40,14 @@ class Answer:
 class Intake:
     """`script` holds an answer for each coming request; after it, `otherwise` answers.
 
-    An answer is a status, an `Answer`, one of the three words above, or None to accept.
+    An answer is a status, an `HttpResponse`, one of the three words above, or None to accept.
     """
 
     def __init__(self, *script, otherwise=None, socket_path=None, tls=None):
         self.script, self.otherwise = deque(script), otherwise
         self.spans, self.evaluations, self.faults = [], [], []
         self.arrivals = []  # the time, headers and size of every request
+        self.tunnels = []  # what it was asked for as a proxy; it opens none
         self._lock, self._closing = threading.Lock(), threading.Event()
         if socket_path:
             self._server = _UnixServer(str(socket_path), _Handler)
@@ -91,13 +92,15 @@ class Intake:
             rows = _spans_in(document) if route == SPAN_PATH else _metrics_in(document)
         except (AssertionError, LookupError, TypeError, ValueError) as fault:
             self.faults.append(repr(fault)[:500])
-            return Answer(400, '{"errors":["Bad Request"]}')
+            return HttpResponse(400, '{"errors":["Bad Request"]}')
         if route == path and headers["DD-API-KEY"] != API_KEY:
             # Echoing the key is what a careless gateway would do.
-            return Answer(403, json.dumps({"errors": ["Forbidden", headers["DD-API-KEY"]]}))
+            return HttpResponse(403, json.dumps({"errors": ["Forbidden", headers["DD-API-KEY"]]}))
         answer = self.script.popleft() if self.script else self.otherwise
-        answer = Answer(answer) if isinstance(answer, int) else answer or Answer(202, "{}")
-        if answer == TAKE_AND_STALL or (isinstance(answer, Answer) and answer.status < 300):
+        answer = (
+            HttpResponse(answer) if isinstance(answer, int) else answer or HttpResponse(202, "{}")
+        )
+        if answer == TAKE_AND_STALL or (isinstance(answer, HttpResponse) and answer.status < 300):
             (self.spans if route == SPAN_PATH else self.evaluations).extend(rows)
         return answer
 
@@ -173,13 +176,17 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         # A sender that was killed leaves half a request, which no server acts on.
         answer = len(body) == length and self.server.intake.answer(self.path, self.headers, body)
-        if not isinstance(answer, Answer):
+        if not isinstance(answer, HttpResponse):
             self.close_connection = True
             return
         reply = answer.body.encode()
         headers = {"Content-Length": len(reply)} | answer.headers
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self.wfile.write(f"HTTP/1.1 {answer.status} Fake\r\n{head}\r\n".encode() + reply)
+
+    def do_CONNECT(self):
+        self.server.intake.tunnels.append(self.path)
+        self.send_error(502)
 
     def log_message(self, *_):
         pass

@@ -67,7 +67,7 @@ class OverviewPage(Page):
         """Only a run that talks to Datadog has an outbox, and the others keep the room."""
         folder = self.session.view.folder
         if not self._has_exports and folder and folder.outbox.exists():
-            from llmobs_tui.engine.datadog.export.retry import retry_run
+            from llmobs_tui.engine.jobs.export import retry_run
             from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
 
             self._has_exports = True

@@ -1,21 +1,24 @@
 """Sending what an outbox holds. Each destination has a thread, so none holds up another."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.batches import Request
-from llmobs_tui.engine.datadog.export.dispatch import Dispatch, Health, unsent
-from llmobs_tui.engine.datadog.export.outbox import Job
-from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
-from llmobs_tui.engine.datadog.export.results import ExportResult, RequestResult
+from llmobs_tui.engine.datadog.export.batches import KINDS, Kind, summarize
+from llmobs_tui.engine.datadog.export.destination import TIMEOUT_S, Route, checked_timeout
+from llmobs_tui.engine.datadog.export.dispatch import (
+    Dispatch,
+    ExportResult,
+    Health,
+    RequestResult,
+    unsent,
+)
 from llmobs_tui.engine.datadog.export.rows import Concerns
-from llmobs_tui.engine.datadog.export.summaries import summarize
-from llmobs_tui.engine.datadog.export.transport import TIMEOUT_S, Route, checked_timeout
+from llmobs_tui.engine.datadog.outbox import Job, Receipt, Request, append_receipt
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Sending:
 
 
 @dataclass
-class Outcome(ExportResult):
+class DeliveryResult(ExportResult):
     """A result that can also hold what kept a whole job from going."""
 
     errors: list[str] = field(default_factory=list)
@@ -40,7 +43,7 @@ class Outcome(ExportResult):
     def ok(self) -> bool:
         return super().ok and not self.errors
 
-    def add(self, other: "Outcome") -> None:
+    def add(self, other: "DeliveryResult") -> None:
         self.sent += other.sent
         self.failed += other.failed
         self.invalid += other.invalid
@@ -49,7 +52,7 @@ class Outcome(ExportResult):
         self.errors += [each for each in other.errors if each not in self.errors]
 
 
-def deliver(jobs: Sequence[Job], sending: Sending) -> Outcome:
+def deliver(jobs: Sequence[Job], sending: Sending) -> DeliveryResult:
     """Sends what is still missing. A row counts as sent once every destination has it."""
     before = sum(job.waiting() for job in jobs)
     destinations = dict.fromkeys(each for job in jobs for each in job.manifest.destinations)
@@ -60,17 +63,17 @@ def deliver(jobs: Sequence[Job], sending: Sending) -> Outcome:
     failed = sum(job.waiting() for job in jobs)
     for job in jobs:
         job.close_if_delivered()
-    outcome = Outcome(sent=before - failed, failed=failed)
+    result = DeliveryResult(sent=before - failed, failed=failed)
     for courier in couriers:
-        outcome.add(courier.outcome)
-    return outcome
+        result.add(courier.result)
+    return result
 
 
 class _Courier:
     """Takes jobs to one destination, one after another."""
 
     def __init__(self, destination: Destination, sending: Sending) -> None:
-        self.outcome = Outcome()
+        self.result = DeliveryResult()
         self._destination, self._sending = destination, sending
         self._health = Health()
         self._concerns = Concerns()
@@ -82,47 +85,61 @@ class _Courier:
                 try:
                     self._deliver(job, results)
                 except InputError as error:  # a damaged job must not hold up the others
-                    self.outcome.errors.append(error.message)
-                self.outcome.requests += sorted(results, key=lambda each: each.lines[0])
-        self.outcome.warnings = self._concerns.in_words()
+                    self.result.errors.append(error.message)
+                self.result.requests += sorted(results, key=lambda each: each.lines[0])
+        self.result.warnings = self._concerns.in_words()
 
     def _deliver(self, job: Job, results: list[RequestResult]) -> None:
         index, sending = job.manifest.destinations.index(self._destination), self._sending
+        kind = KINDS[job.manifest.kind]
         with job.ledger(index, sending.cancel) as ledger:
             if ledger is None:
                 return
 
+            lacking: dict[int, int] = {}  # the rows still to go, by the request's number
+
+            def pending() -> Iterator[Request]:
+                for request, lines in job.unsent(index):
+                    lacking[request.number] = len(lines)
+                    yield kind.part_of(request, lines)
+
             def settled(request: Request, result: RequestResult) -> None:
+                key = f"{job.path.name}@{job.manifest.time}/{index}/{request.number}"
                 if result.ok:
-                    ledger.append(f"{request.number} {result.rows}")
+                    ledger.append(request.ledger_line)
+                    lacking[request.number] -= result.rows
+                    if lacking[request.number]:  # or it would hide the failure of another part
+                        key += f"/{request.lines[0]}"
+                    else:
+                        del lacking[request.number]
                 results.append(result)
                 if result.attempts:
-                    self._write_receipt(job, index, request, result)
+                    summaries = summarize(kind, request, self._concerns)
+                    append_receipt(job.outbox, _receipt(key, kind, result, summaries))
 
-            requests = job.requests(skip=job.sent_to(index))
             try:
-                route = Route(self._destination, job.kind, sending.env, sending.timeout_s)
+                route = Route(self._destination, kind, sending.env, sending.timeout_s)
             except InputError as error:
                 name = self._destination.name or ""
-                results += (unsent(name, request, error.message) for request in requests)
+                results += (unsent(name, request, error.message) for request in pending())
                 raise
-            Dispatch(route, self._health, sending.cancel, settled).send(requests)
+            Dispatch(route, self._health, sending.cancel, settled).send(pending())
 
-    def _write_receipt(self, job: Job, index: int, request: Request, result: RequestResult) -> None:
-        receipt = Receipt(
-            key=f"{job.path.name}@{job.manifest.time}/{index}/{request.number}",
-            time=clock.now(),
-            kind=job.kind.name,
-            destination=result.destination,
-            rows=result.rows,
-            bytes=result.bytes,
-            status_code=result.status_code,
-            attempts=result.attempts,
-            seconds=result.seconds,
-            ok=result.ok,
-            retriable=result.retriable,
-            error=result.error,
-            reply=result.reply,
-            row_summaries=summarize(job.kind, request, self._concerns),
-        )
-        append_receipt(job.outbox, receipt)
+
+def _receipt(key: str, kind: Kind, result: RequestResult, summaries: list[str]) -> Receipt:
+    return Receipt(
+        key=key,
+        time=clock.now(),
+        kind=kind.name,
+        destination=result.destination,
+        rows=result.rows,
+        bytes=result.bytes,
+        status_code=result.status_code,
+        attempts=result.attempts,
+        seconds=result.seconds,
+        ok=result.ok,
+        retriable=result.retriable,
+        error=result.error,
+        reply=result.reply,
+        row_summaries=summaries,
+    )

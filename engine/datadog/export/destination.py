@@ -2,14 +2,21 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import httpx
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.http import is_loopback
 from llmobs_tui.engine.base.redaction import protect
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.site import resolve_site
+from llmobs_tui.engine.datadog.calls import CallFailed, Success, error_text
+from llmobs_tui.engine.datadog.connection import exchange, http_client, resolve_site
+from llmobs_tui.engine.datadog.export.batches import SPANS, Kind
 
+TIMEOUT_S = 5.0
+
+_LONGEST_TIMEOUT_S = 3600
 _AGENT_FORMS = "http://localhost:8126, https://HOST or unix:///path/to.sock"
 _HEADER_VALUE = re.compile(r"[!-~]+")
 
@@ -108,3 +115,78 @@ def _fault_of(url: str, parts: SplitResult, schemes: tuple[str, ...]) -> str | N
         return "needs a host and a usable port"
     parts.hostname.encode("idna")  # raises for an empty or overlong label
     return None if _HEADER_VALUE.fullmatch(url) else "may hold only ASCII, and no spaces"
+
+
+def checked_timeout(seconds: float) -> float:
+    if not 0 < seconds <= _LONGEST_TIMEOUT_S:
+        raise InputError(f"The timeout must be above 0 and at most {_LONGEST_TIMEOUT_S} seconds.")
+    return seconds
+
+
+def url_of(destination: Destination, kind: Kind) -> str:
+    if destination.agent_url:
+        return f"{destination.agent_url}/evp_proxy/v2{kind.path}"
+    return (destination.base_url or f"https://{kind.subdomain}.{destination.site}") + kind.path
+
+
+class Route:
+    """The way to a destination for one kind of row.
+
+    Raises `InputError` for a missing key, and for a proxy or certificate that cannot be used.
+    """
+
+    def __init__(
+        self, destination: Destination, kind: Kind, env: Mapping[str, str], timeout_s: float
+    ) -> None:
+        self.name, self.kind = destination.name or "", kind
+        self._env, self._timeout_s = env, timeout_s
+        self._url, self._socket_path = url_of(destination, kind), None
+        if destination.agent_url:
+            self._headers = {"X-Datadog-EVP-Subdomain": kind.subdomain}
+            if (agent := urlsplit(destination.agent_url)).scheme == "unix":
+                self._socket_path = unquote(agent.path)
+                self._url = url_of(Destination(agent_url="http://localhost"), kind)
+        else:
+            self._headers = {"DD-API-KEY": read_api_key(destination, env)}
+        try:
+            self.open().close()
+        except CallFailed as failure:
+            raise InputError(f"Nothing can go to {self.name}: {failure.message}.") from None
+
+    def open(self) -> httpx.Client:
+        # Plain http leads to an Agent nearby, which a company's proxy could not reach.
+        parts = urlsplit(self._url)
+        return http_client(
+            self._headers,
+            self._env,
+            self._timeout_s,
+            socket_path=self._socket_path,
+            use_proxy=parts.scheme == "https" and not is_loopback(parts.hostname or ""),
+        )
+
+    def post(self, client: httpx.Client, body: bytes) -> Success[None]:
+        """The status decides, whatever becomes of the reply's body. Raises `CallFailed`."""
+        reply = exchange(
+            client,
+            "POST",
+            self._url,
+            server="the destination",
+            content=body,
+            body_within_s=self._timeout_s,
+        )
+        if reply.is_success:
+            return Success(None, reply.status, reply.text)
+        message = error_text(reply.status, reply.text)
+        raise CallFailed.for_status(reply.status, message, reply.headers, reply.text)
+
+
+def try_destination(destination: Destination, env: Mapping[str, str]) -> str | None:
+    """Why it cannot be used, if so. An empty batch tries the address and the key."""
+    route = Route(destination, SPANS, env, TIMEOUT_S)
+    try:
+        with route.open() as client:
+            route.post(client, b"[]")
+    except CallFailed as failure:
+        # A 400 refuses only the emptiness.
+        return None if failure.status_code == 400 else failure.message
+    return None

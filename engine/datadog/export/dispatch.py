@@ -2,24 +2,60 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
-from llmobs_tui.engine.base.retries import requested_wait
-from llmobs_tui.engine.datadog.export import replies
-from llmobs_tui.engine.datadog.export.batches import Request
-from llmobs_tui.engine.datadog.export.results import RequestResult
-from llmobs_tui.engine.datadog.export.transport import Line, Reply, Route
+import httpx
+
+from llmobs_tui.engine.datadog.calls import EXPORTS, CallFailed, Success, snippet
+from llmobs_tui.engine.datadog.export.batches import InvalidRow
+from llmobs_tui.engine.datadog.export.destination import Route
+from llmobs_tui.engine.datadog.outbox import Request
 
 LANES = 4  # requests in flight, and so the most that a kill can cause to go twice
 FAILURES_BEFORE_HALT = 12
 CANCELLED = "cancelled"
 
+_TOO_LARGE = 413
 _QUEUED = 2 * LANES
 _CANCEL_POLL_S = 0.05
 _GRACE_S = 0.5  # how long a cancelled export still waits for replies
+
+
+@dataclass(frozen=True, slots=True)
+class RequestResult:
+    destination: str
+    lines: Sequence[int]  # the positions of its rows
+    bytes: int
+    ok: bool
+    status_code: int | None  # None: no reply came
+    attempts: int  # 0: it never left
+    seconds: float
+    retriable: bool
+    error: str | None = None
+    reply: str = ""
+    dropped_io: bool = False  # its one span was too large, and lost its input and output
+
+    @property
+    def rows(self) -> int:
+        return len(self.lines)
+
+
+@dataclass(slots=True)
+class ExportResult:
+    """Every row is counted in exactly one of sent, failed and invalid."""
+
+    sent: int = 0
+    failed: int = 0
+    invalid: list[InvalidRow] = field(default_factory=list)
+    requests: list[RequestResult] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed and not self.invalid
+
 
 Settled = Callable[[Request, RequestResult], None]
 
@@ -41,6 +77,15 @@ class Health:
         if self._failures >= FAILURES_BEFORE_HALT:
             self.halted = self.halted or f"{self._failures} requests in a row failed"
 
+    def heed(self, failure: CallFailed) -> None:
+        """A request to wait is about the whole destination, so it holds every lane."""
+        if not failure.transient:
+            return
+        if failure.wait_s > EXPORTS.longest_wait_s:
+            self.halted = f"the destination asked for a wait of {failure.wait_s:,.0f} s"
+        else:
+            self.quiet_until = max(self.quiet_until, time.monotonic() + failure.wait_s)
+
 
 def unsent(destination: str, request: Request, cause: str) -> RequestResult:
     return RequestResult(
@@ -58,7 +103,7 @@ def unsent(destination: str, request: Request, cause: str) -> RequestResult:
 
 
 class Dispatch:
-    """Calls `settled` exactly once for each request, and never from two threads at once."""
+    """Calls `settled` once for each request or part of one, never from two threads at once."""
 
     def __init__(
         self, route: Route, health: Health, cancel: threading.Event, settled: Settled
@@ -66,7 +111,7 @@ class Dispatch:
         self._route, self._health, self._cancel, self._settled = route, health, cancel, settled
         self._queue: SimpleQueue[Request | None] = SimpleQueue()
         self._changed = threading.Condition()
-        self._open: dict[int, Request] = {}
+        self._open: dict[int, Request] = {}  # by the position of its first row
         self._attempts: dict[int, int] = {}
         self._lanes = 0
         self._is_over = False
@@ -91,7 +136,7 @@ class Dispatch:
             if cause := self._why_not():
                 self._settled(request, unsent(self._route.name, request, cause))
                 return
-            self._open[request.number] = request
+            self._open[request.lines[0]] = request
         self._queue.put(request)
         if self._lanes < LANES:
             self._lanes += 1
@@ -113,85 +158,78 @@ class Dispatch:
             self._changed.wait_for(lambda: not self._open, _GRACE_S)
             for request in list(self._open.values()):
                 result = unsent(self._route.name, request, CANCELLED)
-                if attempts := self._attempts.get(request.number):
+                if attempts := self._attempts.get(request.lines[0]):
                     error = f"{CANCELLED} before the reply came, so it may have arrived"
                     result = replace(result, attempts=attempts, error=error)
                 self._settle(request, result)
 
     def _lane(self) -> None:
-        with closing(Line(self._route)) as line:
-            while request := self._queue.get():
-                try:
-                    self._settle(request, self._deliver(line, request))
-                except Exception as error:  # such as a full disk; raised on the caller's thread
-                    self._crash = error
-                    return
+        try:
+            with self._route.open() as client:
+                while request := self._queue.get():
+                    result = self._deliver(client, request)
+                    if result.status_code == _TOO_LARGE and result.rows > 1:
+                        self._halve(request)
+                    else:
+                        self._settle(request, result)
+        except Exception as error:  # such as a full disk; raised on the caller's thread
+            self._crash = error
+
+    def _halve(self, request: Request) -> None:
+        middle, part_of = len(request.lines) // 2, self._route.kind.part_of
+        halves = part_of(request, request.lines[:middle]), part_of(request, request.lines[middle:])
+        with self._changed:
+            self._attempts.pop(request.lines[0], None)
+            if self._open.pop(request.lines[0], None):
+                for half in halves:
+                    self._open[half.lines[0]] = half
+                    self._queue.put(half)
 
     def _settle(self, request: Request, result: RequestResult) -> None:
         with self._changed:
-            self._attempts.pop(request.number, None)
-            if not self._is_over and request.number in self._open:
+            self._attempts.pop(request.lines[0], None)
+            if not self._is_over and request.lines[0] in self._open:
                 self._health.note(result)
                 self._settled(request, result)
-                del self._open[request.number]
+                del self._open[request.lines[0]]
                 self._changed.notify()
 
-    def _deliver(self, line: Line, request: Request) -> RequestResult:
-        started, attempts, reply = time.monotonic(), 0, None
-        while attempts < replies.ATTEMPTS:
-            wait = self._health.quiet_until - time.monotonic()
-            wait = max(wait, replies.backoff(attempts)) if attempts else wait
-            if wait > 0 and not self._why_not():
-                self._cancel.wait(wait)
-            if self._why_not():
-                break
-            attempts = self._attempts[request.number] = attempts + 1
-            reply = line.post(request.body)
-            if not replies.is_retriable(reply.status):
-                break
-            self._heed(reply)
-        if reply is None:
+    def _deliver(self, client: httpx.Client, request: Request) -> RequestResult:
+        def attempt() -> Success[None]:
+            self._attempts[request.lines[0]] = self._attempts.get(request.lines[0], 0) + 1
+            try:
+                return self._route.post(client, request.body)
+            except CallFailed as failure:
+                self._health.heed(failure)
+                raise
+
+        if not self._pause(0.0):
             return unsent(self._route.name, request, self._why_not() or CANCELLED)
-        return self._result(request, reply, attempts, time.monotonic() - started)
-
-    def _heed(self, reply: Reply) -> None:
-        """A request to wait is about the whole destination, so it holds every lane."""
-        wait = _asked_wait(reply)
-        if wait > replies.LONGEST_WAIT_S:
-            self._health.halted = f"the destination asked for a wait of {wait:,.0f} s"
-        else:
-            self._health.quiet_until = max(self._health.quiet_until, time.monotonic() + wait)
-
-    def _result(
-        self, request: Request, reply: Reply, attempts: int, seconds: float
-    ) -> RequestResult:
-        ok = reply.status is not None and 200 <= reply.status < 300
+        attempts = EXPORTS.run(attempt, self._pause)
+        last = attempts.last
+        failure = last if isinstance(last, CallFailed) else None
         return RequestResult(
             self._route.name,
             request.lines,
             len(request.body),
-            ok=ok,
-            status_code=reply.status,
-            attempts=attempts,
-            seconds=round(seconds, 4),
-            retriable=replies.is_retriable(reply.status),
-            error=None if ok else _error_of(reply),
-            reply="" if reply.status is None else replies.snippet(reply.text),
+            ok=failure is None,
+            status_code=last.status_code,
+            attempts=attempts.count,
+            seconds=round(attempts.seconds, 4),
+            retriable=failure is not None and failure.transient,
+            error=_error_of(failure) if failure else None,
+            reply=snippet(last.reply),
             dropped_io=request.dropped_io,
         )
 
+    def _pause(self, seconds: float) -> bool:
+        seconds = max(seconds, self._health.quiet_until - time.monotonic())
+        if seconds > 0 and not self._why_not():
+            self._cancel.wait(seconds)
+        return not self._why_not()
 
-def _asked_wait(reply: Reply) -> float:
-    # Datadog sends its rate-limit headers with every reply; they ask for a wait only in a 429.
-    if reply.status == 429 or "retry-after" in reply.headers:
-        return requested_wait(reply.headers) or 0.0
-    return 0.0
 
-
-def _error_of(reply: Reply) -> str:
-    if reply.status is None:
-        return replies.snippet(reply.text)
-    error = replies.error_text(reply.status, reply.text)
-    if (wait := _asked_wait(reply)) > replies.LONGEST_WAIT_S:
-        return f"{error} (it asks for a wait of {wait:,.0f} s)"
-    return error
+def _error_of(failure: CallFailed) -> str:
+    if failure.transient and failure.wait_s > EXPORTS.longest_wait_s:
+        return f"{failure.message} (it asks for a wait of {failure.wait_s:,.0f} s)"
+    return failure.message

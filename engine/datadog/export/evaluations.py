@@ -7,16 +7,18 @@ from typing import Any
 import msgspec
 
 from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
     RowReader,
     encode,
+    ml_app_fault,
     set_tag,
     tags_of,
 )
-from llmobs_tui.engine.datadog.export.stamp import Stamp, exporter_version, ml_app_fault
+from llmobs_tui.engine.datadog.outbox import Stamp
 
 _TYPES = ("score", "categorical", "boolean", "json")
 

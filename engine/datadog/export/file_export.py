@@ -1,22 +1,34 @@
 """Exporting a file: all of it goes into the outbox first, and from there to each destination."""
 
 import hashlib
+import json
+import re
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
+from zipfile import is_zipfile
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import InputError, RunStopped
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.base.json_input import ROW_TOO_LONG, parse_json, text_lines
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, counted
+from llmobs_tui.engine.cases.json_records import Located
+from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.batches import Kind, Packer, Request
-from llmobs_tui.engine.datadog.export.delivery import Outcome, Sending, deliver
-from llmobs_tui.engine.datadog.export.outbox import Job, Manifest, job_path, locked
-from llmobs_tui.engine.datadog.export.results import InvalidRow
-from llmobs_tui.engine.datadog.export.row_file import read_rows
-from llmobs_tui.engine.datadog.export.stamp import Stamp
+from llmobs_tui.engine.datadog.export.batches import KINDS, SPANS, InvalidRow, Kind, Packer
+from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
+from llmobs_tui.engine.datadog.export.rows import BadRow
+from llmobs_tui.engine.datadog.outbox import Job, Manifest, Request, Stamp, job_path, locked
+
+_SPAN_COLUMNS = ("trace_id", "span_id", "kind", "start_ns", "duration_ns")
+_EVALUATION_COLUMNS = ("label", "trace_id", "span_id", "tag_key", "tag_value")
+_HEAD_LINES = 20
+_PADDING = ", \t\r\n\x1a"
+_OPENS_DOCUMENT = re.compile(r"\s*(?:\[|\{\s*$|\{.*\[\s*$)")
 
 
 def file_job(
@@ -39,7 +51,7 @@ def file_job(
     return Job(job_path(outbox, f"{kind.name}-{digest.hexdigest()[:16]}"), manifest)
 
 
-def export_file(job: Job, sending: Sending) -> Outcome:
+def export_file(job: Job, sending: Sending) -> DeliveryResult:
     job.path.mkdir(parents=True, exist_ok=True)
     with _queue_lock(job, sending.cancel):
         stored = Job.load(job.path)
@@ -47,16 +59,16 @@ def export_file(job: Job, sending: Sending) -> Outcome:
             job.manifest = stored.manifest
         packer = _queue(job, sending.cancel)
         earlier = packer.rows - job.waiting()
-    outcome = deliver([job], sending)
-    outcome.sent += earlier
-    outcome.invalid = packer.invalid
-    outcome.warnings = packer.warnings()
+    result = deliver([job], sending)
+    result.sent += earlier
+    result.invalid = packer.invalid
+    result.warnings = packer.warnings()
     if earlier:
-        outcome.warnings.append(
+        result.warnings.append(
             f"{counted(earlier, 'row')} had arrived in an unfinished export of the same file, "
             "and did not go again."
         )
-    return outcome
+    return result
 
 
 def finish_queueing(job: Job, cancel: threading.Event) -> list[InvalidRow]:
@@ -66,7 +78,7 @@ def finish_queueing(job: Job, cancel: threading.Event) -> list[InvalidRow]:
         if stored is None or stored.is_queued:  # it was alive after all, and sends its own rows
             return []
         manifest, source = job.manifest, Path(job.manifest.source or "")
-        settings = (job.kind, manifest.stamp, manifest.destinations)
+        settings = (KINDS[job.manifest.kind], manifest.stamp, manifest.destinations)
         if not source.is_file() or file_job(job.outbox, source, *settings).path != job.path:
             job.remove()
             raise InputError(
@@ -85,10 +97,11 @@ def _queue_lock(job: Job, cancel: threading.Event) -> Iterator[None]:
 
 def _queue(job: Job, cancel: threading.Event) -> Packer:
     """Checks every row, and queues the good ones unless an earlier process has."""
-    packer = Packer(job.kind, job.manifest.stamp)
+    kind = KINDS[job.manifest.kind]
+    packer = Packer(kind, job.manifest.stamp)
 
     def requests() -> Iterator[Request]:
-        for request in packer.pack(read_rows(Path(job.manifest.source or ""), job.kind)):
+        for request in packer.pack(_read_rows(Path(job.manifest.source or ""), kind)):
             _stop_if(cancel)
             yield request
 
@@ -107,7 +120,7 @@ def _queue(job: Job, cancel: threading.Event) -> Packer:
 def preview_file(source: Path, kind: Kind, stamp: Stamp) -> tuple[Iterator[Request], Packer]:
     """The requests that an export would make. The packer is complete once they are read."""
     packer = Packer(kind, stamp)
-    return packer.pack(read_rows(source, kind)), packer
+    return packer.pack(_read_rows(source, kind)), packer
 
 
 def _stop_if(cancel: threading.Event) -> None:
@@ -116,3 +129,66 @@ def _stop_if(cancel: threading.Event) -> None:
             "Cancelled while the file was being checked, so none of it was sent. "
             "`llmobs-tui export retry` sends it."
         )
+
+
+def _read_rows(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
+    """With their positions. A line that cannot be read comes as a `BadRow`, and spoils no other."""
+    if is_zipfile(path):
+        return _numbered(_records(path, kind))
+    head = _head_of(path)
+    has_row_lines = any(line.startswith("{") and line.rstrip().endswith("}") for line in head)
+    if path.suffix.lower() in (".csv", ".tsv") and not has_row_lines:
+        return _numbered(_records(path, kind))
+    if not head or (len(head) > 1 and not _OPENS_DOCUMENT.match(head[0])):
+        return _json_lines(path)
+    try:
+        # A document is parsed whole, so its first record shows whether it is one.
+        records = _records(path, kind)
+        first = list(islice(records, 1))
+    except InputError:
+        if len(head) > 1 and not has_row_lines:
+            raise
+        return _json_lines(path)
+    is_lone_row = len(head) == 1 and has_row_lines and first and first[0][0] == str(path)
+    return _json_lines(path) if is_lone_row else _numbered(chain(first, records))
+
+
+def _head_of(path: Path) -> list[str]:
+    """How the first lines that are not blank start and end."""
+    filled = (line or "{}" for _, line in text_lines(path) if line is None or line.strip())
+    return [
+        line if len(line) < 400 else line[:200] + line[-200:]
+        for line in islice(filled, _HEAD_LINES)
+    ]
+
+
+def _records(path: Path, kind: Kind) -> Iterator[Located]:
+    """From a table or one JSON document."""
+    wanted = _SPAN_COLUMNS if kind is SPANS else _EVALUATION_COLUMNS
+    return read_records(path, wanted, setting="a file that holds only that {}")
+
+
+def _numbered(records: Iterator[Located]) -> Iterator[tuple[int, Json]]:
+    """The position is a table's row, or a list's item."""
+    for count, (where, record) in enumerate(records, 1):
+        place = re.search(r"(?:line|row) (\d+)$", where)
+        yield int(place[1]) if place else count, record
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Json]]:
+    for number, line in text_lines(path):
+        if line is None:
+            yield number, BadRow("too_large", ROW_TOO_LONG)
+        elif line := line.strip(_PADDING):
+            yield number, _parsed(line)
+
+
+def _parsed(line: str) -> Json:
+    try:
+        # Masked before its size is measured, since the outbox will hold it masked.
+        return parse_json(redact(line))
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        return BadRow("invalid_json", f"not valid JSON at column {error.colno} ({cause})")
+    except ValueError as error:
+        return BadRow("invalid_json", str(error))

@@ -9,11 +9,13 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.limits import MAX_JSON_DEPTH
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json, counted, shorten
 from llmobs_tui.engine.cases.columns import Cells, decoded, plain_name
+from llmobs_tui.engine.datadog.outbox import Stamp
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
 
@@ -23,6 +25,7 @@ _DAY_MS = 24 * 3600 * 1000
 _CLOCK_SKEW_MS = 3600 * 1000
 _MOST_CONCERNS = 20
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
+_ML_APP = re.compile(r"(?!.*__)(?:[^\W_]|[-_:./]){1,193}(?<!_)")
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -157,3 +160,22 @@ def encode(value: Json) -> bytes:
     except (TypeError, ValueError, OverflowError) as error:
         raise BadRow("not_encodable", f"cannot be written as JSON: {error}") from None
     return data
+
+
+def resolve_stamp(ml_app: str | None, env: Mapping[str, str]) -> Stamp:
+    """Raises `InputError`."""
+    name = (env.get("DD_LLMOBS_ML_APP", "") if ml_app is None else ml_app).strip()
+    if not name:
+        raise InputError("The app needs a name: give --ml-app or ml_app, or set DD_LLMOBS_ML_APP.")
+    if fault := ml_app_fault(name):
+        raise InputError(f"{fault}.")
+    return Stamp(name, *(env.get(f"DD_{key}") or None for key in ("SERVICE", "ENV", "VERSION")))
+
+
+def ml_app_fault(name: str) -> str | None:
+    if _ML_APP.fullmatch(name) and name == name.lower():
+        return None
+    return (
+        f"ml_app {shorten(name, 60)!r} must be lowercase: at most 193 letters, digits and "
+        "_ - : . /, with no doubled or trailing underscore"
+    )

@@ -1,26 +1,33 @@
 """A span row, checked and written as the intake wants it."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
     RowReader,
     encode,
+    ml_app_fault,
     set_tag,
     tags_of,
     text_of,
 )
-from llmobs_tui.engine.datadog.export.stamp import Stamp, exporter_version, ml_app_fault
+from llmobs_tui.engine.datadog.outbox import Stamp
+from llmobs_tui.engine.domain.conversation import Message
 
-KINDS = ("llm", "agent", "workflow", "task", "step", "tool", "embedding", "retrieval")
+_SPAN_KINDS = ("llm", "agent", "workflow", "task", "step", "tool", "embedding", "retrieval")
 DROPPED_IO = "[This value has been dropped because this span's size exceeds the 5MB size limit.]"
 
 _LARGEST_NS = 2**63 - 1
+_OPENAI_KEYS = frozenset({"tool_calls", "tool_call_id", "reasoning", "is_error"})
 _IO_KEYS = frozenset({"value", "messages", "documents", "prompt", "parameters"})
 
 
@@ -127,7 +134,7 @@ class SpanEncoder:
         if not (trace_id.strip() and span_id.strip()):
             missing = "span_id" if trace_id.strip() else "trace_id"
             raise BadRow("missing_id", f"{missing} is missing")
-        kind = span.kind if span.kind in KINDS else _kind_from(span.kind)
+        kind = span.kind if span.kind in _SPAN_KINDS else _kind_from(span.kind)
         status = _status_of(span)
         start_ns = _checked_start(span)
         wire = _WireSpan(
@@ -191,8 +198,8 @@ def _kind_from(given: str) -> str:
     kind = given.strip().lower()
     if not kind:
         raise BadRow("missing_kind", "kind is missing")
-    if kind not in KINDS:
-        raise BadRow("invalid_kind", f"kind must be one of {', '.join(KINDS)}, not {given!r}")
+    if kind not in _SPAN_KINDS:
+        raise BadRow("invalid_kind", f"kind must be one of {', '.join(_SPAN_KINDS)}, not {given!r}")
     return kind
 
 
@@ -237,12 +244,63 @@ def _side(value: Json, kind: str, documents_on: str) -> dict[str, Json]:
     if isinstance(value, str):
         return {"value": value}
     if kind == "llm" and _all_have(value, "role", "content"):
-        return {"messages": value}
+        return {"messages": _wire_messages(value)}
+    if kind == "llm" and isinstance(value, dict) and "role" in value and "tool_calls" in value:
+        return {"messages": _wire_messages([value])}
     if kind == documents_on and _all_have(value, "text", "id"):
         return {"documents": value}
     if isinstance(value, dict) and _is_wire_form(value):
-        return value
+        return (
+            value | {"messages": _wire_messages(value["messages"])}
+            if "messages" in value
+            else value
+        )
     return {"value": text_of(value)}
+
+
+def _wire_messages(messages: Sequence[Message]) -> Sequence[Message]:
+    """Tool calls and results in OpenAI's shape get Datadog's. The rest goes as it came."""
+    if all(_OPENAI_KEYS.isdisjoint(message) for message in messages):
+        return messages
+    wire: list[Message] = []
+    names: dict[str, Json] = {}  # of the tools, by the id of the call
+    for given in messages:
+        message = {key: value for key, value in given.items() if key not in _OPENAI_KEYS}
+        message["content"] = "" if given.get("content") is None else given["content"]
+        if given.get("reasoning"):
+            wire.append({"role": "reasoning", "content": text_of(given["reasoning"])})
+        if calls := given.get("tool_calls"):
+            if not _all_have(calls, "function", "name"):
+                raise BadRow("invalid_value", "tool_calls must be a list of calls of named tools")
+            message["tool_calls"] = [_wire_call(call) for call in calls]
+            names |= {str(call.get("tool_id")): call.get("name") for call in message["tool_calls"]}
+        if given.get("tool_call_id") is not None:
+            tool_id = str(given["tool_call_id"])
+            result = {
+                "name": message.pop("name", None) or names.get(tool_id) or "",
+                "result": text_of(message["content"]),
+                "tool_id": tool_id,
+                "type": "tool_result",
+            }
+            message |= {"content": "", "tool_results": [result]}
+        wire.append(message)
+    return wire
+
+
+def _wire_call(call: dict[str, Json]) -> dict[str, Json]:
+    if not isinstance(function := call.get("function"), dict):
+        return call
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = parse_json(arguments)
+    return {
+        "name": function.get("name") or "",
+        # Datadog takes only an object, and a model's arguments may be broken JSON.
+        "arguments": arguments if isinstance(arguments, dict) else {"value": text_of(arguments)},
+        "tool_id": str(call.get("id") or ""),
+        "type": call.get("type") or "function",
+    }
 
 
 def _is_wire_form(value: dict[str, Json]) -> bool:

@@ -8,8 +8,8 @@ import pytest
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.files import read_lines
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.datadog.access import check_datadog
-from llmobs_tui.engine.datadog.export.receipts import RECEIPTS_FILE, Receipt
+from llmobs_tui.engine.datadog.client import check_datadog
+from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.stats import distribution_of

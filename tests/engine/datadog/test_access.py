@@ -8,10 +8,9 @@ import sys
 import pytest
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.datadog.access import check_datadog
 from llmobs_tui.engine.datadog.calls import CallLog
+from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.connection import Connection
-from llmobs_tui.engine.datadog.experiment import create_experiment
 from tests.engine.datadog.rig import on_clients
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import LostAnswer, Pup
@@ -121,9 +120,9 @@ def test_rest_notices_an_experiment_that_does_not_exist(rig):
 
 def test_the_site_gives_the_addresses_and_is_passed_to_pup(rig):
     experiment = rig.experiment("rest", datadog={"site": "datadoghq.eu"})
-    connection = Connection.of(experiment)
+    connection = Connection.of(experiment.config.datadog, experiment.env)
     assert connection.api_url == "https://api.datadoghq.eu"
-    assert connection.mcp_url.startswith("https://mcp.datadoghq.eu/api/unstable/mcp-server/mcp?")
+    assert connection.mcp_url == "https://mcp.datadoghq.eu/v1/mcp?toolsets=llmobs"
     assert connection.env["DD_SITE"] == "datadoghq.eu"
 
 
@@ -145,7 +144,7 @@ def test_a_creation_with_no_answer_is_not_repeated(rig, datadog, client):
     assert len(datadog.account.experiments) == 1
 
 
-def test_the_clients_are_imported_on_first_use():
+def test_the_mcp_sdk_is_imported_on_first_use():
     modules = ", ".join(f"llmobs_tui.engine.datadog.{name}" for name in ("source", "reporter"))
-    program = f"import sys, {modules}; print({{'mcp', 'httpx', 'httpx2'}} & sys.modules.keys())"
+    program = f"import sys, {modules}; print({{'mcp', 'httpx2'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

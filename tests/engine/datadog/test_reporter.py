@@ -44,7 +44,8 @@ def test_each_iteration_is_reported_once(rig, datadog, client):
     kept = datadog.account.metrics[1]
     assert (kept["label"], kept["score_value"]) == ("auto_experiment_score", 1 / 3)
     assert kept["reasoning"] == "KEPT, significant (+0.0625 vs best, t=2.9). Why 1."
-    assert [len(tags) for tags in datadog.account.tags()] == [14, 18, 6]
+    assert [len(tags) for tags in datadog.account.tags()] == [15, 19, 7]
+    assert {tags["split"] for tags in datadog.account.tags()} == {"val"}
     assert datadog.account.tags()[2]["git.commit.sha"] == "1" * 40
     context = {"repo": "desk", "branch": "auto-experiment/routing", "model": "openai:m-large"}
     assert [update["metadata"] for update in datadog.account.updates] == [

@@ -3,7 +3,7 @@ from datetime import UTC
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.datadog.tags import tags_of
+from llmobs_tui.engine.datadog.reports import tags_of
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.stats import distribution_of
 from tests.engine.datadog.rig import row
@@ -47,6 +47,7 @@ def test_a_discarded_iteration_has_every_tag():
         f"git.commit.sha:{'2' * 40}",
         "decision:discarded",
         "basis:regression",
+        "split:val",
         "delta_vs_best:0.1250",
         "delta_sign:neg",
         "t_stat:null",

@@ -1,6 +1,6 @@
 import pytest
 
-from llmobs_tui.engine.datadog.export import replies
+from llmobs_tui.engine.datadog import calls
 from llmobs_tui.engine.export import ExportClient
 from tests.fakes.intake import Intake
 
@@ -18,4 +18,4 @@ def client(intake):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(replies, "backoff", lambda attempt: 0.0)
+    monkeypatch.setattr(calls, "backoff", lambda failures, first_s: 0.0)

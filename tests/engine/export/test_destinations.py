@@ -14,8 +14,11 @@ import pytest
 
 from llmobs_tui.engine.config.datadog import Destination
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS
-from llmobs_tui.engine.datadog.export.destination import resolve_destination, resolve_destinations
-from llmobs_tui.engine.datadog.export.transport import Route, url_of
+from llmobs_tui.engine.datadog.export.destination import (
+    resolve_destination,
+    resolve_destinations,
+    url_of,
+)
 from llmobs_tui.engine.export import ExportClient, InputError
 from tests.engine.export.rows import evaluation, ids_of, span, spans
 from tests.fakes.intake import API_KEY, Intake
@@ -90,13 +93,15 @@ def test_a_destination_may_not_be_given_twice():
         resolve_destinations([Destination(agent_url=AGENT), Destination(agent_url=f"{AGENT}/")], {})
 
 
-def test_https_goes_through_the_configured_proxy(monkeypatch):
+def test_only_https_goes_through_the_configured_proxy(intake, monkeypatch, no_backoff):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("https_proxy", "http://127.0.0.1:3128")
-    route = Route(Destination(agent_url="https://agent.invalid"), SPANS, {}, 1)
-    connection = route.new_connection()  # not yet connected
-    assert (connection.host, connection.port) == ("127.0.0.1", 3128)
+    with Intake() as proxy:
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        assert ExportClient("desk", agent_url=intake.url).send_spans([span()]).ok
+        ExportClient("desk", agent_url="https://agent.invalid").send_spans([span()])
+    assert set(proxy.tunnels) == {"agent.invalid:443"} and not proxy.arrivals
 
 
 def assert_both_kinds_arrive(client, intake):

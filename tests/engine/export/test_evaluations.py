@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from llmobs_tui.engine.datadog.export.stamp import exporter_version
+from llmobs_tui.engine.datadog.connection import exporter_version
 from tests.engine.export.rows import evaluation
 
 

@@ -1,7 +1,5 @@
 import math
 import re
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,11 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmobs_tui.engine import export
-from llmobs_tui.engine.datadog.export import replies
+from llmobs_tui.engine.datadog.calls import ATTEMPTS
 from llmobs_tui.engine.datadog.export.dispatch import FAILURES_BEFORE_HALT, LANES
 from llmobs_tui.engine.export import ExportClient
 from tests.engine.export.rows import evaluation, ids_of, span, spans
-from tests.fakes.intake import API_KEY, HANG_UP, STALL, Answer, Intake
+from tests.fakes.intake import API_KEY, HANG_UP, STALL, HttpResponse, Intake
 from tests.support import REPOSITORY
 
 
@@ -23,7 +21,7 @@ def send(intake, rows, cancel=None, **options):
 
 
 @pytest.mark.parametrize("failure", [408, 425, 429, 500, 503, HANG_UP])
-def test_a_passing_failure_is_retried(failure, no_backoff):
+def test_a_transient_failure_is_retried(failure, no_backoff):
     with Intake(failure, failure) as intake:
         (request,) = send(intake, [span()]).requests
     assert (request.ok, request.attempts, request.status_code) == (True, 3, 202)
@@ -33,7 +31,7 @@ def test_a_passing_failure_is_retried(failure, no_backoff):
 @pytest.mark.parametrize("status", [301, 400, 403, 404, 413])
 def test_any_other_refusal_is_final(status):
     body = '{"errors": [{"title": "No", "detail": "Not this one"}]}'
-    with Intake(Answer(status, body, {"Location": "/elsewhere"})) as intake:
+    with Intake(HttpResponse(status, body, {"Location": "/elsewhere"})) as intake:
         result = send(intake, [span()])
     (request,) = result.requests
     assert (result.sent, result.failed, len(intake.arrivals)) == (0, 1, 1)
@@ -42,7 +40,7 @@ def test_any_other_refusal_is_final(status):
 
 
 def test_attempts_back_off_and_end():
-    with Intake(otherwise=Answer(500, "é" * 100_000)) as intake:
+    with Intake(otherwise=HttpResponse(500, "é" * 100_000)) as intake:
         (request,) = send(intake, [span()]).requests
     assert (request.ok, request.attempts, request.retriable) == (False, 3, True)
     assert request.seconds >= 0.05 + 0.075 and request.reply == "é" * 256
@@ -56,19 +54,19 @@ def test_a_stall_times_out(no_backoff):
 
 
 def test_an_accepted_request_with_a_broken_reply_does_not_go_twice():
-    with Intake(Answer(202, "{", {"Content-Length": 99})) as intake:
+    with Intake(HttpResponse(202, "{", {"Content-Length": 99})) as intake:
         (request,) = send(intake, [span()], timeout_s=1).requests
     assert request.ok and len(intake.spans) == 1
 
 
 def test_retry_after_is_obeyed():
-    with Intake(Answer(429, headers={"Retry-After": 1})) as intake:
+    with Intake(HttpResponse(429, headers={"Retry-After": 1})) as intake:
         assert send(intake, [span()]).ok
     assert intake.arrivals[1][0] - intake.arrivals[0][0] >= 1
 
 
 def test_a_long_retry_after_stops_the_export_and_says_why():
-    with Intake(otherwise=Answer(429, headers={"Retry-After": 86400})) as intake:
+    with Intake(otherwise=HttpResponse(429, headers={"Retry-After": 86400})) as intake:
         result = send(intake, spans(1000))
     assert result.failed == 1000 and len(intake.arrivals) <= LANES
     assert all(each.retriable and "86,400 s" in each.error for each in result.requests)
@@ -78,11 +76,11 @@ def test_a_dead_destination_is_not_tried_for_every_request(no_backoff):
     with Intake(otherwise=503) as intake:
         result = send(intake, [*spans(3000), {}])
     assert (result.failed, len(result.invalid)) == (3000, 1)
-    assert len(intake.arrivals) <= (FAILURES_BEFORE_HALT + LANES) * replies.ATTEMPTS
+    assert len(intake.arrivals) <= (FAILURES_BEFORE_HALT + LANES) * ATTEMPTS
     assert result.requests[-1].attempts == 0 and "in a row failed" in result.requests[-1].error
 
 
-@pytest.mark.parametrize("answer", [STALL, Answer(429, headers={"Retry-After": 29})])
+@pytest.mark.parametrize("answer", [STALL, HttpResponse(429, headers={"Retry-After": 29})])
 def test_cancelling_waits_for_no_server_and_reports_the_rest(answer):
     cancel = threading.Event()
     with Intake(None, otherwise=answer) as intake, ThreadPoolExecutor() as thread:
@@ -96,7 +94,7 @@ def test_cancelling_waits_for_no_server_and_reports_the_rest(answer):
 
 
 def test_an_echoed_key_is_masked_even_where_the_snippet_ends():
-    with Intake(Answer(400, "x" * 500 + API_KEY)) as intake:
+    with Intake(HttpResponse(400, "x" * 500 + API_KEY)) as intake:
         cut = ExportClient("desk", api_key=API_KEY, base_url=intake.url).send_spans([span()])
         wrong = ExportClient("desk", api_key="f" * 32, base_url=intake.url).send_spans([span()])
     assert API_KEY[:8] not in repr(cut) and "f" * 8 not in repr(wrong)
@@ -168,9 +166,3 @@ def test_the_documented_example_runs(intake, monkeypatch, capsys):
     assert capsys.readouterr().out == "1 sent, 0 failed, 0 invalid\n" * 2
     assert intake.evaluations[0]["join_on"]["span"]["span_id"] == intake.spans[0]["span_id"]
     assert all(f"`{name}" in page and getattr(export, name) for name in export.__all__)
-
-
-def test_reading_receipts_loads_no_client():
-    code = "import sys, llmobs_tui.engine.export.receipts; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"httpx", "msgspec", "http.client"} & set(loaded)

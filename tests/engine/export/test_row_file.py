@@ -6,7 +6,7 @@ import pytest
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS
 from llmobs_tui.engine.datadog.export.file_export import preview_file
-from llmobs_tui.engine.datadog.export.stamp import Stamp
+from llmobs_tui.engine.datadog.outbox import Stamp
 from tests.engine.export.rows import NOW_NS, evaluation, span, write_rows
 
 ROWS = [span(n, span_id=f"00{n}", input="Größe für Köln", metrics={"tokens": n}) for n in (1, 2)]

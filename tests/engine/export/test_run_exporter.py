@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.datadog.export.idle_run import record_if_idle
 from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
+from llmobs_tui.engine.datadog.reporter import record_if_idle
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.results.audit.check import check_run
 from llmobs_tui.engine.store.events import CensusGrouped, Noticed, parse_event

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
+from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.spans import DROPPED_IO
-from llmobs_tui.engine.datadog.export.stamp import exporter_version
 from llmobs_tui.engine.export import ExportClient
 from tests.engine.export.rows import NOW_NS, ids_of, span, spans
 

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from tests.fakes.datadog.account import PROJECT_ID, Refused, require
 from tests.fakes.datadog.tools import Tools
 
-MCP_PATH = "/api/unstable/mcp-server/mcp"
+MCP_PATH = "/v1/mcp"
 MCP_VERSION = "0.9.1"
 _UNSTABLE, _V2 = "/api/unstable/llm-obs/v1", "/api/v2/llm-obs/v1"
 

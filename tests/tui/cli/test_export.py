@@ -10,8 +10,8 @@ from llmobs_tui.engine.datadog.export.delivery import Sending
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
 from llmobs_tui.engine.datadog.export.dispatch import LANES
 from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
-from llmobs_tui.engine.datadog.export.retry import retry_outbox
-from llmobs_tui.engine.datadog.export.stamp import Stamp
+from llmobs_tui.engine.datadog.outbox import Stamp
+from llmobs_tui.engine.jobs.export import retry_outbox
 from tests.engine.export.rows import evaluation, ids_of, span, spans, write_rows
 from tests.fakes.intake import API_KEY, STALL, TAKE_AND_STALL, Intake
 from tests.support import COMMAND, cli, cli_json

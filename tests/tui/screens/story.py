@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from llmobs_tui.engine.base.files import LineAppender
-from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
+from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.notes import Note

@@ -1,10 +1,8 @@
-from llmobs_tui.engine.datadog.export.batches import SPANS
-from llmobs_tui.engine.datadog.export.delivery import Outcome, Sending, deliver
+from llmobs_tui.engine.datadog.export.batches import SPANS, InvalidRow
+from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
 from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
-from llmobs_tui.engine.datadog.export.receipts import Receipt, append_receipt
-from llmobs_tui.engine.datadog.export.results import InvalidRow
-from llmobs_tui.engine.datadog.export.stamp import Stamp
+from llmobs_tui.engine.datadog.outbox import Receipt, Stamp, append_receipt
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.export import ExportScreen
 from tests.engine.export.rows import ids_of, spans, write_rows
@@ -45,12 +43,12 @@ def app_with_receipts(outbox):
             receipt(4, kind="dataset", destination="mcp", rows=0, ok=False, error="no such tool"),
         ):
             append_receipt(outbox, each)
-        return Outcome(
+        return DeliveryResult(
             sent=1050, failed=2, invalid=[InvalidRow(7, "missing_kind", "kind is missing")]
         )
 
     append_receipt(outbox, receipt(0, destination="of an earlier export"))
-    return LlmobsApp(lambda: ExportScreen([outbox], work, Outcome))
+    return LlmobsApp(lambda: ExportScreen([outbox], work, DeliveryResult))
 
 
 def test_requests_are_listed_with_the_undelivered_first(snap_compare, tmp_path):
