@@ -1,7 +1,7 @@
 """One version of the app under test, whatever its form, and what a call of it comes to."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias, TypeGuard
+from typing import Literal, Protocol, TypeAlias, TypeGuard, TypeVar
 
 from llmobs_tui.engine.apps.process import fit_to_show
 from llmobs_tui.engine.base.errors import RunFailed
@@ -10,6 +10,7 @@ from llmobs_tui.engine.base.values import Json, as_text, shorten
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
 Loss: TypeAlias = Literal["alone", "in_company", "unexplained"]
 _LONGEST_ERROR = 4_000
+_Amount = TypeVar("_Amount", int, float)
 
 
 @dataclass(slots=True)
@@ -20,6 +21,10 @@ class AppResult:
     trace: Json = None
     error: str | None = None
     seconds: float = 0.0
+    # Summed over the attempts at this case. None: unknown.
+    cost_usd: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 class AppUnusable(RunFailed):
@@ -35,8 +40,13 @@ class App(Protocol):
 
 @dataclass(slots=True)
 class Reply(AppResult):
-    cost_usd: float | None = None
     loss: Loss | None = None
+
+    def add_spending(self, earlier: AppResult) -> None:
+        """An attempt that reported nothing adds nothing."""
+        self.cost_usd = _sum(self.cost_usd, earlier.cost_usd)
+        self.input_tokens = _sum(self.input_tokens, earlier.input_tokens)
+        self.output_tokens = _sum(self.output_tokens, earlier.output_tokens)
 
 
 def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
@@ -46,10 +56,28 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
     if cost is not None and not _is_amount(cost):
         shown = shorten(fit_to_show(repr(cost)), 40)
         return Reply(error=f"cost_usd must be a number of 0 or more, not {shown}.", seconds=seconds)
+    reply = Reply(
+        seconds=seconds,
+        cost_usd=cost,
+        input_tokens=_tokens(message.get("input_tokens")),
+        output_tokens=_tokens(message.get("output_tokens")),
+    )
     if (error := message.get("error")) or "output" not in message:
         cause = fit_to_show(as_text(error)) or "An error with no message."
-        return Reply(error=shorten(cause, _LONGEST_ERROR), seconds=seconds, cost_usd=cost)
-    return Reply(message["output"], message.get("trace"), None, seconds, cost)
+        reply.error = shorten(cause, _LONGEST_ERROR)
+    else:
+        reply.output, reply.trace = message["output"], message.get("trace")
+    return reply
+
+
+def _tokens(value: Json) -> int | None:
+    return int(value) if _is_amount(value) else None
+
+
+def _sum(one: _Amount | None, other: _Amount | None) -> _Amount | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return one + other
 
 
 def _is_amount(value: Json) -> TypeGuard[float]:

@@ -183,14 +183,18 @@ class Caller:
         request = json.dumps(case_input).encode()
         tries_left, free_retries = 1 + self._retries, _MOST_FREE_RETRIES
         alone = is_suspect = False
+        earlier: Reply | None = None
         while True:
             if turns := self._turns_alone if alone else self._turns:
                 async with turns:
                     reply = await self._attempt(request, alone)
             else:
                 reply = await self._attempt(request, alone)
+            if earlier is not None:
+                reply.add_spending(earlier)
             if reply.error is None:
                 return reply
+            earlier = reply
             if reply.loss == "unexplained" and free_retries:
                 free_retries -= 1
             elif reply.loss == "in_company" and not alone:
@@ -209,8 +213,8 @@ class Caller:
         await self._meter.enter("app")
         try:
             reply = await self._workers.attempt(request, alone=alone)
-            if reply.cost_usd is not None:
-                usage = Usage(usd=reply.cost_usd)
+            if reply.cost_usd is not None or reply.input_tokens or reply.output_tokens:
+                usage = Usage(reply.input_tokens or 0, reply.output_tokens or 0, reply.cost_usd)
             return reply
         finally:
             self._meter.leave("app", usage)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from enum import Enum
 
 TYPE_CHECKING = False
@@ -47,6 +48,9 @@ def answer(call_id: str, result: Any, seconds: float, settings: dict[str, Any]) 
             return encode({**reply, "output": result})
         if (record := _as_record(result)) is not None:
             reply["cost_usd"] = json.loads(_ENCODER.encode(record.get("cost_usd")))
+            for name in ("input_tokens", "output_tokens"):
+                with suppress(TypeError, ValueError, OverflowError):  # then it is unknown
+                    reply[name] = int(record[name]) if name in record else None
             return encode({**reply, "output": record["output"], "trace": record.get("trace")})
         cause = 'With returns = "record", the function must return a dict that has "output".'
     except Exception as error:
