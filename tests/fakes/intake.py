@@ -33,7 +33,7 @@ TAKE_AND_STALL = "take and stall"  # keep the rows, and never reply
 @dataclass
 class HttpResponse:
     status: int
-    body: str = '{"errors":["Scripted"]}'
+    body: str | bytes = '{"errors":["Scripted"]}'
     headers: dict = field(default_factory=dict)
 
 
@@ -43,7 +43,8 @@ class Intake:
     An answer is a status, an `HttpResponse`, one of the three words above, or None to accept.
     """
 
-    def __init__(self, *script, otherwise=None, socket_path=None, tls=None):
+    def __init__(self, *script, otherwise=None, socket_path=None, tls=None, max_bytes=None):
+        self.max_bytes = max_bytes  # a gateway's own limit, below the intake's
         self.script, self.otherwise = deque(script), otherwise
         self.spans, self.evaluations, self.faults = [], [], []
         self.arrivals = []  # the time, headers and size of every request
@@ -96,6 +97,8 @@ class Intake:
         if route == path and headers["DD-API-KEY"] != API_KEY:
             # Echoing the key is what a careless gateway would do.
             return HttpResponse(403, json.dumps({"errors": ["Forbidden", headers["DD-API-KEY"]]}))
+        if self.max_bytes and len(body) > self.max_bytes:
+            return HttpResponse(413, '{"errors":["Payload Too Large"]}')
         answer = self.script.popleft() if self.script else self.otherwise
         answer = (
             HttpResponse(answer) if isinstance(answer, int) else answer or HttpResponse(202, "{}")
@@ -146,9 +149,22 @@ def _spans_in(envelopes):
         for side in {"input", "output"} & span["meta"].keys():
             assert span["meta"][side].keys() & {"value", "messages", "documents"}
             assert isinstance(span["meta"][side].get("value", ""), str)
+            for message in span["meta"][side].get("messages", []):
+                _check_tool_use(message)
         for link in span.get("span_links", []):
             assert _is_text(link["trace_id"], link["span_id"])
     return [envelope["spans"][0] for envelope in envelopes]
+
+
+def _check_tool_use(message):
+    """As ddtrace's types have it."""
+    assert "tool_call_id" not in message, message
+    for call in message.get("tool_calls", []):
+        assert call.keys() <= {"name", "arguments", "tool_id", "type"}, call
+        assert _is_text(call["name"]) and isinstance(call["arguments"], dict), call
+    for result in message.get("tool_results", []):
+        assert result.keys() <= {"name", "result", "tool_id", "type"}, result
+        assert isinstance(result["result"], str), result
 
 
 def _metrics_in(document):
@@ -179,7 +195,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not isinstance(answer, HttpResponse):
             self.close_connection = True
             return
-        reply = answer.body.encode()
+        reply = answer.body.encode() if isinstance(answer.body, str) else answer.body
         headers = {"Content-Length": len(reply)} | answer.headers
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self.wfile.write(f"HTTP/1.1 {answer.status} Fake\r\n{head}\r\n".encode() + reply)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
-import msgspec
+from pydantic_core import from_json, to_json
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.redaction import redact
@@ -47,23 +47,22 @@ class Kind:
         """The bytes that a request has for its rows and the commas between them."""
         return MAX_REQUEST_BYTES - len(self.opening) - len(self.closing)
 
-    def body_of(self, rows: Iterable[bytes | msgspec.Raw]) -> bytes:
+    def body_of(self, rows: Iterable[bytes]) -> bytes:
         return b"".join((self.opening, b",".join(rows), self.closing))
 
-    def rows_in(self, request: Request) -> bytes:
-        """As one JSON array."""
-        return b"[%b]" % request.body[len(self.opening) : -len(self.closing)]
+    def rows_in(self, request: Request) -> list[Json]:
+        """Raises `ValueError` for a damaged body."""
+        return list(from_json(b"[%b]" % request.body[len(self.opening) : -len(self.closing)]))
 
     def part_of(self, request: Request, lines: Sequence[int]) -> Request:
         """A request with only the rows at these positions."""
         if len(lines) == len(request.lines):
             return request
         try:
-            encoded = msgspec.json.decode(self.rows_in(request), type=list[msgspec.Raw])
-            rows = dict(zip(request.lines, encoded, strict=True))
+            rows = dict(zip(request.lines, self.rows_in(request), strict=True))
         except ValueError:
             raise InputError(f"Request {request.number + 1} in the outbox is damaged.") from None
-        body = self.body_of(rows[line] for line in lines)
+        body = self.body_of(to_json(rows[line]) for line in lines)
         return Request(request.number, compact(lines), body, is_part=True)
 
 
@@ -138,35 +137,15 @@ class Packer:
         return Request(self._requests - 1, compact(lines), self._kind.body_of(parts), dropped_io)
 
 
-class _Span(msgspec.Struct):
-    trace_id: str
-    span_id: str
-    name: str
-    start_ns: int
-
-
-class _Envelope(msgspec.Struct):
-    spans: tuple[_Span]
-
-
-class _Metric(msgspec.Struct):
-    label: str
-    timestamp_ms: int
-    join_on: dict[str, dict[str, str]]
-    score_value: Any = None
-    categorical_value: Any = None
-    boolean_value: Any = None
-
-
 def summarize(kind: Kind, request: Request, concerns: Concerns) -> list[str]:
     """A line for each row, for a receipt. It names the row and holds no content.
 
     Rows age in the outbox, so `concerns` is told of their times again.
     """
-    rows = kind.rows_in(request)
+    in_words = _span_in_words if kind is SPANS else _metric_in_words
     try:
-        found = _spans(rows) if kind is SPANS else _metrics(rows)
-    except msgspec.DecodeError:
+        found = [in_words(row) for row in kind.rows_in(request)]
+    except (ValueError, LookupError, TypeError):
         return []
     summaries = []
     for line, (text, epoch_ms) in zip(request.lines, found, strict=False):
@@ -177,22 +156,19 @@ def summarize(kind: Kind, request: Request, concerns: Concerns) -> list[str]:
     return summaries
 
 
-def _spans(rows: bytes) -> list[tuple[str, int]]:
-    spans = (envelope.spans[0] for envelope in msgspec.json.decode(rows, type=list[_Envelope]))
-    return [
-        (f"span {span.span_id} of trace {span.trace_id}, {span.name}", span.start_ns // 1_000_000)
-        for span in spans
-    ]
+def _span_in_words(envelope: Json) -> tuple[str, int]:
+    """With its time, in milliseconds."""
+    span = envelope["spans"][0]
+    words = f"span {span['span_id']} of trace {span['trace_id']}, {span['name']}"
+    return words, span["start_ns"] // 1_000_000
 
 
-def _metrics(rows: bytes) -> list[tuple[str, int]]:
-    metrics = msgspec.json.decode(rows, type=list[_Metric])
-    return [(_metric_in_words(metric), metric.timestamp_ms) for metric in metrics]
-
-
-def _metric_in_words(metric: _Metric) -> str:
-    values = (metric.score_value, metric.categorical_value, metric.boolean_value)
-    value = next((each for each in values if each is not None), "{…}")
-    if span := metric.join_on.get("span"):
-        return f"{metric.label} = {value} on span {span['span_id']}"
-    return f"{metric.label} = {value} on tag {':'.join(metric.join_on['tag'].values())}"
+def _metric_in_words(metric: Json) -> tuple[str, int]:
+    value = "{…}" if "json_value" in metric else metric[f"{metric['metric_type']}_value"]
+    join = metric["join_on"]
+    on = (
+        f"span {join['span']['span_id']}"
+        if "span" in join
+        else f"tag {':'.join(join['tag'].values())}"
+    )
+    return f"{metric['label']} = {value} on {on}", metric["timestamp_ms"]

@@ -4,38 +4,40 @@ import math
 import time
 from typing import Any
 
-import msgspec
-
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
+    Id,
+    Number,
+    Row,
     RowReader,
     encode,
     ml_app_fault,
     set_tag,
     tags_of,
+    with_numbers,
 )
 from llmobs_tui.engine.datadog.outbox import Stamp
 
 _TYPES = ("score", "categorical", "boolean", "json")
 
 
-class EvaluationRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+class EvaluationRow(Row):
     label: str = ""
-    span_id: str | int = ""
-    trace_id: str | int = ""
+    span_id: Id = ""
+    trace_id: Id = ""
     tag_key: str = ""
-    tag_value: str | int = ""
+    tag_value: Id = ""
     metric_type: str = ""
-    score_value: int | float | None = None
+    score_value: Number | None = None
     categorical_value: str | None = None
     boolean_value: bool | None = None
     json_value: dict[str, Any] | None = None
     ml_app: str = ""
-    timestamp_ms: int | float = 0
+    timestamp_ms: Number = 0
     assessment: str = ""
     reasoning: str = ""
     metadata: dict[str, Any] | None = None
@@ -70,7 +72,7 @@ class EvaluationEncoder:
             "join_on": _join_of(given),
             "label": given.label,
             "metric_type": metric_type,
-            f"{metric_type}_value": value,
+            f"{metric_type}_value": with_numbers(value),
             "ml_app": given.ml_app or self._ml_app,
             "timestamp_ms": timestamp_ms,
             "tags": tags,
@@ -78,7 +80,7 @@ class EvaluationEncoder:
         optional = {
             "assessment": given.assessment.strip().lower(),
             "reasoning": given.reasoning,
-            "metadata": given.metadata,
+            "metadata": with_numbers(given.metadata),
         }
         data = encode(wire | {key: each for key, each in optional.items() if each})
         self._concerns.check_age(timestamp_ms)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import msgspec
+from pydantic_core import from_json, to_json
 
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.values import Json
@@ -13,12 +13,16 @@ from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
+    Id,
+    Number,
+    Row,
     RowReader,
     encode,
     ml_app_fault,
     set_tag,
     tags_of,
     text_of,
+    with_numbers,
 )
 from llmobs_tui.engine.datadog.outbox import Stamp
 from llmobs_tui.engine.domain.conversation import Message
@@ -31,18 +35,18 @@ _OPENAI_KEYS = frozenset({"tool_calls", "tool_call_id", "reasoning", "is_error"}
 _IO_KEYS = frozenset({"value", "messages", "documents", "prompt", "parameters"})
 
 
-class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    trace_id: str | int = ""
-    span_id: str | int = ""
-    parent_id: str | int = ""
-    apm_trace_id: str | int = ""
-    session_id: str | int = ""
+class SpanRow(Row):
+    trace_id: Id = ""
+    span_id: Id = ""
+    parent_id: Id = ""
+    apm_trace_id: Id = ""
+    session_id: Id = ""
     kind: str = ""
     name: str = ""
     ml_app: str = ""
     service: str = ""
-    start_ns: int | float | None = None  # seconds times 1e9 is a float
-    duration_ns: int | float | None = None
+    start_ns: Number | None = None  # seconds times 1e9 is a float
+    duration_ns: Number | None = None
     status: str = ""
     status_message: str = ""
     input: Any = None
@@ -53,34 +57,9 @@ class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     error_type: str = ""
     error_stack: str = ""
     metadata: dict[str, Any] | None = None
-    metrics: dict[str, int | float] | None = None
+    metrics: dict[str, Number] | None = None
     tags: list[str] | dict[str, Any] | str = ""
     span_links: list[dict[str, Any]] | None = None
-    collection_errors: list[str] | None = None
-
-
-class _WireIds(msgspec.Struct, omit_defaults=True, gc=False):
-    span_id: str
-    trace_id: str
-    apm_trace_id: str = ""
-
-
-class _WireSpan(msgspec.Struct, omit_defaults=True, gc=False, rename={"ids": "_dd"}):
-    trace_id: str
-    span_id: str
-    parent_id: str
-    name: str
-    start_ns: int
-    duration: int
-    status: str
-    meta: dict[str, Json]
-    metrics: dict[str, int | float]
-    tags: list[str]
-    ids: _WireIds
-    service: str = ""
-    session_id: str = ""
-    status_message: str = ""
-    span_links: list[dict[str, Json]] | None = None
     collection_errors: list[str] | None = None
 
 
@@ -137,61 +116,60 @@ class SpanEncoder:
         kind = span.kind if span.kind in _SPAN_KINDS else _kind_from(span.kind)
         status = _status_of(span)
         start_ns = _checked_start(span)
-        wire = _WireSpan(
-            trace_id,
-            span_id,
-            str(span.parent_id) or "undefined",
-            span.name or kind,
-            start_ns,
-            round(span.duration_ns or 0),
-            status,
-            _meta_of(span, kind),
-            span.metrics or {},
-            tags_of(span.tags),
-            _WireIds(span_id, trace_id, str(span.apm_trace_id)),
-            span.service,
-            str(span.session_id),
-            span.status_message,
-            [_link(each) for each in span.span_links] if span.span_links else None,
-            span.collection_errors or None,
-        )
-        self._add_tags(span, wire)
-        data = encode(wire)
+        tags = tags_of(span.tags)
+        service = self._add_tags(span, status, tags)
+        ids = {"span_id": span_id, "trace_id": trace_id}
+        wire = {
+            "trace_id": trace_id,
+            "span_id": span_id,
+            "parent_id": str(span.parent_id) or "undefined",
+            "name": span.name or kind,
+            "start_ns": start_ns,
+            "duration": round(span.duration_ns or 0),
+            "status": status,
+            "meta": _meta_of(span, kind),
+            "metrics": span.metrics or {},
+            "tags": tags,
+            "_dd": ids | {"apm_trace_id": str(span.apm_trace_id)}
+            if span.apm_trace_id != ""
+            else ids,
+        }
+        optional = {
+            "service": service,
+            "session_id": str(span.session_id),
+            "status_message": span.status_message,
+            "span_links": [_link(each) for each in span.span_links or ()],
+            "collection_errors": span.collection_errors,
+        }
+        data = encode(wire | {key: each for key, each in optional.items() if each})
         self._concerns.check_age(start_ns // 1_000_000)
         return b"%b%b]}" % (self._opening, data)
 
-    def _add_tags(self, span: SpanRow, wire: _WireSpan) -> None:
-        """The row's fields win over its tags, and its tags over the defaults."""
-        tags = wire.tags
-        defaults = self._default_tags[wire.status]
+    def _add_tags(self, span: SpanRow, status: str, tags: list[str]) -> str:
+        """The row's fields win over its tags, and its tags over the defaults. Gives the service."""
         if span.ml_app:
             if fault := ml_app_fault(span.ml_app):
                 raise BadRow("invalid_value", fault)
             set_tag(tags, "ml_app", span.ml_app)
         given = {tag.partition(":")[0] for tag in tags}
-        if given.isdisjoint(defaults):
-            tags += defaults.values()
-        else:
-            tags += [tag for key, tag in defaults.items() if key not in given]
-        if not wire.service and "service" not in given:
-            wire.service = self._service
-        for key, value in (("service", wire.service), ("session_id", wire.session_id)):
-            if value and key in given:
+        tags += [tag for key, tag in self._default_tags[status].items() if key not in given]
+        service = span.service or ("" if "service" in given else self._service)
+        for key, value in (("service", service), ("session_id", str(span.session_id))):
+            if value:
                 set_tag(tags, key, value)
-            elif value:
-                tags.append(f"{key}:{value}")
         if span.error_type and "error_type" not in given:
             tags.append(f"error_type:{span.error_type}")
+        return service
 
 
 def without_io(envelope: bytes) -> bytes:
     """The same span, marked, with a notice in place of its input and output."""
-    document = msgspec.json.decode(envelope)
+    document = from_json(envelope)
     span = document["spans"][0]
     for side in {"input", "output"} & span["meta"].keys():
         span["meta"][side] = {"value": DROPPED_IO}
     span["collection_errors"] = [*dict.fromkeys([*span.get("collection_errors", []), "dropped_io"])]
-    return msgspec.json.encode(document)
+    return to_json(document)
 
 
 def _kind_from(given: str) -> str:
@@ -227,7 +205,7 @@ def _meta_of(span: SpanRow, kind: str) -> dict[str, Json]:
     if span.output is not None:
         meta["output"] = _side(span.output, kind, documents_on="retrieval")
     if span.metadata:
-        meta["metadata"] = span.metadata
+        meta["metadata"] = with_numbers(span.metadata)
     if span.model_name or span.model_provider:
         meta["model_name"] = span.model_name or "custom"
         meta["model_provider"] = span.model_provider.lower() or "custom"
@@ -248,7 +226,7 @@ def _side(value: Json, kind: str, documents_on: str) -> dict[str, Json]:
     if kind == "llm" and isinstance(value, dict) and "role" in value and "tool_calls" in value:
         return {"messages": _wire_messages([value])}
     if kind == documents_on and _all_have(value, "text", "id"):
-        return {"documents": value}
+        return {"documents": with_numbers(value)}
     if isinstance(value, dict) and _is_wire_form(value):
         return (
             value | {"messages": _wire_messages(value["messages"])}

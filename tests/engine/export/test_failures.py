@@ -116,7 +116,7 @@ _values = st.recursive(
 _fields = "trace_id kind start_ns status input metadata metrics tags span_links error meta label "
 _fields += "score_value json_value metric_type tag_key timestamp_ms ml_app parent_id"
 _changes = st.dictionaries(st.sampled_from(_fields.split()), _values, max_size=2)
-_answers = st.sampled_from([None, 400, 403, 408, 429, 500, HANG_UP])
+_answers = st.sampled_from([None, 400, 403, 408, 413, 429, 500, HANG_UP])
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
@@ -166,3 +166,15 @@ def test_the_documented_example_runs(intake, monkeypatch, capsys):
     assert capsys.readouterr().out == "1 sent, 0 failed, 0 invalid\n" * 2
     assert intake.evaluations[0]["join_on"]["span"]["span_id"] == intake.spans[0]["span_id"]
     assert all(f"`{name}" in page and getattr(export, name) for name in export.__all__)
+
+
+def test_a_request_that_is_too_large_is_split_until_it_fits():
+    rows = [span(n, output="x" * (30_000 if n == 7 else 1)) for n in range(120)]
+    with Intake(max_bytes=10_000) as intake:
+        result = send(intake, rows)
+        scores = ExportClient("desk", agent_url=intake.url).send_evaluations([evaluation()] * 300)
+    (refused,) = (each for each in result.requests if not each.ok)
+    assert (result.sent, list(refused.lines), refused.status_code) == (119, [8], 413)
+    assert [line for each in result.requests for line in each.lines] == list(range(1, 121))
+    assert intake.span_ids == ids_of(rows[:7] + rows[8:])
+    assert scores.sent == len(intake.evaluations) == 300

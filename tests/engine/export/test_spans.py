@@ -1,5 +1,6 @@
 import copy
 import math
+from decimal import Decimal
 
 import pytest
 
@@ -114,6 +115,7 @@ def test_the_usual_variables_are_defaults(intake, monkeypatch):
         ("tool", {"city": "Köln"}, {"value": '{"city":"Köln"}'}),
         ("tool", {"value": 3}, {"value": '{"value":3}'}),
         ("task", {"value": "ready"}, {"value": "ready"}),
+        ("task", {"cost": Decimal("0.25")}, {"value": '{"cost":0.25}'}),
         ("task", 0, {"value": "0"}),
         ("task", "", {"value": ""}),
     ],
@@ -214,3 +216,33 @@ def test_rows_that_datadog_may_drop_go_with_a_warning(client):
     assert result.sent == 5
     assert old.startswith("2 rows (first at line 2)") and "24 hours" in old
     assert "line 4" in future and "'ouput'" in unknown
+
+
+def test_tool_calls_and_results_go_out_in_datadogs_shape(client, intake):
+    def asks(arguments):
+        function = {"name": "find_order", "arguments": arguments}
+        call = {"id": "c1", "type": "function", "function": function}
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+    def asked(arguments):
+        call = {"name": "find_order", "arguments": arguments, "tool_id": "c1", "type": "function"}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    answer = {"role": "tool", "tool_call_id": "c1", "content": "Not found", "is_error": True}
+    row = span(input=[asks('{"id": 7}'), answer], output=asks('{"id"') | {"reasoning": "Again."})
+    before = copy.deepcopy(row)
+
+    assert client.send_spans([row]).ok and row == before
+    assert client.send_spans(intake.spans[:1]).ok
+
+    first, second = (each["meta"] for each in intake.spans)
+    result = {"name": "find_order", "result": "Not found", "tool_id": "c1", "type": "tool_result"}
+    assert first["input"]["messages"] == [
+        asked({"id": 7}),
+        {"role": "tool", "content": "", "tool_results": [result]},
+    ]
+    assert first["output"]["messages"] == [
+        {"role": "reasoning", "content": "Again."},
+        asked({"value": '{"id"'}),
+    ]
+    assert second == first

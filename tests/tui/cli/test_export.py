@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from llmobs_tui.engine.config.datadog import Destination
 from llmobs_tui.engine.datadog.export.batches import SPANS
 from llmobs_tui.engine.datadog.export.delivery import Sending
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
@@ -12,6 +13,7 @@ from llmobs_tui.engine.datadog.export.dispatch import LANES
 from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
 from llmobs_tui.engine.datadog.outbox import Stamp
 from llmobs_tui.engine.jobs.export import retry_outbox
+from llmobs_tui.engine.results.exports import RequestLog
 from tests.engine.export.rows import evaluation, ids_of, span, spans, write_rows
 from tests.fakes.intake import API_KEY, STALL, TAKE_AND_STALL, Intake
 from tests.support import COMMAND, cli, cli_json
@@ -184,3 +186,26 @@ def test_a_job_that_cannot_be_read_is_kept_and_holds_up_no_other(tmp_path, name,
         outcome = retry_outbox(tmp_path / "outbox", Sending({}))
     assert outcome.sent == 2 and not outcome.ok and says in outcome.errors[0]
     assert (unreadable.path / name).read_text() == text
+
+
+def test_after_a_split_only_the_rows_that_each_destination_lacks_go_again(tmp_path):
+    rows = [span(n, output="x" * (30_000 if n == 7 else 1)) for n in range(60)]
+    source, outbox = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "outbox"
+    with Intake(max_bytes=10_000) as narrow, Intake() as wide:
+        both = resolve_destinations([Destination(agent_url=e.url) for e in (narrow, wide)], {})
+        first = export_file(file_job(outbox, source, SPANS, Stamp("desk"), both), Sending({}))
+        log = RequestLog([outbox])
+        log.refresh()
+        assert (first.sent, first.failed, log.waiting_rows()) == (59, 1, 1)
+        assert [each.receipt.rows for each in log.requests() if each.is_undelivered] == [1]
+        narrow.max_bytes = None
+        again = retry_outbox(outbox, Sending({}))
+    log.refresh()
+    assert (again.sent, again.failed, [list(each.lines) for each in again.requests]) == (
+        1,
+        0,
+        [[8]],
+    )
+    assert narrow.span_ids == wide.span_ids == ids_of(rows)
+    assert not any(each.is_undelivered for each in log.requests())
+    assert not list((outbox / "jobs").iterdir())
