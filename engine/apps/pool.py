@@ -175,6 +175,8 @@ class Caller:
         self._workers = workers
         self._retries = retries
         self._meter = meter
+        if meter is not None:
+            meter.expect_new_cost("app")
         # A call waits for its turn before the meter, so that it is not counted until it goes out.
         self._turns = asyncio.Semaphore(workers.capacity) if workers.capacity else None
         self._turns_alone = asyncio.Semaphore(MOST_ALONE)
@@ -209,12 +211,15 @@ class Caller:
     async def _attempt(self, request: bytes, alone: bool) -> Reply:
         if self._meter is None:
             return await self._workers.attempt(request, alone=alone)
-        usage = None
+        usage, failed = None, True
         await self._meter.enter("app")
         try:
             reply = await self._workers.attempt(request, alone=alone)
             if reply.cost_usd is not None or reply.input_tokens or reply.output_tokens:
                 usage = Usage(reply.input_tokens or 0, reply.output_tokens or 0, reply.cost_usd)
+            failed = reply.error is not None
+            if reply.cost_usd is None and not failed:
+                self._meter.warn_of_uncapped_app()
             return reply
         finally:
-            self._meter.leave("app", usage)
+            self._meter.leave("app", usage, failed=failed)

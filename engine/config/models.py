@@ -1,24 +1,37 @@
 """The [model] table and its overrides for one role."""
 
 import json
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, Self, TypeAlias, get_args
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_serializer, field_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from llmobs_tui.engine.base.http import http_parts
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.section import Section
+from llmobs_tui.engine.config.app import Command
+from llmobs_tui.engine.config.section import KeyProblem, Section
 
 Role: TypeAlias = Literal["app", "judge", "describer", "synthesizer", "proposer"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-_OF_ONE_SERVER = ("api_key_env", "headers", "headers_env", "query", "price")
+_KEY_SOURCES = ("api_key_env", "api_key_command")
+_OF_ONE_SERVER = (*_KEY_SOURCES, "api", "headers", "headers_env", "query", "price")
 
 
 def _server(url: str | None) -> tuple[str, str]:
     parts = urlsplit(url or "")
     return parts.scheme, parts.netloc.lower()
+
+
+def plain_url(url: str) -> str:
+    """Raises ValueError, with words that follow the setting's name."""
+    if (parts := http_parts(url.strip())) is None:
+        raise ValueError('must be an http or https address, such as "http://127.0.0.1:8080/v1"')
+    if "@" in parts.netloc:
+        raise ValueError("must hold no user or password. Use `api_key_env` or `headers_env`")
+    if parts.query:
+        raise ValueError("must end before the ?. Put what follows it in `query = { … }`")
+    return url.strip()
 
 
 class Price(Section):
@@ -32,26 +45,20 @@ class ModelSettings(Section):
     provider: Literal["openai", "anthropic", "local"] = "openai"
     name: str | None = None
     base_url: str | None = None
+    api: Literal["chat", "responses"] = "chat"
     api_key_env: str | None = None
+    api_key_command: Command | None = None
     params: dict[str, Json] = {}
     query: dict[str, str] = {}
     headers: dict[str, str] = {}
     headers_env: dict[str, str] = {}
-    timeout_s: float = Field(default=120, gt=0)
+    timeout_s: float = Field(default=600, gt=0)
     price: Price | None = None
 
     @field_validator("base_url")
     @classmethod
     def _is_plain_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        if (parts := http_parts(url.strip())) is None:
-            raise ValueError('must be an http or https address, such as "http://127.0.0.1:8080/v1"')
-        if "@" in parts.netloc:
-            raise ValueError("must hold no user or password. Use `api_key_env` or `headers_env`")
-        if parts.query:
-            raise ValueError("must end before the ?. Put what follows it in `query = { … }`")
-        return url.strip()
+        return None if url is None else plain_url(url)
 
     @field_validator("params")
     @classmethod
@@ -63,6 +70,16 @@ class ModelSettings(Section):
         except (TypeError, ValueError):
             raise ValueError("can hold only what JSON can. Put a date in quotes") from None
         return params
+
+    @model_validator(mode="after")
+    def _has_no_idle_key(self) -> Self:
+        if self.api_key_env and self.api_key_command:
+            raise KeyProblem(
+                "a model has an `api_key_env` or an `api_key_command`, not both.", "api_key_command"
+            )
+        if self.api == "responses" and self.provider != "openai":
+            raise KeyProblem('`api = "responses"` needs `provider = "openai"`.', "api")
+        return self
 
     @property
     def names_a_model(self) -> bool:
@@ -97,4 +114,8 @@ class ModelConfig(ModelSettings):
             shared = {key: value for key, value in shared.items() if key not in _OF_ONE_SERVER}
         elif own.get("name", self.name) != self.name:
             shared.pop("price", None)
+        if any(map(own.get, _KEY_SOURCES)):
+            shared = {key: value for key, value in shared.items() if key not in _KEY_SOURCES}
+        if own.get("provider", self.provider) != "openai":
+            own.pop("api", None)
         return ModelSettings.model_validate(shared | own)

@@ -3,19 +3,30 @@
 import asyncio
 import hashlib
 import json
-import random
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.base.retries import backoff
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.models import ModelSettings, Role
-from llmobs_tui.engine.models.chat import ChatClient, ChatRequest, ModelError
+from llmobs_tui.engine.models.chat import (
+    ChatClient,
+    ChatReply,
+    ChatRequest,
+    ModelError,
+    Tally,
+    Usage,
+)
+from llmobs_tui.engine.models.messages import fewest_tokens
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.models.refusals import Unreachable
+from llmobs_tui.engine.models.prompts import split_thoughts
+from llmobs_tui.engine.models.refusals import KeyExpired, Unreachable
 from llmobs_tui.engine.store.events import ReplyRecorded
 from llmobs_tui.engine.store.journal import Journal
 
@@ -30,16 +41,17 @@ _MEASURING_ROLES = ("app", "judge")
 _REMEMBERED_ROLES = ("synthesizer", "proposer")
 # A person pauses a run in order to work on its census.
 _UNPAUSED_ROLES = ("describer", "synthesizer")
-# How long this task's latest attempt took. Pauses and waits between attempts are no latency.
-last_call_seconds: ContextVar[float] = ContextVar("last_call_seconds", default=0.0)
+MOST_PARTS_OF_A_TURN = 6
+# A shorter prompt fits the smallest context that servers default to, which is 2,048 tokens.
+_SHORTEST_CUT_PROMPT = 1500
+_Result = TypeVar("_Result")
 
 
 def wait_after(error: ModelError, failures: int) -> float:
     """What the server asked for, or else twice as long as the last time, give or take."""
     if error.retry_after is not None:
         return error.retry_after
-    backoff = min(FIRST_BACKOFF_S * 2.0 ** (failures - 1), _LONGEST_BACKOFF_S)
-    return backoff * random.uniform(0.75, 1)
+    return backoff(failures, first_s=FIRST_BACKOFF_S, longest_s=_LONGEST_BACKOFF_S)
 
 
 class LastingRateLimit(ModelError):
@@ -122,6 +134,32 @@ class Throttle:
         self._hold_until = max(self._hold_until, time.monotonic() + wait)
 
 
+async def with_retries(
+    attempt: Callable[[], Awaitable[_Result]], throttle: Throttle, most_attempts: int
+) -> _Result:
+    """Tries again as each `ModelError` says. Rate limits do not use up attempts."""
+    failures, has_renewed_key = 0, False
+    while True:
+        try:
+            async with throttle.slot():
+                return await attempt()
+        except ModelError as error:
+            if isinstance(error, KeyExpired) and not has_renewed_key:
+                has_renewed_key = True
+                continue
+            if isinstance(error, LastingRateLimit) or error.kind in ("request", "access"):
+                raise
+            if error.kind == "rate_limit":
+                continue  # the throttle waits, and knows when to give up
+            failures += 1
+            if failures == most_attempts:
+                kind = "access" if isinstance(error, Unreachable) else error.kind
+                tried = f"Tried {counted(failures, 'time')}."
+                raise ModelError(f"{error.message} {tried}", kind) from error
+            if error.retry_after is None:
+                await asyncio.sleep(wait_after(error, failures))
+
+
 class MeteredModel:
     def __init__(
         self,
@@ -141,7 +179,6 @@ class MeteredModel:
         self._journal = journal
         self._throttle = Throttle(concurrency)
         self._most_attempts = most_attempts
-        self._hides_its_cost = False
 
     @property
     def label(self) -> str:
@@ -149,19 +186,16 @@ class MeteredModel:
 
     async def ask(self, request: ChatRequest) -> str:
         if self._role not in _REMEMBERED_ROLES:
-            return await self._ask_or_stop(request)
+            return await self._text(request)
         asked = [self._role, self._settings.model_dump(), request.system, list(request.messages)]
         key = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
         if key not in self._journal.state.replies:
-            self._journal.record(ReplyRecorded(key=key, text=await self._ask_or_stop(request)))
+            self._journal.record(ReplyRecorded(key=key, text=await self._text(request)))
         return self._journal.state.replies[key]
 
-    async def close(self) -> None:
-        await self._client.close()
-
-    async def _ask_or_stop(self, request: ChatRequest) -> str:
+    async def complete(self, request: ChatRequest, tally: Tally) -> ChatReply:
         try:
-            return await self._ask_with_retries(request)
+            return self._without_thoughts(await self._whole_turn(request, tally))
         except ModelError as error:
             if self._role in _MEASURING_ROLES and error.kind in ("access", "rate_limit"):
                 raise RunStopped(
@@ -170,29 +204,52 @@ class MeteredModel:
                 ) from error
             raise
 
-    async def _ask_with_retries(self, request: ChatRequest) -> str:
-        failures = 0
-        while True:
-            try:
-                async with self._throttle.slot():
-                    return await self._attempt(request)
-            except ModelError as error:
-                if isinstance(error, LastingRateLimit) or error.kind in ("request", "access"):
-                    raise
-                if error.kind == "rate_limit":
-                    continue  # the throttle waits, and knows when to give up
-                failures += 1
-                if failures == self._most_attempts:
-                    kind = "access" if isinstance(error, Unreachable) else error.kind
-                    tried = f"Tried {counted(failures, 'time')}."
-                    raise ModelError(f"{error.message} {tried}", kind) from error
-                if error.retry_after is None:
-                    await asyncio.sleep(wait_after(error, failures))
+    def warn(self, key: str, message: str) -> None:
+        if key not in self._journal.state.notices:
+            self._journal.notice(key, message)
 
-    async def _attempt(self, request: ChatRequest) -> str:
-        self._refuse_to_spend_blindly()
+    def expect_new_cost(self) -> None:
+        self._meter.expect_new_cost(self._role)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _text(self, request: ChatRequest) -> str:
+        reply = await self.complete(request, Tally())
+        if not reply.text.strip():
+            raise self._unusable("is a tool call with no text. Take `tools` out of `params`", reply)
+        return reply.text
+
+    def _without_thoughts(self, reply: ChatReply) -> ChatReply:
+        thoughts, answer = split_thoughts(reply.text, may_have_begun=not reply.thoughts)
+        if answer is None:
+            raise self._unusable("ends before its thoughts do, and so holds no answer", reply)
+        if not (answer.strip() or reply.tool_calls):
+            raise self._unusable("holds thoughts and no answer", reply)
+        return replace(reply, text=answer, thoughts=reply.thoughts or thoughts)
+
+    def _unusable(self, fault: str, reply: ChatReply) -> ModelError:
+        return ModelError(f"The reply of {self.label} {fault}.", raw_reply=reply.text)
+
+    async def _whole_turn(self, request: ChatRequest, tally: Tally) -> ChatReply:
+        """Anthropic pauses a turn in which its own tools run long, and goes on when asked."""
+        parts: list[ChatReply] = []
+        seconds = 0.0
+        while len(parts) < MOST_PARTS_OF_A_TURN:
+            attempt = partial(self._attempt, request, tally)
+            parts.append(last := await with_retries(attempt, self._throttle, self._most_attempts))
+            tally.seconds = seconds = seconds + tally.seconds
+            if last.paused_turn is None:
+                text = "".join(part.text for part in parts)
+                thoughts = "\n\n".join(part.thoughts for part in parts if part.thoughts)
+                return replace(last, text=text, thoughts=thoughts)
+            request = replace(request, messages=[*request.messages, last.paused_turn])
+        raise self._unusable(f'was paused {len(parts)} times (stop_reason "pause_turn")', last)
+
+    async def _attempt(self, request: ChatRequest, tally: Tally) -> ChatReply:
+        await self._client.prepare()
         await self._meter.enter(self._role, pausable=self._role not in _UNPAUSED_ROLES)
-        usage, started = None, time.monotonic()
+        reply, usage, started = None, None, time.monotonic()
         try:
             reply = await self._client.send(request)
             usage = reply.usage
@@ -200,15 +257,36 @@ class MeteredModel:
             usage = error.usage
             raise
         finally:
-            last_call_seconds.set(time.monotonic() - started)
-            self._meter.leave(self._role, usage)
-        self._hides_its_cost = usage.usd is None and self._settings.provider != "local"
-        return reply.text
-
-    def _refuse_to_spend_blindly(self) -> None:
-        budget = self._journal.state.config.get("budget") or {}
-        if self._hides_its_cost and budget.get("max_usd") is not None:
-            raise RunStopped(
+            tally.seconds = time.monotonic() - started
+            if usage is not None:
+                tally.usages.append(usage)
+            self._meter.leave(self._role, usage, failed=reply is None)
+            if usage is not None and usage.is_estimate:
+                self._warn_of_estimate()
+        if usage.usd is None:
+            self._meter.stop_if_capped(
+                self._role,
                 f"{self.label} does not report the tokens that it uses, so `max_usd` cannot be "
-                "held. Set `max_calls` in its place, and resume."
+                "held. Set `max_calls` in its place, and resume.",
+            )
+        self._warn_of_cut_prompt(request, usage)
+        return reply
+
+    def _warn_of_estimate(self) -> None:
+        self.warn(
+            f"estimated_cost:{self._role}",
+            f"A call to the {self._role}'s model, {self.label}, timed out or gave a reply that "
+            "could not be read. A provider may bill such calls, so the run's tokens and cost "
+            "include an estimate for each.",
+        )
+
+    def _warn_of_cut_prompt(self, request: ChatRequest, usage: Usage) -> None:
+        """Ollama drops what does not fit its context, and tells of it only by this count."""
+        sent = fewest_tokens(request)
+        if sent >= _SHORTEST_CUT_PROMPT and 0 < usage.input_tokens < 0.8 * sent:
+            self.warn(
+                f"cut_prompt:{self._role}",
+                f"The {self._role}'s model, {self.label}, read {usage.input_tokens:,} tokens of a "
+                f"prompt that holds {sent:,} or more, so its server seems to cut long prompts. "
+                "Raise the server's context size. For Ollama, set OLLAMA_CONTEXT_LENGTH.",
             )

@@ -1,17 +1,18 @@
 """What every model client offers: one request, one attempt, one reply or one error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from llmobs_tui.engine.base.errors import ExpectedError
 from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.domain.conversation import Message
 
 
 @dataclass(frozen=True)
 class ChatRequest:
     system: str | None
-    messages: Sequence[dict[str, Json]]  # each with `role` and `content`
+    messages: Sequence[Message]
 
     @classmethod
     def of(cls, prompt: str, system: str | None = None) -> "ChatRequest":
@@ -28,12 +29,24 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = None  # None: the price is unknown
+    is_estimate: bool = False  # the reply was not read, though the provider may bill it
 
 
 @dataclass(frozen=True)
 class ChatReply:
     text: str
     usage: Usage
+    thoughts: str = ""
+    tool_calls: Sequence[dict[str, Json]] = ()  # in OpenAI's shape
+    paused_turn: Message | None = None  # to be sent back, so that the model goes on
+
+
+@dataclass
+class Tally:
+    """What the attempts at one request came to."""
+
+    seconds: float = 0.0  # of the last. Pauses and waits between attempts are no latency
+    usages: list[Usage] = field(default_factory=list)
 
 
 class ModelError(ExpectedError):
@@ -65,6 +78,9 @@ class ChatClient(Protocol):
     @property
     def label(self) -> str: ...
 
+    async def prepare(self) -> None:
+        """Work that is no part of a call's time, such as fetching a key."""
+
     async def send(self, request: ChatRequest) -> ChatReply: ...
 
     async def close(self) -> None: ...
@@ -77,4 +93,16 @@ class Model(Protocol):
     def label(self) -> str: ...
 
     async def ask(self, request: ChatRequest) -> str:
-        """Raises `ModelError` when this call has failed for good, `RunStopped` when all would."""
+        """The answer, without the model's thoughts.
+
+        Raises `ModelError` when this call has failed for good, `RunStopped` when all would.
+        """
+
+    async def complete(self, request: ChatRequest, tally: Tally) -> ChatReply:
+        """As `ask`, with thoughts and tool calls. `tally` is filled in however it ends."""
+
+    def warn(self, key: str, message: str) -> None:
+        """Adds a warning to the run, unless it has one under this key."""
+
+    def expect_new_cost(self) -> None:
+        """Says that earlier calls are no guide to what the next ones cost."""

@@ -1,13 +1,26 @@
-"""The two wire formats: OpenAI's chat completions, and Anthropic's messages."""
+"""The wire formats: OpenAI's chat completions and responses, and Anthropic's messages."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
+from urllib.parse import urlsplit
 
+from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.domain.conversation import Message
 from llmobs_tui.engine.models.chat import ChatRequest
+from llmobs_tui.engine.models.messages import is_text, parts_of, replayable, text_of, tool_call
 
 # Anthropic demands a limit. OpenAI-style servers get none unless it is configured.
 ANTHROPIC_MAX_TOKENS = 8192
+_DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
+# After these, what text there is may be a part of an answer. Other makers add to OpenAI's list.
+_CHAT_BROKEN_OFF = ("content_filter", "error", "abort", "insufficient_system_resource")
+_ANTHROPIC_BROKEN_OFF = ("refusal", "model_context_window_exceeded", "schema_enforcement_failed")
 
 
 @dataclass(frozen=True)
@@ -22,16 +35,21 @@ class Tokens:
 class Completion:
     text: str
     fault: str | None  # why the text cannot be used
+    thoughts: str = ""
+    tool_calls: Sequence[dict[str, Json]] = ()
+    paused_turn: Message | None = None
 
 
 class Dialect(Protocol):
     """The readers raise LookupError, TypeError or AttributeError for a reply of another shape."""
 
     base_url: str
+    base_url_variable: str
     version_path: str  # put before the route, unless `base_url` ends in it
     route: str
     key_variable: str
     headers: dict[str, str]
+    token_limit: str  # the name of that parameter
 
     def key_header(self, key: str) -> dict[str, str]: ...
 
@@ -42,78 +60,226 @@ class Dialect(Protocol):
     def tokens(self, usage: Json) -> Tokens: ...
 
 
-class OpenAIDialect:
+class _OpenAI:
     base_url = "https://api.openai.com/v1"
+    base_url_variable = "OPENAI_BASE_URL"
     version_path = ""
-    route = "/chat/completions"
     key_variable = "OPENAI_API_KEY"
     headers: dict[str, str] = {}
 
     def key_header(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key.removeprefix('Bearer ')}"}
 
+
+class ChatDialect(_OpenAI):
+    route = "/chat/completions"
+    token_limit = "max_completion_tokens"
+
     def body(self, request: ChatRequest) -> dict[str, Json]:
-        system = [{"role": "system", "content": request.system}] if request.system else []
-        return {"messages": [*system, *request.messages]}
+        messages = [{"role": "system", "content": request.system}] if request.system else []
+        for are_results, group in groupby(replayable(request.messages), _is_result):
+            turns = list(group)
+            messages += self._results(turns) if are_results else turns
+        return {"messages": messages}
+
+    def _results(self, results: list[Message]) -> list[Message]:
+        """A tool's message holds only text here, so its images follow as the user's."""
+        images = []
+        for result in results:
+            result.pop("is_error", None)
+            parts = parts_of(result["content"])
+            if shown := [part for part in parts if part["type"] == "image_url"]:
+                result["content"] = text_of(parts)
+                images += shown
+        return [*results, {"role": "user", "content": images}] if images else results
 
     def completion(self, reply: Json) -> Completion:
         choice = reply["choices"][0]
         message, ending = choice["message"], choice.get("finish_reason")
-        text, fault = _text_of(message.get("content")), None
-        if ending == "length":
+        content = message.get("content")
+        text, fault = _reply_text(content), None
+        if ending in ("length", "model_length"):
             fault = (
-                'was cut off at the token limit (finish_reason "length"). Raise '
+                f'was cut off at the token limit (finish_reason "{ending}"). Raise '
                 "`max_completion_tokens` or `max_tokens` in `params`, or the server's context size"
             )
-        elif ending in ("content_filter", "error"):
+        elif ending in _CHAT_BROKEN_OFF:
             fault = f'was ended by the provider (finish_reason "{ending}")'
         elif not text.strip() and message.get("refusal"):
             text, fault = str(message["refusal"]), "is a refusal"
-        elif not text.strip():
-            fault = _why_empty(bool(message.get("tool_calls")), "max_completion_tokens")
-        return Completion(text, fault)
+        thoughts = text_of(message.get("reasoning_content") or message.get("reasoning"))
+        calls = [self._call(call) for call in message.get("tool_calls") or []]
+        return Completion(text, fault, thoughts or _thinking_in(content), calls)
+
+    def _call(self, call: Json) -> dict[str, Json]:
+        function = call.get("function") or call.get("custom") or {}
+        arguments = function.get("arguments", function.get("input"))
+        return tool_call(call.get("id"), function.get("name"), arguments)
 
     def tokens(self, usage: Json) -> Tokens:
         prompt, completion = _count(usage["prompt_tokens"]), _count(usage["completion_tokens"])
-        cached = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
         # Some servers count reasoning tokens in the total alone, and bill them as output.
         output = max(completion, _count(usage.get("total_tokens")) - prompt)
-        return Tokens(prompt, output, cache_read=min(cached, prompt))
+        return _openai_tokens(prompt, output, usage.get("prompt_tokens_details"))
+
+
+class ResponsesDialect(_OpenAI):
+    route = "/responses"
+    token_limit = "max_output_tokens"
+
+    def body(self, request: ChatRequest) -> dict[str, Json]:
+        items = [item for message in replayable(request.messages) for item in self._items(message)]
+        # Left to itself, this API would keep every case on the provider's side.
+        body = {"input": items, "store": False}
+        return body | {"instructions": request.system} if request.system else body
+
+    def _items(self, message: Message) -> list[dict[str, Json]]:
+        role, content = message.get("role"), message.get("content")
+        if role == "assistant":
+            text = text_of(content)
+            calls = [
+                {"type": "function_call", "call_id": call["id"], **call.get("function", {})}
+                for call in message.get("tool_calls", [])
+            ]
+            return [{"role": role, "content": text}, *calls] if text else calls
+        if isinstance(content, list):
+            content = [self._part(part) for part in content]
+        if role == "tool":
+            call_id = message["tool_call_id"]
+            return [{"type": "function_call_output", "call_id": call_id, "output": content}]
+        return [{"role": role, "content": content or ""}]
+
+    def _part(self, part: dict[str, Json]) -> dict[str, Json]:
+        match part:
+            case {"type": "text", "text": text}:
+                return {"type": "input_text", "text": text}
+            case {"type": "image_url", "image_url": {"url": url} as image}:
+                detail = image.get("detail", "auto")
+                return {"type": "input_image", "image_url": url, "detail": detail}
+            case {"type": "file", "file": dict(file)}:
+                return {"type": "input_file", **file}
+        return part
+
+    def completion(self, reply: Json) -> Completion:
+        answer: list[str] = []
+        commentary: list[str] = []
+        thoughts, calls, fault = [], [], None
+        for item in reply["output"]:
+            if item["type"] == "message":
+                said = commentary if item.get("phase") == "commentary" else answer
+                said += [part.get("text") or part.get("refusal", "") for part in item["content"]]
+                if any(part["type"] == "refusal" for part in item["content"]):
+                    fault = "is a refusal"
+            elif item["type"] == "reasoning":
+                thoughts += [part["text"] for part in item.get("content") or item["summary"]]
+            elif item["type"] in ("function_call", "custom_tool_call"):
+                arguments = item.get("arguments", item.get("input"))
+                calls.append(tool_call(item["call_id"], item["name"], arguments))
+        if answer or not calls:
+            thoughts += commentary
+        else:
+            answer = commentary
+        return Completion(
+            "".join(answer), self._fault(reply) or fault, "\n\n".join(thoughts), calls
+        )
+
+    def _fault(self, reply: Json) -> str | None:
+        if (status := reply.get("status") or "completed") == "completed":
+            return None
+        reason = (reply.get("incomplete_details") or {}).get("reason")
+        if reason == "max_output_tokens":
+            return "was cut off at the token limit. Raise `max_output_tokens` in `params`"
+        reason = reason or (reply.get("error") or {}).get("code") or "no reason given"
+        return f'was ended by the provider (status "{status}": {reason})'
+
+    def tokens(self, usage: Json) -> Tokens:
+        read, written = _count(usage["input_tokens"]), _count(usage["output_tokens"])
+        return _openai_tokens(read, written, usage.get("input_tokens_details"))
 
 
 class AnthropicDialect:
     base_url = "https://api.anthropic.com"
+    base_url_variable = "ANTHROPIC_BASE_URL"
     version_path = "/v1"
     route = "/messages"
     key_variable = "ANTHROPIC_API_KEY"
     headers = {"anthropic-version": "2023-06-01"}
+    token_limit = "max_tokens"
 
     def key_header(self, key: str) -> dict[str, str]:
-        return {"x-api-key": key}
+        return {"authorization": key} if key.startswith("Bearer ") else {"x-api-key": key}
 
     def body(self, request: ChatRequest) -> dict[str, Json]:
         """A case's own system messages join the system prompt, as they cannot be turns here."""
-        system, turns = [request.system] if request.system else [], []
-        for message in request.messages:
-            if message.get("role") in ("system", "developer"):
-                system.append(_text_of(message.get("content")))
-            else:
-                turns.append(message)
+        system = [request.system] if request.system else []
+        turns: list[Message] = []
+        for are_results, group in groupby(replayable(request.messages), _is_result):
+            if are_results:
+                turns.append({"role": "user", "content": list(map(self._result, group))})
+                continue
+            for message in group:
+                if message.get("role") in ("system", "developer"):
+                    system.append(text_of(message.get("content")))
+                else:
+                    turns.append(self._turn(message))
         body = {"max_tokens": ANTHROPIC_MAX_TOKENS, "messages": turns}
         return body | {"system": "\n\n".join(system)} if system else body
 
+    def _turn(self, message: Message) -> Message:
+        content, calls = message.get("content"), message.get("tool_calls", [])
+        if calls or not isinstance(content, str):
+            content = [*self._blocks(content), *map(self._tool_use, calls)]
+        return {"role": message.get("role"), "content": content}
+
+    def _result(self, message: Message) -> dict[str, Json]:
+        block = {"type": "tool_result", "tool_use_id": message["tool_call_id"]}
+        content, is_error = message["content"], bool(message.get("is_error"))
+        content = content if isinstance(content, str) else self._blocks(content)
+        if is_error:
+            return block | {"content": content or "Failed.", "is_error": True}
+        return block | {"content": content}
+
+    def _tool_use(self, call: dict[str, Json]) -> dict[str, Json]:
+        function = call.get("function", {})
+        arguments = function.get("arguments", "{}")
+        with suppress(ValueError):
+            arguments = parse_json(arguments)
+        # Models write broken JSON at times, and this API takes nothing but an object.
+        given = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+        return {"type": "tool_use", "id": call["id"], "name": function.get("name"), "input": given}
+
+    def _blocks(self, content: Json) -> list[dict[str, Json]]:
+        """A blank text block would be refused."""
+        parts = parts_of(content)
+        return [self._block(part) for part in parts if not is_text(part) or text_of([part]).strip()]
+
+    def _block(self, part: dict[str, Json]) -> dict[str, Json]:
+        match part:
+            case {"type": "image_url", "image_url": {"url": str(url)}}:
+                return {"type": "image", "source": self._source(url)}
+            case {"type": "file", "file": {"file_data": str(url)}}:
+                return {"type": "document", "source": self._source(url)}
+        return part
+
+    def _source(self, url: str) -> dict[str, Json]:
+        if inline := _DATA_URL.match(url):
+            media_type = inline[1].replace("image/jpg", "image/jpeg")
+            return {"type": "base64", "media_type": media_type, "data": url[inline.end() :]}
+        return {"type": "url", "url": url}
+
     def completion(self, reply: Json) -> Completion:
-        text, ending, fault = _text_of(reply["content"]), reply.get("stop_reason"), None
+        content, ending, fault = reply["content"], reply.get("stop_reason"), None
         if ending == "max_tokens":
             fault = (
                 'was cut off at the token limit (stop_reason "max_tokens"). '
                 "Raise `max_tokens` in `params`"
             )
-        elif ending in ("refusal", "model_context_window_exceeded"):
+        elif ending in _ANTHROPIC_BROKEN_OFF:
             fault = f'was ended by the provider (stop_reason "{ending}")'
-        elif not text.strip():
-            fault = _why_empty(ending == "tool_use", "max_tokens")
-        return Completion(text, fault)
+        uses = [part for part in parts_of(content) if part["type"] == "tool_use"]
+        calls = [tool_call(use["id"], use["name"], use["input"]) for use in uses]
+        paused = {"role": "assistant", "content": content} if ending == "pause_turn" else None
+        return Completion(_reply_text(content), fault, _thinking_in(content), calls, paused)
 
     def tokens(self, usage: Json) -> Tokens:
         read = _count(usage.get("cache_read_input_tokens"))
@@ -122,23 +288,40 @@ class AnthropicDialect:
         return Tokens(fresh + read + written, output, read, written)
 
 
-DIALECTS: dict[str, Dialect] = {"openai": OpenAIDialect(), "anthropic": AnthropicDialect()}
+DIALECTS: dict[str, Dialect] = {
+    "openai": ChatDialect(),
+    "responses": ResponsesDialect(),
+    "anthropic": AnthropicDialect(),
+}
 
 
-def _text_of(content: Json) -> str:
-    """Content is text, or a list of parts among which thinking and tool calls are left out."""
+def dialect_of(settings: ModelSettings) -> Dialect:
+    names_the_route = urlsplit(settings.base_url or "").path.rstrip("/").endswith("/responses")
+    if settings.provider == "openai" and (settings.api == "responses" or names_the_route):
+        return DIALECTS["responses"]
+    return DIALECTS[settings.provider]
+
+
+def _is_result(message: Message) -> bool:
+    return message.get("role") == "tool"
+
+
+def _reply_text(content: Json) -> str:
+    """Unlike a log's content, a server's must be text or a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
     return "".join(part["text"] for part in content if part.get("type") == "text")
 
 
-def _why_empty(calls_a_tool: bool, limit: str) -> str:
-    if calls_a_tool:
-        return "is a tool call with no text. Take `tools` out of `params`"
-    return (
-        "is empty. A reasoning model can spend its whole token limit on thinking: "
-        f"raise `{limit}` in `params`"
-    )
+def _thinking_in(content: Json) -> str:
+    blocks = [part for part in parts_of(content) if part["type"] == "thinking"]
+    return "\n\n".join(text_of(block.get("thinking")) for block in blocks)
+
+
+def _openai_tokens(read: int, written: int, details: Json) -> Tokens:
+    cache_read = min(_count((details or {}).get("cached_tokens")), read)
+    cache_write = min(_count((details or {}).get("cache_write_tokens")), read - cache_read)
+    return Tokens(read, written, cache_read, cache_write)
 
 
 def _count(value: Json) -> int:

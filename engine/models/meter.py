@@ -4,10 +4,22 @@ import asyncio
 from collections import Counter
 
 from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.config.experiment import BudgetConfig
+from llmobs_tui.engine.config.experiment import BudgetConfig, Config
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.store.events import CallCharged, CallStarted
 from llmobs_tui.engine.store.journal import Journal
+
+UNCAPPED_APP = "uncapped_app"  # the key of the warning that `max_usd` misses the app's calls
+
+
+def budget_warnings(config: Config) -> list[str]:
+    """What is known before any call of spending that the budget cannot see."""
+    if config.budget.max_usd is None or not config.app.callable or config.app.returns == "record":
+        return []
+    return [
+        "`max_usd` does not cover the app's own calls, since the app reports no cost. Set "
+        '`returns = "record"` under [app] and return `cost_usd`, or set `max_calls`.'
+    ]
 
 
 class BudgetReached(RunStopped):
@@ -21,7 +33,8 @@ class Meter:
         self._journal = journal
         self._budget = budget
         self._in_flight: Counter[str] = Counter()
-        self._finished_roles: set[str] = set()
+        self._answered: Counter[str] = Counter()  # calls that show what the role's next will cost
+        self._stopped_roles: dict[str, str] = {}
         self._reserve: dict[str, int] = {}
         self._paused = False
         self._closed_because: str | None = None
@@ -35,6 +48,15 @@ class Meter:
     def reserve(self, calls_by_role: dict[str, int]) -> None:
         """Keep enough of the budget back for these calls."""
         self._reserve = calls_by_role
+
+    def expect_new_cost(self, role: str) -> None:
+        """For a new version of the app, whose calls may cost far more than the last one's."""
+        del self._answered[role]
+
+    def stop_if_capped(self, role: str, reason: str) -> None:
+        """Under `max_usd`, let no more calls of this role out."""
+        if self._budget.max_usd is not None:
+            self._stopped_roles[role] = reason
 
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -61,9 +83,11 @@ class Meter:
         self._journal.record(started)
         self._in_flight[role] += 1
 
-    def leave(self, role: str, usage: Usage | None = None) -> None:
+    def leave(self, role: str, usage: Usage | None = None, *, failed: bool = False) -> None:
+        """A call that `failed` is charged, but says nothing of what an answer costs."""
         self._in_flight[role] -= 1
-        self._finished_roles.add(role)
+        if not failed:
+            self._answered[role] += 1
         self._changed.set()
         if usage is not None:
             self._journal.record(
@@ -75,10 +99,21 @@ class Meter:
                 )
             )
 
+    def warn_of_uncapped_app(self) -> None:
+        """For an answer of the app that came with no cost."""
+        if self._budget.max_usd is not None and UNCAPPED_APP not in self._journal.state.notices:
+            self._journal.notice(
+                UNCAPPED_APP,
+                "The app answered without a `cost_usd`, and `max_usd` does not cover such calls. "
+                "Report the cost of each call, or set `max_calls`.",
+            )
+
     def _admits(self, role: str) -> bool:
         """False means wait for calls in flight; raises when no wait can help."""
         if self._closed_because is not None:
             raise RunStopped(self._closed_because)
+        if role in self._stopped_roles:
+            raise RunStopped(self._stopped_roles[role])
         state, budget = self._journal.state, self._budget
         if budget.max_calls is not None:
             kept_back = sum(self._reserve.values())
@@ -87,8 +122,7 @@ class Meter:
                 raise self._reached(spent, f"{kept_back:,}" if kept_back else None)
         if budget.max_usd is None:
             return True
-        # A role's first call goes alone, since nothing is known yet of what one costs.
-        if self._in_flight[role] and role not in self._finished_roles:
+        if not self._knows_enough(role):
             return False
         kept_back_usd = self._cost(self._reserve, at_most=False)
         pending = self._cost(self._in_flight + Counter([role]), at_most=True)
@@ -98,6 +132,13 @@ class Meter:
             return False
         spent = f"${state.usd:.4f} of max_usd = {budget.max_usd:g} is spent"
         raise self._reached(spent, f"about ${kept_back_usd:.4f}" if kept_back_usd else None)
+
+    def _knows_enough(self, role: str) -> bool:
+        """A role has no more calls in flight than it has had answers, so they double each round."""
+        if self._answered[role]:
+            return self._in_flight[role] < self._answered[role]
+        # Of all calls whose cost is unknown, only one is out at a time.
+        return all(self._answered[other] for other, calls in self._in_flight.items() if calls)
 
     def _cost(self, calls_by_role: dict[str, int], *, at_most: bool) -> float:
         """Going by each role's costliest call so far, or else by its mean one."""

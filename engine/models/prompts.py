@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from llmobs_tui.engine.base.values import Json
 
 _ZERO_WIDTH_SPACE = "\u200b"
-_THINKING = re.compile(r"\s*<(think|thinking)>.*?</\1>", re.DOTALL)
+_THOUGHTS_BEGIN = re.compile(r"\s*<(think|thinking|thought)>")
+# In quotation marks, the tag is a word that the answer speaks of.
+_THOUGHTS_END = re.compile(r"""(?<![`"'])</think>|</think>(?![`"'])""")
 _OBJECT_START = re.compile(r'\{\s*"')
 # Each false start may be read to the end of the reply, so their number is bounded.
 _MOST_STARTS = 100
@@ -38,10 +40,39 @@ class Sealer:
         return [self.block("domain_notes", "\n".join(lines))] if lines else []
 
 
+def split_thoughts(reply: str, *, may_have_begun: bool = True) -> tuple[str, str | None]:
+    """The thoughts that some servers leave at the start of a reply, and the answer after them.
+
+    The answer is None where the thoughts never end. Without `may_have_begun`, a closing tag
+    that nothing opens is a part of the answer.
+    """
+    thoughts, position = [], 0
+    while begin := _THOUGHTS_BEGIN.match(reply, position):
+        closing = f"</{begin[1]}>"
+        if (end := reply.find(closing, begin.end())) < 0:
+            return reply[begin.end() :].strip(), None
+        thoughts.append(reply[begin.end() : end].strip())
+        position = end + len(closing)
+    if thoughts:
+        return "\n\n".join(thoughts), reply[position:].strip()
+    if may_have_begun and (lone := _lone_closing_tag(reply)):
+        return reply[: lone.start()].strip(), reply[lone.end() :].strip()
+    return "", reply
+
+
+def _lone_closing_tag(reply: str) -> re.Match[str] | None:
+    """A chat template may open the thoughts itself, so that the reply only closes them."""
+    if "</think>" not in reply:
+        return None
+    objects = [(start, end) for start, end, _ in _whole_objects(reply)]
+    for tag in _THOUGHTS_END.finditer(reply):
+        if not any(start < tag.start() < end for start, end in objects):
+            return None if "<think>" in reply[: tag.start()] else tag
+    return None
+
+
 def without_thinking(reply: str) -> str:
-    """Open reasoning models, on some servers, begin their text with their thoughts."""
-    thinking = _THINKING.match(reply)
-    return reply[thinking.end() if thinking else 0 :].strip()
+    return (split_thoughts(reply)[1] or "").strip()
 
 
 def json_objects(reply: str) -> list[dict[str, Json]]:
@@ -64,13 +95,22 @@ def objects_with(key: str, reply: str) -> list[dict[str, Json]]:
 def _objects_and_rest(reply: str) -> tuple[list[dict[str, Json]], str]:
     text, position = without_thinking(reply), 0
     objects, outside = [], []
+    for start, end, found in _whole_objects(text):
+        objects.append({name.lower(): value for name, value in found.items()})
+        outside.append(text[position:start])
+        position = end
+    return objects, "".join([*outside, text[position:]])
+
+
+def _whole_objects(text: str) -> Iterator[tuple[int, int, dict[str, Json]]]:
+    """Each outermost object, after where it starts and ends."""
+    position = 0
     for _ in range(_MOST_STARTS):
         if (start := _OBJECT_START.search(text, position)) is None:
-            break
-        outside.append(text[position : start.start()])
+            return
         try:
             found, position = _DECODER.raw_decode(text, start.start())
-            objects.append({name.lower(): value for name, value in found.items()})
         except (ValueError, RecursionError):
             position = start.start() + 1
-    return objects, "".join([*outside, text[position:]])
+        else:
+            yield start.start(), position, found

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import WITHOUT_MODEL
@@ -51,7 +52,10 @@ class Models:
         meter: Meter,
         journal: Journal,
         concurrency: int,
+        *,
+        app: AppConfig | None = None,
     ) -> None:
+        self._app = app
         self._config = model_config
         self._env = env
         self._meter = meter
@@ -64,6 +68,14 @@ class Models:
 
     def name(self, role: Role) -> str | None:
         return _settings_of(self._config, role).name
+
+    def address(self, role: Role) -> str | None:
+        """Where the role's requests go, for a person to read. None for the embedded model."""
+        if self.is_embedded(role):
+            return None
+        endpoint = resolve_endpoint(_settings_of(self._config, role), self._env)
+        source = f" (from {endpoint.address_variable})" if endpoint.address_variable else ""
+        return redact(endpoint.address) + source
 
     def for_role(self, role: Role) -> Model:
         """Raises `InputError` for a role that `check_models` would refuse."""
@@ -79,11 +91,10 @@ class Models:
     def _build(self, role: Role) -> MeteredModel:
         settings, most_attempts = _settings_of(self._config, role), MOST_ATTEMPTS
         # A prompt is an app like any other, so the limits under [app] hold for it.
-        if role == "app" and (app := self._journal.state.config.get("app")):
-            limits = AppConfig.model_construct(**app)
-            most_attempts = limits.retries + 1
-            if limits.timeout_s != AppConfig.model_construct().timeout_s:
-                settings = settings.model_copy(update={"timeout_s": limits.timeout_s})
+        if role == "app" and (app := self._app):
+            most_attempts = app.retries + 1
+            if _sets_the_time_out(app, settings):
+                settings = settings.model_copy(update={"timeout_s": app.timeout_s})
         return MeteredModel(
             role,
             settings,
@@ -97,7 +108,14 @@ class Models:
     def _client(self, settings: ModelSettings) -> ChatClient:
         if settings.provider == "local":
             return EmbeddedClient(settings)
-        return HttpClient(settings, resolve_endpoint(settings, self._env))
+        return HttpClient(settings, self._env)
+
+
+def _sets_the_time_out(app: AppConfig, model: ModelSettings) -> bool:
+    """The default, written out under [app], gives way to a time-out that the model names."""
+    if app.timeout_s != AppConfig.model_fields["timeout_s"].default:
+        return True
+    return "timeout_s" in app.model_fields_set - model.model_fields_set
 
 
 def _settings_of(config: ModelConfig | None, role: Role) -> ModelSettings:

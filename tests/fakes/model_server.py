@@ -1,4 +1,4 @@
-"""A strict OpenAI-style and Anthropic server on loopback.
+"""A strict server on loopback for OpenAI's two APIs and Anthropic's.
 
     with ModelServer(proposer=lambda asked: "...") as server:     # a function or a value, by role
         config = server.toml()                                    # a [model] table
@@ -25,17 +25,30 @@ from llmobs_tui.engine.config.models import ROLES
 from llmobs_tui.engine.scoring import judge
 
 HANG_UP = object()
-_ROUTES = {"/chat/completions": "openai", "/v1/messages": "anthropic"}
-_COMMON_FIELDS = {"model", "messages", "max_tokens", "temperature", "top_p", "stream", "tools"}
+_ROUTES = {"/chat/completions": "openai", "/responses": "responses", "/v1/messages": "anthropic"}
+_COMMON_FIELDS = {"model", "temperature", "top_p", "stream", "tools", "tool_choice"}
 _FIELDS = {
     "openai": _COMMON_FIELDS
-    | {"max_completion_tokens", "reasoning_effort", "response_format", "seed", "stop"},
-    "anthropic": _COMMON_FIELDS | {"system", "stop_sequences", "thinking", "top_k"},
+    | {"messages", "max_tokens", "max_completion_tokens", "reasoning_effort", "response_format"}
+    | {"seed", "stop"},
+    "responses": _COMMON_FIELDS
+    | {"input", "instructions", "max_output_tokens", "reasoning", "store", "text"},
+    "anthropic": _COMMON_FIELDS
+    | {"messages", "max_tokens", "system", "stop_sequences", "thinking", "top_k"},
 }
-_SPEAKERS = {
-    "openai": {"system", "developer", "user", "assistant", "tool"},
-    "anthropic": {"user", "assistant"},
+# By role, the further keys that a message may have, and the types of its parts.
+_CHAT_ROLES = {
+    "system": ({"name"}, {"text"}),
+    "developer": ({"name"}, {"text"}),
+    "user": ({"name"}, {"text", "image_url", "input_audio", "file"}),
+    "assistant": ({"name", "tool_calls", "refusal", "function_call"}, {"text", "refusal"}),
+    "tool": ({"name", "tool_call_id"}, {"text"}),
 }
+_ANTHROPIC_BLOCKS = {
+    "user": {"text", "image", "document", "tool_result"},
+    "assistant": {"text", "thinking", "tool_use", "server_tool_use", "web_search_tool_result"},
+}
+_IMAGE_TYPES = {"image/jpeg", "image/png", "image/gif", "image/webp"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,8 @@ class Reply:
     text: str | None
     cut_off: bool = False
     tokens: tuple[int, int] | None = (100, 10)  # in and out; None leaves `usage` out
+    thoughts: str | None = None  # sent apart from the text, as each format does
+    tool_call: tuple[str, dict] | None = None  # a name and its arguments
 
 
 @dataclass(frozen=True)
@@ -74,17 +89,20 @@ class Asked:
 
     @property
     def turns(self):
-        return [turn for turn in self.body["messages"] if turn["role"] != "system"]
+        turns = self.body.get("messages") or self.body["input"]
+        return [turn for turn in turns if turn.get("role") != "system"]
 
     @property
     def system(self):
+        if self.provider == "responses":
+            return self.body.get("instructions")
         first = self.body["messages"][0]
         return first["content"] if first["role"] == "system" else self.body.get("system")
 
     @property
     def text(self):
         """The system prompt and every turn."""
-        contents = [self.system, *(turn["content"] for turn in self.turns)]
+        contents = [self.system, *(turn.get("content") for turn in self.turns)]
         return "\n\n".join(str(content) for content in contents if content)
 
     @property
@@ -145,8 +163,8 @@ DEFAULT_ANSWERS = {
 
 
 class ModelServer:
-    def __init__(self, *, key=None, **answers):
-        """With `key`, a request without it gets a 401."""
+    def __init__(self, *, key=None, tls=None, **answers):
+        """With `key`, a request without it gets a 401. `tls` is a server's SSL context."""
         assert answers.keys() <= set(ROLES)
         self.answers = DEFAULT_ANSWERS | answers
         self.key = key
@@ -156,7 +174,9 @@ class ModelServer:
         self._lock = threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
         self._http.fake = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.server_port}/v1"
 
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
@@ -168,7 +188,9 @@ class ModelServer:
         assert not self.faults, self.faults
 
     def settings(self, provider="openai", **more):
-        """The keys of a [model] table."""
+        """The keys of a [model] table. "responses" stands for that API of OpenAI."""
+        if provider == "responses":
+            provider, more = "openai", {"api": "responses"} | more
         return {"provider": provider, "name": "fake", "base_url": self.url} | more
 
     def toml(self, provider="openai", table="model"):
@@ -201,28 +223,115 @@ class ModelServer:
             return Refusal(400, self.faults[-1])
 
 
+class _Invalid(Exception):
+    pass
+
+
+def _require(holds, rule):
+    if not holds:
+        raise _Invalid(rule)
+
+
 def _fault_in(asked):
     provider, body = asked.provider, asked.body
     if asked.headers.get("content-type") != "application/json" or not isinstance(body, dict):
         return "The body must be a JSON object, and say so."
     if unknown := body.keys() - _FIELDS[provider]:
         return f"Unknown fields: {sorted(unknown)}"
-    if body.get("stream") or not isinstance(body.get("messages"), list) or not body["messages"]:
-        return "`messages` must be a list with something in it, and `stream` must be off."
+    turns = body.get("input" if provider == "responses" else "messages")
+    if body.get("stream") or not isinstance(turns, list) or not turns:
+        return "The messages must be a list with something in it, and `stream` must be off."
     if "model" not in body and "/deployments/" not in asked.path:
         return "`model` is required."
-    for turn in body["messages"]:
-        if not isinstance(turn, dict) or turn.get("role") not in _SPEAKERS[provider]:
-            return f"A message has no valid role: {turn}"
-        if not isinstance(turn.get("content"), str | list) and "tool_calls" not in turn:
-            return f"A message's content must be text or a list of parts: {turn}"
-        if provider == "anthropic" and not turn["content"]:
-            return "A message is empty."
     if provider == "anthropic" and not (
         "max_tokens" in body and "anthropic-version" in asked.headers
     ):
         return "`max_tokens` and the anthropic-version header are required."
+    checks = {"openai": _check_chat, "responses": _check_items, "anthropic": _check_anthropic}
+    try:
+        checks[provider](turns)
+    except (_Invalid, LookupError, TypeError, AttributeError) as fault:
+        return f"{fault!r} in {str(turns)[:2000]}"
     return None
+
+
+def _parts(content, types):
+    _require(isinstance(content, str | list), "Content must be text or a list of parts.")
+    parts = [] if isinstance(content, str) else content
+    _require({part["type"] for part in parts} <= types, f"Parts must be of {sorted(types)}.")
+    return parts
+
+
+def _check_chat(turns):
+    awaited = set()
+    for turn in turns:
+        keys, types = _CHAT_ROLES[turn["role"]]
+        _require(turn.keys() <= {"role", "content", *keys}, "A message has an unknown key.")
+        if turn.get("content") is not None or "tool_calls" not in turn:
+            for part in _parts(turn.get("content"), types):
+                _require(part["type"] != "image_url" or part["image_url"]["url"], "No image.")
+        if turn["role"] == "tool":
+            awaited.remove(turn["tool_call_id"])
+            continue
+        _require(not awaited and turn.get("tool_calls") != [], "Each call needs a result next.")
+        for call in turn.get("tool_calls", []):
+            _require(call["type"] == "function" and len(call["id"]) <= 40, "A bad tool call.")
+            _require(isinstance(call["function"]["arguments"], str), "Arguments must be text.")
+            awaited.add(call["id"])
+    _require(not awaited, "Each call needs a result.")
+
+
+def _check_items(items):
+    awaited = set()
+    for item in items:
+        content = item.get("content")
+        if item.get("type") == "function_call":
+            _require(item.keys() == {"type", "call_id", "name", "arguments"}, "A bad call.")
+            _require(isinstance(item["arguments"], str), "Arguments must be text.")
+            awaited.add(item["call_id"])
+            continue
+        if item.get("type") == "function_call_output":
+            _require(item.keys() == {"type", "call_id", "output"}, "A bad result.")
+            awaited.remove(item["call_id"])
+            content = item["output"]
+        else:
+            _require(item.keys() <= {"type", "role", "content", "phase"}, "An unknown key.")
+            _require(item["role"] in ("system", "developer", "user", "assistant"), "A bad role.")
+        if item.get("role") == "assistant":
+            _parts(content, {"output_text", "refusal"})
+            continue
+        for part in _parts(content, {"input_text", "input_image", "input_file"}):
+            is_image = part["type"] == "input_image"
+            _require(not is_image or isinstance(part["image_url"], str), "A bad image.")
+    _require(not awaited, "Each call needs a result.")
+
+
+def _check_anthropic(turns):
+    awaited, used = [], set()
+    for turn in turns:
+        _require(turn.keys() == {"role", "content"} and turn["content"], "A bad message.")
+        blocks = _parts(turn["content"], _ANTHROPIC_BLOCKS[turn["role"]])
+        results = [block for block in blocks if block["type"] == "tool_result"]
+        answered = sorted(result["tool_use_id"] for result in results)
+        _require(answered == sorted(awaited), "Each call needs a result in the next message.")
+        _require(blocks[: len(results)] == results, "Results come first in their message.")
+        for result in results:
+            _require(result["content"] or not result.get("is_error"), "An error cannot be empty.")
+            blocks = blocks + _parts(result["content"], {"text", "image", "document"})
+        awaited = []
+        for block in blocks:
+            if block["type"] == "text":
+                _require(block["text"].strip(), "A text block is blank.")
+            elif block["type"] == "image" and (source := block["source"])["type"] != "url":
+                _require(source["media_type"] in _IMAGE_TYPES, "A bad type of image.")
+                _require(re.fullmatch(r"[A-Za-z0-9+/=]+", source["data"]), "Bad base64.")
+            elif block["type"] == "tool_use":
+                _require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), "A bad id.")
+                _require(block["id"] not in used, "An id is used twice.")
+                _require(isinstance(block["input"], dict), "Input must be an object.")
+                awaited.append(block["id"])
+                used.add(block["id"])
+    _require(not awaited, "Each call needs a result.")
 
 
 def _on_the_wire(answer, provider):
@@ -234,19 +343,58 @@ def _on_the_wire(answer, provider):
         return Raw({"type": "error", "error": error}, answer.status, headers)
     if not isinstance(answer, Reply):
         answer = Reply(answer if isinstance(answer, str) else json.dumps(answer))
-    if provider == "openai":
-        message = {"role": "assistant", "content": answer.text}
-        choice = {"message": message, "finish_reason": "length" if answer.cut_off else "stop"}
-        body = {"object": "chat.completion", "choices": [{"index": 0} | choice]}
-        names = ("prompt_tokens", "completion_tokens")
-    else:
-        content = [] if answer.text is None else [{"type": "text", "text": answer.text}]
-        ending = "max_tokens" if answer.cut_off else "end_turn"
-        body = {"type": "message", "role": "assistant", "content": content, "stop_reason": ending}
-        names = ("input_tokens", "output_tokens")
+    writers = {"openai": _chat_reply, "responses": _response, "anthropic": _anthropic_reply}
+    body = writers[provider](answer)
     if answer.tokens:
-        body["usage"] = dict(zip(names, answer.tokens, strict=True))
+        kinds = ("prompt", "completion") if provider == "openai" else ("input", "output")
+        body["usage"] = {f"{kind}_tokens": n for kind, n in zip(kinds, answer.tokens, strict=True)}
     return Raw(body)
+
+
+def _chat_reply(answer):
+    message, ending = {"role": "assistant", "content": answer.text}, "stop"
+    if answer.thoughts:
+        message["reasoning_content"] = answer.thoughts
+    if answer.tool_call:
+        function = {"name": answer.tool_call[0], "arguments": json.dumps(answer.tool_call[1])}
+        message["tool_calls"] = [{"id": "call_a", "type": "function", "function": function}]
+        ending = "tool_calls"
+    choice = {"message": message, "finish_reason": "length" if answer.cut_off else ending}
+    return {"object": "chat.completion", "choices": [{"index": 0} | choice]}
+
+
+def _response(answer):
+    output = []
+    if answer.thoughts:
+        summary = [{"type": "summary_text", "text": answer.thoughts}]
+        output.append({"type": "reasoning", "id": "rs_a", "summary": summary})
+    if answer.text is not None:
+        content = [{"type": "output_text", "text": answer.text, "annotations": []}]
+        output.append({"type": "message", "role": "assistant", "content": content})
+    if answer.tool_call:
+        call = {"name": answer.tool_call[0], "arguments": json.dumps(answer.tool_call[1])}
+        output.append({"type": "function_call", "id": "fc_a", "call_id": "call_a"} | call)
+    return {
+        "object": "response",
+        "output": output,
+        "error": None,
+        "status": "incomplete" if answer.cut_off else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if answer.cut_off else None,
+    }
+
+
+def _anthropic_reply(answer):
+    content, ending = [], "end_turn"
+    if answer.thoughts:
+        content.append({"type": "thinking", "thinking": answer.thoughts, "signature": "c2ln"})
+    if answer.text is not None:
+        content.append({"type": "text", "text": answer.text})
+    if answer.tool_call:
+        name, arguments = answer.tool_call
+        content.append({"type": "tool_use", "id": "call_a", "name": name, "input": arguments})
+        ending = "tool_use"
+    ending = "max_tokens" if answer.cut_off else ending
+    return {"type": "message", "role": "assistant", "content": content, "stop_reason": ending}
 
 
 class _Server(ThreadingHTTPServer):

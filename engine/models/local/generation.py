@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.domain.conversation import Message
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
 from llmobs_tui.engine.models.local.files import HubModel, chat_model, fetch
+from llmobs_tui.engine.models.messages import is_text, parts_of, replayable, text_of
 
 Turn: TypeAlias = tuple[str, str]  # role and text
 _CONTEXT_TOKENS = 8192
@@ -127,10 +129,13 @@ class EmbeddedClient:
     def label(self) -> str:
         return self._model.label
 
+    async def prepare(self) -> None:
+        """The model is loaded with the first prompt."""
+
     async def send(self, request: ChatRequest) -> ChatReply:
         prompt = Prompt(
             opening=[("system", request.system)] if request.system else [],
-            turns=[(str(turn["role"]), as_text(turn["content"])) for turn in request.messages],
+            turns=list(map(_as_turn, replayable(request.messages))),
             max_tokens=self._max_tokens,
             temperature=self._temperature,
         )
@@ -148,6 +153,14 @@ class EmbeddedClient:
 
     async def close(self) -> None:
         """The loaded model stays, since other roles share it."""
+
+
+def _as_turn(message: Message) -> Turn:
+    parts = parts_of(message.get("content"))
+    if not all(map(is_text, parts)):
+        raise ModelError("The embedded model reads only text, and a message holds more.")
+    calls = [as_text(call.get("function")) for call in message.get("tool_calls", [])]
+    return str(message["role"]), "\n".join([text_of(parts or None), *calls])
 
 
 def _read_params(settings: ModelSettings) -> tuple[int, float]:

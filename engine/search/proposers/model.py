@@ -1,7 +1,9 @@
 """The built-in proposer: a model reads the briefing and the files, and answers with edits."""
 
 import os
+import re
 from collections.abc import Collection
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from llmobs_tui.engine.base.files import read_text_file
@@ -18,6 +20,7 @@ from llmobs_tui.engine.search.proposers.proposal import (
 # About 60,000 tokens in all, which leaves room to answer in the context of common hosted models.
 _FILE_CHARS = 180_000
 _CASE_CHARS = 60_000
+_LINE_END = re.compile(r"\r?\n")
 _REQUEST = """\
 Answer with one JSON object and nothing else:
 {"summary": "what you changed and why, in a sentence or two",
@@ -66,17 +69,38 @@ def _edited(text: str, edit: dict[str, Json]) -> str:
         # The prompt showed the file sealed, and with plain line ends.
         if "<\u200b" not in text:
             value = value.replace("<\u200b", "<")
-        return value.replace("\r\n", "\n").replace("\n", "\r\n") if "\r\n" in text else value
+        return value.replace("\r\n", "\n") if "\r\n" in text else value
 
     if "content" in edit:
-        return as_in_file("content")
+        return _replaced(text, 0, len(text), as_in_file("content"))
     old, new = as_in_file("old"), as_in_file("new")
-    if (times := text.count(old)) != 1:
+    places = list(re.finditer(r"\r?\n".join(map(re.escape, old.split("\n"))), text))
+    if (times := len(places)) != 1:
         raise EditFailed(
             f'"old" must stand in {edit["path"]} exactly once, but {shorten(old, 200)!r} stands '
             f"there {times} times."
         )
-    return text.replace(old, new)
+    return _replaced(text, *places[0].span(), new)
+
+
+def _replaced(text: str, start: int, end: int, new: str) -> str:
+    """A line that stays keeps its line end, and a new one ends like the line that it follows."""
+    if "\r\n" not in text:
+        return text[:start] + new + text[end:]
+    old_lines, new_lines = _LINE_END.split(text[start:end]), new.split("\n")
+    ends = _LINE_END.findall(text[start:end])
+    unchanged = SequenceMatcher(None, old_lines, new_lines).get_matching_blocks()
+    kept = {
+        in_new + step: ends[in_old + step]
+        for in_old, in_new, size in unchanged
+        for step in range(min(size, len(ends) - in_old))
+    }
+    line_end = (_LINE_END.findall(text, start) or _LINE_END.findall(text)[-1:])[0]
+    pieces = []
+    for number, line in enumerate(new_lines[:-1]):
+        line_end = kept.get(number, line_end)
+        pieces.append(line + line_end)
+    return "".join([text[:start], *pieces, new_lines[-1], text[end:]])
 
 
 class ModelProposer:

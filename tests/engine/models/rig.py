@@ -51,11 +51,11 @@ class Rig:
 
 
 @contextmanager
-def open_rig(folder, settings, *, env=None, concurrency=4, **budget):
+def open_rig(folder, settings, *, env=None, concurrency=4, app=None, **budget):
     with Journal.open(folder) as journal, asyncio.Runner() as runner:
         meter = Meter(journal, BudgetConfig(**budget))
         config = ModelConfig.model_validate(settings) if settings else None
-        models = Models(config, env or {}, meter, journal, concurrency)
+        models = Models(config, env or {}, meter, journal, concurrency, app=app)
         try:
             yield Rig(journal, meter, models, runner)
         finally:

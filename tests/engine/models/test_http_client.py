@@ -109,7 +109,7 @@ def test_a_redirect_is_not_followed(tmp_path):
     assert elsewhere.requests == []
 
 
-@both_providers
+@pytest.mark.parametrize("provider", ["openai", "responses", "anthropic"])
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [(Reply("Half a", cut_off=True), "cut off"), (Reply(None), "empty"), (Reply(" \n"), "empty")],

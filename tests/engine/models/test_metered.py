@@ -6,9 +6,9 @@ import pytest
 
 from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.models import calling
-from llmobs_tui.engine.models.calling import last_call_seconds
-from llmobs_tui.engine.models.chat import ChatRequest, ModelError
+from llmobs_tui.engine.models.chat import ChatRequest, ModelError, Tally
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.models.roles import MOST_ATTEMPTS
 from tests.engine.models.rig import open_rig, staged
@@ -28,7 +28,7 @@ def ask_many(rig, count, lanes):
     rig.run(for_each(range(count), ask, lanes))
 
 
-def test_passing_faults_are_retried_and_each_attempt_is_counted(tmp_path):
+def test_transient_faults_are_retried_and_each_attempt_is_counted(tmp_path):
     with staged(tmp_path) as (server, rig):
         server.script(Refusal(500), HANG_UP, Refusal(529))
         assert rig.ask() == "Hello"
@@ -55,9 +55,9 @@ def test_retry_after_is_waited_for(tmp_path, status, wait):
 
 def test_waiting_is_no_part_of_a_calls_latency(tmp_path):
     async def timed():
-        started = time.monotonic()
-        await rig.models.for_role("app").ask(ChatRequest.of("Hello"))
-        return last_call_seconds.get(), time.monotonic() - started
+        started, tally = time.monotonic(), Tally()
+        await rig.models.for_role("app").complete(ChatRequest.of("Hello"), tally)
+        return tally.seconds, time.monotonic() - started
 
     with staged(tmp_path) as (server, rig):
         server.script(Refusal(429, retry_after=0.1))
@@ -67,8 +67,11 @@ def test_waiting_is_no_part_of_a_calls_latency(tmp_path):
 
 def test_a_prompt_app_keeps_the_apps_time_out_and_retries(tmp_path):
     released = threading.Event()
-    created = {"config": {"app": {"timeout_s": 0.05, "retries": 1}}}
-    with staged(tmp_path, created=created, app=lambda _: released.wait()) as (_, rig):
+    app = AppConfig(prompt="system.md", timeout_s=0.05, retries=1)
+    with (
+        ModelServer(app=lambda _: released.wait()) as server,
+        open_rig(empty_run(tmp_path), server.settings(), app=app) as rig,
+    ):
         with pytest.raises(ModelError, match=r"0.05 seconds.*Tried 2 times"):
             rig.ask("app")
         released.set()
@@ -145,11 +148,12 @@ def test_a_cap_on_calls_holds_with_retries_and_many_workers(tmp_path):
 
 
 def test_a_cap_on_dollars_is_not_ignored_when_usage_is_missing(tmp_path):
-    created = {"config": {"budget": {"max_usd": 1}}}
-    with staged(tmp_path, created=created, app=Reply("Fine", tokens=None)) as (server, rig):
-        rig.ask()
-        with pytest.raises(RunStopped, match="max_usd"):
-            rig.ask()
+    with (
+        ModelServer(app=Reply("Fine", tokens=None)) as server,
+        open_rig(empty_run(tmp_path), server.settings(), concurrency=50, max_usd=1) as rig,
+        pytest.raises(RunStopped, match="max_usd"),
+    ):
+        ask_many(rig, 50, lanes=50)
     assert len(server.requests) == 1
 
 

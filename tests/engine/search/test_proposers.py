@@ -125,3 +125,20 @@ def test_one_bad_edit_voids_them_all(tmp_path, bad):
     with pytest.raises(EditFailed):
         apply_file_edits([{"path": "a.md", "old": "one", "new": "four"}, bad], tmp_path, ["a.md"])
     assert (tmp_path / "a.md").read_text() == "one two"
+
+
+@pytest.mark.parametrize(
+    ("before", "edit", "after"),
+    [
+        (b"a\r\none\ntwo\nz\r\n", {"old": "one\ntwo", "new": "1\n2"}, b"a\r\n1\n2\nz\r\n"),
+        (b"a\none\r\ntwo\nz", {"old": "one\ntwo", "new": "1\n2"}, b"a\n1\r\n2\nz"),
+        (b"a\r\nb\nc\r\nd", {"old": "a\nb\nc\nd", "new": "a\nb\nc\n4"}, b"a\r\nb\nc\r\n4"),
+        (b"a\r\nb\nc\r\n", {"content": "a\nb\nnew\nc\n"}, b"a\r\nb\nnew\nc\r\n"),
+        (b"a\r\nb", {"old": "b", "new": "b\nc"}, b"a\r\nb\r\nc"),
+        (b"a\r\nb\n", {"old": "\nb", "new": "\nc"}, b"a\r\nc\n"),
+    ],
+)
+def test_in_a_file_with_mixed_line_ends_other_lines_keep_theirs(tmp_path, before, edit, after):
+    (tmp_path / "a.md").write_bytes(before)
+    apply_file_edits([{"path": "a.md"} | edit], tmp_path, ["a.md"])
+    assert (tmp_path / "a.md").read_bytes() == after

@@ -1,0 +1,136 @@
+"""Messages in OpenAI's chat shape: their text and size, and a form that any provider accepts."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.domain.conversation import Message
+from llmobs_tui.engine.models.chat import ChatRequest
+
+# Anthropic allows only these characters in a call's id, and OpenAI only this many.
+_PORTABLE_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
+_RESULT_PARTS = ("text", "image_url", "file")
+NO_RESULT = "(No result was recorded.)"
+
+
+def parts_of(content: Json) -> list[dict[str, Json]]:
+    """Content as a list of typed parts."""
+    if _is_parts(content):
+        return list(content)
+    return [] if content is None else [{"type": "text", "text": as_text(content)}]
+
+
+def text_of(content: Json) -> str:
+    """Images, thinking and tool calls are left out."""
+    return "".join(as_text(part.get("text")) for part in parts_of(content) if is_text(part))
+
+
+def is_text(part: dict[str, Json]) -> bool:
+    return bool(part["type"] == "text")
+
+
+def tool_call(call_id: Json, name: Json, arguments: Json) -> dict[str, Json]:
+    function = {"name": name, "arguments": as_text(arguments or {})}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def rough_tokens(request: ChatRequest) -> int:
+    """About what the request's text comes to, without the model's own tokeniser."""
+    return 1 + len(_all_text(request)) // 4
+
+
+def fewest_tokens(request: ChatRequest) -> int:
+    """No usual tokeniser gets more than a word, or more than eight letters, into a token."""
+    words = _all_text(request).split()
+    return max(len(words), sum(map(len, words)) // 8)
+
+
+def _all_text(request: ChatRequest) -> bytes:
+    texts = [request.system or "", *(text_of(each.get("content")) for each in request.messages)]
+    return "\n".join(texts).encode(errors="replace")
+
+
+def replayable(messages: Sequence[Message]) -> list[Message]:
+    """Without thoughts, and with one result after each tool call, as every provider demands.
+
+    `is_error` stays, for the dialects that have a word for it.
+    """
+    replay = _Replay()
+    for message in messages:
+        replay.add(message)
+    replay.close_calls()
+    return replay.messages
+
+
+class _Replay:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._unanswered: list[tuple[Json, str]] = []  # each call's id as logged, and as sent
+        self._used_ids: set[str] = set()
+        self._spare_ids: Iterator[str] = (f"call_{number}" for number in count(1))
+
+    def add(self, logged: Message) -> None:
+        message = {key: value for key, value in logged.items() if key != "reasoning"}
+        content = message.get("content")
+        is_result = message.get("role") == "tool"
+        if _is_known_parts(content) if is_result else _is_parts(content):
+            message["content"] = list(map(_in_full, message["content"]))
+        elif content is not None:
+            message["content"] = as_text(content)
+        if is_result:
+            self._add_result(message)
+            return
+        self.close_calls()
+        message.pop("is_error", None)
+        calls = message.pop("tool_calls", None)
+        if calls and isinstance(calls, list):
+            message["tool_calls"] = [self._open(call) for call in calls if isinstance(call, dict)]
+        elif message.get("role") == "assistant" and not (content or message.get("function_call")):
+            return
+        self.messages.append(message)
+
+    def close_calls(self) -> None:
+        for _, call_id in self._unanswered:
+            self.messages.append({"role": "tool", "tool_call_id": call_id, "content": NO_RESULT})
+        self._unanswered.clear()
+
+    def _open(self, call: dict[str, Json]) -> dict[str, Json]:
+        call_id = str(call.get("id") or "")
+        while not _PORTABLE_ID.fullmatch(call_id) or call_id in self._used_ids:
+            call_id = next(self._spare_ids)
+        self._used_ids.add(call_id)
+        self._unanswered.append((call.get("id"), call_id))
+        if isinstance(function := call.get("function"), dict):
+            return call | tool_call(call_id, function.get("name"), function.get("arguments"))
+        return call | {"id": call_id}
+
+    def _add_result(self, message: Message) -> None:
+        wanted, content = message.get("tool_call_id"), message.get("content") or ""
+        for place, (logged_id, call_id) in enumerate(self._unanswered):
+            # Some logs keep no ids, and give results in the order of the calls.
+            if logged_id == wanted or not (logged_id and wanted):
+                del self._unanswered[place]
+                self.messages.append(message | {"tool_call_id": call_id, "content": content})
+                return
+        self.close_calls()
+        preface = {"type": "text", "text": "A tool's result:\n"}
+        self.messages.append({"role": "user", "content": [preface, *parts_of(content or None)]})
+
+
+def _in_full(part: dict[str, Json]) -> dict[str, Json]:
+    """Some libraries log an image's address bare."""
+    if part["type"] == "image_url" and isinstance(url := part.get("image_url"), str):
+        return part | {"image_url": {"url": url}}
+    return part
+
+
+def _is_parts(content: Json) -> bool:
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _is_known_parts(content: Json) -> bool:
+    """A tool may return rows that have a `type` of their own."""
+    return _is_parts(content) and all(part["type"] in _RESULT_PARTS for part in content)
