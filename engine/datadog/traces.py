@@ -1,41 +1,143 @@
-"""From a trace's LLM spans to the record of one case."""
+"""Datadog's spans, from its API or from a file, as conversations and as the records of cases."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import Fields, ModelCall
+from llmobs_tui.engine.domain import spans as joining
+from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.domain.messages import at, chat_messages, first_of, objects, words
+from llmobs_tui.engine.domain.spans import SourceScore, Span, nanoseconds, usage_of
 
-_INSTRUCTIONS = ("system", "developer")
+_MODELS_ROLES = ("assistant", "reasoning", "")
+_UNTELLING_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
 
 
-def record_of(trace_id: str, calls: list[ModelCall], *, keep_system: bool) -> Fields | None:
-    """From the span with the most messages. None when the trace holds nothing to score."""
+def span_of(event: Fields) -> Span:
+    """From a span as ddtrace sends it, or as the API gives it back. Raises ValueError."""
+    meta = event["meta"] if isinstance(event.get("meta"), dict) else event
+    kind = words(at(meta, "span", "kind") or first_of(meta, "span.kind", "span_kind", "kind"))
+    span = Span(
+        words(event.get("trace_id")),
+        words(event.get("span_id")),
+        words(event.get("parent_id")),
+        name=words(event.get("name")),
+        start=nanoseconds(event.get("start_ns")),
+        input=_side(meta.get("input"), "user"),
+        output=_side(meta.get("output"), "assistant"),
+        model=words(meta.get("model_name") or at(meta, "metadata", "model_name")),
+    )
+    if kind == "llm":
+        span.kind = "llm"
+    elif kind == "tool":
+        span.kind, span.call_id = "tool", words(at(meta, "metadata", "tool_id"))
+    else:
+        span.kind = "step" if kind in ("embedding", "retrieval") else "wrapper"
+    span.end = span.start and span.start + nanoseconds(event.get("duration"))
+    if event.get("status") == "error":
+        cause = at(meta, "error", "message") or meta.get("error.message")
+        span.error = words(cause or at(meta, "error", "type") or "The span failed.")
+    tags = _tags(event.get("tags"))
+    span.session = words(event.get("session_id") or tags.get("session_id"))
+    span.metadata = {name: tag for name, tag in tags.items() if tag and name not in _UNTELLING_TAGS}
+    span.usage = usage_of(
+        *(at(event, "metrics", name) for name in ("input_tokens", "output_tokens"))
+    )
+    if isinstance(evaluations := event.get("evaluation"), dict):
+        span.scores = [
+            SourceScore(label, at(each, "value"), words(at(each, "reasoning")))
+            for label, each in evaluations.items()
+        ]
+    return span
+
+
+def _side(side: Json, role: str) -> Json:
+    """A plain text comes as a message with the role "", so its side says whose it is."""
+    if messages := objects(at(side, "messages"), "messages"):
+        return [message | {"role": message.get("role") or role} for message in messages]
+    return at(side, "value")
+
+
+def _tags(tags: Json) -> dict[str, Json]:
+    if isinstance(tags, list):
+        return {name: value for name, _, value in (words(tag).partition(":") for tag in tags)}
+    return tags if isinstance(tags, dict) else {}
+
+
+def conversation_of(name: str, spans: Iterable[Fields]) -> Conversation | None:
+    """None where the spans hold no messages. Raises ValueError for malformed ones."""
+    return _joined(name, [span_of(span) for span in spans])
+
+
+def conversations_of(spans: Iterable[Fields]) -> list[Conversation]:
+    """One for each session, and for each trace outside any; oldest first. Raises ValueError."""
+    found = sorted(map(span_of, spans), key=lambda span: span.start)
+    sessions = {span.trace: span.session for span in found if span.session}
+    groups = defaultdict(list)
+    for span in found:
+        groups[sessions.get(span.trace, span.trace)].append(span)
+    return [each for name, group in groups.items() if (each := _joined(name, group))]
+
+
+def _joined(name: str, spans: list[Span]) -> Conversation | None:
+    conversation = joining.conversation_of(name, joining.traces_of(spans)) if spans else None
+    return conversation if conversation and conversation.input else None
+
+
+def record_of(
+    trace_id: str, spans: Sequence[Fields | ModelCall], *, keep_system: bool
+) -> Fields | None:
+    """From the LLM span with the most messages. None when the trace holds nothing to score."""
+    calls = [span for span in (span_of(_flat(each)) for each in spans) if span.kind == "llm"]
     # Ties go by id, because backends list a trace's spans in different orders.
-    for call in sorted(calls, key=lambda call: (-len(call.messages), call.span_id)):
-        fields = _conversation(call.messages, keep_system) if call.messages else _plain(call)
-        if fields is not None:
+    for call in sorted(calls, key=lambda call: (-_message_count(call), call.id)):
+        if (fields := _fields(call, keep_system)) is not None:
             return {"id": trace_id} | fields
     return None
 
 
-def _plain(call: ModelCall) -> Fields | None:
-    if not call.input:
-        return None
-    return {"input": call.input, "last_message": call.input, "output": call.output}
-
-
-def _conversation(messages: list[Fields], keep_system: bool) -> Fields | None:
-    """The model's closing messages are its answer, which the app under test must not be given."""
-    end = len(messages)
-    while end and messages[end - 1].get("role") == "assistant":
+def _flat(span: Fields | ModelCall) -> Fields:
+    if isinstance(span, dict):
+        return span
+    end = len(span.messages)
+    while end and span.messages[end - 1].get("role", "") in _MODELS_ROLES:
         end -= 1
-    turns = [message for message in messages[:end] if message.get("role") not in _INSTRUCTIONS]
-    if not turns:
-        return None
     return {
-        "input": messages[:end] if keep_system else turns,
-        "last_message": _last_content([turn for turn in turns if turn.get("role") == "user"]),
-        "output": _last_content(messages[end:]),
+        "span_id": span.span_id,
+        "span_kind": "llm",
+        "input": {"messages": span.messages[:end], "value": span.input},
+        "output": {"messages": span.messages[end:], "value": span.output},
     }
 
 
-def _last_content(messages: list[Fields]) -> Json:
-    return messages[-1].get("content") if messages else None
+def _message_count(call: Span) -> int:
+    return sum(len(side) for side in (call.input, call.output) if isinstance(side, list))
+
+
+def _fields(call: Span, keep_system: bool) -> Fields | None:
+    """What the model was sent, and apart from it the answer, which the app must not be given."""
+    output = call.output
+    if isinstance(output, list):
+        output = _last_content(chat_messages(output), "assistant")
+    if not isinstance(call.input, list):
+        return (
+            {"input": call.input, "last_message": call.input, "output": output}
+            if call.input
+            else None
+        )
+    sent = chat_messages(call.input)
+    turns = [message for message in sent if message["role"] not in INSTRUCTIONS]
+    if not turns:
+        return None
+    return {
+        "input": sent if keep_system else turns,
+        "last_message": _last_content(turns, "user"),
+        "output": output,
+    }
+
+
+def _last_content(messages: list[Message], role: str) -> Json:
+    spoken = [message["content"] for message in messages if message["role"] == role]
+    # A message that only calls tools has no content inside, and an empty one at Datadog.
+    return (spoken[-1] or "") if spoken else None

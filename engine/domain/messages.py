@@ -76,6 +76,13 @@ def is_message(value: Json) -> bool:
     return has_role or _is_item(value)
 
 
+def has_known_role(fields: dict[str, Json]) -> bool:
+    """Stricter than `is_message`, for a row whose `role` may as well be a person's job."""
+    has_body = any(name in fields for name in ("content", "parts", "tool_calls"))
+    is_item = _is_item(fields) and ("call_id" in fields or "summary" in fields)
+    return is_item or (has_body and _role_name(fields) in _ROLES)
+
+
 def looks_like_chat(value: Json) -> bool:
     return isinstance(value, list) and any(map(is_message, value[:3]))
 

@@ -2,6 +2,6 @@
 
 from llmobs_tui.engine.importers.logs.files import Skip, log_files
 from llmobs_tui.engine.importers.logs.options import LogOptions
-from llmobs_tui.engine.importers.logs.reading import Logs, read_logs
+from llmobs_tui.engine.importers.logs.reading import Logs, is_log, read_logs
 
-__all__ = ["LogOptions", "Logs", "Skip", "log_files", "read_logs"]
+__all__ = ["LogOptions", "Logs", "Skip", "is_log", "log_files", "read_logs"]

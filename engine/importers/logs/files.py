@@ -33,7 +33,7 @@ from llmobs_tui.engine.importers.logs import inspect_archive
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
 
 # What lies beside logs without being one.
-_NOT_LOGS = re.compile(r"[.~]|__MACOSX$|__pycache__$|.*\.labels\.jsonl(\.lock)?$")
+_NOT_LOGS = re.compile(r"[.~]|__MACOSX$|__pycache__$|.*\.(labels|cases)\.jsonl(\.lock)?$")
 # An array of arrays of maps, as ddtrace sends its traces; no text starts so.
 _MSGPACK = re.compile(rb"(?:[\x90-\x9f]|\xdc..|\xdd....){1,3}[\x80-\x8f\xde\xdf]", re.DOTALL)
 _JSON_LINE = re.compile(rb'^\{"', re.MULTILINE)

@@ -1,56 +1,292 @@
 """The one reading of logs, behind `import`, `review`, `census`, `judge` and data sets."""
 
-from collections.abc import Iterator, Sequence
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.errors import InputError, RunFailed
+from llmobs_tui.engine.base.limits import MAX_CASES
+from llmobs_tui.engine.base.values import Json, as_text, listed, shorten
+from llmobs_tui.engine.cases.json_records import document_records
 from llmobs_tui.engine.cases.load import content_of
-from llmobs_tui.engine.domain.conversation import Conversation
+from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation
+from llmobs_tui.engine.domain.messages import looks_like_chat
+from llmobs_tui.engine.domain.spans import SourceScore, Span
+from llmobs_tui.engine.importers.logs import calls, ddtrace, evaluations, langfuse, langsmith, otel
 from llmobs_tui.engine.importers.logs.files import Skip, entries, log_files
-from llmobs_tui.engine.importers.logs.options import LogOptions
-from llmobs_tui.engine.importers.logs.rows import RowReader
+from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
+from llmobs_tui.engine.importers.logs.rows import RESULTS, RowReader, holds_chat
+from llmobs_tui.engine.importers.logs.spool import Spool
+
+Found: TypeAlias = Conversation | Span | SourceScore | ValueError
+
+# The formats that are known by their records. What is none of them is read as a row.
+FORMATS: dict[str, Callable[[dict[str, Json]], bool]] = {
+    "opentelemetry": otel.recognises,
+    "inspect": evaluations.is_inspect,
+    "promptfoo": evaluations.is_promptfoo,
+    "langsmith": langsmith.recognises,
+    "langfuse": langfuse.recognises,
+    "datadog": ddtrace.recognises,
+    "calls": calls.is_call,
+    "message-rows": calls.is_lone_message,
+}
+_SPAN_READERS: dict[str, Callable[[dict[str, Json]], Iterable[Found]]] = {
+    "opentelemetry": otel.read,
+    "langsmith": langsmith.read,
+    "langfuse": langfuse.read,
+    "datadog": ddtrace.read,
+}
+_PATIENCE = 1000  # a file that starts with this many unreadable rows is no log
+_RECORDS_TRIED = 5
+_NO_INPUT = (
+    "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
+    "or give the file that holds them"
+)
 
 
 class Logs:
+    """A stream of conversations and skips. Each pass over it reads the files again.
+
+    A pass raises `InputError` where nothing can be read, or where what a flag names is nowhere.
+    """
+
     def __init__(self, files: list[Path], options: LogOptions) -> None:
         self.files = files
-        self.format = ""
-        self.notes: list[str] = []
-        self.skipped: list[Skip] = []
+        self.skipped: list[Skip] = []  # grows as the stream is read
+        self.notes: list[str] = []  # what else a person should know; whole at the end
         self._options = options
+        self._formats: dict[str, None] = {}
+
+    @property
+    def format(self) -> str:
+        """Known from the first conversation on."""
+        names = set(self._formats)
+        if "anthropic-messages" in names:
+            names.discard("openai-messages")  # a plain exchange looks the same in both
+        return ", ".join(sorted(names))
 
     def conversations(self) -> Iterator[Conversation]:
-        for found in self:
-            if isinstance(found, Skip):
-                self.skipped.append(found)
-            else:
-                yield found
+        return (found for found in self if isinstance(found, Conversation))
 
     def __iter__(self) -> Iterator[Conversation | Skip]:
-        rows, ids = RowReader(self._options), set()
-        for path in self.files:
-            for entry in entries(path, self._options):
+        self.skipped.clear()
+        self.notes.clear()
+        self._rows, self._calls = RowReader(self._options), calls.CallReader(self._options)
+        ids = _Ids()
+        scores: dict[str, None] = {}
+        for found in self._located():
+            if not isinstance(found, Skip):
+                file, line, conversation = found
+                if any(message["role"] not in INSTRUCTIONS for message in conversation.input):
+                    if isinstance(named := conversation.metadata.get("scores"), dict):
+                        scores |= dict.fromkeys(named)
+                    yield _less_false_zero(replace(conversation, id=ids.unique(conversation)))
+                    continue
+                found = Skip(file, line, f"{shorten(conversation.id, 60)}: {_NO_INPUT}")
+            if len(self.skipped) == MAX_CASES:
+                raise InputError(
+                    f"More than the limit of {MAX_CASES:,} rows cannot be read: {found}."
+                )
+            self.skipped.append(found)
+            yield found
+        self._finish(ids, list(scores))
+
+    def _finish(self, ids: "_Ids", scores: list[str]) -> None:
+        if not ids.count:
+            where = listed([str(file) for file in self.files], 3)
+            causes = "".join(f"\n{skip}." for skip in self.skipped[:3])
+            raise InputError(f"No conversation can be read from {where}.{causes}")
+        named = self._options.columns.get("score")
+        if named not in scores:
+            self._rows.check_columns_were_seen()
+            if named and self._formats.keys() <= FORMATS.keys():
+                found = listed(scores, 12) or "none"
+                raise InputError(f'These logs have no score "{named}" (found: {found}).')
+        if not named and len(scores) > 1 and "promptfoo" not in self._formats:
+            self.notes.append(
+                f"These logs have several scores ({listed(scores, 12)}). Choose one with --score."
+            )
+        if ids.renamed:
+            self.notes.append(
+                f"{ids.renamed:,} of {ids.count:,} conversations have the id of an earlier one, "
+                "so an ending was added to it."
+            )
+
+    def _located(self) -> Iterator[tuple[str, int, Conversation] | Skip]:
+        try:
+            with closing(Spool()) as spool:
+                for path in self.files:
+                    yield from self._file(path, spool)
+                # Scores of different names measure different things, so none is picked by chance.
+                names = spool.score_names
+                score = next(iter(names)) if len(names) == 1 else "score"
+                yield from spool.conversations(self._options.columns.get("score", score))
+        except sqlite3.OperationalError as error:
+            raise RunFailed(
+                f"The spans cannot be kept in a temporary file: {error}. "
+                "Set TMPDIR to a folder with as much room as the logs take."
+            ) from None
+
+    def _file(self, path: Path, spool: Spool) -> Iterator[tuple[str, int, Conversation] | Skip]:
+        file, read, faults, line = str(path), 0, 0, 0
+        try:
+            for entry in _records(path, self._options):
+                if faults >= _PATIENCE and not read:
+                    yield Skip(file, line, "the rest is left, since nothing so far could be read")
+                    return
                 if isinstance(entry, Skip):
+                    faults, line = faults + 1, entry.line or line
                     yield entry
                     continue
-                try:
-                    if not isinstance(entry.value, dict):
-                        raise ValueError("it is no JSON object")
-                    self.format, found = rows.read(entry.value)
-                except ValueError as error:
-                    yield Skip(str(path), entry.line, str(error))
-                    continue
-                while found.id in ids:
-                    digest = sha256(content_of(found.messages).encode()).hexdigest()
-                    found = replace(found, id=f"{found.id}-{digest[:8]}")
-                ids.add(found.id)
-                yield found
-        rows.check_columns_were_seen()
-        if not ids:
-            raise InputError(f"{self.files[0]} holds no conversations.")
+                line, record = entry
+                for found in self._read(record, path):
+                    if isinstance(found, ValueError):
+                        faults += 1
+                        yield Skip(file, line, str(found))
+                        continue
+                    read += 1
+                    if isinstance(found, Conversation):
+                        yield file, line, found
+                    elif isinstance(found, SourceScore) or found.trace or found.id:
+                        spool.add(found, file, line)
+                    elif found.kind != "step":
+                        yield Skip(file, line, "a span has no id")
+        except InputError as error:
+            cause = error.message.removeprefix(file).lstrip(":, ").removesuffix(".")
+            cause = f"it {cause}" if error.message.startswith(f"{file} ") else cause
+            yield Skip(file, line + 1 if line else None, cause)
+        else:
+            if not (read or faults):
+                yield Skip(file, None, "it holds no rows")
+
+    def _read(self, record: dict[str, Json], path: Path) -> Iterator[Found]:
+        name, score = _format_of(record, self._options), self._options.columns.get("score")
+        try:
+            if name is None:
+                name, conversation = self._rows.read(record)
+                self._formats[name] = None
+                yield conversation
+                return
+            self._formats[name] = None
+            if name == "inspect":
+                for sample in evaluations.inspect_samples(record):
+                    yield _tried(evaluations.read_sample, sample, record["eval"], score)
+            elif name == "promptfoo":
+                for row in evaluations.promptfoo_rows(record):
+                    yield _tried(evaluations.read_promptfoo, row, score)
+            elif name == "calls":
+                yield from self._calls.read(record)
+            elif name == "message-rows":
+                yield from self._calls.read_message(record, path.name)
+            else:
+                yield from _SPAN_READERS[name](record)
+        except ValueError as error:
+            yield error
+
+
+class _Ids:
+    """The first to have an id keeps it, so a log that grows changes none that labels refer to."""
+
+    def __init__(self) -> None:
+        self.count = self.renamed = 0
+        self._uses: Counter[str] = Counter()
+
+    def unique(self, conversation: Conversation) -> str:
+        if self.count == MAX_CASES:
+            raise InputError(f"The logs hold more than the limit of {MAX_CASES:,} conversations.")
+        self.count += 1
+        name = conversation.id
+        if not name or self._uses[name]:
+            self.renamed += bool(name)
+            digest = sha256(content_of(conversation.messages).encode()).hexdigest()
+            name = f"{name}-{digest[:8]}" if name else f"c{digest[:11]}"
+        while self._uses[name]:
+            self._uses[name] += 1
+            name = f"{name}-{self._uses[name]}"
+        self._uses[name] = 1
+        return name
 
 
 def read_logs(paths: Sequence[Path], options: LogOptions | None = None) -> Logs:
+    """Reads nothing yet. Raises `InputError` for a path that does not exist."""
     return Logs(log_files(paths), options or LogOptions())
+
+
+def format_of(path: Path, options: LogOptions | None = None) -> str | None:
+    """From a file's first records: one of `FORMATS`, "chat" for rows that each hold a whole
+    conversation, or "results" for any other rows. None where it has none that can be read."""
+    options = options or LogOptions()
+    with suppress(InputError, ValueError):
+        for entry in islice(_records(path, options), _RECORDS_TRIED):
+            if not isinstance(entry, Skip):
+                known = _format_of(entry[1], options)
+                return known or ("chat" if holds_chat(entry[1], options) else RESULTS)
+    return None
+
+
+def is_log(path: Path) -> bool:
+    """Whether a file holds conversations, as against a data set, plain results or anything else."""
+    return format_of(path) not in (None, RESULTS)
+
+
+def _format_of(record: dict[str, Json], options: LogOptions) -> str | None:
+    if options.messages or options.columns.keys() & {"input", "output"}:
+        return None  # the user has said how to read it
+    return next((name for name, recognises in FORMATS.items() if recognises(record)), None)
+
+
+def _records(path: Path, options: LogOptions) -> Iterator[tuple[int, dict[str, Json]] | Skip]:
+    for entry in entries(path, options):
+        if isinstance(entry, Skip):
+            yield entry
+        elif entry.is_document and _holds_rows(entry.value, options):
+            key = FLAG.format("key")
+            for _, row in document_records(path, entry.value, options.wanted, options.key, key):
+                yield entry.line, row
+        else:
+            for value in _flattened(entry.value):
+                if isinstance(value, dict):
+                    yield entry.line, value
+                else:
+                    shown = shorten(as_text(value), 40)
+                    yield Skip(str(path), entry.line, f"expected a JSON object, and found {shown}")
+
+
+def _holds_rows(document: Json, options: LogOptions) -> bool:
+    """Whether a file's one object holds its rows under a key, rather than being the one row."""
+    if not isinstance(document, dict) or options.key:
+        return isinstance(document, dict)
+    with suppress(ValueError):
+        return not (_format_of(document, options) or holds_chat(document, options))
+    return False
+
+
+def _flattened(value: Json) -> Iterator[Json]:
+    """A line may be a list of records, or a bare list of messages."""
+    if looks_like_chat(value):
+        yield {"messages": value}
+    elif isinstance(value, list):
+        for item in value:
+            yield from _flattened(item)
+    else:
+        yield value
+
+
+def _tried(read: Callable[..., Conversation], row: dict[str, Json], *more: Json) -> Found:
+    try:
+        return read(row, *more)
+    except ValueError as error:
+        return ValueError(f"{shorten(as_text(row.get('id')), 60)}: {error}")
+
+
+def _less_false_zero(conversation: Conversation) -> Conversation:
+    """Many tools write 0 where an error left nothing to score."""
+    is_false = conversation.error is not None and conversation.score == 0
+    return replace(conversation, score=None) if is_false else conversation

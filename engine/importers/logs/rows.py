@@ -31,7 +31,7 @@ from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions, score_of
 IMPORTED, RESULTS = "llmobs-tui", "results"
 
 _OWN_KEYS = frozenset(("id", "input", "trace", "output", "error", "score"))
-_CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id", "custom_id")
+CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id", "custom_id")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 
 
@@ -55,14 +55,12 @@ class RowReader:
             for part, column in self._unseen.items()
             if lookup(record, column) is MISSING
         }
-        columns = self._columns(record)
+        columns = self.columns(record)
         parts = {part: lookup_optional(record, column) for part, column in columns.items()}
         if "messages" in parts:
             name, messages = _chat_format(record, parts["messages"]), _chat(record, columns, parts)
-            identity = [messages]
         elif parts.get("input") is not None:
             name, messages = IMPORTED if record.keys() >= _OWN_KEYS else RESULTS, _exchange(parts)
-            identity = [_as_a_case_holds(parts["input"], record), parts.get("expected")]
         else:
             raise ValueError(
                 f"no chat messages and no input were found among {listed(list(record), 12)}. "
@@ -73,6 +71,8 @@ class RowReader:
         if record.get("output_message") and text_of(messages[-1]) == parts.get("output"):
             messages[-1:] = chat_messages([record["output_message"]])
         metadata = _metadata(record, columns, parts)
+        asked = parts.get("input")
+        identity = [_as_a_case_holds(asked, record), parts.get("expected")] if asked else [messages]
         return name, Conversation(
             id_text(parts.get("id")) or self._ids.derive("", *identity),
             messages,
@@ -90,7 +90,7 @@ class RowReader:
             problem = no_such_column(column, self._names, FLAG.format(part))
             raise InputError(f"In these logs {problem}.")
 
-    def _columns(self, record: dict[str, Json]) -> dict[str, str]:
+    def columns(self, record: dict[str, Json]) -> dict[str, str]:
         columns = {}
         for part, candidates in self._tried.items():
             for column in candidates:
@@ -100,7 +100,8 @@ class RowReader:
         if chat := self._options.messages or self._chat_column(record, columns):
             columns = {part: each for part, each in columns.items() if each != chat}
             columns["messages"] = chat
-            if "id" not in columns and (name := next(_present(record, _CONVERSATION_IDS), None)):
+            name = next(_present(record, CONVERSATION_IDS), None)
+            if name and not columns.keys() & {"id", "input"}:
                 columns["id"] = name
         return columns
 
@@ -123,6 +124,12 @@ class RowReader:
                 f"several columns hold chat messages ({listed(found)}). Name one with --messages"
             )
         return found[0] if found else None
+
+
+def holds_chat(record: dict[str, Json], options: LogOptions) -> bool:
+    """Whether one column has the whole conversation. Raises ValueError where several might."""
+    column = RowReader(options).columns(record).get("messages")
+    return column is not None and lookup(record, column) is not MISSING
 
 
 def id_text(value: Json) -> str:
