@@ -48,6 +48,12 @@ async def give_way() -> None:
     await asyncio.sleep(max(0.0, _last_input + _QUIET_AFTER_INPUT - time.monotonic()))
 
 
+def give_way_in_thread() -> None:
+    """The same for work on another thread, which competes for the interpreter."""
+    if (quiet := _last_input + _QUIET_AFTER_INPUT - time.monotonic()) > 0:
+        time.sleep(quiet)
+
+
 def entitle(panel: Widget, title: Content | str, subtitle: Content | str = "") -> None:
     """Titles are plain text, and setting the same ones again repaints nothing."""
     title, subtitle = Content.assemble(title), Content.assemble(subtitle)

@@ -1,0 +1,263 @@
+"""A review of some logs: which conversation comes next, and turning failures into cases."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
+from llmobs_tui.engine.base.files import read_text_file, write_atomically
+from llmobs_tui.engine.base.json_input import parse_json
+from llmobs_tui.engine.base.values import Json, counted, listed
+from llmobs_tui.engine.cases.labels import open_labels
+from llmobs_tui.engine.domain.case import Case, sample
+from llmobs_tui.engine.domain.conversation import Conversation, Message
+from llmobs_tui.engine.domain.label import Label, disputed
+from llmobs_tui.engine.importers.logs import LogOptions, Logs, read_logs
+from llmobs_tui.engine.jobs.labelling import Labeller
+from llmobs_tui.engine.results.review import Filter, Tally
+from llmobs_tui.engine.results.spool import Spool
+from llmobs_tui.engine.store.labels import SUFFIX
+
+CRITERION = "Any reply is right that serves the user and does not repeat this failure: {}"
+# Logs up to this size are read whole before anything is shown, so that every label is random.
+_SMALL_BYTES = 10_000_000
+_LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
+_FIRST_SHOWN = 50
+
+
+class Review:
+    """The random order is a fair sample only as far as it is followed without a gap.
+
+    So a label is random if its conversation is `next_drawn`, or lies before it.
+    """
+
+    def __init__(self, name: str, logs: Logs, labeller: Labeller, seed: int = 0) -> None:
+        self.name, self.logs, self.labeller, self.seed = name, logs, labeller, seed
+        self.labels = labeller.file
+        self.cases_path = self.labels.path.with_name(
+            self.labels.path.name.removesuffix(SUFFIX) + ".cases.jsonl"
+        )
+        self.spool = Spool()
+        self.order: list[str] | None = None  # random, once the logs are wholly read
+        self.failure: ExpectedError | None = None  # why reading ended early
+        self.skipped: set[str] = set()  # drawn, and passed over without a label
+        self._unread = logs.conversations()
+        self._has_enough = self._is_closed = False
+
+    @classmethod
+    def of_logs(
+        cls,
+        paths: Sequence[Path],
+        options: LogOptions | None = None,
+        *,
+        labels: Path | None = None,
+        author: str | None = None,
+        seed: int = 0,
+    ) -> "Review":
+        """Reads the labels, but no conversation yet."""
+        logs, labeller = read_logs(paths, options), Labeller(open_labels(paths, labels), author)
+        return cls(listed([path.resolve().name for path in paths], 1), logs, labeller, seed)
+
+    @property
+    def is_reading(self) -> bool:
+        return self.order is None and self.failure is None
+
+    @property
+    def can_show(self) -> bool:
+        return bool(self.spool.ids) and (self._has_enough or not self.is_reading)
+
+    def read(self, is_enough: Callable[[], bool] = lambda: False) -> None:
+        """Goes on to the end of the logs, or until `is_enough`."""
+        for conversation in self._unread:
+            self.spool.add(conversation)
+            if is_enough():
+                return
+        self.order = sample(self.spool.ids, len(self.spool.ids), self.seed)
+
+    def read_enough_to_show(self) -> None:
+        size = sum(file.stat().st_size for file in self.logs.files if file.exists())
+        deadline = time.monotonic() + (_LONGEST_WAIT_SECONDS if size <= _SMALL_BYTES else 0)
+        self.read(lambda: len(self.spool.ids) >= _FIRST_SHOWN and time.monotonic() > deadline)
+        self._has_enough = True
+
+    def read_in_background(self, give_way: Callable[[], object]) -> None:
+        def is_enough() -> bool:
+            give_way()
+            return self._is_closed
+
+        def read() -> None:
+            try:
+                if not self._has_enough:
+                    self.read_enough_to_show()
+                if self.is_reading:
+                    self.read(is_enough)
+            except ExpectedError as error:
+                self.failure = error
+            except OSError as error:
+                self.failure = RunFailed(str(error))
+
+        threading.Thread(target=read, daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def tally(self) -> Tally:
+        return Tally.of(self.labels.standing, self.spool, len(self.spool.ids))
+
+    def problems(self) -> list[str]:
+        """All that was left out, each as a sentence."""
+        found = [f"Reading stopped early. {self.failure.message}"] if self.failure else []
+        found += [f"Skipped {skip}" for skip in self.logs.skipped[:]]
+        found += self.labels.problems
+        if self.order is not None and (unknown := self.tally().unknown_in_words):
+            found.append(unknown)
+        return found
+
+    def problems_in_brief(self) -> str:
+        unknown = [] if self.order is None else self.tally().unknown
+        counts = {
+            "skipped line": len(self.logs.skipped),
+            "unread label line": len(self.labels.problems),
+            "stray label": len(unknown),
+        }
+        found = ["reading stopped early"] if self.failure else []
+        return ", ".join(found + [counted(n, noun) for noun, n in counts.items() if n])
+
+    def next_drawn(self) -> int | None:
+        """The place in the order of the first conversation that the sample still lacks.
+
+        One that was labelled out of turn is asked about again. To pass over it would drain the
+        sample of whatever was searched for, which is mostly failures.
+        """
+        for place, case in enumerate(self.order or ()):
+            label = self.labels.standing.get(case)
+            if not (label and label.random) and case not in self.skipped:
+                return place
+        return None
+
+    def is_drawn(self, case: str) -> bool:
+        if self.order is None:
+            return False
+        place = self.next_drawn()
+        return place is None or case in self.order[: place + 1]
+
+    def select(self, wanted: Filter, is_wanted: Callable[[], bool] = lambda: True) -> list[str]:
+        """In the random order, or while the logs are being read, in theirs."""
+        ids = self.order or self.spool.ids[:]
+        if wanted.status == "disputed":
+            ids = _among(ids, set(disputed(self.labels.rows)))
+        elif wanted.status:
+            grades = {case: label.label for case, label in self.labels.standing.copy().items()}
+            ids = [case for case in ids if grades.get(case, "unreviewed") == wanted.status]
+        for facet, value in wanted.facets.items():
+            ids = _among(ids, self.spool.having(facet, value))
+        return _among(ids, self.spool.containing(wanted.words, is_wanted)) if wanted.words else ids
+
+    def failures(self, ids: Iterable[str]) -> list[str]:
+        standing = self.labels.standing
+        return [case for case in ids if case in standing and standing[case].label == "fail"]
+
+    def write_cases(self, ids: Iterable[str]) -> "WrittenCases":
+        conversations = map(self.spool.conversation, ids)
+        return write_cases(conversations, self.labels.standing, self.cases_path)
+
+
+def _among(ids: list[str], chosen: set[str]) -> list[str]:
+    return [case for case in ids if case in chosen]
+
+
+@dataclass
+class WrittenCases:
+    path: Path
+    written: list[str] = field(default_factory=list)
+    unmarked: list[str] = field(default_factory=list)  # written, though no message was marked
+    already_there: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        asides = (
+            (self.unmarked, "No message is marked, so cut before the last reply"),
+            (self.already_there, "Already there, and left as they are"),
+            (self.left_out, "Left out, for want of a failure with an observation and an input"),
+        )
+        first = f"Wrote {counted(len(self.written), 'case')} to {self.path}."
+        return " ".join([first, *(f"{why}: {listed(ids, 3)}." for ids, why in asides if ids)])
+
+
+def case_of(conversation: Conversation, label: Label | None) -> Case | None:
+    """What the app was given just before it went wrong, and what it must not do this time."""
+    if label is None or label.label != "fail" or not label.observation:
+        return None
+    messages = conversation.messages
+    before = messages[: _cut(messages, label.message)]
+    return Case(conversation.id, before, CRITERION.format(label.observation)) if before else None
+
+
+def _cut(messages: list[Message], wrong: int | None) -> int:
+    """Always before something that the app said, since that is all it can say differently."""
+    roles = [message.get("role") for message in messages]
+    replies = [place for place, role in enumerate(roles) if role == "assistant"]
+    if wrong is None or wrong >= len(messages):
+        # Before the last turn that was answered. A log often ends with the user's goodbye.
+        turns = [place for place in replies if place and roles[place - 1] == "user"]
+        return (turns or replies or [len(messages)])[-1]
+    if roles[wrong] in ("tool", "function"):
+        return max((place for place in replies if place < wrong), default=wrong)
+    return next((place for place in replies if place >= wrong), len(messages))
+
+
+def write_cases(
+    conversations: Iterable[Conversation], labels: Mapping[str, Label], path: Path
+) -> WrittenCases:
+    """Adds to the file. The cases in it stay as they are, since a person may have edited them."""
+    result = WrittenCases(path)
+    text, known = _cases_in(path)
+    lines = []
+    for conversation in conversations:
+        case = case_of(conversation, label := labels.get(conversation.id))
+        if case is None or label is None:
+            result.left_out.append(conversation.id)
+        elif case.id in known:
+            result.already_there.append(case.id)
+        else:
+            lines.append(_line(case.to_row()))
+            result.written.append(case.id)
+            if label.message is None or label.message >= len(conversation.messages):
+                result.unmarked.append(case.id)
+    if lines:
+        _write(path, [text.rstrip("\n") + "\n", *lines] if text.strip() else lines)
+    return result
+
+
+def save_as_log(conversations: Iterable[Conversation], path: Path) -> None:
+    _write(path, [_line(each.to_row()) for each in conversations])
+
+
+def _cases_in(path: Path) -> tuple[str, set[str]]:
+    refusal = f"{path} is not a JSONL file of cases. Name another with --cases."
+    if path.suffix.lower() not in (".jsonl", ".ndjson"):
+        raise InputError(refusal)
+    try:
+        if (text := read_text_file(path) if path.exists() else "") is None:
+            raise InputError(refusal)
+        lines = text.removeprefix("\ufeff").split("\n")
+        rows = [parse_json(line) for line in lines if line.strip()]
+    except (ValueError, OSError):
+        raise InputError(refusal) from None
+    if not all(isinstance(row, dict) and "input" in row and "output" not in row for row in rows):
+        raise InputError(refusal)
+    return text, {str(row.get("id")) for row in rows}
+
+
+def _line(row: Json) -> str:
+    return json.dumps(row, ensure_ascii=False) + "\n"
+
+
+def _write(path: Path, lines: list[str]) -> None:
+    try:
+        write_atomically(path, lines)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,104 @@
+"""Markdown, drawn as rows. Links, pictures and HTML stay as they were typed, and do nothing."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+from textual.content import Content
+
+from llmobs_tui.tui.text.content import MUTED, RULE
+from llmobs_tui.tui.text.wrapping import wrapped
+
+FOUND = "$background on $warning"
+_CODE = "$secondary"
+_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code_inline": _CODE}
+# Each of these rules would hide some of the text, or make characters that were not in it.
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False, "maxNesting": 100})
+    .enable(["table", "strikethrough"])
+    .disable(["link", "image", "autolink", "reference", "entity", "lheading"])
+)
+_DEEPEST = 12
+
+
+def highlighted(text: Content, words: str) -> Content:
+    if not words:
+        return text
+    return text.highlight_regex(re.compile(re.escape(words), re.IGNORECASE), style=FOUND)
+
+
+def markdown_rows(text: str, width: int, words: str = "") -> list[Content]:
+    """`text` must be printable already. Wherever `words` stand, they are highlighted."""
+    tokens = _PARSER.parse(text)
+    levels = (each.level for token in tokens for each in (token, *(token.children or ())))
+    if max(levels, default=0) <= _DEEPEST:
+        rows = list(_Drawing(words).blocks(SyntaxTreeNode(tokens).children, width, gap=True))
+        if rows:
+            return rows
+    return wrapped(highlighted(Content(text), words), width)
+
+
+class _Drawing:
+    def __init__(self, words: str) -> None:
+        self._words = words
+
+    def blocks(self, nodes: Sequence[SyntaxTreeNode], width: int, gap: bool) -> Iterator[Content]:
+        for index, node in enumerate(nodes):
+            # A list follows the line that introduces it without a gap, which saves scarce rows.
+            if gap and index and not node.type.endswith("_list"):
+                yield Content()
+            yield from self._block(node, width)
+
+    def _block(self, node: SyntaxTreeNode, width: int) -> Iterator[Content]:
+        if node.type.endswith("_list"):
+            for item in node.children:
+                bullet = f"{item.info}{item.markup} " if item.info else "• "
+                rows = list(self.blocks(item.children, width - len(bullet), gap=False))
+                first, *rest = rows or [Content()]
+                yield Content.styled(bullet, MUTED) + first
+                yield from (row.pad_left(len(bullet)) for row in rest)
+        elif node.type == "blockquote":
+            for row in self.blocks(node.children, width - 2, gap=True):
+                yield Content.styled("│ ", MUTED) + row
+        elif node.type in ("fence", "code_block"):
+            if node.info:
+                yield from wrapped(Content.styled(node.info, MUTED), width)
+            code = Content.styled(node.content.rstrip("\n"), _CODE)
+            yield from wrapped(highlighted(code, self._words), width, "  ")
+        elif node.type == "hr":
+            yield Content.styled("─" * min(width, 20), RULE)
+        elif node.type == "table":
+            yield from self._table(node, width)
+        else:
+            text = self._text(node)
+            yield from wrapped(
+                text.stylize_before("bold") if node.type == "heading" else text, width
+            )
+
+    def _table(self, node: SyntaxTreeNode, width: int) -> Iterator[Content]:
+        head, *body = (
+            [self._text(cell) for cell in row.children]
+            for part in node.children
+            for row in part.children
+        )
+        rows = [[cell.stylize_before("bold") for cell in head], *body]
+        widths = [max(cell.cell_length for cell in column) for column in zip(*rows, strict=True)]
+        fits = sum(widths) + 3 * (len(widths) - 1) <= width
+        for row in rows:
+            if fits:
+                row = [c.pad_right(w - c.cell_length) for c, w in zip(row, widths, strict=True)]
+            yield from wrapped(Content.styled(" │ ", MUTED).join(row), width)
+
+    def _text(self, node: SyntaxTreeNode) -> Content:
+        return highlighted(_inline(node), self._words)
+
+
+def _inline(node: SyntaxTreeNode) -> Content:
+    if node.type.endswith("break"):
+        return Content("\n")
+    if node.children or node.is_nested:
+        text = Content().join(map(_inline, node.children))
+    else:
+        text = Content(node.content)
+    return text.stylize_before(_STYLES[node.type]) if node.type in _STYLES else text
