@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from llmobs_tui.engine.base.attachments import prompt_text
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
+from llmobs_tui.engine.base.values import Json, shorten, storable
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
@@ -51,13 +52,13 @@ class Judge:
     def _prompt(self, case: Case, output: Json, trace: Json, notes: Sequence[str]) -> str:
         block, notes_blocks = self._sealer.block, self._sealer.notes(notes)
         framing = _FRAMING + (_ROLE_OF_NOTES if notes_blocks else "")
-        data = [block("datapoint_input", as_text(case.input))]
+        data = [block("datapoint_input", prompt_text(case.input))]
         if case.expected is not None:
             framing += _ROLE_OF_REFERENCE
-            data.append(block("datapoint_reference", as_text(case.expected)))
-        data.append(block("datapoint_output", as_text(output)))
+            data.append(block("datapoint_reference", prompt_text(case.expected)))
+        data.append(block("datapoint_output", prompt_text(output)))
         if self._see_trace and trace is not None:
-            data.append(block("datapoint_trace", as_text(trace)))
+            data.append(block("datapoint_trace", prompt_text(trace)))
         trusted = [block("evaluators", self._evaluators), *notes_blocks]
         return "\n\n".join([TASK, *trusted, framing, *data, _ANSWER])
 

@@ -1,3 +1,5 @@
+import base64
+import random
 import re
 
 import pytest
@@ -141,3 +143,26 @@ def test_a_judge_out_of_quota_stops_the_run_so_no_mean_rests_on_survivors(tmp_pa
         assert judge(rig) == Score(1, "")
         with pytest.raises(RunStopped, match="out of quota"):
             judge(rig)
+
+
+IMAGE = base64.b64encode(random.Random(0).randbytes(150_000)).decode()
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{IMAGE}"}},
+        {"type": "image", "source": {"type": "base64", "data": "A" * len(IMAGE)}},
+        f"![chart](data:image/svg+xml;charset=utf-8;base64,{IMAGE})",
+        IMAGE,
+    ],
+    ids=["openai", "anthropic", "markdown", "bare"],
+)
+def test_an_attachment_reaches_the_judge_as_a_placeholder(tmp_path, part):
+    genes = "ACGT" * 600
+    with staged(tmp_path) as (server, rig):
+        judge(rig, part, Case("1", [{"role": "user", "content": [part, genes]}]))
+    (asked,) = server.requests
+    assert asked.text.count("150 KB, not shown") == 2
+    assert genes in asked.text
+    assert len(asked.text) < 4_000
