@@ -17,6 +17,8 @@ _MOST_NAMES_SHOWN = 12
 class Cells(dict[str, str]):
     """A row of a table. Unlike JSON it holds only text, so a blank cell means no value."""
 
+    shown: dict[str, str] = {}  # cells that a workbook shows otherwise than it stores: 50% for 0.5
+
 
 def plain_name(name: str) -> str:
     """`Expected Output `, `expected-output` and `expectedOutput` are all one name."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from unicodedata import normalize
@@ -18,6 +19,7 @@ from llmobs_tui.engine.cases.columns import (
     lookup_optional,
     no_such_column,
 )
+from llmobs_tui.engine.cases.promptfoo import holds_tests, promptfoo_records
 from llmobs_tui.engine.cases.rows import IN_CONFIG, read_records
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.domain.case import Case
@@ -63,7 +65,10 @@ def load_cases(
     path: Path, data: DataConfig, *, needs_reference: bool, carry: Sequence[str] = ()
 ) -> list[Case]:
     """The columns in `carry` go to each case's `metadata`, under the names given here."""
-    records = read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
+    if needs_reference and holds_tests(path, data):
+        records, data = promptfoo_records(path, data)
+    else:
+        records = read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
     if cases := cases_from_records(records, data, needs_reference=needs_reference, carry=carry):
         return cases
     raise InputError(f"{path} holds no cases.")
@@ -84,9 +89,16 @@ def cases_from_records(
                 "which the app must never receive. Name only the fields that the app should get."
             )
     reader = CaseReader(data, needs_reference=needs_reference, carry=carry)
-    cases = [reader.read(where, record) for where, record in records]
+    cases = [_as_shown(reader.read(where, record), record, data) for where, record in records]
     reader.check_columns_were_seen()
     return cases
+
+
+def _as_shown(case: Case, record: dict[str, Json], data: DataConfig) -> Case:
+    """A reference is what its workbook shows. The id comes from what it stores, and so stays."""
+    if isinstance(record, Cells) and (shown := lookup_optional(record.shown, data.expected)):
+        return replace(case, expected=shown)
+    return case
 
 
 class CaseReader:

@@ -1,9 +1,11 @@
 """Records from an .xlsx workbook. Cells become the text that a CSV of it would hold."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,15 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.limits import MAX_DOCUMENT_BYTES
 from llmobs_tui.engine.cases.columns import Cells
 from llmobs_tui.engine.cases.tables import HEAD_ROWS, NumberedRow, find_header, table_records
+
+_PERCENT = re.compile(r"(?:\.([0#]+))?\s*%")
+_LITERAL = re.compile(r'"[^"]*"|[\\_].')  # a % in quotes is only a sign, and multiplies nothing
+
+
+class _Percent(str):
+    """The stored number of a cell in a percent format."""
+
+    shown: str
 
 
 def workbook_records(
@@ -72,7 +83,10 @@ def _records(
     # A sheet leaves out the empty cells at the end of a row.
     width = len(header.cells)
     rows = ((number, (row + [""] * width)[:width]) for number, row in _rows(sheet))
-    yield from table_records(rows, header, wanted, f"{path}, sheet {sheet.title}, row")
+    for where, cells in table_records(rows, header, wanted, f"{path}, sheet {sheet.title}, row"):
+        cells.shown = {name: c.shown for name, c in cells.items() if isinstance(c, _Percent)}
+        cells.update({name: str(cells[name]) for name in cells.shown})
+        yield where, cells
 
 
 def _rows(sheet: Any) -> Iterator[NumberedRow]:
@@ -87,6 +101,11 @@ def _text(value: object, number_format: str | None) -> str:
             return ""
         case bool():
             return str(value).upper()
+        case int() | float() if percent := _PERCENT.search(_LITERAL.sub("", number_format or "")):
+            cell = _Percent(_text(value, None))
+            with localcontext(rounding=ROUND_HALF_UP):
+                cell.shown = f"{Decimal(cell):.{len(percent[1] or '')}%}"
+            return cell
         case int() if number_format and set(number_format) == {"0"}:
             return str(value).zfill(len(number_format))
         case float():

@@ -65,6 +65,12 @@ class CensusTaker:
                 await self._group()
             self._taken = self._round.opened
 
+    async def count(self, iteration: int, evaluation: Evaluation, rep: int) -> None:
+        """Opens the census and describes nothing, which costs no call."""
+        async with self._lock:
+            self._open(iteration, evaluation, rep)
+            self._record(self._round.buckets)
+
     async def handle(self, request: Request) -> None:
         """Runs beside the loop, so it leaves the phase alone and does not stop at the budget."""
         async with self._lock:

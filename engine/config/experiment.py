@@ -1,7 +1,7 @@
 """experiment.toml as typed models."""
 
 import re
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,11 +17,22 @@ from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.app import AppConfig, CallableName, Command
 from llmobs_tui.engine.config.datadog import DatadogConfig, ExportConfig
 from llmobs_tui.engine.config.domain_notes import parse_notes
-from llmobs_tui.engine.config.models import ModelConfig, Role
+from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.config.section import KeyProblem, Section
 
 Direction: TypeAlias = Literal["maximize", "minimize"]
-ScorerKind: TypeAlias = Literal["exact", "contains", "regex", "numeric", "f1", "json", "judge"]
+UsageKind: TypeAlias = Literal["latency", "cost", "tokens"]
+ScorerKind: TypeAlias = Literal[
+    "exact", "contains", "regex", "numeric", "f1", "json", "judge", "choice", "assertions"
+]
+_KIND_OF_KEY = {
+    "pattern": "regex",
+    "tolerance": "numeric",
+    "decimal_comma": "numeric",
+    "percent": "numeric",
+    "ignore": "json",
+    "rubrics": "assertions",
+}
 
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -44,6 +55,7 @@ class DataConfig(Section):
     test_fraction: float = Field(default=0.3, gt=0, lt=1)
     sheet: str | None = None
     key: str | None = None
+    slices: list[str] = []  # columns to break an evaluation's scores down by
     hide: list[str] = []  # further files that hold cases, left out of the worktree
 
     @field_validator("input", mode="before")
@@ -72,14 +84,28 @@ class Metric(Section):
     see_trace: bool = False
     pattern: str | None = None  # for regex, in place of each case's reference
     tolerance: float = Field(default=0.0, ge=0)  # for numeric
+    decimal_comma: bool = False  # for numeric: 1,5 is one and a half, and 1.500 is 1500
+    percent: Literal["fraction"] | None = None  # for numeric: 50% is 0.5, and not 50
+    extract: str | None = None  # a pattern for the part of output and reference to score
+    rubrics: int = Field(default=0, ge=0)  # for assertions: the most llm-rubrics in one case
+    # In place of scoring the output: the seconds, dollars or tokens that the app took for it.
+    latency: bool = False
+    cost: bool = False
+    tokens: bool = False
 
     @model_validator(mode="after")
     def _scores_one_way(self) -> Self:
         if self.callable and "kind" in self.model_fields_set:
             raise KeyProblem("a scorer has a `kind` or a `callable`, not both.", "callable")
-        for key, kind in (("pattern", "regex"), ("tolerance", "numeric"), ("ignore", "json")):
+        if len(ways := self._ways) > 1:
+            raise KeyProblem(
+                f"{self._title} has both `{ways[0]}` and `{ways[1]}`. Keep one.", ways[1]
+            )
+        for key, kind in _KIND_OF_KEY.items():
             if getattr(self, key) and (self.callable or self.kind != kind):
                 raise KeyProblem(f'`{key}` has no effect without `kind = "{kind}"`.', key)
+        if self.extract and not self._uses_kind:
+            raise KeyProblem("`extract` has no effect without a `kind`.", "extract")
         return self
 
     @model_serializer(mode="wrap")
@@ -91,16 +117,34 @@ class Metric(Section):
         return values
 
     @property
+    def _title(self) -> str:
+        return "[scorer]"
+
+    @property
+    def _ways(self) -> list[str]:
+        given = ["kind"] if "kind" in self.model_fields_set else []
+        return given + [key for key in ("callable", *get_args(UsageKind)) if getattr(self, key)]
+
+    @property
+    def usage(self) -> UsageKind | None:
+        return next((key for key in get_args(UsageKind) if getattr(self, key)), None)
+
+    @property
     def _uses_kind(self) -> bool:
-        return self.callable is None
+        return self.callable is None and self.usage is None
+
+    @property
+    def judge_calls(self) -> int:
+        """At most, for one output."""
+        return 1 if self.kind == "judge" else self.rubrics
 
     @property
     def is_judge(self) -> bool:
-        return self.callable is None and self.kind == "judge"
+        return self.judge_calls > 0
 
     @property
     def needs_reference(self) -> bool:
-        return self.callable is None and self.kind != "judge" and self.pattern is None
+        return self._uses_kind and self.kind != "judge" and self.pattern is None
 
 
 class ScorerConfig(Metric):
@@ -108,44 +152,78 @@ class ScorerConfig(Metric):
 
     @model_validator(mode="after")
     def _can_be_passed(self) -> Self:
-        if self.callable is None and not 0 <= self.pass_at <= 1:
+        if self._uses_kind and not 0 <= self.pass_at <= 1:
             raise KeyProblem(
                 f"`pass_at` must be from 0 to 1, as {self.kind} scores are.", "pass_at"
             )
         return self
 
 
-class Guardrail(Metric):
-    """A bound on the validation mean of a further metric, or of latency in seconds."""
+class NamedMetric(Metric):
+    """A further number for each case, perhaps with bounds on its mean."""
 
     name: str
-    latency: bool = False
     evaluators: str | None = None  # the criteria, for kind = "judge"
     min: float | None = None
     max: float | None = None
 
     @model_validator(mode="after")
-    def _bounds_one_thing(self) -> Self:
-        if self.min is None and self.max is None:
-            raise KeyProblem(f'guardrail "{self.name}" needs a `min` or a `max`.')
+    def _can_be_measured(self) -> Self:
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise KeyProblem(f'guardrail "{self.name}" has a `min` above its `max`.', "min")
-        if self.latency == bool(self.callable or "kind" in self.model_fields_set):
+            raise KeyProblem(f"{self._title} has a `min` above its `max`.", "min")
+        if not self._ways:
             raise KeyProblem(
-                f'guardrail "{self.name}" needs exactly one of `kind`, `callable` and '
-                "`latency = true`."
+                f"{self._title} needs exactly one of `kind`, `callable`, `latency = true`, "
+                "`cost = true` and `tokens = true`."
             )
-        if self.is_judge and not self.evaluators:
-            raise KeyProblem(f'guardrail "{self.name}" needs `evaluators` for its judge.')
+        if self.kind == "judge" and not self.evaluators:
+            raise KeyProblem(f"{self._title} needs `evaluators` for its judge.")
         return self
 
     @property
-    def _uses_kind(self) -> bool:
-        return self.callable is None and not self.latency
+    def _title(self) -> str:
+        return f'metric "{self.name}"'
 
     @property
-    def needs_reference(self) -> bool:
-        return not self.latency and super().needs_reference
+    def is_bounded(self) -> bool:
+        return self.min is not None or self.max is not None
+
+    def excess(self, value: float) -> float:
+        """How far outside the bounds it is."""
+        below = 0.0 if self.min is None else self.min - value
+        above = 0.0 if self.max is None else value - self.max
+        return max(0.0, below, above)
+
+
+class Guardrail(NamedMetric):
+    """A metric that must have a bound."""
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        if not self.is_bounded:
+            raise KeyProblem(f"{self._title} needs a `min` or a `max`.")
+        return self
+
+    @property
+    def _title(self) -> str:
+        return f'guardrail "{self.name}"'
+
+
+class Variant(Section):
+    env: dict[str, str] = {}
+    model: ModelSettings | None = None  # laid over the app's
+    prompt: str | None = None
+
+
+class GateConfig(Section):
+    min_score: float | None = None
+    max_score: float | None = None  # for a score that is minimized
+    must_pass: str | None = None  # a column
+    max_broken: int | None = Field(default=None, ge=0)
+
+
+class SearchConfig(Section):
+    trials: int = Field(default=16, ge=1, le=64)  # the most in one iteration
 
 
 class CensusConfig(Section):
@@ -185,9 +263,10 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
-    goal: str
-    evaluators: str
-    files_to_optimize: list[str] = Field(min_length=1)
+    # A run needs these three, and an evaluation does not.
+    goal: str = ""
+    evaluators: str = ""
+    files_to_optimize: list[str] = Field(default=[], min_length=1)
     local_dataset_path: str | None = None
     dataset_id: str | None = None
     expected_count: int | None = Field(default=None, ge=1)
@@ -212,6 +291,10 @@ class Config(Section):
     app: AppConfig
     scorer: ScorerConfig = Field(default_factory=ScorerConfig)
     guardrails: list[Guardrail] = []
+    metrics: list[NamedMetric] = []
+    variants: dict[str, Variant] = {}
+    gate: GateConfig | None = None
+    search: SearchConfig | None = None
     model: ModelConfig | None = None
     census: CensusConfig = Field(default_factory=CensusConfig)
     proposer: ProposerConfig = Field(default_factory=ProposerConfig)
@@ -220,22 +303,63 @@ class Config(Section):
     datadog: DatadogConfig = Field(default_factory=DatadogConfig)
     export: ExportConfig | None = None
 
-    @field_validator("guardrails")
-    @classmethod
-    def _names_differ(cls, guardrails: list[Guardrail]) -> list[Guardrail]:
-        names = [guardrail.name for guardrail in guardrails]
-        for index, name in enumerate(names):
-            if name in names[:index]:
-                raise KeyProblem(f'two guardrails are named "{name}".', index, "name")
-        return guardrails
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        seen = set()
+        for table in ("guardrails", "metrics"):
+            for index, metric in enumerate(getattr(self, table)):
+                if metric.name in seen:
+                    raise KeyProblem(
+                        f'two {table} are named "{metric.name}".', table, index, "name"
+                    )
+                seen.add(metric.name)
+        for name, variant in self.variants.items():
+            if name in ("default", "all"):
+                raise KeyProblem(f'a variant cannot be named "{name}".', "variants", name)
+            if not (variant.env or variant.model or variant.prompt):
+                message = f"[variants.{name}] changes nothing. Give it `env`, `model` or `prompt`."
+                raise KeyProblem(message, "variants", name)
+        return self
+
+    @property
+    def named_metrics(self) -> list[NamedMetric]:
+        return [*self.guardrails, *self.metrics]
+
+    @property
+    def output_metrics(self) -> list[Metric]:
+        """The scorer and each further metric, as far as they look at the output."""
+        return [each for each in (self.scorer, *self.named_metrics) if each.usage is None]
+
+    @property
+    def carried_columns(self) -> list[str]:
+        must_pass = [self.gate.must_pass] if self.gate and self.gate.must_pass else []
+        return [*self.data.slices, *must_pass]
 
     @property
     def judges_per_case(self) -> int:
-        return sum(metric.is_judge for metric in (self.scorer, *self.guardrails))
+        return sum(metric.judge_calls for metric in self.output_metrics)
+
+    @property
+    def rubrics(self) -> int | None:
+        """The most llm-rubrics in one case. None: no metric has `kind = "assertions"`."""
+        counts = [each.rubrics for each in self.output_metrics if each.kind == "assertions"]
+        return max(counts, default=None)
+
+    def with_rubrics(self, count: int | None) -> Self:
+        def with_count(metric: Metric) -> Metric:
+            if metric.kind != "assertions" or count is None:
+                return metric
+            return metric.model_copy(update={"rubrics": count})
+
+        update: dict[str, Json] = {"scorer": with_count(self.scorer)}
+        update |= {
+            key: list(map(with_count, getattr(self, key))) for key in ("guardrails", "metrics")
+        }
+        return self.model_copy(update={k: v for k, v in update.items() if v != getattr(self, k)})
 
     @property
     def model_roles(self) -> list[Role]:
-        """The roles that call [model] in this run."""
+        """The roles that call [model] in a run."""
         uses: dict[Role, bool] = {
             "app": self.app.prompt is not None,
             "judge": self.judges_per_case > 0,

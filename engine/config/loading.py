@@ -23,6 +23,7 @@ from llmobs_tui.engine.config.problems import first_problem, line_of
 from llmobs_tui.engine.config.section import KeyProblem
 
 CONFIG_NAME = "experiment.toml"
+_OF_A_RUN = ("goal", "evaluators", "files_to_optimize")
 _CLAMPS = {"max_iterations": (1, 50), "max_runs": (3, 20)}
 _NO_CENSUS = "set `max_described = 0` under [census]"
 WITHOUT_MODEL: dict[Role, str] = {
@@ -40,31 +41,41 @@ class Experiment:
     config: Config
     env: dict[str, str]  # the process's environment, with env_file's variables added
     warnings: tuple[str, ...] = ()
+    searches: bool = True  # otherwise it is only scored, and needs no goal, proposer or census
 
     @property
     def folder(self) -> Path:
         return self.path.parent
 
+    @property
+    def model_roles(self) -> list[Role]:
+        return _roles(self.config, self.searches)
 
-def load_experiment(path: Path) -> Experiment:
+
+def load_experiment(path: Path, *, searches: bool = True) -> Experiment:
     """`path` is the file, or its folder."""
     path = path / CONFIG_NAME if path.is_dir() else path
-    return parse_experiment(read_config_text(path), path)
+    return parse_experiment(read_config_text(path), path, searches=searches)
 
 
-def parse_experiment(text: str, path: Path) -> Experiment:
+def parse_experiment(text: str, path: Path, *, searches: bool = True) -> Experiment:
     """The experiment that `text` would be if it were saved at `path`."""
     with located_problems(text, path):
         table = parse_toml(text, path)
         warnings = clamp(table)
+        if not searches:
+            # `init` leaves these blank.
+            table = {key: value for key, value in table.items() if value or key not in _OF_A_RUN}
         if (notes := notes_from_environment()) is not None:
             table["domain_notes"] = notes
             warnings.append(f"{NOTES_VARIABLE} is set, and replaces domain_notes.")
         # An absent [app] gets the message of an empty one, which lists the forms.
         config = Config.model_validate({"app": {}} | table)
-        warnings += check_config(config)
+        warnings += check_config(config, searches)
     path = path.resolve()
-    return Experiment(path, config, read_environment(config, path.parent), tuple(warnings))
+    return Experiment(
+        path, config, read_environment(config, path.parent), tuple(warnings), searches
+    )
 
 
 def read_config_text(path: Path) -> str:
@@ -109,6 +120,8 @@ def notes_from_environment() -> list[str] | None:
 def read_environment(config: Config, folder: Path) -> dict[str, str]:
     """A variable that is already set wins over env_file's. Keys are masked from here on."""
     env = model_environment(config.model, folder / config.env_file if config.env_file else None)
+    for variant in config.variants.values():
+        protect_named(variant.env)
     for destination in config.export.destinations if config.export else ():
         protect(env.get(destination.api_key_env, ""))
     return env
@@ -167,17 +180,55 @@ def clamp(table: dict[str, Json]) -> list[str]:
     return warnings
 
 
-def check_config(config: Config) -> list[str]:
+def check_config(config: Config, searches: bool) -> list[str]:
     """Raises `KeyProblem`, and returns warnings."""
+    for key in _OF_A_RUN:
+        is_needed = searches or (key == "evaluators" and config.scorer.kind == "judge")
+        if is_needed and not getattr(config, key):
+            raise KeyProblem(f"`{key}` is required.", key)
     warnings = _check_sources(config)
-    _check_roles(config.model, config.model_roles)
+    _check_roles(config.model, _roles(config, searches))
+    _check_gate(config)
     scorer = config.scorer
-    if config.direction == "minimize" and scorer.callable is None and scorer.pass_at == 1:
+    if (
+        config.direction == "minimize"
+        and not (scorer.callable or scorer.usage)
+        and scorer.pass_at == 1
+    ):
         warnings.append(
             "With minimize, a case fails above pass_at, and no score is above 1. "
             "Set pass_at under [scorer]."
         )
+    if scorer.usage and config.direction == "maximize":
+        message = f'`{scorer.usage} = true` under [scorer] needs `direction = "minimize"`.'
+        raise KeyProblem(message, "scorer", scorer.usage)
+    if scorer.usage and searches and not any(each.is_bounded for each in config.named_metrics):
+        warnings.append(
+            f"Nothing but {scorer.usage} is measured, so an app that answers nothing would win. "
+            "Add a [[metrics]] table with a `min` on quality."
+        )
     return warnings
+
+
+def _roles(config: Config, searches: bool) -> list[Role]:
+    return [role for role in config.model_roles if searches or role in ("app", "judge")]
+
+
+def _check_gate(config: Config) -> None:
+    if (gate := config.gate) is None:
+        return
+    fits, misfits = "min_score", "max_score"
+    if config.direction == "minimize":
+        fits, misfits = misfits, fits
+    if getattr(gate, misfits) is not None:
+        message = (
+            f'with `direction = "{config.direction}"`, [gate] takes `{fits}`, not `{misfits}`.'
+        )
+        raise KeyProblem(message, "gate", misfits)
+    bound, scorer = getattr(gate, fits), config.scorer
+    if bound is not None and not (scorer.callable or scorer.usage or 0 <= bound <= 1):
+        message = f"`{fits}` under [gate] must be from 0 to 1, as {scorer.kind} scores are."
+        raise KeyProblem(message, "gate", fits)
 
 
 def _check_roles(model: ModelConfig | None, roles: list[Role]) -> None:

@@ -105,8 +105,13 @@ def _tables(section: type[Section], path: Table) -> Iterator[tuple[Table, list[s
 def _split(location: Location) -> tuple[Table, str]:
     """The table and the key in it. What follows the key is a place inside its value."""
     names = [step for step in location if isinstance(step, str)]
-    depth = max(n for n in range(len(names)) if tuple(names[:n]) in known_keys())
+    depth = max(n for n in range(len(names)) if _keys_of(tuple(names[:n])) is not None)
     return tuple(names[:depth]), names[depth]
+
+
+def _keys_of(table: Table) -> list[str] | None:
+    """None where it is no table. Each variant has a name of its own, and the same keys."""
+    return known_keys().get(table[:1] + table[2:] if table[:1] == ("variants",) else table)
 
 
 def _header(table: Table) -> str:
@@ -114,14 +119,14 @@ def _header(table: Table) -> str:
 
 
 def _spelled(table: Table, key: str) -> str:
-    if (*table, key) in known_keys():
+    if _keys_of((*table, key)) is not None:
         return _header((*table, key))
     return f"`{shorten(key, 60)}`" + (f" under {_header(table)}" if table else "")
 
 
 def _unknown(table: Table, key: str, value: Json) -> str:
     message = f"{_spelled(table, key)} is not a known key."
-    here, typed = known_keys()[table], key.lower().replace("-", "_")
+    here, typed = _keys_of(table) or [], key.lower().replace("-", "_")
     everywhere = [each for keys in known_keys().values() for each in keys]
     if (
         looks_secret(key)
@@ -170,7 +175,11 @@ def _complaint(key: str, details: ErrorDetails) -> str:
             return f"must be {words} {context[name]:g}"
     if kind == "list_type" and key in ("command", "setup") and isinstance(given, str):
         return f"must be a list of arguments, as no shell runs it: {_as_arguments(given)}"
-    if kind == "list_type" and isinstance(given, dict) and key in ("guardrails", "destinations"):
+    if (
+        kind == "list_type"
+        and isinstance(given, dict)
+        and key in ("guardrails", "metrics", "destinations")
+    ):
         return "needs double brackets, [[ ]], since there can be several"
     if expected := _EXPECTED.get(kind.partition("_")[0]):
         inside = "has an entry that " if details["loc"][-1] != key else ""

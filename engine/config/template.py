@@ -23,7 +23,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
             _Key("goal", None, "required: what should get better"),
             _Key("evaluators", None, "required: how one case is scored, in words"),
             _Key("files_to_optimize", None, "required: the files, folders or globs to change"),
-            _Key("local_dataset_path", None, "CSV, TSV, JSONL, JSON or .xlsx"),
+            _Key("local_dataset_path", None, "CSV, JSONL, JSON, YAML, Parquet or .xlsx"),
             _Key("domain_notes", ["A 'top-up' is a deposit."], "facts that every model is given"),
             _Key("direction", "maximize", 'or "minimize"'),
             _Key("max_iterations", 5, "changes to try"),
@@ -57,7 +57,8 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
     "scorer": (
         "a kind, or a callable",
         [
-            _Key("kind", "exact", "exact contains regex numeric f1 json judge"),
+            _Key("kind", "exact", "or contains regex numeric choice f1 json judge assertions"),
+            _Key("extract", "#### (.+)", "the part of output and reference to score"),
             _Key("callable", "checks:score", "(input, output, expected) -> number"),
             _Key("pass_at", 1.0, "a worse score is a failure"),
         ],

@@ -123,7 +123,7 @@ def _read_traces(backend: Backend, config: Config) -> dict[str, list[ModelCall]]
 
 
 def _needs_reference(config: Config) -> bool:
-    return any(metric.needs_reference for metric in (config.scorer, *config.guardrails))
+    return any(metric.needs_reference for metric in config.output_metrics)
 
 
 def _cases(located: list[tuple[str, Fields]], config: Config, data: DataConfig) -> list[Case]:

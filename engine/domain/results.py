@@ -33,6 +33,13 @@ class GuardrailResult(Record):
     holds: bool
 
 
+class MetricMean(Record):
+    name: str
+    value: float | None  # None: it was measured for no output
+    measured: int  # of `outputs`
+    outputs: int
+
+
 class IterationFigures(Record):
     """What an iteration measured. One that measured nothing, such as no_change, lacks most."""
 
@@ -69,7 +76,8 @@ class IterationFigures(Record):
     fixed: list[str] = []
     broken: list[str] = []
     quoted: list[str] = []  # validation cases that the change quotes
-    guardrails: list[GuardrailResult] = []
+    metrics: list[MetricMean] = []
+    guardrails: list[GuardrailResult] = []  # the metrics that have bounds
     audit_failure: str | None = None  # the veto
     target: str | None = None
     change: str = ""  # the proposer's summary
@@ -93,6 +101,7 @@ class FinalResult(Record):
     rules: int | None = None  # as in a row
     held_out: Paired | None = None  # over the cases that both versions scored
     held_out_with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
+    held_out_metrics: tuple[list[MetricMean], list[MetricMean]] | None = None  # baseline, best
     held_out_mended: list[str] = []
     held_out_guardrails: list[GuardrailResult] = []  # that the winner breaks, and is worse on
     baseline_score: float | None = None  # this and best_score are validation scores

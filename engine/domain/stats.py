@@ -6,6 +6,7 @@ from statistics import NormalDist, fmean, pstdev
 from typing import NamedTuple
 
 from llmobs_tui.engine.base.values import Record
+from llmobs_tui.engine.domain.label import wilson_interval
 
 ALPHA = 0.05
 PILOT_PASSES = 3
@@ -40,17 +41,10 @@ def paired_test(pairs: Sequence[Pair]) -> Paired:
 
     Without the padding, a few fixed cases and no broken one give an interval far too narrow.
     """
-    # SciPy takes a while to import, and nothing needs it before the first comparison.
-    from scipy.special import stdtr, stdtrit
-
     delta = fmean(pair.after - pair.before for pair in pairs)
     differences = _unit_differences(pairs, delta)
     step = max(map(abs, differences)) or _score_range(pairs)
-    padded = [*differences, step, -step]
-    centre = fmean(padded)
-    freedom = len(padded) - 1
-    error = math.hypot(*(value - centre for value in padded)) / math.sqrt(freedom * len(padded))
-    margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
+    centre, margin, p_value = _t_test([*differences, step, -step])
     return Paired(
         n=len(pairs),
         units=len(differences),
@@ -58,8 +52,19 @@ def paired_test(pairs: Sequence[Pair]) -> Paired:
         best=fmean(pair.after for pair in pairs),
         delta=delta,
         ci95=(centre - margin, centre + margin),
-        p_value=float(2 * stdtr(freedom, -abs(centre) / error)),
+        p_value=p_value,
     )
+
+
+def _t_test(values: Sequence[float]) -> tuple[float, float, float]:
+    """Their mean, the margin of its interval, and the p-value against a mean of 0."""
+    # SciPy takes a while to import, and nothing needs it before the first comparison.
+    from scipy.special import stdtr, stdtrit
+
+    centre, freedom = fmean(values), len(values) - 1
+    error = math.hypot(*(value - centre for value in values)) / math.sqrt(freedom * len(values))
+    p_value = float(2 * stdtr(freedom, -abs(centre) / error)) if error else 0.0
+    return centre, float(stdtrit(freedom, 1 - ALPHA / 2)) * error, p_value
 
 
 def _unit_differences(pairs: Sequence[Pair], delta: float) -> list[float]:
@@ -178,3 +183,30 @@ def needs_more_cases(gains: Sequence[float]) -> int | None:
     skew = fmean(((gain - mean) / spread) ** 3 for gain in gains) if spread else 0.0
     needed = math.ceil(25 * skew**2)
     return needed if skew < 0 and needed > len(gains) else None
+
+
+def mean_interval(scores: Sequence[tuple[Hashable, float]]) -> tuple[float, float]:
+    """The 95% interval of a mean. Each score comes after its unit.
+
+    Wilson's for independent passes and failures; else a t interval on the units, padded with the
+    two ends of the scale.
+    """
+    values = [score for _, score in scores]
+    mean = fmean(values)
+    units = _unit_differences([Pair(unit, 0.0, score) for unit, score in scores], mean)
+    if len(units) == len(values) and set(values) <= {0.0, 1.0}:
+        return wilson_interval(int(sum(values)), len(values))
+    low, high = min(values), max(values)
+    # A cost may lie within 0 to 1 too, but is nowhere near 1.
+    if low >= 0 and 0.5 <= high <= 1:
+        low, high = 0.0, 1.0
+    _, margin, _ = _t_test([*units, low, high])
+    return max(low, mean - margin), min(high, mean + margin)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Each one adjusted, so that any false finding among them all stays as unlikely as one."""
+    adjusted, floor = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        floor = adjusted[index] = min(1.0, max(floor, (len(p_values) - rank) * p_values[index]))
+    return adjusted

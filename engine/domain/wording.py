@@ -118,3 +118,14 @@ def breach_in_words(result: GuardrailResult) -> str:
     too_low = result.min is not None and result.value < result.min
     bound = f"below its min of {result.min:g}" if too_low else f"above its max of {result.max:g}"
     return f"the guardrail {result.name} is {result.value:.4g}, {bound}"
+
+
+def number_in_words(value: float | None) -> str:
+    return "–" if value is None else f"{value:,.{0 if abs(value) >= 1000 else places_for(value)}f}"
+
+
+def metric_in_words(mean: MetricMean) -> str:
+    if mean.value is None:
+        return "not measured"
+    part = f" over {mean.measured:,} of {mean.outputs:,}" if mean.measured < mean.outputs else ""
+    return number_in_words(mean.value) + part

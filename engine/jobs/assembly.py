@@ -41,42 +41,94 @@ async def open_census(
 
 @asynccontextmanager
 async def assemble(experiment: Experiment, driver: Driver) -> AsyncIterator[Context]:
-    journal, meter = driver.journal, driver.meter
-    config, created = experiment.config, journal.state.created
-    assert created.repo_root is not None and created.start_sha is not None
-    repo, base_sha = Repository.around(Path(created.repo_root)), created.start_sha
+    """For a search."""
     async with AsyncExitStack() as stack:
         census, models = await stack.enter_async_context(open_census(experiment, driver))
-        worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
-
-        async def scorer(metric: Metric, evaluators: str) -> Scorer:
-            if metric.callable:
-                starting = start_custom_scorer(
-                    metric.callable, experiment, repo, base_sha, created.id
-                )
-                return await stack.enter_async_context(starting)
-            judge = models.for_role("judge") if metric.is_judge else None
-            return build_scorer(metric, evaluators, judge)
-
-        app_model = models.for_role("app") if config.app.prompt else None
-        proposer = cache(lambda: _proposer(experiment, worktree, journal, meter, models))
-        versions = GitVersions(experiment, created, repo, worktree, meter, app_model, proposer)
-        stack.push_async_callback(versions.stop_app)
+        versions = _git_versions(stack, experiment, driver, models)
+        scorer, metric_scorers = await _scorers(stack, experiment, driver, models)
         yield Context(
-            config=config,
-            journal=journal,
-            meter=meter,
-            versions=versions,
-            scorer=await scorer(config.scorer, config.evaluators),
+            config=experiment.config,
+            journal=driver.journal,
+            meter=driver.meter,
             app_of=lambda version: versions.app(version.sha),
-            metric_scorers={
-                guardrail.name: await scorer(guardrail, guardrail.evaluators or "")
-                for guardrail in config.guardrails
-                if not guardrail.latency
-            },
-            census=census,
+            scorer=scorer,
+            metric_scorers=metric_scorers,
             retries_errors=driver.retries_errors,
+            versions=versions,
+            census=census,
         )
+
+
+@asynccontextmanager
+async def assemble_scoring(
+    experiment: Experiment, driver: Driver, settings_of: Callable[[Version], Experiment]
+) -> AsyncIterator[tuple[Scoring, CensusTaker]]:
+    """For versions that each have app settings of their own, and one scorer for all."""
+    running: dict[Version, App] = {}
+
+    async def app_of(version: Version) -> App:
+        if version not in running:
+            running.clear()
+            await app_stack.aclose()
+            running[version] = await _start(app_stack, settings_of(version), driver, version)
+        return running[version]
+
+    async with AsyncExitStack() as stack, AsyncExitStack() as app_stack:
+        census, models = await stack.enter_async_context(open_census(experiment, driver))
+        scorer, metric_scorers = await _scorers(stack, experiment, driver, models)
+        parts = (experiment.config, driver.journal, driver.meter, app_of, scorer, metric_scorers)
+        yield Scoring(*parts, driver.retries_errors), census
+
+
+async def _start(
+    stack: AsyncExitStack, experiment: Experiment, driver: Driver, version: Version
+) -> App:
+    _, models = await stack.enter_async_context(open_census(experiment, driver))
+    if version.sha:
+        return await _git_versions(stack, experiment, driver, models).app(version.sha)
+    model = models.for_role("app") if experiment.config.app.prompt else None
+    starting = start_app(experiment, Site.in_place(experiment), driver.meter, model)
+    return await stack.enter_async_context(starting)
+
+
+def _git_versions(
+    stack: AsyncExitStack, experiment: Experiment, driver: Driver, models: Models
+) -> GitVersions:
+    journal, meter, created = driver.journal, driver.meter, driver.journal.state.created
+    repo = Repository.of_run(journal.state)
+    worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
+    app_model = models.for_role("app") if experiment.config.app.prompt else None
+    proposer = cache(lambda: _proposer(experiment, worktree, journal, meter, models))
+    versions = GitVersions(experiment, created, repo, worktree, meter, app_model, proposer)
+    stack.push_async_callback(versions.stop_app)
+    return versions
+
+
+async def _scorers(
+    stack: AsyncExitStack, experiment: Experiment, driver: Driver, models: Models
+) -> tuple[Scorer | None, dict[str, Scorer]]:
+    config, state = experiment.config, driver.journal.state
+
+    @cache
+    def site() -> Site:
+        """The first commit's, so that no change can alter what it is scored by."""
+        if not (sha := state.versions[0].sha):
+            return Site.in_place(experiment)
+        name, repo = f"{state.created.id}-scorer", Repository.of_run(state)
+        copy = stack.enter_context(Worktree.open(repo, experiment, name, with_data=True))
+        copy.check_out(sha)
+        return Site.of(copy, experiment)
+
+    async def scorer(metric: Metric, evaluators: str) -> Scorer:
+        if metric.callable:
+            starting = start_custom_scorer(metric.callable, experiment, site())
+            return await stack.enter_async_context(starting)
+        judge = models.for_role("judge") if metric.is_judge else None
+        return build_scorer(metric, evaluators, judge)
+
+    main = None if config.scorer.usage else await scorer(config.scorer, config.evaluators)
+    further = [each for each in config.named_metrics if each.usage is None]
+    return main, {each.name: await scorer(each, each.evaluators or "") for each in further}
 
 
 def _proposer(

@@ -62,10 +62,10 @@ def check_services(experiment: Experiment) -> None:
     """What a run needs of this machine, whether it is new or resumed."""
     config = experiment.config
     check_app(experiment)
-    if config.proposer.command:
+    if config.proposer.command and experiment.searches:
         check_program(experiment, "[proposer] command", config.proposer.command)
-    check_models(config, experiment.env, config.model_roles)
-    if config.export:
+    check_models(config, experiment.env, experiment.model_roles)
+    if config.export and experiment.searches:
         check_export(experiment)
 
 
@@ -76,10 +76,11 @@ def plan_run(experiment: Experiment) -> RunPlan:
     repo = Repository.around(experiment.folder)
     baseline = plan_baseline(repo, experiment)
     check_services(experiment)
+    check_edits_reach_app(experiment)
     val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
     estimate = estimate_calls(config, len(val), len(test))
     notices = [
-        *(Noticed(key=f"config-{i}", message=text) for i, text in enumerate(experiment.warnings)),
+        *setup_notices(experiment, corpus.cases),
         *corpus.notices,
         *baseline.notices,
         *_split_warnings(experiment, val, test),
@@ -94,17 +95,38 @@ def plan_run(experiment: Experiment) -> RunPlan:
     return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices)
 
 
+def setup_notices(experiment: Experiment, cases: Sequence[Case]) -> list[Noticed]:
+    """What is likely a mistake, and shows before anything is spent."""
+    return [Noticed(key=f"config-{i}", message=text) for i, text in enumerate(experiment.warnings)]
+
+
+def store_cases(
+    folder: RunFolder, splits: Mapping[Split, list[Case]], experiment: Experiment
+) -> list[Noticed]:
+    masked = sum(write_cases(folder, split, cases) for split, cases in splits.items())
+    if not masked:
+        return []
+    rows = (as_text(case.to_row()) for cases in splits.values() for case in cases)
+    names = masking_variables("\n".join(row for row in rows if redact(row) != row), experiment.env)
+    message = (
+        f"The value of {listed(names) or 'a key'} stands in {counted(masked, 'case')}. "
+        f"Keys are never stored, so the app gets {MASK} in its place."
+    )
+    return [Noticed(key="masked", message=message)]
+
+
 def load_corpus(experiment: Experiment) -> Corpus:
     config = experiment.config
-    metrics = [config.scorer, *(each for each in config.guardrails if not each.latency)]
+    metrics = config.output_metrics
     if config.local_dataset_path:
         cases = load_cases(
             experiment.folder / config.local_dataset_path,
             config.data,
             needs_reference=any(metric.needs_reference for metric in metrics),
+            carry=config.carried_columns,
         )
         corpus = Corpus(cases)
-        if config.experiment_id or config.datadog.create_experiment:
+        if experiment.searches and (config.experiment_id or config.datadog.create_experiment):
             log = CallLog()
             corpus = Corpus(cases, check_datadog(experiment, log), [], log.notices, log.receipts)
     else:
@@ -126,7 +148,7 @@ def create_run(plan: RunPlan) -> RunFolder:
 
 
 def describe_run(
-    folder: RunFolder, experiment: Experiment, repo: Repository, start_sha: str
+    folder: RunFolder, experiment: Experiment, repo: Repository | None, start_sha: str | None
 ) -> RunCreated:
     """The part of a run's first event that follows from its settings. Also stores the notes."""
     config = experiment.config
@@ -144,17 +166,17 @@ def describe_run(
         pass_at=config.scorer.pass_at,
         max_iterations=config.max_iterations,
         judged=config.scorer.is_judge,
-        models={r: config.model.for_role(r).label for r in config.model_roles if config.model},
-        repo_root=str(repo.root),
-        repo_url=repo.remote_url(),
-        base_branch=repo.current_branch(),
+        models={r: config.model.for_role(r).label for r in experiment.model_roles if config.model},
+        repo_root=str(repo.root) if repo else None,
+        repo_url=repo.remote_url() if repo else None,
+        base_branch=repo.current_branch() if repo else None,
         start_sha=start_sha,
     )
 
 
 def _fill(folder: RunFolder, plan: RunPlan) -> None:
     experiment, config = plan.experiment, plan.experiment.config
-    masked = write_cases(folder, "val", plan.val) + write_cases(folder, "test", plan.test)
+    masked = store_cases(folder, {"val": plan.val, "test": plan.test}, experiment)
     with (folder.path / "data.jsonl").open("wb") as whole:
         for split in ("val", "test"):
             with folder.data(split).open("rb") as part:
@@ -173,12 +195,7 @@ def _fill(folder: RunFolder, plan: RunPlan) -> None:
         trace_ids=plan.corpus.trace_ids,
     )
     events: list[Event] = [*plan.notices, *find_leaks(plan.repo, experiment, sha, plan.test)]
-    if masked:
-        message = (
-            f"The value of a key or password variable stands in {counted(masked, 'case')}. "
-            f"Keys are never stored, so the app gets {MASK} in its place."
-        )
-        events.append(Noticed(key="masked", message=message))
+    events += masked
     if not config.reuse and (earlier := next(reusable_runs(created), None)):
         message = (
             f"Run {earlier.state.created.id} had the same code, cases and app. "

@@ -37,9 +37,10 @@ def drive(
     with Journal.open(folder) as journal:
         if journal.state.kind.calls_app:
             experiment = experiment or _take_up_settings(journal)
-            reporters = reporters_of(experiment, journal)
+            searches = journal.state.kind.searches
+            reporters = reporters_of(experiment, journal) if searches else []
             driver = Driver(journal, experiment.config.budget, watcher=watcher, reporters=reporters)
-            driver.run(partial(_search, experiment, finish))
+            driver.run(partial(_search, experiment, finish) if searches else partial(score_versions, experiment))
         else:
             drive_census(journal, watcher)
     return journal.view
@@ -70,6 +71,10 @@ def _take_up_settings(journal: Journal) -> Experiment:
     experiment = current_experiment(journal.state)
     if not journal.state.is_done:
         check_services(experiment)
+        if journal.state.versions[0].sha:
+            Repository.of_run(journal.state)
+        else:
+            check_unchanged(journal.view, experiment)
         for warning in experiment.warnings:
             journal.notice(warning, warning)
         config = experiment.config

@@ -58,9 +58,7 @@ class Scope:
         )
         self.wanted = PathSet(globs=self.patterns.values())
         scorers = {
-            path
-            for metric in (config.scorer, *config.guardrails)
-            for path in self._module_files(metric.callable)
+            path for metric in config.output_metrics for path in self._module_files(metric.callable)
         }
         self._scorers = scorers - set(self._module_files(config.app.callable))
 

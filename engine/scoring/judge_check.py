@@ -1,4 +1,4 @@
-"""Whether a judge deserves trust: probes with known answers, and people's reviews."""
+"""Whether a judge deserves trust: sanity checks with known answers, and people's reviews."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,22 +9,23 @@ from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.case import Case, Failure, sample
 from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.score import Unscored
+from llmobs_tui.engine.scoring.assertions import holds_assertions
 from llmobs_tui.engine.scoring.build import Scorer
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.events import JudgeChecked
 from llmobs_tui.engine.store.journal import Journal
 
-ProbeKind: TypeAlias = Literal["reference", "empty", "other_answer", "repeat"]
+CheckKind: TypeAlias = Literal["reference", "empty", "other_answer", "repeat"]
 
 MAX_CHECK_CALLS = 20
-_FAULTS: dict[ProbeKind, str] = {
+_FAULTS: dict[CheckKind, str] = {
     "reference": "it scored the reference itself badly",
     "empty": "it scored an empty answer well",
     "other_answer": "it scored another case's answer well",
     "repeat": "it scored the same output differently the second time",
 }
-_PROBED_CASES = MAX_CHECK_CALLS // len(_FAULTS)
-# Further cases only lend their answers, for when the probed ones all want the same.
+_CHECKED_CASES = MAX_CHECK_CALLS // len(_FAULTS)
+# Further cases only lend their answers, for when the checked ones all want the same.
 _SAMPLED_CASES = 50
 # On a scale where 1 is best.
 _LEAST_FOR_REFERENCE = 0.7
@@ -33,8 +34,8 @@ _MOST_DRIFT = 0.2
 
 
 @dataclass(frozen=True)
-class _Probe:
-    kind: ProbeKind
+class _SanityCheck:
+    kind: CheckKind
     judged: Failure  # the case, with the baseline's output and score
     output: Json
     trace: Json = None
@@ -49,26 +50,29 @@ class _Probe:
 
 
 async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurrency: int) -> None:
-    """Makes the probes that the run has not recorded yet, and warns of those that failed."""
+    """Makes the sanity checks that the run has not recorded yet, and warns of those that failed."""
     state = journal.state
-    done = {(probed.probe, probed.case) for probed in state.judge_checks}
+    done = {(each.probe, each.case) for each in state.judge_checks}
     cases = [
         journal.view.failure(baseline, c) for c in sample(baseline.scores(), _SAMPLED_CASES, 0)
     ]
-    pending = [probe for probe in _plan(cases) if (probe.kind, probe.judged.id) not in done]
+    pending = [check for check in _plan(cases) if (check.kind, check.judged.id) not in done]
+    # Assertions are no answer, and may rightly pass an empty output or another case's.
+    if any(holds_assertions(case.expected) for case in cases):
+        pending = [check for check in pending if check.kind == "repeat"]
     pending = pending[: MAX_CHECK_CALLS - len(done)]
 
-    async def run(probe: _Probe) -> None:
-        case = Case(probe.judged.id, probe.judged.input, probe.judged.expected)
-        result = await judge.score(case, probe.output, probe.trace, state.rubric.notes)
+    async def run(check: _SanityCheck) -> None:
+        case = Case(check.judged.id, check.judged.input, check.judged.expected)
+        result = await judge.score(case, check.output, check.trace, state.rubric.notes)
         if isinstance(result, Unscored):
             score, reason, passed = None, result.cause, False
         else:
             score, reason = result.value, result.justification
-            passed = probe.passes(score, maximize=state.objective.maximize)
+            passed = check.passes(score, maximize=state.objective.maximize)
         journal.record(
             JudgeChecked(
-                probe=probe.kind, case=case.id, score=score, justification=reason, passed=passed
+                probe=check.kind, case=case.id, score=score, justification=reason, passed=passed
             )
         )
 
@@ -78,8 +82,15 @@ async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
     if faults := list(_faults(state.judge_checks)):
         journal.notice(
             "judge_probes",
-            f"The judge failed its check: {'; '.join(faults)}. "
+            f"The judge failed its sanity checks: {'; '.join(faults)}. "
             "Read its reasons, and make `evaluators` more exact.",
+        )
+    elif _nothing_passed(state.judge_checks, baseline, maximize=state.objective.maximize):
+        journal.notice(
+            "judge_probes",
+            "The judge was not seen to pass anything: it scored every output of the baseline "
+            "badly, and no case has a reference to try it on. A judge that fails everything would "
+            "pass the same sanity checks. Read its reasons, or give a few cases a reference.",
         )
 
 
@@ -89,17 +100,23 @@ def agreement(reviews: Iterable[Review]) -> tuple[int, int]:
     return sum(latest.values()), len(latest)
 
 
-def _plan(cases: list[Failure]) -> Iterator[_Probe]:
-    for index, case in enumerate(cases[:_PROBED_CASES]):
+def _plan(cases: list[Failure]) -> Iterator[_SanityCheck]:
+    for index, case in enumerate(cases[:_CHECKED_CASES]):
         if case.expected is not None:
-            yield _Probe("reference", case, case.expected, case.trace)
+            yield _SanityCheck("reference", case, case.expected, case.trace)
         # Where saying nothing is the right answer, it cannot stand for a wrong one.
         if case.expected is None or as_text(case.expected).strip():
-            yield _Probe("empty", case, "")
+            yield _SanityCheck("empty", case, "")
         others = (each for each in cases[index + 1 :] + cases[:index] if _differ(case, each))
         if other := next(others, None):
-            yield _Probe("other_answer", case, _answer(other), other.trace)
-        yield _Probe("repeat", case, case.output, case.trace)
+            yield _SanityCheck("other_answer", case, _answer(other), other.trace)
+        yield _SanityCheck("repeat", case, case.output, case.trace)
+
+
+def _nothing_passed(checks: list[JudgeChecked], baseline: Pass, *, maximize: bool) -> bool:
+    scores = [*baseline.scores().values(), *(c.score for c in checks if c.score is not None)]
+    merits = (score if maximize else 1 - score for score in scores)
+    return bool(scores) and all(merit <= _MOST_FOR_WRONG_ANSWER for merit in merits)
 
 
 def _answer(case: Failure) -> Json:
@@ -110,10 +127,10 @@ def _differ(case: Failure, other: Failure) -> bool:
     return bool(case.input != other.input and _answer(case) != _answer(other))
 
 
-def _faults(probes: list[JudgeChecked]) -> Iterator[str]:
+def _faults(checks: list[JudgeChecked]) -> Iterator[str]:
     for kind, fault in _FAULTS.items():
-        scored = [each for each in probes if each.probe == kind and each.score is not None]
+        scored = [each for each in checks if each.probe == kind and each.score is not None]
         if failed := sorted(each.case for each in scored if not each.passed):
-            yield f"{fault} in {len(failed)} of {len(scored)} probes ({', '.join(failed)})"
-    if unscored := sum(each.score is None for each in probes):
-        yield f"it gave no score in {unscored} of {len(probes)} probes"
+            yield f"{fault} in {len(failed)} of {len(scored)} sanity checks ({', '.join(failed)})"
+    if unscored := sum(each.score is None for each in checks):
+        yield f"it gave no score in {unscored} of {len(checks)} sanity checks"

@@ -1,79 +1,90 @@
-"""The exact, contains, regex and f1 scorers, and what all plain scorers share."""
+"""The exact, contains, regex and f1 scorers, and the `extract` setting."""
 
-import re
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, deque
 from functools import lru_cache
-from unicodedata import category, normalize
+from unicodedata import normalize
 
 import regex
 
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, listed, shorten
+from llmobs_tui.engine.base.values import Json, as_text, listed
 from llmobs_tui.engine.domain.score import Score, Unscored
-
-_FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
+from llmobs_tui.engine.scoring.numbers import folded
+from llmobs_tui.engine.scoring.reading import (
+    UnusableReference,
+    acceptable,
+    as_list,
+    calls_shaped_like,
+    composed,
+    quoted,
+    reference_text,
+    same,
+    spelled,
+    text_of,
+    tidy,
+    tool_calls,
+)
 
 PATTERN_TIMEOUT_S = 1.0
 
-
-class UnusableReference(ValueError):
-    """The scorer cannot compare anything with this reference. The message completes a sentence."""
-
-
-def spelled(value: Json) -> Json:
-    """A CSV cell and a model's reply are always text, whatever they stand for."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip()
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    fenced = _FENCE.fullmatch(text)
-    with suppress(ValueError):
-        return parse_json(fenced[1] if fenced else text)
-    return value
-
-
-def same(left: Json, right: Json) -> bool:
-    """Equality as JSON has it: 1 is 1.0, but true is not 1."""
-    if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
-    if isinstance(left, list) and isinstance(right, list):
-        return len(left) == len(right) and all(map(same, left, right))
-    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
-
-
-def quoted(value: Json) -> str:
-    """Short enough for a justification. Keys are masked first, as half of one would be missed."""
-    text = shorten(redact(as_text(value)), 80)
-    return f'"{text}"' if isinstance(value, str) else text
+# Chinese and Japanese have no spaces, so each sign is a word.
+_UNSPACED = r"[\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff]"
+_LETTER = rf"[^\p{{P}}\p{{S}}\s\ufe0f{_UNSPACED[1:-1]}]"
+_WORD = regex.compile(
+    rf"""(?P<number>(?:(?<!{_LETTER})[-.]|(?<!{_LETTER})-\.)?\d++(?:(?:[.,:/]|-(?=\d\d-)|(?<=-\d\d)-)\d++)*+)
+          (?!{_LETTER})
+      | {_LETTER}++(?:(?<=\d)\.\d{_LETTER}*+)*+(?:[+\#]++(?!{_LETTER}))?  # 2.5kg, C++, C#
+      | {_UNSPACED}
+      | [<>≤≥](?=\ ?-?\d)""",
+    regex.VERBOSE,
+)
+_GROUPED = regex.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_DECIMAL = regex.compile(r"(-?)(\d*)\.(\d+)")
 
 
 def exact(output: Json, expected: Json) -> Score:
-    hint = ""
-    if isinstance(output, str) and isinstance(expected, str):
-        got, wanted = _tidy(output), _tidy(expected)
-        matches = got == wanted
-        if got.casefold() == wanted.casefold():
-            hint = " Only the letter case differs."
-    else:
-        matches = same(spelled(output), spelled(expected))
-    if matches:
+    if _equals(output, expected):
         return Score(1.0, "Equals the reference.")
-    return Score(0.0, f"Expected {quoted(expected)} but got {quoted(output)}.{hint}")
+    answers = [expected] if as_list(output) is not None else acceptable(expected)
+    if any(_equals(output, answer) for answer in answers):
+        return Score(1.0, "Equals one of the acceptable answers.")
+    hint = ""
+    if isinstance(output, str):
+        texts = {tidy(answer).casefold() for answer in answers if isinstance(answer, str)}
+        if tidy(output).casefold() in texts:
+            hint = " Only the letter case differs."
+    got = text_of(output) if tool_calls(output) else output
+    return Score(0.0, f"Expected {quoted(expected)} but got {quoted(got)}.{hint}")
+
+
+def _equals(output: Json, expected: Json) -> bool:
+    wanted = _value(expected)
+    if tool_calls(output):
+        return same(*calls_shaped_like(output, wanted))
+    if isinstance(output, str) and isinstance(expected, str):
+        if tidy(output) == tidy(expected):
+            return True
+        if not isinstance(wanted, dict | list):
+            return False
+    return same(_value(output), wanted)
+
+
+def _value(value: Json) -> Json:
+    return as_list(value) or spelled(value)
 
 
 def required_phrases(expected: Json) -> list[str]:
-    items = expected if isinstance(expected, list) else [expected]
-    phrases = [_tidy(as_text(item)) for item in items]
+    items = as_list(expected)
+    # A citation such as [1] is wanted with its brackets.
+    if items is None or (isinstance(expected, str) and not any(c in expected for c in "\"',")):
+        items = [expected]
+    phrases = [tidy(reference_text(item)) for item in items]
     if not phrases or not all(phrases):
         raise UnusableReference("is blank, which every output contains")
     return phrases
 
 
 def contains(output: Json, expected: Json) -> Score:
-    text = _tidy(as_text(output))
+    text = tidy(text_of(output))
     missing = [quoted(phrase) for phrase in required_phrases(expected) if phrase not in text]
     if missing:
         return Score(0.0, f"The output lacks {listed(missing)}.")
@@ -81,37 +92,70 @@ def contains(output: Json, expected: Json) -> Score:
 
 
 @lru_cache(maxsize=4096)
-def _compiled(pattern: str) -> regex.Pattern[str]:
+def compiled(pattern: str) -> regex.Pattern[str]:
     # Unlike `re`, this library can give up on a pattern that backtracks without end.
     if not pattern:
         raise UnusableReference("is blank, which every output matches")
     try:
-        return regex.compile(pattern)
+        return regex.compile(normalize("NFC", pattern))
     except (regex.error, RecursionError) as error:
         raise UnusableReference(f"is no regular expression: {error}") from None
 
 
-def pattern_of(expected: Json) -> regex.Pattern[str]:
-    return _compiled(as_text(expected))
+def patterns_of(expected: Json) -> list[regex.Pattern[str]]:
+    if isinstance(expected, dict) or expected == []:
+        raise UnusableReference("is no pattern or list of patterns")
+    items = as_list(expected)
+    # [123] is valid JSON, but is meant as a class of characters.
+    if not items or (isinstance(expected, str) and not any(c in expected for c in "\"' ")):
+        items = [expected]
+    if any(isinstance(item, dict | list) for item in items):
+        raise UnusableReference("is no pattern or list of patterns")
+    return [compiled(reference_text(item)) for item in items]
+
+
+def search(pattern: regex.Pattern[str], text: str) -> regex.Match[str] | None:
+    """Raises `TimeoutError`."""
+    names_returns = r"\r" in pattern.pattern or "\r" in pattern.pattern
+    text = normalize("NFC", text) if names_returns else composed(text)
+    return pattern.search(text, timeout=PATTERN_TIMEOUT_S)
+
+
+def too_slow(pattern: Json) -> Unscored:
+    return Unscored(f"The pattern {quoted(pattern)} ran for over {PATTERN_TIMEOUT_S:g} s.")
 
 
 def matches_pattern(output: Json, expected: Json) -> Score | Unscored:
-    try:
-        found = pattern_of(expected).search(as_text(output), timeout=PATTERN_TIMEOUT_S)
-    except TimeoutError:
-        return Unscored(f"The pattern {quoted(expected)} ran for over {PATTERN_TIMEOUT_S:g} s.")
-    if found:
-        return Score(1.0, f"The pattern matches {quoted(found[0])}.")
+    text = text_of(output)
+    for pattern in patterns_of(expected):
+        try:
+            if found := search(pattern, text):
+                return Score(1.0, f"The pattern matches {quoted(found[0])}.")
+        except TimeoutError:
+            return too_slow(pattern.pattern)
     return Score(0.0, f"Nothing in the output matches {quoted(expected)}.")
 
 
+def extracted(pattern: str, value: Json) -> Json:
+    """The last match's first group, or all of a value with no match. Raises `TimeoutError`."""
+    matches = compiled(pattern).finditer(composed(text_of(value)), timeout=PATTERN_TIMEOUT_S)
+    for found in deque(matches, maxlen=1):
+        return next((group for group in found.groups() if group is not None), found[0]).strip()
+    return value
+
+
 def f1(output: Json, expected: Json) -> Score:
-    """Over the items of two lists, and otherwise over words."""
-    sides = [_as_list(output), _as_list(expected)]
-    if all(isinstance(side, list) for side in sides):
-        got, wanted = (Counter(_tidy(as_text(item)).casefold() for item in s) for s in sides)
-    else:
-        got, wanted = (Counter(_words(side)) for side in sides)
+    """Over the items of two lists, and otherwise over words, against the best-fitting answer."""
+    got, wanted = as_list(output), as_list(expected)
+    if got is not None and wanted is not None:
+        return _overlap(*([tidy(reference_text(i)).casefold() for i in s] for s in (got, wanted)))
+    words = _words(text_of(output))
+    scores = (_overlap(words, _words(as_text(answer))) for answer in acceptable(expected))
+    return max(scores, key=lambda score: score.value)
+
+
+def _overlap(given: list[str], asked: list[str]) -> Score:
+    got, wanted = Counter(given), Counter(asked)
     if got == wanted:
         return Score(1.0, "Nothing is missing, and nothing is extra.")
     differences = (("Missing", wanted - got), ("Extra", got - wanted))
@@ -119,29 +163,19 @@ def f1(output: Json, expected: Json) -> Score:
     return Score(2 * (got & wanted).total() / (got.total() + wanted.total()), " ".join(reasons))
 
 
-def _tidy(text: str) -> str:
-    """Takes away differences that nobody can see."""
-    return normalize("NFC", text.strip().replace("\r\n", "\n"))
+def _words(text: str) -> list[str]:
+    """A number is one word, with its sign. Where there are only symbols, they are the words."""
+    text = regex.sub(r"-\p{Sc}(?=\d)", "-", folded(text).casefold())
+    words = []
+    for found in _WORD.finditer(text):
+        words += _number_words(found[0]) if found["number"] else [found[0]]
+    return words or [sign for sign in text if not sign.isspace()]
 
 
-def _as_list(value: Json) -> Json:
-    return spelled(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-
-
-class _WordBreaks(dict[int, str]):
-    """For `str.translate`. Chinese and Japanese have no spaces, so each sign is a word."""
-
-    _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
-
-    def __missing__(self, code: int) -> str:
-        sign = chr(code)
-        if category(sign)[0] in "PS":
-            return self.setdefault(code, " ")
-        return self.setdefault(code, f" {sign} " if self._UNSPACED.match(sign) else sign)
-
-
-_WORD_BREAKS = _WordBreaks()
-
-
-def _words(value: Json) -> list[str]:
-    return _tidy(as_text(value)).casefold().translate(_WORD_BREAKS).split()
+def _number_words(number: str) -> list[str]:
+    if _GROUPED.fullmatch(number):
+        number = number.replace(",", "")
+    if decimal := _DECIMAL.fullmatch(number):
+        sign, whole, part = decimal.groups()
+        return [f"{sign}{whole or 0}.{part.rstrip('0')}".rstrip(".")]
+    return number.split(",") if number.count(",") > 1 else [number]

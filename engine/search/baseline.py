@@ -40,7 +40,7 @@ async def measure_baseline(run: Context) -> None:
         journal.record(Calibrated(calibration=calibration, pass_at=_mirrored_pass_at(run, pilot)))
     assert state.calibration is not None
     evaluation = await _measure(run, state.calibration.runs, "baseline", earlier)
-    if run.config.scorer.is_judge:
+    if run.scorer and run.config.scorer.is_judge:
         await check_judge(journal, run.scorer, evaluation.passes[-1], run.config.concurrency)
     row = baseline_row(run, evaluation)
     _warn_about_baseline(run, row, evaluation)

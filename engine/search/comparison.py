@@ -1,7 +1,7 @@
 """Two versions compared case by case, in such a way that errors never help."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -37,6 +37,11 @@ class Comparison:
         return paired_test(list(self.pairs.values())) if is_assumed else None
 
 
+def unit_of(case: Case) -> Hashable:
+    """Cases of one group count as one."""
+    return case.id if case.group is None else ("group", case.group)
+
+
 def mean_delta(pairs: dict[str, Pair], leaving_out: Collection[str] = ()) -> float:
     deltas = [pair.after - pair.before for case, pair in pairs.items() if case not in leaving_out]
     return fmean(deltas) if deltas else 0.0
@@ -51,11 +56,11 @@ def compare(
 ) -> Comparison:
     old, new = _scores_by_case(before), _scores_by_case(after)
     seen = {score for scores in (*old.values(), *new.values()) for score in scores}
-    worst = _worst_score(seen, objective)
+    worst = worst_score(seen, objective)
     crash = worst if rules == 1 else _score_of_a_crash(old, new, seen, objective)
     result = Comparison({}, {}, {}, [], [], [], [])
     for case in cases:
-        unit = case.id if case.group is None else ("group", case.group)
+        unit = unit_of(case)
         old_scores, new_scores = old.get(case.id, []), new.get(case.id, [])
         # Only the app's own crash can be mended. A judge's error says nothing about the app.
         if new_scores and all(case.id in each.app_errors for each in before):
@@ -90,7 +95,7 @@ def _scores_by_case(passes: list[Pass]) -> dict[str, list[float]]:
     return scores
 
 
-def _worst_score(seen: set[float], objective: Objective) -> float:
+def worst_score(seen: set[float], objective: Objective) -> float:
     """The bad end of 0 to 1, or the worst score seen where the metric leaves that range."""
     low, high = min(seen, default=0.0), max(seen, default=1.0)
     if low >= 0 and high <= 1:
@@ -107,6 +112,6 @@ def _score_of_a_crash(
     seen, and cannot make up for a change that is worse on the cases that were measured.
     """
     if objective.maximize or seen <= {0.0, 1.0}:
-        return _worst_score(seen, objective)
+        return worst_score(seen, objective)
     loss = math.fsum(fmean(new[case]) - fmean(old[case]) for case in old.keys() & new.keys())
     return None if objective.improves(-loss) else max(seen)

@@ -40,7 +40,7 @@ class Scoring:
     journal: Journal
     meter: Meter
     app_of: Callable[[Version], Awaitable[App]]  # it serves until another is asked for
-    scorer: Scorer
+    scorer: Scorer | None  # None where the score is the cost, latency or tokens
     metric_scorers: dict[str, Scorer]
     # After a stop, but not after a kill, a person may have mended what caused the errors.
     retries_errors: bool

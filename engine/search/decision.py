@@ -5,37 +5,60 @@ from collections.abc import Collection, Sequence
 from statistics import fmean
 
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.experiment import Guardrail
-from llmobs_tui.engine.domain.results import Basis, Decision, GuardrailResult
+from llmobs_tui.engine.config.experiment import NamedMetric
+from llmobs_tui.engine.domain.results import Basis, Decision, GuardrailResult, MetricMean
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.wording import breach_in_words
 from llmobs_tui.engine.search.comparison import Comparison, mean_delta
 from llmobs_tui.engine.store.evaluation import Pass
 
 
-def measure_guardrails(
-    guardrails: Sequence[Guardrail], passes: list[Pass]
-) -> list[GuardrailResult]:
-    return [_measure(guardrail, passes) for guardrail in guardrails]
-
-
-def _measure(guardrail: Guardrail, passes: list[Pass]) -> GuardrailResult:
-    values = [
-        value
-        for each in passes
-        for value in (
-            each.seconds if guardrail.latency else each.guardrails.get(guardrail.name, ())
+def metric_means(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[MetricMean]:
+    outputs = sum(each.scored + each.errors for each in passes)
+    means = []
+    for metric in metrics:
+        values = [
+            value
+            for each in passes
+            for value in (
+                each.usage[metric.usage] if metric.usage else each.metrics.get(metric.name, ())
+            )
+        ]
+        mean = fmean(values) if values else None
+        means.append(
+            MetricMean(
+                name=metric.name, value=mean, measured=min(len(values), outputs), outputs=outputs
+            )
         )
+    return means
+
+
+def metrics_with_usage(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[MetricMean]:
+    """Cost and tokens count as metrics wherever the app reports them, also unasked."""
+    unasked = [
+        each
+        for each in (
+            NamedMetric(name="cost_usd", cost=True),
+            NamedMetric(name="tokens", tokens=True),
+        )
+        if all(each.usage != other.usage and each.name != other.name for other in metrics)
     ]
-    mean = fmean(values) if values else None
-    holds = (
-        mean is not None
-        and (guardrail.min is None or mean >= guardrail.min)
-        and (guardrail.max is None or mean <= guardrail.max)
-    )
-    return GuardrailResult(
-        name=guardrail.name, value=mean, min=guardrail.min, max=guardrail.max, holds=holds
-    )
+    return metric_means(metrics, passes) + [m for m in metric_means(unasked, passes) if m.measured]
+
+
+def measure_guardrails(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[GuardrailResult]:
+    """Of those metrics that have a bound."""
+    bounded = [each for each in metrics if each.is_bounded]
+    return [
+        GuardrailResult(
+            name=metric.name,
+            value=mean.value,
+            min=metric.min,
+            max=metric.max,
+            holds=mean.value is not None and not metric.excess(mean.value),
+        )
+        for metric, mean in zip(bounded, metric_means(bounded, passes), strict=True)
+    ]
 
 
 def find_veto(
@@ -78,16 +101,14 @@ def decide(
 
 
 def new_breaches(
-    guardrails: Sequence[Guardrail], before: list[Pass], after: list[Pass]
+    metrics: Sequence[NamedMetric], before: list[Pass], after: list[Pass]
 ) -> list[GuardrailResult]:
     """The bounds that the later version breaks, and by more than the earlier one."""
 
-    def excess(result: GuardrailResult) -> float:
-        if result.value is None:
-            return math.inf
-        below = 0.0 if result.min is None else result.min - result.value
-        above = 0.0 if result.max is None else result.value - result.max
-        return max(0.0, below, above)
+    by_name = {metric.name: metric for metric in metrics}
 
-    both = zip(*(measure_guardrails(guardrails, each) for each in (before, after)), strict=True)
+    def excess(result: GuardrailResult) -> float:
+        return math.inf if result.value is None else by_name[result.name].excess(result.value)
+
+    both = zip(*(measure_guardrails(metrics, each) for each in (before, after)), strict=True)
     return [now for was, now in both if excess(now) > excess(was)]

@@ -11,9 +11,10 @@ from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.base.values import Json, shorten
+from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.results import IterationRow, Version
-from llmobs_tui.engine.domain.score import Unscored
+from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.search.context import Scoring
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
@@ -164,6 +165,9 @@ class _Measurement:
                 error=answer.error,
                 seconds=round(answer.seconds, 6),
                 ended_ms=time.time_ns() // 1_000_000,
+                cost_usd=answer.cost_usd,
+                input_tokens=answer.input_tokens,
+                output_tokens=answer.output_tokens,
             )
             output = journal.record(output)
         if output.error is None:
@@ -172,16 +176,20 @@ class _Measurement:
     async def _score(self, case: Case, output: OutputRecorded) -> ScoreRecorded:
         run = self._run
         given = (case, output.output, output.trace, run.state.rubric.notes)
-        score = await run.scorer.score(*given)
-        guardrails: dict[str, float] = {}
-        for name, scorer in run.metric_scorers.items():
-            if isinstance(score, Unscored):
-                break
-            # An output that a guardrail cannot score must not slip past it.
-            if isinstance(result := await scorer.score(*given), Unscored):
-                score = Unscored(f"guardrail {name}: {result.cause}", result.raw_reply)
+        score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
+        values: dict[str, float] = {}
+        reasons: dict[str, str] = {}
+        for metric in run.config.named_metrics:
+            if metric.usage or isinstance(score, Unscored):
+                continue
+            result = await run.metric_scorers[metric.name].score(*given)
+            if isinstance(result, Score):
+                values[metric.name], reasons[metric.name] = result.value, result.justification
+            elif metric.is_bounded:
+                # An output that cannot be held to a bound must not slip past it.
+                score = Unscored(f"guardrail {metric.name}: {result.cause}", result.raw_reply)
             else:
-                guardrails[name] = result.value
+                reasons[metric.name] = result.cause
         recorded = partial(
             ScoreRecorded,
             evaluation=output.evaluation,
@@ -192,8 +200,22 @@ class _Measurement:
         if isinstance(score, Unscored):
             return recorded(error=score.cause, raw_reply=score.raw_reply)
         return recorded(
-            score=score.value, justification=score.justification, guardrails=guardrails or None
+            score=score.value,
+            justification=score.justification,
+            guardrails=values or None,
+            reasons=reasons or None,
         )
+
+
+def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:
+    kind = config.scorer.usage
+    assert kind is not None
+    if (value := output.usage(kind)) is None:
+        return Unscored(
+            f"The app reported no {kind}. A prompt app needs a model with a known price; any "
+            'other returns `cost_usd` and `input_tokens`, with `returns = "record"`.'
+        )
+    return Score(value, f"Its {kind} was {value:g}.")
 
 
 def fix_rubric(run: Scoring) -> None:

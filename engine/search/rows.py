@@ -16,7 +16,12 @@ from llmobs_tui.engine.domain.wording import (
 )
 from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
+from llmobs_tui.engine.search.decision import (
+    decide,
+    find_veto,
+    measure_guardrails,
+    metrics_with_usage,
+)
 from llmobs_tui.engine.search.evaluating import errors_in_words, pass_with_too_many_errors
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
 
@@ -117,7 +122,8 @@ def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> Iterat
         scored=last.scored,
         errors=last.errors,
         score_distribution=distribution_of(last.scores().values()),
-        guardrails=measure_guardrails(run.config.guardrails, evaluation.passes),
+        metrics=metrics_with_usage(run.config.named_metrics, evaluation.passes),
+        guardrails=measure_guardrails(run.config.named_metrics, evaluation.passes),
     )
 
 

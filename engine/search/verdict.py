@@ -11,7 +11,7 @@ from llmobs_tui.engine.domain.stats import ALPHA, needs_more_cases, paired_test,
 from llmobs_tui.engine.domain.wording import verdict_in_words
 from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.decision import new_breaches
+from llmobs_tui.engine.search.decision import metrics_with_usage, new_breaches
 from llmobs_tui.engine.search.evaluating import (
     fix_rubric,
     measure,
@@ -88,15 +88,15 @@ def held_out_result(
 ) -> FinalResult:
     """The part of the final result that follows from the test cases' scores."""
     comparison = compare(before.passes, after.passes, cases, state.objective, rules)
-    verdict = verdict_of(comparison, state.objective)
-    breaches = (
-        [] if rules == 1 else new_breaches(state.settings.guardrails, before.passes, after.passes)
-    )
+    verdict, metrics = verdict_of(comparison, state.objective), state.settings.named_metrics
+    means = (metrics_with_usage(metrics, before.passes), metrics_with_usage(metrics, after.passes))
+    breaches = [] if rules == 1 else new_breaches(metrics, before.passes, after.passes)
     return FinalResult(
         verdict="inconclusive" if verdict == "improved" and breaches else verdict,
         held_out=comparison.paired,
         held_out_with_crashes=comparison.with_crashes,
         held_out_mended=[] if rules == 1 else comparison.mended,
+        held_out_metrics=means if rules > 1 and any(means) else None,
         held_out_guardrails=breaches,
         held_out_evaluations=(before.number, after.number),
         held_out_fixed=comparison.fixed,

@@ -8,11 +8,14 @@ import math
 from array import array
 from collections.abc import Iterator
 from statistics import fmean
+from typing import get_args
 
+from llmobs_tui.engine.config.experiment import UsageKind
 from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
 
 _ABSENT = -1
+_USAGE: tuple[UsageKind, ...] = get_args(UsageKind)
 
 
 class Slots(dict[str, int]):
@@ -52,8 +55,8 @@ class Pass:
         self.scoring_errors: dict[str, str] = {}
         self.scored = 0
         self.retried: list[int] = []  # how many errors it had at each retry after a check
-        self.seconds = array("d")
-        self.guardrails: dict[str, array[float]] = {}
+        self.usage = {kind: array("d") for kind in _USAGE}
+        self.metrics: dict[str, array[float]] = {}
 
     def output_at(self, case: str) -> int | None:
         offset = self._output_at[self._slots.get(case)]
@@ -86,10 +89,12 @@ class Pass:
 
     def add_output(self, event: OutputRecorded, offset: int) -> None:
         self._output_at[self._slots.of(event.case)] = offset
-        if event.error is None:
-            self.seconds.append(event.seconds)
-        else:
+        if event.error is not None:
             self.app_errors[event.case] = event.error
+        for kind in _USAGE:
+            # A call that failed is paid for, but its time is no answer's.
+            if (value := event.usage(kind)) is not None and (kind != "latency" or not event.error):
+                self.usage[kind].append(value)
 
     def add_score(self, event: ScoreRecorded, offset: int) -> None:
         slot = self._slots.of(event.case)
@@ -100,7 +105,7 @@ class Pass:
         self._scores[slot] = event.score
         self.scored += 1
         for name, value in (event.guardrails or {}).items():
-            self.guardrails.setdefault(name, array("d")).append(value)
+            self.metrics.setdefault(name, array("d")).append(value)
 
     def clear_errors(self, after_check: bool) -> None:
         if after_check:
@@ -114,7 +119,8 @@ class Pass:
     def unscored_copy(self) -> "Pass":
         """The same outputs, to be scored under another rubric."""
         copy = Pass(self._slots)
-        copy._output_at, copy.seconds = self._output_at, array("d", self.seconds)
+        copy._output_at = self._output_at
+        copy.usage = {kind: array("d", values) for kind, values in self.usage.items()}
         copy.app_errors = dict(self.app_errors)
         return copy
 

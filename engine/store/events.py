@@ -8,6 +8,7 @@ import re
 from typing import Literal, TypeAlias, get_args
 
 from llmobs_tui.engine.base.values import Json, Record
+from llmobs_tui.engine.config.experiment import UsageKind
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
@@ -23,7 +24,7 @@ Purpose: TypeAlias = Literal["score", "probe", "check"]
 class RunCreated(Record):
     type: Literal["created"] = "created"
     format_version: int = FORMAT_VERSION
-    kind: Literal["experiment", "census", "comparison", "foreign"] = "experiment"
+    kind: Literal["experiment", "census", "comparison", "evaluation", "foreign"] = "experiment"
     id: str
     time: str
     name: str  # the project's folder, or the file that a census is of
@@ -34,6 +35,7 @@ class RunCreated(Record):
     maximize: bool = True
     pass_at: float = 1.0
     max_iterations: int | None = None
+    passes: int | None = None  # of each version, where no pilot decides that
     judged: bool = False  # whether a model gives the scores
     models: dict[str, str] = {}  # by role
     repo_root: str | None = None
@@ -113,6 +115,7 @@ class CallCharged(Record):
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = None  # None: the price is unknown
+    estimated: bool = False  # the call timed out, so its tokens are a guess
 
 
 class ReplyRecorded(Record):
@@ -173,6 +176,15 @@ class OutputRecorded(Record):
     error: str | None = None
     seconds: float = 0.0
     ended_ms: int = 0
+    cost_usd: float | None = None  # these three: None where the app does not say
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+    def usage(self, kind: UsageKind) -> float | None:
+        if kind != "tokens":
+            return self.seconds if kind == "latency" else self.cost_usd
+        counts = [each for each in (self.input_tokens, self.output_tokens) if each is not None]
+        return sum(counts) if counts else None
 
 
 class ScoreRecorded(Record):
@@ -185,7 +197,8 @@ class ScoreRecorded(Record):
     justification: str = ""
     error: str | None = None
     raw_reply: str | None = None  # kept when it held no usable score
-    guardrails: dict[str, float] | None = None
+    guardrails: dict[str, float] | None = None  # every further metric of the output, by name
+    reasons: dict[str, str] | None = None  # for each of those, or the cause for having none
 
 
 class ErrorsCleared(Record):

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 from llmobs_tui.engine.base.values import Record
-from llmobs_tui.engine.config.experiment import BudgetConfig, CensusConfig, Config, Guardrail
+from llmobs_tui.engine.config.experiment import (
+    BudgetConfig,
+    CensusConfig,
+    Config,
+    DataConfig,
+    GateConfig,
+    Guardrail,
+    NamedMetric,
+    ScorerConfig,
+    SearchConfig,
+)
 
 
 @dataclass(frozen=True)
@@ -13,11 +23,14 @@ class Kind:
     resumes: bool = True
     calls_app: bool = False  # otherwise its outputs were made elsewhere
     searches: bool = False  # it tries changes, and ends in a verdict on held-out cases
+    has_scorecard: bool = False  # it scores given versions side by side, and may fail a gate
+    compares_commits: bool = False
 
 
 KINDS = {
     "experiment": Kind("run", calls_app=True, searches=True),
-    "comparison": Kind("comparison", resumes=False, calls_app=True),
+    "comparison": Kind("comparison", calls_app=True, has_scorecard=True, compares_commits=True),
+    "evaluation": Kind("evaluation", calls_app=True, has_scorecard=True),
     "census": Kind("census"),
     "foreign": Kind("foreign run", is_ours=False, resumes=False),
 }
@@ -34,6 +47,15 @@ class StoredSettings(Record):
     single_pass: bool = False
     domain_notes: list[str] = []
     guardrails: list[Guardrail] = []
+    metrics: list[NamedMetric] = []
+    gate: GateConfig | None = None
+    search: SearchConfig | None = None
+    data: DataConfig = DataConfig()
+    scorer: ScorerConfig = ScorerConfig()
     budget: BudgetConfig = BudgetConfig()
     census: CensusConfig = CensusConfig()
     model_flags: dict[str, str] = {}  # of a census, as given on its command line
+
+    @property
+    def named_metrics(self) -> list[NamedMetric]:
+        return [*self.guardrails, *self.metrics]

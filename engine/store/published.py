@@ -100,6 +100,8 @@ def config_document(view: RunView) -> dict[str, Json]:
 def _spend_document(spend: Spend) -> dict[str, Json]:
     document = asdict(spend)
     document["dearest"] = document.pop("max_call_usd")  # the key that was released
+    if not spend.estimated_usd:
+        del document["estimated_usd"]
     return document
 
 

@@ -1,10 +1,12 @@
 """The settings of a stored run: what its scores rest on, with today's limits and connections."""
 
 import hashlib
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment, load_experiment, read_environment
@@ -28,8 +30,10 @@ _FIXED = (
     "data",
     "scorer",
     "guardrails",
+    "metrics",
+    "variants",
 )
-_FIXED_IN_APP = ("callable", "command", "prompt", "returns")
+_FIXED_IN_APP = ("callable", "command", "prompt", "returns", "url", "serve", "body", "answer")
 MODEL_IDENTITY = {"provider", "name", "params"}
 
 
@@ -44,14 +48,14 @@ def digest_of(path: Path) -> str:
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
-    if not state.kind.searches:
+    if not state.kind.calls_app:
         raise InputError(f"{state.created.id} is a {state.kind.noun}, and not a run.")
-    stored = Config.model_validate(state.config)
+    stored, searches = Config.model_validate(state.config), state.kind.searches
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():
         warning = f"{path.name} is gone, so the run goes on with the settings that it stored."
-        return Experiment(path, stored, read_environment(stored, path.parent), (warning,))
-    experiment = load_experiment(path)
+        return Experiment(path, stored, read_environment(stored, path.parent), (warning,), searches)
+    experiment = load_experiment(path, searches=searches)
     config, changed = _keep_fixed_settings(stored, experiment.config)
     warnings = []
     if changed:
@@ -71,7 +75,9 @@ def current_experiment(state: RunState) -> Experiment:
 
 
 def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[str]]:
-    changed = [key for key in _FIXED if getattr(stored, key) != getattr(edited, key)]
+    # What is stored has its keys masked.
+    then, today = (json.loads(redact(each.model_dump_json())) for each in (stored, edited))
+    changed = [key for key in _FIXED if then[key] != today[key]]
     update = {key: getattr(stored, key) for key in (*changed, "reuse")}
     in_app = [key for key in _FIXED_IN_APP if getattr(stored.app, key) != getattr(edited.app, key)]
     update["app"] = edited.app.model_copy(update={key: getattr(stored.app, key) for key in in_app})

@@ -22,6 +22,7 @@ class Spend:
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float = 0.0
+    estimated_usd: float = 0.0  # the part of `usd` that is a guess
     priced: int = 0  # calls whose cost is in `usd`
     unpriced: int = 0  # calls that used tokens at an unknown price
     max_call_usd: float = 0.0
@@ -285,6 +286,7 @@ def _charge(spend: Spend, event: ev.CallCharged) -> None:
     else:
         spend.priced += 1
         spend.usd += event.usd
+        spend.estimated_usd += event.usd if event.estimated else 0.0
         spend.max_call_usd = max(spend.max_call_usd, event.usd)
 
 

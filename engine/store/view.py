@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import read_lines
+from llmobs_tui.engine.config.experiment import NamedMetric
 from llmobs_tui.engine.domain.buckets import Census, apply_edits, in_force, wrong_references
 from llmobs_tui.engine.domain.case import Case, Failure, Split
 from llmobs_tui.engine.store.evaluation import Pass
@@ -96,6 +97,11 @@ class Attempt:
 
     output: OutputRecorded | None
     score: ScoreRecorded | None
+
+    def metric(self, metric: NamedMetric) -> float | None:
+        if metric.usage:
+            return self.output.usage(metric.usage) if self.output else None
+        return (self.score.guardrails or {}).get(metric.name) if self.score else None
 
 
 class RunView:

@@ -25,7 +25,12 @@ from llmobs_tui.engine.domain.stats import (
 from llmobs_tui.engine.domain.wording import movement_in_words
 from llmobs_tui.engine.results.audit.differences import differences
 from llmobs_tui.engine.search.comparison import compare, mean_delta
-from llmobs_tui.engine.search.decision import decide, find_veto, measure_guardrails
+from llmobs_tui.engine.search.decision import (
+    decide,
+    find_veto,
+    measure_guardrails,
+    metrics_with_usage,
+)
 from llmobs_tui.engine.search.verdict import held_out_result
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.kinds import StoredSettings
@@ -127,7 +132,7 @@ def _check_row(
         yield error(f"{name} has a score, but no case was scored.")
         return
     spread = distribution_of(passes[-1].scores().values())
-    guardrails = measure_guardrails(settings.guardrails, passes)
+    guardrails = measure_guardrails(settings.named_metrics, passes)
     derived: dict[str, Json] = {
         "runs": noise.calibration.runs,
         "guardrails": [each.model_dump() for each in guardrails],
@@ -138,6 +143,10 @@ def _check_row(
         "errors": passes[-1].errors,
         "score_distribution": spread and spread.model_dump(),
     }
+    if row.metrics:
+        derived["metrics"] = [
+            m.model_dump() for m in metrics_with_usage(settings.named_metrics, passes)
+        ]
     if row.iteration and has_cases:
         derived |= _compared(view, row, guardrails, noise)
     yield from differences(name, row.model_dump(mode="json"), derived, SOURCE)
