@@ -13,6 +13,7 @@ from llmobs_tui.engine.apps.app import AppUnusable, Reply
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.pool import Pool, open_app_pool
 from llmobs_tui.engine.config.app import AppConfig
+from llmobs_tui.engine.store.folder import HOME
 
 _MOST_BYTES = 512_000_000
 # An engine that was killed releases nothing. A version that is wanted again starts again.
@@ -30,7 +31,7 @@ class Bundle:
     def pack(cls, app: AppConfig, site: Site, concurrency: int) -> "Bundle":
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w") as archive:
-            for name in sorted(set(os.listdir(site.root)) - {".git"}):
+            for name in sorted(set(os.listdir(site.root)) - {".git", HOME}):
                 _add(archive, site.root / name, name, site)
         added = {name: value for name, value in site.env.items() if name not in os.environ}
         return cls(buffer.getvalue(), app, replace(site, env=added), concurrency)

@@ -15,8 +15,9 @@ from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.repo.git import without_git_location
 from llmobs_tui.engine.repo.worktree import Worktree
+from llmobs_tui.engine.store.folder import home_of
 
-HINT = (
+_HINT = (
     "It runs in a git worktree, which has none of your ignored files. [app] python names its "
     "interpreter, env_file gives it variables, and [app] link brings in ignored files and folders."
 )
@@ -41,6 +42,36 @@ class Site:
     def of(cls, worktree: Worktree, experiment: Experiment) -> "Site":
         scope = worktree.scope
         return cls(worktree.root, scope.root, scope.prefix, worktree.ever_in_scope, experiment.env)
+
+    @classmethod
+    def in_place(cls, experiment: Experiment) -> "Site":
+        """The user's own files, as they stand. The folder need not be in a repository."""
+        top = home_of(experiment.folder).parent
+        prefix = experiment.folder.relative_to(top).as_posix()
+        written = experiment.config.files_to_optimize
+        # As in a worktree, the packages that these name can be imported.
+        named = (Path(os.path.normpath(experiment.folder / each)) for each in written)
+        modules = (path / "__init__.py" if path.is_dir() else path for path in named)
+        in_scope = [path.relative_to(top).as_posix() for path in modules if top in path.parents]
+        return cls(top, top, prefix, in_scope, experiment.env)
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.root == self.checkout
+
+    @property
+    def hint(self) -> str:
+        """To follow the cause of a failed start."""
+        return "" if self.is_in_place else f"\n{_HINT}"
+
+    def file(self, written: str) -> Path:
+        """This version's copy of a path in the config."""
+        path = Path(os.path.normpath(self.checkout / self.prefix / written))
+        if not path.is_relative_to(self.checkout):
+            path = path.resolve()
+        return (
+            self.root / path.relative_to(self.checkout) if self.checkout in path.parents else path
+        )
 
     @property
     def folder(self) -> Path:
@@ -109,6 +140,7 @@ class Launch:
     timeout_s: float
     start_timeout_s: float
     thread_safe: bool
+    hint: str
 
 
 def find_python(app: AppConfig, folder: Path, checkout: Path, env: Mapping[str, str]) -> str:
@@ -145,7 +177,7 @@ def launch_of_function(
         "concurrency": concurrency,
         "root": str(site.root),
         "checkout": str(site.checkout),
-        "in_scope": [] if is_scorer else list(site.in_scope),
+        "in_scope": [] if is_scorer or site.is_in_place else list(site.in_scope),
         "import_paths": site.import_paths(),
     }
     python = site.python(app)
@@ -167,6 +199,7 @@ def _launch(
         app.timeout_s,
         app.setup_timeout_s,
         app.thread_safe,
+        site.hint,
     )
 
 
@@ -177,4 +210,4 @@ async def run_setup(app: AppConfig, site: Site) -> None:
     try:
         await run_to_end(command, site.folder, env, app.setup_timeout_s)
     except CommandFailed as failure:
-        raise AppUnusable(f"The setup `{shlex.join(app.setup)}` {failure}\n{HINT}") from None
+        raise AppUnusable(f"The setup `{shlex.join(app.setup)}` {failure}{site.hint}") from None

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from llmobs_tui.engine.apps.app import AppUnusable, Reply
 from llmobs_tui.engine.apps.connection import Connection
-from llmobs_tui.engine.apps.launch import HINT, Launch, Site, launch_of_app, run_setup
+from llmobs_tui.engine.apps.launch import Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.models.chat import Usage
@@ -98,7 +98,7 @@ class Pool:
             # An app that holds a port or a lock starts only once. That one worker then does it all.
             self._is_full = has_rivals
             if not has_rivals:
-                self._start_failure = f"{self._launch.name} {failure}\n{HINT}"
+                self._start_failure = f"{self._launch.name} {failure}{self._launch.hint}"
         self._changed.set()
 
     def _alive(self) -> list[Connection]:

@@ -18,7 +18,6 @@ from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.store.folder import home_of
 
 
@@ -48,21 +47,21 @@ def check_program(experiment: Experiment, setting: str, command: Sequence[str]) 
     folders = [experiment.env.get("PATH", os.defpath), os.path.dirname(_python_of(experiment))]
     program = str(experiment.folder / name) if "/" in name else name
     if shutil.which(program, path=os.pathsep.join(folders)) is None:
-        apart = " Give each argument as an item of its own." * (" " in name)
+        apart = " Give each argument as an item of its own." if " " in name else ""
         raise InputError(f"{setting}: {name} is no program that can be run.{apart}")
 
 
 @asynccontextmanager
 async def start_app(
-    experiment: Experiment, worktree: Worktree, meter: Meter, model: Model | None
+    experiment: Experiment, site: Site, meter: Meter, model: Model | None
 ) -> AsyncIterator[App]:
-    """The version now checked out, after its setup. Raises `AppUnusable`."""
-    config, site = experiment.config, Site.of(worktree, experiment)
+    """The version that lies at `site`, after its setup. Raises `AppUnusable`."""
+    config = experiment.config
     app = _as_it_runs(config)
     if app.prompt is not None:
         assert model is not None
         await run_setup(app, site)
-        yield PromptApp(site.root / (worktree.scope.locate(app.prompt) or app.prompt), model)
+        yield PromptApp(site.file(app.prompt), model)
     elif config.cluster is not None:
         from llmobs_tui.engine.apps.cluster import open_cluster
 

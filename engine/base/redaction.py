@@ -14,27 +14,44 @@ MASK = "[redacted]"
 _SHORTEST_KEY = 8
 _SECRET_NAME = re.compile(
     r"(?:^|[-_])(?:(?:api)?key|token|secret|password|passwd|credentials?|authorization|cookie|sig)"
-    r"(?:$|[-_](?!file|path|dir|env|url|name)\w)",
+    r"(?:$|[-_](?!file|path|dir|env|url|name|field|column|prefix|type|domain|region|format)\w)",
+    re.IGNORECASE,
+)
+# Databases, queues and tokenizers use the same two words for things that open nothing.
+_OTHER_SENSE = re.compile(
+    r"(?:^|[-_])(?:(?:partition|sort|primary|foreign|cache|routing|shard|row|group)[-_]key"
+    r"|(?:bos|eos|pad|unk|sep|stop)[-_]token)$",
     re.IGNORECASE,
 )
 _CERTAINLY_A_KEY = re.compile(r"api.?key|token", re.IGNORECASE)
 _PLAIN_WORD = re.compile(r"[A-Za-z]?[a-z]{,14}")
+# Any other `…_KEY` may name a field, as in ANSWER_KEY=expected_output.
+_OPENS_SOMETHING = re.compile(
+    r"api|app|token|secret|passw|credential|auth|cookie|sig|access|private|master|admin|crypt"
+    r"|licen[cs]e|hmac|jwt|session|service|client",
+    re.IGNORECASE,
+)
+_FIELD_NAME = re.compile(r"[a-z]{1,14}(?:[_.][a-z]{1,14}|[A-Z][a-z]{1,14}){1,3}")
 
 _spellings: tuple[str, ...] = ()
 
 
 def looks_secret(name: str) -> bool:
     """Whether a variable, header or query parameter of this name is likely to hold a key."""
-    return _SECRET_NAME.search(name) is not None
+    return _SECRET_NAME.search(name) is not None and not _OTHER_SENSE.search(name)
 
 
 def protect(key: str) -> None:
     """Mask this value from now on, as it is and as JSON or a URL would spell it."""
     global _spellings
+    _spellings = tuple(sorted({*_spellings_of(key), *_spellings}, key=len, reverse=True))
+
+
+def _spellings_of(key: str) -> set[str]:
     key = key.strip().removeprefix("Bearer ")
-    if len(key) >= _SHORTEST_KEY:
-        found = {key, json.dumps(key)[1:-1], quote(key, safe=""), *_spellings}
-        _spellings = tuple(sorted(found, key=len, reverse=True))
+    if len(key) < _SHORTEST_KEY:
+        return set()
+    return {key, json.dumps(key)[1:-1], quote(key, safe="", errors="replace")}
 
 
 def protect_named(values: Mapping[str, str]) -> None:
@@ -43,8 +60,16 @@ def protect_named(values: Mapping[str, str]) -> None:
         # A number is a setting, such as a token limit. A development password is often a plain
         # word or the project's name, and masking that would mangle cases and paths.
         is_word = _PLAIN_WORD.fullmatch(value) and not _CERTAINLY_A_KEY.search(name)
-        if looks_secret(name) and not (value.isdigit() or is_word or value in os.getcwd()):
+        is_field = _FIELD_NAME.fullmatch(value) and not _OPENS_SOMETHING.search(name)
+        is_harmless = value.isdigit() or is_word or is_field or value in os.getcwd()
+        if looks_secret(name) and not is_harmless:
             protect(value)
+
+
+def masking_variables(text: str, env: Mapping[str, str]) -> list[str]:
+    """The variables whose values `redact` would take out of this text."""
+    found = {spelling for spelling in _spellings if spelling in text}
+    return sorted(name for name, value in env.items() if found & _spellings_of(value))
 
 
 def redact(text: str) -> str:

@@ -1,6 +1,7 @@
 """The version that a run starts from: HEAD, or a snapshot of the user's uncommitted work."""
 
 import difflib
+import os
 import re
 import tempfile
 from collections import defaultdict
@@ -10,10 +11,10 @@ from pathlib import Path, PurePosixPath
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.repo.git import adds_key, is_key_file
+from llmobs_tui.engine.repo.git import Git, adds_key, is_key_file
 from llmobs_tui.engine.repo.leaks import find_leaks
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.scope import FILE_MODES, SYMLINK_MODE, PathSet, Scope
+from llmobs_tui.engine.repo.scope import FILE_MODES, SUBMODULE_MODE, SYMLINK_MODE, PathSet, Scope
 from llmobs_tui.engine.store.events import Noticed
 
 __all__ = ["BaselinePlan", "find_leaks", "plan_baseline"]
@@ -67,12 +68,12 @@ def plan_baseline(repo: Repository, experiment: Experiment) -> BaselinePlan:
             modes[path] = SYMLINK_MODE
         elif (repo.root / path).is_file():
             modes[path] = FILE_MODES[0]
-        else:
+        elif modes.get(path) != SUBMODULE_MODE or not (repo.root / path).is_dir():
             modes.pop(path, None)
     files = scope.files(modes)
     _check_patterns(repo, scope, modes, files)
     _check_prompt(scope, experiment, modes)
-    notices = _notices(scope, taken, left_out)
+    notices = [*_notices(scope, taken, left_out), *_ways_back(scope, modes)]
     return BaselinePlan(repo, head, taken, scope.from_config(files), notices)
 
 
@@ -110,8 +111,9 @@ def _is_named(scope: Scope, path: str, modes: dict[str, str]) -> bool:
 
 
 def _uncommitted(repo: Repository, scope: Scope, modes: dict[str, str]) -> list[str]:
-    options = ("--porcelain", "-z", "--untracked-files=all", "--no-renames", "--ignore-submodules")
-    entries = repo.git.records("status", *options)
+    options = ("--porcelain", "-z", "--untracked-files=all", "--no-renames")
+    # A submodule that stands at another commit goes into the snapshot at that commit.
+    entries = repo.git.records("status", *options, "--ignore-submodules=dirty")
     if conflicts := [entry[3:] for entry in entries if entry[:2] in _CONFLICTS]:
         raise InputError(f"{listed(conflicts)}: resolve the merge conflict before a run.")
     return [
@@ -154,6 +156,36 @@ def _notices(scope: Scope, taken: list[str], left_out: dict[str, list[str]]) -> 
         notices.append(
             Noticed(key="left_out", level="warning" if is_grave else "info", message=message)
         )
+    return notices
+
+
+def _ways_back(scope: Scope, modes: dict[str, str]) -> list[Noticed]:
+    """What the checkout reaches through a link or a submodule, and a worktree reaches otherwise."""
+    links, edited = [], []
+    for path, mode in modes.items():
+        if mode in FILE_MODES:
+            continue
+        place = scope.root / path
+        if mode == SYMLINK_MODE and place.is_symlink():
+            if scope.way_back(path, os.readlink(place)) is not None:
+                links.append(path)
+        elif mode == SUBMODULE_MODE and (place / ".git").exists():
+            options = ("--porcelain", "--untracked-files=no")
+            edited += [path] if Git(place).text_or_none("status", *options) else []
+    notices = []
+    if links:
+        message = (
+            "A symbolic link leads into your checkout by an absolute path, or from outside it: "
+            f"{listed(scope.from_config(links))}. Where it names a committed file, each version "
+            "gets its own copy instead. Make the link relative, so that it works in any clone."
+        )
+        notices.append(Noticed(key="absolute_link", message=message))
+    if edited:
+        message = (
+            "Uncommitted edits in a submodule are not in the baseline: "
+            f"{listed(scope.from_config(edited))}. If the app needs them, commit them there."
+        )
+        notices.append(Noticed(key="submodule", message=message))
     return notices
 
 

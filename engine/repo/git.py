@@ -2,12 +2,13 @@
 
 import os
 import re
+import signal
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from llmobs_tui.engine.base.errors import InputError, RunFailed
+from llmobs_tui.engine.base.errors import InputError, RunFailed, RunStopped
 from llmobs_tui.engine.base.redaction import MASK, redact
 
 # A hook or an alias that starts us sets these, and they would aim git at the user's own index.
@@ -44,6 +45,8 @@ _ENVIRONMENT = {
     "GIT_TERMINAL_PROMPT": "0",
     "LC_ALL": "C",
 }
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded|\bENOSPC\b", re.IGNORECASE)
 _KEY_FILE = re.compile(
     r"\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx)|\.(netrc|npmrc|pypirc)|id_(rsa|ecdsa|ed25519)"
     r"|\.?(secrets?|credentials?)(\.(json|toml|ya?ml|ini|txt))?",
@@ -60,6 +63,10 @@ class GitFailed(RunFailed):
     title = "Git failed"
 
 
+def tells_of_a_full_disk(text: str) -> bool:
+    return _NO_ROOM.search(text) is not None
+
+
 def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
     """The environment for any program that runs in a worktree."""
     return {name: value for name, value in env.items() if name not in _LOCATION_VARIABLES}
@@ -74,9 +81,27 @@ class Git:
         return Git(self.folder, {**self.env, **env})
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        done = self._attempt(arguments, stdin)
+        # Until git has a session of its own, a signal for our process group ends it too.
+        if -done.returncode in _STOP_SIGNALS:
+            done = self._attempt(arguments, stdin)
+        if done.returncode == 0:
+            return done.stdout
+        what, cause = f"git {arguments[0]} in {self.folder}", done.stderr.decode(errors="replace")
+        if done.returncode < 0:
+            number = -done.returncode
+            raise RunStopped(f"{what} was ended by signal {number} ({signal.strsignal(number)}).")
+        if tells_of_a_full_disk(cause):
+            last = cause.strip().splitlines()[-1]
+            raise RunStopped(f"The disk is full, for {what}: {last}. Make room, and resume.")
+        raise GitFailed(f"{what}: {cause.strip() or f'exit status {done.returncode}'}")
+
+    def _attempt(
+        self, arguments: tuple[str, ...], stdin: bytes
+    ) -> subprocess.CompletedProcess[bytes]:
         settings = [part for setting in _SETTINGS for part in ("-c", setting)]
         try:
-            done = subprocess.run(
+            return subprocess.run(
                 ["git", *settings, *arguments],
                 cwd=self.folder,
                 env={**without_git_location(os.environ), **_ENVIRONMENT, **self.env},
@@ -89,10 +114,6 @@ class Git:
             if self.folder.is_dir():
                 raise InputError("git is not installed, or is not on PATH.") from None
             raise InputError(f"The folder {self.folder} does not exist.") from None
-        if done.returncode:
-            cause = done.stderr.decode(errors="replace").strip()
-            raise GitFailed(f"git {arguments[0]} in {self.folder}: {cause}")
-        return done.stdout
 
     def text(self, *arguments: str) -> str:
         return os.fsdecode(self.run(*arguments)).removesuffix("\n")

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.repo.git import Git, GitFailed
+from llmobs_tui.engine.store.folder import HOME
+from llmobs_tui.engine.store.state import RunState
 
+_OUR_REFS = "refs/auto-experiment"
 _FIRST_COMMIT = 'git add -A && git commit -m "Start"'
 _IGNORE_FIRST = "List .env and other private or large files in .gitignore, then run"
 
@@ -31,6 +34,24 @@ class Repository:
         root, git_folder = found.split("\n")
         return cls(Path(root).resolve(), (folder / git_folder).resolve())
 
+    @classmethod
+    def of_run(cls, state: RunState) -> "Repository":
+        """The one in which the run can go on. Raises `InputError` with what to do."""
+        created = state.created
+        root = Path(created.repo_root or "")
+        if not (root / ".git").exists():
+            raise InputError(
+                f"Run {created.id} was made in {root}, which is no repository on this machine. To "
+                f"go on in another clone, put the run's folder in that clone's {HOME}/runs."
+            )
+        repo = cls.around(root)
+        needed = dict.fromkeys([state.versions[0].sha, state.best.sha])
+        if change := state.changes.get(len(state.rows)):
+            needed[change.sha] = None
+        for sha in needed:
+            repo.require(sha, created.id)
+        return repo
+
     @property
     def git(self) -> Git:
         return Git(self.root)
@@ -47,6 +68,16 @@ class Repository:
         if sha := self._commit_named(ref):
             return sha
         raise InputError(f"{ref} is no commit, branch or tag of the repository {self.root}.")
+
+    def require(self, sha: str, run_id: str) -> None:
+        if self._commit_named(sha) is None:
+            refs = f"{_OUR_REFS}/{run_id}/*"
+            raise InputError(
+                f"Run {run_id} needs commit {sha[:12]}, which {self.root} does not have: a clone "
+                "leaves out the commits that a run makes. Resume where the run began, or bring "
+                f"them here from that repository, and resume:\n"
+                f"  git fetch PATH_TO_IT {shlex.quote(f'{refs}:{refs}')}"
+            )
 
     def current_branch(self) -> str | None:
         """None on a detached HEAD."""
@@ -74,7 +105,8 @@ class Repository:
         return True
 
     def keep_reachable(self, run_id: str, iteration: int, sha: str) -> None:
-        self.git.run("update-ref", f"refs/auto-experiment/{run_id}/{iteration}", sha)
+        """So that `git gc` leaves it."""
+        self.git.run("update-ref", f"{_OUR_REFS}/{run_id}/{iteration}", sha)
 
     def _commit_named(self, ref: str) -> str | None:
         name = f"{ref}^{{commit}}"

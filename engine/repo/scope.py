@@ -7,11 +7,13 @@ import fnmatch
 import os
 import posixpath
 import re
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.repo.git import Git
 from llmobs_tui.engine.store.folder import HOME
 
 FILE_MODES = ("100644", "100755")
@@ -90,6 +92,14 @@ class Scope:
             path = path.resolve()
         return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else None
 
+    def way_back(self, link: str, text: str) -> str | None:
+        """Where in the checkout a symbolic link leads, if it gets there from outside of it."""
+        if not posixpath.isabs(text):
+            steps = posixpath.normpath(posixpath.join(posixpath.dirname(link), text))
+            if steps.split("/")[0] != "..":
+                return None
+        return self.locate(str((self.root / link).parent / text))
+
     def _inside(self, setting: str, written: str) -> str:
         if (path := self.locate(written)) is None:
             raise InputError(f"{setting}: {written} lies outside the repository {self.root}.")
@@ -116,6 +126,26 @@ class Scope:
             for name in (f"{stem}.py", f"{stem}/__init__.py")
             for path in self._spellings(str(base / name))
         ]
+
+
+def is_plain(root: Path, path: str) -> bool:
+    """Whether no symbolic link lies on the way to it."""
+    return os.path.realpath(root / path) == str(root / path)
+
+
+def edited_files(git: Git, sha: str, modes: dict[str, str]) -> list[str]:
+    """The commit's files that differ now."""
+
+    # Git calls a file modified for good when its committed line ends break .gitattributes.
+    def is_as_checked_out(path: str) -> bool:
+        file = git.folder / path
+        if not (is_plain(git.folder, path) and file.is_file()):
+            return False
+        mode = FILE_MODES[1] if file.stat().st_mode & stat.S_IXUSR else FILE_MODES[0]
+        return modes[path] == mode and file.read_bytes() == git.file_at(sha, path)
+
+    modified = git.records("ls-files", "-z", "--modified")
+    return [path for path in modified if not is_as_checked_out(path)]
 
 
 def _glob_as_regex(glob: str) -> str:

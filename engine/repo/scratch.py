@@ -1,4 +1,4 @@
-"""Where worktrees lie, and their removal, also after a kill."""
+"""Where worktrees lie, what may befall them there, and their removal, also after a kill."""
 
 import fcntl
 import os
@@ -7,16 +7,66 @@ import shutil
 import stat
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.repo.git import tells_of_a_full_disk
 from llmobs_tui.engine.repo.repository import Repository
 
 _PREFIX = "llmobs-tui-"
 # Marks a worktree as ours, whatever a user's own may be named.
 _MARK = "made-by-llmobs-tui"
+_LEAST_ROOM_BYTES = 65_536
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Tells a fault of the temporary folder from one of the version that lies in it.
+
+    Each check raises `RunStopped`. A resumed run makes a new worktree.
+    """
+
+    root: Path
+    files: Sequence[str]  # some that the version has
+
+    def check(self) -> None:
+        """Cheap enough for every call: an app that misses its files may answer all the same."""
+        paths = (os.path.join(self.root, path) for path in self.files or [""])
+        if not any(map(os.path.lexists, paths)):
+            raise self._deleted(f"The worktree {self.root}")
+
+    def check_room(self, failure: str = "") -> None:
+        """`failure` is what the version or its proposer said. It may have cleaned up since."""
+        self.check()
+        try:
+            with tempfile.TemporaryFile(dir=self.root) as probe:
+                probe.write(bytes(_LEAST_ROOM_BYTES))
+        except OSError as error:
+            raise self._full(f"{error.strerror}.") from None
+        if tells_of_a_full_disk(failure):
+            raise self._full(failure)
+
+    def check_each_file(self) -> None:
+        for path in self.files:
+            if not os.path.lexists(self.root / path):
+                raise self._deleted(f"The file {path} of the worktree {self.root}")
+
+    def _deleted(self, what: str) -> RunStopped:
+        return RunStopped(
+            f"{what} was deleted while it was in use. That is held against no version. Resume, "
+            "and if something cleans that folder, set TMPDIR to another."
+        )
+
+    def _full(self, cause: str) -> RunStopped:
+        return RunStopped(
+            f"There is no room to write, with the worktree in {self.root.parent}: {cause}\n"
+            "That is held against no version. Make room, or set TMPDIR to another folder, and "
+            "resume."
+        )
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from llmobs_tui.engine.base.errors import ExpectedError
@@ -14,13 +14,17 @@ from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.repo.git import Git, adds_key, is_key_file
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scope import (
-    FILE_MODES,
     SUBMODULE_MODE,
     SYMLINK_MODE,
     PathSet,
     Scope,
+    edited_files,
+    is_plain,
 )
-from llmobs_tui.engine.repo.scratch import record_of, remove_tree, scratch_worktree
+from llmobs_tui.engine.repo.scratch import Watch, record_of, remove_tree, scratch_worktree
+from llmobs_tui.engine.repo.submodules import Submodule, SubmoduleCopier
+
+_MOST_WATCHED = 20
 
 
 class Linker:
@@ -38,8 +42,8 @@ class Linker:
         apart = [*self._packages, *([] if with_data else self._data)]
         self._split = {str(parent) for path in apart for parent in PurePosixPath(path).parents}
 
-    def link(self, submodules: Iterable[str]) -> None:
-        for path in (*self._scope.links, *submodules, *(self._data if self._with_data else ())):
+    def link(self) -> None:
+        for path in (*self._scope.links, *(self._data if self._with_data else ())):
             self._link(path)
 
     def _link(self, path: str) -> None:
@@ -50,7 +54,7 @@ class Linker:
         if place.is_symlink() or place.is_file():
             return  # the commit's own version wins
         if source.is_dir() and (place.is_dir() or path in self._split):
-            for name in os.listdir(source):
+            for name in set(os.listdir(source)) - {".git"}:
                 self._link(str(PurePosixPath(path, name)))
             return
         place.parent.mkdir(parents=True, exist_ok=True)
@@ -105,8 +109,12 @@ class Worktree:
         location = {"GIT_DIR": str(self._record), "GIT_WORK_TREE": str(root)}
         self._git = Git(root, location | {"GIT_INDEX_FILE": str(self._index)})
         self._linker = Linker(scope, root, with_data=with_data)
+        self._copier = SubmoduleCopier(repo, root, self._record, scope.hidden)
+        self._submodules: list[Submodule] = []
+        self._turned: dict[str, Path] = {}  # each link that we changed, and where it leads
         self._sha = ""
         self._modes: dict[str, str] = {}
+        self._in_submodules = PathSet()
         self._ever_in_scope: set[str] = set()
 
     @classmethod
@@ -121,6 +129,7 @@ class Worktree:
 
     def check_out(self, sha: str) -> None:
         """Leaves exactly this commit, less the hidden files, plus the links."""
+        Watch(self.root, []).check()
         is_used = bool(self._sha)
         self._load_index(sha)
         if is_used:
@@ -131,8 +140,16 @@ class Worktree:
         shutil.copy2(self._index, self._record / "index")
         for path in self._left_out():
             self._remove(path)
-        self._linker.link(self._submodules())
+        self._submodules = self._copier.copy(sha, self._modes)
+        self._linker.link()
+        self._turn_links()
         self.folder.mkdir(parents=True, exist_ok=True)
+
+    def watch(self) -> Watch:
+        """Over the files as they are now. Those in scope come first: the app needs them."""
+        paths = dict.fromkeys([*self.scope.files(self._modes)[:_MOST_WATCHED], *self._modes])
+        present = (path for path in paths if os.path.lexists(self.root / path))
+        return Watch(self.root, list(islice(present, 2 * _MOST_WATCHED)))
 
     def files_in_scope(self) -> list[str]:
         """Of the commit checked out, relative to `folder`."""
@@ -147,8 +164,9 @@ class Worktree:
         """What the files now hold, as one commit on `parent`, whatever was committed meanwhile."""
         if parent != self._sha:
             self._load_index(parent)
-        modified = self._git.records("ls-files", "-z", "--modified")
-        edited = [path for path in modified if not self._is_as_checked_out(path)]
+        edited = edited_files(self._git, self._sha, self._modes)
+        edited += [path for submodule in self._submodules for path in submodule.edited()]
+        edited = [path for path in edited if not self._is_as_turned(path)]
         if outside := [path for path in edited if not self._may_change(path)]:
             raise OutOfScope(
                 "The change was rejected, because it touches files outside files_to_optimize: "
@@ -161,7 +179,9 @@ class Worktree:
                 f"The change was rejected, because it writes a key into {self._named(with_keys)}."
             )
         if not changed:
-            stray = f" New files outside it were dropped: {self._named(dropped)}." * bool(dropped)
+            stray = (
+                f" New files outside it were dropped: {self._named(dropped)}." if dropped else ""
+            )
             raise NothingChanged(f"No file in files_to_optimize was changed.{stray}")
         self._git.update_index(changed, "--add", "--remove", "--replace")
         sha = self._git.commit_index(parent, message)
@@ -170,6 +190,7 @@ class Worktree:
 
     def _load_index(self, sha: str) -> None:
         self._sha, self._modes = sha, self._git.modes(sha)
+        self._in_submodules = PathSet(self._with_mode(SUBMODULE_MODE))
         self._ever_in_scope.update(self.scope.files(self._modes))
         self._git.run("read-tree", "--reset", sha)
         # These stay in every commit that we make, so that no diff shows them deleted.
@@ -181,10 +202,37 @@ class Worktree:
             for path, mode in self._modes.items()
             if path in self.scope.hidden or (mode == SYMLINK_MODE and self._leads_to_data(path))
         ]
-        return hidden + self._submodules()
+        return hidden + self._with_mode(SUBMODULE_MODE)
 
-    def _submodules(self) -> list[str]:
-        return [path for path, mode in self._modes.items() if mode == SUBMODULE_MODE]
+    def _with_mode(self, wanted: str) -> list[str]:
+        return [path for path, mode in self._modes.items() if mode == wanted]
+
+    def _turn_links(self) -> None:
+        """A committed link into the checkout would read the user's files, and write to them."""
+        own = self._with_mode(SYMLINK_MODE)
+        inner = [path for each in self._submodules for path in each.paths_with(SYMLINK_MODE)]
+        self._turned = {}
+        for link in (*own, *inner):
+            place = self.root / link
+            target = self.scope.way_back(link, os.readlink(place)) if place.is_symlink() else None
+            # One to an ignored file stays: only the checkout has that.
+            if target is not None and (
+                os.path.lexists(self.root / target)
+                or target in self._ever_in_scope
+                or target in self.scope.hidden
+            ):
+                place.unlink()
+                place.symlink_to(self.root / target)
+                self._turned[link] = self.root / target
+        # Or a proposer's `git restore` would turn them back.
+        proposers_git = self._git.using(GIT_INDEX_FILE=str(self._record / "index"))
+        proposers_git.update_index(
+            (link for link in own if link in self._turned), "--skip-worktree"
+        )
+
+    def _is_as_turned(self, path: str) -> bool:
+        place = self.root / path
+        return place.is_symlink() and place.readlink() == self._turned.get(path)
 
     def _leads_to_data(self, link: str) -> bool:
         target = self.scope.locate(os.path.realpath(self._repo.root / link))
@@ -202,29 +250,18 @@ class Worktree:
         for name in ("index.lock", "HEAD.lock", "MERGE_HEAD"):
             (self._record / name).unlink(missing_ok=True)
 
-    def _is_as_checked_out(self, path: str) -> bool:
-        """Git calls a file modified for good when its committed line ends break .gitattributes."""
-        file = self.root / path
-        if not (self._is_plain(path) and file.is_file()):
-            return False
-        if self._modes[path] != FILE_MODES[bool(file.stat().st_mode & stat.S_IXUSR)]:
-            return False
-        return file.read_bytes() == self._git.file_at(self._sha, path)
-
     def _may_change(self, path: str) -> bool:
         is_link = self._modes.get(path) == SYMLINK_MODE
-        return self.scope.covers(path) and not is_link and self._is_plain(path)
-
-    def _is_plain(self, path: str) -> bool:
-        return os.path.realpath(self.root / path) == str(self.root / path)
+        is_foreign = path in self._in_submodules
+        return self.scope.covers(path) and is_plain(self.root, path) and not (is_link or is_foreign)
 
     def _new_files(self) -> tuple[list[str], list[str]]:
         """Those to commit, and those to drop."""
         added: list[str] = []
         dropped: list[str] = []
-        submodules = PathSet(self._submodules())
-        for path in self._git.records("ls-files", "-z", "--others", "--exclude-standard"):
-            if path in self.scope.linked or path in self.scope.hidden or path in submodules:
+        new = self._git.records("ls-files", "-z", "--others", "--exclude-standard")
+        for path in (*new, *(path for each in self._submodules for path in each.added())):
+            if path in self.scope.linked or path in self.scope.hidden:
                 continue
             is_kept = self._may_change(path) and not is_key_file(path) and not path.endswith("/")
             (added if is_kept else dropped).append(path)

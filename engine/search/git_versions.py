@@ -1,23 +1,50 @@
 """Versions of the app as commits, checked out one at a time in our own worktree."""
 
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
+from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import start_app
-from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.base.errors import ExpectedError, RunStopped
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.models.chat import Model, ModelError
 from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.repo.git import GitFailed, tells_of_a_full_disk
 from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.repo.scratch import Watch
 from llmobs_tui.engine.repo.worktree import NothingChanged, OutOfScope, Worktree
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed, Proposer
 from llmobs_tui.engine.store.events import ChangeProposed, RunCreated
 
 _SUBJECT_CHARS = 72
 _SUMMARY_CHARS = 4000
+
+
+class WatchedApp:
+    """Lets no answer through that a fault of the worktree may have caused."""
+
+    def __init__(self, app: App, watch: Watch) -> None:
+        self._app = app
+        self._watch = watch
+
+    async def answer(self, case_input: Json) -> AppResult:
+        try:
+            result = await self._app.answer(case_input)
+        except AppUnusable as failure:
+            self._examine(failure.message, case_input)
+            raise
+        self._watch.check()
+        if result.error is not None:
+            self._examine(result.error, case_input)
+        return result
+
+    def _examine(self, error: str, case_input: Json) -> None:
+        # An error may quote its case, and a case may be about a full disk.
+        self._watch.check_room("" if tells_of_a_full_disk(as_text(case_input)) else error)
+        self._watch.check_each_file()
 
 
 class GitVersions:
@@ -41,21 +68,30 @@ class GitVersions:
         self._running: tuple[str, App] | None = None
         self._app_stack = AsyncExitStack()
         self._best: str | None = None
+        if created.branch and created.start_sha:
+            # A snapshot of uncommitted work is on no branch.
+            repo.require(created.start_sha, created.id)
+            repo.keep_reachable(created.id, 0, created.start_sha)
 
     async def app(self, sha: str) -> App:
         if self._running is None or self._running[0] != sha:
             await self._check_out(sha)
-            starting = start_app(self._experiment, self._worktree, self._meter, self._app_model)
-            self._running = sha, await self._app_stack.enter_async_context(starting)
+            site = Site.of(self._worktree, self._experiment)
+            async with self._blaming_fairly():
+                starting = start_app(self._experiment, site, self._meter, self._app_model)
+                app = await self._app_stack.enter_async_context(starting)
+            self._running = sha, WatchedApp(app, self._worktree.watch())
         return self._running[1]
 
     async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
         await self._check_out(parent)
         briefing = brief(self._worktree.files_in_scope())
         try:
-            proposal = await self._proposer().propose(briefing, self._worktree.folder)
-            summary = shorten(redact(proposal.summary).strip(), _SUMMARY_CHARS) or "No summary."
-            commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
+            async with self._blaming_fairly() as watch:
+                proposal = await self._proposer().propose(briefing, self._worktree.folder)
+                watch.check_room()  # a program may write half a file, and still report success
+                summary = shorten(redact(proposal.summary).strip(), _SUMMARY_CHARS) or "No summary."
+                commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
         except (ModelError, NothingChanged, OutOfScope) as failure:
             if isinstance(failure, ModelError) and _is_outage(failure, briefing):
                 raise RunStopped(f"The proposer cannot go on: {failure.message}") from failure
@@ -73,8 +109,10 @@ class GitVersions:
         )
 
     def mark_best(self, sha: str) -> bool:
-        if sha != self._best and self._repo.set_branch(self._created.branch or "", sha):
-            self._best = sha
+        if sha != self._best:
+            self._repo.require(sha, self._created.id)
+            if self._repo.set_branch(self._created.branch or "", sha):
+                self._best = sha
         return sha == self._best
 
     async def stop_app(self) -> None:
@@ -83,7 +121,26 @@ class GitVersions:
 
     async def _check_out(self, sha: str) -> None:
         await self.stop_app()
-        self._worktree.check_out(sha)
+        try:
+            self._worktree.check_out(sha)
+        except GitFailed as failure:
+            self._repo.require(sha, self._created.id)
+            Watch(self._worktree.root, []).check_room(failure.message)
+            raise
+
+    @asynccontextmanager
+    async def _blaming_fairly(self) -> AsyncIterator[Watch]:
+        """A failure inside counts against the version only if nothing else explains it."""
+        watch = self._worktree.watch()
+        try:
+            yield watch
+        except RunStopped:
+            raise
+        except (ExpectedError, OSError) as failure:
+            watch.check_room(str(failure))
+            # The signal that stops us also ends a program that is just being started.
+            await self._meter.wait_while_paused()
+            raise
 
 
 def _is_outage(error: ModelError, briefing: Briefing) -> bool:

@@ -2,17 +2,20 @@
 
 import fcntl
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import read_lines
+from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.case import Case
 
 HOME = ".auto_experiment"
@@ -40,6 +43,31 @@ class RunFolder:
         """The one that the folder lies in now. None for a run that was sent elsewhere."""
         home = self.path.resolve().parent.parent
         return home.parent if home.name == HOME and (home.parent / ".git").exists() else None
+
+    @property
+    def began(self) -> datetime:
+        """An id is in local time, which jumps with the seasons and differs between machines."""
+        try:
+            return datetime.fromisoformat(self._first_event()["time"]).astimezone(UTC)
+        except (ValueError, LookupError, TypeError):
+            return datetime.fromtimestamp(self.events.stat().st_mtime, UTC)
+
+    @property
+    def config_folder(self) -> Path:
+        """From the top of the repository, wherever that lies now."""
+        created = self._first_event()
+        match created.get("config_path"), created.get("repo_root"):
+            case str(config), str(root):
+                return Path(os.path.relpath(config, root)).parent
+        return Path()
+
+    def _first_event(self) -> dict[str, Json]:
+        """Empty for a damaged log, which is reported when it is opened."""
+        try:
+            with self.events.open("rb") as log:
+                return dict(json.loads(log.readline()))
+        except (OSError, ValueError, TypeError, RecursionError):
+            return {}
 
     def data(self, split: str) -> Path:
         return self.path / f"data.{split}.jsonl"
@@ -106,7 +134,7 @@ def make_home(start: Path) -> Path:
 
 
 def new_folder(start: Path, subfolder: str = "runs") -> RunFolder:
-    """An empty folder. Ids sort by age."""
+    """An empty folder, named after the local time."""
     now = time.time()
     stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(now))
     path = make_home(start) / subfolder / f"{stamp}-{int(now % 1 * 256):02x}{secrets.token_hex(1)}"
@@ -119,18 +147,38 @@ def new_folder(start: Path, subfolder: str = "runs") -> RunFolder:
 
 def list_runs(start: Path, subfolder: str = "runs") -> list[RunFolder]:
     """Newest first."""
-    logs = sorted((home_of(start) / subfolder).glob("*/events.jsonl"), reverse=True)
-    return [RunFolder(log.parent) for log in logs if log.stat().st_size]
+    logs = (home_of(start) / subfolder).glob("*/events.jsonl")
+    runs = [RunFolder(log.parent) for log in logs if log.stat().st_size]
+    return sorted(runs, key=lambda run: (run.began, run.path.name), reverse=True)
 
 
 def find_run(name: str | Path | None, start: Path) -> RunFolder:
-    """A run by its folder or id, or the newest."""
+    """A run by its folder or id, or else the newest that belongs to `start`."""
     if name is None:
-        if runs := list_runs(start):
-            return runs[0]
-        raise InputError(f"There are no runs in {home_of(start)}. Start one with `llmobs-tui run`.")
+        return _newest_run_of(start)
     for path in (start / name, home_of(start) / "runs" / name):
         if RunFolder(path).events.is_file():
             return RunFolder(path.resolve())
     newest = ", ".join(run.path.name for run in list_runs(start)[:3]) or "none"
     raise InputError(f"{name} is no run id or run folder. Newest runs here: {newest}.")
+
+
+def _newest_run_of(start: Path) -> RunFolder:
+    """The services of one repository share a home, and must not be given each other's runs."""
+    home = home_of(start)
+    runs = [(run, run.config_folder) for run in list_runs(start)]
+    if not runs:
+        raise InputError(f"There are no runs in {home}. Start one with `llmobs-tui run`.")
+    here = start.resolve().relative_to(home.parent)
+    for folder in (here, *here.parents):
+        own = [run for run, its_folder in runs if its_folder == folder]
+        below = [run for run, its_folder in runs if its_folder.is_relative_to(folder)]
+        if below:
+            return (own or below)[0]
+        if (home.parent / folder / "experiment.toml").is_file():
+            break
+    newest, its_folder = runs[0]
+    raise InputError(
+        f"There are no runs of {home.parent / folder}. Start one with `llmobs-tui run`, or name "
+        f"another folder's: the newest is {newest.path.name}, of {home.parent / its_folder}."
+    )

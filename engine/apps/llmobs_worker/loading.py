@@ -72,6 +72,8 @@ class WorktreeFinder:
 
     def counterpart(self, path: str) -> str | None:
         """The worktree's own copy of a path of the checkout."""
+        if self._root == self._checkout:  # the app runs in place
+            return None
         real = os.path.join(os.path.realpath(path), "")
         if not real.startswith(self._checkout):
             return None

@@ -7,6 +7,7 @@ from textwrap import dedent
 
 import psutil
 
+from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.repo.repository import Repository
@@ -46,7 +47,7 @@ async def running(root, *, candidate=None, **settings):
             write_files(worktree.folder, candidate)
             worktree.check_out(worktree.commit(repo.head(), "Change").sha)
         meter = Meter(journal, experiment.config.budget)
-        async with start_app(experiment, worktree, meter, None) as app:
+        async with start_app(experiment, Site.of(worktree, experiment), meter, None) as app:
             yield app, journal.state
 
 

@@ -193,7 +193,7 @@ def test_paths_are_relative_to_a_config_in_a_subfolder(root):
         assert worktree.commit(head, "Edit").files == ["../prompts/system.md"]
 
 
-def test_a_submodule_is_linked_from_the_checkout(root, tmp_path):
+def test_a_submodule_stays_in_every_commit(root, tmp_path):
     library = make_repository(tmp_path / "library", {"words.txt": "a"})
     git(root, "-c", "protocol.file.allow=always", "submodule", "add", str(library), "vendor")
     git(root, "commit", "-m", "Vendor")
