@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -19,6 +19,7 @@ from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.case import Case
 
 HOME = ".auto_experiment"
+SUBFOLDERS = ("runs", "censuses", "comparisons", "evaluations", "judges")
 _IGNORE_ALL = "*\n"
 
 
@@ -56,7 +57,8 @@ class RunFolder:
     def config_folder(self) -> Path:
         """From the top of the repository, wherever that lies now."""
         created = self._first_event()
-        match created.get("config_path"), created.get("repo_root"):
+        top = created.get("repo_root") or str(self.path.resolve().parents[2])
+        match created.get("config_path"), top:
             case str(config), str(root):
                 return Path(os.path.relpath(config, root)).parent
         return Path()
@@ -145,28 +147,32 @@ def new_folder(start: Path, subfolder: str = "runs") -> RunFolder:
     return RunFolder(path)
 
 
-def list_runs(start: Path, subfolder: str = "runs") -> list[RunFolder]:
-    """Newest first."""
-    logs = (home_of(start) / subfolder).glob("*/events.jsonl")
+def list_runs(start: Path, *subfolders: str) -> list[RunFolder]:
+    """Newest first, from `runs` unless other subfolders are named."""
+    places = (home_of(start) / subfolder for subfolder in subfolders or ["runs"])
+    logs = (log for place in places for log in place.glob("*/events.jsonl"))
     runs = [RunFolder(log.parent) for log in logs if log.stat().st_size]
     return sorted(runs, key=lambda run: (run.began, run.path.name), reverse=True)
 
 
-def find_run(name: str | Path | None, start: Path) -> RunFolder:
-    """A run by its folder or id, or else the newest that belongs to `start`."""
+def find_run(name: str | Path | None, start: Path, *, of_any_kind: bool = False) -> RunFolder:
+    """A run by its folder or id, or else the newest that belongs to `start`.
+
+    With `of_any_kind`, that may also be a census, a comparison or the like. A named one always may.
+    """
     if name is None:
-        return _newest_run_of(start)
-    for path in (start / name, home_of(start) / "runs" / name):
+        return _newest_run_of(start, SUBFOLDERS if of_any_kind else ["runs"])
+    for path in (start / name, *(home_of(start) / each / name for each in SUBFOLDERS)):
         if RunFolder(path).events.is_file():
             return RunFolder(path.resolve())
     newest = ", ".join(run.path.name for run in list_runs(start)[:3]) or "none"
     raise InputError(f"{name} is no run id or run folder. Newest runs here: {newest}.")
 
 
-def _newest_run_of(start: Path) -> RunFolder:
+def _newest_run_of(start: Path, subfolders: Sequence[str]) -> RunFolder:
     """The services of one repository share a home, and must not be given each other's runs."""
     home = home_of(start)
-    runs = [(run, run.config_folder) for run in list_runs(start)]
+    runs = [(run, run.config_folder) for run in list_runs(start, *subfolders)]
     if not runs:
         raise InputError(f"There are no runs in {home}. Start one with `llmobs-tui run`.")
     here = start.resolve().relative_to(home.parent)

@@ -36,7 +36,10 @@ def _hint(
     if "same thread" in message or "only works in main thread" in message:
         return ". Set [app] thread_safe = false."
     if isinstance(error, FileNotFoundError) and isinstance(error.filename, (str, os.PathLike)):
-        path = os.path.relpath(error.filename or ".", settings["root"])
+        try:
+            path = os.path.relpath(error.filename or ".", settings["root"])
+        except OSError:  # the working folder itself is gone
+            return ""
         if os.path.exists(os.path.join(settings["checkout"], path)):
             return (
                 ". Your checkout has this file, but the worktree has no ignored files and no "

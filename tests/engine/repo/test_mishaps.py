@@ -198,6 +198,15 @@ def test_each_service_of_a_repository_finds_its_own_newest_run(tmp_path):
         find_run(None, root / "c")
 
 
+def test_another_kind_is_found_by_its_id_or_when_asked_for(tmp_path):
+    run, later = empty_run(tmp_path), empty_run(tmp_path, time="2026-02-01T09:00:00.000Z")
+    (tmp_path / ".auto_experiment/evaluations").mkdir()
+    moved = later.path.rename(tmp_path / ".auto_experiment/evaluations" / later.path.name)
+    assert find_run(None, tmp_path) == run
+    assert find_run(None, tmp_path, of_any_kind=True).path == moved
+    assert find_run(moved.name, tmp_path).path == moved
+
+
 def test_a_variable_that_names_a_field_masks_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PARTITION_KEY", "customer_id")
     cases = [{"input": {"customer_id": f"c{n}"}, "expected_output": f"c{n}"} for n in range(10)]
