@@ -1,15 +1,13 @@
-"""Reading the results that another tool wrote: cases with their outputs and scores."""
+"""Reading the results or logs that another tool wrote: cases with their outputs and scores."""
 
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.limits import MAX_CASES, MAX_SCORE
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.limits import MAX_CASES
+from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.cases.columns import (
     MISSING,
     Cells,
@@ -23,28 +21,12 @@ from llmobs_tui.engine.cases.load import CaseReader
 from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.conversation import Conversation
 from llmobs_tui.engine.domain.score import Score, Unscored
+from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions, score_of
+from llmobs_tui.engine.importers.logs.reading import FORMATS, format_of, read_logs
+from llmobs_tui.engine.importers.logs.rows import RESULTS
 from llmobs_tui.engine.scoring.text import exact
-
-# For each part of a result, the columns that are tried, in order, where no flag names one.
-USUAL_COLUMNS = {
-    "id": ["id"],
-    "input": ["input", "inputs", "question", "query", "prompt", "text"],
-    "expected": ["expected_output", "expected", "reference", "ground_truth"],
-    "output": ["output", "outputs", "actual_output", "actual", "prediction", "response"],
-    "score": ["score"],
-    "justification": ["justification", "reason", "reasoning", "explanation"],
-    "trace": ["trace"],
-}
-
-_FLAG = "--{}"
-_WORDS = {
-    **dict.fromkeys(("true", "pass", "passed", "yes", "correct"), 1.0),
-    **dict.fromkeys(("false", "fail", "failed", "no", "incorrect"), 0.0),
-    **dict.fromkeys(("", "-", "null", "none", "na", "n/a", "#n/a", "error", "skipped"), math.nan),
-}
-# Not "1,234", which is a thousand to some and about one to others.
-_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +42,8 @@ class ResultsFile:
     path: Path
     columns: dict[str, str]  # by part; a part that the file lacks is left out
     results: list[Result]
+    format: str = RESULTS  # of logs, whose `columns` are those of the rows that `import` writes
+    warnings: Sequence[str] = ()
 
     @property
     def scores(self) -> list[float]:
@@ -67,24 +51,90 @@ class ResultsFile:
 
 
 def read_results(
-    path: Path, named: Mapping[str, str], *, sheet: str | None = None, key: str | None = None
+    logs: Path | Sequence[Path],
+    named: Mapping[str, str],
+    *,
+    sheet: str | None = None,
+    key: str | None = None,
+    messages: str | None = None,
+    needs_scores: bool = True,
 ) -> ResultsFile:
-    """`named` holds the columns that the user named, by part."""
-    tried = {
-        part: [named[part]] if part in named else usual for part, usual in USUAL_COLUMNS.items()
-    }
+    """`named` holds the columns that the user named, by part.
+
+    One file with the columns of a results file is read by those, and anything else as logs. Both
+    give the ids that labels refer to. Where labels or a judge will score, `needs_scores` is false.
+    """
+    paths = [logs] if isinstance(logs, Path) else list(logs)
+    options = LogOptions(named, messages, sheet, key)
+    if len(paths) == 1 and not paths[0].is_dir() and not messages:
+        found = format_of(paths[0], options)
+        if found not in FORMATS:
+            try:
+                return _read_table(paths[0], options, needs_scores)
+            except InputError:
+                if found in (None, RESULTS):
+                    raise
+    return _read_logs(paths, options)
+
+
+def _read_logs(paths: list[Path], options: LogOptions) -> ResultsFile:
+    logs = read_logs(paths, options)
+    found = list(logs.conversations())
+    columns = {part: part for part in ("id", "input", "trace", "output", "score")}
+    compares = "expected" in options.columns and all(each.score is None for each in found)
+    if compares:
+        del columns["score"]
+    results = [
+        Result(
+            Case(each.id, each.input, each.expected),
+            each.output,
+            each.trace,
+            _score(each, compares),
+        )
+        for each in found
+    ]
+    warnings = [*logs.skip_warnings(), *logs.notes]
+    return ResultsFile(paths[0], columns | dict(options.columns), results, logs.format, warnings)
+
+
+def _score(conversation: Conversation, compares: bool) -> Score | Unscored:
+    if conversation.score is not None:
+        return Score(conversation.score, conversation.reason)
+    if conversation.error is not None:
+        return Unscored(f"It ended in an error: {conversation.error}")
+    if compares:
+        return _compared(conversation.output, conversation.expected)
+    return Unscored("The logs give no score.")
+
+
+def _compared(output: Json, expected: Json) -> Score | Unscored:
+    if output is None or expected is None:
+        return Unscored(f"The row has no {'output' if output is None else 'reference'}.")
+    return exact(output, expected)
+
+
+def _read_table(path: Path, options: LogOptions, needs_scores: bool) -> ResultsFile:
+    named, tried = options.columns, options.tried
     wanted = [column for columns in tried.values() for column in columns]
-    rows = read_records(path, wanted, sheet=sheet, key=key, setting=_FLAG, nan_is_null=True)
+    rows = read_records(
+        path, wanted, sheet=options.sheet, key=options.key, setting=FLAG, nan_is_null=True
+    )
     # One row past the limit is enough for the reader of cases to refuse the file.
     records = list(islice(rows, MAX_CASES + 1))
     if not records:
         raise InputError(f"{path} holds no results.")
     columns = _find_columns(records, tried, named)
+    if needs_scores and "score" not in columns and "expected" not in columns:
+        where, first = records[0]
+        raise InputError(
+            f"{where}: {no_such_column('score', first, '--score')}, or name a column to compare "
+            "the outputs with, with --expected."
+        )
     # Built unchecked, so that a blank name can stand for a column that the file lacks.
     data = DataConfig.model_construct(
         input=columns["input"], expected=columns.get("expected", ""), id=columns.get("id", "")
     )
-    reader = CaseReader(data, needs_reference=False, setting=_FLAG)
+    reader = CaseReader(data, needs_reference=False, setting=FLAG)
     results = [_result(where, record, reader, columns) for where, record in records]
     return ResultsFile(path, columns, results)
 
@@ -95,18 +145,10 @@ def _find_columns(
     where, first = records[0]
     columns = {}
     for part, candidates in tried.items():
-        free = (each for each in candidates if part in named or each not in named.values())
-        if column := next((each for each in free if _occurs(each, records)), None):
+        if column := next((each for each in candidates if _occurs(each, records)), None):
             columns[part] = column
         elif part in named or part in ("input", "output"):
-            raise InputError(
-                f"{where}: {no_such_column(candidates[0], first, _FLAG.format(part))}."
-            )
-    if "score" not in columns and "expected" not in columns:
-        raise InputError(
-            f"{where}: {no_such_column('score', first, '--score')}, or name a column to compare "
-            "the outputs with, with --expected."
-        )
+            raise InputError(f"{where}: {no_such_column(candidates[0], first, FLAG.format(part))}.")
     return columns
 
 
@@ -131,10 +173,8 @@ def _result(
             output, trace = "" if output is None else output, decoded(trace)
         if "score" in columns:
             score = _given_score(parts["score"], parts.get("justification"))
-        elif output is None or case.expected is None:
-            score = Unscored(f"The row has no {'output' if output is None else 'reference'}.")
         else:
-            score = exact(output, case.expected)
+            score = _compared(output, case.expected)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from None
     return Result(case, output, trace, score)
@@ -142,25 +182,7 @@ def _result(
 
 def _given_score(value: Json, justification: Json) -> Score | Unscored:
     reason = "" if justification is None else as_text(justification)
-    number = math.nan if value is None else _number(as_text(value))
-    if not math.isfinite(number):
+    number = score_of(value)
+    if number is None:
         return Unscored(f"The file gives no score. {reason}".strip())
-    if abs(number) > MAX_SCORE:
-        raise ValueError(f"the score {number:g} is past the limit of ±{MAX_SCORE:g}")
     return Score(number, reason)
-
-
-def _number(text: str) -> float:
-    word = text.strip().lower().replace("−", "-")
-    if word in _WORDS:
-        return _WORDS[word]
-    digits = word.removesuffix("%").strip()
-    if _DECIMAL_COMMA.fullmatch(digits):
-        digits = digits.replace(",", ".")
-    try:
-        return float(digits) / (100 if word.endswith("%") else 1)
-    except ValueError:
-        raise ValueError(
-            f'the score "{shorten(text, 60)}" is not a plain number such as 0.5, nor pass or fail. '
-            "Correct it, or name another column or a dotted path with --score"
-        ) from None

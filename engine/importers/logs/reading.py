@@ -1,5 +1,6 @@
 """The one reading of logs, behind `import`, `review`, `census`, `judge` and data sets."""
 
+import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,8 @@ from typing import TypeAlias
 
 from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.limits import MAX_CASES
-from llmobs_tui.engine.base.values import Json, as_text, listed, shorten
+from llmobs_tui.engine.base.redaction import MASK
+from llmobs_tui.engine.base.values import Json, as_text, counted, listed, shorten
 from llmobs_tui.engine.cases.json_records import document_records
 from llmobs_tui.engine.cases.load import content_of
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation
@@ -45,6 +47,8 @@ _SPAN_READERS: dict[str, Callable[[dict[str, Json]], Iterable[Found]]] = {
 }
 _PATIENCE = 1000  # a file that starts with this many unreadable rows is no log
 _RECORDS_TRIED = 5
+_SKIPS_NAMED = 3
+_KEY_NAME = re.compile(r"(api.?key|authorization|(access|auth).?token|secret(.?key)?)$", re.I)
 _NO_INPUT = (
     "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
     "or give the file that holds them"
@@ -75,6 +79,15 @@ class Logs:
     def conversations(self) -> Iterator[Conversation]:
         return (found for found in self if isinstance(found, Conversation))
 
+    def skip_warnings(self) -> list[str]:
+        """One sentence that counts the skips and names the first, or none."""
+        if not self.skipped:
+            return []
+        count = counted(len(self.skipped), "part")
+        first = "; ".join(str(skip) for skip in self.skipped[:_SKIPS_NAMED])
+        more = " `llmobs-tui import --json` lists all." if len(self.skipped) > _SKIPS_NAMED else ""
+        return [f"Skipped {count} of the logs. {first}.{more}"]
+
     def __iter__(self) -> Iterator[Conversation | Skip]:
         self.skipped.clear()
         self.notes.clear()
@@ -87,7 +100,7 @@ class Logs:
                 if any(message["role"] not in INSTRUCTIONS for message in conversation.input):
                     if isinstance(named := conversation.metadata.get("scores"), dict):
                         scores |= dict.fromkeys(named)
-                    yield _less_false_zero(replace(conversation, id=ids.unique(conversation)))
+                    yield _finished(conversation, ids.unique(conversation))
                     continue
                 found = Skip(file, line, f"{shorten(conversation.id, 60)}: {_NO_INPUT}")
             if len(self.skipped) == MAX_CASES:
@@ -101,7 +114,7 @@ class Logs:
     def _finish(self, ids: "_Ids", scores: list[str]) -> None:
         if not ids.count:
             where = listed([str(file) for file in self.files], 3)
-            causes = "".join(f"\n{skip}." for skip in self.skipped[:3])
+            causes = "".join(f"\n{skip}." for skip in self.skipped[:_SKIPS_NAMED])
             raise InputError(f"No conversation can be read from {where}.{causes}")
         named = self._options.columns.get("score")
         if named not in scores:
@@ -286,7 +299,17 @@ def _tried(read: Callable[..., Conversation], row: dict[str, Json], *more: Json)
         return ValueError(f"{shorten(as_text(row.get('id')), 60)}: {error}")
 
 
-def _less_false_zero(conversation: Conversation) -> Conversation:
-    """Many tools write 0 where an error left nothing to score."""
-    is_false = conversation.error is not None and conversation.score == 0
-    return replace(conversation, score=None) if is_false else conversation
+def _finished(conversation: Conversation, name: str) -> Conversation:
+    # Many tools write 0 where an error left nothing to score.
+    is_unscored = conversation.error is not None and conversation.score == 0
+    score = None if is_unscored else conversation.score
+    return replace(conversation, id=name, score=score, metadata=_masked(conversation.metadata))
+
+
+def _masked(fields: dict[str, Json]) -> dict[str, Json]:
+    """A logged request often has its headers or its client's settings beside it."""
+    masked = {}
+    for name, value in fields.items():
+        is_key = isinstance(value, str) and _KEY_NAME.search(name)
+        masked[name] = MASK if is_key else _masked(value) if isinstance(value, dict) else value
+    return masked
