@@ -1,7 +1,6 @@
 """What a run needs from Datadog, whichever client carries it, and what the clients share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Protocol
 
 from llmobs_tui.engine.base.values import Json
@@ -10,16 +9,6 @@ from llmobs_tui.engine.datadog.calls import BadData, CallFailed, unexpected
 Fields = dict[str, Json]
 
 _MOST_EMPTY_PAGES = 3
-
-
-@dataclass(frozen=True)
-class ModelCall:
-    """An LLM span: its messages, sent and received, or else its plain input and output."""
-
-    span_id: str
-    messages: list[Fields]
-    input: Json = None
-    output: Json = None
 
 
 class Backend(Protocol):
@@ -35,7 +24,8 @@ class Backend(Protocol):
 
     def latest_traces(self, ml_app: str, count: int) -> list[str]: ...
 
-    def model_calls(self, trace_id: str) -> list[ModelCall]: ...
+    def trace(self, trace_id: str) -> list[Fields]:
+        """At least its root and its LLM spans, in the flat shape of Datadog's span search."""
 
     def create_experiment(self, name: str, project_id: str) -> str:
         """Returns its id."""
@@ -78,18 +68,10 @@ def _without_nulls(value: Json) -> Json:
     return value
 
 
-def as_messages(value: Json) -> list[Fields]:
-    if value is None:
-        return []
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return value
-    raise unexpected("a list of messages", value)
-
-
-def trace_not_found(trace_id: str, window: str, detail: str) -> BadData:
+def trace_not_found(trace_id: str, window: str) -> BadData:
     return BadData(
-        f"Trace {trace_id} was not found in the last {window}: {detail}. "
-        "Check the id, or widen `window` under [datadog]"
+        f"Trace {trace_id} was not found in the last {window}: no spans found for trace "
+        f"{trace_id}. Check the id, or widen `window` under [datadog]"
     )
 
 

@@ -100,7 +100,7 @@ class Datadog:
             failure.args = (f"{failure.message}. It cannot fall back to pup: {unusable.message}",)
             raise failure from None
         self.backend, self._fell_back = pup, True
-        message = f"The mcp backend failed, so this run now reaches Datadog through pup: {failure}."
+        message = f"The mcp backend failed, so Datadog is now reached through pup: {failure}."
         self._log.notices.append(Noticed(key="datadog_fallback", message=message))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.datadog import tools
-from llmobs_tui.engine.datadog.backend import Fields, ModelCall
+from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.calls import Call, CallLog, Success, text_in
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.rest import RestBackend
@@ -45,9 +45,9 @@ class McpBackend:
         with self._session() as session:
             return tools.latest_traces(partial(self._ask, session), ml_app, count)
 
-    def model_calls(self, trace_id: str) -> list[ModelCall]:
+    def trace(self, trace_id: str) -> list[Fields]:
         with self._session() as session:
-            return tools.model_calls(partial(self._ask, session), trace_id, self._connection.window)
+            return tools.trace(partial(self._ask, session), trace_id, self._connection.window)
 
     def create_experiment(self, name: str, project_id: str) -> str:
         return self._write(

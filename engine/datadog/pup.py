@@ -20,7 +20,6 @@ from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.backend import (
     Fields,
-    ModelCall,
     experiment_body,
     flattened,
     holds,
@@ -44,8 +43,6 @@ Value = TypeVar("Value")
 
 _SUBCOMMANDS = {
     tools.SEARCH: "search",
-    tools.TREE: "get-trace",
-    tools.EXPAND: "expand",
     tools.DETAILS: "get-details",
     tools.CONTENT: "get-content",
 }
@@ -119,8 +116,8 @@ class PupBackend:
     def latest_traces(self, ml_app: str, count: int) -> list[str]:
         return tools.latest_traces(self._ask_tool, ml_app, count)
 
-    def model_calls(self, trace_id: str) -> list[ModelCall]:
-        return tools.model_calls(self._ask_tool, trace_id, self._connection.window)
+    def trace(self, trace_id: str) -> list[Fields]:
+        return tools.trace(self._ask_tool, trace_id, self._connection.window)
 
     def create_experiment(self, name: str, project_id: str) -> str:
         earlier = {each.get("id") for each in self._experiments(project_id)}

@@ -10,8 +10,6 @@ from llmobs_tui.engine.base.limits import MAX_CASES
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.backend import (
     Fields,
-    ModelCall,
-    as_messages,
     every_item,
     experiment_body,
     first_distinct,
@@ -61,12 +59,11 @@ class RestBackend:
         roots = (span for span in spans if span.get("parent_id") in (None, "", "undefined"))
         return first_distinct((text_in(span, "trace_id") for span in roots), count)
 
-    def model_calls(self, trace_id: str) -> list[ModelCall]:
+    def trace(self, trace_id: str) -> list[Fields]:
         spans = list(self._spans(f"trace {trace_id}", {"filter[trace_id]": trace_id}))
         if not spans:
-            detail = f"no spans found for trace {trace_id}"
-            raise trace_not_found(trace_id, self._connection.window, detail)
-        return [_model_call(span) for span in spans if text_in(span, "span_kind") == "llm"]
+            raise trace_not_found(trace_id, self._connection.window)
+        return [_checked_span(span) for span in spans]
 
     def create_experiment(self, name: str, project_id: str) -> str:
         return self._write(
@@ -179,9 +176,12 @@ def _next_cursor(reply: Fields) -> Json:
     return meta.get("after") or page.get("after")
 
 
-def _model_call(span: Fields) -> ModelCall:
-    sent, received = span.get("input") or {}, span.get("output") or {}
-    if not (isinstance(sent, dict) and isinstance(received, dict)):
-        raise unexpected('objects under "input" and "output"', span)
-    messages = as_messages(sent.get("messages")) + as_messages(received.get("messages"))
-    return ModelCall(text_in(span, "span_id"), messages, sent.get("value"), received.get("value"))
+def _checked_span(span: Fields) -> Fields:
+    text_in(span, "span_id")
+    if text_in(span, "span_kind") == "llm":
+        for side in (span.get("input") or {}, span.get("output") or {}):
+            if not isinstance(side, dict):
+                raise unexpected('objects under "input" and "output"', span)
+            if side.get("messages") is not None:
+                objects_in(side, "messages")
+    return span

@@ -1,20 +1,29 @@
-"""A run's cases, from a Datadog data set or from traces."""
+"""What comes from Datadog: a run's cases, from a data set or traces, and an app's conversations."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import ValidationError
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted, shorten
+from llmobs_tui.engine.base.values import Json, counted, shorten
 from llmobs_tui.engine.cases.load import cases_from_records
+from llmobs_tui.engine.config.datadog import DatadogConfig
 from llmobs_tui.engine.config.experiment import Config, DataConfig
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.backend import Backend, Fields, ModelCall, flattened
+from llmobs_tui.engine.datadog.backend import Backend, Fields, flattened
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, text_in
-from llmobs_tui.engine.datadog.client import Datadog, connect
+from llmobs_tui.engine.datadog.client import Datadog, check_name, connect
+from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.mcp_backend import DATASET_NOTE
 from llmobs_tui.engine.datadog.outbox import Receipt
-from llmobs_tui.engine.datadog.traces import record_of
+from llmobs_tui.engine.datadog.traces import conversation_of, conversations_of, record_of
 from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.conversation import Conversation, Message, is_chat
+from llmobs_tui.engine.domain.messages import at, chat_messages
 from llmobs_tui.engine.store.events import BackendRecorded, Noticed
 
 _TRACES_AT_ONCE = 4
@@ -27,6 +36,12 @@ class LoadedCases:
     backend: BackendRecorded
     notices: list[Noticed]
     receipts: list[Receipt]
+
+
+@dataclass(frozen=True)
+class RecentConversations:
+    conversations: list[Conversation]  # the newest first
+    notices: list[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,47 @@ def load_datadog_cases(experiment: Experiment) -> LoadedCases:
     return LoadedCases(corpus.cases, corpus.trace_ids, backend, notices, log.receipts)
 
 
+def recent_conversations(
+    ml_app: str,
+    env: Mapping[str, str],
+    *,
+    window: str = "7d",
+    count: int = 30,
+    backend: Literal["mcp", "pup", "rest"] = "rest",
+    settings: DatadogConfig | None = None,
+) -> RecentConversations:
+    """An app's latest `count` traces, with those of one session joined. Raises `InputError`.
+
+    `env` holds the keys and the site. `settings` takes the place of `window` and `count`.
+    """
+    check_name("ml_app", ml_app)
+    try:
+        settings = settings or DatadogConfig(window=window, max_traces=count)
+    except ValidationError:
+        raise InputError(
+            'The window must be a number and a unit (m, h, d or w), such as "7d", and the count '
+            "of traces from 1 to 10,000."
+        ) from None
+    log = CallLog()
+    datadog = Datadog(Connection.of(settings, env), log, BackendRecorded(backend_used=backend))
+    try:
+        datadog.check()
+        traces = datadog.do(lambda each: _read_traces(each, [], ml_app, settings))
+    except CallFailed as failure:
+        raise InputError(f"The traces cannot be read from Datadog: {failure.message}.") from None
+    notices = [notice.message for notice in log.notices]
+    if len(traces) == settings.max_traces:
+        notices.append(
+            f"These are only the latest {counted(len(traces), 'trace')} of {ml_app}. The last "
+            f"{settings.window} may hold more, and a session may lack its earlier turns."
+        )
+    left_out = [each for each, spans in traces.items() if conversation_of(each, spans) is None]
+    if left_out:
+        notices.append(_left_out_in_words(left_out, len(traces), "messages"))
+    conversations = conversations_of([span for spans in traces.values() for span in spans])
+    return RecentConversations(conversations[::-1], notices)
+
+
 def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> _Corpus:
     records = [flattened(each) for each in datadog.do(lambda backend: backend.records(dataset_id))]
     if not records:
@@ -68,18 +124,38 @@ def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> _Corpus:
         if (record_id := text_in(record, "id")) in seen:
             raise BadData(f"record {record_id} came twice, so the paging cannot be trusted")
         seen.add(record_id)
-    located = [(f"Data set {dataset_id}, record {record['id']}", record) for record in records]
+    located = [
+        (f"Data set {dataset_id}, record {record['id']}", _translated(record)) for record in records
+    ]
     how = DATASET_NOTE if datadog.backend.name == "mcp" else "paged to its end"
     note = f"Data set {dataset_id}: {counted(len(records), 'record')}, {how}."
     return _Corpus(_cases(located, config, config.data), note)
 
 
+def _translated(value: Json) -> Json:
+    """A record that was made from a trace holds Datadog's tool calls, which no provider takes."""
+    if isinstance(value, dict):
+        return {name: _translated(item) for name, item in value.items()}
+    if is_chat(value) and any(map(_has_datadog_tool_use, value)):
+        with suppress(ValueError):
+            return chat_messages(value)
+    return value
+
+
+def _has_datadog_tool_use(message: Message) -> bool:
+    calls = message.get("tool_calls")
+    has_call = isinstance(calls, list) and any(at(call, "tool_id") for call in calls)
+    return has_call or bool(message.get("tool_results"))
+
+
 def _from_traces(datadog: Datadog, config: Config) -> _Corpus:
-    traces = datadog.do(lambda backend: _read_traces(backend, config))
+    traces = datadog.do(
+        lambda backend: _read_traces(backend, config.trace_ids, config.ml_app or "", config.datadog)
+    )
     located, left_out = [], []
-    for trace_id, calls in traces.items():
+    for trace_id, spans in traces.items():
         # A prompt app's file is the system prompt, so the recorded one must make way.
-        if record := record_of(trace_id, calls, keep_system=config.app.prompt is None):
+        if record := record_of(trace_id, spans, keep_system=config.app.prompt is None):
             located.append((f"Trace {trace_id}", record))
         else:
             left_out.append(trace_id)
@@ -91,10 +167,7 @@ def _from_traces(datadog: Datadog, config: Config) -> _Corpus:
     note += f"; {len(left_out):,} left out with nothing to score."
     notices = []
     if left_out:
-        message = (
-            f"Left out {len(left_out):,} of {counted(len(traces), 'trace')}, for having no LLM "
-            f"span with an input: {shorten(', '.join(left_out), 200)}"
-        )
+        message = _left_out_in_words(left_out, len(traces), "LLM span with an input")
         notices.append(Noticed(key="traces_left_out", message=message))
     data = config.data
     if _needs_reference(config) and data.expected == DataConfig().expected:
@@ -107,19 +180,33 @@ def _from_traces(datadog: Datadog, config: Config) -> _Corpus:
     return _Corpus(_cases(located, config, data), note, list(traces), notices)
 
 
-def _read_traces(backend: Backend, config: Config) -> dict[str, list[ModelCall]]:
-    found = config.trace_ids or backend.latest_traces(
-        config.ml_app or "", config.datadog.max_traces
-    )
+def _read_traces(
+    backend: Backend, trace_ids: Sequence[str], ml_app: str, settings: DatadogConfig
+) -> dict[str, list[Fields]]:
+    """The spans of the named traces, or else of the app's latest."""
+    found = trace_ids or backend.latest_traces(ml_app, settings.max_traces)
     if not found:
         raise BadData(
-            f"{config.ml_app} has no traces in the last {config.datadog.window}. "
-            "Check ml_app and the site, or widen `window` under [datadog]"
+            f"{ml_app} has no traces in the last {settings.window}. "
+            "Check ml_app and the site, or widen the window"
         )
     # Sorted, so that naming the recorded ids gives the same cases in the same order.
-    trace_ids = sorted(set(found))
+    in_order = sorted(set(found))
     with ThreadPoolExecutor(_TRACES_AT_ONCE) as pool:
-        return dict(zip(trace_ids, pool.map(backend.model_calls, trace_ids), strict=True))
+        traces = dict(zip(in_order, pool.map(backend.trace, in_order), strict=True))
+    for trace_id, spans in traces.items():
+        try:
+            conversation_of(trace_id, spans)
+        except ValueError as error:
+            raise BadData(f"trace {trace_id} has an unexpected shape: {error}") from None
+    return traces
+
+
+def _left_out_in_words(left_out: list[str], read: int, lacking: str) -> str:
+    return (
+        f"Left out {len(left_out):,} of {counted(read, 'trace')}, for having no {lacking}: "
+        f"{shorten(', '.join(left_out), 200)}"
+    )
 
 
 def _needs_reference(config: Config) -> bool:

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.datadog.backend import Fields, ModelCall
+from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.domain import spans as joining
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation, Message
 from llmobs_tui.engine.domain.messages import at, chat_messages, first_of, objects, words
 from llmobs_tui.engine.domain.spans import SourceScore, Span, nanoseconds, usage_of
 
-_MODELS_ROLES = ("assistant", "reasoning", "")
 _UNTELLING_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
 
 
@@ -85,30 +84,14 @@ def _joined(name: str, spans: list[Span]) -> Conversation | None:
     return conversation if conversation and conversation.input else None
 
 
-def record_of(
-    trace_id: str, spans: Sequence[Fields | ModelCall], *, keep_system: bool
-) -> Fields | None:
+def record_of(trace_id: str, spans: Sequence[Fields], *, keep_system: bool) -> Fields | None:
     """From the LLM span with the most messages. None when the trace holds nothing to score."""
-    calls = [span for span in (span_of(_flat(each)) for each in spans) if span.kind == "llm"]
+    calls = [span for span in map(span_of, spans) if span.kind == "llm"]
     # Ties go by id, because backends list a trace's spans in different orders.
     for call in sorted(calls, key=lambda call: (-_message_count(call), call.id)):
         if (fields := _fields(call, keep_system)) is not None:
             return {"id": trace_id} | fields
     return None
-
-
-def _flat(span: Fields | ModelCall) -> Fields:
-    if isinstance(span, dict):
-        return span
-    end = len(span.messages)
-    while end and span.messages[end - 1].get("role", "") in _MODELS_ROLES:
-        end -= 1
-    return {
-        "span_id": span.span_id,
-        "span_kind": "llm",
-        "input": {"messages": span.messages[:end], "value": span.input},
-        "output": {"messages": span.messages[end:], "value": span.output},
-    }
 
 
 def _message_count(call: Span) -> int:

@@ -8,6 +8,7 @@ import pytest
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.datadog.reporter import retry_reports
 from llmobs_tui.engine.domain.stats import PassLevelTest
+from llmobs_tui.engine.jobs.export import retry_run
 from llmobs_tui.engine.store.events import Confirmed
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.datadog.rig import on_clients, row
@@ -322,3 +323,15 @@ def test_no_key_reaches_arguments_or_files(rig, datadog, client):
     assert "The proposer printed [redacted]" in everything
     assert API_KEY not in everything
     assert APP_KEY not in everything
+
+
+def test_a_retry_does_not_count_a_replaced_update_as_sent(rig, datadog):
+    run = rig.run("rest")
+    datadog.script(Status(400), on="update")
+    run.report(row(0))
+    updates = datadog.count("update")
+
+    result = retry_run(run.folder)
+
+    assert (result.sent, result.failed, datadog.count("update")) == (0, 0, updates)
+    assert result.warnings == ["1 experiment update did not go, since a later one replaces it."]

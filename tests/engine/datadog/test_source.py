@@ -1,13 +1,16 @@
 """Cases in: the same contract on every backend."""
 
+import json
+
 import pytest
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.datadog.source import load_datadog_cases
+from llmobs_tui.engine.config.datadog import DatadogConfig
+from llmobs_tui.engine.datadog.source import load_datadog_cases, recent_conversations
 from llmobs_tui.engine.domain.case import Case
 from tests.engine.datadog.rig import on_clients
 from tests.fakes.datadog.account import BROWSE_CAP
-from tests.fakes.datadog.server import Reply, Status
+from tests.fakes.datadog.server import Pup, Reply, Status
 from tests.fakes.datadog.tools import Tools
 from tests.projects import tickets
 
@@ -205,3 +208,87 @@ def test_a_failing_mcp_read_falls_back_to_pup(rig, datadog):
     assert (loaded.backend.backend_used, loaded.backend.backend_fallback) == ("pup", True)
     assert "through pup" in loaded.notices[0].message
     assert "HTTP 400" in loaded.notices[0].message
+
+
+@on_clients()
+def test_long_content_is_read_whole(rig, datadog, client):
+    long = "Card lost. " * 5000
+    datadog.account.add_trace("t1", exchange(long), depth=2)
+    datadog.account.add_trace("t2", (long, long), depth=2)
+    assert load_datadog_cases(rig.experiment(client, trace_ids=["t1", "t2"])).cases == [
+        Case("t1", [SYSTEM, said("user", long)], "billing"),
+        Case("t2", long, long),
+    ]
+
+
+def test_content_that_datadog_cuts_anyway_makes_no_case(rig, datadog):
+    datadog.account.add_trace("t1", ("A plain prompt", "sales"))
+    datadog.script(None, None, Reply({"content": "A pla", "truncated": True}), on="spans")
+    with pytest.raises(InputError, match=r"cut the input of span t1-m0.*rest"):
+        load_datadog_cases(rig.experiment("mcp", trace_ids=["t1"]))
+
+
+@on_clients()
+@pytest.mark.parametrize("source", [{"trace_ids": ["t1"]}, {"dataset_id": "from-traces"}])
+def test_a_case_has_openais_tool_calls_and_never_its_own_answer(rig, datadog, client, source):
+    call = {"name": "find_card", "arguments": {"id": 7}, "tool_id": "c1", "type": "function"}
+    result = {"name": "find_card", "result": "blocked", "tool_id": "c1", "type": "tool_result"}
+    sent = [
+        said("user", "Card lost"),
+        said("assistant", "") | {"tool_calls": [call]},
+        said("tool", "") | {"tool_results": [result]},
+        said("user", "And now?"),
+    ]
+    datadog.account.add_trace("t1", (sent, [said("reasoning", "Hm."), said("", "cards")]))
+    datadog.account.datasets["from-traces"] = [
+        {"id": "r", "input": sent, "expected_output": "cards"}
+    ]
+
+    (case,) = load_datadog_cases(rig.experiment(client, **source)).cases
+
+    _, asks, answer, last = case.input
+    (asked,) = asks["tool_calls"]
+    assert (asked["id"], asked["function"]["name"]) == ("c1", "find_card")
+    assert json.loads(asked["function"]["arguments"]) == {"id": 7}
+    assert (answer["role"], answer["tool_call_id"], answer["content"]) == ("tool", "c1", "blocked")
+    assert (last, case.expected) == (said("user", "And now?"), "cards")
+
+
+@pytest.mark.parametrize(
+    ("pup", "env"),
+    [(Pup(output="table"), {}), (Pup(), {"DD_OUTPUT": "table", "PUP_FILTER": ".records[0]"})],
+)
+def test_pup_prints_json_whatever_its_user_prefers(rig, pup, env):
+    experiment = rig.experiment("pup", pup=pup, env=env, dataset_id="tickets")
+    assert len(load_datadog_cases(experiment).cases) == 60
+
+
+@on_clients()
+def test_recent_conversations_need_no_config(datadog, tmp_path, client):
+    add, session = datadog.account.add_trace, ["session_id:s1"]
+    first = [SYSTEM, said("user", "Card lost"), said("assistant", "Which?")]
+    whole = [*first, said("user", "The red one"), said("assistant", "Blocked.")]
+    add("old", exchange("Too old to count"), age_s=500)
+    add("t1", (first[:-1], first[-1:]), age_s=400, tags=session)
+    add("t2", (whole[:-1], whole[-1:]), age_s=300, tags=session)
+    add("t3", exchange("Parcel late", "shipping"), age_s=200)
+    settings = DatadogConfig(max_traces=3, **datadog.settings())
+    env = datadog.env(tmp_path, Pup() if client == "pup" else None)
+
+    recent = recent_conversations("desk", env, backend=client, settings=settings)
+
+    assert [each.messages for each in recent.conversations] == [
+        [SYSTEM, said("user", "Parcel late"), said("assistant", "shipping")],
+        whole,
+    ]
+    (notice,) = recent.notices
+    assert "only the latest 3 traces of desk" in notice
+
+
+@pytest.mark.parametrize(
+    ("ml_app", "options", "cause"),
+    [("desk OR *", {}, "bare id or name"), ("desk", {"window": "now"}, "a number and a unit")],
+)
+def test_recent_conversations_refuse_a_bad_request(ml_app, options, cause):
+    with pytest.raises(InputError, match=cause):
+        recent_conversations(ml_app, {}, **options)

@@ -46,10 +46,11 @@ class Account:
         self.updates = []
         self.page_size = 25  # the most that a page holds, whatever is asked for
 
-    def add_trace(self, trace_id, *llm_spans, ml_app="desk", age_s=3 * 3600, depth=1):
+    def add_trace(self, trace_id, *llm_spans, ml_app="desk", age_s=3 * 3600, depth=1, tags=()):
         """A workflow whose own input is a thin summary. Each LLM span is (input, output)."""
         started = int((time.time() - age_s) * 1e9)
         shared = {"trace_id": trace_id, "ml_app": ml_app, "status": "ok", "start_ns": started}
+        shared["tags"] = list(tags)
         parent = "undefined"
         for level in range(depth):
             span = {"span_id": f"{trace_id}-w{level}", "parent_id": parent, "span_kind": "workflow"}

@@ -13,11 +13,10 @@ IS_OLD = SETUP["version"] in ("1.7.0", "1.8.0")
 EXPERIMENTS = "/api/v2/llm-obs/v1/experiments"
 SWITCHES = ("root_spans_only", "include_tree")
 SPAN_TOOLS = {
-    "search": ("search_llmobs_spans", "query root_spans_only limit cursor"),
+    "search": ("search_llmobs_spans", "query trace_id span_kind root_spans_only limit cursor"),
     "get-trace": ("get_llmobs_trace", "trace_id include_tree"),
-    "expand": ("expand_llmobs_spans", "trace_id span_ids"),
     "get-details": ("get_llmobs_span_details", "trace_id span_ids"),
-    "get-content": ("get_llmobs_span_content", "trace_id span_id field"),
+    "get-content": ("get_llmobs_span_content", "trace_id span_id field max_tokens"),
 }
 
 
@@ -155,6 +154,8 @@ def llm_obs(arguments):
 def main(arguments):
     with open(SETUP["log"], "a") as log:
         log.write(json.dumps(arguments) + "\n")
+    while SETUP["floods"]:
+        getattr(sys, SETUP["floods"]).write(" " * 1_000_000)
     if "--help" in arguments:  # whatever the subcommand
         return "Usage: pup <COMMAND>"
     if arguments == ["--version"]:
@@ -163,6 +164,11 @@ def main(arguments):
         sign_in = SETUP["sign_in"]
         return json.dumps({"authenticated": sign_in != "no token", "status": sign_in})
     body = llm_obs(arguments[1:])
+    # The variable outranks the config file.
+    if (os.environ.get("DD_OUTPUT") or os.environ.get("PUP_OUTPUT") or SETUP["output"]) != "json":
+        return "+-------+\n| table |\n+-------+"
+    if os.environ.get("PUP_FILTER"):
+        return "null"
     if SETUP["wrapped"]:
         inner = body.get("data", body) if isinstance(body, dict) else body
         body = {"status": "success", "data": inner, "metadata": {}}

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -36,6 +37,14 @@ class Reply:
 
 
 @dataclass
+class Gzipped:
+    """Answer with this body, which is gzip."""
+
+    body: bytes
+    media_type: str = "application/json"
+
+
+@dataclass
 class McpAnswer:
     """Answer an MCP call with these members of a JSON-RPC response: "result" or "error"."""
 
@@ -56,19 +65,25 @@ class Pup:
     version: str = "1.9.0"
     wrapped: bool = False
     sign_in: str = "valid"  # or "expired", or "no token"
+    output: str = "json"  # the format in its config file
+    floods: str | None = None  # "stdout" or "stderr", which it writes to without end
 
 
 class FakeDatadog:
-    def __init__(self):
+    def __init__(self, certificate=None):
+        """With the files of a `certificate` and its key, it speaks https."""
         self.account = Account()
         self.requests = []  # (route, operation), where route is "rest", "mcp" or "pup"
         self.is_down = lambda route: False
         self._scripts = []
-        self._app = build_app(self.account)
+        self._app = GZipMiddleware(build_app(self.account))
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
-        config = uvicorn.Config(self._serve, interface="asgi3", log_config=None, ws="none")
+        self.url = (
+            f"{'https' if certificate else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
+        )
+        tls = dict(zip(("ssl_certfile", "ssl_keyfile"), certificate or (), strict=False))
+        config = uvicorn.Config(self._serve, interface="asgi3", log_config=None, ws="none", **tls)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([self._socket],))
 
@@ -127,6 +142,9 @@ class FakeDatadog:
                 await JSONResponse(content, code, headers)(scope, again, send)
             case Reply(content):
                 await _success(route, body, content)(scope, again, send)
+            case Gzipped(content, media_type):
+                response = Response(content, 200, {"content-encoding": "gzip"}, media_type)
+                await response(scope, again, send)
             case McpAnswer(members):
                 await _json_rpc(body, members)(scope, again, send)
             case LostAnswer(then):

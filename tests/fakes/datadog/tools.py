@@ -1,8 +1,11 @@
 """Datadog's MCP tools. pup reaches the same ones over HTTP."""
 
+import json
+
 from tests.fakes.datadog.account import BROWSE_CAP, require
 
-_LEVELS_SHOWN = 3
+_PREVIEW_CHARS = 200
+_CHARS_PER_TOKEN = 4
 
 
 class Tools:
@@ -23,29 +26,32 @@ class Tools:
         }
 
     def search_llmobs_spans(
-        self, query, root_spans_only=False, limit=10, cursor=None, since="now-1h", to="now"
+        self,
+        query=None,
+        trace_id=None,
+        span_kind=None,
+        root_spans_only=False,
+        limit=10,
+        cursor=None,
+        since="now-1h",
+        to="now",
     ):
-        require(query.startswith("@ml_app:"), "unsupported query")
+        require(query is None or query.startswith("@ml_app:"), "unsupported query")
         parent = "undefined" if root_spans_only else None
-        app = query.removeprefix("@ml_app:").strip('"')
-        # Like the real search, it lets in apps whose names only begin the same.
-        spans = self._account.spans_since(since, parent_id=parent)
-        page, after = self._account.page(
-            [span for span in spans if span["ml_app"].startswith(app)], limit, cursor
+        app = (query or "").removeprefix("@ml_app:").strip('"')
+        spans = self._account.spans_since(
+            since, parent_id=parent, trace_id=trace_id, span_kind=span_kind
         )
-        fields = ("span_id", "trace_id", "parent_id", "span_kind", "ml_app")
-        return {
-            "spans": [{f: span[f] for f in fields} for span in page],
-            "next_cursor": after or None,
-        }
+        # Like the real search, it lets in apps whose names only begin the same.
+        spans = [span for span in spans if span["ml_app"].startswith(app)]
+        # A trace's spans come in another order than REST gives them.
+        page, after = self._account.page(spans[::-1] if trace_id else spans, limit, cursor)
+        return {"spans": list(map(_found, page)), "next_cursor": after or None}
 
     def get_llmobs_trace(self, trace_id, include_tree=False, since="now-1h"):
-        tree = _children(self._trace(trace_id, since), "undefined", _LEVELS_SHOWN)
-        return {"trace_id": trace_id} | ({"spans": tree} if include_tree else {})
-
-    def expand_llmobs_spans(self, trace_id, span_ids, since="now-1h", to="now"):
-        spans = self._trace(trace_id, since)
-        return {"spans": [n for each in span_ids for n in _children(spans, each, _LEVELS_SHOWN)]}
+        """Only the first level, with no sign that there is more."""
+        roots = [_found(s) for s in self._trace(trace_id, since) if s["parent_id"] == "undefined"]
+        return {"trace_id": trace_id} | ({"spans": roots} if include_tree else {})
 
     def get_llmobs_span_details(self, trace_id, span_ids, since="now-1h", to="now"):
         spans = [span for span in self._trace(trace_id, since) if span["span_id"] in span_ids]
@@ -53,10 +59,15 @@ class Tools:
         pairs = zip(spans, sizes, strict=True)
         return {"spans": [{"span_id": s["span_id"], "content_info": size} for s, size in pairs]}
 
-    def get_llmobs_span_content(self, trace_id, span_id, field, since="now-1h", to="now"):
+    def get_llmobs_span_content(
+        self, trace_id, span_id, field, max_tokens=2000, since="now-1h", to="now"
+    ):
         span = next(span for span in self._trace(trace_id, since) if span["span_id"] == span_id)
         require(field in _content(span), f"the span has no field {field}")
-        return {"span_id": span_id, "field": field, "content": _content(span)[field]}
+        content, room = _content(span)[field], int(max_tokens) * _CHARS_PER_TOKEN
+        text = content if isinstance(content, str) else json.dumps(content)
+        content = text[:room] if len(text) > room else content
+        return {"span_id": span_id, "field": field, "content": content}
 
     def create_llmobs_experiment(self, project_id, experiment_name):
         return {"experiment_id": self._account.create_experiment(experiment_name, project_id)}
@@ -74,16 +85,15 @@ class Tools:
     def _trace(self, trace_id, since):
         spans = self._account.spans_since(since, trace_id=trace_id)
         require(spans, f"no spans found for trace {trace_id}", 404)
-        return spans[::-1]  # in another order than REST gives them
+        return spans
 
 
-def _children(spans, parent_id, levels):
-    nodes = []
-    for span in (span for span in spans if span["parent_id"] == parent_id):
-        node = {"span_id": span["span_id"], "span_kind": span["span_kind"]}
-        below = _children(spans, span["span_id"], levels - 1)
-        nodes.append(node | ({"collapsed": True} if below and levels == 1 else {"children": below}))
-    return nodes
+def _found(span):
+    fields = ("span_id", "trace_id", "parent_id", "span_kind", "ml_app", "status", "tags")
+    previews = {side: {"preview": str(span[side])[:_PREVIEW_CHARS]} for side in ("input", "output")}
+    return (
+        {name: span[name] for name in fields} | previews | {"start_ms": span["start_ns"] // 10**6}
+    )
 
 
 def _content(span):
