@@ -1,7 +1,19 @@
 """The same experiment with another app: a variant's, or that of another commit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.config.app import AppConfig
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.loading import (
+    Experiment,
+    located_problems,
+    parse_toml,
+    read_environment,
+)
+from llmobs_tui.engine.config.models import ModelConfig
 
 DEFAULT = "default"
 
@@ -22,7 +34,7 @@ def with_variant(experiment: Experiment, name: str) -> Experiment:
     app, model = config.app, config.model
     if app.prompt is None and (variant.model or variant.prompt):
         raise InputError(
-            f"`{'model' if variant.model else 'prompt'}` has no effect, since [app] is no `prompt`. "
+            f"`{'model' if variant.model else 'prompt'}` has no effect, as [app] is no `prompt`. "
             "Tell the app with a variable under `env`."
         )
     if variant.prompt:

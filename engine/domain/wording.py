@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.results import FinalResult, GuardrailResult, IterationRow
+from llmobs_tui.engine.domain.results import FinalResult, GuardrailResult, IterationRow, MetricMean
 from llmobs_tui.engine.domain.stats import ALPHA, Paired
 
 _IDS_NAMED = 5

@@ -1,13 +1,16 @@
 """Wires a run's real parts together, and takes them apart again however the run ends."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
-from pathlib import Path
 
+from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.experiment import Metric
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
@@ -15,7 +18,7 @@ from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.scoring.build import Scorer, build_scorer
 from llmobs_tui.engine.scoring.custom import start_custom_scorer
-from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.context import Context, Scoring
 from llmobs_tui.engine.search.git_versions import GitVersions
 from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer
 from llmobs_tui.engine.search.proposers.model import ModelProposer

@@ -6,7 +6,45 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from llmobs_tui.engine.apps.app import AppUnusable
+from llmobs_tui.engine.apps.start import check_app
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.files import write_atomically
+from llmobs_tui.engine.base.values import counted, listed
+from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.config.loading import Experiment, read_config_text
+from llmobs_tui.engine.config.variants import (
+    DEFAULT,
+    app_settings_in,
+    variant_names,
+    with_app_of,
+    with_variant,
+)
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.results import Version
+from llmobs_tui.engine.jobs.assembly import assemble_scoring
+from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
+from llmobs_tui.engine.models.roles import check_models
+from llmobs_tui.engine.repo.git import Git
+from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.results.scorecard import must_pass_cases
+from llmobs_tui.engine.search.estimate import scoring_calls
+from llmobs_tui.engine.search.evaluating import (
+    all_zero_warning,
+    fix_rubric,
+    measure,
+    open_evaluation,
+)
+from llmobs_tui.engine.search.openings import record_opening
+from llmobs_tui.engine.search.outages import settle_errors
+from llmobs_tui.engine.store.events import Noticed, VersionAdded
+from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
+from llmobs_tui.engine.store.journal import begin_log
+from llmobs_tui.engine.store.view import RunView
 
 _STAMPS = "files.json"
 _CODE = {".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".go", ".rs", ".rb", ".java", ".sh"}
@@ -137,11 +175,10 @@ def _plan(
             own = _settings_of(experiment, versions, version)
             if repo is None:
                 check_app(own)
-            else:
-                check_edits_reach_app(own)
             check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
     corpus = load_corpus(experiment)
-    cases, test = corpus.cases, []
+    cases = corpus.cases
+    test: list[Case] = []
     # One case alone cannot be split, and can still be scored.
     with suppress(*([] if val_only else [InputError])):
         val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
@@ -150,7 +187,9 @@ def _plan(
     if config.gate and config.gate.must_pass:
         _check_must_pass(cases, corpus.cases, config.gate.must_pass, corpus.notices)
     notices = [*setup_notices(experiment, cases), *corpus.notices]
-    return EvaluationPlan(experiment, repo, versions, cases, [] if val_only else test, passes, notices)
+    return EvaluationPlan(
+        experiment, repo, versions, cases, [] if val_only else test, passes, notices
+    )
 
 
 def _check_must_pass(
@@ -175,7 +214,9 @@ def _naming(version: Version) -> Iterator[None]:
         raise
 
 
-def _settings_of(experiment: Experiment, versions: Sequence[Version], version: Version) -> Experiment:
+def _settings_of(
+    experiment: Experiment, versions: Sequence[Version], version: Version
+) -> Experiment:
     """A commit's own app settings. Where two agree, uncommitted edits to them hold for both."""
     if not version.sha:
         return with_variant(experiment, version.name)

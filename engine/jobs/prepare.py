@@ -1,12 +1,13 @@
 """Everything that can be checked before money is spent, and then the new run's folder."""
 
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llmobs_tui.engine.apps.start import check_app, check_program
 from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.redaction import MASK
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.base.redaction import MASK, masking_variables, redact
+from llmobs_tui.engine.base.values import as_text, counted, listed
 from llmobs_tui.engine.cases.load import load_cases
 from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.config.loading import Experiment
@@ -15,7 +16,7 @@ from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.export.run_exporter import check_export
 from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline

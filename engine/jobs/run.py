@@ -14,8 +14,10 @@ from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.jobs.assembly import assemble, open_census
 from llmobs_tui.engine.jobs.census import drive_census
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.evaluation import check_unchanged, score_versions
 from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.reporting import reporters_of
+from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
@@ -40,7 +42,11 @@ def drive(
             searches = journal.state.kind.searches
             reporters = reporters_of(experiment, journal) if searches else []
             driver = Driver(journal, experiment.config.budget, watcher=watcher, reporters=reporters)
-            driver.run(partial(_search, experiment, finish) if searches else partial(score_versions, experiment))
+            driver.run(
+                partial(_search, experiment, finish)
+                if searches
+                else partial(score_versions, experiment)
+            )
         else:
             drive_census(journal, watcher)
     return journal.view

@@ -1,7 +1,24 @@
 """A scorecard in words and tables, and as JSON, Markdown and JUnit XML."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from xml.etree import ElementTree
+
+from llmobs_tui.engine.base.values import Json, counted
+from llmobs_tui.engine.config.experiment import UsageKind
+from llmobs_tui.engine.domain.case import Failure
+from llmobs_tui.engine.domain.stats import ALPHA, Paired, paired_test
+from llmobs_tui.engine.domain.wording import (
+    cases_in_words,
+    crashes_in_words,
+    evidence_in_words,
+    metric_in_words,
+    number_in_words,
+    p_in_words,
+    places_for,
+)
+from llmobs_tui.engine.results.report.text import code, in_table, prose, visible
+from llmobs_tui.engine.results.scorecard import Column, Scorecard, Slice
 
 _WORST_SHOWN = 5
 _EXCERPT_CHARS = 200
@@ -48,7 +65,9 @@ def slice_tables(card: Scorecard) -> Iterator[Table]:
         largest = sorted(values, key=lambda value: -len(values[value].cases))[:_SLICES_SHOWN]
         table = [[name, *(column.name for column in card.columns)]]
         for value in (each for each in values if each in largest):
-            table.append([value, *(_slice_cell(each[name][value]) if each else "" for each in slices)])
+            table.append(
+                [value, *(_slice_cell(each[name][value]) if each else "" for each in slices)]
+            )
         if rest := len(values) - len(largest):
             table.append([f"and {rest:,} smaller", *[""] * len(slices)])
         yield table
@@ -82,12 +101,17 @@ def conclusion(card: Scorecard) -> str:
         return f"Unfinished, so nothing has passed. {card.state.status_reason}".strip()
     parts = []
     if card.state.kind.compares_commits and (comparison := card.columns[-1].comparison):
-        counts = [f"{len(comparison.broken) or 'none'} broken", f"{len(comparison.fixed) or 'none'} fixed"]
+        counts = [
+            f"{len(comparison.broken) or 'none'} broken",
+            f"{len(comparison.fixed) or 'none'} fixed",
+        ]
         if comparison.newly_unscored:
             counts.append(f"{len(comparison.newly_unscored):,} with new errors")
         if flaky := card.columns[-1].flaky:
             counts.append(f"{len(flaky):,} flaky")
-        regression = "Significant regression." if card.is_regression else "No significant regression."
+        regression = (
+            "Significant regression." if card.is_regression else "No significant regression."
+        )
         parts += [f"{', '.join(counts).capitalize()}.", regression]
     else:
         column = card.columns[0]
@@ -105,7 +129,8 @@ def moved_cases(card: Scorecard) -> Iterator[str]:
     if comparison := column.comparison if card.state.kind.compares_commits else None:
         if comparison.paired:
             yield f"Difference by case: {evidence_in_words(comparison.paired)}"
-        yield f"Fixed {cases_in_words(comparison.fixed)}; broke {cases_in_words(comparison.broken)}."
+        fixed, broken = cases_in_words(comparison.fixed), cases_in_words(comparison.broken)
+        yield f"Fixed {fixed}; broke {broken}."
         if column.flaky:
             yield f"Flaky, as their passes disagree: {cases_in_words(column.flaky)}."
         if comparison.mended:
@@ -153,7 +178,9 @@ def as_markdown(card: Scorecard) -> str:
     if card.breaches:
         blocks.append("\n".join(f"- **Breach:** {prose(each.sentence)}" for each in card.breaches))
     for table in (quality_table(card), *slice_tables(card)) if card.columns else ():
-        rows = ["| " + " | ".join(in_table(prose(cell, 120)) for cell in row) + " |" for row in table]
+        rows = [
+            "| " + " | ".join(in_table(prose(cell, 120)) for cell in row) + " |" for row in table
+        ]
         blocks.append("\n".join([rows[0], "|" + "---|" * len(table[0]), *rows[1:]]))
     blocks += map(prose, moved_cases(card) if card.columns else ())
     blocks += (f"**Warning:** {prose(warning, 1000)}" for warning in card.warnings)
@@ -161,7 +188,9 @@ def as_markdown(card: Scorecard) -> str:
     if failures:
         blocks.append(f"### {prose(heading)}")
     for failure in failures:
-        facts = (f"  - {name}: {code(value, _EXCERPT_CHARS)}" for name, value in failure_facts(failure))
+        facts = (
+            f"  - {name}: {code(value, _EXCERPT_CHARS)}" for name, value in failure_facts(failure)
+        )
         blocks.append("\n".join([f"- {code(failure.id, 80)}", *facts]))
     return "\n\n".join(blocks) + "\n"
 
@@ -179,10 +208,17 @@ def as_junit(card: Scorecard) -> str:
     if troubles:
         suite = ElementTree.SubElement(root, "testsuite", name="gate")
         for number, sentence in enumerate(troubles, 1):
-            test = ElementTree.SubElement(suite, "testcase", classname="gate", name=f"breach {number}")
+            test = ElementTree.SubElement(
+                suite, "testcase", classname="gate", name=f"breach {number}"
+            )
             ElementTree.SubElement(test, "failure", message=_xml(sentence))
     for element in (root, *root):
-        for key, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        for key, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
             element.set(key, str(sum(1 for _ in element.iter(tag))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
@@ -248,7 +284,11 @@ def _metric_cell(index: int, column: Column) -> str:
 def _total_cell(kind: UsageKind, column: Column) -> str:
     if (total := column.total(kind)) is None:
         return ""
-    words = f"${total:,.{max(2, places_for(total) if total < 1 else 2)}f}" if kind == "cost" else f"{total:,.0f}"
+    words = (
+        f"${total:,.{max(2, places_for(total) if total < 1 else 2)}f}"
+        if kind == "cost"
+        else f"{total:,.0f}"
+    )
     known, outputs = len(column.usage(kind)), sum(p.scored + p.errors for p in column.passes)
     return words if known >= outputs else f"{words} for {known:,} of {outputs:,} calls"
 
@@ -264,7 +304,8 @@ def _difference_cell(card: Scorecard, column: Column) -> str:
     p_value, places = card.adjusted_p[column.name], places_for(paired.baseline, paired.best)
     word = "better" if card.state.objective.improves(paired.delta) else "worse"
     among = f", allowing for {len(card.adjusted_p)}" if len(card.adjusted_p) > 1 else ""
-    return f"{paired.delta:+.{places}f}, {word if p_value < ALPHA else 'unclear'} ({p_in_words(p_value)}{among})"
+    word = word if p_value < ALPHA else "unclear"
+    return f"{paired.delta:+.{places}f}, {word} ({p_in_words(p_value)}{among})"
 
 
 def _slice_cell(part: Slice) -> str:

@@ -13,8 +13,6 @@ from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Score, Unscored
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.scoring.build import Scorer
 
 
@@ -49,16 +47,11 @@ class CustomScorer:
 
 @asynccontextmanager
 async def start_custom_scorer(
-    callable_name: str, experiment: Experiment, repo: Repository, base_sha: str, run_id: str
+    callable_name: str, experiment: Experiment, site: Site
 ) -> AsyncIterator[Scorer]:
     """Raises `ScorerUnusable`."""
     app, concurrency = experiment.config.app, experiment.config.concurrency
     async with AsyncExitStack() as stack:
-        copy = stack.enter_context(
-            Worktree.open(repo, experiment, f"{run_id}-scorer", with_data=True)
-        )
-        copy.check_out(base_sha)
-        site = Site.of(copy, experiment)
         launch = launch_of_function(callable_name, app, site, concurrency, is_scorer=True)
         try:
             pool = await stack.enter_async_context(Pool.open(launch, concurrency))

@@ -3,10 +3,26 @@
 import math
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from llmobs_tui.engine.base.values import storable
+from llmobs_tui.engine.config.census_settings import load_census_settings
+from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.importers.results_file import read_results
+from llmobs_tui.engine.jobs.census import (
+    CensusPlan,
+    check_plan,
+    create_census,
+    current_settings,
+    objective_for,
+)
+from llmobs_tui.engine.store.census_file import census_document
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.cli.download import fetch_for_roles
+from llmobs_tui.tui.cli.follow import follow
 from llmobs_tui.tui.cli.output import (
     Command,
     Exit,
@@ -16,11 +32,7 @@ from llmobs_tui.tui.cli.output import (
     print_text,
     say,
 )
-
-if TYPE_CHECKING:
-    from llmobs_tui.engine.jobs.census import CensusPlan
-    from llmobs_tui.engine.store.folder import RunFolder
-    from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.text.printable import printable
 
 _COLUMNS = {
     "id": "the case's id",
@@ -93,9 +105,6 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
     FILE is JSONL, JSON, CSV, TSV or .xlsx. Columns with usual names are found without flags, and
     a COLUMN may be a dotted path.
     """
-    from llmobs_tui.engine.jobs.census import check_plan, create_census
-    from llmobs_tui.tui.cli.download import fetch_for_roles
-
     plan = _plan(file, options)
     check_plan(plan)
     fetch_for_roles(plan.settings.model, plan.settings.model_roles)
@@ -104,24 +113,11 @@ def census(file: Path, out: Path | None, headless: bool, as_json: bool, **option
     return show_census(folder, headless=headless, as_json=as_json)
 
 
-def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
+def show_census(folder: RunFolder, *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
-    from llmobs_tui.engine.jobs.census import current_settings
-    from llmobs_tui.engine.jobs.run import drive
-    from llmobs_tui.engine.store.view import RunView
-    from llmobs_tui.tui.cli.download import fetch_for_roles
-    from llmobs_tui.tui.cli.progress import HeadlessProgress
-
     settings = current_settings(RunView.attach(folder).state)
     fetch_for_roles(settings.model, settings.model_roles)
-    if opens_screen(headless, as_json):
-        from llmobs_tui.tui.screens.app import show_run
-
-        show_run(RunView.attach(folder), drive=True)
-        view = RunView.load(folder)
-    else:
-        with HeadlessProgress() as progress:
-            view = drive(folder, watcher=progress.update)
+    view = follow(folder, on_screen=opens_screen(headless, as_json))
     (_print_document if as_json else _print_buckets)(view)
     if view.state.status == "completed":
         return Exit.DONE
@@ -130,13 +126,7 @@ def show_census(folder: "RunFolder", *, headless: bool, as_json: bool) -> Exit:
     return Exit.FELL_SHORT
 
 
-def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
-    from llmobs_tui.engine.base.values import storable
-    from llmobs_tui.engine.config.census_settings import load_census_settings
-    from llmobs_tui.engine.config.loading import CONFIG_NAME
-    from llmobs_tui.engine.importers.results_file import read_results
-    from llmobs_tui.engine.jobs.census import CensusPlan, objective_for
-
+def _plan(path: Path, options: dict[str, Any]) -> CensusPlan:
     config = options["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
     model_flags = {key: options[key] for key in _MODEL_KEYS if options[key] is not None}
     settings = load_census_settings(config, model_flags)
@@ -153,23 +143,19 @@ def _plan(path: Path, options: dict[str, Any]) -> "CensusPlan":
     )
 
 
-def _counts(view: "RunView") -> dict[str, int]:
+def _counts(view: RunView) -> dict[str, int]:
     [evaluation] = view.state.evaluations.values()
     return {"scored": evaluation.passes[0].scored, "errors": evaluation.passes[0].errors}
 
 
-def _print_document(view: "RunView") -> None:
-    from llmobs_tui.engine.store.census_file import census_document
-
+def _print_document(view: RunView) -> None:
     state = view.state
     notices = [each.model_dump(include={"level", "message"}) for each in state.notices.values()]
     about = {"status": state.status, "notices": notices, "run_dir": str(view.path)}
     print_json(census_document(view, excerpts=False) | _counts(view) | about)
 
 
-def _print_buckets(view: "RunView") -> None:
-    from llmobs_tui.tui.text.printable import printable
-
+def _print_buckets(view: RunView) -> None:
     if found := view.census():
         counts = _counts(view)
         apart = f", {counts['errors']:,} unscored" if counts["errors"] else ""

@@ -4,6 +4,10 @@ from pathlib import Path
 
 import click
 
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.jobs.doctor import diagnose
+from llmobs_tui.tui.cli.download import fetch_embedded_models
 from llmobs_tui.tui.cli.output import Exit, output_options, print_json, print_text
 
 
@@ -17,11 +21,6 @@ def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
 
     It runs one case end to end, and makes one small call to each service.
     """
-    from llmobs_tui.engine.base.values import counted
-    from llmobs_tui.engine.config.loading import load_experiment
-    from llmobs_tui.engine.jobs.doctor import diagnose
-    from llmobs_tui.tui.cli.download import fetch_embedded_models
-
     experiment = load_experiment(config_path)
     fetch_embedded_models(experiment.config)
     found = diagnose(experiment)

@@ -1,7 +1,6 @@
 """`llmobs-tui eval` and `llmobs-tui compare`."""
 
 import sys
-from llmobs_tui.tui.cli.output import Command
 from pathlib import Path
 
 import click
@@ -9,7 +8,22 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.jobs.evaluation import (
+    EvaluationPlan,
+    create_evaluation,
+    plan_comparison,
+    plan_evaluation,
+)
 from llmobs_tui.engine.results import scorecard_text as text
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.cli.download import fetch_for_roles
+from llmobs_tui.tui.cli.follow import follow
+from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options, print_json, say
+from llmobs_tui.tui.text.printable import printable, safe_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXCERPT_CHARS = 200
@@ -117,9 +131,10 @@ def _score(plan: EvaluationPlan, outputs: list[Path | None], *, on_screen: bool)
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}.") from None
     experiment = plan.experiment
-    say(f"{counted(len(plan.cases), 'case')}, {counted(len(plan.versions), 'version')}; about {plan.calls:,} calls.")
+    cases, versions = counted(len(plan.cases), "case"), counted(len(plan.versions), "version")
+    say(f"{cases}, {versions}; about {plan.calls:,} calls.")
     fetch_for_roles(experiment.config.model, experiment.model_roles)
-    return drive_and_show(create_evaluation(plan), on_screen=on_screen, experiment=experiment)
+    return follow(create_evaluation(plan), on_screen=on_screen, experiment=experiment)
 
 
 def _print(card: Scorecard) -> None:
@@ -128,7 +143,9 @@ def _print(card: Scorecard) -> None:
     def line(words: str, style: str = "") -> None:
         console.print(safe_text(words, style), soft_wrap=True)
 
-    for heading, *rows in (text.quality_table(card), *text.slice_tables(card)) if card.columns else ():
+    for heading, *rows in (
+        (text.quality_table(card), *text.slice_tables(card)) if card.columns else ()
+    ):
         table = Table(box=box.SIMPLE_HEAD)
         for name in heading:
             table.add_column(safe_text(name, one_line=True), overflow="fold")

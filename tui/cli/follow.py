@@ -1,6 +1,7 @@
 """Driving a run for a command: on a screen, or headless."""
 
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import result_document
 from llmobs_tui.engine.store.view import RunView
@@ -16,17 +17,26 @@ def run_and_show(
     finish: bool = False,
     experiment: Experiment | None = None,
 ) -> Exit:
-    if opens_screen(headless, as_json):
+    on_screen = opens_screen(headless, as_json)
+    view = follow(folder, on_screen=on_screen, finish=finish, experiment=experiment)
+    return show_outcome(view, as_json=as_json)
+
+
+def follow(
+    folder: RunFolder,
+    *,
+    on_screen: bool,
+    finish: bool = False,
+    experiment: Experiment | None = None,
+) -> RunView:
+    """Drives a folder of any kind, on a screen or with progress lines."""
+    if on_screen:
         from llmobs_tui.tui.screens.app import show_run
 
         show_run(RunView.attach(folder), drive=True, finish=finish)
-        view = RunView.load(folder)
-    else:
-        from llmobs_tui.engine.jobs.run import drive
-
-        with HeadlessProgress() as progress:
-            view = drive(folder, finish=finish, watcher=progress.update, experiment=experiment)
-    return show_outcome(view, as_json=as_json)
+        return RunView.load(folder)
+    with HeadlessProgress() as progress:
+        return drive(folder, finish=finish, watcher=progress.update, experiment=experiment)
 
 
 def show_outcome(view: RunView, *, as_json: bool) -> Exit:

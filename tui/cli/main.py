@@ -11,21 +11,22 @@ import click
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.tui.cli.output import Exit, print_json, say
 
-# Each is a function of the same name in a module of the same name.
-COMMANDS = (
-    "demo",
-    "init",
-    "doctor",
-    "run",
-    "resume",
-    "note",
-    "report",
-    "apply",
-    "compare",
-    "audit",
-    "census",
-    "export",
-)
+# Each is a function of the same name in a module of the same name, unless they are given.
+COMMANDS = {
+    "demo": None,
+    "census": None,
+    "init": None,
+    "doctor": None,
+    "eval": ("evaluate", "evaluate"),
+    "run": None,
+    "resume": None,
+    "note": None,
+    "report": None,
+    "apply": None,
+    "compare": ("evaluate", "compare"),
+    "audit": None,
+    "export": None,
+}
 
 
 class LazyGroup(click.Group):
@@ -35,7 +36,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"llmobs_tui.tui.cli.{cmd_name}"), cmd_name)
+        module, function = COMMANDS[cmd_name] or (cmd_name, cmd_name)
+        command: click.Command = getattr(import_module(f"llmobs_tui.tui.cli.{module}"), function)
         return command
 
 

@@ -5,6 +5,12 @@ from pathlib import Path
 
 import click
 
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
+from llmobs_tui.tui.cli.download import fetch_embedded_models
+from llmobs_tui.tui.cli.follow import run_and_show
 from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 
 
@@ -18,13 +24,6 @@ from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 @output_options
 def run(config_path: Path, reuse: bool, headless: bool, as_json: bool) -> Exit:
     """Start a run. CONFIG defaults to experiment.toml."""
-    from llmobs_tui.engine.base.values import counted
-    from llmobs_tui.engine.config.loading import load_experiment
-    from llmobs_tui.engine.jobs.prepare import create_run, plan_run
-    from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
-    from llmobs_tui.tui.cli.download import fetch_embedded_models
-    from llmobs_tui.tui.cli.follow import run_and_show
-
     experiment = load_experiment(config_path)
     if reuse:
         experiment = replace(

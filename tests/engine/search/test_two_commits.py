@@ -1,7 +1,13 @@
 import pytest
 
-from tests.projects import ROUTER, router_project
-from tests.support import cli, cli_json, git, write_files
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_comparison
+from llmobs_tui.engine.jobs.run import drive
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard_text import conclusion
+from tests.fakes.model_server import ModelServer
+from tests.projects import ROUTER, configure, router_project, tickets
+from tests.support import cli, cli_json, git, make_repository, write_files
 
 
 @pytest.fixture
@@ -36,3 +42,82 @@ def test_crashing_is_a_regression(project):
 
 def test_an_unknown_ref_is_bad_usage(project):
     assert "nowhere is no commit" in cli("compare", "HEAD", "nowhere", cwd=project, expect=2).stderr
+
+
+def compared(project, passes=1):
+    experiment = load_experiment(project, searches=False)
+    plan = plan_comparison(experiment, ("HEAD~", "HEAD"), passes=passes, val_only=False)
+    return Scorecard(drive(create_evaluation(plan), experiment=experiment))
+
+
+def commit(project, files):
+    write_files(project, files)
+    git(project, "commit", "-qam", "Change")
+
+
+def test_it_needs_no_model_and_its_report_shows_both_scores(project):
+    configure(project, census=None, proposer=None)
+    run = cli_json("compare", "HEAD~", "HEAD", "--runs", "1", cwd=project)["run_dir"]
+    report = cli("report", run, cwd=project).stdout
+    assert "0.200" in report and "0.400" in report
+
+
+def test_each_commit_has_its_own_model(tmp_path):
+    def app(asked):
+        return "billing" if asked.body["model"] == "good" else "sorry"
+
+    with ModelServer(app=app) as server:
+        settings = {"app": {"prompt": "rules.txt"}, "model": server.settings() | {"name": "good"}}
+        router_project(tmp_path, cases=tickets(150)[::5], **settings)
+        configure(tmp_path, **settings | {"model": server.settings() | {"name": "bad"}})
+        commit(tmp_path, {})
+        card = compared(tmp_path)
+    assert ([each.score for each in card.columns], card.passed) == ([1, 0], False)
+
+
+def test_each_commit_has_its_own_submodule(tmp_path):
+    library = make_repository(tmp_path / "library", {"teams.txt": "billing"})
+    router = "def route(text):\n    return open('library/teams.txt').read()\n"
+    project = router_project(
+        tmp_path / "project", cases=tickets(150)[::5], files={"router.py": router}
+    )
+    git(project, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(library))
+    commit(project, {})
+    commit(project / "library", {"teams.txt": "nobody"})
+    commit(project, {})
+    card = compared(project)
+    assert ([each.score for each in card.columns], card.passed) == ([1, 0], False)
+
+
+def breaking(*numbers, flaky=()):
+    """The router, failing on these tickets always, and on the flaky ones every other time."""
+    return (
+        ROUTER
+        + f"""
+import itertools
+CALLS = {{n: itertools.count() for n in {flaky}}}
+def route(text, old=route):
+    number = int(text[-6:-1])
+    is_wrong = number in {numbers} or (number in CALLS and next(CALLS[number]) % 2)
+    return "?" if is_wrong else old(text)
+"""
+    )
+
+
+def test_a_few_broken_cases_are_counted_in_words_and_stopped_by_a_gate(project):
+    commit(project, {"router.py": breaking(0, 5, 10)})
+    assert conclusion(compared(project)) == "3 broken, none fixed. No significant regression."
+    configure(project, gate={"max_broken": 2})
+    result = cli_json("compare", "HEAD~", "HEAD", "--runs", "1", cwd=project, expect=1)
+    assert (result["regression"], result["passed"]) == (False, False)
+    assert result["breaches"] == [
+        "HEAD: 3 cases passed before and no longer, and max_broken is 2: t-0, t-5, t-10."
+    ]
+
+
+def test_with_repeats_a_flaky_case_is_told_from_a_broken_one(project):
+    commit(project, {"router.py": breaking(0, flaky=(5, 10))})
+    configure(project, gate={"max_broken": 1}, concurrency=1)
+    card = compared(project, passes=3)
+    assert (card.columns[1].newly_failing, card.columns[1].flaky) == (["t-0"], ["t-5", "t-10"])
+    assert card.passed and "2 flaky" in conclusion(card)
