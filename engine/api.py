@@ -20,7 +20,8 @@ __all__ = ["ExpectedError", "InputError", "check_run", "read_run", "resume_run",
 def run_experiment(config: str | Path = "experiment.toml") -> dict[str, Json]:
     experiment = load_experiment(Path(config))
     refuse_without_screen(experiment.config)
-    return result_document(drive(create_run(plan_run(experiment)), experiment=experiment))
+    plan = plan_run(experiment)
+    return result_document(drive(create_run(plan), experiment=plan.experiment))
 
 
 def resume_run(run: str | Path | None = None, *, finish: bool = False) -> dict[str, Json]:

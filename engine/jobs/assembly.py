@@ -32,7 +32,9 @@ async def open_census(
     experiment: Experiment, driver: Driver
 ) -> AsyncIterator[tuple[CensusTaker, Models]]:
     config, journal, meter = experiment.config, driver.journal, driver.meter
-    models = Models(config.model, experiment.env, meter, journal, config.concurrency)
+    models = Models(
+        config.model, experiment.env, meter, journal, config.concurrency, app=config.app
+    )
     try:
         taker = CensusTaker(
             journal, models, meter, config.census, concurrency=config.concurrency, seed=config.seed

@@ -25,6 +25,7 @@ from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.store.settings import trusted_part
 from llmobs_tui.engine.store.state import RunState
 
 EVALUATION = 0
@@ -145,7 +146,7 @@ def environment_of(settings: CensusSettings) -> dict[str, str]:
 def current_settings(state: RunState) -> CensusSettings:
     """The connection is read afresh: it may have been mended, and a stored one has keys masked."""
     stored = {key: value for key, value in state.config.items() if key != "model_flags"}
-    settings = CensusSettings.model_validate(stored)
+    settings = CensusSettings.model_validate(trusted_part(stored))
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return settings
     fresh = load_census_settings(Path(path), state.settings.model_flags)

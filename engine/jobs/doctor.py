@@ -51,6 +51,7 @@ def diagnose(experiment: Experiment) -> Diagnosis:
         sha = plan.baseline.commit()
     except ExpectedError as error:
         return Diagnosis([*checks, _error("setup", error.message)])
+    experiment = plan.experiment
     checks += _planned(plan, sha)
 
     async def try_all(driver: Driver) -> None:
@@ -134,7 +135,7 @@ async def _try_model(models: Models, roles: list[Role]) -> Check:
         await model.ask(ChatRequest.of("Answer with the one word: ready"))
     except ExpectedError as error:
         return _error("model", f"{serves}: {error.message}")
-    return _ok("model", f"{model.label} answers ({serves}).")
+    return _ok("model", f"{model.label} answers at {models.address(roles[0])} ({serves}).")
 
 
 def _try_destinations(experiment: Experiment) -> Iterator[Check]:

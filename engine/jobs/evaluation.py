@@ -168,6 +168,7 @@ def _plan(
     passes: int,
     val_only: bool,
 ) -> EvaluationPlan:
+    experiment, corpus = load_corpus(experiment)
     config = experiment.config
     check_models(config, experiment.env, experiment.model_roles)
     for version in versions:
@@ -176,7 +177,6 @@ def _plan(
             if repo is None:
                 check_app(own)
             check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
-    corpus = load_corpus(experiment)
     cases = corpus.cases
     test: list[Case] = []
     # One case alone cannot be split, and can still be scored.

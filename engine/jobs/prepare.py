@@ -2,13 +2,12 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llmobs_tui.engine.apps.start import check_app, check_program
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.base.values import as_text, counted, listed
-from llmobs_tui.engine.cases.load import load_cases
 from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.calls import CallLog
@@ -18,10 +17,13 @@ from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.importers.logs.cases import load_cases_or_logs
+from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.scoring.build import check_references
+from llmobs_tui.engine.scoring.build import check_references, with_rubrics_counted
+from llmobs_tui.engine.scoring.misuse import scoring_warnings
 from llmobs_tui.engine.search.estimate import Estimate, estimate_calls
 from llmobs_tui.engine.search.openings import count_openings, overuse_warning
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
@@ -72,12 +74,11 @@ def check_services(experiment: Experiment) -> None:
 
 def plan_run(experiment: Experiment) -> RunPlan:
     """Writes nothing. Raises `InputError`."""
+    experiment, corpus = load_corpus(experiment)
     config = experiment.config
-    corpus = load_corpus(experiment)
     repo = Repository.around(experiment.folder)
     baseline = plan_baseline(repo, experiment)
     check_services(experiment)
-    check_edits_reach_app(experiment)
     val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
     estimate = estimate_calls(config, len(val), len(test))
     notices = [
@@ -98,7 +99,13 @@ def plan_run(experiment: Experiment) -> RunPlan:
 
 def setup_notices(experiment: Experiment, cases: Sequence[Case]) -> list[Noticed]:
     """What is likely a mistake, and shows before anything is spent."""
-    return [Noticed(key=f"config-{i}", message=text) for i, text in enumerate(experiment.warnings)]
+    config = experiment.config
+    misuse = [text for metric in config.output_metrics for text in scoring_warnings(metric, cases)]
+    warnings = dict.fromkeys([*experiment.warnings, *misuse])
+    return [
+        *(Noticed(key=f"config-{number}", message=text) for number, text in enumerate(warnings)),
+        *(Noticed(key=UNCAPPED_APP, message=text) for text in budget_warnings(config)),
+    ]
 
 
 def store_cases(
@@ -116,11 +123,12 @@ def store_cases(
     return [Noticed(key="masked", message=message)]
 
 
-def load_corpus(experiment: Experiment) -> Corpus:
+def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
+    """Also the experiment, with what only the cases show: how often assertions need a judge."""
     config = experiment.config
     metrics = config.output_metrics
     if config.local_dataset_path:
-        cases = load_cases(
+        cases, warnings = load_cases_or_logs(
             experiment.folder / config.local_dataset_path,
             config.data,
             needs_reference=any(metric.needs_reference for metric in metrics),
@@ -130,12 +138,16 @@ def load_corpus(experiment: Experiment) -> Corpus:
         if experiment.searches and (config.experiment_id or config.datadog.create_experiment):
             log = CallLog()
             corpus = Corpus(cases, check_datadog(experiment, log), [], log.notices, log.receipts)
+        corpus.notices += (
+            Noticed(key=f"data-{n}", message=text) for n, text in enumerate(warnings)
+        )
     else:
         got = load_datadog_cases(experiment)
         corpus = Corpus(got.cases, got.backend, got.trace_ids, got.notices, got.receipts)
-    for metric in metrics:
+    config = with_rubrics_counted(config, corpus.cases)
+    for metric in config.output_metrics:
         check_references(metric, corpus.cases)
-    return corpus
+    return replace(experiment, config=config), corpus
 
 
 def create_run(plan: RunPlan) -> RunFolder:

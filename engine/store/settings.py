@@ -42,21 +42,33 @@ def dump_config(config: Config) -> dict[str, Json]:
 
 
 def digest_of(path: Path) -> str:
+    """Of a file, or of the files in a folder of logs."""
+    if path.is_dir():
+        files = (each for each in sorted(path.rglob("*")) if each.is_file())
+        logs = (each for each in files if not each.name.endswith(".labels.jsonl"))
+        return hashlib.sha256("".join(map(digest_of, logs)).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def trusted_part(stored: Json) -> Json:
+    """A folder may be somebody else's, so a command for a key comes only from today's config."""
+    if not isinstance(stored, dict):
+        return stored
+    return {key: trusted_part(each) for key, each in stored.items() if key != "api_key_command"}
 
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
     if not state.kind.calls_app:
         raise InputError(f"{state.created.id} is a {state.kind.noun}, and not a run.")
-    stored, searches = Config.model_validate(state.config), state.kind.searches
+    stored, searches = Config.model_validate(trusted_part(state.config)), state.kind.searches
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():
         warning = f"{path.name} is gone, so the run goes on with the settings that it stored."
         return Experiment(path, stored, read_environment(stored, path.parent), (warning,), searches)
     experiment = load_experiment(path, searches=searches)
-    config, changed = _keep_fixed_settings(stored, experiment.config)
+    config, changed = _keep_fixed_settings(stored, experiment.config.with_rubrics(stored.rubrics))
     warnings = []
     if changed:
         warnings.append(
@@ -66,7 +78,7 @@ def current_experiment(state: RunState) -> Experiment:
         )
     if stored.local_dataset_path and state.created.data_digest:
         data = path.parent / stored.local_dataset_path
-        if not data.is_file() or digest_of(data) != state.created.data_digest:
+        if not data.exists() or digest_of(data) != state.created.data_digest:
             warnings.append(
                 f"The data file {stored.local_dataset_path} changed since this run began. The run "
                 "keeps its own copy of the cases. Start a new run to use the change."

@@ -14,6 +14,8 @@ from llmobs_tui.tui.cli.output import Exit, print_json, say
 # Each is a function of the same name in a module of the same name, unless they are given.
 COMMANDS = {
     "demo": None,
+    "import": ("import_logs", "import_logs"),
+    "review": None,
     "census": None,
     "init": None,
     "doctor": None,

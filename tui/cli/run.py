@@ -40,6 +40,7 @@ def run(config_path: Path, reuse: bool, headless: bool, as_json: bool) -> Exit:
     if on_screen and (over := next((n for n in plan.notices if n.key == "estimate"), None)):
         say(over.message)
         click.confirm("Start anyway?", abort=True, err=True)
+    experiment = plan.experiment
     fetch_embedded_models(experiment.config)
     folder = create_run(plan)
     # The driver reads the cases from the run folder, and two copies of a large set add up.
