@@ -5,7 +5,7 @@ import pytest
 
 from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.search.proposers.model import EditFailed, apply_file_edits
-from tests.fakes.model_server import ModelServer, Refusal, Reply
+from tests.fakes.model_server import ModelServer, Raw, Refusal, Reply
 from tests.projects import (
     ADD_A_RULE,
     decisions,
@@ -58,6 +58,14 @@ def test_a_rate_limited_proposer_stops_the_run_to_be_resumed(tmp_path):
         stopped = run_here(model_project(tmp_path, server))
         assert stopped["status"] == "stopped" and len(stopped["iteration_results"]) == 1
         assert decisions(resume_run(stopped["run_dir"]))[1][0] == "kept"
+
+
+def test_a_bad_key_that_comes_as_a_400_spends_no_further_iteration(tmp_path):
+    body = b'[{"error": {"code": 400, "message": "Please pass a valid API key"}}]'
+    with ModelServer(proposer=Raw(body, 400)) as server:
+        result = run_here(model_project(tmp_path, server, max_iterations=5))
+    assert len(server.requests) == 1
+    assert "400: Please pass a valid API key." in result["status_reason"]
 
 
 def test_changes_aim_at_the_largest_bucket_and_the_census_follows(tmp_path):
