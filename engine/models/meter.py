@@ -96,6 +96,7 @@ class Meter:
                     input_tokens=usage.input_tokens,
                     output_tokens=usage.output_tokens,
                     usd=usage.usd,
+                    estimated=usage.is_estimate,
                 )
             )
 

@@ -38,7 +38,7 @@ class KeyRefused(ModelError):
     """The server does not take this key."""
 
 
-class KeyExpired(ModelError):
+class KeyExpired(KeyRefused):
     """Worth one more try, since a new key can be had."""
 
 

@@ -6,10 +6,12 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 from pathlib import Path
 
+from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.base.files import read_text_file
 from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
 from llmobs_tui.engine.models.chat import ChatRequest, Model
 from llmobs_tui.engine.models.prompts import objects_with
+from llmobs_tui.engine.models.refusals import KeyRefused
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
     Proposal,
@@ -120,16 +122,25 @@ class ModelProposer:
         request = ChatRequest.of(
             briefing_text(briefing, ask, contents=contents, case_chars=_CASE_CHARS)
         )
-        reply = await self._model.ask(request)
+        reply = await self._ask(request)
         try:
             return self._apply(reply, briefing, folder)
         except EditFailed as failure:
             complaint = f"Nothing was changed: {failure} Send the whole JSON object again."
         try:
-            reply = await self._model.ask(request.followed_by(reply, complaint))
+            reply = await self._ask(request.followed_by(reply, complaint))
             return self._apply(reply, briefing, folder)
         except EditFailed as failure:
             raise ProposalFailed(f"The model's edit failed twice: {failure}") from None
+
+    async def _ask(self, request: ChatRequest) -> str:
+        try:
+            return await self._model.ask(request)
+        except KeyRefused as error:  # no later iteration would fare better
+            raise RunStopped(
+                f"The proposer's model, {self._model.label}, cannot be used. {error.message} "
+                "Resume the run once that is mended."
+            ) from error
 
     def _apply(self, reply: str, briefing: Briefing, folder: Path) -> Proposal:
         answers = objects_with("edits", reply)

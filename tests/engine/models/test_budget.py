@@ -127,7 +127,7 @@ def test_calls_that_time_out_are_charged_an_estimate_and_reach_the_cap(tmp_path)
             with pytest.raises(BudgetReached):
                 rig.ask()
             released.set()
-    assert rig.state.usd == pytest.approx(0.2)
+    assert rig.state.usd == rig.state.spend["judge"].estimated_usd == pytest.approx(0.2)
     (warning,) = rig.state.warnings
     assert "timed out" in warning and "an estimate" in warning
 

@@ -64,7 +64,7 @@ def test_a_bad_key_that_comes_as_a_400_spends_no_further_iteration(tmp_path):
     body = b'[{"error": {"code": 400, "message": "Please pass a valid API key"}}]'
     with ModelServer(proposer=Raw(body, 400)) as server:
         result = run_here(model_project(tmp_path, server, max_iterations=5))
-    assert len(server.requests) == 1
+    assert (len(server.requests), result["status"]) == (1, "stopped")
     assert "400: Please pass a valid API key." in result["status_reason"]
 
 
