@@ -44,8 +44,8 @@ _FROM_LATEX = [
         (r"\\pm(?![a-z])|\+/-", "±"),
         (r"\\approx|≈", "="),
         (r"(?<=\d) *\\frac\{(\d+)\}\{(\d+)\}", r" \1/\2"),
-        (r" +(?=\^)", ""),
         (r" {2,}", " "),
+        (r" \^", "^"),
     )
 ]
 
@@ -70,7 +70,7 @@ _IN_WORDS = regex.compile(
 )
 
 _LETTER = r"[\p{Latin}\p{Cyrillic}]"
-_CURRENCY = r"(?:(?:US|R|A|C)?\p{Sc}|USD|EUR|GBP|JPY|CNY|RMB|INR|CHF|RM|Rs\.?)"
+_CURRENCY = r"(?:(?:US|R|A|C)?\p{Sc}|USD|EUR|GBP|JPY|CNY|RMB|INR|CHF|RM|R(?=\d\d)|Rs\.?)"
 _DIGITS = (
     r"(?:[1-9]\d{0,2}(?: \d{3})++(?![\d/])(?:[.,]\d++)?|\d++(?:[.,'_]\d++)*+|(?<![\w.])\.\d++)"
     r"(?:[eE][-+]?\d{1,3}(?!\d))?"
@@ -80,7 +80,8 @@ _ATOM = rf"(?:\\frac{_BRACED}\s*{_BRACED}|√(?:{_BRACED}|\([^()]*+\)|[\d.]*\d)|
 _TERM = rf"{_ATOM}(?:\^(?:{_BRACED}|\(-?\d++\)|[-+]?\d++))?"
 _JOINT = r"(?: ?[-+/×·±] ?| \* | x |[*x:]| ?(?=[√π])|(?<=\d) (?=\d++/\d))"
 _NUMBER = regex.compile(
-    rf"(?P<minus>(?<![\d)%-]|{_LETTER})-|(?i:\bnegative |(?<!\d )\bminus )|[负負]|マイナス)?(?:(?<![\w)}}])\+)?"
+    rf"(?P<minus>(?<![\d)%-]|{_LETTER})-|(?i:\bnegative |(?<!\d )\bminus )|[负負]|マイナス)?"
+    r"(?:(?<![\w)}])\+)?"
     rf"(?P<currency>{_CURRENCY} ?)?(?P<minus>(?<=\p{{Sc}})-)?"
     rf"(?:(?P<cjk>(?:{_DIGITS} ?(?:{_CJK_SCALE})++){{1,9}}\d*+)"
     rf"|(?P<body>{_TERM}(?:{_JOINT}{_TERM})*+))"
@@ -135,12 +136,28 @@ def with_words_as_digits(text: str) -> str:
 
 def numbers_in(text: str, *, decimal_comma: bool = False) -> list[Number]:
     """The numbers of a `plain` text, in order."""
-    numbers = []
+    numbers: list[Number] = []
     with localcontext(ARITHMETIC):
         for found in _NUMBER.finditer(text):
-            if not found["word"]:
-                numbers.append(_number(found, decimal_comma))
+            if found["word"]:
+                continue
+            number = _number(found, decimal_comma)
+            if numbers and (total := _continued(text, numbers[-1], number)):
+                numbers[-1] = total
+            else:
+                numbers.append(number)
     return numbers
+
+
+def _continued(text: str, first: Number, second: Number) -> Number | None:
+    """1 million 200 thousand is one number."""
+    if first.value is None or second.value is None or text[first.end : second.start] != " ":
+        return None
+    scale = _SCALES.get(first.text.rpartition(" ")[2].lower())
+    if scale is None or not 0 < second.value < 10**scale:
+        return None
+    total = first.value + second.value.copy_sign(first.value)
+    return Number(text[first.start : second.end], first.start, second.end, total)
 
 
 def _number(found: regex.Match[str], decimal_comma: bool) -> Number:

@@ -12,6 +12,7 @@ from llmobs_tui.engine.scoring.numbers import (
     Number,
     numbers_in,
     plain,
+    rounded,
     with_words_as_digits,
 )
 from llmobs_tui.engine.scoring.reading import (
@@ -102,12 +103,10 @@ class NumberScorer:
             )
         if got.value is None:
             return Score(0.0, f"Expected {expected} but got {quoted(got.text)}, not one number.")
-        hint = ""
+        off, hint = f"{float(distance):.6g}", ""
         if got.is_percent != wanted.is_percent and _fraction(got) == _fraction(wanted):
             hint = ' With `percent = "fraction"` they would be equal.'
-        return Score(
-            0.0, f"Expected {expected} but got {quoted(got.text)}, off by {distance:.6g}.{hint}"
-        )
+        return Score(0.0, f"Expected {expected} but got {quoted(got.text)}, off by {off}.{hint}")
 
     def _value(self, number: Number) -> Decimal:
         assert number.value is not None
@@ -177,6 +176,9 @@ def _joined(text: str, first: Number, second: Number | None = None) -> Number | 
     if second is None:
         return None
     before, gap = text[: first.start].lower(), text[first.end : second.start]
+    if gap == " out of " and first.value is not None and second.value:
+        share = rounded(ARITHMETIC.divide(first.value, second.value))
+        return Number(text[first.start : second.end], 0, 0, None, (first.value, share))
     is_change = regex.search(r"\b(?:from|by|add|adds|adding|round|rounds) $", before[-12:])
     if (
         (regex.fullmatch(r" ?[-~到至] ?| or | to ", gap) and not is_change)

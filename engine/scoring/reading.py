@@ -25,6 +25,7 @@ _ANNOUNCED = re.compile(
     r"|答案[是为為]|答えは)|(?:\banswer|答案)[\"*_ ]{0,3}[:：=])[\s:：*_\"`]*+",
     re.IGNORECASE,
 )
+_RETRACTED = re.compile(r"(?i)\b(?:wait[,.!]|actually,|correction:|my mistake|I was wrong)")
 
 
 class UnusableReference(ValueError):
@@ -167,12 +168,15 @@ def marked_answers(text: str) -> list[Marked]:
     """The last answer that each way of marking one gives, the surest way first."""
     marked = []
     if (box := _last(_BOX, text)) and (inner := _boxed(text[box.end() :][:_LONGEST_ANSWER])):
-        marked.append(Marked(inner, "box"))
+        # A reply may repeat its instruction to write \boxed{answer}.
+        marked += [] if "answer" in inner.lower() else [Marked(inner, "box")]
     for pattern, how in ((_TAGGED, "tag"), (_HASHES, "hashes")):
         if found := _last(pattern, text):
             marked.append(Marked(found[1].strip()[:_LONGEST_ANSWER], how))
     # "The answer is 5. I hope this answer is clear" has its answer in the last phrase but one.
     for found in reversed(deque(_ANNOUNCED.finditer(text), maxlen=3)):
+        if _RETRACTED.search(text, found.end()):
+            break
         line = text[found.end() : found.end() + _LONGEST_ANSWER].partition("\n")[0]
         marked.append(Marked(line.strip(), "phrase" if found["firm"] else "label"))
     return marked
