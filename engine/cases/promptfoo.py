@@ -37,11 +37,15 @@ _CELL = re.compile(
     re.DOTALL,
 )
 _PLACEHOLDER = re.compile(r"\{\{\s*([\w.\[\]-]+)\s*\}\}")
+_KEPT: tuple[str, ...] = ("type", "value", "weight", "threshold")
 _FILE = "file://"
 _DATA_FILES = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 _NOT_TEXT = re.compile(r"(?i)\.(?:[cm]?[jt]s|py|rb|pdf|png|jpe?g|gif|webp|mp[34]|wav)(?::\w+)?$")
-_UNSUPPORTED = ("providerOutput", "assertScoringFunction", "transform", "contextTransform")
-_UNSUPPORTED += (
+_UNSUPPORTED = (
+    "providerOutput",
+    "assertScoringFunction",
+    "transform",
+    "contextTransform",
     "transformVars",
     "postprocess",
     "prefix",
@@ -204,11 +208,7 @@ class _Suite:
             for assertion in map(assertion_of, item if isinstance(item, list) else [item]):
                 if fault := unsupported(assertion):
                     raise ValueError(fault)
-                kept = {
-                    k: assertion[k]
-                    for k in ("type", "value", "weight", "threshold")
-                    if k in assertion
-                }
+                kept = {key: assertion[key] for key in _KEPT if key in assertion}
                 if isinstance(kept.get("value"), str):
                     kept["value"] = self.resolved(kept["value"])
                 assertions.append(kept)

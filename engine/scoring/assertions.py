@@ -97,7 +97,8 @@ class Assertions:
             assertions, threshold = assertions_of(case.expected)
         except UnusableReference as fault:
             return Unscored(f"The reference {quoted(case.expected)} {fault}.")
-        earned, failures = 0.0, []
+        earned = 0.0
+        failures: list[str] = []
         for assertion in sorted(assertions, key=lambda each: each.kind == _RUBRIC):
             if assertion.kind != _RUBRIC:
                 result = _checked(assertion, output)

@@ -119,7 +119,8 @@ def _in_lines(text: str) -> Options:
 
 def wanted_of(question: Json, expected: Json) -> tuple[Options, set[int]]:
     """The options, and the places of those that are right."""
-    options, places = options_of(question), set()
+    options = options_of(question)
+    places: set[int] = set()
     for answer in acceptable(expected):
         if isinstance(answer, dict | list) or not (text := _clean(reference_text(answer))):
             raise UnusableReference("names no option")

@@ -162,6 +162,7 @@ def _continued(text: str, first: Number, second: Number) -> Number | None:
 
 def _number(found: regex.Match[str], decimal_comma: bool) -> Number:
     body, sign = found["body"], -1 if found["minus"] else 1
+    maybe: list[Decimal]
     if found["cjk"]:
         value, maybe = _cjk(found["cjk"], decimal_comma), []
     elif regex.fullmatch(_DIGITS, body):
