@@ -14,6 +14,7 @@ from pathlib import Path
 
 import resvg_py
 
+from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.screens.app import LlmobsApp
@@ -22,7 +23,7 @@ from llmobs_tui.tui.screens.run import RunScreen
 
 async def picture_of(demo: Path) -> str:
     view = RunView.load(find_run(None, demo))
-    app = LlmobsApp(lambda: RunScreen(view))
+    app = LlmobsApp(lambda: RunScreen(RunSession(view)))
     app.theme = "dark"
     async with app.run_test(size=(150, 44)) as pilot:
         while not app.screen.query("BucketList"):

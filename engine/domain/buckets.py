@@ -75,8 +75,25 @@ class Edit(Record):
 
 
 def in_force(edits: Sequence[Edit]) -> list[Edit]:
-    undone = {edit.undoes for edit in edits if edit.action == "undo"}
+    """Without undos and what they undid. To undo an undo is to redo."""
+    undone: set[int | None] = set()
+    for edit in reversed(edits):
+        if edit.action == "undo" and edit.number not in undone:
+            undone.add(edit.undoes)
     return [edit for edit in edits if edit.action != "undo" and edit.number not in undone]
+
+
+def last_undo(edits: Sequence[Edit]) -> Edit | None:
+    """The undo that a redo would take back. As in an editor, a new edit ends the chance."""
+    undos: list[Edit] = []
+    for edit in edits:
+        if edit.action != "undo":
+            undos.clear()
+        elif undos and undos[-1].number == edit.undoes:
+            undos.pop()
+        else:
+            undos.append(edit)
+    return undos[-1] if undos else None
 
 
 def wrong_references(edits: Sequence[Edit]) -> frozenset[str]:

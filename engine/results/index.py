@@ -1,19 +1,37 @@
-"""A listing of runs that reads no event log beyond its first line."""
+"""The list of a repository's runs, which folds no event log, and two runs side by side."""
 
 import json
-from dataclasses import dataclass
+import mmap
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
-from llmobs_tui.engine.store.folder import RunFolder, list_runs
+from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.stats import Paired, paired_test
+from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.results.census import failures_in_words
+from llmobs_tui.engine.results.iterations import iterations_of
+from llmobs_tui.engine.results.versions import best_scores, versions
+from llmobs_tui.engine.results.wording import provenance_of, spending_of
+from llmobs_tui.engine.search.comparison import compare
+from llmobs_tui.engine.store.folder import SUBFOLDERS, RunFolder, list_runs
+from llmobs_tui.engine.store.kinds import KINDS
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
+
+_STATUS_EVENT = b'\n{"type":"status"'
 
 
 @dataclass(frozen=True)
 class RunSummary:
     folder: RunFolder
     status: str  # as stored, or "interrupted", or "unreadable"
+    noun: str = "run"  # what kind of folder it is
+    searches: bool = True
     name: str = ""
     goal: str = ""
+    branch: str = ""
     reason: str = ""
     iterations: int = 0
     baseline: float | None = None  # this and `best` are validation scores
@@ -26,42 +44,136 @@ class RunSummary:
     def id(self) -> str:
         return self.folder.path.name
 
+    def matches(self, words: str) -> bool:
+        """Whether it has each of the words, in any order and any case."""
+        verdict = (self.verdict or "").replace("_", " ")
+        text = " ".join([self.id, self.noun, self.status, self.name, self.goal, verdict]).casefold()
+        return all(word in text for word in words.casefold().split())
+
 
 def summarize_runs(start: Path) -> list[RunSummary]:
-    """The experiments and censuses of the repository around `start`, newest first."""
-    folders = [*list_runs(start), *list_runs(start, "censuses")]
-    summaries = (_summary(each, _changed_at(each), each.is_driven()) for each in folders)
-    return sorted(summaries, key=lambda summary: summary.id, reverse=True)
+    """Every kind of folder in the repository around `start`, newest first."""
+    folders = list_runs(start, *SUBFOLDERS)
+    return [_summary(each, _changed_at(each), each.is_driven()) for each in folders]
 
 
 def _changed_at(folder: RunFolder) -> int:
-    try:
-        return (folder.path / "config.json").stat().st_mtime_ns
-    except OSError:
-        return 0
+    for path in (folder.path / "config.json", folder.events):
+        if path.exists():
+            return path.stat().st_mtime_ns
+    return 0
 
 
 @lru_cache(maxsize=4096)
-def _summary(folder: RunFolder, published_at: int, is_live: bool) -> RunSummary:
+def _summary(folder: RunFolder, changed_at: int, is_live: bool) -> RunSummary:
     try:
         with folder.events.open("rb") as log:
             created = json.loads(log.readline())
-        result = json.loads((folder.path / "config.json").read_bytes()) if published_at else {}
-        rows, final = result.get("iteration_results", []), result.get("final_result") or {}
-        kept = [row for row in rows if row["decision"] in ("baseline", "kept")]
+        kind = KINDS[created["kind"]]
+        result = _published(folder, is_live)
         status = result.get("status", "running")
-        return RunSummary(
+        summary = RunSummary(
             folder,
             status="interrupted" if status == "running" and not is_live else status,
+            noun=kind.noun,
+            searches=kind.searches,
             name=created["name"],
             goal=created["goal"],
-            reason=final.get("reasoning") or result.get("status_reason") or "",
-            iterations=max(0, len(rows) - 1),
-            baseline=float(kept[0]["after_score"]) if kept else None,
-            best=float(kept[-1]["after_score"]) if kept else None,
-            has_two_judges=len({row.get("rubric") for row in kept}) > 1,
-            verdict=final.get("verdict"),
-            held_out_delta=float(final["held_out"]["delta"]) if final.get("held_out") else None,
+            branch=created["branch"] or "",
+            reason=result.get("status_reason") or "",
         )
+        return _with_scores(summary, result) if kind.searches else summary
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         return RunSummary(folder, "unreadable", reason=f"Its files cannot be read: {error}")
+
+
+def _published(folder: RunFolder, is_live: bool) -> Json:
+    """Only a search writes a config.json. The status of any other is the last in its log."""
+    if (path := folder.path / "config.json").exists():
+        return json.loads(path.read_bytes())
+    if is_live:
+        return {}
+    with (
+        folder.events.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log,
+    ):
+        # A kill may have cut the last line short.
+        start = log.rfind(_STATUS_EVENT, 0, max(log.rfind(b"\n"), 0))
+        event = json.loads(log[start : log.find(b"\n", start + 1)]) if start >= 0 else {}
+    return {"status": event.get("status", "running"), "status_reason": event.get("reason")}
+
+
+def _with_scores(summary: RunSummary, result: Json) -> RunSummary:
+    rows, final = result.get("iteration_results", []), result.get("final_result") or {}
+    kept = [row for row in rows if row["decision"] in ("baseline", "kept")]
+    scores = [float(row["after_score"]) for row in kept]
+    return replace(
+        summary,
+        reason=final.get("reasoning") or summary.reason,
+        iterations=max(0, len(rows) - 1),
+        baseline=scores[0] if scores else None,
+        best=scores[-1] if scores else None,
+        has_two_judges=len({row.get("rubric") for row in kept}) > 1,
+        verdict=final.get("verdict"),
+        held_out_delta=float(final["held_out"]["delta"]) if final.get("held_out") else None,
+    )
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    """The best version of a second run against that of a first, on the cases that they share."""
+
+    facts: list[tuple[str, str, str]]  # a name, and its value in each run
+    why_unpaired: str = ""
+    paired: Paired | None = None
+    fixed: list[Case] = field(default_factory=list)
+    broken: list[Case] = field(default_factory=list)
+
+
+def compare_runs(first: RunSummary, second: RunSummary) -> RunComparison:
+    """Reads both logs whole. Held-out cases take no part."""
+    old, new = RunView.load(first.folder), RunView.load(second.folder)
+    left, right = _facts(old), _facts(new)
+    facts = [(name, left.get(name, ""), right.get(name, "")) for name in left | right]
+    facts = [fact for fact in facts if any(fact[1:])]
+    before, after = (best_scores(view.state, versions(view.state)) for view in (old, new))
+    if not (before and after and before.is_finished and after.is_finished):
+        return RunComparison(facts, "One of the two has no finished scores.")
+    if _scoring(old.state) != _scoring(new.state):
+        return RunComparison(facts, "The two were scored in different ways.")
+    known = old.cases()
+    shared = {
+        case.id: case
+        for case in new.cases().values()
+        if (twin := known.get(case.id))
+        and (twin.input, twin.expected) == (case.input, case.expected)
+    }
+    result = compare(before.passes, after.passes, shared.values(), new.state.objective)
+    if not result.pairs:
+        return RunComparison(facts, "No case has a score in both.")
+    fixed, broken = ([shared[case] for case in ids] for ids in (result.fixed, result.broken))
+    return RunComparison(facts, "", paired_test(list(result.pairs.values())), fixed, broken)
+
+
+def _scoring(state: RunState) -> object:
+    """All that is recorded of how an output becomes a score."""
+    run = state.created
+    notes = state.rubrics[state.best_row.rubric if state.kept else 0].notes
+    judge = (run.evaluators, run.models.get("judge"), notes) if run.judged else None
+    # A results file brings its own scores, and only its name says what they are.
+    scorer = state.settings.scorer if state.kind.calls_app else (run.name, run.evaluators)
+    return run.maximize, scorer, judge
+
+
+def _facts(view: RunView) -> dict[str, str]:
+    state, iterations = view.state, iterations_of(view.state)
+    scores = [each.score for each in iterations if each.becomes_best]
+    return {
+        "Run": state.created.id,
+        "Goal": state.created.goal,
+        "Verdict": verdict_in_words(state.final) if state.final else "",
+        "Best score": f"{scores[-1]:.3f} on validation" if scores else "",
+        "Changes": f"{len(iterations) - 1} tried, {len(scores) - 1} kept" if scores else "",
+        "Failures": failures_in_words(view),
+        "Spent": "\n".join(f"{role} {spent}" for role, spent in spending_of(state)),
+    } | dict(provenance_of(state))

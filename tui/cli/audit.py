@@ -2,17 +2,16 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.buckets import Census
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.results.audit.check import Audit, audit_run
+from llmobs_tui.tui.cli.follow import show_run
 from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, print_json, print_text
 from llmobs_tui.tui.text.printable import printable
-
-if TYPE_CHECKING:
-    from llmobs_tui.engine.domain.buckets import Census
-    from llmobs_tui.engine.results.audit.check import Audit
 
 
 @click.command(epilog="Example: llmobs-tui audit .auto_experiment/census.json --check")
@@ -26,29 +25,25 @@ def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
     is needed. A check exits with 1 when it finds a contradiction.
     """
     if not check and opens_screen(headless, as_json):
-        from llmobs_tui.tui.screens.app import show_path
-
-        show_path(path)
+        show_run(open_run(path))
         return Exit.DONE
-
-    from llmobs_tui.engine.results.audit.check import audit_run
 
     result = audit_run(path)
     # A reviewer's edits are no part of what is checked until the run's owner imports them.
-    census = result.view.census(edited=result.view.folder is not None)
+    census = result.view.census(edited=result.view.state.kind.is_ours)
     (_print_as_json if as_json else _print_as_text)(result, census)
     return Exit.FELL_SHORT if result.errors else Exit.DONE
 
 
-def _coverage(census: "Census | None") -> str:
+def _coverage(census: Census | None) -> str:
     return census.coverage if census else "no census"
 
 
-def _counts(census: "Census | None") -> list[tuple[str, int]]:
+def _counts(census: Census | None) -> list[tuple[str, int]]:
     return [(each.tag, each.count) for each in census.buckets if each.count] if census else []
 
 
-def _print_as_json(result: "Audit", census: "Census | None") -> None:
+def _print_as_json(result: Audit, census: Census | None) -> None:
     print_json(
         {
             "coverage": _coverage(census),
@@ -58,7 +53,7 @@ def _print_as_json(result: "Audit", census: "Census | None") -> None:
     )
 
 
-def _print_as_text(result: "Audit", census: "Census | None") -> None:
+def _print_as_text(result: Audit, census: Census | None) -> None:
     lines = [f"Census: {_coverage(census)}"]
     lines += [f"{count:>7,}  {printable(tag, one_line=True)}" for tag, count in _counts(census)]
     if result.findings:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.models import ModelConfig, Role
+from llmobs_tui.engine.jobs.planning import embedded_models
 from llmobs_tui.engine.models.local.files import (
-    EMBEDDER,
     HubModel,
-    chat_model,
     check_installed,
     fetch,
 )
@@ -20,18 +22,7 @@ def fetch_embedded_models(config: Config) -> None:
 
 
 def fetch_for_roles(model: ModelConfig | None, roles: Iterable[Role]) -> None:
-    if model is None:
-        return
-    needed: list[HubModel] = []
-    for role in roles:
-        settings = model.for_role(role)
-        if settings.provider != "local":
-            continue
-        if role in ("synthesizer", "proposer"):
-            needed.append(EMBEDDER)
-        if role != "synthesizer":
-            needed.append(chat_model(settings.name))
-    fetch_with_progress(needed)
+    fetch_with_progress(embedded_models(model, roles))
 
 
 def fetch_with_progress(models: Iterable[HubModel]) -> None:
@@ -43,8 +34,6 @@ def fetch_with_progress(models: Iterable[HubModel]) -> None:
 
 
 def _fetch_with_bar(model: HubModel) -> None:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeElapsedColumn())
     console = Console(stderr=True)

@@ -1,12 +1,34 @@
-"""Driving a run for a command: on a screen, or headless."""
+"""Showing a run for a command: on a screen, or headless with a summary at its end."""
+
+import sys
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.jobs.run import drive
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.census import failures_in_words
+from llmobs_tui.engine.results.iterations import Iteration, has_winner, iterations_of
+from llmobs_tui.engine.results.wording import spending_of, warnings_of
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import result_document
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
 from llmobs_tui.tui.cli.progress import HeadlessProgress
+from llmobs_tui.tui.text.printable import safe_text
+
+_VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "no_gain": "bold"}
+
+
+def show_run(view: RunView, *, drive: bool = False, finish: bool = False) -> None:
+    """Open a run until the person quits. With `drive`, start or resume it as well."""
+    # Imported here, so that a headless command never loads Textual.
+    from llmobs_tui.tui.screens.app import LlmobsApp
+    from llmobs_tui.tui.screens.run import RunScreen
+
+    LlmobsApp(lambda: RunScreen(RunSession(view), drive=drive, finish=finish)).run()
 
 
 def run_and_show(
@@ -31,8 +53,6 @@ def follow(
 ) -> RunView:
     """Drives a folder of any kind, on a screen or with progress lines."""
     if on_screen:
-        from llmobs_tui.tui.screens.app import show_run
-
         show_run(RunView.attach(folder), drive=True, finish=finish)
         return RunView.load(folder)
     with HeadlessProgress() as progress:
@@ -46,8 +66,6 @@ def show_outcome(view: RunView, *, as_json: bool) -> Exit:
         if state.final:
             say(state.final.reasoning)
     else:
-        from llmobs_tui.tui.cli.summary import print_summary
-
         print_summary(view)
     if state.status == "completed":
         return Exit.DONE
@@ -58,3 +76,48 @@ def show_outcome(view: RunView, *, as_json: bool) -> Exit:
         say(reason if reason.startswith("Stopped") else f"Stopped: {reason}")
         say(f"Go on with: llmobs-tui resume {state.created.id}")
     return Exit.FELL_SHORT
+
+
+def print_summary(view: RunView) -> None:
+    """The iterations, the buckets and the verdict."""
+    state = view.state
+    console = Console(width=None if sys.stdout.isatty() else 140)
+
+    def line(text: str, style: str = "") -> None:
+        console.print(safe_text(text, style), soft_wrap=True)
+
+    if iterations := iterations_of(state):
+        console.print(_table(iterations))
+    for said in filter(None, [*(each.new_judge for each in iterations), failures_in_words(view)]):
+        line(said)
+    if spending := spending_of(state):
+        line(f"Spent: {'; '.join(f'{role} {spent}' for role, spent in spending)}")
+    line(f"Run: {view.path}")
+    if final := state.final:
+        line(f"Ended by: {final.stop_reason}\n")
+        line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
+        for warning in warnings_of(state):
+            line(f"Warning: {warning}", "yellow")
+        if has_winner(state):
+            line(f"The change is on {state.created.branch}. Take it with: llmobs-tui apply")
+
+
+def _table(iterations: list[Iteration]) -> Table:
+    table = Table(
+        title="Validation (gains here are provisional)", title_justify="left", box=box.SIMPLE_HEAD
+    )
+    for heading in ("#", "Score", "By case (95% interval)", "Fixed", "Broke"):
+        table.add_column(heading, justify="right")
+    table.add_column("Decision")
+    table.add_column("Aimed at", overflow="fold")
+    for each in iterations:
+        row, score = each.row, "" if each.score is None else f"{each.score:.3f}"
+        if each.coverage:
+            score += f" ({each.coverage})"
+        evidence = ["", "", ""]
+        if paired := row.paired:
+            interval = f"{paired.delta:+.3f} ({paired.ci95[0]:+.3f}, {paired.ci95[1]:+.3f})"
+            evidence = [interval, f"{len(row.fixed):,}", f"{len(row.broken):,}"]
+        cells = [str(row.iteration), score, *evidence, each.decision, row.target or ""]
+        table.add_row(*(safe_text(cell, one_line=True) for cell in cells))
+    return table

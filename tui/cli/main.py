@@ -11,23 +11,23 @@ import click
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.tui.cli.output import Exit, print_json, say
 
-# Each is a function of the same name in a module of the same name, unless they are given.
+# Each command's module and function, in the order of a user's way from logs to a gate.
 COMMANDS = {
-    "demo": None,
-    "import": ("import_logs", "import_logs"),
-    "review": None,
-    "census": None,
-    "init": None,
-    "doctor": None,
-    "eval": ("evaluate", "evaluate"),
-    "run": None,
-    "resume": None,
-    "note": None,
-    "report": None,
-    "apply": None,
-    "compare": ("evaluate", "compare"),
-    "audit": None,
-    "export": None,
+    "demo": "start:demo",
+    "import": "import_logs:import_logs",
+    "review": "review:review",
+    "census": "census:census",
+    "init": "start:init",
+    "doctor": "doctor:doctor",
+    "eval": "evaluate:evaluate",
+    "run": "run:run",
+    "resume": "resume:resume",
+    "note": "note:note",
+    "report": "report:report",
+    "apply": "apply:apply",
+    "compare": "evaluate:compare",
+    "audit": "audit:audit",
+    "export": "export:export",
 }
 
 
@@ -38,7 +38,7 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module, function = COMMANDS[cmd_name] or (cmd_name, cmd_name)
+        module, _, function = COMMANDS[cmd_name].partition(":")
         command: click.Command = getattr(import_module(f"llmobs_tui.tui.cli.{module}"), function)
         return command
 
@@ -54,10 +54,10 @@ class LazyGroup(click.Group):
 def cli(ctx: click.Context) -> None:
     """Improve an LLM application by experiment, and see the evidence.
 
-    With no command, opens this repository's runs, or the intake form when there are none.
+    With no command, opens this repository's runs, or the ways to start when there are none.
     """
     if ctx.invoked_subcommand is None:
-        from llmobs_tui.tui.cli.home import open_home
+        from llmobs_tui.tui.cli.start import open_home
 
         open_home()
 

@@ -1,14 +1,18 @@
 """`llmobs-tui note`."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.jobs.review_import import import_review
+from llmobs_tui.engine.results.wording import notes_of
+from llmobs_tui.engine.store.folder import find_run
+from llmobs_tui.engine.store.published import publish_if_idle
+from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import Exit, json_option, print_json, print_text, say
-
-if TYPE_CHECKING:
-    from llmobs_tui.engine.store.view import RunView
 
 run_option = click.option("--run", metavar="RUN", help="A run's id or folder. Default: the newest.")
 
@@ -57,15 +61,16 @@ def list_notes(run: str | None, as_json: bool) -> None:
     """Show each note, and whether the run has used it yet."""
     view = _attach(run)
     view.refresh()
-    entries = _described_entries(view)
+    notes = notes_of(view)
     if as_json:
+        entries = [each.note.model_dump() | {"status": each.status} for each in notes]
         print_json({"run_id": view.state.created.id, "notes": entries})
         return
-    for entry in entries:
-        if entry["action"] != "retract":
-            text = entry["text"].replace("\n", "\n     ")
-            print_text(f"{entry['number']:>3}  {text}\n     ({entry['status']})")
-    if not entries:
+    for each in notes:
+        if each.note.action != "retract":
+            text = each.note.text.replace("\n", "\n     ")
+            print_text(f"{each.note.number:>3}  {text}\n     ({each.status})")
+    if not notes:
         say(f"Run {view.state.created.id} has no notes. Add one with `llmobs-tui note add TEXT`.")
 
 
@@ -75,9 +80,6 @@ def list_notes(run: str | None, as_json: bool) -> None:
 @json_option
 def import_file(file: Path, run: str | None, as_json: bool) -> Exit:
     """Apply the notes and bucket edits of a review file. Importing it again adds nothing."""
-    from dataclasses import asdict
-
-    from llmobs_tui.engine.jobs.review_import import import_review
 
     view = _attach(run)
     summary = import_review(file, view)
@@ -90,15 +92,12 @@ def import_file(file: Path, run: str | None, as_json: bool) -> Exit:
     return Exit.FELL_SHORT if summary.skipped else Exit.DONE
 
 
-def _attach(run: str | None) -> "RunView":
-    from llmobs_tui.engine.store.folder import find_run
-    from llmobs_tui.engine.store.view import RunView
+def _attach(run: str | None) -> RunView:
 
     return RunView.attach(find_run(run, Path.cwd()))
 
 
 def _append(run: str | None, as_json: bool, **fields: Any) -> None:
-    from llmobs_tui.engine.domain.notes import Note
 
     view = _attach(run)
     entry = view.inbox.add(Note(**fields))
@@ -113,9 +112,8 @@ def _append(run: str | None, as_json: bool, **fields: Any) -> None:
         print_json({"run_id": view.state.created.id} | entry.model_dump())
 
 
-def _publish(view: "RunView") -> None:
+def _publish(view: RunView) -> None:
     """Again if a note arrived meanwhile, or this could overwrite a later process's files."""
-    from llmobs_tui.engine.store.published import publish_if_idle
 
     published = None
     while (entries := view.inbox.read()) is not published:
@@ -123,22 +121,9 @@ def _publish(view: "RunView") -> None:
         publish_if_idle(view)
 
 
-def _when_it_counts(view: "RunView") -> str:
+def _when_it_counts(view: RunView) -> str:
     if view.is_live:
         return "It counts from the next step."
     if view.state.status == "completed":
         return "That run has ended. For later ones, edit domain_notes in experiment.toml."
     return "It counts once the run is resumed."
-
-
-def _described_entries(view: "RunView") -> list[dict[str, Any]]:
-    notes = view.inbox.read().notes
-    successors = {entry.replaces: entry for entry in notes}
-    entries = []
-    for entry in notes:
-        use = view.state.first_use_of(entry.number)
-        status = f"in use since iteration {use.iteration}" if use else "not used yet"
-        if later := successors.get(entry.number):
-            status = "retracted" if later.action == "retract" else f"replaced by {later.number}"
-        entries.append(entry.model_dump() | {"status": status})
-    return entries

@@ -3,16 +3,16 @@
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from llmobs_tui.engine.domain.wording import decision_in_words
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import say
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from llmobs_tui.tui.text.printable import safe_text
 
 _SECONDS_BETWEEN_LINES = 10
 _BAR_WIDTH = 20
@@ -70,16 +70,12 @@ class HeadlessProgress:
 
     def _say(self, text: str) -> None:
         if self._bar:
-            from llmobs_tui.tui.text.printable import safe_text
-
             self._bar.console.print(safe_text(text))
         else:
             say(text)
 
 
-def _start_bar() -> "Progress":
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+def _start_bar() -> Progress:
 
     bar = Progress(
         TextColumn("{task.description}"),

@@ -1,18 +1,14 @@
 """`llmobs-tui report`: a run as Markdown, as one HTML page, or as CSV."""
 
 import sys
-from collections.abc import Callable
-from functools import partial
 from io import StringIO
 from pathlib import Path
-from typing import TextIO
 
 import click
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.jobs.stored import report_format, report_writer, save_report
+from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.tui.cli.output import output_options, print_json, say
-
-_FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 
 
 @click.command(epilog="Example: llmobs-tui report --format html -o report.html")
@@ -38,56 +34,16 @@ def report(
     md fits a pull request, html is one self-contained page, and csv has every result. RUN is a
     run's id or folder, or anything that `audit` opens. Default: the newest run.
     """
-    from llmobs_tui.engine.importers.upstream.documents import locate
-    from llmobs_tui.engine.store.folder import find_run
-
-    kind = kind or _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "md")
-    source = locate(run or find_run(None, Path.cwd()).path)
-    write = _writer(source, kind)
+    kind = kind or report_format(output)
+    source = run or find_run(None, Path.cwd(), of_any_kind=True).path
     if output is not None:
-        _refuse_to_overwrite(source, output)
-        # Without a byte-order mark, Excel reads a CSV in the system's own encoding.
-        with _create(output, "utf-8-sig" if kind == "csv" else "utf-8") as file:
-            write(file)
+        save_report(source, output, kind)
         say(f"Wrote {output}")
         if as_json:
             print_json({"format": kind, "path": str(output)})
     elif as_json:
-        write(text := StringIO())
+        report_writer(source, kind)(text := StringIO())
         print_json({"format": kind, "text": text.getvalue()})
     else:
         with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as file:
-            write(file)
-
-
-def _writer(path: Path, kind: str) -> Callable[[TextIO], object]:
-    """Reads the run now, so that one which cannot be read leaves the output file as it was."""
-    if kind == "csv":
-        from llmobs_tui.engine.importers.opening import open_run
-        from llmobs_tui.engine.results.report.results_csv import write_results
-
-        view = open_run(path)
-        view.refresh()
-        return partial(write_results, view)
-
-    from llmobs_tui.engine.results.audit.check import audit_run
-    from llmobs_tui.engine.results.report.content import report_of
-    from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
-
-    audit = audit_run(path)
-    text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))
-    return lambda file: file.write(text)
-
-
-def _refuse_to_overwrite(source: Path, output: Path) -> None:
-    source, target = source.resolve(), output.resolve()
-    is_run_file = target.parent == source and target.suffix in (".json", ".jsonl")
-    if target.exists() and (target == source or is_run_file):
-        raise InputError(f"{output} is part of what the report is made from. Name another file.")
-
-
-def _create(path: Path, encoding: str) -> TextIO:
-    try:
-        return path.open("w", encoding=encoding, newline="")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+            report_writer(source, kind)(file)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from platformdirs import user_config_path
 from textual import events
@@ -21,9 +21,6 @@ from llmobs_tui.tui.text.key_queue import KeyQueue
 from llmobs_tui.tui.text.panel import note_input
 from llmobs_tui.tui.text.printable import safe_text
 from llmobs_tui.tui.text.shortcuts import key, shortcuts
-
-if TYPE_CHECKING:
-    from llmobs_tui.engine.store.view import RunView
 
 
 class LlmobsApp(App[None]):
@@ -101,31 +98,6 @@ class LlmobsApp(App[None]):
                 ask()
                 return
         self.exit()
-
-
-# Each command imports only its own screens, so that none waits for the others' to load.
-def show_run(view: "RunView", *, drive: bool = False, finish: bool = False) -> None:
-    """Open a run until the person quits. With `drive`, start or resume it as well."""
-    from llmobs_tui.tui.screens.run import RunScreen
-
-    LlmobsApp(lambda: RunScreen(view, drive=drive, finish=finish)).run()
-
-
-def show_path(path: Path) -> None:
-    """Open what `audit` accepts. What cannot be opened ends the app, and is raised."""
-    from llmobs_tui.tui.screens.opening import OpeningScreen
-
-    opening = OpeningScreen(path)
-    LlmobsApp(lambda: opening).run()
-    if opening.failure:
-        raise opening.failure
-
-
-def show_home(start: Path) -> None:
-    """Open the runs around `start`, or the intake form when there are none."""
-    from llmobs_tui.tui.screens.home import HomeScreen
-
-    LlmobsApp(lambda: HomeScreen(start)).run()
 
 
 def remembered_theme() -> str | None:

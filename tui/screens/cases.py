@@ -12,14 +12,15 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.results.versions import Version, best_version, case_filters, versions
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.versions import CaseQuery, VersionScores, best_scores, versions
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import MUTED, WARN, failure, fit, joined, line, link
 from llmobs_tui.tui.text.panel import SLICE_SECONDS, entitle, give_way, load
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.case_list import CaseList, EvidencePanel
-from llmobs_tui.tui.widgets.evidence import score_mark
-from llmobs_tui.tui.widgets.session import Page, RunSession
+from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
+from llmobs_tui.tui.widgets.evidence import input_line, score_mark
+from llmobs_tui.tui.widgets.frame import Page
 
 FILTERS = ("all", "failing", "unscored", "changed", "flaky")
 
@@ -39,17 +40,19 @@ class CaseTable(CaseList):
         case, version = self.cases.get(row), self.version
         score, output = Content.styled("·", MUTED), Content()
         if version:
-            one_pass = version.passes[self.subject_of(row).rep]
+            one_pass = version.passes[self.subject_of(row).pass_index]
             mean, error = version.mean(row), one_pass.error(row)
             score = score_mark(mean, self.session.state.objective, is_error=error is not None)
-            score += Content.styled(" ~" * version.is_flaky(row), WARN)
+            if version.is_flaky(row):
+                score += Content.styled(" ~", WARN)
             if error:
                 output = line(error, WARN)
             elif recorded := self.session.view.output(one_pass, row):
                 output = line(recorded.output)
-        given = line(case.input) if case else Content()
         expected = line(case.expected, MUTED) if case and case.expected is not None else Content()
-        return self._columns(width, line(row, "$primary"), score, given, expected, output)
+        return self._columns(
+            width, line(row, "$primary"), score, input_line(case), expected, output
+        )
 
     def copy_text(self, row: str) -> str:
         return as_text(self.cases[row].to_row()) if row in self.cases else row
@@ -168,10 +171,10 @@ class CasesPage(Page):
         options = [line(bucket.tag) if bucket else line("any", MUTED) for bucket in buckets]
         self.app.push_screen(Choose("Bucket", "", options), chosen)
 
-    def _version(self) -> Version | None:
+    def _version(self) -> VersionScores | None:
         known = versions(self.session.state)
         chosen = next((each for each in known if each.key == self._version_key), None)
-        return chosen or best_version(self.session.state, known)
+        return chosen or best_scores(self.session.state, known)
 
     def _filter_chips(self) -> Content:
         chips = [
@@ -183,7 +186,7 @@ class CasesPage(Page):
         self._chips.auto_links = False
         return Content().join(chips)
 
-    async def _list(self, version: Version | None, is_new: bool) -> None:
+    async def _list(self, version: VersionScores | None, is_new: bool) -> None:
         table = self._table
         if not table.rows:
             table.show([], "Reading the cases…")
@@ -197,7 +200,8 @@ class CasesPage(Page):
             return
         # A foreign run may have scores for cases that it does not carry.
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
-        found = await _matching(everything, self._tests(version, cases))
+        query = CaseQuery(self._filter, self._bucket, self._search.value)
+        found = await _matching(everything, query.tests(self.session.view, version, cases))
         table.cases, table.version, self._is_listing = cases, version, False
         if is_new and table.current not in found:
             table.move_to(0)
@@ -209,38 +213,11 @@ class CasesPage(Page):
             f"{len(found):,} of {len(everything):,}" if found != everything else f"{len(found):,}"
         )
         bucket = line(self._bucket.tag) if self._bucket else None
-        sealed = self.session.state.created.test_count * (self.session.state.final is None)
+        sealed = 0 if self.session.state.final else self.session.state.created.test_count
         title = joined(["Cases", version.label if version else None, bucket, count])
-        entitle(table, title, f"{sealed:,} held-out cases are sealed" * bool(sealed))
+        entitle(table, title, f"{sealed:,} held-out cases are sealed" if sealed else "")
         self.refresh_bindings()
         self._evidence.sync()
-
-    def _tests(
-        self, version: Version | None, cases: Mapping[str, Case]
-    ) -> list[Callable[[str], bool]]:
-        tests: list[Callable[[str], bool]] = []
-        if self._bucket:
-            tests.append(set(self._bucket.members).__contains__)
-        if self._filter != "all":
-            objective = self.session.state.objective
-            tests.append(
-                case_filters(version, objective)[self._filter] if version else lambda _: False
-            )
-        if wanted := self._search.value.strip().casefold():
-
-            def mentions(case_id: str) -> bool:
-                case = cases.get(case_id)
-                values = (case_id, case.input, case.expected or "") if case else (case_id,)
-                if any(wanted in as_text(value).casefold() for value in values):
-                    return True
-                rep = version.telling_pass(case_id, self.session.state.objective) if version else 0
-                recorded = version and self.session.view.output(version.passes[rep], case_id)
-                return bool(
-                    recorded and wanted in as_text(recorded.error or recorded.output).casefold()
-                )
-
-            tests.append(mentions)
-        return tests
 
 
 async def _matching(cases: list[str], tests: list[Callable[[str], bool]]) -> list[str]:

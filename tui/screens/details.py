@@ -1,44 +1,52 @@
-"""What the run was asked to do, what it spent, and what its numbers rest on."""
+"""What a run's numbers rest on: its record and setup, and the findings of `audit --check`."""
+
+import asyncio
 
 from textual.app import ComposeResult
 from textual.content import Content
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.buckets import in_force
-from llmobs_tui.engine.results.wording import spend_in_words
-from llmobs_tui.engine.store.events import JudgeChecked
-from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.audit.check import check_run
+from llmobs_tui.engine.results.census import edits_in_words
+from llmobs_tui.engine.results.wording import (
+    agreement_in_words,
+    budget_in_words,
+    moment_in_words,
+    provenance_of,
+    remarks_of,
+    sanity_checks_of,
+    spending_of,
+    warnings_of,
+)
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
     MUTED,
-    Fact,
+    WARN,
     facts,
+    failure,
     hang,
+    joined,
     line,
-    moment,
     plain,
     section,
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.panel import Document
-from llmobs_tui.tui.widgets.banner import all_warnings
-from llmobs_tui.tui.widgets.case_actions import agreement_in_words
-from llmobs_tui.tui.widgets.census_actions import bucket_names, edit_in_words
-from llmobs_tui.tui.widgets.session import Page, RunSession
+from llmobs_tui.tui.text.panel import Document, entitle, load
+from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.widgets.frame import Page
 
-_PROBES = {
-    "reference": "passes the reference",
-    "empty": "fails an empty answer",
-    "other_answer": "fails another case's answer",
-    "repeat": "repeats its own score",
-}
+_MARKS = {"error": ("✗ error    ", BAD), "warning": ("▲ warning  ", WARN)}
+_MOST_SHOWN = 500
 
 
 class DetailsPage(Page):
-    HELP = """On the left, what happened: warnings, spending by role, the checks of the judge and
-    your edits. On the right, how the run was set up and where its cases came from."""
+    HELP = """On the left, what happened: warnings, spending by role, the judge's sanity checks
+    and your edits. On the right, how the run was set up and where its cases came from."""
 
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
@@ -53,105 +61,115 @@ class DetailsPage(Page):
 
     def sync(self) -> None:
         session, state = self.session, self.session.state
-        notices = [plain(each.message) for each in state.notices.values() if each.level == "info"]
+        spending = [*spending_of(state), ("budget", budget_in_words(state))]
         record = [
-            section("Warnings", *map(warning, all_warnings(state))),
-            section("Spending", _spending(state)),
+            section("Warnings", *map(warning, warnings_of(state))),
+            section("Spending", facts(spending)),
             section("Judge", *_judge(session)),
-            section("Good to know", *(hang("· ", notice) for notice in notices)),
+            section("Good to know", *(hang("· ", plain(each)) for each in remarks_of(state))),
             section("Your edits", *_edits(session)),
         ]
         self._record.show(stacked(record, gap=1) or Content.styled("Nothing recorded.", MUTED))
-        self._setup.show(stacked(_setup(state), gap=1))
-
-
-def _spending(state: RunState) -> Content:
-    budget = state.config.get("budget")
-    budget = budget if isinstance(budget, dict) else {}
-    calls, usd = budget.get("max_calls"), budget.get("max_usd")
-    caps = [
-        f"{state.calls:,} of {calls:,} calls" if isinstance(calls, int) else "",
-        f"${state.usd:,.2f} of ${usd:,.2f}" if isinstance(usd, int | float) else "",
-    ]
-    by_role = [(role, spend_in_words(spend)) for role, spend in state.spend.items()]
-    return facts([*by_role, ("budget", ", ".join(filter(None, caps)))])
+        setup = [
+            section("Goal", plain(state.created.goal)),
+            section("Datadog", _backend(session)),
+            section(
+                "Provenance", facts((name, plain(text)) for name, text in provenance_of(state))
+            ),
+        ]
+        self._setup.show(stacked(setup, gap=1))
 
 
 def _judge(session: RunSession) -> list[Content | str]:
-    state = session.state
-    if not state.created.judged:
+    if not session.state.created.judged:
         return []
     lines: list[Content | str] = []
-    for probe, words in _PROBES.items():
-        if tried := [each for each in state.judge_checks if each.probe == probe]:
-            failed = [each for each in tried if not each.passed]
-            mark = Content.styled("✗ ", BAD) if failed else Content.styled("✓ ", GOOD)
-            lines.append(hang(mark, f"{words}: {len(tried) - len(failed)} of {len(tried)}"))
-            lines += map(_failed_probe, failed)
-    return [*lines, agreement_in_words(session)]
-
-
-def _failed_probe(probe: JudgeChecked) -> Content:
-    score = "no score" if probe.score is None else f"{probe.score:g}"
-    return hang("  ", line(f"{probe.case} got {score}. {probe.justification}", MUTED))
+    for result, failed in sanity_checks_of(session.state):
+        mark = Content.styled("✗ ", BAD) if failed else Content.styled("✓ ", GOOD)
+        lines += [hang(mark, result), *(hang("  ", line(each, MUTED)) for each in failed)]
+    return [*lines, agreement_in_words(session.view)]
 
 
 def _edits(session: RunSession) -> list[Content]:
-    edits, names = session.entries.edits, bucket_names(session)
+    edits, words = session.entries.edits, edits_in_words(session.view)
     standing = {edit.number for edit in in_force(edits)}
     lines = []
     for edit in edits:
-        undone = " (undone)" * (edit.action != "undo" and edit.number not in standing)
-        text = line(edit_in_words(edit, names) + undone) + " " + moment(edit.time)
+        undone = "" if edit.action == "undo" or edit.number in standing else " (undone)"
+        text = line(words[edit.number] + undone) + " " + line(moment_in_words(edit.time), MUTED)
         lines.append(hang(Content.styled(f"{edit.number} ", MUTED), text))
     return lines
 
 
-def _setup(state: RunState) -> list[Content]:
-    created, calibration = state.created, state.calibration
-    direction = "higher" if created.maximize else "lower"
-    sealed = ", sealed" * (state.final is None and state.created.kind == "experiment")
-    cases = [
-        f"{created.val_count:,} validation" * bool(created.val_count),
-        f"{created.test_count:,} held out{sealed}" * bool(created.test_count),
-    ]
-    run: list[Fact] = [
-        ("Id", line(created.id)),
-        ("Started", moment(created.time)),
-        ("Cases", ", ".join(filter(None, cases))),
-        ("Score", f"{direction} is better; passes at {created.pass_at:g}"),
-        (
-            "Passes",
-            f"{calibration.runs}; pilot spread {calibration.pilot_stdev:.3f}"
-            if calibration
-            else None,
-        ),
-        ("Baseline", line(f"{created.base_branch or ''} {(created.start_sha or '')[:10]}")),
-        ("Branch", line(created.branch or "")),
-        ("Files", plain("\n".join(created.files))),
-    ]
-    grouped_by = state.censuses[-1].grouped_by if state.censuses else None
-    models = [*created.models.items(), ("grouped by", grouped_by or "")]
-    return [
-        section("Goal", plain(created.goal)),
-        section("Evaluators", plain(created.evaluators)),
-        section("Datadog", _backend(state)),
-        section("Run", facts(run)),
-        section("Models", facts((role, line(name)) for role, name in models)),
-    ]
-
-
-def _backend(state: RunState) -> Content | None:
-    if (backend := state.backend) is None:
+def _backend(session: RunSession) -> Content | None:
+    if (backend := session.state.backend) is None:
         return None
     fell_back = warning("yes, after a call failed") if backend.backend_fallback else "no"
-    traces = state.created.trace_ids
+    traces = session.state.created.trace_ids
     return facts(
         [
             ("Backend", line(f"{backend.backend_used} {backend.backend_version or ''}")),
             ("Fallback", fell_back),
             ("Data", plain(backend.data_note or "")),
-            ("Traces", counted(len(traces), "trace") * bool(traces)),
-            ("Experiment", line(backend.experiment_id or "")),
+            ("Traces", counted(len(traces), "trace") if traces else ""),
         ]
     )
+
+
+class ChecksPage(Page):
+    HELP = """Every stored number is derived again from the evidence. An error is a contradiction.
+    A warning is something that is missing or cannot be derived."""
+    BINDINGS = [key("r", "check", "check again", "Check the run as it is now.")]
+
+    def __init__(self, session: RunSession) -> None:
+        super().__init__(session)
+        self._document = Document("Checks")
+        self._checked_at = 0
+        self._summary = Content()
+
+    def compose(self) -> ComposeResult:
+        yield self._document
+
+    def on_mount(self) -> None:
+        self.action_check()
+
+    def take_focus(self) -> None:
+        self._document.focus()
+
+    def sync(self) -> None:
+        is_stale = self._checked_at != self.session.events_read
+        title = joined(["Checks", self._summary])
+        entitle(
+            self._document, title, "the run has gone on since: r checks again" if is_stale else ""
+        )
+
+    def action_check(self) -> None:
+        self._checked_at, self._summary = self.session.events_read, Content()
+        self._document.show(Content.styled("Deriving every number again…", MUTED))
+        self.sync()
+        load(self, self._check)
+
+    async def _check(self) -> None:
+        try:
+            findings = await asyncio.to_thread(check_run, self.session.view.path)
+        except (InputError, OSError) as error:
+            self._document.show(failure(f"This run cannot be checked. {error}"))
+            return
+        errors = sum(each.level == "error" for each in findings)
+        self._summary = Content(
+            f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+        )
+        if errors:
+            headline = Content.styled("✗ The record contradicts itself.", f"bold {BAD}")
+        else:
+            but = "that can be derived " if findings else ""
+            headline = Content.styled(
+                f"✓ Every number {but}agrees with its evidence.", f"bold {GOOD}"
+            )
+        lines = [
+            hang(Content.styled(*_MARKS[each.level]), plain(each.message, limit=1000))
+            for each in sorted(findings, key=lambda each: each.level)[:_MOST_SHOWN]
+        ]
+        rest = "`llmobs-tui audit --check` prints them all." if findings[_MOST_SHOWN:] else ""
+        self._document.show(stacked([headline, stacked(lines), rest], gap=1))
+        self.sync()

@@ -1,70 +1,87 @@
 """This repository's runs."""
 
+import asyncio
+from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from textual.app import ComposeResult
 from textual.content import Content
-from textual.screen import Screen
+from textual.screen import ModalScreen, Screen
+from textual.widgets import Input
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.wording import evidence_in_words
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
+from llmobs_tui.engine.results.index import RunComparison, RunSummary, compare_runs, summarize_runs
+from llmobs_tui.engine.results.wording import NEW_JUDGE
+from llmobs_tui.tui.dialogs.questions import Confirm
+from llmobs_tui.tui.screens.intake import StartScreen
+from llmobs_tui.tui.screens.run import RunScreen
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import (
+    KEY,
     MUTED,
     VERDICT_MARKS,
     WARN,
     Fact,
     activity_label,
     facts,
+    failure,
     fit,
+    hang,
     line,
     number,
     plain,
+    section,
+    stacked,
 )
-from llmobs_tui.tui.text.panel import Document, entitle, toast
+from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-
-if TYPE_CHECKING:
-    from llmobs_tui.engine.results.index import RunSummary
-    from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.tui.text.wrapping import wrapped
 
 _POLL_SECONDS = 1
-_TWO_JUDGES = "↻ Notes changed the judge, so the baseline does not compare."
+_CASES_LISTED, _LABEL_WIDTH = 20, 13
+_TWO_JUDGES = f"↻ {NEW_JUDGE}, so the baseline does not compare."
 
 
-class RunList(RowList["RunSummary"]):
-    HELP = """Every experiment and census of this repository, newest first. Opening a run that goes
-    on in another terminal attaches to it: you can watch it, add notes, pause or stop it, and
-    leave without ending it."""
+class RunList(RowList[RunSummary]):
+    HELP = """Every run, census, comparison and evaluation of this repository, newest first.
+    Opening one that goes on in another terminal attaches to it: you can watch it, add notes, pause
+    or stop it, and leave without ending it. ◆ marks the first of two to compare."""
     heading_height = 1
+    marked: RunSummary | None = None
 
-    def identity(self, row: "RunSummary") -> str:
+    def identity(self, row: RunSummary) -> str:
         return row.id
 
-    def copy_text(self, row: "RunSummary") -> str:
+    def copy_text(self, row: RunSummary) -> str:
         return row.id
 
     def heading(self, width: int) -> Content:
-        return _columns(
-            *map(Content, ("run", "status", "validation", "held-out", "project" * (width >= 90)))
-        )
+        project = "project" if width >= 90 else ""
+        return _columns(*map(Content, ("run", "status", "validation", "held-out", project)))
 
-    def draw(self, row: "RunSummary", width: int) -> Content:
+    def draw(self, row: RunSummary, width: int) -> Content:
         scores = Content("" if row.baseline is None else number(row.baseline))
-        if row.has_two_judges:
+        if not row.searches:
+            scores = Content.styled(row.noun, MUTED)
+        elif row.has_two_judges:
             scores = Content.assemble(("    ↻   ", WARN), number(row.best))
         elif row.best != row.baseline:
             scores += Content.assemble((" → ", MUTED), number(row.best))
-        verdict = Content()
+        verdict = Content() if row.searches or width >= 90 else line(row.name, MUTED)
         if row.verdict in VERDICT_MARKS:
             mark, style = VERDICT_MARKS[row.verdict]
             delta = "" if row.held_out_delta is None else f" {row.held_out_delta:+.3f}"
             verdict = Content.styled(f"{mark} {row.verdict.replace('_', ' ')}{delta}", style)
         project = line(row.name) + "  " + line(row.goal, MUTED) if width >= 90 else Content()
-        return _columns(
-            line(row.id, "$primary"), activity_label(row.status), scores, verdict, project
-        )
+        name = line(row.id, "$primary")
+        if self.marked and self.marked.folder == row.folder:
+            name = Content.styled("◆ ", KEY) + name
+        return _columns(name, activity_label(row.status), scores, verdict, project)
 
 
 def _columns(*cells: Content) -> Content:
@@ -72,50 +89,57 @@ def _columns(*cells: Content) -> Content:
 
 
 class HomeScreen(Screen[None]):
+    AUTO_FOCUS = "RunList"
     BINDINGS = [
-        key("n", "new_run", "new run", "Set up and start a run."),
+        key("n", "new", "new", "Review logs, score the app, or improve it."),
+        key("slash", "filter", "filter", "List only the runs that have some words."),
+        key("c", "compare", "compare", "Mark this run, then press again on another."),
+        key("D,delete", "delete", "delete", "Delete this run's folder. Asks first."),
+        key("escape", "clear", "clear", "Clear the filter and the mark."),
         key("q", "app.quit", "quit", "Quit."),
     ]
 
     def __init__(self, start: Path) -> None:
         super().__init__()
         self._start = start
+        self._all: list[RunSummary] = []
         self._runs, self._about = RunList(), Document("About", id="about")
+        self._filter = Input(placeholder="id, kind, status, verdict, project or goal", compact=True)
 
     def compose(self) -> ComposeResult:
+        self._filter.display = False
         yield TitleBar(line(self._start.name))
+        yield self._filter
         yield self._runs
         yield self._about
         yield KeyBar()
 
     def on_mount(self) -> None:
-        entitle(self._runs, "Runs")
-        self._runs.show([], "Looking for runs…")
-        self.call_after_refresh(self._begin)
-
-    def _begin(self) -> None:
         self._list()
-        self.set_interval(_POLL_SECONDS, self._list)
-        live = [run for run in self._runs.rows if run.status == "running"]
+        self.set_interval(_POLL_SECONDS, self._poll)
+        live = [run for run in self._all if run.status == "running"]
         if len(live) == 1:
-            self._open(live[0].folder)
-        elif not self._runs.rows:
-            self.action_new_run()
-
-    def _list(self) -> None:
-        from llmobs_tui.engine.results.index import summarize_runs
-
-        if self.is_active:
-            runs = summarize_runs(self._start)
-            self._runs.show(
-                runs, "No runs here yet. Press n to set one up, or try `llmobs-tui demo`."
-            )
-            entitle(self._runs, f"Runs · {len(runs):,}")
-            self.on_row_list_highlighted()
+            self._open(live[0])
+        elif not self._all:
+            self.action_new()
 
     def on_screen_resume(self) -> None:
-        if self._runs.rows:
-            self._list()
+        self._list()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        has_run = self._runs.current is not None
+        return {
+            "filter": bool(self._all),
+            "compare": has_run and len(self._all) > 1,
+            "delete": has_run,
+            "clear": self._filter.display or self._runs.marked is not None,
+        }.get(action, True)
+
+    def on_input_changed(self) -> None:
+        self._show()
+
+    def on_input_submitted(self) -> None:
+        self._runs.focus()
 
     def on_row_list_highlighted(self) -> None:
         self._about.display = (run := self._runs.current) is not None
@@ -123,30 +147,138 @@ class HomeScreen(Screen[None]):
             entitle(self._about, line(run.name or run.id))
             about: list[Fact] = [
                 ("Goal", plain(run.goal)),
-                ("Iterations", f"{run.iterations}"),
+                ("Iterations", f"{run.iterations}") if run.searches else ("Kind", run.noun),
                 ("Outcome", plain(run.reason)),
-                ("Validation", _TWO_JUDGES * run.has_two_judges),
+                ("Validation", _TWO_JUDGES if run.has_two_judges else ""),
             ]
             self._about.show(facts(about))
 
     def on_row_list_chosen(self) -> None:
         if run := self._runs.current:
-            self._open(run.folder)
+            self._open(run)
 
-    def action_new_run(self) -> None:
-        from llmobs_tui.tui.screens.intake import IntakeScreen
+    def action_new(self) -> None:
+        def start(session: RunSession | None) -> None:
+            if session:
+                self.app.push_screen(RunScreen(session, drive=True, from_list=True))
 
-        def start(folder: "RunFolder | None") -> None:
-            if folder:
-                self._open(folder, drive=True)
+        self.app.push_screen(StartScreen(self._start), start)
 
-        self.app.push_screen(IntakeScreen(self._start), start)
+    def action_filter(self) -> None:
+        self._filter.display = True
+        self._filter.focus()
 
-    def _open(self, folder: "RunFolder", *, drive: bool = False) -> None:
-        from llmobs_tui.engine.store.view import RunView
-        from llmobs_tui.tui.screens.run import RunScreen
+    def action_clear(self) -> None:
+        self._filter.value, self._filter.display = "", False
+        self._runs.focus()
+        self._mark(None)
 
+    def action_compare(self) -> None:
+        run, marked = self._runs.current, self._runs.marked
+        self._mark(None if marked else run)
+        if run and marked and run.folder != marked.folder:
+            self.app.push_screen(ComparisonScreen(marked, run))
+
+    def action_delete(self) -> None:
+        if run := self._runs.current:
+            act(self, self._delete(run))
+
+    async def _delete(self, run: RunSummary) -> None:
+        question = stacked([line(run.id, KEY), *map(plain, deletion_in_words(run))], gap=1)
+        confirm = Confirm(f"Delete this {run.noun}?", question, "Delete")
+        if await self.app.push_screen_wait(confirm):
+            await asyncio.to_thread(delete_run, run)
+            self._mark(None)
+            self._list()
+            toast(self, f"Deleted {run.id}.")
+
+    def _mark(self, run: RunSummary | None) -> None:
+        self._runs.marked = run
+        self._runs.redraw()
+        self._show()
+
+    def _poll(self) -> None:
+        if self.is_active:
+            self._list()
+
+    def _list(self) -> None:
+        self._all = summarize_runs(self._start)
+        self._show()
+
+    def _show(self) -> None:
+        runs = [run for run in self._all if run.matches(self._filter.value)]
+        nothing = "No runs here yet. Press n to start, or try `llmobs-tui demo`."
+        self._runs.show(runs, "No run matches. Escape clears." if self._all else nothing)
+        count = f"{len(runs):,}" if runs == self._all else f"{len(runs):,} of {len(self._all):,}"
+        marked = "c on another run compares the two" if self._runs.marked else ""
+        entitle(self._runs, f"Runs · {count}", marked)
+        self.on_row_list_highlighted()
+        self.refresh_bindings()
+
+    def _open(self, run: RunSummary) -> None:
         try:
-            self.app.push_screen(RunScreen(RunView.attach(folder), drive=drive, from_list=True))
+            self.app.push_screen(RunScreen(open_session(run.folder.path), from_list=True))
         except InputError as error:
             toast(self, error.message, is_error=True)
+
+
+class ComparisonScreen(ModalScreen[None]):
+    HELP = """Two runs side by side, with what is the same in both shown once. Where they were
+    scored in the same way, the second's best version is compared with the first's, case by case, on
+    the validation cases that both have. Changes were chosen on those, so this is no verdict."""
+    BINDINGS = [key("escape,q", "dismiss", "back", "Go back to the list of runs.")]
+
+    def __init__(self, first: RunSummary, second: RunSummary) -> None:
+        super().__init__()
+        self._runs = first, second
+        self._comparison: RunComparison | None = None
+        self._document = Document("Two runs")
+
+    def compose(self) -> ComposeResult:
+        self._document.show(Content.styled("Reading both runs…", MUTED))
+        yield self._document
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        load(self, self._compare)
+
+    async def _compare(self) -> None:
+        try:
+            self._comparison = await asyncio.to_thread(compare_runs, *self._runs)
+        except (InputError, OSError) as error:
+            self._document.show(failure(str(error)))
+        self.on_resize()
+
+    def on_resize(self) -> None:
+        if (comparison := self._comparison) is None:
+            return
+        width = self.size.width - 5
+        different = [_side_by_side(*fact, width) for fact in comparison.facts if fact[1] != fact[2]]
+        same = [(name, plain(text)) for name, text, other in comparison.facts if text == other]
+        evidence: Content | str = comparison.why_unpaired
+        if paired := comparison.paired:
+            scores = f"{number(paired.baseline)} → {number(paired.best)}"
+            evidence = facts([("Score", scores), ("Change", evidence_in_words(paired))])
+        first, second = self._runs
+        parts = [
+            section("Case by case", evidence, aside=line(f"{first.id} → {second.id}")),
+            _cases("Broke", comparison.broken, width),
+            _cases("Fixed", comparison.fixed, width),
+            section("What differs", *different),
+            section("The same in both", facts(same)),
+        ]
+        self._document.show(stacked(parts, gap=1))
+
+
+def _side_by_side(name: str, left: str, right: str, width: int) -> Content:
+    half = (width - _LABEL_WIDTH - 2) // 2
+    columns = (wrapped(plain(text or "–"), half) for text in (left, right))
+    rows = (fit(a, half) + "  " + b for a, b in zip_longest(*columns, fillvalue=Content()))
+    return hang(fit(line(name, MUTED), _LABEL_WIDTH), stacked(rows))
+
+
+def _cases(title: str, cases: list[Case], width: int) -> Content:
+    shown = cases[:_CASES_LISTED]
+    lines = (fit(line(case.id, "$primary") + " " + line(case.input), width) for case in shown)
+    count = f"{len(cases):,}" if shown == cases else f"the first {len(shown)} of {len(cases):,}"
+    return section(title, *lines, aside=count)

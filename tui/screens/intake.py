@@ -1,12 +1,10 @@
-"""The form that sets up a run, and the experiment.toml that its answers make."""
+"""The ways in, and the form that sets up a run."""
 
 import asyncio
-import shlex
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any
 
-from textual import events
 from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
@@ -14,173 +12,154 @@ from textual.screen import Screen
 from textual.widgets import Button, Input, Label, Select
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
-from llmobs_tui.engine.config.experiment import ScorerKind
-from llmobs_tui.engine.config.loading import CONFIG_NAME
-from llmobs_tui.engine.config.template import render_config
-from llmobs_tui.engine.jobs.suggest import suggest_columns, suggest_settings
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.base.values import listed
+from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
+from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.jobs.suggest import Findings, look_around
 from llmobs_tui.tui.dialogs.file_picker import FilePicker
-from llmobs_tui.tui.dialogs.questions import Confirm
+from llmobs_tui.tui.dialogs.questions import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen
+from llmobs_tui.tui.screens.review import ReviewScreen
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import MUTED, failure, fit, line, stacked
 from llmobs_tui.tui.text.panel import Text, act, entitle, load
+from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
 
-_BROWSED = ("files", "data")
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4
+_COLUMN_FIELDS = [name for name, field in FIELDS.items() if field.choices == ()]
+_NO_SAMPLE = Sample([], [], {})
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True)
+class Way:
     name: str
-    label: str
-    hint: str
-    example: str = ""
-    choices: tuple[str, ...] | None = None
+    title: str
+    about: str
+    found: str
 
 
-SECTIONS: dict[str, list[Field]] = {
-    "What to improve": [
-        Field("goal", "Goal", "What should get better.", "Route each ticket to the right team."),
-        Field(
-            "evaluators",
-            "Evaluators",
-            "How one case is scored, in words. A judge gets this as it is.",
-            "1 if the route equals the label, else 0.",
-        ),
-        Field(
-            "files",
-            "Files",
-            "The files, folders or globs that a change may edit, with commas between. ^o browses.",
-            "rules.txt, prompts/",
-        ),
-    ],
-    "Cases": [
-        Field("data", "Data file", "CSV, TSV, JSONL, JSON or .xlsx. ^o browses.", "cases.csv"),
-        Field("input", "Input", "The column that the app is given.", choices=()),
-        Field("expected", "Expected", "The reference. A judge can do without one.", choices=()),
-    ],
-    "App and scoring": [
-        Field(
-            "app_kind",
-            "App is a",
-            "A Python callable, a long-lived command that speaks JSON lines, or a system prompt.",
-            choices=("callable", "command", "prompt"),
-        ),
-        Field(
-            "app", "App", "module:function, a command line, or the prompt's file.", "router:route"
-        ),
-        Field(
-            "scorer",
-            "Scorer",
-            "How an output is compared with its reference. A judge is a model.",
-            choices=get_args(ScorerKind),
-        ),
-    ],
-    "Model and run": [
-        Field(
-            "provider",
-            "Provider",
-            "It describes, groups, proposes and judges. openai is any compatible server, and "
-            "local is the embedded model, which needs no key.",
-            choices=("openai", "anthropic", "local"),
-        ),
-        Field("model", "Model", "The model's name. The key is read from the environment."),
-        Field("base_url", "Server", "Only for a server other than the provider's.", "optional"),
-        Field(
-            "proposer",
-            "Changes by",
-            "The model proposes each change, or you make it in your editor.",
-            choices=("model", "human"),
-        ),
-        Field("iterations", "Iterations", "How many changes to try.", "5"),
-        Field(
-            "experiment",
-            "Datadog",
-            "Give a name to create a Datadog experiment and report each iteration to it. "
-            "It needs DD_API_KEY and DD_APP_KEY in the environment.",
-            "optional: name of an experiment to create",
-        ),
-        Field(
-            "project",
-            "Project id",
-            "The id of the Datadog project that the experiment goes into.",
-            "only with a Datadog experiment",
-        ),
-    ],
-}
-FIELDS = {field.name: field for fields in SECTIONS.values() for field in fields}
+class WayList(RowList[Way]):
+    HELP = """Each step is useful alone. Nothing is written or spent until you have seen what it
+    would do. To see a whole run first, with no key, quit and type `llmobs-tui demo`."""
+
+    def identity(self, row: Way) -> str:
+        return row.name
+
+    def draw(self, row: Way, width: int) -> Content:
+        title = Content.styled(row.title, "bold $primary")
+        return Content("\n").join([title, Content(row.about), line(row.found, MUTED)])
 
 
-class Unanswered(InputError):
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{FIELDS[field].label} {problem}")
-        self.field = field
+class StartScreen(Screen[RunSession | None]):
+    """Answers with a run that is ready to be driven."""
 
-
-def config_values(answers: Mapping[str, str], suggested: Mapping[str, Json]) -> dict[str, Json]:
-    """For `render_config`. `suggested` is what could be read off the project's folder."""
-    required = ["goal", "evaluators", "files", "data", "input", "app"]
-    required += ["model"] * (answers["provider"] != "local")
-    for name in required + ["project"] * bool(answers["experiment"]):
-        if not answers[name]:
-            raise Unanswered(name, f"is needed. {FIELDS[name].hint}")
-    if answers["iterations"] and not answers["iterations"].isdecimal():
-        raise Unanswered("iterations", "must be a whole number.")
-    kind = answers["app_kind"]
-    try:
-        app = shlex.split(answers["app"]) if kind == "command" else answers["app"]
-    except ValueError as error:
-        raise Unanswered("app", f"is no command line: {error}.") from error
-    given = {name: answer or None for name, answer in answers.items()}
-    values = {
-        "goal": given["goal"],
-        "evaluators": given["evaluators"],
-        "files_to_optimize": [
-            name for each in answers["files"].split(",") if (name := each.strip())
-        ],
-        "local_dataset_path": given["data"],
-        "max_iterations": int(answers["iterations"]) if given["iterations"] else None,
-        "data": {"input": given["input"], "expected": given["expected"]},
-        "app": (suggested["app"] if kind != "prompt" else {}) | {kind: app},
-        "scorer": {"kind": given["scorer"]},
-        "model": {
-            "provider": given["provider"],
-            "name": given["model"],
-            "base_url": given["base_url"],
-        },
-        "proposer": {"kind": "human"} if given["proposer"] == "human" else {},
-        "project_id": given["project"],
-        "datadog": given["experiment"] and {"create_experiment": given["experiment"]},
-    }
-    return dict(suggested) | values
-
-
-class IntakeScreen(Screen[RunFolder | None]):
-    HELP = """The answers become an experiment.toml in this folder, which has many more settings as
-    comments. Nothing is written or spent until you have seen the plan and started it."""
-    AUTO_FOCUS = "#goal"
-    BINDINGS = [
-        key("ctrl+s", "review", "review", "Check the answers and show the plan."),
-        key("ctrl+o", "browse", "browse", "Pick a file for this field."),
-        key("escape", "leave", "back", "Leave the form."),
-    ]
+    BINDINGS = [key("escape", "dismiss", "back", "Go to the list of runs.")]
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
-        self._suggested: dict[str, Json] = {"app": {}}
-        self._sample: tuple[list[str], list[dict[str, Json]]] = ([], [])
+        self._ways = WayList()
+        self._ways.row_height = 4
+
+    def compose(self) -> ComposeResult:
+        yield TitleBar(line(self._folder.name))
+        yield self._ways
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        entitle(self._ways, "Where do you want to start?")
+        self._looking = asyncio.ensure_future(asyncio.to_thread(look_around, self._folder))
+        self._ways.show(_ways(None))
+        load(self, self._show_findings)
+
+    async def _show_findings(self) -> None:
+        self._ways.show(_ways(await asyncio.shield(self._looking)))
+
+    def on_row_list_chosen(self) -> None:
+        if way := self._ways.current:
+            act(self, self._take(way))
+
+    async def _take(self, way: Way) -> None:
+        found = await asyncio.shield(self._looking)
+        if way.name == "review":
+            await self._review(found.logs)
+            return
+        form = Form.of(self._folder, found, searches=way.name == "improve")
+        if session := await self.app.push_screen_wait(IntakeScreen(form)):
+            self.dismiss(session)
+
+    async def _review(self, logs: list[str]) -> None:
+        name = None
+        if logs:
+            options = [*map(line, logs), Content.styled("Another file…", MUTED)]
+            if (index := await self.app.push_screen_wait(Choose("Logs", "", options))) is None:
+                return
+            name = logs[index] if index < len(logs) else None
+        if name := name or await self.app.push_screen_wait(FilePicker("Logs", self._folder)):
+            review = await asyncio.to_thread(Review.of_logs, [self._folder / name])
+            await asyncio.to_thread(review.read_enough_to_show)
+            await self.app.push_screen(ReviewScreen(review))
+
+
+def _ways(found: Findings | None) -> list[Way]:
+    logs = app = "Looking through this folder…"
+    if found:
+        logs = _found({"logs": found.logs})
+        app = _found({"cases": list(found.data_files), "functions": found.functions})
+    return [
+        Way("review", "Review logs", "Read conversations and label them. Needs no model.", logs),
+        Way("score", "Score the app", "Call it once on each case, and see which ones fail.", app),
+        Way(
+            "improve",
+            "Improve the app",
+            "Try changes one by one, and test the best on cases that none saw.",
+            app,
+        ),
+    ]
+
+
+def _found(names: dict[str, list[str]]) -> str:
+    parts = [f"{kind}: {listed(found, 2)}" for kind, found in names.items() if found]
+    return f"Found {' · '.join(parts)}" if parts else f"Found no {' or '.join(names)} here."
+
+
+class IntakeScreen(Screen[RunSession | None]):
+    HELP = """The answers become an experiment.toml in this folder, which has many more settings as
+    comments. Where there is one, the form opens with its answers. Nothing is written or spent until
+    you have seen the plan and started it."""
+    AUTO_FOCUS = "Input"
+    BINDINGS = [
+        key("ctrl+s", "review", "review", "Check the answers and show the plan."),
+        key("ctrl+o", "browse", "browse", "Pick a file or a function for this field."),
+        # With priority, or a closed list of choices would open and the form would scroll.
+        *(
+            replace(
+                key(name, f"move({step})", name, f"Go {name} a field.", show=False), priority=True
+            )
+            for name, step in (("up", -1), ("down", 1))
+        ),
+        key("left", "turn(-1)", "previous choice", "Take the choice before.", show=False),
+        key("right", "turn(1)", "next choice", "Take the next choice."),
+        key("escape", "leave", "back", "Leave the form."),
+    ]
+
+    def __init__(self, form: Form) -> None:
+        super().__init__()
+        self._form, self._first = form, form.first_answers
+        self._fields: dict[str, Any] = {}  # each an Input or a Select
+        self._choices: dict[str, list[str]] = {}
+        self._sample = _NO_SAMPLE
         self._problem: Unanswered | None = None
         self._preview, self._hint = Text(id="preview"), Text(id="hint")
 
     def compose(self) -> ComposeResult:
-        yield TitleBar(line(self._folder.name))
-        with VerticalScroll(id="form", classes="panel", can_focus=False) as form:
-            entitle(form, "New run")
-            for heading, fields in SECTIONS.items():
+        yield TitleBar(line(self._form.path.parent.name))
+        with VerticalScroll(id="form", classes="panel", can_focus=False) as panel:
+            saved = f"from {self._form.path.name}" if self._form.is_saved else ""
+            entitle(panel, "New run" if self._form.searches else "Score the app", saved)
+            for heading, fields in self._form.sections.items():
                 yield Label(heading, classes="heading")
                 for field in fields:
                     yield from self._compose_field(field)
@@ -193,42 +172,36 @@ class IntakeScreen(Screen[RunFolder | None]):
         yield KeyBar()
 
     def _compose_field(self, field: Field) -> ComposeResult:
+        name, answer = field.name, self._first[field.name]
+        if field.choices is None:
+            self._fields[name] = Input(answer, field.example, id=name, compact=True)
+        else:
+            choices = self._choices[name] = _with(list(field.choices), answer)
+            self._fields[name] = Select(
+                [(line(choice), choice) for choice in choices],
+                prompt="none",
+                allow_blank=not field.choices,
+                value=answer or Select.NULL,
+                id=name,
+                compact=True,
+            )
         with Horizontal(classes="field"):
             yield Label(field.label)
-            if field.choices is None:
-                yield Input(placeholder=field.example, id=field.name, compact=True)
-            else:
-                options = [(choice, choice) for choice in field.choices]
-                yield Select(
-                    options, prompt="none", allow_blank=not options, id=field.name, compact=True
-                )
-            if field.name in _BROWSED:
-                button = Button("Browse", name=field.name, compact=True)
+            yield self._fields[name]
+            if self._can_browse(name):
+                button = Button("Browse", name=name, compact=True)
                 button.can_focus = False
                 yield button
 
-    def on_mount(self) -> None:
-        act(self, self._begin())
-
-    async def _begin(self) -> None:
-        if (self._folder / CONFIG_NAME).is_file():
-            question = f"This folder has an {CONFIG_NAME}. You see its plan before anything starts."
-            offer = Confirm(f"Use {CONFIG_NAME}?", question, "Use it", "Fill in the form")
-            if await self.app.push_screen_wait(offer):
-                self._show_plan(None)
-        self._suggested = await asyncio.to_thread(suggest_settings, self._folder)
-        data = self.query_one("#data", Input)
-        data.value = data.value or self._suggested.get("local_dataset_path", "")
-
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "browse" or bool(self.focused and self.focused.id in _BROWSED)
+        return {
+            "browse": self._can_browse(self._focused_field),
+            "move": not any(select.expanded for select in self.query(Select)),
+            "turn": bool(self._choices.get(self._focused_field)),
+        }.get(action, True)
 
-    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
-        problem, self._problem = self._problem, None
-        if problem and problem.field == event.widget.id:
-            return
-        if field := FIELDS.get(event.widget.id or ""):
-            self._hint.show(Content.styled(field.hint, MUTED))
+    def on_descendant_focus(self) -> None:
+        self._show_hint()
 
     def on_input_submitted(self) -> None:
         self.focus_next()
@@ -236,88 +209,131 @@ class IntakeScreen(Screen[RunFolder | None]):
     def on_input_changed(self, event: Input.Changed) -> None:
         if event.input.id == "data":
             load(self, lambda: self._read_sample(event.value.strip()))
+        self._check_again()
 
     def on_select_changed(self, event: Select.Changed) -> None:
-        if event.select.id in ("input", "expected") and self._sample[0]:
+        if event.select.id in _COLUMN_FIELDS and self._sample.columns:
             self._preview.show(self._table())
+        self._check_again()
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
         if event.button.name:
-            self._browse(event.button.name)
+            act(self, self._browse(event.button.name))
         else:
             self.action_review()
 
+    def action_move(self, step: int) -> None:
+        if step > 0:
+            self.focus_next()
+        else:
+            self.focus_previous()
+
+    def action_turn(self, step: int) -> None:
+        select, choices = self._fields[self._focused_field], self._choices[self._focused_field]
+        if self._focused_field in _COLUMN_FIELDS:
+            choices = [*choices, ""]
+        index = choices.index(select.selection or "")
+        select.value = choices[(index + step) % len(choices)] or Select.NULL
+
     def action_browse(self) -> None:
-        if self.focused and self.focused.id:
-            self._browse(self.focused.id)
+        act(self, self._browse(self._focused_field))
 
     def action_review(self) -> None:
+        def started(session: RunSession | None) -> None:
+            if session:
+                self.dismiss(session)
+
         try:
-            values = config_values(self._answers(), self._suggested)
+            text = self._form.config_text(self._answers())
         except Unanswered as problem:
-            self.query_one(f"#{problem.field}").focus()
             self._problem = problem
-            self._hint.show(failure(problem.message))
+            self._fields[problem.field].focus()
+            self._show_hint()
         else:
-            self._show_plan(render_config(values))
+            plan = PlanScreen(self._form.path, text, searches=self._form.searches)
+            self.app.push_screen(plan, started)
 
     def action_leave(self) -> None:
         async def leave() -> None:
+            answers = self._answers()
+            has_typed = any(
+                answers[name] != self._first[name] for name in answers if name not in _COLUMN_FIELDS
+            )
             confirm = Confirm("Leave the form?", "Your answers are not saved.", "Leave", "Stay")
-            is_sure = await self.app.push_screen_wait(confirm) if self._answers()["goal"] else True
-            if is_sure:
-                self.dismiss(None)
+            if has_typed and not await self.app.push_screen_wait(confirm):
+                return
+            self.dismiss(None)
 
         act(self, leave())
 
-    def _show_plan(self, config_text: str | None) -> None:
-        def started(folder: RunFolder | None) -> None:
-            if folder:
-                self.dismiss(folder)
+    @property
+    def _focused_field(self) -> str:
+        return (self.focused.id or "") if self.focused else ""
 
-        self.app.push_screen(PlanScreen(self._folder / CONFIG_NAME, config_text), started)
-
-    def _browse(self, name: str) -> None:
-        field = self.query_one(f"#{name}", Input)
-
-        def picked(path: str | None) -> None:
-            if path:
-                others = field.value.strip(", ") if name == "files" else ""
-                field.value = f"{others}, {path}" if others else path
-
-        suffixes = DATA_SUFFIXES if name == "data" else ()
-        self.app.push_screen(FilePicker(FIELDS[name].label, self._folder, suffixes), picked)
+    def _can_browse(self, name: str) -> bool:
+        has_files = name in FIELDS and FIELDS[name].suffixes is not None
+        return has_files or bool(self._form.likely_answers.get(name))
 
     def _answers(self) -> dict[str, str]:
-        widgets: dict[str, Any] = {name: self.query_one(f"#{name}") for name in FIELDS}
         return {
             name: (each.selection or "") if isinstance(each, Select) else each.value.strip()
-            for name, each in widgets.items()
+            for name, each in self._fields.items()
         }
 
-    async def _read_sample(self, name: str) -> None:
-        path, problem = self._folder / name, ""
-        self._sample = [], []
+    def _check_again(self) -> None:
+        """An error goes as soon as it is mended. The next one waits until the plan is asked for."""
+        if self._problem is None:
+            return
         try:
-            if path.is_file():
-                self._sample = await asyncio.to_thread(preview, path, _PREVIEW_ROWS)
-            elif name:
-                problem = "There is no such file."
-        except (InputError, OSError) as error:
-            problem = str(error).replace(str(path), name)
-        columns = self._sample[0]
-        likely = suggest_columns(columns)
-        for role in ("input", "expected"):
-            select: Select[str] = self.query_one(f"#{role}", Select)
-            select.set_options((line(column), column) for column in columns)
-            select.value = likely.get(role, Select.NULL)
-        self._preview.show(failure(problem) if problem else self._table())
+            self._form.config_text(self._answers())
+        except Unanswered as problem:
+            self._problem = problem if problem.field == self._problem.field else None
+        else:
+            self._problem = None
+        self._show_hint()
+
+    def _show_hint(self) -> None:
+        if self._problem:
+            self._hint.show(failure(self._problem.message))
+        elif field := FIELDS.get(self._focused_field):
+            likely = self._form.likely_answers.get(field.name)
+            found = line(f"Found: {listed(likely)}", MUTED) if likely else None
+            self._hint.show(stacked([Content.styled(field.hint, MUTED), found]))
+
+    async def _browse(self, name: str) -> None:
+        field, widget = FIELDS[name], self._fields[name]
+        if field.suffixes is None:
+            likely = self._form.likely_answers[name]
+            offer = Choose(field.label, "", [line(each) for each in likely])
+            index = await self.app.push_screen_wait(offer)
+            picked = None if index is None else likely[index]
+        else:
+            picker = FilePicker(field.label, self._form.path.parent, field.suffixes)
+            picked = await self.app.push_screen_wait(picker)
+        if picked:
+            others = widget.value.strip(", ") if name == "files" else ""
+            widget.value = f"{others}, {picked}" if others else picked
+
+    async def _read_sample(self, name: str) -> None:
+        self._sample = _NO_SAMPLE
+        try:
+            if name:
+                self._sample = await asyncio.to_thread(self._form.sample, name)
+        except InputError as error:
+            self._preview.show(failure(error.message))
+            return
+        for role in _COLUMN_FIELDS:
+            likely = self._sample.likely.get(role, "")
+            choices = self._choices[role] = _with(self._sample.columns, likely)
+            self._fields[role].set_options((line(column), column) for column in choices)
+            self._fields[role].value = likely or Select.NULL
+        self._preview.show(self._table())
 
     def _table(self) -> Content:
-        columns, records = self._sample
-        answers = self._answers()
+        records, answers = self._sample.records[:_PREVIEW_ROWS], self._answers()
         chosen = (answers["input"], answers["expected"])
-        shown = sorted(columns, key=lambda column: column not in chosen)[:_PREVIEW_COLUMNS]
+        shown = sorted(self._sample.columns, key=lambda column: column not in chosen)
+        del shown[_PREVIEW_COLUMNS:]
         room = max(self.size.width - 22 - 2 * len(shown), 20)
         heads = [line(column, "bold $primary" if column in chosen else MUTED) for column in shown]
         rows = [
@@ -328,3 +344,8 @@ class IntakeScreen(Screen[RunFolder | None]):
         while sum(widths) > room:
             widths[widths.index(max(widths))] -= 1
         return stacked(Content("  ").join(map(fit, row, widths)) for row in rows)
+
+
+def _with(choices: list[str], answer: str) -> list[str]:
+    """A saved answer stays on offer, even one that the form could not have made."""
+    return choices if not answer or answer in choices else [*choices, answer]

@@ -1,21 +1,59 @@
 """The score over time, and the case for each decision."""
 
+from collections.abc import Mapping
+from functools import lru_cache
+
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 
-from llmobs_tui.engine.results.versions import HELD_OUT_BEST, versions
-from llmobs_tui.engine.store.evaluation import case_mean
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.results import GuardrailResult, IterationRow
+from llmobs_tui.engine.domain.score import Objective
+from llmobs_tui.engine.domain.stats import Paired
+from llmobs_tui.engine.domain.wording import cases_in_words, evidence_in_words
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.iterations import (
+    Iteration,
+    bounds_in_words,
+    iterations_of,
+    moved_cases,
+    validation_in_words,
+)
+from llmobs_tui.engine.results.versions import HELD_OUT_BASELINE, HELD_OUT_BEST, versions
+from llmobs_tui.engine.results.wording import warnings_of
 from llmobs_tui.tui.dialogs.pager import Pager
-from llmobs_tui.tui.screens.iteration_text import step_text
-from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, fit, line
-from llmobs_tui.tui.text.panel import Document, entitle
+from llmobs_tui.tui.text.content import (
+    BAD,
+    GOOD,
+    MUTED,
+    RULE,
+    WARN,
+    decision_mark,
+    facts,
+    fit,
+    hang,
+    joined,
+    line,
+    link,
+    number,
+    plain,
+    section,
+    stacked,
+    warning,
+)
+from llmobs_tui.tui.text.diff import diff_text
+from llmobs_tui.tui.text.panel import Document, entitle, load
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.case_list import CaseList
-from llmobs_tui.tui.widgets.evidence import score_mark
+from llmobs_tui.tui.widgets.cases import CaseList
+from llmobs_tui.tui.widgets.evidence import mean_mark
+from llmobs_tui.tui.widgets.frame import Page, how_to_take, verdict_text
 from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
-from llmobs_tui.tui.widgets.session import Page, RunSession
+
+_PLOT_WIDTH, _ROOM_FOR_IDS = 25, 58
+# Colouring is slow, and a live run repaints several times a second.
+_diff_text = lru_cache(maxsize=64)(diff_text)
 
 
 class MovedCases(CaseList):
@@ -24,36 +62,48 @@ class MovedCases(CaseList):
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
         self._shown: object = None
-        self._broken = 0
+        self._broken: set[str] = set()
+        self._cases: Mapping[str, Case] = {}
 
     def show_step(self, step_key: int | None) -> None:
         state = self.session.state
-        row = next((row for row in state.rows if row.iteration == step_key), None)
-        if self._shown == (now := (step_key, row is None)):
+        is_decided = any(row.iteration == step_key for row in state.rows)
+        if self._shown == (now := (step_key, is_decided)):
             return
         self._shown = now
-        fixed, broken = (row.fixed, row.broken) if row else ([], [])
-        if step_key == HELD_OUT_BEST and state.final:
-            fixed, broken = state.final.held_out_fixed, state.final.held_out_broken
+        fixed, broken = moved_cases(state, None if step_key == HELD_OUT_BEST else step_key or 0)
         self.version = next((each for each in versions(state) if each.key == step_key), None)
-        self._broken, self.rows, self.cursor = len(broken), (), 0
-        is_compared = bool(self.version and self.version.before and self.version.is_finished)
+        self._broken, self.rows, self.cursor = set(broken), (), 0
+        has_before = bool(self.version and self.version.before and self.version.is_finished)
+        is_compared = bool(fixed or broken) or (has_before and state.kind.is_ours)
         self.show([*broken, *fixed], "No case moved." if is_compared else "Nothing to compare.")
-        self.redraw()
         entitle(
             self, f"Broke {len(broken):,} · fixed {len(fixed):,}" if is_compared else "Cases moved"
         )
+        load(self, self._read_cases)
+
+    async def _read_cases(self) -> None:
+        if self.rows:
+            self._cases = await self.session.cases(self.version.split if self.version else "val")
+        self.redraw()
 
     def draw(self, row: str, width: int) -> Content:
-        is_broken = row in self.rows[: self._broken]
-        word = Content.styled("↓ broke ", BAD) if is_broken else Content.styled("↑ fixed ", GOOD)
-        if self.version is None:
-            return word + line(row)
-        objective = self.session.state.objective
-        before = score_mark(case_mean(self.version.before, row), objective, is_error=True)
-        after = score_mark(self.version.mean(row), objective, is_error=True)
-        scores = Content.assemble(" ", before, (" → ", MUTED), after)
-        return word + fit(line(row, "$primary"), width - 8 - scores.cell_length) + scores
+        word, style = ("↓ broke ", BAD) if row in self._broken else ("↑ fixed ", GOOD)
+        case, name, scores = self._cases.get(row), line(row, "$primary"), Content()
+        if version := self.version:
+            objective = self.session.state.objective
+            # A foreign run may have kept only the later results, and then there is no "before".
+            before = mean_mark(version.compared_with, row, objective) if version.before else ""
+            after = mean_mark(version, row, objective)
+            scores = Content.assemble(" ", before, (" → ", MUTED), after)
+        if case is None or case.input is None:
+            text = Content.styled(word, style) + name
+        elif width < _ROOM_FOR_IDS:
+            text = Content.styled(word[:2], style) + line(case.input)
+        else:
+            name = name.truncate(12, ellipsis=True)
+            text = Content.assemble((word, style), name, " ", line(case.input))
+        return fit(text, width - scores.cell_length) + scores
 
 
 class IterationsPage(Page):
@@ -75,16 +125,16 @@ class IterationsPage(Page):
         self._steps.focus()
 
     def sync(self) -> None:
-        self._chart.sync(self.session.state)
+        self._chart.sync(self.session)
         self._steps.sync()
         step = self._steps.current
         self._moved.show_step(step.key if step else None)
         if step is None:
             entitle(self._detail, "Iteration")
-            self._detail.show(Content.styled("This is a census alone: no change was tried.", MUTED))
+            self._detail.show(Content.styled("No change was tried.", MUTED))
             return
         entitle(self._detail, "Verdict" if step.key == HELD_OUT_BEST else f"Iteration {step.key}")
-        self._detail.show(step_text(self.session, step.key))
+        self._detail.show(_step_text(self.session, step.key))
 
     def go_to(self, step_key: int) -> None:
         self._steps.move_to(
@@ -114,3 +164,171 @@ class IterationsPage(Page):
         if step := self._steps.current:
             diff = self.session.state.changes[step.key].diff
             self.app.push_screen(Pager(f"Diff of iteration {step.key}", diff))
+
+
+def _step_text(session: RunSession, key: int) -> Content:
+    """One iteration, or the final test. Paired evidence comes first."""
+    state = session.state
+    if key == HELD_OUT_BEST:
+        return stacked(_verdict(session), gap=1)
+    iteration = next((each for each in iterations_of(state) if each.number == key), None)
+    parts = _decided(state.objective, iteration) if iteration else [_undecided(session, key)]
+    if change := state.changes.get(key):
+        parts.append(section("Diff", _diff_text(change.diff), aside=line(change.sha[:10])))
+    if iteration:
+        row = iteration.row
+        parts.append(section("Reasoning", plain(row.reasoning, limit=3000), _pass_level(row)))
+    return stacked(parts, gap=1)
+
+
+def _cases(text: str, key: int, case_filter: str) -> Content:
+    return link(text, f"screen.show_cases({key}, '{case_filter}')")
+
+
+def _undecided(session: RunSession, iteration: int) -> Content:
+    state = session.state
+    started, change = state.started.get(iteration), state.changes.get(iteration)
+    about = facts(
+        [
+            ("Aimed at", line(started.target or "", "$secondary") if started else None),
+            ("Summary", plain(change.summary, limit=1500) if change else None),
+            ("By", line(change.author) if change else None),
+        ]
+    )
+    return stacked([Content.styled("◌ Not decided yet.", "bold $primary"), about], gap=1)
+
+
+def _decided(objective: Objective, iteration: Iteration) -> list[Content | None]:
+    row = iteration.row
+    mark, style = decision_mark(row.decision)
+    headline = hang(Content.styled(f"{mark} ", style), line(iteration.decision, f"bold {style}"))
+    change = facts(
+        [
+            ("Aimed at", line(row.target or "", "$secondary")),
+            ("Summary", plain(row.change, limit=1500)),
+            ("By", line(row.author or "")),
+            ("Cases quoted", line(cases_in_words(row.quoted)) if row.quoted else None),
+        ]
+    )
+    return [
+        stacked([headline, *map(warning, iteration.caveats)]),
+        _evidence(objective, row),
+        section("The change", change),
+        section("Distribution", _distribution(row), aside="last pass"),
+        section("Guardrails", *map(_guardrail, row.guardrails)),
+    ]
+
+
+def _evidence(objective: Objective, row: IterationRow) -> Content | None:
+    if row.decision == "no_change" or row.after_score is None:
+        return None
+    passes = f" over {row.runs} passes" if row.runs and row.runs > 1 else ""
+    if row.paired is None:
+        before = "" if row.before_score is None else f"{number(row.before_score)} → "
+        score = _cases(number(row.after_score), row.iteration, "all")
+        unpaired = "not recorded" if row.iteration else ""
+        return facts([("Score", before + score + passes), ("Paired", unpaired)])
+    moved = len(row.fixed), len(row.broken)
+    body = _paired(objective, row.paired, row.iteration, moved, number(row.paired.baseline), passes)
+    return section("Paired evidence", body, aside="provisional")
+
+
+def _paired(
+    objective: Objective,
+    paired: Paired,
+    key: int,
+    moved: tuple[int, int],
+    before: Content | str,
+    passes: str,
+) -> Content:
+    cases = joined(
+        [
+            _cases(f"{moved[0]:,} fixed", key, "changed"),
+            _cases(f"{moved[1]:,} broken", key, "changed"),
+        ]
+    )
+    return facts(
+        [
+            ("Change", evidence_in_words(paired)),
+            ("", _interval(objective, paired)),
+            (
+                "Score",
+                Content.assemble(before, " → ", _cases(number(paired.best), key, "all"), passes),
+            ),
+            ("Cases", cases),
+        ]
+    )
+
+
+def _interval(objective: Objective, paired: Paired) -> Content:
+    """The interval against zero, so that one sees whether it is clear of it."""
+    low, high = paired.ci95
+    reach = max(abs(low), abs(high), abs(paired.delta)) or 1
+    middle = _PLOT_WIDTH // 2
+    start, centre, end = (
+        middle + round(value / reach * middle) for value in (low, paired.delta, high)
+    )
+    gains = [objective.gain(value) for value in paired.ci95]
+    style = GOOD if min(gains) > 0 else BAD if max(gains) < 0 else WARN
+    cells = [("━", style) if start <= x <= end else ("─", RULE) for x in range(_PLOT_WIDTH)]
+    cells[middle] = ("0", "bold")
+    cells[centre] = ("●", style)
+    return Content.assemble(*cells)
+
+
+def _distribution(row: IterationRow) -> Content | None:
+    if (spread := row.score_distribution) is None:
+        return None
+    counts = [
+        _cases(f"{spread.n:,} scored", row.iteration, "all"),
+        _cases(f"{spread.zero:,} zero", row.iteration, "zero"),
+        _cases(f"{spread.perfect:,} perfect", row.iteration, "perfect"),
+        _cases(f"{row.errors:,} unscored", row.iteration, "unscored") if row.errors else None,
+    ]
+    quartiles = [
+        Content.assemble((f"{name} ", MUTED), f"{getattr(spread, name):.3g}")
+        for name in ("min", "q1", "median", "q3", "max")
+    ]
+    return stacked([joined(counts), joined(quartiles, "  ")])
+
+
+def _guardrail(result: GuardrailResult) -> Content:
+    mark = Content.styled("✓ ", GOOD) if result.holds else Content.styled("✗ ", BAD)
+    value = "not measured" if result.value is None else number(result.value)
+    return (
+        mark
+        + line(f"{result.name} {value} ")
+        + Content.styled(f" ({bounds_in_words(result)})", MUTED)
+    )
+
+
+def _pass_level(row: IterationRow) -> Content | None:
+    if row.significant is None or row.basis is None:
+        return None
+    t_stat = "" if row.t_stat is None else f", t = {row.t_stat:.2f}"
+    return line(f"Label for dashboards, from whole-pass means: {row.basis}{t_stat}.", MUTED)
+
+
+def _verdict(session: RunSession) -> list[Content | None]:
+    state, final = session.state, session.state.final
+    assert final is not None
+    held_out = None
+    if paired := final.held_out:
+        moved = len(final.held_out_fixed), len(final.held_out_broken)
+        baseline = _cases(number(paired.baseline), HELD_OUT_BASELINE, "all")
+        held_out = _paired(state.objective, paired, HELD_OUT_BEST, moved, baseline, "")
+    best = final.best_sha and line(f"iteration {final.best_iteration}, {final.best_sha[:10]}")
+    branch = final.best_sha and line(state.created.branch or "")
+    about = [
+        ("Validation", validation_in_words(state)),
+        ("Best", best),
+        ("Branch", branch),
+        ("Ended", plain(final.stop_reason)),
+    ]
+    return [
+        stacked([verdict_text(final), *map(warning, warnings_of(state))]),
+        how_to_take(session),
+        section("Paired evidence", held_out, aside="held-out cases"),
+        section("The run", facts(about)),
+        section("Reasoning", plain(final.reasoning, limit=3000)),
+    ]

@@ -5,14 +5,16 @@ from functools import partial
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
+from llmobs_tui.engine.jobs.export import retry_run
+from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.widgets.banner import Banner
 from llmobs_tui.tui.widgets.buckets import BucketList
-from llmobs_tui.tui.widgets.case_list import EvidencePanel
+from llmobs_tui.tui.widgets.cases import EvidencePanel
 from llmobs_tui.tui.widgets.descriptions import DescriptionList
+from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
+from llmobs_tui.tui.widgets.frame import Banner, Page
 from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
 from llmobs_tui.tui.widgets.notes import NoteList
-from llmobs_tui.tui.widgets.session import Page, RunSession
 
 
 class OverviewPage(Page):
@@ -39,9 +41,9 @@ class OverviewPage(Page):
 
     def sync(self) -> None:
         state = self.session.state
-        self.set_class(state.created.kind != "experiment" and not state.rows, "-census-only")
+        self.set_class(not state.kind.searches and not state.rows, "-census-only")
         self._banner.sync(self.session)
-        self._chart.sync(state)
+        self._chart.sync(self.session)
         for panel in (
             self._buckets,
             self._descriptions,
@@ -67,8 +69,5 @@ class OverviewPage(Page):
         """Only a run that talks to Datadog has an outbox, and the others keep the room."""
         folder = self.session.view.folder
         if not self._has_exports and folder and folder.outbox.exists():
-            from llmobs_tui.engine.jobs.export import retry_run
-            from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
-
             self._has_exports = True
             self.mount(ExportsPanel(folder.outbox, partial(retry_run, folder)))

@@ -1,32 +1,62 @@
 """The screen of one run: its bars, its pages, and the keys that control it."""
 
+import asyncio
+import os
+import shlex
+import subprocess
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, cast
+from pathlib import Path
+from typing import TypeVar
 
-from textual.app import ComposeResult
+from textual.app import ComposeResult, SuspendNotSupported
 from textual.containers import Container
 from textual.content import Content
-from textual.screen import Screen
+from textual.screen import ModalScreen, Screen
 from textual.widget import Widget
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted, listed
 from llmobs_tui.engine.domain.requests import Request
-from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.engine.jobs.apply import plan_apply
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.jobs.stored import report_format, save_report
+from llmobs_tui.engine.results.iterations import has_winner
+from llmobs_tui.engine.results.wording import warnings_of
+from llmobs_tui.tui.dialogs.pager import Pager
+from llmobs_tui.tui.dialogs.questions import Ask, Confirm, Dialog
+from llmobs_tui.tui.screens.cases import CasesPage
+from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
+from llmobs_tui.tui.screens.iterations import IterationsPage
+from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.text.bars import KeyBar, TabBar
-from llmobs_tui.tui.text.content import BAD, MUTED, WARN, WIDE, line, link, plain, stacked
-from llmobs_tui.tui.text.panel import Text, act, toast
+from llmobs_tui.tui.text.content import (
+    BAD,
+    MUTED,
+    WARN,
+    WIDE,
+    keys,
+    line,
+    link,
+    plain,
+    stacked,
+    warning,
+)
+from llmobs_tui.tui.text.diff import diff_text
+from llmobs_tui.tui.text.panel import Document, Text, act, entitle, give_way, toast
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.banner import all_warnings
-from llmobs_tui.tui.widgets.session import Page, RunSession
-from llmobs_tui.tui.widgets.status_bar import StatusBar, spending
+from llmobs_tui.tui.widgets.cases import write_note
+from llmobs_tui.tui.widgets.frame import Page, StatusBar, spending
 
-if TYPE_CHECKING:
-    from llmobs_tui.tui.screens.cases import CasesPage
-    from llmobs_tui.tui.screens.iterations import IterationsPage
-
-# Each is a class NamePage in a module of its name, imported when it is first shown.
-PAGES = ("Overview", "Iterations", "Cases", "Details", "Checks")
+_PAGES: dict[str, type[Page]] = {
+    "Overview": OverviewPage,
+    "Iterations": IterationsPage,
+    "Cases": CasesPage,
+    "Details": DetailsPage,
+    "Checks": ChecksPage,
+}
+_SomePage = TypeVar("_SomePage", bound=Page)
+_KEPT = "Calls in flight finish first, and every result is kept."
 
 
 class RunScreen(Screen[None]):
@@ -38,30 +68,40 @@ class RunScreen(Screen[None]):
         key("E", "edit(False)", "score edit", "Score what you changed in another window."),
         key("p", "request('pause')", "pause", "Pause after the calls in flight."),
         key("p", "request('continue')", "continue", "Go on after a pause."),
-        key("S", "control('stop')", "stop", "Stop the run. It can be resumed."),
-        key("R", "control('resume')", "resume", "Go on with the run from where it stopped."),
-        key("F", "control('finish')", "finish", "Try no more changes, and do the final test."),
+        key("S", "stop", "stop", "Stop the run. It can be resumed."),
+        key("R", "resume", "resume", "Go on with the run from where it stopped."),
+        key("F", "finish", "finish", "Try no more changes, and do the final test."),
+        key("A", "apply", "apply", "Show the winning diff, then bring it into your files."),
+        key("W", "report", "report", "Write a report of the run to a file.", show=False),
         key("slash", "search", "search", "Search the cases.", show=False),
         key("z", "zoom", "zoom", "Give this panel the whole screen, or give it back.", show=False),
         *(
             key(str(number), f"show_page({number - 1})", name.lower(), f"Show {name}.", show=False)
-            for number, name in enumerate(PAGES, 1)
+            for number, name in enumerate(_PAGES, 1)
         ),
         key("escape", "leave", "runs", "Go back to the list of runs.", show=False),
         key("q", "app.quit", "quit", "Quit. Asks first if this terminal drives the run."),
     ]
 
     def __init__(
-        self, view: RunView, *, drive: bool = False, finish: bool = False, from_list: bool = False
+        self,
+        session: RunSession,
+        *,
+        drive: bool = False,
+        finish: bool = False,
+        from_list: bool = False,
     ) -> None:
         super().__init__()
-        self.session = RunSession(view, self.sync, partial(toast, self, is_error=True))
+        self.session = session
+        session.on_change, session.on_refusal = self.sync, partial(toast, self, is_error=True)
         self._from_list = from_list
         self._launch = {"finish": finish} if drive else None
         self._status, self._tabs, self._waiting = StatusBar(), TabBar(), Text(id="waiting")
         self._pages: dict[int, Page] = {}
         self._last_focus: dict[int, Widget | None] = {}
-        self._current = 0
+        # What only scores the app has no census and no iterations to give an overview of.
+        kind = session.state.kind
+        self._current = _index_of(CasesPage) if kind.calls_app and not kind.searches else 0
         self._keys_depend_on: object = None
         self._is_damaged = False
 
@@ -85,7 +125,7 @@ class RunScreen(Screen[None]):
         try:
             if self._launch is not None:
                 self.session.launch(**self._launch)
-            await self.session.follow()
+            await self.session.follow(give_way)
         except InputError as error:
             self._is_damaged = True
             await self.query(Page).remove()
@@ -100,15 +140,15 @@ class RunScreen(Screen[None]):
         if self._is_damaged:
             return
         self._status.sync(session)
-        labels = [Content(name) for name in PAGES]
-        if warnings := len(all_warnings(state)):
-            labels[PAGES.index("Details")] += Content.styled(f" ▲{warnings}", WARN)
+        labels = [Content(name) for name in _PAGES]
+        if warnings := len(warnings_of(state)):
+            labels[_index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
         aside = line(state.created.id, MUTED)
         if self.app.size.width < WIDE and session.is_loaded:
-            aside = link(spending(state, is_wide=False), "screen.show_details")
+            aside = link(spending(session, is_wide=False), "screen.show_details")
         self._tabs.show_tabs(labels, self._current, aside)
         if not session.is_loaded:
-            read = f" {session.events_read:,} events" * bool(session.events_read)
+            read = f" {session.events_read:,} events" if session.events_read else ""
             self._waiting.show(Content.styled(f"Reading the run…{read}", MUTED))
         elif (page := self._pages.get(self._current)) is None:
             self.call_later(self.action_show_page, self._current)
@@ -132,26 +172,23 @@ class RunScreen(Screen[None]):
             return self._from_list
         if self._is_damaged or not session.is_loaded:
             return False
-        if action == "edit":
-            is_awaited = session.state.awaited_edit is not None and session.is_going_on
-            return is_awaited and not session.is_pending("edit_done")
-        if action in ("request", "control"):
-            return {
-                "pause": session.activity == "running" and session.is_going_on,
-                "continue": session.activity == "paused",
-                "stop": session.activity in ("running", "paused") and session.is_going_on,
-                "finish": session.can_finish,
-            }.get(str(parameters[0]), session.can_resume)
-        return True
+        is_running = session.activity == "running" and session.is_going_on
+        is_paused = session.activity == "paused"
+        return {
+            "edit": session.awaits_edit,
+            "request": is_running if parameters == ("pause",) else is_paused,
+            "stop": is_running or is_paused,
+            "resume": session.can_resume,
+            "finish": session.can_finish,
+            "apply": session.state.kind.searches and has_winner(session.state),
+        }.get(action, True)
 
     async def action_show_page(self, index: int) -> None:
         self.minimize()
         self._last_focus[self._current] = self.focused
         self._current = index
         if index not in self._pages:
-            name = PAGES[index]
-            page_class = getattr(import_module(f"{__package__}.{name.lower()}"), f"{name}Page")
-            self._pages[index] = page_class(self.session)
+            self._pages[index] = list(_PAGES.values())[index](self.session)
         page = self._pages[index]
         with self.app.batch_update():
             for each in self.query_one("#pages").children:
@@ -165,19 +202,19 @@ class RunScreen(Screen[None]):
             page.take_focus()
 
     async def action_show_details(self) -> None:
-        await self._show("Details")
+        await self._show(DetailsPage)
 
     async def action_show_iteration(self, step_key: int) -> None:
-        cast("IterationsPage", await self._show("Iterations")).go_to(step_key)
+        (await self._show(IterationsPage)).go_to(step_key)
 
     async def action_show_cases(self, version_key: int, case_filter: str) -> None:
-        cast("CasesPage", await self._show("Cases")).go_to(version_key, case_filter)
+        (await self._show(CasesPage)).go_to(version_key, case_filter)
 
     async def action_filter_cases(self, case_filter: str) -> None:
-        cast("CasesPage", await self._show("Cases")).action_filter(case_filter)
+        (await self._show(CasesPage)).action_filter(case_filter)
 
     async def action_search(self) -> None:
-        cast("CasesPage", await self._show("Cases")).search()
+        (await self._show(CasesPage)).search()
 
     def action_zoom(self) -> None:
         if self.maximized:
@@ -186,7 +223,6 @@ class RunScreen(Screen[None]):
             self.maximize(self.focused, container=False)
 
     def action_note(self) -> None:
-        from llmobs_tui.tui.widgets.case_actions import write_note
 
         act(self, write_note(self, self.session, None))
 
@@ -196,26 +232,171 @@ class RunScreen(Screen[None]):
 
         act(self, send())
 
-    def action_control(self, name: str) -> None:
-        from llmobs_tui.tui.screens import run_actions
+    def action_stop(self) -> None:
+        act(self, _stop(self, self.session))
 
-        act(self, getattr(run_actions, name)(self, self.session))
+    def action_resume(self) -> None:
+        self.session.launch()
+
+    def action_finish(self) -> None:
+        act(self, _finish(self, self.session))
+
+    def action_apply(self) -> None:
+        act(self, _apply(self, self.session))
+
+    def action_report(self) -> None:
+        act(self, _write_report(self, self.session))
 
     def action_edit(self, opens_editor: bool) -> None:
-        from llmobs_tui.tui.screens.run_actions import edit
-
-        act(self, edit(self, self.session, opens_editor=opens_editor))
+        act(self, _edit(self, self.session, opens_editor=opens_editor))
 
     def action_leave(self) -> None:
-        from llmobs_tui.tui.screens.run_actions import leave
-
-        act(self, leave(self, self.session, self.app.pop_screen))
+        act(self, _leave(self, self.session, self.app.pop_screen))
 
     def ask_to_quit(self) -> None:
-        from llmobs_tui.tui.screens.run_actions import leave
+        act(self, _leave(self, self.session, self.app.exit))
 
-        act(self, leave(self, self.session, self.app.exit))
+    async def _show(self, kind: type[_SomePage]) -> _SomePage:
+        await self.action_show_page(_index_of(kind))
+        return self.query_one(kind)
 
-    async def _show(self, name: str) -> Page:
-        await self.action_show_page(PAGES.index(name))
-        return self._pages[PAGES.index(name)]
+
+def _index_of(kind: type[Page]) -> int:
+    return list(_PAGES.values()).index(kind)
+
+
+class _Leave(Confirm):
+    pass
+
+
+class _Stopping(Dialog[None]):
+    HINTS = [("esc", "stay in the app")]
+
+
+class _ConfirmDiff(ModalScreen[bool | None]):
+    BINDINGS = [
+        key("y", "dismiss(True)", "apply", "Bring this change into your files."),
+        key("o", "open_diff", "whole diff", "Open the diff, uncut."),
+        key("n,escape", "dismiss", "cancel", "Change nothing."),
+    ]
+
+    def __init__(self, about: Content, diff: str) -> None:
+        super().__init__()
+        self._about, self._diff = about, diff
+
+    def compose(self) -> ComposeResult:
+        document = _Diff(classes="dialog -large")
+        hints = keys(("y", "apply"), ("o", "whole diff"), ("n", "cancel"))
+        entitle(document, "Apply this change?", hints)
+        document.show(stacked([self._about, diff_text(self._diff)], gap=1))
+        yield document
+
+    def action_open_diff(self) -> None:
+        self.app.push_screen(Pager("The winning change", self._diff))
+
+
+class _Diff(Document):
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        # Here y says yes.
+        return action != "copy" and super().check_action(action, parameters)
+
+
+async def _apply(widget: Widget, session: RunSession) -> None:
+    winner = await asyncio.to_thread(plan_apply, session.view, Path.cwd())
+    where = plain(f"It goes into {winner.repo.root}. Nothing is staged or committed.")
+    about = stacked([warning(winner.warning) if winner.warning else None, where])
+    if await widget.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):
+        files = await asyncio.to_thread(winner.apply)
+        toast(widget, f"Applied to {counted(len(files), 'file')}: {listed(files)}")
+
+
+async def _stop(widget: Widget, session: RunSession) -> None:
+    confirm = Confirm("Stop the run?", f"{_KEPT} You can resume it later.", "Stop")
+    if await widget.app.push_screen_wait(confirm) and session.is_live:
+        session.add(Request(action="stop"))
+
+
+async def _finish(widget: Widget, session: RunSession) -> None:
+    question = (
+        "No more changes are tried. The best version so far and the baseline are scored on the "
+        "held-out cases, which ends the run for good."
+    )
+    confirm = Confirm("Finish the run?", question, "Finish")
+    if await widget.app.push_screen_wait(confirm) and session.can_resume:
+        session.launch(finish=True)
+
+
+async def _leave(widget: Widget, session: RunSession, go: Callable[[], object]) -> None:
+    """A run that another terminal drives simply goes on."""
+    app = widget.app
+    if isinstance(app.screen, _Leave | _Stopping):
+        return
+    if session.is_driving:
+        title = "Stop the run and leave?"
+        question = f"{_KEPT} Go on later with\n\n  llmobs-tui resume {session.state.created.id}"
+        if session.is_census_only:
+            title = "Stop the census work and leave?"
+            question = "Every finished description is kept, and your request stays waiting."
+        if not await app.push_screen_wait(_Leave(title, plain(question), "Stop and leave", "Stay")):
+            return
+        session.stop_driver()
+        await app.push_screen(waiting := _Stopping("Stopping", "Waiting for the calls in flight…"))
+        while session.is_driving and app.screen is waiting:
+            await asyncio.sleep(0.05)
+        if app.screen is not waiting:
+            return
+        await app.pop_screen()
+    go()
+
+
+async def _edit(widget: Widget, session: RunSession, *, opens_editor: bool) -> None:
+    if (awaited := session.state.awaited_edit) is None:
+        return
+    if opens_editor:
+        _run_editor(widget, awaited.folder, awaited.files)
+    about = plain(
+        f"Say in one line what you changed, and it is scored. The files are in\n{awaited.folder}"
+    )
+    summary = await widget.app.push_screen_wait(Ask("Your change", about))
+    if summary and session.state.awaited_edit is awaited:
+        session.add(Request(action="edit_done", text=summary))
+
+
+def _run_editor(widget: Widget, folder: str, names: list[str]) -> None:
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    # "./" keeps an editor from reading a file's name as an option.
+    files = [os.path.join(".", name) for name in names]
+    failure: Exception | None = None
+    try:
+        with widget.app.suspend():
+            # Caught inside, since the app takes the terminal back only on a normal exit.
+            try:
+                subprocess.run([*shlex.split(editor), *files], cwd=folder, check=True)
+            except (OSError, ValueError, subprocess.CalledProcessError) as error:
+                failure = error
+    except SuspendNotSupported as error:
+        failure = error
+    if failure:
+        raise InputError(
+            f"The editor `{editor}` failed: {failure} Set $EDITOR, or change the files in "
+            f"{folder} from another window and press E."
+        )
+
+
+async def _write_report(widget: Widget, session: RunSession) -> None:
+    about = plain(
+        "End the name with .html for one page to share, .md for a pull request, or .csv for "
+        f"every result. It is relative to\n{Path.cwd()}"
+    )
+    suggested = f"report-{session.view.path.stem.lstrip('.')}.html"
+    if not (name := await widget.app.push_screen_wait(Ask("Write a report", about, suggested))):
+        return
+    output = Path(os.path.expanduser(name))
+    confirm = Confirm("Replace the file?", plain(f"{output} exists."), "Replace")
+    if os.path.exists(output) and not await widget.app.push_screen_wait(confirm):
+        return
+    try:
+        await asyncio.to_thread(save_report, session.view.path, output, report_format(output))
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error}") from error
+    toast(widget, f"Wrote {output}")

@@ -1,33 +1,26 @@
 """The census: buckets with their counts across versions, and the keys that correct it."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from textual.content import Content
+from textual.widget import Widget
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.buckets import Census, in_force
+from llmobs_tui.engine.domain.buckets import Bucket, Census, Edit
+from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.census import BucketRow, bucket_rows, other_rows, targets_of
+from llmobs_tui.engine.results.wording import version_in_words
+from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm
 from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, bar, fit, joined, line
-from llmobs_tui.tui.text.panel import act, entitle
+from llmobs_tui.tui.text.panel import act, entitle, toast
+from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets import census_actions
-from llmobs_tui.tui.widgets.session import RunSession
 
 _EDITS = ("rename", "merge", "target", "describe_again")
-
-
-@dataclass(frozen=True)
-class BucketRow:
-    kind: Literal["bucket", "loose", "uninspected"]
-    key: str
-    tag: str
-    count: int
-    out_of: int | None = None  # the sample that `count` is from; None when it is a total
-    definition: str = ""
-    members: list[str] = field(default_factory=list)
-    history: tuple[int | None, ...] = ()
-    aim: str = ""
 
 
 class BucketList(RowList[BucketRow]):
@@ -41,6 +34,7 @@ class BucketList(RowList[BucketRow]):
         key("r", "edit('rename')", "rename", "Give this bucket another name."),
         key("m", "edit('merge')", "merge", "Fold this bucket into another."),
         key("u", "edit('undo')", "undo", "Undo your last edit of the census."),
+        key("U", "edit('redo')", "redo", "Bring back the edit that you last undid."),
         key("o", "original", "original", "Switch between the model's grouping and yours."),
         key(
             "D",
@@ -66,6 +60,7 @@ class BucketList(RowList[BucketRow]):
         self.census: Census | None = None
         self.steps_back = 0
         self.shows_original = False
+        self._aims: dict[str | None, str] = {}
 
     @property
     def is_editable(self) -> bool:
@@ -78,7 +73,12 @@ class BucketList(RowList[BucketRow]):
         self.census = censuses[-1] if censuses else None
         had_buckets = any(row.kind == "bucket" for row in self.rows)
         was_at_top = self.cursor == 0
-        self.show(self._rows(censuses) if censuses else [], self._why_empty())
+        rows = [*bucket_rows(censuses), *other_rows(censuses[-1])] if censuses else []
+        self.show(rows, self._why_empty())
+        aims = {} if self.steps_back else dict(zip(targets_of(view), "◎◉", strict=True))
+        if aims != self._aims:
+            self._aims = aims
+            self.redraw()
         if was_at_top and not had_buckets:
             # "Not inspected" comes first in time, and would take the cursor down with it.
             self.move_to(0)
@@ -90,7 +90,7 @@ class BucketList(RowList[BucketRow]):
         return row.kind, row.key
 
     def copy_text(self, row: BucketRow) -> str:
-        return f"{row.tag}: {count_in_words(row)}. {row.definition}".strip()
+        return f"{row.tag}: {row.count_in_words}. {row.definition}".strip()
 
     def draw(self, row: BucketRow, width: int) -> Content:
         if row.kind != "bucket":
@@ -103,12 +103,11 @@ class BucketList(RowList[BucketRow]):
         longest = max(len(each.tag) for each in buckets) + 2
         bar_width = max(3, min(24, room - longest))
         name = line(row.tag, "" if row.count else f"strike {MUTED}")
-        name = name.truncate(room - bar_width - 2 * bool(row.aim), ellipsis=True)
+        if aim := self._aims.get(row.key):
+            name = name.truncate(room - bar_width - 2, ellipsis=True)
+            name += Content.styled(f" {aim}", "$accent")
         return Content.assemble(
-            fit(
-                name + Content.styled(f" {row.aim}", "$accent") if row.aim else name,
-                room - bar_width,
-            ),
+            fit(name, room - bar_width),
             " ",
             bar(row.count / (buckets[0].count or 1), bar_width, "$secondary"),
             (f" {_count(row):>{count_width}}", "bold" if row.count else MUTED),
@@ -121,22 +120,26 @@ class BucketList(RowList[BucketRow]):
         if action == "turn":
             return len(session.state.censuses) > 1
         if action == "original":
-            return self.shows_original or bool(in_force(session.entries.edits))
+            return self.shows_original or session.can_undo
         if action != "edit":
             return True
         if not self.is_editable or self.census is None:
             return False
+        # The reviewer of a copy may choose a target for the run's owner.
+        kind = session.state.kind
+        has_next_change = (kind.searches or not kind.is_ours) and session.state.final is None
         allowed = {
-            "undo": bool(in_force(session.entries.edits)),
+            "undo": session.can_undo,
+            "redo": session.can_redo,
             "describe_more": self.census.is_sample,
-            "target": session.state.created.kind != "census" and session.state.final is None,
+            "target": has_next_change,
         }.get(str(parameters[0]), True)
         return allowed and (parameters[0] not in _EDITS or bool(row and row.kind == "bucket"))
 
     def action_edit(self, name: str) -> None:
         if self.census:
             bucket_key = self.current.key if self.current else ""
-            editor = census_actions.CensusEditor(self, self.session, self.census, bucket_key)
+            editor = CensusEditor(self, self.session, self.census, bucket_key)
             act(self, getattr(editor, name)())
 
     def action_original(self) -> None:
@@ -152,56 +155,17 @@ class BucketList(RowList[BucketRow]):
         self.refresh_bindings()
         self.post_message(self.Highlighted(self))
 
-    def _rows(self, censuses: list[Census]) -> list[BucketRow]:
-        census, aims = censuses[-1], self._aims()
-        counts = [{bucket.key: bucket.count for bucket in each.buckets} for each in censuses]
-        out_of = census.described if census.is_sample else None
-        rows = [
-            BucketRow(
-                "bucket",
-                bucket.key,
-                bucket.tag,
-                bucket.count,
-                out_of,
-                bucket.definition,
-                bucket.members,
-                tuple(each.get(bucket.key) for each in counts),
-                aims.get(bucket.key, ""),
-            )
-            for bucket in census.buckets
-        ]
-        grouped = {case for bucket in census.buckets for case in bucket.members}
-        if loose := [case for case in census.descriptions if case not in grouped]:
-            rows.append(
-                BucketRow("loose", "", "described, in no bucket", len(loose), members=loose)
-            )
-        if rest := (census.failing_total or 0) - (census.described or 0):
-            rows.append(BucketRow("uninspected", "", "not inspected", rest))
-        return [row for row in rows if row.kind == "bucket" or row.count > 0]
-
-    def _aims(self) -> dict[str | None, str]:
-        state = self.session.state
-        if self.steps_back or state.final or state.stop_reason:
-            return {}
-        started = state.started.get(state.iteration)
-        is_open = started and not any(row.iteration == state.iteration for row in state.rows)
-        aims = {started.target_key: "◎"} if started and is_open else {}
-        seen = started.edits_seen if started else 0
-        edits = in_force(self.session.entries.edits)
-        chosen = [edit.bucket for edit in edits if edit.action == "target" and edit.number > seen]
-        return aims | dict.fromkeys(chosen[-1:], "◉")
-
     def _subtitle(self) -> Content:
         if self.census is None:
             return Content()
         if self.session.has_census_work:
             return Content.styled("◌ your request is waiting", WARN)
-        version = f"iteration {self.census.iteration}" if self.census.iteration else "baseline"
-        edits = len(in_force(self.session.entries.edits))
+        version = version_in_words(self.census.iteration)
+        edited = "edited" if self.session.can_undo else ""
         return joined(
             [
                 line(version, WARN if self.steps_back else "") if self.session.state.rows else "",
-                line("model's original", WARN) if self.shows_original else "edited" * bool(edits),
+                line("model's original", WARN) if self.shows_original else edited,
             ]
         )
 
@@ -211,12 +175,6 @@ class BucketList(RowList[BucketRow]):
         if self.session.activity in ("starting", "running", "paused"):
             return "Failures are described once the baseline is scored."
         return "This run has no census."
-
-
-def count_in_words(row: BucketRow) -> str:
-    if row.out_of is not None:
-        return f"{row.count:,} of {row.out_of:,} inspected"
-    return counted(row.count, "case")
 
 
 def _count(row: BucketRow) -> str:
@@ -232,3 +190,89 @@ def _history(row: BucketRow, most: int) -> Content:
     if most > 2 and len(row.history) > most:
         text = text.replace("→", "…", 1)
     return Content.styled(text, GOOD if row.count < (counts[0] or 0) else MUTED)
+
+
+@dataclass
+class CensusEditor:
+    """A person's corrections, each as the questions it takes and the entry it adds."""
+
+    widget: Widget
+    session: RunSession
+    census: Census
+    bucket_key: str
+
+    @property
+    def _bucket(self) -> Bucket:
+        return next(bucket for bucket in self.census.buckets if bucket.key == self.bucket_key)
+
+    async def rename(self) -> None:
+        bucket = self._bucket
+        tag = await self._ask_name("Rename bucket", line(bucket.definition, MUTED), bucket.tag)
+        if tag and tag != bucket.tag:
+            self.session.add(Edit(action="rename", bucket=bucket.key, tag=tag))
+
+    async def merge(self) -> None:
+        if into := await self._choose_other("Merge", f"Fold {self._bucket.tag} into:"):
+            self.session.add(Edit(action="merge", bucket=self.bucket_key, into=into))
+
+    async def move(self, cases: Sequence[str]) -> None:
+        if into := await self._choose_other("Move", f"Move {counted(len(cases), 'case')} to:"):
+            self.session.add(Edit(action="move", cases=list(cases), into=into))
+
+    async def split(self, cases: Sequence[str]) -> None:
+        about = line(
+            f"Name the new bucket for {counted(len(cases), 'case')} of {self._bucket.tag}."
+        )
+        if tag := await self._ask_name("Split bucket", about, ""):
+            self.session.add(
+                Edit(action="split", bucket=self.bucket_key, cases=list(cases), tag=tag)
+            )
+
+    async def target(self) -> None:
+        if not self._bucket.count:
+            raise InputError(f"No case of {self._bucket.tag} fails any more.")
+        self.session.add(Edit(action="target", bucket=self.bucket_key))
+        toast(self.widget, f"The next change aims at {self._bucket.tag}.")
+
+    async def undo(self) -> None:
+        toast(self.widget, f"Undone: {self.session.undo()}.")
+
+    async def redo(self) -> None:
+        toast(self.widget, f"Redone: {self.session.redo()}.")
+
+    async def describe_more(self) -> None:
+        if not self.session.is_pending("describe_more") or not self.session.is_busy:
+            self.session.ask_census(Request(action="describe_more"))
+
+    async def describe_again(self) -> None:
+        self.session.ask_census(Request(action="describe_again", cases=self._bucket.members))
+
+    async def regroup(self) -> None:
+
+        question = (
+            "The descriptions stay, and the model groups them afresh. Your renames, merges, "
+            "splits and moves stay on record, but no longer apply."
+        )
+        confirm = Confirm("Group again?", question, "Group again")
+        # A copy of a run's results refuses the request, so there is nothing to ask.
+        if self.session.state.kind.is_ours and not await self.widget.app.push_screen_wait(confirm):
+            return
+        self.session.ask_census(Request(action="regroup"))
+
+    async def _ask_name(self, title: str, about: Content, old: str) -> str | None:
+
+        tag = await self.widget.app.push_screen_wait(
+            Ask(title, about, printable(old, one_line=True))
+        )
+        if tag != old and any(bucket.tag == tag for bucket in self.census.buckets):
+            raise InputError(f"There is a bucket named {tag}. Merge or move into it instead.")
+        return tag
+
+    async def _choose_other(self, title: str, question: str) -> str | None:
+
+        others = [bucket for bucket in self.census.buckets if bucket.key != self.bucket_key]
+        if not others:
+            raise InputError("There is no other bucket.")
+        options = [line(b.tag) + "  " + line(b.definition, MUTED) for b in others]
+        index = await self.widget.app.push_screen_wait(Choose(title, line(question), options))
+        return None if index is None else others[index].key

@@ -1,51 +1,19 @@
 """One case in words: what went in, what came out, how it differs, and how it was scored."""
 
 import re
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from textual.content import Content, Span
 
-from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.results.versions import Version
-from llmobs_tui.engine.store.view import Attempt, RunView
+from llmobs_tui.engine.results.versions import CaseView, VersionScores
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, facts, joined, line, plain
 from llmobs_tui.tui.text.printable import printable
 
 PREVIEW_CHARS = 1500
 _TOKEN = re.compile(r"[^\W_]+|\s+|.")
-
-
-@dataclass(frozen=True)
-class Subject:
-    """One case in one pass of one version. A lone census may have no version."""
-
-    case: str
-    version: Version | None
-    rep: int = 0
-
-    def attempt(self, view: RunView) -> Attempt:
-        if self.version is None:
-            return Attempt(None, None)
-        return view.attempt(self.version.passes[self.rep], self.case)
-
-    def described(self, view: RunView) -> tuple[Description | None, Bucket | None]:
-        """By the newest census that has the case, which may be older than this version."""
-        if self.version is None or self.version.split == "val":
-            for census in reversed(view.censuses()):
-                bucket = next((b for b in census.buckets if self.case in b.members), None)
-                if bucket or self.case in census.descriptions:
-                    return census.descriptions.get(self.case), bucket
-        return None, None
-
-    def review(self, view: RunView) -> Review | None:
-        mine = (self.case, self.version and self.version.evaluation, self.rep)
-        reviews = reversed(view.inbox.read().reviews)
-        return next((r for r in reviews if (r.case, r.evaluation, r.rep) == mine), None)
 
 
 def score_mark(score: float | None, objective: Objective, *, is_error: bool = False) -> Content:
@@ -55,30 +23,19 @@ def score_mark(score: float | None, objective: Objective, *, is_error: bool = Fa
     return Content.styled(f"{mark} {score:.3g}", style)
 
 
-def whole_texts(view: RunView, subject: Subject, case: Case | None) -> dict[str, str]:
-    """Each part that the case has, uncut."""
-    attempt = subject.attempt(view)
-    output, score = attempt.output, attempt.score
-    parts: dict[str, Json] = {
-        "Input": case and case.input,
-        "Expected": case and case.expected,
-        "Output": output and output.output,
-        "Error": (output and output.error) or (score and score.error),
-        "Trace": output and output.trace,
-        "Reason": (score and score.justification) or None,
-        "Reply": score and score.raw_reply,
-    }
-    return {name: _laid_out(value) for name, value in parts.items() if value is not None}
+def mean_mark(version: VersionScores, case: str, objective: Objective) -> Content:
+    return score_mark(version.mean(case), objective, is_error=version.error(case) is not None)
 
 
-def _laid_out(value: Json) -> str:
-    text = as_text(value)
-    return text if len(text) <= 60 else as_text(value, indent=2)
+def input_line(case: Case | None) -> Content:
+    if case is None or case.input is None:
+        return Content.styled("input not recorded", MUTED)
+    return line(case.input)
 
 
-def case_facts(view: RunView, subject: Subject, case: Case | None, *, brief: bool) -> Content:
-    texts = whole_texts(view, subject, case)
-    limit = 300 if brief else PREVIEW_CHARS
+def case_facts(subject: CaseView, case: Case | None, *, brief: int | None = None) -> Content:
+    """`brief` is how many characters of each part a preview has room for."""
+    texts, limit = subject.texts(case), brief or PREVIEW_CHARS
     shown = {name: Content(printable(text, limit=limit)) for name, text in texts.items()}
     if "Expected" in shown and "Output" in shown:
         shown["Expected"], shown["Output"] = marked(shown["Expected"].plain, shown["Output"].plain)
@@ -90,11 +47,11 @@ def case_facts(view: RunView, subject: Subject, case: Case | None, *, brief: boo
         elif len(text) > limit and not brief:
             cut = f"\n{limit:,} of {len(text):,} characters shown; o opens the whole text."
             shown[name] += Content.styled(cut, MUTED)
-    if case is None:
-        shown = {"Input": Content.styled("This file does not carry the case.", MUTED)} | shown
+    if "Input" not in shown:
+        shown = {"Input": Content.styled("This run's files do not have it.", MUTED)} | shown
     trace, reason, reply = (shown.pop(name, None) for name in ("Trace", "Reason", "Reply"))
-    scorer = "Judge" if view.state.created.judged else "Reason"
-    scoring = [("Score", _judgement(view, subject)), (scorer, reason), ("Reply", reply)]
+    scorer = "Judge" if subject.view.state.created.judged else "Reason"
+    scoring = [("Score", _judgement(subject)), (scorer, reason), ("Reply", reply)]
     return facts([*shown.items(), *scoring, ("Trace", trace)])
 
 
@@ -119,16 +76,15 @@ def _underlined(tokens: list[str], runs: list[tuple[int, int]], colour: str) -> 
     return Content("".join(tokens), spans)
 
 
-def _judgement(view: RunView, subject: Subject) -> Content | None:
-    if subject.version is None:
+def _judgement(subject: CaseView) -> Content | None:
+    if (one_pass := subject.one_pass) is None:
         return None
-    one_pass = subject.version.passes[subject.rep]
     if not one_pass.is_finished(subject.case):
         return Content.styled("no result in this version", MUTED)
-    parts = [score_mark(one_pass.score(subject.case), view.state.objective, is_error=True)]
-    if review := subject.review(view):
+    parts = [score_mark(one_pass.score(subject.case), subject.view.state.objective, is_error=True)]
+    if review := subject.review:
         parts.append(line("you agree", GOOD) if review.agrees else line("you disagree", WARN))
-    if (census := view.census()) and subject.case in census.wrong_references:
+    if subject.has_wrong_reference:
         parts.append(line("⚑ reference marked wrong", WARN))
     return joined(parts)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from textual.content import Content
 from textual.widget import Widget
 
-from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.iterations import Iteration, iterations_of, open_iteration
 from llmobs_tui.engine.results.versions import HELD_OUT_BEST
-from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -22,7 +22,6 @@ from llmobs_tui.tui.text.content import (
 )
 from llmobs_tui.tui.text.panel import entitle
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.widgets.session import RunSession
 
 _ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL = 40, 58
 _NEW_JUDGE = "↻ new judge"
@@ -45,12 +44,10 @@ class Step:
 
 def steps_of(session: RunSession) -> list[Step]:
     state = session.state
-    changes = state.judge_changes
-    steps = [_decided(row, row.iteration in changes) for row in state.rows]
-    is_decided = any(step.key == state.iteration for step in steps)
-    if not is_decided and state.created.kind == "experiment" and state.final is None:
+    steps = [_decided(each) for each in iterations_of(state)]
+    if (number := open_iteration(state)) is not None:
         word = "under way" if session.is_going_on else "unfinished"
-        steps.append(Step(state.iteration, ("◌", "$primary"), word))
+        steps.append(Step(number, ("◌", "$primary"), word))
     if (final := state.final) and final.verdict:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
         moved = len(final.held_out_fixed), len(final.held_out_broken)
@@ -59,28 +56,27 @@ def steps_of(session: RunSession) -> list[Step]:
     return steps
 
 
-def _decided(row: IterationRow, has_new_judge: bool) -> Step:
+def _decided(iteration: Iteration) -> Step:
+    row, paired = iteration.row, iteration.row.paired
     mark, word = decision_mark(row.decision), row.decision.replace("_", " ")
+    flag = "↻" if iteration.new_judge else ""
     if row.decision == "no_change":
-        # Its score is the best one carried forward, not a measurement.
-        remark = "↻ " * has_new_judge + (row.error or row.reasoning)
-        return Step(row.iteration, mark, word, remark=remark)
+        return Step(row.iteration, mark, word, remark=f"{flag} {row.error or row.reasoning}")
     remarks = [
-        f"{row.scored:,}/{row.scored + row.errors:,} scored" * bool(row.errors),
-        "failed the audit" * (row.basis == "audit_failed"),
-        "new judge" * has_new_judge,
+        iteration.coverage,
+        "vetoed" if row.basis == "audit_failed" else "",
+        "new judge" if iteration.new_judge else "",
     ]
-    paired = row.paired
     return Step(
         row.iteration,
         mark,
         word,
-        row.after_score,
-        paired.delta if paired else row.delta,
+        iteration.score,
+        iteration.delta,
         paired.ci95 if paired else None,
         (len(row.fixed), len(row.broken)) if paired else None,
         ", ".join(filter(None, remarks)),
-        "↻" * has_new_judge + "!" * bool(row.errors),
+        f"{flag}!" if iteration.coverage else flag,
     )
 
 
@@ -103,16 +99,15 @@ class IterationList(RowList[Step]):
         self.show(steps, "No iteration is recorded.")
         if follows and not (self.has_focus and self.cursor):
             self.move_to(len(steps) - 1)
-        is_provisional = len(self.session.state.kept) > 1
-        caveat = "validation gains are provisional" * is_provisional
-        judges = f" · {_NEW_JUDGE}" * bool(self.session.state.judge_changes)
-        entitle(self, f"Iterations{judges}", caveat)
+        state = self.session.state
+        title = f"Iterations · {_NEW_JUDGE}" if state.judge_changes else "Iterations"
+        entitle(self, title, "validation gains are provisional" if len(state.kept) > 1 else "")
 
     def identity(self, row: Step) -> int:
         return row.key
 
     def heading(self, width: int) -> Content:
-        interval = "  95% interval    " * (width >= _ROOM_FOR_INTERVAL)
+        interval = "  95% interval    " if width >= _ROOM_FOR_INTERVAL else ""
         moved = " fixed broke" if width >= _ROOM_FOR_COLUMNS else ""
         return Content(f"{'score':>20}{'change':>8}{interval}{moved}")
 
@@ -147,24 +142,26 @@ class ScoreChart(Widget):
 
     def __init__(self) -> None:
         super().__init__(classes="panel")
-        self._rows: list[IterationRow] = []
-        self._judged_again: dict[int, float] = {}  # the best's new score, where a new judge begins
+        self._iterations: list[Iteration] = []
         self._last = 1
 
-    def sync(self, state: RunState) -> None:
+    def sync(self, session: RunSession) -> None:
+        state, iterations = session.state, iterations_of(session.state)
         planned = None if state.stop_reason or state.final else state.max_iterations
         last = max(planned or 0, state.iteration, 1)
-        if (state.rows, last) != (self._rows, self._last):
-            self._rows, self._last = list(state.rows), last
-            self._judged_again = {i: event.after for i, event in state.judge_changes.items()}
+        if (iterations, last) != (self._iterations, self._last):
+            self._iterations, self._last = iterations, last
             self.refresh()
-        better = "" if state.created.maximize else " · lower is better"
-        judges = f" · {_NEW_JUDGE}" * bool(self._judged_again)
-        entitle(self, f"Validation score{better}{judges}", "● kept  ✗ discarded  ○ no change")
+        title = [
+            "Validation score",
+            "" if state.created.maximize else "lower is better",
+            _NEW_JUDGE if state.judge_changes else "",
+        ]
+        entitle(self, " · ".join(filter(None, title)), "● kept  ✗ discarded  ○ no change")
 
     def render(self) -> Content:
-        scores = [row.after_score for row in self._rows if row.after_score is not None]
-        scores += self._judged_again.values()
+        plotted = (s for each in self._iterations for s in (each.best_before, each.row.after_score))
+        scores = [score for score in plotted if score is not None]
         height = self.size.height - 1
         if not scores or height < 2:
             waiting = Content.styled("No score yet.", MUTED).center(self.size.width)
@@ -200,17 +197,18 @@ class ScoreChart(Widget):
     ) -> dict[tuple[int, int], tuple[str, str]]:
         cells: dict[tuple[int, int], tuple[str, str]] = {}
         marks = {}
-        x0, best = 0, None
-        for row in self._rows:
-            if row.after_score is None or not 0 <= row.iteration < len(spots):
+        x0 = 0
+        for each in self._iterations:
+            if each.row.after_score is None or not 0 <= each.number < len(spots):
                 continue
-            x, y = spots[row.iteration], levels[row.after_score]
-            if row.iteration in self._judged_again:
+            x, y = spots[each.number], levels[each.row.after_score]
+            best = None if each.best_before is None else levels[each.best_before]
+            if each.new_judge and best is not None:
                 # The line breaks, so that a kinder judge does not look like a better app.
-                x0, best = (x0 + x + 1) // 2, levels[self._judged_again[row.iteration]]
+                x0 = (x0 + x + 1) // 2
                 cells |= {(x0, j): ("┊", WARN) for j in range(height)}
                 marks[x0, best] = ("↻", WARN)
-            is_best = row.decision in ("baseline", "kept")
+            is_best = each.becomes_best
             if best is not None:
                 turn = (x0 + x) // 2 if is_best else x
                 cells |= {(i, best): ("─", "$primary") for i in range(x0, turn + 1)}
@@ -222,6 +220,6 @@ class ScoreChart(Widget):
                     }
                     cells[turn, best] = ("╯" if y < best else "╮", "$primary")
                     cells[turn, y] = ("╭" if y < best else "╰", "$primary")
-            marks[x, y] = decision_mark(row.decision)
-            x0, best = x, y if is_best else best
+            marks[x, y] = decision_mark(each.row.decision)
+            x0 = x
         return cells | marks

@@ -1,28 +1,20 @@
 """Domain notes, and whether the run has used each."""
 
-import re
-from dataclasses import dataclass
-
 from textual.content import Content
 
-from llmobs_tui.engine.domain.notes import Note, standing
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.wording import NoteStanding, moment_in_words, notes_of
+from llmobs_tui.tui.dialogs.pager import Pager
+from llmobs_tui.tui.dialogs.questions import Confirm, NoteEditor
 from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line
 from llmobs_tui.tui.text.panel import act, entitle
 from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.session import RunSession
 
 
-@dataclass(frozen=True)
-class NoteRow:
-    note: Note
-    stands: bool
-    status: str
-    style: str
-
-
-class NoteList(RowList[NoteRow]):
+class NoteList(RowList[NoteStanding]):
     HELP = """Facts about the domain, given to the describer, the proposer and the judge. The list
     only grows: amending or retracting a note adds an entry. After a new note, a judge scores the
     best version's stored outputs again, so that old and new scores are never compared."""
@@ -36,46 +28,46 @@ class NoteList(RowList[NoteRow]):
         self.session = session
 
     def sync(self) -> None:
-        notes = self.session.entries.notes
-        successors = {note.replaces: note for note in notes}
-        given = self._given()
-        rows = given + [self._row(note, successors.get(note.number)) for note in notes]
+        rows = notes_of(self.session.view)
         follows = len(rows) > len(self.rows) > 0
         self.show(rows, "No notes yet. Press n to tell the models a fact about your domain.")
         if follows:
             self.move_to(len(rows) - 1)
-        entitle(self, "Domain notes" + f" · {len(given) + len(standing(notes))}" * bool(rows))
+        standing = sum(row.stands for row in rows)
+        entitle(self, f"Domain notes · {standing}" if rows else "Domain notes")
 
-    def identity(self, row: NoteRow) -> int:
+    def identity(self, row: NoteStanding) -> int:
         return row.note.number
 
-    def copy_text(self, row: NoteRow) -> str:
+    def copy_text(self, row: NoteStanding) -> str:
         return row.note.text
 
-    def draw(self, row: NoteRow, width: int) -> Content:
-        words = row.status if width >= 50 else re.sub(r" (since|from|yet|by)\b.*", "", row.status)
-        note, status = row.note, Content.styled(f" {words}", row.style)
+    def draw(self, row: NoteStanding, width: int) -> Content:
+        note, words = row.note, row.status if width >= 64 else row.brief_status
+        if row.fate or row.is_given:
+            status = Content.styled(f" {words}", MUTED)
+        elif row.is_used:
+            status = Content.styled(f" ✓ {words}", GOOD)
+        else:
+            status = Content.styled(f" ◌ {words}", WARN)
         text = line(note.text, "" if row.stands else f"strike {MUTED}")
         if note.action == "retract":
             text = line(f"Retracts note {note.replaces}", f"italic {MUTED}")
         number = Content.styled(
-            f"{note.number if note.number > 0 else '·':>{len(str(len(self.rows)))}} ", MUTED
+            f"{'·' if row.is_given else note.number:>{len(str(len(self.rows)))}} ", MUTED
         )
         return fit(number + text, width - status.cell_length) + status
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "change" or bool(
-            (row := self.current) and row.stands and row.note.number > 0
-        )
+        return action != "change" or bool((row := self.current) and row.stands and not row.is_given)
 
     def action_choose(self) -> None:
-        from llmobs_tui.tui.dialogs.pager import Pager
 
         if row := self.current:
             note = row.note
             about = [
-                "Note" + f" {note.number}" * (note.number > 0),
-                note.time[:19],
+                "Note" if row.is_given else f"Note {note.number}",
+                moment_in_words(note.time),
                 note.case and f"on {note.case}",
                 row.status,
             ]
@@ -86,7 +78,6 @@ class NoteList(RowList[NoteRow]):
             act(self, self._amend(row.note) if how == "amend" else self._retract(row.note))
 
     async def _amend(self, old: Note) -> None:
-        from llmobs_tui.tui.dialogs.questions import NoteEditor
 
         def save(text: str) -> None:
             self.session.add(Note(text=text, action="amend", replaces=old.number, case=old.case))
@@ -97,29 +88,8 @@ class NoteList(RowList[NoteRow]):
         )
 
     async def _retract(self, old: Note) -> None:
-        from llmobs_tui.tui.dialogs.questions import Confirm
 
         if await self.app.push_screen_wait(
             Confirm(f"Retract note {old.number}?", line(old.text), "Retract")
         ):
             self.session.add(Note(action="retract", replaces=old.number))
-
-    def _given(self) -> list[NoteRow]:
-        """A foreign run's own notes are in its config. Its inbox holds only the reviewer's."""
-        texts = self.session.state.config.get("domain_notes")
-        if self.session.view.folder is not None or not isinstance(texts, list):
-            return []
-        notes = (Note(text=str(text), number=-index) for index, text in enumerate(texts, 1))
-        return [NoteRow(note, True, "the run's own", MUTED) for note in notes]
-
-    def _row(self, note: Note, successor: Note | None) -> NoteRow:
-        if successor:
-            done = "amended" if successor.action == "amend" else "retracted"
-            return NoteRow(note, False, f"{done} by {successor.number}", MUTED)
-        stands = note.action != "retract"
-        if use := self.session.state.first_use_of(note.number):
-            since = f"since {use.iteration}" if use.iteration else "from start"
-            return NoteRow(note, stands, f"✓ in use {since}", GOOD)
-        if self.session.view.folder is None:
-            return NoteRow(note, stands, "to import", WARN)
-        return NoteRow(note, stands, "◌ not used yet", WARN)

@@ -17,36 +17,49 @@ _FLOAT_NOISE = 1e-9
 
 
 class Generation(IntEnum):
-    """Oldest first."""
+    """Oldest first, each named for what it brought."""
 
     FIRST_DRAFT = 0
-    PR_76 = 1
-    PR_78 = 2
-    PR_83 = 3
-    PR_84 = 4
-    PR_87 = 5
+    NOISE_BAND = 1
+    T_TEST = 2
+    SIGNIFICANCE = 3
+    DISTRIBUTIONS = 4
+    DOMAIN_NOTES = 5
     INTERMEDIATE = 6
     NEWEST = 7
     OURS = 8
 
     @property
     def label(self) -> str:
-        if self.name.startswith("PR_"):
-            return f"the upstream skill at {self.name.replace('_', ' ')}"
-        if self is Generation.OURS:
-            return "llmobs-tui"
-        return f"the upstream skill ({self.name.replace('_', ' ').lower()})"
+        return "llmobs-tui" if self is Generation.OURS else f"the upstream skill of {_DATES[self]}"
 
+
+_DATES = {
+    Generation.FIRST_DRAFT: "early July 2026",
+    Generation.NOISE_BAND: "17 July 2026",
+    Generation.T_TEST: "21 July 2026",
+    Generation.SIGNIFICANCE: "22 July 2026",
+    Generation.DISTRIBUTIONS: "23 July 2026",
+    Generation.DOMAIN_NOTES: "27 July 2026",
+    Generation.INTERMEDIATE: "August 2026",
+    Generation.NEWEST: "September 2026 or later",
+}
 
 _CLUES = {
     Generation.OURS: ("format_version",),
     Generation.NEWEST: ("headline_split", "rep"),
     Generation.INTERMEDIATE: ("runtime", "harness_path", "dataset_mode", "val_dataset_id"),
-    Generation.PR_87: ("domain_notes", "datadog_backend", "failing_total", "zero", "perfect"),
-    Generation.PR_84: ("score_distribution", "time_start"),
-    Generation.PR_83: ("max_runs", "significant"),
-    Generation.PR_78: ("runs", "t_stat"),
-    Generation.PR_76: ("reps", "noise_band"),
+    Generation.DOMAIN_NOTES: (
+        "domain_notes",
+        "datadog_backend",
+        "failing_total",
+        "zero",
+        "perfect",
+    ),
+    Generation.DISTRIBUTIONS: ("score_distribution", "time_start"),
+    Generation.SIGNIFICANCE: ("max_runs", "significant"),
+    Generation.T_TEST: ("runs", "t_stat"),
+    Generation.NOISE_BAND: ("reps", "noise_band"),
 }
 
 

@@ -33,7 +33,7 @@ class Figures(IterationFigures):
     decision: str
     basis: str | None = None
 
-    def as_ours(self, evaluation: int | None) -> IterationRow:
+    def as_ours(self, evaluation: int | None, compared_with: int | None) -> IterationRow:
         decision = self.decision if self.decision in get_args(Decision) else "unrecorded"
         basis = self.basis if self.basis in get_args(Basis) else None
         words = self.decision.capitalize() + (f": {self.basis}" if self.basis else "")
@@ -42,7 +42,7 @@ class Figures(IterationFigures):
             "basis": basis,
             "stated_as": "" if (decision, basis) == (self.decision, self.basis) else words,
             "evaluation": evaluation,
-            "compared_with": None,
+            "compared_with": compared_with,
             "rubric": 0,
         }
         return IterationRow.model_validate(dict(self) | ours)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.importers.upstream.cases import Result
 from llmobs_tui.engine.importers.upstream.census import StatedCensus
+from llmobs_tui.engine.importers.upstream.documents import LenientObject
 from llmobs_tui.engine.importers.upstream.generations import Generation
 from llmobs_tui.engine.importers.upstream.run import StatedRun
 from llmobs_tui.engine.store import events as ev
@@ -62,6 +64,12 @@ class Translation:
                 key="test-reused",
                 message="Each keep was chosen on the test split, so its test gain is not held out.",
             )
+        places = [("", run.config), ("", run.config.child("final_result"))]
+        places += [(f" of iteration {each.row.iteration}", each.fields) for each in run.rows]
+        places += [("", run.result), ("", run.census.fields if run.census else LenientObject())]
+        for place, fields in places:
+            for message in _stated_warnings(fields, place):
+                yield ev.Noticed(key=message, message=message)
 
     def _results(self) -> Iterator[ev.Event]:
         shas = {each.row.iteration: each.row.sha for each in self._run.rows}
@@ -96,9 +104,12 @@ class Translation:
                 yield from _attempt(number, rep, result)
 
     def _rows(self) -> Iterator[ev.Event]:
+        best = None
         for stated in self._run.rows:
             number = self._evaluations.get(stated.row.iteration) if stated.is_measured else None
-            yield ev.IterationDecided(row=stated.row.as_ours(number))
+            yield ev.IterationDecided(row=stated.row.as_ours(number, best))
+            if stated.row.decision in ("baseline", "kept"):
+                best = number
 
     def _census(self) -> Iterator[ev.Event]:
         census, iteration = self._run.census, self._run.census_iteration
@@ -133,6 +144,16 @@ class Translation:
             yield ev.StatusChanged(time="", status="failed")
         else:
             yield ev.StatusChanged(time="", status="stopped", reason="It records no final result.")
+
+
+def _stated_warnings(fields: LenientObject, place: str) -> Iterator[str]:
+    """Its author adds keys such as `overfitting_warning` freely, in any shape."""
+    for key, value in fields.raw.items():
+        # Ours has `warnings` in its final result, which is read with the rest of that.
+        if "warning" in key.lower() and not (key == "warnings" and fields.has("verdict")):
+            for each in filter(None, value if isinstance(value, list) else [value]):
+                said = "is set." if each is True else f"says: {as_text(each)}"
+                yield f"The run's own {key}{place} {said}"
 
 
 def _attempt(evaluation: int, rep: int, result: Result) -> Iterator[ev.Event]:

@@ -107,7 +107,7 @@ def check_distribution(
     values = spread.numbers("values")
     derived = distribution_of(values)
     if derived is None:
-        if stated.is_measured and generation >= Generation.PR_84:
+        if stated.is_measured and generation >= Generation.DISTRIBUTIONS:
             yield warning(f"{name} lists no values in a score_distribution.")
         yield from _check_summary(name, spread)
         return
@@ -123,7 +123,7 @@ def check_distribution(
         others = [] if rounding.is_exact else _by_other_methods(sorted(values), index)
         if not any(rounding.agrees(given, other) for other in others):
             yield error(f"{name}: score_distribution.{key} is {given:g}, but {source} {by_rank:g}.")
-        elif generation >= Generation.PR_87:
+        elif generation >= Generation.DOMAIN_NOTES:
             yield warning(f"{name}: {key} is {given:g}, where nearest rank gives {by_rank:g}.")
     yield from _check_mean(name, stated, values, rounding)
 

@@ -73,12 +73,12 @@ class KeepRule:
             self.objective.improves(delta),
             "rise" if self.objective.maximize else "fall",
         )
-        if self.generation is Generation.PR_76:
+        if self.generation is Generation.NOISE_BAND:
             spreads = (row.after_stdev, row.best_stdev, row.min_delta)
             band = stated.fields.number("noise_band") or max(each or 0.0 for each in spreads)
             above = exceeds(self.objective.gain(delta), band, self.rounding)
             return improves and above, f"only a {way} beyond the noise band of {band:g}"
-        if self.generation is Generation.PR_78:
+        if self.generation is Generation.T_TEST:
             rule = f"only a {way} of at least min_delta with t of 2 or more"
             return improves and is_significant(row, self.rounding), rule
         others = [each for split in ("test", "select") if (each := stated.on_split(split))]
@@ -89,7 +89,7 @@ class KeepRule:
 
     def _may_have_failed_audit(self, row: Figures) -> bool:
         """Upstream need not write the basis down."""
-        if self.generation >= Generation.PR_83:
+        if self.generation >= Generation.SIGNIFICANCE:
             return row.basis is None
         return "audit" in row.reasoning.lower()
 
@@ -107,7 +107,9 @@ class KeepRule:
         # Our basis also weighs the comparison by case, and is checked against the event log.
         if self.generation is Generation.OURS or significant is None:
             return
-        if self.generation >= Generation.PR_83 and claims.get(row.basis or "") is (not significant):
+        if self.generation >= Generation.SIGNIFICANCE and claims.get(row.basis or "") is (
+            not significant
+        ):
             yield error(
                 f"{name} has the basis {row.basis}, but is {'' if significant else 'not '}"
                 "significant."

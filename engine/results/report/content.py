@@ -1,30 +1,69 @@
 """What a report says, whatever its format."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.buckets import in_force
-from llmobs_tui.engine.domain.notes import standing
-from llmobs_tui.engine.domain.results import Finding
-from llmobs_tui.engine.results.report.evidence import CaseList, Evidence
-from llmobs_tui.engine.results.report.failures import Failures, failures_of
-from llmobs_tui.engine.results.report.iterations import Iteration, iteration_of
-from llmobs_tui.engine.results.report.outcome import Outcome, outcome_of
-from llmobs_tui.engine.results.wording import spend_in_words
-from llmobs_tui.engine.scoring.judge_check import agreement
+from llmobs_tui.engine.domain.results import FinalResult, Finding
+from llmobs_tui.engine.domain.stats import Paired
+from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.results.iterations import Iteration, iterations_of
+from llmobs_tui.engine.results.report.evidence import CaseList, Evidence, Failures, failures_of
+from llmobs_tui.engine.results.versions import held_out_scores
+from llmobs_tui.engine.results.wording import (
+    agreement_in_words,
+    notes_of,
+    provenance_of,
+    remarks_of,
+    spending_of,
+    warnings_of,
+)
+from llmobs_tui.engine.store.evaluation import case_mean
 from llmobs_tui.engine.store.events import RunCreated
 from llmobs_tui.engine.store.view import RunView
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
+_HEADLINES = {"improved": "Improved", "inconclusive": "Inconclusive", "no_gain": "No gain"}
+
+
+@dataclass(frozen=True)
+class HeldOutCases:
+    compared: CaseList
+    fixed: CaseList
+    broken: CaseList
+
+
+@dataclass(frozen=True)
+class Lead:
+    """What a report opens with: the held-out verdict, or why there is none."""
+
+    kind: str  # a verdict, or "none"
+    headline: str
+    sentence: str
+    held_out: Paired | None
+    cases: HeldOutCases | None
+    contradictions: list[str]
+    warnings: list[str]
+    lacks: list[str]
+
+
+@dataclass(frozen=True)
+class IterationCases(Iteration):
+    """An iteration with the cases behind each of its counts."""
+
+    scored: CaseList
+    unscored: CaseList
+    zero: CaseList
+    perfect: CaseList
+    fixed: CaseList
+    broken: CaseList
 
 
 @dataclass(frozen=True)
 class Report:
     run: RunCreated
-    outcome: Outcome
-    iterations: list[Iteration]
+    lead: Lead
+    iterations: list[IterationCases]
     failures: Failures | None
     notes: list[tuple[str, str]]  # each one's text and standing
     remarks: list[str]
@@ -37,65 +76,135 @@ def report_of(view: RunView, findings: Sequence[Finding]) -> Report:
     state, evidence = view.state, Evidence(view)
     return Report(
         run=state.created,
-        outcome=outcome_of(view, findings, evidence),
-        iterations=[iteration_of(state, row, evidence) for row in state.rows],
+        lead=_lead(view, findings, evidence),
+        iterations=[_with_cases(each, evidence) for each in iterations_of(state)],
         failures=failures_of(view, evidence),
-        notes=list(_notes(view)),
+        notes=[
+            (each.note.text, f"{each.use}; later {each.fate}" if each.fate else each.use)
+            for each in notes_of(view)
+            if each.note.action != "retract"
+        ],
         remarks=list(_remarks(view, findings)),
-        spending=[(role, spend_in_words(spend)) for role, spend in state.spend.items()],
-        provenance=[(name, value) for name, value in _provenance(view) if value],
+        spending=spending_of(state),
+        provenance=provenance_of(state),
         case_lists=evidence.lists,
     )
 
 
-def _notes(view: RunView) -> Iterator[tuple[str, str]]:
-    if view.folder is None:
-        yield from ((text, "given to the run") for text in view.state.config["domain_notes"])
-    notes = view.inbox.read().notes
-    current = {note.number for note in standing(notes)}
-    for note in (each for each in notes if each.action != "retract"):
-        use = view.state.first_use_of(note.number)
-        status = f"used from iteration {use.iteration}" if use else "not used"
-        if view.folder is None:
-            status = "a reviewer's"
-        yield note.text, status if note.number in current else f"{status}; later withdrawn"
+def _with_cases(iteration: Iteration, evidence: Evidence) -> IterationCases:
+    row, name = iteration.row, f"Iteration {iteration.number}"
+    passes = iteration.scores.passes if iteration.scores else []
+    last = {"Last pass": passes[-1:]}
+    sides = {"Before": iteration.scores.before if iteration.scores else [], "After": passes}
+    scores = passes[-1].scores() if passes else {}
+    worst_first = sorted(scores, key=lambda case: evidence.view.state.objective.gain(scores[case]))
+    errors = [*passes[-1].app_errors, *passes[-1].scoring_errors] if passes else []
+    spread = row.score_distribution
+
+    def scoring(score: float, count: int) -> CaseList:
+        ids = [case for case in worst_first if scores[case] == score]
+        return evidence.add(f"{name}: cases that scored {score:g}", ids, last, count=count)
+
+    return IterationCases(
+        **vars(iteration),
+        scored=evidence.add(
+            f"{name}: scored cases, worst first", worst_first, last, count=row.scored or None
+        ),
+        unscored=evidence.add(f"{name}: unscored cases", errors, last, count=row.errors or None),
+        zero=scoring(0, spread.zero if spread else 0),
+        perfect=scoring(1, spread.perfect if spread else 0),
+        fixed=evidence.add(f"{name}: cases fixed", row.fixed, sides),
+        broken=evidence.add(f"{name}: cases broken", row.broken, sides),
+    )
 
 
 def _remarks(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
     state, entries = view.state, view.inbox.read()
     if not any(each.level == "error" for each in findings):
         yield "A check of these numbers against the recorded evidence found no contradiction."
-    yield from (each.message for each in state.notices.values() if each.level == "info")
+    yield from remarks_of(state)
     if edits := in_force(entries.edits):
         yield f"A person made {counted(len(edits), 'edit')} to the census."
-    if probes := state.judge_checks:
-        yield f"The judge passed {sum(each.passed for each in probes)} of {len(probes)} probes."
-    agreed, reviewed = agreement(entries.reviews)
-    if reviewed:
-        yield f"A person reviewed {counted(reviewed, 'judgement')} and agreed with {agreed}."
+    if checks := state.judge_checks:
+        passed = sum(each.passed for each in checks)
+        yield f"The judge passed {passed} of {counted(len(checks), 'sanity check')}."
+    if entries.reviews:
+        yield agreement_in_words(view, "A person agreed")
 
 
-def _provenance(view: RunView) -> Iterator[tuple[str, str | None]]:
-    state, run = view.state, view.state.created
-    yield "Run", run.id
-    yield "Started", run.time
-    yield "Ended by", state.stop_reason
-    yield "Repository", _CREDENTIALS.sub("", run.repo_url or "")
-    yield "Base branch", run.base_branch
-    yield "Baseline commit", run.start_sha
-    if state.final and state.final.best_sha:
-        yield "Best commit", state.final.best_sha
-        yield "On branch", run.branch
-    yield "Files in scope", ", ".join(run.files)
-    yield "Scored by", run.evaluators
-    if state.rows or view.folder:
-        yield "Direction", "higher is better" if run.maximize else "lower is better"
-    yield "Data", state.config.get("local_dataset_path") or state.config.get("dataset_id")
-    yield "Data digest", run.data_digest
-    if run.val_count:
-        held_out = f" for validation, {run.test_count:,} held out" if run.test_count else ""
-        yield "Cases", f"{run.val_count:,}{held_out}"
-    if state.calibration:
-        yield "Passes", f"{state.calibration.runs} of each version"
-    yield from ((f"{role.capitalize()} model", model) for role, model in run.models.items())
-    yield "Datadog experiment", state.backend.experiment_id if state.backend else None
+def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lead:
+    state, final = view.state, view.state.final
+    if final is not None and final.verdict is not None:
+        headline = _HEADLINES[final.verdict]
+        sentence = verdict_in_words(final).removeprefix(f"{headline}. ")
+    else:
+        headline, sentence = "No verdict", _why_no_verdict(view)
+    lacks = list(_lacks(view))
+    if not state.kind.is_ours:
+        lacks += [each.message for each in findings if each.level == "warning"]
+    return Lead(
+        kind=(final and final.verdict) or "none",
+        headline=headline,
+        sentence=sentence,
+        held_out=final.held_out if final else None,
+        cases=_held_out_cases(view, final, evidence) if final else None,
+        contradictions=[each.message for each in findings if each.level == "error"],
+        warnings=warnings_of(state),
+        lacks=lacks,
+    )
+
+
+def _why_no_verdict(view: RunView) -> str:
+    state = view.state
+    if state.final is not None:
+        stated = (
+            " The test figures here are as its files state them." if state.final.held_out else ""
+        )
+        return verdict_in_words(state.final) + stated
+    if state.kind.calls_app and not state.kind.searches:
+        return f"This {state.kind.noun} tried no change; `report --format csv` gives its results."
+    if state.status == "completed" or (state.kind.is_ours and not state.kind.searches):
+        return "This is a census alone. It says how cases fail, not whether a change helped."
+    if state.status == "running":
+        where = "is still going on" if view.is_live else "was cut off"
+    else:
+        where = "failed" if state.status == "failed" else "stopped"
+    reason = f" {state.status_reason}" if state.status_reason else ""
+    return f"The run {where}, and its held-out test is not done, so no gain is confirmed.{reason}"
+
+
+def _lacks(view: RunView) -> Iterator[str]:
+    state = view.state
+    if not state.kind.is_ours:
+        yield "There is no event log, so there are no diffs and no record of spending."
+        untraced = [r for r in state.rows if r.evaluation is None and r.decision != "no_change"]
+        if untraced:
+            numbers = ", ".join(str(row.iteration) for row in untraced)
+            yield f"There are no per-case results of iteration {numbers}."
+    elif state.kind.searches and state.final is None:
+        yield "The held-out verdict. Test cases stay sealed until the run ends."
+        if not state.rows:
+            yield "A baseline score."
+        elif state.iteration > state.rows[-1].iteration:
+            yield f"The result of iteration {state.iteration}, which was begun."
+        if not state.censuses:
+            yield "A census of the failures."
+
+
+def _held_out_cases(view: RunView, final: FinalResult, evidence: Evidence) -> HeldOutCases | None:
+    if final.held_out is None or not (scores := held_out_scores(view.state)):
+        return None
+    before, after = (each.passes for each in scores)
+    moved = {*final.held_out_fixed, *final.held_out_broken}
+    compared = [
+        case
+        for case in view.cases("test")
+        if case_mean(after, case) is not None
+        and (case in moved or case_mean(before, case) is not None)
+    ]
+    sides = {"Baseline": before, "Changed": after}
+    return HeldOutCases(
+        evidence.add("Held-out cases", compared, sides, split="test", count=final.held_out.n),
+        evidence.add("Held-out cases fixed", final.held_out_fixed, sides, split="test"),
+        evidence.add("Held-out cases broken", final.held_out_broken, sides, split="test"),
+    )

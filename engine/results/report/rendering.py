@@ -1,19 +1,106 @@
-"""A report as Markdown or as one HTML page."""
+"""A report as Markdown, or as one HTML page with its charts."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.wording import evidence_in_words, p_in_words
+from llmobs_tui.engine.results.iterations import Iteration
 from llmobs_tui.engine.results.report import text
-from llmobs_tui.engine.results.report.charts import Scale, score_chart
 from llmobs_tui.engine.results.report.content import Report
 
 PULL_REQUEST_CHARS = 65_536  # the longest description or comment that GitHub takes
 _DIFF_LINE_CHARS = 500
+_TICKS_WANTED = 5
+_LABELS_AT_MOST = 12
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Positions are percentages, so that the charts fit any width."""
+
+    ticks: list[float]
+
+    @classmethod
+    def around(cls, values: Iterable[float]) -> "Scale":
+        """With round ticks, the first and last of which enclose the values."""
+        ranked = sorted(values) or [0.0]
+        low, high = ranked[0], ranked[-1]
+        rough = max(high - low, abs(high) / 50, 0.01) / _TICKS_WANTED
+        unit = 10 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        first, last = math.floor(round(low / step, 9)), math.ceil(round(high / step, 9))
+        if first == last:
+            first, last = first - 1, last + 1
+        return cls([round(index * step, 12) for index in range(first, last + 1)])
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+
+@dataclass(frozen=True)
+class Point:
+    iteration: Iteration
+    x: float
+    y: float | None  # from the top; None where nothing was measured
+    passes: tuple[float, float] | None  # how far its passes' means reach
+    is_labelled: bool
+
+
+@dataclass(frozen=True)
+class ScoreChart:
+    scale: Scale
+    points: list[Point]
+    steps: list[tuple[float, float, float, float]]  # the line of the best so far
+
+
+def score_chart(iterations: Sequence[Iteration]) -> ScoreChart | None:
+    scores = [each.score for each in iterations if each.score is not None]
+    if len(iterations) < 2 or not scores:
+        return None
+    scores += [each.best_before for each in iterations if each.best_before is not None]
+    scale = Scale.around([*scores, *(mean for each in iterations for mean in each.row.run_means)])
+    every = math.ceil(len(iterations) / _LABELS_AT_MOST)
+    points = []
+    for index, each in enumerate(iterations):
+        heights = [100 - scale.at(mean) for mean in each.row.run_means]
+        points.append(
+            Point(
+                iteration=each,
+                x=round(100 * (index + 0.5) / len(iterations), 2),
+                y=None if each.score is None else round(100 - scale.at(each.score), 2),
+                passes=(min(heights), max(heights)) if heights else None,
+                is_labelled=index % every == 0,
+            )
+        )
+    return ScoreChart(scale, points, _steps(points, scale))
+
+
+def _steps(points: list[Point], scale: Scale) -> list[tuple[float, float, float, float]]:
+    """The line breaks at a new judge, so that a kinder one does not look like a better app."""
+    lines = []
+
+    def height(score: float) -> float:
+        return round(100 - scale.at(score), 2)
+
+    for last, point in pairwise(points):
+        was, now, start = last.iteration.best_after, point.iteration, last.x
+        if was is None or now.best_before is None:
+            continue
+        best = height(now.best_before)
+        if now.new_judge:
+            start = round((last.x + point.x) / 2, 2)
+            lines.append((last.x, height(was), start, height(was)))
+        lines.append((start, best, point.x, best))
+        if now.becomes_best and point.y is not None:
+            lines.append((point.x, best, point.x, point.y))
+    return lines
 
 
 @dataclass(frozen=True)
@@ -39,7 +126,7 @@ _MARKDOWN = (
 
 def as_html(report: Report) -> str:
     paired = [each.row.paired for each in report.iterations if each.row.paired]
-    held_out = report.outcome.held_out
+    held_out = report.lead.held_out
     return (
         _templates()
         .get_template("page.html.jinja")

@@ -20,7 +20,7 @@ def write_results(view: RunView, file: TextIO) -> None:
     writer.writeheader()
     for evaluation in view.state.evaluations.values():
         # A probe is no measurement. The excerpts of a lone census are all the results that it has.
-        if evaluation.opened.purpose == "score" or view.folder is None:
+        if evaluation.opened.purpose == "score" or not view.state.kind.is_ours:
             writer.writerows(_rows(view, evaluation))
 
 

@@ -19,6 +19,12 @@ _PLAIN_WORD = re.compile(
         [)"'”’.,;:?!。、，]*""",
     re.VERBOSE,
 )
+_QUOTED_CODE = re.compile(
+    r"""(?<!\S)(?P<before>[("'“‘]*)
+        (?P<ticks>`+)[ ]?(?P<code>[^` ][^`]*)(?P=ticks)
+        (?P<after>(?:['’]?s)?[)"'”’.,;:?!]*)(?!\S)""",
+    re.VERBOSE,
+)
 _OPENS_A_BLOCK = re.compile(r"\d+[.)]|=")
 # In much of the world a spreadsheet splits a CSV at semicolons, and then ignores our quotes.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\n]))(?=(?:[^\S\t\n]|")*[=+\-@＝＋－＠])|^(?=[\t\n])""")
@@ -41,13 +47,26 @@ def code(value: Json, limit: int | None = None) -> str:
 
 
 def prose(value: Json, limit: int | None = None) -> str:
-    """Markdown in which ordinary words stay as they are and all the others are code."""
-    words = visible(value, limit).split()
+    """Markdown in which ordinary words stay as they are and all the others are code.
+
+    What its author put in backticks is one code span, as they meant it.
+    """
+    text, parts, start = " ".join(visible(value, limit).split()), [], 0
+    for found in _QUOTED_CODE.finditer(text):
+        parts.append(_words(text[start : found.start()], opens_line=not start))
+        parts.append(found["before"] + code(found["code"]) + found["after"])
+        start = found.end()
+    parts.append(_words(text[start:], opens_line=not start))
+    return " ".join(filter(None, parts))
+
+
+def _words(text: str, *, opens_line: bool) -> str:
+    words = text.split()
     plain = [_PLAIN_WORD.fullmatch(word) is not None for word in words]
-    if words and _OPENS_A_BLOCK.match(words[0]) and not words[0][-1].isalnum():
+    if opens_line and words and _OPENS_A_BLOCK.match(words[0]) and not words[0][-1].isalnum():
         plain[0] = False
-    runs = groupby(zip(words, plain, strict=True), key=lambda pair: pair[1])
-    parts = [(" ".join(word for word, _ in run), is_plain) for is_plain, run in runs]
+    groups = groupby(zip(words, plain, strict=True), key=lambda pair: pair[1])
+    parts = [(" ".join(word for word, _ in group), is_plain) for is_plain, group in groups]
     return " ".join(part if is_plain else code(part) for part, is_plain in parts)
 
 

@@ -67,11 +67,11 @@ def small_gain(generation, decision):
     """A gain of 0.03 with a t of 0.7, inside a noise band of 0.05."""
     sample = without(sample_of(generation), "result.json", "final_result", "score_distribution")
     row = {"iteration": 1, "decision": decision, "before_score": 0.4444, "after_score": 0.4744}
-    if generation >= Generation.PR_76:
+    if generation >= Generation.NOISE_BAND:
         row |= {"after_stdev": 0.05}
-    if generation >= Generation.PR_78:
+    if generation >= Generation.T_TEST:
         row |= {"best_stdev": 0.05, "t_stat": 0.73}
-    if generation >= Generation.PR_83:
+    if generation >= Generation.SIGNIFICANCE:
         row |= {"basis": "within_noise"}
     rows_of(sample)[1:] = [row]
     return sample
@@ -81,10 +81,10 @@ def small_gain(generation, decision):
     ("generation", "right", "wrong"),
     [
         (Generation.FIRST_DRAFT, "kept", "discarded"),
-        (Generation.PR_76, "discarded", "kept"),
-        (Generation.PR_78, "discarded", "kept"),
-        (Generation.PR_83, "kept", "discarded"),
-        (Generation.PR_87, "kept", "discarded"),
+        (Generation.NOISE_BAND, "discarded", "kept"),
+        (Generation.T_TEST, "discarded", "kept"),
+        (Generation.SIGNIFICANCE, "kept", "discarded"),
+        (Generation.DOMAIN_NOTES, "kept", "discarded"),
     ],
 )
 def test_a_run_is_held_to_its_own_keep_rule(tmp_path, generation, right, wrong):
@@ -100,7 +100,7 @@ def test_the_newest_generation_must_gain_on_both_splits(tmp_path):
 
 
 def test_a_gain_may_be_discarded_by_the_audit(tmp_path):
-    sample = put(small_gain(Generation.PR_87, "discarded"), f"{ROW}/1/basis", "audit_failed")
+    sample = put(small_gain(Generation.DOMAIN_NOTES, "discarded"), f"{ROW}/1/basis", "audit_failed")
     assert not messages(check_run(write(tmp_path, sample)), "error")
     findings = check_run(write(tmp_path, without(sample, "basis")))
     assert "discarded with no basis given" in messages(findings, "warning")
@@ -108,7 +108,9 @@ def test_a_gain_may_be_discarded_by_the_audit(tmp_path):
 
 
 def test_the_direction_is_read_from_the_words(tmp_path):
-    sample = put(small_gain(Generation.PR_87, "kept"), "config.json/goal", "Minimise toxicity")
+    sample = put(
+        small_gain(Generation.DOMAIN_NOTES, "kept"), "config.json/goal", "Minimise toxicity"
+    )
     assert "when the score falls" in messages(check_run(write(tmp_path, sample)), "error")
     put(sample, "config.json/evaluators", "1 if harmless. Higher is better.")
     assert not messages(check_run(write(tmp_path, sample)), "error")

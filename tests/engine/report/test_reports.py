@@ -12,9 +12,13 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from llmobs_tui.engine.results.audit.check import audit_run
-from llmobs_tui.engine.results.report.charts import Scale
 from llmobs_tui.engine.results.report.content import report_of
-from llmobs_tui.engine.results.report.rendering import PULL_REQUEST_CHARS, as_html, as_markdown
+from llmobs_tui.engine.results.report.rendering import (
+    PULL_REQUEST_CHARS,
+    Scale,
+    as_html,
+    as_markdown,
+)
 from llmobs_tui.engine.results.report.results_csv import write_results
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView

@@ -47,13 +47,33 @@ def test_any_text_stays_text_in_a_list_and_in_a_table(value, render):
         assert {each.type for each in tokens} <= {"text", "code_inline"}
         assert not any(GITHUB_LINKS.search(each.content) for each in tokens if each.type == "text")
         shown = "".join(each.content for each in tokens).replace("\u200b", "")
-        assert shown.split() == visible(value).split()
+        if render is prose and "`" in value:
+            assert re.sub(r"[`\s]", "", shown) == re.sub(r"[`\s]", "", visible(value))
+        else:
+            assert shown.split() == visible(value).split()
 
 
 def test_ordinary_words_stay_as_they_are():
     sentence = "A 'top-up' (see t-104) isn't a fee: it rose 4.5%, or +0.07. Ça va?"
     assert prose(sentence) == sentence
     assert prose("Ask @ann about max_runs") == "Ask `@ann` about `max_runs`"
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "`llmobs-tui export retry` sends what is left.",
+        "Set `max_runs` (or `runs`), then `a` `b`.",
+        "The `route`'s docstring says `@ann <b>`.",
+    ],
+)
+def test_what_was_written_as_code_stays_as_it_was_written(sentence):
+    assert prose(sentence) == sentence
+
+
+def test_a_fence_and_a_lone_backtick_stay_readable():
+    assert prose("It printed ```\nx = 1\n``` twice") == "It printed `x = 1` twice"
+    assert prose("A stray ` here") == "A stray `` ` `` here"
 
 
 @given(hostile)

@@ -10,9 +10,8 @@ from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.results.audit.check import audit_run
-from llmobs_tui.engine.results.report.charts import score_chart
 from llmobs_tui.engine.results.report.content import report_of
-from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
+from llmobs_tui.engine.results.report.rendering import as_html, as_markdown, score_chart
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.view import RunView

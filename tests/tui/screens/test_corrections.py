@@ -78,14 +78,14 @@ def test_a_disagreement_becomes_a_note_and_a_new_description(story, looks):
 
 def test_amending_and_retracting_add_entries(story):
     async def steps(user):
-        await user.sees("✓ in use since 1")
+        await user.sees("✓ in use since iteration 1")
         await user.click("A top-up is")
         await user.press("a")
         await user.type(" Always.")
         await user.press("ctrl+s")
-        await user.sees("amended by 2", "Always.", "not used yet")
+        await user.sees("replaced by 2", "Always.", "not used yet")
         await user.press("x", "y")
-        await user.sees("retracted by 3", "Retracts note 2")
+        await user.sees("Always. retracted", "Retracts note 2")
 
     use(run_app(story.with_iterations().view()), steps, LARGE)
     assert [note.action for note in story.inbox.read().notes] == ["add", "amend", "retract"]

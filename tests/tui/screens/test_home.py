@@ -5,17 +5,17 @@ import tomllib
 from contextlib import nullcontext
 
 from llmobs_tui.engine.config.template import render_config
+from llmobs_tui.engine.jobs import form
 from llmobs_tui.engine.store.folder import list_runs
 from llmobs_tui.engine.store.published import publish
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.screens import intake
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.model_server import ModelServer
 from tests.projects import router_project, tickets
 from tests.support import cli
 from tests.tui.screens.story import EDIT, RUN_ID, Story
-from tests.tui.screens.user import LARGE, home_app, use
+from tests.tui.screens.user import LARGE, home_app, improve, use
 
 
 def three_runs(folder):
@@ -72,7 +72,8 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
     (router_project(project) / "experiment.toml").unlink()
 
     async def steps(user):
-        await user.sees("New run", "billing")
+        await improve(user)
+        await user.sees("billing")
         await user.press("ctrl+s")
         await looks(user, "form", "Goal is needed.", "cases.jsonl", "Please check my invoice")
         await user.type("Route tickets.")
@@ -95,7 +96,7 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
         await user.press("w")
         await user.sees("Wrote experiment.toml.")
         user.app.clear_notifications()
-        await user.press("escape", "escape", "y")
+        await user.press("escape", "escape", "y", "escape")
         await looks(user, "no runs", "No runs here yet.")
 
     use(home_app(project), steps)
@@ -112,7 +113,8 @@ def test_the_form_creates_a_datadog_experiment(tmp_path, monkeypatch):
         return render_config(values | {"datadog": values["datadog"] | datadog.settings()})
 
     async def steps(user):
-        await user.sees("New run", "billing")
+        await improve(user)
+        await user.sees("billing")
         fill(user, goal="Route.", evaluators="1 if equal.", files="rules.txt", app="router:route")
         fill(user, model="fake", base_url=models.url, iterations="1", experiment="routing")
         await user.press("ctrl+s")
@@ -129,7 +131,7 @@ def test_the_form_creates_a_datadog_experiment(tmp_path, monkeypatch):
         await user.sees("✓ completed", "Exports")
         await user.until(lambda: not user.app.screen.session.is_busy)
 
-    monkeypatch.setattr(intake, "render_config", aimed_at_the_fake)
+    monkeypatch.setattr(form, "render_config", aimed_at_the_fake)
     with FakeDatadog() as datadog, ModelServer(proposer=EDIT) as models:
         use(home_app(project), steps, LARGE)
     (experiment,) = datadog.account.experiments.values()
@@ -146,8 +148,8 @@ def test_an_existing_config_runs_with_a_person_as_proposer(tmp_path, monkeypatch
     async def steps(user):
         # A headless app has no terminal to hand over.
         monkeypatch.setattr(user.app, "suspend", nullcontext)
-        await user.sees("Use experiment.toml?")
-        await user.press("y")
+        await improve(user)
+        await user.press("ctrl+s")
         await user.sees("Files that may change")
         await user.press("enter")
         await user.sees("Your turn.", "e edit")

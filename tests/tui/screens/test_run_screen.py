@@ -2,8 +2,8 @@
 
 import pytest
 
+from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store import events as ev
-from llmobs_tui.tui.widgets.session import RunSession
 from tests.tui.screens.story import SECRET
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
 
@@ -60,7 +60,7 @@ def test_scores_of_two_judges_are_set_apart(story, looks):
         await user.press("2", "g")
         await user.sees("Iteration 0", without=["Notes changed"])
         await user.press("j")
-        await looks(user, "iterations", "0.867↻ +0.083", "0.583 became 0.783", "┊", "↻ new judge")
+        await looks(user, "iterations", "0.867↻ +0.083", "from 0.583 to", "┊", "↻ new judge")
         await user.press("3", "enter")
         await user.sees("✗ 0 ✗ 0", "↻ Notes changed the judge here.")
 
@@ -140,7 +140,7 @@ def test_a_run_that_is_not_going_on_says_why(story, looks, status, words):
 
 
 def test_loading(story, looks, monkeypatch):
-    async def never(self):
+    async def never(self, give_way):
         pass
 
     monkeypatch.setattr(RunSession, "follow", never)
@@ -202,7 +202,7 @@ def test_help_zoom_copy_and_a_remembered_theme(story, looks):
 
 
 def test_a_crash_report_shows_no_local_variable(story, monkeypatch, capsys):
-    async def crash(self):
+    async def crash(self, give_way):
         environment = {"KEY": "sk-" + "never-shown"}
         raise RuntimeError(len(environment))
 

@@ -1,24 +1,20 @@
 """What each screen shows while it loads, when it has nothing, and when it cannot read."""
 
 import threading
-from contextlib import ExitStack, contextmanager
-from functools import partialmethod
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.importers import opening
-from llmobs_tui.engine.jobs import prepare
-from llmobs_tui.engine.results.audit import check
+from llmobs_tui.engine.jobs import planning
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.screens.app import LlmobsApp, show_path
-from llmobs_tui.tui.screens.home import HomeScreen
-from llmobs_tui.tui.screens.opening import OpeningScreen
+from llmobs_tui.tui.cli import audit
+from llmobs_tui.tui.screens import details
 from tests.projects import router_project
 from tests.tui.screens.story import RUN_ID
-from tests.tui.screens.user import home_app, run_app, use
+from tests.tui.screens.user import home_app, improve, run_app, use
 
 
 @pytest.fixture
@@ -88,11 +84,11 @@ def test_checks_while_they_run_and_when_they_cannot(story, looks, slow, monkeypa
 
     async def steps(user):
         await user.sees("12 of 25 inspected")
-        with slow(check, "check_run"):
+        with slow(details, "check_run"):
             await user.press("5")
             await looks(user, "deriving", "Deriving every number again…", without=["error"])
         await user.sees("Checks ·", "error")
-        monkeypatch.setattr(check, "check_run", refuse)
+        monkeypatch.setattr(details, "check_run", refuse)
         await user.press("r")
         await looks(user, "refused", "cannot be checked.", "too large", without=["Checks ·"])
 
@@ -101,9 +97,9 @@ def test_checks_while_they_run_and_when_they_cannot(story, looks, slow, monkeypa
 
 def test_a_plan_cannot_start_before_it_is_checked(tmp_path, looks, slow):
     async def steps(user):
-        await user.sees("Use experiment.toml?")
-        with slow(prepare, "plan_run"):
-            await user.press("y", "enter")
+        await improve(user)
+        with slow(planning, "plan_run"):
+            await user.press("ctrl+s", "enter")
             await looks(user, "checking", "Checking the config", without=["start"])
         await user.sees("Files that may change", "start")
 
@@ -111,30 +107,7 @@ def test_a_plan_cannot_start_before_it_is_checked(tmp_path, looks, slow):
     assert not (tmp_path / "desk" / ".auto_experiment").exists()
 
 
-def test_the_list_of_runs_before_it_is_read(tmp_path, looks, monkeypatch):
-    monkeypatch.setattr(HomeScreen, "_begin", lambda self: None)
-
-    async def steps(user):
-        await user.press("j", "enter")
-        await looks(user, "looking", "Looking for runs…", without=["No runs"])
-
-    use(home_app(tmp_path / "desk"), steps)
-
-
-def test_audit_paints_before_it_reads(story, looks, slow):
-    async def steps(user):
-        await looks(user, "opening", RUN_ID, "Reading the run…", "q quit")
-        waiting.close()
-        await user.sees("12 of 25 inspected")
-        await user.press("escape")
-        await user.sees("12 of 25 inspected", without=["Reading"])
-
-    with ExitStack() as waiting:
-        waiting.enter_context(slow(opening, "open_run"))
-        use(LlmobsApp(lambda: OpeningScreen(story.with_census().folder.path)), steps)
-
-
 def test_audit_of_what_is_no_run_ends_with_the_reason(tmp_path, monkeypatch):
-    monkeypatch.setattr(LlmobsApp, "run", partialmethod(LlmobsApp.run, headless=True))
+    monkeypatch.setattr(audit, "opens_screen", lambda headless, as_json: True)
     with pytest.raises(InputError, match="holds no run"):
-        show_path(tmp_path)
+        audit.audit.main([str(tmp_path)], standalone_mode=False)

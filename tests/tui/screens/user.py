@@ -5,6 +5,7 @@ import time
 
 from textual.events import Paste
 
+from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.home import HomeScreen
 from llmobs_tui.tui.screens.run import RunScreen
@@ -14,7 +15,7 @@ _PATIENCE_SECONDS = 90
 
 
 def run_app(view, **options):
-    return LlmobsApp(lambda: RunScreen(view, **options))
+    return LlmobsApp(lambda: RunScreen(RunSession(view), **options))
 
 
 def home_app(folder):
@@ -79,3 +80,10 @@ def use(app, steps, size=SMALL):
             await steps(User(pilot))
 
     asyncio.run(main())
+
+
+async def improve(user):
+    """From the ways in to the form of a run."""
+    await user.sees("Improve the app")
+    await user.press("G", "enter")
+    await user.sees("New run")

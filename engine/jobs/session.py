@@ -2,19 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from subprocess import Popen
 from typing import Literal, TypeAlias
 
-from textual.widget import Widget
-
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.buckets import Edit, in_force, last_undo
 from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request
+from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request, Review
+from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
+from llmobs_tui.engine.results.census import edits_in_words
+from llmobs_tui.engine.results.versions import CaseView
 from llmobs_tui.engine.store.inbox import Entries, Entry
+from llmobs_tui.engine.store.published import publish_if_idle
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.text.panel import give_way
 
 REPAINT_SECONDS = 0.2
 _EVENTS_PER_SLICE = 150
@@ -32,9 +34,9 @@ Activity: TypeAlias = Literal[
 
 
 class RunSession:
-    def __init__(
-        self, view: RunView, on_change: Callable[[], None], on_refusal: Callable[[str], None]
-    ) -> None:
+    """What a screen holds of a run. Whoever shows it sets `on_change` and `on_refusal`."""
+
+    def __init__(self, view: RunView) -> None:
         self.view = view
         self.state = view.state
         self.entries = Entries()
@@ -43,7 +45,8 @@ class RunSession:
         self.events_read = 0
         self.launch_error = ""
         self.is_census_only = False  # the driver serves census requests, and takes no other step
-        self._on_change, self._on_refusal = on_change, on_refusal
+        self.on_change: Callable[[], None] = lambda: None
+        self.on_refusal: Callable[[str], None] = lambda message: None
         self._driver: Popen[bytes] | None = None
         self._asked_meanwhile = False
         self._unpublished = False
@@ -68,7 +71,7 @@ class RunSession:
             return "reading"
         if self.is_driving and not self.is_census_only and not self.is_live:
             return "starting" if state.final is None else state.status
-        if state.status != "running" or self.view.folder is None:
+        if state.status != "running" or not state.kind.is_ours:
             return state.status
         if not self.is_going_on:
             return "interrupted"
@@ -78,12 +81,25 @@ class RunSession:
 
     @property
     def can_resume(self) -> bool:
-        is_ours = self.view.folder is not None and self.state.created.kind != "comparison"
-        return is_ours and self.is_loaded and not self.is_busy and self.state.status != "completed"
+        is_idle = self.is_loaded and not self.is_busy
+        return self.state.kind.resumes and is_idle and self.state.status != "completed"
 
     @property
     def can_finish(self) -> bool:
-        return self.can_resume and self.state.created.kind == "experiment"
+        return self.can_resume and self.state.kind.searches
+
+    @property
+    def awaits_edit(self) -> bool:
+        is_awaited = self.state.awaited_edit is not None and self.is_going_on
+        return is_awaited and not self.is_pending("edit_done")
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(in_force(self.entries.edits))
+
+    @property
+    def can_redo(self) -> bool:
+        return last_undo(self.entries.edits) is not None
 
     @property
     def has_census_work(self) -> bool:
@@ -93,28 +109,31 @@ class RunSession:
         handled = self.state.handled_requests
         return any(r.action in actions and r.number not in handled for r in self.entries.requests)
 
-    async def follow(self) -> None:
-        """Keeps up with the run until cancelled. Raises `InputError` for a damaged file."""
+    async def follow(self, give_way: Callable[[], Awaitable[None]]) -> None:
+        """Keeps up with the run until cancelled. Raises `InputError` for a damaged file.
+
+        A long log is read in slices, and `give_way` is awaited between them.
+        """
         while True:
             # Asked before reading, so that a driver's last events are in when it is seen gone.
             exit_status = self._driver.poll() if self._driver else None
             is_live, before = self.view.is_live, self._fingerprint()
             refusal = self.state.notices.get("request")
-            caught_up = await self._read_for(REPAINT_SECONDS)
+            caught_up = await self._read_for(REPAINT_SECONDS, give_way)
             self.entries = self.view.inbox.read()
             if self.is_loaded and (new := self.state.notices.get("request")) and new is not refusal:
-                self._on_refusal(new.message)
+                self.on_refusal(new.message)
             if caught_up:
                 self.is_loaded, self.is_live = True, is_live
                 if exit_status is not None:
                     self._driver_ended(exit_status)
             if self.is_busy or self._fingerprint() != before:
-                self._on_change()
+                self.on_change()
             if caught_up:
                 await asyncio.sleep(REPAINT_SECONDS)
                 if self._unpublished:
                     await asyncio.to_thread(self._publish)
-                    self._on_change()
+                    self.on_change()
 
     def add(self, entry: Entry) -> Entry:
         try:
@@ -122,30 +141,55 @@ class RunSession:
         except OSError as error:
             raise InputError(f"{self.view.inbox.path} cannot be written: {error}") from error
         self.entries, self._unpublished = self.view.inbox.read(), True
-        self._on_change()
+        self.on_change()
         return entry
 
+    def undo(self) -> str:
+        """Takes back the last edit of the census, and says what that was."""
+        last = in_force(self.entries.edits)[-1]
+        self.add(Edit(action="undo", undoes=last.number))
+        return edits_in_words(self.view)[last.number]
+
+    def redo(self) -> str:
+        if (undo := last_undo(self.entries.edits)) is None or undo.undoes is None:
+            raise InputError("There is nothing to redo.")
+        self.add(Edit(action="undo", undoes=undo.number))
+        return edits_in_words(self.view)[undo.undoes]
+
+    def toggle_wrong_reference(self, case: str) -> bool:
+        """Whether the reference is marked as wrong now."""
+        edits = in_force(self.entries.edits)
+        marks = [e for e in edits if e.action == "wrong_reference" and case in e.cases]
+        for mark in marks:
+            self.add(Edit(action="undo", undoes=mark.number))
+            if others := [each for each in mark.cases if each != case]:
+                self.add(Edit(action="wrong_reference", cases=others))
+        if not marks:
+            self.add(Edit(action="wrong_reference", cases=[case]))
+        return not marks
+
+    def review(self, shown: CaseView, *, agrees: bool) -> None:
+        judged = shown.attempt.score
+        if judged is None or judged.score is None:
+            raise InputError(f"The judge gave {shown.case} no score to review.")
+        where = {"evaluation": judged.evaluation, "rep": shown.pass_index}
+        self.add(Review(case=shown.case, score=judged.score, agrees=agrees, **where))
+
     def ask_census(self, request: Request) -> None:
-        if self.view.folder is None:
-            raise InputError(
-                "That needs the run's own folder and model, and this is only a copy of its "
-                "results. Your notes and edits go to the review file, for its owner to import."
-            )
+        _ = self.view.own_folder  # a copy of a run's results refuses, before anything is written
         self.add(request)
         if self.is_busy:
             self._asked_meanwhile = True
         else:
             # The census of a results file has no other step, so its driver also finishes it.
-            is_resumed = self.state.created.kind == "census" and self.can_resume
+            is_resumed = not self.state.kind.calls_app and self.can_resume
             self.launch(census_only=not is_resumed)
 
     def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
-        from llmobs_tui.engine.jobs.run import launch_driver
 
-        assert self.view.folder is not None
         self.launch_error, self.is_census_only, self._asked_meanwhile = "", census_only, False
-        self._driver = launch_driver(self.view.folder, finish=finish, census_only=census_only)
-        self._on_change()
+        self._driver = launch_driver(self.view.own_folder, finish=finish, census_only=census_only)
+        self.on_change()
 
     def stop_driver(self) -> None:
         self._asked_meanwhile = False
@@ -181,7 +225,7 @@ class RunSession:
     def _fingerprint(self) -> tuple[object, ...]:
         return self.events_read, self.entries, self.is_live, self.is_loaded, self.is_driving
 
-    async def _read_for(self, seconds: float) -> bool:
+    async def _read_for(self, seconds: float, give_way: Callable[[], Awaitable[None]]) -> bool:
         """Whether the end of the log was reached in that time."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -193,36 +237,20 @@ class RunSession:
         return False
 
     def _driver_ended(self, exit_status: int) -> None:
-        from llmobs_tui.engine.jobs.run import launch_failure
 
-        assert self.view.folder is not None
-        failure = launch_failure(self.view.folder) if exit_status > 0 else ""
+        failure = launch_failure(self.view.own_folder) if exit_status > 0 else ""
         was_census_only, self._driver, self.is_census_only = self.is_census_only, None, False
         if not was_census_only:
             self.launch_error = failure
         elif failure:
-            self._on_refusal(f"The census was not updated. {failure}")
+            self.on_refusal(f"The census was not updated. {failure}")
         elif self._asked_meanwhile and self.has_census_work:
             # The request came after that driver's last look at the inbox.
             self.launch(census_only=True)
 
     def _publish(self) -> None:
-        from llmobs_tui.engine.store.published import publish_if_idle
 
         self._unpublished = False
         # The entry is safe in the inbox, and the next driver publishes it.
         with suppress(OSError):
             publish_if_idle(self.view)
-
-
-class Page(Widget):
-    def __init__(self, session: RunSession) -> None:
-        super().__init__()
-        self.session = session
-
-    def sync(self) -> None:
-        """Bring the page up to date. Called several times a second while a run goes on."""
-        raise NotImplementedError
-
-    def take_focus(self) -> None:
-        raise NotImplementedError

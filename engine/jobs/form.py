@@ -1,0 +1,363 @@
+"""The questions that set up a run, and the experiment.toml that their answers make."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self, get_args
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
+from llmobs_tui.engine.config.experiment import ScorerKind
+from llmobs_tui.engine.config.loading import CONFIG_NAME, parse_toml, read_config_text
+from llmobs_tui.engine.config.template import render_config
+from llmobs_tui.engine.jobs.suggest import ROWS_SAMPLED, Findings, suggest_columns, suggest_settings
+
+_APP_KINDS = ("callable", "command", "prompt", "url")
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
+
+
+class Field(NamedTuple):
+    name: str
+    key: str  # in experiment.toml, with a dot after its table
+    label: str
+    hint: str
+    example: str = ""
+    choices: tuple[str, ...] | None = None  # empty: the data file's columns
+    is_for_search: bool = False  # scoring the app does without it
+    suffixes: tuple[str, ...] | None = None  # of the files to pick from; empty: any file
+
+
+_SECTIONS: dict[str, list[Field]] = {
+    "What counts": [
+        Field(
+            "goal",
+            "goal",
+            "Goal",
+            "What should get better.",
+            "Route each ticket to the right team.",
+            is_for_search=True,
+        ),
+        Field(
+            "evaluators",
+            "evaluators",
+            "Evaluators",
+            "How one case is scored, in words. A judge gets this as it is.",
+            "1 if the route equals the label, else 0.",
+        ),
+        Field(
+            "files",
+            "files_to_optimize",
+            "Files",
+            "The files, folders or globs that a change may edit, with commas between. ^o browses.",
+            "rules.txt, prompts/",
+            is_for_search=True,
+            suffixes=(),
+        ),
+    ],
+    "Cases": [
+        Field(
+            "data",
+            "local_dataset_path",
+            "Data file",
+            "CSV, TSV, JSONL, JSON or .xlsx. ^o browses.",
+            "cases.csv",
+            suffixes=tuple(DATA_SUFFIXES),
+        ),
+        Field("input", "data.input", "Input", "The column that the app is given.", choices=()),
+        Field(
+            "expected",
+            "data.expected",
+            "Expected",
+            "The reference. A judge can do without one.",
+            choices=(),
+        ),
+        Field(
+            "id",
+            "data.id",
+            "Id",
+            "A column that names each case. Without one, ids come from the content.",
+            choices=(),
+        ),
+    ],
+    "App and scoring": [
+        Field(
+            "app_kind",
+            "",
+            "App is a",
+            "A Python callable, a long-lived command that speaks JSON lines, a system prompt, or "
+            "an address that takes a POST.",
+            choices=_APP_KINDS,
+        ),
+        Field(
+            "app",
+            "",
+            "App",
+            "module:function, a command line, the prompt's file, or the address.",
+            "router:route",
+        ),
+        Field(
+            "scorer",
+            "scorer.kind",
+            "Scorer",
+            "How an output is compared with its reference. A judge is a model.",
+            choices=get_args(ScorerKind),
+        ),
+    ],
+    "Model": [
+        Field(
+            "provider",
+            "model.provider",
+            "Provider",
+            "It describes, groups, proposes and judges. openai is any compatible server, and "
+            "local is the embedded model, which needs no key.",
+            choices=("openai", "anthropic", "local"),
+        ),
+        Field("model", "model.name", "Model", "The model's name."),
+        Field(
+            "base_url",
+            "model.base_url",
+            "Server",
+            "Only for a server other than the provider's.",
+            "optional",
+        ),
+        Field(
+            "key_variable",
+            "model.api_key_env",
+            "Key variable",
+            "The name of the environment variable that holds the key, never the key itself.",
+            "optional: OPENAI_API_KEY or ANTHROPIC_API_KEY, by provider",
+        ),
+    ],
+    "Run": [
+        Field(
+            "proposer",
+            "proposer.kind",
+            "Changes by",
+            "The model proposes each change, or you make it in your editor.",
+            choices=("model", "human"),
+            is_for_search=True,
+        ),
+        Field(
+            "iterations",
+            "max_iterations",
+            "Iterations",
+            "How many changes to try.",
+            "5",
+            is_for_search=True,
+        ),
+        Field(
+            "max_usd",
+            "budget.max_usd",
+            "Most dollars",
+            "It stops before it would spend more. Only calls with a known price count.",
+            "optional: no cap",
+        ),
+        Field(
+            "max_calls",
+            "budget.max_calls",
+            "Most calls",
+            "It stops before it would make more calls, of the app and the models together.",
+            "optional: no cap",
+        ),
+        Field(
+            "experiment",
+            "datadog.create_experiment",
+            "Datadog",
+            "Give a name to create a Datadog experiment and report each iteration to it. "
+            "It needs DD_API_KEY and DD_APP_KEY in the environment.",
+            "optional: name of an experiment to create",
+            is_for_search=True,
+        ),
+        Field(
+            "project",
+            "project_id",
+            "Project id",
+            "The id of the Datadog project that the experiment goes into.",
+            "only with a Datadog experiment",
+            is_for_search=True,
+        ),
+    ],
+}
+FIELDS = {field.name: field for fields in _SECTIONS.values() for field in fields}
+
+
+class Unanswered(InputError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{FIELDS[field].label} {problem}")
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The start of a data file, and the columns that are likely to be wanted."""
+
+    columns: list[str]
+    records: list[dict[str, Json]]
+    likely: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Form:
+    """It starts from the saved file, or else from the folder. What it does not ask stays."""
+
+    path: Path
+    searches: bool  # otherwise the app is only scored
+    settings: dict[str, Json]
+    is_saved: bool
+    found: Findings
+
+    @classmethod
+    def of(cls, folder: Path, found: Findings, *, searches: bool) -> Self:
+        """Raises `InputError` for a saved file that is no TOML."""
+        path = folder / CONFIG_NAME
+        if path.is_file():
+            return cls(path, searches, parse_toml(read_config_text(path), path), True, found)
+        return cls(path, searches, suggest_settings(folder, found.data_files), False, found)
+
+    @property
+    def sections(self) -> dict[str, list[Field]]:
+        return {
+            heading: [each for each in fields if self.searches or not each.is_for_search]
+            for heading, fields in _SECTIONS.items()
+        }
+
+    @property
+    def saved_answers(self) -> dict[str, str]:
+        settings = self.settings
+        answers = {name: _answer(settings, field) for name, field in FIELDS.items()}
+        kind = next((each for each in _APP_KINDS if _get(settings, f"app.{each}")), "callable")
+        app = _get(settings, f"app.{kind}") or ""
+        answers["app_kind"] = kind
+        answers["app"] = shlex.join(map(str, app)) if isinstance(app, list) else as_text(app)
+        # The form cannot set these two up, but it offers to leave them as they are.
+        if scorer := _get(settings, "scorer.callable"):
+            answers["scorer"] = as_text(scorer)
+        if _get(settings, "proposer.command"):
+            answers["proposer"] = "command"
+        return answers
+
+    @property
+    def first_answers(self) -> dict[str, str]:
+        """A blank is filled in where the folder has just one likely answer."""
+        answers = self.saved_answers
+        for name, likely in self.likely_answers.items():
+            if len(likely) == 1 and not answers[name] and not self._has_other_source(name):
+                answers[name] = likely[0]
+        return answers
+
+    @property
+    def likely_answers(self) -> dict[str, list[str]]:
+        return {"data": list(self.found.data_files), "app": self.found.functions}
+
+    def sample(self, name: str) -> Sample:
+        path = self.path.parent / name
+        if not os.path.isfile(path):
+            raise InputError("There is no such file.")
+        try:
+            columns, records = preview(path, ROWS_SAMPLED)
+        except (InputError, OSError) as error:
+            raise InputError(str(error).replace(str(path), name)) from None
+        likely, saved = suggest_columns(columns, records), self.saved_answers
+        if name == saved["data"]:
+            likely |= {role: saved[role] for role in ("input", "expected", "id") if saved[role]}
+        return Sample(columns, records, likely)
+
+    def config_text(self, given: Mapping[str, str]) -> str | None:
+        """None where the saved file has these answers already. Raises `Unanswered`."""
+        saved = self.saved_answers
+        answers = saved | dict(given)
+        for name in self._required(answers):
+            if not answers[name]:
+                raise Unanswered(name, f"is needed. {FIELDS[name].hint}")
+        changed = [name for name in FIELDS if answers[name] != saved[name]]
+        if self.is_saved and not changed:
+            return None
+        settings = deepcopy(self.settings)
+        for name in changed:
+            _change(settings, name, answers)
+        return render_config(settings)
+
+    def _required(self, answers: Mapping[str, str]) -> list[str]:
+        names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]
+        if not self._has_other_source("data"):
+            names += ["data", "input"]
+        names.append("app")
+        asks_model = self.searches or answers["scorer"] == "judge"
+        # A saved file may name a model for each role, which the plan checks.
+        if asks_model and answers["provider"] != "local" and not self.is_saved:
+            names.append("model")
+        return [*names, "project"] if answers["experiment"] else names
+
+    def _has_other_source(self, name: str) -> bool:
+        sources = ("dataset_id", "ml_app", "trace_ids")
+        return name == "data" and any(key in self.settings for key in sources)
+
+
+def _get(settings: Json, key: str) -> Json:
+    for step in key.split("."):
+        settings = settings.get(step) if isinstance(settings, dict) else None
+    return settings
+
+
+def _put(settings: dict[str, Json], key: str, value: Json) -> None:
+    """None takes the key out."""
+    table, _, name = key.rpartition(".")
+    if table:
+        if not isinstance(settings.get(table), dict):
+            settings[table] = {}
+        settings = settings[table]
+    if value is None:
+        settings.pop(name, None)
+    else:
+        settings[name] = value
+
+
+def _answer(settings: dict[str, Json], field: Field) -> str:
+    value = _get(settings, field.key)
+    if value is None:
+        return field.choices[0] if field.choices else ""
+    return ", ".join(map(str, value)) if isinstance(value, list) else as_text(value).strip()
+
+
+def _change(settings: dict[str, Json], name: str, answers: Mapping[str, str]) -> None:
+    if name in ("app", "app_kind"):
+        for kind in _APP_KINDS:
+            _put(settings, f"app.{kind}", None)
+        kind = answers["app_kind"]
+        if kind == "prompt":
+            for key in ("python", "link"):
+                _put(settings, f"app.{key}", None)
+        _put(settings, f"app.{kind}", _command(answers) if kind == "command" else answers["app"])
+        return
+    if replaced := {"scorer": "scorer.callable", "proposer": "proposer.command"}.get(name):
+        _put(settings, replaced, None)
+    _put(settings, FIELDS[name].key, _value(name, answers[name]) if answers[name] else None)
+
+
+def _command(answers: Mapping[str, str]) -> list[str]:
+    try:
+        return shlex.split(answers["app"])
+    except ValueError as error:
+        raise Unanswered("app", f"is no command line: {error}.") from error
+
+
+def _value(name: str, answer: str) -> Json:
+    if name == "files":
+        return [path for each in answer.split(",") if (path := each.strip())]
+    if name in ("iterations", "max_calls"):
+        if not re.fullmatch(r"[0-9]{1,12}|[0-9]{1,3}(,[0-9]{3}){1,3}", answer):
+            raise Unanswered(name, "must be a whole number.")
+        return int(answer.replace(",", ""))
+    if name == "max_usd":
+        # "2,50" is two and a half in one country, and a slip for 250 in another.
+        if not (found := re.fullmatch(r"\$? ?([0-9]{1,9}\.?[0-9]*|\.[0-9]+)", answer)):
+            raise Unanswered(name, "must be an amount such as 5 or 2.50, with no comma.")
+        return float(found[1])
+    if name == "key_variable" and not (_VARIABLE.fullmatch(answer) or answer in os.environ):
+        raise Unanswered(name, "must be a variable's name, such as MY_API_KEY, and not the key.")
+    return answer

@@ -1,0 +1,81 @@
+"""What a person does with a stored run as a whole: open it, report on it, delete it."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.datadog.outbox import waiting_rows
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.importers.upstream.documents import locate
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.audit.check import audit_run
+from llmobs_tui.engine.results.index import RunSummary
+from llmobs_tui.engine.results.report.content import report_of
+from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
+from llmobs_tui.engine.results.report.results_csv import write_results
+
+_FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
+
+
+def open_session(path: Path) -> RunSession:
+    """Of anything that `audit` opens."""
+    return RunSession(open_run(path))
+
+
+def report_format(output: Path | None) -> str:
+    return _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "md")
+
+
+def report_writer(run: Path, kind: str) -> Callable[[TextIO], object]:
+    """Reads the run now, so that one which cannot be read leaves the output file as it was."""
+    if kind == "csv":
+        view = open_run(run)
+        view.refresh()
+        return partial(write_results, view)
+    audit = audit_run(run)
+    text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))
+    return lambda file: file.write(text)
+
+
+def save_report(run: Path, output: Path, kind: str) -> None:
+    write = report_writer(run, kind)
+    source, target = locate(run).resolve(), output.resolve()
+    is_run_file = target.parent == source and target.suffix in (".json", ".jsonl")
+    if target.exists() and (target == source or is_run_file):
+        raise InputError(f"{output} is part of what the report is made from. Name another file.")
+    # Without a byte-order mark, Excel reads a CSV in the system's own encoding.
+    encoding = "utf-8-sig" if kind == "csv" else "utf-8"
+    try:
+        file = output.open("w", encoding=encoding, newline="")
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror}.") from None
+    with file:
+        write(file)
+
+
+def deletion_in_words(run: RunSummary) -> list[str]:
+    """What would be lost, and what stays. Raises `InputError` for a run that is going on."""
+    if run.folder.is_driven():
+        raise InputError(f"This {run.noun} is going on. Stop it before you delete it.")
+    said = ["Its folder goes for good, with every output, score, description and note in it."]
+    if waiting := waiting_rows(run.folder.outbox):
+        said.append(f"{counted(waiting, 'row')} still to be sent to Datadog will be lost.")
+    if run.branch:
+        said.append(
+            f"Its commits stay in git, and so does its branch, until you run\n"
+            f"git branch -D {run.branch}"
+        )
+    return said
+
+
+def delete_run(run: RunSummary) -> None:
+    """Holds the driver's lock meanwhile, so that a run which has just been resumed is refused."""
+    try:
+        with run.folder.driving():
+            shutil.rmtree(run.folder.path)
+    except OSError as error:
+        raise InputError(f"{run.folder.path} cannot be deleted: {error}") from error

@@ -1,0 +1,111 @@
+"""The ways to begin: bare `llmobs-tui`, `init` and `demo`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import listed
+from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.config.template import render_config, toml_value
+from llmobs_tui.engine.jobs.demo.project import (
+    is_written,
+    open_project,
+    own_tickets,
+    shipped_tickets,
+    write_project,
+)
+from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.jobs.suggest import likely_data_files, likely_functions, suggest_settings
+from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
+from llmobs_tui.engine.results.index import summarize_runs
+from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_with_progress
+from llmobs_tui.tui.cli.follow import run_and_show
+from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, print_text, say
+from llmobs_tui.tui.text.printable import printable
+
+
+def open_home() -> None:
+    """Bare `llmobs-tui`."""
+    if opens_screen(headless=False, as_json=False):
+        # Imported here, so that a headless command never loads Textual.
+        from llmobs_tui.tui.screens.app import LlmobsApp
+        from llmobs_tui.tui.screens.home import HomeScreen
+
+        LlmobsApp(lambda: HomeScreen(Path.cwd())).run()
+        return
+
+    runs = summarize_runs(Path.cwd())
+    for run in runs:
+        about = f"{run.verdict or '-':<12}  {printable(run.name, one_line=True)}"
+        print_text(f"{run.id}  {run.status:<11}  {about}".rstrip())
+    if not runs:
+        say("No runs here yet. Try `llmobs-tui demo`, or `llmobs-tui init` and `llmobs-tui run`.")
+
+
+@click.command(epilog="Example: llmobs-tui init")
+def init() -> None:
+    """Write a commented experiment.toml here.
+
+    The data file, its columns, the interpreter, .env and ignored folders are suggested from what
+    this folder holds. Required keys are left blank for you. An existing file is never replaced.
+    """
+    folder = Path.cwd()
+    files = likely_data_files(folder)
+    values = suggest_settings(folder, files)
+    try:
+        with (folder / CONFIG_NAME).open("x", encoding="utf-8", errors="replace") as file:
+            file.write(render_config(values))
+    except FileExistsError:
+        raise InputError(f"{CONFIG_NAME} already exists. Edit it, or move it away.") from None
+    say(f"Wrote {CONFIG_NAME}.")
+    for name, value in values.items():
+        is_table = isinstance(value, dict)
+        for key, each in (value if is_table else {name: value}).items():
+            say(f"  Suggested: {f'[{name}] ' if is_table else ''}{key} = {toml_value(each)}")
+    blank = "goal, evaluators, files_to_optimize"
+    if "local_dataset_path" not in values:
+        blank += ", local_dataset_path"
+        if files:
+            say(f"  Any of these could hold the cases: {', '.join(files)}")
+    if functions := likely_functions(folder):
+        say(f"  The app's callable could be: {listed(functions)}")
+    say(f"Fill in {blank}, [app] and [model], then run `llmobs-tui doctor`.")
+
+
+@click.command(epilog="Example: llmobs-tui demo my-router --data tickets.csv")
+@click.argument("folder", metavar="[DIR]", default="llmobs-demo", type=click.Path(path_type=Path))
+@click.option(
+    "--data",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Your own tickets: a CSV file with the columns text and category.",
+)
+@output_options
+def demo(folder: Path, data: Path | None, headless: bool, as_json: bool) -> Exit:
+    """Improve a small ticket router, with no key and no account.
+
+    Writes a real git project into DIR (default: llmobs-demo) and runs its experiment. If the
+    demo is there already, runs it again as it stands. The first use downloads two small models.
+    """
+
+    check_installed()
+    tickets = own_tickets(data) if data else shipped_tickets()
+    if is_written(folder, tickets):
+        say(f"The demo is in {folder} already, and runs again as it stands.")
+    else:
+        write_project(folder, tickets)
+        say(f"Wrote a ticket router into {folder}. {tickets.origin}")
+    experiment = open_project(folder)
+    plan = plan_run(experiment)
+    say(
+        f"{len(plan.val):,} tickets to improve on, and {len(plan.test):,} held out for the verdict."
+    )
+    # The router needs this one, whatever [model] has been changed to.
+    fetch_with_progress([EMBEDDER])
+    fetch_embedded_models(experiment.config)
+    run = create_run(plan)
+    status = run_and_show(run, headless=headless, as_json=as_json, experiment=experiment)
+    say(f"To look through the evidence: cd {shlex.quote(str(folder))} && llmobs-tui")
+    return status

@@ -1,0 +1,174 @@
+"""A page of the run screen, and what stands above it: the status line and the banner."""
+
+from textual.content import Content
+from textual.widget import Widget
+
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.results import FinalResult
+from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.iterations import has_winner
+from llmobs_tui.engine.results.wording import cost_in_words, eta_in_words, warnings_of
+from llmobs_tui.tui.text.bars import Bar
+from llmobs_tui.tui.text.content import (
+    BAD,
+    KEY,
+    MUTED,
+    TALL,
+    VERDICT_MARKS,
+    WARN,
+    WIDE,
+    activity_label,
+    bar,
+    joined,
+    keys,
+    line,
+    link,
+    plain,
+    stacked,
+    warning,
+)
+from llmobs_tui.tui.text.panel import Text
+
+
+class Page(Widget):
+    def __init__(self, session: RunSession) -> None:
+        super().__init__()
+        self.session = session
+
+    def sync(self) -> None:
+        """Bring the page up to date. Called several times a second while a run goes on."""
+        raise NotImplementedError
+
+    def take_focus(self) -> None:
+        raise NotImplementedError
+
+
+class StatusBar(Bar):
+    """Where the run is, how long this step will take, and what it has cost."""
+
+    def sync(self, session: RunSession) -> None:
+        state, is_wide = session.state, self.app.size.width >= WIDE
+        name = line(state.created.name, "bold $accent").truncate(
+            40 if is_wide else 16, ellipsis=True
+        )
+        if not session.is_loaded:
+            self.show(joined([name, activity_label("reading")]))
+            return
+        left = joined([name, *_position(session, is_wide)])
+        # Where the terminal is narrow, the cost stands beside the tabs.
+        right = [spending(session, is_wide=True)] if is_wide else []
+        if backend := state.backend:
+            fallback = " (fallback)" if is_wide else " ▲"
+            used = backend.backend_used + (fallback if backend.backend_fallback else "")
+            right.append(line(used, WARN if backend.backend_fallback else ""))
+        right.append(joined(map(line, dict.fromkeys(state.created.models.values())), ", "))
+        fewest = 1 if is_wide else 0
+        while len(right) > fewest and (left + joined(right)).cell_length + 4 > self.app.size.width:
+            right.pop()
+        self.show(left, link(joined(right), "screen.show_details"))
+
+
+def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
+    state, activity = session.state, session.activity
+    if not state.kind.is_ours and not state.rows:
+        return [Content.styled("census", MUTED)]
+    is_at_work = activity == "running" and session.is_live and state.phase is not None
+    parts: list[Content | str] = [activity_label(activity)] if is_wide or not is_at_work else []
+    if state.iteration and state.final is None and state.stop_reason is None:
+        of = f" of {state.max_iterations}" if state.max_iterations else ""
+        parts.append(f"iteration {state.iteration}{of}")
+    elif state.iteration:
+        parts.append(counted(state.iteration, "iteration"))
+    if session.is_going_on and (phase := state.phase) and activity != "starting":
+        text = line("waiting for your edit" if state.awaited_edit else phase.phase, "bold")
+        if phase.total:
+            done = min(state.phase_done, phase.total)
+            text += f" {done:,}/{phase.total:,}"
+            if is_wide:
+                text += " " + bar(done / phase.total, 16, "$primary")
+        parts += [text, eta_in_words(state) if is_at_work else ""]
+    return parts
+
+
+def spending(session: RunSession, *, is_wide: bool) -> Content:
+    calls, cost = session.state.calls, cost_in_words(session.state)
+    return joined([counted(calls, "call") if calls and (is_wide or not cost) else "", cost])
+
+
+def verdict_text(final: FinalResult) -> Content:
+    mark, style = VERDICT_MARKS.get(final.verdict or "", ("·", MUTED))
+    words = verdict_in_words(final)
+    headline = words.find(".") + 1
+    return Content.assemble((f"{mark} {words[:headline]}", f"bold {style}"), words[headline:])
+
+
+def how_to_take(session: RunSession) -> Content | None:
+    state = session.state
+    if state.final is None or not has_winner(state):
+        return None
+    if not state.kind.is_ours:
+        commit = line(state.final.best_sha, KEY)
+        return Content.assemble(("The best version is commit ", MUTED), commit)
+    command = line(f"llmobs-tui apply {state.created.id}", KEY)
+    return Content.assemble(("Take the change with ", MUTED), ("A", KEY), (" or ", MUTED), command)
+
+
+class Banner(Text):
+    """What a person must not miss: the verdict with its warnings, or why the run has halted."""
+
+    def sync(self, session: RunSession) -> None:
+        tone, lines = _news(session)
+        warnings = warnings_of(session.state)
+        most = 4 if self.app.size.height >= TALL else 1
+        width = self.app.size.width - 5
+        rest = max(0, len(warnings) - most)
+        for index, message in enumerate(warnings[:most], 1):
+            more = (
+                Content.styled(f"  +{rest} more: 4", WARN) if rest and index == most else Content()
+            )
+            text = warning(" ".join(message.split()))
+            lines.append(text.truncate(2 * width - 20 - more.cell_length, ellipsis=True) + more)
+        if not session.state.kind.is_ours and (count := _review_size(session)):
+            saved = f"{counted(count, 'addition')} of yours in {session.view.inbox.path.name}"
+            lines.append(line(f"{saved}, for the run's owner to `note import`.", MUTED))
+        self.show(stacked(lines))
+        self.display = bool(self.shown)
+        self.set_classes(f"-{tone or ('warning' if warnings else 'plain')}")
+
+
+def _review_size(session: RunSession) -> int:
+    entries = session.entries
+    return len(entries.notes) + len(entries.edits) + len(entries.reviews)
+
+
+def _news(session: RunSession) -> tuple[str, list[Content | None]]:
+    state, activity = session.state, session.activity
+    ways = [("R", "resume")] if session.can_resume else []
+    if session.can_finish:
+        ways.append(("F", "finish with the final test"))
+    go_on = keys(*ways)
+    if session.launch_error:
+        return "error", [_headed("✗ Cannot go on.", BAD, session.launch_error), go_on]
+    if state.final:
+        tone = "success" if state.final.verdict == "improved" else ""
+        return tone, [verdict_text(state.final), how_to_take(session)]
+    if activity == "interrupted":
+        why = "Its process ended before the run did. Every finished call is kept."
+        return "warning", [_headed("▲ Interrupted.", WARN, why), go_on]
+    if activity == "stopped":
+        return "warning", [_headed("■ Stopped.", WARN, state.status_reason), go_on]
+    if activity == "failed":
+        return "error", [_headed("✗ Failed.", BAD, state.status_reason), go_on]
+    if session.awaits_edit:
+        started = state.started.get(state.iteration)
+        aim = f" aimed at {started.target}" if started and started.target else ""
+        return "plain", [
+            _headed("✎ Your turn.", "$primary", f"Make one change{aim}."),
+            keys(("e", "open your editor"), ("E", "score what I changed")),
+        ]
+    return "", []
+
+
+def _headed(headline: str, style: str, text: str) -> Content:
+    return Content.assemble((headline, f"bold {style}"), " ", plain(text, limit=400))
