@@ -8,7 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from math import inf
 
-import httpx
+import httpx2
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, read_body, tls_context
@@ -98,25 +98,25 @@ def http_client(
     *,
     socket_path: str | None = None,
     use_proxy: bool = True,
-) -> httpx.Client:
+) -> httpx2.Client:
     """It follows no redirect, which would get the keys. Raises `CallFailed`."""
     usual = {"Content-Type": "application/json", "User-Agent": f"llmobs-tui/{exporter_version()}"}
     try:
         tls = tls_context(env)
-        return httpx.Client(
+        return httpx2.Client(
             headers={**usual, **ACCEPT_GZIP, **headers},
             timeout=timeout_s,
             verify=tls,
             trust_env=use_proxy,
-            transport=httpx.HTTPTransport(tls, uds=socket_path) if socket_path else None,
+            transport=httpx2.HTTPTransport(tls, uds=socket_path) if socket_path else None,
         )
-    except (InputError, httpx.InvalidURL, ImportError, ValueError) as error:
+    except (InputError, httpx2.InvalidURL, ImportError, ValueError) as error:
         cause = str(error).rstrip(".")
         raise CallFailed(f"the proxy or certificate settings are unusable ({cause})") from None
 
 
 def exchange(
-    client: httpx.Client,
+    client: httpx2.Client,
     method: str,
     url: str,
     *,
@@ -128,19 +128,19 @@ def exchange(
     """Raises `CallFailed` when no status came. `server` names the other side in messages."""
     try:
         with client.stream(method, url, params=query, content=content) as response:
-            assert isinstance(response.stream, httpx.SyncByteStream)
+            assert isinstance(response.stream, httpx2.SyncByteStream)
             response.stream = _TimedStream(response.stream, body_within_s)
             try:
                 text, fault = read_body(response).decode(errors="replace"), None
-            except (httpx.HTTPError, UnreadableReply) as error:
+            except (httpx2.HTTPError, UnreadableReply) as error:
                 text, fault = "", no_whole_answer(server, error)
             return HttpReply(response.status_code, response.headers, text, fault)
-    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+    except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
         message = f"{server} cannot be reached ({error}){certificate_advice(error)}"
         raise CallFailed(message, transient=True) from None
-    except httpx.HTTPError as error:
+    except httpx2.HTTPError as error:
         raise no_whole_answer(server, error) from None
-    except (httpx.InvalidURL, ValueError) as error:
+    except (httpx2.InvalidURL, ValueError) as error:
         raise CallFailed(f"the address of {server} is unusable ({error})") from None
 
 
@@ -159,17 +159,17 @@ def certificate_advice(error: BaseException) -> str:
     return ". Add your company's certificate to the system's store, or name it in SSL_CERT_FILE"
 
 
-class _TimedStream(httpx.SyncByteStream):
+class _TimedStream(httpx2.SyncByteStream):
     """httpx times each read alone, so a reply that trickles would never end."""
 
-    def __init__(self, stream: httpx.SyncByteStream, seconds: float) -> None:
+    def __init__(self, stream: httpx2.SyncByteStream, seconds: float) -> None:
         self._stream, self._deadline = stream, time.monotonic() + seconds
 
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._stream:
             yield chunk
             if time.monotonic() > self._deadline:
-                raise httpx.ReadTimeout("timed out")
+                raise httpx2.ReadTimeout("timed out")
 
     def close(self) -> None:
         self._stream.close()

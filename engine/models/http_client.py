@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from ssl import SSLCertVerificationError, SSLContext
 
-import httpx
+import httpx2
 
 from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, aread_body
 from llmobs_tui.engine.base.json_input import parse_json
@@ -39,10 +39,10 @@ class Clients:
         self._headers = {"content-type": "application/json"} | ACCEPT_GZIP | headers
         self._tls = tls
         self._is_loopback = is_loopback
-        self._idle: list[httpx.AsyncClient] = []
+        self._idle: list[httpx2.AsyncClient] = []
 
     @contextmanager
-    def borrow(self) -> Iterator[httpx.AsyncClient]:
+    def borrow(self) -> Iterator[httpx2.AsyncClient]:
         """Only connecting is timed. Raises `ModelError`."""
         client = self._idle.pop() if self._idle else self._new_client()
         try:
@@ -54,15 +54,15 @@ class Clients:
         while self._idle:
             await self._idle.pop().aclose()
 
-    def _new_client(self) -> httpx.AsyncClient:
+    def _new_client(self) -> httpx2.AsyncClient:
         try:
-            return httpx.AsyncClient(
+            return httpx2.AsyncClient(
                 headers=self._headers,
-                timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
+                timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_S),
                 verify=self._tls,
                 trust_env=not self._is_loopback,  # a proxy cannot reach our loopback
             )
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+        except (ImportError, ValueError, OSError, httpx2.InvalidURL) as error:
             message = f"The environment's proxy setting is unusable: {_cause(error)}."
             raise ModelError(message, "access") from None
 
@@ -120,18 +120,18 @@ class HttpClient:
             raise refusal(self._endpoint, response.status_code, response.headers, body)
         return self._read(body)
 
-    async def _post(self, text: str, headers: dict[str, str]) -> tuple[httpx.Response, str]:
+    async def _post(self, text: str, headers: dict[str, str]) -> tuple[httpx2.Response, str]:
         url, address = self._endpoint.url, self._endpoint.address
         try:
             with self._clients.borrow() as client:
                 async with client.stream("POST", url, content=text, headers=headers) as response:
                     return response, (await aread_body(response)).decode("utf-8-sig", "replace")
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise self._no_connection(error) from None
-        except (httpx.InvalidURL, UnicodeError) as error:
+        except (httpx2.InvalidURL, UnicodeError) as error:
             message = f"{self._endpoint.address_setting} is unusable: {_cause(error)}."
             raise ModelError(message, "access") from None
-        except (httpx.HTTPError, OSError) as error:
+        except (httpx2.HTTPError, OSError) as error:
             message = f"The connection to {address} broke: {_cause(error)}."
             raise ModelError(message, "transient") from None
 

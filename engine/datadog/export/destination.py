@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import SplitResult, unquote, urlsplit
 
-import httpx
+import httpx2
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.http import is_loopback
@@ -153,7 +153,7 @@ class Route:
         except CallFailed as failure:
             raise InputError(f"Nothing can go to {self.name}: {failure.message}.") from None
 
-    def open(self) -> httpx.Client:
+    def open(self) -> httpx2.Client:
         # Plain http leads to an Agent nearby, which a company's proxy could not reach.
         parts = urlsplit(self._url)
         return http_client(
@@ -164,7 +164,7 @@ class Route:
             use_proxy=parts.scheme == "https" and not is_loopback(parts.hostname or ""),
         )
 
-    def post(self, client: httpx.Client, body: bytes) -> Success[None]:
+    def post(self, client: httpx2.Client, body: bytes) -> Success[None]:
         """The status decides, whatever becomes of the reply's body. Raises `CallFailed`."""
         reply = exchange(
             client,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
-import httpx
+import httpx2
 
 from llmobs_tui.engine.datadog.calls import EXPORTS, CallFailed, Success, snippet
 from llmobs_tui.engine.datadog.export.batches import InvalidRow
@@ -194,7 +194,7 @@ class Dispatch:
                 del self._open[request.lines[0]]
                 self._changed.notify()
 
-    def _deliver(self, client: httpx.Client, request: Request) -> RequestResult:
+    def _deliver(self, client: httpx2.Client, request: Request) -> RequestResult:
         def attempt() -> Success[None]:
             self._attempts[request.lines[0]] = self._attempts.get(request.lines[0], 0) + 1
             try:

@@ -4,7 +4,7 @@ import time
 import tracemalloc
 import zlib
 
-import httpx
+import httpx2
 import pytest
 
 from llmobs_tui.engine.base.errors import InputError
@@ -23,8 +23,8 @@ either_reader = pytest.mark.parametrize(
 
 
 def streamed(body, encoding):
-    return httpx.Response(
-        200, headers={"content-encoding": encoding}, stream=httpx.ByteStream(body)
+    return httpx2.Response(
+        200, headers={"content-encoding": encoding}, stream=httpx2.ByteStream(body)
     )
 
 
