@@ -14,6 +14,7 @@ from llmobs_tui.engine.cases.tables import csv_records
 
 DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet")
 IN_CONFIG = "`{}` under [data]"  # how a setting is spelled in a message
+BEFORE_TEXT = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte-order marks and space, in any encoding
 
 FileKind: TypeAlias = Literal["zip", "parquet", "yaml", "json", "csv"]
 
@@ -57,7 +58,7 @@ def kind_of(path: Path) -> FileKind:
         )
     if suffix_of(path) in (".yaml", ".yml"):
         return "yaml"
-    opens_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0[ \t\r\n").startswith(b"{")
+    opens_json = start.lstrip(BEFORE_TEXT + b"[").startswith(b"{")
     return "json" if opens_json or suffix_of(path) in (".json", ".jsonl", ".ndjson") else "csv"
 
 

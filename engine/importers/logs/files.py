@@ -28,7 +28,7 @@ from llmobs_tui.engine.cases.json_records import (
     json_fault,
 )
 from llmobs_tui.engine.cases.other_records import parquet_rows, yaml_values
-from llmobs_tui.engine.cases.rows import first_bytes, kind_of, read_records
+from llmobs_tui.engine.cases.rows import BEFORE_TEXT, first_bytes, kind_of, read_records
 from llmobs_tui.engine.importers.logs import inspect_archive
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
 
@@ -111,8 +111,7 @@ def _has_json_lines(path: Path) -> bool:
 
 
 def _json_entries(path: Path) -> Iterator[Entry | Skip]:
-    with opened_text(path, is_log=True) as file:
-        opens_array = ArrayReader(file).opens_array()
+    opens_array = first_bytes(path).lstrip(BEFORE_TEXT).startswith(b"[")
     if _has_a_value_a_line(path, opens_array):
         yield from _line_entries(path)
     elif opens_array:

@@ -48,6 +48,7 @@ _SPAN_READERS: dict[str, Callable[[dict[str, Json]], Iterable[Found]]] = {
 _PATIENCE = 1000  # a file that starts with this many unreadable rows is no log
 _RECORDS_TRIED = 5
 _SKIPS_NAMED = 3
+_PLACE = re.compile(r", (?:line|row) (\d+)")
 _KEY_NAME = re.compile(r"(api.?key|authorization|(access|auth).?token|secret(.?key)?)$", re.I)
 _NO_INPUT = (
     "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
@@ -172,9 +173,7 @@ class Logs:
                     elif found.kind != "step":
                         yield Skip(file, line, "a span has no id")
         except InputError as error:
-            cause = error.message.removeprefix(file).lstrip(":, ").removesuffix(".")
-            cause = f"it {cause}" if error.message.startswith(f"{file} ") else cause
-            yield Skip(file, line + 1 if line else None, cause)
+            yield _rest_skipped(file, line, error)
         else:
             if not (read or faults):
                 yield Skip(file, None, "it holds no rows")
@@ -290,6 +289,16 @@ def _flattened(value: Json) -> Iterator[Json]:
             yield from _flattened(item)
     else:
         yield value
+
+
+def _rest_skipped(file: str, last_line: int, error: InputError) -> Skip:
+    """The readers that data sets share put the file, and often the line, before the cause."""
+    cause = error.message.removeprefix(file).removesuffix(".")
+    line = last_line + 1 if last_line else None
+    if place := _PLACE.match(cause):
+        line, cause = int(place[1]), cause[place.end() :]
+    cause = f"it{cause}" if cause.startswith(" ") else cause.lstrip(":, ")
+    return Skip(file, line, f"{cause}. Nothing after it was read" if last_line else cause)
 
 
 def _tried(read: Callable[..., Conversation], row: dict[str, Json], *more: Json) -> Found:

@@ -72,9 +72,10 @@ class RowReader:
             messages[-1:] = chat_messages([record["output_message"]])
         metadata = _metadata(record, columns, parts)
         asked = parts.get("input")
-        identity = [_as_a_case_holds(asked, record), parts.get("expected")] if asked else [messages]
+        identity = [_as_a_case_holds(asked, record), parts.get("expected")]
         return name, Conversation(
-            id_text(parts.get("id")) or self._ids.derive("", *identity),
+            id_text(parts.get("id"))
+            or self._ids.derive("", *([messages] if asked is None else identity)),
             messages,
             error_text(lookup_optional(record, "error")),
             score_of(parts.get("score")),

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.importers.logs import LogOptions
+from llmobs_tui.engine.jobs.importing import import_logs
+from tests.engine.importers.written import BYE, CHAT, ROW, lines, said, write
+from tests.support import cli_json
+
+KEY = "sk-test-0123456789abcdef"
+
+
+def test_import_writes_rows_names_skips_and_masks_keys(tmp_path):
+    leaky = {"messages": [said("user", f"Use {KEY}")], "headers": {"Authorization": "Bearer other"}}
+    write(tmp_path, {"a.jsonl": lines([ROW | {"grade": 1}, leaky]) + b'{"messages": [{"ro'})
+    arguments = ("import", "a.jsonl", "-o", "out.jsonl", "--score", "grade")
+    told = cli_json(*arguments, cwd=tmp_path, env={"OPENAI_API_KEY": KEY})
+
+    assert (told["format"], told["conversations"]) == ("openai-messages", 2)
+    assert [(skip["file"], skip["line"]) for skip in told["skipped"]] == [("a.jsonl", 3)]
+    first, second = (tmp_path / "out.jsonl").read_text().splitlines()
+    row = {"id": "chat-1", "input": CHAT[:-1], "trace": [], "output": BYE, "error": None}
+    assert json.loads(first) == row | {"score": 1}
+    assert KEY not in second
+    assert "Bearer" not in second
+
+
+@pytest.mark.parametrize("out", ["logs/a.jsonl", "link.jsonl", "logs/a.jsonl.labels.jsonl", "logs"])
+def test_neither_a_log_nor_its_labels_are_written_over(tmp_path, out):
+    write(tmp_path, {"logs/a.jsonl": lines([ROW])})
+    (tmp_path / "link.jsonl").symlink_to(tmp_path / "logs" / "a.jsonl")
+    with pytest.raises(InputError, match="with -o"):
+        import_logs([tmp_path / "logs"], LogOptions(), tmp_path / out)
+    assert [each.read_bytes() for each in (tmp_path / "logs").iterdir()] == [lines([ROW])]
+
+
+def test_an_import_that_fails_leaves_the_old_file(tmp_path):
+    write(tmp_path, {"a.jsonl": lines([ROW]), "out.jsonl": b"old"})
+    with pytest.raises(InputError, match='no column "grade"'):
+        import_logs([tmp_path / "a.jsonl"], LogOptions({"score": "grade"}), tmp_path / "out.jsonl")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["a.jsonl", "out.jsonl"]
+    assert (tmp_path / "out.jsonl").read_text() == "old"
