@@ -99,7 +99,7 @@ def measure(name: str, rows: Callable[[int], Iterator[Json]], count: int, folder
         each.append(seconds / size)
         megabytes = log.stat().st_size / 1e6
         print(
-            f"{name}: {size:,} conversations, {megabytes:,.0f} MB: {seconds:.1f} s, peak {peak:.0f} MB"
+            f"{name}: {size:,} in {megabytes:,.0f} MB: {seconds:.1f} s, peak {peak:.0f} MB"
         )
     began = time.perf_counter()
     next(read_logs([log]).conversations())
