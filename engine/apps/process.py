@@ -55,6 +55,12 @@ class Child(asyncio.SubprocessProtocol):
                 os.killpg(self._guard.pid, signal.SIGKILL)
             self._guard.communicate()
 
+    def terminate(self) -> None:
+        """Ask it to end, and all that it started. The guard stays."""
+        if self._guard.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGTERM)
+
     async def stop(self, grace_s: float = 0) -> None:
         """End its input, and kill what is left after `grace_s`."""
         try:

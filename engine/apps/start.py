@@ -9,10 +9,12 @@ from importlib.util import find_spec
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.hosting import Bundle
+from llmobs_tui.engine.apps.http_app import open_http_app, request_headers
 from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
 from llmobs_tui.engine.apps.pool import Caller, open_app_pool
 from llmobs_tui.engine.apps.prompt import PromptApp
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.http import tls_context
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
@@ -32,13 +34,30 @@ def check_app(experiment: Experiment) -> None:
     if experiment.config.cluster is not None:
         _check_cluster(app)
         return  # the programs are the cluster's
+    if app.url is not None:
+        request_headers(app, experiment.env)
+        if app.url.lower().startswith("https"):
+            tls_context(experiment.env)
     if shutil.which(python := _python_of(experiment)) is None:
         raise InputError(f"[app] python: there is no interpreter at {python}.")
     if app.setup:
         check_program(experiment, "[app] setup", app.setup)
-    # A program named by its path may be one that the setup builds.
-    if app.command and not (app.setup and "/" in app.command[0]):
-        check_program(experiment, "[app] command", app.command)
+    for key, command in (("command", app.command), ("serve", app.serve)):
+        # A program named by its path may be one that the setup builds.
+        if command and not (app.setup and "/" in command[0]):
+            check_program(experiment, f"[app] {key}", command)
+
+
+def check_edits_reach_app(experiment: Experiment) -> None:
+    """For work that sets versions against each other."""
+    app = experiment.config.app
+    if app.url is not None and app.serve is None:
+        raise InputError(
+            f"[app] has the url {app.url.partition('?')[0]} and no `serve`, so every version would "
+            "be answered by the same server. Add the command that starts it, as in "
+            'serve = ["uvicorn", "api:app", "--port", "$PORT"], with 127.0.0.1:$PORT in the url. '
+            "`llmobs-tui eval` scores a running server as it is."
+        )
 
 
 def check_program(experiment: Experiment, setting: str, command: Sequence[str]) -> None:
@@ -62,6 +81,9 @@ async def start_app(
         assert model is not None
         await run_setup(app, site)
         yield PromptApp(site.file(app.prompt), model)
+    elif app.url is not None:
+        async with open_http_app(app, site, meter, config.concurrency) as served:
+            yield served
     elif config.cluster is not None:
         from llmobs_tui.engine.apps.cluster import open_cluster
 
@@ -88,6 +110,8 @@ def _as_it_runs(config: Config) -> AppConfig:
 def _check_cluster(app: AppConfig) -> None:
     if app.prompt is not None:
         raise InputError("[cluster] runs callable and command apps. A prompt app needs none.")
+    if app.url is not None:
+        raise InputError("[cluster] runs callable and command apps, not one behind a `url`.")
     if find_spec("distributed") is None:
         raise InputError(
             "[cluster] needs an extra. In a clone of llmobs-tui, run: pip install '.[cluster]'"

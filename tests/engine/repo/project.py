@@ -13,7 +13,7 @@ CASES = "input,expected_output\nWhere is my parcel today?,delivery\n"
 
 def experiment_in(folder, *, app=None, **settings):
     app = app or {}
-    form = {} if {"command", "prompt"} & app.keys() else {"callable": "app:run"}
+    form = {} if {"command", "prompt", "url"} & app.keys() else {"callable": "app:run"}
     config = Config.model_validate(
         {
             "goal": "Answer well.",
