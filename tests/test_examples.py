@@ -11,6 +11,8 @@ from tests.fakes.model_server import ModelServer
 from tests.projects import decisions, run_project
 from tests.support import REPOSITORY, cli, make_repository
 
+NPM_INSTALL = ["npm", "install", "--no-audit", "--no-fund", "--prefer-offline"]
+
 
 def example(name, folder, server=None):
     shutil.copytree(REPOSITORY / "examples" / name, folder, dirs_exist_ok=True)
@@ -59,7 +61,7 @@ def test_a_typescript_app_with_a_build_step(tmp_path):
     hours = "return /hour/.test(message) ? amount * 60 : amount;"
     with ModelServer(proposer=edit("src/minutes.ts", "return amount;", hours)) as server:
         project = example("typescript-app", tmp_path, server)
-        subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=project, check=True)
+        subprocess.run(NPM_INSTALL, cwd=project, check=True)
         assert_gained(run_project(project))
     assert not (project / "dist").exists()
 

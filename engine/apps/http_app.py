@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 
 from llmobs_tui.engine.apps.app import AppResult, Reply, read_reply
 from llmobs_tui.engine.apps.http_replies import read_answer
@@ -71,7 +71,7 @@ class _Poster:
         parts = urlsplit(with_port(app.url, 1))
         self._tls = tls_context(env) if parts.scheme == "https" else False
         self._is_near = is_loopback(parts.hostname or "")
-        self._idle: list[httpx.AsyncClient] = []
+        self._idle: list[httpx2.AsyncClient] = []
         self._has_answered = False
         self.capacity = None if app.thread_safe else 1
 
@@ -96,12 +96,12 @@ class _Poster:
         except TimeoutError:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
             raise _Broken(message, "transient") from None
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             message = f"Cannot connect to {self._address}: {_cause(error)}."
             raise Unreachable(message, "transient") from None
-        except (httpx.InvalidURL, UnicodeError) as error:
+        except (httpx2.InvalidURL, UnicodeError) as error:
             raise ModelError(f"[app] url is unusable: {_cause(error)}.", "access") from None
-        except (httpx.HTTPError, OSError) as error:
+        except (httpx2.HTTPError, OSError) as error:
             message = f"The connection to {self._address} broke: {_cause(error)}."
             raise _Broken(message, "transient") from None
         except UnreadableReply as error:
@@ -116,7 +116,7 @@ class _Poster:
         content_type = response.headers.get("content-type", "")
         return read_reply(read_answer(text, content_type, self._app.answer), seconds)
 
-    def _refusal(self, response: httpx.Response, text: str) -> ModelError:
+    def _refusal(self, response: httpx2.Response, text: str) -> ModelError:
         status, wait = response.status_code, retry_after(response.headers)
         said = f"{self._address} answered {status}: {servers_words(text)}"
         if status in (429, 529):
@@ -133,15 +133,15 @@ class _Poster:
         is_for_all = status in (401, 402) or not self._has_answered
         return ModelError(said, "access" if is_for_all and not self._app.serve else "request")
 
-    def _new_client(self) -> httpx.AsyncClient:
+    def _new_client(self) -> httpx2.AsyncClient:
         try:
-            return httpx.AsyncClient(
+            return httpx2.AsyncClient(
                 headers=self._headers,
-                timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
+                timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_S),
                 verify=self._tls,
                 trust_env=not self._is_near,  # a proxy cannot reach our loopback
             )
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+        except (ImportError, ValueError, OSError, httpx2.InvalidURL) as error:
             message = f"The environment's proxy setting is unusable: {_cause(error)}."
             raise ModelError(message, "access") from None
 

@@ -2,18 +2,23 @@
 
 import json
 import os
-import random
 import resource
 import signal
 import subprocess
-import time
-from pathlib import Path
 
 import pytest
 
+from benchmarks.kills import (
+    essence,
+    events_of,
+    faults_after_kills,
+    leftovers,
+    run_undisturbed,
+    start,
+)
 from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.domain.requests import Request
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.folder import RunFolder, find_run
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
@@ -27,49 +32,7 @@ from tests.projects import (
 )
 from tests.support import COMMAND, cli, cli_json, git, wait_until
 
-CONCURRENCY = 2
-# Events that a resumed run writes again, so they are no measure of how far it has come.
-REPEATED = {"call", "charge", "phase", "status", "settings"}
 SLOW = "\nimport time\ndef route(text, old=route):\n    time.sleep({})\n    return old(text)\n"
-
-
-def start(project, *arguments, **options):
-    return subprocess.Popen(
-        [*COMMAND, *arguments],
-        cwd=project,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-        **options,
-    )
-
-
-def events_of(project):
-    logs = list(Path(project).glob(".auto_experiment/runs/*/events.jsonl"))
-    return [json.loads(line) for line in logs[0].read_bytes().split(b"\n")[:-1]] if logs else []
-
-
-def progress_of(events):
-    return sum(event["type"] not in REPEATED for event in events)
-
-
-def essence(result):
-    view = view_of(result)
-    rows = [
-        row.model_dump(exclude={"sha", "time_start", "time_end", "author"})
-        for row in view.state.rows
-    ]
-    buckets = [
-        [(bucket.tag, sorted(bucket.members)) for bucket in census.buckets]
-        for census in view.censuses()
-    ]
-    diffs = [change.diff for change in view.state.changes.values()]
-    return rows, buckets, diffs, view.state.final.model_dump(exclude={"best_sha"})
-
-
-def leftovers(project):
-    worktrees = git(project, "worktree", "list").splitlines()[1:]
-    return worktrees + list(Path(project).glob(".auto_experiment/runs/*/driver.lock"))
 
 
 @pytest.fixture(scope="module")
@@ -78,58 +41,16 @@ def server():
         yield started
 
 
-def judged_project(folder, server):
-    return router_project(
-        folder,
-        cases=tickets(16),
-        scorer={"kind": "judge"},
-        census={},
-        model=server.settings(),
-        concurrency=CONCURRENCY,
-    )
-
-
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory, server):
-    """The result, and the stretch of progress that each phase covers."""
-    project = judged_project(tmp_path_factory.mktemp("calm"), server)
-    result, events, stretches, phase = run_here(project), events_of(project), {}, None
-    for index, event in enumerate(events):
-        phase = event["phase"] if event["type"] == "phase" else phase
-        stretches.setdefault(phase, set()).add(progress_of(events[: index + 1]))
-    del stretches[None]
-    assert len(stretches) == 9
-    return result, stretches
+    return run_undisturbed(tmp_path_factory.mktemp("calm"), server)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(2))
 def test_five_kills_at_random_moments(tmp_path, server, undisturbed, seed):
-    """Fifty kills in all, taking the phases in turn."""
-    calm, stretches = undisturbed
-    rng, phases = random.Random(seed), list(stretches.values())
-    moments = [rng.choice(sorted(phases[(5 * seed + k) % len(phases)])) for k in range(5)]
-    project = judged_project(tmp_path, server)
-    for kill, moment in enumerate(sorted(moments)):
-        seen = len(events_of(project))
-        process = start(project, "resume" if kill else "run")
-        wait_until(
-            lambda: (
-                process.poll() is not None  # noqa: B023
-                or (len(events := events_of(project)) > seen and progress_of(events) >= moment)  # noqa: B023
-            )
-        )
-        time.sleep(rng.random() * 0.01)
-        process.kill()
-        assert process.wait() in (-signal.SIGKILL, 0)
-
-    result = resume_run(next(project.glob(".auto_experiment/runs/*")))
-
-    assert essence(result) == essence(calm)
-    extra = sum(s["calls"] for s in result["spend"].values())
-    extra -= sum(s["calls"] for s in calm["spend"].values())
-    assert 0 <= extra <= 5 * CONCURRENCY
-    assert git(project, "rev-parse", result["branch"]) == result["final_result"]["best_sha"]
-    assert leftovers(project) == []
+    """Ten kills, one at least in each phase. `benchmarks.kills` goes on to fifty."""
+    assert len(undisturbed.stretches) == 9
+    assert faults_after_kills(tmp_path, server, undisturbed, seed) == []
 
 
 @pytest.fixture
@@ -197,7 +118,7 @@ def test_a_disk_that_takes_no_more(tmp_path):
     assert "Nothing is lost" in done.stderr and "Traceback" not in done.stderr
     assert leftovers(project) == []
     calm = run_here(router_project(tmp_path / "calm", max_iterations=1))
-    assert essence(cli_json("resume", cwd=project)) == essence(calm)
+    assert essence(resume_run(find_run(None, project).path)) == essence(calm)
 
 
 def test_a_changed_data_file_or_rubric_is_explained_and_not_followed(tmp_path):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -16,11 +17,35 @@ def all_commands(command=group, path=()):
             yield from all_commands(command.get_command(context, name), (*path, name))
 
 
-def test_every_command_has_an_example_and_is_in_the_manual():
-    manual = (REPOSITORY / "docs" / "commands.md").read_text()
+def manual_of(name):
+    """The rows of the table of commands that show it, its section, and the pages that they link."""
+    docs = REPOSITORY / "docs"
+    page, spelled = (docs / "commands.md").read_text(), name or "llmobs-tui"
+    shown = re.compile(rf"\| (?:`[^`]*`, )*`{spelled}{'[ `]' if name else '`'}")
+    rows = "\n".join(filter(shown.match, page.splitlines()))
+    if not rows:
+        return None
+    sections = {part.split("\n")[0]: part for part in page.split("\n## ")}
+    own = rows + sections.get(spelled.split()[0], "")
+    linked = [(docs / file).read_text() for file in re.findall(r"\]\(([\w-]+\.md)", own)]
+    return "\n".join([own, sections["Output and exit status"], *linked])
+
+
+def test_every_command_has_an_example():
     for name, command in all_commands():
         assert f"llmobs-tui {name}".strip() in (command.epilog or ""), name
-        assert name in manual
+
+
+def test_every_command_and_each_of_its_flags_is_in_the_manual():
+    missing = []
+    for name, command in all_commands():
+        if (manual := manual_of(name)) is None:
+            missing.append(name)
+            continue
+        flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", manual))
+        options = (each for each in command.params if isinstance(each, click.Option))
+        missing += [f"{name} {each.opts[-1]}" for each in options if flags.isdisjoint(each.opts)]
+    assert missing == []
 
 
 @pytest.mark.parametrize(("words", "offered"), [("res", "resume"), ("run --reu", "--reuse")])
@@ -38,16 +63,27 @@ def test_an_unknown_flag_is_still_one_json_object(tmp_path):
 
 
 def test_the_engine_loads_no_ui_even_through_a_dependency():
+    # Dask and the MCP SDK import click for commands of their own, so each loads only when used.
     program = """
 import importlib, pkgutil, sys
-# httpx loads its own command line, and Rich for it, wherever Rich happens to be installed.
-sys.modules["httpx._main"] = None
 import llmobs_tui.engine as engine
-for module in pkgutil.walk_packages(engine.__path__, "llmobs_tui.engine."):
-    # The worker runs in the app's process, not in ours.
-    if "llmobs_worker" not in module.name:
-        importlib.import_module(module.name)
-print(sorted({"textual", "rich", "llmobs_tui.tui"} & set(sys.modules)))
+
+def loaded(*names):
+    return sorted(set(names) & set(sys.modules))
+
+names = [each.name for each in pkgutil.walk_packages(engine.__path__, "llmobs_tui.engine.")]
+on_demand = [name for name in names if name.endswith((".apps.cluster", ".datadog.mcp_session"))]
+# The worker runs in the app's process, not in ours.
+for name in names:
+    if name not in on_demand and "llmobs_worker" not in name:
+        importlib.import_module(name)
+        if found := loaded("textual", "rich", "click", "llmobs_tui.tui"):
+            sys.exit(f"{name} loads {found}")
+for name in on_demand:
+    importlib.import_module(name)
+    if found := loaded("textual", "rich", "llmobs_tui.tui"):
+        sys.exit(f"{name} loads {found}")
+print(len(on_demand))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout == "[]\n", done.stderr
+    assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr
