@@ -93,6 +93,9 @@ class _Poster:
         try:
             async with asyncio.timeout(limit), client.stream("POST", url, content=body) as response:
                 data = await aread_body(response)
+            if response.is_server_error:
+                # uvicorn hangs up just after a crash, which would break the next case's call.
+                await client.aclose()
         except TimeoutError:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
             raise _Broken(message, "transient") from None
@@ -107,7 +110,8 @@ class _Poster:
         except UnreadableReply as error:
             raise ModelError(error.message) from None
         finally:
-            self._idle.append(client)
+            if not client.is_closed:
+                self._idle.append(client)
         seconds = time.monotonic() - started
         text = data.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
         if not response.is_success:

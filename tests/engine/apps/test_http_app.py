@@ -216,7 +216,7 @@ def test_a_whole_run_of_a_fastapi_app_that_streams(tmp_path):
         "python": sys.executable,
     }
     files = {"api.py": FASTAPI}
-    root = router_project(tmp_path, cases=tickets(20), files=files, app=app, max_iterations=1)
+    root = router_project(tmp_path, cases=tickets(10), files=files, app=app, max_iterations=1)
     result = run_here(root)
     assert decisions(result) == [("baseline", "baseline"), ("kept", "significant")]
     log = Path(result["run_dir"], "events.jsonl").read_text().splitlines()

@@ -27,7 +27,8 @@ def manual_of(name):
         return None
     sections = {part.split("\n")[0]: part for part in page.split("\n## ")}
     own = rows + sections.get(spelled.split()[0], "")
-    linked = [(docs / file).read_text() for file in re.findall(r"\]\(([\w-]+\.md)", own)]
+    links = set(re.findall(r"\]\(([\w-]+\.md)", own))
+    linked = [file.read_text() for file in docs.iterdir() if file.name in links]
     return "\n".join([own, sections["Output and exit status"], *linked])
 
 
@@ -45,7 +46,7 @@ def test_every_command_and_each_of_its_flags_is_in_the_manual():
         flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", manual))
         options = (each for each in command.params if isinstance(each, click.Option))
         missing += [f"{name} {each.opts[-1]}" for each in options if flags.isdisjoint(each.opts)]
-    assert missing == []
+    assert not missing, ", ".join(missing)
 
 
 @pytest.mark.parametrize(("words", "offered"), [("res", "resume"), ("run --reu", "--reuse")])
