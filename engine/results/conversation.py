@@ -97,12 +97,16 @@ def content_text(content: Json) -> str:
     return text
 
 
-def in_brief(text: str) -> str:
-    """JSON without its quotes, as `id=7, items=[{sku=A1}]`, and any other text as it is."""
-    value = _parsed(text)
-    if not isinstance(value, dict | list):
-        return text
-    return _brief(value)[1:-1] if isinstance(value, dict) else _brief(value)
+def in_brief(text: str, arguments: str = "") -> str:
+    """JSON without its quotes, as `id=7, items=[{sku=A1}]`, and any other text as it is.
+
+    Fields that only echo the call's `arguments` go last, where a line is cut.
+    """
+    value, given = _parsed(text), _parsed(arguments)
+    if not isinstance(value, dict):
+        return _brief(value) if isinstance(value, list) else text
+    echoes = given.items() if isinstance(given, dict) else ()
+    return _brief(dict(sorted(value.items(), key=lambda field: field in echoes)))[1:-1]
 
 
 def _brief(value: Json) -> str:

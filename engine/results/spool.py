@@ -46,7 +46,7 @@ class Spool:
         self.ids: list[str] = []  # in the order of the logs
         self.facets: dict[str, None] = {}
 
-    def __contains__(self, case: str) -> bool:
+    def __contains__(self, case: object) -> bool:
         return case in self._numbers
 
     def add(self, conversation: Conversation) -> None:
@@ -95,25 +95,34 @@ class Spool:
         return {self.ids[number] for (number,) in self._ask(query, facet, value, len(self.ids))}
 
     def containing(self, words: str, is_wanted: Callable[[], bool] = lambda: True) -> set[str]:
-        """Those with the words in a message, a tool call, the id, the outcome or the metadata."""
+        """Those with the words in a message, a tool call, the id, the outcome or the metadata.
+
+        System prompts count only if nothing else has the words, as all conversations share them.
+        """
         # Stored JSON may escape the rest, but a run of letters and digits stands there as it is.
         clue = max(re.findall("[a-z0-9]+", words.lower()), key=len, default="").encode()
-        found, count = set(), len(self.ids)
+        found, in_prompts, count = set(), set(), len(self.ids)
         for start in range(0, count, _SCANNED_AT_ONCE):
             if not is_wanted():
                 break
             query = "SELECT json FROM bodies WHERE number >= ? AND number < ?"
             for (data,) in self._ask(query, start, min(start + _SCANNED_AT_ONCE, count)):
-                if clue in data.lower() and _has(each := Conversation(*json.loads(data)), words):
+                if clue not in data.lower():
+                    continue
+                each = Conversation(*json.loads(data))
+                kinds = {step.kind for step in steps_of(each) if step.has(words)}
+                if kinds - {"system"} or _is_about(each, words):
                     found.add(each.id)
-        return found
+                elif kinds:
+                    in_prompts.add(each.id)
+        return found or in_prompts
 
     def _ask(self, query: str, *values: object) -> list[Any]:
         with self._lock:
             return self._database.execute(query, values).fetchall()
 
 
-def _has(conversation: Conversation, words: str) -> bool:
+def _is_about(conversation: Conversation, words: str) -> bool:
     about: Sequence[Json] = (
         conversation.id,
         conversation.error,
@@ -121,9 +130,7 @@ def _has(conversation: Conversation, words: str) -> bool:
         conversation.expected,
         *(value for _, value in _columns(conversation.metadata)),
     )
-    if any(words.lower() in as_text(each).lower() for each in about if each is not None):
-        return True
-    return any(step.has(words) for step in steps_of(conversation))
+    return any(words.lower() in as_text(each).lower() for each in about if each is not None)
 
 
 def _columns(metadata: dict[str, Json], above: str = "") -> Iterator[tuple[str, str]]:

@@ -34,6 +34,7 @@ class LabelFile:
     ) -> None:
         self.path = path
         self._earlier, self._earlier_problems = earlier, earlier_problems
+        self._data = b""
         self._stamp: tuple[int, int, int] | None = None
         self._start_again()
         self.refresh()

@@ -82,7 +82,11 @@ class Choose(Dialog[int]):
     """Answers with the index of an option."""
 
     def __init__(
-        self, title: str, message: Content | str, options: Sequence[Content], first: int = 0
+        self,
+        title: Content | str,
+        message: Content | str,
+        options: Sequence[Content],
+        first: int = 0,
     ) -> None:
         super().__init__(title, message)
         self._options = _Options(classes="")

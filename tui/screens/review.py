@@ -1,7 +1,7 @@
 """Reading and labelling logs: a list of conversations, and the one under its cursor."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from textual import events
@@ -74,6 +74,9 @@ class ConversationList(RowList[str]):
         else:
             rows = [line(preview.words)]
         return stacked([lead + fit(rows[0], room) + score, *(row.pad_left(3) for row in rows[1:])])
+
+    def state_of(self, row: str) -> Hashable:
+        return self._review.labels.standing.get(row), row in self.chosen
 
     def copy_text(self, row: str) -> str:
         return row
@@ -390,7 +393,7 @@ class ReviewScreen(Screen[None]):
         self._notice.display = bool(notice)
         self._notice.show(notice)
         entitle(self._list, counted(len(self._list.rows), "conversation"), f"seed {review.seed}")
-        self._list.redraw()
+        self._list.refresh()
         self._labelling.sync(*self._notes())
 
     def _has_random_label(self, case: str) -> bool:

@@ -64,7 +64,7 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
         self.cursor = 0
         self.row_height = 1
         self._empty = Content()
-        self._drawn: dict[tuple[int, bool, int], list[Strip]] = {}
+        self._drawn: dict[Hashable, list[Strip]] = {}
 
     def draw(self, row: Row, width: int) -> Content:
         raise NotImplementedError
@@ -75,6 +75,10 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
     def identity(self, row: Row) -> Hashable:
         """What the cursor stays on when the rows change."""
         return row
+
+    def state_of(self, row: Row) -> Hashable:
+        """What else `draw` goes by. When it changes, `refresh` draws only that row again."""
+        return None
 
     def copy_text(self, row: Row) -> str:
         return " ".join(self.draw(row, 400).plain.split())
@@ -167,7 +171,8 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
 
     def _row_strips(self, index: int, width: int) -> list[Strip]:
         is_current = index == self.cursor
-        if (strips := self._drawn.get((index, is_current, width))) is None:
+        drawn_as = (index, is_current, width, self.state_of(self.rows[index]))
+        if (strips := self._drawn.get(drawn_as)) is None:
             if len(self._drawn) > _CACHED_ROWS:
                 self._drawn.clear()
             first, *rest = self.draw(self.rows[index], self.row_width).split(allow_blank=True)
@@ -175,7 +180,7 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
             lines = [Content.assemble(("▸" if is_current else " ", KEY), fit(first, width - 2))]
             text = Content("\n").join([*lines, *(" " + fit(each, width - 2) for each in rest)])
             style = self.get_visual_style("row-list--cursor") if is_current else self.visual_style
-            strips = self._drawn[index, is_current, width] = self._strips(text, width, style)
+            strips = self._drawn[drawn_as] = self._strips(text, width, style)
         return strips
 
     def _strips(self, text: Content, width: int, style: Style) -> list[Strip]:

@@ -1,15 +1,16 @@
 """One conversation: its outcome, which stays in sight, above its messages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 
+from rich.segment import Segment
 from textual import events
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 from textual.geometry import Size
 from textual.strip import Strip
-from textual.visual import Visual
+from textual.style import Style
 from textual.widget import Widget
 
 from llmobs_tui.engine.base.values import counted
@@ -33,6 +34,7 @@ from llmobs_tui.tui.widgets.conversation_rows import (
 Place = tuple[int, int]  # a step, and a row of it
 _WIDEST_TEXT = 120
 _WHEEL_ROWS = 3
+_CACHED_ROWS = 1_000
 
 
 class Transcript(Widget, can_focus=True):
@@ -54,6 +56,7 @@ class Transcript(Widget, can_focus=True):
         key("slash", "find", "find", "Search this conversation.", show=False),
         key("n", "next_match(1)", "next match", "Go to the next match."),
         key("N", "next_match(-1)", "previous match", "Go to the match before.", show=False),
+        key("colon", "ask_place", "go to", "Go to a message by its number.", show=False),
         key("o", "open_whole", "whole text", "Open this message as it was logged.", show=False),
         key("y", "copy", "copy", "Copy this message to the clipboard.", show=False),
     ]
@@ -69,6 +72,7 @@ class Transcript(Widget, can_focus=True):
         self._top: Place = (0, 0)
         self._opened: set[int] = set()
         self._laid_out: dict[tuple[int, bool, int], list[Content]] = {}
+        self._drawn: dict[Hashable, Strip] = {}
         self._in_sight: list[Place] | None = None
         self._sight_size = Size()
         self._wanted: Callable[[], object] | None = None  # a landing that waits for a size
@@ -82,8 +86,9 @@ class Transcript(Widget, can_focus=True):
         self.cursor, self._top, self._wrong, self._wanted = 0, (0, 0), None, None
         self._opened.clear()
         self._laid_out.clear()
+        self._drawn.clear()
         if words and any(step.has(words) for step in steps):
-            self._land(lambda: self._go_to_match(1, start=0))
+            self._land(lambda: self._go_to_match(1, start=self._past_prompt(0)))
         self._repaint()
         self.refresh_bindings()
 
@@ -113,10 +118,14 @@ class Transcript(Widget, can_focus=True):
             self._go_to(self.cursor + direction, from_below=direction < 0)
 
     def action_page(self, direction: int) -> None:
-        before = self._top
+        top, last_read = self._top, self._places()[-1][0]
         self._scroll(direction * max(self._height - 2, 1))
-        if self._top == before:
+        if self._top == top:
             self.action_jump(-1 if direction > 0 else 0)
+        elif direction > 0:
+            # The last page moves by less than a whole one, and the cursor shows where to read on.
+            self.cursor = last_read
+            self._repaint()
 
     def action_jump(self, index: int) -> None:
         self._go_to(len(self.steps) - 1 if index < 0 else index, from_below=index < 0)
@@ -141,10 +150,20 @@ class Transcript(Widget, can_focus=True):
             if words:
                 self.words = words
                 self._laid_out.clear()
-                self._go_to_match(1, start=self.cursor)
+                self._drawn.clear()
+                self._go_to_match(1, start=self._past_prompt(self.cursor))
                 self.refresh_bindings()
 
         self.app.push_screen(Ask("Search this conversation", "", self.words), find)
+
+    def action_ask_place(self) -> None:
+        def go(typed: str | None) -> None:
+            if typed and typed.isdecimal() and step_at(self.steps, int(typed)) is not None:
+                self.go_to_message(int(typed))
+            elif typed:
+                toast(self, f"There is no message {typed}.", is_error=True)
+
+        self.app.push_screen(Ask("Go to message", ""), go)
 
     def action_next_match(self, direction: int) -> None:
         seen = [row for index, row in self._places() if index == self.cursor] or [0]
@@ -184,14 +203,25 @@ class Transcript(Widget, can_focus=True):
             self._go_to(self.cursor)
         self._repaint()
 
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._drawn.clear()
+
     def render_line(self, y: int) -> Strip:
         if not self.steps:
             rows = [Content(), *wrapped(self._empty, self.size.width - 2, "  ")]
-            text = rows[y] if y < len(rows) else Content()
-        else:
-            text = self._line(*places[y]) if y < len(places := self._places()) else Content()
-        width = self.size.width
-        return Visual.to_strips(self, fit(text, width), width, 1, self.visual_style, pad=True)[0]
+            return self._strip(rows[y] if y < len(rows) else Content())
+        if y >= len(places := self._places()):
+            return self._strip(Content())
+        index, row = places[y]
+        is_named = row == 0 or y == 0
+        state = (index in self._opened, index == self.cursor, index == self._wrong)
+        drawn_as = (index, row, is_named, state, self.size.width)
+        if (strip := self._drawn.get(drawn_as)) is None:
+            if len(self._drawn) > _CACHED_ROWS:
+                self._drawn.clear()
+            strip = self._drawn[drawn_as] = self._strip(self._line(index, row, is_named))
+        return strip
 
     @property
     def is_at_end(self) -> bool:
@@ -205,12 +235,19 @@ class Transcript(Widget, can_focus=True):
     def _digits(self) -> int:
         return max(len(str(self.steps[-1].message)), 2)
 
-    def _line(self, index: int, row: int) -> Content:
+    def _strip(self, text: Content) -> Strip:
+        # The row is wrapped already and has no links, so Textual's slower general way is spared.
+        base = self.visual_style
+        pieces = text.render(base, end="", parse_style=Style.parse)
+        strip = Strip(Segment(piece, style.rich_style) for piece, style in pieces)
+        return strip.adjust_cell_length(self.size.width, base.rich_style)
+
+    def _line(self, index: int, row: int, is_named: bool) -> Content:
         step, rows = self.steps[index], self._rows(index)
         if row == len(rows) - 1 and self._has_gap(index):
             return Content()
         lead = Content(" " * (self._digits + 1 + ROLE_WIDTH))
-        if row == 0 or (index, row) == self._places()[0]:
+        if is_named:
             lead = Content.styled(f"{step.message:>{self._digits}} ", MUTED) + role_label(step)
         if index == self._wrong:
             lead = Content.styled(lead.plain[:-1], f"bold $background on {BAD}") + "✗"
@@ -293,6 +330,11 @@ class Transcript(Widget, can_focus=True):
 
     def _round(self, start: int, direction: int) -> Iterator[int]:
         return ((start + direction * n) % len(self.steps) for n in range(len(self.steps)))
+
+    def _past_prompt(self, index: int) -> int:
+        """A system prompt has most of the domain's words, so a folded one is searched last."""
+        is_folded_prompt = self.steps[index].kind == "system" and index not in self._opened
+        return index + 1 if is_folded_prompt else index
 
     def _matching_rows(self, index: int) -> list[int]:
         rows = enumerate(self._rows(index))

@@ -82,7 +82,7 @@ def _call_line(step: Step, width: int) -> Content:
         return fit(line(f"▸ {step.text[:1000]}", MUTED), width - size.cell_length) + size
     name = line(f"▸ {step.tool}", f"bold {BAD}" if step.is_error else _TOOL)
     arguments = line(in_brief(step.arguments))
-    result = line(in_brief(_result(step)) or "{}", BAD if step.is_error else MUTED)
+    result = line(in_brief(_result(step), step.arguments) or "{}", BAD if step.is_error else MUTED)
     # Each gets what the other leaves. Of a failed call, the error matters most.
     room = width - name.cell_length - 5
     share = max(room // 5 if step.is_error else room * 3 // 5, room - result.cell_length, 1)
