@@ -16,10 +16,11 @@ from llmobs_tui.engine.domain.requests import Request
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
+from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import CaseDescribed, CensusGrouped, CensusOpened
 from llmobs_tui.engine.store.journal import Journal
-from llmobs_tui.engine.store.state import CensusRound, pass_of
+from llmobs_tui.engine.store.state import pass_of
 
 # How many more a request describes in a run that describes none by itself.
 _MORE_WITHOUT_A_CAP = 20

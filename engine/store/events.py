@@ -9,10 +9,12 @@ from typing import Literal, TypeAlias, get_args
 
 from llmobs_tui.engine.base.values import Json, Record
 from llmobs_tui.engine.config.experiment import UsageKind
-from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
+from llmobs_tui.engine.store.census import CaseDescribed as CaseDescribed
+from llmobs_tui.engine.store.census import CensusGrouped as CensusGrouped
+from llmobs_tui.engine.store.census import CensusOpened as CensusOpened
 
 FORMAT_VERSION = 1
 
@@ -214,33 +216,6 @@ class Calibrated(Record):
     type: Literal["calibrated"] = "calibrated"
     calibration: Calibration
     pass_at: float | None = None  # set where the pilot showed that the default cannot be meant
-
-
-class CensusOpened(Record):
-    """A census of the best version. Cases that still fail keep their descriptions and buckets."""
-
-    type: Literal["census"] = "census"
-    iteration: int
-    evaluation: int | None
-    rep: int = 0  # the pass that the failures come from
-    rubric: int = 0
-    failing: list[str]
-
-
-class CaseDescribed(Record):
-    """A new description of a case takes it out of its bucket, to be grouped again."""
-
-    type: Literal["described"] = "described"
-    description: Description
-
-
-class CensusGrouped(Record):
-    """Ends a step of the census, even one that described nothing."""
-
-    type: Literal["grouped"] = "grouped"
-    buckets: list[Bucket]
-    author: str
-    supersedes_edits: int | None = None  # grouped afresh: bucket edits up to this one lapse
 
 
 class IterationStarted(Record):

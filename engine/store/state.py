@@ -6,12 +6,12 @@ from pydantic import ValidationError
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Calibration
 from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.census import CensusRound, fold_census
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, Slots
 from llmobs_tui.engine.store.kinds import KINDS, Kind, StoredSettings
 
@@ -26,20 +26,6 @@ class Spend:
     priced: int = 0  # calls whose cost is in `usd`
     unpriced: int = 0  # calls that used tokens at an unknown price
     max_call_usd: float = 0.0
-
-
-@dataclass
-class CensusRound:
-    """The model's own census of one version, before anyone's edits."""
-
-    opened: ev.CensusOpened
-    failing_total: int | None
-    descriptions: dict[str, Description] = field(default_factory=dict)
-    buckets: list[Bucket] = field(default_factory=list)
-    grouped_by: str | None = None
-    is_finished: bool = False
-    supersedes_edits: int = 0
-    stated_described: int | None = None  # what a foreign census claims
 
 
 @dataclass
@@ -194,7 +180,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "charge":
             _charge(_spend_of(state, event.role), event)
         case "described":
-            _describe(state.censuses[-1], event.description)
+            fold_census(state.censuses, event)
             state.phase_done += state.phase is not None and state.phase.phase == "describing"
         case "status":
             state.status, state.status_reason = event.status, event.reason
@@ -231,9 +217,9 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             if event.pass_at is not None:
                 state.created = state.created.replace(pass_at=event.pass_at)
         case "census":
-            state.censuses.append(_follow(state.censuses[-1] if state.censuses else None, event))
+            fold_census(state.censuses, event)
         case "grouped":
-            _group(state.censuses[-1], event)
+            fold_census(state.censuses, event)
             state.replies.clear()
         case "iteration":
             state.started[event.iteration] = event
@@ -288,37 +274,6 @@ def _charge(spend: Spend, event: ev.CallCharged) -> None:
         spend.usd += event.usd
         spend.estimated_usd += event.usd if event.estimated else 0.0
         spend.max_call_usd = max(spend.max_call_usd, event.usd)
-
-
-def _follow(last: CensusRound | None, opened: ev.CensusOpened) -> CensusRound:
-    census = CensusRound(opened, failing_total=len(opened.failing))
-    if last is not None:
-        failing = set(opened.failing)
-        census.descriptions = {case: d for case, d in last.descriptions.items() if case in failing}
-        census.buckets = [
-            bucket.model_copy(update={"members": [m for m in bucket.members if m in failing]})
-            for bucket in last.buckets
-        ]
-        census.grouped_by, census.supersedes_edits = last.grouped_by, last.supersedes_edits
-    return census
-
-
-def _describe(census: CensusRound, description: Description) -> None:
-    if description.id in census.descriptions:
-        census.buckets = [
-            bucket.model_copy(
-                update={"members": [m for m in bucket.members if m != description.id]}
-            )
-            for bucket in census.buckets
-        ]
-    census.descriptions[description.id] = description
-    census.is_finished = False
-
-
-def _group(census: CensusRound, event: ev.CensusGrouped) -> None:
-    census.buckets, census.grouped_by, census.is_finished = event.buckets, event.author, True
-    if event.supersedes_edits is not None:
-        census.supersedes_edits = event.supersedes_edits
 
 
 def _confirm(state: RunState, event: ev.Confirmed) -> None:

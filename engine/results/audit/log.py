@@ -32,9 +32,10 @@ from llmobs_tui.engine.search.decision import (
     metrics_with_usage,
 )
 from llmobs_tui.engine.search.verdict import held_out_result
+from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.kinds import StoredSettings
-from llmobs_tui.engine.store.state import CensusRound, RunState, pass_of
+from llmobs_tui.engine.store.state import RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
 
 SOURCE = "the recorded scores give"

@@ -7,8 +7,9 @@ from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.buckets import Census, Description
 from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.results.census import BucketRow, bucket_rows
+from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
-from llmobs_tui.engine.store.state import CensusRound, pass_of
+from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 
 
