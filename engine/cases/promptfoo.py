@@ -96,7 +96,7 @@ def holds_tests(path: Path, data: DataConfig) -> bool:
             return True
         records = read_records(path, [*data.columns, "__expected", "assert"], sheet=data.sheet)
         first = next(records, ("", {}))[1]
-        is_test = "assert" in first or any(name.startswith("__expected") for name in first)
+        is_test = "assert" in first or any(name.lower().startswith("__expected") for name in first)
         return (is_test or "vars" in first) and lookup(first, data.expected) is MISSING
     except (InputError, ValueError):
         return False  # reading it as plain records names the fault
@@ -293,9 +293,11 @@ def _in(path: Path, data: DataConfig) -> Iterator[Located]:
 
 def _test_of_row(row: Cells) -> dict[str, Json]:
     test: dict[str, Json] = {"vars": {}, "assert": [], "metadata": {}}
-    for name, cell in row.items():
+    for title, cell in row.items():
+        prefix, colon, key = title.partition(":")
+        name = prefix.lower() + colon + key
         if not name.startswith("__"):
-            test["vars"][name] = cell
+            test["vars"][title] = cell
         elif not (cell := cell.strip()) or name == "__metric":
             continue
         elif name.startswith("__expected"):
@@ -308,7 +310,7 @@ def _test_of_row(row: Cells) -> dict[str, Json]:
         elif name in ("__description", "__threshold"):
             test[name[2:]] = cell if name == "__description" else _number(cell)
         else:
-            raise ValueError(f'the column "{shorten(name, 40)}" is not supported')
+            raise ValueError(f'the column "{shorten(title, 40)}" is not supported')
     return test
 
 

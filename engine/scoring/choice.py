@@ -207,7 +207,14 @@ def _labels(text: str, options: Options) -> list[tuple[re.Match[str], int]]:
     named = (
         (found, options.place_of(found[found.lastindex or 0])) for found in _LABEL.finditer(text)
     )
-    return [(found, place) for found, place in named if place is not None]
+    # The C of "Vitamin C" is part of an option's words.
+    worded = {
+        at
+        for found, _ in _mentions(text, options)
+        if " " in found[0]
+        for at in range(*found.span())
+    }
+    return [(m, place) for m, place in named if place is not None and m.start() not in worded]
 
 
 def _mentions(text: str, options: Options) -> list[tuple[re.Match[str], int]]:

@@ -64,7 +64,7 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORD_VALUES = {word: value for value, word in enumerate(_UNITS.split())}
 _WORD_VALUES |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 _WORD, _SCALE = "|".join(_WORD_VALUES), "|".join(_SCALES)
-_IN_WORDS = regex.compile(
+_IN_WORDS = (
     rf"(?i)(?<!\b(?:no|which|this|that|the|any) )\b(?:{_WORD})\b"
     rf"(?:(?:[- ]|(?<=(?:{_SCALE})) and )(?:{_WORD}|{_SCALE})\b){{0,20}}(?! of\b)"
 )
@@ -79,7 +79,8 @@ _CJK_SCALE = rf"[{''.join(_CJK_SCALES)}](?![克米瓦卡帕赫分]|字节)"  # �
 _ATOM = rf"(?:\\frac{_BRACED}\s*{_BRACED}|√(?:{_BRACED}|\([^()]*+\)|[\d.]*\d)|π|{_DIGITS})"
 _TERM = rf"{_ATOM}(?:\^(?:{_BRACED}|\(-?\d++\)|[-+]?\d++))?"
 _JOINT = r"(?: ?[-+/×·±] ?| \* | x |[*x:]| ?(?=[√π])|(?<=\d) (?=\d++/\d))"
-_NUMBER = regex.compile(
+# Compiled on first use, since that takes longer than importing the rest of the scorers.
+_NUMBER = (
     rf"(?P<minus>(?<![\d)%-]|{_LETTER})-|(?i:\bnegative |(?<!\d )\bminus )|[负負]|マイナス)?"
     r"(?:(?<![\w)}])\+)?"
     rf"(?P<currency>{_CURRENCY} ?)?(?P<minus>(?<=\p{{Sc}})-)?"
@@ -131,14 +132,14 @@ def with_words_as_digits(text: str) -> str:
         r"(?i)\b(?:half|halves|(?:third|quarter|[a-z]+th)s|third|quarter|point)\b", text
     ):
         return text
-    return _IN_WORDS.sub(lambda found: str(_value_of_words(found[0].lower())), text)
+    return regex.sub(_IN_WORDS, lambda found: str(_value_of_words(found[0].lower())), text)
 
 
 def numbers_in(text: str, *, decimal_comma: bool = False) -> list[Number]:
     """The numbers of a `plain` text, in order."""
     numbers: list[Number] = []
     with localcontext(ARITHMETIC):
-        for found in _NUMBER.finditer(text):
+        for found in regex.finditer(_NUMBER, text):
             if found["word"]:
                 continue
             number = _number(found, decimal_comma)

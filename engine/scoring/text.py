@@ -57,15 +57,14 @@ def exact(output: Json, expected: Json) -> Score:
 
 
 def _equals(output: Json, expected: Json) -> bool:
-    wanted = _value(expected)
     if tool_calls(output):
-        return same(*calls_shaped_like(output, wanted))
+        return same(*calls_shaped_like(output, _value(expected)))
     if isinstance(output, str) and isinstance(expected, str):
         if tidy(output) == tidy(expected):
             return True
-        if not isinstance(wanted, dict | list):
+        if not expected.lstrip().startswith(("{", "[")):
             return False
-    return same(_value(output), wanted)
+    return same(_value(output), _value(expected))
 
 
 def _value(value: Json) -> Json:

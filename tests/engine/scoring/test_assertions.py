@@ -74,6 +74,7 @@ TEST = {"vars": {"input": "Hi"}, "assert": [{"type": "equals", "value": "no"}]}
     "files",
     [
         {"a.csv": "input,__expected\nHi,equals: no\n"},
+        {"a.csv": "input;__EXPECTED1\r\nHi;no\r\n"},
         {"a.yaml": "- vars: {input: Hi}\n  assert:\n    - {type: equals, value: no}\n"},
         {"a.jsonl": json.dumps(TEST)},
         {"a.json": json.dumps([TEST])},

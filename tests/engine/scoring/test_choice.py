@@ -56,6 +56,7 @@ def test_the_option_that_an_output_settles_on(shape):
         ("Which?", "Answer: B", "A", 0),
         ("Which?", "Answer: B", "(A)", 0),
         ("Which?", "Answer: C", 2, 1),
+        ({"choices": ["Vitamin C", "Iron", "Zinc"]}, "It is vitamin C.", 0, 1),
         ({"choices": ["0", "4", "2", "6"]}, "4", 1, 1),
         ({"choices": ["0", "4", "2", "6"]}, 2, 2, 1),
         ({"choices": ["0", "4", "2", "6"]}, "The answer is 2.5", 2, 0),
