@@ -2,10 +2,12 @@ import asyncio
 
 import pytest
 
+from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.base.errors import RunFailed
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.scoring.custom import start_custom_scorer
 from tests.engine.repo.project import CASES, experiment_in
 from tests.support import git, make_repository, write_files
@@ -16,10 +18,13 @@ CHECKS = "import numpy, os\ndef score(input, output, expected): return eval(outp
 def scores(root, outputs, name="checks:score", sha="HEAD"):
     async def run():
         repo, case = Repository.around(root), Case("1", {"text": "asked"}, "wanted")
-        arguments = (name, experiment_in(root, concurrency=1), repo, repo.resolve(sha), "1")
-        # A guardrail may name the same function as the scorer.
-        async with start_custom_scorer(*arguments) as scorer, start_custom_scorer(*arguments):
-            return [await scorer.score(case, output, None, []) for output in outputs]
+        experiment = experiment_in(root, concurrency=1)
+        with Worktree.open(repo, experiment, "1-scorer", with_data=True) as copy:
+            copy.check_out(repo.resolve(sha))
+            arguments = (name, experiment, Site.of(copy, experiment))
+            # A guardrail may name the same function as the scorer.
+            async with start_custom_scorer(*arguments) as scorer, start_custom_scorer(*arguments):
+                return [await scorer.score(case, output, None, []) for output in outputs]
 
     return asyncio.run(run())
 
