@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llmobs_tui.engine.base.values import Json
 
 _COMMENT_COLUMN = 40
+_TRIALS = 16
 
 
 class _Key(NamedTuple):
@@ -26,7 +27,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
             _Key("local_dataset_path", None, "CSV, JSONL, JSON, YAML, Parquet or .xlsx"),
             _Key("domain_notes", ["A 'top-up' is a deposit."], "facts that every model is given"),
             _Key("direction", "maximize", 'or "minimize"'),
-            _Key("max_iterations", 5, "changes to try"),
+            _Key("max_iterations", 5, "rounds of changes"),
             _Key("max_runs", 3, "most passes over the cases; 5 or more with a judge"),
             _Key("concurrency", 16, "calls in flight"),
             _Key("env_file", ".env", "variables for the app, and keys"),
@@ -72,6 +73,10 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
             _Key("api_key_env", "OPENAI_API_KEY", "the variable's name, never the key itself"),
         ],
     ),
+    "search": (
+        "without this table, an iteration tries one change",
+        [_Key("trials", _TRIALS, "the most changes tried in one iteration")],
+    ),
     "census": ("", [_Key("max_described", 200, "0 describes nothing")]),
     "proposer": (
         "by default, [model] proposes",
@@ -91,8 +96,10 @@ def render_config(values: Mapping[str, Json] | None = None) -> str:
     """`values` is shaped like the file: `{"goal": "…", "app": {"callable": "app:run"}}`.
 
     Required keys without a value are left blank, and the others become commented examples.
+    A new experiment always has `[search]`.
     """
     given = {name: value for name, value in (values or {}).items() if value is not None}
+    given.setdefault("search", {"trials": _TRIALS})
     tables = {name: value for name, value in given.items() if isinstance(value, Mapping)}
     tables[""] = {name: value for name, value in given.items() if name not in tables}
     blocks = [_table(name, tables.get(name, {})) for name in _TABLES | tables]

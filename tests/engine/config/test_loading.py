@@ -227,7 +227,8 @@ def test_a_rendered_config_holds_exactly_its_values():
         "model": {"name": "m", "headers": {"x.y": "z"}, "judge": {"name": "j"}},
         "datadog": {"site": "datadoghq.eu"},
     }
-    assert parse(render_config(values)).config == Config.model_validate(values)
+    whole = values | {"search": {"trials": 16}}
+    assert parse(render_config(values)).config == Config.model_validate(whole)
 
 
 def test_the_manual_lists_every_key_under_its_table():
