@@ -10,6 +10,18 @@ gc.set_threshold(100_000)  # as the command sets it
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
+# These hold the longest tests. One of them that began last would leave the other cores idle.
+SLOW_FILES = (
+    "test_census_purity.py",
+    "test_demo.py",
+    "test_embedded_proposer.py",
+    "test_examples.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
 
 @pytest.fixture(autouse=True)
 def isolated_environment(monkeypatch, tmp_path_factory):

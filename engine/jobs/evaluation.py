@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.start import check_app
+from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import write_atomically
 from llmobs_tui.engine.base.values import counted, listed
@@ -176,6 +176,8 @@ def _plan(
             own = _settings_of(experiment, versions, version)
             if repo is None:
                 check_app(own)
+            else:
+                check_edits_reach_app(own)
             check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
     cases = corpus.cases
     test: list[Case] = []

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from llmobs_tui.engine.apps.start import check_app, check_program
+from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, check_program
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.base.values import as_text, counted, listed
@@ -74,6 +74,7 @@ def check_services(experiment: Experiment) -> None:
 
 def plan_run(experiment: Experiment) -> RunPlan:
     """Writes nothing. Raises `InputError`."""
+    check_edits_reach_app(experiment)
     experiment, corpus = load_corpus(experiment)
     config = experiment.config
     repo = Repository.around(experiment.folder)

@@ -33,7 +33,7 @@ _FIXED = (
     "metrics",
     "variants",
 )
-_FIXED_IN_APP = ("callable", "command", "prompt", "returns")
+_FIXED_IN_APP = ("callable", "command", "prompt", "returns", "url", "serve", "body", "answer")
 MODEL_IDENTITY = {"provider", "name", "params"}
 
 

@@ -13,7 +13,7 @@ import pytest
 from llmobs_tui.engine.apps import http_app, server
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.launch import Site
-from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, start_app
+from llmobs_tui.engine.apps.start import check_app, start_app
 from llmobs_tui.engine.base.errors import InputError, RunStopped
 from llmobs_tui.engine.config.loading import parse_experiment
 from llmobs_tui.engine.models.meter import Meter
@@ -21,7 +21,7 @@ from llmobs_tui.engine.store.journal import Journal
 from tests.engine.apps.rig import ask, is_gone, project
 from tests.engine.repo.project import experiment_in, files_under
 from tests.projects import decisions, router_project, router_settings, run_here, tickets, toml
-from tests.support import empty_run, wait_until, write_files
+from tests.support import cli, cli_json, empty_run, wait_until, write_files
 
 URL = "http://127.0.0.1:$PORT/chat"
 SERVED = {"url": URL, "serve": ["python", "app.py"]}
@@ -186,10 +186,15 @@ def test_a_bad_setting_is_named(tmp_path, app, said):
     assert KEY not in refusal.value.message
 
 
-def test_versions_are_not_compared_through_a_server_that_no_edit_reaches(root):
-    check_edits_reach_app(experiment_in(root, app=SERVED))
-    with pytest.raises(InputError, match=r"127\.0\.0\.1:8000/chat and no `serve`"):
-        check_edits_reach_app(experiment_in(root, app={"url": "http://127.0.0.1:8000/chat"}))
+def test_a_running_server_can_be_scored_but_no_versions_compared_through_it(tmp_path):
+    with already_running(project(tmp_path, SERVER)) as app:
+        cases = [{"input": "a", "expected_output": "a"}, {"input": "b", "expected_output": "c"}]
+        app["answer"] = "output.body.input"
+        root = router_project(tmp_path / "desk", cases=cases, app=app)
+        for command in (["run"], ["compare", "HEAD", "HEAD"]):
+            assert f"{app['url']} and no `serve`" in cli(*command, cwd=root, expect=2).stderr
+        assert not (root / ".auto_experiment").exists()
+        assert cli_json("eval", cwd=root)["variants"][0]["score"] == 0.5
 
 
 FASTAPI = """

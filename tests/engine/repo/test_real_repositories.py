@@ -1,4 +1,4 @@
-"""Repositories as people keep them, through the real `llmobs-tui run`."""
+"""Repositories as people keep them, through whole runs."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from tests.projects import (
     decisions,
     proposer,
     router_project,
+    run_here,
     run_project,
     tickets,
     view_of,
@@ -28,7 +29,7 @@ APP = {"callable": "router:route", "python": sys.executable}
 def gains(root, *arguments, cwd=None):
     """Runs one iteration, and checks that the candidate was scored and the user left alone."""
     before = users_state(root)
-    result = run_project(cwd or root, *arguments)
+    result = run_project(cwd, *arguments) if cwd else run_here(root)
     assert users_state(root) == before
     assert [decision for decision, _ in decisions(result)] == ["baseline", "kept"]
     assert result["final_result"]["held_out"]["delta"] > 0

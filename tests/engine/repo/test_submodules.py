@@ -7,7 +7,8 @@ from llmobs_tui.engine.repo.baseline import plan_baseline
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.worktree import NothingChanged, OutOfScope, Worktree
 from tests.engine.repo.project import CASES, experiment_in, files_under, users_state
-from tests.support import git, make_repository, write_files
+from tests.projects import router_project, tickets
+from tests.support import cli_json, git, make_repository, write_files
 
 FROM_FILES = ("-c", "protocol.file.allow=always")
 
@@ -99,3 +100,13 @@ def test_one_that_was_never_initialised_stays_empty(root, tmp_path):
     git(tmp_path, "clone", root, clone := tmp_path / "clone")
     with Worktree.open(Repository.around(clone), experiment_in(clone), "1") as worktree:
         assert vendored(worktree, git(clone, "rev-parse", "HEAD")) == {}
+
+
+def test_compare_sees_a_bump_that_breaks_everything(tmp_path):
+    library = make_repository(tmp_path / "library", {"words.txt": "billing"})
+    files = {"router.py": "def route(text):\n    return open('vendor/words.txt').read()\n"}
+    root = router_project(tmp_path / "desk", cases=tickets(50)[::5], files=files)
+    add_submodule(root, library, "vendor")
+    bump(root, "other")
+    git(root, "commit", "-am", "Bump")
+    assert len(cli_json("compare", "HEAD~", "HEAD", cwd=root, expect=1)["broken"]) == 10

@@ -2,11 +2,14 @@ import os
 
 import pytest
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.results import FinalResult
+from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.repo.applying import NotApplied, apply_change
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.store.events import RunConcluded
 from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.repo.project import users_state
 from tests.support import cli, cli_json, empty_run, git, make_repository, write_files
 
@@ -57,11 +60,19 @@ def test_an_inconclusive_change_is_applied_with_a_warning_from_any_folder(root, 
 
 
 def test_there_is_nothing_to_apply_without_a_winner(root):
-    assert (
-        "no verdict" in cli("apply", empty_run(root, start_sha="0").path, cwd=root, expect=2).stderr
-    )
+    with pytest.raises(InputError, match="no verdict"):
+        plan_apply(RunView.load(empty_run(root, start_sha="0")), root)
     lost = conclude(root, "no_gain", best="main").path
     assert "baseline" in cli_json("apply", lost, cwd=root, expect=1)["error"]
+
+
+def test_the_change_can_be_seen_before_it_is_applied(root):
+    view, before = RunView.load(conclude(root, "improved")), users_state(root)
+    winner = plan_apply(view, root)
+    assert "+five" in winner.diff and winner.warning is None
+    files = winner.files
+    assert users_state(root) == before
+    assert winner.apply() == files
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
