@@ -13,7 +13,7 @@ from llmobs_tui.engine.store.view import RunView
 @dataclass(frozen=True)
 class Winner:
     run_id: str
-    verdict: str
+    verdict: str | None
     repo: Repository
     start_sha: str
     best_sha: str
