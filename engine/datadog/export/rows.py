@@ -170,7 +170,7 @@ def with_numbers(value: Json, depth: int = 0) -> Json:
         raise BadRow("not_encodable", _TOO_DEEP)
     if isinstance(value, dict):
         return {key: with_numbers(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [with_numbers(item, depth + 1) for item in value]
     return float(value) if isinstance(value, Decimal) else value
 
@@ -180,7 +180,7 @@ def encode(value: Json) -> bytes:
     try:
         data = to_json(value, bytes_mode="base64")
         # Parsing finds both faults. Their signs are rare, so it seldom runs.
-        brackets = data.count(b"{") + data.count(b"[")
+        brackets = len(data) - len(data.replace(b"{", b"").replace(b"[", b""))  # beats `count`
         if brackets > MAX_JSON_DEPTH or b"NaN" in data or b"Infinity" in data:
             parse_json(data)
     except (PydanticSerializationError, ValueError) as error:

@@ -155,8 +155,10 @@ class SpanEncoder:
         tags += [tag for key, tag in self._default_tags[status].items() if key not in given]
         service = span.service or ("" if "service" in given else self._service)
         for key, value in (("service", service), ("session_id", str(span.session_id))):
-            if value:
+            if value and key in given:
                 set_tag(tags, key, value)
+            elif value:
+                tags.append(f"{key}:{value}")
         if span.error_type and "error_type" not in given:
             tags.append(f"error_type:{span.error_type}")
         return service
@@ -238,7 +240,7 @@ def _side(value: Json, kind: str, documents_on: str) -> dict[str, Json]:
 
 def _wire_messages(messages: Sequence[Message]) -> Sequence[Message]:
     """Tool calls and results in OpenAI's shape get Datadog's. The rest goes as it came."""
-    if all(_OPENAI_KEYS.isdisjoint(message) for message in messages):
+    if all(map(_OPENAI_KEYS.isdisjoint, messages)):
         return messages
     wire: list[Message] = []
     names: dict[str, Json] = {}  # of the tools, by the id of the call

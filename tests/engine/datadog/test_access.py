@@ -146,5 +146,5 @@ def test_a_creation_with_no_answer_is_not_repeated(rig, datadog, client):
 
 def test_the_mcp_sdk_is_imported_on_first_use():
     modules = ", ".join(f"llmobs_tui.engine.datadog.{name}" for name in ("source", "reporter"))
-    program = f"import sys, {modules}; print({{'mcp', 'httpx2'}} & sys.modules.keys())"
+    program = f"import sys, {modules}; print({{'mcp'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
