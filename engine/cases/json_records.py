@@ -52,6 +52,13 @@ class ArrayReader:
         if self._peek():
             raise self._fault("Extra data")
 
+    def values(self) -> Iterator[str]:
+        """As `items`, for values that follow one another with no array around them."""
+        while self._peek():
+            end = self._end_of_item()
+            yield self._text[self._position : end]
+            self._advance(end)
+
     def _end_of_item(self) -> int:
         while True:
             try:

@@ -66,8 +66,8 @@ class Conversation:
     def to_row(self) -> dict[str, Json]:
         """At once a case of a data set and a row of a results file."""
         output = self.output
-        row = {"id": self.id, "input": self.input, "trace": self.trace, "output": output}
-        row |= {"error": self.error, "score": self.score}
+        row: dict[str, Json] = {"id": self.id, "input": self.input, "trace": self.trace}
+        row |= {"output": output, "error": self.error, "score": self.score}
         if self.reason:
             row["reason"] = self.reason
         if self.expected is not None:

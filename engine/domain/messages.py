@@ -11,11 +11,12 @@ from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Message, text_of
 
 _ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("user", "human", "customer"), "user"),
     **dict.fromkeys(("assistant", "ai", "model", "gpt", "bot", "chatbot", "agent"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
     **{role: role for role in INSTRUCTIONS},
 }
+_CONTENTS = ("content", "parts", "contents", "value", "text", "message", "refusal")
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 _CALLS = (
@@ -69,11 +70,10 @@ def objects(value: Json, what: str) -> list[dict[str, Json]]:
 def is_message(value: Json) -> bool:
     if not isinstance(value, dict):
         return False
-    if isinstance(value.get("role"), str):
-        return True
     fields = _unwrapped(value)
-    has_role = _role_name(fields) in _ROLES and ("content" in fields or "value" in fields)
-    return has_role or _is_item(value)
+    has_role = isinstance(fields.get("role"), str) or _role_name(fields) in _ROLES
+    has_body = any(name in fields for name in (*_CONTENTS, "tool_calls", "function_call"))
+    return (has_role and has_body) or _is_item(value)
 
 
 def has_known_role(fields: dict[str, Json]) -> bool:
@@ -94,6 +94,8 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
     for item in items:
         if not isinstance(item, dict):
             raise ValueError(f"a message should be an object, not {shorten(as_text(item), 40)}")
+        if item.get("role") == "tool" and _is_definition(item.get("content")):
+            continue
         is_piece = _is_item(item) or item.get("role") == "reasoning"
         for message in _read(item, default_role):
             joins = messages and messages[-1]["role"] == message["role"] == "assistant"
@@ -171,6 +173,11 @@ def tool_result(call_id: str, content: Json, *, failed: bool = False) -> Message
     return message | {"is_error": True} if failed else message
 
 
+def _is_definition(content: Json) -> bool:
+    """Langfuse's handler for LangChain lists each tool that is on offer as if it were a message."""
+    return bool(at(content, "function", "parameters") or at(content, "input_schema"))
+
+
 def _from_pair(item: Json) -> Json:
     """LangChain also takes ["user", "Hello"]."""
     is_pair = isinstance(item, list) and len(item) == 2 and words(item[0]) in _ROLES
@@ -196,14 +203,18 @@ def _unwrapped(item: dict[str, Json]) -> dict[str, Json]:
 
 
 def _role_name(fields: dict[str, Json]) -> str:
-    name = words(fields.get("role") or first_of(fields, "from", "type")).strip().lower()
+    name = (
+        words(fields.get("role") or first_of(fields, "from", "speaker", "sender", "type"))
+        .strip()
+        .lower()
+    )
     return name.removesuffix("chunk").removesuffix("message")
 
 
 def _read(item: dict[str, Json], default_role: str) -> Iterator[Message]:
     fields = {"content": [item]} if _is_item(item) else _unwrapped(item)
     name = "assistant" if _is_item(item) else _role_name(fields)
-    content = first_of(fields, "content", "parts", "contents", "value", "text", "refusal")
+    content = first_of(fields, *_CONTENTS)
     if name == "reasoning":
         name, content = "assistant", [{"type": "reasoning", "text": content}]
     role = _ROLES.get(name) or (name if fields.get("role") else default_role)
@@ -213,7 +224,10 @@ def _read(item: dict[str, Json], default_role: str) -> Iterator[Message]:
     parts.add_fields(fields)
     content = parts.content()
     if role == "tool" and not parts.results:
-        yield _result_of(fields, content, _CALL_IDS[:-1])
+        more = fields.get("additional_kwargs")
+        yield _result_of(
+            more | fields if isinstance(more, dict) else fields, content, _CALL_IDS[:-1]
+        )
         return
     # A provider's own tools are called and answered inside one of the model's messages.
     answers_itself = role == "assistant" and parts.calls and parts.results

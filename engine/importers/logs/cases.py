@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.cases.load import cases_from_records, load_cases
+from llmobs_tui.engine.cases.promptfoo import holds_tests
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.importers.logs.options import LogOptions
@@ -23,7 +24,7 @@ def load_cases_or_logs(
         try:
             cases = load_cases(path, data, needs_reference=needs_reference, carry=carry)
         except InputError:
-            if found in (None, RESULTS):
+            if found in (None, RESULTS) or (needs_reference and holds_tests(path, data)):
                 raise
         else:
             warning = (

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,11 +13,13 @@ import msgpack
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import (
     ROW_TOO_LONG,
+    DamagedArchive,
     as_json,
     is_longer,
     opened_bytes,
     opened_text,
     parse_json,
+    suffix_of,
     text_lines,
 )
 from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
@@ -36,9 +39,12 @@ from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
 _NOT_LOGS = re.compile(r"[.~]|__MACOSX$|__pycache__$|.*\.(labels|cases)\.jsonl(\.lock)?$")
 # An array of arrays of maps, as ddtrace sends its traces; no text starts so.
 _MSGPACK = re.compile(rb"(?:[\x90-\x9f]|\xdc..|\xdd....){1,3}[\x80-\x8f\xde\xdf]", re.DOTALL)
-_JSON_LINE = re.compile(rb'^\{"', re.MULTILINE)
+# A log that was rotated, or that a program printed, may start with something else.
+_JSON_LINE = re.compile(rb'^\{"[^"]', re.MULTILINE)
+_NEXT_OBJECT = re.compile(rb"\n\}\s*\{\r?\n")  # indented ones, as a console exporter prints them
+_TABLES = (".csv", ".tsv", ".xlsx")
 _LINES_TRIED = 5
-_HEAD_CHARS = 65_536
+_HEAD_BYTES = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +94,7 @@ def entries(path: Path, options: LogOptions) -> Iterator[Entry | Skip]:
     kind = kind_of(path)
     if kind == "zip" and inspect_archive.is_archive(path):
         for number, value in enumerate(inspect_archive.samples(path), 1):
-            is_fault = isinstance(value, str)
-            yield Skip(str(path), number, value) if is_fault else Entry(number, value)
+            yield Skip(str(path), number, value) if isinstance(value, str) else Entry(number, value)
     elif kind == "parquet":
         yield from (Entry(number, row) for number, row in parquet_rows(path))
     elif kind == "yaml":
@@ -97,24 +102,24 @@ def entries(path: Path, options: LogOptions) -> Iterator[Entry | Skip]:
         yield from (Entry(line, value, is_document) for line, value in values)
     elif _MSGPACK.match(first_bytes(path)):
         yield from _msgpack_entries(path)
-    elif kind == "json" or (kind == "csv" and _has_json_lines(path)):
+    elif kind == "json" or (suffix_of(path) not in _TABLES and _head_has(_JSON_LINE, path)):
         yield from _json_entries(path)
     else:
         for where, row in read_records(path, options.wanted, sheet=options.sheet, setting=FLAG):
             yield Entry(int(where.rpartition(" ")[2]), row)
 
 
-def _has_json_lines(path: Path) -> bool:
-    """A log that was rotated, or that a program printed, may start with something else."""
-    with opened_bytes(path) as file:
-        return _JSON_LINE.search(file.read1(_HEAD_CHARS)) is not None
+def _head_has(pattern: re.Pattern[bytes], path: Path) -> bool:
+    with opened_bytes(path) as file, suppress(DamagedArchive):
+        return pattern.search(file.read(_HEAD_BYTES)) is not None
+    return False
 
 
 def _json_entries(path: Path) -> Iterator[Entry | Skip]:
     opens_array = first_bytes(path).lstrip(BEFORE_TEXT).startswith(b"[")
     if _has_a_value_a_line(path, opens_array):
         yield from _line_entries(path)
-    elif opens_array:
+    elif opens_array or _head_has(_NEXT_OBJECT, path):
         yield from _array_entries(path)
     else:
         yield Entry(1, json_document(path, nan_is_null=True), is_document=True)
@@ -164,9 +169,8 @@ def _line_entries(path: Path) -> Iterator[Entry | Skip]:
 def _array_entries(path: Path) -> Iterator[Entry | Skip]:
     with opened_text(path, is_log=True) as file:
         array = ArrayReader(file)
-        array.opens_array()
         try:
-            for text in array.items():
+            for text in array.items() if array.opens_array() else array.values():
                 yield _item(path, array.line, text)
         except ValueError as error:
             yield Skip(str(path), array.line, f"{json_fault(error)}; nothing after it was read")

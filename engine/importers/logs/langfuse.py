@@ -1,6 +1,7 @@
 """Langfuse's exports: a trace's download, old and new, a table's, and those to blob storage."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from llmobs_tui.engine.base.values import Json
@@ -11,6 +12,7 @@ from llmobs_tui.engine.domain.spans import SourceScore, Span, nanoseconds, usage
 _WRAPPERS = ("SPAN", "AGENT", "CHAIN")
 _TYPES = (*_WRAPPERS, "GENERATION", "TOOL", "EVENT", "RETRIEVER", "EMBEDDING")
 _TYPES_BESIDE = ("EVALUATOR", "GUARDRAIL")
+_PAYLOADS = ("input", "output", "metadata", "observations", "scores")
 _KEPT = {"userid": "user_id", "environment": "environment", "release": "release", "tags": "tags"}
 
 _plain = lru_cache(maxsize=1024)(plain_name)
@@ -54,7 +56,7 @@ def read(record: dict[str, Json]) -> Iterator[Span | SourceScore]:
     trace = record["trace"] if isinstance(record.get("trace"), dict) else record
     trace_id = words(trace.get("id"))
     if trace_id:
-        yield _trace(_fields(trace))
+        yield replace(_trace(_fields(trace)), scores=_score_columns(trace))
     listed = record.get("observations") or trace.get("observations")
     # The API's list of traces gives only the ids of observations and scores.
     for each in objects(_less_ids(listed), "observations"):
@@ -88,6 +90,7 @@ def _trace(fields: dict[str, Json]) -> Span:
 def _observation(record: dict[str, Json], trace_id: str) -> Span:
     fields = _fields(record)
     span = _span(fields, words(fields.get("traceid")) or trace_id, words(fields.get("id")))
+    span.scores = _score_columns(record)
     span.parent = words(fields.get("parentobservationid"))
     span.start, span.end = _time(fields.get("starttime")), _time(fields.get("endtime"))
     if fields.get("level") == "ERROR":
@@ -106,6 +109,17 @@ def _observation(record: dict[str, Json], trace_id: str) -> Span:
     else:
         span.kind = "wrapper" if fields.get("type") in _WRAPPERS else "step"
     return span
+
+
+def _score_columns(record: dict[str, Json]) -> list[SourceScore]:
+    """A table's export has a column for each score, which holds the list of its values."""
+    cells = {name: cell for name, cell in record.items() if name not in _PAYLOADS}
+    lists = {name: payload(cell) for name, cell in cells.items() if words(cell).startswith("[")}
+    return [
+        SourceScore(name, values[-1])
+        for name, values in lists.items()
+        if isinstance(values, list) and values and isinstance(values[-1], int | float)
+    ]
 
 
 def _span(fields: dict[str, Json], trace_id: str, span_id: str) -> Span:

@@ -28,7 +28,7 @@ def _is_run(record: Json) -> bool:
 
 
 def _uploaded(record: dict[str, Json]) -> list[Json]:
-    names = _UPLOADS
+    names: tuple[str, ...] = _UPLOADS
     if any(isinstance(value, str) and value.lower() in _UPLOADS for value in record.values()):
         names += _ENVELOPES
     groups = [record[name] for name in names if record.get(name)]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from llmobs_tui.engine.base.limits import MAX_SCORE
 from llmobs_tui.engine.base.values import Json, as_text, shorten
@@ -37,7 +38,7 @@ class LogOptions:
     sheet: str | None = None
     key: str | None = None
 
-    @property
+    @cached_property
     def tried(self) -> dict[str, list[str]]:
         """The columns to look in, by part. One that is named for a part is no other part's."""
         named, taken = self.columns, {*self.columns.values(), self.messages}

@@ -18,7 +18,7 @@ from llmobs_tui.engine.base.values import Json, as_text, counted, listed, shorte
 from llmobs_tui.engine.cases.json_records import document_records
 from llmobs_tui.engine.cases.load import content_of
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation
-from llmobs_tui.engine.domain.messages import looks_like_chat
+from llmobs_tui.engine.domain.messages import looks_like_chat, words
 from llmobs_tui.engine.domain.spans import SourceScore, Span
 from llmobs_tui.engine.importers.logs import calls, ddtrace, evaluations, langfuse, langsmith, otel
 from llmobs_tui.engine.importers.logs.files import Skip, entries, log_files
@@ -251,7 +251,16 @@ def is_log(path: Path) -> bool:
 def _format_of(record: dict[str, Json], options: LogOptions) -> str | None:
     if options.messages or options.columns.keys() & {"input", "output"}:
         return None  # the user has said how to read it
-    return next((name for name, recognises in FORMATS.items() if recognises(record)), None)
+    name = next((name for name, recognises in FORMATS.items() if recognises(record)), None)
+    return None if name not in (None, "promptfoo") and _is_result(record, options) else name
+
+
+def _is_result(record: dict[str, Json], options: LogOptions) -> bool:
+    """A row that someone has scored is a result, even if it began as a span."""
+    tried = options.tried
+    verdicts = (record.get(column, []) for column in (*tried["score"], *tried["expected"]))
+    is_judged = any(not words(each).startswith("[") for each in verdicts)
+    return is_judged and all(record.keys() & tried[part] for part in ("input", "output"))
 
 
 def _records(path: Path, options: LogOptions) -> Iterator[tuple[int, dict[str, Json]] | Skip]:

@@ -57,10 +57,11 @@ class RowReader:
         }
         columns = self.columns(record)
         parts = {part: lookup_optional(record, column) for part, column in columns.items()}
+        is_own = record.keys() >= _OWN_KEYS
         if "messages" in parts:
             name, messages = _chat_format(record, parts["messages"]), _chat(record, columns, parts)
         elif parts.get("input") is not None:
-            name, messages = IMPORTED if record.keys() >= _OWN_KEYS else RESULTS, _exchange(parts)
+            name, messages = IMPORTED if is_own else RESULTS, _exchange(parts, is_own)
         else:
             raise ValueError(
                 f"no chat messages and no input were found among {listed(list(record), 12)}. "
@@ -184,7 +185,7 @@ def _chat(
     return _answered(with_instructions(prompt, messages), reply)
 
 
-def _exchange(parts: dict[str, Json]) -> list[Message]:
+def _exchange(parts: dict[str, Json], is_own: bool) -> list[Message]:
     messages = request_messages(parts["input"]) or [said("user", parts["input"])]
     steps = _decoded(parts.get("trace"))
     if looks_like_chat(steps):
@@ -192,6 +193,8 @@ def _exchange(parts: dict[str, Json]) -> list[Message]:
         is_whole = messages[-1] in trace and messages[-1]["role"] == "user"
         messages = trace if is_whole else messages + trace
         del parts["trace"]
+    if is_own and isinstance(parts.get("output"), str):
+        return [*messages, said("assistant", parts["output"])]  # even if the model said it twice
     return _answered(messages, parts.get("output"))
 
 

@@ -174,3 +174,25 @@ def test_a_cut_archive_gives_what_came_before(tmp_path):
     assert [(skip.line, skip.reason) for skip in logs.skipped] == [
         (count + 1, "it is a gzip file that is cut off or damaged. Nothing after it was read")
     ]
+
+
+def test_a_langfuse_table_has_its_scores_in_columns_and_its_tools_among_the_messages(tmp_path):
+    offered = said("tool", {"type": "function", "function": {"parameters": {"type": "object"}}})
+    row = written.observations()[0] | {"input": [*CHAT[:2], offered], "helped": [0.25]}
+    [found], _ = read(tmp_path, row)
+    assert (found.messages, found.score) == ([*CHAT[:2], CHAT[-1]], 0.25)
+
+
+def test_spans_that_a_console_exporter_printed_are_read(tmp_path):
+    spans = [
+        {"context": {"trace_id": "t", "span_id": n}, "attributes": written.genai("llm", n, n)}
+        for n in (2, 4, 6)
+    ]
+    [found] = read_logs([write(tmp_path, {"out.txt": b"\n".join(map(document, spans))})])
+    assert found.messages == CHAT
+
+
+def test_a_span_that_someone_scored_stays_a_result(tmp_path):
+    row = {"span_id": "1", "span_kind": "llm", "input": "q", "output": "a", "score": 0}
+    [found], logs = read(tmp_path, row)
+    assert (logs.format, found.output, found.score) == ("results", "a", 0)
