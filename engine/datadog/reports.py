@@ -22,7 +22,7 @@ def reports_due(state: RunState) -> list[Report]:
     best_sha = state.created.start_sha
     for count, row in enumerate(state.rows, 1):
         # A promotion rewrites the row's basis, and only a change kept within noise gets one.
-        first = row.model_copy(update={"basis": "within_noise"}) if row.basis == "promoted" else row
+        first = row.replace(basis="within_noise") if row.basis == "promoted" else row
         title = f"Score of iteration {row.iteration}"
         reports += _score(str(row.iteration), title, first, row.sha or best_sha, row.time_end)
         title = f"Metadata after iteration {row.iteration}"
@@ -42,7 +42,7 @@ def reports_due(state: RunState) -> list[Report]:
 def _promotion(state: RunState, confirmed: Confirmed) -> list[Report]:
     row = next(row for row in state.rows if row.iteration == confirmed.iteration)
     reasoning = "Further passes, pooled with the first, confirmed this change."
-    pooled = row.model_copy(update=confirmed.test.model_dump() | {"reasoning": reasoning})
+    pooled = row.replace(**confirmed.test.model_dump(), reasoning=reasoning)
     title = f"Promotion of iteration {row.iteration}"
     return _score(f"{row.iteration}-promoted", title, pooled, row.sha, confirmed.time)
 
