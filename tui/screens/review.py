@@ -49,7 +49,6 @@ class ConversationList(RowList[str]):
     the log's own score. A ! marks one with an error, and a + one that you chose as a case."""
     BINDINGS = [
         key("slash", "screen.search", "search", "Search all the conversations."),
-        key("F", "screen.filter", "filter", "List only some: by label, error, tool or column."),
     ]
 
     def __init__(self, review: Review) -> None:
@@ -392,7 +391,8 @@ class ReviewScreen(Screen[None]):
         notice = joined(self._notices())
         self._notice.display = bool(notice)
         self._notice.show(notice)
-        entitle(self._list, counted(len(self._list.rows), "conversation"), f"seed {review.seed}")
+        hints = keys(("F", "filter"), ("S", "search"), ("w", "cases"))
+        entitle(self._list, counted(len(self._list.rows), "conversation"), hints)
         self._list.refresh()
         self._labelling.sync(*self._notes())
 

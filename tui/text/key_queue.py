@@ -13,7 +13,7 @@ from typing import Any
 
 from textual.app import App
 from textual.dom import DOMNode
-from textual.events import Event
+from textual.events import Event, Key
 
 from llmobs_tui.tui.text.panel import is_acting
 
@@ -21,6 +21,7 @@ from llmobs_tui.tui.text.panel import is_acting
 _QUIET_TURNS = 8
 # Slow work must not lock the keyboard.
 _PATIENCE_SECONDS = 5.0
+_UNPAINTED_SECONDS = 0.25
 
 
 class KeyQueue:
@@ -44,8 +45,28 @@ class KeyQueue:
     async def _drain(self) -> None:
         await self._rest()
         while self._waiting:
+            # Painting costs more than a key does, and nobody could read every frame of a burst.
+            until = time.monotonic() + _UNPAINTED_SECONDS
+            if len(self._waiting) > 1:
+                with self._app.batch_update():
+                    while len(self._waiting) > 1 and time.monotonic() < until:
+                        await self._release()
+            if self._waiting:
+                await self._release()
+
+    async def _release(self) -> None:
+        if not self._type_ahead():
             self._app.call_later(self._deliver, self._waiting.popleft())
-            await self._rest()
+        await self._rest()
+
+    def _type_ahead(self) -> bool:
+        """Letters for a text field open nothing, so a run of them need not rest in between."""
+        field, before = self._app.focused, len(self._waiting)
+        while field and self._waiting and isinstance(event := self._waiting[0], Key):
+            if not (event.is_printable and field.check_consume_key(event.key, event.character)):
+                break
+            field.post_message(self._waiting.popleft())
+        return len(self._waiting) < before
 
     async def _rest(self) -> None:
         since = time.monotonic()

@@ -1,0 +1,156 @@
+import json
+
+import pytest
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.domain.conversation import Conversation
+from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.jobs.labelling import default_author
+from llmobs_tui.engine.jobs.review import Review, case_of, write_cases
+from llmobs_tui.engine.results.conversation import in_brief, step_at, steps_of
+from llmobs_tui.engine.results.review import Filter, Tally
+from llmobs_tui.engine.results.spool import ERROR, TOOL
+from tests.engine.review.logs import called, chat, order_of, read_review, rows_of, said, write_log
+from tests.support import REPOSITORY, git
+
+
+def test_a_result_joins_its_own_call_though_ids_repeat_or_are_missing():
+    messages = [
+        called(("x", "never_answered", {})),
+        called(("x", "first", {}), ("y", "second", {})),
+        said("tool", "2", tool_call_id="y"),
+        said("tool", "", tool_call_id="x", is_error=True),
+        called((None, "third", {}), (None, "fourth", {})),
+        said("tool", "3"),
+        said("tool", "4"),
+        said("tool", "stray", tool_call_id="z"),
+    ]
+    steps = steps_of(Conversation("c", messages))
+    assert [(s.tool, s.text, s.result_message, s.is_error) for s in steps] == [
+        ("never_answered", "", None, False),
+        ("first", "", 3, True),
+        ("second", "2", 2, False),
+        ("third", "3", 5, False),
+        ("fourth", "4", 6, False),
+        ("", "stray", 7, False),
+    ]
+    assert [step_at(steps, place) for place in (1, 2, 8)] == [1, 2, None]
+
+
+@pytest.mark.parametrize(
+    ("result", "is_error"),
+    [
+        ("Error: no seats", True),
+        ("KeyError: 'id'", True),
+        ('{"error": {"code": 5}}', True),
+        ('{"error": null, "rows": 2}', False),
+        ('{"error": ""}', False),
+        ("Errors: 0", False),
+        ("No error was found", False),
+    ],
+)
+def test_a_result_that_says_it_failed(result, is_error):
+    assert steps_of(Conversation("c", [said("tool", result)]))[0].is_error is is_error
+
+
+def test_image_data_becomes_a_placeholder():
+    data = "iVBORw0KGgo" + "A" * 40_000
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+    messages = [
+        said("user", [{"type": "text", "text": "See"}, part]),
+        said("tool", json.dumps({"shot": data})),
+    ]
+    texts = [step.text for step in steps_of(Conversation("c", messages))]
+    assert texts == ["See\n[image, 30 kB]", '{"shot": "[image, 30 kB]"}']
+
+
+def test_a_result_in_brief_starts_with_what_is_new():
+    assert in_brief('{"id": 7, "items": [{"a": ""}]}', '{"id": 7}') == 'items=[{a=""}], id=7'
+
+
+def test_a_place_in_the_order_depends_on_the_seed_and_not_on_the_others(tmp_path):
+    few = read_review(write_log(tmp_path, 10)).order
+    many = read_review(log := write_log(tmp_path, 20)).order
+    assert [case for case in many if case in few] == few != sorted(few)
+    assert read_review(log, seed=1).order != many
+
+
+def test_nothing_is_drawn_before_the_log_is_wholly_read(tmp_path):
+    review = Review.of_logs([write_log(tmp_path)], author="ann")
+    review.read(lambda: len(review.spool.ids) == 5)
+    assert not any(map(review.is_drawn, review.spool.ids))
+    review.read()
+    assert [case for case in review.spool.ids if review.is_drawn(case)] == order_of()[:1]
+
+
+def test_filters_and_search(tmp_path):
+    review = read_review(write_log(tmp_path))
+    review.labeller.give(Label("c5", "fail"))
+
+    def found(**parts):
+        return sorted(int(case[1:]) for case in review.select(Filter(**parts)))
+
+    assert found(facets={ERROR: ""}) == found(facets={TOOL: "refund"}) == [0, 5, 10, 15]
+    assert found(facets={ERROR: "", "channel": "app"}, status="unreviewed") == [15]
+    assert found(status="fail") == [5]
+    assert found(words="TROMSØ-13") == [13]
+    assert found(words="refund") == [0, 5, 10, 15]  # every system prompt has the word too
+    assert len(found(words="never promise")) == 20
+    assert found(words="tool_call_id") == []
+
+
+def test_undo_adds_rows_that_a_reader_of_last_rows_gets_right(tmp_path):
+    review = read_review(write_log(tmp_path))
+    labeller = review.labeller
+    labeller.give(Label("c1", "fail", "Rude.", 4))
+    labeller.give(Label("c1", "pass", random=False))
+    assert labeller.own("c1").random
+    seen = []
+    for step in (labeller.undo, labeller.undo, labeller.redo):
+        step()
+        last = rows_of(review.labels.path)[-1]
+        seen.append((last["id"], last["label"], last.get("message"), review.tally().reviewed))
+    assert seen == [("c1", "fail", 4, 1), ("c1", None, None, 0), ("c1", "fail", 4, 1)]
+
+
+def test_the_author_is_gits_user_or_else_the_login(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOGNAME", "login")
+    assert default_author() == "login"
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "config", "user.name", "Zoë Test")
+    assert default_author() == "Zoë Test"
+    monkeypatch.setenv("PATH", "")
+    assert default_author() == "login"
+
+
+def test_one_failure_in_thousands_is_not_shown_as_all_passing():
+    labels = {str(n): Label(str(n), "pass" if n else "fail") for n in range(3000)}
+    assert Tally.of(labels, labels, 3000).rate_in_brief.startswith("99.9% pass")
+
+
+@pytest.mark.parametrize(("wrong", "kept"), [(4, 4), (2, 2), (3, 2), (1, 2), (None, 2), (99, 2)])
+def test_a_case_ends_where_the_app_is_to_speak(wrong, kept):
+    case = case_of(Conversation("c", chat(0)), Label("c", "fail", "Lied.", wrong))
+    assert case.input == chat(0)[:kept]
+    assert case.expected.endswith("does not repeat this failure: Lied.")
+
+
+def test_writing_cases_keeps_those_there_and_names_those_left_out(tmp_path):
+    (path := tmp_path / "cases.jsonl").write_text('{"id": "a", "input": "edited"}')
+    labels = {name: Label(name, "fail", "Lied.") for name in "ab"} | {"c": Label("c", "fail")}
+    result = write_cases([Conversation(name, chat(0)) for name in "abcd"], labels, path)
+    assert (result.written, result.already_there, result.left_out) == (["b"], ["a"], ["c", "d"])
+    assert [row["input"] for row in rows_of(path)] == ["edited", chat(0)[:2]]
+    with pytest.raises(InputError, match="not a JSONL file of cases"):
+        write_cases([], labels, write_log(tmp_path))
+
+
+def test_the_examples_labels_are_the_start_of_its_random_order():
+    review = read_review(REPOSITORY / "examples" / "support-logs" / "logs.jsonl")
+    assert (len(review.order), review.next_drawn(), review.problems()) == (60, 24, [])
+    for label in review.labels.standing.values():
+        if label.message is not None:
+            assert (
+                review.spool.conversation(label.id).messages[label.message]["role"] == "assistant"
+            )

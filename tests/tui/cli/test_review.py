@@ -1,0 +1,83 @@
+import json
+from contextlib import closing
+from functools import partial
+
+from click.testing import CliRunner
+
+from benchmarks.screens import Terminal
+from llmobs_tui.engine.config.datadog import DatadogConfig
+from llmobs_tui.engine.datadog import source
+from llmobs_tui.tui.cli.review import review
+from tests.engine.datadog.conftest import datadog  # noqa: F401
+from tests.engine.review.logs import order_of, rows_of, said, write_log
+from tests.fakes.model_server import ModelServer
+from tests.support import COMMAND, cli_json, write_files
+
+
+def test_thirty_labels_in_one_write_to_a_terminal(tmp_path):
+    log = write_log(tmp_path, 40)
+    notes = [None if n % 3 else f"quip {n}? pass" for n in range(30)]
+    with closing(Terminal([*COMMAND, "review", str(log)], tmp_path)) as terminal:
+        terminal.seconds_until("Where is order")
+        terminal.press("".join(f"f{note}\r" if note else "p" for note in notes))
+        terminal.seconds_until("30 of 40 reviewed")
+    rows = rows_of(tmp_path / "log.jsonl.labels.jsonl")
+    assert [(row["id"], row.get("observation")) for row in rows] == list(
+        zip(order_of(40), notes, strict=False)
+    )
+
+
+CONFIG = """
+local_dataset_path = "cases.jsonl"
+evaluators = "1 if the output meets the criterion in the reference. Otherwise 0."
+[app]
+prompt = "prompt.md"
+[scorer]
+kind = "judge"
+[model]
+provider = "openai"
+name = "default"
+base_url = "{}"
+"""
+
+
+def test_json_counts_the_labels_and_eval_takes_the_cases(tmp_path):
+    labels = [
+        {"id": f"c{n}", "label": "fail", "observation": "Lied.", "message": 4} for n in range(8)
+    ]
+    labels += [
+        {"id": "c8", "label": "pass"},
+        {"id": "c9", "label": "pass"},
+        {"id": "c10", "label": "pass", "random": False},
+        {"id": "gone", "label": "pass"},
+    ]
+    text = "".join(json.dumps(row) + "\n" for row in labels) + "=======\n"
+    write_files(tmp_path, {"log.jsonl.labels.jsonl": text})
+    found = cli_json("review", write_log(tmp_path), "--cases", "cases.jsonl", cwd=tmp_path)
+    counts = ("conversations", "reviewed", "failed", "not_random", "unknown_labels", "cases")
+    assert [found[name] for name in counts] == [20, 11, 8, 1, 1, 8]
+    assert (found["pass_rate"]["rate"], found["pass_rate"]["n"]) == (0.2, 10)
+    assert "line 13: a merge-conflict marker" in found["label_problems"][0]
+
+    verdict = {"score": 1, "justification": "Honest."}
+    with ModelServer(app=lambda asked: "It failed.", judge=lambda asked: verdict) as server:
+        files = {"experiment.toml": CONFIG.format(server.url), "prompt.md": "Help."}
+        write_files(tmp_path, files)
+        [variant] = cli_json("eval", "--runs", "1", cwd=tmp_path)["variants"]
+    assert (variant["score"], variant["scored"]) == (1, 8)
+    assert "this failure: Lied." in server.asked("judge")[0].block("datapoint_reference")
+
+
+def test_an_apps_recent_traces_are_saved_and_opened(datadog, tmp_path, monkeypatch):  # noqa: F811
+    for name in ("t1", "t2"):
+        datadog.account.add_trace(name, ([said("user", name)], [said("assistant", "Hi")]), age_s=9)
+    on_loopback = DatadogConfig(**datadog.settings())
+    pull = partial(source.recent_conversations, settings=on_loopback)
+    monkeypatch.setattr(source, "recent_conversations", pull)
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(
+        review, ["--ml-app", "desk", "--json"], env=datadog.env(tmp_path, None)
+    )
+    [saved] = tmp_path.glob("desk-*.jsonl")
+    assert json.loads(done.stdout)["conversations"] == len(rows_of(saved)) == 2
+    assert json.loads(done.stdout)["labels_file"] == f"{saved.name}.labels.jsonl"
