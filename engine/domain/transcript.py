@@ -5,6 +5,7 @@ A call may resend the whole history, a window of it, or only the newest message.
 
 from collections import Counter
 from dataclasses import dataclass
+from unicodedata import normalize
 
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.conversation import (
@@ -34,7 +35,7 @@ def key_of(message: Message) -> tuple[str, ...]:
     if message["role"] == "tool" and message["tool_call_id"]:
         return "result", message["tool_call_id"]
     names = (call["function"]["name"] for call in message.get("tool_calls", ()))
-    return message["role"], text_of(message).strip(), *names
+    return message["role"], normalize("NFC", text_of(message).strip()), *names
 
 
 class Transcript:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from llmobs_tui.engine.base.errors import InputError, RunFailed
+from llmobs_tui.engine.base.json_input import ROW_TOO_LONG
 from llmobs_tui.engine.base.limits import MAX_CASES
 from llmobs_tui.engine.base.redaction import MASK
 from llmobs_tui.engine.base.values import Json, as_text, counted, listed, shorten
@@ -21,10 +22,10 @@ from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation
 from llmobs_tui.engine.domain.messages import looks_like_chat, words
 from llmobs_tui.engine.domain.spans import SourceScore, Span
 from llmobs_tui.engine.importers.logs import calls, ddtrace, evaluations, langfuse, langsmith, otel
-from llmobs_tui.engine.importers.logs.files import Skip, entries, log_files
+from llmobs_tui.engine.importers.logs.files import Entry, Skip, entries, log_files
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
 from llmobs_tui.engine.importers.logs.rows import RESULTS, RowReader, holds_chat
-from llmobs_tui.engine.importers.logs.spool import Spool
+from llmobs_tui.engine.importers.logs.spool import Spool, is_too_long
 
 Found: TypeAlias = Conversation | Span | SourceScore | ValueError
 
@@ -125,7 +126,8 @@ class Logs:
                 raise InputError(f'These logs have no score "{named}" (found: {found}).')
         if not named and len(scores) > 1 and "promptfoo" not in self._formats:
             self.notes.append(
-                f"These logs have several scores ({listed(scores, 12)}). Choose one with --score."
+                f"These logs have several scores ({listed(scores, 12)}). "
+                "Name the one that counts with --score."
             )
         if ids.renamed:
             self.notes.append(
@@ -159,8 +161,10 @@ class Logs:
                     faults, line = faults + 1, entry.line or line
                     yield entry
                     continue
-                line, record = entry
-                for found in self._read(record, path):
+                line = entry.line
+                for found in self._read(entry.value, path):
+                    if entry.is_document and isinstance(found, Conversation) and is_too_long(found):
+                        found = ValueError(f"{shorten(found.id, 60)}: {ROW_TOO_LONG}")
                     if isinstance(found, ValueError):
                         faults += 1
                         yield Skip(file, line, str(found))
@@ -238,8 +242,8 @@ def format_of(path: Path, options: LogOptions | None = None) -> str | None:
     with suppress(InputError, ValueError):
         for entry in islice(_records(path, options), _RECORDS_TRIED):
             if not isinstance(entry, Skip):
-                known = _format_of(entry[1], options)
-                return known or ("chat" if holds_chat(entry[1], options) else RESULTS)
+                known = _format_of(entry.value, options)
+                return known or ("chat" if holds_chat(entry.value, options) else RESULTS)
     return None
 
 
@@ -263,18 +267,19 @@ def _is_result(record: dict[str, Json], options: LogOptions) -> bool:
     return is_judged and all(record.keys() & tried[part] for part in ("input", "output"))
 
 
-def _records(path: Path, options: LogOptions) -> Iterator[tuple[int, dict[str, Json]] | Skip]:
+def _records(path: Path, options: LogOptions) -> Iterator[Entry | Skip]:
+    """Entries that are each one object."""
     for entry in entries(path, options):
         if isinstance(entry, Skip):
             yield entry
         elif entry.is_document and _holds_rows(entry.value, options):
             key = FLAG.format("key")
-            for _, row in document_records(path, entry.value, options.wanted, options.key, key):
-                yield entry.line, row
+            rows = document_records(path, entry.value, options.wanted, options.key, key)
+            yield from (Entry(number, row) for number, (_, row) in enumerate(rows, 1))
         else:
             for value in _flattened(entry.value):
                 if isinstance(value, dict):
-                    yield entry.line, value
+                    yield replace(entry, value=value)
                 else:
                     shown = shorten(as_text(value), 40)
                     yield Skip(str(path), entry.line, f"expected a JSON object, and found {shown}")

@@ -131,7 +131,7 @@ class Spool:
         of_session = self._scores("trace = '' AND session = ?", name)
         traces, size = self._traces(trace_ids)
         conversation = conversation_of(name, traces)
-        if size > MAX_ROW_BYTES // 8 and is_longer(as_text(conversation.to_row()), MAX_ROW_BYTES):
+        if size > MAX_ROW_BYTES // 8 and is_too_long(conversation):
             raise ValueError(ROW_TOO_LONG)
         scores = []
         for trace in traces:
@@ -149,6 +149,11 @@ class Spool:
         if scores := [pickle.loads(body) for (body,) in rows]:
             self._db.execute(f"UPDATE scores SET used = 1 WHERE {condition}", (target,))
         return scores
+
+
+def is_too_long(conversation: Conversation) -> bool:
+    """For one that no line's limit has bounded, and whose row could not be read back."""
+    return is_longer(as_text(conversation.to_row()), MAX_ROW_BYTES)
 
 
 def _digest(messages: list[Message]) -> bytes:

@@ -89,7 +89,11 @@ def aliases():
         ("a.yaml", lambda: b"- !!python/name:os.getcwd ''", "not valid YAML"),
         ("a.eval", lambda: written.zstandard_zip([("header.json", b"{}")], 2**31), "500 times"),
         ("a.eval", lambda: written.zstandard_zip([("header.json", b" " * 2**20)], 9), "checksum"),
-        ("a.jsonl", lambda: lines([{"input": "x" * MAX_ROW_BYTES}]), "limit of 32 MB"),
+        (
+            "a.jsonl",
+            lambda: lines([{"messages": [said("user", "x" * MAX_ROW_BYTES)]}]),
+            "limit of 32 MB",
+        ),
     ],
 )
 def test_limits_hold_after_unpacking(tmp_path, name, make, cause):
