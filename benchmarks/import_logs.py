@@ -74,7 +74,10 @@ def span(number: int, messages: list[Json], place: int) -> Json:
 
 
 def imported(log: Path, count: int) -> tuple[float, float]:
-    """The command's seconds and its peak in MB, once its rows are checked."""
+    """The command's seconds and its peak in MB, once its rows are checked.
+
+    On Linux the peak is never less than this process's own, so it may be too high.
+    """
     out = log.with_name("out.jsonl")
     command = [sys.executable, "-m", "llmobs_tui.tui.cli", "import", str(log), "-o", str(out)]
     began = time.perf_counter()
@@ -98,9 +101,7 @@ def measure(name: str, rows: Callable[[int], Iterator[Json]], count: int, folder
         seconds, peak = imported(log, size)
         each.append(seconds / size)
         megabytes = log.stat().st_size / 1e6
-        print(
-            f"{name}: {size:,} in {megabytes:,.0f} MB: {seconds:.1f} s, peak {peak:.0f} MB"
-        )
+        print(f"{name}: {size:,} in {megabytes:,.0f} MB: {seconds:.1f} s, peak {peak:.0f} MB")
     began = time.perf_counter()
     next(read_logs([log]).conversations())
     first, ratio = time.perf_counter() - began, each[1] / each[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from hashlib import sha256
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -151,36 +151,42 @@ class Logs:
             ) from None
 
     def _file(self, path: Path, spool: Spool) -> Iterator[tuple[str, int, Conversation] | Skip]:
-        file, read, faults, line = str(path), 0, 0, 0
+        stream = self._found(path)
+        faults: list[Skip] = []
+        while isinstance(first := next(stream, None), Skip) and len(faults) < _PATIENCE:
+            faults.append(first)
+        if first is None or isinstance(first, Skip):
+            yield _no_log(str(path), faults, is_whole=first is None)
+            return
+        for each in chain(faults, [first], stream):
+            if isinstance(each, Skip):
+                yield each
+            elif isinstance(found := each[1], Conversation):
+                yield str(path), each[0], found
+            elif isinstance(found, SourceScore) or found.trace or found.id:
+                spool.add(found, str(path), each[0])
+            elif found.kind != "step":
+                yield Skip(str(path), each[0], "a span has no id")
+
+    def _found(self, path: Path) -> Iterator[tuple[int, Conversation | Span | SourceScore] | Skip]:
+        line = 0
         try:
             for entry in _records(path, self._options):
-                if faults >= _PATIENCE and not read:
-                    yield Skip(file, line, "the rest is left, since nothing so far could be read")
-                    return
+                line = entry.line or line
                 if isinstance(entry, Skip):
-                    faults, line = faults + 1, entry.line or line
                     yield entry
                     continue
-                line = entry.line
                 for found in self._read(entry.value, path):
-                    if entry.is_document and isinstance(found, Conversation) and is_too_long(found):
-                        found = ValueError(f"{shorten(found.id, 60)}: {ROW_TOO_LONG}")
                     if isinstance(found, ValueError):
-                        faults += 1
-                        yield Skip(file, line, str(found))
-                        continue
-                    read += 1
-                    if isinstance(found, Conversation):
-                        yield file, line, found
-                    elif isinstance(found, SourceScore) or found.trace or found.id:
-                        spool.add(found, file, line)
-                    elif found.kind != "step":
-                        yield Skip(file, line, "a span has no id")
+                        yield Skip(str(path), line, str(found))
+                    elif (
+                        entry.is_document and isinstance(found, Conversation) and is_too_long(found)
+                    ):
+                        yield Skip(str(path), line, f"{shorten(found.id, 60)}: {ROW_TOO_LONG}")
+                    else:
+                        yield line, found
         except InputError as error:
-            yield _rest_skipped(file, line, error)
-        else:
-            if not (read or faults):
-                yield Skip(file, None, "it holds no rows")
+            yield _rest_skipped(str(path), line, error)
 
     def _read(self, record: dict[str, Json], path: Path) -> Iterator[Found]:
         name, score = _format_of(record, self._options), self._options.columns.get("score")
@@ -303,6 +309,16 @@ def _flattened(value: Json) -> Iterator[Json]:
             yield from _flattened(item)
     else:
         yield value
+
+
+def _no_log(file: str, faults: list[Skip], *, is_whole: bool) -> Skip:
+    """One skip for a file that gave nothing, such as a README among the logs."""
+    if len(faults) < 2:
+        return faults[0] if faults else Skip(file, None, "it holds no rows")
+    rows = f"its {len(faults):,} rows" if is_whole else f"its first {len(faults):,} rows"
+    return replace(
+        faults[0], reason=f"{faults[0].reason}. None of {rows} can be read, so the file is left"
+    )
 
 
 def _rest_skipped(file: str, last_line: int, error: InputError) -> Skip:

@@ -60,6 +60,12 @@ def test_a_folder_names_what_it_cannot_read_and_leaves_what_is_no_log(tmp_path):
     assert [skip.file for skip in logs.skipped] == [str(tmp_path / "b.png"), str(tmp_path / "c")]
 
 
+def test_a_file_that_is_no_log_is_one_skip(tmp_path):
+    logs = read_logs([write(tmp_path, {"a.jsonl": lines([ROW]), "NOTES": b"Notes\none\ntwo\n"})])
+    [skip, _] = logs
+    assert skip.reason.endswith("None of its 2 rows can be read, so the file is left")
+
+
 def test_the_first_conversation_comes_before_the_rest_is_read(tmp_path):
     logs = read_logs([saved(tmp_path, lines([ROW] * 9) + b"{")])
     assert (next(logs.conversations()).id, logs.skipped) == ("chat-1", [])
