@@ -2,9 +2,11 @@
 
 import asyncio
 import re
+import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx2
@@ -17,22 +19,21 @@ from llmobs_tui.engine.apps.process import fit_to_show
 from llmobs_tui.engine.apps.server import Server, ServerProcess
 from llmobs_tui.engine.base.errors import InputError, RunStopped
 from llmobs_tui.engine.base.http import (
-    ACCEPT_GZIP,
     UnreadableReply,
     aread_body,
     is_loopback,
     tls_context,
 )
 from llmobs_tui.engine.base.redaction import protect, redact
-from llmobs_tui.engine.base.retries import backoff, retry_after
-from llmobs_tui.engine.base.values import Json, counted, shorten
+from llmobs_tui.engine.base.retries import retry_after
+from llmobs_tui.engine.base.values import Json, shorten
 from llmobs_tui.engine.config.app import AppConfig, request_body, with_port
-from llmobs_tui.engine.models.calling import LastingRateLimit, Throttle
+from llmobs_tui.engine.models.calling import Throttle, with_retries
 from llmobs_tui.engine.models.chat import ModelError
+from llmobs_tui.engine.models.http_client import Clients
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.refusals import Unreachable, servers_words
 
-_CONNECT_TIMEOUT_S = 10
 _LAST_OUTPUT_S = 0.5  # how long a process that has died may take to be seen as ended
 _LOGGED_EXCEPTION = re.compile(r"^[ |]*([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
 
@@ -48,7 +49,7 @@ def request_headers(app: AppConfig, env: Mapping[str, str]) -> dict[str, str]:
             raise InputError(f"[app] sends {variable} in a header, which takes one line of ASCII.")
         return value
 
-    headers = {"content-type": "application/json"} | ACCEPT_GZIP
+    headers = {}
     if app.api_key_env:
         headers["authorization"] = f"Bearer {value_of(app.api_key_env).removeprefix('Bearer ')}"
     written = app.headers | {name: value_of(each) for name, each in app.headers_env.items()}
@@ -67,11 +68,12 @@ class _Poster:
         self._app = app
         self._url = app.url
         self._address = app.url.partition("?")[0]
-        self._headers = request_headers(app, env)
         parts = urlsplit(with_port(app.url, 1))
-        self._tls = tls_context(env) if parts.scheme == "https" else False
-        self._is_near = is_loopback(parts.hostname or "")
-        self._idle: list[httpx2.AsyncClient] = []
+        # Loading certificates is slow, and plain HTTP needs none.
+        is_secure = parts.scheme == "https"
+        tls = tls_context(env) if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        is_near = is_loopback(parts.hostname or "")
+        self._clients = Clients(request_headers(app, env), tls, is_loopback=is_near)
         self._has_answered = False
         self.capacity = None if app.thread_safe else 1
 
@@ -83,19 +85,18 @@ class _Poster:
         return ""
 
     async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self._clients.close()
 
     async def _post(self, url: str, body: bytes) -> Reply:
-        # A client for each call in flight: httpx's own pool slows down badly when shared.
-        client = self._idle.pop() if self._idle else self._new_client()
-        started, limit = time.monotonic(), self._app.timeout_s
+        limit = self._app.timeout_s
         try:
-            async with asyncio.timeout(limit), client.stream("POST", url, content=body) as response:
-                data = await aread_body(response)
-            if response.is_server_error:
-                # uvicorn hangs up just after a crash, which would break the next case's call.
-                await client.aclose()
+            with self._clients.borrow() as client:
+                started = time.monotonic()
+                async with (
+                    asyncio.timeout(limit),
+                    client.stream("POST", url, content=body) as response,
+                ):
+                    data = await aread_body(response)
         except TimeoutError:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
             raise _Broken(message, "transient") from None
@@ -109,10 +110,10 @@ class _Poster:
             raise _Broken(message, "transient") from None
         except UnreadableReply as error:
             raise ModelError(error.message) from None
-        finally:
-            if not client.is_closed:
-                self._idle.append(client)
         seconds = time.monotonic() - started
+        if response.is_server_error:
+            # uvicorn hangs up just after a crash, which would break the next case's call.
+            await self._clients.close()
         text = data.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
         if not response.is_success:
             raise self._refusal(response, text)
@@ -136,18 +137,6 @@ class _Poster:
         # A version that we started may be at fault itself, and a 403 or 404 may be about one case.
         is_for_all = status in (401, 402) or not self._has_answered
         return ModelError(said, "access" if is_for_all and not self._app.serve else "request")
-
-    def _new_client(self) -> httpx2.AsyncClient:
-        try:
-            return httpx2.AsyncClient(
-                headers=self._headers,
-                timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_S),
-                verify=self._tls,
-                trust_env=not self._is_near,  # a proxy cannot reach our loopback
-            )
-        except (ImportError, ValueError, OSError, httpx2.InvalidURL) as error:
-            message = f"The environment's proxy setting is unusable: {_cause(error)}."
-            raise ModelError(message, "access") from None
 
 
 class _ServedPoster(_Poster):
@@ -218,7 +207,8 @@ class HttpApp:
         except LookupError as error:
             return AppResult(error=f"[app] body asks for {error.args[0]}, which this case lacks.")
         try:
-            return await self._with_retries(body)
+            attempt = partial(self._caller.answer, body)
+            return await with_retries(attempt, self._throttle, 1 + self._app.retries)
         except ModelError as error:
             if error.kind in ("access", "rate_limit"):
                 raise RunStopped(
@@ -227,25 +217,6 @@ class HttpApp:
                 ) from error
             cause = await self._poster.explain() if error.kind == "transient" else ""
             return AppResult(error=error.message + cause)
-
-    async def _with_retries(self, body: Json) -> AppResult:
-        failures = 0
-        while True:
-            try:
-                async with self._throttle.slot():
-                    return await self._caller.answer(body)
-            except ModelError as error:
-                if error.kind == "rate_limit" and not isinstance(error, LastingRateLimit):
-                    continue  # the throttle waits, and knows when to give up
-                if error.kind != "transient":
-                    raise
-                failures += 1
-                if failures > self._app.retries:
-                    message = f"{error.message} Tried {counted(failures, 'time')}."
-                    is_down = isinstance(error, Unreachable)
-                    raise ModelError(message, "access" if is_down else "transient") from error
-                if error.retry_after is None:
-                    await asyncio.sleep(backoff(failures))
 
 
 @asynccontextmanager

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.apps import http_app, server
+from llmobs_tui.engine.apps import server
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
 from llmobs_tui.engine.base.errors import InputError, RunStopped
 from llmobs_tui.engine.config.loading import parse_experiment
+from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.journal import Journal
 from tests.engine.apps.rig import ask, is_gone, project
@@ -65,7 +66,7 @@ server.serve_forever()
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(http_app, "backoff", lambda failures: 0)
+    monkeypatch.setattr(calling, "wait_after", lambda error, failures: error.retry_after or 0)
     monkeypatch.setattr(server, "_SIGN_OF_LIFE_S", 0.5)
 
 
