@@ -11,13 +11,15 @@ from typing import NamedTuple, Self, get_args
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.cases.columns import plain_name
 from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
-from llmobs_tui.engine.config.experiment import ScorerKind
+from llmobs_tui.engine.config.experiment import DataConfig, ScorerKind
 from llmobs_tui.engine.config.loading import CONFIG_NAME, parse_toml, read_config_text
 from llmobs_tui.engine.config.template import render_config
 from llmobs_tui.engine.jobs.suggest import ROWS_SAMPLED, Findings, suggest_columns, suggest_settings
 
 _APP_KINDS = ("callable", "command", "prompt", "url")
+_COLUMNS = ("input", "expected", "id")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
 
 
@@ -264,7 +266,10 @@ class Form:
             raise InputError(str(error).replace(str(path), name)) from None
         likely, saved = suggest_columns(columns, records), self.saved_answers
         if name == saved["data"]:
-            likely |= {role: saved[role] for role in ("input", "expected", "id") if saved[role]}
+            if self.is_saved:
+                # A guess must not add to a file that does without that column.
+                likely = {r: c for r, c in likely.items() if r == "input" or _is_default(r, c)}
+            likely |= {role: saved[role] for role in _COLUMNS if saved[role]}
         return Sample(columns, records, likely)
 
     def config_text(self, given: Mapping[str, str]) -> str | None:
@@ -274,7 +279,11 @@ class Form:
         for name in self._required(answers):
             if not answers[name]:
                 raise Unanswered(name, f"is needed. {FIELDS[name].hint}")
-        changed = [name for name in FIELDS if answers[name] != saved[name]]
+        changed = [
+            name
+            for name, answer in answers.items()
+            if answer != saved[name] and (saved[name] or not _is_default(name, answer))
+        ]
         if self.is_saved and not changed:
             return None
         settings = deepcopy(self.settings)
@@ -285,7 +294,7 @@ class Form:
     def _required(self, answers: Mapping[str, str]) -> list[str]:
         names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]
         if not self._has_other_source("data"):
-            names += ["data", "input"]
+            names += ["data"] if self.is_saved else ["data", "input"]
         names.append("app")
         asks_model = self.searches or answers["scorer"] == "judge"
         # A saved file may name a model for each role, which the plan checks.
@@ -296,6 +305,11 @@ class Form:
     def _has_other_source(self, name: str) -> bool:
         sources = ("dataset_id", "ml_app", "trace_ids")
         return name == "data" and any(key in self.settings for key in sources)
+
+
+def _is_default(name: str, answer: str) -> bool:
+    """Of a column: whether it is found without being named."""
+    return name in _COLUMNS and plain_name(answer) == plain_name(getattr(DataConfig(), name))
 
 
 def _get(settings: Json, key: str) -> Json:

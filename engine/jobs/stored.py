@@ -60,15 +60,12 @@ def save_report(run: Path, output: Path, kind: str) -> None:
 def deletion_in_words(run: RunSummary) -> list[str]:
     """What would be lost, and what stays. Raises `InputError` for a run that is going on."""
     if run.folder.is_driven():
-        raise InputError(f"This {run.noun} is going on. Stop it before you delete it.")
+        raise _going_on(run)
     said = ["Its folder goes for good, with every output, score, description and note in it."]
     if waiting := waiting_rows(run.folder.outbox):
         said.append(f"{counted(waiting, 'row')} still to be sent to Datadog will be lost.")
     if run.branch:
-        said.append(
-            f"Its commits stay in git, and so does its branch, until you run\n"
-            f"git branch -D {run.branch}"
-        )
+        said.append(f"Its branch stays in git. To remove it too:\ngit branch -D {run.branch}")
     return said
 
 
@@ -77,5 +74,11 @@ def delete_run(run: RunSummary) -> None:
     try:
         with run.folder.driving():
             shutil.rmtree(run.folder.path)
+    except InputError:
+        raise _going_on(run) from None
     except OSError as error:
         raise InputError(f"{run.folder.path} cannot be deleted: {error}") from error
+
+
+def _going_on(run: RunSummary) -> InputError:
+    return InputError(f"This {run.noun} is going on. Stop it before you delete it.")

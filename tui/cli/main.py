@@ -3,13 +3,16 @@
 import atexit
 import gc
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 import click
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
-from llmobs_tui.tui.cli.output import Exit, print_json, say
+from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
 
 # Each command's module and function, in the order of a user's way from logs to a gate.
 COMMANDS = {
@@ -56,10 +59,22 @@ def cli(ctx: click.Context) -> None:
 
     With no command, opens this repository's runs, or the ways to start when there are none.
     """
-    if ctx.invoked_subcommand is None:
-        from llmobs_tui.tui.cli.start import open_home
+    if ctx.invoked_subcommand is not None:
+        return
+    if opens_screen(headless=False, as_json=False):
+        from llmobs_tui.tui.screens.opening import show_when_loaded
 
-        open_home()
+        show_when_loaded(Path.cwd().name, "Looking for runs…", _load_home)
+    else:
+        from llmobs_tui.tui.cli.start import print_runs
+
+        print_runs()
+
+
+def _load_home() -> Callable[[], Any]:
+    from llmobs_tui.tui.screens.home import HomeScreen
+
+    return partial(HomeScreen, Path.cwd())
 
 
 def main() -> NoReturn:

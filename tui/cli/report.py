@@ -1,14 +1,25 @@
-"""`llmobs-tui report`: a run as Markdown, as one HTML page, or as CSV."""
+"""`llmobs-tui report`, and what `audit` prints when it opens no screen."""
 
 import sys
+from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
 
 import click
 
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.buckets import Census
 from llmobs_tui.engine.jobs.stored import report_format, report_writer, save_report
+from llmobs_tui.engine.results.audit.check import Audit, audit_run
 from llmobs_tui.engine.store.folder import find_run
-from llmobs_tui.tui.cli.output import output_options, print_json, say
+from llmobs_tui.tui.cli.output import (
+    Exit,
+    output_options,
+    print_json,
+    print_text,
+    say,
+)
+from llmobs_tui.tui.text.printable import printable
 
 
 @click.command(epilog="Example: llmobs-tui report --format html -o report.html")
@@ -47,3 +58,45 @@ def report(
     else:
         with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as file:
             report_writer(source, kind)(file)
+
+
+def print_audit(path: Path, *, as_json: bool) -> Exit:
+    result = audit_run(path)
+    # A reviewer's edits are no part of what is checked until the run's owner imports them.
+    census = result.view.census(edited=result.view.state.kind.is_ours)
+    (_print_as_json if as_json else _print_as_text)(result, census)
+    return Exit.FELL_SHORT if result.errors else Exit.DONE
+
+
+def _coverage(census: Census | None) -> str:
+    return census.coverage if census else "no census"
+
+
+def _counts(census: Census | None) -> list[tuple[str, int]]:
+    return [(each.tag, each.count) for each in census.buckets if each.count] if census else []
+
+
+def _print_as_json(result: Audit, census: Census | None) -> None:
+    print_json(
+        {
+            "coverage": _coverage(census),
+            "buckets": [{"tag": tag, "count": count} for tag, count in _counts(census)],
+            "findings": [asdict(finding) for finding in result.findings],
+        }
+    )
+
+
+def _print_as_text(result: Audit, census: Census | None) -> None:
+    lines = [f"Census: {_coverage(census)}"]
+    lines += [f"{count:>7,}  {printable(tag, one_line=True)}" for tag, count in _counts(census)]
+    if result.findings:
+        lines.append("")
+    lines += [
+        f"{each.level:<7}  {printable(each.message, one_line=True)}" for each in result.findings
+    ]
+    errors = len(result.errors)
+    lines += [
+        "",
+        f"{counted(errors, 'error')}, {counted(len(result.findings) - errors, 'warning')}.",
+    ]
+    print_text("\n".join(lines))

@@ -22,26 +22,21 @@ from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
 from llmobs_tui.engine.results.index import summarize_runs
 from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_with_progress
 from llmobs_tui.tui.cli.follow import run_and_show
-from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, print_text, say
+from llmobs_tui.tui.cli.output import Exit, output_options, print_text, say
 from llmobs_tui.tui.text.printable import printable
 
 
-def open_home() -> None:
-    """Bare `llmobs-tui`."""
-    if opens_screen(headless=False, as_json=False):
-        # Imported here, so that a headless command never loads Textual.
-        from llmobs_tui.tui.screens.app import LlmobsApp
-        from llmobs_tui.tui.screens.home import HomeScreen
-
-        LlmobsApp(lambda: HomeScreen(Path.cwd())).run()
-        return
-
+def print_runs() -> None:
+    """Bare `llmobs-tui`, where there is no terminal."""
     runs = summarize_runs(Path.cwd())
     for run in runs:
         about = f"{run.verdict or '-':<12}  {printable(run.name, one_line=True)}"
         print_text(f"{run.id}  {run.status:<11}  {about}".rstrip())
     if not runs:
-        say("No runs here yet. Try `llmobs-tui demo`, or `llmobs-tui init` and `llmobs-tui run`.")
+        say(
+            "No runs here yet. Try `llmobs-tui demo`, or read your logs with `llmobs-tui review`. "
+            "To score or improve your app, begin with `llmobs-tui init`."
+        )
 
 
 @click.command(epilog="Example: llmobs-tui init")

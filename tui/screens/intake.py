@@ -55,7 +55,10 @@ class WayList(RowList[Way]):
 class StartScreen(Screen[RunSession | None]):
     """Answers with a run that is ready to be driven."""
 
-    BINDINGS = [key("escape", "dismiss", "back", "Go to the list of runs.")]
+    BINDINGS = [
+        key("escape", "dismiss", "runs", "Go to the list of runs."),
+        key("q", "app.quit", "quit", "Quit."),
+    ]
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -69,7 +72,7 @@ class StartScreen(Screen[RunSession | None]):
         yield KeyBar()
 
     def on_mount(self) -> None:
-        entitle(self._ways, "Where do you want to start?")
+        entitle(self._ways, "Where do you want to start?", "`llmobs-tui demo` needs no key")
         self._looking = asyncio.ensure_future(asyncio.to_thread(look_around, self._folder))
         self._ways.show(_ways(None))
         load(self, self._show_findings)

@@ -20,7 +20,7 @@ from llmobs_tui.engine.base.values import counted, listed
 from llmobs_tui.engine.domain.requests import Request
 from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import report_format, save_report
+from llmobs_tui.engine.jobs.stored import open_session, report_format, save_report
 from llmobs_tui.engine.results.iterations import has_winner
 from llmobs_tui.engine.results.wording import warnings_of
 from llmobs_tui.tui.dialogs.pager import Pager
@@ -99,9 +99,7 @@ class RunScreen(Screen[None]):
         self._status, self._tabs, self._waiting = StatusBar(), TabBar(), Text(id="waiting")
         self._pages: dict[int, Page] = {}
         self._last_focus: dict[int, Widget | None] = {}
-        # What only scores the app has no census and no iterations to give an overview of.
-        kind = session.state.kind
-        self._current = _index_of(CasesPage) if kind.calls_app and not kind.searches else 0
+        self._current = 0
         self._keys_depend_on: object = None
         self._is_damaged = False
 
@@ -259,6 +257,11 @@ class RunScreen(Screen[None]):
     async def _show(self, kind: type[_SomePage]) -> _SomePage:
         await self.action_show_page(_index_of(kind))
         return self.query_one(kind)
+
+
+def screen_of(path: Path) -> Callable[[], RunScreen]:
+    """Reads anything that `audit` opens, which may take a while, and makes no widget yet."""
+    return partial(RunScreen, open_session(path))
 
 
 def _index_of(kind: type[Page]) -> int:

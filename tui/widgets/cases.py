@@ -33,7 +33,7 @@ from llmobs_tui.tui.text.content import (
 from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.evidence import PREVIEW_CHARS, case_facts, description_text, score_mark
+from llmobs_tui.tui.widgets.evidence import case_facts, description_text, score_mark
 
 _CASE_KEYS = [
     key("n", "case('note')", "note", "Append a domain note about this case."),
@@ -106,7 +106,7 @@ class EvidencePanel(Document, can_focus=False):
             return
         version = Content.styled(subject.version.label, MUTED) if subject.version else None
         entitle(self, joined([line(f"Case {subject.case}"), version]))
-        room = min(max(self.size.area // 4, 300), PREVIEW_CHARS)
+        room = self.size.area * 3 // 5  # labels, short parts and ragged ends take the rest
         self.show(case_facts(subject, cases.get(subject.case), brief=room))
 
 

@@ -12,7 +12,7 @@ from llmobs_tui.engine.results.versions import CaseView, VersionScores
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, facts, joined, line, plain
 from llmobs_tui.tui.text.printable import printable
 
-PREVIEW_CHARS = 1500
+_PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
 _TOKEN = re.compile(r"[^\W_]+|\s+|.")
 
 
@@ -34,8 +34,11 @@ def input_line(case: Case | None) -> Content:
 
 
 def case_facts(subject: CaseView, case: Case | None, *, brief: int | None = None) -> Content:
-    """`brief` is how many characters of each part a preview has room for."""
-    texts, limit = subject.texts(case), brief or PREVIEW_CHARS
+    """`brief` is how many characters a preview has room for. The long parts share them."""
+    texts, limit = subject.texts(case), _PREVIEW_CHARS
+    if brief is not None:
+        long_parts = sum(len(text) > _SHORT_CHARS for text in texts.values())
+        limit = max(brief // max(long_parts, 1), _SHORT_CHARS)
     shown = {name: Content(printable(text, limit=limit)) for name, text in texts.items()}
     if "Expected" in shown and "Output" in shown:
         shown["Expected"], shown["Output"] = marked(shown["Expected"].plain, shown["Output"].plain)
@@ -44,7 +47,7 @@ def case_facts(subject: CaseView, case: Case | None, *, brief: int | None = None
     for name, text in texts.items():
         if not text:
             shown[name] = Content.styled("(empty)", MUTED)
-        elif len(text) > limit and not brief:
+        elif len(text) > limit and brief is None:
             cut = f"\n{limit:,} of {len(text):,} characters shown; o opens the whole text."
             shown[name] += Content.styled(cut, MUTED)
     if "Input" not in shown:
@@ -95,4 +98,4 @@ def description_text(description: Description | None, bucket: Bucket | None) -> 
         return tag
     version = f"iteration {description.iteration}" if description.iteration else "the baseline"
     source = line(f"of {version}, by {description.author}", MUTED)
-    return plain(description.text, limit=PREVIEW_CHARS) + "\n" + joined([tag, source])
+    return plain(description.text, limit=_PREVIEW_CHARS) + "\n" + joined([tag, source])

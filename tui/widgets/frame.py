@@ -8,6 +8,8 @@ from llmobs_tui.engine.domain.results import FinalResult
 from llmobs_tui.engine.domain.wording import verdict_in_words
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import has_winner
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard_text import conclusion
 from llmobs_tui.engine.results.wording import cost_in_words, eta_in_words, warnings_of
 from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
@@ -24,11 +26,14 @@ from llmobs_tui.tui.text.content import (
     keys,
     line,
     link,
+    number,
     plain,
     stacked,
     warning,
 )
 from llmobs_tui.tui.text.panel import Text
+
+_BREACHES_SHOWN = 3
 
 
 class Page(Widget):
@@ -153,6 +158,12 @@ def _news(session: RunSession) -> tuple[str, list[Content | None]]:
     if state.final:
         tone = "success" if state.final.verdict == "improved" else ""
         return tone, [verdict_text(state.final), how_to_take(session)]
+    if state.kind.has_scorecard and state.status == "completed":
+        card = Scorecard(session.view)
+        scores = (line(f"{each.name} scores {number(each.score)}", "bold") for each in card.columns)
+        lines: list[Content | None] = [joined([*scores, line(conclusion(card))])]
+        lines += [line(f"✗ {each.sentence}", BAD) for each in card.breaches[:_BREACHES_SHOWN]]
+        return "plain" if card.passed else "error", lines
     if activity == "interrupted":
         why = "Its process ended before the run did. Every finished call is kept."
         return "warning", [_headed("▲ Interrupted.", WARN, why), go_on]

@@ -2,9 +2,11 @@
 
 import json
 
+from llmobs_tui.engine.domain.buckets import Edit
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.census_file import census_document
 from llmobs_tui.engine.store.inbox import Inbox
@@ -48,6 +50,43 @@ def test_buckets_are_corrected_and_the_original_stays(story, looks):
     actions = ["rename", "merge", "undo", "split", "move", "wrong_reference", "target"]
     assert [(edit.action, edit.time) for edit in edits] == [(each, NOW) for each in actions]
     assert edits[3].cases == ["t-100", "t-104"]
+
+
+def test_what_was_undone_is_redone_until_a_new_edit(story):
+    async def steps(user):
+        await user.sees("refund-read-as-card", without=["redo"])
+        await user.press("enter", "s", *"late", "enter", "shift+tab", "G", "k", "r")
+        await user.sees("Rename bucket", "Split from")
+        await user.press(*"slow", "enter")
+        await user.sees("slow", "5/12")
+        await user.press("u", "u")
+        await user.sees("6/12", without=["5/12"])
+        await user.press("U")
+        await user.sees("Redone: split t-100", "5/12")
+        assert tags() == {"late"}
+        await user.press("U")
+        await user.sees("Redone: renamed late")
+        assert tags() == {"slow"}
+        await user.press("u", "g", "t", "U", "4")
+        await user.sees("redid edit 1", "renamed late to slow (undone)")
+        assert tags() == {"late"}
+
+    def tags():
+        return {each.tag for each in RunView.load(story.folder).census().buckets} & {"late", "slow"}
+
+    with story.with_census().folder.driving():
+        use(run_app(story.view()), steps, LARGE)
+
+
+def test_a_redo_survives_being_imported_twice(story, tmp_path):
+    review = Inbox(tmp_path / "census.review.json")
+    review.add(Edit(action="rename", bucket="refund-read-as-card", tag="refunds"))
+    review.add(Edit(action="undo", undoes=1))
+    review.add(Edit(action="undo", undoes=2))
+    view = story.with_census().view()
+    for _ in range(2):
+        import_review(review.path, view)
+        assert view.census().buckets[0].tag == "refunds"
 
 
 def test_a_disagreement_becomes_a_note_and_a_new_description(story, looks):

@@ -25,3 +25,44 @@ def test_every_page_opens_and_nothing_is_written(tmp_path, sample):
 
     use(run_app(open_run(path)), steps, LARGE)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def moving_two_cases(**files):
+    sample = samples.pr_87() | {"eval_results.iter1.jsonl": samples.results(1)} | files
+    samples.rows_of(sample)[1]["mechanism_audit"] = {"gained_ids": ["v-3", "v-4"]}
+    return sample
+
+
+@pytest.mark.parametrize(
+    ("files", "scores"),
+    [({}, "order → ✓ 1"), ({"eval_results.iter0.jsonl": samples.results(0)}, "order ✗ 0 → ✓ 1")],
+    ids=["without the baseline's results", "with them"],
+)
+def test_a_fixed_case_is_never_said_to_have_been_unscored(tmp_path, files, scores):
+    async def steps(user):
+        await user.sees("Census")
+        await user.press("2", "g", "j")
+        await user.sees("fixed 2", f"↑ fixed v-3 Refund my {scores}", without=["unscored"])
+
+    use(run_app(open_run(samples.write(tmp_path, moving_two_cases(**files)))), steps, LARGE)
+
+
+def test_what_a_run_says_is_shown_and_what_it_lacks_is_named(tmp_path, looks):
+    sample = samples.without(samples.intermediate(), "input", "examples")
+    sample["config.json"]["final_result"]["overfitting_warning"] = "Scored in-sample."
+    samples.rows_of(sample)[1]["overfitting_warning"] = True
+    samples.rows_of(sample)[2]["overfitting_warning"] = False
+
+    async def steps(user):
+        await looks(user, "overview", "To sales.", "not listed", "says: Scored in-sample.")
+        await user.press("3")
+        await user.sees("v-1 ✓ 1 input not recorded", without=["null"])
+        await user.press("4")
+        await user.sees("of iteration 1 is set.", "skill of August 2026", without=["iteration 2"])
+
+    use(run_app(open_run(samples.write(tmp_path / "desk", sample))), steps, LARGE)
+
+
+def test_a_generation_is_named_by_its_date(tmp_path):
+    state = open_run(samples.write(tmp_path, samples.pr_76())).state
+    assert "the upstream skill of 17 July 2026" in state.notices["source"].message

@@ -1,11 +1,15 @@
 """The list of runs, and the way to a new one."""
 
+import os
 import sys
 import tomllib
 from contextlib import nullcontext
 
+import pytest
+
 from llmobs_tui.engine.config.template import render_config
 from llmobs_tui.engine.jobs import form
+from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import list_runs
 from llmobs_tui.engine.store.published import publish
 from llmobs_tui.engine.store.view import RunView
@@ -14,13 +18,18 @@ from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.model_server import ModelServer
 from tests.projects import router_project, tickets
 from tests.support import cli
-from tests.tui.screens.story import EDIT, RUN_ID, Story
-from tests.tui.screens.user import LARGE, home_app, improve, use
+from tests.tui.screens.story import EDIT, NOW, RUN_ID, SECRET, Story
+from tests.tui.screens.story import tickets as story_tickets
+from tests.tui.screens.user import LARGE, SMALL, home_app, improve, use
+
+UNREADABLE = "20260104-080000-0000"
+CENSUS = {"kind": "census", "name": "results.csv", "goal": "", "branch": None}
 
 
 def three_runs(folder):
     publish(RunView.load(Story(folder).concluded().folder))
-    Story(folder, run_id="20260104-080000-0000").folder.events.write_text("{\n")
+    (log := Story(folder, run_id=UNREADABLE).folder.events).write_text("{\n")
+    os.utime(log, (0, 0))  # a log that does not say when it began is dated by its file
     return Story(folder, run_id="20260106-100000-cd34").with_census()
 
 
@@ -65,6 +74,107 @@ def test_without_a_terminal_runs_are_listed_as_text(tmp_path):
     lines = [line.split() for line in cli(cwd=tmp_path).stdout.splitlines()]
     assert [line[1] for line in lines] == ["interrupted", "completed", "unreadable"]
     assert lines[1] == [RUN_ID, "completed", "improved", "support-router"]
+
+
+def a_census(folder):
+    story = Story(folder, run_id="20260107-110000-ef56", subfolder="censuses", **CENSUS)
+    return story.tell(ev.StatusChanged(time=NOW, status="running"))
+
+
+def test_a_census_is_listed_by_its_kind_and_its_own_status(tmp_path):
+    census = a_census(tmp_path)
+
+    async def steps(user):
+        await user.sees("▲ interrupted census results.csv")
+        census.ended("completed").tell(ev.RequestHandled(number=1))
+        with census.folder.events.open("a") as log:
+            log.write('{"type":"status","time":"","status":"runn')
+        await user.sees("✓ completed census results.csv", without=["interrupted"])
+
+    use(home_app(tmp_path), steps)
+
+
+def test_the_list_is_filtered_by_any_words(tmp_path, looks):
+    three_runs(tmp_path / "desk")
+    a_census(tmp_path / "desk").ended("completed")
+
+    async def steps(user):
+        await user.sees("Runs · 4")
+        await user.press("slash")
+        await user.type("IMPROVED router")
+        await looks(user, "filtered", "Runs · 1 of 4", RUN_ID, without=["census", "cd34"])
+        await user.type(" nonsense")
+        await user.sees("0 of 4", "No run matches.")
+        await user.press("escape", "slash", *"census", "enter")
+        await user.sees("1 of 4", "▸20260107-110000-ef56")
+        await user.press("escape")
+        await user.sees("Runs · 4")
+
+    use(home_app(tmp_path / "desk"), steps)
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x48"])
+def test_two_runs_are_compared_case_by_case(tmp_path, looks, size):
+    Story(tmp_path / "desk").with_census()
+    Story(tmp_path / "desk", run_id="20260106-100000-cd34").concluded()
+
+    async def steps(user):
+        await user.sees("Runs · 2")
+        await user.press("G", "c")
+        await user.sees("◆ 20260105", "c on another run")
+        await user.press("g", "c")
+        await looks(
+            user,
+            "compared",
+            *("0.576 → 0.737", "59 cases", "Broke 2", "Fixed 11", "t-103 How do I change PIN"),
+            without=[SECRET],
+        )
+        await user.press("escape")
+        await user.sees("Runs · 2", without=["◆", "Fixed"])
+
+    use(home_app(tmp_path / "desk"), steps, size)
+
+
+@pytest.mark.parametrize(
+    ("other", "why"),
+    [
+        ({"evaluators": "1 if polite."}, "scored in different ways"),
+        ({"val": story_tickets("t", 60, " Thanks.")}, "No case has a score in both."),
+    ],
+)
+def test_scores_that_do_not_compare_are_not_paired(tmp_path, other, why):
+    Story(tmp_path).with_census()
+    Story(tmp_path, run_id="20260106-100000-cd34", **other).with_census()
+
+    async def steps(user):
+        await user.press("c", "j", "c")
+        await user.sees(why, "What differs", without=["95% interval"])
+
+    use(home_app(tmp_path), steps, LARGE)
+
+
+def test_a_run_is_deleted_after_asking_and_never_while_it_goes_on(tmp_path, looks):
+    newest = three_runs(tmp_path / "desk").folder
+
+    async def steps(user):
+        await user.sees("Runs · 3")
+        await user.press("D")
+        await looks(user, "asked", "Delete this run?", "git branch -D auto-experiment/20260106")
+        with newest.driving():
+            await user.press("y")
+            await user.sees("This run is going on.")
+            user.app.clear_notifications()
+            await user.sees("Runs · 3", without=["is going on"])
+            await user.press("D")
+            await user.sees("This run is going on.", without=["Delete this run?"])
+        await user.press("D", "n")
+        assert newest.events.exists()
+        await user.press("D", "y")
+        await user.sees("Runs · 2", "Deleted")
+
+    use(home_app(tmp_path / "desk"), steps)
+    assert [run.path.name for run in list_runs(tmp_path / "desk")] == [RUN_ID, UNREADABLE]
+    assert not newest.path.exists()
 
 
 def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):

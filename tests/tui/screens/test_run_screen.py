@@ -2,9 +2,11 @@
 
 import pytest
 
+from llmobs_tui.engine.domain.buckets import Description
+from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store import events as ev
-from tests.tui.screens.story import SECRET
+from tests.tui.screens.story import SECRET, Story
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
 
 
@@ -20,6 +22,7 @@ def test_a_live_run(story, looks, size):
         )
         await user.press("2", "k", "k", "k")
         await looks(user, "iterations", "Kept: better", "11 fixed · 2 broken", "59 of 60 cases")
+        await user.sees("How do I change PIN", "✓ 1 → ✗ 0")
         await user.press("3")
         await looks(user, "cases", "Cases · iteration 1 · 60", "40 held-out cases are sealed")
         await user.press("4")
@@ -41,6 +44,25 @@ def test_the_verdict_stands_with_its_warnings_and_leads_to_its_cases(story, look
         await user.sees("fails an empty answer: 1 of 2", "t-101 got 1. Fine.")
 
     use(run_app(story.concluded().view()), steps, (120, 30))
+
+
+def test_the_room_goes_to_what_is_read(tmp_path, looks):
+    long = " ".join(f"Line {number} of a long complaint." for number in range(40))
+    cases = [Case(f"{number:08}-4000-8000-{number:012}", long, "billing") for number in range(3)]
+    story = Story(tmp_path, val=cases)
+    failing = [case.id for case in cases]
+    story.decide(0, story.evaluate(0, set(failing)), "baseline", "baseline")
+    story.tell(ev.CensusOpened(iteration=0, evaluation=1, failing=failing))
+    for case in failing:
+        described = Description(id=case, text="Sent a complaint to the card team.", author="a")
+        story.tell(ev.CaseDescribed(description=described))
+
+    async def steps(user):
+        await looks(user, "180x50", "Line 39", "Output card_arrival")
+        await user.pilot.resize_terminal(*SMALL)
+        await looks(user, "80x24", "…00002 Sent a complaint to the")
+
+    use(run_app(story.view()), steps, (180, 50))
 
 
 def test_a_warning_that_was_settled_after_the_verdict_is_gone(story):

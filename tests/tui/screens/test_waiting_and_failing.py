@@ -1,17 +1,20 @@
 """What each screen shows while it loads, when it has nothing, and when it cannot read."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial, partialmethod
 from pathlib import Path
 
 import pytest
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.jobs import planning
+from llmobs_tui.engine.jobs import planning, stored
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli import audit
 from llmobs_tui.tui.screens import details
+from llmobs_tui.tui.screens.app import LlmobsApp
+from llmobs_tui.tui.screens.opening import OpeningScreen
 from tests.projects import router_project
 from tests.tui.screens.story import RUN_ID
 from tests.tui.screens.user import home_app, improve, run_app, use
@@ -107,7 +110,22 @@ def test_a_plan_cannot_start_before_it_is_checked(tmp_path, looks, slow):
     assert not (tmp_path / "desk" / ".auto_experiment").exists()
 
 
+def test_audit_paints_before_it_reads(story, looks, slow):
+    async def steps(user):
+        await looks(user, "opening", RUN_ID, "Reading the run…", "q quit")
+        waiting.close()
+        await user.sees("12 of 25 inspected")
+        await user.press("escape")
+        await user.sees("12 of 25 inspected", without=["Reading"])
+
+    load = partial(audit.load_run, story.with_census().folder.path)
+    with ExitStack() as waiting:
+        waiting.enter_context(slow(stored, "open_run"))
+        use(LlmobsApp(lambda: OpeningScreen(RUN_ID, "Reading the run…", load)), steps)
+
+
 def test_audit_of_what_is_no_run_ends_with_the_reason(tmp_path, monkeypatch):
+    monkeypatch.setattr(LlmobsApp, "run", partialmethod(LlmobsApp.run, headless=True))
     monkeypatch.setattr(audit, "opens_screen", lambda headless, as_json: True)
     with pytest.raises(InputError, match="holds no run"):
         audit.audit.main([str(tmp_path)], standalone_mode=False)
