@@ -12,11 +12,13 @@ from llmobs_tui.engine.datadog.outbox import waiting_rows
 from llmobs_tui.engine.importers.opening import open_run
 from llmobs_tui.engine.importers.upstream.documents import locate
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results import scorecard_text
 from llmobs_tui.engine.results.audit.check import audit_run
 from llmobs_tui.engine.results.index import RunSummary
 from llmobs_tui.engine.results.report.content import report_of
 from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.results.report.results_csv import write_results
+from llmobs_tui.engine.results.scorecard import Scorecard
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 
@@ -37,7 +39,10 @@ def report_writer(run: Path, kind: str) -> Callable[[TextIO], object]:
         view.refresh()
         return partial(write_results, view)
     audit = audit_run(run)
-    text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))
+    if kind == "md" and audit.view.state.kind.has_scorecard:
+        text = scorecard_text.as_markdown(Scorecard(audit.view))
+    else:
+        text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))
     return lambda file: file.write(text)
 
 

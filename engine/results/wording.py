@@ -71,6 +71,8 @@ def spend_in_words(spend: Spend) -> str:
         parts.append(counted(tokens, "token"))
     if spend.priced:
         parts.append(dollars(spend.usd))
+    if spend.estimated_usd:
+        parts.append(f"of which {dollars(spend.estimated_usd)} estimated")
     if spend.unpriced:
         parts.append(f"price unknown for {spend.unpriced:,}" if spend.priced else "price unknown")
     return ", ".join(parts)

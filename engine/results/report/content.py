@@ -162,7 +162,7 @@ def _why_no_verdict(view: RunView) -> str:
         )
         return verdict_in_words(state.final) + stated
     if state.kind.calls_app and not state.kind.searches:
-        return f"This {state.kind.noun} tried no change; `report --format csv` gives its results."
+        return f"This {state.kind.noun} tried no change. Its scores are in its md and csv reports."
     if state.status == "completed" or (state.kind.is_ours and not state.kind.searches):
         return "This is a census alone. It says how cases fail, not whether a change helped."
     if state.status == "running":

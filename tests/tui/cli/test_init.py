@@ -24,6 +24,7 @@ def test_init_suggests_what_it_sees_and_guesses_nothing_required(tmp_path):
     assert {key: value for key, value in tomllib.loads(path.read_text()).items() if value} == {
         "local_dataset_path": "data/tickets.csv",
         "env_file": ".env",
+        "search": {"trials": 16},
         "data": {"input": "Text", "expected": "Category"},
         "app": {"python": ".venv/bin/python", "link": ["node_modules"]},
     }
