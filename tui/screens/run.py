@@ -391,7 +391,8 @@ async def _write_report(widget: Widget, session: RunSession) -> None:
         "End the name with .html for one page to share, .md for a pull request, or .csv for "
         f"every result. It is relative to\n{Path.cwd()}"
     )
-    suggested = f"report-{session.view.path.stem.lstrip('.')}.html"
+    suffix = "md" if session.state.kind.has_scorecard else "html"
+    suggested = f"report-{session.view.path.stem.lstrip('.')}.{suffix}"
     if not (name := await widget.app.push_screen_wait(Ask("Write a report", about, suggested))):
         return
     output = Path(os.path.expanduser(name))
