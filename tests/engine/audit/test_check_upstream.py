@@ -10,12 +10,22 @@ from tests.engine.audit import samples
 from tests.engine.audit.samples import messages, put, rows_of, without, write
 
 GENERATIONS = [each for each in Generation if each is not Generation.OURS]
+SAMPLES = {
+    Generation.FIRST_DRAFT: samples.first_draft,
+    Generation.NOISE_BAND: samples.pr_76,
+    Generation.T_TEST: samples.pr_78,
+    Generation.SIGNIFICANCE: samples.pr_83,
+    Generation.DISTRIBUTIONS: samples.pr_84,
+    Generation.DOMAIN_NOTES: samples.pr_87,
+    Generation.INTERMEDIATE: samples.intermediate,
+    Generation.NEWEST: samples.newest,
+}
 ROW = "config.json/iteration_results"
 FINAL = "config.json/final_result"
 
 
 def sample_of(generation):
-    return getattr(samples, generation.name.lower())()
+    return SAMPLES[generation]()
 
 
 @pytest.mark.parametrize("generation", GENERATIONS, ids=lambda each: each.name)
