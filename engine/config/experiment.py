@@ -32,6 +32,8 @@ _KIND_OF_KEY = {
     "percent": "numeric",
     "ignore": "json",
     "rubrics": "assertions",
+    "rubric": "judge",
+    "yes_no": "judge",
 }
 
 
@@ -82,6 +84,8 @@ class Metric(Section):
     callable: CallableName | None = None
     ignore: list[str] = []
     see_trace: bool = False
+    rubric: str | None = None  # for judge: the file that `evaluators` was read from
+    yes_no: bool = False  # for judge: it passes or fails an output, and gives no grade
     pattern: str | None = None  # for regex, in place of each case's reference
     tolerance: float = Field(default=0.0, ge=0)  # for numeric
     decimal_comma: bool = False  # for numeric: 1,5 is one and a half, and 1.500 is 1500

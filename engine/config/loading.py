@@ -20,6 +20,7 @@ from llmobs_tui.engine.config.domain_notes import NOTES_VARIABLE, parse_notes_va
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.models import ROLES, ModelConfig, Role
 from llmobs_tui.engine.config.problems import first_problem, line_of
+from llmobs_tui.engine.config.rubrics import read_rubrics
 from llmobs_tui.engine.config.section import KeyProblem
 
 CONFIG_NAME = "experiment.toml"
@@ -63,6 +64,7 @@ def parse_experiment(text: str, path: Path, *, searches: bool = True) -> Experim
     with located_problems(text, path):
         table = parse_toml(text, path)
         warnings = clamp(table)
+        read_rubrics(table, path.parent)
         if not searches:
             # `init` leaves these blank.
             table = {key: value for key, value in table.items() if value or key not in _OF_A_RUN}

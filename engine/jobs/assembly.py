@@ -129,7 +129,7 @@ async def _scorers(
             starting = start_custom_scorer(metric.callable, experiment, site())
             return await stack.enter_async_context(starting)
         judge = models.for_role("judge") if metric.is_judge else None
-        return build_scorer(metric, evaluators, judge)
+        return build_scorer(metric, evaluators, judge, state.created.judge_prompt)
 
     main = None if config.scorer.usage else await scorer(config.scorer, config.evaluators)
     further = [each for each in config.named_metrics if each.usage is None]

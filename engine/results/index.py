@@ -159,7 +159,9 @@ def _scoring(state: RunState) -> object:
     """All that is recorded of how an output becomes a score."""
     run = state.created
     notes = state.rubrics[state.best_row.rubric if state.kept else 0].notes
-    judge = (run.evaluators, run.models.get("judge"), notes) if run.judged else None
+    judge = (
+        (run.evaluators, run.models.get("judge"), run.judge_prompt, notes) if run.judged else None
+    )
     # A results file brings its own scores, and only its name says what they are.
     scorer = state.settings.scorer if state.kind.calls_app else (run.name, run.evaluators)
     return run.maximize, scorer, judge

@@ -14,7 +14,7 @@ from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Score, Unscored
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.scoring import text
-from llmobs_tui.engine.scoring.judge import Judge
+from llmobs_tui.engine.scoring.judge import PROMPT_VERSION, Judge
 from llmobs_tui.engine.scoring.reading import (
     UnusableReference,
     as_list,
@@ -84,7 +84,10 @@ def most_rubrics(cases: Iterable[Case]) -> int:
 
 
 class Assertions:
-    def __init__(self, judge: Model | None, *, see_trace: bool = False) -> None:
+    def __init__(
+        self, judge: Model | None, *, see_trace: bool = False, prompt_version: int = PROMPT_VERSION
+    ) -> None:
+        self._prompt_version = prompt_version
         self._judge = judge
         self._see_trace = see_trace
 
@@ -130,7 +133,9 @@ class Assertions:
         )
         if rubric.threshold:
             criteria = f"Score how well the output meets this rubric:\n{as_text(rubric.value)}"
-        judge = Judge(self._judge, criteria, see_trace=self._see_trace)
+        judge = Judge(
+            self._judge, criteria, see_trace=self._see_trace, prompt_version=self._prompt_version
+        )
         return await judge.score(Case(case.id, case.input), output, trace, notes)
 
 

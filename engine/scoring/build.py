@@ -19,7 +19,7 @@ from llmobs_tui.engine.scoring.assertions import (
 )
 from llmobs_tui.engine.scoring.choice import choice, wanted_of
 from llmobs_tui.engine.scoring.fields import FieldScorer
-from llmobs_tui.engine.scoring.judge import Judge
+from llmobs_tui.engine.scoring.judge import PROMPT_VERSION, Judge
 from llmobs_tui.engine.scoring.numeric import NumberScorer
 from llmobs_tui.engine.scoring.reading import UnusableReference, acceptable, quoted
 
@@ -66,15 +66,23 @@ class _Extracting:
         return await self.scorer.score(case, output, trace, notes)
 
 
-def build_scorer(metric: Metric, evaluators: str, judge: Model | None) -> Scorer:
+def build_scorer(
+    metric: Metric, evaluators: str, judge: Model | None, prompt_version: int = PROMPT_VERSION
+) -> Scorer:
     """For every kind of metric but a custom callable."""
     scorer: Scorer
     if metric.is_judge and judge is None:
         raise ValueError("A judge needs a model.")
     if metric.kind == "assertions":
-        scorer = Assertions(judge, see_trace=metric.see_trace)
+        scorer = Assertions(judge, see_trace=metric.see_trace, prompt_version=prompt_version)
     elif metric.kind == "judge" and judge is not None:
-        scorer = Judge(judge, evaluators, see_trace=metric.see_trace)
+        scorer = Judge(
+            judge,
+            evaluators,
+            see_trace=metric.see_trace,
+            yes_no=metric.yes_no,
+            prompt_version=prompt_version,
+        )
     else:
         scorer = _plain_scorer(metric)
     return _Extracting(scorer, metric, metric.extract) if metric.extract else scorer

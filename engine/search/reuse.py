@@ -132,6 +132,9 @@ class Earlier:
 
     def _scores_hold(self) -> bool:
         old = self.view.state
+        same_prompt = old.created.judge_prompt == self.run.state.created.judge_prompt
+        if self.run.config.judges_per_case and not same_prompt:
+            return False
         same_notes = old.rubrics[old.rows[0].rubric].notes == self.run.state.rubric.notes
         return same_notes and self._agrees("scores")
 

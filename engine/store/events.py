@@ -39,6 +39,7 @@ class RunCreated(Record):
     max_iterations: int | None = None
     passes: int | None = None  # of each version, where no pilot decides that
     judged: bool = False  # whether a model gives the scores
+    judge_prompt: int = 1  # the version of the judge's prompt, which a run keeps
     models: dict[str, str] = {}  # by role
     repo_root: str | None = None
     repo_url: str | None = None

@@ -73,3 +73,43 @@ def test_lost_access_stops_the_run_before_any_decision_and_it_resumes(tmp_path):
         result = resume_run(result["run_dir"])
     assert result["status"] == "completed"
     assert [row["errors"] for row in result["iteration_results"]] == [0, 0]
+
+
+def as_begun_with_the_first_prompt(result):
+    log = Path(result["run_dir"], "events.jsonl")
+    assert '"judge_prompt":2,' in log.read_text()
+    log.write_text(log.read_text().replace('"judge_prompt":2,', ""))
+
+
+def test_scores_of_the_first_prompt_are_never_mixed_with_later_ones(tmp_path):
+    def prompts_since(start):
+        return {"abstain" in asked.text for asked in server.asked("judge")[start:]}
+
+    with ModelServer(judge=OUT_OF_QUOTA) as server:
+        project = judged_project(tmp_path, server, single_pass=True, reuse=True)
+        as_begun_with_the_first_prompt(stopped := run_here(project))
+        server.answers["judge"], start = judge_by_reference, len(server.asked("judge"))
+        assert resume_run(stopped["run_dir"])["status"] == "completed"
+        assert prompts_since(start) == {False}
+
+        start = len(server.asked("judge"))
+        later = run_here(project)
+    assert prompts_since(start) == {True}
+    assert "outputs, scored afresh," in view_of(later).state.notices["reuse"].message
+
+
+def test_a_rubric_file_is_the_scorer_or_a_metric(tmp_path):
+    files = {"right.md": "\ufeffRoute it\r\nrightly.\r\n", "kind.md": "Be kind."}
+    with ModelServer() as server:
+        project = judged_project(
+            tmp_path,
+            server,
+            files=files,
+            scorer={"rubric": "right.md"},
+            metrics=[{"name": "kind", "rubric": "kind.md", "yes_no": False}],
+            evaluators="",
+            single_pass=True,
+        )
+        assert run_here(project)["evaluators"] == "Route it\nrightly."
+    asked = {(a.block("evaluators"), '"pass" or' in a.text) for a in server.asked("judge")}
+    assert asked == {("Route it\nrightly.", True), ("Be kind.", False)}
