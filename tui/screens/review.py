@@ -33,7 +33,7 @@ from llmobs_tui.tui.text.content import (
     plain,
     stacked,
 )
-from llmobs_tui.tui.text.panel import act, entitle, give_way_in_thread, toast
+from llmobs_tui.tui.text.panel import act, entitle, giving_way_in_thread, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.text.wrapping import wrapped
@@ -129,7 +129,7 @@ class ReviewScreen(Screen[None]):
     def on_mount(self) -> None:
         self._view.show_nothing("Reading the logs…")
         if self.review.is_reading:
-            self.review.read_in_background(give_way_in_thread)
+            self.review.read_in_background(giving_way_in_thread())
         self._poll()
         self.set_interval(_POLL_SECONDS, self._poll)
 
@@ -297,8 +297,10 @@ class ReviewScreen(Screen[None]):
         """Keeps the cursor on the conversation on show, where that is listed."""
         is_other = rows is not self._list.rows
         self._list.rows, self._is_whole = rows, is_whole
-        self._list.redraw()
-        if is_other:
+        if not is_other:
+            self._list.fit_rows()  # it has only grown
+        else:
+            self._list.redraw()
             with self._list.prevent(RowList.Highlighted):
                 self._list.move_to(rows.index(case) if (case := self._case) and case in rows else 0)
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +27,7 @@ from llmobs_tui.tui.text.shortcuts import key
 SLICE_SECONDS = 0.002
 # A key passes through a dozen queues before it is painted, and each would wait out a slice.
 _QUIET_AFTER_INPUT = 0.06
+_THREAD_SLICE, _THREAD_QUIET = 0.008, 0.1
 _last_input = 0.0
 
 
@@ -48,10 +51,24 @@ async def give_way() -> None:
     await asyncio.sleep(max(0.0, _last_input + _QUIET_AFTER_INPUT - time.monotonic()))
 
 
-def give_way_in_thread() -> None:
-    """The same for work on another thread, which competes for the interpreter."""
-    if (quiet := _last_input + _QUIET_AFTER_INPUT - time.monotonic()) > 0:
-        time.sleep(quiet)
+def giving_way_in_thread() -> Callable[[], None]:
+    """The same for work on another thread, which would halve the screen's share of Python.
+
+    The thread calls the result often. After each slice, that waits until the screen is idle.
+    """
+    loop, slice_end = asyncio.get_running_loop(), 0.0
+
+    def wait() -> None:
+        nonlocal slice_end
+        if time.monotonic() > slice_end:
+            time.sleep(max(0.0, _last_input + _THREAD_QUIET - time.monotonic()))
+            idle = threading.Event()
+            with suppress(RuntimeError):  # the app has ended
+                loop.call_soon_threadsafe(idle.set)
+                idle.wait(1)
+            slice_end = time.monotonic() + _THREAD_SLICE
+
+    return wait
 
 
 def entitle(panel: Widget, title: Content | str, subtitle: Content | str = "") -> None:

@@ -111,6 +111,9 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
 
     def redraw(self) -> None:
         self._drawn.clear()
+        self.fit_rows()
+
+    def fit_rows(self) -> None:
         self.virtual_size = Size(0, len(self.rows) * self.row_height + self.heading_height)
         self.refresh()
 

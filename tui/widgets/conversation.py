@@ -238,7 +238,7 @@ class Transcript(Widget, can_focus=True):
     def _strip(self, text: Content) -> Strip:
         # The row is wrapped already and has no links, so Textual's slower general way is spared.
         base = self.visual_style
-        pieces = text.render(base, end="", parse_style=Style.parse)
+        pieces = text.render(base, end="", parse_style=_parsed)
         strip = Strip(Segment(piece, style.rich_style) for piece, style in pieces)
         return strip.adjust_cell_length(self.size.width, base.rich_style)
 
@@ -355,6 +355,10 @@ class Transcript(Widget, can_focus=True):
         self._in_sight = None
         self.refresh()
         self._moved()
+
+
+def _parsed(style: str | Style) -> Style:
+    return Style.parse(style) if isinstance(style, str) else style
 
 
 class _Outcome(Widget):
