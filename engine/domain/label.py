@@ -47,7 +47,7 @@ class Label:
         grade = _GRADES.get(_text(row["label"]).lower())
         if grade is None and row["label"] is not None:
             raise ValueError(f'its label is "{shorten(_text(row["label"]), 40)}", not pass or fail')
-        place = _text(row.get("message"))
+        place = _text(row.get("message")).removesuffix(".0")  # as pandas writes a column with gaps
         if place and not (place.isdecimal() and len(place) < 10):
             raise ValueError('its "message" is not a place counted from 0')
         is_random = _TRUTHS.get(_text(row.get("random")).lower() or "true")

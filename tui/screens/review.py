@@ -1,7 +1,7 @@
 """Reading and labelling logs: a list of conversations, and the one under its cursor."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from textual import events
@@ -16,7 +16,7 @@ from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.results.review import Filter
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm
-from llmobs_tui.tui.screens.review_filters import ask_filter
+from llmobs_tui.tui.screens.review_list import ConversationList, ask_filter
 from llmobs_tui.tui.text.bars import Bar, KeyBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -25,60 +25,20 @@ from llmobs_tui.tui.text.content import (
     TALL,
     WARN,
     WIDE,
-    fit,
     joined,
     keys,
     line,
     link,
     plain,
-    stacked,
 )
 from llmobs_tui.tui.text.panel import act, entitle, giving_way_in_thread, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.text.wrapping import wrapped
 from llmobs_tui.tui.widgets.conversation import ConversationView
-from llmobs_tui.tui.widgets.labelling import Labelling, label_mark
+from llmobs_tui.tui.widgets.labelling import Labelling
 
 _POLL_SECONDS = 0.4
 _HISTORY = 1_000
-
-
-class ConversationList(RowList[str]):
-    HELP = """The conversations in the random order, each with its label, the user's words and
-    the log's own score. A ! marks one with an error, and a + one that you chose as a case."""
-    BINDINGS = [
-        key("slash", "screen.search", "search", "Search all the conversations."),
-    ]
-
-    def __init__(self, review: Review) -> None:
-        super().__init__()
-        self._review = review
-        self.chosen: dict[str, None] = {}
-
-    def draw(self, row: str, width: int) -> Content:
-        preview, label = self._review.spool.preview(row), self._review.labels.standing.get(row)
-        lead = Content.assemble(
-            label_mark(label),
-            ("+", KEY) if row in self.chosen else ("!" if preview.has_error else " ", WARN),
-            " ",
-        )
-        score = Content.styled("" if preview.score is None else f" {preview.score:.2g}", MUTED)
-        room = width - lead.cell_length - score.cell_length
-        if label and label.observation and self.row_height > 1:
-            rows = [line(preview.words), line(label.observation, BAD)]
-        elif self.row_height > 1:
-            first, *rest = wrapped(line(preview.words), room)
-            rows = [first, Content(" ").join(rest).stylize(MUTED)]
-        else:
-            rows = [line(preview.words)]
-        return stacked([lead + fit(rows[0], room) + score, *(row.pad_left(3) for row in rows[1:])])
-
-    def state_of(self, row: str) -> Hashable:
-        return self._review.labels.standing.get(row), row in self.chosen
-
-    def copy_text(self, row: str) -> str:
-        return row
 
 
 class ReviewScreen(Screen[None]):

@@ -96,7 +96,7 @@ def test_two_processes_label_together(tmp_path):
     ("name", "data"),
     [
         ("sheet.csv", b"ID;Label;Observation;Message\r\na;FAIL;Rude.;2\r\nb;;;\r\n"),
-        ("sheet.txt", b"id,label,observation,message\na,fail,Rude.,2\n"),
+        ("sheet.txt", b"id,label,observation,message\na,fail,Rude.,2.0\n"),
         ("list.json", b'[{"id": "a", "label": "fail", "observation": "Rude.", "message": 2}]'),
         (
             "wide.jsonl",

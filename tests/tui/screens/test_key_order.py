@@ -16,7 +16,7 @@ from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.text.panel import act
 from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.text.wrapping import row_spans, wrapped
-from tests.tui.screens.user import use
+from tests.tui.screens.user import run_app, use
 
 _NAMED = {"\r": "enter", "\x1b": "escape", "\x13": "ctrl+s", "\t": "tab", "\x06": "ctrl+f"}
 
@@ -62,6 +62,19 @@ def test_a_burst_reaches_the_dialogs_that_its_own_keys_open():
         assert user.app.screen is desk
 
     use(LlmobsApp(lambda: desk), steps)
+
+
+def test_a_note_typed_in_one_burst_on_a_run_is_only_a_note(story):
+    async def steps(user):
+        await user.sees("refund-read-as-card")
+        burst(user.app, "rrefunds\r3/t-104\r1nusers must rest\x13")
+        await user.until(lambda: story.inbox.read().notes)
+
+    with story.with_census().folder.driving():
+        use(run_app(story.view()), steps)
+    entries = story.inbox.read()
+    assert [note.text for note in entries.notes] == ["users must rest"]
+    assert [edit.action for edit in entries.edits] == ["rename"]
 
 
 def test_escape_asks_before_it_drops_a_typed_note():
