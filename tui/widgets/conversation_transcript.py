@@ -245,7 +245,7 @@ class Transcript(Widget, can_focus=True):
         if is_named:
             lead = Content.styled(f"{step.message:>{self._digits}} ", MUTED) + role_label(step)
         if index == self._wrong:
-            lead = Content.styled(lead.plain[:-1], f"bold $background on {BAD}") + "✗"
+            lead = Content.styled(lead.plain[:-2] + "✗", f"bold $background on {BAD}") + " "
         return Content.assemble(("▌" if index == self.cursor else " ", KEY), lead, rows[row])
 
     def _has_gap(self, index: int) -> bool:
