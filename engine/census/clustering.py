@@ -9,14 +9,14 @@ import numpy as np
 
 from llmobs_tui.engine.base.values import shorten
 from llmobs_tui.engine.census.mismatches import labels_in
-from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket
+from llmobs_tui.engine.domain.buckets import ASSORTED, UNGROUPED, Bucket
 from llmobs_tui.engine.models.local.embeddings import Vectors
 
 _ALIKE = 0.6  # mean cosine to a group's members, from which a description joins it
 _MOST_NEW_BUCKETS = 30
 _ASSORTED = Bucket(
-    key="assorted",
-    tag="assorted",
+    key=ASSORTED,
+    tag=ASSORTED,
     definition="Failures that are like too few others to get a bucket of their own.",
 )
 _TAG_WORDS = 3
@@ -84,7 +84,10 @@ def _resume(
     # A bucket that a change has emptied is known only by its definition.
     texts = texts or [bucket.definition]
     total = np.sum([vectors[gist(text)] for text in texts], axis=0)
-    return _Group(_expected_label(bucket.definition), total, len(texts), known=bucket)
+    # A person may have put the definition in other words.
+    stated = set(map(_expected_label, texts))
+    label = _expected_label(bucket.definition) or (stated.pop() if len(stated) == 1 else None)
+    return _Group(label, total, len(texts), known=bucket)
 
 
 def _place(case: str, vector: Vectors, label: str | None, groups: list[_Group]) -> None:

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from llmobs_tui.engine.base.attachments import prompt_text
+from llmobs_tui.engine.census.describer import Described
 from llmobs_tui.engine.census.mismatches import describe_in_code
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Failure
+from llmobs_tui.engine.domain.conversation import is_chat, messages_of, text_of
 from llmobs_tui.engine.models.local.calling import Form, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
 from llmobs_tui.engine.models.meter import Meter
@@ -59,9 +62,10 @@ class EmbeddedDescriber:
         self._writer = LineWriter(chat_model(name), meter, "describer")
         self._evaluators = evaluators
 
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> tuple[str, str]:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> Described:
+        failure = _end_of_conversation(failure)
         if described := describe_in_code(failure):
-            return described
+            return Described(*described)
         has_reference = failure.expected is not None
         parts = {
             "Input": failure.input,
@@ -72,13 +76,33 @@ class EmbeddedDescriber:
             "Output": failure.output,
         }
         question = "".join(
-            f"{heading}: {excerpt(part, _PART_CHARS)}\n"
+            f"{heading}: {excerpt(prompt_text(part), _PART_CHARS)}\n"
             for heading, part in parts.items()
             if part is not None
         )
         form = _AGAINST_REFERENCE if has_reference else _AGAINST_CRITERIA
         line = await self._writer.write(form, question + "What does the output do?", notes)
-        return line, self._writer.label
+        return Described(line, self._writer.label)
+
+
+def _end_of_conversation(failure: Failure) -> Failure:
+    """The last answer, the turn that it answers and the last tool that failed: all that fits."""
+    messages = messages_of(failure.input, failure.trace, failure.output)
+    if messages is None:
+        return failure
+    output, until = failure.output, len(messages)
+    replies = [p for p, m in enumerate(messages) if m.get("role") == "assistant" and text_of(m)]
+    # A log often ends with the user's goodbye, which is no question left without an answer.
+    if output is None and replies:
+        output, until = text_of(messages[replies[-1]]), replies[-1]
+    asked = [text_of(each) for each in messages[:until] if each.get("role") == "user"]
+    errors = [f"A tool failed: {text_of(each)}" for each in messages if each.get("is_error")]
+    other_trace = None if is_chat(failure.trace) else failure.trace or None
+    return failure.replace(
+        input=asked[-1] if asked else text_of(messages[0]),
+        trace=errors[-1] if errors else other_trace,
+        output=output,
+    )
 
 
 class EmbeddedSynthesizer:

@@ -1,4 +1,4 @@
-"""The settings of a census of a file. Its experiment.toml need not be a whole experiment."""
+"""The settings of a census of logs. Its experiment.toml need not be a whole experiment."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.domain_notes import parse_notes
-from llmobs_tui.engine.config.experiment import CensusConfig, Config
+from llmobs_tui.engine.config.experiment import BudgetConfig, CensusConfig, Config
 from llmobs_tui.engine.config.loading import (
     located_problems,
     notes_from_environment,
@@ -22,7 +22,9 @@ CENSUS_ROLES: tuple[Role, ...] = ("describer", "synthesizer")
 
 
 class CensusSettings(Section):
+    goal: str = ""
     model: ModelConfig | None = None
+    budget: BudgetConfig = Field(default_factory=BudgetConfig)
     census: CensusConfig = Field(default_factory=CensusConfig)
     concurrency: int = Field(default=16, ge=1, le=4096)
     seed: int = 0

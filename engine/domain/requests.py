@@ -21,7 +21,14 @@ class Request(Record):
     """Something for the process that drives the run to do."""
 
     action: Literal[
-        "pause", "continue", "stop", "edit_done", "describe_more", "describe_again", "regroup"
+        "pause",
+        "continue",
+        "stop",
+        "edit_done",
+        "describe_more",
+        "describe_again",
+        "regroup",
+        "use_labels",
     ]
     cases: list[str] = []  # for describe_again
     text: str = ""  # for edit_done: what the person changed
@@ -29,4 +36,4 @@ class Request(Record):
     time: str = ""
 
 
-CENSUS_WORK = ("describe_more", "describe_again", "regroup")
+CENSUS_WORK = ("describe_more", "describe_again", "regroup", "use_labels")

@@ -1,24 +1,29 @@
-"""The census of a results file: a folder like a run's, with one evaluation and no iterations."""
+"""The census of logs or results: a folder like a run's, with one evaluation and no iterations."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError, RunFailed
-from llmobs_tui.engine.base.values import counted, storable
+from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
+from llmobs_tui.engine.base.values import Json, counted, listed, storable
+from llmobs_tui.engine.cases.labels import open_labels
+from llmobs_tui.engine.census.labels import OutputLabels
 from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.census_settings import (
     CENSUS_ROLES,
     CensusSettings,
     load_census_settings,
 )
-from llmobs_tui.engine.config.experiment import BudgetConfig
 from llmobs_tui.engine.config.loading import model_environment
+from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.domain.notes import Note, check_note_text
+from llmobs_tui.engine.domain.requests import Request
 from llmobs_tui.engine.domain.score import Objective, Score
-from llmobs_tui.engine.importers.results_file import ResultsFile
+from llmobs_tui.engine.importers.logs.rows import RESULTS
+from llmobs_tui.engine.importers.results_file import Result, ResultsFile
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.models.roles import Models, check_role
 from llmobs_tui.engine.store import events as ev
@@ -32,20 +37,62 @@ EVALUATION = 0
 
 
 @dataclass(frozen=True)
+class Source:
+    """What a census is of, and where its labels are."""
+
+    logs: Sequence[Path]
+    labels: Path | None = None  # None: beside the first log
+    follows_review: bool = False
+
+    def stored(self) -> dict[str, Json]:
+        return {
+            "logs": [storable(str(log.resolve())) for log in self.logs],
+            "labels": self.labels and storable(str(self.labels.resolve())),
+            "follows_review": self.follows_review,
+        }
+
+    def read_labels(self) -> dict[str, Label]:
+        if self.labels and not self.labels.exists():
+            raise InputError(f"{self.labels}, which --labels names, does not exist.")
+        return open_labels(self.logs, self.labels).standing
+
+
+@dataclass(frozen=True)
 class CensusPlan:
+    source: Source
     file: ResultsFile
     objective: Objective
     evaluators: str
     settings: CensusSettings
     config_path: Path | None
     model_flags: Mapping[str, str]
+    labels: Mapping[str, Label] = field(default_factory=dict)
+
+    @property
+    def model_roles(self) -> tuple[Role, ...]:
+        """Where people have described every failure, there is only grouping to do."""
+        if self.labels and not any(map(self._needs_describing, self.file.results)):
+            return tuple(role for role in self.settings.model_roles if role != "describer")
+        return self.settings.model_roles
+
+    def _needs_describing(self, result: Result) -> bool:
+        if label := self.labels.get(result.case.id):
+            return label.label == "fail" and not label.observation
+        return isinstance(result.score, Score) and self.objective.fails(result.score.value)
 
 
-def objective_for(file: ResultsFile, maximize: bool, pass_at: float | None) -> Objective:
+def objective_for(
+    file: ResultsFile, labels: Mapping[str, Label], maximize: bool, pass_at: float | None
+) -> Objective:
     """Where failure begins is assumed only for scores from 0 to 1, of which more is better."""
-    if not (scores := file.scores):
-        raise InputError(f"No row of {file.path} has a score, so none is known to fail.")
-    if pass_at is None and not (maximize and min(scores) >= 0 and max(scores) <= 1):
+    if not (scores := file.scores) and not any(each.case.id in labels for each in file.results):
+        strays = f" The labels are for other ids, such as {listed([*labels], 3)}." if labels else ""
+        raise InputError(
+            f"No row of {file.path} has a score or a label, so none is known to fail.{strays} "
+            "Label some with `llmobs-tui review`, or have a judge score them with --rubric FILE. "
+            "If a column holds scores, name it with --score, or one of references with --expected."
+        )
+    if pass_at is None and scores and not (maximize and min(scores) >= 0 and max(scores) <= 1):
         raise InputError(
             f"The scores in {file.path} run from {min(scores):g} to {max(scores):g}. "
             "Give the worst one that passes with --pass-at."
@@ -53,18 +100,18 @@ def objective_for(file: ResultsFile, maximize: bool, pass_at: float | None) -> O
     return Objective(maximize, 1.0 if pass_at is None else pass_at)
 
 
-def check_plan(plan: CensusPlan) -> None:
+def check_settings(settings: CensusSettings, roles: Iterable[Role]) -> None:
     """Raises `InputError` for what can be known before anything is written or paid for."""
-    model, env = plan.settings.model, environment_of(plan.settings)
-    for text in plan.settings.domain_notes:
+    model, env = settings.model, environment_of(settings)
+    for text in settings.domain_notes:
         check_note_text(text)
-    for role in plan.settings.model_roles:
+    for role in roles:
         if model is None or not model.for_role(role).names_a_model:
             raise InputError(
                 "A census needs a model. Give --model NAME, or --provider local for the embedded "
                 "one, or a [model] table in experiment.toml or in --config FILE."
             )
-        check_role(model, env, role)
+        check_role(model, env, role, needs_price=settings.budget.max_usd is not None)
 
 
 def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> RunFolder:
@@ -74,20 +121,24 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     write_cases(folder, "val", (result.case for result in file.results))
     for text in settings.domain_notes:
         Inbox(folder.inbox).add(Note(text=text))
+    name = listed([log.resolve().name if log.is_dir() else log.name for log in plan.source.logs], 1)
+    beside = {"model_flags": dict(plan.model_flags)} | plan.source.stored()
     created = ev.RunCreated(
         kind="census",
         id=folder.path.name,
         time=clock.now(),
-        name=storable(file.path.name),
-        config=settings.model_dump(mode="json") | {"model_flags": dict(plan.model_flags)},
+        name=storable(f"labels of {name}" if plan.source.follows_review else name),
+        config=settings.model_dump(mode="json") | beside,
         config_path=plan.config_path and str(plan.config_path.resolve()),
+        goal=settings.goal,
         evaluators=plan.evaluators,
         maximize=plan.objective.maximize,
         pass_at=plan.objective.pass_at,
         models={r: settings.model.for_role(r).label for r in CENSUS_ROLES if settings.model},
         val_count=len(file.results),
     )
-    begin_log(folder, created, *_notices(file), *_evaluation(file))
+    notices = [] if plan.source.follows_review else _notices(file, plan.labels)
+    begin_log(folder, created, *notices, *results_as_events(file.results, len(file.results)))
     return folder
 
 
@@ -101,28 +152,38 @@ def _empty_folder(path: Path) -> RunFolder:
     return RunFolder(path.resolve())
 
 
-def _notices(file: ResultsFile) -> Iterator[ev.Noticed]:
+def _notices(file: ResultsFile, labels: Mapping[str, Label]) -> Iterator[ev.Noticed]:
     found = ", ".join(f'{part} from "{column}"' for part, column in file.columns.items())
-    yield ev.Noticed(key="columns", level="info", message=f"Read {found}.")
-    if "score" not in file.columns:
+    read = f"Read {found}." if file.format == RESULTS else f"Read as {file.format}."
+    yield ev.Noticed(key="columns", level="info", message=read)
+    for number, warning in enumerate(file.warnings):
+        yield ev.Noticed(key=f"reading-{number}", message=storable(warning))
+    if "score" not in file.columns and "expected" in file.columns:
         message = (
             "No score column was found, so each output was compared exactly with its reference. "
             "Name one with --score."
         )
         yield ev.Noticed(key="exact", message=message)
-    if unscored := len(file.results) - len(file.scores):
+    unlabelled = [each for each in file.results if each.case.id not in labels]
+    if unscored := sum(not isinstance(each.score, Score) for each in unlabelled):
+        lacking = "No score or label" if labels else "No score"
         message = (
-            f"No score for {unscored:,} of {counted(len(file.results), 'row')}, "
+            f"{lacking} for {unscored:,} of {counted(len(file.results), 'row')}"
+            f"{' when the census began' if labels else ''}, "
             "which count as neither passes nor failures."
         )
         yield ev.Noticed(key="unscored", message=message)
+    if strays := sorted(labels.keys() - {each.case.id for each in file.results}):
+        message = f"The logs hold no row for {counted(len(strays), 'label')}: {listed(strays)}."
+        yield ev.Noticed(key="stray_labels", message=storable(message))
 
 
-def _evaluation(file: ResultsFile) -> Iterator[ev.Event]:
+def results_as_events(results: Iterable[Result], case_count: int) -> Iterator[ev.Event]:
+    """`case_count` includes those that the census holds already."""
     yield ev.EvaluationOpened(
-        number=EVALUATION, sha="", split="val", iteration=0, case_count=len(file.results), passes=1
+        number=EVALUATION, sha="", split="val", iteration=0, case_count=case_count, passes=1
     )
-    for result in file.results:
+    for result in results:
         case, score = result.case.id, result.score
         yield ev.OutputRecorded(
             evaluation=EVALUATION, case=case, rep=0, output=result.output, trace=result.trace
@@ -144,19 +205,27 @@ def environment_of(settings: CensusSettings) -> dict[str, str]:
 
 
 def current_settings(state: RunState) -> CensusSettings:
-    """The connection is read afresh: it may have been mended, and a stored one has keys masked."""
-    stored = {key: value for key, value in state.config.items() if key != "model_flags"}
+    """The connection and the budget are read afresh, since they may have been mended."""
+    stored = {key: each for key, each in state.config.items() if key in CensusSettings.model_fields}
     settings = CensusSettings.model_validate(trusted_part(stored))
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return settings
     fresh = load_census_settings(Path(path), state.settings.model_flags)
-    return settings.model_copy(update={"model": fresh.model, "env_file": fresh.env_file})
+    return settings.model_copy(
+        update={"model": fresh.model, "env_file": fresh.env_file, "budget": fresh.budget}
+    )
 
 
-def drive_census(journal: Journal, watcher: Watcher | None) -> None:
-    """Finishes the census if it is unfinished, then serves the requests that wait. Blocks."""
-    settings = current_settings(journal.state)
-    Driver(journal, BudgetConfig(), watcher=watcher).run(partial(_take_and_serve, settings))
+def drive_census(
+    journal: Journal, watcher: Watcher | None, settings: CensusSettings | None = None
+) -> ExpectedError | None:
+    """Finishes the census, takes in new labels, and serves the requests that wait. Blocks."""
+    state = journal.state
+    settings = settings or current_settings(state)
+    if settings.budget != state.settings.budget:
+        config = state.config | {"budget": settings.budget.model_dump()}
+        journal.record(ev.SettingsChanged(config=config, max_iterations=0))
+    return Driver(journal, settings.budget, watcher=watcher).run(partial(_take_and_serve, settings))
 
 
 async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
@@ -170,9 +239,13 @@ async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
         concurrency=settings.concurrency,
         seed=settings.seed,
     )
+    labels = OutputLabels(journal.view)
+    labels.keep_copy()
     try:
         if not state.is_done:
             await taker.take(0, state.evaluations[EVALUATION], 0)
+        elif labels.file.rows or state.censuses[-1].opened.labels:
+            await taker.handle(Request(action="use_labels"))
         await driver.serve(taker)
     finally:
         await models.close()

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json, counted
-from llmobs_tui.engine.domain.buckets import Edit, in_force
+from llmobs_tui.engine.domain.buckets import Edit, in_force, survivors
 from llmobs_tui.engine.domain.notes import Note, check_note_text
 from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.results import some
@@ -149,6 +149,9 @@ def _misfit(edit: Edit, view: RunView) -> str | None:
         return f"this run has no validation case {some(unknown)}" if unknown else None
     census = view.census()
     keys = {bucket.key for bucket in census.buckets} if census else set()
+    if census:  # an edit follows its bucket through the model's merges
+        now = survivors(view.state.censuses[-1].buckets)
+        keys |= {gone for gone, into in now.items() if gone and into in keys}
     needed = {"merge": [edit.bucket, edit.into], "move": [edit.into]}.get(
         edit.action, [edit.bucket]
     )

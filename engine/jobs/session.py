@@ -8,7 +8,7 @@ from subprocess import Popen
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.domain.buckets import Edit, in_force, last_undo
+from llmobs_tui.engine.domain.buckets import Edit, in_force, last_undo, with_definition
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request, Review
 from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
@@ -136,6 +136,8 @@ class RunSession:
                     self.on_change()
 
     def add(self, entry: Entry) -> Entry:
+        if isinstance(entry, Edit) and (census := self.view.census()):
+            entry = with_definition(entry, census)
         try:
             entry = self.view.inbox.add(entry)
         except OSError as error:

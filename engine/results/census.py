@@ -71,7 +71,9 @@ def targets_of(view: RunView) -> tuple[str | None, str | None]:
     edits = in_force(view.inbox.read().edits)
     chosen = [edit.bucket for edit in edits if edit.action == "target" and edit.number > seen]
     is_open = open_iteration(state) is not None
-    return started.target_key if started and is_open else None, chosen[-1] if chosen else None
+    now, later = started.target_key if started and is_open else None, chosen[-1] if chosen else None
+    census = view.census()
+    return (census.key_now(now), census.key_now(later)) if census else (now, later)
 
 
 def failures_in_words(view: RunView) -> str:
@@ -109,6 +111,9 @@ def _edit_in_words(edit: Edit, names: Mapping[str | None, str]) -> str:
     cases = ", ".join(edit.cases) if len(edit.cases) <= 3 else counted(len(edit.cases), "case")
     return {
         "rename": f"renamed {bucket} to {edit.tag}",
+        "define": f"changed the definition of {bucket}",
+        "not_apps_fault": f"marked {bucket} as not the app's fault",
+        "apps_fault": f"marked {bucket} as the app's fault",
         "merge": f"merged {bucket} into {into}",
         "split": f"split {cases} from {bucket} as {edit.tag}",
         "move": f"moved {cases} to {into}",

@@ -123,7 +123,7 @@ class Earlier:
         copied = state.censuses[0].descriptions
         for case, description in old.descriptions.items():
             same_notes = standing_texts(old_notes[: description.notes_seen]) == notes
-            if same_notes and case not in copied:
+            if same_notes and case not in copied and not description.is_labelled:
                 renumbered = description.replace(notes_seen=seen)
                 journal.record(CaseDescribed(description=renumbered))
         if copied:

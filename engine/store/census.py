@@ -1,14 +1,15 @@
 """The census's events, and what they fold to. As for all events, fields are only ever added."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from llmobs_tui.engine.base.values import Record
-from llmobs_tui.engine.domain.buckets import Bucket, Description
+from llmobs_tui.engine.domain.buckets import Bucket, Description, Edit, LabelUsed, in_force
 
 
 class CensusOpened(Record):
-    """A census of the best version. Cases that still fail keep their descriptions and buckets."""
+    """A census of the best version. A case that still fails, and is not stale, stays as it was."""
 
     type: Literal["census"] = "census"
     iteration: int
@@ -16,6 +17,10 @@ class CensusOpened(Record):
     rep: int = 0  # the pass that the failures come from
     rubric: int = 0
     failing: list[str]
+    labels: dict[str, LabelUsed] = {}  # by case, the labels that stood in place of scores
+    stale: list[str] = []  # their output or their observation is another than was described
+    edits_seen: int = 0  # edits up to this one no longer move the stale cases
+    amends: bool = False  # only labels have changed, so it takes the last census's place
 
 
 class CaseDescribed(Record):
@@ -46,31 +51,54 @@ class CensusRound:
     is_finished: bool = False
     supersedes_edits: int = 0
     stated_described: int | None = None  # what a foreign census claims
+    stale_at: dict[str, int] = field(default_factory=dict)  # by case, `edits_seen` at that time
+    amended: list["CensusRound"] = field(default_factory=list)  # as it was before labels changed
+
+    def edits_in_force(self, edits: Sequence[Edit]) -> list[Edit]:
+        """A person who moved a case was looking at the output that it had then."""
+        return [
+            edit.model_copy(
+                update={"cases": [c for c in edit.cases if edit.number > self.stale_at.get(c, 0)]}
+            )
+            for edit in in_force(edits)
+            if edit.number > self.supersedes_edits
+        ]
 
 
 def fold_census(
-    censuses: list[CensusRound], event: CensusOpened | CaseDescribed | CensusGrouped
+    censuses: list[CensusRound],
+    event: CensusOpened | CaseDescribed | CensusGrouped,
+    inherited: Sequence[Bucket] = (),
 ) -> None:
     match event.type:
+        case "census" if event.amends:
+            last = censuses.pop()
+            censuses.append(_follow(last, event))
+            censuses[-1].amended = [*last.amended, last]
+        case "census" if censuses:
+            censuses.append(_follow(censuses[-1], event))
         case "census":
-            censuses.append(_follow(censuses[-1] if censuses else None, event))
+            censuses.append(CensusRound(event, len(event.failing), buckets=list(inherited)))
         case "described":
             _describe(censuses[-1], event.description)
         case "grouped":
             _group(censuses[-1], event)
 
 
-def _follow(last: CensusRound | None, opened: CensusOpened) -> CensusRound:
-    census = CensusRound(opened, failing_total=len(opened.failing))
-    if last is not None:
-        failing = set(opened.failing)
-        census.descriptions = {case: d for case, d in last.descriptions.items() if case in failing}
-        census.buckets = [
-            bucket.model_copy(update={"members": [m for m in bucket.members if m in failing]})
+def _follow(last: CensusRound, opened: CensusOpened) -> CensusRound:
+    same = set(opened.failing) - set(opened.stale)
+    return CensusRound(
+        opened,
+        failing_total=len(opened.failing),
+        descriptions={case: each for case, each in last.descriptions.items() if case in same},
+        buckets=[
+            bucket.model_copy(update={"members": [m for m in bucket.members if m in same]})
             for bucket in last.buckets
-        ]
-        census.grouped_by, census.supersedes_edits = last.grouped_by, last.supersedes_edits
-    return census
+        ],
+        grouped_by=last.grouped_by,
+        supersedes_edits=last.supersedes_edits,
+        stale_at=last.stale_at | dict.fromkeys(opened.stale, opened.edits_seen),
+    )
 
 
 def _describe(census: CensusRound, description: Description) -> None:

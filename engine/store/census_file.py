@@ -39,20 +39,24 @@ def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
         ],
         "buckets": [_bucket(each) for each in census.buckets if each.count],
         "emptied_buckets": [_bucket(each) for each in census.buckets if not each.count],
-        "original_buckets": [_bucket(each) for each in original.buckets],
+        "original_buckets": [_bucket(each) | {"merged": each.merged} for each in original.buckets],
         "edits": [edit.model_dump(exclude_defaults=True) for edit in inbox.edits],
         "supersedes_edits": latest.supersedes_edits,
         "wrong_references": sorted(census.wrong_references),
+        "labels": [{"id": case} | used.model_dump() for case, used in census.labels.items()],
         "history": [_counts(each) for each in history],
     }
 
 
 def _description(description: Description) -> dict[str, Json]:
-    ours = description.model_dump(include={"author", "iteration", "notes_seen"})
+    ours = description.model_dump(include={"author", "iteration", "notes_seen", "message"})
     return {
         "id": description.id,
         "score": description.score,
         "description": description.text,
+        "reference_doubt": description.reference_doubt or None,
+        "label": "fail" if description.is_labelled else None,
+        "source": "observation" if description.is_observation else None,
     } | ours
 
 
@@ -82,6 +86,7 @@ def _bucket(bucket: Bucket) -> dict[str, Json]:
         "examples": bucket.members[:_EXAMPLES],
         "members": bucket.members,
         "ungrouped": bucket.key == UNGROUPED,
+        "not_apps_fault": bucket.not_apps_fault,
     }
 
 

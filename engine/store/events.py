@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias, get_args
 
 from llmobs_tui.engine.base.values import Json, Record
 from llmobs_tui.engine.config.experiment import UsageKind
+from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
@@ -53,6 +54,7 @@ class RunCreated(Record):
     data_digest: str | None = None  # of the data file's bytes
     fingerprints: dict[str, str] = {}  # of what outputs, scores and descriptions depend on
     trace_ids: list[str] = []
+    buckets: list[Bucket] = []  # an earlier run's, which the first census begins with
 
 
 class StatusChanged(Record):

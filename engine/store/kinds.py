@@ -55,6 +55,9 @@ class StoredSettings(Record):
     budget: BudgetConfig = BudgetConfig()
     census: CensusConfig = CensusConfig()
     model_flags: dict[str, str] = {}  # of a census, as given on its command line
+    logs: list[str] = []  # of a census: what it read, and the file that --labels named
+    labels: str | None = None
+    follows_review: bool = False  # it holds only what was labelled, and grows with that
 
     @property
     def named_metrics(self) -> list[NamedMetric]:

@@ -206,6 +206,8 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.phase_done += 1
         case "evaluation" if event.number in state.evaluations:
             state.evaluations[event.number].reopen(event)
+            if state.created.kind == "census":  # that of a review grows with its labels
+                state.created = state.created.replace(val_count=event.case_count)
         case "evaluation":
             state.evaluations[event.number] = Evaluation(
                 event, _version_of(state, event), state.slots
@@ -217,7 +219,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             if event.pass_at is not None:
                 state.created = state.created.replace(pass_at=event.pass_at)
         case "census":
-            fold_census(state.censuses, event)
+            fold_census(state.censuses, event, state.created.buckets)
         case "grouped":
             fold_census(state.censuses, event)
             state.replies.clear()

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import read_lines
 from llmobs_tui.engine.config.experiment import NamedMetric
-from llmobs_tui.engine.domain.buckets import Census, apply_edits, in_force, wrong_references
+from llmobs_tui.engine.domain.buckets import Census, apply_edits, merged_like, wrong_references
 from llmobs_tui.engine.domain.case import Case, Failure, Split
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.events import (
@@ -146,6 +146,8 @@ class RunView:
                     f"{self.path}: the {event.type} event at byte {offset} of the log refers to "
                     "something that is not there."
                 ) from error
+            if event.type == "evaluation" and self.state.created.kind == "census":
+                self._cases.clear()  # that of a review gains cases
             count += 1
         return count
 
@@ -201,7 +203,7 @@ class RunView:
             return None
         census = self.state.censuses[index]
         edits = self.inbox.read().edits if edited else []
-        current = [edit for edit in in_force(edits) if edit.number > census.supersedes_edits]
+        buckets = merged_like(census.buckets, self.state.censuses[-1].buckets if edited else [])
         described = census.stated_described
         if described is None and census.failing_total is not None:
             described = len(census.descriptions)
@@ -210,8 +212,9 @@ class RunView:
             failing_total=census.failing_total,
             described=described,
             descriptions=census.descriptions,
-            buckets=apply_edits(census.buckets, current),
+            buckets=apply_edits(buckets, census.edits_in_force(edits)),
             wrong_references=wrong_references(edits),
+            labels=census.opened.labels,
         )
 
     def censuses(self) -> list[Census]:

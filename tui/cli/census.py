@@ -7,13 +7,15 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.base.values import storable
+from llmobs_tui.engine.base.values import listed, storable
 from llmobs_tui.engine.config.census_settings import load_census_settings
 from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.domain.buckets import Census
 from llmobs_tui.engine.importers.results_file import read_results
 from llmobs_tui.engine.jobs.census import (
     CensusPlan,
-    check_plan,
+    Source,
+    check_settings,
     create_census,
     current_settings,
     objective_for,
@@ -23,8 +25,8 @@ from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow
+from llmobs_tui.tui.cli.log_options import log_flags, log_options, logs_argument
 from llmobs_tui.tui.cli.output import (
-    Command,
     Exit,
     opens_screen,
     output_options,
@@ -34,23 +36,8 @@ from llmobs_tui.tui.cli.output import (
 )
 from llmobs_tui.tui.text.printable import printable
 
-_COLUMNS = {
-    "id": "the case's id",
-    "input": "the input",
-    "expected": "the reference",
-    "output": "the app's output",
-    "score": "the score; without one, output and reference are compared exactly",
-    "justification": "the reason for the score",
-    "trace": "the app's trace",
-}
 _MODEL_KEYS = ("provider", "name", "base_url", "api_key_env")
 _EXAMPLES = 5
-
-
-def _column_options(command: Command) -> Command:
-    for part, holds in reversed(_COLUMNS.items()):
-        command = click.option(f"--{part}", metavar="COLUMN", help=f"Holds {holds}.")(command)
-    return command
 
 
 def _finite(_: click.Context, __: click.Parameter, number: float | None) -> float | None:
@@ -60,10 +47,14 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 
 
 @click.command(epilog="Example: llmobs-tui census results.jsonl --score grade --provider local")
-@click.argument("file", type=click.Path(path_type=Path))
-@_column_options
-@click.option("--sheet", metavar="NAME", help="The workbook's sheet, where several fit.")
-@click.option("--key", metavar="PATH", help="The JSON key that holds the rows, where several fit.")
+@logs_argument
+@log_flags
+@click.option(
+    "--labels",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="People's labels. Default: NAME.labels.jsonl beside the first log.",
+)
 @click.option(
     "--pass-at", type=float, callback=_finite, help="A worse score is a failure. Default: 1."
 )
@@ -73,6 +64,7 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     default="maximize",
     help="Whether a higher or a lower score is better. Default: maximize.",
 )
+@click.option("--goal", help="What the app is for. Default: the config's goal.")
 @click.option("--evaluators", default="", help="How a case was scored, for rows with no reference.")
 @click.option("--note", "notes", multiple=True, help="A domain note. May be given several times.")
 @click.option(
@@ -81,7 +73,7 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Gives [model], [census] and domain_notes. Default: ./experiment.toml, if there is one.",
+    help="Gives [model], [census], [budget] and domain_notes. Default: ./experiment.toml, if any.",
 )
 @click.option(
     "--provider",
@@ -99,24 +91,30 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     help="A new folder for the census. Default: one in .auto_experiment/censuses.",
 )
 @output_options
-def census(file: Path, out: Path | None, headless: bool, as_json: bool, **options: Any) -> Exit:
-    """Describe and group the failures in a results file from any tool. Changes no code.
+def census(
+    logs: tuple[Path, ...], out: Path | None, headless: bool, as_json: bool, **options: Any
+) -> Exit:
+    """Describe and group the failures in logs or results from any tool. Changes no code.
 
-    FILE is JSONL, JSON, CSV, TSV or .xlsx. Columns with usual names are found without flags, and
-    a COLUMN may be a dotted path.
+    LOGS are files or a folder, in any format that `import` reads. A person's label beats a score.
+    Columns with usual names are found without flags, and a COLUMN may be a dotted path.
     """
-    plan = _plan(file, options)
-    check_plan(plan)
-    fetch_for_roles(plan.settings.model, plan.settings.model_roles)
+    plan = _plan(Source(logs, options["labels"]), options)
+    check_settings(plan.settings, plan.model_roles)
+    fetch_for_roles(plan.settings.model, plan.model_roles)
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
-    return show_census(folder, headless=headless, as_json=as_json)
+    return _drive_and_print(folder, headless, as_json)
 
 
 def show_census(folder: RunFolder, *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
     settings = current_settings(RunView.attach(folder).state)
     fetch_for_roles(settings.model, settings.model_roles)
+    return _drive_and_print(folder, headless, as_json)
+
+
+def _drive_and_print(folder: RunFolder, headless: bool, as_json: bool) -> Exit:
     view = follow(folder, on_screen=opens_screen(headless, as_json))
     (_print_document if as_json else _print_buckets)(view)
     if view.state.status == "completed":
@@ -126,7 +124,7 @@ def show_census(folder: RunFolder, *, headless: bool, as_json: bool) -> Exit:
     return Exit.FELL_SHORT
 
 
-def _plan(path: Path, options: dict[str, Any]) -> CensusPlan:
+def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
     config = options["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
     model_flags = {key: options[key] for key in _MODEL_KEYS if options[key] is not None}
     settings = load_census_settings(config, model_flags)
@@ -134,18 +132,34 @@ def _plan(path: Path, options: dict[str, Any]) -> CensusPlan:
     if options["max_described"] is not None:
         limits = limits.model_copy(update={"max_described": options["max_described"]})
     notes = [*settings.domain_notes, *map(storable, options["notes"])]
-    settings = settings.model_copy(update={"census": limits, "domain_notes": notes})
-    named = {part: options[part] for part in _COLUMNS if options[part]}
-    file = read_results(path, named, sheet=options["sheet"], key=options["key"])
-    objective = objective_for(file, options["direction"] == "maximize", options["pass_at"])
-    return CensusPlan(
-        file, objective, storable(options["evaluators"]), settings, config, model_flags
+    goal = storable(options["goal"] or settings.goal)
+    settings = settings.model_copy(update={"census": limits, "domain_notes": notes, "goal": goal})
+    reading = log_options(options)
+    file = read_results(
+        source.logs,
+        reading.columns,
+        sheet=reading.sheet,
+        key=reading.key,
+        messages=reading.messages,
+        needs_scores=False,
     )
+    labels = source.read_labels()
+    objective = objective_for(file, labels, options["direction"] == "maximize", options["pass_at"])
+    evaluators = storable(options["evaluators"])
+    return CensusPlan(source, file, objective, evaluators, settings, config, model_flags, labels)
 
 
 def _counts(view: RunView) -> dict[str, int]:
     [evaluation] = view.state.evaluations.values()
-    return {"scored": evaluation.passes[0].scored, "errors": evaluation.passes[0].errors}
+    rows, census = evaluation.passes[0], view.census()
+    labels = census.labels if census else {}
+    unknown = sum(case not in labels for case in (*rows.app_errors, *rows.scoring_errors))
+    return {
+        "scored": rows.scored,
+        "errors": rows.errors,
+        "labelled": len(labels),
+        "unknown": unknown,
+    }
 
 
 def _print_document(view: RunView) -> None:
@@ -155,16 +169,26 @@ def _print_document(view: RunView) -> None:
     print_json(census_document(view, excerpts=False) | _counts(view) | about)
 
 
+def _failures_in_words(census: Census, counts: dict[str, int]) -> str:
+    known = counts["scored"] + counts["errors"] - counts["unknown"]
+    kinds = [kind for kind in ("labelled", "scored") if counts[kind]]
+    lacking = "with no label or score" if census.labels else "unscored"
+    apart = f", {counts['unknown']:,} {lacking}" if counts["unknown"] else ""
+    return f"{census.failing_total:,} of {known:,} {' or '.join(kinds)} rows fail{apart}."
+
+
 def _print_buckets(view: RunView) -> None:
     if found := view.census():
-        counts = _counts(view)
-        apart = f", {counts['errors']:,} unscored" if counts["errors"] else ""
-        print_text(f"{found.failing_total:,} of {counts['scored']:,} scored rows fail{apart}.")
+        print_text(_failures_in_words(found, _counts(view)))
         sample = "; the counts cover only those" if found.is_sample and found.buckets else ""
         print_text(f"{found.coverage}{sample}.\n")
         for bucket in (each for each in found.buckets if each.count):
             more = ", …" if bucket.count > _EXAMPLES else ""
-            lines = (bucket.tag, bucket.definition, ", ".join(bucket.members[:_EXAMPLES]) + more)
+            tag = f"{bucket.tag} (not the app's fault)" if bucket.not_apps_fault else bucket.tag
+            lines = (tag, bucket.definition, ", ".join(bucket.members[:_EXAMPLES]) + more)
             text = "\n       ".join(printable(line, one_line=True) for line in lines if line)
             print_text(f"{bucket.count:>5}  {text}\n")
+        if doubted := sorted(found.doubted_references):
+            ids = printable(listed(doubted), one_line=True)
+            print_text(f"The describer suspects the reference of {ids}.\n")
     print_text(f"Saved in {view.path}\nOpen it with `llmobs-tui audit` and that path.")

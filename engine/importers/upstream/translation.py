@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from llmobs_tui.engine.base.values import as_text
-from llmobs_tui.engine.domain.buckets import Bucket, Description
+from llmobs_tui.engine.domain.buckets import Bucket, Description, Marker
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.importers.upstream.cases import Result
 from llmobs_tui.engine.importers.upstream.census import StatedCensus
@@ -13,6 +13,7 @@ from llmobs_tui.engine.importers.upstream.run import StatedRun
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import HOME
 
+_MARKS: dict[str | None, Marker] = {"synthesizer": "synthesizer", "person": "person"}
 _UNKNOWN_AUTHOR = "not recorded"
 
 
@@ -205,6 +206,10 @@ def _descriptions(census: StatedCensus, iteration: int) -> Iterator[Description]
             author=each.fields.text("author") or _UNKNOWN_AUTHOR,
             score=each.score,
             iteration=iteration if of_iteration is None else of_iteration,
+            message=each.fields.whole("message"),
+            reference_doubt=each.fields.text("reference_doubt") or "",
+            is_labelled=each.fields.text("label") == "fail",
+            is_observation=each.fields.text("source") == "observation",
         )
 
 
@@ -221,4 +226,5 @@ def _buckets(census: StatedCensus) -> Iterator[Bucket]:
             definition=each.definition,
             members=members,
             stated_count=None if is_whole else int(each.count or 0),
+            not_apps_fault=_MARKS.get(each.fields.text("not_apps_fault")),
         )

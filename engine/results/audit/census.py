@@ -51,7 +51,8 @@ def _check_descriptions(census: StatedCensus) -> Iterator[Finding]:
     if blank := [each.id for each in census.descriptions if each.id and not each.text.strip()]:
         yield warning(f"The census has no text in its description of {some(blank)}.")
     objective = objective_of(census.fields)
-    scored = [(each.id, each.score) for each in census.descriptions if each.score is not None]
+    unlabelled = [each for each in census.descriptions if each.fields.text("label") != "fail"]
+    scored = [(each.id, each.score) for each in unlabelled if each.score is not None]
     passing = [case for case, score in scored if not objective.fails(score)]
     if passing and census.fields.has("pass_at"):
         yield error(f"The census describes cases whose score is no failure: {some(passing)}.")

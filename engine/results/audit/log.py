@@ -197,6 +197,8 @@ def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
     name, failing = f"events.jsonl: the census of iteration {opened.iteration}", set(opened.failing)
     if evidence := pass_of(state, census):
         failed = {case for case, score in evidence.scores().items() if state.objective.fails(score)}
+        failed -= opened.labels.keys()
+        failed |= {case for case, used in opened.labels.items() if used.label == "fail"}
         if missed := failed - failing:
             yield error(f"{name} leaves out failing cases: {some(sorted(missed))}.")
         if passed := failing - failed - set(evidence.app_errors):

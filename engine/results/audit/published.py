@@ -129,6 +129,7 @@ def _check_earlier_census(view: RunView, census: StatedCensus) -> Iterator[Findi
     """However far behind it is, it is of some census that the log has."""
     iteration = census.fields.whole("iteration")
     rounds = [each for each in view.state.censuses if each.opened.iteration == iteration]
+    rounds += [before for each in rounds for before in each.amended]
     if all(each.failing_total != census.failing_total for each in rounds):
         yield error(
             f"census.json: failing_total is {census.failing_total}, which no census of iteration "

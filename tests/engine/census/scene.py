@@ -7,9 +7,10 @@ from llmobs_tui.engine.domain.case import Case
 CASES = [Case(f"c{n}", f"question {n}", "ab"[n % 2]) for n in range(10)]
 
 
-def evaluate(rig, failing, iteration=0, **more):
+def evaluate(rig, failing, iteration=0, changed=(), **more):
     results = {case.id: (case.expected, 1) for case in CASES}
-    results |= {f"c{n}": (f"wrong {n} in {iteration}", 0) for n in failing}
+    results |= {f"c{n}": (f"wrong {n}", 0) for n in failing}
+    results |= {f"c{n}": (f"otherwise wrong {n}", 0) for n in changed}
     return rig.evaluate(results, iteration, **more)
 
 
@@ -20,9 +21,9 @@ def taker_of(rig, max_described=200, seed=0, concurrency=4):
     )
 
 
-def take(rig, failing, iteration=0, **settings):
+def take(rig, failing, iteration=0, changed=(), **settings):
     taker = taker_of(rig, **settings)
-    rig.run(taker.take(iteration, evaluate(rig, failing, iteration), 0))
+    rig.run(taker.take(iteration, evaluate(rig, failing, iteration, changed), 0))
     return taker
 
 

@@ -51,7 +51,7 @@ def test_edits_history_and_the_models_original_are_all_readable(tmp_path):
         {"wanted-a": 0, "wanted-b": 3},
     ]
     outputs = [each["excerpt"]["output"] for each in census["descriptions"]]
-    assert outputs == ["wrong 1 in 0", "wrong 3 in 0", "wrong 5 in 1"]
+    assert outputs == ["wrong 1", "wrong 3", "wrong 5"]
 
 
 def test_an_excerpt_is_bounded_and_says_what_was_cut(tmp_path):

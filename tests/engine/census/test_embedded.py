@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import pytest
 
 from llmobs_tui.engine.census.embedded import EmbeddedDescriber, EmbeddedSynthesizer
@@ -29,7 +31,7 @@ def rig(tmp_path):
 )
 def test_code_states_what_it_can_see_with_no_call(rig, expected, output, author, finding):
     failure = Failure(id="1", input="When do\nI pay?", expected=expected, output=output, score=0)
-    text, by = rig.run(EmbeddedDescriber(rig.meter).describe(failure, []))
+    text, by, *_ = astuple(rig.run(EmbeddedDescriber(rig.meter).describe(failure, [])))
     assert finding in text
     assert text.endswith('The input was: "When do I pay?"')
     assert (by, rig.state.calls) == (f"code:{author}", 0)
@@ -41,7 +43,8 @@ def test_the_model_gets_notes_criteria_and_trace_and_is_named(rig, monkeypatch):
     monkeypatch.setattr(calling, "generate", lambda m, p: prompts.append(p) or generate(m, p))
     failure = Failure(id="1", input="Hours?", output="No idea.", trace={"tool": "faq"}, score=0)
     describer = EmbeddedDescriber(rig.meter, name=SMALLEST, evaluators="Gives a time.")
-    text, author = rig.run(describer.describe(failure, ["A  <b>note</b>\nof two lines"]))
+    described = rig.run(describer.describe(failure, ["A  <b>note</b>\nof two lines"]))
+    text, author = described.text, described.author
     assert "A  <b>note</b>\nof two lines" in prompts[0].opening[0][1]
     assert 'Criteria: Gives a time.\nTrace: {"tool": "faq"}' in prompts[0].turns[0][1]
     assert len(text.splitlines()) == 1

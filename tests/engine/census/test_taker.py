@@ -76,7 +76,7 @@ def test_the_census_follows_the_run_and_describes_only_new_failures(tmp_path):
     assert members(rig) == {"mine": ["c1", "c3", "c5"], "wanted-a": []}
     assert len(server.asked("describer")) == 5
     asked = server.asked("synthesizer")[1]
-    assert list(asked.descriptions.values()) == ["Gave wrong 5 in 1; wanted b."]
+    assert list(asked.descriptions.values()) == ["Gave wrong 5; wanted b."]
     assert "wanted-a: The case wanted a." in asked.block("buckets")
 
 

@@ -1,0 +1,154 @@
+"""Grouping a review's failures by their observations, while the labelling goes on.
+
+The buckets are an ordinary census, which holds only what was labelled and grows with it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
+from llmobs_tui.engine.config.experiment import CensusConfig
+from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.domain.buckets import Census, Saturation, saturation
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.conversation import Conversation
+from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.domain.score import Objective, Unscored
+from llmobs_tui.engine.importers.results_file import Result, ResultsFile
+from llmobs_tui.engine.jobs.census import (
+    EVALUATION,
+    CensusPlan,
+    Source,
+    check_settings,
+    create_census,
+    drive_census,
+    results_as_events,
+)
+from llmobs_tui.engine.jobs.planning import embedded_models
+from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.models.local.files import HubModel
+from llmobs_tui.engine.store.folder import RunFolder, list_runs
+from llmobs_tui.engine.store.journal import Journal, write_cases
+from llmobs_tui.engine.store.view import RunView
+
+_EMBEDDED = {"provider": "local"}
+
+
+@dataclass(frozen=True)
+class Grouped:
+    view: RunView  # to open as any census
+    census: Census
+    saturation: Saturation
+    waiting: int  # failures whose observation is in no bucket yet
+
+
+class Grouping:
+    """With the model of the flags or the config, or else the embedded one. It describes nothing."""
+
+    def __init__(
+        self,
+        review: Review,
+        source: Source,
+        start: Path,
+        *,
+        config: Path | None = None,
+        model_flags: Mapping[str, str] | None = None,
+    ) -> None:
+        """Reads nothing yet. `start` is the folder that the command was given in."""
+        self._review = review
+        self._source = Source(source.logs, source.labels, follows_review=True)
+        self._start = start
+        self._config = config or (start / CONFIG_NAME if (start / CONFIG_NAME).is_file() else None)
+        self._flags = dict(model_flags or {})
+
+    def stored(self) -> Grouped | None:
+        """The buckets as they were last grouped. It makes no call and writes nothing."""
+        folder = self._folder()
+        return self._grouped(RunView.load(folder)) if folder else None
+
+    def downloads(self) -> list[HubModel]:
+        """What `group` would have to fetch first."""
+        needed = embedded_models(self._settings()[0].model, ["synthesizer"])
+        return [model for model in needed if not model.folder.is_dir()]
+
+    def group(self) -> Grouped:
+        """Sorts the new observations into the buckets so far. Blocks, so call it on a thread.
+
+        Raises `ExpectedError`. What a model failed on is among the warnings of the view's state.
+        """
+        labels = self._labels()
+        if not any(each.label == "fail" and each.observation for each in labels.values()):
+            raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
+        settings, flags = self._settings()
+        check_settings(settings, ["synthesizer"])
+        folder = self._folder() or self._create(settings, flags)
+        with Journal.open(folder) as journal:
+            _add_cases(journal, labels, self._review.spool.conversation)
+            failure = drive_census(journal, None, settings)
+        if failure:
+            raise failure
+        grouped = self._grouped(RunView.load(folder))
+        assert grouped is not None
+        return grouped
+
+    def _labels(self) -> dict[str, Label]:
+        """A copy, since labels go on being given. Without those whose conversation is unread."""
+        standing = self._review.labels.standing.copy()
+        return {case: label for case, label in standing.items() if case in self._review.spool}
+
+    def _settings(self) -> tuple[CensusSettings, dict[str, str]]:
+        flags = self._flags
+        settings = load_census_settings(self._config, flags)
+        if settings.model is None or not settings.model.for_role("synthesizer").names_a_model:
+            flags = flags or _EMBEDDED
+            settings = load_census_settings(self._config, flags)
+        only_observations = CensusConfig(max_described=0, excerpts=settings.census.excerpts)
+        return settings.model_copy(update={"census": only_observations}), flags
+
+    def _folder(self) -> RunFolder | None:
+        wanted = self._source.stored()
+        for folder in list_runs(self._start, "censuses"):
+            try:
+                config = RunView.attach(folder).state.config
+            except InputError:  # another census's damage is for whoever opens that one
+                continue
+            if wanted.items() <= config.items():
+                return folder
+        return None
+
+    def _create(self, settings: CensusSettings, flags: Mapping[str, str]) -> RunFolder:
+        empty = ResultsFile(self._source.logs[0], {}, [])
+        objective = Objective(maximize=True, pass_at=1.0)
+        plan = CensusPlan(self._source, empty, objective, "", settings, self._config, flags)
+        return create_census(plan, self._start)
+
+    def _grouped(self, view: RunView) -> Grouped | None:
+        if (census := view.census()) is None:
+            return None
+        failures = [
+            label
+            for label in self._review.labels.standing.copy().values()
+            if label.label == "fail" and label.observation
+        ]
+        grouped = [each for each in failures if each.id in census.descriptions]
+        # A failure that was searched for says nothing of what is left to find.
+        drawn = [each.id for each in sorted(grouped, key=lambda each: each.time) if each.random]
+        waiting = len(failures) - len(grouped)
+        return Grouped(view, census, saturation(census.buckets, drawn), waiting)
+
+
+def _add_cases(
+    journal: Journal, labels: Mapping[str, Label], conversation_of: Callable[[str], Conversation]
+) -> None:
+    folder, rows = journal.view.own_folder, journal.state.evaluations[EVALUATION].passes[0]
+    new = [conversation_of(case) for case in labels if not rows.is_finished(case)]
+    if not new:
+        return
+    no_score = Unscored("Only its label counts in this census.")
+    results = [Result(Case(c.id, c.input, c.expected), c.output, c.trace, no_score) for c in new]
+    cases = folder.read_cases("val") | {result.case.id: result.case for result in results}
+    write_cases(folder, "val", cases.values())
+    for event in results_as_events(results, len(cases)):
+        journal.record(event)
