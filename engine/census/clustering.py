@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,8 @@ from llmobs_tui.engine.domain.buckets import ASSORTED, UNGROUPED, Bucket
 from llmobs_tui.engine.models.local.embeddings import Vectors
 
 _ALIKE = 0.6  # mean cosine to a group's members, from which a description joins it
+# People note one fault in many ways, and the fewer their words, the less alike those embed.
+_OBSERVATION_WORDS, _OBSERVATIONS_ALIKE = (5, 13), (0.3, 0.5)
 _MOST_NEW_BUCKETS = 30
 _ASSORTED = Bucket(
     key=ASSORTED,
@@ -25,7 +27,7 @@ _SENTENCE_END = re.compile(r'(?<=[.!?])\s+(?=[A-Z"])')
 _SCAFFOLDING = re.compile(r"\bthe (?:output|reference|app)\b", re.IGNORECASE)
 _FILLER = re.compile(
     r"an?|and|are|a[st]|b[ey]|but|does|for|from|ha[sd]|i[nst]|its|o[fnr]|only|than|that|the|this"
-    r"|through|to|was|were|wh\w+|with|expected|got|input|instead|."
+    r"|through|to|was|were|wh\w+|with|expected|got|input|instead|(?:al)?though|she|he|her|they|their|."
 )
 
 
@@ -44,9 +46,15 @@ def gist(description: str) -> str:
 
 
 def group_by_meaning(
-    descriptions: Mapping[str, str], known: Sequence[Bucket], vectors: Mapping[str, Vectors]
+    descriptions: Mapping[str, str],
+    known: Sequence[Bucket],
+    vectors: Mapping[str, Vectors],
+    observed: Collection[str] = (),
 ) -> list[Bucket]:
-    """`vectors` holds one for the gist of each description and each known definition."""
+    """`vectors` holds one for the gist of each description and each known definition.
+
+    `observed` are the cases that a person described.
+    """
     groups = [
         _resume(bucket, descriptions, vectors)
         for bucket in known
@@ -56,11 +64,15 @@ def group_by_meaning(
     new = {case: text for case, text in descriptions.items() if case not in placed}
     label_counts = Counter(map(_expected_label, new.values()))
     label_counts.update(group.label for group in groups)
+    alike = _ALIKE
+    if lengths := [len(text.split()) for case, text in descriptions.items() if case in observed]:
+        alike = float(np.interp(np.median(lengths), _OBSERVATION_WORDS, _OBSERVATIONS_ALIKE))
     for case, text in new.items():
         label = _expected_label(text)
         # Labels with like names embed alike, yet each needs a mend of its own. A label that
         # comes up once is more likely a short answer, and may join any.
-        _place(case, vectors[gist(text)], label if label_counts[label] > 1 else None, groups)
+        label = label if label_counts[label] > 1 else None
+        _place(case, vectors[gist(text)], label, groups, alike if case in observed else _ALIKE)
 
     buckets = {bucket.key: bucket for bucket in known}
     grown = sorted((group for group in groups if group.joined), key=lambda each: -len(each.joined))
@@ -90,12 +102,14 @@ def _resume(
     return _Group(label, total, len(texts), known=bucket)
 
 
-def _place(case: str, vector: Vectors, label: str | None, groups: list[_Group]) -> None:
+def _place(
+    case: str, vector: Vectors, label: str | None, groups: list[_Group], alike: float
+) -> None:
     def likeness(group: _Group) -> float:
         return float(vector @ group.total) / group.size
 
     nearest = max((group for group in groups if group.label == label), key=likeness, default=None)
-    if nearest is None or likeness(nearest) < _ALIKE:
+    if nearest is None or likeness(nearest) < alike:
         groups.append(_Group(label, vector, 1, joined=[case]))
     else:
         nearest.total = nearest.total + vector

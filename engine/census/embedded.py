@@ -1,6 +1,7 @@
 """The census with no key: code or a small model describes, and embeddings group."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 
 from llmobs_tui.engine.base.attachments import prompt_text
 from llmobs_tui.engine.census.describer import Described
@@ -106,8 +107,10 @@ def _end_of_conversation(failure: Failure) -> Failure:
 
 
 class EmbeddedSynthesizer:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, observed: Collection[str] = ()) -> None:
+        """`observed` are the cases whose description is a person's."""
         self._meter = meter
+        self._observed = observed
 
     @property
     def author(self) -> str:
@@ -117,7 +120,13 @@ class EmbeddedSynthesizer:
         # NumPy comes with the `local` extra, which a run on a hosted model may lack.
         from llmobs_tui.engine.census.clustering import gist, group_by_meaning
 
+        # Only a first sentence is embedded, and a person's point may come in the second.
+        descriptions = {
+            case: re.sub(r"[.!?]+\s+", "; ", text) if case in self._observed else text
+            for case, text in descriptions.items()
+        }
         texts = [*descriptions.values(), *(bucket.definition for bucket in known)]
         gists = list(dict.fromkeys(map(gist, texts)))
         vectors = await embed_through(self._meter, "synthesizer", gists)
-        return group_by_meaning(descriptions, known, dict(zip(gists, vectors, strict=True)))
+        by_gist = dict(zip(gists, vectors, strict=True))
+        return group_by_meaning(descriptions, known, by_gist, self._observed)

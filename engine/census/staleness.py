@@ -64,7 +64,7 @@ def _digest_described(view: RunView, description: Description) -> str | None:
     for census in _every_round(view):
         if census.descriptions.get(description.id) == description:
             evidence = pass_of(view.state, census)
-            return evidence and output_digest(view, evidence, description.id)
+            return output_digest(view, evidence, description.id) if evidence else None
     return None
 
 

@@ -96,8 +96,10 @@ class CensusTaker:
     @property
     def _room(self) -> int:
         """People's observations cost nothing, and do not count against `max_described`."""
-        written = sum(not each.is_observation for each in self._round.descriptions.values())
-        return self._max_described - written
+        return self._max_described - (len(self._round.descriptions) - len(self._observed()))
+
+    def _observed(self) -> set[str]:
+        return {case for case, each in self._round.descriptions.items() if each.is_observation}
 
     async def _serve(self, request: Request) -> None:
         self._follow_labels()
@@ -106,8 +108,7 @@ class CensusTaker:
         elif request.action == "describe_more":
             await self._describe(self._undescribed(self._max_described or _MORE_WITHOUT_A_CAP))
         elif request.action == "describe_again":
-            observed = {c for c, each in self._round.descriptions.items() if each.is_observation}
-            wanted = set(self._round.opened.failing) - observed
+            wanted = set(self._round.opened.failing) - self._observed()
             await self._describe([case for case in dict.fromkeys(request.cases) if case in wanted])
         elif not self._journal.state.kind.has_scorecard:  # that describes only when asked to
             await self._describe(self._undescribed(self._room))
@@ -317,7 +318,7 @@ class CensusTaker:
 
     def _synthesizer(self) -> Synthesizer:
         if self._models.is_embedded("synthesizer"):
-            return EmbeddedSynthesizer(self._meter)
+            return EmbeddedSynthesizer(self._meter, self._observed())
         return ModelSynthesizer(
             self._models.for_role("synthesizer"), self._journal.state.created.goal
         )

@@ -22,7 +22,7 @@ CENSUS_ROLES: tuple[Role, ...] = ("describer", "synthesizer")
 
 
 class CensusSettings(Section):
-    goal: str = ""
+    goal: str | None = None
     model: ModelConfig | None = None
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
     census: CensusConfig = Field(default_factory=CensusConfig)
@@ -60,6 +60,9 @@ def _from_file(path: Path) -> CensusSettings:
     text = read_config_text(path)
     unused = Config.model_fields.keys() - CensusSettings.model_fields.keys()
     table = {key: value for key, value in parse_toml(text, path).items() if key not in unused}
+    # A goal that is still to be written is no reason to refuse a census.
+    if not isinstance(goal := table.get("goal"), str) or not goal.strip():
+        table.pop("goal", None)
     with located_problems(text, path):
         settings = CensusSettings.model_validate(table)
     env_file = settings.env_file and str(path.resolve().parent / settings.env_file)

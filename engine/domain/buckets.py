@@ -104,7 +104,7 @@ class Census:
 
     def carried_over(self) -> list[Bucket]:
         """For another run to begin with: names, definitions and marks, and no members."""
-        emptied = {"members": [], "stated_count": None}
+        emptied: dict[str, object] = {"members": [], "stated_count": None}
         return [each.model_copy(update=emptied) for each in self.buckets if each.key != UNGROUPED]
 
 

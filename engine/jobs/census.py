@@ -130,7 +130,7 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
         name=storable(f"labels of {name}" if plan.source.follows_review else name),
         config=settings.model_dump(mode="json") | beside,
         config_path=plan.config_path and str(plan.config_path.resolve()),
-        goal=settings.goal,
+        goal=settings.goal or "",
         evaluators=plan.evaluators,
         maximize=plan.objective.maximize,
         pass_at=plan.objective.pass_at,

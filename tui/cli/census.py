@@ -64,7 +64,7 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     default="maximize",
     help="Whether a higher or a lower score is better. Default: maximize.",
 )
-@click.option("--goal", help="What the app is for. Default: the config's goal.")
+@click.option("--goal", default="", help="What the app is for. Default: the config's goal.")
 @click.option("--evaluators", default="", help="How a case was scored, for rows with no reference.")
 @click.option("--note", "notes", multiple=True, help="A domain note. May be given several times.")
 @click.option(
@@ -132,7 +132,7 @@ def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
     if options["max_described"] is not None:
         limits = limits.model_copy(update={"max_described": options["max_described"]})
     notes = [*settings.domain_notes, *map(storable, options["notes"])]
-    goal = storable(options["goal"] or settings.goal)
+    goal = storable(options["goal"].strip()) or settings.goal
     settings = settings.model_copy(update={"census": limits, "domain_notes": notes, "goal": goal})
     reading = log_options(options)
     file = read_results(
