@@ -1,6 +1,6 @@
 """The scores of each version that a person may look at, and one case among them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -211,6 +211,15 @@ class CaseView:
 def _laid_out(value: Json) -> str:
     text = as_text(value)
     return text if len(text) <= _SHORT_VALUE else as_text(value, indent=2)
+
+
+@dataclass(frozen=True)
+class CaseSelection:
+    """The cases behind one number, such as a slice or a breach, in the order to list them."""
+
+    title: str
+    cases: Sequence[str]
+    version: VersionScores | int | None = None  # or its key; None is the best, or else the first
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,13 @@ from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.versions import CaseQuery, VersionScores, best_scores, versions
+from llmobs_tui.engine.results.versions import (
+    CaseQuery,
+    CaseSelection,
+    VersionScores,
+    best_scores,
+    versions,
+)
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import MUTED, WARN, failure, fit, joined, line, link
 from llmobs_tui.tui.text.panel import SLICE_SECONDS, entitle, give_way, load
@@ -82,6 +88,7 @@ class CasesPage(Page):
         self._filter = "all"
         self._bucket: Bucket | None = None
         self._version_key: int | None = None  # None follows the best
+        self._selection: CaseSelection | None = None
         self._asked: object = None
         self._listed_at = -1
         self._is_listing = False
@@ -99,8 +106,17 @@ class CasesPage(Page):
 
     def go_to(self, version_key: int, case_filter: str) -> None:
         self._version_key, self._filter, self._bucket = version_key, case_filter, None
+        self._selection, self._search.value = None, ""
+        self.sync()
+
+    def show_selection(self, selection: CaseSelection) -> None:
+        """Lists only these cases, until Escape."""
+        version = selection.version
+        self._version_key = version.key if isinstance(version, VersionScores) else version
+        self._selection, self._filter, self._bucket = selection, "all", None
         self._search.value = ""
         self.sync()
+        self.take_focus()
 
     def sync(self) -> None:
         version, events = self._version(), self.session.events_read
@@ -108,6 +124,7 @@ class CasesPage(Page):
             version and (version.key, version.label),
             self._filter,
             self._bucket,
+            self._selection,
             self._search.value,
         )
         is_growing = version is not None and not version.is_finished and events != self._listed_at
@@ -135,7 +152,7 @@ class CasesPage(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "clear":
             is_narrowed = self._filter != "all" or self._bucket or self._search.value
-            return bool(is_narrowed) or self._search.has_focus
+            return bool(is_narrowed or self._selection) or self._search.has_focus
         if action == "turn":
             return len(versions(self.session.state)) > 1
         return action != "bucket" or bool(self.session.state.censuses)
@@ -149,13 +166,13 @@ class CasesPage(Page):
         self.action_filter(FILTERS[(index + 1) % len(FILTERS)])
 
     def action_clear(self) -> None:
-        self._bucket, self._search.value = None, ""
+        self._bucket, self._selection, self._search.value = None, None, ""
         self.action_filter("all")
         self.take_focus()
 
     def action_turn(self, step: int) -> None:
         known, current = [each.key for each in versions(self.session.state)], self._version()
-        index = known.index(current.key) if current else 0
+        index = known.index(current.key) if current and current.key in known else 0
         self._version_key = known[max(0, min(index + step, len(known) - 1))]
         self.sync()
 
@@ -173,7 +190,9 @@ class CasesPage(Page):
 
     def _version(self) -> VersionScores | None:
         known = versions(self.session.state)
-        chosen = next((each for each in known if each.key == self._version_key), None)
+        given = self._selection and self._selection.version
+        among = [*known, given] if isinstance(given, VersionScores) else known
+        chosen = next((each for each in among if each.key == self._version_key), None)
         return chosen or best_scores(self.session.state, known)
 
     def _filter_chips(self) -> Content:
@@ -201,7 +220,8 @@ class CasesPage(Page):
         # A foreign run may have scores for cases that it does not carry.
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
         query = CaseQuery(self._filter, self._bucket, self._search.value)
-        found = await _matching(everything, query.tests(self.session.view, version, cases))
+        listed = list(self._selection.cases) if self._selection else everything
+        found = await _matching(listed, query.tests(self.session.view, version, cases))
         table.cases, table.version, self._is_listing = cases, version, False
         if is_new and table.current not in found:
             table.move_to(0)
@@ -214,7 +234,8 @@ class CasesPage(Page):
         )
         bucket = line(self._bucket.tag) if self._bucket else None
         sealed = 0 if self.session.state.final else self.session.state.created.test_count
-        title = joined(["Cases", version.label if version else None, bucket, count])
+        name = line(self._selection.title) if self._selection else "Cases"
+        title = joined([name, line(version.label) if version else None, bucket, count])
         entitle(table, title, f"{sealed:,} held-out cases are sealed" if sealed else "")
         self.refresh_bindings()
         self._evidence.sync()
