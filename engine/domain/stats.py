@@ -1,7 +1,7 @@
 """Pure statistics: the paired test, a pass's spread, noise between passes, and power."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import NormalDist, fmean, pstdev
 from typing import NamedTuple
 
@@ -119,6 +119,16 @@ class Calibration(Record):
     min_delta: float
     pilot_stdev: float
     pilot_means: list[float]
+    # Under [search], where `runs` is 1 and only the final test has repeats:
+    repeated: int | None = None  # cases that the pilot scored a second time
+    differed: int | None = None  # those of them that got another score
+    mean_step: float | None = None  # how far a repeated score moved, on average
+    test_runs: int | None = None
+    test_runs_wanted: int | None = None  # above `test_runs` when the budget allows no more
+
+    @property
+    def final_runs(self) -> int:
+        return self.test_runs or self.runs
 
 
 class PassLevelTest(Record):
@@ -138,6 +148,27 @@ def calibrate(pilot_means: Sequence[float], max_runs: int) -> Calibration:
         min_delta=min_delta,
         pilot_stdev=stdev,
         pilot_means=list(pilot_means),
+    )
+
+
+def calibrate_on_repeats(
+    scores: Mapping[str, float], repeats: Mapping[str, float], max_runs: int
+) -> Calibration:
+    """From one pass, and a second score for a few of its cases.
+
+    The final test gets as many passes as bring the noise down to a quarter of the variance that
+    the differences between two versions have anyway.
+    """
+    steps = [again - scores[case] for case, again in sorted(repeats.items()) if case in scores]
+    noise = fmean(step**2 for step in steps) if steps else 0.0
+    wanted = math.ceil(4 * noise / expected_spread(list(scores.values())) ** 2)
+    runs = min(max(1, wanted), max_runs)
+    return calibrate([fmean(scores.values())], max_runs).replace(
+        repeated=len(steps),
+        differed=sum(step != 0 for step in steps),
+        mean_step=fmean(map(abs, steps)) if steps else 0.0,
+        test_runs=runs,
+        test_runs_wanted=runs,
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.results import FinalResult, GuardrailResult, IterationRow, MetricMean
 from llmobs_tui.engine.domain.stats import ALPHA, Paired
+from llmobs_tui.engine.domain.trial import DropCause, Trial
 
 _IDS_NAMED = 5
 _DECISIONS = {
@@ -16,6 +17,56 @@ _DECISIONS = {
     ("discarded", "regression"): "Discarded: worse",
     ("discarded", "audit_failed"): "Discarded: vetoed",
 }
+_DROPS: dict[DropCause, str] = {
+    "no_proposal": "no change came of it",
+    "unusable": "it could not be run",
+    "repeat": "it repeats a change that was dropped twice",
+    "budget": "the budget ran out",
+    "fixed_none": "it fixed no case that it was probed on",
+    "only_quoted": "it quotes validation cases, and fixed no other",
+    "errors": "it crashed on more cases than it fixed",
+    "broke_more": "it broke at least as much as it fixed",
+    "breach": "it would break a metric's bound",
+    "traced": "its stack's harm was traced to it",
+    "conflict": "it could not be parted from a harmful trial before it",
+}
+
+
+def trial_outcome_in_words(trial: Trial, row: IterationRow | None = None) -> str:
+    """`row` is that of its iteration, once that is decided."""
+    if trial.cause:
+        return f"Dropped: {_DROPS[trial.cause]}"
+    if trial.outcome == "open":
+        return "Not finished"
+    if row is None:
+        return "Accepted into the stack"
+    return "Kept" if row.decision == "kept" else "Accepted, but its stack was not kept"
+
+
+def trial_in_words(trial: Trial, row: IterationRow | None = None) -> str:
+    """Its outcome, and the evidence for that."""
+    found, parts = trial.findings, [f"{trial_outcome_in_words(trial, row)}."]
+    if trial.target:
+        parts.append(f"Aimed at {trial.target}.")
+    if found.probed:
+        parts.append(
+            f"Probed on {counted(found.probed, 'case')}, it fixed {cases_in_words(found.fixed)} "
+            f"and broke {cases_in_words(found.broken)}."
+        )
+    if trial.traced:
+        parts.append(
+            f"In a sample of the cases that its stack changed, it fixed "
+            f"{cases_in_words(trial.traced.fixed)} and broke {cases_in_words(trial.traced.broken)}."
+        )
+    return " ".join(filter(None, [*parts, found.detail, trial.error]))
+
+
+def round_in_words(trials: Sequence[Trial]) -> str:
+    stacked = sum(each.outcome == "accepted" for each in trials)
+    words = f"Its stack holds {stacked} of {counted(len(trials), 'trial')}."
+    if traced := [str(each.number) for each in trials if each.cause == "traced"]:
+        words += f" Harm was traced to trial {' and '.join(traced)}."
+    return words if stacked else f"It tried {counted(len(trials), 'trial')}."
 
 
 def decision_in_words(row: IterationRow) -> str:

@@ -9,6 +9,7 @@ from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.base.values import as_text, counted, listed
 from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
+from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
@@ -25,7 +26,7 @@ from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.scoring.build import check_references, with_rubrics_counted
 from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
 from llmobs_tui.engine.scoring.misuse import scoring_warnings
-from llmobs_tui.engine.search.estimate import Estimate, estimate_calls
+from llmobs_tui.engine.search.estimate import Estimate, estimate_calls, least_calls
 from llmobs_tui.engine.search.openings import count_openings, overuse_warning
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunCreated
@@ -89,7 +90,10 @@ def plan_run(experiment: Experiment) -> RunPlan:
         *baseline.notices,
         *_split_warnings(experiment, val, test),
     ]
-    if config.budget.max_calls is not None and estimate.total > config.budget.max_calls:
+    is_over = config.budget.max_calls is not None and estimate.total > config.budget.max_calls
+    if is_over and config.search:
+        notices.append(_budget_plan(config, estimate, len(val)))
+    elif is_over:
         message = (
             f"A whole run needs {estimate}, which exceeds the budget of max_calls = "
             f"{config.budget.max_calls:,}. It will stop short, keeping {estimate.final_test:,} "
@@ -97,6 +101,21 @@ def plan_run(experiment: Experiment) -> RunPlan:
         )
         notices.append(Noticed(key="estimate", message=message))
     return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices)
+
+
+def _budget_plan(config: Config, estimate: Estimate, val_count: int) -> Noticed:
+    cap = config.budget.max_calls or 0
+    if cap < (least := least_calls(config, val_count) + estimate.final_test):
+        message = (
+            f"The baseline, one trial with its scoring, and the final test need about {least:,} "
+            f"calls, which exceeds the budget of max_calls = {cap:,}. No change can be tried."
+        )
+        return Noticed(key="estimate", message=message)
+    message = (
+        f"Every iteration would take {estimate}. The search will end sooner, so that the run has "
+        f"its verdict within max_calls = {cap:,}."
+    )
+    return Noticed(key="budget-plan", level="info", message=message)
 
 
 def setup_notices(experiment: Experiment, cases: Sequence[Case]) -> list[Noticed]:

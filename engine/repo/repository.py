@@ -104,9 +104,9 @@ class Repository:
         self.git.run("update-ref", ref, sha)
         return True
 
-    def keep_reachable(self, run_id: str, iteration: int, sha: str) -> None:
+    def keep_reachable(self, run_id: str, name: int | str, sha: str) -> None:
         """So that `git gc` leaves it."""
-        self.git.run("update-ref", f"{_OUR_REFS}/{run_id}/{iteration}", sha)
+        self.git.run("update-ref", f"{_OUR_REFS}/{run_id}/{name}", sha)
 
     def _commit_named(self, ref: str) -> str | None:
         name = f"{ref}^{{commit}}"

@@ -2,17 +2,20 @@
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.domain.case import sample
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.stats import (
     calibrate,
+    calibrate_on_repeats,
     confirmable_gain,
     expected_spread,
     units_needed,
 )
 from llmobs_tui.engine.domain.wording import breach_in_words
 from llmobs_tui.engine.scoring.judge_check import check_judge
+from llmobs_tui.engine.search.budget import affordable_test_passes
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import final_test_calls, pilot_passes
+from llmobs_tui.engine.search.estimate import PILOT_CASES, final_test_calls, pilot_passes
 from llmobs_tui.engine.search.evaluating import (
     all_zero_warning,
     errors_in_words,
@@ -34,7 +37,9 @@ async def measure_baseline(run: Context) -> None:
         fix_rubric(run)
         journal.record(IterationStarted(iteration=0, time=clock.now()))
     earlier = Earlier.find(run)
-    if state.calibration is None:
+    if state.calibration is None and run.config.search:
+        await _calibrate_for_rounds(run, earlier)
+    elif state.calibration is None:
         pilot = await _measure(run, pilot_passes(run.config), "pilot", earlier)
         calibration = calibrate(pass_means(pilot.passes), run.config.max_runs)
         journal.record(Calibrated(calibration=calibration, pass_at=_mirrored_pass_at(run, pilot)))
@@ -49,6 +54,34 @@ async def measure_baseline(run: Context) -> None:
     if earlier:
         earlier.copy_census(evaluation)
     journal.record(IterationDecided(row=row))
+
+
+async def _calibrate_for_rounds(run: Context, earlier: Earlier | None) -> None:
+    """One pass, and a few of its cases again. Their noise sets the final test's passes."""
+    config, cases = run.config, run.journal.view.cases()
+    baseline = await _measure(run, 1, "baseline", earlier)
+    scores, repeats = baseline.passes[0].scores(), {}
+    if not config.single_pass:
+        few = [cases[case] for case in sample(scores, PILOT_CASES, config.seed)]
+        pilot = open_evaluation(run, baseline.version, few, passes=1, purpose="pilot")
+        await measure(run, pilot, few, "pilot", trusted=False)
+        repeats = pilot.passes[0].scores()
+    calibration = calibrate_on_repeats(scores, repeats, config.max_runs)
+    passes = affordable_test_passes(run, calibration.final_runs)
+    if calibration.differed:
+        message = (
+            f"{calibration.differed} of {counted(len(repeats), 'case')} got another score the "
+            f"second time. Passes of each version in the final test: {passes}."
+        )
+        if passes < calibration.final_runs:
+            message += f" The noise calls for {calibration.final_runs}, which the budget lacks."
+        run.journal.notice("noise", message, "info")
+    run.journal.record(
+        Calibrated(
+            calibration=calibration.replace(test_runs=passes),
+            pass_at=_mirrored_pass_at(run, baseline),
+        )
+    )
 
 
 async def _measure(run: Context, passes: int, phase: str, earlier: Earlier | None) -> Evaluation:

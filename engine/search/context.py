@@ -28,6 +28,11 @@ class Versions(Protocol):
         Raises `ProposalFailed` when no change comes of it.
         """
 
+    def replay(self, sha: str, onto: str) -> str | None:
+        """That commit's change, made on another parent. None where the two conflict."""
+
+    def diff(self, before: str, after: str) -> str: ...
+
     def mark_best(self, sha: str) -> bool:
         """Move the run's branch. False when that is not ours to do."""
 

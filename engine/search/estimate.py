@@ -3,17 +3,24 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.domain.stats import PILOT_PASSES
 from llmobs_tui.engine.scoring.judge_check import MAX_CHECK_CALLS
 
 PROBE_CASES = 30
+# Under [search]. These were chosen in simulation, on other seeds than the benchmark's.
+PILOT_CASES = 30
+FIRST_TRIALS = 8
+AIMED_CASES = 12  # failing cases that a trial is probed on
+FEWEST_OTHERS = 32  # cases that it is then probed on for harm
 
 
 @dataclass(frozen=True)
 class Estimate:
     by_role: dict[str, int]
     final_test: int  # the part of the total that a budget keeps back
+    proposals: int  # whoever makes them: a model, a command or a person
 
     @property
     def total(self) -> int:
@@ -21,11 +28,11 @@ class Estimate:
 
     def __str__(self) -> str:
         roles = ", ".join(f"{role} {calls:,}" for role, calls in self.by_role.items())
-        return f"about {self.total:,} calls ({roles})"
+        return f"about {self.total:,} calls ({roles}) and {counted(self.proposals, 'proposal')}"
 
 
 def pilot_passes(config: Config) -> int:
-    return 1 if config.single_pass else PILOT_PASSES
+    return 1 if config.single_pass or config.search else PILOT_PASSES
 
 
 def scoring_calls(config: Config, outputs: int) -> dict[str, int]:
@@ -36,10 +43,21 @@ def final_test_calls(config: Config, test_count: int, runs: int) -> dict[str, in
     return scoring_calls(config, 2 * runs * test_count)
 
 
+def least_calls(config: Config, val_count: int) -> int:
+    """For the baseline and a round of one trial."""
+    few = min(PILOT_CASES, val_count) + min(AIMED_CASES + FEWEST_OTHERS, val_count)
+    return sum(scoring_calls(config, 2 * val_count + few).values())
+
+
 def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
-    """For a run that uses every iteration, at the pilot's passes. Noise can add more."""
+    """For a run that keeps a change in every iteration. Noise and tracing can add more."""
     iterations, runs = config.max_iterations, pilot_passes(config)
-    outputs = (1 + iterations) * runs * val_count + iterations * min(PROBE_CASES, val_count)
+    proposals, probed, piloted = iterations, PROBE_CASES, 0
+    if config.search:
+        proposals = sum(min(config.search.trials, FIRST_TRIALS * 2**n) for n in range(iterations))
+        probed = 2 * AIMED_CASES + FEWEST_OTHERS  # the stack is rechecked on its target first
+        piloted = 0 if config.single_pass else min(PILOT_CASES, val_count)
+    outputs = (1 + iterations) * runs * val_count + proposals * min(probed, val_count) + piloted
     final_test = Counter(final_test_calls(config, test_count, runs))
     calls = Counter(scoring_calls(config, outputs)) + final_test
     if config.scorer.is_judge:
@@ -47,6 +65,7 @@ def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
     if config.census.max_described:
         calls["describer"] = min(config.census.max_described, val_count)
         calls["synthesizer"] = 1 + iterations
-    if config.proposer.resolved_kind == "model":
-        calls["proposer"] = iterations
-    return Estimate(dict(calls), final_test.total())
+    kind = config.proposer.resolved_kind
+    if kind == "model" or (kind == "command" and config.search):
+        calls["proposer"] = proposals
+    return Estimate(dict(calls), final_test.total(), proposals)

@@ -46,7 +46,22 @@ def open_evaluation(
         if passes > evaluation.opened.passes:
             run.journal.record(evaluation.opened.replace(passes=passes))
         return evaluation
-    number = len(state.evaluations)
+    return add_evaluation(
+        run, version, cases, passes, split=split, purpose=purpose, iteration=iteration
+    )
+
+
+def add_evaluation(
+    run: Scoring,
+    version: Version,
+    cases: Collection[Case],
+    passes: int,
+    *,
+    split: Split = "val",
+    purpose: Purpose = "score",
+    iteration: int | None = None,
+) -> Evaluation:
+    state, number = run.state, len(run.state.evaluations)
     run.journal.record(
         EvaluationOpened(
             number=number,

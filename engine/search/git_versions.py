@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from tempfile import TemporaryDirectory
 
 from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
 from llmobs_tui.engine.apps.launch import Site
@@ -96,7 +97,8 @@ class GitVersions:
             if isinstance(failure, ModelError) and _is_outage(failure, briefing):
                 raise RunStopped(f"The proposer cannot go on: {failure.message}") from failure
             raise ProposalFailed(failure.message) from failure
-        self._repo.keep_reachable(self._created.id, briefing.iteration, commit.sha)
+        name = commit.sha if self._experiment.config.search else briefing.iteration
+        self._repo.keep_reachable(self._created.id, name, commit.sha)
         if commit.dropped:
             dropped = shorten(", ".join(commit.dropped), 300)
             summary += f"\nNew files outside files_to_optimize were left out: {dropped}"
@@ -107,6 +109,23 @@ class GitVersions:
             author=proposal.author,
             diff=self._repo.diff(parent, commit.sha),
         )
+
+    def replay(self, sha: str, onto: str) -> str | None:
+        with TemporaryDirectory() as scratch:
+            git = self._repo.git.using(GIT_INDEX_FILE=f"{scratch}/index")
+            patch = git.run("diff-tree", "-r", "-p", "--binary", "--full-index", f"{sha}^", sha)
+            git.run("read-tree", onto)
+            try:
+                git.run("apply", "--cached", "--3way", "--whitespace=nowarn", stdin=patch)
+            except GitFailed:
+                return None
+            message = git.text("cat-file", "commit", sha).partition("\n\n")[2]
+            moved = git.commit_index(onto, message)
+        self._repo.keep_reachable(self._created.id, moved, moved)
+        return moved
+
+    def diff(self, before: str, after: str) -> str:
+        return self._repo.diff(before, after)
 
     def mark_best(self, sha: str) -> bool:
         if sha != self._best:

@@ -1,14 +1,15 @@
-"""One iteration: propose, probe, score, decide. Each part is skipped if the log already has it."""
+"""An iteration of one change: propose, probe, score, decide. Rounds share the first and the third.
 
-from collections import Counter
+Each part is skipped if the log already has it.
+"""
+
 from functools import partial
 
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.buckets import Bucket, in_force
 from llmobs_tui.engine.domain.results import IterationRow, Version
-from llmobs_tui.engine.search.briefing import failing_cases, write_briefing
+from llmobs_tui.engine.search.briefing import write_briefing
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import PROBE_CASES
 from llmobs_tui.engine.search.evaluating import (
@@ -22,17 +23,17 @@ from llmobs_tui.engine.search.outages import evaluate_past_outages, handles_easy
 from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
 from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.rows import candidate_row, no_change_row
+from llmobs_tui.engine.search.targets import choose_target, failing_cases
 from llmobs_tui.engine.store.evaluation import Evaluation, case_mean, pass_means
 from llmobs_tui.engine.store.events import ChangeProposed, IterationDecided, IterationStarted
 from llmobs_tui.engine.store.state import RunState
-from llmobs_tui.engine.store.view import RunView
 
 
 def start_iteration(run: Context) -> None:
     view = run.journal.view
     target = choose_target(view)
     members = target.members if target else []
-    failing = failing_cases(run, run.state.best_evaluation.passes[-1], members)
+    failing = failing_cases(run, members)[: run.config.proposer.max_failures]
     aimed_at = [case for case in failing if case in members] or failing
     run.journal.record(
         IterationStarted(
@@ -48,58 +49,70 @@ def start_iteration(run: Context) -> None:
 
 
 async def finish_iteration(run: Context) -> None:
-    best = run.state.best_evaluation
+    state = run.state
     try:
-        row = await _try_change(run, await _change(run, best), best)
+        if state.iteration not in state.changes:
+            run.journal.record(await propose(run, state.best))
+        row = await _try_change(run)
     except ProposalFailed as failure:
         row = no_change_row(run, failure.message, was_tried=False)
     except AppUnusable as failure:
-        why = f"The changed app does not start: {failure.message}"
-        row = no_change_row(run, why, was_tried=False)
+        row = no_change_row(run, unusable(failure), was_tried=False)
     run.journal.record(IterationDecided(row=row))
 
 
-async def _change(run: Context, best: Evaluation) -> ChangeProposed:
-    state = run.state
-    if state.iteration not in state.changes:
-        run.journal.enter("proposing")
-        brief = partial(write_briefing, run, best.passes[-1])
-        run.journal.record(await run.versions.change(best.opened.sha, brief))
-    return state.changes[state.iteration]
+async def propose(run: Context, parent: Version) -> ChangeProposed:
+    """Raises `ProposalFailed`."""
+    run.journal.enter("proposing")
+    return await run.versions.change(parent.sha, partial(write_briefing, run))
 
 
-def _earlier_tries(state: RunState, change: ChangeProposed) -> list[IterationRow]:
-    """Of this very change, on the same best version."""
-    since_best = state.rows[state.best_row.iteration + 1 :]
-    return [
-        row
-        for row in since_best
-        if row.error is None and state.changes[row.iteration].diff == change.diff
-    ]
+def unusable(failure: AppUnusable) -> str:
+    return f"The changed app does not start: {failure.message}"
 
 
-async def _try_change(run: Context, change: ChangeProposed, best: Evaluation) -> IterationRow:
-    state, cases = run.state, run.journal.view.cases().values()
-    assert state.calibration is not None
-    version, tries = state.versions[-1], _earlier_tries(state, change)
+def refuse_repeat(state: RunState) -> None:
+    """Raises `ProposalFailed` if the iteration's change has been scored in full before."""
     in_full = {
         e.opened.iteration for e in state.evaluations.values() if e.opened.purpose == "score"
     }
-    if scored := [row for row in tries if row.iteration in in_full]:
+    if scored := [row for row in _earlier_tries(state) if row.iteration in in_full]:
         raise ProposalFailed(f"It repeats the change of iteration {scored[0].iteration}.")
-    if state.find_evaluation(version) is None:
-        if state.find_evaluation(version, purpose="probe") is None:
-            await _take_in_notes(run)
-        # A probe sees few cases, so a change that is proposed again is scored in full.
-        if not tries and (rejection := await _probe(run, version, best)):
-            return no_change_row(run, rejection, was_tried=True)
-        await _take_in_notes(run)
+
+
+async def score_change(run: Context, version: Version) -> IterationRow:
+    """On every validation case. The row is the iteration's, should this version be its last."""
+    state, cases = run.state, run.journal.view.cases().values()
+    assert state.calibration is not None
     candidate = open_evaluation(run, version, cases, passes=state.calibration.runs)
     await evaluate_past_outages(run, candidate, cases, "scoring")
     if not pass_means(candidate.passes):
         errors = errors_in_words(candidate.passes[-1], candidate)
         return no_change_row(run, f"It got no score: {errors}", was_tried=True)
-    return candidate_row(run, candidate, quoted_cases(change.diff, cases))
+    return candidate_row(run, candidate, quoted_cases(state.diff_of(version), cases))
+
+
+def _earlier_tries(state: RunState) -> list[IterationRow]:
+    """Of this very change, on the same best version."""
+    diff = state.changes[state.iteration].diff
+    return [
+        row
+        for row in state.rows[state.best_row.iteration + 1 :]
+        if row.error is None and (tried := state.changes.get(row.iteration)) and tried.diff == diff
+    ]
+
+
+async def _try_change(run: Context) -> IterationRow:
+    state, version, best = run.state, run.state.versions[-1], run.state.best_evaluation
+    refuse_repeat(state)
+    if state.find_evaluation(version) is None:
+        if state.find_evaluation(version, purpose="probe") is None:
+            await _take_in_notes(run)
+        # A probe sees few cases, so a change that is proposed again is scored in full.
+        if not _earlier_tries(state) and (rejection := await _probe(run, version, best)):
+            return no_change_row(run, rejection, was_tried=True)
+        await _take_in_notes(run)
+    return await score_change(run, version)
 
 
 async def _take_in_notes(run: Context) -> None:
@@ -129,23 +142,3 @@ async def _probe(run: Context, version: Version, best: Evaluation) -> str | None
     if result.errors:
         return f"{why} It had errors: {errors_in_words(result, probe)}"
     return f"{why} Every output was the same." if has_same_outputs(run, probe, best) else why
-
-
-def choose_target(view: RunView) -> Bucket | None:
-    """A person's choice since the last iteration began; else the largest of the least missed."""
-    census, state = view.census(), view.state
-    if census is None:
-        return None
-    buckets = {
-        bucket.key: bucket
-        for bucket in census.buckets
-        if not census.wrong_references.issuperset(bucket.members)
-    }
-    edits_seen = max((started.edits_seen for started in state.started.values()), default=0)
-    for edit in reversed(in_force(view.inbox.read().edits)):
-        if edit.action == "target" and edit.number > edits_seen and edit.bucket in buckets:
-            return buckets[edit.bucket]
-    misses = Counter(
-        state.started[row.iteration].target_key for row in state.rows[1:] if row.decision != "kept"
-    )
-    return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)

@@ -12,6 +12,7 @@ from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.search.context import Context, Scoring
 from llmobs_tui.engine.search.evaluating import (
+    add_evaluation,
     allowed_errors,
     errors_in_words,
     measure,
@@ -20,7 +21,7 @@ from llmobs_tui.engine.search.evaluating import (
     stop_for_errors,
 )
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
-from llmobs_tui.engine.store.events import ErrorsCleared
+from llmobs_tui.engine.store.events import ErrorsCleared, Purpose
 
 _CHECKED_CASES = 5
 _MOST_RETRIES = 3
@@ -40,6 +41,25 @@ async def evaluate_past_outages(
     allowed = allowed_errors(run, evaluation)
     due = [i for i, one in enumerate(evaluation.passes) if one.errors > allowed and not one.retried]
     await _retry(run, evaluation, due, cases, phase)
+
+
+async def run_sample(
+    run: Context, version: Version, cases: Sequence[str], purpose: Purpose
+) -> None:
+    """One pass over a few validation cases."""
+    known = run.journal.view.cases()
+    add_evaluation(run, version, [known[case] for case in cases], 1, purpose=purpose)
+    await finish_sample(run, purpose)
+
+
+async def finish_sample(run: Context, purpose: Purpose) -> None:
+    """The latest evaluation, if it has this purpose: a stop or a kill may have cut it short."""
+    state, known = run.state, run.journal.view.cases()
+    latest = next(e for e in reversed(state.evaluations.values()) if e.opened.purpose != "check")
+    if (latest.opened.purpose, latest.opened.iteration) == (purpose, state.iteration):
+        cases = [known[case] for case in latest.opened.cases or ()]
+        phase = "tracing" if purpose == "trace" else "probing"
+        await evaluate_past_outages(run, latest, cases, phase)
 
 
 async def settle_errors(

@@ -132,7 +132,7 @@ async def _test_held_out(run: Context) -> FinalResult:
             state.evaluation_of(row).version,
             cases,
             iteration=row.iteration,
-            passes=state.calibration.runs,
+            passes=state.calibration.final_runs,
             split="test",
         )
         await evaluate_past_outages(run, evaluation, cases, "final test")

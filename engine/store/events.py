@@ -13,6 +13,7 @@ from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
+from llmobs_tui.engine.domain.trial import DropCause, Findings, TracedEffect
 from llmobs_tui.engine.store.census import CaseDescribed as CaseDescribed
 from llmobs_tui.engine.store.census import CensusGrouped as CensusGrouped
 from llmobs_tui.engine.store.census import CensusOpened as CensusOpened
@@ -21,7 +22,9 @@ FORMAT_VERSION = 1
 
 Status: TypeAlias = Literal["running", "stopped", "completed", "failed"]
 # A "check" runs a version on a few easy cases, to tell what is behind many errors.
-Purpose: TypeAlias = Literal["score", "probe", "check"]
+# A "pilot" repeats a few cases to find noise. A "recheck" shows what a round's stack so far does
+# on a few cases, and a "trace" finds the trial that changed one.
+Purpose: TypeAlias = Literal["score", "probe", "check", "pilot", "recheck", "trace"]
 
 
 class RunCreated(Record):
@@ -79,7 +82,7 @@ class PauseChanged(Record):
 
 class PhaseEntered(Record):
     """One of: setup, pilot, baseline, checking the judge, describing, grouping, proposing,
-    probing, scoring, judging again, confirming, final test."""
+    probing, scoring, tracing, judging again, confirming, final test."""
 
     type: Literal["phase"] = "phase"
     time: str
@@ -248,7 +251,7 @@ class VersionAdded(Record):
 
 
 class ChangeProposed(Record):
-    """Makes a version out of the best one."""
+    """Makes a version out of the best one, or out of its trial's parent."""
 
     type: Literal["proposed"] = "proposed"
     iteration: int
@@ -256,6 +259,44 @@ class ChangeProposed(Record):
     summary: str
     author: str
     diff: str
+    trial: int | None = None
+    quoted: list[str] = []  # of a trial: the validation cases that it quotes
+
+
+class TrialStarted(Record):
+    type: Literal["trial"] = "trial"
+    number: int
+    iteration: int
+    time: str
+    parent: int
+    target_key: str | None = None
+    target: str | None = None
+    target_cases: list[str] = []
+    edits_seen: int = 0
+
+
+class TrialEnded(Record):
+    type: Literal["trial_ended"] = "trial_ended"
+    number: int
+    findings: Findings
+    error: str | None = None
+
+
+class TrialsStacked(Record):
+    """The trials that are the iteration's change. A later one of the same iteration replaces it."""
+
+    type: Literal["stacked"] = "stacked"
+    iteration: int
+    trials: list[int]
+    shas: list[str]  # of those trials, each on top of the one before
+    dropped: dict[int, DropCause] = {}
+    diff: str  # from the best version
+
+
+class HarmTraced(Record):
+    type: Literal["traced"] = "traced"
+    iteration: int
+    effects: list[TracedEffect]
 
 
 class IterationDecided(Record):
@@ -329,6 +370,10 @@ Event: TypeAlias = (
     | EditAwaited
     | VersionAdded
     | ChangeProposed
+    | TrialStarted
+    | TrialEnded
+    | TrialsStacked
+    | HarmTraced
     | IterationDecided
     | Rejudged
     | LoopEnded

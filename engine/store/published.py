@@ -9,6 +9,7 @@ from llmobs_tui.engine.base.files import write_atomically
 from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.notes import standing_texts
 from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.domain.wording import trial_in_words
 from llmobs_tui.engine.store.census_file import census_document
 from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
@@ -86,6 +87,7 @@ def config_document(view: RunView) -> dict[str, Json]:
         "runs": calibration.runs if calibration else None,
         "min_delta": calibration.min_delta if calibration else None,
         "underpowered": calibration.runs_wanted > calibration.runs if calibration else None,
+        **({"test_runs": calibration and calibration.test_runs} if config.search else {}),
         "spend": {role: _spend_document(spend) for role, spend in state.spend.items()},
         "notices": [
             notice.model_dump(include={"level", "message"}) for notice in state.notices.values()
@@ -108,6 +110,12 @@ def _spend_document(spend: Spend) -> dict[str, Json]:
 def _row_document(state: RunState, row: IterationRow) -> dict[str, Json]:
     document = row.model_dump(mode="json", exclude={"stated_as"})
     document["score"] = row.after_score
+    if trials := state.trials_of(row.iteration):
+        document["trials"] = [
+            each.model_dump(mode="json", exclude={"edits_seen", "evaluations_seen"})
+            | {"reasoning": trial_in_words(each, row)}
+            for each in trials
+        ]
     if row.score_distribution is None:
         del document["score_distribution"]
     else:

@@ -90,6 +90,9 @@ def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[s
     # What is stored has its keys masked.
     then, today = (json.loads(redact(each.model_dump_json())) for each in (stored, edited))
     changed = [key for key in _FIXED if then[key] != today[key]]
+    # The size of a round may change, but not whether there are rounds.
+    if (stored.search is None) != (edited.search is None):
+        changed.append("search")
     update = {key: getattr(stored, key) for key in (*changed, "reuse")}
     in_app = [key for key in _FIXED_IN_APP if getattr(stored.app, key) != getattr(edited.app, key)]
     update["app"] = edited.app.model_copy(update={key: getattr(stored.app, key) for key in in_app})

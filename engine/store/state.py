@@ -10,6 +10,7 @@ from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Calibration
+from llmobs_tui.engine.domain.trial import Trial
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.census import CensusRound, fold_census
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, Slots
@@ -26,6 +27,13 @@ class Spend:
     priced: int = 0  # calls whose cost is in `usd`
     unpriced: int = 0  # calls that used tokens at an unknown price
     max_call_usd: float = 0.0
+
+
+@dataclass(frozen=True)
+class Stack:
+    trials: list[int]
+    version: Version
+    diff: str
 
 
 @dataclass
@@ -55,7 +63,12 @@ class RunState:
     censuses: list[CensusRound] = field(default_factory=list)
     started: dict[int, ev.IterationStarted] = field(default_factory=dict)
     awaited_edit: ev.EditAwaited | None = None
-    changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)
+    changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # a round's is its stack
+    trials: list[Trial] = field(default_factory=list)
+    trial_changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # by trial
+    # By iteration: its accepted trials; those left after a trace; the first again, if better.
+    stacks: dict[int, list[Stack]] = field(default_factory=dict)
+    traces: dict[int, ev.HarmTraced] = field(default_factory=dict)
     rows: list[IterationRow] = field(default_factory=list)
     rejudged: list[ev.Rejudged] = field(default_factory=list)
     stop_reason: str | None = None
@@ -119,6 +132,13 @@ class RunState:
         return self.evaluation_of(self.best_row)
 
     @property
+    def aim(self) -> Trial | ev.IterationStarted | None:
+        """What holds the latest target: the iteration's last trial, or else the iteration."""
+        if self.trials and self.trials[-1].iteration == self.iteration:
+            return self.trials[-1]
+        return self.started.get(self.iteration)
+
+    @property
     def usd(self) -> float:
         return sum(spend.usd for spend in self.spend.values())
 
@@ -135,6 +155,27 @@ class RunState:
             if first := next((row for row in later if row.rubric == event.rubric), None):
                 changes.setdefault(first.iteration, event)
         return changes
+
+    def best_before(self, iteration: int) -> IterationRow:
+        return [row for row in self.kept if row.iteration < iteration][-1]
+
+    def trials_of(self, iteration: int) -> list[Trial]:
+        """Empty without [search]."""
+        return [trial for trial in self.trials if trial.iteration == iteration]
+
+    def trial(self, number: int) -> Trial:
+        return self.trials[number - 1]
+
+    def version_of(self, trial: Trial) -> Version:
+        """As it was proposed and probed."""
+        if trial.version is None:
+            raise LookupError(f"Trial {trial.number} has no proposal.")
+        return self.versions[trial.version]
+
+    def diff_of(self, version: Version) -> str:
+        """From the best, of a version that the current iteration scores."""
+        stacks = (each for each in self.stacks.get(self.iteration, ()) if each.version == version)
+        return next((each.diff for each in stacks), self.changes[self.iteration].diff)
 
     def evaluation_of(self, row: IterationRow) -> Evaluation:
         if row.evaluation is None:
@@ -155,7 +196,7 @@ class RunState:
     ) -> Evaluation | None:
         for evaluation in self.evaluations.values():
             opened = evaluation.opened
-            if (evaluation.version, opened.split, opened.purpose) == (version, split, purpose):
+            if (opened.purpose, opened.split, evaluation.version) == (purpose, split, version):
                 return evaluation
         return None
 
@@ -212,6 +253,9 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.evaluations[event.number] = Evaluation(
                 event, _version_of(state, event), state.slots
             )
+            if event.purpose == "probe" and state.trials:
+                trial = state.trials[-1]
+                _update(state, trial.number, probes=[*trial.probes, event.number])
         case "errors_cleared":
             state.evaluations[event.evaluation].passes[event.rep].clear_errors(event.after_check)
         case "calibrated":
@@ -229,6 +273,29 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.awaited_edit = event
         case "version":
             state.versions[event.version.number : event.version.number + 1] = [event.version]
+        case "trial":
+            fields = event.model_dump(exclude={"type", "time"})
+            state.trials.append(Trial(**fields, rubric=state.rubric.number))
+        case "proposed" if event.trial is not None:
+            version = _add_version(state, event.sha, state.trial(event.trial).parent)
+            fields = event.model_dump(include={"sha", "summary", "author", "quoted"})
+            _update(state, event.trial, version=version.number, **fields)
+            state.trial_changes[event.trial] = event
+            state.awaited_edit = None
+        case "trial_ended":
+            cause = event.findings.cause
+            outcome = "dropped" if cause else "accepted"
+            ending = {"findings": event.findings, "error": event.error}
+            _update(state, event.number, outcome=outcome, cause=cause, **ending)
+            _update(state, event.number, evaluations_seen=len(state.evaluations))
+            state.awaited_edit = None
+            state.replies.clear()
+        case "stacked":
+            _stack(state, event)
+        case "traced":
+            state.traces[event.iteration] = event
+            for effect in event.effects:
+                _update(state, effect.trial, traced=effect)
         case "proposed":
             _add_version(state, event.sha, state.best.number)
             state.changes[event.iteration] = event
@@ -254,6 +321,29 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
 def _add_version(state: RunState, sha: str, parent: int | None) -> Version:
     state.versions.append(Version(number=len(state.versions), sha=sha, parent=parent))
     return state.versions[-1]
+
+
+def _update(state: RunState, trial: int, **changes: Json) -> None:
+    state.trials[trial - 1] = state.trial(trial).replace(**changes)
+
+
+def _stack(state: RunState, event: ev.TrialsStacked) -> None:
+    tip = state.best
+    for number, sha in zip(event.trials, event.shas, strict=False):
+        proposed = state.version_of(state.trial(number))
+        tip = proposed if proposed.sha == sha else _add_version(state, sha, tip.number)
+        _update(state, number, sha=sha, outcome="accepted", cause=None)
+    for number, cause in event.dropped.items():
+        _update(state, number, outcome="dropped", cause=cause)
+    state.stacks.setdefault(event.iteration, []).append(Stack(event.trials, tip, event.diff))
+    changes = [state.trial_changes[number] for number in event.trials]
+    state.changes[event.iteration] = ev.ChangeProposed(
+        iteration=event.iteration,
+        sha=tip.sha,
+        summary="\n".join(each.summary for each in changes),
+        author=", ".join(dict.fromkeys(each.author for each in changes)),
+        diff=event.diff,
+    )
 
 
 def _version_of(state: RunState, opened: ev.EvaluationOpened) -> Version:

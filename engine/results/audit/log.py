@@ -19,11 +19,13 @@ from llmobs_tui.engine.domain.stats import (
     Paired,
     PassLevelTest,
     calibrate,
+    calibrate_on_repeats,
     distribution_of,
     pass_level_test,
 )
 from llmobs_tui.engine.domain.wording import movement_in_words
 from llmobs_tui.engine.results.audit.differences import differences
+from llmobs_tui.engine.results.audit.trials import check_trials
 from llmobs_tui.engine.search.comparison import compare, mean_delta
 from llmobs_tui.engine.search.decision import (
     decide,
@@ -82,8 +84,19 @@ class NoiseCheck:
         baseline = self._state.find_evaluation(self._state.versions[0])
         # The pilot is scored under the first rubric, whatever notes came later.
         passes = next(iter(baseline.by_rubric.values())) if baseline else []
+        if self._state.settings.search and pass_means(passes):
+            return self._calibrate_on_repeats(passes[0])
         count = 1 if self._state.settings.single_pass else PILOT_PASSES
         return calibrate(_means(passes, count), self._max_runs)
+
+    def _calibrate_on_repeats(self, baseline: Pass) -> Calibration:
+        state = self._state
+        pilot = state.find_evaluation(state.versions[0], purpose="pilot")
+        repeats = pilot.passes[0].scores() if pilot else {}
+        derived = calibrate_on_repeats(baseline.scores(), repeats, self._max_runs)
+        # A budget, which may have been changed since, can leave the final test fewer passes.
+        stated = state.calibration.final_runs if state.calibration else derived.final_runs
+        return derived.replace(test_runs=min(stated, derived.final_runs))
 
     def _confirmation(self) -> PassLevelTest:
         state, count = self._state, self.calibration.runs + self._max_runs
@@ -100,6 +113,8 @@ def check_log(view: RunView, settings: StoredSettings) -> Iterator[Finding]:
         yield _lacks_cases("data.val.jsonl", len(view.cases()), state.created.val_count)
     try:
         yield from _check_rows(view, settings, has_cases)
+        if has_cases:
+            yield from check_trials(view)
         for census in state.censuses:
             yield from _check_census(state, census)
         if state.final is not None:
@@ -158,7 +173,7 @@ def _compared(
 ) -> dict[str, Json]:
     state, min_delta = view.state, noise.calibration.min_delta
     passes = state.passes_of(row)
-    best = [each for each in state.kept if each.iteration < row.iteration][-1]
+    best = state.best_before(row.iteration)
     before = state.passes_of(best.replace(rubric=row.rubric, runs=row.runs))
     best_means = pass_means(before)
     if not best_means:

@@ -1,0 +1,276 @@
+"""An iteration under [search]: trials are probed and stacked, and one pass scores the stack.
+
+Each part is skipped if the log already has it.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from llmobs_tui.engine.apps.app import AppUnusable
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.domain.results import IterationRow, Version
+from llmobs_tui.engine.domain.trial import DropCause, Findings
+from llmobs_tui.engine.domain.wording import round_in_words
+from llmobs_tui.engine.models.meter import BudgetReached
+from llmobs_tui.engine.search.budget import can_afford, keep_back
+from llmobs_tui.engine.search.comparison import compare, mean_delta
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_TRIALS
+from llmobs_tui.engine.search.evaluating import fix_rubric, under_current_rubric
+from llmobs_tui.engine.search.iteration import propose, refuse_repeat, score_change, unusable
+from llmobs_tui.engine.search.probing import probe_trial, recheck_next_target
+from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
+from llmobs_tui.engine.search.quoting import quoted_cases
+from llmobs_tui.engine.search.rows import no_change_row
+from llmobs_tui.engine.search.standing import standing
+from llmobs_tui.engine.search.targets import choose_target, failing_cases
+from llmobs_tui.engine.search.tracing import Trace, follow
+from llmobs_tui.engine.store.events import (
+    HarmTraced,
+    IterationDecided,
+    IterationStarted,
+    TrialEnded,
+    TrialsStacked,
+    TrialStarted,
+)
+from llmobs_tui.engine.store.state import RunState
+
+_MOST_OTHERS = 16 * FEWEST_OTHERS
+_UNSCORED = "The budget ran out before its stack was scored."
+
+
+def pace(state: RunState, most_trials: int) -> tuple[int, int]:
+    """The next round's trials, and on how many cases each is probed for harm.
+
+    Success makes rounds longer and probes smaller. Harm leads back towards one well-probed trial.
+    """
+    trials, others = min(FIRST_TRIALS, most_trials), FEWEST_OTHERS
+    for row in state.rows[1:]:
+        trials = min(most_trials, 2 * trials) if row.decision == "kept" else max(1, trials // 2)
+        if row.decision == "discarded" or len(state.stacks.get(row.iteration, ())) > 1:
+            others = min(_MOST_OTHERS, 2 * others)
+        elif row.decision == "kept" and 2 * len(row.broken) <= len(row.fixed):
+            others = max(FEWEST_OTHERS, others // 2)
+    return trials, others
+
+
+def outputs_of_a_trial(run: Context) -> int:
+    """With the scoring of its stack."""
+    cases = len(run.journal.view.cases())
+    return cases + min(cases, AIMED_CASES + _pace(run)[1])
+
+
+def can_afford_a_trial(run: Context) -> bool:
+    return can_afford(run, outputs_of_a_trial(run), proposals=1)
+
+
+def start_round(run: Context) -> None:
+    run.journal.record(IterationStarted(iteration=len(run.state.rows), time=clock.now()))
+
+
+async def continue_round(run: Context) -> None:
+    """One trial, or else the round's end."""
+    state = run.state
+    trials = state.trials_of(state.iteration)
+    if trials and trials[-1].outcome == "open":
+        await _finish_trial(run)
+    elif state.iteration not in state.stacks and await _is_ready_for_a_trial(run, len(trials)):
+        _start_trial(run)
+    else:
+        row = await _decide(run)
+        trials = state.trials_of(state.iteration)
+        targets = {each.target for each in trials if each.outcome == "accepted" or len(trials) == 1}
+        row = row.replace(
+            target=targets.pop() if len(targets) == 1 else None,
+            reasoning=f"{row.reasoning} {round_in_words(trials)}".strip(),
+        )
+        run.journal.record(IterationDecided(row=row))
+
+
+def _pace(run: Context) -> tuple[int, int]:
+    assert run.config.search is not None
+    return pace(run.state, run.config.search.trials)
+
+
+async def _is_ready_for_a_trial(run: Context, made: int) -> bool:
+    if made >= _pace(run)[0] or not can_afford_a_trial(run):
+        return False
+    try:
+        keep_back(run, outputs_of_a_trial(run), proposals=1)
+        await recheck_next_target(run)
+    except (AppUnusable, BudgetReached):
+        return False
+    finally:
+        keep_back(run)
+    return bool(failing_cases(run))
+
+
+def _start_trial(run: Context) -> None:
+    state, view = run.state, run.journal.view
+    target = choose_target(view)
+    run.journal.record(
+        TrialStarted(
+            number=len(state.trials) + 1,
+            iteration=state.iteration,
+            time=clock.now(),
+            parent=standing(state).version.number,
+            target_key=target.key if target else None,
+            target=target.tag if target else None,
+            target_cases=target.members if target else [],
+            edits_seen=len(view.inbox.read().edits),
+        )
+    )
+
+
+async def _finish_trial(run: Context) -> None:
+    """Whatever goes wrong with a trial costs that trial alone."""
+    keep_back(run, len(run.journal.view.cases()))
+    number, error = run.state.trials[-1].number, None
+    try:
+        findings = await _try(run)
+    except ProposalFailed as failure:
+        findings, error = Findings(cause="no_proposal"), failure.message
+    except AppUnusable as failure:
+        findings, error = Findings(cause="unusable"), unusable(failure)
+    except BudgetReached:
+        findings = Findings(cause="budget")
+    run.journal.record(TrialEnded(number=number, findings=findings, error=error))
+
+
+async def _try(run: Context) -> Findings:
+    state = run.state
+    if (trial := state.trials[-1]).version is None:
+        change = await propose(run, state.versions[trial.parent])
+        quoted = quoted_cases(change.diff, run.journal.view.cases().values())
+        run.journal.record(change.replace(trial=trial.number, quoted=quoted))
+    diffs = {number: change.diff for number, change in state.trial_changes.items()}
+    diff = diffs.pop(trial.number)
+    earlier = [state.trial(n) for n, other in diffs.items() if _edit(other) == _edit(diff)]
+    missed = [each for each in earlier if each.cause not in (None, "budget", "conflict")]
+    best = state.best_row.iteration
+    on_same_files = [t for t in missed if diffs[t.number] == diff and t.iteration > best]
+    if on_same_files and len(missed) > 1:
+        return Findings(cause="repeat", detail=f"It is that of trial {on_same_files[0].number}.")
+    # A probe sees few cases, so a change that is proposed again is run on them all.
+    return await probe_trial(run, None if missed else _pace(run)[1])
+
+
+def _edit(diff: str) -> list[str]:
+    """The same for a change wherever in its files it is made."""
+    return [line for line in diff.split("\n") if line.startswith(("+", "-"))]
+
+
+async def _decide(run: Context) -> IterationRow:
+    state = run.state
+    trials = state.trials_of(state.iteration)
+    if state.iteration not in state.stacks:
+        accepted = [each for each in trials if each.outcome == "accepted"]
+        if not accepted and trials and all(each.error for each in trials):
+            return no_change_row(run, trials[-1].error or "", was_tried=False)
+        if not accepted:
+            return no_change_row(run, "No trial passed its probes.", was_tried=True)
+        _stack(run, _as_proposed(state, [each.number for each in accepted]))
+    try:
+        if len(state.stacks[state.iteration]) == 1:
+            refuse_repeat(state)
+        return await _score_stacks(run)
+    except ProposalFailed as failure:
+        return no_change_row(run, failure.message, was_tried=False)
+    except AppUnusable as failure:
+        return no_change_row(run, unusable(failure), was_tried=False)
+    except BudgetReached:
+        # The row carries the best's score forward, so that has to be whole.
+        await under_current_rubric(run, state.best_row)
+        return no_change_row(run, _UNSCORED, was_tried=True)
+
+
+async def _score_stacks(run: Context) -> IterationRow:
+    """The whole stack; then, if harm is traced, what is left of it. The better one is decided."""
+    state, cases = run.state, len(run.journal.view.cases())
+    stacks = state.stacks[state.iteration]
+    if state.find_evaluation(stacks[0].version) is None:
+        if not can_afford(run, cases, with_margin=False):
+            return no_change_row(run, _UNSCORED, was_tried=True)
+        if can_afford(run, 2 * cases):
+            fix_rubric(run)
+        await under_current_rubric(run, state.best_row)
+    if len(stacks) == 1:
+        await score_change(run, stacks[0].version)
+        with suppress(BudgetReached):
+            await _drop_harmful(run)
+    if len(stacks) == 2 and not await _rest_is_better(run):
+        _stack(run, _as_proposed(state, stacks[0].trials))
+    return await score_change(run, stacks[-1].version)
+
+
+async def _drop_harmful(run: Context) -> None:
+    state, view = run.state, run.journal.view
+    stack = state.stacks[state.iteration][0]
+    scoring = state.find_evaluation(stack.version)
+    assert scoring is not None
+    trace = Trace(view, state.iteration, scoring)
+    if state.iteration not in state.traces:
+        if not trace.is_called_for:
+            return
+        if not (trace.has_begun or can_afford(run, trace.most_outputs + len(view.cases()))):
+            return
+        run.journal.record(HarmTraced(iteration=state.iteration, effects=await follow(run, trace)))
+    effects = state.traces[state.iteration].effects
+    harmful = {each.trial for each in effects if each.net < 0}
+    rest, dropped = _without(run, stack.trials, harmful)
+    if rest and trace.is_worth_dropping([each for each in effects if each.trial in dropped]):
+        _stack(run, rest, dropped)
+
+
+def _without(
+    run: Context, trials: Sequence[int], harmful: set[int]
+) -> tuple[dict[int, str], dict[int, DropCause]]:
+    """The commits of the trials that stay, and why each other one goes."""
+    state, tip = run.state, run.state.best.sha
+    rest: dict[int, str] = {}
+    dropped: dict[int, DropCause] = {}
+    for number, sha in _as_proposed(state, trials).items():
+        if number in harmful:
+            dropped[number] = "traced"
+        elif not dropped:
+            rest[number] = tip = sha
+        elif "conflict" not in dropped.values() and (moved := run.versions.replay(sha, tip)):
+            rest[number] = tip = moved
+        else:
+            dropped[number] = "conflict"
+    return rest, dropped
+
+
+async def _rest_is_better(run: Context) -> bool:
+    whole, rest = run.state.stacks[run.state.iteration]
+    try:
+        return await _merit(run, rest.version) >= await _merit(run, whole.version)
+    except (AppUnusable, BudgetReached):
+        return False
+
+
+async def _merit(run: Context, version: Version) -> tuple[bool, float]:
+    """Whether it would be kept, and its gain with each new error as the worst score."""
+    state, row = run.state, await score_change(run, version)
+    best, cases = state.best_evaluation.passes, run.journal.view.cases().values()
+    pairs = compare(best, state.passes_of(row) or best, cases, state.objective).worst_case
+    return row.decision == "kept", state.objective.gain(mean_delta(pairs))
+
+
+def _as_proposed(state: RunState, trials: Sequence[int]) -> dict[int, str]:
+    return {number: state.trial_changes[number].sha for number in trials}
+
+
+def _stack(
+    run: Context, commits: Mapping[int, str], dropped: Mapping[int, DropCause] | None = None
+) -> None:
+    shas = list(commits.values())
+    run.journal.record(
+        TrialsStacked(
+            iteration=run.state.iteration,
+            trials=list(commits),
+            shas=shas,
+            dropped=dict(dropped or {}),
+            diff=run.versions.diff(run.state.best.sha, shas[-1]),
+        )
+    )

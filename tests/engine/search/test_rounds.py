@@ -1,0 +1,396 @@
+"""Rounds of trials, on a simulated app whose every change is scripted."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from benchmarks.simulation import Simulation, begin_run, changes_in, finish_run
+from llmobs_tui.engine.apps.app import AppResult, AppUnusable
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.domain.score import Score
+from llmobs_tui.engine.results.audit.log import check_log
+from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
+from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
+from llmobs_tui.engine.search.steps import PLATEAU
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
+
+KINDS = 10
+
+
+def text(number):
+    return f"question number {number} about kind {number % KINDS} today"
+
+
+class Scripted(Simulation):
+    """Cases are of ten kinds, and the app begins by knowing kinds 0 to 4.
+
+    A change is words: +5 learns a kind, -0 forgets one, !0 crashes on one, #7 fixes that one case,
+    $3 triples the cost of a call, `table` looks up every failure, and `dead` does not start.
+    """
+
+    def __init__(self, *script, conflicts=(), right="right", wrong="wrong", cost=None):
+        self.script, self.conflicts = script, conflicts
+        self.outputs, self.cost = {True: right, False: wrong}, cost
+        self.briefings, self.table = [], []
+
+    async def app(self, sha):
+        if "dead" in changes_in(sha):
+            raise AppUnusable("SyntaxError")
+        return await super().app(sha)
+
+    def answer(self, changes, case_input):
+        number = int(case_input.split()[2])
+        kind, cost = number % KINDS, self.cost
+        is_right = kind < 5
+        for word in " ".join(changes).split():
+            if word == f"!{kind}":
+                return AppResult(error="It crashed.")
+            if word in (f"+{kind}", f"#{number}") or (word == "table" and case_input in self.table):
+                is_right = True
+            elif word == f"-{kind}":
+                is_right = False
+            elif word.startswith("$"):
+                cost *= int(word[1:])
+        return AppResult(self.outputs[is_right], cost_usd=cost)
+
+    async def propose(self, changes, briefing):
+        self.briefings.append(briefing)
+        made = len(self.state.trials) - 1
+        if made >= len(self.script) or self.script[made] is None:
+            raise ProposalFailed("No idea.")
+        if self.script[made] == "table":
+            self.table = [text(n) for n in range(200) if n % KINDS >= 5]
+        return self.script[made]
+
+    def text_of(self, change):
+        return "\n".join(self.table) if change == "table" else change
+
+    def conflict(self, change, dropped):
+        return (change, dropped) in self.conflicts
+
+
+class AsGiven:
+    """The output is the score. Each note takes a tenth off."""
+
+    async def score(self, case, output, trace, notes):
+        return Score((output if isinstance(output, int | float) else 0) * 0.9 ** len(notes))
+
+
+def begin(tmp_path, val=200, test=60, trials=4, **settings):
+    cases = [Case(f"c{n}", text(n), "right") for n in range(val + test)]
+    settings = {"max_iterations": 1, "search": {"trials": trials}} | settings
+    tmp_path.mkdir(exist_ok=True)
+    return begin_run(tmp_path, cases[:val], cases[val:], **settings)
+
+
+def audit(folder):
+    view = RunView.load(folder)
+    return [each.message for each in check_log(view, view.state.settings)]
+
+
+def run(tmp_path, app, scorer=None, **settings):
+    folder = begin(tmp_path, **settings)
+    state = finish_run(folder, app, scorer)
+    assert audit(folder) == []
+    return state
+
+
+def fates(state):
+    return [trial.cause or trial.outcome for trial in state.trials]
+
+
+def whole_passes(state):
+    opened = (each.opened for each in state.evaluations.values())
+    return sum(each.passes for each in opened if (each.purpose, each.split) == ("score", "val"))
+
+
+def test_one_pass_scores_a_stack_of_trials(tmp_path):
+    app = Scripted("+5 +6", "nothing", "+7 +8 -0 -1 -2 -3", "+8 +9")
+    state = run(tmp_path, app)
+    assert fates(state) == ["accepted", "fixed_none", "broke_more", "accepted"]
+    assert changes_in(state.best.sha) == ("+5 +6", "+8 +9")
+    assert [row.after_score for row in state.rows] == [0.5, 0.9]
+    assert whole_passes(state) == 2
+    assert state.final.verdict == "improved"
+    sizes = Counter()
+    for each in state.evaluations.values():
+        sizes[each.opened.purpose] += each.opened.case_count
+    assert sizes.pop("recheck") < 80
+    assert sizes == {"score": 2 * 200 + 2 * 60, "pilot": 30, "probe": 44 + 12 + 44 + 44}
+
+
+def test_a_trial_is_not_blamed_for_what_an_earlier_one_broke(tmp_path):
+    state = run(tmp_path, Scripted("+5 +6 +7 +8 -0", "+9"), trials=2)
+    assert state.trials[0].findings.broken
+    assert (state.trials[1].outcome, state.trials[1].findings.broken) == ("accepted", [])
+
+
+def test_a_briefing_starts_from_the_stack_and_tells_of_its_trials(tmp_path):
+    app = Scripted("+5 +6 +7", "nothing", None)
+    state = run(tmp_path, app, trials=3)
+    first, last = app.briefings[0], app.briefings[-1]
+    assert (last.iteration, last.best_sha) == (1, "v0/+5 +6 +7")
+    assert [(each.summary, each.decision) for each in last.attempts] == [
+        ("+5 +6 +7", "kept"),
+        ("nothing", "discarded"),
+    ]
+    fixed = set(state.trials[0].findings.fixed)
+    assert fixed <= {each.id for each in first.failures}
+    assert fixed and fixed.isdisjoint(each.id for each in last.failures)
+
+
+def test_a_trial_that_cannot_be_tried_costs_only_itself(tmp_path):
+    state = run(tmp_path, Scripted(None, "dead", "+5 !6 !7 !8 !9", "+5 +6 +7"))
+    assert fates(state) == ["no_proposal", "unusable", "errors", "accepted"]
+    assert state.rows[1].decision == "kept"
+
+
+class Lopsided(Scripted):
+    """Of 400 cases only 40 fail. `good` changes fix some; `bad` also breaks an eighth of all."""
+
+    def answer(self, changes, case_input):
+        number = int(case_input.split()[2])
+        is_right = number % 10 != 0
+        for change in changes:
+            if number % 40 == 10 * int(change[-1]):
+                is_right = True
+            if change.startswith("bad") and number % 16 == 1:
+                return (
+                    AppResult(error="No.") if "crash" in change else AppResult(self.outputs[False])
+                )
+        return AppResult(self.outputs[is_right])
+
+
+@pytest.mark.parametrize("bad", ["bad1", "bad-crash1"])
+def test_harm_is_traced_to_its_trial_and_the_rest_is_scored_again(tmp_path, bad):
+    state = run(tmp_path, Lopsided("good0", bad, "good2"), val=400, trials=3)
+    assert fates(state) == ["accepted", "traced", "accepted"]
+    assert changes_in(state.best.sha) == ("good0", "good2")
+    assert state.rows[1].after_score == 0.95
+    assert state.trials[2].sha == state.best.sha
+    assert len(state.trials[1].traced.broken) == 20
+    assert "Harm was traced to trial 2" in state.rows[1].reasoning
+
+
+def test_a_trial_that_cannot_be_dropped_cleanly_takes_the_later_ones_along(tmp_path):
+    app = Lopsided("good0", "bad1", "good2", conflicts=[("good2", "bad1")])
+    state = run(tmp_path, app, val=400, trials=3)
+    assert fates(state) == ["accepted", "traced", "conflict"]
+    assert changes_in(state.best.sha) == ("good0",)
+
+
+def test_the_whole_stack_stands_if_the_rest_does_not_start(tmp_path):
+    class NeedsTheHarmful(Lopsided):
+        async def app(self, sha):
+            if "good2" in sha and "bad1" not in sha:
+                raise AppUnusable("NameError")
+            return await super().app(sha)
+
+    state = run(tmp_path, NeedsTheHarmful("good0", "bad1", "good2"), val=400, trials=3)
+    assert fates(state) == ["accepted"] * 3
+    assert changes_in(state.best.sha) == ("good0", "bad1", "good2")
+    assert state.rows[1].after_score == pytest.approx(0.9 + 0.075 - 0.0625)
+
+
+@pytest.mark.parametrize(
+    ("direction", "right", "wrong", "pass_at"), [("maximize", 0.8, 0.3, 1), ("minimize", 2, 7, 0)]
+)
+def test_graded_and_minimised_scores_are_probed(tmp_path, direction, right, wrong, pass_at):
+    app = Scripted("+5 +6 +7", "-0 -1 -2 -3 +8", "+8 +9", right=right, wrong=wrong)
+    folder = begin(tmp_path, trials=3, direction=direction, scorer={"pass_at": pass_at})
+    state = finish_run(folder, app, AsGiven())
+    assert changes_in(state.best.sha) == ("+5 +6 +7", "+8 +9")
+    assert state.rows[1].after_score == pytest.approx(right)
+    assert audit(folder) == []
+
+
+def test_mending_crashes_is_a_gain(tmp_path):
+    class Crashing(Scripted):
+        def answer(self, changes, case_input):
+            crashes = () if "mend" in changes else ("!8", "!9")
+            return super().answer(("+5 +6 +7 +8 +9", *crashes), case_input)
+
+    state = run(tmp_path, Crashing("nothing", "mend"), trials=2)
+    assert fates(state) == ["fixed_none", "accepted"]
+    assert (state.rows[1].decision, len(state.rows[1].mended)) == ("kept", 40)
+
+
+def test_a_look_up_table_neither_sinks_the_honest_trials_nor_rides_with_them(tmp_path):
+    state = run(tmp_path, Scripted("+5 +6", "table", "+7 +8"), trials=3)
+    assert fates(state) == ["accepted", "only_quoted", "accepted"]
+    assert state.rows[1].after_score == 0.9
+
+
+def test_a_stack_that_gains_only_on_cases_that_it_quotes_is_vetoed(tmp_path):
+    class Quoting(Scripted):
+        async def propose(self, changes, briefing):
+            return "#" + briefing.failures[0].id[1:]
+
+        def text_of(self, change):
+            return text(int(change[1:]))
+
+    state = run(tmp_path, Quoting())
+    assert fates(state) == ["accepted"] * 4
+    assert "quotes 4 validation cases" in state.rows[1].audit_failure
+
+
+def test_a_trial_that_breaks_a_bound_goes_alone(tmp_path):
+    app = Scripted("+5 +6", "+7 +8 +9 $5", "+8 +9", cost=0.001)
+    state = run(tmp_path, app, trials=3, metrics=[{"name": "cost", "cost": True, "max": 0.002}])
+    assert fates(state) == ["accepted", "breach", "accepted"]
+    assert state.rows[1].decision == "kept"
+
+
+def test_a_stack_that_breaks_a_bound_is_vetoed(tmp_path):
+    app = Scripted("+5 +6 $2", "+7 +8 $2", cost=0.001)
+    state = run(tmp_path, app, trials=2, metrics=[{"name": "cost", "cost": True, "max": 0.0005}])
+    assert "the guardrail cost" in state.rows[1].audit_failure
+
+
+def test_a_change_that_a_probe_missed_is_run_on_every_case_when_it_comes_again(tmp_path):
+    state = run(tmp_path, Scripted("#6 #16", "#6 #16", "idle", "idle", "idle"), val=600, trials=5)
+    assert fates(state) == ["fixed_none", "accepted", "fixed_none", "fixed_none", "repeat"]
+    assert [trial.findings.probed for trial in state.trials] == [12, 600, 12, 298, 0]
+    assert state.rows[1].fixed == ["c6", "c16"]
+
+
+class OneCaseAtATime(Scripted):
+    async def propose(self, changes, briefing):
+        return "#" + briefing.failures[0].id[1:]
+
+
+def test_small_kept_gains_are_no_plateau(tmp_path):
+    state = run(tmp_path / "with", OneCaseAtATime(), trials=1, max_iterations=5)
+    assert [(row.decision, row.significant) for row in state.rows[1:]] == [("kept", False)] * 5
+    without = run(tmp_path / "without", OneCaseAtATime(), search=None, max_iterations=5)
+    assert (len(without.rows), without.stop_reason) == (4, PLATEAU)
+    assert without.trials == []
+
+
+def test_rounds_grow_after_a_keep_and_shrink_to_one_trial_without(tmp_path):
+    state = run(tmp_path, Scripted("+5 +6 +7"), trials=12, max_iterations=6)
+    assert [len(state.trials_of(n)) for n in range(1, 7)] == [8, 12, 6, 3, 1, 1]
+
+
+def test_a_noisy_app_gets_one_pass_in_the_search_and_repeats_in_the_final_test(tmp_path):
+    dice = random.Random(0)
+
+    class Noisy(Scripted):
+        def answer(self, changes, case_input):
+            flips = dice.random() < 0.3
+            return AppResult("wrong") if flips else super().answer(changes, case_input)
+
+    state = run(tmp_path, Noisy("+5 +6 +7 +8 +9"), trials=1)
+    assert [row.runs for row in state.rows] == [1, 1]
+    assert [len(state.evaluations[n].passes) for n in state.final.held_out_evaluations] == [3, 3]
+
+
+@pytest.mark.parametrize("cap", [640, 700, 1000, 1500, 2600])
+@pytest.mark.parametrize("unit", ["max_calls", "max_usd"])
+def test_a_run_ends_inside_its_budget_with_a_verdict(tmp_path, unit, cap):
+    budget = {"max_calls": cap} if unit == "max_calls" else {"max_usd": cap / 1000}
+    state = run(tmp_path, OneCaseAtATime(cost=0.001), max_iterations=50, budget=budget)
+    assert state.stop_reason == OUT_OF_BUDGET
+    assert state.final.held_out is not None
+    # What is left would not pay for one more trial and its scoring.
+    assert cap - 265 < state.calls <= cap
+
+
+def test_a_budget_holds_when_a_change_makes_the_app_dearer(tmp_path):
+    app = Scripted("+5 +6", "+7 +8 $20", cost=0.001)
+    state = run(tmp_path, app, trials=1, max_iterations=9, budget={"max_usd": 3})
+    assert [row.decision for row in state.rows[1:3]] == ["kept", "no_change"]
+    assert state.usd <= 3
+    assert state.final.verdict == "improved"
+
+
+def test_a_budget_too_small_for_a_round_says_so(tmp_path):
+    state = run(tmp_path, Scripted("+5"), budget={"max_calls": 400})
+    assert state.final.verdict == "no_gain"
+    assert "no change was tried" in state.warnings[-1]
+
+
+def test_notes_that_change_the_judge_in_mid_round_apply_to_both_sides(tmp_path):
+    class Noting(Scripted):
+        async def propose(self, changes, briefing):
+            RunView.attach(folder).inbox.add(Note(text=f"Note {len(self.state.trials)}."))
+            return await super().propose(changes, briefing)
+
+    model = {"provider": "openai", "name": "m", "base_url": "http://127.0.0.1:9"}
+    settings = {"scorer": {"kind": "judge", "pass_at": 0.5}, "model": model}
+    folder = begin(tmp_path, trials=2, max_iterations=2, **settings)
+    app = Noting("+5 +6", "idle", "+7 +8", "-0 -1 -2 -3 +9", right=1, wrong=0)
+    state = finish_run(folder, app, AsGiven())
+    assert [trial.rubric for trial in state.trials] == [0, 0, 1, 1]
+    assert changes_in(state.best.sha) == ("+5 +6", "+7 +8")
+    last = state.rows[2]
+    assert (last.before_score, last.after_score) == pytest.approx((0.7 * 0.9**4, 0.9 * 0.9**4))
+    assert audit(folder) == []
+
+
+def ending(state):
+    rows = [row.model_dump(exclude={"time_start", "time_end"}) for row in state.rows]
+    return rows, state.trials, state.versions, state.final
+
+
+def test_a_log_cut_at_any_event_resumes_to_the_same_end(tmp_path):
+    class Small(Scripted):
+        """`bad` breaks cases that its probes miss."""
+
+        def answer(self, changes, case_input):
+            number = int(case_input.split()[2])
+            if "bad" in changes and number in unprobed:
+                return AppResult("wrong")
+            return AppResult("right" if number > 5 or fixes[number] in changes else "wrong")
+
+    fixes, unprobed = ["a", "a", "bad", "b", "b", "c"], set()
+    script, settings = ("a", "bad", None, "b", "idle", "c"), {"val": 44, "test": 3}
+    settings |= {"max_iterations": 2, "single_pass": True}
+    rehearsal = finish_run(begin(tmp_path / "rehearsal", **settings), Small(*script))
+    probed = {c for n in rehearsal.trials[1].probes for c in rehearsal.evaluations[n].opened.cases}
+    unprobed.update(n for n in range(6, 44) if f"c{n}" not in probed)
+
+    whole = begin(tmp_path / "whole", **settings)
+    state = finish_run(whole, Small(*script))
+    assert "traced" in fates(state) and changes_in(state.best.sha) == ("a", "b", "c")
+    lines = whole.events.read_bytes().splitlines(keepends=True)
+    kinds = [json.loads(line)["type"] for line in lines]
+    per_case = {"call", "output", "score"}
+    for cut in range(1, len(lines)):
+        # Deep within a pass, one case is like the next.
+        if set(kinds[cut - 1 : cut + 1]) <= per_case and cut % 40:
+            continue
+        folder = RunFolder(shutil.copytree(whole.path, whole.path.with_name("cut")))
+        folder.events.write_bytes(b"".join(lines[:cut]))
+        resumed = finish_run(folder, Small(*script))
+        assert ending(resumed)[:3] == ending(state)[:3], kinds[cut - 1]
+        assert resumed.final.held_out == state.final.held_out
+        assert resumed.calls <= state.calls + 1
+        shutil.rmtree(folder.path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "finding"),
+    [
+        ("trial_ended", '"probed":44', '"probed":40', "trial 1: probed is 40"),
+        ("trial_ended", '"cause":null', '"cause":"fixed_none"', "cause is fixed_none"),
+        ("traced", '"net":-', '"net":', "the trace: [1].net"),
+        ("stacked", '{"2":"traced"}', "{}", "leaves out a trial with no cause"),
+        ("calibrated", '"test_runs":1', '"test_runs":2', "test_runs is 2"),
+    ],
+)
+def test_an_audit_finds_a_trial_that_its_evidence_does_not_bear_out(
+    tmp_path, kind, old, new, finding
+):
+    folder = begin(tmp_path, val=400, trials=3)
+    finish_run(folder, Lopsided("good0", "bad1", "good2"))
+    lines = folder.events.read_text().splitlines(keepends=True)
+    at = next(n for n, line in enumerate(lines) if f'"type":"{kind}"' in line and old in line)
+    lines[at] = lines[at].replace(old, new, 1)
+    folder.events.write_text("".join(lines))
+    assert any(finding in each for each in audit(folder)), audit(folder)
