@@ -11,6 +11,7 @@ from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json, as_text, counted
 from llmobs_tui.engine.config.datadog import Destination, ExportConfig
+from llmobs_tui.engine.config.experiment import NamedMetric
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, Kind, Packer
 from llmobs_tui.engine.datadog.export.delivery import Sending, deliver
@@ -156,20 +157,29 @@ class FinishedPass:
                 yield self._span(output)
 
     def evaluations(self) -> Iterator[dict[str, Json]]:
-        """An unscored case has a span and no evaluation."""
-        fails = self.view.state.objective.fails
+        """The score, and each named metric that was measured. An unscored case has none."""
+        state = self.view.state
+        metrics = _labelled(state.settings.named_metrics)
         for case, score in self.results.scores().items():
             attempt = self.view.attempt(self.results, case)
             assert attempt.output and attempt.score
-            yield self._ids(case) | {
-                "label": "score",
-                "score_value": score,
-                "assessment": "fail" if fails(score) else "pass",
+            common = self._ids(case) | {
                 # A score under a later rubric must also be the later one in Datadog.
                 "timestamp_ms": attempt.output.ended_ms + self.rubric,
-                "reasoning": attempt.score.justification if self.include_content else "",
                 "tags": [*self._tags(case), f"rubric:{self.rubric}"],
             }
+            yield common | {
+                "label": "score",
+                "score_value": score,
+                "assessment": "fail" if state.objective.fails(score) else "pass",
+                "reasoning": attempt.score.justification if self.include_content else "",
+            }
+            reasons = (attempt.score.reasons or {}) if self.include_content else {}
+            for label, metric in metrics.items():
+                # Its bounds are on the mean, so one case neither passes nor fails them.
+                if (value := attempt.metric(metric)) is not None:
+                    reason = reasons.get(metric.name, "")
+                    yield common | {"label": label, "score_value": value, "reasoning": reason}
 
     def _span(self, output: OutputRecorded) -> dict[str, Json]:
         duration_ns = round(output.seconds * 1e9)
@@ -181,6 +191,7 @@ class FinishedPass:
             "duration_ns": duration_ns,
             "status": "ok" if output.error is None else "error",
             "metadata": metadata,
+            "metrics": _usage_of(output),
             "tags": self._tags(output.case),
         }
         if not self.include_content:
@@ -220,6 +231,28 @@ class FinishedPass:
         census = None if index is None else self.view.census(index)
         buckets = census.buckets if census else []
         return {case: bucket.tag for bucket in buckets for case in bucket.members}
+
+
+def _usage_of(output: OutputRecorded) -> dict[str, float]:
+    """In Datadog's keys. A cost that the sender gives is `total_cost`, in dollars."""
+    usage = {
+        "input_tokens": output.input_tokens,
+        "output_tokens": output.output_tokens,
+        "total_tokens": output.usage("tokens"),
+        "total_cost": output.cost_usd,
+    }
+    return {key: value for key, value in usage.items() if value is not None}
+
+
+def _labelled(metrics: Sequence[NamedMetric]) -> dict[str, NamedMetric]:
+    """A label may hold no dot, and one that came twice would replace its twin's values."""
+    labelled: dict[str, NamedMetric] = {}
+    for metric in metrics:
+        label = metric.name.strip().replace(".", "_") or "metric"
+        while label == "score" or label in labelled:
+            label += "_metric"
+        labelled[label] = metric
+    return labelled
 
 
 def finished_passes(view: RunView, *, include_content: bool) -> Iterator[FinishedPass]:

@@ -57,6 +57,19 @@ def test_a_dataset_is_loaded_whole_and_in_order(rig, datadog, client):
 
 
 @on_clients()
+def test_slices_and_must_pass_find_their_columns_in_a_records_metadata(rig, datadog, client):
+    about = {"channel": "mail", "critical": True}
+    datadog.account.datasets["tickets"] = [row | {"metadata": about} for row in tickets(3)]
+    settings = {"dataset_id": "tickets", "gate": {"must_pass": "metadata.critical"}}
+
+    loaded = load_datadog_cases(rig.experiment(client, data={"slices": ["channel"]}, **settings))
+
+    assert loaded.cases[0].metadata == {"channel": "mail", "metadata.critical": True}
+    with pytest.raises(InputError, match='no column "chanel"'):
+        load_datadog_cases(rig.experiment(client, data={"slices": ["chanel"]}, **settings))
+
+
+@on_clients()
 def test_data_paths_reach_into_records(rig, datadog, client):
     datadog.account.datasets["nested"] = [
         {"id": "r-1", "input": {"q": "Card lost"}, "metadata": {"team": "cards"}}

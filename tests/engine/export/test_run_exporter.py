@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from collections import Counter
 
 import pytest
@@ -84,6 +85,37 @@ def test_a_run_exports_a_span_for_each_case_and_joins_its_score(exported):
     assert {tag(row, "run") for row in agent.spans + agent.evaluations} == {view.state.created.id}
     crashed = {s["meta"]["metadata"]["case_id"] for s in agent.spans if s["status"] == "error"}
     assert crashed == {"t-7"}
+
+
+@pytest.mark.parametrize("include_content", [False, True])
+def test_named_metrics_are_evaluations_and_usage_is_on_the_span(tmp_path, include_content):
+    files = {
+        "router.py": "def route(text):\n    return dict(output='billing', cost_usd=0.002,"
+        " input_tokens=7, output_tokens=3)\n",
+        "checks.py": "def tone(*case):\n    return dict(score=0.5, justification='Curt.')\n",
+    }
+    metrics = [{"name": name, "callable": "checks:tone"} for name in ("tone.v2", "score")]
+    with Intake() as agent:
+        router_project(
+            tmp_path,
+            cases=tickets(50)[::5],
+            files=files,
+            single_pass=True,
+            app={"callable": "router:route", "returns": "record", "python": sys.executable},
+            metrics=[*metrics, {"name": "price", "cost": True}],
+            export=exporting({"agent_url": agent.url}, include_content=include_content),
+        )
+        run_here(tmp_path)
+
+    usage = {"input_tokens": 7, "output_tokens": 3, "total_tokens": 10, "total_cost": 0.002}
+    assert agent.spans and all(span["metrics"] == usage for span in agent.spans)
+    reason = "Curt." if include_content else None
+    named = (each for each in agent.evaluations if each["label"] != "score")
+    assert Counter((e["label"], e["score_value"], e.get("reasoning")) for e in named) == {
+        ("tone_v2", 0.5, reason): len(agent.spans),
+        ("score_metric", 0.5, reason): len(agent.spans),
+        ("price", 0.002, None): len(agent.spans),
+    }
 
 
 def test_no_case_content_leaves_by_default(exported):
