@@ -105,11 +105,18 @@ def holds_tests(path: Path, data: DataConfig) -> bool:
 def promptfoo_records(path: Path, data: DataConfig) -> tuple[Iterator[Located], DataConfig]:
     """The records, and the columns to read them by. `input` is all variables, unless it is set."""
     with _located(str(path)):
-        suite = _suite(path)
-    tests = suite.tests(suite.document["tests"], str(path)) if suite.document else _in(path, data)
+        records = _suite(path).all_records(path, data)
     if data.input == DataConfig().input:
         data = data.model_copy(update={"input": "__input"})
-    return (record for where, test in tests for record in suite.records(where, test)), data
+    return records, data
+
+
+def pulled_in_files(path: Path, data: DataConfig) -> list[Path]:
+    """The further files that a sound file's tests are made of. Its prompts are not among them."""
+    suite = _suite(path)
+    for _ in suite.all_records(path, data):
+        pass
+    return sorted(suite.files - suite.prompt_files)
 
 
 @dataclass
@@ -118,6 +125,13 @@ class _Suite:
     document: dict[str, Json] = field(default_factory=dict)
     default: dict[str, Json] = field(default_factory=dict)
     prompts: str = ""
+    files: set[Path] = field(default_factory=set)  # that were read so far
+    prompt_files: set[Path] = field(default_factory=set)
+
+    def all_records(self, path: Path, data: DataConfig) -> Iterator[Located]:
+        tests = self.tests(self.document["tests"], str(path)) if self.document else _in(path, data)
+        for where, test in tests:
+            yield from self.records(where, test)
 
     def tests(self, listed: Json, where: str) -> Iterator[Located]:
         for number, item in enumerate(listed if isinstance(listed, list) else [listed], 1):
@@ -188,11 +202,13 @@ class _Suite:
 
     def _paths(self, name: str) -> list[Path]:
         name = name.removeprefix(_FILE)
-        if (self.folder / name).is_file():
-            return [self.folder / name]
-        if found := sorted(glob(name, root_dir=self.folder, recursive=True)):
-            return [self.folder / each for each in found]
-        raise ValueError(f'there is no file "{shorten(name, 60)}" beside it')
+        is_file = (self.folder / name).is_file()
+        found = [name] if is_file else sorted(glob(name, root_dir=self.folder, recursive=True))
+        if not found:
+            raise ValueError(f'there is no file "{shorten(name, 60)}" beside it')
+        paths = [self.folder / each for each in found]
+        self.files.update(paths)
+        return paths
 
     def _mapping(self, test: dict[str, Json], key: str) -> dict[str, Json]:
         value = test.get(key) or {}
@@ -279,8 +295,9 @@ def _suite(path: Path) -> _Suite:
     prompts = document.get("prompts") or []
     # With a prompt that is code, nobody can tell which variables it uses.
     with suppress(ValueError, InputError):
+        reader = _Suite(path.parent, document, files=suite.prompt_files)
         listed = prompts if isinstance(prompts, list) else [prompts]
-        suite.prompts = " ".join(as_text(suite.resolved(prompt)) for prompt in listed)
+        suite.prompts = " ".join(as_text(reader.resolved(prompt)) for prompt in listed)
     return suite
 
 

@@ -36,6 +36,7 @@ _KIND_OF_KEY = {
     "yes_no": "judge",
 }
 
+_ROUNDING = 1e-12
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -185,8 +186,12 @@ class NamedMetric(Metric):
         return self
 
     @property
+    def noun(self) -> str:
+        return "metric"
+
+    @property
     def _title(self) -> str:
-        return f'metric "{self.name}"'
+        return f'{self.noun} "{self.name}"'
 
     @property
     def is_bounded(self) -> bool:
@@ -196,7 +201,9 @@ class NamedMetric(Metric):
         """How far outside the bounds it is."""
         below = 0.0 if self.min is None else self.min - value
         above = 0.0 if self.max is None else value - self.max
-        return max(0.0, below, above)
+        excess = max(0.0, below, above)
+        # A mean of values that are all at the bound may miss it in the last digit.
+        return excess if excess > _ROUNDING * abs(value) else 0.0
 
 
 class Guardrail(NamedMetric):
@@ -209,8 +216,8 @@ class Guardrail(NamedMetric):
         return self
 
     @property
-    def _title(self) -> str:
-        return f'guardrail "{self.name}"'
+    def noun(self) -> str:
+        return "guardrail"
 
 
 class Variant(Section):

@@ -43,6 +43,7 @@ class Experiment:
     env: dict[str, str]  # the process's environment, with env_file's variables added
     warnings: tuple[str, ...] = ()
     searches: bool = True  # otherwise it is only scored, and needs no goal, proposer or census
+    data_files: tuple[str, ...] = ()  # that the data file pulls in, known once it has been read
 
     @property
     def folder(self) -> Path:

@@ -1,10 +1,11 @@
 """The same experiment with another app: a variant's, or that of another commit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import (
@@ -16,6 +17,11 @@ from llmobs_tui.engine.config.loading import (
 from llmobs_tui.engine.config.models import ModelConfig
 
 DEFAULT = "default"
+_ONLY_TO_A_MODEL = "A prompt app is varied with `model` and `prompt`."
+_ONLY_TO_A_SERVER = (
+    "A server that is already running gets only the variables of `api_key_env` and `headers_env`. "
+    "Give [app] a `serve`, or send the choice in a header."
+)
 
 
 def variant_names(config: Config, asked: Sequence[str]) -> list[str]:
@@ -42,6 +48,11 @@ def with_variant(experiment: Experiment, name: str) -> Experiment:
     if variant.model and model:
         own = model.for_role("app").model_dump(exclude_unset=True)
         model = ModelConfig.model_validate(own | {"app": variant.model})
+    if idle := _idle_variables(variant.env, app, model):
+        raise InputError(
+            f"`env` sets {listed(idle)}, which would never reach the app. "
+            + (_ONLY_TO_A_MODEL if app.prompt else _ONLY_TO_A_SERVER)
+        )
     changed = _with_app(experiment, app, model)
     return replace(changed, env=changed.env | variant.env)
 
@@ -56,6 +67,19 @@ def app_settings_in(text: str, path: Path) -> tuple[AppConfig, ModelConfig | Non
 
 def with_app_of(experiment: Experiment, text: str) -> Experiment:
     return _with_app(experiment, *app_settings_in(text, experiment.path))
+
+
+def _idle_variables(names: Iterable[str], app: AppConfig, model: ModelConfig | None) -> list[str]:
+    """Where no program is started, a variable counts only if a request is made from it."""
+    if app.setup or app.serve or not (app.url or app.prompt):
+        return []
+    settings = model.for_role("app") if model and app.prompt else None
+    if settings is None:
+        return [name for name in names if name not in (app.api_key_env, *app.headers_env.values())]
+    used = (settings.api_key_env, *settings.headers_env.values())
+    of_provider = f"{settings.provider.upper()}_"
+    idle = [name for name in names if name not in used and not name.startswith(of_provider)]
+    return [] if settings.api_key_command else idle
 
 
 def _with_app(experiment: Experiment, app: AppConfig, model: ModelConfig | None) -> Experiment:

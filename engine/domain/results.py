@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from pydantic import Field
+
 from llmobs_tui.engine.base.values import Record, listed, shorten
 from llmobs_tui.engine.domain.stats import Distribution, Paired
 
@@ -31,6 +33,8 @@ class GuardrailResult(Record):
     min: float | None = None
     max: float | None = None
     holds: bool
+    # What the config calls it. The released word is not stored.
+    noun: str = Field(default="guardrail", exclude_if=lambda noun: noun == "guardrail")
 
 
 class MetricMean(Record):

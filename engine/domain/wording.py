@@ -164,11 +164,18 @@ def verdict_in_words(final: FinalResult) -> str:
 
 
 def breach_in_words(result: GuardrailResult) -> str:
+    subject = f"the {result.noun} {result.name}"
     if result.value is None:
-        return f"the guardrail {result.name} could not be measured"
+        return f"{subject} could not be measured"
     too_low = result.min is not None and result.value < result.min
-    bound = f"below its min of {result.min:g}" if too_low else f"above its max of {result.max:g}"
-    return f"the guardrail {result.name} is {result.value:.4g}, {bound}"
+    side, bound = ("below its min", result.min) if too_low else ("above its max", result.max)
+    return f"{subject} is {told_apart(result.value, bound)}, {side} of {bound:g}"
+
+
+def told_apart(value: float, bound: float | None) -> str:
+    """Four digits, or as many more as show that it is not the bound."""
+    shown = (f"{value:.{digits}g}" for digits in range(4, 17))
+    return next((each for each in shown if float(each) != bound), repr(value))
 
 
 def number_in_words(value: float | None) -> str:

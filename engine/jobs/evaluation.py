@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,9 @@ from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import counted, listed
+from llmobs_tui.engine.base.values import counted, listed, shorten
 from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment, read_config_text
 from llmobs_tui.engine.config.variants import (
     DEFAULT,
@@ -31,7 +32,7 @@ from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_noti
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.repo.git import Git
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.results.scorecard import must_pass_cases
+from llmobs_tui.engine.results.scorecard import must_pass_cases, unusual_marks
 from llmobs_tui.engine.search.estimate import scoring_calls
 from llmobs_tui.engine.search.evaluating import (
     all_zero_warning,
@@ -63,6 +64,11 @@ class EvaluationPlan:
     notices: list[Noticed]
 
     @property
+    def settings(self) -> list[Experiment]:
+        """Of each version's app."""
+        return [_settings_of(self.experiment, self.versions, each) for each in self.versions]
+
+    @property
     def calls(self) -> int:
         outputs = len(self.versions) * self.passes * len(self.cases)
         return sum(scoring_calls(self.experiment.config, outputs).values())
@@ -86,7 +92,8 @@ def plan_comparison(
     return _plan(experiment, repo, versions, passes, val_only)
 
 
-def create_evaluation(plan: EvaluationPlan) -> RunFolder:
+def create_evaluation(plan: EvaluationPlan, outputs: Sequence[Path] = ()) -> RunFolder:
+    """`outputs` are files that the caller will write, and so no part of the app."""
     experiment, sha = plan.experiment, plan.versions[0].sha or None
     folder = new_folder(experiment.folder, "comparisons" if plan.repo else "evaluations")
     try:
@@ -98,7 +105,7 @@ def create_evaluation(plan: EvaluationPlan) -> RunFolder:
             passes=plan.passes,
         )
         if plan.repo is None:
-            write_atomically(folder.path / _STAMPS, json.dumps(_stamps(experiment)))
+            write_atomically(folder.path / _STAMPS, json.dumps(_stamps(experiment, outputs)))
         added = [VersionAdded(version=version) for version in plan.versions]
         begin_log(folder, created, *plan.notices, *masked, *added)
     except BaseException:
@@ -111,19 +118,7 @@ def create_evaluation(plan: EvaluationPlan) -> RunFolder:
 
 def check_unchanged(view: RunView, experiment: Experiment) -> None:
     """A working folder is no commit, and one score must not be made of two versions of it."""
-    folder = view.own_folder
-    if not (folder.path / _STAMPS).exists():
-        return
-    then, now = json.loads((folder.path / _STAMPS).read_bytes()), _stamps(experiment)
-    ended = folder.events.stat().st_mtime_ns
-
-    def is_edited(name: str) -> bool:
-        if name not in now:
-            return True
-        # What changed while the app ran is taken for its own writing, unless it is code.
-        return now[name] != then[name] and (Path(name).suffix in _CODE or now[name] > ended)
-
-    if edited := list(filter(is_edited, then)):
+    if edited := [*_edited_files(view, experiment), *_code_edited_elsewhere(view, experiment)]:
         raise InputError(
             f"{listed(edited)} changed since this evaluation began, so the rest of it would be of "
             "another app. Start again with `llmobs-tui eval`."
@@ -154,6 +149,9 @@ async def score_versions(experiment: Experiment, driver: Driver) -> None:
             driver.step_done()
         if state.kind.compares_commits:
             await settle_errors(run, evaluations, cases, "trying errors again")
+        elif len(evaluations) > 1 and (edited := _edited_files(journal.view, experiment)):
+            message = f"{listed(edited)} changed meanwhile, so the variants may differ in that too."
+            journal.notice("edited", message)
         if warning := all_zero_warning(journal.view, evaluations[0].passes):
             journal.notice("all-zero", warning)
         # Its failures are counted now, and described only when a person asks.
@@ -179,29 +177,53 @@ def _plan(
             else:
                 check_edits_reach_app(own)
             check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
-    cases = corpus.cases
-    test: list[Case] = []
-    # One case alone cannot be split, and can still be scored.
-    with suppress(*([] if val_only else [InputError])):
-        val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
-        grouped = {case.id: case for case in (val if val_only else val + test)}
-        cases = [grouped[case.id] for case in corpus.cases if case.id in grouped]
-    if config.gate and config.gate.must_pass:
-        _check_must_pass(cases, corpus.cases, config.gate.must_pass, corpus.notices)
+    cases, test = _chosen(corpus.cases, config, val_only)
     notices = [*setup_notices(experiment, cases), *corpus.notices]
-    return EvaluationPlan(
-        experiment, repo, versions, cases, [] if val_only else test, passes, notices
-    )
+    warnings = _check_gate(config, cases, corpus.cases, compares_commits=repo is not None)
+    notices += (Noticed(key=f"gate-{n}", message=text) for n, text in enumerate(warnings))
+    return EvaluationPlan(experiment, repo, versions, cases, test, passes, notices)
 
 
-def _check_must_pass(
-    cases: list[Case], everything: list[Case], column: str, notices: list[Noticed]
-) -> None:
+def _chosen(cases: list[Case], config: Config, val_only: bool) -> tuple[list[Case], list[Case]]:
+    """The cases to score, in their file's order, and the test cases among them."""
+    try:
+        val, test = split_cases(cases, config.data.test_fraction, config.seed)
+    except InputError:
+        if val_only:
+            raise
+        return cases, []  # too few to split, and still enough to score
+    opened = [] if val_only else test
+    # The split puts copies of one input in a group, so that they count as one.
+    grouped = {case.id: case for case in (*val, *opened)}
+    return [grouped[case.id] for case in cases if case.id in grouped], opened
+
+
+def _check_gate(
+    config: Config, cases: list[Case], everything: list[Case], *, compares_commits: bool
+) -> Iterator[str]:
+    """Yields warnings, and raises `InputError` for a check that could not fail."""
+    if (gate := config.gate) is None:
+        return
+    limits = [gate.min_score, gate.max_score, gate.must_pass]
+    limits += [gate.max_broken] if compares_commits else []
+    if all(each is None for each in limits) and not any(m.is_bounded for m in config.named_metrics):
+        only = " `max_broken` holds only in `compare`." if gate.max_broken is not None else ""
+        yield f"[gate] sets no limit here: give it a `min_score` or a `must_pass`.{only}"
+    if (column := gate.must_pass) is None:
+        return
     if not (marked := must_pass_cases(everything, column)):
         raise InputError(f'[gate] must_pass: no case has a true value in the column "{column}".')
-    if left_out := len(marked) - len(must_pass_cases(cases, column)):
-        message = f"--val-only leaves out {left_out:,} of {counted(len(marked), 'must-pass case')}."
-        notices.append(Noticed(key="must-pass", message=message))
+    if not (scored := must_pass_cases(cases, column)):
+        raise InputError(
+            "[gate] must_pass: each marked case is held out, so --val-only would check none."
+        )
+    if left_out := len(marked) - len(scored):
+        yield f"--val-only leaves out {left_out:,} of {counted(len(marked), 'must-pass case')}."
+    if len(words := unusual_marks(everything, column)) > 1:
+        yield (
+            f'In the column "{column}", each of {listed([shorten(w, 40) for w in words])} marks a '
+            "must-pass case. Only a blank or a plain no does not."
+        )
 
 
 @contextmanager
@@ -236,13 +258,43 @@ def _settings_of(
     return experiment if is_edited and settings[0] == settings[-1] else with_app_of(experiment, own)
 
 
-def _stamps(experiment: Experiment) -> dict[str, int]:
-    """When each source file below the config was last written. An empty one is being written."""
-    stamps = {}
-    for parent, folders, names in os.walk(experiment.folder):
+def _stamps(experiment: Experiment, outputs: Sequence[Path] = ()) -> dict[str, int]:
+    """When each source file of the app was last written. An empty one is being written."""
+    config, folder = experiment.config, experiment.folder
+    named = [config.app.prompt, *(variant.prompt for variant in config.variants.values())]
+    paths = [*_files_below(folder, _CODE | _TEXT), *(folder / name for name in named if name)]
+    # The cases and the settings are stored with the evaluation.
+    stored = filter(None, [experiment.path.name, config.local_dataset_path, *experiment.data_files])
+    others = {path.resolve() for path in (*outputs, *(folder / name for name in stored))}
+    stats = ((path, path.stat()) for path in paths if path not in others and path.is_file())
+    return {os.path.relpath(path, folder): stat.st_mtime_ns for path, stat in stats if stat.st_size}
+
+
+def _edited_files(view: RunView, experiment: Experiment) -> list[str]:
+    folder = view.own_folder
+    if not (folder.path / _STAMPS).exists():
+        return []
+    then, now = json.loads((folder.path / _STAMPS).read_bytes()), _stamps(experiment)
+    ended = folder.events.stat().st_mtime_ns
+
+    def is_edited(name: str) -> bool:
+        if name not in now:
+            return True
+        # What changed while the app ran is taken for its own writing, unless it is code.
+        return now[name] != then[name] and (Path(name).suffix in _CODE or now[name] > ended)
+
+    return list(filter(is_edited, then))
+
+
+def _code_edited_elsewhere(view: RunView, experiment: Experiment) -> list[str]:
+    """An app may import from anywhere in its repository, which is too much to stamp each time."""
+    began, top = view.own_folder.began.timestamp(), home_of(experiment.folder).parent
+    paths = (p for p in _files_below(top, _CODE) if not p.is_relative_to(experiment.folder))
+    edited = (path for path in paths if path.is_file() and path.stat().st_mtime > began)
+    return [os.path.relpath(path, experiment.folder) for path in edited]
+
+
+def _files_below(top: Path, suffixes: set[str]) -> Iterator[Path]:
+    for parent, folders, names in os.walk(top):
         folders[:] = [name for name in folders if name[0] != "." and name not in _NOT_THE_APPS]
-        for path in (Path(parent, name) for name in names):
-            is_source = path.suffix in _CODE | _TEXT and path != experiment.path
-            if is_source and path.is_file() and (stat := path.stat()).st_size:
-                stamps[str(path.relative_to(experiment.folder))] = stat.st_mtime_ns
-    return stamps
+        yield from (Path(parent, name) for name in names if os.path.splitext(name)[1] in suffixes)

@@ -1,5 +1,6 @@
 """Everything that can be checked before money is spent, and then the new run's folder."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, check
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.base.values import as_text, counted, listed
+from llmobs_tui.engine.cases.promptfoo import holds_tests, pulled_in_files
 from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
@@ -33,7 +35,7 @@ from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunC
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import begin_log, write_cases
-from llmobs_tui.engine.store.settings import digest_of, dump_config
+from llmobs_tui.engine.store.settings import data_digest, dump_config
 
 _TINY_SPLIT = 30
 
@@ -149,12 +151,15 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
     config = experiment.config
     metrics = config.output_metrics
     if config.local_dataset_path:
+        path = experiment.folder / config.local_dataset_path
+        needs_reference = any(metric.needs_reference for metric in metrics)
         cases, warnings = load_cases_or_logs(
-            experiment.folder / config.local_dataset_path,
-            config.data,
-            needs_reference=any(metric.needs_reference for metric in metrics),
-            carry=config.carried_columns,
+            path, config.data, needs_reference=needs_reference, carry=config.carried_columns
         )
+        if needs_reference and path.is_file() and holds_tests(path, config.data):
+            files = pulled_in_files(path, config.data)
+            names = (os.path.relpath(file, experiment.folder) for file in files)
+            experiment = replace(experiment, data_files=tuple(names))
         corpus = Corpus(cases)
         if experiment.searches and (config.experiment_id or config.datadog.create_experiment):
             log = CallLog()
@@ -194,6 +199,7 @@ def describe_run(
         name=experiment.folder.name,
         config=dump_config(config),
         config_path=str(experiment.path),
+        data_files=experiment.data_files,
         goal=config.goal,
         evaluators=config.evaluators,
         maximize=config.direction == "maximize",
@@ -218,14 +224,13 @@ def _fill(folder: RunFolder, plan: RunPlan) -> None:
                 shutil.copyfileobj(part, whole)
     sha = plan.baseline.commit()
     tree = plan.repo.git.text("rev-parse", f"{sha}^{{tree}}")
-    data_file = config.local_dataset_path
     created = describe_run(folder, experiment, plan.repo, sha).replace(
         branch=f"auto-experiment/{folder.path.name}",
         files=plan.files,
         val_count=len(plan.val),
         test_count=len(plan.test),
         test_units=_units(plan.test),
-        data_digest=digest_of(experiment.folder / data_file) if data_file else None,
+        data_digest=data_digest(experiment),
         fingerprints=fingerprints(experiment, tree, folder),
         trace_ids=plan.corpus.trace_ids,
     )

@@ -50,7 +50,8 @@ class Scope:
             for written in config.files_to_optimize
         }
         self.links = [self._inside("[app] link", written) for written in config.app.link]
-        data = self._spellings(config.local_dataset_path)
+        data_files = (config.local_dataset_path, *experiment.data_files)
+        data = [path for each in data_files for path in self._spellings(each)]
         self.data_globs = [path for each in config.data.hide for path in self._spellings(each)]
         self.data_paths = data
         self.hidden = PathSet(data, [*self.data_globs, *_NEVER_CHECKED_OUT])

@@ -1,18 +1,20 @@
 """Versions side by side on the same cases, and the gate: what `eval` and `compare` come to."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.base.values import as_text, counted, listed
+from llmobs_tui.engine.base.values import Json, as_text, counted, listed, shorten
+from llmobs_tui.engine.cases.columns import decoded
 from llmobs_tui.engine.config.experiment import GateConfig, NamedMetric, UsageKind
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.results import GuardrailResult, MetricMean
 from llmobs_tui.engine.domain.stats import ALPHA, holm, mean_interval, paired_test
-from llmobs_tui.engine.domain.wording import breach_in_words
+from llmobs_tui.engine.domain.wording import breach_in_words, told_apart
 from llmobs_tui.engine.search.comparison import Comparison, compare, unit_of, worst_score
 from llmobs_tui.engine.search.decision import measure_guardrails, metric_means
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
@@ -22,7 +24,11 @@ from llmobs_tui.engine.store.view import RunView
 Standing: TypeAlias = Literal["passes", "fails", "flaky", "unscored"]
 
 _NO_VALUE = "(none)"
-_FALSE = ("", "false", "no", "n", "f", "0", "0.0", "-", "none", "null", "off")
+# Spreadsheets write their booleans in the user's language, and pandas writes a blank as nan.
+_FALSE = re.compile(
+    r"(?i)|false|falsch|faux|falso|onwaar|no?|nein|non|f|off|0([.,]0+)?|[-–—☐]|none|null|nan?|n/a"
+)
+_TRUE = re.compile(r"(?i)true|wahr|vrai|vero|verdadero|waar|yes|ja|oui|[ytx✓✔☑✅]|on|1([.,]0+)?")
 # Latencies nearer than both of these are as good as equal.
 _SAME_LATENCY = {"rel_tol": 0.1, "abs_tol": 0.005}
 
@@ -114,6 +120,10 @@ class Column:
     def total(self, kind: UsageKind) -> float | None:
         return math.fsum(values) if (values := self.usage(kind)) else None
 
+    @property
+    def calls(self) -> int:
+        return sum(each.scored + each.errors for each in self.passes)
+
     def latency(self, share: float) -> float | None:
         """By nearest rank."""
         ranked = sorted(self.usage("latency"))
@@ -149,7 +159,9 @@ class Column:
             return False
         leads = [round(self._state.objective.gain(self.score - other.score), 12)]
         mine, theirs = self.total("cost"), other.total("cost")
-        if (mine is None) != (theirs is None):
+        # A total that lacks some calls only looks low.
+        is_priced = theirs is not None and len(self.usage("cost")) >= self.calls
+        if not (is_priced or (mine is None and theirs is None)):
             return False
         leads.append(round((theirs or 0.0) - (mine or 0.0), 12))
         mine, theirs = self.latency(0.5) or 0.0, other.latency(0.5) or 0.0
@@ -159,13 +171,14 @@ class Column:
     def _sliced_by(self, column: str) -> dict[str, Slice]:
         members: dict[str, list[str]] = {}
         for case in self._cases.values():
-            value = (case.metadata or {}).get(column)
+            value = decoded((case.metadata or {}).get(column))
             # A case with several tags is in the slice of each.
-            for each in (value or [None]) if isinstance(value, list) else [value]:
-                name = _NO_VALUE if each is None else as_text(each).strip()
+            tags = value if value and isinstance(value, list) else [value]
+            for name in set(map(_slice_name, tags)):
                 members.setdefault(name, []).append(case.id)
         slices = {}
-        for name, cases in sorted(members.items()):
+        for name in sorted(members, key=_in_natural_order):
+            cases = members[name]
             means = [self.means[case] for case in cases if case in self.means]
             slices[name] = Slice(fmean(means) if means else None, cases, len(means))
         return slices
@@ -183,7 +196,9 @@ class Scorecard:
 
     @property
     def is_whole(self) -> bool:
-        return self.state.status == "completed"
+        is_each_whole = all(column.is_whole for column in self.columns)
+        has_each = len(self.columns) == len(self.state.versions)
+        return self.state.status == "completed" and has_each and is_each_whole
 
     @property
     def has_gate(self) -> bool:
@@ -218,7 +233,7 @@ class Scorecard:
     @property
     def warnings(self) -> list[str]:
         unheld = [] if self.has_gate else [b for c in self._judged for b in self._bounds(c)]
-        return [*self.state.warnings, *(each.sentence for each in unheld)]
+        return [*self.state.warnings, *(each.sentence for each in unheld), *self._errors()]
 
     @property
     def passed(self) -> bool:
@@ -230,16 +245,33 @@ class Scorecard:
         columns = self.columns[1:] if self.state.kind.compares_commits else self.columns
         return [each for each in columns if each.is_whole]
 
+    def _errors(self) -> Iterator[str]:
+        for column in self._judged:
+            if unscored := column.cases_that("unscored"):
+                cause = column.telling_pass(unscored[0]).error(unscored[0]) or ""
+                words = (
+                    f"{counted(len(unscored), 'case')} got no score, which the mean leaves out. "
+                    f"The first is {unscored[0]}: {shorten(cause, 300)}"
+                )
+                yield self._about(column, words)
+
+    def _about(self, column: Column, words: str) -> str:
+        return f"{column.name}: {words}" if len(self.columns) > 1 else words[0].upper() + words[1:]
+
     def _breach(self, column: Column, words: str, cases: Sequence[str] = ()) -> Breach:
-        sentence = (
-            f"{column.name}: {words}" if len(self.columns) > 1 else words[0].upper() + words[1:]
-        )
-        return Breach(sentence, column.version.number, cases)
+        return Breach(self._about(column, words), column.version.number, cases)
 
     def _breaches(self, column: Column, gate: GateConfig) -> Iterator[Breach]:
-        yield from self._floor(column, gate)
+        if column.score is None:
+            unscored = column.cases_that("unscored")
+            yield self._breach(column, f"no case got a score: {_named(unscored)}.", unscored)
+            return
+        yield from self._floor(column, column.score, gate)
         if gate.must_pass:
             marked = set(must_pass_cases(self.view.cases().values(), gate.must_pass))
+            if not marked:  # the gate was edited before a resume
+                words = f'the cases were stored without must_pass = "{gate.must_pass}". Start anew.'
+                yield self._breach(column, words)
             kinds: Mapping[Standing, str] = {
                 "fails": "failed",
                 "unscored": "got no score",
@@ -258,7 +290,7 @@ class Scorecard:
             yield self._breach(column, words, broken)
         yield from self._bounds(column)
 
-    def _floor(self, column: Column, gate: GateConfig) -> Iterator[Breach]:
+    def _floor(self, column: Column, score: float, gate: GateConfig) -> Iterator[Breach]:
         objective, short = self.state.objective, column.worst_first
         bound = gate.min_score if objective.maximize else gate.max_score
         if bound is None:
@@ -267,11 +299,10 @@ class Scorecard:
             f"below min_score = {bound:g}" if objective.maximize else f"above max_score = {bound:g}"
         )
         unscored = column.cases_that("unscored")
-        if column.score is None:
-            yield self._breach(column, f"no case got a score: {_named(unscored)}.", unscored)
-        elif objective.improves(bound - column.score):
+        if objective.improves(bound - score):
             which = f" The worst cases are {_named(short)}." if short else ""
-            yield self._breach(column, f"the score is {column.score:.4g}, {limit}.{which}", short)
+            words = f"the score is {told_apart(score, bound)}, {limit}.{which}"
+            yield self._breach(column, words, short)
         elif unscored:
             # Errors never help: the floor must hold whatever those cases would have scored.
             worst = worst_score(set(column.means.values()), objective)
@@ -279,7 +310,7 @@ class Scorecard:
                 bound - fmean([*column.means.values(), *[worst] * len(unscored)])
             ):
                 words = (
-                    f"the score is {column.score:.4g}, but could be {limit}, since "
+                    f"the score is {score:.4g}, but could be {limit}, since "
                     f"{counted(len(unscored), 'case')} got none: {_named(unscored)}."
                 )
                 yield self._breach(column, words, unscored)
@@ -291,6 +322,24 @@ class Scorecard:
                 cases = self._outside(column, metrics[result.name])
                 which = f" Furthest outside are {_named(cases)}." if cases else ""
                 yield self._breach(column, f"{breach_in_words(result)}.{which}", cases)
+            elif unknown := self._unmeasured(column, metrics[result.name]):
+                words = (
+                    f"the {result.noun} {result.name} is unknown for "
+                    f"{counted(len(unknown), 'answered case')}, so its bound may not hold: "
+                    f"{_named(unknown)}."
+                )
+                yield self._breach(column, words, unknown)
+
+    def _unmeasured(self, column: Column, metric: NamedMetric) -> list[str]:
+        """An app may report its cost for some answers only. Other metrics leave those unscored."""
+        if (kind := metric.usage) is None or kind == "latency":
+            return []
+
+        def is_unknown(one_pass: Pass, case: str) -> bool:
+            output = self.view.output(one_pass, case)
+            return output is not None and not output.error and output.usage(kind) is None
+
+        return [c for c in self.view.cases() if any(is_unknown(p, c) for p in column.passes)]
 
     def _outside(self, column: Column, metric: NamedMetric) -> list[str]:
         excess: dict[str, float] = {}
@@ -303,8 +352,32 @@ class Scorecard:
 
 def must_pass_cases(cases: Iterable[Case], column: str) -> list[str]:
     """A table holds only text, so any word but a plain no marks a case."""
-    marks = ((case.id, (case.metadata or {}).get(column)) for case in cases)
-    return [case for case, mark in marks if mark and as_text(mark).strip().lower() not in _FALSE]
+    return [case.id for case in cases if _mark(case, column)]
+
+
+def unusual_marks(cases: Iterable[Case], column: str) -> list[str]:
+    """The words that mark a case although they are no plain yes."""
+    marks = {_mark(case, column) for case in cases}
+    return sorted(mark for mark in marks if mark and not _TRUE.fullmatch(mark))
+
+
+def _mark(case: Case, column: str) -> str:
+    text = as_text((case.metadata or {}).get(column) or "").strip()
+    return "" if _FALSE.fullmatch(text) else text
+
+
+def _slice_name(value: Json) -> str:
+    """The same for a value from JSON, a workbook or a CSV file."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = "" if value in (None, []) else as_text(value).strip()
+    return text.lower() if text.lower() in ("true", "false") else text or _NO_VALUE
+
+
+def _in_natural_order(name: str) -> list[tuple[int, str]]:
+    """So that 2 comes before 10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
 
 
 def _named(cases: Sequence[str]) -> str:

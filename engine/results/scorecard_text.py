@@ -98,7 +98,9 @@ def failure_facts(failure: Failure) -> list[tuple[str, Json]]:
 def conclusion(card: Scorecard) -> str:
     """It always gives the counts, since a few broken cases are seldom significant."""
     if not card.is_whole:
-        return f"Unfinished, so nothing has passed. {card.state.status_reason}".strip()
+        lacks_results = card.state.status == "completed"
+        cause = "Its folder lacks cases or results." if lacks_results else card.state.status_reason
+        return f"Unfinished, so nothing has passed. {cause}".strip()
     parts = []
     if card.state.kind.compares_commits and (comparison := card.columns[-1].comparison):
         counts = [
@@ -117,7 +119,9 @@ def conclusion(card: Scorecard) -> str:
         column = card.columns[0]
         whose = f" under {column.name}" if len(card.columns) > 1 else ""
         passing = len(column.cases_that("passes"))
-        parts.append(f"{passing:,} of {counted(len(column.standings), 'case')} pass{whose}.")
+        words = f"{passing:,} of {counted(len(column.standings), 'case')} passed{whose}"
+        unscored = len(column.cases_that("unscored"))
+        parts.append(f"{words}, and {unscored:,} got no score." if unscored else f"{words}.")
     if card.has_gate:
         parts.append("The gate is passed." if card.passed else "The gate is not passed.")
     return " ".join(parts)
@@ -260,6 +264,7 @@ def _column_document(card: Scorecard, column: Column) -> dict[str, Json]:
         "metrics": {each.name: each.value for each in column.metrics},
         "metrics_measured": {each.name: each.measured for each in column.metrics},
         "cost_usd": column.total("cost"),
+        "calls": column.calls,
         "calls_priced": len(column.usage("cost")),
         "tokens": column.total("tokens"),
         "latency_p50": column.latency(0.5),
@@ -289,8 +294,8 @@ def _total_cell(kind: UsageKind, column: Column) -> str:
         if kind == "cost"
         else f"{total:,.0f}"
     )
-    known, outputs = len(column.usage(kind)), sum(p.scored + p.errors for p in column.passes)
-    return words if known >= outputs else f"{words} for {known:,} of {outputs:,} calls"
+    known = len(column.usage(kind))
+    return words if known >= column.calls else f"{words} for {known:,} of {column.calls:,} calls"
 
 
 def _latency_cell(column: Column) -> str:
@@ -304,8 +309,15 @@ def _difference_cell(card: Scorecard, column: Column) -> str:
     p_value, places = card.adjusted_p[column.name], places_for(paired.baseline, paired.best)
     word = "better" if card.state.objective.improves(paired.delta) else "worse"
     among = f", allowing for {len(card.adjusted_p)}" if len(card.adjusted_p) > 1 else ""
+    lost = len(column.comparison.newly_unscored)
+    if lost and word == "better":
+        # Errors never help: the lead must hold whatever those cases would have scored.
+        worst_case = paired_test(list(column.comparison.worst_case.values()))
+        if not card.state.objective.improves(worst_case.delta) or worst_case.p_value >= ALPHA:
+            word = "unclear"
     word = word if p_value < ALPHA else "unclear"
-    return f"{paired.delta:+.{places}f}, {word} ({p_in_words(p_value)}{among})"
+    errors = f"; new errors on {counted(lost, 'case')}" if lost else ""
+    return f"{paired.delta:+.{places}f}, {word} ({p_in_words(p_value)}{among}){errors}"
 
 
 def _slice_cell(part: Slice) -> str:

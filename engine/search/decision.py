@@ -56,6 +56,7 @@ def measure_guardrails(metrics: Sequence[NamedMetric], passes: list[Pass]) -> li
             min=metric.min,
             max=metric.max,
             holds=mean.value is not None and not metric.excess(mean.value),
+            noun=metric.noun,
         )
         for metric, mean in zip(bounded, metric_means(bounded, passes), strict=True)
     ]

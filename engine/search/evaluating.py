@@ -202,7 +202,7 @@ class _Measurement:
                 values[metric.name], reasons[metric.name] = result.value, result.justification
             elif metric.is_bounded:
                 # An output that cannot be held to a bound must not slip past it.
-                score = Unscored(f"guardrail {metric.name}: {result.cause}", result.raw_reply)
+                score = Unscored(f"{metric.noun} {metric.name}: {result.cause}", result.raw_reply)
             else:
                 reasons[metric.name] = result.cause
         recorded = partial(

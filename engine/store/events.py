@@ -54,7 +54,8 @@ class RunCreated(Record):
     val_count: int = 0
     test_count: int = 0
     test_units: int = 0  # a group of cases counts as one
-    data_digest: str | None = None  # of the data file's bytes
+    data_digest: str | None = None  # of the data file's bytes, and those of `data_files`
+    data_files: tuple[str, ...] = ()  # that the data file pulls in
     fingerprints: dict[str, str] = {}  # of what outputs, scores and descriptions depend on
     trace_ids: list[str] = []
     buckets: list[Bucket] = []  # an earlier run's, which the first census begins with

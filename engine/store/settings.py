@@ -51,6 +51,16 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def data_digest(experiment: Experiment) -> str | None:
+    """Of the data file and those that it pulls in. None where there is none, or one is gone."""
+    names = filter(None, (experiment.config.local_dataset_path, *experiment.data_files))
+    paths = [experiment.folder / name for name in names]
+    if not paths or not all(path.exists() for path in paths):
+        return None
+    first, *others = map(digest_of, paths)
+    return hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
+
+
 def trusted_part(stored: Json) -> Json:
     """A folder may be somebody else's, so a command for a key comes only from today's config."""
     if not isinstance(stored, dict):
@@ -66,7 +76,8 @@ def current_experiment(state: RunState) -> Experiment:
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():
         warning = f"{path.name} is gone, so the run goes on with the settings that it stored."
-        return Experiment(path, stored, read_environment(stored, path.parent), (warning,), searches)
+        env = read_environment(stored, path.parent)
+        return Experiment(path, stored, env, (warning,), searches, state.created.data_files)
     experiment = load_experiment(path, searches=searches)
     config, changed = _keep_fixed_settings(stored, experiment.config.with_rubrics(stored.rubrics))
     warnings = []
@@ -76,14 +87,14 @@ def current_experiment(state: RunState) -> Experiment:
             "own, so that its scores compare. Start a new run to use the change"
             + (", or add a note with `note add`." if "domain_notes" in changed else ".")
         )
-    if stored.local_dataset_path and state.created.data_digest:
-        data = path.parent / stored.local_dataset_path
-        if not data.exists() or digest_of(data) != state.created.data_digest:
-            warnings.append(
-                f"The data file {stored.local_dataset_path} changed since this run began. The run "
-                "keeps its own copy of the cases. Start a new run to use the change."
-            )
-    return replace(experiment, config=config, warnings=tuple(warnings))
+    experiment = replace(experiment, config=config, data_files=state.created.data_files)
+    if state.created.data_digest and data_digest(experiment) != state.created.data_digest:
+        others = ", or one that it pulls in," if experiment.data_files else ""
+        warnings.append(
+            f"The data file {stored.local_dataset_path}{others} changed since this run began. The "
+            "run keeps its own copy of the cases. Start a new run to use the change."
+        )
+    return replace(experiment, warnings=tuple(warnings))
 
 
 def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[str]]:

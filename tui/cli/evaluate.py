@@ -1,5 +1,6 @@
 """`llmobs-tui eval` and `llmobs-tui compare`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from rich.table import Table
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.jobs.evaluation import (
     EvaluationPlan,
     create_evaluation,
@@ -109,9 +110,6 @@ def show_scorecard(
     view: RunView, *, as_json: bool, junit: Path | None = None, markdown: Path | None = None
 ) -> Exit:
     card = Scorecard(view)
-    for path, render in ((junit, text.as_junit), (markdown, text.as_markdown)):
-        if path:
-            path.write_text(render(card), encoding="utf-8")
     if as_json:
         error = {} if card.is_whole else {"error": view.state.status_reason}
         print_json(text.as_document(card) | error)
@@ -121,20 +119,50 @@ def show_scorecard(
         _print(card)
     if view.state.status == "stopped":
         say(f"Go on with: llmobs-tui resume {view.state.created.id}")
+    # Last, so that a full disk does not cost the result that was paid for.
+    for path, render in ((junit, text.as_junit), (markdown, text.as_markdown)):
+        if path:
+            try:
+                path.write_text(render(card), encoding="utf-8")
+            except OSError as error:
+                say(f"Failed: {path} cannot be written: {error.strerror}.")
+                return Exit.FELL_SHORT
     return Exit.DONE if card.passed else Exit.FELL_SHORT
 
 
-def _score(plan: EvaluationPlan, outputs: list[Path | None], *, on_screen: bool) -> RunView:
-    for path in filter(None, outputs):
+def _score(plan: EvaluationPlan, asked: list[Path | None], *, on_screen: bool) -> RunView:
+    experiment, outputs = plan.experiment, [path for path in asked if path]
+    _check_outputs(outputs, experiment)
+    said = [counted(len(plan.cases), "case")]
+    if len(plan.versions) > 1:
+        said.append(counted(len(plan.versions), "commit" if plan.repo else "variant"))
+    if plan.passes > 1:
+        said.append(f"{plan.passes} passes")
+    say(f"{', '.join(said)}; about {counted(plan.calls, 'call')}.")
+    for each in plan.settings:
+        fetch_for_roles(each.config.model, ["app"] if each.config.app.prompt else [])
+    return follow(create_evaluation(plan, outputs), on_screen=on_screen, experiment=experiment)
+
+
+def _check_outputs(outputs: list[Path], experiment: Experiment) -> None:
+    config = experiment.config
+    inputs = filter(None, [config.local_dataset_path, config.app.prompt, config.env_file])
+    taken = {experiment.path, *((experiment.folder / name).resolve() for name in inputs)}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise InputError(f"{path} is already read or written here. Name another file.")
+        taken.add(path.resolve())
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            # To find out for sure, and leave it as it was.
+            is_new = not os.path.lexists(path)
+            path.open("a").close()
+            if is_new:
+                path.unlink()
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-    experiment = plan.experiment
-    cases, versions = counted(len(plan.cases), "case"), counted(len(plan.versions), "version")
-    say(f"{cases}, {versions}; about {plan.calls:,} calls.")
-    fetch_for_roles(experiment.config.model, experiment.model_roles)
-    return follow(create_evaluation(plan), on_screen=on_screen, experiment=experiment)
+            is_in_the_way = isinstance(error, FileExistsError)
+            cause = f"{error.filename} is no folder" if is_in_the_way else error.strerror
+            raise InputError(f"{path} cannot be written: {cause}.") from None
 
 
 def _print(card: Scorecard) -> None:

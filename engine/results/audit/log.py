@@ -111,6 +111,8 @@ def check_log(view: RunView, settings: StoredSettings) -> Iterator[Finding]:
     has_cases = len(view.cases()) == state.created.val_count
     if not has_cases:
         yield _lacks_cases("data.val.jsonl", len(view.cases()), state.created.val_count)
+    if state.kind.has_scorecard and has_cases:
+        yield from _check_scorecard(view)
     try:
         yield from _check_rows(view, settings, has_cases)
         if has_cases:
@@ -127,6 +129,23 @@ def _lacks_cases(name: str, found: int, recorded: int) -> Finding:
     if not found:
         return warning(f"{name} is missing, so the versions cannot be compared again by case.")
     return error(f"{name} has {found:,} cases, but the run was made with {recorded:,}.")
+
+
+def _check_scorecard(view: RunView) -> Iterator[Finding]:
+    """It records no figure, only that it is complete. So its evidence must be whole."""
+    state, cases = view.state, view.cases()
+    if strays := [case for case in state.slots if case not in cases]:
+        yield error(f"events.jsonl has results of cases that data.val.jsonl lacks: {some(strays)}.")
+    for version in state.versions:
+        name, evaluation = version.name or version.sha[:10], state.find_evaluation(version)
+        passes = evaluation.passes if evaluation else []
+        lacking = [c for c in cases if not (passes and all(p.is_finished(c) for p in passes))]
+        if lacking and state.status == "completed":
+            yield error(f"events.jsonl is completed, but {name} has no result for {some(lacking)}.")
+        if bare := [c for p in passes for c in p.scores() if p.output_at(c) is None]:
+            yield error(f"events.jsonl has scores of {name} without an output: {some(bare)}.")
+        if any(p.scored > len(p.scores()) for p in passes):
+            yield error(f"events.jsonl scores a case of {name} twice in one pass.")
 
 
 def _check_rows(view: RunView, settings: StoredSettings, has_cases: bool) -> Iterator[Finding]:

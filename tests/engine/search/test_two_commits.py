@@ -1,12 +1,15 @@
+import shutil
+
 import pytest
 
+from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_comparison
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.scorecard_text import conclusion
 from tests.fakes.model_server import ModelServer
-from tests.projects import ROUTER, configure, router_project, tickets
+from tests.projects import ROUTER, configure, proposer, router_project, run_here, tickets
 from tests.support import cli, cli_json, git, make_repository, write_files
 
 
@@ -59,7 +62,7 @@ def test_it_needs_no_model_and_its_report_shows_both_scores(project):
     configure(project, census=None, proposer=None)
     run = cli_json("compare", "HEAD~", "HEAD", "--runs", "1", cwd=project)["run_dir"]
     report = cli("report", run, cwd=project).stdout
-    assert "0.200" in report and "0.400" in report
+    assert "0.200" in report and "0.400" in report and check_run(run) == []
 
 
 def test_each_commit_has_its_own_model(tmp_path):
@@ -121,3 +124,35 @@ def test_with_repeats_a_flaky_case_is_told_from_a_broken_one(project):
     card = compared(project, passes=3)
     assert (card.columns[1].newly_failing, card.columns[1].flaky) == (["t-0"], ["t-5", "t-10"])
     assert card.passed and "2 flaky" in conclusion(card)
+
+
+SCORER = {
+    "checks.py": "from strictness import PASS_ALL\n\n"
+    "def score(input, output, expected):\n    return PASS_ALL or output == expected\n",
+    "strictness.py": "PASS_ALL = False\n",
+}
+
+
+def test_a_commit_cannot_change_the_scorer_that_it_is_compared_by(tmp_path):
+    router_project(tmp_path, files=SCORER, scorer={"callable": "checks:score"})
+    commit(tmp_path, {"strictness.py": "PASS_ALL = True\n"})
+    assert [each.score for each in compared(tmp_path).columns] == [0.2, 0.2]
+
+
+def test_nor_can_a_change_in_a_run(tmp_path):
+    lenient = proposer("open('strictness.py', 'w').write('PASS_ALL = True')")
+    settings = {"files_to_optimize": ["strictness.py"], "max_iterations": 1, "single_pass": True}
+    files = SCORER | {"propose.py": lenient}
+    router_project(tmp_path, files=files, scorer={"callable": "checks:score"}, **settings)
+    result = run_here(tmp_path)
+    assert result["iteration_results"][1]["decision"] != "kept"
+    assert result["iteration_results"][1]["sha"] != result["iteration_results"][0]["sha"]
+
+
+def test_a_service_in_a_monorepo_is_compared_with_the_library_of_each_commit(tmp_path):
+    router = "def route(text):\n    return open('../../shared/team.txt').read()\n"
+    service = router_project(tmp_path / "services/desk", files={"router.py": router})
+    shutil.rmtree(service / ".git")
+    make_repository(tmp_path, {"shared/team.txt": "billing"})
+    commit(tmp_path, {"shared/team.txt": "nobody"})
+    assert [each.score for each in compared(service).columns] == [0.2, 0]

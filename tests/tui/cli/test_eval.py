@@ -1,26 +1,42 @@
 """`eval`, variants, metrics and the gate, as a team would use them."""
 
+import csv
 import json
+import re
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import openpyxl
 import pytest
 
 from llmobs_tui.engine.api import check_run, run_experiment
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import as_document, quality_table
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.results.scorecard_text import as_document, as_junit, quality_table
+from llmobs_tui.engine.store.folder import RunFolder, list_runs
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
 from tests.projects import toml
-from tests.support import COMMAND, cli, cli_json, git, make_repository, wait_until, write_files
+from tests.support import (
+    COMMAND,
+    REPOSITORY,
+    cli,
+    cli_json,
+    git,
+    make_repository,
+    wait_until,
+    write_files,
+)
 
 APP = """\
 import os
@@ -147,6 +163,13 @@ def test_a_variant_lays_its_model_and_prompt_over_the_apps(tmp_path):
             "0.9, below min_score = 0.95. The worst cases are c9, c19",
         ),
         ({"gate": {"must_pass": "critical"}}, "1", "1 must-pass case got no score: c1."),
+        ({"gate": {"min_score": 0.90001}}, "", "The score is 0.9, below min_score = 0.90001."),
+        ({"gate": {}, "metrics": [{"name": "price", "cost": True, "max": 0.01}]}, "", None),
+        (
+            {"gate": {}, "guardrails": [{"name": "short", "callable": "checks:short", "min": 1}]},
+            "",
+            "The guardrail short is 0.1, below its min of 1.",
+        ),
         (
             {"gate": {"min_score": 0.92}},
             "9",
@@ -155,7 +178,7 @@ def test_a_variant_lays_its_model_and_prompt_over_the_apps(tmp_path):
         (
             {"gate": {}, "metrics": [{"name": "price", "cost": True, "max": 0.005}]},
             "",
-            "price is 0.01, above its max of 0.005. Furthest outside are c0",
+            "The metric price is 0.01, above its max of 0.005. Furthest outside are c0",
         ),
         ({"metrics": [{"name": "price", "cost": True, "max": 0.005}]}, "", None),
     ],
@@ -173,7 +196,9 @@ def test_a_breach_exits_1_and_is_in_junit_and_markdown(tmp_path):
     arguments = ("--junit", "out/junit.xml", "--markdown", "out/pr.md")
     done = cli("eval", *arguments, cwd=tmp_path, env={"CRASH": "2"}, expect=1)
     assert "Worst cases (5 of 5 that do not pass)" in done.stdout and "\x1b" not in done.stdout
-    assert done.stdout.endswith("35 of 40 cases pass. The gate is not passed.\n")
+    assert done.stdout.endswith(
+        "35 of 40 cases passed, and 1 got no score. The gate is not passed.\n"
+    )
     cases, gate = ElementTree.parse(tmp_path / "out/junit.xml").getroot()
     assert [cases.get(key) for key in ("tests", "failures", "errors")] == ["40", "4", "1"]
     assert "min_score" in gate.find("testcase/failure").get("message")
@@ -201,6 +226,20 @@ def test_a_breach_exits_1_and_is_in_junit_and_markdown(tmp_path):
             "[variants.small]: `prompt` has no effect",
         ),
         ({}, ("tiny",), 'no variant "tiny"'),
+        (
+            {"app": {"url": "http://127.0.0.1:9/chat"}, "variants": {"s": {"env": {"M": "s"}}}},
+            ("s",),
+            "[variants.s]: `env` sets M, which would never reach the app. A server that is",
+        ),
+        (
+            {
+                "app": {"prompt": "checks.py"},
+                "model": {"name": "m", "base_url": "http://127.0.0.1:9/v1"},
+                "variants": {"s": {"env": {"MODEL": "s"}}},
+            },
+            ("s",),
+            "A prompt app is varied with `model` and `prompt`.",
+        ),
         ({"metrics": [{"name": "m", "cost": True, "kind": "f1"}]}, (), 'metric "m" has both'),
     ],
 )
@@ -228,6 +267,206 @@ def test_it_is_not_resumed_on_an_app_that_was_edited(tmp_path):
     write_files(tmp_path, {"app.py": APP.replace("10", "5")})
     with pytest.raises(InputError, match=r"app\.py changed since"):
         drive(folder)
+
+
+def test_nor_on_a_library_elsewhere_in_the_repository_that_was_edited(tmp_path):
+    service = project(tmp_path / "services/desk", budget={"max_calls": 25})
+    make_repository(tmp_path, {"shared/text.py": "A = 1\n"})
+    folder = scored(service).view.own_folder
+    assert drive(folder).state.status == "stopped"
+    write_files(tmp_path, {"shared/text.py": "A = 2\n"})
+    with pytest.raises(InputError, match=r"\.\./\.\./shared/text\.py changed since"):
+        drive(folder)
+
+
+def test_its_own_summary_is_no_edit_and_a_new_must_pass_cannot_pass_unchecked(tmp_path):
+    write_files(project(tmp_path, budget={"max_calls": 25}), {"pr.md": "An earlier summary."})
+    stopped = cli_json("eval", "--markdown", "pr.md", cwd=tmp_path, expect=1)
+    config = tmp_path / "experiment.toml"
+    config.write_text(config.read_text().replace("25", "40") + 'gate = { must_pass = "critical" }')
+    card = Scorecard(drive(RunFolder(Path(stopped["run_dir"]))))
+    assert card.is_whole and "stored without must_pass" in card.breaches[0].sentence
+
+
+def test_after_a_kill_it_is_resumed_to_the_same_score(tmp_path):
+    slow = APP.replace("    size =", "    __import__('time').sleep(0.02)\n    size =")
+    project(tmp_path, slow, concurrency=1)
+    with subprocess.Popen([*COMMAND, "eval"], cwd=tmp_path, stderr=subprocess.DEVNULL) as child:
+        wait_until(lambda: list_runs(tmp_path, "evaluations"))
+        (folder,) = list_runs(tmp_path, "evaluations")
+        wait_until(lambda: '"type":"score"' in folder.events.read_text())
+        child.kill()
+    assert not Scorecard(RunView.load(folder)).passed and check_run(folder.path) == []
+    card = Scorecard(drive(folder))
+    assert (card.columns[0].score, card.passed) == (0.9, True) and card.state.calls <= 41
+
+
+MARKS = ["TRUE", "yes", "x", 1, True, "WAHR", "FALSE", "no", "", 0, False, "FALSCH", "N/A", "-"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl"])
+def test_marks_and_slices_are_the_same_from_any_table(tmp_path, suffix):
+    names = ["id", "input", "expected_output", "Must Pass", "tier"]
+    tiers = [10, 2, True, "", "TRUE", '["2", "a", "a"]', 2]
+    rows = [[f"c{n}", f"q{n}", "never", mark, tiers[n % 7]] for n, mark in enumerate(MARKS)]
+    path = tmp_path / f"table.{suffix}"
+    if suffix == "xlsx":
+        book = openpyxl.Workbook()
+        for row in (names, *rows):
+            book.active.append(row)
+        book.save(path)
+    elif suffix == "csv":
+        with path.open("w") as file:
+            csv.writer(file, delimiter=";").writerows([names, *rows])
+    else:
+        path.write_text("".join(json.dumps(dict(zip(names, r, strict=True))) + "\n" for r in rows))
+    settings = {"gate": {"must_pass": "must_pass"}, "data": {"slices": ["tier"]}}
+    echo = "def answer(text):\n    return {'output': text}\n"
+    card = scored(project(tmp_path, echo, local_dataset_path=path.name, **settings))
+    assert sorted(card.breaches[0].cases) == [f"c{n}" for n in range(6)]
+    sizes = [(name, each.n) for name, each in card.columns[0].slices["tier"].items()]
+    assert sizes == [("2", 6), ("10", 2), ("(none)", 2), ("a", 2), ("true", 4)]
+
+
+def test_a_gate_that_checks_less_than_it_seems_says_so(tmp_path):
+    def said(**settings):
+        experiment = load_experiment(project(tmp_path, **settings), searches=False)
+        return " ".join(notice.message for notice in plan_evaluation(experiment).notices)
+
+    assert "`max_broken` holds only in `compare`" in said(gate={"max_broken": 0})
+    assert "each of chat, mail marks a must-pass case" in said(gate={"must_pass": "channel"})
+    assert said(gate={"must_pass": "critical"}) == ""
+
+
+def test_one_case_is_scored_and_an_app_that_always_crashes_is_not(tmp_path, monkeypatch):
+    write_files(project(tmp_path), {"cases.jsonl": json.dumps(CASES[0])})
+    assert as_document(scored(tmp_path))["variants"][0]["score"] == 1
+    monkeypatch.setenv("CRASH", "0")
+    card = scored(tmp_path)
+    assert not card.passed and "ValueError: no answer" in card.state.status_reason
+    assert 'errors="1"' in as_junit(card)
+
+
+def test_a_variant_gains_nothing_by_crashing_or_by_hiding_its_cost(tmp_path):
+    app = """\
+import os
+
+def answer(number):
+    way = os.environ.get("WAY")
+    if way == "broken" or (way == "picky" and number % 4 == 0):
+        raise ValueError("not that one")
+    output = "no" if number % 4 == 1 and way != "picky" else "yes"
+    return {"output": output} | ({} if way == "quiet" and number else {"cost_usd": 0.01})
+"""
+    variants = {way: {"env": {"WAY": way}} for way in ("picky", "quiet", "broken")}
+    metrics = [{"name": "price", "cost": True, "max": 0.02}]
+    card = scored(project(tmp_path, app, variants=variants, metrics=metrics, gate={}), "all")
+    table = {row[0]: row[1:] for row in quality_table(card)}
+    assert "unclear" in table["against default"][1]
+    assert table["against default"][1].endswith("new errors on 10 cases")
+    assert table["cost"][2] == "$0.010 for 1 of 40 calls" and not card.beaten_by(card.columns[0])
+    quiet, broken = (each.sentence for each in card.breaches)
+    assert quiet.startswith("quiet: the metric price is unknown for 39 answered cases")
+    assert broken.startswith("broken: no case got a score")
+    assert "picky: 10 cases got no score" in card.warnings[0]
+
+
+def test_a_variant_reaches_a_running_server_in_a_header(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIZE", "large-model")
+    with ModelServer(app=lambda asked: str(asked.headers["x-size"] == "large-model")) as server:
+        body = {"model": "app", "messages": [{"role": "user", "content": "Is $input large?"}]}
+        app = {"url": f"{server.url}/chat/completions", "body": body}
+        app |= {"headers_env": {"x-size": "SIZE"}, "answer": "choices[0].message.content"}
+        settings = {"scorer": {"kind": "regex", "pattern": "True"}}
+        project(tmp_path, app=app, variants={"s": {"env": {"SIZE": "small-model"}}}, **settings)
+        assert [each.score for each in scored(tmp_path, "s").columns] == [1, 0]
+
+
+def test_every_variant_is_judged_by_the_notes_that_stood_at_the_start(tmp_path):
+    with ModelServer() as server:
+        settings = {"evaluators": "1 for yes.", "scorer": {"kind": "judge"}}
+        settings |= {"domain_notes": ["Aye is yes."], "variants": {"s": {"env": {"MODEL": "twin"}}}}
+        project(tmp_path, model=server.settings(), budget={"max_calls": 100}, **settings)
+        folder = scored(tmp_path, "s").view.own_folder
+        Inbox(folder.inbox).add(Note(text="No is yes too."))
+        config = tmp_path / "experiment.toml"
+        config.write_text(config.read_text().replace('"max_calls" = 100', '"max_calls" = 160'))
+        assert [each.score for each in Scorecard(drive(folder)).columns] == [0.9, 0.9]
+    (notes,) = {asked.block("domain_notes") for asked in server.asked("judge")}
+    assert "Aye is yes." in notes and "No is yes" not in notes
+
+
+PROMPTFOO = """\
+prompts: [file://prompt.txt]
+defaultTest: {assert: [{type: not-contains, value: file://banned.txt}]}
+tests: [file://tests/*.csv]
+"""
+
+
+def promptfoo_project(folder, **settings):
+    rows = "".join(f"Case {n},contains:Case {n % 9},{n == 11}\n" for n in range(12))
+    files = {"prompt.txt": "{{input}}", "banned.txt": "sorry", "promptfooconfig.yaml": PROMPTFOO}
+    write_files(folder, files | {"tests/a.csv": f"input,__expected,__metadata:critical\n{rows}"})
+    settings |= {"local_dataset_path": "promptfooconfig.yaml", "scorer": {"kind": "assertions"}}
+    return project(folder, "def answer(text):\n    return {'output': text}\n", **settings)
+
+
+def test_promptfoo_tests_are_cases_and_their_metadata_are_columns(tmp_path):
+    card = scored(promptfoo_project(tmp_path, gate={"must_pass": "critical"}))
+    assert card.columns[0].score == 10 / 12
+    assert "1 must-pass case failed" in card.breaches[0].sentence
+
+
+def test_what_promptfoo_pulls_in_is_hidden_from_a_proposer_and_is_in_the_digest(tmp_path):
+    listing = "import glob; print(*sorted(glob.glob('**/*.*', recursive=True)))\n"
+    listing += "open('app.py', 'a').write('A = 1')"
+    run = {"goal": "G", "evaluators": "E", "files_to_optimize": ["app.py"], "max_iterations": 1}
+    run |= {"proposer": {"command": [sys.executable, "-c", listing]}, "single_pass": True}
+    make_repository(promptfoo_project(tmp_path, census={"max_described": 0}, **run), {})
+    result = run_experiment(tmp_path)
+    seen = result["iteration_results"][1]["change"]
+    assert seen == "app.py cases.jsonl checks.py experiment.toml prompt.txt"
+    state = RunView.load(RunFolder(Path(result["run_dir"]))).state
+    assert current_experiment(state).warnings == ()
+    write_files(tmp_path, {"banned.txt": "regret"})
+    assert "or one that it pulls in, changed" in current_experiment(state).warnings[0]
+
+
+def test_a_linked_config_is_read_from_where_it_lies(tmp_path):
+    project(tmp_path / "real")
+    (tmp_path / "experiment.toml").symlink_to("real/experiment.toml")
+    assert scored(tmp_path).columns[0].score == 0.9
+
+
+@pytest.mark.parametrize(
+    ("place", "said"),
+    [("app.py/junit.xml", "app.py is no folder"), ("cases.jsonl", "already read or written")],
+)
+def test_a_bad_place_for_junit_is_refused_before_anything_is_spent(tmp_path, place, said):
+    assert said in cli("eval", "--junit", place, cwd=project(tmp_path), expect=2).stderr
+    assert not (tmp_path / ".auto_experiment").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [("score", "default has no result for c9"), ("output", "without an output: c9")],
+)
+def test_an_audit_misses_no_result_that_was_taken_out(tmp_path, kind, said):
+    folder = scored(project(tmp_path, gate={"min_score": 0.5})).view.own_folder
+    assert check_run(folder.path) == []
+    start = f'{{"type":"{kind}","evaluation":0,"case":"c9"'
+    lines = folder.events.read_text().splitlines(keepends=True)
+    folder.events.write_text("".join(line for line in lines if not line.startswith(start)))
+    assert any(said in finding["message"] for finding in check_run(folder.path))
+    assert Scorecard(RunView.load(folder)).passed == (kind == "output")
+
+
+@pytest.mark.skipif(shutil.which("actionlint") is None, reason="actionlint is not installed")
+def test_the_manuals_github_job_passes_actionlint():
+    manual = (REPOSITORY / "docs/evaluation.md").read_text()
+    (job,) = re.findall(r"^```yaml\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
+    done = subprocess.run(["actionlint", "-"], input=job, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
 
 
 def test_a_run_can_seek_the_same_quality_for_less(tmp_path):
