@@ -24,6 +24,7 @@ from benchmarks.peers import peer_python
 DDTRACE = "ddtrace==4.16.1"
 SPANS = 20_000
 ROUNDS = 7
+TIMES = ("on the clock", "of CPU")
 SPEED_TARGET = 1.0
 MEMORY_SIZES = (100_000, 1_000_000)
 MEMORY_TARGET = 1.5
@@ -151,21 +152,26 @@ def compare_speed(sink: Sink, scratch: Path, spans: int) -> bool:
         "ours": (sys.executable, rows),
         "ddtrace": (peer_python("ddtrace", DDTRACE), write_lines(scratch / "wire.jsonl", expected)),
     }
-    rates: dict[str, list[float]] = {side: [] for side in sides}
+    rates = {(side, by): [] for side in sides for by in TIMES}
     for _ in range(ROUNDS):
         for side, (python, path) in sides.items():
             env = sealed_environment(sink, scratch)
             seconds = subprocess.check_output([python, SENDER, side, sink.url, path], env=env)
             if sink.take_spans() != expected:
                 sys.exit(f"{side} dropped or changed spans.")
-            rates[side].append(spans / float(seconds))
-    print(f"{spans:,} spans, none dropped; median (range) of {ROUNDS} rounds, in spans a second")
-    for label, each in (("ExportClient", rates["ours"]), (DDTRACE, rates["ddtrace"])):
-        print(f"  {label:<18}{median(each):>9,.0f}  ({min(each):,.0f} to {max(each):,.0f})")
-    ratio = median(rates["ours"]) / median(rates["ddtrace"])
-    print(f"  ratio {ratio:.2f} (target: {SPEED_TARGET:g} or more)")
+            for by, each in zip(TIMES, seconds.split(), strict=True):
+                rates[side, by].append(spans / float(each))
+    print(f"{spans:,} spans, none dropped; median (range) of {ROUNDS} rounds")
+    ratios = []
+    for by in TIMES:
+        print(f"  Spans a second {by}")
+        ours, theirs = rates["ours", by], rates["ddtrace", by]
+        for label, each in (("ExportClient", ours), (DDTRACE, theirs)):
+            print(f"    {label:<18}{median(each):>9,.0f}  ({min(each):,.0f} to {max(each):,.0f})")
+        ratios.append(median(ours) / median(theirs))
+        print(f"    ratio {ratios[-1]:.2f} (target: {SPEED_TARGET:g} or more)")
     print(f"  `export spans`, with start-up, parsing and the outbox: {spans / command_s:,.0f}")
-    return ratio >= SPEED_TARGET
+    return min(ratios) >= SPEED_TARGET
 
 
 def compare_memory(sink: Sink, scratch: Path) -> bool:

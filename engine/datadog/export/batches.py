@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from pydantic_core import from_json, to_json
+import msgspec
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.redaction import redact
@@ -52,7 +52,9 @@ class Kind:
 
     def rows_in(self, request: Request) -> list[Json]:
         """Raises `ValueError` for a damaged body."""
-        return list(from_json(b"[%b]" % request.body[len(self.opening) : -len(self.closing)]))
+        return list(
+            msgspec.json.decode(b"[%b]" % request.body[len(self.opening) : -len(self.closing)])
+        )
 
     def part_of(self, request: Request, lines: Sequence[int]) -> Request:
         """A request with only the rows at these positions."""
@@ -62,7 +64,7 @@ class Kind:
             rows = dict(zip(request.lines, self.rows_in(request), strict=True))
         except ValueError:
             raise InputError(f"Request {request.number + 1} in the outbox is damaged.") from None
-        body = self.body_of(to_json(rows[line]) for line in lines)
+        body = self.body_of(msgspec.json.encode(rows[line]) for line in lines)
         return Request(request.number, compact(lines), body, is_part=True)
 
 

@@ -4,40 +4,38 @@ import math
 import time
 from typing import Any
 
+import msgspec
+
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
-    Id,
-    Number,
-    Row,
     RowReader,
     encode,
     ml_app_fault,
     set_tag,
     tags_of,
-    with_numbers,
 )
 from llmobs_tui.engine.datadog.outbox import Stamp
 
 _TYPES = ("score", "categorical", "boolean", "json")
 
 
-class EvaluationRow(Row):
+class EvaluationRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     label: str = ""
-    span_id: Id = ""
-    trace_id: Id = ""
+    span_id: str | int = ""
+    trace_id: str | int = ""
     tag_key: str = ""
-    tag_value: Id = ""
+    tag_value: str | int = ""
     metric_type: str = ""
-    score_value: Number | None = None
+    score_value: int | float | None = None
     categorical_value: str | None = None
     boolean_value: bool | None = None
     json_value: dict[str, Any] | None = None
     ml_app: str = ""
-    timestamp_ms: Number = 0
+    timestamp_ms: int | float = 0
     assessment: str = ""
     reasoning: str = ""
     metadata: dict[str, Any] | None = None
@@ -72,7 +70,7 @@ class EvaluationEncoder:
             "join_on": _join_of(given),
             "label": given.label,
             "metric_type": metric_type,
-            f"{metric_type}_value": with_numbers(value),
+            f"{metric_type}_value": value,
             "ml_app": given.ml_app or self._ml_app,
             "timestamp_ms": timestamp_ms,
             "tags": tags,
@@ -80,7 +78,7 @@ class EvaluationEncoder:
         optional = {
             "assessment": given.assessment.strip().lower(),
             "reasoning": given.reasoning,
-            "metadata": with_numbers(given.metadata),
+            "metadata": given.metadata,
         }
         data = encode(wire | {key: each for key, each in optional.items() if each})
         self._concerns.check_age(timestamp_ms)

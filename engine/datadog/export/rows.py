@@ -1,15 +1,13 @@
 """What spans and evaluations share: reading a row as people write it, and encoding it."""
 
+import json
 import re
-import reprlib
 import time
 from collections.abc import Mapping
-from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictFloat, StrictInt, ValidationError
-from pydantic_core import PydanticSerializationError, to_json
+import msgspec
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import parse_json
@@ -19,6 +17,8 @@ from llmobs_tui.engine.base.values import Json, counted, shorten
 from llmobs_tui.engine.cases.columns import Cells, decoded, plain_name
 from llmobs_tui.engine.datadog.outbox import Stamp
 
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+
 NESTED = "*"
 
 _DAY_MS = 24 * 3600 * 1000
@@ -26,25 +26,7 @@ _CLOCK_SKEW_MS = 3600 * 1000
 _MOST_CONCERNS = 20
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 _ML_APP = re.compile(r"(?!.*__)(?:[^\W_]|[-_:./]){1,193}(?<!_)")
-_TOO_DEEP = "the row holds itself, or is nested too deeply"
-
-
-def _no_boolean(value: Json) -> Json:
-    if isinstance(value, bool):
-        raise ValueError("a boolean is no number")
-    return value
-
-
-Id: TypeAlias = str | StrictInt
-# The last form takes a number that was written as text.
-Number: TypeAlias = StrictInt | StrictFloat | Annotated[int | float, BeforeValidator(_no_boolean)]
-
-
-class Row(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
-
-
-Shape = TypeVar("Shape", bound=Row)
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class BadRow(Exception):
@@ -82,34 +64,34 @@ class Concerns:
 
 
 class RowReader(Generic[Shape]):
-    """Checks a row against a shape. One that does not fit as it is gets tidied first."""
+    """Checks a row against a shape. A clean row takes one call into C; any other is tidied."""
 
     def __init__(
         self, shape: type[Shape], aliases: Mapping[str, str], codes: Mapping[str, str]
     ) -> None:
         """An alias of `NESTED` holds further fields. `codes` names each field's type error."""
         self._shape, self._codes = shape, codes
-        names = {name: name for name in shape.model_fields} | dict(aliases)
+        names = {name: name for name in shape.__struct_fields__} | dict(aliases)
         fields = {plain_name(name): field for name, field in names.items()}
         self._field_for = lru_cache(maxsize=256)(lambda name: fields.get(plain_name(name)))
 
     def read(self, row: Json, concerns: Concerns) -> Shape:
         if type(row) is dict:
             try:
-                return self._shape.model_validate(row)
-            except ValidationError:
+                return msgspec.convert(row, self._shape)
+            except (msgspec.ValidationError, UnicodeError):
                 pass
         if not isinstance(row, Mapping):
             raise BadRow("not_an_object", f"a row must be an object, not {type(row).__name__}")
         fields: dict[str, Json] = {}
         self._gather(row, "", fields, concerns)
         try:
-            return self._shape.model_validate(fields)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            field = str(fault["loc"][0])
-            code = self._codes.get(field, "invalid_value")
-            raise BadRow(code, f"{field} cannot hold {reprlib.repr(fault['input'])}") from None
+            return msgspec.convert(fields, self._shape, strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            fault, _, place = str(error).partition(" - at `$.")
+            place = place.rstrip("`")
+            code = self._codes.get(place.partition("[")[0], "invalid_value")
+            raise BadRow(code, f"{place or 'a field'}: {fault.replace('`', '')}") from None
 
     def _gather(
         self, row: Mapping[str, Json], above: str, fields: dict[str, Json], concerns: Concerns
@@ -161,31 +143,22 @@ def set_tag(tags: list[str], key: str, value: str) -> None:
 
 
 def text_of(value: Json) -> str:
-    return value if isinstance(value, str) else encode(with_numbers(value)).decode()
-
-
-def with_numbers(value: Json, depth: int = 0) -> Json:
-    """A database gives `Decimal`s, which `encode` would write as text."""
-    if depth > 2 * MAX_JSON_DEPTH:
-        raise BadRow("not_encodable", _TOO_DEEP)
-    if isinstance(value, dict):
-        return {key: with_numbers(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [with_numbers(item, depth + 1) for item in value]
-    return float(value) if isinstance(value, Decimal) else value
+    return value if isinstance(value, str) else encode(value).decode()
 
 
 def encode(value: Json) -> bytes:
     """JSON that holds only finite numbers and is not nested past the limit."""
     try:
-        data = to_json(value, bytes_mode="base64")
-        # Parsing finds both faults. Their signs are rare, so it seldom runs.
-        brackets = len(data) - len(data.replace(b"{", b"").replace(b"[", b""))  # beats `count`
-        if brackets > MAX_JSON_DEPTH or b"NaN" in data or b"Infinity" in data:
-            parse_json(data)
-    except (PydanticSerializationError, ValueError) as error:
-        reason = _TOO_DEEP if "Circular" in str(error) else f"cannot be written as JSON: {error}"
-        raise BadRow("not_encodable", reason) from None
+        data = _encode(value)
+        # The encoder writes NaN as null, and deep nesting needs many brackets. Both are rare,
+        # so the careful check seldom runs. `replace` counts faster than `count` does.
+        brackets = len(data) - len(data.replace(b"{", b"").replace(b"[", b""))
+        if brackets > MAX_JSON_DEPTH or data.find(b"null") >= 0:
+            parse_json(json.dumps(msgspec.to_builtins(value, str_keys=True)))
+    except RecursionError:
+        raise BadRow("not_encodable", "the row holds itself, or is nested too deeply") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadRow("not_encodable", f"cannot be written as JSON: {error}") from None
     return data
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import from_json, to_json
+import msgspec
 
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.values import Json
@@ -13,16 +13,12 @@ from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
-    Id,
-    Number,
-    Row,
     RowReader,
     encode,
     ml_app_fault,
     set_tag,
     tags_of,
     text_of,
-    with_numbers,
 )
 from llmobs_tui.engine.datadog.outbox import Stamp
 from llmobs_tui.engine.domain.conversation import Message
@@ -35,18 +31,18 @@ _OPENAI_KEYS = frozenset({"tool_calls", "tool_call_id", "reasoning", "is_error"}
 _IO_KEYS = frozenset({"value", "messages", "documents", "prompt", "parameters"})
 
 
-class SpanRow(Row):
-    trace_id: Id = ""
-    span_id: Id = ""
-    parent_id: Id = ""
-    apm_trace_id: Id = ""
-    session_id: Id = ""
+class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    trace_id: str | int = ""
+    span_id: str | int = ""
+    parent_id: str | int = ""
+    apm_trace_id: str | int = ""
+    session_id: str | int = ""
     kind: str = ""
     name: str = ""
     ml_app: str = ""
     service: str = ""
-    start_ns: Number | None = None  # seconds times 1e9 is a float
-    duration_ns: Number | None = None
+    start_ns: int | float | None = None  # seconds times 1e9 is a float
+    duration_ns: int | float | None = None
     status: str = ""
     status_message: str = ""
     input: Any = None
@@ -57,7 +53,7 @@ class SpanRow(Row):
     error_type: str = ""
     error_stack: str = ""
     metadata: dict[str, Any] | None = None
-    metrics: dict[str, Number] | None = None
+    metrics: dict[str, int | float] | None = None
     tags: list[str] | dict[str, Any] | str = ""
     span_links: list[dict[str, Any]] | None = None
     collection_errors: list[str] | None = None
@@ -166,12 +162,12 @@ class SpanEncoder:
 
 def without_io(envelope: bytes) -> bytes:
     """The same span, marked, with a notice in place of its input and output."""
-    document = from_json(envelope)
+    document = msgspec.json.decode(envelope)
     span = document["spans"][0]
     for side in {"input", "output"} & span["meta"].keys():
         span["meta"][side] = {"value": DROPPED_IO}
     span["collection_errors"] = [*dict.fromkeys([*span.get("collection_errors", []), "dropped_io"])]
-    return to_json(document)
+    return msgspec.json.encode(document)
 
 
 def _kind_from(given: str) -> str:
@@ -207,7 +203,7 @@ def _meta_of(span: SpanRow, kind: str) -> dict[str, Json]:
     if span.output is not None:
         meta["output"] = _side(span.output, kind, documents_on="retrieval")
     if span.metadata:
-        meta["metadata"] = with_numbers(span.metadata)
+        meta["metadata"] = span.metadata
     if span.model_name or span.model_provider:
         meta["model_name"] = span.model_name or "custom"
         meta["model_provider"] = span.model_provider.lower() or "custom"
@@ -228,7 +224,7 @@ def _side(value: Json, kind: str, documents_on: str) -> dict[str, Json]:
     if kind == "llm" and isinstance(value, dict) and "role" in value and "tool_calls" in value:
         return {"messages": _wire_messages([value])}
     if kind == documents_on and _all_have(value, "text", "id"):
-        return {"documents": with_numbers(value)}
+        return {"documents": value}
     if isinstance(value, dict) and _is_wire_form(value):
         return (
             value | {"messages": _wire_messages(value["messages"])}
