@@ -1,4 +1,4 @@
-"""Every benchmark in turn, for about 40 minutes on two cores. Keep the machine otherwise idle.
+"""Every benchmark in turn, which takes long. Keep the machine otherwise idle.
 
     python -m benchmarks [BANKING77_FOLDER]
 
@@ -8,8 +8,8 @@ Without the folder, the two that need it are left out.
 import subprocess
 import sys
 
-plain = ("speed", "export_spans", "screens", "verdicts", "cheaters", "census_purity")
-runs = [[name] for name in plain]
+timed = ("speed", "export_spans", "import_logs", "review", "screens")
+runs = [[name] for name in (*timed, "kills", "verdicts", "cheaters", "census_purity")]
 if sys.argv[1:]:
     runs += [[name, sys.argv[1]] for name in ("demo_banking77", "gain")]
 fell_short = []

@@ -1,8 +1,11 @@
-"""The engine's own cost, beside three peers on the same work. Ours is the real `llmobs-tui run`.
+"""The engine's own cost, beside three peers on the same work. Ours is the real command.
 
-python -m benchmarks.speed
+    python -m benchmarks.speed [--quick]
+
+`eval` must take no more CPU for a call than pydantic-evals, and both commands must start no slower.
 """
 
+import argparse
 import compileall
 import json
 import os
@@ -11,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +27,12 @@ from tests.projects import router_project, tickets
 from tests.support import COMMAND
 
 HERE = Path(__file__).parent
-US, PEERS = "llmobs-tui", ("pydantic-evals", "gepa", "inspect-ai")
+RUN, EVAL = OURS = ("run", "eval")
+PEERS = ("pydantic-evals", "gepa", "inspect-ai")
 CONCURRENCY = 64
 REPEATS = 5
 # Calls in the small and the large run, whose difference gives the cost of an extra one.
-SIZES = {US: (600, 30_000), "pydantic-evals": (600, 30_000), "gepa": (600, 30_000)}
-SIZES["inspect-ai"] = (60, 600)
+SIZES = dict.fromkeys((*OURS, *PEERS), (600, 30_000)) | {"inspect-ai": (60, 600)}
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,16 @@ class Job:
 
 @contextmanager
 def job(tool: str, app: str, calls: int) -> Iterator[Job]:
-    """We score a case three times, so we get a third of the cases for the same calls."""
+    """A run scores a case three times, so it gets a third of the cases for the same calls."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if tool != US:
-            python = peer_python("evals", *PEERS)
+        if tool in PEERS:
+            python = peer_python(tool, tool)
             yield Job([str(python), str(HERE / "speed_peer.py"), tool, app, str(calls)], folder)
             return
-        # One case is held out, and every other passes, so the run ends after its baseline.
-        cases = [{"input": f"case {n}", "expected_output": "ok"} for n in range(calls // 3 + 1)]
+        # A run holds one case out, and since every other passes, it ends after its baseline.
+        count = calls // 3 + 1 if tool == RUN else calls
+        cases = [{"input": f"case {n}", "expected_output": "ok"} for n in range(count)]
         router_project(
             folder,
             cases=cases,
@@ -71,7 +75,7 @@ def job(tool: str, app: str, calls: int) -> Iterator[Job]:
             data={"test_fraction": 1e-9},
             concurrency=CONCURRENCY,
         )
-        yield Job([*COMMAND, "run", "--json"], folder)
+        yield Job([*COMMAND, tool, "--json"], folder)
 
 
 def first_call_to_last(tool: str) -> float:
@@ -105,7 +109,7 @@ def cpu_ms_an_extra_call(tool: str) -> float:
 
 def lost_to_a_kill() -> int:
     """Calls that the app finished and the log does not hold."""
-    with job(US, "slow", 3000) as work:
+    with job(RUN, "slow", 3000) as work:
         process = work.start()
         while len(work.times()) < 500:
             time.sleep(0.007)
@@ -137,26 +141,42 @@ def whole_run(cases: int) -> tuple[float, float]:
     return seconds, peak / 1e6
 
 
+def table_row(
+    name: str, measure: Callable[[str], float], tools: Sequence[str], repeats: int
+) -> dict[str, float]:
+    rounds = [[measure(tool) for tool in tools] for _ in range(repeats)]
+    medians = dict(zip(tools, map(median, zip(*rounds, strict=True)), strict=True))
+    print(name.ljust(44), *(f"{each:15.3f}" for each in medians.values()), flush=True)
+    return medians
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="once, and only beside pydantic-evals")
+    quick = parser.parse_args().quick
+    peers, repeats = (PEERS[:1], 1) if quick else (PEERS, REPEATS)
     # An installed package has its bytecode, as the peers do.
     for package in ("engine", "tui"):
         compileall.compile_dir(HERE.parent / package, quiet=2)
-    freeze = [str(peer_python("evals", *PEERS)), "-m", "pip", "freeze"]
-    versions = subprocess.run(freeze, capture_output=True, text=True, check=True).stdout.split()
-    print(*(each for each in versions if each.partition("==")[0].replace("_", "-") in PEERS))
-    print(f"Median of {REPEATS}".ljust(44), *(f"{tool:>15}" for tool in (US, *PEERS)))
-    for name, measure in (
-        ("1,002 calls of 50 ms, 64 at a time (s)", first_call_to_last),
-        ("CPU for an extra call and its score (ms)", cpu_ms_an_extra_call),
-        ("Start to first case (s)", start_to_first_case),
-    ):
-        rounds = [[measure(tool) for tool in (US, *PEERS)] for _ in range(REPEATS)]
-        medians = (f"{median(column):15.3f}" for column in zip(*rounds, strict=True))
-        print(name.ljust(44), *medians, flush=True)
-    print(f"Lost to kill -9, {CONCURRENCY} in flight:", [lost_to_a_kill() for _ in range(REPEATS)])
-    for cases in (10_000, 100_000):
+    for peer in peers:
+        code = f"from importlib.metadata import version; print({peer!r}, version({peer!r}))"
+        subprocess.run([peer_python(peer, peer), "-c", code], check=True)
+    tools = (*OURS, *peers)
+    print(f"Median of {repeats}".ljust(44), *(f"{tool:>15}" for tool in tools))
+    table_row("1,002 calls of 50 ms, 64 at a time (s)", first_call_to_last, tools, repeats)
+    cpu = table_row(
+        "CPU for an extra call and its score (ms)", cpu_ms_an_extra_call, tools, repeats
+    )
+    start = table_row("Start to first case (s)", start_to_first_case, tools, repeats)
+    ratios = {"CPU for a call in eval": cpu[EVAL] / cpu[PEERS[0]]}
+    ratios |= {f"Start of {tool}": start[tool] / start[PEERS[0]] for tool in OURS}
+    for name, ratio in ratios.items():
+        print(f"{name}, as a share of that of {PEERS[0]}: {ratio:.2f} (target: 1 or less)")
+    print(f"Lost to kill -9, {CONCURRENCY} in flight:", [lost_to_a_kill() for _ in range(repeats)])
+    for cases in () if quick else (10_000, 100_000):
         seconds, megabytes = whole_run(cases)
         print(f"A whole run of {cases:,} cases: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
+    sys.exit(max(ratios.values()) > 1)
 
 
 if __name__ == "__main__":
