@@ -153,7 +153,7 @@ class CaseReader:
             raise InputError(f"{where}: {no_such_column(column, names, setting)}.")
 
     def _metadata(self, record: dict[str, Json]) -> dict[str, Json] | None:
-        values = ((column, lookup_optional(record, column)) for column in self._carry)
+        values = ((each, lookup_optional(record, _path_of(record, each))) for each in self._carry)
         return {
             column: value.strip() if isinstance(value, str) else value
             for column, value in values
@@ -165,7 +165,7 @@ class CaseReader:
         self._unseen = {
             column: setting
             for column, setting in self._unseen.items()
-            if lookup(record, column) is MISSING
+            if lookup(record, _path_of(record, column) if setting is None else column) is MISSING
         }
 
     def _input(self, record: dict[str, Json]) -> Json:
@@ -185,6 +185,11 @@ class CaseReader:
             return no_such_column(column, record, self._setting.format(key))
         reason = ", and the scorer compares with it" if key == "expected" else ""
         return f'"{column}" is empty{reason}. Fill it in, or remove the row'
+
+
+def _path_of(record: dict[str, Json], carried: str) -> str:
+    """Datadog and `import` keep further columns under `metadata`, where a bare name finds them."""
+    return f"metadata.{carried}" if lookup(record, carried) is MISSING else carried
 
 
 def _chat_or_text(cell: Json) -> Json:

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json, counted, shorten
-from llmobs_tui.engine.cases.columns import MISSING, lookup
 from llmobs_tui.engine.cases.load import cases_from_records
 from llmobs_tui.engine.config.datadog import DatadogConfig
 from llmobs_tui.engine.config.experiment import Config, DataConfig
@@ -216,11 +215,4 @@ def _needs_reference(config: Config) -> bool:
 
 def _cases(located: list[tuple[str, Fields]], config: Config, data: DataConfig) -> list[Case]:
     carry = config.carried_columns
-    records = ((where, _with_columns(record, carry)) for where, record in located)
-    return cases_from_records(records, data, needs_reference=_needs_reference(config), carry=carry)
-
-
-def _with_columns(record: Fields, columns: Sequence[str]) -> Fields:
-    """Datadog keeps a record's further columns under `metadata`, where a bare name finds them."""
-    found = {name: lookup(record, f"metadata.{name}") for name in columns}
-    return {name: value for name, value in found.items() if value is not MISSING} | record
+    return cases_from_records(located, data, needs_reference=_needs_reference(config), carry=carry)

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from llmobs_tui.engine.base.values import Json, counted
 from llmobs_tui.engine.config.experiment import UsageKind
 from llmobs_tui.engine.domain.case import Failure
+from llmobs_tui.engine.domain.conversation import is_chat, text_of
 from llmobs_tui.engine.domain.stats import ALPHA, Paired, paired_test
 from llmobs_tui.engine.domain.wording import (
     cases_in_words,
@@ -86,8 +87,9 @@ def worst_cases(card: Scorecard) -> tuple[str, list[Failure]]:
 
 
 def failure_facts(failure: Failure) -> list[tuple[str, Json]]:
+    is_turn = is_chat(failure.input) and failure.input[-1].get("role") == "user"
     facts = [
-        ("input", failure.input),
+        ("last turn", text_of(failure.input[-1])) if is_turn else ("input", failure.input),
         ("expected", failure.expected),
         ("output", failure.output),
         ("error" if failure.score is None else "reason", failure.justification or None),

@@ -186,7 +186,7 @@ def _print(card: Scorecard) -> None:
         for failure in failures:
             line(f"  {printable(failure.id, one_line=True)}", "bold")
             for name, value in text.failure_facts(failure):
-                line(f"    {name:9}{printable(value, limit=_EXCERPT_CHARS, one_line=True)}")
+                line(f"    {name:10}{printable(value, limit=_EXCERPT_CHARS, one_line=True)}")
         line("")
     for sentence in text.moved_cases(card) if card.columns else ():
         line(sentence)

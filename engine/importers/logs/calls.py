@@ -13,6 +13,11 @@ from llmobs_tui.engine.importers.logs.rows import CONVERSATION_IDS, error_text, 
 
 _REQUESTS = ("request", "request_body", "body", "params")
 _RESPONSES = ("response", "response_body", "result")
+_OF_A_MESSAGE = (
+    *("role", "from", "speaker", "sender", "type", "id", "name", "content", "text", "parts"),
+    *("reasoning", "reasoning_content", "tool_calls", "tool_call_id", "call_id", "arguments"),
+    *("output", "error", "is_error", "status"),
+)
 _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
@@ -89,6 +94,13 @@ class CallReader:
         name = _session(record) or file
         message = {k: v for k, v in record.items() if v != ""} if type(record) is Cells else record
         span = Span(name, "", kind="message", input=message, session=name)
+        # The conversation keeps the first value of each further column, such as a channel.
+        taken = {*_OF_A_MESSAGE, *CONVERSATION_IDS, *self._tried["score"]}
+        span.metadata = {
+            key: value
+            for key, value in message.items()
+            if key not in taken and isinstance(value, str | int | float)
+        }
         if (score := self._cell(record, "score")) is not None:
             span.scores = [SourceScore(self._tried["score"][0], score)]
         yield span

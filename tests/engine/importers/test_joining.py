@@ -130,3 +130,10 @@ def test_a_live_case_has_tool_calls_in_the_one_shape():
 def test_live_traces_of_one_session_are_one_conversation():
     [found] = conversations_of(written.datadog_spans())
     assert (found.id, found.output, found.failed_tool_results) == ("chat-1", written.BYE, [3])
+
+
+def test_a_further_column_of_rows_of_messages_is_the_conversations(tmp_path):
+    log = tmp_path / "chat.csv"
+    log.write_text("thread_id,channel,role,content\n7,phone,user,Hi\n7,phone,assistant,Hello\n")
+    (conversation,) = read_logs([log]).conversations()
+    assert conversation.metadata == {"channel": "phone"}
