@@ -245,6 +245,5 @@ def simulate(world: World, seed: int) -> RunState:
             plateau=world.changes + 1,
             single_pass=world.single_pass,
             search={"trials": world.trials} if world.trials else None,
-            proposer={"max_failures": 1},  # the dice read no briefing
         )
         return finish_run(folder, _Dice(world, random.Random(f"{world} {seed}")))

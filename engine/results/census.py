@@ -66,7 +66,7 @@ def targets_of(view: RunView) -> tuple[str | None, str | None]:
     state = view.state
     if state.final or state.stop_reason:
         return None, None
-    started = state.started.get(state.iteration)
+    started = state.aim
     seen = started.edits_seen if started else 0
     edits = in_force(view.inbox.read().edits)
     chosen = [edit.bucket for edit in edits if edit.action == "target" and edit.number > seen]

@@ -1,9 +1,11 @@
 """How many calls a run will make, retries aside."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
 from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.census.synthesizer import BATCH_DESCRIPTIONS
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.domain.stats import PILOT_PASSES
 from llmobs_tui.engine.scoring.judge_check import MAX_CHECK_CALLS
@@ -63,8 +65,9 @@ def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
     if config.scorer.is_judge:
         calls["judge"] += MAX_CHECK_CALLS
     if config.census.max_described:
-        calls["describer"] = min(config.census.max_described, val_count)
-        calls["synthesizer"] = 1 + iterations
+        described = min(config.census.max_described, val_count)
+        calls["describer"] = described * (1 + iterations)
+        calls["synthesizer"] = math.ceil(described / BATCH_DESCRIPTIONS) * (1 + iterations)
     kind = config.proposer.resolved_kind
     if kind == "model" or (kind == "command" and config.search):
         calls["proposer"] = proposals

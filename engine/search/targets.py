@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from llmobs_tui.engine.census.labels import OutputLabels
 from llmobs_tui.engine.domain.buckets import Bucket, in_force
 from llmobs_tui.engine.domain.case import sample
 from llmobs_tui.engine.search.context import Context
@@ -19,32 +20,40 @@ def choose_target(view: RunView) -> Bucket | None:
     census, state = view.census(), view.state
     if census is None:
         return None
-    failing, buckets = standing(state).failing(), {}
-    for bucket in census.buckets:
-        members = [case for case in bucket.members if case in failing]
-        if not census.wrong_references.issuperset(members):
-            buckets[bucket.key] = bucket.model_copy(update={"members": members})
+    failing = standing(state).failing()
+    buckets = {
+        bucket.key: bucket.model_copy(update={"members": members})
+        for bucket in census.targets
+        if not census.wrong_references.issuperset(
+            members := [case for case in bucket.members if case in failing]
+        )
+    }
     edits_seen = max(each.edits_seen for each in (state.aim, *state.trials[-1:]) if each)
     for edit in reversed(in_force(view.inbox.read().edits)):
-        if edit.action == "target" and edit.number > edits_seen and edit.bucket in buckets:
-            return buckets[edit.bucket]
-    misses = _misses(state)
+        key = census.key_now(edit.bucket)
+        if edit.action == "target" and edit.number > edits_seen and key in buckets:
+            return buckets[key]
+    misses = Counter(map(census.key_now, _missed_targets(state)))
     return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)
 
 
-def _misses(state: RunState) -> Counter[str | None]:
+def _missed_targets(state: RunState) -> list[str | None]:
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}
-    return Counter(state.started[iteration].target_key for iteration in not_kept) + Counter(
+    return [state.started[iteration].target_key for iteration in not_kept] + [
         trial.target_key
         for trial in state.trials
         if trial.outcome == "dropped" or trial.iteration in not_kept
-    )
+    ]
 
 
 def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:
     """All of them, the target's first. A briefing and a probe both take theirs from the front."""
-    census, failing = run.journal.view.census(), standing(run.state).failing()
-    failing -= census.wrong_references if census else set()
+    view, now = run.journal.view, standing(run.state)
+    labels, failing = OutputLabels(view).on(now.best), now.failing()
+    failing -= {case for case, each in labels.items() if each.label == "pass"}
+    if census := view.census():
+        failing -= census.wrong_references
+        failing -= {case for each in census.buckets if each.not_apps_fault for case in each.members}
     # Each trial gets another order, or a case that nothing mends would lead every briefing.
     seed = run.config.seed + sum(trial.outcome != "open" for trial in run.state.trials)
     first = failing.intersection(target_cases)

@@ -172,7 +172,7 @@ def _news(session: RunSession) -> tuple[str, list[Content | None]]:
     if activity == "failed":
         return "error", [_headed("✗ Failed.", BAD, state.status_reason), go_on]
     if session.awaits_edit:
-        started = state.started.get(state.iteration)
+        started = state.aim
         aim = f" aimed at {started.target}" if started and started.target else ""
         return "plain", [
             _headed("✎ Your turn.", "$primary", f"Make one change{aim}."),
