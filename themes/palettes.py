@@ -4,7 +4,7 @@ from pathlib import Path
 
 from textual.theme import Theme
 
-STYLESHEETS = [Path(__file__).with_name(name) for name in ("app.tcss", "review.tcss")]
+STYLESHEETS = [Path(__file__).with_name(name) for name in ("app.tcss", "review.tcss", "judge.tcss")]
 
 
 def _variables(

@@ -63,3 +63,13 @@ def read_rubrics(table: dict[str, Json], folder: Path) -> None:
             raise KeyProblem(error.message, *location, "rubric") from None
         if "callable" not in metric:
             metric.update(_DEFAULTS | metric)
+
+
+class JudgeTask(Record):
+    """What the `judge` command was given. Its folder stores this, with absolute paths."""
+
+    rubric: Rubric
+    rubric_path: str
+    logs: list[str]
+    labels: str | None = None  # None: beside the first log
+    max_unlabelled: int | None = None

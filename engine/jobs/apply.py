@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.jobs.rubric_run import BestRubric
 from llmobs_tui.engine.repo.applying import NotApplied, apply_change
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.store.view import RunView
@@ -17,6 +18,10 @@ class Winner:
     repo: Repository
     start_sha: str
     best_sha: str
+
+    @property
+    def root(self) -> Path:
+        return self.repo.root
 
     @property
     def diff(self) -> str:
@@ -39,8 +44,10 @@ class Winner:
         return apply_change(self.repo, self.start_sha, self.best_sha)
 
 
-def plan_apply(view: RunView, folder: Path) -> Winner:
+def plan_apply(view: RunView, folder: Path) -> Winner | BestRubric:
     """Writes nothing. The change goes to the repository around `folder`, or else the run's own."""
+    if view.state.kind.has_rubric_as_app:
+        return BestRubric.of(view)
     name, created, final = view.path.name, view.state.created, view.state.final
     if created.kind != "experiment" or created.start_sha is None:
         raise InputError(f"{name} is a {created.kind}, and has no change to apply.")

@@ -15,8 +15,10 @@ from llmobs_tui.engine.jobs.assembly import assemble, open_census
 from llmobs_tui.engine.jobs.census import drive_census
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.evaluation import check_unchanged, score_versions
+from llmobs_tui.engine.jobs.judge import drive_check
 from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.reporting import reporters_of
+from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import SettingsChanged
@@ -37,7 +39,11 @@ def drive(
 ) -> RunView:
     """Blocks. `experiment` saves reading and checking the settings of a run that was just made."""
     with Journal.open(folder) as journal:
-        if journal.state.kind.calls_app:
+        if journal.state.kind.checks_judge:
+            drive_check(journal, watcher)
+        elif journal.state.kind.has_rubric_as_app:
+            drive_rubric_run(journal, watcher, finish=finish)
+        elif journal.state.kind.calls_app:
             experiment = experiment or _take_up_settings(journal)
             searches = journal.state.kind.searches
             reporters = reporters_of(experiment, journal) if searches else []
@@ -109,6 +115,9 @@ def _serve_idle_run(folder: RunFolder) -> None:
             await driver.serve(census)
 
     with Journal.open(folder) as journal:
+        if journal.state.kind.has_rubric_as_app:
+            drive_rubric_run(journal, None, census_only=True)
+            return
         experiment = current_experiment(journal.state)
         failure = Driver(journal, experiment.config.budget, sets_status=False).run(serve)
     if failure and not isinstance(failure, RunStopped):

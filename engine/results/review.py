@@ -40,17 +40,17 @@ class Tally:
     def rate_in_brief(self) -> str:
         if (rate := self.rate) is None:
             return ""
-        low, high = map(_percent, rate.ci95)
+        low, high = map(percent, rate.ci95)
         of = f" of {rate.n:,} random" if self.not_random else ""
-        return f"{_percent(rate.rate)}{of} pass (95%: {low[:-1]}–{high})"
+        return f"{percent(rate.rate)}{of} pass (95%: {low[:-1]}–{high})"
 
     @property
     def rate_in_words(self) -> str:
         words = "There is no pass rate until a conversation is labelled in the random order."
         if rate := self.rate:
-            low, high = map(_percent, rate.ci95)
+            low, high = map(percent, rate.ci95)
             words = (
-                f"{_percent(rate.rate)} pass (95% interval {low} to {high}), from "
+                f"{percent(rate.rate)} pass (95% interval {low} to {high}), from "
                 f"{counted(rate.n, 'random label')}."
             )
         if self.not_random:
@@ -79,7 +79,7 @@ class Tally:
         }
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     """One failure in a thousand is not 100%."""
     if 0 < share < 0.01 or 0.99 < share < 1:
         return f"{min(max(share, 0.001), 0.999):.1%}"

@@ -30,7 +30,9 @@ Purpose: TypeAlias = Literal["score", "probe", "check", "pilot", "recheck", "tra
 class RunCreated(Record):
     type: Literal["created"] = "created"
     format_version: int = FORMAT_VERSION
-    kind: Literal["experiment", "census", "comparison", "evaluation", "foreign"] = "experiment"
+    kind: Literal[
+        "experiment", "census", "comparison", "evaluation", "judge", "rubric", "foreign"
+    ] = "experiment"
     id: str
     time: str
     name: str  # the project's folder, or the file that a census is of

@@ -25,6 +25,8 @@ class Kind:
     searches: bool = False  # it tries changes, and ends in a verdict on held-out cases
     has_scorecard: bool = False  # it scores given versions side by side, and may fail a gate
     compares_commits: bool = False
+    checks_judge: bool = False  # it sets a judge's verdicts on logs beside people's labels
+    has_rubric_as_app: bool = False  # its versions are a rubric's, and it has no repository
 
 
 KINDS = {
@@ -32,6 +34,8 @@ KINDS = {
     "comparison": Kind("comparison", calls_app=True, has_scorecard=True, compares_commits=True),
     "evaluation": Kind("evaluation", calls_app=True, has_scorecard=True),
     "census": Kind("census"),
+    "judge": Kind("judge check", checks_judge=True),
+    "rubric": Kind("rubric run", calls_app=True, searches=True, has_rubric_as_app=True),
     "foreign": Kind("foreign run", is_ours=False, resumes=False),
 }
 

@@ -28,6 +28,6 @@ def apply(run: str | None, headless: bool, as_json: bool) -> None:
         commits = {"start_sha": winner.start_sha, "best_sha": winner.best_sha}
         print_json({"run_id": name, "verdict": winner.verdict, **commits, "files": files})
     else:
-        print_text(f"Applied run {name} to {counted(len(files), 'file')} in {winner.repo.root}:")
+        print_text(f"Applied run {name} to {counted(len(files), 'file')} in {winner.root}:")
         print_text("\n".join(f"  {file}" for file in files))
         print_text("Nothing is staged or committed. Review it with `git status` and `git diff`.")

@@ -98,7 +98,9 @@ def print_summary(view: RunView) -> None:
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
         for warning in warnings_of(state):
             line(f"Warning: {warning}", "yellow")
-        if has_winner(state):
+        if has_winner(state) and state.kind.has_rubric_as_app:
+            line(f"Put it in place of {state.created.name} with: llmobs-tui apply {view.path.name}")
+        elif has_winner(state):
             line(f"The change is on {state.created.branch}. Take it with: llmobs-tui apply")
 
 

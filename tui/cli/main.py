@@ -20,6 +20,7 @@ COMMANDS = {
     "import": "import_logs:import_logs",
     "review": "review:review",
     "census": "census:census",
+    "judge": "judge:judge",
     "init": "start:init",
     "doctor": "doctor:doctor",
     "eval": "evaluate:evaluate",

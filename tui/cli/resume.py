@@ -12,6 +12,7 @@ from llmobs_tui.tui.cli.census import show_census
 from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_for_roles
 from llmobs_tui.tui.cli.evaluate import show_scorecard
 from llmobs_tui.tui.cli.follow import follow, run_and_show
+from llmobs_tui.tui.cli.judge import show_check, show_rubric_run
 from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options
 
 
@@ -27,6 +28,10 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
     """
     folder = find_run(run, Path.cwd(), of_any_kind=True)
     state = RunView.attach(folder).state
+    if state.kind.checks_judge:
+        return show_check(folder, headless=headless, as_json=as_json)
+    if state.kind.has_rubric_as_app:
+        return show_rubric_run(folder, headless=headless, as_json=as_json, finish=finish)
     if not state.kind.calls_app:
         return show_census(folder, headless=headless, as_json=as_json)
     experiment = current_experiment(state)

@@ -306,7 +306,7 @@ class _Diff(Document):
 
 async def _apply(widget: Widget, session: RunSession) -> None:
     winner = await asyncio.to_thread(plan_apply, session.view, Path.cwd())
-    where = plain(f"It goes into {winner.repo.root}. Nothing is staged or committed.")
+    where = plain(f"It goes into {winner.root}. Nothing is staged or committed.")
     about = stacked([warning(winner.warning) if winner.warning else None, where])
     if await widget.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):
         files = await asyncio.to_thread(winner.apply)

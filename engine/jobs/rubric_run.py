@@ -1,0 +1,391 @@
+"""Improving a rubric by the loop that improves apps: it is the app, and labels are references."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import unified_diff
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+
+from llmobs_tui.engine.apps.app import App, AppResult
+from llmobs_tui.engine.base.errors import InputError, RunStopped
+from llmobs_tui.engine.base.files import read_lines, write_atomically
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.census.taker import CensusTaker
+from llmobs_tui.engine.config.app import AppConfig
+from llmobs_tui.engine.config.census_settings import CensusSettings
+from llmobs_tui.engine.config.experiment import Config
+from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.config.rubrics import read_rubric
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.conversation import Conversation
+from llmobs_tui.engine.domain.score import Objective, Score, Unscored
+from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.judge import (
+    SUBFOLDER,
+    JudgePlan,
+    check_model,
+    describe_folder,
+    judgements_home,
+    open_models,
+    reading_notices,
+    take_up_settings,
+)
+from llmobs_tui.engine.models.chat import ModelError
+from llmobs_tui.engine.models.roles import Models
+from llmobs_tui.engine.models.transcript import fitted, transcript
+from llmobs_tui.engine.repo.applying import NotApplied
+from llmobs_tui.engine.results.judge import examples_of, task_of
+from llmobs_tui.engine.scoring.judge import is_abstention
+from llmobs_tui.engine.scoring.log_judge import LogJudge
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.proposers.model import ModelProposer
+from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
+from llmobs_tui.engine.search.steps import take_step
+from llmobs_tui.engine.store.events import ChangeProposed, Noticed
+from llmobs_tui.engine.store.folder import RunFolder, new_folder
+from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.store.rubrics import read_version, version_path, write_version
+from llmobs_tui.engine.store.view import RunView
+
+GOAL = (
+    "Rewrite the rubric so that a model that judges by it agrees with a person's labels. Say in "
+    "general terms what the person passes and fails. Quote no conversation, and do not tell the "
+    "judge how to format its answer."
+)
+EVALUATORS = (
+    "The input is a logged conversation, the output is the judge's verdict on it, and the "
+    "reference is a person's label. A case fails when the verdict is not the label, whatever the "
+    "agent in the conversation did. A wrong verdict costs more the rarer its label is, so that the "
+    "mean is balanced accuracy."
+)
+_CONVERSATIONS = "conversations.jsonl"
+_TEST_FRACTION = 0.5
+_LEAST_OF_A_KIND = 4
+_FEW_OF_A_KIND = 15
+_CASE_CHARS = 20_000
+_SUMMARY_CHARS = 4_000
+
+
+def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolder:
+    """Raises `InputError` before anything is written."""
+    model = plan.settings.model
+    roles: list[Role] = [*plan.settings.model_roles, "proposer"]
+    for role in roles:
+        check_model(plan.settings, role)
+    assert model is not None
+    if model.for_role("proposer").provider == "local":
+        raise InputError("The embedded model cannot rewrite a rubric. Name a [model.proposer].")
+    val, test = _split(plan)
+    folder = new_folder(start, SUBFOLDER)
+    write_cases(folder, "val", val)
+    write_cases(folder, "test", test)
+    rows = (as_text(plan.conversations[case.id].to_row()) + "\n" for case in (*val, *test))
+    write_atomically(folder.path / _CONVERSATIONS, rows)
+    # A judgement is stored, so a second pass would only repeat the first.
+    created = describe_folder(folder, plan, single_pass=True)
+    created = created.replace(
+        kind="rubric",
+        goal=GOAL,
+        evaluators=EVALUATORS,
+        max_iterations=iterations,
+        models={"app": model.for_role("judge").label} | {r: model.for_role(r).label for r in roles},
+        start_sha=write_version(folder, plan.task.rubric.text),
+        files=[created.name],
+        val_count=len(val),
+        test_count=len(test),
+        test_units=len({case.group or case.id for case in test}),
+    )
+    begin_log(folder, created, *reading_notices(plan), *_split_notices(test))
+    return folder
+
+
+def _split(plan: JudgePlan) -> tuple[list[Case], list[Case]]:
+    """Each kind of label is split by itself. A later label moves no conversation across."""
+    examples = examples_of(plan.task.rubric)
+    val, test = [], []
+    for grade in ("pass", "fail"):
+        cases = [
+            Case(
+                label.id,
+                _case_input(plan.conversations[label.id]),
+                f"{grade}: {label.observation}" if label.observation else grade,
+            )
+            for label in plan.labels.values()
+            if label.label == grade and label.id not in examples
+        ]
+        if len(cases) < _LEAST_OF_A_KIND:
+            raise InputError(
+                f"--improve needs {_LEAST_OF_A_KIND} labels of each kind at the very least, and "
+                f'there are {len(cases)} of "{grade}". Give more with `llmobs-tui review`.'
+            )
+        seen, held_out = split_cases(cases, _TEST_FRACTION, plan.settings.seed)
+        val += seen
+        test += held_out
+    return _weighted(val), _weighted(test)
+
+
+def _case_input(conversation: Conversation) -> str:
+    """For people, describers and the proposer. The judge reads the conversation itself."""
+    parts = [transcript(conversation.messages, _CASE_CHARS)]
+    for name, value in (("Error", conversation.error), ("Expected", conversation.expected)):
+        if value is not None:
+            parts.append(f"{name}: {fitted(value, _CASE_CHARS // 10)}")
+    return "\n".join(parts)
+
+
+def _weighted(cases: list[Case]) -> list[Case]:
+    """Each kind of label gets half of the whole weight."""
+    counts = Counter(_grade(case.expected) for case in cases)
+    return [
+        replace(case, metadata={"weight": len(cases) / (2 * counts[_grade(case.expected)])})
+        for case in cases
+    ]
+
+
+def _grade(verdict: str) -> str:
+    return verdict.partition(":")[0]
+
+
+def _split_notices(test: list[Case]) -> Iterator[Noticed]:
+    counts = Counter(_grade(case.expected) for case in test)
+    message = (
+        "The score is balanced accuracy: the mean of the judge's two rates. A judge that always "
+        "says the same gets 0.5. Calls of the judge are counted as the app's."
+    )
+    yield Noticed(key="balanced", level="info", message=message)
+    if min(counts.values()) < _FEW_OF_A_KIND:
+        message = (
+            f"The verdict rests on {counts['pass']:,} passing and {counts['fail']:,} failing "
+            f"labels. Below {_FEW_OF_A_KIND} of each, only a very large gain can show."
+        )
+        yield Noticed(key="tiny-split", message=message)
+
+
+class _AgainstLabel:
+    async def score(
+        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> Score | Unscored:
+        said, label = _grade(output), _grade(case.expected)
+        if said == label:
+            return Score(1.0, f"The judge and the label both say {label}.")
+        assert case.metadata is not None
+        return Score(1 - case.metadata["weight"], f"The judge says {said}, and the label {label}.")
+
+
+@dataclass(frozen=True)
+class _JudgeAsApp:
+    judge: LogJudge
+    pass_at: float
+    conversations: dict[str, Conversation]  # by a case's input
+    journal: Journal
+
+    async def answer(self, case_input: Json) -> AppResult:
+        # A check on easy cases asks whether the model is up now, which no stored reply can say.
+        is_check = next(reversed(self.journal.state.evaluations.values())).opened.purpose == "check"
+        began = monotonic()
+        result = await self.judge.judge(self.conversations[case_input], afresh=is_check)
+        seconds = monotonic() - began
+        if isinstance(result, Score):
+            grade = "fail" if Objective(pass_at=self.pass_at).fails(result.value) else "pass"
+            return AppResult(f"{grade}: {result.justification}", seconds=seconds)
+        # It counts as wrong, or a rubric could gain by declining the hard cases.
+        if is_abstention(result.cause):
+            return AppResult(f"neither: {result.cause}", seconds=seconds)
+        return AppResult(error=result.cause, seconds=seconds)
+
+
+class RubricVersions:
+    def __init__(self, journal: Journal, settings: CensusSettings, models: Models) -> None:
+        self._journal, self._settings, self._models = journal, settings, models
+        self._folder, self._name = journal.view.own_folder, "rubric.md"
+        rows = (json.loads(line) for _, line in read_lines(self._folder.path / _CONVERSATIONS))
+        by_id = {row["id"]: Conversation.from_row(row) for row in rows}
+        cases = self._folder.read_cases("val") | self._folder.read_cases("test")
+        if cases.keys() - by_id.keys():
+            raise InputError(f"{self._folder.path / _CONVERSATIONS} is missing or cut short.")
+        self._conversations = {case.input: by_id[case.id] for case in cases.values()}
+        # The name comes from the folder, which may be somebody else's.
+        if (name := Path(journal.state.created.name).name).strip("."):
+            self._name = name
+
+    async def app(self, sha: str) -> App:
+        assert self._settings.model is not None
+        rubric = task_of(self._journal.state).rubric.replace(text=read_version(self._folder, sha))
+        judge = LogJudge(
+            self._models.for_role("app"),
+            self._settings.model.for_role("judge"),
+            rubric,
+            self._settings.domain_notes,
+            judgements_home(self._folder),
+        )
+        return _JudgeAsApp(judge, rubric.pass_at, self._conversations, self._journal)
+
+    async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
+        briefing, proposer = brief([self._name]), ModelProposer(self._models.for_role("proposer"))
+        with TemporaryDirectory() as scratch:
+            file = Path(scratch, self._name)
+            file.write_bytes(f"{read_version(self._folder, parent)}\n".encode())
+            try:
+                proposal = await proposer.propose(briefing, file.parent)
+            except ModelError as error:
+                if error.kind in ("rate_limit", "access"):
+                    raise RunStopped(f"The proposer cannot go on: {error.message}") from error
+                raise ProposalFailed(error.message) from error
+            try:
+                sha = write_version(self._folder, read_rubric(file))
+            except InputError:
+                raise ProposalFailed("The change left the rubric empty or too long.") from None
+        if sha == parent:
+            raise ProposalFailed("The change left the rubric as it was.")
+        return ChangeProposed(
+            iteration=briefing.iteration,
+            sha=sha,
+            summary=shorten(redact(proposal.summary).strip(), _SUMMARY_CHARS) or "No summary.",
+            author=proposal.author,
+            diff=self.diff(parent, sha),
+        )
+
+    def replay(self, sha: str, onto: str) -> str | None:
+        """Two changes to one short text always count as a conflict."""
+        return None
+
+    def diff(self, before: str, after: str) -> str:
+        return _diff(self._name, *(read_version(self._folder, sha) for sha in (before, after)))
+
+    def mark_best(self, sha: str) -> bool:
+        """There is no branch to move."""
+        return True
+
+
+def _diff(name: str, before: str, after: str) -> str:
+    lines = unified_diff(
+        before.split("\n"), after.split("\n"), f"a/{name}", f"b/{name}", lineterm=""
+    )
+    return "\n".join([f"diff --git a/{name} b/{name}", *lines, ""])
+
+
+def drive_rubric_run(
+    journal: Journal, watcher: Watcher | None, *, finish: bool = False, census_only: bool = False
+) -> None:
+    settings = take_up_settings(journal)
+    assert settings.model is not None
+    # The loop keeps calls back for the final test under the role "app".
+    as_app = settings.model.model_copy(update={"app": settings.model.judge})
+    driver = Driver(journal, settings.budget, watcher=watcher, sets_status=not census_only)
+    work = partial(_search, settings.model_copy(update={"model": as_app}), finish, census_only)
+    failure = driver.run(work)
+    if census_only and failure and not isinstance(failure, RunStopped):
+        raise failure
+
+
+async def _search(
+    settings: CensusSettings, finish: bool, census_only: bool, driver: Driver
+) -> None:
+    journal, state, created = driver.journal, driver.journal.state, driver.journal.state.created
+    config = Config(
+        goal=created.goal,
+        evaluators=created.evaluators,
+        files_to_optimize=created.files,
+        max_iterations=created.max_iterations or 1,
+        single_pass=True,
+        app=AppConfig(prompt=created.name),
+        **{key: getattr(settings, key) for key in ("model", "census", "budget", "concurrency")},
+        seed=settings.seed,
+    )
+    async with open_models(settings, driver) as models:
+        census = CensusTaker(
+            journal,
+            models,
+            driver.meter,
+            config.census,
+            concurrency=config.concurrency,
+            seed=config.seed,
+        )
+        versions = RubricVersions(journal, settings, models)
+        run = Context(
+            config=config,
+            journal=journal,
+            meter=driver.meter,
+            app_of=lambda version: versions.app(version.sha),
+            scorer=_AgainstLabel(),
+            metric_scorers={},
+            retries_errors=driver.retries_errors,
+            versions=versions,
+            census=census,
+        )
+        async with driver.serving(census):
+            while state.final is None and not census_only:
+                await driver.meter.wait_while_paused()
+                await take_step(run, finish=finish)
+                driver.step_done()
+
+
+@dataclass(frozen=True)
+class BestRubric:
+    """The winner of a rubric's run. `apply` puts it in place of the one that it began with."""
+
+    run_id: str
+    verdict: str | None
+    start_sha: str
+    best_sha: str
+    folder: RunFolder
+    original: Path
+
+    @classmethod
+    def of(cls, view: RunView) -> "BestRubric":
+        state, name = view.state, view.path.name
+        if (final := state.final) is None:
+            raise InputError(
+                f"Run {name} has no verdict yet. Let it end, or use `llmobs-tui resume --finish`."
+            )
+        if final.verdict == "no_gain":
+            raise NotApplied(f"No change to the rubric did better in {name}: nothing is written.")
+        shas = (state.created.start_sha or "", final.best_sha)
+        return cls(name, final.verdict, *shas, view.own_folder, Path(task_of(state).rubric_path))
+
+    @property
+    def path(self) -> Path:
+        return version_path(self.folder, self.best_sha)
+
+    @property
+    def root(self) -> Path:
+        return self.original.parent
+
+    @property
+    def diff(self) -> str:
+        texts = (read_version(self.folder, sha) for sha in (self.start_sha, self.best_sha))
+        return _diff(self.original.name, *texts)
+
+    @property
+    def files(self) -> list[str]:
+        return [self.original.name]
+
+    @property
+    def warning(self) -> str | None:
+        if self.verdict != "inconclusive":
+            return None
+        return "The verdict is inconclusive: the held-out labels did not confirm that it is better."
+
+    def apply(self) -> list[str]:
+        began_with = read_version(self.folder, self.start_sha)
+        if not self.original.is_file() or redact(read_rubric(self.original)) != began_with:
+            raise NotApplied(
+                f"{self.original} is no longer the rubric that the run began with, and is left as "
+                f"it is. The new one is {self.path}"
+            )
+        self.write(self.original)
+        return self.files
+
+    def write(self, path: Path) -> None:
+        try:
+            write_atomically(path.resolve(), read_version(self.folder, self.best_sha) + "\n")
+        except OSError as error:
+            raise NotApplied(
+                f"{path} cannot be written: {error.strerror}. The new rubric is {self.path}"
+            ) from None
