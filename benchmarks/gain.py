@@ -1,88 +1,211 @@
-"""Held-out gain beside GEPA's, with the same app, cases, proposer and number of app calls.
+"""Held-out gain beside GEPA's, with the same apps, cases, proposers and budgets.
 
     python -m benchmarks.gain FOLDER [SEED ...]
+    python -m benchmarks.gain FOLDER --tune-gepa [SEED ...]
 
 FOLDER holds train.csv and test.csv of BANKING77 (PolyAI; Casanueva et al., 2020; CC BY 4.0).
-A seed draws a dozen intents and splits their rows in half. The app is the demo's router. It is
-deterministic, so we score each version once, as GEPA does, over three times the demo's iterations.
-The other settings were chosen on seeds 100 to 107.
 
-GEPA's budget is what our run aimed at buckets spent before its held-out test. GEPA looks at the
-budget between its iterations, so it spends a little more.
+Our side is the real search, log, budget, briefing and census (the embedded one, whose descriptions
+of a wrong label are made by code and cost no call). Git and the workers are simulated, and two
+changes conflict when they add lines for the same intent. No model proposes: see gain_tasks.py.
+
+A budget is counted in passes over the validation cases, and covers proposals and the baseline. The
+held-out gain is measured outside it, of the version that each side found best on validation.
+Both sides' settings were chosen on seeds from 100 up.
 """
 
+import json
+import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
+from unittest.mock import patch
 
-from benchmarks.gain_arms import Outcome, Task, run_gepa, run_ours
-from benchmarks.gain_proposer import PHRASES_A_STEP
-from benchmarks.peers import peer_python
+import numpy as np
 
-SEEDS = (0, 1, 2, 3, 4)
+from benchmarks.gain_tasks import PROPOSAL_CALLS, SETTINGS, Task, make_task, texts_in
+from benchmarks.peers import PEERS, peer_python
+from benchmarks.simulation import Changes, Simulation, begin_run, changes_in, finish_run
+from llmobs_tui.engine.apps.app import AppResult
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.models.local import embeddings
+from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
+
+ROOT = Path(__file__).parent.parent
+SEEDS = range(10)
+TUNING_SEEDS = range(100, 104)
+OUR_BUDGETS = (5, 10, 30)
+GEPA_BUDGETS = (5, 10, 20, 30)
+MOST_POINTS_BEHIND = 1.5
+
 GEPA = "gepa==0.1.4"
-GEPA_SETTINGS = {"reflection_minibatch_size": 100, "candidate_selection_strategy": "current_best"}
-# More calls in flight than the demo's save CPU, and change no result.
-OUR_SETTINGS = {"single_pass": True, "max_iterations": 36, "plateau": 36, "concurrency": 64}
+# The minibatch, how the parent is chosen, and the share of cases that select among candidates.
+GEPA_GRID = [
+    (3, "pareto", 1),
+    (10, "current_best", 1),
+    (30, "current_best", 1),
+    (100, "current_best", 1),
+    (10, "current_best", 0.3),
+    (30, "current_best", 0.3),
+]
+GEPA_BEST = dict.fromkeys(GEPA_BUDGETS, (30, "current_best", 1))  # by budget, from --tune-gepa
 
-BUCKETS, RANDOM, PEER = "ours, at buckets", "ours, at random failures", "GEPA"
-COMPARISONS = ((BUCKETS, PEER), (RANDOM, PEER), (BUCKETS, RANDOM))
+# By task and budget, a gain for each seed.
+Gains = dict[tuple[str, int], list[float]]
 
 
-def run_arms(task: Task, gepa_python: Path) -> dict[str, Outcome]:
-    aimed = run_ours(task, **OUR_SETTINGS)
-    return {
-        BUCKETS: aimed,
-        RANDOM: run_ours(task, **OUR_SETTINGS, census={"max_described": 0}),
-        PEER: run_gepa(task, gepa_python, aimed.calls, GEPA_SETTINGS),
+class Ours(Simulation):
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._case_of = {text: case for case, text in enumerate(task.texts)}
+
+    def answer(self, changes: Changes, case_input: str) -> AppResult:
+        return AppResult(self._task.intents[self._task.route(changes, self._case_of[case_input])])
+
+    async def propose(self, changes: Changes, briefing: Briefing) -> str:
+        for _ in range(PROPOSAL_CALLS):
+            await self.meter.enter("proposer")
+            self.meter.leave("proposer")
+        failures = [self._case_of[each.input] for each in briefing.failures]
+        if (change := self._task.propose(changes, failures)) is None:
+            raise ProposalFailed("These failures give no new line.")
+        return change
+
+    def text_of(self, change: str) -> str:
+        lines = self._task.lines[change]
+        return "\n".join(f"{self._task.intents[intent]} | {text}" for intent, text in lines)
+
+    def conflict(self, change: str, dropped: str) -> bool:
+        one, other = ({intent for intent, _ in self._task.lines[c]} for c in (change, dropped))
+        return not one.isdisjoint(other)
+
+
+def our_gain(task: Task, passes: int) -> float:
+    count = task.setting.val_count
+    cases = [Case(str(n), task.texts[n], task.intents[task.labels[n]]) for n in range(count + 1)]
+    task.begin()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = begin_run(
+            Path(scratch),
+            cases[:count],
+            cases[count:],  # one test case, since the gain is measured outside the run
+            search={},
+            budget={"max_calls": passes * count},
+            max_iterations=50,
+            plateau=50,
+            seed=task.seed,
+            census={},
+            model={"provider": "local"},
+        )
+        state = finish_run(folder, Ours(task))
+    assert state.calls <= passes * count
+    return task.held_out_gain(changes_in(state.best.sha))
+
+
+def our_gains(data: Path, seeds: Sequence[int]) -> Gains:
+    gains: Gains = defaultdict(list)
+    stored, embed, known = embedded_texts(data), embeddings.embed, {}
+
+    def embed_once(texts: Sequence[str]) -> np.ndarray:
+        """The census embeds the same few sentences in run after run."""
+        if new := [text for text in texts if text not in known]:
+            known.update(zip(new, embed(new), strict=True))
+        return np.array([known[text] for text in texts])
+
+    with patch.object(embeddings, "embed", embed_once):
+        for setting in SETTINGS:
+            for seed in seeds:
+                task = make_task(setting, seed, data, stored)
+                for passes in OUR_BUDGETS:
+                    gains[str(setting), passes].append(our_gain(task, passes))
+    return gains
+
+
+def gepa_gains(data: Path, seeds: Sequence[int], settings: tuple, budgets: Sequence[int]) -> Gains:
+    job = {
+        "data": str(data),
+        "embeddings": str(embedded_texts(data)),
+        "seeds": list(seeds),
+        "budgets": budgets,
+        "settings": dict(zip(("minibatch", "parent", "selection_share"), settings, strict=True)),
     }
+    command = [peer_python("gepa", GEPA, "numpy"), "-m", "benchmarks.gain_gepa"]
+    output = subprocess.check_output(command, cwd=ROOT, input=json.dumps(job), text=True)
+    gains: Gains = defaultdict(list)
+    for task, by_budget in map(json.loads, output.splitlines()):
+        for passes, gain in zip(budgets, by_budget, strict=True):
+            gains[task, passes].append(gain)
+    return gains
 
 
-def print_arms(title: str, trials: Sequence[dict[str, Outcome]]) -> None:
-    """Each arm's mean over these trials."""
-    print(title)
-    for arm in trials[0]:
-        outcomes = [trial[arm] for trial in trials]
-        print(
-            f"  {arm:28}{100 * fmean(each.gain for each in outcomes):+6.2f}"
-            f"{fmean(each.calls for each in outcomes):11,.0f}"
-            f"{fmean(each.changes for each in outcomes):15g}"
-            f"{fmean(each.measured for each in outcomes):16g}",
-            flush=True,
+def embedded_texts(data: Path) -> Path:
+    stored = PEERS / "banking77.npy"
+    if not stored.exists():
+        PEERS.mkdir(exist_ok=True)
+        np.save(stored, embeddings.embed(texts_in(data)))
+    return stored
+
+
+def by_seed(gains: Gains, passes: int) -> list[float]:
+    """The mean over tasks."""
+    return [fmean(each) for each in zip(*(gains[str(s), passes] for s in SETTINGS), strict=True)]
+
+
+def lead(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, str]:
+    """Paired by seed, with its standard error."""
+    leads = [one - other for one, other in zip(ours, theirs, strict=True)]
+    error = stdev(leads) / len(leads) ** 0.5 if len(leads) > 1 else float("nan")
+    return fmean(leads), f"{fmean(leads):+.1f} ± {error:.1f}"
+
+
+def report(ours: Gains, theirs: Gains) -> bool:
+    """Whether every target is met."""
+    print("Held-out gain in points, by budget in passes")
+    print(f"{'':22}{'ours':>18}{'GEPA':>24}{'our lead at equal cost':>39}")
+    budgets = "".join(f"{passes:6}" for passes in (*OUR_BUDGETS, *GEPA_BUDGETS))
+    print(f"{'':22}{budgets}{''.join(f'{passes:13}' for passes in OUR_BUDGETS)}")
+    leads = []
+    for task in [*map(str, SETTINGS), "mean"]:
+        mine, other = (
+            {p: by_seed(side, p) if task == "mean" else side[task, p] for p in own}
+            for side, own in ((ours, OUR_BUDGETS), (theirs, GEPA_BUDGETS))
         )
+        means = "".join(f"{fmean(each):6.1f}" for each in (*mine.values(), *other.values()))
+        leads += [(*lead(mine[p], other[p]), task, p) for p in OUR_BUDGETS]
+        print(f"{task:22}{means}{''.join(f'{each[1]:>13}' for each in leads[-len(mine) :])}")
+    margins = []
+    for passes in (5, 10):
+        margin, words = lead(by_seed(ours, passes), by_seed(theirs, 2 * passes))
+        margins.append(margin)
+        print(f"Our mean at {passes} passes, less GEPA's at {2 * passes}: {words} (target: 0)")
+    worst, words, task, passes = min(leads)
+    print(f"Least lead: {words}, on {task} at {passes} passes (target: -{MOST_POINTS_BEHIND})")
+    return min(margins) >= 0 and worst >= -MOST_POINTS_BEHIND
 
 
-def print_comparisons(trials: Sequence[dict[str, Outcome]]) -> None:
-    print("difference in gain, paired by seed (mean ± standard error)")
-    for one, other in COMPARISONS:
-        leads = [100 * (trial[one].gain - trial[other].gain) for trial in trials]
-        error = stdev(leads) / len(leads) ** 0.5
-        ahead, behind = sum(lead > 0 for lead in leads), sum(lead < 0 for lead in leads)
-        print(
-            f"  {f'[{one}] - [{other}]':52}{fmean(leads):+6.2f} ± {error:.2f}"
-            f"  ahead on {ahead}, behind on {behind}"
-        )
+def tune_gepa(data: Path, seeds: Sequence[int]) -> None:
+    print(f"GEPA's mean gain at {GEPA_BUDGETS} passes")
+    for settings in GEPA_GRID:
+        gains = gepa_gains(data, seeds, settings, GEPA_BUDGETS)
+        means = "".join(f"{fmean(by_seed(gains, passes)):6.1f}" for passes in GEPA_BUDGETS)
+        print(f"{settings!s:28}{means}", flush=True)
 
 
-def main(data_folder: Path, seeds: Sequence[int] = SEEDS) -> None:
-    gepa_python = peer_python("gepa", GEPA)
-    print(f"Held-out gain on BANKING77, in points of accuracy; {PHRASES_A_STEP} phrases a change")
-    print(f"ours: {OUR_SETTINGS}\n{GEPA}: {GEPA_SETTINGS}")
-    print(f"{'gain':>36}{'app calls':>11}{'changes tried':>15}{'scored in full':>16}")
-    trials = []
-    with tempfile.TemporaryDirectory() as embeddings:
-        for seed in seeds:
-            with tempfile.TemporaryDirectory() as folder:
-                task = Task(data_folder, seed, Path(folder), Path(embeddings))
-                trials.append(run_arms(task, gepa_python))
-            cases = f"{len(task.val):,} validation and {len(task.test):,} held-out cases"
-            print_arms(f"seed {seed}: {cases}, baseline {task.baseline:.1%}", trials[-1:])
-    if len(trials) > 1:
-        print_arms(f"mean of {len(trials)} seeds", trials)
-        print_comparisons(trials)
+def main(data: Path, seeds: Sequence[int]) -> bool:
+    print(f"{GEPA}, by budget: {GEPA_BEST}", flush=True)
+    theirs: Gains = {}
+    for settings in dict.fromkeys(GEPA_BEST.values()):
+        budgets = [passes for passes, best in GEPA_BEST.items() if best == settings]
+        theirs |= gepa_gains(data, seeds, settings, budgets)
+    return report(our_gains(data, seeds), theirs)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), [int(seed) for seed in sys.argv[2:]] or SEEDS)
+    folder, chosen = Path(sys.argv[1]).resolve(), [int(n) for n in sys.argv[2:] if n.isdigit()]
+    if "--tune-gepa" in sys.argv:
+        tune_gepa(folder, chosen or TUNING_SEEDS)
+    elif not main(folder, chosen or SEEDS):
+        sys.exit("A target was missed.")

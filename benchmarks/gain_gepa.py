@@ -1,75 +1,77 @@
 """GEPA's side of the gain benchmark. It runs in GEPA's own environment.
 
-The app stays in the parent process, which counts its calls. They exchange JSON lines: a job comes
-in, then each request for routes goes out and is answered, and last the result goes out.
+A job comes in as JSON, and a line goes out for each task: its held-out gain at each budget.
 """
 
 import json
-import random
-from collections import Counter
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 import gepa
 
-from benchmarks.gain_proposer import appended, new_lines
+from benchmarks.gain_tasks import PROPOSAL_CALLS, SETTINGS, Task, make_task
 
 
-class RouterAdapter:
-    def __init__(self) -> None:
-        self.tried: Counter[str] = Counter()
-        self.changes = 0
+class Adapter:
+    def __init__(self, task: Task, selection: list[int]) -> None:
+        self._task, self._selection = task, selection
+        self.calls = 0
+        self.scored: list[tuple[int, float, tuple[str, ...]]] = []  # calls by then, mean, version
 
     def evaluate(self, batch, candidate, capture_traces=False):
-        send({"phrases": candidate["phrases"], "tickets": [case["input"] for case in batch]})
-        routes = json.loads(input())
-        scores = [float(case["expected"] == team) for case, team in zip(batch, routes, strict=True)]
+        task, version = self._task, tuple(candidate["changes"].split())
+        routes = [task.route(version, case) for case in batch]
+        scores = [float(task.labels[c] == route) for c, route in zip(batch, routes, strict=True)]
+        self.calls += len(batch)
+        if batch == self._selection:
+            self.scored.append((self.calls, sum(scores) / len(scores), version))
         return gepa.EvaluationBatch(routes, scores, batch if capture_traces else None)
 
     def make_reflective_dataset(self, candidate, eval_batch, components_to_update):
         scored = zip(eval_batch.trajectories, eval_batch.scores, strict=True)
-        return {"phrases": [case for case, score in scored if score < 1]}
+        return {"changes": [{"case": case} for case, score in scored if score < 1]}
 
     def propose_new_texts(self, candidate, reflective_dataset, components_to_update):
-        lines = new_lines(candidate["phrases"], reflective_dataset["phrases"], self.tried)
-        if not lines:
-            return {}
-        self.tried.update(lines)
-        self.changes += 1
-        return {"phrases": appended(candidate["phrases"], lines)}
+        failures = [row["case"] for row in reflective_dataset["changes"]]
+        self.calls += PROPOSAL_CALLS
+        change = self._task.propose(tuple(candidate["changes"].split()), failures)
+        return {"changes": f"{candidate['changes']} {change}"} if change else {}
 
 
 class Silence:
-    """GEPA's default logger prints, and standard output belongs to the exchange."""
+    """GEPA's default logger prints, and standard output belongs to the results."""
 
     def log(self, message: str) -> None:
         pass
 
 
-def send(message: dict) -> None:
-    print(json.dumps(message), flush=True)
-
-
-def main() -> None:
-    job, adapter = json.loads(input()), RouterAdapter()
-    cases, settings = job["cases"], job["settings"]
-    random.Random(job["seed"]).shuffle(cases)
-    cut = int(len(cases) * settings.pop("train_share", 0))
-    result = gepa.optimize(
-        seed_candidate={"phrases": job["phrases"]},
+def gains(task: Task, budgets: Sequence[int], settings: dict) -> list[float]:
+    """GEPA takes no account of its budget, so one run gives its best at each smaller one."""
+    cases = list(range(task.setting.val_count))
+    cut = round(len(cases) * (1 - settings["selection_share"]))
+    adapter = Adapter(task, cases[cut:])
+    gepa.optimize(
+        seed_candidate={"changes": ""},
         trainset=cases[:cut] or cases,
         valset=cases[cut:],
         adapter=adapter,
-        max_metric_calls=job["budget"],
-        seed=job["seed"],
+        stop_callbacks=lambda state: adapter.calls >= max(budgets) * len(cases),
+        reflection_minibatch_size=settings["minibatch"],
+        candidate_selection_strategy=settings["parent"],
+        seed=task.seed,
         logger=Silence(),
-        **settings,
     )
-    send(
-        {
-            "winner": result.best_candidate["phrases"],
-            "changes": adapter.changes,
-            "measured": result.num_candidates - 1,
-        }
-    )
+    by_then = ([s for s in adapter.scored if s[0] <= passes * len(cases)] for passes in budgets)
+    return [task.held_out_gain(max(each, key=lambda s: s[1])[2]) for each in by_then]
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    for setting in SETTINGS:
+        for seed in job["seeds"]:
+            task = make_task(setting, seed, Path(job["data"]), Path(job["embeddings"]))
+            print(json.dumps([str(setting), gains(task, job["budgets"], job["settings"])]))
 
 
 if __name__ == "__main__":

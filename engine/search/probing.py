@@ -113,12 +113,13 @@ def _noise_allowance(view: RunView, before: Standing, probed: Collection[str]) -
     Half of all noise is losses, on cases that can get worse, and half is gains, on failing ones.
     """
     assert view.state.calibration is not None
-    half = (view.state.calibration.mean_step or 0.0) * len(view.cases()) / 2
+    if not (step := view.state.calibration.mean_step):
+        return 0.0
     losing, gaining = (
         len(cases.intersection(probed)) / max(1, len(cases))
         for cases in (before.at_risk(), before.failing())
     )
-    return half * max(0.0, losing - gaining)
+    return step * len(view.cases()) / 2 * max(0.0, losing - gaining)
 
 
 def _errors(view: RunView, trial: Trial) -> Iterator[str]:

@@ -1,58 +1,72 @@
 """How each validation case stands: the best version's results, updated by a round's probes."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 
 from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.trial import Trial
 from llmobs_tui.engine.search.comparison import worst_score
-from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.evaluation import Evaluation, Pass
 from llmobs_tui.engine.store.state import RunState
 
 
-@dataclass(frozen=True)
 class Standing:
     """It mixes the results of several versions, so it has no score of its own."""
 
-    version: Version  # that the next change starts from
-    objective: Objective
-    best: Pass
-    probed: dict[str, Pass] = field(default_factory=dict)  # the newest result since, by case
-    current: set[str] | None = None  # the cases that `version` itself was run on; None: all
+    def __init__(
+        self, version: Version, objective: Objective, best: Pass, since: Iterable[Evaluation] = ()
+    ) -> None:
+        """`since` are samples of the stack, oldest first."""
+        self.version = version  # that the next change starts from
+        self.objective = objective
+        self.best = best
+        self._scores = dict(_results(best, best.scored, best.errors))
+        self._newest: dict[str, Pass] = {}
+        self._stale: set[str] = set()
+        for evaluation in since:
+            one = evaluation.passes[0]
+            results = _results(one, one.scored, one.errors)
+            if not self._newest:
+                self._stale = set(self._scores)
+            self._scores |= results
+            self._newest |= dict.fromkeys(results, one)
+            if evaluation.version.number == version.number:
+                self._stale.difference_update(results)
 
     def stale(self, cases: Iterable[str]) -> list[str]:
         """Those that a trial of the stack may have changed unseen."""
-        return [case for case in cases if self.current is not None and case not in self.current]
+        return [case for case in cases if case in self._stale]
 
     def pass_of(self, case: str) -> Pass:
-        return self.probed.get(case, self.best)
+        return self._newest.get(case, self.best)
 
     def score(self, case: str) -> float | None:
-        return self.pass_of(case).score(case)
-
-    def scores(self) -> dict[str, float]:
-        newest = self.best.scores() | {case: self.score(case) for case in self.probed}
-        return {case: score for case, score in newest.items() if score is not None}
+        return self._scores.get(case)
 
     def failing(self) -> set[str]:
         """A crash is there to be mended too."""
-        suspects = (*self.best.app_errors, *self.probed)
-        crashing = {case for case in suspects if case in self.pass_of(case).app_errors}
-        return crashing | {c for c, score in self.scores().items() if self.objective.fails(score)}
+        unscored = (case for case, score in self._scores.items() if score is None)
+        crashing = {case for case in unscored if case in self.pass_of(case).app_errors}
+        return crashing | self._whose_score(self.objective.fails)
 
     def passing(self) -> set[str]:
-        return {case for case, score in self.scores().items() if not self.objective.fails(score)}
+        return self._whose_score(lambda score: not self.objective.fails(score))
 
     def at_risk(self) -> set[str]:
         """The cases that could get worse. With graded scores, some of them fail."""
         worst = self.worst()
-        return {c for c, score in self.scores().items() if self.objective.improves(score - worst)}
+        return self._whose_score(lambda score: self.objective.improves(score - worst))
 
     def worst(self, *others: Pass) -> float:
-        seen = {score for each in others for score in each.scores().values()}
-        return worst_score(seen.union(self.scores().values()), self.objective)
+        further = (_results(each, each.scored, each.errors).values() for each in others)
+        seen = set(self._scores.values()).union(*further)
+        return worst_score({score for score in seen if score is not None}, self.objective)
+
+    def _whose_score(self, holds: Callable[[float], bool]) -> set[str]:
+        fitting = {s for s in set(self._scores.values()) if s is not None and holds(s)}
+        return {case for case, score in self._scores.items() if score in fitting}
 
     def gains(self, after: Pass, cases: Iterable[str], worst: float) -> dict[str, float]:
         """By case, where more is better. An error counts as `worst`."""
@@ -73,18 +87,23 @@ def standing(state: RunState, before: Trial | None = None) -> Standing:
         best = state.evaluation_of(state.best_before(before.iteration))
         trials = [each for each in state.trials_of(before.iteration) if each.number < before.number]
         last_pass = best.by_rubric[before.rubric][-1]
-    stack = [state.version_of(trial) for trial in trials if _passed_its_probes(trial)]
-    seen = before.evaluations_seen if before else None
-    probed: dict[str, Pass] = {}
-    of_tip: set[str] = set()
-    for each in islice(state.evaluations.values(), seen if stack else 0):
-        if each.opened.purpose in ("probe", "recheck") and each.version in stack:
-            cases = list(filter(each.passes[0].is_finished, each.opened.cases or ()))
-            probed |= dict.fromkeys(cases, each.passes[0])
-            of_tip.update(cases if each.version == stack[-1] else ())
+    stack = [trial for trial in trials if _passed_its_probes(trial)]
     if not stack:
         return Standing(best.version, state.objective, last_pass)
-    return Standing(stack[-1], state.objective, last_pass, probed, of_tip)
+    versions = {trial.version for trial in stack}
+    until = before.evaluations_seen if before else None
+    since = [
+        each
+        for each in islice(state.evaluations.values(), stack[0].probes[0], until)
+        if each.version.number in versions and each.opened.purpose in ("probe", "recheck")
+    ]
+    return Standing(state.version_of(stack[-1]), state.objective, last_pass, since)
+
+
+@lru_cache(maxsize=128)
+def _results(one: Pass, scored: int, errors: int) -> Mapping[str, float | None]:
+    """Each trial reads a round's passes many times. The counts tell when one has changed."""
+    return {**one.scores(), **dict.fromkeys([*one.app_errors, *one.scoring_errors])}
 
 
 def probe_results(state: RunState, trial: Trial) -> Iterator[tuple[list[str], Pass]]:
