@@ -209,11 +209,17 @@ class CensusTaker:
     async def _describe_one(self, describer: Describer, case: str) -> None:
         if (evidence := pass_of(self._journal.state, self._round)) is None:
             raise InputError("This census has no stored outputs to describe.")
-        failure = self._journal.view.failure(evidence, case)
+        view = self._journal.view
+        failure = view.failure(evidence, case)
         notes, notes_seen = self._journal.notes_for("describer")
         label = self._labels.label_of(evidence, case) if case in self._round.opened.labels else None
         if label:
             failure = failure.replace(justification=_why(failure, label, self._journal.state))
+        # A log's own error is no part of its messages, and may be the whole story.
+        error = (view.cases()[case].metadata or {}).get("error")
+        if error and view.state.created.kind == "census":
+            remark = f"{failure.justification} It ended in an error: {error}"
+            failure = failure.replace(justification=remark.strip())
         described = await describer.describe(failure, notes)
         description = Description(
             id=case,

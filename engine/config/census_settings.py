@@ -50,9 +50,11 @@ def load_census_settings(path: Path | None, model_flags: Mapping[str, str]) -> C
         flag = {"name": "model"}.get(key := str(details["loc"][0]), key).replace("_", "-")
         raise InputError(f"--{flag} {details['msg'].removeprefix('Value error, ')}.") from None
     # As overrides, the flags get the rule that keeps one server's key from going to another.
-    model = (settings.model or ModelConfig()).model_copy(
-        update=dict.fromkeys(CENSUS_ROLES, override)
-    )
+    model, roles = settings.model or ModelConfig(), list(CENSUS_ROLES)
+    # The embedded model cannot judge, so it leaves the file's judge in place.
+    if override.provider != "local" or not model.for_role("judge").names_a_model:
+        roles.append("judge")
+    model = model.model_copy(update=dict.fromkeys(roles, override))
     return settings.model_copy(update={"model": model})
 
 

@@ -86,7 +86,13 @@ def _read_logs(paths: list[Path], options: LogOptions) -> ResultsFile:
         del columns["score"]
     results = [
         Result(
-            Case(each.id, each.input, each.expected),
+            Case(
+                each.id,
+                each.input,
+                each.expected,
+                None,
+                {"error": each.error} if each.error else None,
+            ),
             each.output,
             each.trace,
             _score(each, compares),

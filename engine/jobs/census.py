@@ -18,6 +18,7 @@ from llmobs_tui.engine.config.census_settings import (
 )
 from llmobs_tui.engine.config.loading import model_environment
 from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.config.rubrics import Rubric
 from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.domain.notes import Note, check_note_text
 from llmobs_tui.engine.domain.requests import Request
@@ -26,14 +27,17 @@ from llmobs_tui.engine.importers.logs.rows import RESULTS
 from llmobs_tui.engine.importers.results_file import Result, ResultsFile
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
+from llmobs_tui.engine.scoring.log_judge import LogJudge, judge_cases
 from llmobs_tui.engine.store import events as ev
-from llmobs_tui.engine.store.folder import RunFolder, new_folder
+from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.settings import trusted_part
 from llmobs_tui.engine.store.state import RunState
 
 EVALUATION = 0
+_NOT_JUDGED = "A person labelled it, so the judge was not asked."
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,13 @@ class CensusPlan:
     config_path: Path | None
     model_flags: Mapping[str, str]
     labels: Mapping[str, Label] = field(default_factory=dict)
+    rubric: Rubric | None = None  # with one, a judge's scores stand in place of the file's
 
     @property
     def model_roles(self) -> tuple[Role, ...]:
         """Where people have described every failure, there is only grouping to do."""
+        if self.rubric and any(each.case.id not in self.labels for each in self.file.results):
+            return ("judge", *self.settings.model_roles)
         if self.labels and not any(map(self._needs_describing, self.file.results)):
             return tuple(role for role in self.settings.model_roles if role != "describer")
         return self.settings.model_roles
@@ -123,22 +130,29 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
         Inbox(folder.inbox).add(Note(text=text))
     name = listed([log.resolve().name if log.is_dir() else log.name for log in plan.source.logs], 1)
     beside = {"model_flags": dict(plan.model_flags)} | plan.source.stored()
+    judge = {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
+    roles: tuple[Role, ...] = ("judge", *CENSUS_ROLES) if plan.rubric else CENSUS_ROLES
     created = ev.RunCreated(
         kind="census",
         id=folder.path.name,
         time=clock.now(),
         name=storable(f"labels of {name}" if plan.source.follows_review else name),
-        config=settings.model_dump(mode="json") | beside,
+        config=settings.model_dump(mode="json") | beside | judge,
         config_path=plan.config_path and str(plan.config_path.resolve()),
         goal=settings.goal or "",
         evaluators=plan.evaluators,
         maximize=plan.objective.maximize,
         pass_at=plan.objective.pass_at,
-        models={r: settings.model.for_role(r).label for r in CENSUS_ROLES if settings.model},
+        models={r: settings.model.for_role(r).label for r in roles if settings.model},
+        judged=plan.rubric is not None,
+        judge_prompt=PROMPT_VERSION,
         val_count=len(file.results),
     )
-    notices = [] if plan.source.follows_review else _notices(file, plan.labels)
-    begin_log(folder, created, *notices, *results_as_events(file.results, len(file.results)))
+    notices = [] if plan.source.follows_review else _notices(plan)
+    events = results_as_events(file.results, len(file.results))
+    begin_log(
+        folder, created, *notices, *(e for e in events if not (plan.rubric and e.type == "score"))
+    )
     return folder
 
 
@@ -152,19 +166,28 @@ def _empty_folder(path: Path) -> RunFolder:
     return RunFolder(path.resolve())
 
 
-def _notices(file: ResultsFile, labels: Mapping[str, Label]) -> Iterator[ev.Noticed]:
+def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
+    file, labels = plan.file, plan.labels
     found = ", ".join(f'{part} from "{column}"' for part, column in file.columns.items())
     read = f"Read {found}." if file.format == RESULTS else f"Read as {file.format}."
     yield ev.Noticed(key="columns", level="info", message=read)
     for number, warning in enumerate(file.warnings):
         yield ev.Noticed(key=f"reading-{number}", message=storable(warning))
+    if strays := sorted(labels.keys() - {each.case.id for each in file.results}):
+        message = f"The logs hold no row for {counted(len(strays), 'label')}: {listed(strays)}."
+        yield ev.Noticed(key="stray_labels", message=storable(message))
+    unlabelled = [each for each in file.results if each.case.id not in labels]
+    if plan.rubric:
+        aside = " The logs' own scores are not used." if file.scores else ""
+        message = f"A judge scores the {counted(len(unlabelled), 'row')} with no label.{aside}"
+        yield ev.Noticed(key="rubric", level="info", message=message)
+        return
     if "score" not in file.columns and "expected" in file.columns:
         message = (
             "No score column was found, so each output was compared exactly with its reference. "
             "Name one with --score."
         )
         yield ev.Noticed(key="exact", message=message)
-    unlabelled = [each for each in file.results if each.case.id not in labels]
     if unscored := sum(not isinstance(each.score, Score) for each in unlabelled):
         lacking = "No score or label" if labels else "No score"
         message = (
@@ -173,9 +196,6 @@ def _notices(file: ResultsFile, labels: Mapping[str, Label]) -> Iterator[ev.Noti
             "which count as neither passes nor failures."
         )
         yield ev.Noticed(key="unscored", message=message)
-    if strays := sorted(labels.keys() - {each.case.id for each in file.results}):
-        message = f"The logs hold no row for {counted(len(strays), 'label')}: {listed(strays)}."
-        yield ev.Noticed(key="stray_labels", message=storable(message))
 
 
 def results_as_events(results: Iterable[Result], case_count: int) -> Iterator[ev.Event]:
@@ -242,6 +262,8 @@ async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
     labels = OutputLabels(journal.view)
     labels.keep_copy()
     try:
+        if state.created.judged and not state.censuses:
+            await _judge_unlabelled(settings, driver, models, labels)
         if not state.is_done:
             await taker.take(0, state.evaluations[EVALUATION], 0)
         elif labels.file.rows or state.censuses[-1].opened.labels:
@@ -252,3 +274,32 @@ async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
     census = state.censuses[-1]
     if census.failing_total and settings.census.max_described and not census.descriptions:
         raise RunFailed("No failure could be described.")
+
+
+async def _judge_unlabelled(
+    settings: CensusSettings, driver: Driver, models: Models, labels: OutputLabels
+) -> None:
+    journal, state = driver.journal, driver.journal.state
+    evaluation = state.evaluations[EVALUATION]
+    rows, labelled = evaluation.passes[0], labels.on(evaluation.passes[0])
+    if rows.errors:  # a resumed census tries these again
+        journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
+    unjudged = ev.ScoreRecorded(evaluation=EVALUATION, case="", rep=0, error=_NOT_JUDGED)
+    for case in labelled:
+        if not rows.is_finished(case):
+            journal.record(unjudged.replace(case=case))
+    if not (unlabelled := [case for case in journal.view.cases() if case not in labelled]):
+        return
+    model = models.for_role("judge")
+    began_with = (state.created.models.get("judge"), state.created.judge_prompt)
+    if rows.scored and (model.label, PROMPT_VERSION) != began_with:
+        raise InputError("This census began with another judge, and scores of two do not mix.")
+    assert settings.model is not None
+    rubric, notes = Rubric.model_validate(state.config["rubric"]), journal.notes_for("judge")[0]
+    judge = LogJudge(model, settings.model.for_role("judge"), rubric, notes, make_home(Path.cwd()))
+    await judge_cases(journal, judge, evaluation, unlabelled, settings.concurrency)
+    if causes := [cause for case in unlabelled if (cause := rows.error(case))]:
+        message = f"No judgement for {len(causes):,} of {len(unlabelled):,} rows. {causes[-1]}"
+        if not rows.scored:
+            raise RunFailed(message)
+        journal.notice("unscored", message)

@@ -10,7 +10,9 @@ import click
 from llmobs_tui.engine.base.values import listed, storable
 from llmobs_tui.engine.config.census_settings import load_census_settings
 from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.config.rubrics import Rubric, read_rubric
 from llmobs_tui.engine.domain.buckets import Census
+from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.importers.results_file import read_results
 from llmobs_tui.engine.jobs.census import (
     CensusPlan,
@@ -56,6 +58,12 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     help="People's labels. Default: NAME.labels.jsonl beside the first log.",
 )
 @click.option(
+    "--rubric",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="What passes and what fails, in words. A judge then scores what has no label.",
+)
+@click.option(
     "--pass-at", type=float, callback=_finite, help="A worse score is a failure. Default: 1."
 )
 @click.option(
@@ -80,7 +88,9 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     type=click.Choice(["openai", "anthropic", "local"], case_sensitive=False),
     help="openai is any compatible server, and local the embedded model.",
 )
-@click.option("--model", "name", metavar="NAME", help="The model that describes and groups.")
+@click.option(
+    "--model", "name", metavar="NAME", help="The model that judges, describes and groups."
+)
 @click.option("--base-url", metavar="URL", help="Its server, where that is not the provider's.")
 @click.option("--api-key-env", metavar="NAME", help="The variable that holds its key.")
 @click.option(
@@ -134,6 +144,12 @@ def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
     notes = [*settings.domain_notes, *map(storable, options["notes"])]
     goal = storable(options["goal"].strip()) or settings.goal
     settings = settings.model_copy(update={"census": limits, "domain_notes": notes, "goal": goal})
+    rubric = Rubric(text=read_rubric(options["rubric"])) if options["rubric"] else None
+    maximize, pass_at = options["direction"] == "maximize", options["pass_at"]
+    if rubric and (pass_at is not None or not maximize):
+        raise click.UsageError(
+            "A judge passes or fails, so --rubric takes no --pass-at or --direction."
+        )
     reading = log_options(options)
     file = read_results(
         source.logs,
@@ -144,9 +160,15 @@ def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
         needs_scores=False,
     )
     labels = source.read_labels()
-    objective = objective_for(file, labels, options["direction"] == "maximize", options["pass_at"])
-    evaluators = storable(options["evaluators"])
-    return CensusPlan(source, file, objective, evaluators, settings, config, model_flags, labels)
+    objective = (
+        Objective(True, rubric.pass_at)
+        if rubric
+        else objective_for(file, labels, maximize, pass_at)
+    )
+    evaluators = storable(options["evaluators"]) or (rubric.text if rubric else "")
+    return CensusPlan(
+        source, file, objective, evaluators, settings, config, model_flags, labels, rubric
+    )
 
 
 def _counts(view: RunView) -> dict[str, int]:

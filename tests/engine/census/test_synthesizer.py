@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks.census_kinds import run_trial
 from llmobs_tui.engine.census.synthesizer import BATCH_CHARACTERS, ModelSynthesizer
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Case
@@ -69,3 +70,8 @@ def test_a_failed_batch_keeps_the_buckets_of_the_earlier_ones(tmp_path):
         rig.run(taker_of(rig).take(0, rig.evaluate({c.id: (c.id, 0) for c in cases}), 0))
     assert {tag: len(ids) for tag, ids in members(rig).items()} == {"wanted-a": 80, "ungrouped": 10}
     assert "Too long" in rig.state.warnings[0]
+
+
+def test_200_kinds_make_200_buckets_and_any_number_a_bounded_prompt():
+    assert run_trial(200, 4, seed=0, is_strict=False).buckets == 200
+    assert run_trial(1000, 1, seed=0, is_strict=False).longest_prompt < 55_000

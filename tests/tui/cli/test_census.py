@@ -11,7 +11,7 @@ from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.tui.cli.census import show_census
-from tests.fakes.model_server import ModelServer
+from tests.fakes.model_server import ModelServer, Refusal
 from tests.support import COMMAND, cli, cli_json
 
 KEY = "secret-value-1234"
@@ -112,3 +112,69 @@ def test_arguments_in_another_encoding_are_stored(project):
     more = ["--max-described", 0, "--note", "caf\udce9", "--evaluators", "\udce9t\udce9"]
     document = cli_json("census", "results.jsonl", *more, cwd=project)
     assert (document["domain_notes"], document["evaluators"]) == (["caf?"], "?t?")
+
+
+@pytest.fixture
+def logs(tmp_path, monkeypatch):
+    """Two files with no scores, and a torn line. The odd conversations end rudely."""
+    (tmp_path / "logs").mkdir()
+    for name, numbers in {"a": range(3), "b": range(3, 6)}.items():
+        turns = {
+            n: [("user", f"Q{n}"), ("assistant", "Go away." if n % 2 else "Gladly.")]
+            for n in numbers
+        }
+        rows = (
+            {"id": f"c{n}", "messages": [{"role": r, "content": c} for r, c in turns[n]]}
+            for n in numbers
+        )
+        torn = '\n{"id": "c9", "mess' if name == "b" else ""
+        (tmp_path / "logs" / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)) + torn)
+    (tmp_path / "rubric.md").write_text("Pass a polite answer.")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def judge_manners(asked):
+    return {"justification": "By its manners.", "score": int("Go away" not in asked.text)}
+
+
+def test_logs_with_no_scores_point_to_review_and_rubric(logs):
+    refusal = cli("census", "logs", "--provider", "local", cwd=logs, expect=2).stderr
+    assert "llmobs-tui review" in refusal and "--rubric" in refusal
+    assert not (logs / ".auto_experiment").exists()
+
+
+def test_labels_feed_the_census_of_logs_later_too_and_outlast_the_logs(logs):
+    (logs / "mine.csv").write_text(
+        "id,label,observation\nc0,pass,\nc1,fail,Rude; wanted tact.\nzz,pass,\n"
+    )
+    with ModelServer() as server:
+        (logs / "experiment.toml").write_text(server.toml())
+        done = cli(
+            "census", "logs/a.jsonl", "logs/b.jsonl", "--labels", "mine.csv", "-o", "out", cwd=logs
+        )
+        assert "1 of 2 labelled rows fail, 4 with no label or score." in done.stdout
+        assert "b.jsonl" in done.stderr and "no row for 1 label: zz" in done.stderr
+        assert server.asked("describer") == []
+        (logs / "mine.csv.labels.jsonl").write_text('{"id": "c3", "label": "fail"}\n')
+        assert set(drive(RunFolder(logs / "out")).census().descriptions) == {"c1", "c3"}
+        (logs / "mine.csv").unlink()
+        assert drive(RunFolder(logs / "out")).census().coverage == "2 of 2 inspected"
+    assert len(server.asked("describer")) == 1
+    assert cli_json("audit", "out", "--check", cwd=logs)["findings"] == []
+
+
+def test_a_judge_scores_what_has_no_label_within_the_budget(logs):
+    (logs / "logs.labels.jsonl").write_text('{"id": "c1", "label": "pass"}\n')
+    with ModelServer(judge=judge_manners) as server:
+        server.script(Refusal(400), role="judge")
+        (logs / "experiment.toml").write_text(server.toml() + "[budget]\nmax_calls = 3\n")
+        stopped = cli_json(
+            "census", "logs", "--rubric", "rubric.md", "-o", "out", cwd=logs, expect=1
+        )
+        assert (stopped["status"], len(server.requests)) == ("stopped", 3)
+        (logs / "experiment.toml").write_text(server.toml())
+        census = drive(RunFolder(logs / "out")).census()
+    assert (set(census.descriptions), len(server.asked("judge"))) == ({"c3", "c5"}, 6)
+    assert not any("Q1" in asked.text for asked in server.requests)
+    assert cli_json("audit", "out", "--check", cwd=logs)["findings"] == []
