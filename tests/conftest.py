@@ -16,6 +16,7 @@ SLOW_FILES = (
     "test_demo.py",
     "test_embedded_proposer.py",
     "test_examples.py",
+    "test_tutorial.py",
 )
 
 

@@ -1,5 +1,6 @@
 """Each example runs as it is shipped. Only the model, or the agent, is scripted."""
 
+import csv
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 
 from tests.fakes.model_server import ModelServer
 from tests.projects import decisions, run_project
-from tests.support import REPOSITORY, cli, make_repository
+from tests.support import REPOSITORY, cli, cli_json, make_repository
 
 NPM_INSTALL = ["npm", "install", "--no-audit", "--no-fund", "--prefer-offline"]
 
@@ -64,6 +65,26 @@ def test_a_typescript_app_with_a_build_step(tmp_path):
         subprocess.run(NPM_INSTALL, cwd=project, check=True)
         assert_gained(run_project(project))
     assert not (project / "dist").exists()
+
+
+def test_two_models_on_one_prompt(tmp_path):
+    with (REPOSITORY / "examples/two-models/messages.csv").open() as file:
+        queues = {row["message"]: row["queue"] for row in csv.DictReader(file)}
+
+    def app(asked):
+        message = asked.turns[-1]["content"]
+        is_misled = asked.body["model"] == "small" and message.startswith("No rush")
+        return f"**{'repair' if is_misled else queues[message].title()}**"
+
+    with ModelServer(app=app) as server:
+        project = example("two-models", tmp_path, server)
+        result = cli_json("eval", "--variant", "all", cwd=project, expect=1)
+    large, small = result["variants"]
+    assert (large["score"], small["score"]) == (1, 29 / 30)
+    assert large["cost_usd"] == pytest.approx(20 * small["cost_usd"])
+    assert small["slices"]["queue"]["emergency"] == {"score": 7 / 8, "n": 8}
+    (breach,) = result["breaches"]
+    assert breach.startswith("small: 1 must-pass case failed")
 
 
 AGENT = f"""#!{sys.executable}

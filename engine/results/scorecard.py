@@ -129,7 +129,7 @@ class Column:
         ranked = sorted(self.usage("latency"))
         return ranked[math.ceil(share * len(ranked)) - 1] if ranked else None
 
-    @property
+    @cached_property
     def slices(self) -> dict[str, dict[str, Slice]]:
         columns = self._state.settings.data.slices if self.is_whole else []
         return {column: self._sliced_by(column) for column in columns}

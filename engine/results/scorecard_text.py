@@ -70,7 +70,7 @@ def slice_tables(card: Scorecard) -> Iterator[Table]:
                 [value, *(_slice_cell(each[name][value]) if each else "" for each in slices)]
             )
         if rest := len(values) - len(largest):
-            table.append([f"and {rest:,} smaller", *[""] * len(slices)])
+            table.append([f"and {rest:,} more, none larger", *[""] * len(slices)])
         yield table
 
 
