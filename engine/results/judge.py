@@ -216,7 +216,7 @@ class JudgeCheck:
             found.append(
                 f"{counted(len(self.errors), 'error')}, which the next `judge` tries again. {cause}"
             )
-        if missed := sum(case not in self.verdicts for case in self._truth):
+        if missed := len(self._truth.keys() & self._pass.scoring_errors.keys()):
             found.append(
                 f"No verdict on {missed:,} of {counted(len(self._truth), 'label')}. The table "
                 "leaves those out, and they may be the hard ones."
@@ -249,6 +249,9 @@ class JudgeCheck:
     def _too_few(self) -> Iterator[str]:
         if not self.labels:
             yield "There are no labels to check the judge by. Give some with `llmobs-tui review`."
+            return
+        if waiting := sum(self._pass.score_at(case) is None for case in self._truth):
+            yield f"The judge has yet to see {waiting:,} of {counted(len(self._truth), 'label')}."
             return
         for grade, noun in (("pass", "passes"), ("fail", "failures")):
             rate = self.confusion.tpr if grade == "pass" else self.confusion.tnr

@@ -72,6 +72,8 @@ def add_rows(path, rows):
 
 def write_logs(folder, count, labelled, rubric=BLIND, marks=None, **more):
     """logs.jsonl, labels for the first `labelled` of them, and rubric.md."""
-    add_rows(folder / "logs.jsonl", (conversation(n, (marks or {}).get(n, "")) for n in range(count)))
+    add_rows(
+        folder / "logs.jsonl", (conversation(n, (marks or {}).get(n, "")) for n in range(count))
+    )
     add_rows(folder / "logs.jsonl.labels.jsonl", (label(n, **more) for n in range(labelled)))
     (folder / "rubric.md").write_text(rubric + "\n")

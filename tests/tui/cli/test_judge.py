@@ -1,0 +1,236 @@
+import json
+from pathlib import Path
+
+import pytest
+from click import UsageError
+from click.testing import CliRunner
+
+from llmobs_tui.engine.api import check_run
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
+from llmobs_tui.engine.results.judge_in_run import bucket_shares
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.cli.main import cli as group
+from tests.fakes.judge import BLIND, ROLES, SHARP, add_rows, label, write_logs
+from tests.fakes.model_server import ModelServer, Refusal
+from tests.support import cli
+
+JUDGE = ["judge", "logs.jsonl", "--rubric", "rubric.md"]
+LABELS = Path("logs.jsonl.labels.jsonl")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ModelServer(**ROLES) as server:
+        configure(server)
+        yield server
+
+
+def configure(server, more=""):
+    Path("experiment.toml").write_text(f"concurrency = 4\n{server.toml()}{more}")
+
+
+def call(*arguments, expect=0):
+    done = CliRunner().invoke(
+        group, [*map(str, arguments), "--json"], standalone_mode=False, catch_exceptions=False
+    )
+    assert (done.return_value or 0) == expect, done.output
+    return json.loads(done.stdout)
+
+
+def test_the_judge_is_set_beside_the_labels_and_nothing_is_paid_twice(server, tmp_path):
+    write_logs(tmp_path, 60, 30, marks={3: "UNCLEAR", 4: "GARBLE"})
+    found = call(*JUDGE)
+    assert found["labelled"] == 30
+    assert (found["tpr"], found["tnr"]) == (16 / 19, 3 / 9)
+    assert found["kappa"] == pytest.approx(0.1923, abs=1e-4)
+    assert found["disagreements"] == [f"c-0{tens}{n}" for tens in range(3) for n in (1, 2, 9)]
+    assert (found["abstained"], found["errors"]) == (["c-003"], ["c-004"])
+    rate = found["pass_rate"]
+    assert rate["judged"] == 46 / 58
+    assert rate["ci95"][0] < 0.7 < rate["ci95"][1]
+    assert rate["corrected"] == pytest.approx(0.7, abs=0.01)
+    assert any("Too few labelled failures to tell: 9." in each for each in found["warnings"])
+    assert check_run(found["run_dir"]) == []
+
+    add_rows(tmp_path / LABELS, [label(40), label(41, random=False)])
+    again = call(*JUDGE)
+    assert (again["labelled"], again["pass_rate"]["random_labels"]) == (32, 31)
+    assert again["calls"] == 2  # only the error is tried again, and asked twice
+
+    Path("rubric.md").write_text(SHARP)
+    sharp = call(*JUDGE, "--max-unlabelled", 5)
+    assert (sharp["kappa"], sharp["calls"], sharp["unjudged"]) == (1, 38, 23)
+
+
+def test_the_command_needs_only_flags_and_says_what_the_rate_rests_on(server, tmp_path):
+    write_logs(tmp_path, 12, 10)
+    Path("experiment.toml").unlink()
+    text = cli(*JUDGE, "--model", "fake", "--base-url", server.url, cwd=tmp_path).stdout
+    assert "Labelled fail 2 1 33% of 3" in " ".join(text.split())
+    assert "label: fail. A wrong date.\n  judge: pass. Nothing is wrong." in text
+    assert "A label counts as random unless it is marked" in text
+
+
+def test_the_budget_holds_with_labelled_ones_first_and_it_resumes(server, tmp_path):
+    write_logs(tmp_path, 40, 10)
+    configure(server, "[budget]\nmax_calls = 14\n")
+    stopped = call(*JUDGE, expect=1)
+    assert (stopped["status"], len(server.requests), stopped["unjudged"]) == ("stopped", 14, 26)
+    assert sum(stopped["confusion"].values()) == 10
+
+    configure(server, "params = { temperature = 1 }\n")
+    with pytest.raises(InputError, match="must not be mixed"):
+        call("resume")
+    configure(server)
+    assert (call("resume")["unjudged"], len(server.requests)) == (0, 40)
+
+
+def test_labels_that_were_picked_do_not_tilt_a_partly_judged_rate(server, tmp_path):
+    write_logs(tmp_path, 100, 0, rubric=SHARP)
+    add_rows(tmp_path / LABELS, [label(n, random=False) for n in range(100) if n % 10 < 2])
+    rate = call(*JUDGE, "--max-unlabelled", 30)["pass_rate"]
+    assert (rate["corrected"], rate["ci95"]) == (None, None)
+    assert rate["judged"] > 0.6  # with all twenty picked failures it would be near 0.5
+
+
+def test_examples_are_never_measured_on_nor_shown_to_themselves(server, tmp_path):
+    write_logs(tmp_path, 14, 10)
+    found = call(*JUDGE, "--examples", 2)
+    assert (found["examples"], sum(found["confusion"].values())) == (["c-000", "c-003"], 8)
+    for asked in server.requests:
+        question = asked.block("datapoint_input").split("\n")[1]
+        assert not any(question in each for each in asked.blocks("labelled_example"))
+    assert sum(len(asked.blocks("labelled_example")) for asked in server.requests) == 2 * 14 - 2
+    add_rows(tmp_path / LABELS, [label(11)])
+    assert call(*JUDGE, "--examples", 2)["calls"] == 0
+
+
+def test_two_authors_and_labels_changed_to_suit_the_judge(server, tmp_path):
+    write_logs(tmp_path, 10, 10, author="a")
+    rows = [label(n, author="b") for n in (0, 3, 4)] + [label(5, author="b", label="fail")]
+    add_rows(tmp_path / LABELS, [*rows, label(1, author="a", label="pass")])
+    found = call(*JUDGE)
+    assert found["authors"] == [
+        {"authors": ["a", "b"], "shared": 4, "kappa": 0.5, "disagreements": ["c-005"]}
+    ]
+    assert found["changed_to_agree"] == ["c-001"]
+    assert "flatters" in found["warnings"][0]
+
+
+def test_a_graded_judge_passes_at_the_given_score(server, tmp_path):
+    write_logs(tmp_path, 10, 10)
+    server.answers["judge"] = {"score": 0.7, "justification": "Fair."}
+    assert call(*JUDGE, "--graded")["tpr"] == 0
+    lower = call(*JUDGE, "--pass-at", 0.6)
+    assert (lower["tpr"], lower["calls"]) == (1, 0)
+
+
+def test_a_judge_that_always_fails_stops_early_and_gives_no_number(server, tmp_path):
+    write_logs(tmp_path, 100, 10)
+    server.answers["judge"] = Refusal(400, "Too long")
+    found = call(*JUDGE, expect=1)
+    assert (found["tpr"], found["kappa"], found["pass_rate"]["judged"]) == (None, None, None)
+    assert len(server.requests) < 30
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "cause"),
+    [
+        ({"rubric.md": " \n"}, [], "is empty"),
+        ({"rubric.md": "x" * 100_001}, [], "over the limit"),
+        ({LABELS: '{"id": "other", "label": "pass"}'}, [], "No label is of these logs"),
+        ({"experiment.toml": ""}, [], "needs a model"),
+        ({}, ["--provider", "local"], "too small to be a judge"),
+        ({}, ["--labels", "none.csv"], "does not exist"),
+        ({}, ["--examples", 10], "leaves none"),
+        ({}, ["--improve"], 'there are 3 of "fail"'),
+        ({}, ["--improve", "-o", "rubric.md"], "must be a new file"),
+        ({}, ["-o", "new.md"], "no effect without --improve"),
+        ({}, ["--pass-at", "nan"], "above 0"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_spent(server, tmp_path, files, flags, cause):
+    write_logs(tmp_path, 10, 10)
+    for name, text in files.items():
+        Path(name).write_text(text)
+    with pytest.raises((InputError, UsageError), match=cause):
+        call(*JUDGE, *flags)
+    assert not server.requests
+    assert not Path(".auto_experiment").exists()
+
+
+def test_improving_stops_resumes_audits_and_writes_only_when_asked(server, tmp_path):
+    write_logs(tmp_path, 70, 70)
+    configure(server, "[budget]\nmax_calls = 130\n")
+    assert call(*JUDGE, "--improve", expect=1)["status"] == "stopped"
+    configure(server)
+    result = call("resume")
+    view, final = RunView.load(RunFolder(Path(result["run_dir"]))), result["final_result"]
+    assert final["verdict"] == "improved"
+    assert check_run(view.path) == []
+    assert Path("rubric.md").read_text() == f"{BLIND}\n"
+
+    held_out = view.cases("test")
+    told = "".join(asked.text for asked in server.requests if asked.role != "judge")
+    assert not any(f"order {int(case[2:])}?" in told for case in held_out)
+    numbers = [int(case[-1]) for case in held_out]
+    failures, passes = [n for n in numbers if n < 3], [n for n in numbers if n >= 3]
+    tnr, tpr = failures.count(0) / len(failures), 1 - passes.count(9) / len(passes)
+    assert final["held_out"]["baseline"] == pytest.approx((tpr + tnr) / 2)
+
+    calls = len(server.asked("judge"))
+    call(*JUDGE, "--improve", "-o", "new.md")
+    assert len(server.asked("judge")) == calls
+    Path("rubric.md").write_text("Edited since.")
+    with pytest.raises(ExpectedError, match="no longer the rubric"):
+        call("apply", view.path.name)
+    Path("rubric.md").write_text(BLIND)
+    call("apply", view.path.name)
+    assert Path("rubric.md").read_text() == Path("new.md").read_text() != f"{BLIND}\n"
+    assert any("was fitted to" in each for each in call(*JUDGE)["warnings"])
+
+
+def test_a_rubric_gains_nothing_by_abstaining(server, tmp_path):
+    def abstains_once_changed(asked):
+        if asked.block("evaluators") != BLIND and "FAULT" in asked.text:
+            return {"justification": "Hard to say.", "score": "abstain"}
+        return ROLES["judge"](asked)
+
+    write_logs(tmp_path, 30, 30)
+    server.answers["judge"] = abstains_once_changed
+    result = call(*JUDGE, "--improve", "--iterations", 1, "-o", "new.md")
+    assert result["final_result"]["verdict"] == "no_gain"
+    assert not Path("new.md").exists()
+
+
+def test_a_bucket_becomes_a_judge_of_that_one_failure(server, tmp_path):
+    def by_fault(asked):
+        groups = {}
+        for number, text in asked.descriptions.items():
+            groups.setdefault("date" if "date" in text else "other", []).append(number)
+        return {
+            "buckets": [
+                {"tag": tag, "definition": f"A wrong {tag}.", "members": members}
+                for tag, members in groups.items()
+            ]
+        }
+
+    write_logs(tmp_path, 100, 60, author="a")
+    server.answers["synthesizer"] = by_fault
+    view = RunView.load(RunFolder(Path(call("census", "logs.jsonl")["run_dir"])))
+    [bucket] = [each for each in view.census().buckets if each.tag == "date"]
+    share = bucket_shares(view)[bucket.key]
+    assert (share.rate, share.labels) == (0.1, 60)
+
+    calls, path = len(server.requests), rubric_path(bucket, tmp_path)
+    assert "60 labels" in str(draft_rubric(view, bucket.key, path))
+    assert len(server.requests) == calls
+    with pytest.raises(InputError, match="already exists"):
+        draft_rubric(view, bucket.key, path)
+    found = call("judge", "logs.jsonl", "--rubric", path)
+    assert len(found["examples"]) == 2
+    assert (found["confusion"]["both_pass"], found["confusion"]["both_fail"]) == (54, 4)
+    assert found["pass_rate"]["corrected"] == pytest.approx(0.9)
