@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Protocol
 
 from llmobs_tui.engine.base.redaction import redact
@@ -44,6 +45,7 @@ _SEALER = Sealer(["app_goal", "buckets", "descriptions"])
 BATCH_DESCRIPTIONS = 80
 BATCH_CHARACTERS = 20_000
 _MOST_ASKS = 2
+_TAG_WORDS = 5
 
 
 class Synthesizer(Protocol):
@@ -185,6 +187,29 @@ class ModelSynthesizer:
         if not best:
             raise ModelError(f"{self.author} gave no readable buckets in {_MOST_ASKS} replies.")
         return best
+
+
+def group_same_words(
+    observations: Mapping[str, str], unsorted: Collection[str], known: Sequence[Bucket]
+) -> list[Bucket]:
+    """What can be done with no model. An observation that nobody repeated is left unsorted."""
+    buckets = {bucket.key: bucket for bucket in known}
+    key_of = {case: bucket.key for bucket in known for case in bucket.members}
+    alike: dict[str, list[str]] = {}
+    for case, text in observations.items():
+        alike.setdefault(" ".join(text.casefold().split()).rstrip("."), []).append(case)
+    for cases in alike.values():
+        new = [case for case in cases if case in unsorted]
+        if len(cases) < 2 or not new:
+            continue
+        text, key = observations[cases[0]], next((key_of[c] for c in cases if c in key_of), None)
+        if key is None:
+            stem = as_tag(" ".join(text.split()[:_TAG_WORDS])) or "failure"
+            tags = chain([stem], (f"{stem}-{number}" for number in count(2)))
+            key = next(tag for tag in tags if tag != UNGROUPED and not _find(buckets, tag))
+            buckets[key] = Bucket(key=key, tag=key, definition=_one_line(text))
+        buckets[key] = buckets[key].replace(members=buckets[key].members + new)
+    return list(buckets.values())
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -10,7 +10,12 @@ from llmobs_tui.engine.census.describer import Describer, ModelDescriber
 from llmobs_tui.engine.census.embedded import EmbeddedDescriber, EmbeddedSynthesizer
 from llmobs_tui.engine.census.labels import OutputLabels, failing_with
 from llmobs_tui.engine.census.staleness import described_before, is_stale, observation_of
-from llmobs_tui.engine.census.synthesizer import ModelSynthesizer, PartlyGrouped, Synthesizer
+from llmobs_tui.engine.census.synthesizer import (
+    ModelSynthesizer,
+    PartlyGrouped,
+    Synthesizer,
+    group_same_words,
+)
 from llmobs_tui.engine.config.experiment import CensusConfig
 from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket, Description, LabelUsed, apply_edits
 from llmobs_tui.engine.domain.case import Failure, sample
@@ -28,6 +33,7 @@ from llmobs_tui.engine.store.state import RunState, pass_of
 # How many more a request describes in a run that describes none by itself.
 _MORE_WITHOUT_A_CAP = 20
 _FAILURES_IN_A_ROW_TO_GIVE_UP = 10
+_NO_MODEL = "A census with --model NAME or --provider local groups them."
 
 
 class CensusTaker:
@@ -263,8 +269,16 @@ class CensusTaker:
                 if error.buckets != shown:
                     buckets = _without_edits(buckets, shown, error.buckets)
                     author = self._synthesizer().author
-            except (ModelError, InputError) as error:
+            except ModelError as error:
                 cause = error.message
+            except InputError as error:
+                texts = {c: self._round.descriptions[c].text for c in sorted(self._observed())}
+                if (grouped := group_same_words(texts, unsorted, shown)) != shown:
+                    buckets, author = _without_edits(buckets, shown, grouped), "code:same-words"
+                created = self._journal.state.created
+                cause = (
+                    _NO_MODEL if created.kind == "census" and not created.models else error.message
+                )
         self._record(buckets, author)
         self._report_ungrouped(cause)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.buckets import Census, Edit, in_force
+from llmobs_tui.engine.domain.buckets import Census, Edit, Marker, in_force
 from llmobs_tui.engine.results.iterations import open_iteration
 from llmobs_tui.engine.store.view import RunView
 
@@ -22,6 +22,7 @@ class BucketRow:
     definition: str = ""
     members: list[str] = field(default_factory=list)
     history: tuple[int | None, ...] = ()  # its count in each census; None before it was named
+    not_apps_fault: Marker | None = None  # who says so
 
     @property
     def count_in_words(self) -> str:
@@ -44,6 +45,7 @@ def bucket_rows(censuses: Sequence[Census]) -> list[BucketRow]:
             bucket.definition,
             bucket.members,
             tuple(each.get(bucket.key) for each in counts),
+            bucket.not_apps_fault,
         )
         for bucket in census.buckets
     ]

@@ -22,6 +22,7 @@ from llmobs_tui.engine.jobs.census import (
     current_settings,
     objective_for,
 )
+from llmobs_tui.engine.results.judge_in_run import bucket_shares, share_in_words
 from llmobs_tui.engine.store.census_file import census_document
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
@@ -175,39 +176,41 @@ def _counts(view: RunView) -> dict[str, int]:
     [evaluation] = view.state.evaluations.values()
     rows, census = evaluation.passes[0], view.census()
     labels = census.labels if census else {}
-    unknown = sum(case not in labels for case in (*rows.app_errors, *rows.scoring_errors))
-    return {
-        "scored": rows.scored,
-        "errors": rows.errors,
-        "labelled": len(labels),
-        "unknown": unknown,
-    }
+    known = len(rows.scores().keys() | labels.keys())
+    return {"scored": rows.scored, "errors": rows.errors, "labelled": len(labels), "known": known}
 
 
 def _print_document(view: RunView) -> None:
     state = view.state
     notices = [each.model_dump(include={"level", "message"}) for each in state.notices.values()]
     about = {"status": state.status, "notices": notices, "run_dir": str(view.path)}
-    print_json(census_document(view, excerpts=False) | _counts(view) | about)
+    document, shares = census_document(view, excerpts=False), bucket_shares(view)
+    for bucket in document.get("buckets", []):
+        share = shares.get(bucket["key"])
+        bucket["share"] = share and {"rate": share.rate, "ci95": share.ci95, "labels": share.labels}
+    print_json(document | _counts(view) | about)
 
 
-def _failures_in_words(census: Census, counts: dict[str, int]) -> str:
-    known = counts["scored"] + counts["errors"] - counts["unknown"]
-    kinds = [kind for kind in ("labelled", "scored") if counts[kind]]
+def _failures_in_words(view: RunView, census: Census) -> str:
+    counts = _counts(view)
+    kinds = " or ".join(kind for kind in ("labelled", "scored") if counts[kind])
+    unknown = view.state.created.val_count - counts["known"]
     lacking = "with no label or score" if census.labels else "unscored"
-    apart = f", {counts['unknown']:,} {lacking}" if counts["unknown"] else ""
-    return f"{census.failing_total:,} of {known:,} {' or '.join(kinds)} rows fail{apart}."
+    apart = f", {unknown:,} {lacking}" if unknown else ""
+    return f"{census.failing_total:,} of {counts['known']:,} {kinds or 'scored'} rows fail{apart}."
 
 
 def _print_buckets(view: RunView) -> None:
     if found := view.census():
-        print_text(_failures_in_words(found, _counts(view)))
+        print_text(_failures_in_words(view, found))
+        shares = {key: share_in_words(share) for key, share in bucket_shares(view).items()}
         sample = "; the counts cover only those" if found.is_sample and found.buckets else ""
         print_text(f"{found.coverage}{sample}.\n")
         for bucket in (each for each in found.buckets if each.count):
             more = ", …" if bucket.count > _EXAMPLES else ""
             tag = f"{bucket.tag} (not the app's fault)" if bucket.not_apps_fault else bucket.tag
-            lines = (tag, bucket.definition, ", ".join(bucket.members[:_EXAMPLES]) + more)
+            examples = ", ".join(bucket.members[:_EXAMPLES]) + more
+            lines = (tag, bucket.definition, shares.get(bucket.key), examples)
             text = "\n       ".join(printable(line, one_line=True) for line in lines if line)
             print_text(f"{bucket.count:>5}  {text}\n")
         if doubted := sorted(found.doubted_references):

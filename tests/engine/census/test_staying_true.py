@@ -1,8 +1,12 @@
 """The census from one version to the next: changed outputs, merges, marks and people's edits."""
 
+import json
+
 import pytest
 
 from llmobs_tui.engine.domain.buckets import Bucket, Edit, saturation, with_definition
+from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.store.census_file import census_document
 from tests.engine.census.scene import CASES, members, take
 from tests.engine.models.rig import staged
@@ -127,3 +131,19 @@ def test_saturation_counts_the_failures_since_the_last_new_kind(order, since_new
         for key, cases in {"1": "abc", "2": "xy", "assorted": "uv"}.items()
     ]
     assert saturation(buckets, order).since_new == since_new
+
+
+def test_a_reviewers_marks_and_definitions_are_imported_past_a_merge(tmp_path):
+    with staged(tmp_path, CASES) as (server, rig):
+        take(rig, range(4))
+        sent = tmp_path / "census.json"
+        sent.write_text(json.dumps(census_document(rig.journal.view, excerpts=True)))
+        server.script(named("wanted-b", merges=["wanted-a"]), role="synthesizer")
+        take(rig, range(5), iteration=1)
+    inbox, own = open_run(sent).inbox, open_run(rig.journal.view.path)
+    inbox.add(Edit(action="define", bucket="wanted-a", text="Old data."))
+    inbox.add(Edit(action="not_apps_fault", bucket="wanted-b"))
+    assert import_review(inbox.path, own).skipped == []
+    assert [(b.definition, b.not_apps_fault) for b in own.census().buckets] == [
+        ("Old data.", "person")
+    ]

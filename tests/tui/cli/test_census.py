@@ -178,3 +178,13 @@ def test_a_judge_scores_what_has_no_label_within_the_budget(logs):
     assert (set(census.descriptions), len(server.asked("judge"))) == ({"c3", "c5"}, 6)
     assert not any("Q1" in asked.text for asked in server.requests)
     assert cli_json("audit", "out", "--check", cwd=logs)["findings"] == []
+
+
+def test_with_no_model_observations_in_the_same_words_make_a_bucket(logs):
+    notes = {"c1": "Sent the user away.", "c3": "sent the user away", "c5": "Odd.", "c0": ""}
+    rows = ({"id": c, "label": "fail" if n else "pass", "observation": n} for c, n in notes.items())
+    (logs / "logs.labels.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    document = cli_json("census", "logs", "--max-described", 0, cwd=logs)
+    found = [(each["tag"], each["members"], each["share"]["rate"]) for each in document["buckets"]]
+    assert found == [("sent-the-user-away", ["c1", "c3"], 0.5), ("ungrouped", ["c5"], 0.25)]
+    assert "--provider local groups them" in document["notices"][-1]["message"]
