@@ -10,13 +10,16 @@ from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.score import Objective
+from llmobs_tui.engine.domain.trial import Trial
 from llmobs_tui.engine.results.wording import version_in_words
+from llmobs_tui.engine.search.standing import probe_results, standing
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
 from llmobs_tui.engine.store.events import CensusOpened
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import Attempt, RunView
 
 HELD_OUT_BASELINE, HELD_OUT_BEST = -1, -2
+_TRIAL = -3
 _SHORT_VALUE = 60  # a longer object is laid out on several lines
 
 
@@ -24,7 +27,7 @@ _SHORT_VALUE = 60  # a longer object is laid out on several lines
 class VersionScores:
     """One version's results on one split, beside those that it was compared with."""
 
-    key: int  # the iteration, or one of the two held-out keys
+    key: int  # the iteration, or one of the keys above
     label: str
     evaluation: int
     passes: list[Pass] = field(repr=False)
@@ -112,6 +115,15 @@ def held_out_scores(state: RunState) -> list[VersionScores]:
         VersionScores(HELD_OUT_BASELINE, "held-out, baseline", old.number, old.passes, [], "test"),
         VersionScores(HELD_OUT_BEST, "held-out, best", new.number, new.passes, old.passes, "test"),
     ]
+
+
+def trial_scores(state: RunState, trial: Trial) -> VersionScores:
+    """What its probes gave, beside how those cases stood when it began. It is only a sample."""
+    after = {case: each for cases, each in probe_results(state, trial) for case in cases}
+    stood = standing(state, before=trial)
+    before = {case: stood.pass_of(case) for case in after}
+    name, first = f"trial {trial.number}", trial.probes[0]
+    return VersionScores(_TRIAL, name, first, [Pass.drawn_from(after)], [Pass.drawn_from(before)])
 
 
 def _undecided(state: RunState, decided: list[VersionScores]) -> list[VersionScores]:

@@ -6,7 +6,7 @@ arrays indexed by a slot that each case id gets when it is first seen.
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import get_args
 
@@ -115,6 +115,22 @@ class Pass:
         for case in self.scoring_errors:
             self._score_at[self._slots[case]] = _ABSENT
         self.app_errors, self.scoring_errors = {}, {}
+
+    @staticmethod
+    def drawn_from(passes: Mapping[str, "Pass"]) -> "Pass":
+        """Each case's result from a pass of its own, to be read case by case. It has no usage."""
+        drawn = Pass(Slots())
+        for case, source in passes.items():
+            slot, there = drawn._slots.of(case), source._slots.get(case)
+            drawn._output_at[slot] = source._output_at[there]
+            drawn._score_at[slot] = source._score_at[there]
+            drawn._scores[slot] = source._scores[there]
+            drawn.scored += source.score(case) is not None
+            if case in source.app_errors:
+                drawn.app_errors[case] = source.app_errors[case]
+            if case in source.scoring_errors:
+                drawn.scoring_errors[case] = source.scoring_errors[case]
+        return drawn
 
     def unscored_copy(self) -> "Pass":
         """The same outputs, to be scored under another rubric."""
