@@ -247,7 +247,11 @@ def _settings_of(
     git = Git(experiment.folder)
 
     def config_at(commit: str) -> str | None:
-        return git.text_or_none("show", f"{commit}:./{experiment.path.name}")
+        # `git show` would give the text of a symbolic link, not that of the file behind it.
+        asked = os.fsencode(f"{commit}:./{experiment.path.name}\n")
+        found = git.run("cat-file", "--batch=%(objecttype)", "--follow-symlinks", stdin=asked)
+        kind, _, text = found.partition(b"\n")
+        return text.decode("utf-8-sig", errors="replace") if kind == b"blob" else None
 
     own, head = config_at(version.sha), config_at("HEAD")
     if own is None:

@@ -117,6 +117,11 @@ def conclusion(card: Scorecard) -> str:
             "Significant regression." if card.is_regression else "No significant regression."
         )
         parts += [f"{', '.join(counts).capitalize()}.", regression]
+    elif card.state.settings.scorer.usage:
+        # Nobody passes or fails by what an answer costs.
+        column, kind = card.columns[0], card.state.settings.scorer.usage
+        whose = f" of {column.name}" if len(card.columns) > 1 else ""
+        parts.append(f"The mean {kind}{whose} is {number_in_words(column.score)}.")
     else:
         column = card.columns[0]
         whose = f" under {column.name}" if len(card.columns) > 1 else ""
@@ -180,7 +185,8 @@ def as_document(card: Scorecard) -> dict[str, Json]:
 
 def as_markdown(card: Scorecard) -> str:
     """For a pull request."""
-    blocks = [f"## {prose(conclusion(card))}"]
+    said = prose(conclusion(card), 1000)
+    blocks = [f"## {said}"] if card.is_whole else ["## Unfinished", said]
     if card.breaches:
         blocks.append("\n".join(f"- **Breach:** {prose(each.sentence)}" for each in card.breaches))
     for table in (quality_table(card), *slice_tables(card)) if card.columns else ():

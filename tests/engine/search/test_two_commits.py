@@ -156,3 +156,17 @@ def test_a_service_in_a_monorepo_is_compared_with_the_library_of_each_commit(tmp
     make_repository(tmp_path, {"shared/team.txt": "billing"})
     commit(tmp_path, {"shared/team.txt": "nobody"})
     assert [each.score for each in compared(service).columns] == [0.2, 0]
+
+
+def test_a_config_that_was_a_link_or_had_a_byte_order_mark_is_read_at_that_commit(project):
+    config = project / "experiment.toml"
+    text = config.read_text()
+    write_files(project, {"other.py": "def route(text):\n    return 'nobody'\n"})
+    write_files(project, {"real.toml": "\ufeff" + text.replace("router:route", "other:route")})
+    config.unlink()
+    config.symlink_to("real.toml")
+    git(project, "add", "-A")
+    commit(project, {})
+    config.unlink()
+    commit(project, {"experiment.toml": text})
+    assert [each.score for each in compared(project).columns] == [0, 0.4]

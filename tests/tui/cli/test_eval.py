@@ -20,7 +20,12 @@ from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import as_document, as_junit, quality_table
+from llmobs_tui.engine.results.scorecard_text import (
+    as_document,
+    as_junit,
+    conclusion,
+    quality_table,
+)
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.settings import current_experiment
@@ -467,6 +472,13 @@ def test_the_manuals_github_job_passes_actionlint():
     (job,) = re.findall(r"^```yaml\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
     done = subprocess.run(["actionlint", "-"], input=job, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_a_score_that_is_a_cost_has_a_ceiling_and_no_passing_cases(tmp_path):
+    settings = {"direction": "minimize", "scorer": {"cost": True}, "gate": {"max_score": 0.005}}
+    card = scored(project(tmp_path, **settings))
+    assert card.breaches[0].sentence == "The score is 0.01, above max_score = 0.005."
+    assert conclusion(card) == "The mean cost is 0.010. The gate is not passed."
 
 
 def test_a_run_can_seek_the_same_quality_for_less(tmp_path):
