@@ -92,17 +92,37 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
 }
 
 
-def render_config(values: Mapping[str, Json] | None = None) -> str:
+_FOR_EVALUATION = """\
+# [[metrics]]                           # a further score of each case, perhaps with bounds
+# name = "polite"
+# callable = "checks:is_polite"         # or a scorer's kind, cost = true, latency = true
+# min = 0.95
+
+# [gate]                                # `eval` and `compare` exit with 1 on a breach
+# min_score = 0.9
+# must_pass = "critical"                # the cases with a true value in this column
+
+# [variants.small]                      # `eval --variant all` sets each beside the default
+# env = { MODEL = "small" }
+"""
+
+
+def render_config(values: Mapping[str, Json] | None = None, *, adds_search: bool = True) -> str:
     """`values` is shaped like the file: `{"goal": "…", "app": {"callable": "app:run"}}`.
 
     Required keys without a value are left blank, and the others become commented examples.
-    A new experiment always has `[search]`.
+    Without `adds_search` there is no `[search]` unless it is given, since even an empty one
+    changes how an experiment searches.
     """
     given = {name: value for name, value in (values or {}).items() if value is not None}
-    given.setdefault("search", {"trials": _TRIALS})
+    if adds_search:
+        given.setdefault("search", {"trials": _TRIALS})
     tables = {name: value for name, value in given.items() if isinstance(value, Mapping)}
     tables[""] = {name: value for name, value in given.items() if name not in tables}
-    blocks = [_table(name, tables.get(name, {})) for name in _TABLES | tables]
+    names = [name for name in _TABLES | tables if name != "search" or name in tables]
+    blocks = [_table(name, tables.get(name, {})) for name in names]
+    if not given.keys() & {"metrics", "gate", "variants"}:
+        blocks.append(_FOR_EVALUATION)
     return "# Paths are relative to this file. `llmobs-tui doctor` checks it.\n\n" + "\n".join(
         blocks
     )

@@ -20,7 +20,6 @@ from llmobs_tui.engine.jobs.suggest import ROWS_SAMPLED, Findings, suggest_colum
 
 _APP_KINDS = ("callable", "command", "prompt", "url")
 _COLUMNS = ("input", "expected", "id")
-_SEARCH_TABLE = re.compile(r"^\[search\].*?(?=^\[|\Z)", re.MULTILINE | re.DOTALL)
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
 
 
@@ -290,9 +289,7 @@ class Form:
         settings = deepcopy(self.settings)
         for name in changed:
             _change(settings, name, answers)
-        text = render_config(settings)
-        # Every new file gets [search], which would make a saved experiment search differently.
-        return _SEARCH_TABLE.sub("", text) if self.is_saved and "search" not in settings else text
+        return render_config(settings, adds_search=not self.is_saved)
 
     def _required(self, answers: Mapping[str, str]) -> list[str]:
         names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]

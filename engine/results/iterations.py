@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 
-from llmobs_tui.engine.domain.results import GuardrailResult, IterationRow
-from llmobs_tui.engine.domain.wording import decision_in_words
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow, MetricMean
+from llmobs_tui.engine.domain.wording import (
+    crashes_in_words,
+    decision_in_words,
+    number_in_words,
+    places_for,
+)
+from llmobs_tui.engine.results.metrics import MetricChange, metric_changes
 from llmobs_tui.engine.results.versions import VersionScores, scores_of
 from llmobs_tui.engine.results.wording import NEW_JUDGE
 from llmobs_tui.engine.store.state import RunState
@@ -16,6 +22,7 @@ class Iteration:
     diff: str
     best_before: float | None  # the score to beat; under a new judge, as judged again
     new_judge: str  # said where one begins
+    metrics: list[MetricChange]  # from the best going in
 
     @property
     def number(self) -> int:
@@ -32,7 +39,19 @@ class Iteration:
 
     @property
     def delta(self) -> float | None:
-        return self.row.paired.delta if self.row.paired else self.row.delta
+        """None where the two versions scored no case in common, so that nothing compares."""
+        row = self.row
+        return row.paired.delta if row.paired else None if row.mended else row.delta
+
+    @property
+    def places(self) -> int:
+        """The decimals that its differences need."""
+        return places_for(self.best_before or 0.0, self.score or 0.0)
+
+    @property
+    def crashes(self) -> str:
+        """What mended crashes count for. That is assumed, and stands apart from the measured."""
+        return crashes_in_words(self.row.mended, self.row.with_crashes) if self.row.mended else ""
 
     @property
     def becomes_best(self) -> bool:
@@ -61,17 +80,22 @@ class Iteration:
 def iterations_of(state: RunState) -> list[Iteration]:
     found: list[Iteration] = []
     judge_changes = state.judge_changes
+    best_metrics: list[MetricMean] = []
     for row in state.rows:
         best, new_judge = found[-1].best_after if found else None, ""
         if event := judge_changes.get(row.iteration):
             best = event.after
             new_judge = (
                 f"{NEW_JUDGE} before iteration {row.iteration}, so earlier scores do not compare. "
-                f"Judged again, the best so far went from {event.before:.3f} to {event.after:.3f}."
+                f"Judged again, the best so far went from {number_in_words(event.before)} to "
+                f"{number_in_words(event.after)}."
             )
         change = state.changes.get(row.iteration)
         diff = change.diff if change else ""
-        found.append(Iteration(row, scores_of(state, row), diff, best, new_judge))
+        metrics = metric_changes(best_metrics, row.metrics, row.guardrails)
+        found.append(Iteration(row, scores_of(state, row), diff, best, new_judge, metrics))
+        if found[-1].becomes_best:
+            best_metrics = row.metrics
     return found
 
 
@@ -95,7 +119,7 @@ def validation_in_words(state: RunState) -> str:
     final = state.final
     if final is None or final.baseline_score is None or final.best_score is None:
         return ""
-    before, after = f"{final.baseline_score:.3f}", f"{final.best_score:.3f}"
+    before, after = number_in_words(final.baseline_score), number_in_words(final.best_score)
     if any(iteration <= (final.best_iteration or 0) for iteration in state.judge_changes):
         return f"{after}, provisional; the baseline's {before} is by another judge"
     return f"{before} → {after}, provisional"
@@ -106,6 +130,6 @@ def has_winner(state: RunState) -> bool:
     return final is not None and bool(final.best_sha) and final.verdict != "no_gain"
 
 
-def bounds_in_words(result: GuardrailResult) -> str:
-    bounds = (("at least", result.min), ("at most", result.max))
-    return ", ".join(f"{words} {bound:g}" for words, bound in bounds if bound is not None)
+def held_out_metrics(final: FinalResult) -> list[MetricChange]:
+    before, after = final.held_out_metrics or ([], [])
+    return metric_changes(before, after, final.held_out_guardrails)

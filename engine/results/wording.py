@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.domain.wording import number_in_words, places_for
 from llmobs_tui.engine.scoring.judge_check import agreement
-from llmobs_tui.engine.store.events import JudgeChecked
+from llmobs_tui.engine.store.events import JudgeChecked, Noticed
 from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
 
 NEW_JUDGE = "Notes changed the judge"
+FROM_PROPOSER = "From the proposer"
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
 _SANITY_CHECKS = {
     "reference": "passes the reference",
@@ -33,7 +35,17 @@ def moment_in_words(timestamp: str) -> str:
 def warnings_of(state: RunState) -> list[str]:
     """The verdict's own are frozen, while a log also says which have been settled since."""
     stated = state.final.warnings if state.final and not state.kind.is_ours else []
-    return list(dict.fromkeys([*stated, *state.warnings]))
+    answers = answers_of(state)
+    return [each for each in dict.fromkeys([*stated, *state.warnings]) if each not in answers]
+
+
+def is_answer(notice: Noticed) -> bool:
+    return notice.key.startswith("proposer-") and notice.level == "warning"
+
+
+def answers_of(state: RunState) -> list[str]:
+    """What the proposer said back. It is a model's opinion, and no finding of the run."""
+    return [notice.message for notice in state.notices.values() if is_answer(notice)]
 
 
 def remarks_of(state: RunState) -> list[str]:
@@ -54,7 +66,7 @@ def eta_in_words(state: RunState) -> str:
 
 
 def dollars(usd: float) -> str:
-    return f"${usd:.4f}" if 0 < usd < 0.01 else f"${usd:,.2f}"
+    return f"${usd:.{max(4, places_for(usd))}f}" if 0 < usd < 0.01 else f"${usd:,.2f}"
 
 
 def cost_in_words(state: RunState) -> str:
@@ -179,7 +191,8 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
         (
             "Passes",
             calibration
-            and f"{calibration.runs} of each version; pilot spread {calibration.pilot_stdev:.3f}",
+            and f"{calibration.runs} of each version; pilot spread "
+            f"{number_in_words(calibration.pilot_stdev)}",
         ),
         *((role.capitalize(), model) for role, model in run.models.items()),
         ("Grouped by", state.censuses[-1].grouped_by if state.censuses else ""),

@@ -1,17 +1,30 @@
 """Showing a run for a command: on a screen, or headless with a summary at its end."""
 
 import sys
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.domain.wording import number_in_words
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.census import failures_in_words
-from llmobs_tui.engine.results.iterations import Iteration, has_winner, iterations_of
-from llmobs_tui.engine.results.wording import spending_of, warnings_of
+from llmobs_tui.engine.results.iterations import (
+    Iteration,
+    has_winner,
+    held_out_metrics,
+    iterations_of,
+)
+from llmobs_tui.engine.results.wording import (
+    FROM_PROPOSER,
+    answers_of,
+    spending_of,
+    version_in_words,
+    warnings_of,
+)
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import result_document
 from llmobs_tui.engine.store.view import RunView
@@ -88,20 +101,37 @@ def print_summary(view: RunView) -> None:
 
     if iterations := iterations_of(state):
         console.print(_table(iterations))
-    for said in filter(None, [*(each.new_judge for each in iterations), failures_in_words(view)]):
-        line(said)
+    for each in iterations:
+        for said in _beyond_the_table(each):
+            line(said)
+    if failures := failures_in_words(view):
+        line(failures)
     if spending := spending_of(state):
         line(f"Spent: {'; '.join(f'{role} {spent}' for role, spent in spending)}")
     line(f"Run: {view.path}")
+    for answer in answers_of(state):
+        line(f"{FROM_PROPOSER}: {answer}", "magenta")
     if final := state.final:
         line(f"Ended by: {final.stop_reason}\n")
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
+        if metrics := held_out_metrics(final):
+            line(f"Held-out means: {'; '.join(map(str, metrics))}")
         for warning in warnings_of(state):
             line(f"Warning: {warning}", "yellow")
         if has_winner(state) and state.kind.has_rubric_as_app:
             line(f"Put it in place of {state.created.name} with: llmobs-tui apply {view.path.name}")
         elif has_winner(state):
             line(f"The change is on {state.created.branch}. Take it with: llmobs-tui apply")
+
+
+def _beyond_the_table(iteration: Iteration) -> Iterator[str]:
+    name = version_in_words(iteration.number).capitalize()
+    if iteration.new_judge:
+        yield iteration.new_judge
+    if iteration.metrics:
+        yield f"{name}, means: {'; '.join(map(str, iteration.metrics))}"
+    if iteration.crashes:
+        yield f"{name}: {iteration.crashes}"
 
 
 def _table(iterations: list[Iteration]) -> Table:
@@ -113,12 +143,13 @@ def _table(iterations: list[Iteration]) -> Table:
     table.add_column("Decision")
     table.add_column("Aimed at", overflow="fold")
     for each in iterations:
-        row, score = each.row, "" if each.score is None else f"{each.score:.3f}"
+        row, score = each.row, "" if each.score is None else number_in_words(each.score)
         if each.coverage:
             score += f" ({each.coverage})"
         evidence = ["", "", ""]
         if paired := row.paired:
-            interval = f"{paired.delta:+.3f} ({paired.ci95[0]:+.3f}, {paired.ci95[1]:+.3f})"
+            delta, low, high = (f"{n:+.{each.places}f}" for n in (paired.delta, *paired.ci95))
+            interval = f"{delta} ({low}, {high})"
             evidence = [interval, f"{len(row.fixed):,}", f"{len(row.broken):,}"]
         cells = [str(row.iteration), score, *evidence, each.decision, row.target or ""]
         table.add_row(*(safe_text(cell, one_line=True) for cell in cells))

@@ -7,7 +7,8 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from llmobs_tui.engine.domain.wording import decision_in_words
+from llmobs_tui.engine.domain.wording import decision_in_words, number_in_words
+from llmobs_tui.engine.results.wording import FROM_PROPOSER, is_answer
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
@@ -45,9 +46,10 @@ class HeadlessProgress:
         for notice in state.notices.values():
             if notice not in self._notices:
                 self._notices.add(notice)
-                self._say(f"{'Warning' if notice.level == 'warning' else 'Note'}: {notice.message}")
+                kind = "Warning" if notice.level == "warning" else "Note"
+                self._say(f"{FROM_PROPOSER if is_answer(notice) else kind}: {notice.message}")
         for row in state.rows[len(state.rows) if self._rows is None else self._rows :]:
-            score = "" if row.evaluation is None else f", {row.after_score:.3f}"
+            score = "" if row.evaluation is None else f", {number_in_words(row.after_score)}"
             self._say(f"Iteration {row.iteration}: {decision_in_words(row)}{score}")
         self._rows = len(state.rows)
 
@@ -76,7 +78,6 @@ class HeadlessProgress:
 
 
 def _start_bar() -> Progress:
-
     bar = Progress(
         TextColumn("{task.description}"),
         BarColumn(),

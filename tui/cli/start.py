@@ -67,6 +67,7 @@ def init() -> None:
     if functions := likely_functions(folder):
         say(f"  The app's callable could be: {listed(functions)}")
     say(f"Fill in {blank}, [app] and [model], then run `llmobs-tui doctor`.")
+    say("`llmobs-tui eval` scores the app as it stands, and `llmobs-tui run` improves it.")
 
 
 @click.command(epilog="Example: llmobs-tui demo my-router --data tickets.csv")
@@ -84,7 +85,6 @@ def demo(folder: Path, data: Path | None, headless: bool, as_json: bool) -> Exit
     Writes a real git project into DIR (default: llmobs-demo) and runs its experiment. If the
     demo is there already, runs it again as it stands. The first use downloads two small models.
     """
-
     check_installed()
     tickets = own_tickets(data) if data else shipped_tickets()
     if is_written(folder, tickets):

@@ -12,7 +12,9 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.audit.check import check_run
 from llmobs_tui.engine.results.census import edits_in_words
 from llmobs_tui.engine.results.wording import (
+    FROM_PROPOSER,
     agreement_in_words,
+    answers_of,
     budget_in_words,
     moment_in_words,
     provenance_of,
@@ -38,7 +40,7 @@ from llmobs_tui.tui.text.content import (
 )
 from llmobs_tui.tui.text.panel import Document, entitle, load
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.frame import Page
+from llmobs_tui.tui.widgets.frame import Page, answer
 
 _MARKS = {"error": ("✗ error    ", BAD), "warning": ("▲ warning  ", WARN)}
 _MOST_SHOWN = 500
@@ -63,6 +65,7 @@ class DetailsPage(Page):
         session, state = self.session, self.session.state
         spending = [*spending_of(state), ("budget", budget_in_words(state))]
         record = [
+            section(FROM_PROPOSER, *map(answer, answers_of(state))),
             section("Warnings", *map(warning, warnings_of(state))),
             section("Spending", facts(spending)),
             section("Judge", *_judge(session)),

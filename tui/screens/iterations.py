@@ -1,5 +1,6 @@
 """The score over time, and the case for each decision."""
 
+import asyncio
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -8,21 +9,28 @@ from textual.containers import Vertical
 from textual.content import Content
 
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import GuardrailResult, IterationRow
+from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Paired
-from llmobs_tui.engine.domain.wording import cases_in_words, evidence_in_words
+from llmobs_tui.engine.domain.wording import cases_in_words, crashes_in_words, evidence_in_words
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import (
     Iteration,
-    bounds_in_words,
+    held_out_metrics,
     iterations_of,
     moved_cases,
     validation_in_words,
 )
-from llmobs_tui.engine.results.versions import HELD_OUT_BASELINE, HELD_OUT_BEST, versions
-from llmobs_tui.engine.results.wording import warnings_of
+from llmobs_tui.engine.results.metrics import MetricChange, metrics_of, worst_in
+from llmobs_tui.engine.results.versions import (
+    HELD_OUT_BASELINE,
+    HELD_OUT_BEST,
+    CaseSelection,
+    versions,
+)
+from llmobs_tui.engine.results.wording import answers_of, warnings_of
 from llmobs_tui.tui.dialogs.pager import Pager
+from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -43,12 +51,12 @@ from llmobs_tui.tui.text.content import (
     warning,
 )
 from llmobs_tui.tui.text.diff import diff_text
-from llmobs_tui.tui.text.panel import Document, entitle, load
+from llmobs_tui.tui.text.panel import Document, act, entitle, load
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.cases import CaseList
-from llmobs_tui.tui.widgets.evidence import mean_mark
-from llmobs_tui.tui.widgets.frame import Page, how_to_take, verdict_text
+from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
+from llmobs_tui.tui.widgets.frame import Page, answer, how_to_take, verdict_text
 from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
 
 _PLOT_WIDTH, _ROOM_FOR_IDS = 25, 58
@@ -99,16 +107,17 @@ class MovedCases(CaseList):
         if case is None or case.input is None:
             text = Content.styled(word, style) + name
         elif width < _ROOM_FOR_IDS:
-            text = Content.styled(word[:2], style) + line(case.input)
+            text = Content.styled(word[:2], style) + input_line(case)
         else:
             name = name.truncate(12, ellipsis=True)
-            text = Content.assemble((word, style), name, " ", line(case.input))
+            text = Content.assemble((word, style), name, " ", input_line(case))
         return fit(text, width - scores.cell_length) + scores
 
 
 class IterationsPage(Page):
     BINDINGS = [
         key("c", "cases", "cases", "List all cases of this version."),
+        key("m", "metric", "by metric", "List this version's cases, worst first in a metric."),
         key("o", "open_diff", "whole diff", "Open this iteration's diff, uncut."),
     ]
 
@@ -152,6 +161,8 @@ class IterationsPage(Page):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         step, state = self._steps.current, self.session.state
+        if action == "metric":
+            return step is not None and bool(_metrics_at(self.session, step.key))
         if action == "open_diff":
             return step is not None and step.key in state.changes
         return action != "cases" or any(step and v.key == step.key for v in versions(state))
@@ -160,10 +171,41 @@ class IterationsPage(Page):
         if step := self._steps.current:
             await self.run_action(f"screen.show_cases({step.key}, 'all')")
 
+    def action_metric(self) -> None:
+        async def choose(step_key: int) -> None:
+            options = [line(str(each)) for each in _metrics_at(self.session, step_key)]
+            index = await self.app.push_screen_wait(Choose("Worst first in", "", options))
+            if index is not None:
+                self.list_by_metric(step_key, index)
+
+        if step := self._steps.current:
+            act(self, choose(step.key))
+
+    def list_by_metric(self, step_key: int, index: int) -> None:
+        session = self.session
+        name = _metrics_at(session, step_key)[index].name
+        metric = next((each for each in metrics_of(session.state) if each.name == name), None)
+        version = next((each for each in versions(session.state) if each.key == step_key), None)
+
+        async def rank() -> None:
+            if metric and version:
+                cases = await session.cases(version.split)
+                ids = await asyncio.to_thread(worst_in, session.view, metric, version.passes, cases)
+                self.list_cases(CaseSelection(f"Worst first in {name}", ids, step_key))
+
+        act(self, rank())
+
     def action_open_diff(self) -> None:
         if step := self._steps.current:
             diff = self.session.state.changes[step.key].diff
             self.app.push_screen(Pager(f"Diff of iteration {step.key}", diff))
+
+
+def _metrics_at(session: RunSession, key: int) -> list[MetricChange]:
+    state = session.state
+    if key == HELD_OUT_BEST:
+        return held_out_metrics(state.final) if state.final else []
+    return next((each.metrics for each in iterations_of(state) if each.number == key), [])
 
 
 def _step_text(session: RunSession, key: int) -> Content:
@@ -213,9 +255,10 @@ def _decided(objective: Objective, iteration: Iteration) -> list[Content | None]
     return [
         stacked([headline, *map(warning, iteration.caveats)]),
         _evidence(objective, row),
+        _crashes(iteration.crashes),
+        _metrics(iteration.metrics, row.iteration),
         section("The change", change),
         section("Distribution", _distribution(row), aside="last pass"),
-        section("Guardrails", *map(_guardrail, row.guardrails)),
     ]
 
 
@@ -224,10 +267,12 @@ def _evidence(objective: Objective, row: IterationRow) -> Content | None:
         return None
     passes = f" over {row.runs} passes" if row.runs and row.runs > 1 else ""
     if row.paired is None:
-        before = "" if row.before_score is None else f"{number(row.before_score)} → "
+        before = "" if row.before_score is None or row.mended else f"{number(row.before_score)} → "
         score = _cases(number(row.after_score), row.iteration, "all")
-        unpaired = "not recorded" if row.iteration else ""
-        return facts([("Score", before + score + passes), ("Paired", unpaired)])
+        unpaired = "no case has a score in both versions" if row.mended else "not recorded"
+        return facts(
+            [("Score", before + score + passes), ("Paired", unpaired if row.iteration else "")]
+        )
     moved = len(row.fixed), len(row.broken)
     body = _paired(objective, row.paired, row.iteration, moved, number(row.paired.baseline), passes)
     return section("Paired evidence", body, aside="provisional")
@@ -292,14 +337,19 @@ def _distribution(row: IterationRow) -> Content | None:
     return stacked([joined(counts), joined(quartiles, "  ")])
 
 
-def _guardrail(result: GuardrailResult) -> Content:
-    mark = Content.styled("✓ ", GOOD) if result.holds else Content.styled("✗ ", BAD)
-    value = "not measured" if result.value is None else number(result.value)
-    return (
-        mark
-        + line(f"{result.name} {value} ")
-        + Content.styled(f" ({bounds_in_words(result)})", MUTED)
-    )
+def _crashes(sentence: str) -> Content:
+    return section("Mended crashes", sentence, aside="assumed, not measured")
+
+
+def _metrics(metrics: list[MetricChange], key: int) -> Content:
+    rows = []
+    for index, each in enumerate(metrics):
+        text = link(each.values, f"screen.show_metric({key}, {index})")
+        if each.bound:
+            mark, style = ("✓", GOOD) if each.bound.holds else ("✗", BAD)
+            text += Content.styled(f"  {mark} {each.bound_in_words}", style)
+        rows.append((each.name, text))
+    return section("Metrics", facts(rows), aside="means")
 
 
 def _pass_level(row: IterationRow) -> Content | None:
@@ -312,7 +362,7 @@ def _pass_level(row: IterationRow) -> Content | None:
 def _verdict(session: RunSession) -> list[Content | None]:
     state, final = session.state, session.state.final
     assert final is not None
-    held_out = None
+    held_out, mended = None, final.held_out_mended
     if paired := final.held_out:
         moved = len(final.held_out_fixed), len(final.held_out_broken)
         baseline = _cases(number(paired.baseline), HELD_OUT_BASELINE, "all")
@@ -327,8 +377,11 @@ def _verdict(session: RunSession) -> list[Content | None]:
     ]
     return [
         stacked([verdict_text(final), *map(warning, warnings_of(state))]),
+        stacked(map(answer, answers_of(state))),
         how_to_take(session),
         section("Paired evidence", held_out, aside="held-out cases"),
+        _crashes(crashes_in_words(mended, final.held_out_with_crashes) if mended else ""),
+        _metrics(held_out_metrics(final), HELD_OUT_BEST),
         section("The run", facts(about)),
         section("Reasoning", plain(final.reasoning, limit=3000)),
     ]

@@ -22,13 +22,14 @@ from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import open_session, report_format, save_report
 from llmobs_tui.engine.results.iterations import has_winner
-from llmobs_tui.engine.results.wording import warnings_of
+from llmobs_tui.engine.results.wording import answers_of, warnings_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm, Dialog
 from llmobs_tui.tui.screens.cases import CasesPage
 from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
 from llmobs_tui.tui.screens.iterations import IterationsPage
 from llmobs_tui.tui.screens.overview import OverviewPage
+from llmobs_tui.tui.screens.scorecard import ScorecardPage
 from llmobs_tui.tui.text.bars import KeyBar, TabBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -55,6 +56,13 @@ _PAGES: dict[str, type[Page]] = {
     "Details": DetailsPage,
     "Checks": ChecksPage,
 }
+_SCORECARD_PAGES: dict[str, type[Page]] = {
+    "Scorecard": ScorecardPage,
+    "Failures": OverviewPage,
+    "Cases": CasesPage,
+    "Details": DetailsPage,
+    "Checks": ChecksPage,
+}
 _SomePage = TypeVar("_SomePage", bound=Page)
 _KEPT = "Calls in flight finish first, and every result is kept."
 
@@ -66,8 +74,8 @@ class RunScreen(Screen[None]):
         key("n", "note", "note", "Append a domain note."),
         key("e", "edit(True)", "edit", "Open your editor on the files to change."),
         key("E", "edit(False)", "score edit", "Score what you changed in another window."),
-        key("p", "request('pause')", "pause", "Pause after the calls in flight."),
-        key("p", "request('continue')", "continue", "Go on after a pause."),
+        key("P", "request('pause')", "pause", "Pause after the calls in flight."),
+        key("P", "request('continue')", "continue", "Go on after a pause."),
         key("S", "stop", "stop", "Stop the run. It can be resumed."),
         key("R", "resume", "resume", "Go on with the run from where it stopped."),
         key("F", "finish", "finish", "Try no more changes, and do the final test."),
@@ -75,10 +83,6 @@ class RunScreen(Screen[None]):
         key("W", "report", "report", "Write a report of the run to a file.", show=False),
         key("slash", "search", "search", "Search the cases.", show=False),
         key("z", "zoom", "zoom", "Give this panel the whole screen, or give it back.", show=False),
-        *(
-            key(str(number), f"show_page({number - 1})", name.lower(), f"Show {name}.", show=False)
-            for number, name in enumerate(_PAGES, 1)
-        ),
         key("escape", "leave", "runs", "Go back to the list of runs.", show=False),
         key("q", "app.quit", "quit", "Quit. Asks first if this terminal drives the run."),
     ]
@@ -95,6 +99,12 @@ class RunScreen(Screen[None]):
         self.session = session
         session.on_change, session.on_refusal = self.sync, partial(toast, self, is_error=True)
         self._from_list = from_list
+        self._kinds = _pages_of(session)
+        for index, name in enumerate(self._kinds):
+            tab = key(
+                f"{index + 1}", f"show_page({index})", name.lower(), f"Show {name}.", show=False
+            )
+            self._bindings.key_to_bindings[tab.key] = [tab]
         self._launch = {"finish": finish} if drive else None
         self._status, self._tabs, self._waiting = StatusBar(), TabBar(), Text(id="waiting")
         self._pages: dict[int, Page] = {}
@@ -138,9 +148,9 @@ class RunScreen(Screen[None]):
         if self._is_damaged:
             return
         self._status.sync(session)
-        labels = [Content(name) for name in _PAGES]
-        if warnings := len(warnings_of(state)):
-            labels[_index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
+        labels = [Content(name) for name in self._kinds]
+        if warnings := len(warnings_of(state)) + len(answers_of(state)):
+            labels[self._index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
         aside = line(state.created.id, MUTED)
         if self.app.size.width < WIDE and session.is_loaded:
             aside = link(spending(session, is_wide=False), "screen.show_details")
@@ -186,7 +196,7 @@ class RunScreen(Screen[None]):
         self._last_focus[self._current] = self.focused
         self._current = index
         if index not in self._pages:
-            self._pages[index] = list(_PAGES.values())[index](self.session)
+            self._pages[index] = list(self._kinds.values())[index](self.session)
         page = self._pages[index]
         with self.app.batch_update():
             for each in self.query_one("#pages").children:
@@ -208,6 +218,15 @@ class RunScreen(Screen[None]):
     async def action_show_cases(self, version_key: int, case_filter: str) -> None:
         (await self._show(CasesPage)).go_to(version_key, case_filter)
 
+    async def on_page_cases_asked(self, event: Page.CasesAsked) -> None:
+        (await self._show(CasesPage)).show_selection(event.selection)
+
+    def action_pick_figure(self, row: int, column: int) -> None:
+        self.query_one(ScorecardPage).figures.pick(row, column)
+
+    async def action_show_metric(self, step_key: int, index: int) -> None:
+        (await self._show(IterationsPage)).list_by_metric(step_key, index)
+
     async def action_filter_cases(self, case_filter: str) -> None:
         (await self._show(CasesPage)).action_filter(case_filter)
 
@@ -221,7 +240,6 @@ class RunScreen(Screen[None]):
             self.maximize(self.focused, container=False)
 
     def action_note(self) -> None:
-
         act(self, write_note(self, self.session, None))
 
     def action_request(self, action: str) -> None:
@@ -255,8 +273,11 @@ class RunScreen(Screen[None]):
         act(self, _leave(self, self.session, self.app.exit))
 
     async def _show(self, kind: type[_SomePage]) -> _SomePage:
-        await self.action_show_page(_index_of(kind))
+        await self.action_show_page(self._index_of(kind))
         return self.query_one(kind)
+
+    def _index_of(self, kind: type[Page]) -> int:
+        return list(self._kinds.values()).index(kind)
 
 
 def screen_of(path: Path) -> Callable[[], RunScreen]:
@@ -264,8 +285,8 @@ def screen_of(path: Path) -> Callable[[], RunScreen]:
     return partial(RunScreen, open_session(path))
 
 
-def _index_of(kind: type[Page]) -> int:
-    return list(_PAGES.values()).index(kind)
+def _pages_of(session: RunSession) -> dict[str, type[Page]]:
+    return _SCORECARD_PAGES if session.state.kind.has_scorecard else _PAGES
 
 
 class _Leave(Confirm):
@@ -391,8 +412,7 @@ async def _write_report(widget: Widget, session: RunSession) -> None:
         "End the name with .html for one page to share, .md for a pull request, or .csv for "
         f"every result. It is relative to\n{Path.cwd()}"
     )
-    suffix = "md" if session.state.kind.has_scorecard else "html"
-    suggested = f"report-{session.view.path.stem.lstrip('.')}.{suffix}"
+    suggested = f"report-{session.view.path.stem.lstrip('.')}.html"
     if not (name := await widget.app.push_screen_wait(Ask("Write a report", about, suggested))):
         return
     output = Path(os.path.expanduser(name))

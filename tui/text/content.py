@@ -7,6 +7,7 @@ from textual.content import Content
 from textual.style import Style
 
 from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.domain.wording import number_in_words
 from llmobs_tui.tui.text.printable import printable
 
 Fact: TypeAlias = tuple[str, Content | str | None]
@@ -121,10 +122,8 @@ def failure(message: str) -> Content:
 
 
 def number(value: float | None) -> str:
-    """A mean, to three places. Where there is none, there is no number."""
-    if value is None:
-        return "–"
-    return f"{value:.3f}" if abs(value) < 1000 else f"{value:,.0f}"
+    """A mean. Where there is none, there is no number."""
+    return number_in_words(value)
 
 
 def bar(share: float, width: int, style: str) -> Content:

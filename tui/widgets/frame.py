@@ -1,6 +1,9 @@
 """A page of the run screen, and what stands above it: the status line and the banner."""
 
+from dataclasses import dataclass
+
 from textual.content import Content
+from textual.message import Message
 from textual.widget import Widget
 
 from llmobs_tui.engine.base.values import counted
@@ -10,10 +13,17 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import has_winner
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.scorecard_text import conclusion
-from llmobs_tui.engine.results.wording import cost_in_words, eta_in_words, warnings_of
+from llmobs_tui.engine.results.versions import CaseSelection
+from llmobs_tui.engine.results.wording import (
+    answers_of,
+    cost_in_words,
+    eta_in_words,
+    warnings_of,
+)
 from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
     BAD,
+    GOOD,
     KEY,
     MUTED,
     TALL,
@@ -26,17 +36,18 @@ from llmobs_tui.tui.text.content import (
     keys,
     line,
     link,
-    number,
     plain,
     stacked,
     warning,
 )
 from llmobs_tui.tui.text.panel import Text
 
-_BREACHES_SHOWN = 3
-
 
 class Page(Widget):
+    @dataclass
+    class CasesAsked(Message):
+        selection: CaseSelection
+
     def __init__(self, session: RunSession) -> None:
         super().__init__()
         self.session = session
@@ -47,6 +58,10 @@ class Page(Widget):
 
     def take_focus(self) -> None:
         raise NotImplementedError
+
+    def list_cases(self, selection: CaseSelection) -> None:
+        """Turns to the Cases page."""
+        self.post_message(self.CasesAsked(selection))
 
 
 class StatusBar(Bar):
@@ -122,18 +137,14 @@ def how_to_take(session: RunSession) -> Content | None:
 class Banner(Text):
     """What a person must not miss: the verdict with its warnings, or why the run has halted."""
 
-    def sync(self, session: RunSession) -> None:
-        tone, lines = _news(session)
-        warnings = warnings_of(session.state)
+    def sync(self, session: RunSession, card: Scorecard | None = None) -> None:
+        tone, lines = _news(session, card)
+        warnings = card.warnings if card else warnings_of(session.state)
         most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
-        rest = max(0, len(warnings) - most)
-        for index, message in enumerate(warnings[:most], 1):
-            more = (
-                Content.styled(f"  +{rest} more: 4", WARN) if rest and index == most else Content()
-            )
-            text = warning(" ".join(message.split()))
-            lines.append(text.truncate(2 * width - 20 - more.cell_length, ellipsis=True) + more)
+        answers = [answer(" ".join(each.split())) for each in reversed(answers_of(session.state))]
+        lines += _first(answers, min(most, 2), width)
+        lines += _first([warning(" ".join(each.split())) for each in warnings], most, width)
         if not session.state.kind.is_ours and (count := _review_size(session)):
             saved = f"{counted(count, 'addition')} of yours in {session.view.inbox.path.name}"
             lines.append(line(f"{saved}, for the run's owner to `note import`.", MUTED))
@@ -142,12 +153,23 @@ class Banner(Text):
         self.set_classes(f"-{tone or ('warning' if warnings else 'plain')}")
 
 
+def answer(message: str) -> Content:
+    return hang(Content.styled("❝ ", "$secondary"), plain(message, "$secondary"))
+
+
+def _first(said: list[Content], most: int, width: int) -> list[Content]:
+    """Two lines of each at most. The Details page has them all."""
+    more = Content.styled(f"  +{len(said) - most} more: 4", WARN) if said[most:] else Content()
+    lines = [each.truncate(2 * width - 20 - len(more), ellipsis=True) for each in said[:most]]
+    return [*lines[:-1], lines[-1] + more] if lines else []
+
+
 def _review_size(session: RunSession) -> int:
     entries = session.entries
     return len(entries.notes) + len(entries.edits) + len(entries.reviews)
 
 
-def _news(session: RunSession) -> tuple[str, list[Content | None]]:
+def _news(session: RunSession, card: Scorecard | None) -> tuple[str, list[Content | None]]:
     state, activity = session.state, session.activity
     ways = [("R", "resume")] if session.can_resume else []
     if session.can_finish:
@@ -158,12 +180,11 @@ def _news(session: RunSession) -> tuple[str, list[Content | None]]:
     if state.final:
         tone = "success" if state.final.verdict == "improved" else ""
         return tone, [verdict_text(state.final), how_to_take(session)]
-    if state.kind.has_scorecard and state.status == "completed":
-        card = Scorecard(session.view)
-        scores = (line(f"{each.name} scores {number(each.score)}", "bold") for each in card.columns)
-        lines: list[Content | None] = [joined([*scores, line(conclusion(card))])]
-        lines += [line(f"✗ {each.sentence}", BAD) for each in card.breaches[:_BREACHES_SHOWN]]
-        return "plain" if card.passed else "error", lines
+    if card and state.status == "completed":
+        if not card.passed:
+            return "error", [_headed("✗", BAD, conclusion(card))]
+        mark = ("✓", GOOD) if card.has_gate else ("◆", "$primary")
+        return "success" if card.has_gate else "plain", [_headed(*mark, conclusion(card))]
     if activity == "interrupted":
         why = "Its process ended before the run did. Every finished call is kept."
         return "warning", [_headed("▲ Interrupted.", WARN, why), go_on]

@@ -1,10 +1,11 @@
 """The iterations as a list and as a chart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from textual.content import Content
 from textual.widget import Widget
 
+from llmobs_tui.engine.domain.wording import places_for
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import Iteration, iterations_of, open_iteration
 from llmobs_tui.engine.results.versions import HELD_OUT_BEST
@@ -40,6 +41,7 @@ class Step:
     moved: tuple[int, int] | None = None  # cases fixed and broken
     remark: str = ""
     flag: str = ""  # stands for the remark where that has no room
+    places: int = 3
 
 
 def steps_of(session: RunSession) -> list[Step]:
@@ -52,7 +54,12 @@ def steps_of(session: RunSession) -> list[Step]:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
         moved = len(final.held_out_fixed), len(final.held_out_broken)
         numbers = (paired.best, paired.delta, paired.ci95, moved) if paired else ()
-        steps.append(Step(HELD_OUT_BEST, mark, "held-out" if paired else "no gain", *numbers))
+        step = Step(HELD_OUT_BEST, mark, "held-out" if final.grounds else "no gain", *numbers)
+        if final.held_out_with_crashes:
+            step = replace(step, remark=_mended(final.held_out_mended), flag="†")
+        steps.append(
+            replace(step, places=places_for(paired.baseline, paired.best)) if paired else step
+        )
     return steps
 
 
@@ -64,6 +71,7 @@ def _decided(iteration: Iteration) -> Step:
         return Step(row.iteration, mark, word, remark=f"{flag} {row.error or row.reasoning}")
     remarks = [
         iteration.coverage,
+        _mended(row.mended) if row.with_crashes else "",
         "vetoed" if row.basis == "audit_failed" else "",
         "new judge" if iteration.new_judge else "",
     ]
@@ -76,8 +84,13 @@ def _decided(iteration: Iteration) -> Step:
         paired.ci95 if paired else None,
         (len(row.fixed), len(row.broken)) if paired else None,
         ", ".join(filter(None, remarks)),
-        f"{flag}!" if iteration.coverage else flag,
+        flag + ("†" if row.with_crashes else "") + ("!" if iteration.coverage else ""),
+        iteration.places,
     )
+
+
+def _mended(cases: list[str]) -> str:
+    return f"† mended crashes: {len(cases):,}"
 
 
 class IterationList(RowList[Step]):
@@ -85,17 +98,20 @@ class IterationList(RowList[Step]):
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
     the cases fixed and ↓ those broken. A ! after a score means that some cases got none, and
     ↻ that notes changed the judge: scores above it do not compare with this one, and the best
-    version was judged again for the change. Validation gains are provisional, because changes were
+    version was judged again for the change. A † means that mended crashes counted too, at an assumed
+    score that these figures leave out. Validation gains are provisional, because changes were
     chosen on those cases. Only the held-out row gives the verdict."""
     heading_height = 1
 
     def __init__(self, session: RunSession) -> None:
         super().__init__()
         self.session = session
+        self._more = 0  # the decimals beyond three that small scores need
 
     def sync(self) -> None:
         steps = steps_of(self.session)
         follows = len(steps) > len(self.rows) and self.cursor >= len(self.rows) - 1
+        self._more = max((step.places for step in steps), default=3) - 3
         self.show(steps, "No iteration is recorded.")
         if follows and not (self.has_focus and self.cursor):
             self.move_to(len(steps) - 1)
@@ -107,9 +123,16 @@ class IterationList(RowList[Step]):
         return row.key
 
     def heading(self, width: int) -> Content:
-        interval = "  95% interval    " if width >= _ROOM_FOR_INTERVAL else ""
-        moved = " fixed broke" if width >= _ROOM_FOR_COLUMNS else ""
-        return Content(f"{'score':>20}{'change':>8}{interval}{moved}")
+        more = self._more
+        interval = f"{'  95% interval':<{18 + 2 * more}}" if self._has_interval(width) else ""
+        moved = " fixed broke" if self._has_columns(width) else ""
+        return Content(f"{'score':>{20 + more}}{'change':>{8 + more}}{interval}{moved}")
+
+    def _has_interval(self, width: int) -> bool:
+        return width >= _ROOM_FOR_INTERVAL + 4 * self._more
+
+    def _has_columns(self, width: int) -> bool:
+        return width >= _ROOM_FOR_COLUMNS + 2 * self._more
 
     def draw(self, row: Step, width: int) -> Content:
         mark, style = row.mark
@@ -119,16 +142,18 @@ class IterationList(RowList[Step]):
         )
         if row.score is None:
             return text + line(row.remark, MUTED)
-        text += Content.assemble((f"{number(row.score):>5}", "bold"), (f"{row.flag:<2}", WARN))
+        score, places = number(row.score).rjust(5 + self._more), 3 + self._more
+        text += Content.assemble((score, "bold"), (f"{row.flag:<2}", WARN))
         if row.delta is not None:
             gain = self.session.state.objective.gain(row.delta)
             text += Content.styled(
-                f"{row.delta:>+6.3f}", GOOD if gain > 0 else BAD if gain else MUTED
+                f"{row.delta:+.{places}f}", GOOD if gain > 0 else BAD if gain else MUTED
             )
-        if row.interval and width >= _ROOM_FOR_INTERVAL:
-            text += Content.styled("  {:+.3f} to {:+.3f}".format(*row.interval), MUTED)
+        if row.interval and self._has_interval(width):
+            low, high = row.interval
+            text += Content.styled(f"  {low:+.{places}f} to {high:+.{places}f}", MUTED)
         if row.moved:
-            column = 6 if width >= _ROOM_FOR_COLUMNS else 0
+            column = 6 if self._has_columns(width) else 0
             for sign, count, colour in zip("↑↓", row.moved, (GOOD, BAD), strict=True):
                 text += Content.styled(f" {sign}{count}".rjust(column), colour if count else MUTED)
         remark = line(row.remark, WARN).pad_left(2)

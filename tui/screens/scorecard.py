@@ -1,0 +1,242 @@
+"""An evaluation or a comparison on one page: its breaches, its figures and its worst cases."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.geometry import Region
+from textual.message import Message
+
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.figures import (
+    Figure,
+    FigureTable,
+    breach_figures,
+    figure_tables,
+    is_beaten,
+    worst_figure,
+)
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard_text import moved_cases
+from llmobs_tui.engine.results.versions import CaseSelection, versions
+from llmobs_tui.tui.text.content import BAD, KEY, MUTED, WARN, fit, joined, line, link, plain
+from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.wrapping import wrapped
+from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
+from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
+from llmobs_tui.tui.widgets.frame import Banner, Page
+
+_WIDEST_LABEL, _NARROWEST_CELL, _WIDEST_CELL = 26, 18, 48
+# Adding up a large evaluation is slow, so a live one gets at most this share of the time.
+_SHARE_OF_TIME = 0.1
+
+
+class Figures(Document):
+    HELP = """Each version is a column, and Enter on any figure or breach lists the cases behind it.
+    A difference from the first version is paired case by case, and its p-value allows for how many
+    versions are compared. A version marked ▽ is beaten: another is no worse in quality, cost and
+    latency, and better in one. A version has no score until all its cases are in."""
+    BINDINGS = [
+        key("up,k", "step(-1)", "up", "Go up a row.", show=False),
+        key("down,j", "step(1)", "down", "Go down a row.", show=False),
+        key("left,h", "shift(-1)", "left", "Go to the version before.", show=False),
+        key("right,l", "shift(1)", "next version", "Go to the next version."),
+        key("enter", "choose", "its cases", "List the cases behind this figure."),
+    ]
+
+    @dataclass
+    class Chosen(Message):
+        figure: Figure
+
+    def __init__(self) -> None:
+        super().__init__("Scorecard")
+        self.text.auto_links = False
+        self._names: list[Content] = []
+        self._breaches: list[Figure] = []
+        self._tables: list[FigureTable] = []
+        self._remarks: list[str] = []
+        self._row = self._column = 0
+        self._lines: list[Content] = []
+        self._places: list[Region] = []  # of each row
+
+    @property
+    def _rows(self) -> list[list[Figure]]:
+        rows = (row.figures for table in self._tables for row in table.rows)
+        return [*([each] for each in self._breaches), *rows]
+
+    def show_card(self, card: Scorecard) -> None:
+        self._names = [
+            line(column.name, "bold") + Content.styled(" ▽ beaten", WARN)
+            if is_beaten(card, column)
+            else line(column.name, "bold")
+            for column in card.columns
+        ]
+        self._breaches, self._tables = breach_figures(card), figure_tables(card)
+        self._remarks = list(moved_cases(card)) if card.columns else []
+        self._draw()
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "shift":
+            return len(self._names) > 1
+        return bool(self._rows) if action == "choose" else super().check_action(action, parameters)
+
+    def action_step(self, rows: int) -> None:
+        was, self._row = self._row, max(0, min(self._row + rows, len(self._rows) - 1))
+        self._draw()
+        if self._row == was:
+            self.scroll_relative(y=rows, animate=False)  # to the text beyond the last row
+        else:
+            self.scroll_to_region(self._places[self._row], animate=False, immediate=True)
+
+    def action_shift(self, columns: int) -> None:
+        self._column = max(0, min(self._column + columns, len(self._names) - 1))
+        self._draw()
+
+    def action_choose(self) -> None:
+        figures = self._rows[self._row]
+        self.post_message(self.Chosen(figures[min(self._column, len(figures) - 1)]))
+
+    def pick(self, row: int, column: int) -> None:
+        self._row, self._column = row, column
+        self._draw()
+        self.action_choose()
+
+    def _draw(self) -> None:
+        width = self.size.width - 1  # less the scroll bar, whether it shows or not
+        if not self._tables or width < _NARROWEST_CELL:
+            self.show(Content.styled("No case has been scored yet.", MUTED))
+            return
+        self._row = min(self._row, len(self._rows) - 1)
+        self._lines, self._places = [], []
+        for figure in self._breaches:
+            self._add(self._cell(plain(f"✗ {figure.text}", BAD), 0, width, spans_all=True))
+        labels = (line(row.label).cell_length for table in self._tables for row in table.rows)
+        label_width = min(max(labels), _WIDEST_LABEL, width // 4 + 2) + 1
+        room = width - label_width
+        count = max(1, min(len(self._names), room // _NARROWEST_CELL))
+        first = max(0, self._column - count + 1)
+        for table in self._tables:
+            shown = range(first, first + count)
+            self._draw_table(table, shown, label_width, min(room // count, _WIDEST_CELL))
+        if self._remarks:
+            self._lines += [Content(), *map(plain, self._remarks)]
+        part = f"versions {first + 1} to {first + count} of {len(self._names)}: ← →"
+        entitle(self, "Scorecard", part if count < len(self._names) else "")
+        self.show(Content("\n").join(self._lines))
+
+    def _draw_table(self, table: FigureTable, shown: range, label_width: int, width: int) -> None:
+        if self._lines:
+            self._lines.append(Content())
+        names = (" " + fit(self._names[index], width - 1) for index in shown)
+        heading = fit(line(table.heading, "bold $accent"), label_width)
+        self._lines.append(heading + Content().join(names))
+        for row in table.rows:
+            label = wrapped(line(row.label, MUTED), label_width - 1)
+            cells = [self._cell(line(row.figures[index].text), index, width) for index in shown]
+            self._add(
+                [
+                    fit(first, label_width) + Content().join([fit(each, width) for each in rest])
+                    for first, *rest in zip_longest(label, *cells, fillvalue=Content())
+                ]
+            )
+
+    def _cell(
+        self, text: Content, column: int, width: int, *, spans_all: bool = False
+    ) -> list[Content]:
+        """Of the row that is added next."""
+        row = len(self._places)
+        is_current = row == self._row and (spans_all or column == self._column)
+        if is_current:
+            text = (text or Content(" ")).stylize("on $block-cursor-background")
+        text = link(text, f"screen.pick_figure({row}, {column})")
+        return wrapped(text, width - 1, Content.styled("▸" if is_current else " ", KEY))
+
+    def _add(self, lines: list[Content]) -> None:
+        # With the line above, which may be its heading.
+        self._places.append(Region(0, max(len(self._lines) - 1, 0), 1, len(lines) + 1))
+        self._lines += lines
+
+
+class WorstCases(CaseList):
+    HELP = """The cases that do not pass every time, the unscored ones first. Of two commits, those
+    that passed before come ahead."""
+    _cases: Mapping[str, Case] = {}
+
+    def show_card(self, card: Scorecard, cases: Mapping[str, Case]) -> None:
+        if not card.columns:
+            self.show([], "No case has been scored yet.")
+            entitle(self, "Worst cases")
+            return
+        worst, self._cases = worst_figure(card), cases
+        column = worst.column
+        self.version = next(v for v in versions(card.state) if v.key == column.version.number)
+        self.show(worst.cases(), "Every case passes." if column.is_whole else "None so far.")
+        self.redraw()
+        count = f"{worst.text} of {len(column.standings):,}{'' if column.is_whole else ' so far'}"
+        whose = line(column.name) if len(card.columns) > 1 else None
+        entitle(self, joined([worst.title, whose, count]))
+
+    def draw(self, row: str, width: int) -> Content:
+        assert self.version is not None
+        score = " " + mean_mark(self.version, row, self.session.state.objective)
+        name = line(row, "$primary").truncate(16, ellipsis=True)
+        return fit(name + " " + input_line(self._cases.get(row)), width - score.cell_length) + score
+
+
+class ScorecardPage(Page):
+    def __init__(self, session: RunSession) -> None:
+        super().__init__(session)
+        self._banner, self.figures, self._worst = Banner(), Figures(), WorstCases(session)
+        self._evidence = EvidencePanel(self._worst)
+        self._card: Scorecard | None = None
+        self._added_up_at, self._next_time = -1, 0.0
+
+    def compose(self) -> ComposeResult:
+        yield self._banner
+        yield self.figures
+        yield Horizontal(self._worst, self._evidence, id="worst")
+
+    def take_focus(self) -> None:
+        self.figures.focus()
+
+    def sync(self) -> None:
+        session = self.session
+        self._banner.sync(session, self._card)
+        is_due = time.monotonic() >= self._next_time or not session.is_live
+        if is_due and self._added_up_at != session.events_read:
+            self._added_up_at = session.events_read
+            load(self, self._add_up)
+
+    async def _add_up(self) -> None:
+        cases = await self.session.cases()
+        began = time.monotonic()
+        self._card = card = Scorecard(self.session.view)
+        self._banner.sync(self.session, card)
+        self.figures.show_card(card)
+        self._worst.show_card(card, cases)
+        self._evidence.sync()
+        self.refresh_bindings()
+        self._next_time = began + (time.monotonic() - began) / _SHARE_OF_TIME
+
+    def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
+        self._evidence.sync()
+
+    def on_figures_chosen(self, event: Figures.Chosen) -> None:
+        act(self, self._list_cases(event.figure))
+
+    async def _list_cases(self, figure: Figure) -> None:
+        if figure.text and (cases := await asyncio.to_thread(figure.cases)):
+            self.list_cases(CaseSelection(figure.title, cases, figure.column.version.number))
+        else:
+            toast(self, "No case stands behind this.")
