@@ -45,6 +45,15 @@ class Plan:
     work: RunPlan | EvaluationPlan
 
     @property
+    def proposals_in_words(self) -> str:
+        """A command's or a person's proposals are no calls of ours, and may cost the most."""
+        if not isinstance(self.work, RunPlan):
+            return ""
+        kind = self.experiment.config.proposer.resolved_kind
+        by = {"command": "your command, whose cost is not counted here", "human": "you"}
+        return f"Up to {self.work.estimate.proposals:,}, each made by {by.get(kind, 'the model')}."
+
+    @property
     def calls_in_words(self) -> list[tuple[str, str]]:
         width = len(f"{max(self.calls.values(), default=0):,}")
         prices = {role: f"  about {dollars(usd)}" for role, usd in self.usd.items()}

@@ -18,6 +18,7 @@ from llmobs_tui.engine.results.iterations import (
     held_out_metrics,
     iterations_of,
 )
+from llmobs_tui.engine.results.trials import round_in_lines, tally_in_words, trial_rows
 from llmobs_tui.engine.results.wording import (
     FROM_PROPOSER,
     answers_of,
@@ -104,6 +105,11 @@ def print_summary(view: RunView) -> None:
     for each in iterations:
         for said in _beyond_the_table(each):
             line(said)
+    for number in dict.fromkeys(trial.iteration for trial in state.trials):
+        trials = trial_rows(state, number)
+        line(f"Iteration {number}, {tally_in_words(trials)}")
+        for said in round_in_lines(trials):
+            line(f"  {said}")
     if failures := failures_in_words(view):
         line(failures)
     if spending := spending_of(state):

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from llmobs_tui.engine.domain.wording import decision_in_words, number_in_words
+from llmobs_tui.engine.results.trials import trial_rows
 from llmobs_tui.engine.results.wording import FROM_PROPOSER, is_answer
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
 from llmobs_tui.engine.store.state import RunState
@@ -23,6 +24,7 @@ class HeadlessProgress:
     def __init__(self) -> None:
         self._notices: set[Noticed] = set()
         self._rows: int | None = None
+        self._trials: dict[int, str] | None = None  # by number, the outcome last said
         self._phase: PhaseEntered | None = None
         self._last_line_at = 0.0
         self._bar = _start_bar() if sys.stderr.isatty() else None
@@ -48,15 +50,28 @@ class HeadlessProgress:
                 self._notices.add(notice)
                 kind = "Warning" if notice.level == "warning" else "Note"
                 self._say(f"{FROM_PROPOSER if is_answer(notice) else kind}: {notice.message}")
+        self._say_trials(state)
         for row in state.rows[len(state.rows) if self._rows is None else self._rows :]:
             score = "" if row.evaluation is None else f", {number_in_words(row.after_score)}"
             self._say(f"Iteration {row.iteration}: {decision_in_words(row)}{score}")
         self._rows = len(state.rows)
 
+    def _say_trials(self, state: RunState) -> None:
+        """An accepted trial is said again if its stack's harm is traced to it."""
+        outcomes: dict[int, str] = {trial.number: trial.outcome for trial in state.trials}
+        said, self._trials = self._trials, outcomes
+        if said is None or said == outcomes:
+            return
+        for row in trial_rows(state):
+            if row.trial.outcome not in ("open", said.get(row.trial.number)):
+                self._say(str(row))
+
     def _show_phase(self, state: RunState, phase: PhaseEntered) -> None:
         is_new, self._phase = phase is not self._phase, phase
         in_loop = state.iteration > 0 and state.stop_reason is None
         label = f"iteration {state.iteration} · {phase.phase}" if in_loop else phase.phase
+        if state.trials and state.trials[-1].outcome == "open":
+            label = f"iteration {state.iteration} · trial {state.trials[-1].number} · {phase.phase}"
         done = min(state.phase_done, phase.total)
         count = f"{done:,}/{phase.total:,}" if phase.total else ""
         if self._bar:

@@ -1,14 +1,11 @@
 """The score over time, and the case for each decision."""
 
 import asyncio
-from collections.abc import Mapping
-from functools import lru_cache
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 
-from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Paired
@@ -22,6 +19,7 @@ from llmobs_tui.engine.results.iterations import (
     validation_in_words,
 )
 from llmobs_tui.engine.results.metrics import MetricChange, metrics_of, worst_in
+from llmobs_tui.engine.results.trials import TrialRow, tally_in_words, trial_rows
 from llmobs_tui.engine.results.versions import (
     HELD_OUT_BASELINE,
     HELD_OUT_BEST,
@@ -39,7 +37,6 @@ from llmobs_tui.tui.text.content import (
     WARN,
     decision_mark,
     facts,
-    fit,
     hang,
     joined,
     line,
@@ -50,73 +47,25 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.diff import diff_text
-from llmobs_tui.tui.text.panel import Document, act, entitle, load
+from llmobs_tui.tui.text.panel import Document, act, entitle
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.cases import CaseList
-from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
 from llmobs_tui.tui.widgets.frame import Page, answer, how_to_take, verdict_text
-from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
+from llmobs_tui.tui.widgets.iterations import (
+    IterationList,
+    MovedCases,
+    ScoreChart,
+    coloured_diff,
+    trial_mark,
+)
 
-_PLOT_WIDTH, _ROOM_FOR_IDS = 25, 58
-# Colouring is slow, and a live run repaints several times a second.
-_diff_text = lru_cache(maxsize=64)(diff_text)
-
-
-class MovedCases(CaseList):
-    HELP = """The cases that this change broke and fixed, with their score before and after."""
-
-    def __init__(self, session: RunSession) -> None:
-        super().__init__(session)
-        self._shown: object = None
-        self._broken: set[str] = set()
-        self._cases: Mapping[str, Case] = {}
-
-    def show_step(self, step_key: int | None) -> None:
-        state = self.session.state
-        is_decided = any(row.iteration == step_key for row in state.rows)
-        if self._shown == (now := (step_key, is_decided)):
-            return
-        self._shown = now
-        fixed, broken = moved_cases(state, None if step_key == HELD_OUT_BEST else step_key or 0)
-        self.version = next((each for each in versions(state) if each.key == step_key), None)
-        self._broken, self.rows, self.cursor = set(broken), (), 0
-        has_before = bool(self.version and self.version.before and self.version.is_finished)
-        is_compared = bool(fixed or broken) or (has_before and state.kind.is_ours)
-        self.show([*broken, *fixed], "No case moved." if is_compared else "Nothing to compare.")
-        entitle(
-            self, f"Broke {len(broken):,} · fixed {len(fixed):,}" if is_compared else "Cases moved"
-        )
-        load(self, self._read_cases)
-
-    async def _read_cases(self) -> None:
-        if self.rows:
-            self._cases = await self.session.cases(self.version.split if self.version else "val")
-        self.redraw()
-
-    def draw(self, row: str, width: int) -> Content:
-        word, style = ("↓ broke ", BAD) if row in self._broken else ("↑ fixed ", GOOD)
-        case, name, scores = self._cases.get(row), line(row, "$primary"), Content()
-        if version := self.version:
-            objective = self.session.state.objective
-            # A foreign run may have kept only the later results, and then there is no "before".
-            before = mean_mark(version.compared_with, row, objective) if version.before else ""
-            after = mean_mark(version, row, objective)
-            scores = Content.assemble(" ", before, (" → ", MUTED), after)
-        if case is None or case.input is None:
-            text = Content.styled(word, style) + name
-        elif width < _ROOM_FOR_IDS:
-            text = Content.styled(word[:2], style) + input_line(case)
-        else:
-            name = name.truncate(12, ellipsis=True)
-            text = Content.assemble((word, style), name, " ", input_line(case))
-        return fit(text, width - scores.cell_length) + scores
+_PLOT_WIDTH = 25
 
 
 class IterationsPage(Page):
     BINDINGS = [
         key("c", "cases", "cases", "List all cases of this version."),
+        key("t", "trials", "trials", "Show this iteration's trials."),
         key("m", "metric", "by metric", "List this version's cases, worst first in a metric."),
         key("o", "open_diff", "whole diff", "Open this iteration's diff, uncut."),
     ]
@@ -125,6 +74,7 @@ class IterationsPage(Page):
         super().__init__(session)
         self._chart, self._steps = ScoreChart(), IterationList(session)
         self._moved, self._detail = MovedCases(session), Document()
+        self._shown: object = None
 
     def compose(self) -> ComposeResult:
         yield Vertical(self._chart, self._steps, self._moved, id="left")
@@ -137,13 +87,22 @@ class IterationsPage(Page):
         self._chart.sync(self.session)
         self._steps.sync()
         step = self._steps.current
-        self._moved.show_step(step.key if step else None)
+        self._show_moved(step.key if step else None)
         if step is None:
             entitle(self._detail, "Iteration")
             self._detail.show(Content.styled("No change was tried.", MUTED))
             return
         entitle(self._detail, "Verdict" if step.key == HELD_OUT_BEST else f"Iteration {step.key}")
         self._detail.show(_step_text(self.session, step.key))
+
+    def _show_moved(self, step_key: int | None) -> None:
+        state = self.session.state
+        is_decided = any(row.iteration == step_key for row in state.rows)
+        if self._shown != (now := (step_key, is_decided)):
+            self._shown = now
+            fixed, broken = moved_cases(state, None if step_key == HELD_OUT_BEST else step_key or 0)
+            version = next((each for each in versions(state) if each.key == step_key), None)
+            self._moved.show_moved(version, fixed, broken)
 
     def go_to(self, step_key: int) -> None:
         self._steps.move_to(
@@ -161,6 +120,8 @@ class IterationsPage(Page):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         step, state = self._steps.current, self.session.state
+        if action == "trials":
+            return step is not None and bool(state.trials_of(step.key))
         if action == "metric":
             return step is not None and bool(_metrics_at(self.session, step.key))
         if action == "open_diff":
@@ -170,6 +131,11 @@ class IterationsPage(Page):
     async def action_cases(self) -> None:
         if step := self._steps.current:
             await self.run_action(f"screen.show_cases({step.key}, 'all')")
+
+    async def action_trials(self) -> None:
+        if step := self._steps.current:
+            first = self.session.state.trials_of(step.key)[0]
+            await self.run_action(f"screen.show_trial({first.number})")
 
     def action_metric(self) -> None:
         async def choose(step_key: int) -> None:
@@ -215,12 +181,23 @@ def _step_text(session: RunSession, key: int) -> Content:
         return stacked(_verdict(session), gap=1)
     iteration = next((each for each in iterations_of(state) if each.number == key), None)
     parts = _decided(state.objective, iteration) if iteration else [_undecided(session, key)]
+    parts.append(_trials(trial_rows(state, key)))
     if change := state.changes.get(key):
-        parts.append(section("Diff", _diff_text(change.diff), aside=line(change.sha[:10])))
+        parts.append(section("Diff", coloured_diff(change.diff), aside=line(change.sha[:10])))
     if iteration:
         row = iteration.row
         parts.append(section("Reasoning", plain(row.reasoning, limit=3000), _pass_level(row)))
     return stacked(parts, gap=1)
+
+
+def _trials(rows: list[TrialRow]) -> Content:
+    lines = []
+    for row in rows:
+        (mark, style), number = trial_mark(row), row.trial.number
+        name = link(f"{number}", f"screen.show_trial({number})")
+        said = joined([row.outcome, line(row.trial.target or "", "$secondary")])
+        lines.append(hang(Content.assemble((f"{mark} ", style), name, " "), said))
+    return section("Trials", *lines, aside=tally_in_words(rows).partition(": ")[2])
 
 
 def _cases(text: str, key: int, case_filter: str) -> Content:
@@ -229,7 +206,7 @@ def _cases(text: str, key: int, case_filter: str) -> Content:
 
 def _undecided(session: RunSession, iteration: int) -> Content:
     state = session.state
-    started, change = state.started.get(iteration), state.changes.get(iteration)
+    started, change = state.aim, state.changes.get(iteration)
     about = facts(
         [
             ("Aimed at", line(started.target or "", "$secondary") if started else None),

@@ -173,6 +173,7 @@ def _summary(plan: Plan, one_case: Content | None = None) -> Content:
             stacked(notices),
             section("Cases", facts(plan.cases)),
             section("Calls", facts(plan.calls_in_words), plan.cost_in_words, aside=plan.total),
+            section("Proposals", plan.proposals_in_words),
             section("Files that may change", files, aside=f"{len(plan.files):,}"),
             section("Datadog", created and line(f"Creates the experiment {created}.")),
         ],

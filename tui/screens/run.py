@@ -30,6 +30,7 @@ from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
 from llmobs_tui.tui.screens.iterations import IterationsPage
 from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.screens.scorecard import ScorecardPage
+from llmobs_tui.tui.screens.trials import TrialsPage
 from llmobs_tui.tui.text.bars import KeyBar, TabBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -224,6 +225,12 @@ class RunScreen(Screen[None]):
     def action_pick_figure(self, row: int, column: int) -> None:
         self.query_one(ScorecardPage).figures.pick(row, column)
 
+    async def action_show_trial(self, number: int) -> None:
+        (await self._show(TrialsPage)).go_to(number)
+
+    def action_show_trial_part(self, part: str) -> None:
+        self.query_one(TrialsPage).list_part(part)
+
     async def action_show_metric(self, step_key: int, index: int) -> None:
         (await self._show(IterationsPage)).list_by_metric(step_key, index)
 
@@ -286,7 +293,11 @@ def screen_of(path: Path) -> Callable[[], RunScreen]:
 
 
 def _pages_of(session: RunSession) -> dict[str, type[Page]]:
-    return _SCORECARD_PAGES if session.state.kind.has_scorecard else _PAGES
+    state = session.state
+    if state.kind.has_scorecard:
+        return _SCORECARD_PAGES
+    has_trials = state.kind.searches and state.config.get("search") is not None
+    return _PAGES | {"Trials": TrialsPage} if has_trials else _PAGES
 
 
 class _Leave(Confirm):

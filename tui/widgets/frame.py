@@ -32,6 +32,7 @@ from llmobs_tui.tui.text.content import (
     WIDE,
     activity_label,
     bar,
+    hang,
     joined,
     keys,
     line,
@@ -98,6 +99,8 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
     if state.iteration and state.final is None and state.stop_reason is None:
         of = f" of {state.max_iterations}" if state.max_iterations else ""
         parts.append(f"iteration {state.iteration}{of}")
+        if is_wide and state.trials and state.trials[-1].outcome == "open":
+            parts.append(f"trial {state.trials[-1].number}")
     elif state.iteration:
         parts.append(counted(state.iteration, "iteration"))
     if session.is_going_on and (phase := state.phase) and activity != "starting":

@@ -1,14 +1,18 @@
 """The iterations as a list and as a chart."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from textual.content import Content
 from textual.widget import Widget
 
+from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.wording import places_for
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import Iteration, iterations_of, open_iteration
-from llmobs_tui.engine.results.versions import HELD_OUT_BEST
+from llmobs_tui.engine.results.trials import TrialRow, tally_in_words, trial_rows
+from llmobs_tui.engine.results.versions import HELD_OUT_BEST, VersionScores
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -21,11 +25,26 @@ from llmobs_tui.tui.text.content import (
     line,
     number,
 )
-from llmobs_tui.tui.text.panel import entitle
+from llmobs_tui.tui.text.diff import diff_text
+from llmobs_tui.tui.text.panel import entitle, load
 from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.widgets.cases import CaseList
+from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
 
-_ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL = 40, 58
+_ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL, _ROOM_FOR_IDS = 40, 58, 58
 _NEW_JUDGE = "↻ new judge"
+_TRIAL_MARKS = {
+    "open": ("◌", "$primary"),
+    "accepted": ("+", "$primary"),
+    "kept": decision_mark("kept"),
+    "dropped": decision_mark("discarded"),
+}
+# Colouring is slow, and a live run repaints several times a second.
+coloured_diff = lru_cache(maxsize=64)(diff_text)
+
+
+def trial_mark(row: TrialRow) -> tuple[str, str]:
+    return _TRIAL_MARKS[row.word]
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,8 @@ def steps_of(session: RunSession) -> list[Step]:
     steps = [_decided(each) for each in iterations_of(state)]
     if (number := open_iteration(state)) is not None:
         word = "under way" if session.is_going_on else "unfinished"
-        steps.append(Step(number, ("◌", "$primary"), word))
+        tally = tally_in_words(trial_rows(state, number))
+        steps.append(Step(number, ("◌", "$primary"), word, remark=tally))
     if (final := state.final) and final.verdict:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
         moved = len(final.held_out_fixed), len(final.held_out_broken)
@@ -57,9 +77,9 @@ def steps_of(session: RunSession) -> list[Step]:
         step = Step(HELD_OUT_BEST, mark, "held-out" if final.grounds else "no gain", *numbers)
         if final.held_out_with_crashes:
             step = replace(step, remark=_mended(final.held_out_mended), flag="†")
-        steps.append(
-            replace(step, places=places_for(paired.baseline, paired.best)) if paired else step
-        )
+        if paired:
+            step = replace(step, places=places_for(paired.baseline, paired.best))
+        steps.append(step)
     return steps
 
 
@@ -96,11 +116,11 @@ def _mended(cases: list[str]) -> str:
 class IterationList(RowList[Step]):
     HELP = """Each iteration makes one change and scores it on the validation cases. The change is
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
-    the cases fixed and ↓ those broken. A ! after a score means that some cases got none, and
-    ↻ that notes changed the judge: scores above it do not compare with this one, and the best
-    version was judged again for the change. A † means that mended crashes counted too, at an assumed
-    score that these figures leave out. Validation gains are provisional, because changes were
-    chosen on those cases. Only the held-out row gives the verdict."""
+    the cases fixed and ↓ those broken. A ! after a score means that some cases got none. A † means
+    that mended crashes counted too, at an assumed score that these figures leave out. A ↻ means
+    that notes changed the judge: scores above it do not compare with this one, and the best version
+    was judged again for the change. Validation gains are provisional, because changes were chosen
+    on those cases. Only the held-out row gives the verdict."""
     heading_height = 1
 
     def __init__(self, session: RunSession) -> None:
@@ -158,6 +178,53 @@ class IterationList(RowList[Step]):
                 text += Content.styled(f" {sign}{count}".rjust(column), colour if count else MUTED)
         remark = line(row.remark, WARN).pad_left(2)
         return text + remark if row.remark and (text + remark).cell_length <= width else text
+
+
+class MovedCases(CaseList):
+    HELP = """The cases that this change broke and fixed, with their score before and after."""
+
+    def __init__(self, session: RunSession) -> None:
+        super().__init__(session)
+        self._broken: set[str] = set()
+        self._cases: Mapping[str, Case] = {}
+
+    def show_moved(
+        self,
+        version: VersionScores | None,
+        fixed: Sequence[str],
+        broken: Sequence[str],
+        where: str = "",
+    ) -> None:
+        self.version, self._broken, self.rows, self.cursor = version, set(broken), (), 0
+        has_before = bool(version and version.before and version.is_finished)
+        is_compared = bool(fixed or broken) or (has_before and self.session.state.kind.is_ours)
+        self.show([*broken, *fixed], "No case moved." if is_compared else "Nothing to compare.")
+        counts = f"Broke {len(broken):,} · fixed {len(fixed):,}{where}"
+        entitle(self, counts if is_compared else "Cases moved")
+        load(self, self._read_cases)
+
+    async def _read_cases(self) -> None:
+        if self.rows:
+            self._cases = await self.session.cases(self.version.split if self.version else "val")
+        self.redraw()
+
+    def draw(self, row: str, width: int) -> Content:
+        word, style = ("↓ broke ", BAD) if row in self._broken else ("↑ fixed ", GOOD)
+        case, name, scores = self._cases.get(row), line(row, "$primary"), Content()
+        if version := self.version:
+            objective = self.session.state.objective
+            # A foreign run may have kept only the later results, and then there is no "before".
+            before = mean_mark(version.compared_with, row, objective) if version.before else ""
+            after = mean_mark(version, row, objective)
+            scores = Content.assemble(" ", before, (" → ", MUTED), after)
+        if case is None or case.input is None:
+            text = Content.styled(word, style) + name
+        elif width < _ROOM_FOR_IDS:
+            text = Content.styled(word[:2], style) + input_line(case)
+        else:
+            name = name.truncate(12, ellipsis=True)
+            text = Content.assemble((word, style), name, " ", input_line(case))
+        return fit(text, width - scores.cell_length) + scores
 
 
 class ScoreChart(Widget):

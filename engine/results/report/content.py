@@ -1,25 +1,38 @@
 """What a report says, whatever its format."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.buckets import in_force
+from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import FinalResult, Finding
 from llmobs_tui.engine.domain.stats import Paired
 from llmobs_tui.engine.domain.wording import verdict_in_words
-from llmobs_tui.engine.results.iterations import Iteration, iterations_of
+from llmobs_tui.engine.results.figures import (
+    Figure,
+    breach_figures,
+    figure_tables,
+    is_beaten,
+    worst_figure,
+)
+from llmobs_tui.engine.results.iterations import Iteration, held_out_metrics, iterations_of
+from llmobs_tui.engine.results.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.results.report.evidence import CaseList, Evidence, Failures, failures_of
-from llmobs_tui.engine.results.versions import held_out_scores
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard_text import conclusion, moved_cases
+from llmobs_tui.engine.results.trials import TrialRow, probed_cases, trial_rows
+from llmobs_tui.engine.results.versions import held_out_scores, trial_scores
 from llmobs_tui.engine.results.wording import (
     agreement_in_words,
+    answers_of,
     notes_of,
     provenance_of,
     remarks_of,
     spending_of,
     warnings_of,
 )
-from llmobs_tui.engine.store.evaluation import case_mean
+from llmobs_tui.engine.store.evaluation import Pass, case_mean
 from llmobs_tui.engine.store.events import RunCreated
 from llmobs_tui.engine.store.view import RunView
 
@@ -31,6 +44,7 @@ class HeldOutCases:
     compared: CaseList
     fixed: CaseList
     broken: CaseList
+    metrics: list[tuple[MetricChange, CaseList]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,7 @@ class Lead:
     contradictions: list[str]
     warnings: list[str]
     lacks: list[str]
+    answers: list[str]  # the proposer's
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,28 @@ class IterationCases(Iteration):
     perfect: CaseList
     fixed: CaseList
     broken: CaseList
+    by_metric: list[tuple[MetricChange, CaseList]]
+
+
+@dataclass(frozen=True)
+class TrialCases(TrialRow):
+    probed: CaseList
+    fixed: CaseList
+    broken: CaseList
+
+
+Cell = tuple[str, CaseList]  # a figure or a breach, in words
+
+
+@dataclass(frozen=True)
+class CardCases:
+    """A scorecard with the cases behind each figure."""
+
+    versions: list[tuple[str, bool]]  # each one's name, and whether it is beaten
+    breaches: list[Cell]
+    tables: list[tuple[str, list[tuple[str, list[Cell]]]]]  # by heading, then by label
+    remarks: list[str]
+    worst: CaseList
 
 
 @dataclass(frozen=True)
@@ -64,6 +101,8 @@ class Report:
     run: RunCreated
     lead: Lead
     iterations: list[IterationCases]
+    trials: dict[int, list[TrialCases]]  # by iteration, the undecided one too
+    card: CardCases | None
     failures: Failures | None
     notes: list[tuple[str, str]]  # each one's text and standing
     remarks: list[str]
@@ -74,9 +113,16 @@ class Report:
 
 def report_of(view: RunView, findings: Sequence[Finding]) -> Report:
     state, evidence = view.state, Evidence(view)
+    card = Scorecard(view) if state.kind.has_scorecard else None
+    lead = _lead(view, findings, evidence)
+    trials: dict[int, list[TrialCases]] = {}
+    for row in trial_rows(state):
+        trials.setdefault(row.trial.iteration, []).append(_trial_with_cases(row, evidence))
     return Report(
         run=state.created,
-        lead=_lead(view, findings, evidence),
+        lead=_lead_of_card(lead, card) if card else lead,
+        trials=trials,
+        card=_card_with_cases(card, evidence) if card and card.columns else None,
         iterations=[_with_cases(each, evidence) for each in iterations_of(state)],
         failures=failures_of(view, evidence),
         notes=[
@@ -115,7 +161,71 @@ def _with_cases(iteration: Iteration, evidence: Evidence) -> IterationCases:
         perfect=scoring(1, spread.perfect if spread else 0),
         fixed=evidence.add(f"{name}: cases fixed", row.fixed, sides),
         broken=evidence.add(f"{name}: cases broken", row.broken, sides),
+        by_metric=_by_metric(name, iteration.metrics, sides, evidence, "val"),
     )
+
+
+def _by_metric(
+    name: str,
+    changes: list[MetricChange],
+    sides: Mapping[str, list[Pass]],
+    evidence: Evidence,
+    split: Split,
+) -> list[tuple[MetricChange, CaseList]]:
+    view, after, found = evidence.view, [*sides.values()][-1], []
+    metrics = {each.name: each for each in metrics_of(view.state)}
+    for change in changes:
+        metric, title = metrics.get(change.name), f"{name}: worst first in {change.name}"
+        ids = worst_in(view, metric, after, view.cases(split)) if metric else []
+        found.append((change, evidence.add(title, ids, sides, split=split, is_brief=True)))
+    return found
+
+
+def _trial_with_cases(row: TrialRow, evidence: Evidence) -> TrialCases:
+    state, trial = evidence.view.state, row.trial
+    scores = trial_scores(state, trial) if trial.findings.probed else None
+    sides = {"Before": scores.before, "After": scores.passes} if scores else {}
+
+    def listed(what: str, ids: Sequence[str]) -> CaseList:
+        return evidence.add(f"Trial {trial.number}: {what}", ids, sides, is_brief=True)
+
+    return TrialCases(
+        **vars(row),
+        probed=listed("its sample", probed_cases(state, trial) if scores else []),
+        fixed=listed("cases fixed in its sample", trial.findings.fixed),
+        broken=listed("cases broken in its sample", trial.findings.broken),
+    )
+
+
+def _card_with_cases(card: Scorecard, evidence: Evidence) -> CardCases:
+    sides = {column.name: column.passes for column in card.columns}
+    if len(sides) < len(card.columns):  # a commit compared with itself
+        sides = {f"{n}. {column.name}": column.passes for n, column in enumerate(card.columns, 1)}
+
+    def cell(figure: Figure, *, is_brief: bool = True) -> Cell:
+        title = f"{figure.title}: {figure.column.name}" if len(sides) > 1 else figure.title
+        ids = figure.cases() if figure.text else []
+        return figure.text, evidence.add(title, ids, sides, is_brief=is_brief)
+
+    return CardCases(
+        [(column.name, is_beaten(card, column)) for column in card.columns],
+        [cell(each, is_brief=False) for each in breach_figures(card)],
+        [
+            (table.heading, [(row.label, [*map(cell, row.figures)]) for row in table.rows])
+            for table in figure_tables(card)
+        ],
+        list(moved_cases(card)),
+        cell(worst_figure(card), is_brief=False)[1],
+    )
+
+
+def _lead_of_card(lead: Lead, card: Scorecard) -> Lead:
+    kind = "none" if not card.is_whole else "passed" if card.passed else "failed"
+    headline = {"none": "Unfinished", "passed": "Passed", "failed": "Not passed"}[kind]
+    if card.passed and not card.has_gate:
+        kind, headline = "scored", "Scored"
+    sentence = conclusion(card)
+    return replace(lead, kind=kind, headline=headline, sentence=sentence, warnings=card.warnings)
 
 
 def _remarks(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
@@ -151,6 +261,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
         contradictions=[each.message for each in findings if each.level == "error"],
         warnings=warnings_of(state),
         lacks=lacks,
+        answers=answers_of(state),
     )
 
 
@@ -161,8 +272,6 @@ def _why_no_verdict(view: RunView) -> str:
             " The test figures here are as its files state them." if state.final.held_out else ""
         )
         return verdict_in_words(state.final) + stated
-    if state.kind.calls_app and not state.kind.searches:
-        return f"This {state.kind.noun} tried no change. Its scores are in its md and csv reports."
     if state.status == "completed" or (state.kind.is_ours and not state.kind.searches):
         return "This is a census alone. It says how cases fail, not whether a change helped."
     if state.status == "running":
@@ -192,10 +301,12 @@ def _lacks(view: RunView) -> Iterator[str]:
 
 
 def _held_out_cases(view: RunView, final: FinalResult, evidence: Evidence) -> HeldOutCases | None:
-    if final.held_out is None or not (scores := held_out_scores(view.state)):
+    if not (scores := held_out_scores(view.state)):
         return None
     before, after = (each.passes for each in scores)
-    moved = {*final.held_out_fixed, *final.held_out_broken}
+    # The first rules counted a mended crash among the measured cases.
+    moved = {*final.held_out_fixed, *final.held_out_broken}.difference(final.held_out_mended)
+    count = final.held_out.n if final.held_out else 0
     compared = [
         case
         for case in view.cases("test")
@@ -204,7 +315,8 @@ def _held_out_cases(view: RunView, final: FinalResult, evidence: Evidence) -> He
     ]
     sides = {"Baseline": before, "Changed": after}
     return HeldOutCases(
-        evidence.add("Held-out cases", compared, sides, split="test", count=final.held_out.n),
+        evidence.add("Held-out cases", compared, sides, split="test", count=count),
         evidence.add("Held-out cases fixed", final.held_out_fixed, sides, split="test"),
         evidence.add("Held-out cases broken", final.held_out_broken, sides, split="test"),
+        _by_metric("Held-out cases", held_out_metrics(final), sides, evidence, "test"),
     )

@@ -1,16 +1,33 @@
 """The cases behind each count in a report, and its census at the baseline and at the end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.census.labels import OutputLabels
 from llmobs_tui.engine.domain.buckets import Census, Description
-from llmobs_tui.engine.domain.case import Split
+from llmobs_tui.engine.domain.case import Case, Split
+from llmobs_tui.engine.domain.conversation import Conversation, is_chat, messages_of
+from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.results.census import BucketRow, bucket_rows
+from llmobs_tui.engine.results.conversation import Step, step_at, steps_of, users_words
+from llmobs_tui.engine.results.metrics import CaseMetric, case_metrics
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
+
+_EXCUSES = {
+    "person": "Not the app's fault, says a person",
+    "synthesizer": "Not the app's fault, says the model",
+}
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    step: Step
+    mark: str  # who says that it is the first that went wrong
 
 
 @dataclass(frozen=True)
@@ -19,15 +36,31 @@ class ShownOutput:
     score: float | None
     output: Json
     reason: str
+    metrics: list[CaseMetric]
+    opinion: str  # a person's label of it
+    steps: list[ShownStep]  # the whole conversation, where the case is one
+    offset: int | None  # of the output in the log, which tells it from any other
 
 
 @dataclass(frozen=True)
 class ShownCase:
     id: str
-    input: Json
+    input: Json  # of a conversation, the user's words
     expected: Json
     description: str
     answers: list[ShownOutput]
+    opening: list[ShownStep]  # of a conversation, the part that every answer follows
+
+    @property
+    def identity(self) -> Hashable:
+        """The same in every list that shows the same conversation."""
+        marks = tuple(each.mark for answer in self.answers for each in answer.steps)
+        return self.id, self.description, marks, *((a.label, a.offset) for a in self.answers)
+
+    @property
+    def steps(self) -> list[Step]:
+        own = (each for answer in self.answers for each in answer.steps[len(self.opening) :])
+        return [each.step for each in (*self.opening, *own)]
 
 
 @dataclass(frozen=True)
@@ -36,43 +69,92 @@ class CaseList:
     title: str
     count: int  # more than there are ids, where a foreign run lists only some
     ids: Sequence[str]
-    view: RunView
+    evidence: "Evidence" = field(repr=False, compare=False)
     split: Split
     sides: Mapping[str, list[Pass]]  # the versions whose answers are shown, by label
-    descriptions: Mapping[str, str]
+    descriptions: Mapping[str, Description]
+    is_brief: bool  # one of very many, which shows fewer cases in full
 
     def first(self, most: int) -> list[ShownCase]:
         """Outputs are read from the log only here, so a long list costs no more than a short."""
         return [self._shown(case) for case in self.ids[:most]]
 
     def _shown(self, case_id: str) -> ShownCase:
-        case = self.view.cases(self.split).get(case_id)
-        answers = (self._answer(label, passes, case_id) for label, passes in self.sides.items())
+        case = self.evidence.view.cases(self.split).get(case_id) or Case(case_id, None, None)
+        found = (self._answer(label, passes, case) for label, passes in self.sides.items())
+        answers = [answer for answer in found if answer]
+        opening = steps_of(Conversation(case_id, case.input)) if is_chat(case.input) else []
+        # A call that ends the input has its result in each answer.
+        while opening and opening[-1].kind == "tool" and opening[-1].result_message is None:
+            opening.pop()
+        marks = [
+            " ".join(dict.fromkeys(a.steps[index].mark for a in answers if a.steps[index].mark))
+            for index in range(len(opening))
+        ]
+        description = self.descriptions.get(case_id)
         return ShownCase(
             id=case_id,
-            input=case and case.input,
-            expected=case and case.expected,
-            description=self.descriptions.get(case_id, ""),
-            answers=[answer for answer in answers if answer],
+            input=users_words(opening) if opening else case.input,
+            expected=case.expected,
+            description=description.text if description else "",
+            answers=answers,
+            opening=list(map(ShownStep, opening, marks)),
         )
 
-    def _answer(self, label: str, passes: list[Pass], case: str) -> ShownOutput | None:
+    def _answer(self, label: str, passes: list[Pass], case: Case) -> ShownOutput | None:
         """The case's mean score, with the output of the pass that comes closest to it."""
-        mean = case_mean(passes, case)
-        finished = [each for each in reversed(passes) if each.is_finished(case)]
+        view, mean = self.evidence.view, case_mean(passes, case.id)
+        finished = [each for each in reversed(passes) if each.is_finished(case.id)]
         if not finished:
             return None
-        scored = [each for each in finished if each.score(case) is not None] or finished
-        typical = min(scored, key=lambda each: abs((each.score(case) or 0.0) - (mean or 0.0)))
-        attempt = self.view.attempt(typical, case)
-        reason = typical.error(case) or (attempt.score.justification if attempt.score else "")
-        return ShownOutput(label, mean, attempt.output and attempt.output.output, reason)
+        scored = [each for each in finished if each.score(case.id) is not None] or finished
+        typical = min(scored, key=lambda each: abs((each.score(case.id) or 0.0) - (mean or 0.0)))
+        attempt = view.attempt(typical, case.id)
+        reason = typical.error(case.id) or (attempt.score.justification if attempt.score else "")
+        recorded, person = attempt.output, self.evidence.labels.label_of(typical, case.id)
+        output = recorded and recorded.output
+        messages = messages_of(case.input, recorded and recorded.trace, output)
+        steps = steps_of(Conversation(case.id, messages or []))
+        description = self.descriptions.get(case.id)
+        return ShownOutput(
+            label,
+            mean,
+            steps[-1].whole.strip() if steps and is_chat([output]) else output,
+            reason,
+            case_metrics(view.state, attempt),
+            _opinion(person, description),
+            _marked(steps, person, description),
+            typical.output_at(case.id),
+        )
+
+
+def _opinion(label: Label | None, description: Description | None) -> str:
+    if label is None:
+        return ""
+    is_said = description is not None and description.is_observation
+    observation = f": {label.observation}" if label.observation and not is_said else "."
+    return f"Labelled {label.label} by {label.author or 'a person'}{observation}"
+
+
+def _marked(
+    steps: list[Step], label: Label | None, description: Description | None
+) -> list[ShownStep]:
+    marks = {}
+    if description and description.message is not None:
+        marks[step_at(steps, description.message)] = f"First wrong, says {description.author}."
+    if label and label.message is not None:
+        marks[step_at(steps, label.message)] = f"First wrong, says {label.author or 'a person'}."
+    return [ShownStep(step, marks.get(index, "")) for index, step in enumerate(steps)]
 
 
 @dataclass
 class Evidence:
     view: RunView
     lists: list[CaseList] = field(default_factory=list)
+
+    @cached_property
+    def labels(self) -> OutputLabels:
+        return OutputLabels(self.view)
 
     def add(
         self,
@@ -82,10 +164,13 @@ class Evidence:
         *,
         count: int | None = None,
         split: Split = "val",
-        descriptions: Mapping[str, str] | None = None,
+        descriptions: Mapping[str, Description] | None = None,
+        is_brief: bool = False,
     ) -> CaseList:
         anchor, count = f"cases-{len(self.lists) + 1}", len(ids) if count is None else count
-        cases = CaseList(anchor, title, count, ids, self.view, split, sides, descriptions or {})
+        cases = CaseList(
+            anchor, title, count, ids, self, split, sides, descriptions or {}, is_brief
+        )
         if ids:
             self.lists.append(cases)
         return cases
@@ -103,6 +188,7 @@ class Column:
 class BucketCases:
     row: BucketRow
     cells: list[CaseList]  # one for each column
+    excuse: str  # where it is not the app's fault, who says so
 
     @property
     def examples(self) -> CaseList:
@@ -141,8 +227,13 @@ def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
     censuses = [column.census for column in columns]
     # A bucket that grouping afresh did away with still has its count in the first column.
     rows = {row.key: row for row in (*bucket_rows(censuses[:1]), *bucket_rows(censuses))}
+    excuses = {
+        bucket.key: _EXCUSES[bucket.not_apps_fault]
+        for bucket in censuses[-1].buckets
+        if bucket.not_apps_fault
+    }
     buckets = [
-        BucketCases(row, [_cell(row, column, evidence) for column in columns])
+        BucketCases(row, [_cell(row, c, evidence) for c in columns], excuses.get(row.key, ""))
         for row in rows.values()
     ]
     marked = sorted(columns[-1].census.wrong_references)
@@ -159,7 +250,7 @@ def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evid
         label = "Failures"
     results = pass_of(view.state, of_round)
     sides = {"Output": [results] if results else []}
-    texts = {case: _dated(each, census) for case, each in census.descriptions.items()}
+    texts = {case: _with_source(each, census) for case, each in census.descriptions.items()}
     described = evidence.add(
         f"{label}: inspected cases", list(texts), sides, count=census.described, descriptions=texts
     )
@@ -173,11 +264,14 @@ def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evid
     return Column(label, census, described, failing)
 
 
-def _dated(description: Description, census: Census) -> str:
-    """A case that still fails keeps its description, though its output may have changed."""
-    if description.iteration == census.iteration:
-        return description.text
-    return f"{description.text} (Described at iteration {description.iteration}.)"
+def _with_source(description: Description, census: Census) -> Description:
+    """A description may have been written of an earlier version's output."""
+    text = description.text
+    if description.is_observation:
+        text += f" (Observed by {description.author}.)"
+    elif description.iteration != census.iteration:
+        text += f" (Described at iteration {description.iteration}.)"
+    return description.replace(text=text)
 
 
 def _cell(row: BucketRow, column: Column, evidence: Evidence) -> CaseList:

@@ -1,22 +1,34 @@
 """A report as Markdown, or as one HTML page with its charts."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.wording import evidence_in_words, p_in_words
+from llmobs_tui.engine.domain.stats import Paired
+from llmobs_tui.engine.domain.wording import (
+    evidence_in_words,
+    number_in_words,
+    p_in_words,
+    places_for,
+)
+from llmobs_tui.engine.results.conversation import in_brief, laid_out
 from llmobs_tui.engine.results.iterations import Iteration
 from llmobs_tui.engine.results.report import text
 from llmobs_tui.engine.results.report.content import Report
+from llmobs_tui.engine.results.report.evidence import CaseList, ShownCase
+from llmobs_tui.engine.results.trials import SAMPLES, tally_in_words
+from llmobs_tui.engine.results.wording import FROM_PROPOSER
 
 PULL_REQUEST_CHARS = 65_536  # the longest description or comment that GitHub takes
 _DIFF_LINE_CHARS = 500
+_BRIEF_CASES = 10
+_STEP_CHARS, _CONVERSATIONS_CHARS = 4000, 3_000_000
 _TICKS_WANTED = 5
 _LABELS_AT_MOST = 12
 
@@ -32,7 +44,7 @@ class Scale:
         """With round ticks, the first and last of which enclose the values."""
         ranked = sorted(values) or [0.0]
         low, high = ranked[0], ranked[-1]
-        rough = max(high - low, abs(high) / 50, 0.01) / _TICKS_WANTED
+        rough = max(high - low, abs(high) / 50, 10 ** (1 - places_for(low, high))) / _TICKS_WANTED
         unit = 10 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
         first, last = math.floor(round(low / step, 9)), math.ceil(round(high / step, 9))
@@ -124,6 +136,23 @@ _MARKDOWN = (
 )
 
 
+class Drawers:
+    """The cases that each list shows. A conversation is long, so the page holds each one once."""
+
+    def __init__(self, lists: Sequence[CaseList]) -> None:
+        self.cases = {
+            each.anchor: each.first(_BRIEF_CASES if each.is_brief else _PAGE.cases)
+            for each in lists
+        }
+        self.conversations: dict[Hashable, tuple[str, ShownCase]] = {}
+        room = _CONVERSATIONS_CHARS
+        # Every list's first case has room before any list's second.
+        for case in chain.from_iterable(zip_longest(*self.cases.values())):
+            if room > 0 and case and case.opening and case.identity not in self.conversations:
+                room -= sum(min(len(step.whole), _STEP_CHARS) + 200 for step in case.steps)
+                self.conversations[case.identity] = f"talk-{len(self.conversations) + 1}", case
+
+
 def as_html(report: Report) -> str:
     paired = [each.row.paired for each in report.iterations if each.row.paired]
     held_out = report.lead.held_out
@@ -133,6 +162,7 @@ def as_html(report: Report) -> str:
         .render(
             report=report,
             extent=_PAGE,
+            drawers=Drawers(report.case_lists),
             chart=score_chart(report.iterations),
             gain_scale=Scale.around([0, *(n for p in paired for n in (p.delta, *p.ci95))]),
             held_out_scale=held_out and Scale.around([0, held_out.delta, *held_out.ci95]),
@@ -156,6 +186,15 @@ def _diff_lines(diff: str, most: int) -> tuple[list[str], int]:
     return [text.visible(line, _DIFF_LINE_CHARS) for line in lines[:most]], len(lines[most:])
 
 
+def _places(paired: Paired) -> int:
+    return places_for(paired.baseline, paired.best)
+
+
+def _in_few_digits(value: float) -> str:
+    words = number_in_words(value)
+    return words.rstrip("0").rstrip(".") if "." in words else words
+
+
 @cache
 def _templates() -> Environment:
     templates = Environment(
@@ -176,8 +215,19 @@ def _templates() -> Environment:
         "counted": counted,
         "evidence": evidence_in_words,
         "p_value": p_in_words,
-        "score": "{:.3f}".format,
-        "signed": "{:+.3f}".format,
+        "score": number_in_words,
+        "case_score": lambda score: "unscored" if score is None else _in_few_digits(score),
+        "tick": lambda tick: f"{tick:.12f}".rstrip("0").rstrip("."),
+        "signed": lambda value, places: f"{value:+.{places}f}",
+        "places": _places,
+        "tally": tally_in_words,
+        "in_brief": in_brief,
+        "laid_out": laid_out,
         "count": "{:,}".format,
+    }
+    templates.globals |= {
+        "SAMPLES": SAMPLES,
+        "FROM_PROPOSER": FROM_PROPOSER,
+        "STEP_CHARS": _STEP_CHARS,
     }
     return templates
