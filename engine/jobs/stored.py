@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -9,8 +11,10 @@ from typing import TextIO
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.datadog.outbox import waiting_rows
+from llmobs_tui.engine.importers.logs import LogOptions
 from llmobs_tui.engine.importers.opening import open_run
 from llmobs_tui.engine.importers.upstream.documents import locate
+from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results import scorecard_text
 from llmobs_tui.engine.results.audit.check import audit_run
@@ -19,6 +23,7 @@ from llmobs_tui.engine.results.report.content import report_of
 from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.results.report.results_csv import write_results
 from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.store.reviews import ReviewRecord, save_review
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 
@@ -26,6 +31,37 @@ _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 def open_session(path: Path) -> RunSession:
     """Of anything that `audit` opens."""
     return RunSession(open_run(path))
+
+
+def remember_review(review: Review, start: Path, author: str | None = None) -> None:
+    """For the list of runs around `start`. A review with no label leaves nothing behind."""
+    if not review.labels.rows:
+        return
+    options, is_read = review.options, review.order is not None
+    record = ReviewRecord(
+        time=datetime.now(UTC),
+        logs=[path.absolute() for path in review.paths],
+        label_file=review.labels.path.resolve(),
+        labels=options.labels and options.labels.absolute(),
+        columns=dict(options.columns),
+        messages=options.messages,
+        sheet=options.sheet,
+        key=options.key,
+        author=author,
+        seed=review.seed,
+        conversations=len(review.spool.ids) if is_read else None,
+        stray_labels=review.tally().unknown if is_read else [],
+    )
+    # A read-only folder costs a row of that list, and no label.
+    with suppress(OSError, ValueError):
+        save_review(start, record)
+
+
+def reopen_review(record: ReviewRecord) -> Review:
+    options = LogOptions(record.columns, record.messages, record.sheet, record.key)
+    return Review.of_logs(
+        record.logs, options, labels=record.labels, author=record.author, seed=record.seed
+    )
 
 
 def report_format(output: Path | None) -> str:
@@ -66,6 +102,8 @@ def deletion_in_words(run: RunSummary) -> list[str]:
     """What would be lost, and what stays. Raises `InputError` for a run that is going on."""
     if run.folder.is_driven():
         raise _going_on(run)
+    if run.review:
+        return [f"It only leaves this list. The labels stay in {run.review.label_file}"]
     said = ["Its folder goes for good, with every output, score, description and note in it."]
     if waiting := waiting_rows(run.folder.outbox):
         said.append(f"{counted(waiting, 'row')} still to be sent to Datadog will be lost.")

@@ -1,22 +1,31 @@
-"""The list of a repository's runs, which folds no event log, and two runs side by side."""
+"""The list of a repository's runs and reviews, and two runs side by side."""
 
 import json
 import mmap
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json, listed
+from llmobs_tui.engine.cases.labels import open_labels
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.stats import Paired, paired_test
-from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.domain.wording import number_in_words, places_for, verdict_in_words
 from llmobs_tui.engine.results.census import failures_in_words
+from llmobs_tui.engine.results.figures import main_column
 from llmobs_tui.engine.results.iterations import iterations_of
+from llmobs_tui.engine.results.judge import JudgeCheck, labels_of, task_of
+from llmobs_tui.engine.results.review import Tally
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard_text import conclusion
 from llmobs_tui.engine.results.versions import best_scores, versions
 from llmobs_tui.engine.results.wording import provenance_of, spending_of
 from llmobs_tui.engine.search.comparison import compare
 from llmobs_tui.engine.store.folder import SUBFOLDERS, RunFolder, list_runs
 from llmobs_tui.engine.store.kinds import KINDS
+from llmobs_tui.engine.store.reviews import ReviewRecord, list_reviews
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
@@ -38,7 +47,21 @@ class RunSummary:
     best: float | None = None
     has_two_judges: bool = False  # notes changed the judge between them, so they do not compare
     verdict: str | None = None
-    held_out_delta: float | None = None
+    held_out: str = ""  # the measured difference, with a † where mended crashes counted too
+    changed_at: int = 0
+    needs_reading: bool = False  # its result is only in its log: see `with_result`
+    brief: str = ""  # its result, where it is no search
+    passed: bool | None = None  # None where nothing was asked of it
+    review: ReviewRecord | None = None
+
+    @property
+    def time(self) -> datetime:
+        return self.review.time if self.review else self.folder.began
+
+    @property
+    def outcome(self) -> str:
+        passed = {True: "passed", False: "not passed", None: ""}[self.passed]
+        return (self.verdict or passed).replace("_", " ")
 
     @property
     def id(self) -> str:
@@ -46,19 +69,80 @@ class RunSummary:
 
     def matches(self, words: str) -> bool:
         """Whether it has each of the words, in any order and any case."""
-        verdict = (self.verdict or "").replace("_", " ")
-        text = " ".join([self.id, self.noun, self.status, self.name, self.goal, verdict]).casefold()
+        parts = [self.id, self.noun, self.status, self.name, self.goal, self.outcome]
+        text = " ".join(parts).casefold()
         return all(word in text for word in words.casefold().split())
 
 
 def summarize_runs(start: Path) -> list[RunSummary]:
-    """Every kind of folder in the repository around `start`, newest first."""
+    """Every kind of folder in the repository around `start`, newest first. No log is folded."""
     folders = list_runs(start, *SUBFOLDERS)
-    return [_summary(each, _changed_at(each), each.is_driven()) for each in folders]
+    runs = [_summary(each, _last_change(each), each.is_driven()) for each in folders]
+    reviews = [_review(*each) for each in list_reviews(start).items()]
+    return sorted(runs + reviews, key=lambda run: run.time, reverse=True) if reviews else runs
 
 
-def _changed_at(folder: RunFolder) -> int:
-    for path in (folder.path / "config.json", folder.events):
+def with_result(run: RunSummary) -> RunSummary:
+    """Reads the whole log, or the labels, of one that needs it."""
+    if not run.needs_reading:
+        return run
+    run = replace(run, needs_reading=False)
+    try:
+        if run.review:
+            return _with_progress(run, run.review)
+        view = RunView.load(run.folder)
+        if view.state.kind.checks_judge:
+            return replace(run, brief=JudgeCheck(view, labels_of(task_of(view.state))).in_brief)
+        return _with_scorecard(run, Scorecard(view))
+    except (InputError, OSError) as error:
+        return replace(run, reason=f"Its result cannot be read: {error}")
+
+
+def _with_scorecard(run: RunSummary, card: Scorecard) -> RunSummary:
+    is_judged = card.has_gate or card.state.kind.compares_commits
+    scores = [card.columns[0].score] if card.state.kind.compares_commits else []
+    return replace(
+        run,
+        brief=" → ".join(map(number_in_words, [*scores, main_column(card).score])),
+        passed=card.passed if is_judged else None,
+        reason=" ".join([conclusion(card), *(each.sentence for each in card.breaches)]),
+    )
+
+
+def _review(folder: RunFolder, record: ReviewRecord) -> RunSummary:
+    name = listed([log.name for log in record.logs], 1)
+    return RunSummary(
+        folder,
+        "saved",
+        "review",
+        searches=False,
+        name=name,
+        changed_at=_changed_at(record.label_file),
+        needs_reading=True,
+        review=record,
+    )
+
+
+def _with_progress(run: RunSummary, record: ReviewRecord) -> RunSummary:
+    labels = open_labels(record.logs, record.labels)
+    known = labels.standing.keys() - set(record.stray_labels)
+    # The logs may have grown since, and somebody else may have labelled the rest.
+    total = record.conversations if (record.conversations or 0) >= len(known) else None
+    tally = Tally.of(labels.standing, known, total or 0)
+    return replace(
+        run,
+        brief=tally.progress if total else f"{tally.reviewed:,} reviewed · {tally.failed:,} fail",
+        reason=f"{tally.rate_in_words} The labels are in {labels.path}",
+    )
+
+
+def _last_change(folder: RunFolder) -> int:
+    return _changed_at(folder.path / "config.json", folder.events)
+
+
+def _changed_at(*paths: Path) -> int:
+    """Of the first that exists."""
+    for path in paths:
         if path.exists():
             return path.stat().st_mtime_ns
     return 0
@@ -81,6 +165,8 @@ def _summary(folder: RunFolder, changed_at: int, is_live: bool) -> RunSummary:
             goal=created["goal"],
             branch=created["branch"] or "",
             reason=result.get("status_reason") or "",
+            changed_at=changed_at,
+            needs_reading=status == "completed" and (kind.has_scorecard or kind.checks_judge),
         )
         return _with_scores(summary, result) if kind.searches else summary
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -115,8 +201,15 @@ def _with_scores(summary: RunSummary, result: Json) -> RunSummary:
         best=scores[-1] if scores else None,
         has_two_judges=len({row.get("rubric") for row in kept}) > 1,
         verdict=final.get("verdict"),
-        held_out_delta=float(final["held_out"]["delta"]) if final.get("held_out") else None,
+        held_out=_held_out(final),
     )
+
+
+def _held_out(final: Json) -> str:
+    mark = "†" if final.get("held_out_with_crashes") else ""
+    if not (paired := final.get("held_out")):
+        return mark
+    return f"{paired['delta']:+.{places_for(paired['baseline'], paired['best'])}f}{mark}"
 
 
 @dataclass(frozen=True)
@@ -174,7 +267,7 @@ def _facts(view: RunView) -> dict[str, str]:
         "Run": state.created.id,
         "Goal": state.created.goal,
         "Verdict": verdict_in_words(state.final) if state.final else "",
-        "Best score": f"{scores[-1]:.3f} on validation" if scores else "",
+        "Best score": f"{number_in_words(scores[-1])} on validation" if scores else "",
         "Changes": f"{len(iterations) - 1} tried, {len(scores) - 1} kept" if scores else "",
         "Failures": failures_in_words(view),
         "Spent": "\n".join(f"{role} {spent}" for role, spent in spending_of(state)),

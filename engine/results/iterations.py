@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, MetricMean
 from llmobs_tui.engine.domain.wording import (
     crashes_in_words,
@@ -9,10 +10,12 @@ from llmobs_tui.engine.domain.wording import (
     number_in_words,
     places_for,
 )
+from llmobs_tui.engine.results.judge_in_run import judge_beside_verdict
 from llmobs_tui.engine.results.metrics import MetricChange, metric_changes
 from llmobs_tui.engine.results.versions import VersionScores, scores_of
 from llmobs_tui.engine.results.wording import NEW_JUDGE
 from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 
 @dataclass(frozen=True)
@@ -133,3 +136,11 @@ def has_winner(state: RunState) -> bool:
 def held_out_metrics(final: FinalResult) -> list[MetricChange]:
     before, after = final.held_out_metrics or ([], [])
     return metric_changes(before, after, final.held_out_guardrails)
+
+
+def judge_in_words(view: RunView) -> str:
+    """How far people agree with the judge. Empty where no model scores."""
+    try:
+        return judge_beside_verdict(view)
+    except InputError as error:
+        return f"The judge's agreement with labels is unknown. {error.message}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.domain.stats import Calibration
 from llmobs_tui.engine.domain.wording import number_in_words, places_for
 from llmobs_tui.engine.scoring.judge_check import agreement
 from llmobs_tui.engine.store.events import JudgeChecked, Noticed
@@ -188,12 +189,7 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
         ("Cases", _cases_in_words(state)),
         ("Scored by", run.evaluators),
         ("Score", f"{direction} is better; passes at {run.pass_at:g}" if has_scores else ""),
-        (
-            "Passes",
-            calibration
-            and f"{calibration.runs} of each version; pilot spread "
-            f"{number_in_words(calibration.pilot_stdev)}",
-        ),
+        ("Passes", calibration and _passes_in_words(calibration)),
         *((role.capitalize(), model) for role, model in run.models.items()),
         ("Grouped by", state.censuses[-1].grouped_by if state.censuses else ""),
         ("Files", ", ".join(run.files)),
@@ -215,3 +211,11 @@ def _cases_in_words(state: RunState) -> str:
         return f"{run.val_count:,}" if run.val_count else ""
     sealed = ", sealed" if state.kind.searches and state.final is None else ""
     return f"{run.val_count:,} for validation, {run.test_count:,} held out{sealed}"
+
+
+def _passes_in_words(pilot: Calibration) -> str:
+    if pilot.repeated is None:
+        return f"{pilot.runs} of each version; pilot spread {number_in_words(pilot.pilot_stdev)}"
+    words = f"{pilot.runs} in the search, {pilot.final_runs} in the final test"
+    noise = f"{pilot.differed or 0:,} of {counted(pilot.repeated, 'repeated case')} changed score"
+    return f"{words}; in the pilot, {noise}" if pilot.repeated else words

@@ -17,6 +17,7 @@ from llmobs_tui.engine.results.iterations import (
     has_winner,
     held_out_metrics,
     iterations_of,
+    judge_in_words,
 )
 from llmobs_tui.engine.results.trials import round_in_lines, tally_in_words, trial_rows
 from llmobs_tui.engine.results.wording import (
@@ -120,6 +121,8 @@ def print_summary(view: RunView) -> None:
     if final := state.final:
         line(f"Ended by: {final.stop_reason}\n")
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
+        if judge := judge_in_words(view):
+            line(judge)
         if metrics := held_out_metrics(final):
             line(f"Held-out means: {'; '.join(map(str, metrics))}")
         for warning in warnings_of(state):

@@ -34,8 +34,24 @@ COMMANDS = {
     "export": "export:export",
 }
 
+# Said at once on a terminal, since these load the whole engine before they have more to say.
+_FIRST_WORDS = {
+    "run": "Reading the config and the cases…",
+    "eval": "Reading the config and the cases…",
+    "compare": "Reading the config and the cases…",
+    "resume": "Reading the run…",
+}
+
 
 class LazyGroup(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        only_asks = ctx.resilient_parsing or not {"-h", "--help"}.isdisjoint(args)
+        if args[0] in _FIRST_WORDS and sys.stderr.isatty() and not only_asks:
+            say(_FIRST_WORDS[args[0]])
+        return super().resolve_command(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -14,12 +14,13 @@ from llmobs_tui.engine.jobs.demo.project import (
     open_project,
     own_tickets,
     shipped_tickets,
+    write_logs,
     write_project,
 )
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.jobs.suggest import likely_data_files, likely_functions, suggest_settings
 from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
-from llmobs_tui.engine.results.index import summarize_runs
+from llmobs_tui.engine.results.index import summarize_runs, with_result
 from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_with_progress
 from llmobs_tui.tui.cli.follow import run_and_show
 from llmobs_tui.tui.cli.output import Exit, output_options, print_text, say
@@ -29,8 +30,10 @@ from llmobs_tui.tui.text.printable import printable
 def print_runs() -> None:
     """Bare `llmobs-tui`, where there is no terminal."""
     runs = summarize_runs(Path.cwd())
-    for run in runs:
+    for run in map(with_result, runs):
         about = f"{run.verdict or '-':<12}  {printable(run.name, one_line=True)}"
+        if not run.searches:
+            about += f"  ({', '.join(filter(None, [run.noun, run.brief, run.outcome]))})"
         print_text(f"{run.id}  {run.status:<11}  {about}".rstrip())
     if not runs:
         say(
@@ -103,4 +106,7 @@ def demo(folder: Path, data: Path | None, headless: bool, as_json: bool) -> Exit
     run = create_run(plan)
     status = run_and_show(run, headless=headless, as_json=as_json, experiment=experiment)
     say(f"To look through the evidence: cd {shlex.quote(str(folder))} && llmobs-tui")
+    logs = shlex.quote(str(write_logs(folder).absolute()))
+    say("Most teams begin a step earlier, with logs. To read and label a model-written example:")
+    say(f"  llmobs-tui review {logs}")
     return status

@@ -11,9 +11,9 @@ from llmobs_tui.engine.domain.buckets import in_force
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.audit.check import check_run
 from llmobs_tui.engine.results.census import edits_in_words
+from llmobs_tui.engine.results.iterations import judge_in_words
 from llmobs_tui.engine.results.wording import (
     FROM_PROPOSER,
-    agreement_in_words,
     answers_of,
     budget_in_words,
     moment_in_words,
@@ -90,7 +90,7 @@ def _judge(session: RunSession) -> list[Content | str]:
     for result, failed in sanity_checks_of(session.state):
         mark = Content.styled("✗ ", BAD) if failed else Content.styled("✓ ", GOOD)
         lines += [hang(mark, result), *(hang("  ", line(each, MUTED)) for each in failed)]
-    return [*lines, agreement_in_words(session.view)]
+    return [*lines, plain(judge_in_words(session.view))]
 
 
 def _edits(session: RunSession) -> list[Content]:

@@ -13,14 +13,28 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.wording import evidence_in_words
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
-from llmobs_tui.engine.results.index import RunComparison, RunSummary, compare_runs, summarize_runs
+from llmobs_tui.engine.jobs.stored import (
+    delete_run,
+    deletion_in_words,
+    open_session,
+    reopen_review,
+)
+from llmobs_tui.engine.results.index import (
+    RunComparison,
+    RunSummary,
+    compare_runs,
+    summarize_runs,
+    with_result,
+)
 from llmobs_tui.engine.results.wording import NEW_JUDGE
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.screens.intake import StartScreen
-from llmobs_tui.tui.screens.run import RunScreen
+from llmobs_tui.tui.screens.review import ReviewScreen
+from llmobs_tui.tui.screens.run import RunScreen, screen_for
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import (
+    BAD,
+    GOOD,
     KEY,
     MUTED,
     VERDICT_MARKS,
@@ -44,13 +58,16 @@ from llmobs_tui.tui.text.wrapping import wrapped
 
 _POLL_SECONDS = 1
 _CASES_LISTED, _LABEL_WIDTH = 20, 13
+_SCORES_WIDTH, _ROOM_FOR_PROJECT = 15, 90
 _TWO_JUDGES = f"↻ {NEW_JUDGE}, so the baseline does not compare."
 
 
 class RunList(RowList[RunSummary]):
-    HELP = """Every run, census, comparison and evaluation of this repository, newest first.
-    Opening one that goes on in another terminal attaches to it: you can watch it, add notes, pause
-    or stop it, and leave without ending it. ◆ marks the first of two to compare."""
+    HELP = """Every run, review, census, judge check, evaluation and comparison of this
+    repository, newest first. Opening one that goes on in another terminal attaches to it: you can
+    watch it, add notes, pause or stop it, and leave without ending it. A run's scores are on
+    validation cases, and its verdict on held-out ones. † means that mended crashes counted too, at
+    an assumed score that the figure leaves out. ◆ marks the first of two to compare."""
     heading_height = 1
     marked: RunSummary | None = None
 
@@ -61,31 +78,50 @@ class RunList(RowList[RunSummary]):
         return row.id
 
     def heading(self, width: int) -> Content:
-        project = "project" if width >= 90 else ""
-        return _columns(*map(Content, ("run", "status", "validation", "held-out", project)))
+        project = "project" if width >= _ROOM_FOR_PROJECT else ""
+        result = fit("result", _SCORES_WIDTH) + "verdict"
+        return _columns(*map(Content, ("run", "status")), result, Content(project))
 
     def draw(self, row: RunSummary, width: int) -> Content:
-        scores = Content("" if row.baseline is None else number(row.baseline))
-        if not row.searches:
-            scores = Content.styled(row.noun, MUTED)
-        elif row.has_two_judges:
-            scores = Content.assemble(("    ↻   ", WARN), number(row.best))
-        elif row.best != row.baseline:
-            scores += Content.assemble((" → ", MUTED), number(row.best))
-        verdict = Content() if row.searches or width >= 90 else line(row.name, MUTED)
-        if row.verdict in VERDICT_MARKS:
-            mark, style = VERDICT_MARKS[row.verdict]
-            delta = "" if row.held_out_delta is None else f" {row.held_out_delta:+.3f}"
-            verdict = Content.styled(f"{mark} {row.verdict.replace('_', ' ')}{delta}", style)
-        project = line(row.name) + "  " + line(row.goal, MUTED) if width >= 90 else Content()
+        has_project = width >= _ROOM_FOR_PROJECT
+        result = _result_of_search(row) if row.searches else _result_of_other(row, has_project)
+        project = line(row.name) + "  " + line(row.goal, MUTED) if has_project else Content()
         name = line(row.id, "$primary")
         if self.marked and self.marked.folder == row.folder:
             name = Content.styled("◆ ", KEY) + name
-        return _columns(name, activity_label(row.status), scores, verdict, project)
+        status = Content.styled("✎ review", MUTED) if row.review else activity_label(row.status)
+        return _columns(name, status, result, project)
+
+
+def _result_of_search(run: RunSummary) -> Content:
+    scores = Content("" if run.baseline is None else number(run.baseline))
+    if run.has_two_judges:
+        scores = Content.assemble(("    ↻   ", WARN), number(run.best))
+    elif run.best != run.baseline:
+        scores += Content.assemble((" → ", MUTED), number(run.best))
+    if run.verdict not in VERDICT_MARKS:
+        return scores
+    mark, style = VERDICT_MARKS[run.verdict]
+    return _padded(scores) + Content.styled(f"{mark} {run.outcome} {run.held_out}", style)
+
+
+def _result_of_other(run: RunSummary, has_project: bool) -> Content:
+    if run.review:
+        return line(run.brief)
+    result = Content.assemble((run.noun, MUTED), " ", line(run.brief))
+    if run.passed is not None:
+        mark, style = ("✓", GOOD) if run.passed else ("✗", BAD)
+        return result + Content.styled(f" {mark} {run.outcome}", style)
+    return result if has_project or run.brief else _padded(result) + line(run.name, MUTED)
+
+
+def _padded(text: Content) -> Content:
+    """Small scores need more digits, and are never cut."""
+    return fit(text, max(_SCORES_WIDTH, text.cell_length + 1))
 
 
 def _columns(*cells: Content) -> Content:
-    return Content("  ").join([*map(fit, cells, (20, 13, 13, 21)), cells[-1]]).rstrip()
+    return Content("  ").join([*map(fit, cells, (20, 13, 39)), cells[-1]]).rstrip()
 
 
 class HomeScreen(Screen[None]):
@@ -103,6 +139,8 @@ class HomeScreen(Screen[None]):
         super().__init__()
         self._start = start
         self._all: list[RunSummary] = []
+        self._read: dict[Path, tuple[RunSummary, RunSummary]] = {}  # as listed, and with its result
+        self._is_reading = False
         self._runs, self._about = RunList(), Document("About", id="about")
         self._filter = Input(placeholder="id, kind, status, verdict, project or goal", compact=True)
 
@@ -127,11 +165,11 @@ class HomeScreen(Screen[None]):
         self._list()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        has_run = self._runs.current is not None
+        run = self._runs.current
         return {
             "filter": bool(self._all),
-            "compare": has_run and len(self._all) > 1,
-            "delete": has_run,
+            "compare": run is not None and run.review is None and len(self._all) > 1,
+            "delete": run is not None,
             "clear": self._filter.display or self._runs.marked is not None,
         }.get(action, True)
 
@@ -202,8 +240,23 @@ class HomeScreen(Screen[None]):
             self._list()
 
     def _list(self) -> None:
-        self._all = summarize_runs(self._start)
+        self._all = list(map(self._as_read, summarize_runs(self._start)))
         self._show()
+        if not self._is_reading and any(run.needs_reading for run in self._all):
+            self._is_reading = True
+            self.run_worker(self._read_results)
+
+    def _as_read(self, run: RunSummary) -> RunSummary:
+        listed, read = self._read.get(run.folder.path, (None, run))
+        return read if listed == run else run
+
+    async def _read_results(self) -> None:
+        """Off the screen's thread, newest first, and only while the list is in sight."""
+        while self.is_active and (run := next((r for r in self._all if r.needs_reading), None)):
+            self._read[run.folder.path] = run, await asyncio.to_thread(with_result, run)
+            self._all = list(map(self._as_read, self._all))
+            self._show()
+        self._is_reading = False
 
     def _show(self) -> None:
         runs = [run for run in self._all if run.matches(self._filter.value)]
@@ -217,7 +270,10 @@ class HomeScreen(Screen[None]):
 
     def _open(self, run: RunSummary) -> None:
         try:
-            self.app.push_screen(RunScreen(open_session(run.folder.path), from_list=True))
+            if run.review:
+                self.app.push_screen(ReviewScreen(reopen_review(run.review)))
+            else:
+                self.app.push_screen(screen_for(open_session(run.folder.path), from_list=True))
         except InputError as error:
             toast(self, error.message, is_error=True)
 

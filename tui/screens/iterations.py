@@ -50,7 +50,7 @@ from llmobs_tui.tui.text.content import (
 from llmobs_tui.tui.text.panel import Document, act, entitle
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.frame import Page, answer, how_to_take, verdict_text
+from llmobs_tui.tui.widgets.frame import Page, answer, how_to_take, judge_text, verdict_text
 from llmobs_tui.tui.widgets.iterations import (
     IterationList,
     MovedCases,
@@ -353,7 +353,7 @@ def _verdict(session: RunSession) -> list[Content | None]:
         ("Ended", plain(final.stop_reason)),
     ]
     return [
-        stacked([verdict_text(final), *map(warning, warnings_of(state))]),
+        stacked([verdict_text(final), judge_text(session), *map(warning, warnings_of(state))]),
         stacked(map(answer, answers_of(state))),
         how_to_take(session),
         section("Paired evidence", held_out, aside="held-out cases"),

@@ -40,11 +40,12 @@ class OpeningScreen(Screen[None]):
     async def _open(self) -> None:
         try:
             make_screen = await asyncio.to_thread(self._load)
+            screen = make_screen()
         except (ExpectedError, OSError) as error:
             self.failure = error
             self.app.exit()
         else:
-            await self.app.push_screen(make_screen())
+            await self.app.push_screen(screen, lambda _: self.app.exit())
 
 
 def show_when_loaded(place: str, doing: str, load: Loader) -> None:

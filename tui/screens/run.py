@@ -28,6 +28,7 @@ from llmobs_tui.tui.dialogs.questions import Ask, Confirm, Dialog
 from llmobs_tui.tui.screens.cases import CasesPage
 from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
 from llmobs_tui.tui.screens.iterations import IterationsPage
+from llmobs_tui.tui.screens.judge import JudgeScreen
 from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.screens.scorecard import ScorecardPage
 from llmobs_tui.tui.screens.trials import TrialsPage
@@ -287,9 +288,16 @@ class RunScreen(Screen[None]):
         return list(self._kinds.values()).index(kind)
 
 
-def screen_of(path: Path) -> Callable[[], RunScreen]:
+def screen_for(session: RunSession, *, from_list: bool = False) -> Screen[None]:
+    """May raise `InputError`."""
+    if session.state.kind.checks_judge:
+        return JudgeScreen(session)
+    return RunScreen(session, from_list=from_list)
+
+
+def screen_of(path: Path) -> Callable[[], Screen[None]]:
     """Reads anything that `audit` opens, which may take a while, and makes no widget yet."""
-    return partial(RunScreen, open_session(path))
+    return partial(screen_for, open_session(path))
 
 
 def _pages_of(session: RunSession) -> dict[str, type[Page]]:

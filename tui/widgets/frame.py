@@ -10,7 +10,7 @@ from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.results import FinalResult
 from llmobs_tui.engine.domain.wording import verdict_in_words
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.iterations import has_winner
+from llmobs_tui.engine.results.iterations import has_winner, judge_in_words
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.scorecard_text import conclusion
 from llmobs_tui.engine.results.versions import CaseSelection
@@ -126,6 +126,10 @@ def verdict_text(final: FinalResult) -> Content:
     return Content.assemble((f"{mark} {words[:headline]}", f"bold {style}"), words[headline:])
 
 
+def judge_text(session: RunSession) -> Content:
+    return plain(judge_in_words(session.view), MUTED)
+
+
 def how_to_take(session: RunSession) -> Content | None:
     state = session.state
     if state.final is None or not has_winner(state):
@@ -182,12 +186,13 @@ def _news(session: RunSession, card: Scorecard | None) -> tuple[str, list[Conten
         return "error", [_headed("✗ Cannot go on.", BAD, session.launch_error), go_on]
     if state.final:
         tone = "success" if state.final.verdict == "improved" else ""
-        return tone, [verdict_text(state.final), how_to_take(session)]
+        return tone, [verdict_text(state.final), judge_text(session), how_to_take(session)]
     if card and state.status == "completed":
         if not card.passed:
-            return "error", [_headed("✗", BAD, conclusion(card))]
+            return "error", [_headed("✗", BAD, conclusion(card)), judge_text(session)]
         mark = ("✓", GOOD) if card.has_gate else ("◆", "$primary")
-        return "success" if card.has_gate else "plain", [_headed(*mark, conclusion(card))]
+        tone = "success" if card.has_gate else "plain"
+        return tone, [_headed(*mark, conclusion(card)), judge_text(session)]
     if activity == "interrupted":
         why = "Its process ended before the run did. Every finished call is kept."
         return "warning", [_headed("▲ Interrupted.", WARN, why), go_on]

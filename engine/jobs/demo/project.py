@@ -181,3 +181,14 @@ def _cases_csv(tickets: Tickets) -> str:
 
 def _digest(tickets: Tickets) -> str:
     return sha256(json.dumps([tickets.phrases, tickets.cases]).encode()).hexdigest()
+
+
+def write_logs(folder: Path) -> Path:
+    """The example logs, out of git's sight. Labels that a person has added to them stay."""
+    target = folder / "support-logs"
+    target.mkdir(exist_ok=True)
+    (target / ".gitignore").write_text("*\n")
+    for name in ("logs.jsonl", "logs.jsonl.labels.jsonl"):
+        if not (target / name).exists():
+            (target / name).write_bytes(Path(__file__).with_name(name).read_bytes())
+    return target / "logs.jsonl"

@@ -16,7 +16,13 @@ from llmobs_tui.engine.results.figures import (
     is_beaten,
     worst_figure,
 )
-from llmobs_tui.engine.results.iterations import Iteration, held_out_metrics, iterations_of
+from llmobs_tui.engine.results.iterations import (
+    Iteration,
+    held_out_metrics,
+    iterations_of,
+    judge_in_words,
+)
+from llmobs_tui.engine.results.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.results.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.results.report.evidence import CaseList, Evidence, Failures, failures_of
 from llmobs_tui.engine.results.scorecard import Scorecard
@@ -24,7 +30,6 @@ from llmobs_tui.engine.results.scorecard_text import conclusion, moved_cases
 from llmobs_tui.engine.results.trials import TrialRow, probed_cases, trial_rows
 from llmobs_tui.engine.results.versions import held_out_scores, trial_scores
 from llmobs_tui.engine.results.wording import (
-    agreement_in_words,
     answers_of,
     notes_of,
     provenance_of,
@@ -59,6 +64,7 @@ class Lead:
     contradictions: list[str]
     warnings: list[str]
     lacks: list[str]
+    judge: str  # its agreement with labels
     answers: list[str]  # the proposer's
 
 
@@ -238,8 +244,6 @@ def _remarks(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
     if checks := state.judge_checks:
         passed = sum(each.passed for each in checks)
         yield f"The judge passed {passed} of {counted(len(checks), 'sanity check')}."
-    if entries.reviews:
-        yield agreement_in_words(view, "A person agreed")
 
 
 def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lead:
@@ -261,6 +265,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
         contradictions=[each.message for each in findings if each.level == "error"],
         warnings=warnings_of(state),
         lacks=lacks,
+        judge="" if state.kind.checks_judge else judge_in_words(view),
         answers=answers_of(state),
     )
 
@@ -272,6 +277,9 @@ def _why_no_verdict(view: RunView) -> str:
             " The test figures here are as its files state them." if state.final.held_out else ""
         )
         return verdict_in_words(state.final) + stated
+    if state.kind.checks_judge:
+        result = JudgeCheck(view, labels_of(task_of(state))).in_brief
+        return f"This is a check of a judge: {result}. `llmobs-tui audit` opens its evidence."
     if state.status == "completed" or (state.kind.is_ours and not state.kind.searches):
         return "This is a census alone. It says how cases fail, not whether a change helped."
     if state.status == "running":

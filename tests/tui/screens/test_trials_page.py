@@ -1,0 +1,155 @@
+import pytest
+
+from llmobs_tui.engine.domain.results import FinalResult, IterationRow
+from llmobs_tui.engine.domain.stats import Pair, paired_test
+from llmobs_tui.engine.domain.trial import Findings
+from llmobs_tui.engine.results.report.content import report_of
+from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.cli.follow import print_summary
+from llmobs_tui.tui.cli.progress import HeadlessProgress
+from tests.told import run_of_trials
+from tests.tui.screens.story import DIFF, START, Story, ids
+from tests.tui.screens.user import LARGE, SMALL, run_app, use
+
+ANSWER = "The references of t-101 and t-105 look wrong."
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return run_of_trials(tmp_path_factory.mktemp("trials"))
+
+
+@pytest.fixture
+def in_a_round(story, tmp_path):
+    told = Story(tmp_path / "rounds", config={"search": {"trials": 4}}).with_census()
+    told.begin(1, "refund-read-as-card")
+    return told
+
+
+def begin_trial(story, number, summary):
+    target = {"target": "refund-read-as-card", "target_cases": sorted(ids(0, 6))}
+    change = {"sha": f"c{number}" * 20, "summary": summary, "author": "openai:small", "diff": DIFF}
+    story.tell(
+        ev.TrialStarted(number=number, iteration=1, time=START, parent=0, **target),
+        ev.ChangeProposed(iteration=1, trial=number, **change),
+    )
+
+
+def end_trial(story, number, fixed, cause=None):
+    cases, where = sorted(ids(0, 12)), {"evaluation": 10 + number, "rep": 0}
+    opened = {"sha": f"c{number}" * 20, "split": "val", "iteration": 1, "passes": 1}
+    story.tell(
+        ev.EvaluationOpened(
+            number=10 + number, purpose="probe", cases=cases, case_count=12, **opened
+        ),
+        *(ev.OutputRecorded(case=case, output="refund_status", **where) for case in cases),
+        *(ev.ScoreRecorded(case=case, score=case in fixed, **where) for case in cases),
+        ev.TrialEnded(number=number, findings=Findings(cause=cause, probed=12, fixed=fixed)),
+    )
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x48"])
+def test_trials_appear_during_their_round(in_a_round, looks, size):
+    async def steps(user):
+        await user.sees("6 Trials")
+        await user.press("6")
+        await user.sees("No trial yet")
+        begin_trial(in_a_round, 1, "Lower-case the text.")
+        await user.sees("Being probed", "Lower-case the text.")
+        end_trial(in_a_round, 1, [], "fixed_none")
+        await user.sees("Dropped: it fixed no case")
+        begin_trial(in_a_round, 2, "Look for “refund” before “where”.")
+        end_trial(in_a_round, 2, sorted(ids(0, 9)))
+        facts = ["Accepted into the stack", "fixed 9 and broke 0 in a", "counts are of samples"]
+        await looks(user, "round", *facts, "2 trials: 1 accepted, 1 dropped", "0 → ✓ 1")
+        await user.press("c")
+        await user.sees("Probed ·", "12 of 60")
+        await user.press("2", "G")
+        await user.sees("under way 2 trials", "1 accepted, 1 dropped")
+
+    with in_a_round.folder.driving():
+        use(run_app(in_a_round.view()), steps, size)
+
+
+def test_progress_says_each_trial_once_and_the_proposers_answer_apart(in_a_round, capsys):
+    view, progress = RunView.load(in_a_round.folder), HeadlessProgress()
+    progress.update(view)
+    begin_trial(in_a_round, 1, "Lower-case\nthe text.")
+    end_trial(in_a_round, 1, [], "fixed_none")
+    in_a_round.tell(ev.Noticed(key="proposer-references", message=ANSWER))
+    view.refresh()
+    progress.update(view)
+    progress.update(view)
+    assert capsys.readouterr().err.splitlines() == [
+        f"From the proposer: {ANSWER}",
+        "Trial 1: Dropped: it fixed no case that it was probed on. It fixed 0 and broke 0 in a "
+        "sample of 12. Aimed at refund-read-as-card: Lower-case the text.",
+    ]
+    for render in (as_html, as_markdown):
+        assert "1 trial: 0 accepted, 1 dropped" in render(report_of(view, []))
+
+
+def test_an_iteration_leads_to_its_trials_and_its_metrics(finished):
+    async def steps(user):
+        await user.sees("Improved.")
+        await user.press("2", "g", "down")
+        await user.sees("price 0.00020 → 0.00040 ✓ at most 0.01: holds", "2 accepted, 2 dropped")
+        await user.press("t", "down", "down")
+        await user.sees("Trial 3 · iteration 1", "Dropped: it broke at least as much")
+        await user.press("2", "G", "m", "enter")
+        await user.sees("Worst first in price · held-out, best")
+
+    use(run_app(RunView.attach(finished.folder)), steps, LARGE)
+
+
+def test_the_summary_and_the_reports_have_trials_and_metrics(finished, capsys):
+    print_summary(finished)
+    report = report_of(finished, [])
+    for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
+        assert "4 trials: 2 accepted, 2 dropped" in text and "in a sample of" in text
+        assert "Dropped: it broke at least as much as it fixed" in text
+        assert text.count("0.00020 → 0.00040") == 2  # the iteration's, and the held-out cases'
+    broken = report.trials[1][2].broken.first(1)[0]
+    assert [(each.label, each.score) for each in broken.answers] == [("Before", 1), ("After", 0)]
+
+
+def test_what_the_proposer_says_and_the_judges_standing_are_beside_the_verdict(story, capsys):
+    story.concluded().tell(ev.Noticed(key="proposer-references", message=ANSWER))
+
+    async def steps(user):
+        await user.sees(f"❝ {ANSWER}", "▲ The judge passed 1 of 2", "The judge is unchecked")
+        await user.press("4")
+        await user.sees("From the proposer", "Details ▲2")
+
+    use(run_app(story.view()), steps, LARGE)
+    print_summary(view := RunView.load(story.folder))
+    report = report_of(view, [])
+    for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
+        assert text.count("look wrong") == 1 and "The judge is unchecked" in text
+        assert text.index("From the proposer") < text.index("The judge passed 1 of 2")
+
+
+def test_small_scores_and_crashes_mended_with_nothing_measured_do_not_mislead(story, capsys):
+    assumed = paired_test([Pair(n, 0.0009, 0.0004 + n / 1e5) for n in range(8)])
+    mended = sorted(ids(0, 8))
+    kept = {"decision": "kept", "after_score": 0.0004, "delta": 0.25, "mended": mended}
+    final = {"held_out_with_crashes": assumed, "held_out_mended": mended}
+    story.tell(
+        ev.IterationDecided(row=IterationRow(iteration=0, decision="baseline", after_score=0.0009)),
+        ev.IterationDecided(row=IterationRow(iteration=1, with_crashes=assumed, **kept)),
+        ev.RunConcluded(result=FinalResult(verdict="improved", **final)),
+    ).ended("completed")
+
+    async def steps(user):
+        await user.sees("Improved.")
+        await user.press("2", "g", "down")
+        facts = ["0.00040†", "no case has a score in both", "assumed, not measured", "-0.00046"]
+        await user.sees(*facts, "held-out † mended crashes: 8", without=["no gain", "0.250"])
+
+    use(run_app(story.view()), steps, LARGE)
+    print_summary(view := RunView.load(story.folder))
+    report = report_of(view, [])
+    for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
+        assert "0.00090" in text and "worst score assumed" in text and "0.250" not in text
