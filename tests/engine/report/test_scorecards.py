@@ -72,7 +72,7 @@ def test_each_row_of_the_table_finds_its_own_cases(view):
 def test_the_page_has_the_scorecard_and_outputs_side_by_side(view):
     html = as_html(report_of(view, []))
     main = Page(html.split("<main>")[1].split("</main>")[0]).text
-    facts = ["Not passed", "must-pass case failed", "beaten", "0.00042", "0.550 (n = 20)", "t-104"]
+    facts = ["Not passed", "must-pass case failed", "beaten", "0.00042", "0.550 (n = 20)", "Input"]
     places = [main.index(each) for each in facts]
     assert places == sorted(places) and "Held-out" not in main
     (anchor,) = re.findall(r'href="#([\w-]+)"[^>]*>small: 1 must-pass', html)
