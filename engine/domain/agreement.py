@@ -1,6 +1,7 @@
 """How far two raters agree, and a rate that a judge's verdicts sharpen without biasing it."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
@@ -100,7 +101,9 @@ def corrected_rate(
     if not unlabelled or n == 1:
         return Corrected(true / n, wilson_interval(true, n), 0.0, n)
     # Half a case more in each cell, or a judge that has not yet been seen to err counts as perfect.
-    rows = [(float(truth), said, 1.0) for truth, said in labelled]
+    rows = [
+        (float(truth), said, float(count)) for (truth, said), count in Counter(labelled).items()
+    ]
     rows += [(truth, said, 0.5) for truth in (0.0, 1.0) for said in (0.0, 1.0)]
     truths, predictions, weights = zip(*rows, strict=True)
 
@@ -111,7 +114,7 @@ def corrected_rate(
     shared = covariance(truths, predictions)
     noise = covariance(predictions, predictions) * (1 + n / len(unlabelled))
     weight = min(max(shared / noise, 0.0), 1.0)
-    shift = fmean(unlabelled) - fmean(said for _, said in labelled)
+    shift = fmean(unlabelled) - fmean([said for _, said in labelled])
     rate = min(max(true / n + weight * shift, 0.0), 1.0)
     variance_left = 1 - (2 * weight * shared - weight**2 * noise) / covariance(truths, truths)
     # The paper's normal interval is too narrow for few labels or a rate near an end. This is

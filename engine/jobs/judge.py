@@ -1,6 +1,6 @@
 """The check of a judge: a folder like a census's, whose one evaluation the judge scores."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from llmobs_tui.engine.base.values import Json, counted, listed, storable
 from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.config.models import Role
 from llmobs_tui.engine.config.rubrics import Example, JudgeTask
-from llmobs_tui.engine.domain.case import Case, sample
+from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.conversation import Conversation
 from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.domain.notes import Note, check_note_text
@@ -22,7 +22,7 @@ from llmobs_tui.engine.jobs.census import environment_of
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.models.roles import Models, check_role
-from llmobs_tui.engine.results.judge import EVALUATION, labels_of, task_of
+from llmobs_tui.engine.results.judge import EVALUATION, judging_order, labels_of, task_of
 from llmobs_tui.engine.scoring.judge import PROMPT_VERSION, example_transcript, is_abstention
 from llmobs_tui.engine.scoring.log_judge import LogJudge, judge_cases
 from llmobs_tui.engine.store import events as ev
@@ -243,7 +243,9 @@ async def _judge_all(settings: CensusSettings, driver: Driver) -> None:
     one_pass = evaluation.passes[0]
     if driver.retries_errors and one_pass.errors:
         journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
-    ids = _in_order([*journal.view.cases()], labels_of(task).standing, task.max_unlabelled)
+    order, labels = judging_order(journal.view), labels_of(task).standing
+    ids = [case for case in order if case in labels]
+    ids += [case for case in order if case not in labels][: task.max_unlabelled]
     assert settings.model is not None
     async with open_models(settings, driver) as models:
         judge = LogJudge(
@@ -257,12 +259,6 @@ async def _judge_all(settings: CensusSettings, driver: Driver) -> None:
     errors = [cause for cause in one_pass.scoring_errors.values() if not is_abstention(cause)]
     if errors and len(errors) == len(ids):
         raise RunFailed(f"No conversation got a judgement. {errors[-1]}")
-
-
-def _in_order(ids: Sequence[str], labels: Mapping[str, Label], most: int | None) -> list[str]:
-    """Labelled ones first. Wherever it stops, those judged of either kind are a fair sample."""
-    order = sample(ids, len(ids), seed=0)
-    return [c for c in order if c in labels] + [c for c in order if c not in labels][:most]
 
 
 class Corrector(Labeller):

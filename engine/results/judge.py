@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -41,6 +41,12 @@ def task_of(state: RunState) -> JudgeTask:
 
 def labels_of(task: JudgeTask) -> LabelFile:
     return open_labels([Path(log) for log in task.logs], Path(task.labels) if task.labels else None)
+
+
+@lru_cache(maxsize=1)
+def judging_order(view: RunView) -> list[str]:
+    """Random, so that those judged before a stop are a fair sample."""
+    return sample(view.cases(), len(view.cases()), seed=0)
 
 
 def examples_of(rubric: Rubric) -> set[str]:
@@ -107,7 +113,7 @@ class JudgeCheck:
         others = self.ids - set(self.random)
         if not self.unjudged:
             return [case for case in self.ids if case in others]
-        order = sample(others, len(others), seed=0)
+        order = (case for case in judging_order(self.view) if case in others)
         return list(takewhile(lambda case: self._pass.score_at(case) is not None, order))
 
     def judged_as(self, passes: bool) -> list[str]:
@@ -200,13 +206,13 @@ class JudgeCheck:
         if self.judged_rate is None:
             return "none yet"
         count = len(self.judged_as(True)) + len(self.judged_as(False))
-        return f"{percent(self.judged_rate)} of {count:,}, uncorrected"
+        return f"{percent(self.judged_rate)} of {count:,}"
 
     @property
     def corrected_in_words(self) -> str:
         if (rate := self.corrected) is None:
             return "none without random labels"
-        return f"{percent(rate.rate)} ({interval_in_words(rate.ci95)})"
+        return f"{percent(rate.rate)} pass ({interval_in_words(rate.ci95)})"
 
     def warnings(self) -> list[str]:
         """What limits the numbers."""

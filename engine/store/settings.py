@@ -70,7 +70,7 @@ def trusted_part(stored: Json) -> Json:
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
-    if not state.kind.calls_app:
+    if not state.kind.calls_app or state.kind.has_rubric_as_app:
         raise InputError(f"{state.created.id} is a {state.kind.noun}, and not a run.")
     stored, searches = Config.model_validate(trusted_part(state.config)), state.kind.searches
     path = Path(state.created.config_path or "experiment.toml")

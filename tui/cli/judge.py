@@ -10,7 +10,7 @@ from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.values import shorten, storable
 from llmobs_tui.engine.config.loading import CONFIG_NAME
 from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric, read_rubric
-from llmobs_tui.engine.jobs.judge import create_check, plan_judge
+from llmobs_tui.engine.jobs.judge import create_check, current_settings, plan_judge
 from llmobs_tui.engine.jobs.rubric_run import BestRubric, create_rubric_run
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import has_winner
@@ -104,7 +104,6 @@ def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any)
         examples=options["examples"],
     )
     if options["improve"]:
-        fetch_for_roles(plan.settings.model, plan.settings.model_roles)
         folder = create_rubric_run(plan, Path.cwd(), options["iterations"] or _ITERATIONS)
         return show_rubric_run(folder, headless=headless, as_json=as_json, out=options["out"])
     folder = create_check(plan, Path.cwd())
@@ -153,6 +152,8 @@ def show_rubric_run(
     finish: bool = False,
     out: Path | None = None,
 ) -> Exit:
+    settings = current_settings(RunView.attach(folder).state)
+    fetch_for_roles(settings.model, settings.model_roles)
     view = follow(folder, on_screen=opens_screen(headless, as_json), finish=finish)
     status = show_outcome(view, as_json=as_json)
     if not has_winner(view.state):
@@ -215,7 +216,8 @@ def _print(check: JudgeCheck) -> None:
         f"No verdict     abstentions {len(check.abstained):,}, errors {len(check.errors):,}",
         *(f"Authors        {printable(str(pair), one_line=True)}" for pair in check.author_pairs),
         "",
-        f"Pass rate      {check.corrected_in_words}",
+        "Pass rate",
+        f"  corrected    {check.corrected_in_words}",
         f"  judge alone  {check.judged_in_words}",
         f"  labels alone {rate_in_words(check.labels_rate)}",
         "",

@@ -101,6 +101,7 @@ class JudgeScreen(Screen[None]):
         yield KeyBar()
 
     def on_mount(self) -> None:
+        self._summary.auto_links = False  # a link keeps its own colour
         self._view.show_nothing("Reading the conversations…")
         self.session.on_change = partial(self._status.sync, self.session)
         self.run_worker(self._follow())
@@ -327,15 +328,15 @@ class JudgeScreen(Screen[None]):
         most = 4 if self.app.size.height >= TALL else 1
         rows = [fit(each, width) for each in found[:most]]
         if rows:
-            rest = f" +{len(found) - most}" if len(found) > most else ""
-            more = link(Content.styled(f"{rest} (!)", MUTED), "screen.about")
+            rest = f"{len(found) - most} more" if len(found) > most else "about"
+            more = link(keys(("!", rest)), "screen.about").pad_left(2)
             rows[-1] = fit(found[len(rows) - 1], width - more.cell_length) + more
         return rows
 
 
 def _numbers(check: JudgeCheck) -> list[Content]:
     def leads_to(text: str, group: str, style: str = "") -> Content:
-        return link(Content.styled(text, style), f"screen.show_group('{group}')")
+        return link(Content.styled(text, f"underline {style}"), f"screen.show_group('{group}')")
 
     def cell(group: str, style: str = "") -> Content:
         count = len(check.groups[group])
@@ -362,7 +363,7 @@ def _numbers(check: JudgeCheck) -> list[Content]:
             leads_to(rate_in_words(table.tnr), "Labelled fail"),
         ),
         Content.styled("Agreement      ", MUTED) + joined(aside),
-        Content.styled("Pass rate      ", MUTED)
+        Content.styled("Corrected rate ", MUTED)
         + joined(
             [
                 leads_to(check.corrected_in_words, "Random labels", "bold"),

@@ -4,7 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from llmobs_tui.engine.api import resume_run
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.config.loading import parse_experiment
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, Refusal, judge_by_reference
 from tests.projects import ROUTER, router_project, run_here, tickets, view_of
 
@@ -113,3 +117,17 @@ def test_a_rubric_file_is_the_scorer_or_a_metric(tmp_path):
         assert run_here(project)["evaluators"] == "Route it\nrightly."
     asked = {(a.block("evaluators"), '"pass" or' in a.text) for a in server.asked("judge")}
     assert asked == {("Route it\nrightly.", True), ("Be kind.", False)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ('[scorer]\nrubric = "none.md"', "line 2: The rubric .*none.md is not a file"),
+        ('evaluators = "Be right."\n[scorer]\nrubric = "r.md"', "both give the criteria"),
+        ('[scorer]\nrubric = "r.md"\nkind = "f1"', 'no effect without `kind = "judge"`'),
+    ],
+)
+def test_a_rubric_that_cannot_be_meant_is_refused(tmp_path, settings, cause):
+    (tmp_path / "r.md").write_text("Be kind.")
+    with pytest.raises(InputError, match=cause):
+        parse_experiment(f'{settings}\n[app]\ncallable = "a:b"', tmp_path / "experiment.toml")

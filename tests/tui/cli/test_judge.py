@@ -234,3 +234,10 @@ def test_a_bucket_becomes_a_judge_of_that_one_failure(server, tmp_path):
     assert len(found["examples"]) == 2
     assert (found["confusion"]["both_pass"], found["confusion"]["both_fail"]) == (54, 4)
     assert found["pass_rate"]["corrected"] == pytest.approx(0.9)
+
+
+def test_a_census_by_the_same_rubric_pays_for_no_judgement_again(server, tmp_path):
+    write_logs(tmp_path, 20, 10)
+    call(*JUDGE)
+    call("census", "logs.jsonl", "--rubric", "rubric.md", "--max-described", 0)
+    assert len(server.asked("judge")) == 20
