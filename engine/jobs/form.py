@@ -239,6 +239,8 @@ class Form:
         # The form cannot set these two up, but it offers to leave them as they are.
         if scorer := _get(settings, "scorer.callable"):
             answers["scorer"] = as_text(scorer)
+        elif _get(settings, "scorer.rubric"):
+            answers["scorer"] = "judge"
         if _get(settings, "proposer.command"):
             answers["proposer"] = "command"
         return answers
@@ -293,6 +295,8 @@ class Form:
 
     def _required(self, answers: Mapping[str, str]) -> list[str]:
         names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]
+        if _get(self.settings, "scorer.rubric") and answers["scorer"] == "judge":
+            names.remove("evaluators")
         if not self._has_other_source("data"):
             names += ["data"] if self.is_saved else ["data", "input"]
         names.append("app")
@@ -350,6 +354,9 @@ def _change(settings: dict[str, Json], name: str, answers: Mapping[str, str]) ->
         return
     if replaced := {"scorer": "scorer.callable", "proposer": "proposer.command"}.get(name):
         _put(settings, replaced, None)
+    if name == "scorer":
+        for key in ("scorer.rubric", "scorer.yes_no"):
+            _put(settings, key, None)
     _put(settings, FIELDS[name].key, _value(name, answers[name]) if answers[name] else None)
 
 

@@ -9,6 +9,7 @@ import pytest
 from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import parse_experiment
+from llmobs_tui.engine.jobs.form import Form
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, Refusal, judge_by_reference
 from tests.projects import ROUTER, router_project, run_here, tickets, view_of
 
@@ -131,3 +132,13 @@ def test_a_rubric_that_cannot_be_meant_is_refused(tmp_path, settings, cause):
     (tmp_path / "r.md").write_text("Be kind.")
     with pytest.raises(InputError, match=cause):
         parse_experiment(f'{settings}\n[app]\ncallable = "a:b"', tmp_path / "experiment.toml")
+
+
+def test_the_form_asks_no_criteria_of_a_config_with_a_rubric(tmp_path):
+    (tmp_path / "r.md").write_text("Be kind.")
+    (path := tmp_path / "experiment.toml").write_text(
+        'local_dataset_path = "d.csv"\n[app]\ncallable = "a:b"\n[scorer]\nrubric = "r.md"\n'
+        '[model]\nname = "m"\n'
+    )
+    text = Form.of(tmp_path, None, searches=True).config_text({"goal": "Kind.", "files": "a.py"})
+    assert parse_experiment(text, path).config.evaluators == "Be kind."
