@@ -11,7 +11,7 @@ from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.store.labels import CONFLICT_MARKERS, LabelFile, labels_path
 
 _REQUIRED = ("id", "label")
-_COLUMNS = (*_REQUIRED, "observation", "message", "author", "time", "random")
+_COLUMNS = (*_REQUIRED, "observation", "message", "author", "time", "random", "seen")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -54,7 +54,8 @@ def _read_table(path: Path) -> tuple[list[Label], list[str]]:
         names |= dict.fromkeys(record)
         try:
             row = {name: lookup_optional(record, name) for name in _COLUMNS}
-            if row["label"] is not None:  # a blank cell is a row that nobody has got to yet
+            # A blank label is one that nobody has got to yet or, with a time, one that was undone.
+            if row["label"] is not None or row["time"] is not None:
                 labels.append(Label.from_row(row))
         except ValueError as error:
             problems.append(f"{where}: {error}.")

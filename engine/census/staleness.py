@@ -40,15 +40,18 @@ def observation_of(view: RunView, evidence: Pass, label: Label | None) -> Descri
         failure = view.failure(evidence, label.id)
         if place >= len(messages_of(failure.input, failure.trace, failure.output) or []):
             place = None
-    text, author = (storable(redact(each)) for each in (label.observation, label.author))
     return Description(
         id=label.id,
-        text=shorten(text, LONGEST_DESCRIPTION),
-        author=author or _UNSIGNED,
+        text=observation_text(label),
+        author=storable(redact(label.author)) or _UNSIGNED,
         message=place,
         is_labelled=True,
         is_observation=True,
     )
+
+
+def observation_text(label: Label) -> str:
+    return shorten(storable(redact(label.observation)), LONGEST_DESCRIPTION)
 
 
 def described_before(view: RunView, evidence: Pass, case: str) -> Description | None:

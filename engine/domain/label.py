@@ -1,17 +1,22 @@
 """A label: someone's verdict on one conversation, and what many of them add up to."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from statistics import NormalDist
 from typing import Literal, TypeAlias
+from unicodedata import normalize
 
 from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.domain.conversation import Conversation, text_of
 
 Grade: TypeAlias = Literal["pass", "fail"]
 
 _Z = NormalDist().inv_cdf(0.975)
 _GRADES: dict[str, Grade] = {"pass": "pass", "fail": "fail"}
+_SEEN = re.compile(r"(\d{1,9}):[0-9a-f]{12}")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -24,6 +29,7 @@ class Label:
     author: str = ""
     time: str = ""
     random: bool = True  # False where the conversation was picked, and not drawn
+    seen: str = ""  # `fingerprint` of the conversation, where that is known
 
     def to_row(self) -> dict[str, Json]:
         row: dict[str, Json] = {"id": self.id, "label": self.label}
@@ -33,7 +39,10 @@ class Label:
             row["message"] = self.message
         if not self.random:
             row["random"] = False
-        return row | {"author": self.author, "time": self.time}
+        row |= {"author": self.author, "time": self.time}
+        if self.seen:
+            row["seen"] = self.seen
+        return row
 
     @classmethod
     def from_row(cls, row: Json) -> "Label":
@@ -54,7 +63,25 @@ class Label:
         if is_random is None:
             raise ValueError('its "random" is not true or false')
         observation, author, time = (_text(row.get(k)) for k in ("observation", "author", "time"))
-        return cls(case, grade, observation, int(place) if place else None, author, time, is_random)
+        seen = text if _SEEN.fullmatch(text := _text(row.get("seen"))) else ""
+        message = int(place) if place else None
+        return cls(case, grade, observation, message, author, time, is_random, seen)
+
+
+def fingerprint(conversation: Conversation, count: int | None = None) -> str:
+    """How many things the user and the agent said, and a digest of them, or of the first `count`.
+
+    Tool calls are left out, since a span that arrives late can add one among the old messages.
+    """
+    spoken = (each for each in conversation.messages if each.get("role") in ("user", "assistant"))
+    texts = [text for each in spoken if (text := text_of(each).strip())][:count]
+    digest = sha256(normalize("NFC", "\0".join(texts)).encode(errors="replace"))
+    return f"{len(texts)}:{digest.hexdigest()[:12]}"
+
+
+def was_seen(conversation: Conversation, seen: str) -> bool:
+    """Whether it is the conversation of that fingerprint. It may have gone on since."""
+    return fingerprint(conversation, int(seen.partition(":")[0])) == seen
 
 
 def _text(value: Json) -> str:

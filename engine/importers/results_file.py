@@ -1,6 +1,8 @@
 """Reading the results or logs that another tool wrote: cases with their outputs and scores."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -57,6 +59,7 @@ def read_results(
     sheet: str | None = None,
     key: str | None = None,
     messages: str | None = None,
+    labels: Path | None = None,
     needs_scores: bool = True,
 ) -> ResultsFile:
     """`named` holds the columns that the user named, by part.
@@ -65,16 +68,25 @@ def read_results(
     give the ids that labels refer to. Where labels or a judge will score, `needs_scores` is false.
     """
     paths = [logs] if isinstance(logs, Path) else list(logs)
-    options = LogOptions(named, messages, sheet, key)
+    options = LogOptions(named, messages, sheet, key, labels)
     if len(paths) == 1 and not paths[0].is_dir() and not messages:
         found = format_of(paths[0], options)
-        if found not in FORMATS:
+        if found not in FORMATS and not _differs_from_labelled(paths, options):
             try:
                 return _read_table(paths[0], options, needs_scores)
             except InputError:
                 if found in (None, RESULTS):
                     raise
     return _read_logs(paths, options)
+
+
+def _differs_from_labelled(paths: list[Path], options: LogOptions) -> bool:
+    """Whether a row has the id of another that was labelled, which only reading as logs mends."""
+    logs = read_logs(paths, options)
+    if logs.labelled:
+        with suppress(InputError):
+            deque(logs, maxlen=0)
+    return bool(logs.withheld_ids)
 
 
 def _read_logs(paths: list[Path], options: LogOptions) -> ResultsFile:

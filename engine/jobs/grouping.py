@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.census.staleness import observation_text
 from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.config.experiment import CensusConfig
 from llmobs_tui.engine.config.loading import CONFIG_NAME
-from llmobs_tui.engine.domain.buckets import Census, Saturation, saturation
+from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.conversation import Conversation
 from llmobs_tui.engine.domain.label import Label
@@ -28,7 +29,7 @@ from llmobs_tui.engine.jobs.census import (
 )
 from llmobs_tui.engine.jobs.planning import embedded_models
 from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.models.local.files import HubModel
+from llmobs_tui.engine.models.local.files import HubModel, Progress, fetch
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.journal import Journal, write_cases
 from llmobs_tui.engine.store.view import RunView
@@ -40,8 +41,8 @@ _EMBEDDED = {"provider": "local"}
 class Grouped:
     view: RunView  # to open as any census
     census: Census
+    buckets: list[Bucket]  # largest first, with the members whose label is still as it was grouped
     saturation: Saturation
-    waiting: int  # failures whose observation is in no bucket yet
 
 
 class Grouping:
@@ -50,7 +51,6 @@ class Grouping:
     def __init__(
         self,
         review: Review,
-        source: Source,
         start: Path,
         *,
         config: Path | None = None,
@@ -58,7 +58,7 @@ class Grouping:
     ) -> None:
         """Reads nothing yet. `start` is the folder that the command was given in."""
         self._review = review
-        self._source = Source(source.logs, source.labels, follows_review=True)
+        self._source = Source(review.paths, review.options.labels, follows_review=True)
         self._start = start
         self._config = config or (start / CONFIG_NAME if (start / CONFIG_NAME).is_file() else None)
         self._flags = dict(model_flags or {})
@@ -66,32 +66,69 @@ class Grouping:
     def stored(self) -> Grouped | None:
         """The buckets as they were last grouped. It makes no call and writes nothing."""
         folder = self._folder()
-        return self._grouped(RunView.load(folder)) if folder else None
+        return self.grouped(RunView.load(folder)) if folder else None
+
+    def waiting(self, grouped: Grouped | None) -> int:
+        """How many failures have an observation that is in no bucket yet."""
+        return len(self._observed()) - sum(b.count for b in (grouped.buckets if grouped else ()))
+
+    def model_label(self) -> str:
+        model = self._settings()[0].model
+        assert model is not None
+        role = model.for_role("synthesizer")
+        return "the embedded model" if role.provider == "local" else role.label
 
     def downloads(self) -> list[HubModel]:
         """What `group` would have to fetch first."""
         needed = embedded_models(self._settings()[0].model, ["synthesizer"])
         return [model for model in needed if not model.folder.is_dir()]
 
-    def group(self) -> Grouped:
+    def check(self) -> None:
+        """Raises `InputError` for what can be known before a download or a call."""
+        if not self._observed():
+            raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
+        check_settings(self._settings()[0], ["synthesizer"])
+
+    def group(self, progress: Progress = lambda step, done, total: None) -> Grouped:
         """Sorts the new observations into the buckets so far. Blocks, so call it on a thread.
 
         Raises `ExpectedError`. What a model failed on is among the warnings of the view's state.
         """
-        labels = self._labels()
-        if not any(each.label == "fail" and each.observation for each in labels.values()):
-            raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
-        settings, flags = self._settings()
-        check_settings(settings, ["synthesizer"])
+        self.check()
+        for model in self.downloads():
+            fetch(model, progress)
+        labels, (settings, flags) = self._labels(), self._settings()
         folder = self._folder() or self._create(settings, flags)
         with Journal.open(folder) as journal:
             _add_cases(journal, labels, self._review.spool.conversation)
             failure = drive_census(journal, None, settings)
         if failure:
             raise failure
-        grouped = self._grouped(RunView.load(folder))
+        grouped = self.grouped(RunView.load(folder))
         assert grouped is not None
         return grouped
+
+    def grouped(self, view: RunView) -> Grouped | None:
+        """The census's buckets, held against the labels as they are now."""
+        if (census := view.census()) is None:
+            return None
+        told = {case: each.text for case, each in census.descriptions.items()}
+        labels = [each for each in self._observed() if told.get(each.id) == observation_text(each)]
+        ids = {each.id for each in labels}
+        buckets = [
+            bucket.model_copy(update={"members": members})
+            for bucket in census.buckets
+            if bucket.key != UNGROUPED and (members := [c for c in bucket.members if c in ids])
+        ]
+        # A failure that was searched for says nothing of what is left to find.
+        drawn = [each.id for each in sorted(labels, key=lambda each: each.time) if each.random]
+        buckets.sort(key=lambda bucket: -bucket.count)
+        return Grouped(view, census, buckets, saturation(buckets, drawn))
+
+    def _observed(self) -> list[Label]:
+        return [
+            each for each in self._labels().values() if each.label == "fail" and each.observation
+        ]
 
     def _labels(self) -> dict[str, Label]:
         """A copy, since labels go on being given. Without those whose conversation is unread."""
@@ -123,20 +160,6 @@ class Grouping:
         objective = Objective(maximize=True, pass_at=1.0)
         plan = CensusPlan(self._source, empty, objective, "", settings, self._config, flags)
         return create_census(plan, self._start)
-
-    def _grouped(self, view: RunView) -> Grouped | None:
-        if (census := view.census()) is None:
-            return None
-        failures = [
-            label
-            for label in self._review.labels.standing.copy().values()
-            if label.label == "fail" and label.observation
-        ]
-        grouped = [each for each in failures if each.id in census.descriptions]
-        # A failure that was searched for says nothing of what is left to find.
-        drawn = [each.id for each in sorted(grouped, key=lambda each: each.time) if each.random]
-        waiting = len(failures) - len(grouped)
-        return Grouped(view, census, saturation(census.buckets, drawn), waiting)
 
 
 def _add_cases(

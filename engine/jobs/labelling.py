@@ -3,6 +3,7 @@
 import getpass
 import subprocess
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,8 +20,13 @@ class _Change(NamedTuple):
 
 
 class Labeller:
-    def __init__(self, file: LabelFile, author: str | None = None) -> None:
-        self.file = file
+    def __init__(
+        self,
+        file: LabelFile,
+        author: str | None = None,
+        fingerprint_of: Callable[[str], str] = lambda case: "",
+    ) -> None:
+        self.file, self._fingerprint_of = file, fingerprint_of
         self.author = (author or "").strip() or default_author()
         self._done: list[_Change] = []
         self._undone: list[_Change] = []
@@ -31,6 +37,7 @@ class Labeller:
     def give(self, label: Label) -> None:
         """Signs it. A conversation that was once drawn at random stays in the sample."""
         self.file.refresh()
+        label = replace(label, seen=self._fingerprint_of(label.id))
         before = self.own(label.id) or Label(label.id, None)
         if before.label and before.random:
             label = replace(label, random=True)

@@ -3,8 +3,8 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
@@ -14,8 +14,8 @@ from llmobs_tui.engine.base.values import Json, counted, listed
 from llmobs_tui.engine.cases.labels import open_labels
 from llmobs_tui.engine.domain.case import Case, sample
 from llmobs_tui.engine.domain.conversation import Conversation, Message
-from llmobs_tui.engine.domain.label import Label, disputed
-from llmobs_tui.engine.importers.logs import LogOptions, Logs, read_logs
+from llmobs_tui.engine.domain.label import Label, disputed, fingerprint
+from llmobs_tui.engine.importers.logs import LogOptions, read_logs
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.results.review import Filter, Tally
 from llmobs_tui.engine.results.spool import Spool
@@ -26,6 +26,11 @@ CRITERION = "Any reply is right that serves the user and does not repeat this fa
 _SMALL_BYTES = 10_000_000
 _LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
 _FIRST_SHOWN = 50
+_SECONDS_BEFORE_SCREEN = 1.0
+_WHY_READ_WHOLE = (
+    "The last span of a log can add to its first conversation, so all are read before one is "
+    "shown. The file that `llmobs-tui import` makes of them opens at once."
+)
 
 
 class Review:
@@ -34,18 +39,24 @@ class Review:
     So a label is random if its conversation is `next_drawn`, or lies before it.
     """
 
-    def __init__(self, name: str, logs: Logs, labeller: Labeller, seed: int = 0) -> None:
-        self.name, self.logs, self.labeller, self.seed = name, logs, labeller, seed
-        self.labels = labeller.file
-        self.cases_path = self.labels.path.with_name(
-            self.labels.path.name.removesuffix(SUFFIX) + ".cases.jsonl"
-        )
+    def __init__(
+        self, paths: Sequence[Path], options: LogOptions, author: str | None, seed: int
+    ) -> None:
+        self.paths, self.options, self.seed = paths, options, seed
+        self.name = listed([path.resolve().name for path in paths], 1)
+        self.logs = read_logs(paths, options)
+        self.labels = open_labels(paths, options.labels)
+        self.labeller = Labeller(self.labels, author, self._fingerprint)
+        self.cases_path = self.path_beside_labels("cases.jsonl")
         self.spool = Spool()
         self.order: list[str] | None = None  # random, once the logs are wholly read
         self.failure: ExpectedError | None = None  # why reading ended early
         self.skipped: set[str] = set()  # drawn, and passed over without a label
-        self._unread = logs.conversations()
-        self._has_enough = self._is_closed = False
+        self.give_way: Callable[[], object] = lambda: None  # called between conversations
+        self._unread = self.logs.conversations()
+        self._reader: threading.Thread | None = None
+        self._has_enough = threading.Event()
+        self._is_closed = False
 
     @classmethod
     def of_logs(
@@ -58,8 +69,12 @@ class Review:
         seed: int = 0,
     ) -> "Review":
         """Reads the labels, but no conversation yet."""
-        logs, labeller = read_logs(paths, options), Labeller(open_labels(paths, labels), author)
-        return cls(listed([path.resolve().name for path in paths], 1), logs, labeller, seed)
+        options = options or LogOptions()
+        return cls(paths, replace(options, labels=labels or options.labels), author, seed)
+
+    def path_beside_labels(self, ending: str) -> Path:
+        path = self.labels.path
+        return path.with_name(f"{path.name.removesuffix(SUFFIX)}.{ending}")
 
     @property
     def is_reading(self) -> bool:
@@ -67,7 +82,7 @@ class Review:
 
     @property
     def can_show(self) -> bool:
-        return bool(self.spool.ids) and (self._has_enough or not self.is_reading)
+        return bool(self.spool.ids) and (self._has_enough.is_set() or not self.is_reading)
 
     def read(self, is_enough: Callable[[], bool] = lambda: False) -> None:
         """Goes on to the end of the logs, or until `is_enough`."""
@@ -77,29 +92,29 @@ class Review:
                 return
         self.order = sample(self.spool.ids, len(self.spool.ids), self.seed)
 
-    def read_enough_to_show(self) -> None:
-        size = sum(file.stat().st_size for file in self.logs.files if file.exists())
-        deadline = time.monotonic() + (_LONGEST_WAIT_SECONDS if size <= _SMALL_BYTES else 0)
-        self.read(lambda: len(self.spool.ids) >= _FIRST_SHOWN and time.monotonic() > deadline)
-        self._has_enough = True
+    def start(self) -> None:
+        """Reads for a moment, so that a file that is no log is refused before a screen opens."""
+        self.read_in_background()
+        self._has_enough.wait(_SECONDS_BEFORE_SCREEN)
+        if self.failure and not self.can_show:
+            raise self.failure
 
-    def read_in_background(self, give_way: Callable[[], object]) -> None:
-        def is_enough() -> bool:
-            give_way()
-            return self._is_closed
+    def read_in_background(self) -> None:
+        if self._reader is None and self.is_reading:
+            self._reader = threading.Thread(target=self._read_on_thread, daemon=True)
+            self._reader.start()
 
-        def read() -> None:
-            try:
-                if not self._has_enough:
-                    self.read_enough_to_show()
-                if self.is_reading:
-                    self.read(is_enough)
-            except ExpectedError as error:
-                self.failure = error
-            except OSError as error:
-                self.failure = RunFailed(str(error))
-
-        threading.Thread(target=read, daemon=True).start()
+    @property
+    def reading_in_words(self) -> str:
+        """For the time before there is anything to show."""
+        logs, count = self.logs, len(self.logs.files)
+        if self.spool.ids:
+            return f"Reading the logs: {counted(len(self.spool.ids), 'conversation')} so far."
+        if logs.files_read == count:
+            return f"Joining {counted(logs.records_read, 'record')} into conversations…"
+        file = f", in file {logs.files_read + 1:,} of {count:,}" if count > 1 else ""
+        progress = f"Reading the logs: {counted(logs.records_read, 'record')} so far{file}."
+        return f"{progress}\n\n{_WHY_READ_WHOLE}" if logs.records_read else progress
 
     def close(self) -> None:
         self._is_closed = True
@@ -152,6 +167,8 @@ class Review:
         elif wanted.status:
             grades = {case: label.label for case, label in self.labels.standing.copy().items()}
             ids = [case for case in ids if grades.get(case, "unreviewed") == wanted.status]
+        if wanted.members:
+            ids = _among(ids, wanted.members)
         for facet, value in wanted.facets.items():
             ids = _among(ids, self.spool.having(facet, value))
         return _among(ids, self.spool.containing(wanted.words, is_wanted)) if wanted.words else ids
@@ -164,8 +181,30 @@ class Review:
         conversations = map(self.spool.conversation, ids)
         return write_cases(conversations, self.labels.standing, self.cases_path)
 
+    def _fingerprint(self, case: str) -> str:
+        return fingerprint(self.spool.conversation(case)) if case in self.spool else ""
 
-def _among(ids: list[str], chosen: set[str]) -> list[str]:
+    def _read_on_thread(self) -> None:
+        def is_closed() -> bool:
+            self.give_way()
+            return self._is_closed
+
+        try:
+            size = sum(file.stat().st_size for file in self.logs.files if file.exists())
+            deadline = time.monotonic() + (_LONGEST_WAIT_SECONDS if size <= _SMALL_BYTES else 0)
+            self.read(lambda: len(self.spool.ids) >= _FIRST_SHOWN and time.monotonic() > deadline)
+            if self.is_reading:
+                self._has_enough.set()
+                self.read(is_closed)
+        except ExpectedError as error:
+            self.failure = error
+        except OSError as error:
+            self.failure = RunFailed(str(error))
+        finally:
+            self._has_enough.set()
+
+
+def _among(ids: list[str], chosen: Container[str]) -> list[str]:
     return [case for case in ids if case in chosen]
 
 
@@ -176,6 +215,10 @@ class WrittenCases:
     unmarked: list[str] = field(default_factory=list)  # written, though no message was marked
     already_there: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+
+    @property
+    def is_nothing(self) -> bool:
+        return not (self.written or self.already_there)
 
     def __str__(self) -> str:
         asides = (

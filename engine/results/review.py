@@ -93,6 +93,8 @@ class Filter:
     status: Status | None = None
     facets: Mapping[str, str] = field(default_factory=dict)
     words: str = ""
+    bucket: str = ""  # its name
+    members: frozenset[str] = frozenset()  # of that bucket
 
     def __bool__(self) -> bool:
         return self.status is not None or self.picks
@@ -100,10 +102,13 @@ class Filter:
     @property
     def picks(self) -> bool:
         """Whether it goes by what happened, so that what it shows is no fair sample."""
-        return bool(self.status not in (None, "unreviewed") or self.facets or self.words)
+        by_label = self.status not in (None, "unreviewed")
+        return bool(by_label or self.facets or self.words or self.members)
 
     def __str__(self) -> str:
         parts: list[str] = [self.status] if self.status else []
+        if self.members:
+            parts.append(f"the bucket {self.bucket}")
         for name, value in self.facets.items():
             parts.append(
                 {ERROR: "with an error", TOOL: f"calls {value}"}.get(name, f"{name} = {value}")

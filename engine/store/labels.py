@@ -88,6 +88,10 @@ class LabelFile:
         """Each author's present label for one id."""
         return by_author(self._rows_of.get(case, ())).get(case, {})
 
+    def fingerprints(self) -> dict[str, str]:
+        """For each id with a label, the conversation that was last seen under it."""
+        return {row.id: row.seen for row in self.rows if row.seen and row.id in self.standing}
+
     def _start_again(self) -> None:
         self.rows: list[Label] = []
         self.standing: dict[str, Label] = {}

@@ -158,6 +158,7 @@ def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
         sheet=reading.sheet,
         key=reading.key,
         messages=reading.messages,
+        labels=reading.labels,
         needs_scores=False,
     )
     labels = source.read_labels()

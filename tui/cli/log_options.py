@@ -1,16 +1,15 @@
-"""The LOGS argument and its flags, which every command that reads logs shares."""
+"""The LOGS argument, its flags and the model's, which the commands that read logs share."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.config.loading import CONFIG_NAME
+from llmobs_tui.engine.importers.logs import LogOptions, Skip
 from llmobs_tui.tui.cli.output import Command, say
-
-if TYPE_CHECKING:
-    from llmobs_tui.engine.importers.logs import LogOptions, Skip
 
 COLUMNS = {
     "id": "the case's id",
@@ -21,6 +20,7 @@ COLUMNS = {
     "justification": "the reason for the score",
     "trace": "the app's trace",
 }
+_MODEL_KEYS = ("provider", "name", "base_url", "api_key_env")
 _SKIPS_SHOWN = 10
 
 
@@ -43,14 +43,46 @@ def log_flags(command: Command) -> Command:
     return command
 
 
-def log_options(values: Mapping[str, Any]) -> "LogOptions":
-    from llmobs_tui.engine.importers.logs import LogOptions
-
+def log_options(values: Mapping[str, Any]) -> LogOptions:
     named = {part: values[part] for part in COLUMNS if values[part]}
-    return LogOptions(named, values["messages"], values["sheet"], values["key"])
+    return LogOptions(
+        named, values["messages"], values["sheet"], values["key"], values.get("labels")
+    )
 
 
-def say_skips(skips: Sequence["Skip"]) -> None:
+def model_options(command: Command) -> Command:
+    """Adds the values that `config_path` and `model_flags` read."""
+    flags = [
+        click.option(
+            "--config",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            help="Gives [model], [census], [budget] and domain_notes. Default: ./experiment.toml, "
+            "if any.",
+        ),
+        click.option(
+            "--provider",
+            type=click.Choice(["openai", "anthropic", "local"], case_sensitive=False),
+            help="openai is any compatible server, and local the embedded model.",
+        ),
+        click.option("--model", "name", metavar="NAME", help="The model, over the config's."),
+        click.option("--base-url", metavar="URL", help="Its server, if not the provider's."),
+        click.option("--api-key-env", metavar="NAME", help="The variable that holds its key."),
+    ]
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def config_path(values: Mapping[str, Any]) -> Path | None:
+    return values["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
+
+
+def model_flags(values: Mapping[str, Any]) -> dict[str, str]:
+    """As keys of [model]."""
+    return {key: values[key] for key in _MODEL_KEYS if values[key] is not None}
+
+
+def say_skips(skips: Sequence[Skip]) -> None:
     if skips:
         say(f"Skipped {counted(len(skips), 'part')} of the logs:")
     for skip in skips[:_SKIPS_SHOWN]:

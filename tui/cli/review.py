@@ -12,8 +12,15 @@ from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.redaction import protect_named
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.label import disputed
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review, save_as_log
-from llmobs_tui.tui.cli.log_options import log_flags, log_options, say_skips
+from llmobs_tui.tui.cli.log_options import (
+    log_flags,
+    log_options,
+    model_flags,
+    model_options,
+    say_skips,
+)
 from llmobs_tui.tui.cli.output import opens_screen, output_options, print_json, print_text, say
 
 _PATH = click.Path(path_type=Path)
@@ -50,6 +57,7 @@ _PROBLEMS_SHOWN = 10
     help="How to reach Datadog. Default: rest.",
 )
 @log_flags
+@model_options
 @output_options
 def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any) -> None:
     """Read conversations and label them as pass or fail. Needs no config, git or model.
@@ -63,25 +71,25 @@ def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any
     opened = Review.of_logs(
         logs or [_pull(options)],
         log_options(options),
-        labels=options["labels"],
         author=options["author"],
         seed=options["seed"],
     )
     opened.cases_path = options["cases"] or opened.cases_path
     if opens_screen(headless, as_json):
-        opened.read_enough_to_show()
-        _show(opened)
+        flags = model_flags(options)
+        _show(opened, Grouping(opened, Path.cwd(), config=options["config"], model_flags=flags))
     else:
         opened.read()
         _print(opened, as_json, writes_cases=options["cases"] is not None)
 
 
-def _show(opened: Review) -> None:
+def _show(opened: Review, grouping: Grouping) -> None:
     # Textual takes long to import, and a command with no screen should not wait for it.
     from llmobs_tui.tui.screens.app import LlmobsApp
     from llmobs_tui.tui.screens.review import ReviewScreen
 
-    app = LlmobsApp(lambda: ReviewScreen(opened))
+    opened.start()
+    app = LlmobsApp(lambda: ReviewScreen(opened, grouping))
     app.run()
     if app.return_code:
         raise RunFailed(f"The screen failed. Every label so far is in {opened.labels.path}")

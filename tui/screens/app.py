@@ -92,8 +92,8 @@ class LlmobsApp(App[None]):
             self.push_screen(HelpScreen(self.screen))
 
     async def action_quit(self) -> None:
-        """A screen that drives a run has the last word."""
-        for screen in self.screen_stack:
+        """The topmost screen with work under way has the last word."""
+        for screen in reversed(self.screen_stack):
             if ask := getattr(screen, "ask_to_quit", None):
                 ask()
                 return

@@ -14,6 +14,7 @@ from textual.widgets import Button, Input, Label, Select
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.suggest import Findings, look_around
@@ -102,8 +103,8 @@ class StartScreen(Screen[RunSession | None]):
             name = logs[index] if index < len(logs) else None
         if name := name or await self.app.push_screen_wait(FilePicker("Logs", self._folder)):
             review = await asyncio.to_thread(Review.of_logs, [self._folder / name])
-            await asyncio.to_thread(review.read_enough_to_show)
-            await self.app.push_screen(ReviewScreen(review))
+            await asyncio.to_thread(review.start)
+            await self.app.push_screen(ReviewScreen(review, Grouping(review, self._folder)))
 
 
 def _ways(found: Findings | None) -> list[Way]:

@@ -3,19 +3,23 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from textual import events
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.screen import Screen
+from textual.widget import Widget
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.engine.base.values import as_text, counted
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.results.review import Filter
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm
+from llmobs_tui.tui.screens.review_buckets import BucketPanel
 from llmobs_tui.tui.screens.review_list import ConversationList, ask_filter
 from llmobs_tui.tui.text.bars import Bar, KeyBar
 from llmobs_tui.tui.text.content import (
@@ -60,18 +64,27 @@ class ReviewScreen(Screen[None]):
             "Write the chosen conversations as cases, or else the listed failures.",
             show=False,
         ),
+        key("B", "group", "group", "Sort the failures into buckets by their observations."),
+        key("v", "show_buckets", "buckets", "Go to the buckets, or back to the messages."),
+        key(
+            "C",
+            "open_census",
+            "census",
+            "Open the buckets as a census, to rename, merge or split them.",
+            show=False,
+        ),
         key("i", "show_metadata", "metadata", "Show its outcome and metadata whole.", show=False),
         key("exclamation_mark", "show_problems", "left out", "List what was left out.", show=False),
         key("tab", "other_panel", "list", "Go to the list, or back to the messages."),
         key("q", "leave", "quit", "Leave. Every label is saved already."),
     ]
 
-    def __init__(self, review: Review) -> None:
+    def __init__(self, review: Review, grouping: Grouping | None = None) -> None:
         super().__init__()
         self.review = review
         self._list, self._view = ConversationList(review), ConversationView()
-        # The side has room for further panels under the list.
-        body = Horizontal(Vertical(self._list, id="side"), self._view)
+        self._buckets = BucketPanel(review, grouping or Grouping(review, Path.cwd()))
+        body = Horizontal(Vertical(self._list, self._buckets, id="side"), self._view)
         self._labelling = Labelling(body, self._view, review.labeller, self._is_random)
         self._progress, self._notice = Bar(id="progress"), Bar(id="notice")
         self._filter = Filter()
@@ -87,11 +100,13 @@ class ReviewScreen(Screen[None]):
         yield KeyBar()
 
     def on_mount(self) -> None:
-        self._view.show_nothing("Reading the logs…")
-        if self.review.is_reading:
-            self.review.read_in_background(giving_way_in_thread())
+        self.review.give_way = giving_way_in_thread()
+        self.review.read_in_background()
         self._poll()
         self.set_interval(_POLL_SECONDS, self._poll)
+
+    def on_screen_resume(self) -> None:
+        self._buckets.load_stored()  # they may have been edited as a census
 
     def on_unmount(self) -> None:
         self.review.close()
@@ -102,7 +117,16 @@ class ReviewScreen(Screen[None]):
         self._sync()
 
     def on_descendant_focus(self) -> None:
-        self.set_class(self.focused is self._list, "-listing")
+        self._set_classes(self.focused)
+
+    def on_bucket_panel_changed(self) -> None:
+        self._sync()
+        self.refresh_bindings()
+
+    def on_bucket_panel_picked(self, event: BucketPanel.Picked) -> None:
+        self._focus(self._view.transcript)
+        bucket = event.bucket
+        act(self, self._apply(Filter(bucket=bucket.tag, members=frozenset(bucket.members))))
 
     def on_row_list_highlighted(self) -> None:
         if not self._is_selecting and self._list.current != self._case:
@@ -125,6 +149,8 @@ class ReviewScreen(Screen[None]):
             return self._case is not None
         if action == "clear":
             return bool(self._filter)
+        if action in ("show_buckets", "open_census"):
+            return self._buckets.grouped is not None
         return action == "leave" or (self.review.can_show and not self._is_selecting)
 
     def action_skip(self) -> None:
@@ -183,9 +209,19 @@ class ReviewScreen(Screen[None]):
             written = await asyncio.to_thread(self.review.write_cases, ids)
             self._list.chosen.clear()
             self._sync()
-            toast(self, str(written), is_error=not (written.written or written.already_there))
+            toast(self, str(written), is_error=written.is_nothing)
 
         act(self, write())
+
+    def action_group(self) -> None:
+        act(self, self._buckets.group())
+
+    def action_show_buckets(self) -> None:
+        rows = self._buckets.rows
+        self._focus(self._view.transcript if self.focused is rows else rows)
+
+    def action_open_census(self) -> None:
+        self._buckets.open_census()
 
     def action_show_metadata(self) -> None:
         if each := self._view.conversation:
@@ -201,9 +237,7 @@ class ReviewScreen(Screen[None]):
         self.app.push_screen(Pager("Left out", "\n".join(lines) or "Nothing was left out."))
 
     def action_other_panel(self) -> None:
-        to_list = self.focused is not self._list
-        self.set_class(to_list, "-listing")
-        self.set_focus(self._list if to_list else self._view.transcript)
+        self._focus(self._list if self.focused is self._view.transcript else self._view.transcript)
 
     def action_leave(self) -> None:
         if len(self.app.screen_stack) > 1:
@@ -226,6 +260,14 @@ class ReviewScreen(Screen[None]):
     def _case(self) -> str | None:
         return self._view.conversation.id if self._view.conversation else None
 
+    def _focus(self, panel: Widget) -> None:
+        self._set_classes(panel)  # a narrow screen hides a panel until then
+        self.set_focus(panel)
+
+    def _set_classes(self, focused: Widget | None) -> None:
+        self.set_class(focused is self._list, "-listing")
+        self.set_class(focused is self._buckets.rows, "-buckets")
+
     def _is_random(self, case: str) -> bool:
         is_fair = self._is_whole and not self._filter.picks and case != self._came_early
         return is_fair and self.review.is_drawn(case)
@@ -239,8 +281,10 @@ class ReviewScreen(Screen[None]):
                 self.action_clear()
             elif self._is_whole:
                 self._came_early = self._case
-        if self.review.failure and not self._list.rows:
-            self._view.show_nothing(plain(self.review.failure.message, BAD))
+        if (failure := self.review.failure) and not self._list.rows:
+            self._view.show_nothing(plain(failure.message, BAD))
+        elif not self.review.can_show:
+            self._view.show_nothing(self.review.reading_in_words)
         try:
             is_changed = self.review.labels.refresh()
         except ExpectedError:
@@ -338,7 +382,7 @@ class ReviewScreen(Screen[None]):
         rest = "r shows those that you skipped. " if self.review.skipped else ""
         return (
             f"That was the last. {tally.progress}.\n\n{tally.rate_in_words}\n\n"
-            f"{rest}b goes back, and w writes the failures as cases."
+            f"{rest}b goes back, B groups the failures, and w writes them as cases."
         )
 
     def _sync(self) -> None:
@@ -350,6 +394,7 @@ class ReviewScreen(Screen[None]):
         left = joined([name, Content.styled(tally.progress, "bold"), skipped])
         rate = tally.rate_in_brief if review.order is not None else ""
         self._progress.show(left, Content(f"{rate} "))
+        self._buckets.sync()
         notice = joined(self._notices())
         self._notice.display = bool(notice)
         self._notice.show(notice)
@@ -370,6 +415,7 @@ class ReviewScreen(Screen[None]):
             notices.append(keys(("esc", "everything")))
         if review.is_reading:
             notices.append(Content.styled("Still reading the logs", WARN))
+        notices.append(self._buckets.notice(is_in_sight=self.app.size.width >= WIDE))
         if self._list.chosen:
             notices.append(Content.styled(f"{len(self._list.chosen):,} chosen; w writes them", KEY))
         if left_out := review.problems_in_brief():

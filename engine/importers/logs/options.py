@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from llmobs_tui.engine.base.limits import MAX_SCORE
 from llmobs_tui.engine.base.values import Json, as_text, shorten
@@ -37,6 +38,7 @@ class LogOptions:
     messages: str | None = None  # the column of chat messages
     sheet: str | None = None
     key: str | None = None
+    labels: Path | None = None  # whose ids stay on their conversations; None: beside the first log
 
     @cached_property
     def tried(self) -> dict[str, list[str]]:

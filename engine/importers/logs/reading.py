@@ -2,11 +2,9 @@
 
 import re
 import sqlite3
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from hashlib import sha256
 from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
@@ -17,12 +15,13 @@ from llmobs_tui.engine.base.limits import MAX_CASES
 from llmobs_tui.engine.base.redaction import MASK
 from llmobs_tui.engine.base.values import Json, as_text, counted, listed, shorten
 from llmobs_tui.engine.cases.json_records import document_records
-from llmobs_tui.engine.cases.load import content_of
+from llmobs_tui.engine.cases.labels import open_labels
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation
 from llmobs_tui.engine.domain.messages import looks_like_chat, words
 from llmobs_tui.engine.domain.spans import SourceScore, Span
 from llmobs_tui.engine.importers.logs import calls, ddtrace, evaluations, langfuse, langsmith, otel
 from llmobs_tui.engine.importers.logs.files import Entry, Skip, entries, log_files
+from llmobs_tui.engine.importers.logs.ids import ConversationIds
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
 from llmobs_tui.engine.importers.logs.rows import RESULTS, RowReader, holds_chat
 from llmobs_tui.engine.importers.logs.spool import Spool, is_too_long
@@ -63,8 +62,10 @@ class Logs:
     A pass raises `InputError` where nothing can be read, or where what a flag names is nowhere.
     """
 
-    def __init__(self, files: list[Path], options: LogOptions) -> None:
-        self.files = files
+    def __init__(self, files: list[Path], options: LogOptions, labelled: dict[str, str]) -> None:
+        self.files, self.labelled = files, labelled
+        self.records_read = self.files_read = 0
+        self.withheld_ids: list[str] = []  # those that belong to other, labelled conversations
         self.skipped: list[Skip] = []  # grows as the stream is read
         self.notes: list[str] = []  # what else a person should know; whole at the end
         self._options = options
@@ -94,7 +95,8 @@ class Logs:
         self.skipped.clear()
         self.notes.clear()
         self._rows, self._calls = RowReader(self._options), calls.CallReader(self._options)
-        ids = _Ids()
+        self.records_read = self.files_read = 0
+        ids = ConversationIds(self.labelled)
         scores: dict[str, None] = {}
         for found in self._located():
             if not isinstance(found, Skip):
@@ -113,7 +115,7 @@ class Logs:
             yield found
         self._finish(ids, list(scores))
 
-    def _finish(self, ids: "_Ids", scores: list[str]) -> None:
+    def _finish(self, ids: ConversationIds, scores: list[str]) -> None:
         if not ids.count:
             where = listed([str(file) for file in self.files], 3)
             causes = "".join(f"\n{skip}." for skip in self.skipped[:_SKIPS_NAMED])
@@ -129,17 +131,15 @@ class Logs:
                 f"These logs have several scores ({listed(scores, 12)}). "
                 "Name the one that counts with --score."
             )
-        if ids.renamed:
-            self.notes.append(
-                f"{ids.renamed:,} of {ids.count:,} conversations have the id of an earlier one, "
-                "so an ending was added to it."
-            )
+        self.notes += ids.notes()
+        self.withheld_ids = ids.withheld
 
     def _located(self) -> Iterator[tuple[str, int, Conversation] | Skip]:
         try:
             with closing(Spool()) as spool:
                 for path in self.files:
                     yield from self._file(path, spool)
+                    self.files_read += 1
                 # Scores of different names measure different things, so none is picked by chance.
                 names = spool.score_names
                 score = next(iter(names)) if len(names) == 1 else "score"
@@ -173,6 +173,7 @@ class Logs:
         try:
             for entry in _records(path, self._options):
                 line = entry.line or line
+                self.records_read += 1
                 if isinstance(entry, Skip):
                     yield entry
                     continue
@@ -213,32 +214,12 @@ class Logs:
             yield error
 
 
-class _Ids:
-    """The first to have an id keeps it, so a log that grows changes none that labels refer to."""
-
-    def __init__(self) -> None:
-        self.count = self.renamed = 0
-        self._uses: Counter[str] = Counter()
-
-    def unique(self, conversation: Conversation) -> str:
-        if self.count == MAX_CASES:
-            raise InputError(f"The logs hold more than the limit of {MAX_CASES:,} conversations.")
-        self.count += 1
-        name = conversation.id
-        if not name or self._uses[name]:
-            self.renamed += bool(name)
-            digest = sha256(content_of(conversation.messages).encode()).hexdigest()
-            name = f"{name}-{digest[:8]}" if name else f"c{digest[:11]}"
-        while self._uses[name]:
-            self._uses[name] += 1
-            name = f"{name}-{self._uses[name]}"
-        self._uses[name] = 1
-        return name
-
-
 def read_logs(paths: Sequence[Path], options: LogOptions | None = None) -> Logs:
-    """Reads nothing yet. Raises `InputError` for a path that does not exist."""
-    return Logs(log_files(paths), options or LogOptions())
+    """Reads no conversation yet. Raises `InputError` for a path that does not exist."""
+    files, options, labelled = log_files(paths), options or LogOptions(), {}
+    with suppress(InputError):  # labels that cannot be read are for whoever uses them to refuse
+        labelled = open_labels(paths, options.labels).fingerprints()
+    return Logs(files, options, labelled)
 
 
 def format_of(path: Path, options: LogOptions | None = None) -> str | None:

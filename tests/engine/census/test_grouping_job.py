@@ -4,7 +4,6 @@ import pytest
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.jobs.census import Source
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.store.folder import list_runs
@@ -28,7 +27,7 @@ def opened(folder):
     log.write_text("\n".join(map(json.dumps, rows)))
     review = Review.of_logs([log], author="ana")
     review.read()
-    return review.labeller, Grouping(review, Source([log]), folder)
+    return review.labeller, Grouping(review, folder)
 
 
 def members(grouped):
@@ -49,7 +48,7 @@ def test_buckets_grow_with_the_labels_and_are_there_the_next_time(tmp_path):
         labeller.give(Label("c2", "pass"))
         labeller.give(Label("c3", "fail", "Fibbed; wanted truth."))
         grouping = opened(tmp_path)[1]
-        assert grouping.stored().waiting == 1
+        assert grouping.waiting(grouping.stored()) == 1
         grouped = grouping.group()
         assert members(grouping.group()) == {"wanted-truth": ["c1", "c3"], "wanted-manners": []}
     assert [(each.role, len(each.descriptions)) for each in server.requests] == [

@@ -33,6 +33,12 @@ def test_a_repeated_word_is_a_new_turn_however_much_history_is_resent():
         assert joined(*calls).messages == whole, window
 
 
+def test_an_answer_resent_with_its_accents_stored_apart_is_shown_once():
+    second = llm("t2", "U:cafe\u0301? A:de\u0301ja\u0300 U:merci", "A:bye")
+    found = joined(llm("t1", "U:caf\xe9?", "A:d\xe9j\xe0"), second)
+    assert found.messages == chat("U:caf\xe9? A:d\xe9j\xe0 U:merci A:bye")
+
+
 def test_a_retry_adds_no_turn_and_leaves_no_error():
     found = joined(llm("t1", "U:hi", error="429"), llm("t2", "U:hi", "A:hello"))
     assert (found.messages, found.error) == (chat("U:hi A:hello"), None)

@@ -1,0 +1,195 @@
+"""A review's buckets: grouping while the labelling goes on, and what can be done with one."""
+
+import asyncio
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from textual.app import ComposeResult
+from textual.containers import Vertical
+from textual.content import Content
+from textual.message import Message
+
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.base.values import counted, listed, shorten
+from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket
+from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
+from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.jobs.stored import open_session
+from llmobs_tui.tui.dialogs.questions import Confirm
+from llmobs_tui.tui.screens.run import RunScreen
+from llmobs_tui.tui.text.content import (
+    BAD,
+    GOOD,
+    MUTED,
+    WARN,
+    bar,
+    fit,
+    joined,
+    keys,
+    line,
+    plain,
+    stacked,
+)
+from llmobs_tui.tui.text.panel import Text, act, entitle, load, toast
+from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.text.shortcuts import key
+
+_DEFINITION_SHOWN = 200
+
+
+class _BucketRows(RowList[Bucket]):
+    HELP = """The failures that you and others labelled, grouped by their observations. A count is
+    of labelled conversations only. Enter lists a bucket's conversations, and a label given there
+    is not random."""
+
+    def draw(self, row: Bucket, width: int) -> Content:
+        most = max(each.count for each in self.rows)
+        count = f"{row.count:>{len(f'{most:,}')},} "
+        bar_width = width // 6
+        name = fit(line(row.tag), width - len(count) - bar_width - 1)
+        return Content.assemble((count, "bold"), name, " ", bar(row.count / most, bar_width, BAD))
+
+    def identity(self, row: Bucket) -> Hashable:
+        return row.key
+
+    def copy_text(self, row: Bucket) -> str:
+        return f"{row.tag}: {row.count}. {row.definition}".strip()
+
+
+class BucketPanel(Vertical):
+    """Hidden until there are buckets. The screen calls `sync` whenever labels may have changed."""
+
+    BINDINGS = [
+        key("w", "write_cases", "write bucket", "Write this bucket's conversations as cases."),
+        key("escape", "screen.show_buckets", "messages", "Go back to the messages.", show=False),
+    ]
+
+    class Changed(Message):
+        """The buckets, or what `notice` says of them."""
+
+    @dataclass
+    class Picked(Message):
+        bucket: Bucket
+
+    def __init__(self, review: Review, grouping: Grouping) -> None:
+        super().__init__(classes="panel")
+        self._review, self._grouping = review, grouping
+        self.rows, self._about = _BucketRows(classes=""), Text()
+        self.grouped: Grouped | None = None
+        self._waiting = 0
+        self._doing = ""  # blank unless a grouping is under way
+
+    def compose(self) -> ComposeResult:
+        yield self.rows
+        yield self._about
+
+    def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
+        event.stop()
+        self._draw_about()
+
+    def on_row_list_chosen(self, event: RowList.Chosen) -> None:
+        event.stop()
+        if bucket := self.rows.current:
+            self.post_message(self.Picked(bucket))
+
+    def sync(self) -> None:
+        self.set_class(self.grouped is None, "-empty")
+        if self.grouped:
+            self.grouped = self._grouping.grouped(self.grouped.view)
+        if self.grouped:
+            self._waiting = self._grouping.waiting(self.grouped)
+            self.rows.show(self.grouped.buckets, "No failure is in a bucket.")
+            self._draw_about()
+            hints = keys(("v", "buckets"), ("B", "group"), ("C", "census"))
+            entitle(self, self._count(), hints)
+
+    def notice(self, *, is_in_sight: bool) -> Content:
+        """For the line above the conversation."""
+        if self._doing:
+            return line(f"◌ {self._doing}", WARN)
+        if self.grouped is None or is_in_sight:
+            return Content()
+        if self.grouped.saturation.is_reached and not self._waiting:
+            since = self.grouped.saturation.since_new
+            return joined([self._count(), plain(f"none new in the last {since} failures", GOOD)])
+        return self._count()
+
+    async def group(self) -> None:
+        """Asks before a download, and returns once the grouping is under way."""
+        if self._doing:
+            raise InputError("The failures are being grouped already.")
+        await asyncio.to_thread(self._grouping.check)
+        if models := self._grouping.downloads():
+            about = plain(
+                f"No model is configured, or it is the embedded one, which needs no key. It has to "
+                f"be downloaded once from Hugging Face ({listed([m.repository for m in models])}) "
+                f"into {models[0].folder.parent}. Your conversations stay on this machine."
+            )
+            question = Confirm("Download the embedded model?", about, "Download")
+            if not await self.app.push_screen_wait(question):
+                return
+        self._say(f"Grouping with {self._grouping.model_label()}…")
+        # Quitting must not wait for a model. The next grouping goes on from what was stored.
+        threading.Thread(target=self._group_on_thread, daemon=True).start()
+
+    def open_census(self) -> None:
+        if self.grouped:
+            screen = RunScreen(open_session(self.grouped.view.path), from_list=True)
+            self.app.push_screen(screen)
+
+    def action_write_cases(self) -> None:
+        async def write(bucket: Bucket) -> None:
+            written = await asyncio.to_thread(self._review.write_cases, bucket.members)
+            toast(self, str(written), is_error=written.is_nothing)
+
+        if bucket := self.rows.current:
+            act(self, write(bucket))
+
+    def load_stored(self) -> None:
+        async def read() -> None:
+            self.grouped = await asyncio.to_thread(self._grouping.stored)
+            self.post_message(self.Changed())
+
+        load(self, read)
+
+    def _group_on_thread(self) -> None:
+        try:
+            self.call_later(self._finish, self._grouping.group(self._show_download))
+        except (ExpectedError, OSError) as error:
+            self.call_later(self._fail, str(error))
+
+    def _show_download(self, step: str, done: int, total: int | None) -> None:
+        size = f", {done / 1e6:,.0f} of {total / 1e6:,.0f} MB" if total else ""
+        self.call_later(self._say, f"{step}{size}…")
+
+    def _finish(self, grouped: Grouped) -> None:
+        self.grouped = grouped
+        self._say("")
+        if left := sum(each.count for each in grouped.census.buckets if each.key == UNGROUPED):
+            message = f"The model put {counted(left, 'failure')} in no bucket. B tries again."
+            toast(self, f"{message} C opens the census, whose details say why.", is_error=True)
+
+    def _fail(self, cause: str) -> None:
+        self._say("")
+        toast(self, f"The failures were not grouped. {cause}", is_error=True)
+
+    def _say(self, doing: str) -> None:
+        self._doing = doing
+        self.post_message(self.Changed())
+
+    def _count(self) -> Content:
+        waiting = Content.styled(f"{self._waiting:,} to group", WARN) if self._waiting else None
+        return joined([counted(len(self.rows.rows), "bucket"), waiting])
+
+    def _draw_about(self) -> None:
+        if self.grouped is None:
+            return
+        bucket, saturation = self.rows.current, self.grouped.saturation
+        definition = bucket and line(shorten(bucket.definition, _DEFINITION_SHOWN), MUTED)
+        if self._waiting:
+            # Those may be of a new kind, so nothing can be said of the latest failures.
+            state = plain(f"B groups the {counted(self._waiting, 'newer failure')}.", WARN)
+        else:
+            state = plain(str(saturation), GOOD if saturation.is_reached else "")
+        self._about.show(stacked([definition, state]))
