@@ -181,7 +181,7 @@ class RunScreen(Screen[None]):
         if action == "leave":
             return self._from_list
         if self._is_damaged or not session.is_loaded:
-            return False
+            return action == "show_page" and not self._is_damaged
         is_running = session.activity == "running" and session.is_going_on
         is_paused = session.activity == "paused"
         return {
@@ -197,6 +197,9 @@ class RunScreen(Screen[None]):
         self.minimize()
         self._last_focus[self._current] = self.focused
         self._current = index
+        if not self.session.is_loaded:
+            self.sync()  # which shows the page once the run is read
+            return
         if index not in self._pages:
             self._pages[index] = list(self._kinds.values())[index](self.session)
         page = self._pages[index]

@@ -120,7 +120,9 @@ class Figures(Document):
         self._row = min(self._row, len(self._rows) - 1)
         self._lines, self._places = [], []
         for figure in self._breaches:
-            self._add(self._cell(plain(f"✗ {figure.text}", BAD), 0, width, spans_all=True))
+            # Its end names cases, which Enter lists.
+            text = line(f"✗ {figure.text}", BAD).truncate(max(width - 2, 110), ellipsis=True)
+            self._add(self._cell(text, 0, width, spans_all=True))
         labels = (line(row.label).cell_length for table in self._tables for row in table.rows)
         label_width = min(max(labels), _WIDEST_LABEL, width // 4 + 2) + 1
         room = width - label_width

@@ -16,7 +16,7 @@ def evaluation(tmp_path, monkeypatch):
 def test_an_evaluation_opens_on_its_scorecard(evaluation, looks, size):
     async def steps(user):
         facts = ["The gate is not passed.", "small: 1 must-pass case failed: t-101.", "▽ beaten"]
-        await looks(user, "card", *facts, "0.00042", "Worst cases · default · 2 of 40", "t-104")
+        await looks(user, "card", *facts, "Worst cases · default · 2 of 40", "t-104")
         assert "Iterations" not in user.text
 
     use(run_app(evaluation.whole().view()), steps, size)
