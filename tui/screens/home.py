@@ -58,7 +58,7 @@ from llmobs_tui.tui.text.wrapping import wrapped
 
 _POLL_SECONDS = 1
 _CASES_LISTED, _LABEL_WIDTH = 20, 13
-_SCORES_WIDTH, _ROOM_FOR_PROJECT = 15, 90
+_SCORES_WIDTH, _ROOM_FOR_PROJECT = 17, 90
 _TWO_JUDGES = f"↻ {NEW_JUDGE}, so the baseline does not compare."
 
 
@@ -111,7 +111,7 @@ def _result_of_other(run: RunSummary, has_project: bool) -> Content:
     result = Content.assemble((run.noun, MUTED), " ", line(run.brief))
     if run.passed is not None:
         mark, style = ("✓", GOOD) if run.passed else ("✗", BAD)
-        return result + Content.styled(f" {mark} {run.outcome}", style)
+        return _padded(result) + Content.styled(f"{mark} {run.outcome}", style)
     return result if has_project or run.brief else _padded(result) + line(run.name, MUTED)
 
 

@@ -149,12 +149,13 @@ class RunScreen(Screen[None]):
         session, state = self.session, self.session.state
         if self._is_damaged:
             return
-        self._status.sync(session)
+        has_many_tabs = len(self._kinds) > len(_PAGES)
+        self._status.sync(session, with_cost=has_many_tabs)
         labels = [Content(name) for name in self._kinds]
         if warnings := len(warnings_of(state)) + len(answers_of(state)):
             labels[self._index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
         aside = line(state.created.id, MUTED)
-        if self.app.size.width < WIDE and session.is_loaded:
+        if self.app.size.width < WIDE and session.is_loaded and not has_many_tabs:
             aside = link(spending(session, is_wide=False), "screen.show_details")
         self._tabs.show_tabs(labels, self._current, aside)
         if not session.is_loaded:

@@ -34,7 +34,7 @@ from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
 from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
 from llmobs_tui.tui.widgets.frame import Banner, Page
 
-_WIDEST_LABEL, _NARROWEST_CELL, _WIDEST_CELL = 26, 18, 48
+_WIDEST_LABEL, _NARROWEST_CELL = 26, 18
 # Adding up a large evaluation is slow, so a live one gets at most this share of the time.
 _SHARE_OF_TIME = 0.1
 
@@ -128,27 +128,36 @@ class Figures(Document):
         room = width - label_width
         count = max(1, min(len(self._names), room // _NARROWEST_CELL))
         first = max(0, self._column - count + 1)
+        widths = {index: self._width_of(index) for index in range(first, first + count)}
+        if sum(widths.values()) > room:
+            widths = dict.fromkeys(widths, room // count)
         for table in self._tables:
-            shown = range(first, first + count)
-            self._draw_table(table, shown, label_width, min(room // count, _WIDEST_CELL))
+            self._draw_table(table, label_width, widths)
         if self._remarks:
             self._lines += [Content(), *map(plain, self._remarks)]
         part = f"versions {first + 1} to {first + count} of {len(self._names)}: ← →"
         entitle(self, "Scorecard", part if count < len(self._names) else "")
         self.show(Content("\n").join(self._lines))
 
-    def _draw_table(self, table: FigureTable, shown: range, label_width: int, width: int) -> None:
+    def _width_of(self, column: int) -> int:
+        texts = (line(row.figures[column].text) for table in self._tables for row in table.rows)
+        return max(each.cell_length for each in (self._names[column], *texts)) + 3
+
+    def _draw_table(self, table: FigureTable, label_width: int, widths: dict[int, int]) -> None:
         if self._lines:
             self._lines.append(Content())
-        names = (" " + fit(self._names[index], width - 1) for index in shown)
+        names = (" " + fit(self._names[index], width - 1) for index, width in widths.items())
         heading = fit(line(table.heading, "bold $accent"), label_width)
         self._lines.append(heading + Content().join(names))
         for row in table.rows:
             label = wrapped(line(row.label, MUTED), label_width - 1)
-            cells = [self._cell(line(row.figures[index].text), index, width) for index in shown]
+            cells = [
+                self._cell(_parted(row.figures[index].text, width), index, width)
+                for index, width in widths.items()
+            ]
             self._add(
                 [
-                    fit(first, label_width) + Content().join([fit(each, width) for each in rest])
+                    fit(first, label_width) + Content().join(map(fit, rest, widths.values()))
                     for first, *rest in zip_longest(label, *cells, fillvalue=Content())
                 ]
             )
@@ -168,6 +177,11 @@ class Figures(Document):
         # With the line above, which may be its heading.
         self._places.append(Region(0, max(len(self._lines) - 1, 0), 1, len(lines) + 1))
         self._lines += lines
+
+
+def _parted(figure: str, width: int) -> Content:
+    """A figure that needs two lines has its interval or its test on the second."""
+    return plain(figure if len(figure) < width else figure.replace(" (", "\n(", 1))
 
 
 class WorstCases(CaseList):

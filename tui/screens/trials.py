@@ -150,7 +150,7 @@ class TrialsPage(Page):
             self.list_cases(CaseSelection(title, cases, trial.iteration))
         else:
             cases = probed_cases(state, trial)
-            self.list_cases(CaseSelection("Probed", cases(state, trial)))
+            self.list_cases(CaseSelection("Probed", cases, trial_scores(state, trial)))
 
     def action_open_diff(self) -> None:
         if row := self._trials.current:

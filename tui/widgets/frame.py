@@ -68,7 +68,7 @@ class Page(Widget):
 class StatusBar(Bar):
     """Where the run is, how long this step will take, and what it has cost."""
 
-    def sync(self, session: RunSession) -> None:
+    def sync(self, session: RunSession, *, with_cost: bool = False) -> None:
         state, is_wide = session.state, self.app.size.width >= WIDE
         name = line(state.created.name, "bold $accent").truncate(
             40 if is_wide else 16, ellipsis=True
@@ -77,14 +77,14 @@ class StatusBar(Bar):
             self.show(joined([name, activity_label("reading")]))
             return
         left = joined([name, *_position(session, is_wide)])
-        # Where the terminal is narrow, the cost stands beside the tabs.
-        right = [spending(session, is_wide=True)] if is_wide else []
+        # Where the terminal is narrow, the cost stands beside the tabs if they leave it room.
+        right = [spending(session, is_wide=is_wide)] if is_wide or with_cost else []
+        fewest = len(right)
         if backend := state.backend:
             fallback = " (fallback)" if is_wide else " ▲"
             used = backend.backend_used + (fallback if backend.backend_fallback else "")
             right.append(line(used, WARN if backend.backend_fallback else ""))
         right.append(joined(map(line, dict.fromkeys(state.created.models.values())), ", "))
-        fewest = 1 if is_wide else 0
         while len(right) > fewest and (left + joined(right)).cell_length + 4 > self.app.size.width:
             right.pop()
         self.show(left, link(joined(right), "screen.show_details"))
