@@ -87,21 +87,24 @@ class EmbeddedDescriber:
 
 
 def _end_of_conversation(failure: Failure) -> Failure:
-    """The last answer, the turn that it answers and the last tool that failed: all that fits."""
+    """One answer, the turn that it answers and the last tool that failed: all that fits."""
     messages = messages_of(failure.input, failure.trace, failure.output)
     if messages is None:
         return failure
     output, until = failure.output, len(messages)
     replies = [p for p, m in enumerate(messages) if m.get("role") == "assistant" and text_of(m)]
+    failed = [place for place, each in enumerate(messages) if each.get("is_error")]
+    # A reference is for the final answer. Without one, what was said of a failed tool tells most.
+    if failure.expected is None and failed and (after := [p for p in replies if p > failed[-1]]):
+        output, until = text_of(messages[after[0]]), after[0]
     # A log often ends with the user's goodbye, which is no question left without an answer.
-    if output is None and replies:
+    elif output is None and replies:
         output, until = text_of(messages[replies[-1]]), replies[-1]
     asked = [text_of(each) for each in messages[:until] if each.get("role") == "user"]
-    errors = [f"A tool failed: {text_of(each)}" for each in messages if each.get("is_error")]
     other_trace = None if is_chat(failure.trace) else failure.trace or None
     return failure.replace(
         input=asked[-1] if asked else text_of(messages[0]),
-        trace=errors[-1] if errors else other_trace,
+        trace=f"A tool failed: {text_of(messages[failed[-1]])}" if failed else other_trace,
         output=output,
     )
 

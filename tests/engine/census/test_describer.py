@@ -78,7 +78,8 @@ def test_the_embedded_model_gets_the_end_of_a_conversation_even_after_a_goodbye(
         {"role": "user", "content": "Bye"},
     )
     ended = Failure(id="1", input=[*FAILURE.input, *FAILURE.trace, answer, goodbye], trace=[])
-    for end in map(_end_of_conversation, (FAILURE, ended)):
+    thanked = ended.replace(output="You are welcome.")
+    for end in map(_end_of_conversation, (FAILURE, ended, thanked)):
         assert (end.input, end.trace, end.output) == (
             "Refund me.",
             "A tool failed: Too late.",
