@@ -50,7 +50,7 @@ from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import ChangeProposed, Noticed
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.rubrics import read_version, version_path, write_version
+from llmobs_tui.engine.store.rubrics import read_version, sha_of, version_path, write_version
 from llmobs_tui.engine.store.view import RunView
 
 GOAL = (
@@ -69,6 +69,7 @@ _TEST_FRACTION = 0.5
 _LEAST_OF_A_KIND = 4
 _FEW_OF_A_KIND = 15
 _CASE_CHARS = 20_000
+_OPENING_CHARS = 100
 _SUMMARY_CHARS = 4_000
 
 
@@ -131,8 +132,13 @@ def _split(plan: JudgePlan) -> tuple[list[Case], list[Case]]:
 
 
 def _case_input(conversation: Conversation) -> str:
-    """For people, describers and the proposer. The judge reads the conversation itself."""
-    parts = [transcript(conversation.messages, _CASE_CHARS)]
+    """For people, describers and the proposer. The judge reads the conversation itself.
+
+    The digest tells apart two conversations that differ only in what is cut here.
+    """
+    whole = as_text([conversation.messages, conversation.error, conversation.expected])
+    opening = shorten(" ".join(conversation.first_user_words.split()), _OPENING_CHARS)
+    parts = [f"{opening} (#{sha_of(whole)[:12]})", transcript(conversation.messages, _CASE_CHARS)]
     for name, value in (("Error", conversation.error), ("Expected", conversation.expected)):
         if value is not None:
             parts.append(f"{name}: {fitted(value, _CASE_CHARS // 10)}")

@@ -10,16 +10,16 @@ from llmobs_tui.engine.store.view import RunView
 
 
 def agreement_by_rubric(view: RunView) -> dict[int, Confusion]:
-    """For each rubric that judged a labelled or reviewed output. An id is "CASE@DIGEST VERDICT".
+    """For each rubric that judged a labelled or reviewed validation output.
 
-    An output that recurs in many passes counts once for each verdict that it got.
+    An output that recurs counts once for each verdict that it got: an id is "CASE@DIGEST VERDICT".
     """
     state, labels = view.state, OutputLabels(view)
     if not state.created.judged or not (labels.file.rows or view.inbox.read().reviews):
         return {}
     truth: dict[str, bool] = {}
     said: dict[int, dict[str, bool]] = {}
-    for evaluation in state.evaluations.values():
+    for evaluation in (each for each in state.evaluations.values() if each.opened.split == "val"):
         for rubric, passes in evaluation.by_rubric.items():
             for one_pass in passes:
                 for case, label in labels.on(one_pass).items():

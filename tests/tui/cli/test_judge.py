@@ -12,7 +12,16 @@ from llmobs_tui.engine.results.judge_in_run import bucket_shares
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.main import cli as group
-from tests.fakes.judge import BLIND, ROLES, SHARP, add_rows, label, write_logs
+from tests.fakes.judge import (
+    BLIND,
+    ROLES,
+    SHARP,
+    add_rows,
+    conversation,
+    fault_of,
+    label,
+    write_logs,
+)
 from tests.fakes.model_server import ModelServer, Refusal
 from tests.support import cli
 
@@ -241,3 +250,14 @@ def test_a_census_by_the_same_rubric_pays_for_no_judgement_again(server, tmp_pat
     call(*JUDGE)
     call("census", "logs.jsonl", "--rubric", "rubric.md", "--max-described", 0)
     assert len(server.asked("judge")) == 20
+
+
+def test_conversations_that_differ_only_deep_inside_are_each_judged(server, tmp_path):
+    def row(number):
+        middle = "FAULT-refund" if fault_of(number) else "all is right"
+        text = f"{'a' * 15_000} {middle} {number:03} {'z' * 15_000}"
+        return conversation(3, text) | {"id": f"c-{number:03}"}
+
+    write_logs(tmp_path, 0, 20)
+    add_rows(tmp_path / "logs.jsonl", map(row, range(20)))
+    assert call(*JUDGE, "--improve")["iteration_results"][0]["score"] == 1
