@@ -90,11 +90,12 @@ def check_model(settings: CensusSettings, role: Role) -> None:
 
 
 def _load_settings(path: Path | None, model_flags: Mapping[str, str]) -> CensusSettings:
+    """As for a census, but the flags name the proposer too."""
     settings = load_census_settings(path, model_flags)
     if not (model_flags and settings.model):
         return settings
-    flags = dict.fromkeys(("judge", "proposer"), settings.model.describer)
-    return settings.model_copy(update={"model": settings.model.model_copy(update=flags)})
+    model = settings.model.model_copy(update={"proposer": settings.model.describer})
+    return settings.model_copy(update={"model": model})
 
 
 def _examples(
@@ -265,7 +266,8 @@ class Corrector(Labeller):
     """A label that nobody signed is anybody's to correct. Under a new name, the two would tie."""
 
     def __init__(self, file: LabelFile, author: str | None = None) -> None:
-        super().__init__(file, author)
+        seen = file.fingerprints()
+        super().__init__(file, author, lambda case: seen.get(case, ""))
         self._unsigned = {case for case in file.standing if [*file.authors(case)] == [""]}
 
     def own(self, case: str) -> Label | None:

@@ -8,7 +8,6 @@ import click
 
 from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.values import shorten, storable
-from llmobs_tui.engine.config.loading import CONFIG_NAME
 from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric, read_rubric
 from llmobs_tui.engine.jobs.judge import create_check, current_settings, plan_judge
 from llmobs_tui.engine.jobs.rubric_run import BestRubric, create_rubric_run
@@ -21,7 +20,14 @@ from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow, show_outcome
-from llmobs_tui.tui.cli.log_options import log_flags, log_options, logs_argument
+from llmobs_tui.tui.cli.log_options import (
+    config_path,
+    log_flags,
+    log_options,
+    logs_argument,
+    model_flags,
+    model_options,
+)
 from llmobs_tui.tui.cli.output import (
     Exit,
     opens_screen,
@@ -33,7 +39,6 @@ from llmobs_tui.tui.cli.output import (
 from llmobs_tui.tui.text.printable import printable
 
 _PATH = click.Path(path_type=Path)
-_MODEL_KEYS = ("provider", "name", "base_url", "api_key_env")
 _ITERATIONS = 5
 _DISAGREEMENTS_SHOWN = 5
 
@@ -73,19 +78,7 @@ _DISAGREEMENTS_SHOWN = 5
     "--iterations", type=click.IntRange(1, 50), help="The most changes to try. Default: 5."
 )
 @click.option("-o", "--out", type=_PATH, metavar="FILE", help="A new file for the improved rubric.")
-@click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Gives [model], [budget] and domain_notes. Default: ./experiment.toml, if there is one.",
-)
-@click.option(
-    "--provider",
-    type=click.Choice(["openai", "anthropic", "local"], case_sensitive=False),
-    help="openai is any compatible server.",
-)
-@click.option("--model", "name", metavar="NAME", help="The model that judges.")
-@click.option("--base-url", metavar="URL", help="Its server, where that is not the provider's.")
-@click.option("--api-key-env", metavar="NAME", help="The variable that holds its key.")
+@model_options
 @log_flags
 @output_options
 def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any) -> Exit:
@@ -95,12 +88,14 @@ def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any)
     Judgements are stored, so calling it again costs nothing.
     """
     _check_flags(options)
-    config = options["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
+    if options["labels"] is None and (own := labels_path(options["rubric"])).is_file():
+        options["labels"] = own
+        say(f"The labels are the rubric's own, in {own}")
     plan = plan_judge(
         _task(logs, options),
         log_options(options),
-        config_path=config,
-        model_flags={key: options[key] for key in _MODEL_KEYS if options[key] is not None},
+        config_path=config_path(options),
+        model_flags=model_flags(options),
         examples=options["examples"],
     )
     if options["improve"]:
@@ -130,13 +125,9 @@ def _check_flags(options: dict[str, Any]) -> None:
 
 def _task(logs: tuple[Path, ...], options: dict[str, Any]) -> JudgeTask:
     rubric, labels, pass_at = options["rubric"], options["labels"], options["pass_at"]
-    text = read_rubric(rubric)
-    if labels is None and labels_path(rubric).is_file():
-        labels = labels_path(rubric)
-        say(f"The labels are the rubric's own, in {labels}")
     yes_no = pass_at is None and options["yes_no"] is not False
     return JudgeTask(
-        rubric=Rubric(text=text, yes_no=yes_no, pass_at=pass_at or 1.0),
+        rubric=Rubric(text=read_rubric(rubric), yes_no=yes_no, pass_at=pass_at or 1.0),
         rubric_path=storable(str(rubric.absolute())),
         logs=[storable(str(log.absolute())) for log in logs],
         labels=labels and storable(str(labels.absolute())),
