@@ -8,7 +8,7 @@ from llmobs_tui.engine.census.describer import Described
 from llmobs_tui.engine.census.mismatches import describe_in_code
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Failure
-from llmobs_tui.engine.domain.conversation import is_chat, messages_of, text_of
+from llmobs_tui.engine.domain.conversation import is_chat, messages_of, reports_error, text_of
 from llmobs_tui.engine.models.local.calling import Form, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
 from llmobs_tui.engine.models.meter import Meter
@@ -93,7 +93,7 @@ def _end_of_conversation(failure: Failure) -> Failure:
         return failure
     output, until = failure.output, len(messages)
     replies = [p for p, m in enumerate(messages) if m.get("role") == "assistant" and text_of(m)]
-    failed = [place for place, each in enumerate(messages) if each.get("is_error")]
+    failed = [place for place, each in enumerate(messages) if reports_error(each)]
     # A reference is for the final answer. Without one, what was said of a failed tool tells most.
     if failure.expected is None and failed and (after := [p for p in replies if p > failed[-1]]):
         output, until = text_of(messages[after[0]]), after[0]

@@ -150,7 +150,8 @@ def with_definition(edit: Edit, census: Census) -> Edit:
     if edit.text is None and edit.action == "merge":
         text = either(definitions.get(edit.into, ""), definitions.get(edit.bucket, ""))
     elif edit.text is None and edit.action == "split" and examples:
-        text = shorten(f"Failures like this one: {examples[0]}", LONGEST_DEFINITION)
+        source = next((each.tag for each in census.buckets if each.key == edit.bucket), edit.bucket)
+        text = shorten(f"Split from {source}. Failures like: {examples[0]}", LONGEST_DEFINITION)
     else:
         return edit
     return edit.replace(text=text)

@@ -4,6 +4,7 @@ Two keys are added to that shape, and are taken out again before a message goes 
 `is_error` on the result of a tool that failed, and `reasoning` on an assistant's message.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeGuard
 
@@ -12,6 +13,12 @@ from llmobs_tui.engine.base.values import Json, as_text
 Message: TypeAlias = dict[str, Json]
 
 INSTRUCTIONS = ("system", "developer")  # the roles of a system prompt
+# Most logs have no flag for a tool that failed. Its result only says so.
+SAYS_ERROR = re.compile(
+    r"""\s*(?: (?:\w*error|\w*exception)\s*[:\-] | error\b | traceback\ \(
+    | \{\s*"error"\s*:\s*(?:"[^"]|\{\s*"|true) | \{\s*"status"\s*:\s*"error" )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +112,12 @@ def _text_of_part(part: Json) -> str:
     if not isinstance(part, dict) or "type" not in part:
         return as_text(part)
     return as_text(part["text"]) if "text" in part else f"[{part['type']}]"
+
+
+def reports_error(message: Message) -> bool:
+    """Most logs do not mark a tool that failed, and only its result says so."""
+    says_so = message.get("role") == "tool" and SAYS_ERROR.match(text_of(message))
+    return bool(message.get("is_error") or says_so)
 
 
 def tool_calls_of(message: Message) -> list[ToolCall]:

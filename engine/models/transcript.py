@@ -20,7 +20,13 @@ from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.base.attachments import prompt_text
 from llmobs_tui.engine.base.values import Json, as_text, counted
-from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Message, text_of, tool_calls_of
+from llmobs_tui.engine.domain.conversation import (
+    INSTRUCTIONS,
+    Message,
+    reports_error,
+    text_of,
+    tool_calls_of,
+)
 
 HOW_TO_READ = (
     'In the conversation, each message begins with its number and its role, as in "[3] user". '
@@ -105,7 +111,7 @@ def _parts(messages: Sequence[Message], keep: Collection[int]) -> list[list[_Par
             heading, kind = f"{heading} {_name(tool)}".rstrip(), "result"
         if message.get("is_error"):
             heading += ", FAILED"
-        if message.get("is_error") or place in key_places:
+        if reports_error(message) or place in key_places:
             kind = "key"
         calls = tool_calls_of(message)
         tools |= {call.id: call.name for call in calls}

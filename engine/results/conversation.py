@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.values import Json, as_text, shorten
-from llmobs_tui.engine.domain.conversation import Conversation, Message, tool_calls_of
+from llmobs_tui.engine.domain.conversation import SAYS_ERROR, Conversation, Message, tool_calls_of
 
 Kind: TypeAlias = Literal["system", "user", "assistant", "reasoning", "tool"]
 
@@ -17,12 +17,6 @@ _WORDS = 300
 _IMAGE_STARTS = ("iVBORw0KGgo", "/9j/4", "R0lGOD", "UklGR")  # PNG, JPEG, GIF and WebP in base64
 _ENCODED = re.compile(
     rf"(?:data:([\w.+-]+)/[\w.+-]+;base64,|{'|'.join(_IMAGE_STARTS)})[A-Za-z0-9+/=]{{40,}}"
-)
-# Most logs have no flag for a tool that failed. Its result only says so.
-_SAYS_ERROR = re.compile(
-    r"""\s*(?: (?:\w*error|\w*exception)\s*[:\-] | error\b | traceback\ \(
-    | \{\s*"error"\s*:\s*(?:"[^"]|\{\s*"|true) | \{\s*"status"\s*:\s*"error" )""",
-    re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -56,7 +50,7 @@ def steps_of(conversation: Conversation) -> list[Step]:
             if (step := _take_call(unanswered, _text(message.get("tool_call_id")))) is None:
                 steps.append(step := Step("tool", place, "", role, _text(message.get("name"))))
             step.text, step.result_message = _unescaped(text), place
-            step.is_error = bool(message.get("is_error") or _SAYS_ERROR.match(text))
+            step.is_error = bool(message.get("is_error") or SAYS_ERROR.match(text))
             continue
         if reasoning := content_text(message.get("reasoning")):
             steps.append(Step("reasoning", place, reasoning, role))

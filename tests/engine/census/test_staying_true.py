@@ -82,7 +82,8 @@ def test_later_failures_join_what_a_person_split_off_which_is_never_merged_back(
         take(rig, range(5), iteration=1)
     assert members(rig) == {"wanted-b": ["c1", "c3"], "Twos": ["c4", "c2"], "wanted-a": ["c0"]}
     assert (
-        bucket(rig, split.new_key).definition == "Failures like this one: Gave wrong 2; wanted a."
+        bucket(rig, split.new_key).definition
+        == "Split from wanted-a. Failures like: Gave wrong 2; wanted a."
     )
     edit(rig, action="undo", undoes=split.number)
     assert members(rig)["wanted-a"] == ["c0", "c2"]

@@ -61,6 +61,12 @@ def test_any_conversation_fits_and_each_message_is_shown_or_counted():
         assert {marked, len(messages) - 1} <= set(shown)
 
 
+def test_an_error_that_only_the_result_tells_of_outlasts_other_results():
+    steps = [each for n in range(60) for each in used(n, "row " * 900)]
+    steps[60:62] = used(30, '{"error": "The card was declined by the bank that issued it."}')
+    assert "declined by the bank that issued it" in transcript(steps, 2000)
+
+
 def test_an_image_is_not_paid_for_as_text():
     image = "data:image/png;base64," + "Ab1" * 5000
     assert "[image/png, 11 KB, not shown" in transcript([said("user", image)], 50_000)
