@@ -152,7 +152,7 @@ def test_a_judge_that_always_fails_stops_early_and_gives_no_number(server, tmp_p
         ({"rubric.md": "x" * 100_001}, [], "over the limit"),
         ({LABELS: '{"id": "other", "label": "pass"}'}, [], "No label is of these logs"),
         ({"experiment.toml": ""}, [], "needs a model"),
-        ({}, ["--provider", "local"], "too small to be a judge"),
+        ({"experiment.toml": ""}, ["--provider", "local"], "too small to be a judge"),
         ({}, ["--labels", "none.csv"], "does not exist"),
         ({}, ["--examples", 10], "leaves none"),
         ({}, ["--improve"], 'there are 3 of "fail"'),
