@@ -9,7 +9,6 @@ import click
 
 from llmobs_tui.engine.base.values import listed, storable
 from llmobs_tui.engine.config.census_settings import load_census_settings
-from llmobs_tui.engine.config.loading import CONFIG_NAME
 from llmobs_tui.engine.config.rubrics import Rubric, read_rubric
 from llmobs_tui.engine.domain.buckets import Census
 from llmobs_tui.engine.domain.score import Objective
@@ -28,7 +27,14 @@ from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow
-from llmobs_tui.tui.cli.log_options import log_flags, log_options, logs_argument
+from llmobs_tui.tui.cli.log_options import (
+    config_path,
+    log_flags,
+    log_options,
+    logs_argument,
+    model_flags,
+    model_options,
+)
 from llmobs_tui.tui.cli.output import (
     Exit,
     opens_screen,
@@ -39,7 +45,6 @@ from llmobs_tui.tui.cli.output import (
 )
 from llmobs_tui.tui.text.printable import printable
 
-_MODEL_KEYS = ("provider", "name", "base_url", "api_key_env")
 _EXAMPLES = 5
 
 
@@ -79,21 +84,7 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 @click.option(
     "--max-described", type=click.IntRange(min=0), help="Most failures to describe. Default: 200."
 )
-@click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Gives [model], [census], [budget] and domain_notes. Default: ./experiment.toml, if any.",
-)
-@click.option(
-    "--provider",
-    type=click.Choice(["openai", "anthropic", "local"], case_sensitive=False),
-    help="openai is any compatible server, and local the embedded model.",
-)
-@click.option(
-    "--model", "name", metavar="NAME", help="The model that judges, describes and groups."
-)
-@click.option("--base-url", metavar="URL", help="Its server, where that is not the provider's.")
-@click.option("--api-key-env", metavar="NAME", help="The variable that holds its key.")
+@model_options
 @click.option(
     "-o",
     "--out",
@@ -136,9 +127,9 @@ def _drive_and_print(folder: RunFolder, headless: bool, as_json: bool) -> Exit:
 
 
 def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
-    config = options["config"] or (Path(CONFIG_NAME) if Path(CONFIG_NAME).is_file() else None)
-    model_flags = {key: options[key] for key in _MODEL_KEYS if options[key] is not None}
-    settings = load_census_settings(config, model_flags)
+    config = config_path(options)
+    flags = model_flags(options)
+    settings = load_census_settings(config, flags)
     limits = settings.census
     if options["max_described"] is not None:
         limits = limits.model_copy(update={"max_described": options["max_described"]})
@@ -168,9 +159,7 @@ def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
         else objective_for(file, labels, maximize, pass_at)
     )
     evaluators = storable(options["evaluators"]) or (rubric.text if rubric else "")
-    return CensusPlan(
-        source, file, objective, evaluators, settings, config, model_flags, labels, rubric
-    )
+    return CensusPlan(source, file, objective, evaluators, settings, config, flags, labels, rubric)
 
 
 def _counts(view: RunView) -> dict[str, int]:

@@ -221,7 +221,7 @@ class ReviewScreen(Screen[None]):
         self._focus(self._view.transcript if self.focused is rows else rows)
 
     def action_open_census(self) -> None:
-        self._buckets.open_census()
+        act(self, self._buckets.open_census())
 
     def action_show_metadata(self) -> None:
         if each := self._view.conversation:
@@ -415,7 +415,8 @@ class ReviewScreen(Screen[None]):
             notices.append(keys(("esc", "everything")))
         if review.is_reading:
             notices.append(Content.styled("Still reading the logs", WARN))
-        notices.append(self._buckets.notice(is_in_sight=self.app.size.width >= WIDE))
+        is_in_sight = self.app.size.width >= WIDE
+        notices.append(self._buckets.notice(is_in_sight=is_in_sight))
         if self._list.chosen:
             notices.append(Content.styled(f"{len(self._list.chosen):,} chosen; w writes them", KEY))
         if left_out := review.problems_in_brief():

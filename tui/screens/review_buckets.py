@@ -11,11 +11,13 @@ from textual.content import Content
 from textual.message import Message
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
-from llmobs_tui.engine.base.values import counted, listed, shorten
+from llmobs_tui.engine.base.values import counted, listed
 from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket
+from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
 from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.jobs.stored import open_session
+from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.screens.run import RunScreen
 from llmobs_tui.tui.text.content import (
@@ -29,13 +31,10 @@ from llmobs_tui.tui.text.content import (
     keys,
     line,
     plain,
-    stacked,
 )
 from llmobs_tui.tui.text.panel import Text, act, entitle, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-
-_DEFINITION_SHOWN = 200
 
 
 class _BucketRows(RowList[Bucket]):
@@ -62,6 +61,7 @@ class BucketPanel(Vertical):
 
     BINDINGS = [
         key("w", "write_cases", "write bucket", "Write this bucket's conversations as cases."),
+        key("R", "draft_rubric", "rubric", "Draft a judge's rubric for this kind of failure."),
         key("escape", "screen.show_buckets", "messages", "Go back to the messages.", show=False),
     ]
 
@@ -75,14 +75,16 @@ class BucketPanel(Vertical):
     def __init__(self, review: Review, grouping: Grouping) -> None:
         super().__init__(classes="panel")
         self._review, self._grouping = review, grouping
-        self.rows, self._about = _BucketRows(classes=""), Text()
+        self.rows = _BucketRows(classes="")
+        self._definition, self._state = Text(classes="definition"), Text()
         self.grouped: Grouped | None = None
         self._waiting = 0
         self._doing = ""  # blank unless a grouping is under way
 
     def compose(self) -> ComposeResult:
         yield self.rows
-        yield self._about
+        yield self._definition
+        yield self._state
 
     def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
         event.stop()
@@ -122,9 +124,9 @@ class BucketPanel(Vertical):
         await asyncio.to_thread(self._grouping.check)
         if models := self._grouping.downloads():
             about = plain(
-                f"No model is configured, or it is the embedded one, which needs no key. It has to "
-                f"be downloaded once from Hugging Face ({listed([m.repository for m in models])}) "
-                f"into {models[0].folder.parent}. Your conversations stay on this machine."
+                "The embedded model groups with no key, and your conversations stay on this "
+                f"machine. {listed([each.repository for each in models])} is downloaded once from "
+                f"Hugging Face, into {models[0].folder.parent}. For another model, give --model."
             )
             question = Confirm("Download the embedded model?", about, "Download")
             if not await self.app.push_screen_wait(question):
@@ -133,10 +135,10 @@ class BucketPanel(Vertical):
         # Quitting must not wait for a model. The next grouping goes on from what was stored.
         threading.Thread(target=self._group_on_thread, daemon=True).start()
 
-    def open_census(self) -> None:
+    async def open_census(self) -> None:
         if self.grouped:
-            screen = RunScreen(open_session(self.grouped.view.path), from_list=True)
-            self.app.push_screen(screen)
+            session = await asyncio.to_thread(open_session, self.grouped.view.path)
+            self.app.push_screen(RunScreen(session, from_list=True))
 
     def action_write_cases(self) -> None:
         async def write(bucket: Bucket) -> None:
@@ -145,6 +147,16 @@ class BucketPanel(Vertical):
 
         if bucket := self.rows.current:
             act(self, write(bucket))
+
+    def action_draft_rubric(self) -> None:
+        async def draft(grouped: Grouped, bucket: Bucket) -> None:
+            path = rubric_path(bucket, self._review.labels.path.parent)
+            written = await asyncio.to_thread(draft_rubric, grouped.view, bucket.key, path)
+            text = path.read_text(encoding="utf-8")
+            self.app.push_screen(Pager("Rubric", f"{written}\n\n{text}"))
+
+        if self.grouped and (bucket := self.rows.current):
+            act(self, draft(self.grouped, bucket))
 
     def load_stored(self) -> None:
         async def read() -> None:
@@ -186,10 +198,10 @@ class BucketPanel(Vertical):
         if self.grouped is None:
             return
         bucket, saturation = self.rows.current, self.grouped.saturation
-        definition = bucket and line(shorten(bucket.definition, _DEFINITION_SHOWN), MUTED)
+        self._definition.show(line(bucket.definition if bucket else "", MUTED))
         if self._waiting:
             # Those may be of a new kind, so nothing can be said of the latest failures.
             state = plain(f"B groups the {counted(self._waiting, 'newer failure')}.", WARN)
         else:
             state = plain(str(saturation), GOOD if saturation.is_reached else "")
-        self._about.show(stacked([definition, state]))
+        self._state.show(state)

@@ -76,7 +76,9 @@ def test_stored_buckets_filter_the_list_become_cases_and_open_as_a_census(log, s
         await user.sees("Only the bucket wanted-truth: 3", "2 wanted-truth")
         burst(user.app, "vw")
         await user.sees("Wrote 2 cases")
-        burst(user.app, "C")
+        burst(user.app, "R")
+        await user.sees("Wrote", 'The failure is "wanted-truth"')
+        burst(user.app, "\x1bC")
         await user.sees("labels of log.jsonl", "rename")
         burst(user.app, "rlies\r")
         await user.sees("lies")
@@ -85,6 +87,8 @@ def test_stored_buckets_filter_the_list_become_cases_and_open_as_a_census(log, s
 
     reviewing(review, steps, LARGE)
     assert {row["id"] for row in rows_of(review.cases_path)} == set(ORDER[2:4])
+    for_judge = rows_of(tmp_path / "wanted-truth.rubric.md.labels.jsonl")
+    assert {row["id"] for row in for_judge if row["label"] == "fail"} == set(ORDER[2:4])
     assert len(server.requests) == 1
 
 
