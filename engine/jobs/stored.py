@@ -33,7 +33,7 @@ def open_session(path: Path) -> RunSession:
     return RunSession(open_run(path))
 
 
-def remember_review(review: Review, start: Path, author: str | None = None) -> None:
+def remember_review(review: Review, start: Path) -> None:
     """For the list of runs around `start`. A review with no label leaves nothing behind."""
     if not review.labels.rows:
         return
@@ -47,7 +47,7 @@ def remember_review(review: Review, start: Path, author: str | None = None) -> N
         messages=options.messages,
         sheet=options.sheet,
         key=options.key,
-        author=author,
+        author=review.labeller.author,
         seed=review.seed,
         conversations=len(review.spool.ids) if is_read else None,
         stray_labels=review.tally().unknown if is_read else [],
@@ -78,7 +78,8 @@ def report_writer(run: Path, kind: str) -> Callable[[TextIO], object]:
     if kind == "md" and audit.view.state.kind.has_scorecard:
         text = scorecard_text.as_markdown(Scorecard(audit.view))
     else:
-        text = (as_html if kind == "html" else as_markdown)(report_of(audit.view, audit.findings))
+        report = report_of(audit.view, audit.findings, ranks_by_metric=kind == "html")
+        text = (as_html if kind == "html" else as_markdown)(report)
     return lambda file: file.write(text)
 
 

@@ -14,6 +14,7 @@ from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.label import disputed
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review, save_as_log
+from llmobs_tui.engine.jobs.stored import remember_review
 from llmobs_tui.tui.cli.log_options import (
     log_flags,
     log_options,
@@ -91,6 +92,7 @@ def _show(opened: Review, grouping: Grouping) -> None:
     opened.start()
     app = LlmobsApp(lambda: ReviewScreen(opened, grouping))
     app.run()
+    remember_review(opened, Path.cwd())
     if app.return_code:
         raise RunFailed(f"The screen failed. Every label so far is in {opened.labels.path}")
     if opened.failure:

@@ -12,6 +12,7 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.audit.check import check_run
 from llmobs_tui.engine.results.census import edits_in_words
 from llmobs_tui.engine.results.iterations import judge_in_words
+from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.wording import (
     FROM_PROPOSER,
     answers_of,
@@ -64,9 +65,11 @@ class DetailsPage(Page):
     def sync(self) -> None:
         session, state = self.session, self.session.state
         spending = [*spending_of(state), ("budget", budget_in_words(state))]
+        is_scored = state.kind.has_scorecard and state.is_done
+        warnings = Scorecard(session.view).warnings if is_scored else warnings_of(state)
         record = [
             section(FROM_PROPOSER, *map(answer, answers_of(state))),
-            section("Warnings", *map(warning, warnings_of(state))),
+            section("Warnings", *map(warning, warnings)),
             section("Spending", facts(spending)),
             section("Judge", *_judge(session)),
             section("Good to know", *(hang("· ", plain(each)) for each in remarks_of(state))),

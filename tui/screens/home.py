@@ -28,8 +28,7 @@ from llmobs_tui.engine.results.index import (
 )
 from llmobs_tui.engine.results.wording import NEW_JUDGE
 from llmobs_tui.tui.dialogs.questions import Confirm
-from llmobs_tui.tui.screens.intake import StartScreen
-from llmobs_tui.tui.screens.review import ReviewScreen
+from llmobs_tui.tui.screens.intake import StartScreen, show_review
 from llmobs_tui.tui.screens.run import RunScreen, screen_for
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import (
@@ -269,13 +268,14 @@ class HomeScreen(Screen[None]):
         self.refresh_bindings()
 
     def _open(self, run: RunSummary) -> None:
-        try:
+        async def show() -> None:
             if run.review:
-                self.app.push_screen(ReviewScreen(reopen_review(run.review)))
+                review = await asyncio.to_thread(reopen_review, run.review)
+                await show_review(self, review, self._start)
             else:
                 self.app.push_screen(screen_for(open_session(run.folder.path), from_list=True))
-        except InputError as error:
-            toast(self, error.message, is_error=True)
+
+        act(self, show())
 
 
 class ComparisonScreen(ModalScreen[None]):

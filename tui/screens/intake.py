@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 from textual.screen import Screen
+from textual.widget import Widget
 from textual.widgets import Button, Input, Label, Select
 
 from llmobs_tui.engine.base.errors import InputError
@@ -17,6 +18,7 @@ from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.jobs.stored import remember_review
 from llmobs_tui.engine.jobs.suggest import Findings, look_around
 from llmobs_tui.tui.dialogs.file_picker import FilePicker
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
@@ -103,8 +105,16 @@ class StartScreen(Screen[RunSession | None]):
             name = logs[index] if index < len(logs) else None
         if name := name or await self.app.push_screen_wait(FilePicker("Logs", self._folder)):
             review = await asyncio.to_thread(Review.of_logs, [self._folder / name])
-            await asyncio.to_thread(review.start)
-            await self.app.push_screen(ReviewScreen(review, Grouping(review, self._folder)))
+            await show_review(self, review, self._folder)
+
+
+async def show_review(widget: Widget, review: Review, folder: Path) -> None:
+    """Until it is left, which may be by quitting. It is then in the folder's list of runs."""
+    await asyncio.to_thread(review.start)
+    try:
+        await widget.app.push_screen_wait(ReviewScreen(review, Grouping(review, folder)))
+    finally:
+        remember_review(review, folder)
 
 
 def _ways(found: Findings | None) -> list[Way]:

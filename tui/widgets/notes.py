@@ -62,7 +62,6 @@ class NoteList(RowList[NoteStanding]):
         return action != "change" or bool((row := self.current) and row.stands and not row.is_given)
 
     def action_choose(self) -> None:
-
         if row := self.current:
             note = row.note
             about = [
@@ -88,7 +87,6 @@ class NoteList(RowList[NoteStanding]):
         )
 
     async def _retract(self, old: Note) -> None:
-
         if await self.app.push_screen_wait(
             Confirm(f"Retract note {old.number}?", line(old.text), "Retract")
         ):

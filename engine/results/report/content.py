@@ -117,8 +117,10 @@ class Report:
     case_lists: list[CaseList]
 
 
-def report_of(view: RunView, findings: Sequence[Finding]) -> Report:
-    state, evidence = view.state, Evidence(view)
+def report_of(
+    view: RunView, findings: Sequence[Finding], *, ranks_by_metric: bool = True
+) -> Report:
+    state, evidence = view.state, Evidence(view, ranks_by_metric)
     card = Scorecard(view) if state.kind.has_scorecard else None
     lead = _lead(view, findings, evidence)
     trials: dict[int, list[TrialCases]] = {}
@@ -179,7 +181,7 @@ def _by_metric(
     split: Split,
 ) -> list[tuple[MetricChange, CaseList]]:
     view, after, found = evidence.view, [*sides.values()][-1], []
-    metrics = {each.name: each for each in metrics_of(view.state)}
+    metrics = {each.name: each for each in metrics_of(view.state) if evidence.ranks_by_metric}
     for change in changes:
         metric, title = metrics.get(change.name), f"{name}: worst first in {change.name}"
         ids = worst_in(view, metric, after, view.cases(split)) if metric else []

@@ -150,6 +150,7 @@ def _marked(
 @dataclass
 class Evidence:
     view: RunView
+    ranks_by_metric: bool  # which reads every result again, and only a page can show
     lists: list[CaseList] = field(default_factory=list)
 
     @cached_property

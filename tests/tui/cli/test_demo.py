@@ -1,9 +1,15 @@
 import csv
 import json
+import shlex
 from pathlib import Path
 
 from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
-from llmobs_tui.engine.jobs.demo.project import own_tickets, shipped_tickets, write_project
+from llmobs_tui.engine.jobs.demo.project import (
+    own_tickets,
+    shipped_tickets,
+    write_logs,
+    write_project,
+)
 from tests.engine.models.local.hub import download
 from tests.support import cli, cli_json, git
 
@@ -23,8 +29,11 @@ def test_a_demo_that_is_there_already_runs_as_it_stands_to_a_verdict(tmp_path):
     phrases.write_text("\n".join([*others, "deposit | penguins", ""]))
     git(project, "commit", "-qam", "Take two steps")
 
-    result = cli_json("demo", "--data", "tickets.csv", cwd=tmp_path)
+    done = cli("demo", "--data", "tickets.csv", "--json", cwd=tmp_path)
 
+    result = json.loads(done.stdout)
+    _, *review = shlex.split(done.stderr.splitlines()[-1])
+    assert cli_json(*review, cwd=project)["conversations"] == 60
     baseline, *attempts = result["iteration_results"]
     assert result["status"] == "completed"
     assert 0.4 < baseline["after_score"] < 0.7
@@ -43,3 +52,10 @@ def test_bad_data_is_bad_input_and_writes_nothing(tmp_path):
     assert "message" in error
     assert "[data]" not in error
     assert not (tmp_path / "llmobs-demo").exists()
+
+
+def test_another_demo_keeps_the_labels_that_were_added_to_its_logs(tmp_path):
+    labels = Path(f"{write_logs(tmp_path)}.labels.jsonl")
+    labels.write_text(mine := labels.read_text() + '{"id": "mine", "label": "pass"}\n')
+    write_logs(tmp_path)
+    assert labels.read_text() == mine and not labels.is_symlink()

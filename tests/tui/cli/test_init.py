@@ -1,3 +1,4 @@
+import re
 import tomllib
 
 import pytest
@@ -42,3 +43,14 @@ def test_init_never_overwrites(tmp_path):
     write_files(tmp_path, {"experiment.toml": "mine"})
     assert "already exists" in cli("init", cwd=tmp_path, expect=2).stderr
     assert (tmp_path / "experiment.toml").read_text() == "mine"
+
+
+def test_the_examples_for_an_evaluation_are_valid_once_uncommented(tmp_path):
+    said = cli("init", cwd=tmp_path).stderr
+    text = (tmp_path / "experiment.toml").read_text()
+    examples = re.sub(r"(?m)^# ", "", text[text.index("# [[metrics]]") :])
+    settings = f'local_dataset_path = "a.csv"\n[app]\ncallable = "a:b"\n{examples}'
+    write_files(tmp_path, {"a.csv": CASES, "experiment.toml": settings})
+    config = load_experiment(tmp_path, searches=False).config
+    assert (config.metrics[0].min, config.gate.min_score) == (0.95, 0.9)
+    assert list(config.variants) == ["small"] and "`llmobs-tui eval`" in said

@@ -88,3 +88,16 @@ print(len(on_demand))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "on_terminal", "speaks"),
+    [(["run"], True, True), (["run", "--help"], True, False), (["run"], False, False)],
+)
+def test_a_slow_command_speaks_before_it_loads(monkeypatch, capsys, words, on_terminal, speaks):
+    said = []
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
+    monkeypatch.setattr(group, "get_command", lambda *_: said.append(capsys.readouterr().err))
+    with pytest.raises(click.UsageError):
+        group.resolve_command(click.Context(group), words)
+    assert said[0] == ("Reading the config and the cases…\n" if speaks else "")
