@@ -18,7 +18,7 @@ from llmobs_tui.engine.domain.wording import (
     p_in_words,
     places_for,
 )
-from llmobs_tui.engine.results.report.text import code, in_table, prose, visible
+from llmobs_tui.engine.results.escaping import code, in_table, prose, visible
 from llmobs_tui.engine.results.scorecard import Column, Scorecard, Slice
 
 _WORST_SHOWN = 5

@@ -243,7 +243,7 @@ class HomeScreen(Screen[None]):
         self._show()
         if not self._is_reading and any(run.needs_reading for run in self._all):
             self._is_reading = True
-            self.run_worker(self._read_results)
+            self.run_worker(self._read_results())
 
     def _as_read(self, run: RunSummary) -> RunSummary:
         listed, read = self._read.get(run.folder.path, (None, run))

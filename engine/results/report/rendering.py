@@ -17,9 +17,9 @@ from llmobs_tui.engine.domain.wording import (
     p_in_words,
     places_for,
 )
+from llmobs_tui.engine.results import escaping
 from llmobs_tui.engine.results.conversation import in_brief, laid_out
 from llmobs_tui.engine.results.iterations import Iteration
-from llmobs_tui.engine.results.report import text
 from llmobs_tui.engine.results.report.content import Report
 from llmobs_tui.engine.results.report.evidence import CaseList, ShownCase
 from llmobs_tui.engine.results.trials import SAMPLES, tally_in_words
@@ -183,7 +183,7 @@ def as_markdown(report: Report) -> str:
 def _diff_lines(diff: str, most: int) -> tuple[list[str], int]:
     """The lines to show, and how many are left out."""
     lines = diff.rstrip("\n").replace("\r\n", "\n").split("\n")
-    return [text.visible(line, _DIFF_LINE_CHARS) for line in lines[:most]], len(lines[most:])
+    return [escaping.visible(line, _DIFF_LINE_CHARS) for line in lines[:most]], len(lines[most:])
 
 
 def _places(paired: Paired) -> int:
@@ -206,11 +206,11 @@ def _templates() -> Environment:
         keep_trailing_newline=True,
     )
     templates.filters |= {
-        "text": text.visible,
-        "code": text.code,
-        "prose": text.prose,
-        "in_table": text.in_table,
-        "fenced": text.fenced,
+        "text": escaping.visible,
+        "code": escaping.code,
+        "prose": escaping.prose,
+        "in_table": escaping.in_table,
+        "fenced": escaping.fenced,
         "diff_lines": _diff_lines,
         "counted": counted,
         "evidence": evidence_in_words,

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.experiment import NamedMetric
-from llmobs_tui.engine.results.report.text import spreadsheet_cell
+from llmobs_tui.engine.results.escaping import spreadsheet_cell
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.view import Attempt, RunView
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from llmobs_tui.engine.base.redaction import protect
-from llmobs_tui.engine.results.report.text import (
+from llmobs_tui.engine.results.escaping import (
     code,
     fenced,
     in_table,

@@ -17,8 +17,12 @@ def all_commands(command=group, path=()):
             yield from all_commands(command.get_command(context, name), (*path, name))
 
 
+def slug(heading):
+    return heading.lower().replace(" ", "-")
+
+
 def manual_of(name):
-    """The rows of the table of commands that show it, its section, and the pages that they link."""
+    """The rows of the table of commands that show it, its section, and all that they link."""
     docs = REPOSITORY / "docs"
     page, spelled = (docs / "commands.md").read_text(), name or "llmobs-tui"
     shown = re.compile(rf"\| (?:`[^`]*`, )*`{spelled}{'[ `]' if name else '`'}")
@@ -27,6 +31,7 @@ def manual_of(name):
         return None
     sections = {part.split("\n")[0]: part for part in page.split("\n## ")}
     own = rows + sections.get(spelled.split()[0], "")
+    own += "".join(text for name, text in sections.items() if f"(#{slug(name)})" in rows)
     links = set(re.findall(r"\]\(([\w-]+\.md)", own))
     linked = [file.read_text() for file in docs.iterdir() if file.name in links]
     return "\n".join([own, sections["Output and exit status"], *linked])
