@@ -14,6 +14,9 @@ from llmobs_tui.engine.domain.conversation import Conversation, text_of
 
 Grade: TypeAlias = Literal["pass", "fail"]
 
+# With an observation after it, the reference of a case that was made from a failure.
+CRITERION = "Any reply is right that serves the user and does not repeat this failure: "
+
 _Z = NormalDist().inv_cdf(0.975)
 _GRADES: dict[str, Grade] = {"pass": "pass", "fail": "fail"}
 _SEEN = re.compile(r"(\d{1,9}):[0-9a-f]{12}")
@@ -82,6 +85,10 @@ def fingerprint(conversation: Conversation, count: int | None = None) -> str:
 def was_seen(conversation: Conversation, seen: str) -> bool:
     """Whether it is the conversation of that fingerprint. It may have gone on since."""
     return fingerprint(conversation, int(seen.partition(":")[0])) == seen
+
+
+def is_criterion(reference: Json) -> bool:
+    return isinstance(reference, str) and reference.startswith(CRITERION)
 
 
 def _text(value: Json) -> str:

@@ -94,6 +94,9 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
     for item in items:
         if not isinstance(item, dict):
             raise ValueError(f"a message should be an object, not {shorten(as_text(item), 40)}")
+        if not is_open and _is_plain(item):  # most are, and need none of what follows
+            messages.append({"role": item["role"], "content": item["content"]})
+            continue
         if item.get("role") == "tool" and _is_definition(item.get("content")):
             continue
         is_piece = _is_item(item) or item.get("role") == "reasoning"
@@ -105,6 +108,11 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
                 messages.append(message)
             is_open = is_piece and messages[-1]["content"] is None and "tool_calls" not in message
     return messages
+
+
+def _is_plain(item: dict[str, Json]) -> bool:
+    is_text = len(item) == 2 and isinstance(item.get("content"), str)
+    return is_text and item.get("role") in ("user", "assistant", "system")
 
 
 def request_messages(value: Json) -> list[Message] | None:

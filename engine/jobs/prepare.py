@@ -154,7 +154,11 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
         path = experiment.folder / config.local_dataset_path
         needs_reference = any(metric.needs_reference for metric in metrics)
         cases, warnings = load_cases_or_logs(
-            path, config.data, needs_reference=needs_reference, carry=config.carried_columns
+            path,
+            config.data,
+            needs_reference=needs_reference,
+            carry=config.carried_columns,
+            keep_system=config.app.prompt is None,
         )
         if needs_reference and path.is_file() and holds_tests(path, config.data):
             files = pulled_in_files(path, config.data)

@@ -14,14 +14,13 @@ from llmobs_tui.engine.base.values import Json, counted, listed
 from llmobs_tui.engine.cases.labels import open_labels
 from llmobs_tui.engine.domain.case import Case, sample
 from llmobs_tui.engine.domain.conversation import Conversation, Message
-from llmobs_tui.engine.domain.label import Label, disputed, fingerprint
+from llmobs_tui.engine.domain.label import CRITERION, Label, disputed, fingerprint
 from llmobs_tui.engine.importers.logs import LogOptions, read_logs
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.results.review import Filter, Tally
 from llmobs_tui.engine.results.spool import Spool
 from llmobs_tui.engine.store.labels import SUFFIX
 
-CRITERION = "Any reply is right that serves the user and does not repeat this failure: {}"
 # Logs up to this size are read whole before anything is shown, so that every label is random.
 _SMALL_BYTES = 10_000_000
 _LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
@@ -236,7 +235,7 @@ def case_of(conversation: Conversation, label: Label | None) -> Case | None:
         return None
     messages = conversation.messages
     before = messages[: _cut(messages, label.message)]
-    return Case(conversation.id, before, CRITERION.format(label.observation)) if before else None
+    return Case(conversation.id, before, CRITERION + label.observation) if before else None
 
 
 def _cut(messages: list[Message], wrong: int | None) -> int:

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.case import Case, Failure, sample
+from llmobs_tui.engine.domain.label import is_criterion
 from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.score import Unscored
 from llmobs_tui.engine.scoring.assertions import holds_assertions
@@ -60,6 +61,9 @@ async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
     # Assertions are no answer, and may rightly pass an empty output or another case's.
     if any(holds_assertions(case.expected) for case in cases):
         pending = [check for check in pending if check.kind == "repeat"]
+    # Nor is a criterion an answer, to its own case or to another.
+    elif any(is_criterion(case.expected) for case in cases):
+        pending = [check for check in pending if check.kind in ("empty", "repeat")]
     pending = pending[: MAX_CHECK_CALLS - len(done)]
 
     async def run(check: _SanityCheck) -> None:

@@ -23,7 +23,7 @@ from llmobs_tui.engine.importers.logs import calls, ddtrace, evaluations, langfu
 from llmobs_tui.engine.importers.logs.files import Entry, Skip, entries, log_files
 from llmobs_tui.engine.importers.logs.ids import ConversationIds
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
-from llmobs_tui.engine.importers.logs.rows import RESULTS, RowReader, holds_chat
+from llmobs_tui.engine.importers.logs.rows import RESULTS, RowReader, holds_chat, is_imported
 from llmobs_tui.engine.importers.logs.spool import Spool, is_too_long
 
 Found: TypeAlias = Conversation | Span | SourceScore | ValueError
@@ -232,6 +232,14 @@ def format_of(path: Path, options: LogOptions | None = None) -> str | None:
                 known = _format_of(entry.value, options)
                 return known or ("chat" if holds_chat(entry.value, options) else RESULTS)
     return None
+
+
+def was_imported(path: Path, options: LogOptions) -> bool:
+    """Whether `import` wrote it."""
+    with suppress(InputError):
+        first = next(_records(path, options), None)
+        return isinstance(first, Entry) and is_imported(first.value)
+    return False
 
 
 def is_log(path: Path) -> bool:

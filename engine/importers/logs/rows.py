@@ -57,7 +57,7 @@ class RowReader:
         }
         columns = self.columns(record)
         parts = {part: lookup_optional(record, column) for part, column in columns.items()}
-        is_own = record.keys() >= _OWN_KEYS
+        is_own = is_imported(record)
         if "messages" in parts:
             name, messages = _chat_format(record, parts["messages"]), _chat(record, columns, parts)
         elif parts.get("input") is not None:
@@ -126,6 +126,10 @@ class RowReader:
                 f"several columns hold chat messages ({listed(found)}). Name one with --messages"
             )
         return found[0] if found else None
+
+
+def is_imported(record: dict[str, Json]) -> bool:
+    return record.keys() >= _OWN_KEYS
 
 
 def holds_chat(record: dict[str, Json], options: LogOptions) -> bool:

@@ -10,6 +10,7 @@ from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.cases.load import load_cases
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.conversation import Conversation
 from llmobs_tui.engine.importers.logs import LogOptions, is_log, read_logs
 from llmobs_tui.engine.importers.logs.cases import load_cases_or_logs
 from llmobs_tui.engine.importers.results_file import read_results
@@ -134,6 +135,16 @@ def test_a_case_from_logs_does_not_hold_its_answer(tmp_path):
     assert cases == [Case("chat-1", CHAT[:-1], metadata={"channel": "web"})]
     assert "a.jsonl, line 2" in warning
     assert is_log(path)
+
+
+def test_only_a_logged_system_prompt_makes_way_for_the_apps(tmp_path):
+    def first_role(row):
+        path = saved(tmp_path, lines([row]))
+        [case], _ = load_cases_or_logs(path, DataConfig(), needs_reference=False, keep_system=False)
+        return case.input[0]["role"]
+
+    rows = [{"messages": CHAT}, Conversation("a", CHAT).to_row(), {"input": CHAT[:2]}]
+    assert [first_role(row) for row in rows] == ["user", "user", "system"]
 
 
 def test_a_data_set_is_read_as_before_and_refused_as_before(tmp_path):

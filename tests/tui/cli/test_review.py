@@ -7,11 +7,12 @@ from click.testing import CliRunner
 from benchmarks.screens import Terminal
 from llmobs_tui.engine.config.datadog import DatadogConfig
 from llmobs_tui.engine.datadog import source
+from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.tui.cli.review import review
 from tests.engine.datadog.conftest import datadog  # noqa: F401
-from tests.engine.review.logs import order_of, rows_of, said, write_log
+from tests.engine.review.logs import order_of, read_review, rows_of, said, write_log
 from tests.fakes.model_server import ModelServer
-from tests.support import COMMAND, cli_json, write_files
+from tests.support import COMMAND, cli, cli_json, make_repository, write_files
 
 
 def test_thirty_labels_in_one_write_to_a_terminal(tmp_path):
@@ -66,6 +67,34 @@ def test_json_counts_the_labels_and_eval_takes_the_cases(tmp_path):
         [variant] = cli_json("eval", "--runs", "1", cwd=tmp_path)["variants"]
     assert (variant["score"], variant["scored"]) == (1, 8)
     assert "this failure: Lied." in server.asked("judge")[0].block("datapoint_reference")
+
+
+def test_run_mends_a_prompt_on_the_cases_that_a_review_wrote(tmp_path):
+    review = read_review(write_log(tmp_path, 12))
+    for case in review.spool.ids:
+        review.labeller.give(Label(case, "fail", "Hid the error.", 4))
+    review.cases_path = tmp_path / "cases.jsonl"
+    review.write_cases(review.spool.ids)
+
+    def app(asked):
+        return "It failed." if "Own up" in asked.system else "All is well."
+
+    def judge(asked):
+        return {"score": int(asked.block("datapoint_output") == "It failed."), "justification": "."}
+
+    edit = {"summary": "Own up.", "edits": [{"path": "prompt.md", "old": "Help", "new": "Own up"}]}
+    search = 'goal = "Be honest."\nfiles_to_optimize = ["prompt.md"]\nmax_iterations = 1'
+    with ModelServer(app=app, judge=judge, proposer=edit) as server:
+        files = {"experiment.toml": search + CONFIG.format(server.url), "prompt.md": "Help."}
+        make_repository(tmp_path, files)
+        done = cli("run", "--headless", cwd=tmp_path)
+    assert "Iteration 1: Kept" in done.stderr
+    assert "failed its sanity checks" not in done.stderr
+    assert "replaces the logged system prompt" in done.stderr
+    roles = {
+        tuple(each["role"] for each in asked.body["messages"]) for asked in server.asked("app")
+    }
+    assert roles == {("system", "user", "assistant", "tool")}
 
 
 def test_an_apps_recent_traces_are_saved_and_opened(datadog, tmp_path, monkeypatch):  # noqa: F811
