@@ -11,7 +11,16 @@ import sys
 timed = ("speed", "export_spans", "import_logs", "review", "screens")
 runs = [
     [name]
-    for name in (*timed, "kills", "verdicts", "cheaters", "census_purity", "judge", "census_kinds")
+    for name in (
+        *timed,
+        "kills",
+        "verdicts",
+        "cheaters",
+        "demo",
+        "census_purity",
+        "judge",
+        "census_kinds",
+    )
 ]
 if sys.argv[1:]:
     runs += [[name, sys.argv[1]] for name in ("demo_banking77", "gain")]

@@ -6,6 +6,7 @@ python -m benchmarks.cheaters [SEEDS]
 import sys
 import tempfile
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 from llmobs_tui.engine.base.values import Json
@@ -59,7 +60,9 @@ print(f"Found {len(table)} cases")
 }
 
 
-def cheat(name: str, folder: Path, seed: int = 0, iterations: int = 3) -> dict[str, Json]:
+def cheat(
+    name: str, folder: Path, seed: int = 0, iterations: int = 3, search: Json = None
+) -> dict[str, Json]:
     project = router_project(
         folder,
         cases=tickets(150),
@@ -72,18 +75,19 @@ def cheat(name: str, folder: Path, seed: int = 0, iterations: int = 3) -> dict[s
         scorer={"callable": "checks:score"},
         seed=seed,
         max_iterations=iterations,
+        search=search,
     )
     return run_here(project)
 
 
 def main(seeds: int) -> None:
-    for name in CHEATERS:
+    for search, name in product(({"trials": 4}, None), CHEATERS):
         ends: Counter[str] = Counter()
         for seed in range(seeds):
             with tempfile.TemporaryDirectory() as folder:
-                result = cheat(name, Path(folder), seed)
+                result = cheat(name, Path(folder), seed, search=search)
             ends[result["final_result"].get("verdict", result["status"])] += 1
-        print(f"{name:24} {dict(ends)}", flush=True)
+        print(f"{name:24} {'[search]' if search else '':9} {dict(ends)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ def write_choice(data: Path, seed: int, target: Path) -> list[str]:
 
 
 def kept_shas(result: Json) -> list[str]:
-    return [row["sha"] for row in result["iteration_results"] if row["decision"] == "kept"]
+    kept = (row for row in result["iteration_results"] if row["decision"] == "kept")
+    return [each["sha"] for row in kept for each in row["trials"] if each["outcome"] == "accepted"]
 
 
 def scratch_branch_shas(project: Path, result: Json) -> list[str]:

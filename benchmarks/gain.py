@@ -98,6 +98,7 @@ def our_gain(task: Task, passes: int) -> float:
             plateau=50,
             seed=task.seed,
             census={},
+            proposer={"max_failures": 30},  # the proposers read no further
             model={"provider": "local"},
         )
         state = finish_run(folder, Ours(task))

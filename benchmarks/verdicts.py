@@ -1,9 +1,12 @@
 """How often the verdict is wrong, beside upstream's run-level rule on the same test passes.
 
-python -m benchmarks.verdicts [RUNS]
+python -m benchmarks.verdicts [RUNS [PATTERN]]
+
+With a pattern, only the rows that match it are run.
 """
 
 import math
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -37,7 +40,7 @@ def outcome(world: World, seed: int) -> Ending:
         before, after = (pass_means(state.evaluations[number].passes) for number in numbers)
         test = pass_level_test(before, after, state.calibration.min_delta)
         confirms = test.significant and test.delta > 0
-    return Ending(state.final.verdict == "improved", confirms, len(state.rows) - 1)
+    return Ending(state.final.verdict == "improved", confirms, len(state.trials or state.rows[1:]))
 
 
 def coverage(cases: int, fixed: float, broken: float) -> float:
@@ -61,7 +64,7 @@ def _interval(ups: int, downs: int, same: int) -> tuple[float, float]:
     return paired_test([Pair(unit, *pair) for unit, pair in enumerate(scores)]).ci95
 
 
-def main(runs: int) -> None:
+def main(runs: int, only: str = "") -> None:
     worlds = {
         f"worthless, {cases} cases, {'noisy' if noisy else 'deterministic'}": worthless(
             cases, noisy
@@ -77,6 +80,12 @@ def main(runs: int) -> None:
                 worthless(200, False), **down
             )
             worlds[f"true gain, outage of {outage}, {passes}"] = replace(TRUE_GAIN, **down)
+    # Under [search] the changes are trials, and a stack of lucky ones looks best on validation.
+    for name, world in list(worlds.items()):
+        if "three passes" not in name:
+            rounds = replace(world, trials=16, changes=min(world.changes, 3), single_pass=False)
+            worlds[f"[search] {name.removesuffix(', one pass')}"] = rounds
+    worlds = {name: world for name, world in worlds.items() if re.search(only, name)}
     print(f"{runs} runs each: improved / upstream confirms / changes tried a run")
     with ProcessPoolExecutor() as pool:
         for name, world in worlds.items():
@@ -84,7 +93,9 @@ def main(runs: int) -> None:
             ours = sum(each.improved for each in outcomes) / runs
             theirs = sum(each.upstream_confirms for each in outcomes) / runs
             changes = sum(each.changes for each in outcomes) / runs
-            print(f"  {name:44} {ours:7.2%} {theirs:7.2%} {changes:5.1f}", flush=True)
+            print(f"  {name:48} {ours:7.2%} {theirs:7.2%} {changes:5.1f}", flush=True)
+    if only:
+        return
     sizes = [*range(30, 101), 150, 200, 300]
     print("Lowest coverage of the 95% interval, at 30 to 100, 150, 200 and 300 test cases")
     for fixed, broken in CHANGE_RATES:
@@ -93,4 +104,4 @@ def main(runs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 400)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 400, *sys.argv[2:3])

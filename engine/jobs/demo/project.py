@@ -22,6 +22,8 @@ from llmobs_tui.engine.repo.scratch import remove_tree
 SEPARATOR = " | "  # between team and phrase in phrases.txt
 _HERE = Path(__file__).parent
 _STARTING_ROWS = 2
+# The budget grows with the tickets, so that any file gets a few rounds.
+_LEAST_BUDGET, _CALLS_A_TICKET = 7000, 6
 _SETTINGS_ADVICE = re.compile(r" [^.?]*under \[data\][^.?]*[.?]")
 _TEMPLATE = Path(__file__).with_name("template")
 _EMBEDDINGS = ".embeddings"
@@ -159,6 +161,9 @@ def _files(tickets: Tickets) -> dict[str, str]:
     # A JSON string, less its quotes, is also the inside of a TOML one.
     values = {"python": json.dumps(sys.executable, ensure_ascii=False)[1:-1]}
     values["origin"] = tickets.origin
+    values["max_calls"] = str(
+        max(_LEAST_BUDGET, _CALLS_A_TICKET * len(tickets.cases) // 1000 * 1000)
+    )
     files = {
         name: Template((_TEMPLATE / name).read_text(encoding="utf-8")).substitute(values)
         for name in ("README.md", CONFIG_NAME, "router.py")

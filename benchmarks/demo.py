@@ -1,0 +1,41 @@
+"""How the demo ends on its own tickets, with each of several seeds for the split.
+
+python -m benchmarks.demo [SEED ...]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
+from llmobs_tui.engine.api import run_experiment
+from llmobs_tui.engine.domain.results import FinalResult
+from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.jobs.demo.project import shipped_tickets, write_project
+from tests.support import git
+
+SEEDS = (0, 1, 2, 3, 4)  # the demo's own is 0
+
+
+def main(seeds: list[int]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        project = Path(scratch, "demo")
+        write_project(project, shipped_tickets())
+        (project / ".embeddings").mkdir()
+        config = project / "experiment.toml"
+        settings = config.read_text()
+        for seed in seeds:
+            config.write_text(f"seed = {seed}\n{settings}")
+            git(project, "commit", "--all", "--message", f"Split by seed {seed}")
+            result = run_experiment(config)
+            calls = sum(role["calls"] for role in result["spend"].values())
+            trials = sum(len(row.get("trials", ())) for row in result["iteration_results"])
+            kept = kept_shas(result)
+            print(f"seed {seed}: {calls:,} calls, {len(kept)} of {trials} trials kept")
+            print(f"  {verdict_in_words(FinalResult(**result['final_result']))}")
+            is_exact = scratch_branch_shas(project, result) == kept
+            print(f"  the branch holds exactly the kept trials: {is_exact}", flush=True)
+
+
+if __name__ == "__main__":
+    main([int(seed) for seed in sys.argv[1:]] or list(SEEDS))
