@@ -266,7 +266,9 @@ class ReviewScreen(Screen[None]):
 
     def _set_classes(self, focused: Widget | None) -> None:
         self.set_class(focused is self._list, "-listing")
-        self.set_class(focused is self._buckets.rows, "-buckets")
+        if self.has_class("-buckets") != (focused is self._buckets.rows):
+            self.toggle_class("-buckets")
+            self._sync()
 
     def _is_random(self, case: str) -> bool:
         is_fair = self._is_whole and not self._filter.picks and case != self._came_early
@@ -415,7 +417,7 @@ class ReviewScreen(Screen[None]):
             notices.append(keys(("esc", "everything")))
         if review.is_reading:
             notices.append(Content.styled("Still reading the logs", WARN))
-        is_in_sight = self.app.size.width >= WIDE
+        is_in_sight = self.app.size.width >= WIDE or self.has_class("-buckets")
         notices.append(self._buckets.notice(is_in_sight=is_in_sight))
         if self._list.chosen:
             notices.append(Content.styled(f"{len(self._list.chosen):,} chosen; w writes them", KEY))

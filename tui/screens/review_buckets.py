@@ -79,6 +79,7 @@ class BucketPanel(Vertical):
         self._definition, self._state = Text(classes="definition"), Text()
         self.grouped: Grouped | None = None
         self._waiting = 0
+        self._counted_at: tuple[int, int] | None = None  # how many labels and conversations
         self._doing = ""  # blank unless a grouping is under way
 
     def compose(self) -> ComposeResult:
@@ -97,8 +98,10 @@ class BucketPanel(Vertical):
 
     def sync(self) -> None:
         self.set_class(self.grouped is None, "-empty")
-        if self.grouped:
-            self.grouped = self._grouping.grouped(self.grouped.view)
+        now = (len(self._review.labels.rows), len(self._review.spool.ids))
+        if self.grouped is None or now == self._counted_at:
+            return
+        self.grouped, self._counted_at = self._grouping.grouped(self.grouped.view), now
         if self.grouped:
             self._waiting = self._grouping.waiting(self.grouped)
             self.rows.show(self.grouped.buckets, "No failure is in a bucket.")
@@ -112,10 +115,10 @@ class BucketPanel(Vertical):
             return line(f"◌ {self._doing}", WARN)
         if self.grouped is None or is_in_sight:
             return Content()
-        if self.grouped.saturation.is_reached and not self._waiting:
-            since = self.grouped.saturation.since_new
-            return joined([self._count(), plain(f"none new in the last {since} failures", GOOD)])
-        return self._count()
+        saturation, enough = self.grouped.saturation, None
+        if saturation.is_reached and not self._waiting:
+            enough = plain(f"none new in the last {saturation.since_new} failures", GOOD)
+        return joined([self._count(), enough, keys(("v", "shows them"))])
 
     async def group(self) -> None:
         """Asks before a download, and returns once the grouping is under way."""
@@ -160,7 +163,8 @@ class BucketPanel(Vertical):
 
     def load_stored(self) -> None:
         async def read() -> None:
-            self.grouped = await asyncio.to_thread(self._grouping.stored)
+            stored = await asyncio.to_thread(self._grouping.stored)
+            self.grouped, self._counted_at = stored, None
             self.post_message(self.Changed())
 
         load(self, read)
@@ -176,7 +180,8 @@ class BucketPanel(Vertical):
         self.call_later(self._say, f"{step}{size}…")
 
     def _finish(self, grouped: Grouped) -> None:
-        self.grouped = grouped
+        self.workers.cancel_group(self, "load")  # what it is reading is older
+        self.grouped, self._counted_at = grouped, None
         self._say("")
         if left := sum(each.count for each in grouped.census.buckets if each.key == UNGROUPED):
             message = f"The model put {counted(left, 'failure')} in no bucket. B tries again."
@@ -201,7 +206,7 @@ class BucketPanel(Vertical):
         self._definition.show(line(bucket.definition if bucket else "", MUTED))
         if self._waiting:
             # Those may be of a new kind, so nothing can be said of the latest failures.
-            state = plain(f"B groups the {counted(self._waiting, 'newer failure')}.", WARN)
+            state = plain(f"B groups {counted(self._waiting, 'more failure')}.", WARN)
         else:
             state = plain(str(saturation), GOOD if saturation.is_reached else "")
         self._state.show(state)
