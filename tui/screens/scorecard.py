@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from textual.app import ComposeResult
-from textual.containers import Horizontal
+from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.geometry import Region
 from textual.message import Message
@@ -220,8 +220,7 @@ class ScorecardPage(Page):
 
     def compose(self) -> ComposeResult:
         yield self._banner
-        yield self.figures
-        yield Horizontal(self._worst, self._evidence, id="worst")
+        yield Vertical(self.figures, Horizontal(self._worst, self._evidence, id="worst"))
 
     def take_focus(self) -> None:
         self.figures.focus()

@@ -12,6 +12,7 @@ from llmobs_tui.engine.domain.conversation import Conversation, is_chat, message
 from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.results.census import BucketRow, bucket_rows
 from llmobs_tui.engine.results.conversation import Step, step_at, steps_of, users_words
+from llmobs_tui.engine.results.judge_in_run import bucket_shares, share_in_words
 from llmobs_tui.engine.results.metrics import CaseMetric, case_metrics
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
@@ -190,6 +191,7 @@ class BucketCases:
     row: BucketRow
     cells: list[CaseList]  # one for each column
     excuse: str  # where it is not the app's fault, who says so
+    share: str  # of all conversations, where random labels give one
 
     @property
     def examples(self) -> CaseList:
@@ -233,8 +235,14 @@ def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
         for bucket in censuses[-1].buckets
         if bucket.not_apps_fault
     }
+    shares = {key: share_in_words(share) for key, share in bucket_shares(view).items()}
     buckets = [
-        BucketCases(row, [_cell(row, c, evidence) for c in columns], excuses.get(row.key, ""))
+        BucketCases(
+            row,
+            [_cell(row, c, evidence) for c in columns],
+            excuses.get(row.key, ""),
+            shares.get(row.key, ""),
+        )
         for row in rows.values()
     ]
     marked = sorted(columns[-1].census.wrong_references)

@@ -8,6 +8,7 @@ from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markdown_it import MarkdownIt
 
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.stats import Paired
@@ -29,6 +30,10 @@ PULL_REQUEST_CHARS = 65_536  # the longest description or comment that GitHub ta
 _DIFF_LINE_CHARS = 500
 _BRIEF_CASES = 10
 _STEP_CHARS, _CONVERSATIONS_CHARS = 4000, 3_000_000
+# Without the rules for links, images and HTML, which so stay the text that they are.
+_MARKDOWN_IN_CASES = MarkdownIt("zero", {"breaks": True}).enable(
+    ["backticks", "emphasis", "fence", "heading", "list", "newline", "table"]
+)
 _TICKS_WANTED = 5
 _LABELS_AT_MOST = 12
 
@@ -221,6 +226,7 @@ def _templates() -> Environment:
         "signed": lambda value, places: f"{value:+.{places}f}",
         "places": _places,
         "tally": tally_in_words,
+        "drawn": _MARKDOWN_IN_CASES.render,
         "in_brief": in_brief,
         "laid_out": laid_out,
         "count": "{:,}".format,

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -12,15 +13,18 @@ from llmobs_tui.engine.results.report.content import report_of
 from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.report.test_reports import Page, results_of
+from tests.support import cli
 from tests.told import DEAREST, Evaluation
 from tests.tui.screens.story import ids
 
 LURE = "[click](https://example.com) <img src=x>"
+MORE_LURES = "![a](https://example.com) <https://example.com> [b]\n\n[b]: https://example.com"
 CALL = {"id": "1", "function": {"name": "refund", "arguments": '{"order": 4417}'}}
 TRACE = [
-    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "assistant", "content": f"**Wait.** {LURE} {MORE_LURES}", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "1", "content": f"Error: too late. {LURE}"},
 ]
 
@@ -125,6 +129,7 @@ def test_a_conversation_is_drawn_as_one_and_nothing_in_it_acts(tmp_path):
         ("tool error marked", "First wrong, says openai:small."),
         ("assistant marked", "First wrong, says reviewer."),
     }
+    assert "<strong>Wait.</strong> [click](https://example.com) &lt;img" in html
     assert "refund(order=4417) → Error: too late." in page.text
     assert "Labelled fail by reviewer: It hid the refusal." in page.text
     for text in (page.text, as_markdown(report)):
@@ -136,3 +141,18 @@ def test_a_page_says_which_conversations_it_has_no_room_for(tmp_path, monkeypatc
     monkeypatch.setattr(rendering, "_CONVERSATIONS_CHARS", 1)
     html = as_html(report_of(chats(tmp_path), []))
     assert html.count(" popover>") == 1 and "no room for this conversation" in html
+
+
+def test_a_census_of_labelled_logs_gives_each_buckets_share(tmp_path):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "No."}]
+    logs = [{"id": n, "messages": turns} for n in range(20)]
+    labels = [
+        {"id": n, "label": "pass"} if n > 4 else {"id": n, "label": "fail", "observation": "Curt."}
+        for n in range(20)
+    ]
+    for name, rows in (("log.jsonl", logs), ("log.jsonl.labels.jsonl", labels)):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    cli("census", "log.jsonl", "--max-described", "0", cwd=tmp_path)
+    report = report_of(RunView.load(find_run(None, tmp_path, of_any_kind=True)), [])
+    for render in (as_html, as_markdown):
+        assert "25% of all conversations" in render(report)
