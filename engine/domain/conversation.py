@@ -60,16 +60,6 @@ class Conversation:
     def first_user_words(self) -> str:
         return next((text_of(each) for each in self.messages if each.get("role") == "user"), "")
 
-    @property
-    def tool_names(self) -> list[str]:
-        """One for each call, in order."""
-        return [call.name for message in self.messages for call in tool_calls_of(message)]
-
-    @property
-    def failed_tool_results(self) -> list[int]:
-        """Their places among the messages."""
-        return [place for place, message in enumerate(self.messages) if message.get("is_error")]
-
     def to_row(self) -> dict[str, Json]:
         """At once a case of a data set and a row of a results file."""
         output = self.output

@@ -51,10 +51,10 @@ class Review:
         self.order: list[str] | None = None  # random, once the logs are wholly read
         self.failure: ExpectedError | None = None  # why reading ended early
         self.skipped: set[str] = set()  # drawn, and passed over without a label
-        self.give_way: Callable[[], object] = lambda: None  # called between conversations
         self._unread = self.logs.conversations()
-        self._reader: threading.Thread | None = None
-        self._has_enough = threading.Event()
+        self._reader = threading.Thread(target=self._read_on_thread, daemon=True)
+        self._has_enough, self._may_go_on = threading.Event(), threading.Event()
+        self._give_way: Callable[[], object] = lambda: None
         self._is_closed = False
 
     @classmethod
@@ -93,14 +93,16 @@ class Review:
 
     def start(self) -> None:
         """Reads for a moment, so that a file that is no log is refused before a screen opens."""
-        self.read_in_background()
+        self._reader.start()
         self._has_enough.wait(_SECONDS_BEFORE_SCREEN)
         if self.failure and not self.can_show:
             raise self.failure
 
-    def read_in_background(self) -> None:
-        if self._reader is None and self.is_reading:
-            self._reader = threading.Thread(target=self._read_on_thread, daemon=True)
+    def read_in_background(self, give_way: Callable[[], object]) -> None:
+        """Once there is enough to show, `give_way` is called after each conversation."""
+        self._give_way = give_way
+        self._may_go_on.set()
+        if self.is_reading and self._reader.ident is None:
             self._reader.start()
 
     @property
@@ -185,7 +187,7 @@ class Review:
 
     def _read_on_thread(self) -> None:
         def is_closed() -> bool:
-            self.give_way()
+            self._give_way()
             return self._is_closed
 
         try:
@@ -194,6 +196,7 @@ class Review:
             self.read(lambda: len(self.spool.ids) >= _FIRST_SHOWN and time.monotonic() > deadline)
             if self.is_reading:
                 self._has_enough.set()
+                self._may_go_on.wait()  # or it would slow the opening of the screen
                 self.read(is_closed)
         except ExpectedError as error:
             self.failure = error

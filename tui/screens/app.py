@@ -64,6 +64,9 @@ class LlmobsApp(App[None]):
         note_input()
         await super().on_event(event)
 
+    def on_ready(self) -> None:
+        self._keys.open()
+
     def on_unmount(self) -> None:
         self._keys.close()
 

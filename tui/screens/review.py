@@ -100,8 +100,7 @@ class ReviewScreen(Screen[None]):
         yield KeyBar()
 
     def on_mount(self) -> None:
-        self.review.give_way = giving_way_in_thread()
-        self.review.read_in_background()
+        self.review.read_in_background(giving_way_in_thread())
         self._poll()
         self.set_interval(_POLL_SECONDS, self._poll)
 

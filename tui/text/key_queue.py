@@ -30,9 +30,13 @@ class KeyQueue:
         self._waiting: deque[Event] = deque()
         self._task: asyncio.Task[None] | None = None
 
+    def open(self) -> None:
+        """Until the first screen is drawn its focus is not settled, so keys typed ahead wait."""
+        self._task = asyncio.create_task(self._drain())
+
     async def put(self, event: Event) -> None:
         """A key that comes alone is delivered at once."""
-        if self._task and not self._task.done():
+        if self._task is None or not self._task.done():
             self._waiting.append(event)
         else:
             await self._deliver(event)

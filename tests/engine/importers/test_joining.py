@@ -5,7 +5,15 @@ from llmobs_tui.engine.domain.conversation import text_of
 from llmobs_tui.engine.domain.spans import Span, conversation_of, traces_of
 from llmobs_tui.engine.importers.logs import read_logs
 from tests.engine.importers import written
-from tests.engine.importers.written import CHAT, call, lines, said, write
+from tests.engine.importers.written import (
+    CHAT,
+    call,
+    failed_results,
+    lines,
+    said,
+    tool_names,
+    write,
+)
 
 ROLES = {"S": "system", "U": "user", "A": "assistant"}
 
@@ -80,8 +88,8 @@ def test_of_two_calls_to_one_tool_the_one_that_failed_is_marked():
         Span("t", "2", kind="tool", name="lookup", input='{"n":2}', error="lost"),
         Span("t", "1", kind="tool", name="lookup", input='{"n":1}', output="here"),
     )
-    assert [found.messages[place]["tool_call_id"] for place in found.failed_tool_results] == ["b"]
-    assert (found.tool_names, found.error) == (["lookup", "lookup"], None)
+    assert [found.messages[place]["tool_call_id"] for place in failed_results(found)] == ["b"]
+    assert (tool_names(found), found.error) == (["lookup", "lookup"], None)
 
 
 def test_a_tool_that_the_app_ran_itself_is_shown_before_the_answer():
@@ -89,7 +97,7 @@ def test_a_tool_that_the_app_ran_itself_is_shown_before_the_answer():
         Span("t", "9", kind="tool", name="search", output="x"), llm("t", "U:hi", "A:hello")
     )
     assert [each["role"] for each in found.messages] == ["user", "assistant", "tool", "assistant"]
-    assert (found.tool_names, found.output) == (["search"], "hello")
+    assert (tool_names(found), found.output) == (["search"], "hello")
 
 
 def test_a_call_that_two_libraries_recorded_counts_once():
@@ -135,7 +143,7 @@ def test_a_live_case_has_tool_calls_in_the_one_shape():
 
 def test_live_traces_of_one_session_are_one_conversation():
     [found] = conversations_of(written.datadog_spans())
-    assert (found.id, found.output, found.failed_tool_results) == ("chat-1", written.BYE, [3])
+    assert (found.id, found.output, failed_results(found)) == ("chat-1", written.BYE, [3])
 
 
 def test_a_further_column_of_rows_of_messages_is_the_conversations(tmp_path):

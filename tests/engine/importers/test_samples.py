@@ -6,6 +6,7 @@ import pytest
 
 from llmobs_tui.engine.domain.conversation import Conversation, messages_of
 from llmobs_tui.engine.importers.logs import LogOptions, read_logs
+from tests.engine.importers.written import failed_results, tool_names
 from tests.support import REPOSITORY
 
 DATA = REPOSITORY.parent / "shared" / "data"
@@ -31,11 +32,11 @@ def facts(conversation):
         "id": conversation.id,
         "first_user": conversation.first_user_words,
         "final_answer": conversation.output,
-        "tools": conversation.tool_names,
+        "tools": tool_names(conversation),
         "error": conversation.error is not None,
         "score": conversation.score,
         "user_turns": [message["role"] for message in conversation.messages].count("user"),
-        "tool_errors": len(conversation.failed_tool_results),
+        "tool_errors": len(failed_results(conversation)),
         "target": conversation.expected,
     }
 
@@ -73,5 +74,5 @@ def test_a_lone_column_of_messages_is_found():
     found = list(logs.conversations())
     assert len({each.id for each in found}) == 100
     assert sum(each.score == 0 for each in found) == 57
-    assert sum(len(each.tool_names) for each in found) == 572
+    assert sum(len(tool_names(each)) for each in found) == 572
     assert not any(each.output for each in found)

@@ -13,6 +13,8 @@ import yaml
 import zstandard
 from pyarrow import parquet
 
+from llmobs_tui.engine.domain.conversation import tool_calls_of
+
 RULES, ASK, SORRY = "Be brief.", "Where is order 7? 🚲", "I cannot find it."
 THANKS, BYE, FAULT = "Thanks anyway.", "Goodbye.", "no such order"
 ARGUMENTS = {"order": 7}
@@ -459,3 +461,11 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
+
+
+def tool_names(conversation):
+    return [call.name for message in conversation.messages for call in tool_calls_of(message)]
+
+
+def failed_results(conversation):
+    return [place for place, message in enumerate(conversation.messages) if message.get("is_error")]

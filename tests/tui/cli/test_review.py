@@ -15,11 +15,11 @@ from tests.fakes.model_server import ModelServer
 from tests.support import COMMAND, cli, cli_json, make_repository, write_files
 
 
-def test_thirty_labels_in_one_write_to_a_terminal(tmp_path):
+def test_thirty_labels_in_one_write_before_the_screen_is_drawn(tmp_path):
     log = write_log(tmp_path, 40)
     notes = [None if n % 3 else f"quip {n}? pass" for n in range(30)]
     with closing(Terminal([*COMMAND, "review", str(log)], tmp_path)) as terminal:
-        terminal.seconds_until("Where is order")
+        terminal.seconds_until("\x1b[?1049h")  # the switch to the alternate screen
         terminal.press("".join(f"f{note}\r" if note else "p" for note in notes))
         terminal.seconds_until("30 of 40 reviewed")
     rows = rows_of(tmp_path / "log.jsonl.labels.jsonl")
