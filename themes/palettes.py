@@ -4,7 +4,10 @@ from pathlib import Path
 
 from textual.theme import Theme
 
-STYLESHEETS = [Path(__file__).with_name(name) for name in ("app.tcss", "review.tcss", "judge.tcss")]
+STYLESHEETS = [
+    Path(__file__).with_name(name)
+    for name in ("app.tcss", "review.tcss", "judge.tcss", "cases.tcss")
+]
 
 
 def _variables(

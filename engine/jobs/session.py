@@ -5,15 +5,16 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from subprocess import Popen
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.buckets import Edit, in_force, last_undo, with_definition
 from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request, Review
+from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request
+from llmobs_tui.engine.jobs.case_labels import CaseLabels
 from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
 from llmobs_tui.engine.results.census import edits_in_words
-from llmobs_tui.engine.results.versions import CaseView
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
 from llmobs_tui.engine.store.view import RunView
@@ -33,6 +34,13 @@ Activity: TypeAlias = Literal[
 ]
 
 
+class Change(NamedTuple):
+    """What an undo or a redo did."""
+
+    words: str
+    case: str | None = None  # whose label it was
+
+
 class RunSession:
     """What a screen holds of a run. Whoever shows it sets `on_change` and `on_refusal`."""
 
@@ -40,6 +48,8 @@ class RunSession:
         self.view = view
         self.state = view.state
         self.entries = Entries()
+        self.labels = CaseLabels(view)
+        self.labels_seen = 0  # changes with every label
         self.is_live = False
         self.is_loaded = False
         self.events_read = 0
@@ -50,7 +60,7 @@ class RunSession:
         self._driver: Popen[bytes] | None = None
         self._asked_meanwhile = False
         self._unpublished = False
-        self._cases: dict[Split, asyncio.Future[Mapping[str, Case]]] = {}
+        self._cases: dict[tuple[Split, int], asyncio.Future[Mapping[str, Case]]] = {}
 
     @property
     def is_driving(self) -> bool:
@@ -94,12 +104,31 @@ class RunSession:
         return is_awaited and not self.is_pending("edit_done")
 
     @property
-    def can_undo(self) -> bool:
+    def is_edited(self) -> bool:
         return bool(in_force(self.entries.edits))
 
     @property
+    def can_undo(self) -> bool:
+        return self.is_edited or self.is_label_next(again=False)
+
+    @property
     def can_redo(self) -> bool:
-        return last_undo(self.entries.edits) is not None
+        return last_undo(self.entries.edits) is not None or self.is_label_next(again=True)
+
+    def is_label_next(self, *, again: bool) -> bool:
+        """Whether an undo, or with `again` a redo, is of a label and not of an edit."""
+        edits = self.entries.edits
+        if again:
+            undone, undo = self.labels.undone_after, last_undo(edits)
+            return bool(undone) and (undo is None or undone[-1] < (undo.undoes or 0))
+        given, standing = self.labels.given_after, in_force(edits)
+        return bool(given) and (not standing or given[-1] >= standing[-1].number)
+
+    @property
+    def awaits_census(self) -> bool:
+        """An evaluation's failures are counted, and described only when a person asks."""
+        census = self.view.census() if self.state.kind.has_scorecard else None
+        return census is not None and census.is_sample
 
     @property
     def has_census_work(self) -> bool:
@@ -120,7 +149,7 @@ class RunSession:
             is_live, before = self.view.is_live, self._fingerprint()
             refusal = self.state.notices.get("request")
             caught_up = await self._read_for(REPAINT_SECONDS, give_way)
-            self.entries = self.view.inbox.read()
+            self.entries, self.labels_seen = self.view.inbox.read(), self.labels.revision
             if self.is_loaded and (new := self.state.notices.get("request")) and new is not refusal:
                 self.on_refusal(new.message)
             if caught_up:
@@ -146,17 +175,31 @@ class RunSession:
         self.on_change()
         return entry
 
-    def undo(self) -> str:
-        """Takes back the last edit of the census, and says what that was."""
+    def note_labels(self) -> None:
+        """Shows at once a label that was given here."""
+        self.labels_seen = self.labels.revision
+        self.on_change()
+
+    def undo(self) -> Change:
+        """Takes back the last label or edit of the census."""
+        if self.is_label_next(again=False):
+            return self._label_changed("Undone", self.labels.labeller.undo())
         last = in_force(self.entries.edits)[-1]
         self.add(Edit(action="undo", undoes=last.number))
-        return edits_in_words(self.view)[last.number]
+        return Change(f"Undone: {edits_in_words(self.view)[last.number]}.")
 
-    def redo(self) -> str:
+    def redo(self) -> Change:
+        if self.is_label_next(again=True):
+            return self._label_changed("Redone", self.labels.labeller.redo())
         if (undo := last_undo(self.entries.edits)) is None or undo.undoes is None:
             raise InputError("There is nothing to redo.")
         self.add(Edit(action="undo", undoes=undo.number))
-        return edits_in_words(self.view)[undo.undoes]
+        return Change(f"Redone: {edits_in_words(self.view)[undo.undoes]}.")
+
+    def _label_changed(self, verb: str, label: Label) -> Change:
+        self.note_labels()
+        case = self.labels.case_of(label.id)
+        return Change(f"{verb}: labelled {case} as {label.label}.", case)
 
     def toggle_wrong_reference(self, case: str) -> bool:
         """Whether the reference is marked as wrong now."""
@@ -170,12 +213,9 @@ class RunSession:
             self.add(Edit(action="wrong_reference", cases=[case]))
         return not marks
 
-    def review(self, shown: CaseView, *, agrees: bool) -> None:
-        judged = shown.attempt.score
-        if judged is None or judged.score is None:
-            raise InputError(f"The judge gave {shown.case} no score to review.")
-        where = {"evaluation": judged.evaluation, "rep": shown.pass_index}
-        self.add(Review(case=shown.case, score=judged.score, agrees=agrees, **where))
+    def describe_more(self) -> None:
+        if not self.is_pending("describe_more") or not self.is_busy:
+            self.ask_census(Request(action="describe_more"))
 
     def ask_census(self, request: Request) -> None:
         _ = self.view.own_folder  # a copy of a run's results refuses, before anything is written
@@ -217,15 +257,24 @@ class RunSession:
         """Read once, off the screen's thread. Test cases stay sealed until the verdict."""
         if split == "test" and self.state.final is None:
             return {}
-        if split not in self._cases:
-            self._cases[split] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
+        # The census of a review gains cases.
+        grown = [] if self.state.kind.calls_app else self.state.evaluations.values()
+        if (held := (split, sum(each.opened.case_count for each in grown))) not in self._cases:
+            self._cases[held] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
         try:
-            return await asyncio.shield(self._cases[split])
+            return await asyncio.shield(self._cases[held])
         except OSError as error:
             raise InputError(f"The cases of {self.view.path} cannot be read: {error}") from error
 
     def _fingerprint(self) -> tuple[object, ...]:
-        return self.events_read, self.entries, self.is_live, self.is_loaded, self.is_driving
+        return (
+            self.events_read,
+            self.entries,
+            self.labels_seen,
+            self.is_live,
+            self.is_loaded,
+            self.is_driving,
+        )
 
     async def _read_for(self, seconds: float, give_way: Callable[[], Awaitable[None]]) -> bool:
         """Whether the end of the log was reached in that time."""

@@ -25,6 +25,12 @@ class BucketRow:
     not_apps_fault: Marker | None = None  # who says so
 
     @property
+    def blame_in_words(self) -> str:
+        marker = {"person": "a person", "synthesizer": "the model that grouped it"}
+        by = self.not_apps_fault
+        return f"Not the app's fault, says {marker[by]}." if by else ""
+
+    @property
     def count_in_words(self) -> str:
         if self.out_of is None:
             return counted(self.count, "case")

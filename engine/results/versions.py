@@ -1,13 +1,9 @@
-"""The scores of each version that a person may look at, and one case among them."""
+"""The scores of each version that a person may look at."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
 
-from llmobs_tui.engine.base.values import Json, as_text
-from llmobs_tui.engine.domain.buckets import Bucket, Description
-from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.domain.case import Split
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.trial import Trial
@@ -16,11 +12,9 @@ from llmobs_tui.engine.search.standing import probe_results, standing
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
 from llmobs_tui.engine.store.events import CensusOpened
 from llmobs_tui.engine.store.state import RunState
-from llmobs_tui.engine.store.view import Attempt, RunView
 
 HELD_OUT_BASELINE, HELD_OUT_BEST = -1, -2
-_TRIAL = -3
-_SHORT_VALUE = 60  # a longer object is laid out on several lines
+_TRIAL, _BEFORE = -3, -4
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,7 @@ class VersionScores:
     before: list[Pass] = field(repr=False, default_factory=list)
     split: Split = "val"
     is_finished: bool = True
+    before_label: str = "before"
 
     def mean(self, case: str) -> float | None:
         return case_mean(self.passes, case)
@@ -44,7 +39,7 @@ class VersionScores:
     @property
     def compared_with(self) -> "VersionScores":
         """It has no passes where the run kept none of the version before."""
-        return replace(self, passes=self.before, before=[])
+        return replace(self, key=_BEFORE, label=self.before_label, passes=self.before, before=[])
 
     def is_flaky(self, case: str) -> bool:
         return len({each.score(case) for each in self.passes if each.is_finished(case)}) > 1
@@ -87,9 +82,14 @@ def scores_of(state: RunState, row: IterationRow) -> VersionScores | None:
         return None
     other = None if row.compared_with is None else state.evaluations[row.compared_with]
     before = other.by_rubric.get(row.rubric, [])[: row.runs] if other else []
-    return VersionScores(
-        row.iteration, version_in_words(row.iteration), row.evaluation, passes, before
-    )
+    name = version_in_words(row.iteration)
+    old_name = version_in_words(other.opened.iteration) if other else ""
+    return VersionScores(row.iteration, name, row.evaluation, passes, before, before_label=old_name)
+
+
+def version_name(state: RunState, key: int) -> str:
+    """In an evaluation or a comparison, that of its variant or ref."""
+    return next((each.label for each in versions(state) if each.key == key), version_in_words(key))
 
 
 def best_scores(state: RunState, among: list[VersionScores]) -> VersionScores | None:
@@ -102,7 +102,7 @@ def census_scores(state: RunState, opened: CensusOpened) -> VersionScores | None
     if opened.evaluation is None:
         return None
     passes = state.evaluations[opened.evaluation].by_rubric[opened.rubric]
-    label = next((each.label for each in versions(state) if each.key == opened.iteration), "")
+    label = version_name(state, opened.iteration)
     return VersionScores(opened.iteration, label, opened.evaluation, passes)
 
 
@@ -111,10 +111,13 @@ def held_out_scores(state: RunState) -> list[VersionScores]:
     if state.final is None or state.final.held_out_evaluations is None:
         return []
     old, new = (state.evaluations[number] for number in state.final.held_out_evaluations)
-    return [
-        VersionScores(HELD_OUT_BASELINE, "held-out, baseline", old.number, old.passes, [], "test"),
-        VersionScores(HELD_OUT_BEST, "held-out, best", new.number, new.passes, old.passes, "test"),
-    ]
+    first = VersionScores(
+        HELD_OUT_BASELINE, "held-out, baseline", old.number, old.passes, [], "test"
+    )
+    best = VersionScores(
+        HELD_OUT_BEST, "held-out, best", new.number, new.passes, old.passes, "test"
+    )
+    return [first, replace(best, before_label=first.label)]
 
 
 def trial_scores(state: RunState, trial: Trial) -> VersionScores:
@@ -144,6 +147,7 @@ def _undecided(state: RunState, decided: list[VersionScores]) -> list[VersionSco
                 evaluation.passes,
                 state.evaluations[other.evaluation].passes if other and kind.calls_app else [],
                 is_finished=not kind.calls_app or (state.is_done and not kind.searches),
+                before_label=other.label if other else "",
             )
     return list(found.values())
 
@@ -157,114 +161,9 @@ def _undecided_label(state: RunState, evaluation: Evaluation) -> str:
 
 
 @dataclass(frozen=True)
-class CaseView:
-    """One case in one pass of one version. A lone census may have no version."""
-
-    view: RunView
-    case: str
-    version: VersionScores | None
-    pass_index: int = 0
-
-    @classmethod
-    def telling(cls, view: RunView, case: str, version: VersionScores | None) -> Self:
-        """In the pass that shows most of what went wrong."""
-        index = version.telling_pass(case, view.state.objective) if version else 0
-        return cls(view, case, version, index)
-
-    @property
-    def split(self) -> Split:
-        return self.version.split if self.version else "val"
-
-    @property
-    def one_pass(self) -> Pass | None:
-        return self.version.passes[self.pass_index] if self.version else None
-
-    @property
-    def attempt(self) -> Attempt:
-        return self.view.attempt(self.one_pass, self.case) if self.one_pass else Attempt(None, None)
-
-    @property
-    def described(self) -> tuple[Description | None, Bucket | None]:
-        """By the newest census that has the case, which may be older than this version."""
-        if self.split == "val":
-            for census in reversed(self.view.censuses()):
-                bucket = next((b for b in census.buckets if self.case in b.members), None)
-                if bucket or self.case in census.descriptions:
-                    return census.descriptions.get(self.case), bucket
-        return None, None
-
-    @property
-    def review(self) -> Review | None:
-        mine = (self.case, self.version and self.version.evaluation, self.pass_index)
-        reviews = reversed(self.view.inbox.read().reviews)
-        return next((r for r in reviews if (r.case, r.evaluation, r.rep) == mine), None)
-
-    @property
-    def has_wrong_reference(self) -> bool:
-        census = self.view.census()
-        return census is not None and self.case in census.wrong_references
-
-    def texts(self, case: Case | None) -> dict[str, str]:
-        """Each part that the case has, uncut."""
-        attempt = self.attempt
-        output, score = attempt.output, attempt.score
-        parts: dict[str, Json] = {
-            "Input": case and case.input,
-            "Expected": case and case.expected,
-            "Output": output and output.output,
-            "Error": (output and output.error) or (score and score.error),
-            "Trace": output and output.trace,
-            "Reason": (score and score.justification) or None,
-            "Reply": score and score.raw_reply,
-        }
-        return {name: _laid_out(value) for name, value in parts.items() if value is not None}
-
-
-def _laid_out(value: Json) -> str:
-    text = as_text(value)
-    return text if len(text) <= _SHORT_VALUE else as_text(value, indent=2)
-
-
-@dataclass(frozen=True)
 class CaseSelection:
     """The cases behind one number, such as a slice or a breach, in the order to list them."""
 
     title: str
     cases: Sequence[str]
     version: VersionScores | int | None = None  # or its key; None is the best, or else the first
-
-
-@dataclass(frozen=True)
-class CaseQuery:
-    """Which of a version's cases to list."""
-
-    filter: str = "all"
-    bucket: Bucket | None = None
-    text: str = ""
-
-    def tests(
-        self, view: RunView, version: VersionScores | None, cases: Mapping[str, Case]
-    ) -> list[Callable[[str], bool]]:
-        """A case is listed if it passes them all. The cheapest come first."""
-        wanted = self.text.strip().casefold()
-
-        def has_wanted(values: Iterable[Json]) -> bool:
-            return any(wanted in as_text(each).casefold() for each in values if each is not None)
-
-        def mentions(case_id: str) -> bool:
-            case = cases.get(case_id)
-            if has_wanted((case_id, case and case.input, case and case.expected)):
-                return True
-            one_pass = CaseView.telling(view, case_id, version).one_pass
-            output = view.output(one_pass, case_id) if one_pass else None
-            return output is not None and has_wanted((output.error, output.output))
-
-        tests: list[Callable[[str], bool]] = []
-        if self.bucket:
-            tests.append(set(self.bucket.members).__contains__)
-        if self.filter != "all":
-            filters = version.filters(view.state.objective) if version else {}
-            tests.append(filters.get(self.filter, lambda case: False))
-        if wanted:
-            tests.append(mentions)
-        return tests

@@ -61,12 +61,14 @@ class Confirm(Dialog[bool]):
 class Ask(Dialog[str]):
     """One line of text, which cannot be blank."""
 
+    LONGEST = 200
+
     def __init__(self, title: str, message: Content | str, value: str = "") -> None:
         super().__init__(title, message)
         self._value = value
 
     def compose_answer(self) -> ComposeResult:
-        yield Input(self._value, compact=True, max_length=200)
+        yield Input(self._value, compact=True, max_length=self.LONGEST)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         if event.value.strip():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from itertools import islice
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal
@@ -13,40 +14,48 @@ from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.cases import CaseQuery, chat_in, output_words
 from llmobs_tui.engine.results.versions import (
-    CaseQuery,
     CaseSelection,
     VersionScores,
     best_scores,
     versions,
 )
 from llmobs_tui.tui.dialogs.questions import Choose
-from llmobs_tui.tui.text.content import MUTED, WARN, failure, fit, joined, line, link
+from llmobs_tui.tui.text.content import BAD, MUTED, WARN, failure, fit, joined, line, link
 from llmobs_tui.tui.text.panel import SLICE_SECONDS, entitle, give_way, load
 from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
 from llmobs_tui.tui.widgets.evidence import input_line, score_mark
 from llmobs_tui.tui.widgets.frame import Page
 
-FILTERS = ("all", "failing", "unscored", "changed", "flaky")
+_SAMPLE = 30  # rows that are looked at to size the columns
 
 
 class CaseTable(CaseList):
-    HELP = """Every case of one version, with its mean score over the passes. Failing: the mean is
-    worse than pass_at. Unscored: the last pass gave no score. Changed: the score differs from the
-    version that this one was compared with. Flaky, marked ~: the passes disagree. Search looks in
-    ids, inputs, references and outputs. Held-out cases appear only once there is a verdict."""
+    HELP = """Every case of one version, with its label and its mean score over the passes. ≠ marks
+    a label that goes against the score. Failing: the label says so, or else the mean is worse than
+    pass_at. Unscored: the last pass gave no score. Changed: the score differs from the version that
+    this one was compared with. Flaky, marked ~: the passes disagree. Errors, marked !: a tool call
+    failed. Search looks in ids, inputs, references, outputs, tool calls, traces, reasons and
+    observations. Held-out cases appear only once there is a verdict."""
     heading_height = 1
     cases: Mapping[str, Case] = {}
+    _shares: tuple[int, int, int] | None = None
+
+    def redraw(self) -> None:
+        self._shares = None
+        super().redraw()
 
     def heading(self, width: int) -> Content:
-        return self._columns(width, *map(Content, ("case", "score", "input", "expected", "output")))
+        names = ("case", "score", "input", "expected", "output")
+        return self._columns(width, Content(), *map(Content, names))
 
     def draw(self, row: str, width: int) -> Content:
-        case, version = self.cases.get(row), self.version
+        case, version, subject = self.cases.get(row), self.version, self.subject_of(row)
         score, output = Content.styled("·", MUTED), Content()
         if version:
-            one_pass = version.passes[self.subject_of(row).pass_index]
+            one_pass = version.passes[subject.pass_index]
             mean, error = version.mean(row), one_pass.error(row)
             score = score_mark(mean, self.session.state.objective, is_error=error is not None)
             if version.is_flaky(row):
@@ -54,26 +63,41 @@ class CaseTable(CaseList):
             if error:
                 output = line(error, WARN)
             elif recorded := self.session.view.output(one_pass, row):
-                output = line(recorded.output)
+                # A log often ends with the user's goodbye, and then has no output.
+                said = (
+                    (subject.messages(case) or "") if recorded.output is None else recorded.output
+                )
+                output = line(output_words(said))
         expected = line(case.expected, MUTED) if case and case.expected is not None else Content()
-        return self._columns(
-            width, line(row, "$primary"), score, input_line(case), expected, output
-        )
+        asked = input_line(case)
+        if any(step.is_error for step in subject.steps(case)):
+            asked = Content.styled("! ", f"bold {BAD}") + asked
+        name = line(row, "$primary")
+        return self._columns(width, self.marks_of(row), name, score, asked, expected, output)
 
     def copy_text(self, row: str) -> str:
         return as_text(self.cases[row].to_row()) if row in self.cases else row
 
-    def _columns(self, width: int, *cells: Content) -> Content:
+    def _columns(self, width: int, marks: Content, *cells: Content) -> Content:
         id_width = min(16, max([4, *map(len, self.rows[:20]), *map(len, self.rows[-1:])]))
-        room = width - id_width - 18
-        widths = (id_width, 10, room - room // 4 * 2, room // 4, room // 4)
-        return Content("  ").join(map(fit, cells, widths))
+        self._shares = shares = self._shares or self._share_out()
+        room = width - id_width - 15 - 2 * sum(map(bool, shares))
+        rest = [room * share // sum(shares) for share in shares[1:]]
+        widths = (id_width, 10, room - sum(rest), *rest)
+        shown = (fit(cell, each) for cell, each in zip(cells, widths, strict=True) if each > 0)
+        return fit(marks, 3) + Content("  ").join(shown)
+
+    def _share_out(self) -> tuple[int, int, int]:
+        """The room of input, reference and output. One that no case has gets none."""
+        has_expected = any(case.expected is not None for case in self.cases.values())
+        is_chat = any(chat_in(case.input) for case in islice(self.cases.values(), _SAMPLE))
+        return 4 if is_chat else 2, 1 if has_expected else 0, 1
 
 
 class CasesPage(Page):
     BINDINGS = [
-        key("f", "next_filter", "filter", "Go on to the next filter."),
-        key("b", "bucket", "bucket", "Show only the cases of one bucket."),
+        key("F", "next_filter", "filter", "Go on to the next filter."),
+        key("v", "bucket", "bucket", "Show only the cases of one bucket."),
         key("left_square_bracket", "turn(-1)", "earlier", "Show the version before."),
         key("right_square_bracket", "turn(1)", "later", "Show the next version."),
         key("escape", "clear", "clear", "Clear the search and the filters."),
@@ -91,7 +115,7 @@ class CasesPage(Page):
         self._selection: CaseSelection | None = None
         self._asked: object = None
         self._listed_at = -1
-        self._is_listing = False
+        self._is_listing = self._had_labels = False
 
     def compose(self) -> ComposeResult:
         yield Horizontal(self._search, self._chips, id="query")
@@ -114,6 +138,7 @@ class CasesPage(Page):
         version = selection.version
         self._version_key = version.key if isinstance(version, VersionScores) else version
         self._selection, self._filter, self._bucket = selection, "all", None
+        self._table.rows, self._asked = (), None  # so that the cursor starts at its first case
         self._search.value = ""
         self.sync()
         self.take_focus()
@@ -130,13 +155,15 @@ class CasesPage(Page):
         is_growing = version is not None and not version.is_finished and events != self._listed_at
         is_narrowed = self._filter != "all" or bool(self._search.value)
         is_new = asked != self._asked
-        if is_new:
+        if is_new or self._had_labels != self.session.labels.are_any:
+            self._had_labels = self.session.labels.are_any
             self._chips.update(self._filter_chips())
         if is_new or (is_growing and is_narrowed and not self._is_listing):
             self._asked, self._is_listing = asked, True
             load(self, lambda: self._list(version, is_new))
         elif is_growing:
             self._table.redraw()
+        self._table.follow_labels()
         self._listed_at = events
         self._evidence.sync()
 
@@ -162,8 +189,9 @@ class CasesPage(Page):
         self.sync()
 
     def action_next_filter(self) -> None:
-        index = FILTERS.index(self._filter) if self._filter in FILTERS else -1
-        self.action_filter(FILTERS[(index + 1) % len(FILTERS)])
+        filters = self._filters()
+        index = filters.index(self._filter) if self._filter in filters else -1
+        self.action_filter(filters[(index + 1) % len(filters)])
 
     def action_clear(self) -> None:
         self._bucket, self._selection, self._search.value = None, None, ""
@@ -193,14 +221,28 @@ class CasesPage(Page):
         given = self._selection and self._selection.version
         among = [*known, given] if isinstance(given, VersionScores) else known
         chosen = next((each for each in among if each.key == self._version_key), None)
+        if chosen is None and known and self.session.state.kind.compares_commits:
+            return known[-1]  # the change, whose failures the census has too
         return chosen or best_scores(self.session.state, known)
+
+    def _filters(self) -> list[str]:
+        """Those that could list anything."""
+        version, cases = self._version(), islice(self._table.cases, _SAMPLE)
+        is_chat = any(self._table.subject_of(c).messages(self._table.cases[c]) for c in cases)
+        offered = {
+            "changed": bool(version and version.before),
+            "flaky": bool(version and len(version.passes) > 1),
+            "errors": is_chat,
+            "labelled": self.session.labels.are_any,
+        }
+        return ["all", "failing", "unscored", *(name for name in offered if offered[name])]
 
     def _filter_chips(self) -> Content:
         chips = [
             Content.styled(f"[{name}]", "bold $primary")
             if name == self._filter
             else link(Content.styled(f" {name} ", MUTED), f"screen.filter_cases('{name}')")
-            for name in dict.fromkeys([*FILTERS, self._filter])
+            for name in dict.fromkeys([*self._filters(), self._filter])
         ]
         self._chips.auto_links = False
         return Content().join(chips)
@@ -221,7 +263,9 @@ class CasesPage(Page):
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
         query = CaseQuery(self._filter, self._bucket, self._search.value)
         listed = list(self._selection.cases) if self._selection else everything
-        found = await _matching(listed, query.tests(self.session.view, version, cases))
+        tests = query.tests(self.session.view, version, cases, self.session.labels.label_of)
+        found = await _matching(listed, tests)
+        table.words = query.text.strip()
         table.cases, table.version, self._is_listing = cases, version, False
         if is_new and table.current not in found:
             table.move_to(0)
@@ -229,6 +273,7 @@ class CasesPage(Page):
             found, "No case matches. Escape clears." if everything else "This run carries no cases."
         )
         table.redraw()
+        self._chips.update(self._filter_chips())
         count = (
             f"{len(found):,} of {len(everything):,}" if found != everything else f"{len(found):,}"
         )

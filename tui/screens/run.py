@@ -48,7 +48,7 @@ from llmobs_tui.tui.text.content import (
 from llmobs_tui.tui.text.diff import diff_text
 from llmobs_tui.tui.text.panel import Document, Text, act, entitle, give_way, toast
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.cases import write_note
+from llmobs_tui.tui.widgets.case_actions import write_note
 from llmobs_tui.tui.widgets.frame import Page, StatusBar, spending
 
 _PAGES: dict[str, type[Page]] = {
@@ -82,6 +82,7 @@ class RunScreen(Screen[None]):
         key("R", "resume", "resume", "Go on with the run from where it stopped."),
         key("F", "finish", "finish", "Try no more changes, and do the final test."),
         key("A", "apply", "apply", "Show the winning diff, then bring it into your files."),
+        key("d", "census", "census", "Describe and group the failures, and show the buckets."),
         key("W", "report", "report", "Write a report of the run to a file.", show=False),
         key("slash", "search", "search", "Search the cases.", show=False),
         key("z", "zoom", "zoom", "Give this panel the whole screen, or give it back.", show=False),
@@ -189,6 +190,7 @@ class RunScreen(Screen[None]):
             "edit": session.awaits_edit,
             "request": is_running if parameters == ("pause",) else is_paused,
             "stop": is_running or is_paused,
+            "census": session.awaits_census,
             "resume": session.can_resume,
             "finish": session.can_finish,
             "apply": session.state.kind.searches and has_winner(session.state),
@@ -244,6 +246,13 @@ class RunScreen(Screen[None]):
 
     async def action_search(self) -> None:
         (await self._show(CasesPage)).search()
+
+    def action_census(self) -> None:
+        async def take() -> None:
+            self.session.describe_more()
+            await self._show(OverviewPage)
+
+        act(self, take())
 
     def action_zoom(self) -> None:
         if self.maximized:

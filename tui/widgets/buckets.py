@@ -2,39 +2,63 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from textual.content import Content
 from textual.widget import Widget
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.buckets import Bucket, Census, Edit
+from llmobs_tui.engine.domain.buckets import LONGEST_DEFINITION, Bucket, Census, Edit
 from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.results.cases import CaseView
 from llmobs_tui.engine.results.census import BucketRow, bucket_rows, other_rows, targets_of
-from llmobs_tui.engine.results.wording import version_in_words
-from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm
-from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, bar, fit, joined, line
+from llmobs_tui.engine.results.versions import census_scores, version_name
+from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm, Dialog
+from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, bar, fit, joined, line, plain
 from llmobs_tui.tui.text.panel import act, entitle, toast
 from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.widgets.case_actions import ask_path, write_as_cases
 
-_EDITS = ("rename", "merge", "target", "describe_again")
+_OF_A_BUCKET = (
+    "rename",
+    "define",
+    "merge",
+    "target",
+    "blame",
+    "describe_again",
+    "write_cases",
+    "draft_rubric",
+)
 
 
 class BucketList(RowList[BucketRow]):
     HELP = """A model describes each failing case without seeing any category, and only then groups
     the descriptions into buckets. A count covers the inspected cases alone: 6/15 means 6 of a
     sample of 15. The numbers after it are the bucket's count in the baseline and after each kept
-    change. ◎ marks the bucket that this iteration aims at, and ◉ the one you chose for the next."""
+    change. ◎ marks the bucket that this iteration aims at, and ◉ the one you chose for the next.
+    ⊘ marks one that is not the app's fault, and so is no target."""
     BINDINGS = [
+        key("L", "edit('use_labels')", "use labels", "Bring the new labels into the census."),
         key("d", "edit('describe_more')", "describe more", "Describe more of the other failures."),
         key("t", "edit('target')", "target", "Aim the next change at this bucket."),
         key("r", "edit('rename')", "rename", "Give this bucket another name."),
         key("m", "edit('merge')", "merge", "Fold this bucket into another."),
-        key("u", "edit('undo')", "undo", "Undo your last edit of the census."),
-        key("U", "edit('redo')", "redo", "Bring back the edit that you last undid."),
+        key("u", "edit('undo')", "undo", "Take back your last label or edit."),
+        key("U", "edit('redo')", "redo", "Bring back what you last undid."),
+        key("w", "edit('write_cases')", "write cases", "Write its conversations as test cases."),
+        key("J", "edit('draft_rubric')", "judge", "Draft a yes-or-no rubric for this failure."),
+        key("equals_sign", "edit('define')", "define", "Edit what this bucket stands for."),
+        key(
+            "X",
+            "edit('blame')",
+            "not the app's fault",
+            "Mark this bucket as not the app's fault, or take the mark off.",
+        ),
         key("o", "original", "original", "Switch between the model's grouping and yours."),
         key(
             "D",
@@ -103,13 +127,19 @@ class BucketList(RowList[BucketRow]):
         longest = max(len(each.tag) for each in buckets) + 2
         bar_width = max(3, min(24, room - longest))
         name = line(row.tag, "" if row.count else f"strike {MUTED}")
+        if row.not_apps_fault:
+            name = ("⊘ " + name).stylize_before(MUTED)
         if aim := self._aims.get(row.key):
             name = name.truncate(room - bar_width - 2, ellipsis=True)
             name += Content.styled(f" {aim}", "$accent")
         return Content.assemble(
             fit(name, room - bar_width),
             " ",
-            bar(row.count / (buckets[0].count or 1), bar_width, "$secondary"),
+            bar(
+                row.count / (buckets[0].count or 1),
+                bar_width,
+                MUTED if row.not_apps_fault else "$secondary",
+            ),
             (f" {_count(row):>{count_width}}", "bold" if row.count else MUTED),
             "  ",
             _history(row, most),
@@ -120,7 +150,7 @@ class BucketList(RowList[BucketRow]):
         if action == "turn":
             return len(session.state.censuses) > 1
         if action == "original":
-            return self.shows_original or session.can_undo
+            return self.shows_original or session.is_edited
         if action != "edit":
             return True
         if not self.is_editable or self.census is None:
@@ -132,9 +162,10 @@ class BucketList(RowList[BucketRow]):
             "undo": session.can_undo,
             "redo": session.can_redo,
             "describe_more": self.census.is_sample,
+            "use_labels": session.labels.news_for_census() > 0 and not session.has_census_work,
             "target": has_next_change,
         }.get(str(parameters[0]), True)
-        return allowed and (parameters[0] not in _EDITS or bool(row and row.kind == "bucket"))
+        return allowed and (parameters[0] not in _OF_A_BUCKET or bool(row and row.kind == "bucket"))
 
     def action_edit(self, name: str) -> None:
         if self.census:
@@ -160,11 +191,15 @@ class BucketList(RowList[BucketRow]):
             return Content()
         if self.session.has_census_work:
             return Content.styled("◌ your request is waiting", WARN)
-        version = version_in_words(self.census.iteration)
-        edited = "edited" if self.session.can_undo else ""
+        state = self.session.state
+        if not self.steps_back and (news := self.session.labels.news_for_census()):
+            return Content.styled(f"L takes in {counted(news, 'new label')}", WARN)
+        version = version_name(state, self.census.iteration)
+        edited = "edited" if self.session.is_edited else ""
+        is_named = state.rows or state.kind.has_scorecard
         return joined(
             [
-                line(version, WARN if self.steps_back else "") if self.session.state.rows else "",
+                line(version, WARN if self.steps_back else "") if is_named else "",
                 line("model's original", WARN) if self.shows_original else edited,
             ]
         )
@@ -173,8 +208,10 @@ class BucketList(RowList[BucketRow]):
         if self.census is not None:
             return "No case fails." if self.census.failing_total == 0 else "No buckets recorded."
         if self.session.activity in ("starting", "running", "paused"):
-            return "Failures are described once the baseline is scored."
-        return "This run has no census."
+            scored = "baseline is" if self.session.state.kind.searches else "cases are"
+            verb = "counted" if self.session.state.kind.has_scorecard else "described"
+            return f"Failures are {verb} once the {scored} scored."
+        return f"This {self.session.state.kind.noun} has no census."
 
 
 def _count(row: BucketRow) -> str:
@@ -190,6 +227,14 @@ def _history(row: BucketRow, most: int) -> Content:
     if most > 2 and len(row.history) > most:
         text = text.replace("→", "…", 1)
     return Content.styled(text, GOOD if row.count < (counts[0] or 0) else MUTED)
+
+
+class _NextStep(Dialog[None]):
+    HINTS = [("esc", "close")]
+
+
+class _Definition(Ask):
+    LONGEST = LONGEST_DEFINITION
 
 
 @dataclass
@@ -211,6 +256,41 @@ class CensusEditor:
         if tag and tag != bucket.tag:
             self.session.add(Edit(action="rename", bucket=bucket.key, tag=tag))
 
+    async def define(self) -> None:
+        bucket = self._bucket
+        about = line(bucket.definition, MUTED) + "\nLater failures are sorted by what you write."
+        old = printable(bucket.definition, one_line=True)
+        text = await self.widget.app.push_screen_wait(_Definition("Define bucket", about, old))
+        if text and text != old:
+            self.session.add(Edit(action="define", bucket=bucket.key, text=text))
+
+    async def blame(self) -> None:
+        bucket = self._bucket
+        if bucket.not_apps_fault:
+            self.session.add(Edit(action="apps_fault", bucket=bucket.key))
+            toast(self.widget, f"{bucket.tag} is the app's fault again.")
+        else:
+            self.session.add(Edit(action="not_apps_fault", bucket=bucket.key))
+            toast(self.widget, f"{bucket.tag} is not the app's fault, and no change aims at it.")
+
+    async def write_cases(self) -> None:
+        view = self.session.view
+        opened = view.state.censuses[-1].opened
+        version = census_scores(view.state, opened)
+        subjects = [CaseView(view, case, version, opened.rep) for case in self._bucket.members]
+        await write_as_cases(self.widget, self.session, subjects)
+
+    async def draft_rubric(self) -> None:
+        bucket = self._bucket
+        about = "A yes-or-no rubric for this one failure, from its definition and examples, goes to"
+        offered = rubric_path(bucket, Path.cwd())
+        if path := await ask_path(self.widget, "Draft a judge", about, offered):
+            draft = draft_rubric(self.session.view, bucket.key, path)
+            await self.widget.app.push_screen(_NextStep("The rubric is drafted", plain(str(draft))))
+
+    async def use_labels(self) -> None:
+        self.session.ask_census(Request(action="use_labels"))
+
     async def merge(self) -> None:
         if into := await self._choose_other("Merge", f"Fold {self._bucket.tag} into:"):
             self.session.add(Edit(action="merge", bucket=self.bucket_key, into=into))
@@ -231,18 +311,19 @@ class CensusEditor:
     async def target(self) -> None:
         if not self._bucket.count:
             raise InputError(f"No case of {self._bucket.tag} fails any more.")
+        if self._bucket.not_apps_fault:
+            raise InputError(f"{self._bucket.tag} is marked as not the app's fault. X unmarks it.")
         self.session.add(Edit(action="target", bucket=self.bucket_key))
         toast(self.widget, f"The next change aims at {self._bucket.tag}.")
 
     async def undo(self) -> None:
-        toast(self.widget, f"Undone: {self.session.undo()}.")
+        toast(self.widget, self.session.undo().words)
 
     async def redo(self) -> None:
-        toast(self.widget, f"Redone: {self.session.redo()}.")
+        toast(self.widget, self.session.redo().words)
 
     async def describe_more(self) -> None:
-        if not self.session.is_pending("describe_more") or not self.session.is_busy:
-            self.session.ask_census(Request(action="describe_more"))
+        self.session.describe_more()
 
     async def describe_again(self) -> None:
         self.session.ask_census(Request(action="describe_again", cases=self._bucket.members))

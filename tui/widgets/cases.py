@@ -1,63 +1,60 @@
-"""Any list of cases, one case on its own screen, and what a person can do with it in both."""
+"""Any list of cases, its preview, and one case on its own screen, all with the same keys."""
 
+import asyncio
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import ModalScreen
-from textual.widget import Widget
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.versions import CaseView, VersionScores, versions
-from llmobs_tui.engine.results.wording import NEW_JUDGE, agreement_in_words
+from llmobs_tui.engine.results.cases import CaseView
+from llmobs_tui.engine.results.versions import VersionScores
 from llmobs_tui.tui.dialogs.pager import Pager
-from llmobs_tui.tui.dialogs.questions import Choose, Confirm, NoteEditor
+from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.bars import KeyBar
-from llmobs_tui.tui.text.content import (
-    KEY,
-    MUTED,
-    WARN,
-    failure,
-    fit,
-    joined,
-    line,
-    link,
-    section,
-    stacked,
-)
-from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
+from llmobs_tui.tui.text.content import KEY, MUTED, WARN, failure, fit, joined, line
+from llmobs_tui.tui.text.panel import act, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.evidence import case_facts, description_text, score_mark
+from llmobs_tui.tui.widgets.case_actions import CASE_KEYS, act_on, can_act
+from llmobs_tui.tui.widgets.case_pane import CasePane, Wish, case_title
+from llmobs_tui.tui.widgets.labelling import Labelling, label_mark
 
-_CASE_KEYS = [
-    key("n", "case('note')", "note", "Append a domain note about this case."),
-    key("a", "case('agree')", "agree", "Agree with the judge's score."),
-    key("x", "case('disagree')", "disagree", "Disagree with the judge's score."),
-    key(
-        "w",
-        "case('wrong')",
-        "wrong reference",
-        "Mark this case's reference as wrong, or take the mark off.",
-        show=False,
-    ),
-]
+_PATIENCE_SECONDS = 0.5
+_LAST = "That was the last of this list. u undoes its label."
 
 
 class CaseList(RowList[str]):
     """Rows are case ids."""
 
-    BINDINGS = [*_CASE_KEYS]
+    BINDINGS = [
+        key("p", "label_pass", "pass", "Pass this output, and move on."),
+        key("f", "label_fail", "fail", "Fail it, say why in a line, and move on."),
+        *CASE_KEYS,
+        key("x,space", "choose_row", "choose", "Choose this case, to act on several.", show=False),
+        key("u", "undo(False)", "undo", "Take back your last label or edit."),
+        key("U", "undo(True)", "redo", "Bring back what you last undid.", show=False),
+    ]
+    opens_side_by_side = True
 
     def __init__(self, session: RunSession) -> None:
         super().__init__()
         self.session = session
         self.version: VersionScores | None = None
+        self.words = ""  # what was searched for, which a case then opens on
+        self.chosen: set[str] = set()
+        self.drafts: dict[str, str] = {}  # of observations, which outlast a case's screen
+        # The last row, once it is labelled, so that a key too many labels nothing.
+        self._spent: CaseView | None = None
+        self._has_explained = False
+        self._labels_drawn = 0
 
     def subject_of(self, case: str) -> CaseView:
         return CaseView.telling(self.session.view, case, self.version)
@@ -66,24 +63,137 @@ class CaseList(RowList[str]):
     def subject(self) -> CaseView | None:
         return None if self.current is None else self.subject_of(self.current)
 
+    @property
+    def chosen_or_current(self) -> list[str]:
+        listed = [case for case in self.rows if case in self.chosen] if self.chosen else []
+        return listed or list(self.rows[self.cursor : self.cursor + 1])
+
+    def marks_of(self, case: str) -> Content:
+        """Two cells: the label, and whether it goes against the score or the case is chosen."""
+        subject = self.subject_of(case)
+        label = self.session.labels.label_of(subject)
+        if case in self.chosen:
+            return label_mark(label) + Content.styled("◆", KEY)
+        return label_mark(label) + Content.styled(
+            "≠" if subject.is_overruled_by(label) else " ", WARN
+        )
+
+    def state_of(self, row: str) -> Hashable:
+        return self.session.labels_seen, row in self.chosen
+
+    def follow_labels(self) -> None:
+        """Call at every repaint: another screen or person may have given a label."""
+        if self._labels_drawn != self.session.labels_seen:
+            self._labels_drawn = self.session.labels_seen
+            self.refresh()
+            self.refresh_bindings()
+
+    def move_to(self, index: int) -> None:
+        self._spent = None
+        super().move_to(index)
+
+    def go_to(self, case: str) -> None:
+        if case in self.rows:
+            self.move_to(self.rows.index(case))
+
+    def move_on(self, labelled: CaseView) -> None:
+        """From the case itself, since a label may have taken it off the list."""
+        if self.current == labelled.case:
+            is_last = self.cursor == len(self.rows) - 1
+            self.action_step(1)
+            self._spent = labelled if is_last else None
+        self.session.note_labels()
+        self.refresh()
+        self.refresh_bindings()
+        label = self.session.labels.label_of(labelled)
+        if not self._has_explained and (
+            labelled.split == "test" or labelled.is_overruled_by(label)
+        ):
+            self._has_explained = True
+            toast(self, labelled.overruling_in_words)
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "case" or _can_act(self.session, self.subject, parameters[0])
+        if action == "undo":
+            return self.session.can_redo if parameters[0] else self.session.can_undo
+        if action in ("label_pass", "label_fail"):
+            return self.current is not None and self.version is not None
+        if action == "choose_row":
+            return self.current is not None
+        return action != "case" or can_act(self.subject, parameters[0])
 
     def action_case(self, name: str) -> None:
-        if subject := self.subject:
-            act(self, _act_on(self, self.session, subject, name))
+        cases = self.chosen_or_current if name == "write" else [self.rows[self.cursor]]
+        act(self, act_on(self, self.session, [*map(self.subject_of, cases)], name))
+
+    def action_choose_row(self) -> None:
+        if self.current is not None:
+            self.chosen ^= {self.current}
+            self.action_step(1)
+            self.refresh()
+
+    def action_label_pass(self) -> None:
+        async def give() -> None:
+            subject, name = self._to_label()
+            self.session.labels.labeller.give(Label(name, "pass", random=False))
+            self.move_on(subject)
+
+        act(self, give())
+
+    def action_label_fail(self) -> None:
+        """On the case's own screen, so that it is in sight while the line is typed."""
+
+        async def ask() -> None:
+            await self._open(self._to_label()[0], to_fail=True)
+
+        act(self, ask())
+
+    def action_undo(self, again: bool) -> None:
+        async def undo() -> None:
+            change = self.session.redo() if again else self.session.undo()
+            if change.case:
+                self.go_to(change.case)
+            self.refresh()
+            self.refresh_bindings()
+            toast(self, change.words)
+
+        act(self, undo())
 
     def action_choose(self) -> None:
+        if subject := self.subject:
+            self._spent = None
+            act(self, self._open(subject))
 
-        if self.subject:
-            self.app.push_screen(CaseScreen(self))
+    def _to_label(self) -> tuple[CaseView, str]:
+        """With what the file of labels calls its output."""
+        subject, name_of = self.subject_of(self.rows[self.cursor]), self.session.labels.name_of
+        if (name := name_of(subject)) is None:
+            raise InputError(f"{subject.case} has no output here to label.")
+        if self._spent and name_of(self._spent) == name:
+            raise InputError(_LAST)
+        _ = self.session.labels.labeller  # a file that cannot be read says so now
+        return subject, name
+
+    async def _open(self, subject: CaseView, *, to_fail: bool = False) -> None:
+        # The keys behind this one wait for the case, unless it is slow and nothing is typed.
+        cases = None
+        with suppress(TimeoutError, InputError):
+            reading = self.session.cases(subject.split)
+            cases = await asyncio.wait_for(reading, None if to_fail else _PATIENCE_SECONDS)
+        await self.app.push_screen(CaseScreen(self, subject, cases, to_fail=to_fail))
+
+    def wish_for(self, subject: CaseView) -> Wish:
+        """Variants always stand side by side, and before and after where they differ."""
+        sides = subject.side_by_side() if self.opens_side_by_side and not self.words else []
+        differ = len({(each.digest, each.score) for each in sides}) > 1
+        return "sides" if differ or (sides and self.session.state.kind.has_scorecard) else "alone"
 
 
-class EvidencePanel(Document, can_focus=False):
+class EvidencePanel(CasePane):
     """Shown where the terminal has room for it."""
 
     def __init__(self, source: CaseList) -> None:
-        super().__init__("Case", id="evidence")
+        super().__init__(source.session, is_preview=True)
+        self.id = "evidence"
         self._source = source
 
     def on_resize(self) -> None:
@@ -94,81 +204,196 @@ class EvidencePanel(Document, can_focus=False):
             load(self, self._fill)
 
     async def _fill(self) -> None:
-        session, subject = self._source.session, self._source.subject
-        if subject is None:
-            entitle(self, "Case")
-            self.show(Content.styled("The case under the cursor shows here.", MUTED))
+        source = self._source
+        if (subject := source.subject) is None:
+            self.show_nothing(Content.styled("The case under the cursor shows here.", MUTED))
             return
         try:
-            cases = await session.cases(subject.split)
+            case = (await source.session.cases(subject.split)).get(subject.case)
         except InputError as error:
-            self.show(failure(error.message))
+            self.show_nothing(failure(error.message))
             return
-        version = Content.styled(subject.version.label, MUTED) if subject.version else None
-        entitle(self, joined([line(f"Case {subject.case}"), version]))
-        room = self.size.area * 3 // 5  # labels, short parts and ragged ends take the rest
-        self.show(case_facts(subject, cases.get(subject.case), brief=room))
+        self.show_case(subject, case, source.wish_for(subject), case_title(subject), source.words)
+
+
+class _CaseLabelling(Labelling):
+    """Its undo also takes back an edit of the census, where that came last."""
+
+    BINDINGS = [
+        key("p", "label_pass", "pass", "Pass this output, and move on."),
+        key("u", "undo(False)", "undo", "Take back your last label or edit."),
+        key("U,ctrl+r", "undo(True)", "redo", "Bring back what you last undid.", show=False),
+    ]
+
+    def __init__(self, pane: CasePane, source: CaseList) -> None:
+        super().__init__(pane, pane, source.session.labels.labeller)
+        self._pane, self._session, self._drafts = pane, source.session, source.drafts
+        self.is_spent = False
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        shown = self._pane.conversation
+        if action == "undo":
+            is_possible = self._session.can_redo if parameters[0] else self._session.can_undo
+        else:
+            is_possible = bool(shown and shown.id) and not self.is_spent
+        is_possible = is_possible and (action != "mark" or self._pane.can_mark)
+        return is_possible and super().check_action(action, parameters)
+
+    def action_undo(self, again: bool) -> None:
+        if self._session.is_label_next(again=again):
+            super().action_undo(again)
+            return
+        with self._errors_shown():
+            toast(self, (self._session.redo() if again else self._session.undo()).words)
+            self.sync()
 
 
 class CaseScreen(ModalScreen[None]):
-    HELP = """One case in one pass of one version. Words in which the expected text and the output
-    differ are underlined. The table at the end has the case's score in every pass of every
-    version."""
+    """It keeps to the list as that was when it opened, whatever a label does to the list."""
+
+    AUTO_FOCUS = ""
+    HELP = """One case in one pass of one version, or in several side by side, where ▸ marks the
+    one that the keys act on. Words in which the expected text and the output differ are
+    underlined. A label is about this very output, and changes no score."""
     BINDINGS = [
-        key("right,l", "neighbour(1)", "next case", "Show the next case of the list."),
-        key("left,h", "neighbour(-1)", "previous case", "Show the previous case.", show=False),
-        *_CASE_KEYS,
-        key("o", "open_whole", "whole text", "Open a part of the case, uncut."),
-        key("right_square_bracket", "turn(1)", "later", "Show the case in the next version."),
-        key("left_square_bracket", "turn(-1)", "earlier", "Show it in the version before."),
-        key("p", "next_pass", "next pass", "Show the next pass of this version."),
-        key("escape,q", "dismiss", "back", "Close the case."),
+        key("right,l,s", "neighbour(1)", "next", "Show the next case of the list."),
+        key("left,h,b", "neighbour(-1)", "previous", "Show the previous case.", show=False),
+        key("vertical_line", "wish('sides')", "side by side", "Set the versions side by side."),
+        key("vertical_line,enter", "wish('alone')", "alone", "Show this version alone."),
+        key("i", "wish('parts')", "details", "Show its description, metrics and scores."),
+        key("i", "wish('messages')", "messages", "Show the conversation again."),
+        key("right_square_bracket", "turn(1)", "later", "Go to the next version."),
+        key("left_square_bracket", "turn(-1)", "earlier", "Go to the one before.", show=False),
+        key("full_stop", "next_pass", "next pass", "Show its next pass.", show=False),
+        *CASE_KEYS,
+        key("o", "open_whole", "whole text", "Open a part of the case, uncut.", show=False),
+        key("escape,q", "back", "back", "End a search, or else close the case."),
     ]
 
-    def __init__(self, source: CaseList) -> None:
+    def __init__(
+        self,
+        source: CaseList,
+        subject: CaseView,
+        cases: Mapping[str, Case] | None,
+        *,
+        to_fail: bool,
+    ) -> None:
         super().__init__()
-        assert source.subject is not None
-        self._source, self._session, self._subject = source, source.session, source.subject
-        self._document = Document("Case")
-        self._document.text.auto_links = False  # a score keeps its own colour
+        self._source, self._session, self._cases = source, source.session, cases or {}
+        self._is_read = cases is not None
+        self._subject, self._to_fail = subject, to_fail
+        self._rows, self._place = list(source.rows), source.cursor
+        self._wish: Wish | None = None  # None leaves it to the list, case by case
+        self._pane = CasePane(self._session)
+        self._labelling: _CaseLabelling | None = None
+        try:
+            self._labelling = _CaseLabelling(self._pane, source)
+        except ExpectedError as error:
+            self._session.labels.problem = error.message
 
     def compose(self) -> ComposeResult:
-        self._document.show(Content.styled("Reading the cases…", MUTED))
-        yield self._document
+        yield self._labelling or self._pane
         yield KeyBar()
 
     def on_mount(self) -> None:
+        if self._is_read:
+            self._begin()
+        else:
+            self._pane.show_nothing("Reading the cases…")
+            load(self, self._read)
+
+    async def _read(self) -> None:
+        try:
+            self._cases = await self._session.cases(self._subject.split)
+        except InputError as error:
+            self._pane.show_nothing(failure(error.message))
+        else:
+            self._is_read = True
+            self._begin()
+
+    def _begin(self) -> None:
         self._show(self._subject)
+        if self._to_fail and self._labelling:
+            self._labelling.action_label_fail()
+
+    def on_labelling_labelled(self) -> None:
+        assert self._labelling is not None
+        self._source.move_on(self._subject)
+        if self._to_fail:
+            self.dismiss()
+        elif self._place + 1 < len(self._rows):
+            self.action_neighbour(1)
+        else:
+            self._show(self._subject)
+            self._labelling.is_spent = True
+            self.refresh_bindings()
+            toast(self, _LAST)
+
+    def on_labelling_changed(self, event: Labelling.Changed) -> None:
+        case = self._session.labels.case_of(event.case)
+        self._session.note_labels()
+        if case == self._subject.case:
+            self._source.go_to(case)
+            self._show(self._subject)
+        elif case in self._rows:
+            self.action_neighbour(self._rows.index(case) - self._place)
+        else:
+            toast(self, f"The label of {case}, which is not in this list, has changed.")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        pane, subject = self._pane, self._subject
+        if self._labelling and self._labelling.is_asking:
+            return False
+        if not self._is_read:
+            return action == "back"
         if action == "case":
-            return _can_act(self._session, self._subject, parameters[0])
+            return can_act(subject, parameters[0])
         if action == "next_pass":
-            return self._subject.version is not None and len(self._subject.version.passes) > 1
-        return action != "turn" or len(self._versions()) > 1
+            return subject.version is not None and len(subject.version.passes) > 1
+        if action == "wish":
+            return {
+                "sides": pane.mode != "sides" and bool(subject.side_by_side()),
+                "alone": pane.mode == "sides",
+                "parts": pane.is_chat and pane.mode != "parts",
+                "messages": pane.is_chat and pane.mode == "parts",
+            }[str(parameters[0])]
+        return action != "turn" or len(self._in_each_version()) > 1
+
+    def action_back(self) -> None:
+        if self._pane.transcript.words not in ("", self._source.words):
+            self._pane.end_search()
+            self._show(self._subject)
+        else:
+            self.dismiss()
 
     def action_case(self, name: str) -> None:
         async def act_and_show() -> None:
-            await _act_on(self, self._session, self._subject, name)
-            await self._fill()
+            await act_on(self, self._session, [self._subject], name)
+            self._show(self._subject)
 
         act(self, act_and_show())
 
     def action_neighbour(self, step: int) -> None:
-        self._source.action_step(step)
-        if subject := self._source.subject:
-            self._document.scroll_home(animate=False)
-            self._show(subject)
+        self._place = max(0, min(self._place + step, len(self._rows) - 1))
+        self._source.go_to(case := self._rows[self._place])
+        subject, version = self._source.subject_of(case), self._subject.version
+        if version and subject.version and version.key != subject.version.key:
+            subject = CaseView.telling(subject.view, case, version)  # the one that was turned to
+        self._to_fail = False
+        self._show(subject)
+
+    def action_wish(self, wish: Wish) -> None:
+        self._wish = wish
+        self._show(self._subject)
 
     def action_turn(self, step: int) -> None:
-        known, current = self._versions(), self._subject.version
-        index = next((i for i, each in enumerate(known) if current and each.key == current.key), 0)
-        version = known[max(0, min(index + step, len(known) - 1))]
-        self._show(CaseView.telling(self._session.view, self._subject.case, version))
+        known = self._in_each_version()
+        keys = [each.version and each.version.key for each in (self._subject, *known)]
+        place = keys[1:].index(keys[0]) if keys[0] in keys[1:] else 0
+        self._show(known[max(0, min(place + step, len(known) - 1))])
 
-    def action_pick(self, version_key: int, pass_index: int) -> None:
-        version = next((each for each in self._versions() if each.key == version_key), None)
-        self._show(replace(self._subject, version=version, pass_index=pass_index))
+    def action_pick(self, place: int, pass_index: int) -> None:
+        self._show(replace(self._subject.in_each_version()[place], pass_index=pass_index))
 
     def action_next_pass(self) -> None:
         if version := self._subject.version:
@@ -178,8 +403,12 @@ class CaseScreen(ModalScreen[None]):
     def action_open_whole(self) -> None:
         act(self, self._open_whole())
 
+    def _in_each_version(self) -> list[CaseView]:
+        """By the list's own version, which may be a trial that the run's versions lack."""
+        return self._source.subject_of(self._subject.case).in_each_version()
+
     async def _open_whole(self) -> None:
-        parts = list(self._subject.texts(await self._case()).items())
+        parts = list(self._subject.texts(self._cases.get(self._subject.case)).items())
         sizes = [
             fit(name, 12) + Content.styled(counted(len(text), "character"), MUTED)
             for name, text in parts
@@ -190,129 +419,13 @@ class CaseScreen(ModalScreen[None]):
             name, text = parts[index]
             await self.app.push_screen(Pager(line(f"{name} of {self._subject.case}"), text))
 
-    def _versions(self) -> list[VersionScores]:
-        return [each for each in versions(self._session.state) if each.split == self._subject.split]
-
     def _show(self, subject: CaseView) -> None:
-        self._subject = subject
+        self._subject, source = subject, self._source
+        title = joined([case_title(subject), f"{self._place + 1:,} of {len(self._rows):,}"])
+        wish = self._wish or source.wish_for(subject)
+        self._pane.show_case(subject, self._cases.get(subject.case), wish, title, source.words)
+        if self._labelling:
+            self._labelling.is_spent = False
+            self._labelling.sync()
+        self.set_focus(self._pane.body)
         self.refresh_bindings()
-        load(self, self._fill)
-
-    async def _case(self) -> Case | None:
-        return (await self._session.cases(self._subject.split)).get(self._subject.case)
-
-    async def _fill(self) -> None:
-        try:
-            case = await self._case()
-        except InputError as error:
-            self._document.show(failure(error.message))
-            return
-        subject, view = self._subject, self._session.view
-        title: list[Content | str] = [line(f"Case {subject.case}")]
-        if version := subject.version:
-            title.append(version.label)
-            if len(version.passes) > 1:
-                title.append(f"pass {subject.pass_index + 1} of {len(version.passes)}")
-        entitle(
-            self._document,
-            joined(title),
-            f"{self._source.cursor + 1:,} of {len(self._source.rows):,}",
-        )
-        parts = [
-            section("Description", description_text(*subject.described)),
-            section("Evidence", case_facts(subject, case)),
-            section("Score in each version", *map(self._scores_in, self._versions())),
-        ]
-        if view.state.created.judged:
-            parts.append(Content.styled(agreement_in_words(view), MUTED))
-        self._document.show(stacked(parts, gap=1))
-
-    def _scores_in(self, version: VersionScores) -> Content:
-        subject, state = self._subject, self._session.state
-        is_shown = subject.version is not None and subject.version.key == version.key
-        decision = next((r.decision for r in state.rows[1:] if r.iteration == version.key), "")
-        cells = [fit(Content.assemble(version.label, " ", line(decision, MUTED)), 25)]
-        for index, each in enumerate(version.passes):
-            is_error = each.error(subject.case) is not None
-            mark = score_mark(each.score(subject.case), state.objective, is_error=is_error)
-            pointer = Content.styled("▸" if is_shown and index == subject.pass_index else " ", KEY)
-            cells.append(fit(pointer + link(mark, f"screen.pick({version.key}, {index})"), 12))
-        is_new_judge = version.key in state.judge_changes
-        divider = Content.styled(f"↻ {NEW_JUDGE} here.", WARN) if is_new_judge else None
-        return stacked([divider, Content().join(cells)])
-
-
-def _can_act(session: RunSession, subject: CaseView | None, name: object) -> bool:
-    if subject is None:
-        return False
-    if name in ("agree", "disagree"):
-        return session.state.created.judged and subject.version is not None
-    return name == "note" or subject.split == "val"
-
-
-async def _act_on(widget: Widget, session: RunSession, subject: CaseView, name: str) -> None:
-    if name == "note":
-        await write_note(widget, session, subject)
-    elif name == "wrong":
-        _toggle_wrong_reference(widget, session, subject.case)
-    else:
-        await _review(widget, session, subject, agrees=name == "agree")
-
-
-async def write_note(widget: Widget, session: RunSession, subject: CaseView | None) -> None:
-
-    description, bucket = subject.described if subject else (None, None)
-    score = subject.attempt.score if subject else None
-    about = stacked(
-        [
-            line(description.text) if description else None,
-            line(f"Judge: {score.justification}")
-            if score and score.justification and session.state.created.judged
-            else None,
-            Content.styled(
-                "A fact about the domain. The describer, the proposer and the judge get it from "
-                "their next step on. It cannot change the criteria.",
-                MUTED,
-            ),
-        ],
-        gap=1,
-    )
-    case = subject.case if subject else None
-    title = line(f"Note on {case}" if case else "New domain note")
-    editor = NoteEditor(title, about, "", lambda text: session.add(Note(text=text, case=case)))
-    if not await widget.app.push_screen_wait(editor):
-        return
-    members = _still_failing(session, bucket.key) if bucket else []
-    if bucket and members and session.state.kind.is_ours:
-        question = line(
-            f"The note is saved. Describe the {counted(len(members), 'case')} of {bucket.tag} "
-            "again with it? That is one describer call a case."
-        )
-        offer = Confirm("Describe again?", question, "Describe again", "Not now")
-        if await widget.app.push_screen_wait(offer):
-            session.ask_census(Request(action="describe_again", cases=members))
-
-
-def _still_failing(session: RunSession, bucket_key: str) -> list[str]:
-    census = session.view.census()
-    return next((b.members for b in census.buckets if b.key == bucket_key), []) if census else []
-
-
-async def _review(widget: Widget, session: RunSession, subject: CaseView, *, agrees: bool) -> None:
-    session.review(subject, agrees=agrees)
-    if agrees:
-        toast(widget, agreement_in_words(session.view))
-        return
-    question = (
-        f"{agreement_in_words(session.view)}\nTell the judge what it missed, in a domain note?"
-    )
-    offer = Confirm("Disagreement recorded", question, "Write a note", "Not now")
-    if await widget.app.push_screen_wait(offer):
-        await write_note(widget, session, subject)
-
-
-def _toggle_wrong_reference(widget: Widget, session: RunSession, case: str) -> None:
-    if session.toggle_wrong_reference(case):
-        toast(widget, f"The reference of {case} is marked as wrong. Its score stays as it is.")
-    else:
-        toast(widget, f"The reference of {case} is no longer marked.")

@@ -1,18 +1,36 @@
 """One case in words: what went in, what came out, how it differs, and how it was scored."""
 
 import re
+from collections.abc import Mapping
 from difflib import SequenceMatcher
 
 from textual.content import Content, Span
 
-from llmobs_tui.engine.domain.buckets import Bucket, Description
+from llmobs_tui.engine.domain.buckets import Description
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.results.versions import CaseView, VersionScores
-from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, facts, joined, line, plain
+from llmobs_tui.engine.results.cases import CaseView, Described, input_words
+from llmobs_tui.engine.results.versions import VersionScores
+from llmobs_tui.engine.results.wording import NEW_JUDGE
+from llmobs_tui.tui.text.content import (
+    BAD,
+    GOOD,
+    KEY,
+    MUTED,
+    WARN,
+    facts,
+    fit,
+    joined,
+    line,
+    link,
+    plain,
+    stacked,
+)
+from llmobs_tui.tui.text.markdown import highlighted
 from llmobs_tui.tui.text.printable import printable
 
-_PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
+PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
+_IN_SIGHT_CHARS = 100  # a reason up to this long is whole in the outcome, at any size
 _TOKEN = re.compile(r"[^\W_]+|\s+|.")
 
 
@@ -30,12 +48,41 @@ def mean_mark(version: VersionScores, case: str, objective: Objective) -> Conten
 def input_line(case: Case | None) -> Content:
     if case is None or case.input is None:
         return Content.styled("input not recorded", MUTED)
-    return line(case.input)
+    return line(input_words(case.input))
 
 
-def case_facts(subject: CaseView, case: Case | None, *, brief: int | None = None) -> Content:
+def judgement(subject: CaseView) -> Content | None:
+    """The score, and the reason for it or for having none."""
+    if (one_pass := subject.one_pass) is None:
+        return None
+    if not one_pass.is_finished(subject.case):
+        return Content.styled("no result in this version", MUTED)
+    mark = score_mark(subject.score, subject.view.state.objective, is_error=True).stylize("bold")
+    mark = Content.styled("score ", MUTED) + mark
+    error, score = one_pass.error(subject.case), subject.attempt.score
+    return joined(
+        [mark, line(error, WARN) if error else line(score.justification if score else "")]
+    )
+
+
+def measures(subject: CaseView) -> Content:
+    """Each metric's value, then the cost, tokens and latency, on one line."""
+    named = [line(each.name, MUTED) + " " + line(each.words) for each in subject.metrics()]
+    return joined([*named, *(Content.styled(each, MUTED) for each in subject.usage())])
+
+
+def metric_reasons(subject: CaseView) -> Content:
+    return facts(
+        (each.name, joined([line(each.words, "bold"), plain(each.reason, limit=PREVIEW_CHARS)]))
+        for each in subject.metrics()
+    )
+
+
+def case_facts(
+    subject: CaseView, texts: Mapping[str, str], *, brief: int | None = None, words: str = ""
+) -> Content:
     """`brief` is how many characters a preview has room for. The long parts share them."""
-    texts, limit = subject.texts(case), _PREVIEW_CHARS
+    limit = PREVIEW_CHARS
     if brief is not None:
         long_parts = sum(len(text) > _SHORT_CHARS for text in texts.values())
         limit = max(brief // max(long_parts, 1), _SHORT_CHARS)
@@ -45,17 +92,15 @@ def case_facts(subject: CaseView, case: Case | None, *, brief: int | None = None
     if "Error" in shown:
         shown["Error"] = shown["Error"].stylize(WARN)
     for name, text in texts.items():
-        if not text:
-            shown[name] = Content.styled("(empty)", MUTED)
-        elif len(text) > limit and brief is None:
+        shown[name] = highlighted(shown[name], words) if text else Content.styled("(empty)", MUTED)
+        if len(text) > limit and brief is None:
             cut = f"\n{limit:,} of {len(text):,} characters shown; o opens the whole text."
             shown[name] += Content.styled(cut, MUTED)
-    if "Input" not in shown:
-        shown = {"Input": Content.styled("This run's files do not have it.", MUTED)} | shown
     trace, reason, reply = (shown.pop(name, None) for name in ("Trace", "Reason", "Reply"))
+    if len(texts.get("Reason", "")) <= _IN_SIGHT_CHARS:
+        reason = None
     scorer = "Judge" if subject.view.state.created.judged else "Reason"
-    scoring = [("Score", _judgement(subject)), (scorer, reason), ("Reply", reply)]
-    return facts([*shown.items(), *scoring, ("Trace", trace)])
+    return facts([*shown.items(), (scorer, reason), ("Reply", reply), ("Trace", trace)])
 
 
 def marked(expected: str, output: str) -> tuple[Content, Content]:
@@ -79,23 +124,50 @@ def _underlined(tokens: list[str], runs: list[tuple[int, int]], colour: str) -> 
     return Content("".join(tokens), spans)
 
 
-def _judgement(subject: CaseView) -> Content | None:
-    if (one_pass := subject.one_pass) is None:
+def author_of(description: Description) -> str:
+    verb = "observed" if description.is_observation else "described"
+    return f"{verb} by {description.author}"
+
+
+def doubt_line(description: Description | None) -> Content | None:
+    if description is None or not description.reference_doubt:
         return None
-    if not one_pass.is_finished(subject.case):
-        return Content.styled("no result in this version", MUTED)
-    parts = [score_mark(one_pass.score(subject.case), subject.view.state.objective, is_error=True)]
-    if review := subject.review:
-        parts.append(line("you agree", GOOD) if review.agrees else line("you disagree", WARN))
-    if subject.has_wrong_reference:
-        parts.append(line("⚑ reference marked wrong", WARN))
-    return joined(parts)
+    return line(f"⚐ The describer suspects the reference: {description.reference_doubt}", WARN)
 
 
-def description_text(description: Description | None, bucket: Bucket | None) -> Content | None:
-    tag = line(bucket.tag, "$secondary") if bucket else None
-    if description is None:
+def description_line(told: Described) -> Content | None:
+    """For above a conversation. Its author comes first, where no cut reaches."""
+    if (description := told.description) is None or told.of_other:
+        return None
+    at = "" if told.message is None else f" at {told.message}"
+    return line(f"{author_of(description)}{at}:", MUTED) + " " + line(description.text)
+
+
+def description_text(told: Described) -> Content | None:
+    tag = line(told.bucket.tag, "$secondary") if told.bucket else None
+    if (description := told.description) is None:
         return tag
-    version = f"iteration {description.iteration}" if description.iteration else "the baseline"
-    source = line(f"of {version}, by {description.author}", MUTED)
-    return plain(description.text, limit=_PREVIEW_CHARS) + "\n" + joined([tag, source])
+    other = line(f"of another output, in {told.of_other}", WARN) if told.of_other else None
+    at = None if told.message is None else line(f"cites message {told.message}", MUTED)
+    about = joined([tag, line(author_of(description), MUTED), at, other])
+    return stacked([plain(description.text, limit=PREVIEW_CHARS), about, doubt_line(description)])
+
+
+def scores_by_version(subject: CaseView) -> Content:
+    """A row for each version, with a score for each pass that a click shows."""
+    state, case, rows = subject.view.state, subject.case, []
+    for place, each in enumerate(subject.in_each_version()):
+        assert each.version is not None
+        version = each.version
+        decision = next((r.decision for r in state.rows[1:] if r.iteration == version.key), "")
+        cells = [fit(Content.assemble(line(version.label), " ", line(decision, MUTED)), 25)]
+        for index, one_pass in enumerate(version.passes):
+            is_error = one_pass.error(case) is not None
+            mark = score_mark(one_pass.score(case), state.objective, is_error=is_error)
+            is_shown = each is subject and index == subject.pass_index
+            pointer = Content.styled("▸" if is_shown else " ", KEY)
+            cells.append(fit(pointer + link(mark, f"screen.pick({place}, {index})"), 12))
+        if version.key in state.judge_changes:
+            rows.append(Content.styled(f"↻ {NEW_JUDGE} here.", WARN))
+        rows.append(Content().join(cells))
+    return stacked(rows)

@@ -1,4 +1,4 @@
-"""What a person adds to a run: edits, notes and reviews."""
+"""What a person adds to a run: edits and notes."""
 
 import json
 
@@ -29,13 +29,13 @@ def test_buckets_are_corrected_and_the_original_stays(story, looks):
         await user.sees("refunds", "10/12", without=["two-requests"])
         await user.press("u")
         await user.sees("Undone: merged", "4/12")
-        await user.press("g", "enter", "space", "space", "s")
+        await user.press("g", "enter", "x", "space", "plus")
         await user.type("late")
         await user.press("enter")
         await user.sees("late", "refunds · 4 of 12")
-        await user.press("m", "enter")
+        await user.press("M", "enter")
         await user.sees("5/12", "3/12")
-        await user.press("w")
+        await user.press("X")
         await user.sees("⚑")
         await user.press("shift+tab", "t")
         await user.sees("refunds ◉")
@@ -55,8 +55,8 @@ def test_buckets_are_corrected_and_the_original_stays(story, looks):
 def test_what_was_undone_is_redone_until_a_new_edit(story):
     async def steps(user):
         await user.sees("refund-read-as-card", without=["redo"])
-        await user.press("enter", "s", *"late", "enter", "shift+tab", "G", "k", "r")
-        await user.sees("Rename bucket", "Split from")
+        await user.press("enter", "plus", *"late", "enter", "shift+tab", "G", "k", "r")
+        await user.sees("Rename bucket", "Failures like this one")
         await user.press(*"slow", "enter")
         await user.sees("slow", "5/12")
         await user.press("u", "u")
@@ -89,14 +89,12 @@ def test_a_redo_survives_being_imported_twice(story, tmp_path):
         assert view.census().buckets[0].tag == "refunds"
 
 
-def test_a_disagreement_becomes_a_note_and_a_new_description(story, looks):
+def test_a_note_on_a_case_leads_to_a_new_description(story, looks):
     async def steps(user):
         await user.sees("Census")
         await user.press("enter", "enter")
         await looks(user, "case", "Case t-101", "card_lost", '{"rule": 1}', "The route differs")
-        await user.press("x")
-        await looks(user, "disagreed", "You agree with 0 of 1 judgement reviewed.")
-        await user.press("y")
+        await user.press("n")
         await user.sees("Note on t-101")
         await user.press("ctrl+s")
         await looks(user, "empty note", "A domain note cannot be empty.")
@@ -105,8 +103,6 @@ def test_a_disagreement_becomes_a_note_and_a_new_description(story, looks):
         await user.sees("Describe the 4 cases of two-requests-in-one")
         await user.press("y", "right")
         await user.sees("Case t-105")
-        await user.press("a")
-        await user.sees("You agree with 1 of 2 judgements reviewed.", "you agree")
 
     with story.with_iterations().folder.driving():
         use(run_app(story.view()), steps)

@@ -1,0 +1,171 @@
+"""Labelling the cases of an open run, census or evaluation, and turning failures into tests."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.census.labels import OutputLabels
+from llmobs_tui.engine.census.staleness import is_stale, observation_of
+from llmobs_tui.engine.domain.agreement import Corrected
+from llmobs_tui.engine.domain.buckets import Description
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.conversation import Conversation, is_chat
+from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.jobs.labelling import Labeller
+from llmobs_tui.engine.jobs.review import write_cases
+from llmobs_tui.engine.results.cases import CaseView
+from llmobs_tui.engine.results.judge_in_run import bucket_shares, share_in_words
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.labels import SUFFIX
+from llmobs_tui.engine.store.state import pass_of
+from llmobs_tui.engine.store.view import RunView
+
+
+class RunLabeller(Labeller):
+    """Knows where its labels stand among the edits of the census, so that one key undoes both."""
+
+    def __init__(self, view: RunView, outputs: OutputLabels) -> None:
+        super().__init__(outputs.file)
+        self._inbox = view.inbox
+        # For each label that can be undone, or redone, how many edits had come before it.
+        self.given_after: list[int] = []
+        self.undone_after: list[int] = []
+
+    def give(self, label: Label) -> None:
+        super().give(label)
+        self.given_after.append(len(self._inbox.read().edits))
+        self.undone_after.clear()
+
+    def undo(self) -> Label:
+        label = super().undo()
+        self.undone_after.append(self.given_after.pop())
+        return label
+
+    def redo(self) -> Label:
+        label = super().redo()
+        self.given_after.append(self.undone_after.pop())
+        return label
+
+
+class CaseLabels:
+    """A file of labels that cannot be read leaves the run readable, and `problem` says why."""
+
+    def __init__(self, view: RunView) -> None:
+        self._view, self._outputs = view, OutputLabels(view)
+        self._cases: dict[str, str] = {}  # by the name that the file gives its output
+        self._labeller: RunLabeller | None = None
+        self._counted_at: object = None
+        self._counted: tuple[int, dict[str, Corrected]] = (0, {})
+        self.problem = ""
+
+    @property
+    def labeller(self) -> RunLabeller:
+        """Raises `InputError` for a file that cannot be read."""
+        self._labeller = self._labeller or RunLabeller(self._view, self._outputs)
+        return self._labeller
+
+    @property
+    def given_after(self) -> list[int]:
+        return self._labeller.given_after if self._labeller else []
+
+    @property
+    def undone_after(self) -> list[int]:
+        return self._labeller.undone_after if self._labeller else []
+
+    @property
+    def revision(self) -> int:
+        """It changes with every label, whoever gives it."""
+        if self.problem:
+            return -1
+        try:
+            self._outputs.file.refresh()
+        except InputError as error:
+            self.problem = error.message
+            return -1
+        return len(self._outputs.file.rows)
+
+    @property
+    def are_any(self) -> bool:
+        return self.revision > 0 or (not self.problem and bool(self._view.inbox.read().reviews))
+
+    def name_of(self, subject: CaseView) -> str | None:
+        """What the file calls this output. None where there is no output to label."""
+        if subject.one_pass is None:
+            return None
+        if name := self._outputs.id_of(subject.one_pass, subject.case):
+            self._cases[name] = subject.case
+        return name
+
+    def case_of(self, name: str) -> str:
+        return self._cases[name]
+
+    def label_of(self, subject: CaseView) -> Label | None:
+        if subject.one_pass is None or not self.are_any:
+            return None
+        return self._outputs.label_of(subject.one_pass, subject.case)
+
+    def news_for_census(self) -> int:
+        """How many cases the latest census has with another label than they have now."""
+        return self._against_census()[0]
+
+    def share_in_words(self, bucket_key: str) -> str:
+        """The bucket's share of all traffic. Empty where random labels do not give one."""
+        share = self._against_census()[1].get(bucket_key)
+        return share_in_words(share) if share else ""
+
+    def _against_census(self) -> tuple[int, dict[str, Corrected]]:
+        view, state = self._view, self._view.state
+        if not (state.kind.is_ours and state.censuses and self.revision >= 0):
+            return 0, {}
+        taken = state.censuses[-1]
+        now = (self.revision, id(taken), len(taken.descriptions), taken.buckets, view.inbox.read())
+        if now != self._counted_at and (evidence := pass_of(state, taken)):
+            labels, used = self._outputs.on(evidence), taken.opened.labels
+            news = used.keys() - labels.keys() | {
+                case
+                for case, label in labels.items()
+                if case not in used
+                or used[case].label != label.label
+                or _is_news(view, evidence, label, taken.descriptions.get(case))
+            }
+            self._counted_at, self._counted = now, (len(news), bucket_shares(view))
+        return self._counted
+
+    @cached_property
+    def cases_path(self) -> Path:
+        """For a census of logs, the file that `review` writes to."""
+        labels = self._outputs.file.path
+        if self._view.folder and labels.parent != self._view.path:
+            return labels.with_name(labels.name.removesuffix(SUFFIX) + ".cases.jsonl")
+        return Path.cwd() / "failures.cases.jsonl"
+
+    def write_as_cases(
+        self, subjects: Sequence[CaseView], cases: Mapping[str, Case], path: Path
+    ) -> str:
+        """Says what it wrote. A model's description stands in for a missing observation."""
+        conversations, labels, by_model = [], {}, set()
+        for subject in subjects:
+            case, label = cases.get(subject.case), self.label_of(subject)
+            messages = subject.messages(case) if case and is_chat(case.input) else []
+            conversations.append(Conversation(subject.case, messages))
+            if label and (label.observation or label.label == "pass"):
+                labels[subject.case] = label
+            elif (told := subject.described).description and not told.of_other:
+                place = told.message if label is None or label.message is None else label.message
+                labels[subject.case] = Label(subject.case, "fail", told.description.text, place)
+                by_model |= set() if told.description.is_observation else {subject.case}
+        result = write_cases(conversations, labels, path)
+        if not (result.written or result.already_there):
+            raise InputError("Nothing was written: a case needs a description or an observation.")
+        count = len(by_model.intersection(result.written))
+        caveat = f" What must not happen is in a model's words in {counted(count, 'case')}."
+        return f"{result}{caveat if count else ''} `run` and `eval` take the file as their data."
+
+
+def _is_news(view: RunView, evidence: Pass, label: Label, told: Description | None) -> bool:
+    """Whether its observation is another than the census has."""
+    if told is None:
+        return observation_of(view, evidence, label) is not None
+    return is_stale(view, told, None, label)
