@@ -27,11 +27,15 @@ class RunLabeller(Labeller):
     """Knows where its labels stand among the edits of the census, so that one key undoes both."""
 
     def __init__(self, view: RunView, outputs: OutputLabels) -> None:
-        super().__init__(outputs.file)
+        super().__init__(outputs.file, fingerprint_of=self._seen_before)
         self._inbox = view.inbox
         # For each label that can be undone, or redone, how many edits had come before it.
         self.given_after: list[int] = []
         self.undone_after: list[int] = []
+
+    def _seen_before(self, name: str) -> str:
+        """What ties a label from `review` to its conversation outlasts a correction here."""
+        return label.seen if (label := self.file.standing.get(name)) else ""
 
     def give(self, label: Label) -> None:
         super().give(label)
@@ -157,7 +161,7 @@ class CaseLabels:
                 labels[subject.case] = Label(subject.case, "fail", told.description.text, place)
                 by_model |= set() if told.description.is_observation else {subject.case}
         result = write_cases(conversations, labels, path)
-        if not (result.written or result.already_there):
+        if result.is_nothing:
             raise InputError("Nothing was written: a case needs a description or an observation.")
         count = len(by_model.intersection(result.written))
         caveat = f" What must not happen is in a model's words in {counted(count, 'case')}."
