@@ -282,7 +282,7 @@ def save_as_log(conversations: Iterable[Conversation], path: Path) -> None:
 
 
 def _cases_in(path: Path) -> tuple[str, set[str]]:
-    refusal = f"{path} is not a JSONL file of cases. Name another with --cases."
+    refusal = f"{path} is not a JSONL file of cases. Name another file."
     if path.suffix.lower() not in (".jsonl", ".ndjson"):
         raise InputError(refusal)
     try:

@@ -61,7 +61,7 @@ class BucketPanel(Vertical):
 
     BINDINGS = [
         key("w", "write_cases", "write bucket", "Write this bucket's conversations as cases."),
-        key("R", "draft_rubric", "rubric", "Draft a judge's rubric for this kind of failure."),
+        key("J", "draft_rubric", "rubric", "Draft a judge's rubric for this kind of failure."),
         key("escape", "screen.show_buckets", "messages", "Go back to the messages.", show=False),
     ]
 

@@ -76,7 +76,7 @@ def test_stored_buckets_filter_the_list_become_cases_and_open_as_a_census(log, s
         await user.sees("Only the bucket wanted-truth: 3", "2 wanted-truth")
         burst(user.app, "vw")
         await user.sees("Wrote 2 cases")
-        burst(user.app, "R")
+        burst(user.app, "J")
         await user.sees("Wrote", 'The failure is "wanted-truth"')
         burst(user.app, "\x1bC")
         await user.sees("labels of log.jsonl", "rename")
