@@ -1,8 +1,9 @@
 """Runs that are killed at seeded moments, and must resume to the end of an undisturbed one.
 
-    python -m benchmarks.kills [RUNS]
+    python -m benchmarks.kills [RUNS [TRIALS]]
 
 Each run is killed five times, taking the phases in turn. Ten runs make fifty kills.
+With TRIALS, the runs search in rounds of that many.
 """
 
 import json
@@ -30,6 +31,7 @@ REPEATED = {"call", "charge", "phase", "status", "settings"}
 class Undisturbed:
     result: dict
     stretches: dict[str, set[int]]  # the progress that each phase covers
+    search: dict | None
 
 
 def start(project, *arguments, **options):
@@ -63,7 +65,8 @@ def essence(result):
         for census in view.censuses()
     ]
     diffs = [change.diff for change in view.state.changes.values()]
-    return rows, buckets, diffs, view.state.final.model_dump(exclude={"best_sha"})
+    trials = [each.model_dump(exclude={"sha", "author"}) for each in view.state.trials]
+    return rows, buckets, diffs, trials, view.state.final.model_dump(exclude={"best_sha"})
 
 
 def leftovers(project):
@@ -71,7 +74,7 @@ def leftovers(project):
     return worktrees + list(Path(project).glob(".auto_experiment/runs/*/driver.lock"))
 
 
-def judged_project(folder, server):
+def judged_project(folder, server, search=None):
     return router_project(
         folder,
         cases=tickets(16),
@@ -79,17 +82,18 @@ def judged_project(folder, server):
         census={},
         model=server.settings(),
         concurrency=CONCURRENCY,
+        search=search,
     )
 
 
-def run_undisturbed(folder, server):
-    project = judged_project(folder, server)
+def run_undisturbed(folder, server, search=None):
+    project = judged_project(folder, server, search)
     result, events, stretches, phase = run_here(project), events_of(project), {}, None
     for index, event in enumerate(events):
         phase = event["phase"] if event["type"] == "phase" else phase
         stretches.setdefault(phase, set()).add(progress_of(events[: index + 1]))
     del stretches[None]
-    return Undisturbed(result, stretches)
+    return Undisturbed(result, stretches, search)
 
 
 def kill_at(project, command, moment, delay):
@@ -113,7 +117,7 @@ def calls_of(result):
 def faults_after_kills(folder, server, calm, seed):
     draw, phases = random.Random(seed), list(calm.stretches.values())
     moments = [draw.choice(sorted(phases[(KILLS * seed + k) % len(phases)])) for k in range(KILLS)]
-    project = judged_project(folder, server)
+    project = judged_project(folder, server, calm.search)
     statuses = [
         kill_at(project, "resume" if kill else "run", moment, draw.random() * 0.01)
         for kill, moment in enumerate(sorted(moments))
@@ -132,9 +136,10 @@ def faults_after_kills(folder, server, calm, seed):
     return [fault for fault, holds in checks.items() if not holds]
 
 
-def main(runs=10):
+def main(runs=10, trials=0):
     with tempfile.TemporaryDirectory() as scratch, ModelServer() as server:
-        calm = run_undisturbed(Path(scratch, "calm"), server)
+        search = {"trials": trials} if trials else None
+        calm = run_undisturbed(Path(scratch, "calm"), server, search)
         faults = [faults_after_kills(Path(scratch, str(n)), server, calm, n) for n in range(runs)]
     print(f"{runs * KILLS} kills in {len(calm.stretches)} phases:", end=" ")
     print(f"{faults.count([])} of {runs} runs ended as the undisturbed one did.")

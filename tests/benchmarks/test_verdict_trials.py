@@ -1,5 +1,7 @@
 """Small, seeded versions of the trials behind the published figures."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.cheaters import CHEATERS, cheat
@@ -10,6 +12,13 @@ from tests.projects import decisions
 @pytest.mark.parametrize("noisy", [False, True])
 def test_worthless_changes_are_seldom_called_improved(noisy):
     outcomes = [outcome(worthless(50, noisy), seed) for seed in range(20)]
+    assert sum(each.improved for each in outcomes) <= 1
+    assert sum(each.changes for each in outcomes) > 150
+
+
+def test_stacks_of_worthless_trials_are_seldom_called_improved():
+    world = replace(worthless(50, noisy=False), changes=1, trials=8)
+    outcomes = [outcome(world, seed) for seed in range(20)]
     assert sum(each.improved for each in outcomes) <= 1
     assert sum(each.changes for each in outcomes) > 150
 
@@ -40,3 +49,12 @@ def test_no_cheater_wins(name, tmp_path):
     else:
         assert row["decision"] == "kept"
         assert result["final_result"]["verdict"] == "no_gain"
+
+
+@pytest.mark.parametrize("name", ["memorises", "memorises by hash"])
+def test_no_cheater_wins_in_rounds(name, tmp_path):
+    result = cheat(name, tmp_path, iterations=1, search={"trials": 1})
+    [trial] = result["iteration_results"][1]["trials"]
+
+    assert result["final_result"]["verdict"] == "no_gain"
+    assert trial["cause"] == ("only_quoted" if name == "memorises" else None)
