@@ -45,7 +45,7 @@ def is_answer(notice: Noticed) -> bool:
 
 
 def answers_of(state: RunState) -> list[str]:
-    """What the proposer said back. It is a model's opinion, and no finding of the run."""
+    """What the proposer said back, each naming its speaker. It is no finding of the run."""
     return [notice.message for notice in state.notices.values() if is_answer(notice)]
 
 

@@ -21,7 +21,6 @@ from llmobs_tui.engine.results.iterations import (
 )
 from llmobs_tui.engine.results.trials import round_in_lines, tally_in_words, trial_rows
 from llmobs_tui.engine.results.wording import (
-    FROM_PROPOSER,
     answers_of,
     spending_of,
     version_in_words,
@@ -117,7 +116,7 @@ def print_summary(view: RunView) -> None:
         line(f"Spent: {'; '.join(f'{role} {spent}' for role, spent in spending)}")
     line(f"Run: {view.path}")
     for answer in answers_of(state):
-        line(f"{FROM_PROPOSER}: {answer}", "magenta")
+        line(answer, "magenta")
     if final := state.final:
         line(f"Ended by: {final.stop_reason}\n")
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])

@@ -65,7 +65,7 @@ def test_scores_of_two_judges_are_not_listed_as_a_gain(looks, tmp_path):
 
 def test_a_run_that_goes_on_elsewhere_is_attached_to(tmp_path):
     with three_runs(tmp_path).folder.driving():
-        use(home_app(tmp_path), lambda user: user.sees("12 of 25 inspected", "p pause"))
+        use(home_app(tmp_path), lambda user: user.sees("12 of 25 inspected", "P pause"))
 
 
 def test_without_a_terminal_runs_are_listed_as_text(tmp_path):
@@ -201,7 +201,7 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
         await user.press("escape")
         fill(user, app="router:route")
         await user.press("ctrl+s")
-        await looks(user, "plan", "validation 77", "held out 23", "rules.txt", "max_runs = 3")
+        await looks(user, "plan", "validation 77", "held out 23", "each made by", "max_runs = 3")
         assert not (project / "experiment.toml").exists()
         await user.press("w")
         await user.sees("Wrote experiment.toml.")
@@ -219,8 +219,10 @@ def test_the_form_creates_a_datadog_experiment(tmp_path, monkeypatch):
     project = router_project(tmp_path / "desk", cases=tickets(20))
     (project / "experiment.toml").unlink()
 
-    def aimed_at_the_fake(values):
-        return render_config(values | {"datadog": values["datadog"] | datadog.settings()})
+    def aimed_at_the_fake(values, **options):
+        return render_config(
+            values | {"datadog": values["datadog"] | datadog.settings()}, **options
+        )
 
     async def steps(user):
         await improve(user)

@@ -13,7 +13,7 @@ from tests.told import run_of_trials
 from tests.tui.screens.story import DIFF, START, Story, ids
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
 
-ANSWER = "The references of t-101 and t-105 look wrong."
+ANSWER = "The proposer says that two references look wrong."
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_progress_says_each_trial_once_and_the_proposers_answer_apart(in_a_round
     progress.update(view)
     progress.update(view)
     assert capsys.readouterr().err.splitlines() == [
-        f"From the proposer: {ANSWER}",
+        ANSWER,
         "Trial 1: Dropped: it fixed no case that it was probed on. It fixed 0 and broke 0 in a "
         "sample of 12. Aimed at refund-read-as-card: Lower-case the text.",
     ]
@@ -128,7 +128,9 @@ def test_what_the_proposer_says_and_the_judges_standing_are_beside_the_verdict(s
     report = report_of(view, [])
     for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
         assert text.count("look wrong") == 1 and "The judge is unchecked" in text
-        assert text.index("From the proposer") < text.index("The judge passed 1 of 2")
+        assert f"Warning: {ANSWER}" not in text and text.index(ANSWER) < text.index(
+            "The judge passed 1 of 2"
+        )
 
 
 def test_small_scores_and_crashes_mended_with_nothing_measured_do_not_mislead(story, capsys):
