@@ -18,7 +18,7 @@ class Standing:
     def __init__(
         self, version: Version, objective: Objective, best: Pass, since: Iterable[Evaluation] = ()
     ) -> None:
-        """`since` are samples of the stack, oldest first."""
+        """`since` are samples of the stack, oldest version first."""
         self.version = version  # that the next change starts from
         self.objective = objective
         self.best = best
@@ -97,6 +97,8 @@ def standing(state: RunState, before: Trial | None = None) -> Standing:
         for each in islice(state.evaluations.values(), stack[0].probes[0], until)
         if each.version.number in versions and each.opened.purpose in ("probe", "recheck")
     ]
+    # A version's recheck may come after the probes of the next, which still know better.
+    since.sort(key=lambda each: each.version.number)
     return Standing(state.version_of(stack[-1]), state.objective, last_pass, since)
 
 

@@ -125,9 +125,9 @@ def test_one_pass_scores_a_stack_of_trials(tmp_path):
 
 
 def test_a_trial_is_not_blamed_for_what_an_earlier_one_broke(tmp_path):
-    state = run(tmp_path, Scripted("+5 +6 +7 +8 -0", "+9"), trials=2)
-    assert state.trials[0].findings.broken
-    assert (state.trials[1].outcome, state.trials[1].findings.broken) == ("accepted", [])
+    state = run(tmp_path, Scripted("+5", "+6 +7 +8 -0", "+9"), val=100, trials=3)
+    assert state.trials[1].findings.broken
+    assert (state.trials[2].outcome, state.trials[2].findings.broken) == ("accepted", [])
 
 
 def test_a_briefing_starts_from_the_stack_and_tells_of_its_trials(tmp_path):

@@ -25,7 +25,7 @@ WORDS = " ".join(path.read_text() for path in Path("rules").iterdir()).split()
 
 def route(text):
     number = int(text)
-    if "harm" in WORDS and number % 15 == 1:
+    if "harm" in WORDS and number % 12 == 3:
         return "lost"
     return "right" if number % 10 or f"mend{number % 30}" in WORDS else "lost"
 """
@@ -39,7 +39,7 @@ print(words)
 
 @pytest.mark.parametrize(("last_file", "last_cause"), [("c", None), ("b", "conflict")])
 def test_the_branch_holds_exactly_the_trials_that_outlast_a_trace(tmp_path, last_file, last_cause):
-    edits = [("a", "mend0"), ("b", "mend10 harm"), (last_file, "mend20")]
+    edits = [("a", "mend0"), ("b", "mend20 harm"), (last_file, "mend10")]
     project = router_project(
         tmp_path,
         cases=[{"id": f"t{n}", "input": str(n), "expected_output": "right"} for n in range(300)],
@@ -56,6 +56,7 @@ def test_the_branch_holds_exactly_the_trials_that_outlast_a_trace(tmp_path, last
 
     row = result["iteration_results"][1]
     assert [trial["cause"] for trial in row["trials"]] == [None, "traced", last_cause]
+    assert row["trials"][2]["findings"]["broken"] == []
     kept = [trial for trial in row["trials"] if trial["outcome"] == "accepted"]
     log = git(project, "log", "--reverse", "--format=%H %s", f"main..{result['branch']}")
     assert log.splitlines() == [f"{trial['sha']} {trial['summary']}" for trial in kept]

@@ -22,7 +22,8 @@ def test_a_demo_that_is_there_already_runs_as_it_stands_to_a_verdict(tmp_path):
     project = tmp_path / "llmobs-demo"
     write_project(project, own_tickets(tmp_path / "tickets.csv"))
     config = project / "experiment.toml"
-    config.write_text(config.read_text().replace("max_iterations = 12", "max_iterations = 2"))
+    shorter = config.read_text().replace("max_iterations = 3", "max_iterations = 2")
+    config.write_text(shorter.replace("trials = 16", "trials = 1"))
     # The model's words differ between processors. With one team this badly served, any will help.
     phrases = project / "phrases.txt"
     others = [line for line in phrases.read_text().splitlines() if not line.startswith("deposit")]
