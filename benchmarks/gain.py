@@ -51,7 +51,8 @@ GEPA_GRID = [
     (10, "current_best", 0.3),
     (30, "current_best", 0.3),
 ]
-GEPA_BEST = dict.fromkeys(GEPA_BUDGETS, (30, "current_best", 1))  # by budget, from --tune-gepa
+# By budget, the best of those in --tune-gepa.
+GEPA_BEST = dict.fromkeys(GEPA_BUDGETS, (30, "current_best", 1)) | {5: (10, "current_best", 0.3)}
 
 # By task and budget, a gain for each seed.
 Gains = dict[tuple[str, int], list[float]]

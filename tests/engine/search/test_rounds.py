@@ -249,7 +249,7 @@ def test_a_trial_that_breaks_a_bound_goes_alone(tmp_path):
 def test_a_stack_that_breaks_a_bound_is_vetoed(tmp_path):
     app = Scripted("+5 +6 $2", "+7 +8 $2", cost=0.001)
     state = run(tmp_path, app, trials=2, metrics=[{"name": "cost", "cost": True, "max": 0.0005}])
-    assert "the guardrail cost" in state.rows[1].audit_failure
+    assert "cost is 0.004, above its max" in state.rows[1].audit_failure
 
 
 def test_a_change_that_a_probe_missed_is_run_on_every_case_when_it_comes_again(tmp_path):
