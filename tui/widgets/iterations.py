@@ -174,8 +174,11 @@ class IterationList(RowList[Step]):
             text += Content.styled(f"  {low:+.{places}f} to {high:+.{places}f}", MUTED)
         if row.moved:
             column = 6 if self._has_columns(width) else 0
+            moved = text
             for sign, count, colour in zip("↑↓", row.moved, (GOOD, BAD), strict=True):
-                text += Content.styled(f" {sign}{count}".rjust(column), colour if count else MUTED)
+                moved += Content.styled(f" {sign}{count}".rjust(column), colour if count else MUTED)
+            # Cut short, it would show the fixed cases and hide the broken ones.
+            text = moved if moved.cell_length <= width else text
         remark = line(row.remark, WARN).pad_left(2)
         return text + remark if row.remark and (text + remark).cell_length <= width else text
 
