@@ -8,7 +8,6 @@ from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.domain.stats import Calibration
 from llmobs_tui.engine.domain.wording import number_in_words, places_for
-from llmobs_tui.engine.scoring.judge_check import agreement
 from llmobs_tui.engine.store.events import JudgeChecked, Noticed
 from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
@@ -118,13 +117,6 @@ def sanity_checks_of(state: RunState) -> list[tuple[str, list[str]]]:
 def _failed_check(check: JudgeChecked) -> str:
     score = "no score" if check.score is None else f"{check.score:g}"
     return f"{check.case} got {score}. {check.justification}"
-
-
-def agreement_in_words(view: RunView, who: str = "You agree") -> str:
-    agreed, reviewed = agreement(view.inbox.read().reviews)
-    if not reviewed:
-        return "No judgement reviewed yet."
-    return f"{who} with {agreed:,} of {counted(reviewed, 'judgement')} reviewed."
 
 
 @dataclass(frozen=True)

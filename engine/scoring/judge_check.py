@@ -1,6 +1,6 @@
-"""Whether a judge deserves trust: sanity checks with known answers, and people's reviews."""
+"""Whether a judge deserves trust: sanity checks with known answers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -8,7 +8,6 @@ from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.case import Case, Failure, sample
 from llmobs_tui.engine.domain.label import is_criterion
-from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.score import Unscored
 from llmobs_tui.engine.scoring.assertions import holds_assertions
 from llmobs_tui.engine.scoring.build import Scorer
@@ -96,12 +95,6 @@ async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
             "badly, and no case has a reference to try it on. A judge that fails everything would "
             "pass the same sanity checks. Read its reasons, or give a few cases a reference.",
         )
-
-
-def agreement(reviews: Iterable[Review]) -> tuple[int, int]:
-    """How many judgements a person agreed with, and how many they reviewed."""
-    latest = {(review.case, review.evaluation, review.rep): review.agrees for review in reviews}
-    return sum(latest.values()), len(latest)
 
 
 def _plan(cases: list[Failure]) -> Iterator[_SanityCheck]:

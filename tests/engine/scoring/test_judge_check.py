@@ -5,9 +5,8 @@ import pytest
 
 from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.scoring.judge import Judge
-from llmobs_tui.engine.scoring.judge_check import MAX_CHECK_CALLS, agreement, check_judge
+from llmobs_tui.engine.scoring.judge_check import MAX_CHECK_CALLS, check_judge
 from llmobs_tui.engine.store.events import RubricFixed
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import OUT_OF_QUOTA, judge_by_reference
@@ -93,9 +92,3 @@ def test_an_interrupted_check_pays_only_for_the_rest(tmp_path):
         check(rig, one_pass)
         check(rig, one_pass)
     assert len(rig.state.judge_checks) == len(server.requests) - 1 == MAX_CHECK_CALLS
-
-
-def test_agreement_counts_the_latest_review_of_each_judgement():
-    views = [("a", 0, False), ("a", 0, True), ("a", 1, True), ("b", 0, False)]
-    reviews = [Review(case=c, evaluation=0, rep=r, score=1, agrees=a) for c, r, a in views]
-    assert agreement(reviews) == (2, 3)
