@@ -53,7 +53,7 @@ class OutputLabels:
 
     def __init__(self, view: RunView) -> None:
         self._view = view
-        self._is_by_case = view.state.created.kind == "census"  # each case has one output
+        self._is_by_case = view.state.kind.has_one_output_a_case
 
     @cached_property
     def file(self) -> LabelFile:

@@ -136,7 +136,11 @@ class Metric(Section):
 
     @property
     def _uses_kind(self) -> bool:
-        return self.callable is None and self.usage is None
+        return self.callable is None and self.reads_output
+
+    @property
+    def reads_output(self) -> bool:
+        return self.usage is None
 
     @property
     def judge_calls(self) -> int:
@@ -169,6 +173,7 @@ class NamedMetric(Metric):
 
     name: str
     evaluators: str | None = None  # the criteria, for kind = "judge"
+    size: bool = False  # the bytes of the files in scope, the same for each case
     min: float | None = None
     max: float | None = None
 
@@ -179,7 +184,7 @@ class NamedMetric(Metric):
         if not self._ways:
             raise KeyProblem(
                 f"{self._title} needs exactly one of `kind`, `callable`, `latency = true`, "
-                "`cost = true` and `tokens = true`."
+                "`cost = true`, `tokens = true` and `size = true`."
             )
         if self.kind == "judge" and not self.evaluators:
             raise KeyProblem(f"{self._title} needs `evaluators` for its judge.")
@@ -192,6 +197,14 @@ class NamedMetric(Metric):
     @property
     def _title(self) -> str:
         return f'{self.noun} "{self.name}"'
+
+    @property
+    def _ways(self) -> list[str]:
+        return [*super()._ways, "size"] if self.size else super()._ways
+
+    @property
+    def reads_output(self) -> bool:
+        return super().reads_output and not self.size
 
     @property
     def is_bounded(self) -> bool:
@@ -248,6 +261,7 @@ class ProposerConfig(Section):
     timeout_s: float = Field(default=1800, gt=0)
     max_failures: int = Field(default=200, ge=1)
     stdin: Literal["json", "prompt"] = "json"
+    read: list[str] = []  # files, folders or globs to show, which a change may not touch
 
     @model_validator(mode="after")
     def _kind_fits_command(self) -> Self:
@@ -339,7 +353,7 @@ class Config(Section):
     @property
     def output_metrics(self) -> list[Metric]:
         """The scorer and each further metric, as far as they look at the output."""
-        return [each for each in (self.scorer, *self.named_metrics) if each.usage is None]
+        return [each for each in (self.scorer, *self.named_metrics) if each.reads_output]
 
     @property
     def carried_columns(self) -> list[str]:

@@ -4,10 +4,11 @@ from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.base.values import Record
 
-# Why a trial was dropped. The first four need no results, the next five come from its probes, and
+# Why a trial was dropped. The first five need no results, the next five come from its probes, and
 # the last two from the scoring of its stack.
 DropCause: TypeAlias = Literal[
     "no_proposal",
+    "declined",
     "unusable",
     "repeat",
     "budget",

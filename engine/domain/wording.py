@@ -19,6 +19,7 @@ _DECISIONS = {
 }
 _DROPS: dict[DropCause, str] = {
     "no_proposal": "no change came of it",
+    "declined": "the proposer chose to edit nothing",
     "unusable": "it could not be run",
     "repeat": "it repeats a change that was dropped twice",
     "budget": "the budget ran out",
@@ -187,3 +188,13 @@ def metric_in_words(mean: MetricMean) -> str:
         return "not measured"
     part = f" over {mean.measured:,} of {mean.outputs:,}" if mean.measured < mean.outputs else ""
     return number_in_words(mean.value) + part
+
+
+def bound_in_words(result: GuardrailResult) -> str:
+    bounds = [
+        f"{words} {bound:g}"
+        for words, bound in (("at least", result.min), ("at most", result.max))
+        if bound is not None
+    ]
+    now = number_in_words(result.value)
+    return f"The mean of {result.name} must be {' and '.join(bounds)}; it is now {now}."

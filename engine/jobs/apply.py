@@ -49,18 +49,22 @@ def plan_apply(view: RunView, folder: Path) -> Winner | BestRubric:
     if view.state.kind.has_rubric_as_app:
         return BestRubric.of(view)
     name, created, final = view.path.name, view.state.created, view.state.final
-    if created.kind != "experiment" or created.start_sha is None:
-        raise InputError(f"{name} is a {created.kind}, and has no change to apply.")
+    if not view.state.kind.searches or created.start_sha is None:
+        raise InputError(f"{name} is a {view.state.kind.noun}, and has no change to apply.")
     if final is None:
         raise InputError(
             f"Run {name} has no verdict yet. Let it end, or use `llmobs-tui resume --finish`."
         )
     if final.verdict == "no_gain" or final.best_sha == created.start_sha:
-        raise NotApplied(f"The baseline is still the best version of run {name}: nothing to apply.")
+        earlier = " The winner that it began with is applied from the run that made it."
+        raise NotApplied(
+            f"The baseline is still the best version of run {name}: nothing to apply."
+            + (earlier if created.checkout_sha else "")
+        )
     for place in (folder, view.path):
         with suppress(InputError):
             repo = Repository.around(place)
-            start, best = repo.resolve(created.start_sha), repo.resolve(final.best_sha)
+            start, best = repo.resolve(view.state.checkout_sha), repo.resolve(final.best_sha)
             return Winner(name, final.verdict, repo, start, best)
     raise InputError(
         f"The winning commit, {final.best_sha[:12]}, is not in this repository. Run `apply` in the "

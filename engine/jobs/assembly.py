@@ -15,6 +15,7 @@ from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.repo.scope import Scope
 from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.scoring.build import Scorer, build_scorer
 from llmobs_tui.engine.scoring.custom import start_custom_scorer
@@ -24,6 +25,7 @@ from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer
 from llmobs_tui.engine.search.proposers.model import ModelProposer
 from llmobs_tui.engine.search.proposers.outside import CommandProposer, HumanProposer
 from llmobs_tui.engine.search.proposers.proposal import Proposer
+from llmobs_tui.engine.store.folder import home_of
 from llmobs_tui.engine.store.journal import Journal
 
 
@@ -58,6 +60,7 @@ async def assemble(experiment: Experiment, driver: Driver) -> AsyncIterator[Cont
             app_of=lambda version: versions.app(version.sha),
             scorer=scorer,
             metric_scorers=metric_scorers,
+            size_of=_size_in_scope(experiment),
             retries_errors=driver.retries_errors,
             versions=versions,
             census=census,
@@ -82,7 +85,7 @@ async def assemble_scoring(
         census, models = await stack.enter_async_context(open_census(experiment, driver))
         scorer, metric_scorers = await _scorers(stack, experiment, driver, models)
         parts = (experiment.config, driver.journal, driver.meter, app_of, scorer, metric_scorers)
-        yield Scoring(*parts, driver.retries_errors), census
+        yield Scoring(*parts, driver.retries_errors, size_of=_size_in_scope(experiment)), census
 
 
 async def _start(
@@ -104,7 +107,7 @@ def _git_versions(
     worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
     app_model = models.for_role("app") if experiment.config.app.prompt else None
     proposer = cache(lambda: _proposer(experiment, worktree, journal, meter, models))
-    versions = GitVersions(experiment, created, repo, worktree, meter, app_model, proposer)
+    versions = GitVersions(experiment, journal, repo, worktree, meter, app_model, proposer)
     stack.push_async_callback(versions.stop_app)
     return versions
 
@@ -132,8 +135,13 @@ async def _scorers(
         return build_scorer(metric, evaluators, judge, state.created.judge_prompt)
 
     main = None if config.scorer.usage else await scorer(config.scorer, config.evaluators)
-    further = [each for each in config.named_metrics if each.usage is None]
+    further = [each for each in config.named_metrics if each.reads_output]
     return main, {each.name: await scorer(each, each.evaluators or "") for each in further}
+
+
+def _size_in_scope(experiment: Experiment) -> Callable[[Version], int]:
+    root = home_of(experiment.folder).parent
+    return cache(lambda version: Scope(root, experiment).size_at(version.sha))
 
 
 def _proposer(

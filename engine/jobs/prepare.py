@@ -21,6 +21,7 @@ from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.notes import Note
 from llmobs_tui.engine.importers.logs.cases import load_cases_or_logs
+from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline
@@ -59,6 +60,7 @@ class RunPlan:
     test: list[Case]
     estimate: Estimate
     notices: list[Noticed]
+    memory: Memory | None = None
 
     @property
     def files(self) -> list[str]:
@@ -76,7 +78,7 @@ def check_services(experiment: Experiment) -> None:
         check_export(experiment)
 
 
-def plan_run(experiment: Experiment) -> RunPlan:
+def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
     """Writes nothing. Raises `InputError`."""
     check_edits_reach_app(experiment)
     experiment, corpus = load_corpus(experiment)
@@ -84,7 +86,10 @@ def plan_run(experiment: Experiment) -> RunPlan:
     repo = Repository.around(experiment.folder)
     baseline = plan_baseline(repo, experiment)
     check_services(experiment)
-    val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
+    if memory is None:
+        val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
+    else:
+        val, test = memory.split(corpus.cases, config.data.test_fraction)
     estimate = estimate_calls(config, len(val), len(test))
     notices = [
         *setup_notices(experiment, corpus.cases),
@@ -102,7 +107,7 @@ def plan_run(experiment: Experiment) -> RunPlan:
             "back for the final test."
         )
         notices.append(Noticed(key="estimate", message=message))
-    return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices)
+    return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices, memory)
 
 
 def _budget_plan(config: Config, estimate: Estimate, val_count: int) -> Noticed:
@@ -226,10 +231,16 @@ def _fill(folder: RunFolder, plan: RunPlan) -> None:
         for split in ("val", "test"):
             with folder.data(split).open("rb") as part:
                 shutil.copyfileobj(part, whole)
-    sha = plan.baseline.commit()
+    sha = checkout = plan.baseline.commit()
+    remembered: list[Event] = []
+    if plan.memory:
+        sha, notice = plan.memory.start_on(plan.repo, checkout)
+        remembered.append(notice)
     tree = plan.repo.git.text("rev-parse", f"{sha}^{{tree}}")
     created = describe_run(folder, experiment, plan.repo, sha).replace(
         branch=f"auto-experiment/{folder.path.name}",
+        checkout_sha=None if sha == checkout else checkout,
+        buckets=plan.memory.buckets if plan.memory else [],
         files=plan.files,
         val_count=len(plan.val),
         test_count=len(plan.test),
@@ -240,6 +251,8 @@ def _fill(folder: RunFolder, plan: RunPlan) -> None:
     )
     events: list[Event] = [*plan.notices, *find_leaks(plan.repo, experiment, sha, plan.test)]
     events += masked
+    if plan.memory:
+        events += [*remembered, *plan.memory.hand_over(folder)]
     if not config.reuse and (earlier := next(reusable_runs(created), None)):
         message = (
             f"Run {earlier.state.created.id} had the same code, cases and app. "

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.repo.git import GitFailed
 from llmobs_tui.engine.repo.repository import Repository
@@ -132,3 +132,38 @@ def _write(file: Path, content: _Content) -> None:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def commit_change(repo: Repository, start: str, best: str, onto: str, message: str) -> str:
+    """`onto` with the change merged in, or `onto` itself if it has it. No file is touched."""
+    modes = {sha: repo.git.modes(sha) for sha in (onto, start, best)}
+    entries, conflicts = [], []
+    for path in repo.git.records(
+        "diff-tree", "-r", "-z", "--name-only", "--no-renames", start, best
+    ):
+        try:
+            now, old, new = (
+                repo.git.run("cat-file", "blob", f"{sha}:{path}") if path in modes[sha] else None
+                for sha in (onto, start, best)
+            )
+            merged = _merge(repo, now, old, new)
+        except (_Conflict, GitFailed):
+            conflicts.append(path)
+            continue
+        if merged is None and now is not None:
+            entries.append(f"0 {'0' * len(onto)}\t{path}\0")
+        elif merged is not None and merged != now:
+            blob = repo.git.run("hash-object", "-w", "--stdin", stdin=merged).decode().strip()
+            entries.append(f"{modes[best].get(path, FILE_MODES[0])} {blob}\t{path}\0")
+    if conflicts:
+        raise InputError(
+            f"{message} conflicts with your edits to {listed(conflicts)}. See it with "
+            f"`git diff {start[:12]} {best[:12]}`, and bring it in by hand, or undo those edits."
+        )
+    if not entries:
+        return onto
+    with tempfile.TemporaryDirectory() as scratch:
+        git = repo.git.using(GIT_INDEX_FILE=f"{scratch}/index")
+        git.run("read-tree", onto)
+        git.run("update-index", "-z", "--index-info", stdin=os.fsencode("".join(entries)))
+        return git.commit_index(onto, message)

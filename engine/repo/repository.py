@@ -74,8 +74,8 @@ class Repository:
             refs = f"{_OUR_REFS}/{run_id}/*"
             raise InputError(
                 f"Run {run_id} needs commit {sha[:12]}, which {self.root} does not have: a clone "
-                "leaves out the commits that a run makes. Resume where the run began, or bring "
-                f"them here from that repository, and resume:\n"
+                "leaves out the commits that a run makes. Go on where the run began, or bring "
+                f"them here from that repository, and try again:\n"
                 f"  git fetch PATH_TO_IT {shlex.quote(f'{refs}:{refs}')}"
             )
 

@@ -82,6 +82,23 @@ class Scope:
         """Those in scope. A symbolic link never is: an edit through it could land anywhere."""
         return sorted(p for p, mode in modes.items() if mode in FILE_MODES and self.covers(p))
 
+    def size_at(self, sha: str) -> int:
+        """The bytes of the files in scope at a commit, or without one in the working folder."""
+        if not sha:
+            found = (path for glob in self.patterns.values() for path in self.root.glob(glob))
+            files = {file for path in found for file in (path, *path.rglob("*")) if file.is_file()}
+            return sum(
+                f.stat().st_size for f in files if self.covers(str(f.relative_to(self.root)))
+            )
+        entries = (
+            each.split(maxsplit=4) for each in Git(self.root).records("ls-tree", "-rlz", sha)
+        )
+        return sum(
+            int(size)
+            for mode, _, _, size, path in entries
+            if mode in FILE_MODES and self.covers(path)
+        )
+
     def from_config(self, paths: Iterable[str]) -> list[str]:
         """As the user writes them: relative to the config's folder."""
         return [posixpath.relpath(f"/{path}", f"/{self.prefix}") for path in paths]

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +14,7 @@ from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.repo.git import Git, adds_key, is_key_file
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scope import (
+    FILE_MODES,
     SUBMODULE_MODE,
     SYMLINK_MODE,
     PathSet,
@@ -154,6 +155,22 @@ class Worktree:
     def files_in_scope(self) -> list[str]:
         """Of the commit checked out, relative to `folder`."""
         return self.scope.from_config(self.scope.files(self._modes))
+
+    def readable_files(self, globs: Iterable[str] | None = None) -> list[str]:
+        """Of the commit, with no case, key or link, nearest first. `globs` narrow them down."""
+        scope = self.scope
+        located = [path for each in globs or () if (path := scope.locate(each)) is not None]
+        wanted = PathSet(globs=["."] if globs is None else located)
+        files = [
+            path
+            for path, mode in self._modes.items()
+            if mode in FILE_MODES
+            and path in wanted
+            and not (path in scope.hidden or path in scope.settings or is_key_file(path))
+        ]
+        return sorted(
+            scope.from_config(files), key=lambda path: (path[:3] == "../", path.count("/"), path)
+        )
 
     @property
     def ever_in_scope(self) -> list[str]:

@@ -1,20 +1,48 @@
 """What a proposer is told. Everything in it comes from the validation split."""
 
-from llmobs_tui.engine.domain.wording import trial_in_words
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from statistics import fmean
+
+from llmobs_tui.engine.base.attachments import prompt_text
+from llmobs_tui.engine.base.values import Json, shorten
+from llmobs_tui.engine.census.labels import OutputLabels
+from llmobs_tui.engine.domain.buckets import Census
+from llmobs_tui.engine.domain.case import Failure, sample
+from llmobs_tui.engine.domain.conversation import is_chat, text_of
+from llmobs_tui.engine.domain.proposals import BrokenCase, EarlierAttempt
+from llmobs_tui.engine.domain.trial import Trial
+from llmobs_tui.engine.domain.wording import bound_in_words, trial_in_words
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, Briefing, EarlierAttempt
-from llmobs_tui.engine.search.standing import standing
+from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, BriefedCase, Briefing
+from llmobs_tui.engine.search.standing import Standing, probe_results, standing
 from llmobs_tui.engine.search.targets import failing_cases
+from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
+
+_TARGET_EXAMPLES, _OTHER_BUCKETS, _EXAMPLES_OF_EACH, _PASSING_EXAMPLES = 12, 8, 2, 5
+_MOST_COMPARED = 300  # cases among which the varied, or the like, ones are looked for
+_MOST_BUCKETS, _MOST_ATTEMPTS = 100, 400
+_ATTEMPTS_IN_DETAIL, _DIFF_CHARS, _BROKEN_SHOWN, _EXCERPT_CHARS = 6, 1500, 3, 160
+_WORD = re.compile(r"\w+")
+
+# An attempt, its diff, and each case that it broke with the results before and after.
+Made = tuple[EarlierAttempt, str, dict[str, tuple[Pass, Pass]]]
 
 
 def write_briefing(run: Context, files: list[str]) -> Briefing:
     state, view, config = run.state, run.journal.view, run.config
-    started, census, now = state.aim, view.census(), standing(state)
-    assert started is not None and census is not None
-    cases = failing_cases(run, started.target_cases)[: config.proposer.max_failures]
+    aim, census, now = state.aim, view.census(), standing(state)
+    assert aim is not None and census is not None
+    failing = _failing(run, now, aim.target_cases)
+    cases = failing[: config.proposer.max_failures]
+    buckets = [bucket for bucket in census.buckets if bucket.members]
+    examples = _examples(view, now, census, failing, aim.target_cases)
+    aimed = [each for each in examples if each.id in aim.target_cases] or examples
     return Briefing(
-        iteration=started.iteration,
+        iteration=aim.iteration,
         goal=config.goal,
         evaluators=config.evaluators,
         direction=config.direction,
@@ -24,26 +52,156 @@ def write_briefing(run: Context, files: list[str]) -> Briefing:
         coverage=census.coverage,
         buckets=[
             BriefedBucket(
-                tag=bucket.tag,
-                definition=bucket.definition,
-                count=bucket.count,
-                members=bucket.members,
+                tag=each.tag, definition=each.definition, count=each.count, members=each.members
             )
-            for bucket in census.buckets
-            if bucket.members
+            for place, each in enumerate(buckets)
+            if place < _MOST_BUCKETS or each.tag == aim.target
         ],
-        target=started.target,
+        target=aim.target,
         failures=[view.failure(now.pass_of(case), case) for case in cases],
         descriptions={
             case: census.descriptions[case].text for case in cases if case in census.descriptions
         },
-        attempts=_trials(state) if config.search else _iterations(state),
+        attempts=attempts_of(view),
+        score=fmean(pass_means(state.best_evaluation.passes)),
+        case_count=len(view.cases()),
+        failing_count=len(failing),
+        bucket_count=len(buckets),
+        bounds=[bound_in_words(each) for each in state.best_row.guardrails],
+        examples=examples,
+        passing=_like(view, now, aimed, now.passing().difference(failing)),
     )
 
 
-def _iterations(state: RunState) -> list[EarlierAttempt]:
-    return [
-        EarlierAttempt(
+def attempts_of(view: RunView) -> list[EarlierAttempt]:
+    """Oldest first, those of the run that this one began from included."""
+    state = view.state
+    made = list(_trials(state) if state.settings.search else _iterations(state))
+    own = [
+        _in_detail(view, *each) if place >= len(made) - _ATTEMPTS_IN_DETAIL else each[0]
+        for place, each in enumerate(made)
+    ]
+    return [*state.remembered, *own][-_MOST_ATTEMPTS:]
+
+
+def _failing(run: Context, now: Standing, target_cases: Sequence[str]) -> list[str]:
+    """With those that a person failed and the scorer passed, which no probe could see mended."""
+    view, failing = run.journal.view, failing_cases(run, target_cases)
+    census, labels = view.census(), OutputLabels(view).on(now.best)
+    grouped = {case for each in (census.targets if census else ()) for case in each.members}
+    overruled = sorted(
+        case
+        for case in now.passing() & grouped
+        if case in labels and labels[case].label == "fail" and now.pass_of(case) is now.best
+    )
+    return overruled + failing
+
+
+def _examples(
+    view: RunView, now: Standing, census: Census, failing: list[str], target_cases: Sequence[str]
+) -> list[BriefedCase]:
+    tags = {case: bucket.tag for bucket in census.buckets for case in bucket.members}
+
+    def varied(cases: list[str], count: int) -> list[BriefedCase]:
+        return _varied(
+            [_briefed(view, now, case, tags.get(case), census) for case in cases[: 5 * count]],
+            count,
+        )
+
+    aimed = set(target_cases) or set(failing)
+    others: dict[str | None, list[str]] = {}
+    for case in failing:
+        if case not in aimed:
+            others.setdefault(tags.get(case), []).append(case)
+    examples = varied([case for case in failing if case in aimed], _TARGET_EXAMPLES)
+    for cases in sorted(others.values(), key=len, reverse=True)[:_OTHER_BUCKETS]:
+        examples += varied(cases, _EXAMPLES_OF_EACH)
+    return examples
+
+
+def _briefed(
+    view: RunView, now: Standing, case: str, bucket: str | None = None, census: Census | None = None
+) -> BriefedCase:
+    description = census.descriptions.get(case) if census else None
+    failure = view.failure(now.pass_of(case), case)
+    return BriefedCase(
+        **dict(failure), bucket=bucket, description=description.text if description else None
+    )
+
+
+def _varied(cases: list[BriefedCase], count: int) -> list[BriefedCase]:
+    """Each next one is the least like any before it."""
+    words = {case.id: _words(_gist(case.input), case.output, case.description) for case in cases}
+    nearest = dict.fromkeys(words, 0.0)
+    chosen: list[str] = []
+    while nearest and len(chosen) < count:
+        chosen.append(latest := min(nearest, key=nearest.__getitem__))
+        del nearest[latest]
+        nearest = {c: max(n, _likeness(words[c], words[latest])) for c, n in nearest.items()}
+    by_id = {case.id: case for case in cases}
+    return [by_id[case] for case in chosen]
+
+
+def _like(
+    view: RunView, now: Standing, failures: Sequence[Failure], passing: set[str]
+) -> list[BriefedCase]:
+    """For each of the first failures, the passing case that is worded most like it."""
+    cases = view.cases()
+    words = {c: _words(_gist(cases[c].input)) for c in sample(passing, _MOST_COMPARED, 0)}
+    chosen = []
+    for failure in failures[: min(_PASSING_EXAMPLES, len(words))]:
+        own = _words(_gist(failure.input))
+        likeness = {case: _likeness(own, theirs) for case, theirs in words.items()}
+        chosen.append(nearest := max(likeness, key=likeness.__getitem__))
+        del words[nearest]
+    return [_briefed(view, now, case) for case in chosen]
+
+
+def _gist(case_input: Json) -> Json:
+    """Conversations share their system prompt, which would make all of them alike."""
+    if not is_chat(case_input):
+        return case_input
+    return " ".join(text_of(message) for message in case_input if message["role"] == "user")
+
+
+def _words(*values: Json) -> frozenset[str]:
+    texts = (prompt_text(value)[-2000:] for value in values if value is not None)
+    return frozenset(_WORD.findall(" ".join(texts).casefold()))
+
+
+def _likeness(one: frozenset[str], other: frozenset[str]) -> float:
+    shared = len(one & other)
+    return shared / (len(one) + len(other) - shared) if shared else 0.0
+
+
+def _in_detail(
+    view: RunView, attempt: EarlierAttempt, diff: str, broken: Mapping[str, tuple[Pass, Pass]]
+) -> EarlierAttempt:
+    def excerpt(value: Json) -> str:
+        return shorten(" ".join(prompt_text(value).split()), _EXCERPT_CHARS)
+
+    def answer(results: Pass, case: str) -> str:
+        failure = view.failure(results, case)
+        return excerpt(failure.justification if failure.score is None else failure.output)
+
+    shown = [
+        BrokenCase(
+            id=case,
+            input=excerpt(_gist(view.cases()[case].input)),
+            before=answer(before, case),
+            after=answer(after, case),
+        )
+        for case, (before, after) in islice(broken.items(), _BROKEN_SHOWN)
+    ]
+    lines = (
+        line for line in diff.splitlines() if not line.startswith(("diff --git", "index ", "--- "))
+    )
+    return attempt.replace(diff=shorten("\n".join(lines), _DIFF_CHARS), broken_cases=shown)
+
+
+def _iterations(state: RunState) -> Iterator[Made]:
+    for row in state.rows[1:]:
+        attempt = EarlierAttempt(
             iteration=row.iteration,
             target=row.target,
             summary=row.change,
@@ -52,28 +210,47 @@ def _iterations(state: RunState) -> list[EarlierAttempt]:
             delta=row.paired.delta if row.paired else None,
             reasoning=row.reasoning,
             error=row.error,
+            fixed=len(row.fixed),
+            broken=len(row.broken),
         )
-        for row in state.rows[1:]
-    ]
+        change, broken = state.changes.get(row.iteration), {}
+        if row.compared_with is not None:
+            sides = state.evaluations[row.compared_with].passes[-1], state.passes_of(row)[-1]
+            broken = dict.fromkeys(
+                [*row.broken, *sorted(sides[1].app_errors.keys() - sides[0].app_errors.keys())],
+                sides,
+            )
+        yield attempt, change.diff if change else "", broken
 
 
-def _trials(state: RunState) -> list[EarlierAttempt]:
+def _trials(state: RunState) -> Iterator[Made]:
     """A trial counts as kept while its change is in the files. It has no score of its own."""
-    attempts = []
-    for trial in state.trials[:-1]:
+    ended = [trial for trial in state.trials if trial.outcome != "open"]
+    for trial in ended:
         row = state.rows[trial.iteration] if trial.iteration < len(state.rows) else None
         is_stacked = trial.outcome == "accepted"
         decision = "kept" if is_stacked and (row is None or row.is_best) else "discarded"
-        attempts.append(
-            EarlierAttempt(
-                iteration=trial.iteration,
-                target=trial.target,
-                summary=trial.summary,
-                decision=decision if trial.probes else "no_change",
-                basis=row.basis if row and is_stacked else None,
-                delta=None,
-                reasoning=trial_in_words(trial, row),
-                error=trial.error,
-            )
+        attempt = EarlierAttempt(
+            iteration=trial.iteration,
+            target=trial.target,
+            summary=trial.summary,
+            decision=decision if trial.probes else "no_change",
+            basis=row.basis if row and is_stacked else None,
+            delta=None,
+            reasoning=trial_in_words(trial, row),
+            error=trial.error,
+            fixed=len(trial.findings.fixed),
+            broken=len(trial.findings.broken),
         )
-    return attempts
+        change = state.trial_changes.get(trial.number)
+        is_recent = trial.number > len(ended) - _ATTEMPTS_IN_DETAIL
+        yield attempt, change.diff if change else "", _broken_by(state, trial) if is_recent else {}
+
+
+def _broken_by(state: RunState, trial: Trial) -> dict[str, tuple[Pass, Pass]]:
+    before = standing(state, before=trial)
+    after = {case: results for cases, results in probe_results(state, trial) for case in cases}
+    broken = {case: (before.pass_of(case), after[case]) for case in trial.findings.broken}
+    if trial.traced and (stack := state.find_evaluation(state.stacks[trial.iteration][0].version)):
+        broken |= dict.fromkeys(trial.traced.broken, (before.best, stack.passes[-1]))
+    return broken

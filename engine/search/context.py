@@ -1,7 +1,7 @@
 """What the phases of a run work with."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from llmobs_tui.engine.apps.app import App
@@ -49,6 +49,7 @@ class Scoring:
     metric_scorers: dict[str, Scorer]
     # After a stop, but not after a kill, a person may have mended what caused the errors.
     retries_errors: bool
+    size_of: Callable[[Version], int] | None = field(default=None, kw_only=True)  # of the scope
 
     @property
     def state(self) -> RunState:

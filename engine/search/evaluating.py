@@ -195,7 +195,9 @@ class _Measurement:
         values: dict[str, float] = {}
         reasons: dict[str, str] = {}
         for metric in run.config.named_metrics:
-            if metric.usage or isinstance(score, Unscored):
+            if metric.size and run.size_of:
+                values[metric.name] = run.size_of(self._evaluation.version)
+            if not metric.reads_output or isinstance(score, Unscored):
                 continue
             result = await run.metric_scorers[metric.name].score(*given)
             if isinstance(result, Score):

@@ -1,27 +1,36 @@
 """Versions of the app as commits, checked out one at a time in our own worktree."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from tempfile import TemporaryDirectory
 
 from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import start_app
-from llmobs_tui.engine.base.errors import ExpectedError, RunStopped
+from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.domain.proposals import Remark
 from llmobs_tui.engine.models.chat import Model, ModelError
 from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.repo.applying import commit_change
 from llmobs_tui.engine.repo.git import GitFailed, tells_of_a_full_disk
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scratch import Watch
 from llmobs_tui.engine.repo.worktree import NothingChanged, OutOfScope, Worktree
-from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed, Proposer
-from llmobs_tui.engine.store.events import ChangeProposed, RunCreated
+from llmobs_tui.engine.search.proposers.proposal import (
+    Briefing,
+    Growth,
+    ProposalDeclined,
+    ProposalFailed,
+    Proposer,
+)
+from llmobs_tui.engine.store.events import ChangeProposed, ProposerRemarked
+from llmobs_tui.engine.store.journal import Journal
 
 _SUBJECT_CHARS = 72
 _SUMMARY_CHARS = 4000
+_MOST_FILES_LISTED = 2000
 
 
 class WatchedApp:
@@ -52,7 +61,7 @@ class GitVersions:
     def __init__(
         self,
         experiment: Experiment,
-        created: RunCreated,
+        journal: Journal,
         repo: Repository,
         worktree: Worktree,
         meter: Meter,
@@ -60,7 +69,8 @@ class GitVersions:
         proposer: Callable[[], Proposer],
     ) -> None:
         self._experiment = experiment
-        self._created = created
+        self._journal = journal
+        self._created = created = journal.state.created
         self._repo = repo
         self._worktree = worktree
         self._meter = meter
@@ -86,16 +96,20 @@ class GitVersions:
 
     async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
         await self._check_out(parent)
-        briefing = brief(self._worktree.files_in_scope())
+        briefing = self._with_files(brief(self._worktree.files_in_scope()), parent)
+        remarks: Sequence[Remark] = ()
         try:
             async with self._blaming_fairly() as watch:
                 proposal = await self._proposer().propose(briefing, self._worktree.folder)
+                self._hear(remarks := proposal.remarks)
                 watch.check_room()  # a program may write half a file, and still report success
                 summary = shorten(redact(proposal.summary).strip(), _SUMMARY_CHARS) or "No summary."
                 commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
         except (ModelError, NothingChanged, OutOfScope) as failure:
             if isinstance(failure, ModelError) and _is_outage(failure, briefing):
                 raise RunStopped(f"The proposer cannot go on: {failure.message}") from failure
+            if isinstance(failure, NothingChanged) and remarks:
+                raise ProposalDeclined(" ".join(each.in_words() for each in remarks)) from failure
             raise ProposalFailed(failure.message) from failure
         name = commit.sha if self._experiment.config.search else briefing.iteration
         self._repo.keep_reachable(self._created.id, name, commit.sha)
@@ -111,16 +125,11 @@ class GitVersions:
         )
 
     def replay(self, sha: str, onto: str) -> str | None:
-        with TemporaryDirectory() as scratch:
-            git = self._repo.git.using(GIT_INDEX_FILE=f"{scratch}/index")
-            patch = git.run("diff-tree", "-r", "-p", "--binary", "--full-index", f"{sha}^", sha)
-            git.run("read-tree", onto)
-            try:
-                git.run("apply", "--cached", "--3way", "--whitespace=nowarn", stdin=patch)
-            except GitFailed:
-                return None
-            message = git.text("cat-file", "commit", sha).partition("\n\n")[2]
-            moved = git.commit_index(onto, message)
+        message = self._repo.git.text("cat-file", "commit", sha).partition("\n\n")[2]
+        try:
+            moved = commit_change(self._repo, f"{sha}^", sha, onto, message)
+        except InputError:
+            return None
         self._repo.keep_reachable(self._created.id, moved, moved)
         return moved
 
@@ -137,6 +146,25 @@ class GitVersions:
     async def stop_app(self) -> None:
         self._running = None
         await self._app_stack.aclose()
+
+    def _with_files(self, briefing: Briefing, parent: str) -> Briefing:
+        worktree, size_at = self._worktree, self._worktree.scope.size_at
+        read = worktree.readable_files(self._experiment.config.proposer.read)
+        return briefing.replace(
+            repository_files=worktree.readable_files()[:_MOST_FILES_LISTED],
+            read_only=[path for path in read if path not in briefing.files],
+            growth=Growth(baseline=size_at(self._journal.state.checkout_sha), now=size_at(parent)),
+        )
+
+    def _hear(self, remarks: Sequence[Remark]) -> None:
+        """As a warning, each reaches the summary, the screen and the top of the report."""
+        journal = self._journal
+        for remark in remarks:
+            numbered = remark.replace(proposal=journal.state.proposals)
+            if numbered not in journal.state.remarks:  # a resumed run hears it again
+                journal.record(ProposerRemarked(remark=numbered))
+            about = remark.better_target or ",".join(remark.cases) or remark.target
+            journal.notice(f"proposer-{remark.kind}-{about}", remark.in_words())
 
     async def _check_out(self, sha: str) -> None:
         await self.stop_app()
@@ -164,7 +192,7 @@ class GitVersions:
 
 def _is_outage(error: ModelError, briefing: Briefing) -> bool:
     """A model that worked earlier in the run is worth waiting for, not spending iterations on."""
-    has_worked = any(attempt.error is None for attempt in briefing.attempts)
+    has_worked = any(each.error is None and not each.run for each in briefing.attempts)
     return error.kind == "rate_limit" or (error.kind == "access" and has_worked)
 
 

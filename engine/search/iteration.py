@@ -20,7 +20,7 @@ from llmobs_tui.engine.search.evaluating import (
     under_current_rubric,
 )
 from llmobs_tui.engine.search.outages import evaluate_past_outages, handles_easy_cases
-from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
+from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
 from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.rows import candidate_row, no_change_row
 from llmobs_tui.engine.search.targets import choose_target, failing_cases
@@ -55,7 +55,7 @@ async def finish_iteration(run: Context) -> None:
             run.journal.record(await propose(run, state.best))
         row = await _try_change(run)
     except ProposalFailed as failure:
-        row = no_change_row(run, failure.message, was_tried=False)
+        row = no_change_row(run, failure.message, was_tried=isinstance(failure, ProposalDeclined))
     except AppUnusable as failure:
         row = no_change_row(run, unusable(failure), was_tried=False)
     run.journal.record(IterationDecided(row=row))

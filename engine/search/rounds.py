@@ -19,7 +19,7 @@ from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_
 from llmobs_tui.engine.search.evaluating import fix_rubric, under_current_rubric
 from llmobs_tui.engine.search.iteration import propose, refuse_repeat, score_change, unusable
 from llmobs_tui.engine.search.probing import probe_trial, recheck_next_target
-from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
+from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
 from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.rows import no_change_row
 from llmobs_tui.engine.search.standing import standing
@@ -128,6 +128,8 @@ async def _finish_trial(run: Context) -> None:
     number, error = run.state.trials[-1].number, None
     try:
         findings = await _try(run)
+    except ProposalDeclined as answer:
+        findings = Findings(cause="declined", detail=answer.message)
     except ProposalFailed as failure:
         findings, error = Findings(cause="no_proposal"), failure.message
     except AppUnusable as failure:

@@ -13,7 +13,7 @@ from llmobs_tui.engine.store.view import RunView
 
 
 def choose_target(view: RunView) -> Bucket | None:
-    """A person's choice since the last attempt began; else the largest of the least missed.
+    """A person's choice since the last attempt began, the proposer's, or the largest least missed.
 
     Its members are those that still fail.
     """
@@ -33,6 +33,10 @@ def choose_target(view: RunView) -> Bucket | None:
         key = census.key_now(edit.bucket)
         if edit.action == "target" and edit.number > edits_seen and key in buckets:
             return buckets[key]
+    # The proposer's choice counts for the attempt after the one in which it was made.
+    suggested = {each.better_target for each in state.remarks if each.proposal == state.proposals}
+    if better := [each for each in buckets.values() if each.tag in suggested]:
+        return better[0]
     misses = Counter(map(census.key_now, _missed_targets(state)))
     return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)
 

@@ -11,6 +11,7 @@ from llmobs_tui.engine.base.values import Json, Record
 from llmobs_tui.engine.config.experiment import UsageKind
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Split
+from llmobs_tui.engine.domain.proposals import EarlierAttempt, Remark
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
 from llmobs_tui.engine.domain.trial import DropCause, Findings, TracedEffect
@@ -51,6 +52,7 @@ class RunCreated(Record):
     repo_url: str | None = None
     base_branch: str | None = None
     start_sha: str | None = None
+    checkout_sha: str | None = None  # the user's files, where an earlier winner lies over them
     branch: str | None = None
     files: list[str] = []
     val_count: int = 0
@@ -342,6 +344,18 @@ class RunConcluded(Record):
     result: FinalResult
 
 
+class AttemptsRemembered(Record):
+    """Those of the run that this one was started from."""
+
+    type: Literal["remembered"] = "remembered"
+    attempts: list[EarlierAttempt]
+
+
+class ProposerRemarked(Record):
+    type: Literal["remark"] = "remark"
+    remark: Remark
+
+
 class RequestHandled(Record):
     type: Literal["handled"] = "handled"
     number: int
@@ -383,6 +397,8 @@ Event: TypeAlias = (
     | Confirmed
     | HeldOutOpened
     | RunConcluded
+    | AttemptsRemembered
+    | ProposerRemarked
     | RequestHandled
 )
 

@@ -25,6 +25,7 @@ class Kind:
     searches: bool = False  # it tries changes, and ends in a verdict on held-out cases
     has_scorecard: bool = False  # it scores given versions side by side, and may fail a gate
     compares_commits: bool = False
+    has_one_output_a_case: bool = False  # so a label can name the case, and not its output
     checks_judge: bool = False  # it sets a judge's verdicts on logs beside people's labels
     has_rubric_as_app: bool = False  # its versions are a rubric's, and it has no repository
 
@@ -33,7 +34,7 @@ KINDS = {
     "experiment": Kind("run", calls_app=True, searches=True),
     "comparison": Kind("comparison", calls_app=True, has_scorecard=True, compares_commits=True),
     "evaluation": Kind("evaluation", calls_app=True, has_scorecard=True),
-    "census": Kind("census"),
+    "census": Kind("census", has_one_output_a_case=True),
     "judge": Kind("judge check", checks_judge=True),
     "rubric": Kind("rubric run", calls_app=True, searches=True, has_rubric_as_app=True),
     "foreign": Kind("foreign run", is_ours=False, resumes=False),
@@ -49,6 +50,7 @@ class StoredSettings(Record):
     datadog_backend: str = Config.model_fields["datadog_backend"].default
     max_runs: int = Config.model_fields["max_runs"].default
     single_pass: bool = False
+    seed: int = 0
     domain_notes: list[str] = []
     guardrails: list[Guardrail] = []
     metrics: list[NamedMetric] = []

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.domain.case import Split
+from llmobs_tui.engine.domain.proposals import EarlierAttempt, Remark
 from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Calibration
@@ -75,6 +76,8 @@ class RunState:
     confirmed: ev.Confirmed | None = None
     held_out: ev.HeldOutOpened | None = None
     final: FinalResult | None = None
+    remembered: list[EarlierAttempt] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
     handled_requests: set[int] = field(default_factory=set)
 
     @classmethod
@@ -93,6 +96,16 @@ class RunState:
         except ValidationError as error:
             key = error.errors()[0]["loc"][0]
             raise InputError(f"events.jsonl has no readable {key} among its settings.") from None
+
+    @property
+    def proposals(self) -> int:
+        """How many have been asked for."""
+        return len(self.trials) or self.iteration
+
+    @property
+    def checkout_sha(self) -> str:
+        """What the user's files were, and so what `apply` takes the difference from."""
+        return self.created.checkout_sha or self.versions[0].sha
 
     @property
     def is_done(self) -> bool:
@@ -314,6 +327,10 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.held_out = event
         case "concluded":
             state.final = event.result
+        case "remembered":
+            state.remembered = event.attempts
+        case "remark":
+            state.remarks.append(event.remark)
         case "handled":
             state.handled_requests.add(event.number)
 

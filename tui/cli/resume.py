@@ -13,7 +13,7 @@ from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_for_roles
 from llmobs_tui.tui.cli.evaluate import show_scorecard
 from llmobs_tui.tui.cli.follow import follow, run_and_show
 from llmobs_tui.tui.cli.judge import show_check, show_rubric_run
-from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options
+from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 
 
 @click.command(epilog="Example: llmobs-tui resume --finish")
@@ -27,7 +27,7 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
     from experiment.toml again.
     """
     folder = find_run(run, Path.cwd(), of_any_kind=True)
-    state = RunView.attach(folder).state
+    state = RunView.load(folder).state
     if state.kind.checks_judge:
         return show_check(folder, headless=headless, as_json=as_json)
     if state.kind.has_rubric_as_app:
@@ -40,6 +40,11 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
         fetch_for_roles(config.model, experiment.model_roles)
         on_screen = opens_screen(headless, as_json)
         return show_scorecard(follow(folder, on_screen=on_screen), as_json=as_json)
+    if state.final and config.max_iterations > (state.max_iterations or 0):
+        say(
+            "This run has its verdict, so a higher max_iterations does not reopen it. To go on "
+            f"from what it learned: llmobs-tui run --from {state.created.id}"
+        )
     if not (opens_screen(headless, as_json) or finish):
         refuse_without_screen(config)
     fetch_embedded_models(config)

@@ -11,7 +11,7 @@ from llmobs_tui.engine.search.tracing import Trace
 from llmobs_tui.engine.store.view import RunView
 
 _SOURCE = "the recorded scores give"
-_WITHOUT_RESULTS = ("no_proposal", "unusable", "repeat", "budget")
+_WITHOUT_RESULTS = ("no_proposal", "declined", "unusable", "repeat", "budget")
 
 
 def check_trials(view: RunView) -> Iterator[Finding]:

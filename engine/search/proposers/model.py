@@ -10,24 +10,34 @@ from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.base.files import read_text_file
 from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
 from llmobs_tui.engine.models.chat import ChatRequest, Model
-from llmobs_tui.engine.models.prompts import objects_with
+from llmobs_tui.engine.models.prompts import json_objects, objects_with
 from llmobs_tui.engine.models.refusals import KeyRefused
+from llmobs_tui.engine.search.proposers.prompt import (
+    REMARKS,
+    briefing_text,
+    file_blocks,
+    files_that_fit,
+)
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
     Proposal,
     ProposalFailed,
-    briefing_text,
+    remarks_in,
 )
 
 # About 60,000 tokens in all, which leaves room to answer in the context of common hosted models.
 _FILE_CHARS = 180_000
-_CASE_CHARS = 60_000
+_READ_ONLY_CHARS = 40_000
+_MOST_READINGS = 2
 _LINE_END = re.compile(r"\r?\n")
-_REQUEST = """\
+_REQUEST = f"""\
 Answer with one JSON object and nothing else:
-{"summary": "what you changed and why, in a sentence or two",
- "edits": [{"path": "a file", "old": "text that is in it exactly once", "new": "its replacement"}]}
-To write a whole file, use {"path": "a file", "content": "all of its text"} as the edit."""
+{{"summary": "what you changed and why, in a sentence or two",
+ "edits": [{{"path": "a file", "old": "text that is in it only once", "new": "its replacement"}}]}}
+To write a whole file, use {{"path": "a file", "content": "all of its text"}} as the edit.
+Add any of these keys to tell the engineer something. With one of them, "edits" may be empty:
+{REMARKS}
+To see other files of the repository first, answer only {{"read": ["a file"]}}."""
 
 
 class EditFailed(Exception):
@@ -110,7 +120,7 @@ class ModelProposer:
         self._model = model
 
     async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
-        contents = _files_that_fit(briefing.files, folder)
+        contents = files_that_fit(briefing.files, folder, _FILE_CHARS)
         if not contents:
             raise ProposalFailed(
                 f"No file in scope is UTF-8 text of at most {_FILE_CHARS:,} characters, which is "
@@ -119,10 +129,14 @@ class ModelProposer:
         ask = _REQUEST
         if unseen := len(briefing.files) - len(contents):
             ask = f"{unseen} of the files in scope are too long to show, or are not text.\n{ask}"
-        request = ChatRequest.of(
-            briefing_text(briefing, ask, contents=contents, case_chars=_CASE_CHARS)
-        )
+        contents |= files_that_fit(briefing.read_only, folder, _READ_ONLY_CHARS)
+        request = ChatRequest.of(briefing_text(briefing, ask, contents))
         reply = await self._ask(request)
+        for _ in range(_MOST_READINGS):
+            if (wanted := _files_asked_for(reply)) is None:
+                break
+            request = request.followed_by(reply, _reading(wanted, briefing, folder))
+            reply = await self._ask(request)
         try:
             return self._apply(reply, briefing, folder)
         except EditFailed as failure:
@@ -143,19 +157,35 @@ class ModelProposer:
             ) from error
 
     def _apply(self, reply: str, briefing: Briefing, folder: Path) -> Proposal:
-        answers = objects_with("edits", reply)
+        answers = objects_with("edits", reply) or [
+            each for each in json_objects(reply) if remarks_in(each, briefing)
+        ]
         if not answers:
             raise EditFailed('The reply holds no whole JSON object with "edits".')
-        apply_file_edits(answers[-1]["edits"], folder, briefing.files)
-        return Proposal(storable(as_text(answers[-1].get("summary") or "")), self._model.label)
+        answer = answers[-1]
+        summary = storable(as_text(answer.get("summary") or ""))
+        remarks = remarks_in(answer, briefing)
+        if answer.get("edits") or not (remarks or summary):
+            apply_file_edits(answer.get("edits"), folder, briefing.files)
+        elif not remarks:
+            remarks = remarks_in({"out_of_scope": summary}, briefing)
+        return Proposal(summary, self._model.label, remarks)
 
 
-def _files_that_fit(paths: list[str], folder: Path) -> dict[str, str]:
-    """Small files go in first, so that one large file cannot crowd the others out."""
-    contents, room = {}, _FILE_CHARS
-    present = [path for path in paths if (folder / path).is_file()]
-    for size, path in sorted(((folder / path).stat().st_size, path) for path in present):
-        if size <= room and (text := read_text_file(folder / path)) is not None:
-            contents[path] = text.replace("\r\n", "\n")
-            room -= size
-    return {path: contents[path] for path in paths if path in contents}
+def _files_asked_for(reply: str) -> list[str] | None:
+    asks = [each["read"] for each in objects_with("read", reply) if not each.get("edits")]
+    if not asks or not asks[-1]:
+        return None
+    return [
+        os.path.normpath(str(path))
+        for path in (asks[-1] if isinstance(asks[-1], list) else asks[-1:])
+    ]
+
+
+def _reading(paths: list[str], briefing: Briefing, folder: Path) -> str:
+    readable = [path for path in paths if path in briefing.repository_files]
+    contents = files_that_fit(readable, folder, _READ_ONLY_CHARS)
+    parts = list(file_blocks(contents, briefing))
+    if unseen := len(set(paths)) - len(contents):
+        parts.append(f"{unseen} of those are not in the list, too long to show, or not text.")
+    return "\n\n".join([*parts, "Now answer with the JSON object."])

@@ -10,19 +10,23 @@ from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.models.prompts import json_objects
 from llmobs_tui.engine.repo.worktree import Worktree
+from llmobs_tui.engine.search.proposers.prompt import REMARKS, briefing_text
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
     Proposal,
     ProposalFailed,
-    briefing_text,
+    remarks_in,
 )
 from llmobs_tui.engine.store.events import EditAwaited, RequestHandled
 from llmobs_tui.engine.store.journal import Journal
 
 _REQUEST = (
     "Edit the files in place, in the current folder; a change to any other file voids the whole "
-    "edit. Do not run the evaluation. Then print a short summary of what you changed and why."
+    "edit. Do not run the evaluation. Then print a short summary of what you changed and why. "
+    "To tell the engineer something, whether or not you edit, end with a JSON object that has any "
+    f"of these keys:\n{REMARKS}"
 )
 _POLL_SECONDS = 0.1
 
@@ -49,7 +53,8 @@ class CommandProposer:
             )
         except CommandFailed as failure:
             raise ProposalFailed(f"The proposer `{name}` {failure}") from None
-        return Proposal(summary, f"command:{name}")
+        said = [remarks_in(each, briefing) for each in json_objects(summary)]
+        return Proposal(summary, f"command:{name}", next(filter(None, reversed(said)), []))
 
 
 def refuse_without_screen(config: Config) -> None:

@@ -99,14 +99,14 @@ else:
     assert [decision for decision, _ in decisions(result)] == ["baseline", "no_change", "kept"]
 
 
-def test_a_proposal_that_the_probe_rejects_was_tried_and_is_not_tried_twice(tmp_path):
+def test_a_change_that_its_probe_rejects_is_scored_in_full_once_if_it_comes_again(tmp_path):
     script = "import sys; assert '<goal>' in sys.stdin.read(); open('rules.txt', 'a').write('a b')"
     command = {"command": [sys.executable, "-c", script], "stdin": "prompt"}
-    result = run_here(router_project(tmp_path, proposer=command))
+    result = run_here(router_project(tmp_path, proposer=command, max_iterations=3))
     assert (result["status"], result["final_result"]["verdict"]) == ("completed", "no_gain")
     assert result["final_result"]["held_out"] is None
-    assert result["spend"]["app"]["calls"] == 3 * result["val_case_count"] + 30
-    assert "repeats the change of iteration 1" in result["iteration_results"][2]["reasoning"]
+    assert result["spend"]["app"]["calls"] == 2 * 3 * result["val_case_count"] + 30
+    assert "repeats the change of iteration 2" in result["iteration_results"][3]["reasoning"]
 
 
 def test_edits_keep_line_ends_and_undo_the_seal(tmp_path):

@@ -1,0 +1,105 @@
+"""What a run takes over from an earlier one: `run --from`."""
+
+import shutil
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.cases.load import content_of
+from llmobs_tui.engine.cases.split import split_cases
+from llmobs_tui.engine.census.labels import FILE_NAME
+from llmobs_tui.engine.domain.buckets import Bucket, Edit, wrong_references
+from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.notes import Note, standing, standing_texts
+from llmobs_tui.engine.repo.applying import commit_change
+from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.search.briefing import attempts_of
+from llmobs_tui.engine.search.comparison import unit_of
+from llmobs_tui.engine.store.events import AttemptsRemembered, Event, Noticed
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.view import RunView
+
+
+@dataclass(frozen=True)
+class Memory:
+    view: RunView
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Memory":
+        view = RunView.load(folder)
+        if not view.state.kind.searches or view.state.kind.has_rubric_as_app:
+            raise InputError(
+                f"--from takes a run, and {folder.path.name} is a {view.state.kind.noun}."
+            )
+        if view.is_live:
+            raise InputError(f"Run {folder.path.name} is still going on. Stop it, or let it end.")
+        return cls(view)
+
+    @property
+    def run_id(self) -> str:
+        return self.view.state.created.id
+
+    @property
+    def winner(self) -> str | None:
+        """The commit that its verdict left best, or else its best so far. None: the checkout's."""
+        state = self.view.state
+        sha = (state.final.best_sha or state.versions[0].sha) if state.final else state.best.sha
+        return None if sha == state.checkout_sha else sha
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return census.carried_over() if (census := self.view.census()) else []
+
+    def split(self, cases: Sequence[Case], test_fraction: float) -> tuple[list[Case], list[Case]]:
+        """As it was, whatever the config now says: a case that a change saw is no test."""
+        settings, folder = self.view.state.settings, self.view.own_folder
+        seen = {content_of(case.input) for case in self.view.cases().values()}
+        sealed = {content_of(case.input) for case in folder.read_cases("test").values()}
+        val, test = split_cases(cases, test_fraction, settings.seed)
+        drawn_for_test = {case.id for case in test}
+        # New cases follow their group, and one seen case makes its whole group seen.
+        sides: dict[Hashable, set[bool]] = {}
+        for case in (*val, *test):
+            if (content := content_of(case.input)) in seen or content in sealed:
+                sides.setdefault(unit_of(case), set()).add(content in sealed)
+        split: tuple[list[Case], list[Case]] = ([], [])
+        for case in (*val, *test):
+            split[all(sides.get(unit_of(case), {case.id in drawn_for_test}))].append(case)
+        if not all(split):
+            raise InputError(f"With the split of run {self.run_id}, one side would have no case.")
+        return split
+
+    def start_on(self, repo: Repository, checkout: str) -> tuple[str, Noticed]:
+        """The commit to start from: the user's files, with the winner unless they have it."""
+        sha, where = checkout, "your files as they are"
+        if self.winner is not None:
+            repo.require(self.winner, self.run_id)
+            message = f"The winner of run {self.run_id}"
+            sha = commit_change(repo, self.view.state.checkout_sha, self.winner, checkout, message)
+            where = "your files, which have its winner already"
+            if sha != checkout:
+                where = "your files with its winner laid over them; `apply` brings in both changes"
+        message = (
+            f"This run has the notes, buckets, labels, attempts and split of run {self.run_id}. "
+            f"It starts from {where}."
+        )
+        return sha, Noticed(key="from", level="info", message=message)
+
+    def hand_over(self, folder: RunFolder) -> list[Event]:
+        """Writes what people added into the new folder, and returns the rest as events."""
+        inbox, entries = Inbox(folder.inbox), self.view.inbox.read()
+        present = standing_texts(inbox.read().notes)
+        for note in standing(entries.notes):
+            if note.text not in present:
+                inbox.add(Note(text=note.text, case=note.case))
+        # A mark holds for the reference that it was put on, which may have been corrected since.
+        then, now = self.view.cases(), folder.read_cases("val")
+        marked = wrong_references(entries.edits) & then.keys() & now.keys()
+        if still := sorted(case for case in marked if then[case].expected == now[case].expected):
+            inbox.add(Edit(action="wrong_reference", cases=still))
+        # A label names an output, so it holds wherever that output comes again.
+        if (self.view.path / FILE_NAME).is_file():
+            shutil.copy(self.view.path / FILE_NAME, folder.path)
+        attempts = [each.replace(run=each.run or self.run_id) for each in attempts_of(self.view)]
+        return [AttemptsRemembered(attempts=attempts)]

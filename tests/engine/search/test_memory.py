@@ -1,0 +1,108 @@
+"""`run --from`: what a run takes over from an earlier one."""
+
+import json
+
+import pytest
+
+from llmobs_tui.engine.census.labels import OutputLabels
+from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.jobs.labelling import Labeller
+from tests.engine.search.test_briefing import briefings, recording, with_buckets
+from tests.projects import (
+    ADD_A_RULE,
+    configure,
+    router_project,
+    run_here,
+    run_project,
+    tickets,
+    view_of,
+)
+from tests.support import cli, git
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """A finished run with one kept change."""
+    files = recording(tmp_path / "briefings.jsonl", ADD_A_RULE)
+    return run_here(router_project(tmp_path / "app", files=files, max_iterations=1))
+
+
+def best_score(result):
+    return result["iteration_results"][-1]["score"]
+
+
+def test_it_starts_from_the_winner_with_the_notes_attempts_and_split(tmp_path, earlier):
+    project = tmp_path / "app"
+    cli("note", "add", "A parcel is post.", cwd=project)
+    configure(project, max_iterations=1, seed=5, data={"test_fraction": 0.5})
+    later = run_project(project, "--from", earlier["run_dir"])
+
+    assert later["iteration_results"][0]["score"] == best_score(earlier) < best_score(later)
+    assert view_of(later).cases().keys() == view_of(earlier).cases().keys()
+    briefing = briefings(tmp_path / "briefings.jsonl")[-1]
+    assert briefing["domain_notes"] == ["A parcel is post."]
+    (attempt,) = briefing["attempts"]
+    assert attempt["run"] == view_of(earlier).state.created.id and attempt["decision"] == "kept"
+
+    assert (project / "rules.txt").read_text() == "invoice billing\n"
+    cli("apply", cwd=project)
+    assert len((project / "rules.txt").read_text().splitlines()) == 3
+    cli("audit", "--check", later["run_dir"], cwd=project)
+
+
+def test_a_winner_that_the_checkout_has_is_not_added_twice(tmp_path, earlier):
+    project = tmp_path / "app"
+    cli("apply", cwd=project)
+    git(project, "commit", "-am", "Take the winner")
+    later = run_project(project, "--from", earlier["run_dir"])
+    assert view_of(later).state.versions[0].sha == git(project, "rev-parse", "HEAD")
+    assert later["iteration_results"][0]["score"] == best_score(earlier)
+
+
+def test_a_winner_that_conflicts_is_refused_by_file_and_leaves_no_run(tmp_path, earlier):
+    project = tmp_path / "app"
+    (project / "rules.txt").write_text("invoice billing\nrefund billing\n")
+    refused = cli("run", "--headless", "--from", earlier["run_dir"], cwd=project, expect=2)
+    assert "conflicts with your edits to rules.txt" in refused.stderr
+    assert len(list(project.glob(".auto_experiment/runs/*"))) == 1
+
+
+def test_new_cases_and_new_ids_move_no_seen_case_into_the_test(tmp_path, earlier):
+    project = tmp_path / "app"
+    rows = [row | {"id": f"new-{row['id']}"} for row in tickets(160)]
+    (project / "cases.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    later = run_project(project, "--from", earlier["run_dir"])
+
+    def inputs(result, split):
+        return {case.input for case in view_of(result).own_folder.read_cases(split).values()}
+
+    assert inputs(earlier, "val") < inputs(later, "val")
+    assert inputs(earlier, "test") < inputs(later, "test")
+
+
+def test_buckets_and_labels_carry_over(tmp_path):
+    with with_buckets() as server:
+        settings = {"model": server.settings(), "census": {"max_described": 80}}
+        first = run_here(router_project(tmp_path, max_iterations=1, **settings))
+        view = view_of(first)
+        results, labels = view.state.best_evaluation.passes[-1], OutputLabels(view)
+        case = view.census().buckets[0].members[0]
+        Labeller(labels.file).give(Label(labels.id_of(results, case), "pass"))
+        asked = len(server.asked("synthesizer"))
+        later = view_of(run_project(tmp_path, "--from", first["run_dir"]))
+    assert view.census().buckets[0].definition in str(server.asked("synthesizer")[asked].turns)
+    baseline = later.state.passes_of(later.state.rows[0])[-1]
+    assert OutputLabels(later).label_of(baseline, case).label == "pass"
+
+
+def test_more_iterations_on_a_finished_run_point_to_it(tmp_path, earlier):
+    configure(tmp_path / "app", max_iterations=4)
+    resumed = cli("resume", "--headless", cwd=tmp_path / "app")
+    assert f"run --from {view_of(earlier).state.created.id}" in " ".join(resumed.stderr.split())
+
+
+def test_a_run_of_another_repository_is_refused(tmp_path, earlier):
+    other = router_project(tmp_path / "other")
+    refused = cli("run", "--headless", "--from", earlier["run_dir"], cwd=other, expect=2)
+    assert "git fetch" in refused.stderr
+    assert not list(other.glob(".auto_experiment/runs/*"))
