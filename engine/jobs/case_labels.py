@@ -81,13 +81,12 @@ class CaseLabels:
     @property
     def revision(self) -> int:
         """It changes with every label, whoever gives it."""
-        if self.problem:
-            return -1
         try:
             self._outputs.file.refresh()
         except InputError as error:
             self.problem = error.message
             return -1
+        self.problem = ""
         return len(self._outputs.file.rows)
 
     @property

@@ -1,7 +1,7 @@
 """Applying a reviewer's file to the run that it is about."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,12 +9,14 @@ from pydantic_core import ErrorDetails
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json, counted
+from llmobs_tui.engine.census.labels import OutputLabels, output_digest
 from llmobs_tui.engine.domain.buckets import Edit, in_force, survivors
 from llmobs_tui.engine.domain.notes import Note, check_note_text
 from llmobs_tui.engine.domain.requests import Review
 from llmobs_tui.engine.domain.results import some
 from llmobs_tui.engine.importers.upstream.documents import read_document
 from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
+from llmobs_tui.engine.store.labels import SUFFIX, LabelFile, labels_path
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
@@ -26,6 +28,7 @@ class ImportSummary:
     notes: int = 0
     edits: int = 0
     reviews: int = 0
+    labels: int = 0
     already_there: int = 0
     skipped: list[str] = field(default_factory=list)  # what no longer fits, and why
 
@@ -34,18 +37,26 @@ class ImportSummary:
             f"Imported {counted(self.notes, 'note')}, {counted(self.edits, 'bucket edit')} and "
             f"{counted(self.reviews, 'review')} of the judge."
         )
+        if self.labels:
+            added += f" Imported {counted(self.labels, 'label')} too."
         there = f" {self.already_there} had been imported before." if self.already_there else ""
         return added + there
 
 
 def import_review(review_file: Path, view: RunView) -> ImportSummary:
-    """Appends to the run's inbox. Entries keep their times, which is how they are known again."""
-    review = _read_review(review_file)
+    """Appends to the run's inbox. Entries keep their times, which is how they are known again.
+
+    The labels beside the file come along, and their own file may be given in its place.
+    """
+    is_labels = review_file.name.endswith(SUFFIX)
+    review = Entries() if is_labels else _read_review(review_file)
+    labels = LabelFile(review_file if is_labels else labels_path(review_file))
     view.refresh()
     summary = ImportSummary()
     _import_notes(review.notes, view.inbox, summary)
     _import_edits(review.edits, view, summary)
     _import_reviews(review.reviews, view, summary)
+    _import_labels(labels, view, summary)
     return summary
 
 
@@ -180,6 +191,23 @@ def _import_reviews(reviews: list[Review], view: RunView, summary: ImportSummary
         else:
             view.inbox.add(placed)
             summary.reviews += 1
+
+
+def _import_labels(theirs: LabelFile, view: RunView, summary: ImportSummary) -> None:
+    """A label names one output, so it is taken only where this run has the very same."""
+    summary.skipped += theirs.problems
+    ours = OutputLabels(view)
+    passes = [one for each in view.state.evaluations.values() for one in each.passes]
+    for label in theirs.rows:
+        case, _, digest = label.id.rpartition("@")
+        same = next((one for one in passes if output_digest(view, one, case) == digest), None)
+        if same is None or (name := ours.id_of(same, case)) is None:
+            summary.skipped.append(f"Label of {case or label.id}: this run has no such output.")
+        elif (placed := replace(label, id=name)) in ours.file.rows:
+            summary.already_there += 1
+        else:
+            ours.file.append(placed)
+            summary.labels += 1
 
 
 def _placed(review: Review, state: RunState) -> Review | None:

@@ -17,6 +17,7 @@ from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
 from llmobs_tui.engine.results.census import edits_in_words
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
+from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
 
 REPAINT_SECONDS = 0.2
@@ -214,6 +215,11 @@ class RunSession:
         return not marks
 
     def describe_more(self) -> None:
+        if self.state.kind.has_scorecard and current_experiment(self.state).config.model is None:
+            raise InputError(
+                "Describing failures needs a model. Add a [model] table to "
+                f"{self.state.created.config_path}, and press d again."
+            )
         if not self.is_pending("describe_more") or not self.is_busy:
             self.ask_census(Request(action="describe_more"))
 

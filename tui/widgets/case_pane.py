@@ -95,7 +95,9 @@ class CasePane(ConversationView):
         if (subject := self.subject) is None:
             return
         label = self._session.labels.label_of(subject)
-        own = [judgement(subject), measures(subject)] if self.mode != "sides" else []
+        own = [judgement(subject), measures(subject)]
+        if self.mode == "sides" and subject.version:
+            own = [joined([line(subject.version.label, "bold"), judgement(subject)])]
         if self.mode == "messages":
             own += self._beside_messages(subject)
         if subject.has_wrong_reference:

@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import ModalScreen
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.label import Label
@@ -285,11 +285,8 @@ class CaseScreen(ModalScreen[None]):
         self._rows, self._place = list(source.rows), source.cursor
         self._wish: Wish | None = None  # None leaves it to the list, case by case
         self._pane = CasePane(self._session)
-        self._labelling: _CaseLabelling | None = None
-        try:
-            self._labelling = _CaseLabelling(self._pane, source)
-        except ExpectedError as error:
-            self._session.labels.problem = error.message
+        can_label = self._session.labels.revision >= 0  # else the pane says why not
+        self._labelling = _CaseLabelling(self._pane, source) if can_label else None
 
     def compose(self) -> ComposeResult:
         yield self._labelling or self._pane

@@ -8,11 +8,15 @@ import pytest
 from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.importers.opening import open_run
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
+from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.results.cases import input_words, output_words
 from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.census_file import census_document
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.view import RunView
@@ -321,7 +325,7 @@ def short(input, output, expected):
 """
 
 
-def evaluated(folder, **settings):
+def evaluated(folder):
     rows = (
         {
             "id": f"e{n}",
@@ -330,7 +334,7 @@ def evaluated(folder, **settings):
         }
         for n in range(3)
     )
-    settings |= {
+    settings = {
         "local_dataset_path": "cases.jsonl",
         "app": {"callable": "agent:answer", "returns": "record", "python": sys.executable},
         "metrics": [{"name": "short", "callable": "agent:short"}],
@@ -346,7 +350,7 @@ def evaluated(folder, **settings):
     return run
 
 
-def test_variants_stand_side_by_side_and_each_is_labelled_by_itself(tmp_path):
+def test_variants_stand_side_by_side_are_labelled_and_get_a_census(tmp_path):
     run = evaluated(tmp_path)
 
     async def steps(user):
@@ -363,20 +367,17 @@ def test_variants_stand_side_by_side_and_each_is_labelled_by_itself(tmp_path):
         await user.press("left_square_bracket")
         await user.sees("▸ default", without=["≠ The label overrules"])
         await user.press("escape", "d")
-        await user.sees("[model]", without=["baseline", "unfinished"])
-
-    use(run_app(RunView.attach(run)), steps, LARGE)
-    assert labels_in(run) == {"e0": ("pass", "")}
-
-
-def test_one_key_takes_the_census_of_an_evaluation(tmp_path):
-    async def steps(user):
-        await user.sees("default", "small")
+        await user.sees("Describing failures needs a model.", without=["baseline", "unfinished"])
+        # The cure that it names works.
+        user.app.clear_notifications()
+        with open(tmp_path / "experiment.toml", "a") as config:
+            config.write(server.toml())
         await user.press("d")
         await user.sees("1 of 1 inspected", "wanted-it-ships", without=["baseline"])
 
     with ModelServer() as server:
-        use(run_app(RunView.attach(evaluated(tmp_path, model=server.settings()))), steps, LARGE)
+        use(run_app(RunView.attach(run)), steps, LARGE)
+    assert labels_in(run) == {"e0": ("pass", "")}
 
 
 def test_labels_on_a_census_of_logs_lie_beside_the_logs_and_enter_it_on_a_key(tmp_path):
@@ -417,3 +418,20 @@ def test_a_row_has_words_whatever_holds_the_messages():
     assert input_words({"plan": 1}) == {"plan": 1}
     assert output_words(said("assistant", "Hi")) == output_words([said("assistant", "Hi")]) == "Hi"
     assert output_words(call("refund", {}, "done")[0]) == "refund()"
+
+
+def test_a_reviewers_label_on_a_lone_census_reaches_the_run(story, tmp_path):
+    path, owner = tmp_path / "census.json", RunView.load(story.with_census().folder)
+    path.write_text(json.dumps(census_document(owner, excerpts=True)))
+
+    async def steps(user):
+        await user.sees("Census")
+        await user.press("enter", "f", *"Not a card.", "enter")
+
+    use(run_app(open_run(path)), steps)
+    theirs = tmp_path / "census.review.json.labels.jsonl"
+    LabelFile(theirs).append(Label("t-104@000000000000", "pass"))
+    summary = import_review(theirs, owner)
+    assert summary.skipped == ["Label of t-104: this run has no such output."]
+    assert labels_in(story.folder) == {"t-100": ("fail", "Not a card.")}
+    assert import_review(theirs, owner).already_there == 1

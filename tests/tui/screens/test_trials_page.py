@@ -66,6 +66,13 @@ def test_trials_appear_during_their_round(in_a_round, looks, size):
         await looks(user, "round", *facts, "2 trials: 1 accepted, 1 dropped", "0 → ✓ 1")
         await user.press("c")
         await user.sees("Probed ·", "12 of 60")
+        await user.press("enter")
+        await user.sees("Case t-100 · trial 2", "before ─", "✗ 0", "▸ trial 2", "✓ 1")
+        await user.press("left_square_bracket")
+        await user.sees("Case t-100 · before")
+        await user.press("right_square_bracket")
+        await user.sees("▸ trial 2")
+        await user.press("escape")
         await user.press("2", "G")
         await user.sees("under way 2 trials", "1 accepted, 1 dropped")
 
