@@ -56,7 +56,7 @@ def test_what_was_undone_is_redone_until_a_new_edit(story):
     async def steps(user):
         await user.sees("refund-read-as-card", without=["redo"])
         await user.press("enter", "plus", *"late", "enter", "shift+tab", "G", "k", "r")
-        await user.sees("Rename bucket", "Failures like this one")
+        await user.sees("Rename bucket", "Split from")
         await user.press(*"slow", "enter")
         await user.sees("slow", "5/12")
         await user.press("u", "u")
