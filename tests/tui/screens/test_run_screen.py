@@ -188,10 +188,10 @@ def test_a_damaged_log(story, looks, monkeypatch):
 
 def test_a_run_of_another_terminal_takes_requests_and_is_left_running(story):
     async def steps(user):
-        await user.sees("p pause")
+        await user.sees("P pause")
         await user.press("P")
         story.tell(ev.PauseChanged(paused=True))
-        await user.sees("‖ paused", "p continue")
+        await user.sees("‖ paused", "P continue")
         await user.press("P", "S", "n", "q")
         await user.until(lambda: user.app.return_code == 0)
 
