@@ -38,7 +38,8 @@ def test_a_demo_that_is_there_already_runs_as_it_stands_to_a_verdict(tmp_path):
     baseline, *attempts = result["iteration_results"]
     assert result["status"] == "completed"
     assert 0.4 < baseline["after_score"] < 0.7
-    assert [row["author"] for row in attempts] == ["local:SmolLM2-360M-Instruct"] * 2
+    authors = [{trial["author"] for trial in row["trials"]} for row in attempts]
+    assert authors == [{"local:SmolLM2-360M-Instruct"}] * 2
     assert scratch_branch_shas(project, result) == kept_shas(result) != []
     assert result["final_result"]["held_out"]["n"] > 100
     assert git(project, "status", "--porcelain") == ""
