@@ -5,6 +5,8 @@ from dataclasses import dataclass
 # Means of the same scores, added up in another order, differ by about this much.
 _ROUNDING = 1e-12
 
+NO_SCORE_IN_LOGS = "The logs give no score."  # most logs have none, so it is no error
+
 
 @dataclass(slots=True)
 class Score:

@@ -24,7 +24,7 @@ from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.conversation import Conversation
-from llmobs_tui.engine.domain.score import Score, Unscored
+from llmobs_tui.engine.domain.score import NO_SCORE_IN_LOGS, Score, Unscored
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions, score_of
 from llmobs_tui.engine.importers.logs.reading import FORMATS, format_of, read_logs
 from llmobs_tui.engine.importers.logs.rows import RESULTS
@@ -122,7 +122,7 @@ def _score(conversation: Conversation, compares: bool) -> Score | Unscored:
         return Unscored(f"It ended in an error: {conversation.error}")
     if compares:
         return _compared(conversation.output, conversation.expected)
-    return Unscored("The logs give no score.")
+    return Unscored(NO_SCORE_IN_LOGS)
 
 
 def _compared(output: Json, expected: Json) -> Score | Unscored:

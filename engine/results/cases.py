@@ -10,6 +10,7 @@ from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.conversation import Conversation, Message, is_chat
 from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.domain.score import NO_SCORE_IN_LOGS
 from llmobs_tui.engine.results.conversation import Step, steps_of, users_words
 from llmobs_tui.engine.results.metrics import CaseMetric, case_metrics
 from llmobs_tui.engine.results.versions import VersionScores, version_name, versions
@@ -65,6 +66,11 @@ class CaseView:
     @property
     def score(self) -> float | None:
         return self.one_pass.score(self.case) if self.one_pass else None
+
+    @property
+    def error(self) -> str | None:
+        error = self.one_pass.error(self.case) if self.one_pass else None
+        return None if error == NO_SCORE_IN_LOGS else error
 
     @property
     def digest(self) -> str | None:
@@ -171,7 +177,7 @@ class CaseView:
             "Input": case and case.input,
             "Expected": case and case.expected,
             "Output": output and output.output,
-            "Error": (output and output.error) or (score and score.error),
+            "Error": (output and output.error) or self.error,
             "Trace": output and output.trace,
             "Reason": (score and score.justification) or None,
             "Reply": score and score.raw_reply,

@@ -56,7 +56,7 @@ class CaseTable(CaseList):
         score, output = Content.styled("·", MUTED), Content()
         if version:
             one_pass = version.passes[subject.pass_index]
-            mean, error = version.mean(row), one_pass.error(row)
+            mean, error = version.mean(row), subject.error
             score = score_mark(mean, self.session.state.objective, is_error=error is not None)
             if version.is_flaky(row):
                 score += Content.styled(" ~", WARN)

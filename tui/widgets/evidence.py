@@ -57,9 +57,11 @@ def judgement(subject: CaseView) -> Content | None:
         return None
     if not one_pass.is_finished(subject.case):
         return Content.styled("no result in this version", MUTED)
+    if subject.score is None and subject.error is None:
+        return Content.styled("no score", MUTED)
     mark = score_mark(subject.score, subject.view.state.objective, is_error=True).stylize("bold")
     mark = Content.styled("score ", MUTED) + mark
-    error, score = one_pass.error(subject.case), subject.attempt.score
+    error, score = subject.error, subject.attempt.score
     return joined(
         [mark, line(error, WARN) if error else line(score.justification if score else "")]
     )
