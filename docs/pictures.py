@@ -1,12 +1,13 @@
-"""Regenerates docs/screenshot.png from a real run of the demo.
+"""Makes the README's pictures again: a review of the example logs, and a real run of the demo.
 
-    python docs/screenshot.py [DEMO_DIR]
+    python docs/pictures.py [DEMO_DIR]
 
 Without DEMO_DIR it runs the demo first. It needs the `dev` extra and the font DejaVu Sans Mono.
 """
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,34 +15,48 @@ from pathlib import Path
 
 import resvg_py
 
+from llmobs_tui.engine.jobs.grouping import Grouping
+from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.screens.app import LlmobsApp
+from llmobs_tui.tui.screens.review import ReviewScreen
 from llmobs_tui.tui.screens.run import RunScreen
 
+DOCS = Path(__file__).parent
 
-async def picture_of(demo: Path) -> str:
-    view = RunView.load(find_run(None, demo))
-    app = LlmobsApp(lambda: RunScreen(RunSession(view)))
+
+async def save(name: str, app: LlmobsApp, rows: int, *keys: str) -> None:
     app.theme = "dark"
-    async with app.run_test(size=(150, 44)) as pilot:
-        while not app.screen.query("BucketList"):
-            await pilot.pause(0.1)
+    async with app.run_test(size=(150, rows)) as pilot:
+        await pilot.pause(3)
+        await pilot.press(*keys)
         await pilot.pause(2)
-        return app.export_screenshot()
+        svg = app.export_screenshot().replace("Fira Code", "DejaVu Sans Mono")
+    (DOCS / name).write_bytes(bytes(resvg_py.svg_to_bytes(svg_string=svg)))
 
 
-def main() -> None:
-    os.environ.pop("NO_COLOR", None)
-    with tempfile.TemporaryDirectory() as scratch:
-        demo = Path(sys.argv[1]) if sys.argv[1:] else Path(scratch, "llmobs-demo")
-        if not sys.argv[1:]:
-            command = [sys.executable, "-m", "llmobs_tui.tui.cli", "demo", demo, "--headless"]
-            subprocess.run(command, check=True)
-        svg = asyncio.run(picture_of(demo)).replace("Fira Code", "DejaVu Sans Mono")
-    Path(__file__).with_suffix(".png").write_bytes(bytes(resvg_py.svg_to_bytes(svg_string=svg)))
+def review_picture(folder: Path) -> None:
+    shutil.copytree(DOCS.parent / "examples" / "support-logs", folder)
+    review = Review.of_logs([folder / "logs.jsonl"], author="you")
+    review.read()
+    grouping = Grouping(review, folder, model_flags={"provider": "local"})
+    grouping.group()
+    app = LlmobsApp(lambda: ReviewScreen(review, grouping))
+    asyncio.run(save("review.png", app, 32, *"Scard_expired", "enter", "e", "escape"))
+
+
+def run_picture(demo: Path) -> None:
+    if not demo.exists():
+        command = [sys.executable, "-m", "llmobs_tui.tui.cli", "demo", demo, "--headless"]
+        subprocess.run(command, check=True)
+    view = RunView.load(find_run(None, demo))
+    asyncio.run(save("run.png", LlmobsApp(lambda: RunScreen(RunSession(view))), 44))
 
 
 if __name__ == "__main__":
-    main()
+    os.environ.pop("NO_COLOR", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        review_picture(Path(scratch, "support-logs"))
+        run_picture(Path(sys.argv[1]) if sys.argv[1:] else Path(scratch, "llmobs-demo"))

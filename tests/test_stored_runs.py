@@ -4,19 +4,24 @@ import json
 import re
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from llmobs_tui.engine.api import check_run, read_run, resume_run
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.census.labels import OutputLabels
+from llmobs_tui.engine.results.index import summarize_runs, with_result
+from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard_text import as_document
+from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.intake import Intake
 from tests.support import REPOSITORY, cli, cli_json, git
 
 STORED = REPOSITORY / "tests" / "stored"
-# What differs between two resumes of one run, or is wording and so may improve.
-NOT_THE_OUTCOME = {"sha", "best_sha", "time_start", "time_end", "reasoning", "warnings"}
+WORDING = {"reasoning", "warnings", "remarks", "breaches"}  # which may improve
+NOT_THE_OUTCOME = WORDING | {"sha", "best_sha", "time_start", "time_end"}  # of two resumes
 
 
 @pytest.fixture
@@ -42,6 +47,12 @@ def holds(now, then):
     if isinstance(then, list):
         return len(now) == len(then) and all(map(holds, now, then))
     return now == (pytest.approx(then) if isinstance(then, float) else then)
+
+
+def without_wording(value):
+    if isinstance(value, dict):
+        return {key: without_wording(each) for key, each in value.items() if key not in WORDING}
+    return list(map(without_wording, value)) if isinstance(value, list) else value
 
 
 def test_the_log_still_gives_the_result_that_was_stored(run):
@@ -133,3 +144,44 @@ def test_reports_that_waited_through_an_outage_reach_their_experiment(tmp_path):
         account.experiments[read_run(folder)["dd_auto_experiment_id"]] = {"status": "running"}
         assert cli_json("export", "retry", cwd=tmp_path, env=datadog.env(tmp_path))["sent"] == 4
     assert holds({"metrics": account.metrics, "updates": account.updates}, then)
+
+
+@pytest.fixture
+def desk(tmp_path):
+    """Logs and their labels, with a review, a census, two judges, an evaluation and two runs."""
+    shutil.copytree(STORED / "version-1-whole-path", tmp_path, dirs_exist_ok=True)
+    home = (tmp_path / "home").rename(tmp_path / ".auto_experiment")
+    for file in filter(Path.is_file, [*home.rglob("*"), tmp_path / "printed.json"]):
+        file.write_text(file.read_text().replace("/tmp/desk", str(tmp_path)))
+    return tmp_path
+
+
+def test_every_kind_of_folder_is_listed_and_agrees_with_its_evidence(desk):
+    listed = [with_result(each) for each in summarize_runs(desk)]
+    nouns = ["census", "evaluation", "judge check", "review", "rubric run", "run", "run"]
+    assert sorted(each.noun for each in listed) == nouns
+    for each in listed:
+        assert each.status != "unreadable"
+        if each.review is None:
+            assert [f for f in check_run(each.folder.path) if f["level"] == "error"] == []
+    for config in desk.glob(".auto_experiment/*/*/config.json"):
+        then = json.loads(config.read_text())
+        assert holds(without_wording(read_run(config.parent)), without_wording(then))
+
+
+def test_labels_and_what_a_run_took_over_are_all_there(desk):
+    printed = json.loads((desk / "printed.json").read_text())
+    assert holds(cli_json("review", "logs.jsonl", cwd=desk), printed["review"])
+    later, first = (RunView.load(folder) for folder in list_runs(desk))
+    assert [trial.outcome for trial in first.state.trials] == ["accepted", "accepted"]
+    assert (len(first.state.remarks), len(later.state.remembered)) == (2, 2)
+    (label,) = OutputLabels(first).on(first.state.best_evaluation.passes[-1]).values()
+    assert (label.label, label.observation) == ("fail", "Too curt.")
+
+
+def test_a_judge_and_an_evaluation_come_to_what_they_printed(desk):
+    printed = json.loads((desk / "printed.json").read_text())
+    check = cli_json("resume", printed["judge"]["run_dir"], cwd=desk)
+    assert holds(check, without_wording(printed["judge"]))
+    card = Scorecard(RunView.load(RunFolder(Path(printed["eval"]["run_dir"]))))
+    assert holds(as_document(card), without_wording(printed["eval"]))
