@@ -11,7 +11,7 @@ from llmobs_tui.engine.domain.stats import (
     expected_spread,
     units_needed,
 )
-from llmobs_tui.engine.domain.wording import breach_in_words
+from llmobs_tui.engine.domain.wording import breach_in_words, number_in_words
 from llmobs_tui.engine.scoring.judge_check import check_judge
 from llmobs_tui.engine.search.budget import affordable_test_passes
 from llmobs_tui.engine.search.context import Context
@@ -111,7 +111,7 @@ def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation
     if calibration and calibration.runs_wanted > calibration.runs:
         journal.notice(
             "underpowered",
-            f"The passes vary by {calibration.pilot_stdev:.3f}, which calls for "
+            f"The passes vary by {number_in_words(calibration.pilot_stdev)}, which calls for "
             f"{calibration.runs_wanted} passes of each version; max_runs allows "
             f"{calibration.runs}. Small validation gains may be noise.",
         )

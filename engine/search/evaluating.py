@@ -15,6 +15,7 @@ from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.domain.case import Case, Split
 from llmobs_tui.engine.domain.results import IterationRow, Version
 from llmobs_tui.engine.domain.score import Score, Unscored
+from llmobs_tui.engine.domain.wording import number_in_words
 from llmobs_tui.engine.search.context import Scoring
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
@@ -261,7 +262,8 @@ async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
     run.journal.notice(
         f"rejudged-{row.iteration}-{rubric}",
         f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
-        f"were judged again: {before:.3f} became {after:.3f}. Earlier scores do not compare "
+        f"were judged again: {number_in_words(before)} became {number_in_words(after)}. "
+        "Earlier scores do not compare "
         "with later ones.",
         "info",
     )

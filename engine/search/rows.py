@@ -13,6 +13,7 @@ from llmobs_tui.engine.domain.wording import (
     crashes_in_words,
     decision_in_words,
     evidence_in_words,
+    number_in_words,
 )
 from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
 from llmobs_tui.engine.search.context import Context
@@ -30,7 +31,7 @@ def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
     row = _measured(run, evaluation, _begun(run, "baseline"))
     passes = "1 pass" if row.runs == 1 else f"{row.runs} passes"
     reasoning = (
-        f"Baseline: {row.after_score:.3f} over {passes} of the unchanged code, with "
+        f"Baseline: {number_in_words(row.after_score)} over {passes} of the unchanged code, with "
         f"{row.scored:,} of {row.scored + row.errors:,} scored."
     )
     return row.replace(best_score=row.after_score, reasoning=reasoning)
