@@ -29,7 +29,7 @@ _CLAMPS = {"max_iterations": (1, 50), "max_runs": (3, 20)}
 _NO_CENSUS = "set `max_described = 0` under [census]"
 WITHOUT_MODEL: dict[Role, str] = {
     "app": "give [app] a `callable` or a `command` in place of `prompt`",
-    "judge": 'score with a kind other than "judge"',
+    "judge": 'score with a kind other than "judge", and with no llm-rubric assertion',
     "describer": _NO_CENSUS,
     "synthesizer": _NO_CENSUS,
     "proposer": 'give [proposer] a `command`, or `kind = "human"`',

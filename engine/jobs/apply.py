@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.jobs.rubric_run import BestRubric
+from llmobs_tui.engine.base.files import write_atomically
+from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.config.rubrics import read_rubric
+from llmobs_tui.engine.domain.results import FinalResult
 from llmobs_tui.engine.repo.applying import NotApplied, apply_change
 from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.results.judge import task_of
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.rubrics import diff_between, read_version, version_path
 from llmobs_tui.engine.store.view import RunView
 
 
@@ -44,17 +50,75 @@ class Winner:
         return apply_change(self.repo, self.start_sha, self.best_sha)
 
 
+@dataclass(frozen=True)
+class BestRubric:
+    """The winner of a rubric's run. `apply` puts it in place of the one that it began with."""
+
+    run_id: str
+    verdict: str | None
+    start_sha: str
+    best_sha: str
+    folder: RunFolder
+    original: Path
+
+    @classmethod
+    def of(cls, view: RunView) -> "BestRubric":
+        state, name = view.state, view.path.name
+        final = _verdict_of(view)
+        if final.verdict == "no_gain":
+            raise NotApplied(f"No change to the rubric did better in {name}: nothing is written.")
+        shas = (state.created.start_sha or "", final.best_sha)
+        return cls(name, final.verdict, *shas, view.own_folder, Path(task_of(state).rubric_path))
+
+    @property
+    def path(self) -> Path:
+        return version_path(self.folder, self.best_sha)
+
+    @property
+    def root(self) -> Path:
+        return self.original.parent
+
+    @property
+    def diff(self) -> str:
+        return diff_between(self.folder, self.original.name, self.start_sha, self.best_sha)
+
+    @property
+    def files(self) -> list[str]:
+        return [self.original.name]
+
+    @property
+    def warning(self) -> str | None:
+        if self.verdict != "inconclusive":
+            return None
+        return "The verdict is inconclusive: the held-out labels did not confirm that it is better."
+
+    def apply(self) -> list[str]:
+        began_with = read_version(self.folder, self.start_sha)
+        if not self.original.is_file() or redact(read_rubric(self.original)) != began_with:
+            raise NotApplied(
+                f"{self.original} is no longer the rubric that the run began with, and is left as "
+                f"it is. The new one is {self.path}"
+            )
+        self.write(self.original)
+        return self.files
+
+    def write(self, path: Path) -> None:
+        try:
+            write_atomically(path.resolve(), read_version(self.folder, self.best_sha) + "\n")
+        except OSError as error:
+            raise NotApplied(
+                f"{path} cannot be written: {error.strerror}. The new rubric is {self.path}"
+            ) from None
+
+
 def plan_apply(view: RunView, folder: Path) -> Winner | BestRubric:
     """Writes nothing. The change goes to the repository around `folder`, or else the run's own."""
     if view.state.kind.has_rubric_as_app:
         return BestRubric.of(view)
-    name, created, final = view.path.name, view.state.created, view.state.final
+    name, created = view.path.name, view.state.created
     if not view.state.kind.searches or created.start_sha is None:
         raise InputError(f"{name} is a {view.state.kind.noun}, and has no change to apply.")
-    if final is None:
-        raise InputError(
-            f"Run {name} has no verdict yet. Let it end, or use `llmobs-tui resume --finish`."
-        )
+    final = _verdict_of(view)
     if final.verdict == "no_gain" or final.best_sha == created.start_sha:
         earlier = " The winner that it began with is applied from the run that made it."
         raise NotApplied(
@@ -70,3 +134,12 @@ def plan_apply(view: RunView, folder: Path) -> Winner | BestRubric:
         f"The winning commit, {final.best_sha[:12]}, is not in this repository. Run `apply` in the "
         "repository where the run was made, or fetch the run's branch from there."
     )
+
+
+def _verdict_of(view: RunView) -> FinalResult:
+    if view.state.final is None:
+        raise InputError(
+            f"Run {view.path.name} has no verdict yet. Let it end, or use "
+            "`llmobs-tui resume --finish`."
+        )
+    return view.state.final

@@ -38,10 +38,7 @@ async def open_census(
         config.model, experiment.env, meter, journal, config.concurrency, app=config.app
     )
     try:
-        taker = CensusTaker(
-            journal, models, meter, config.census, concurrency=config.concurrency, seed=config.seed
-        )
-        yield taker, models
+        yield driver.census_taker(models, config), models
     finally:
         await models.close()
 

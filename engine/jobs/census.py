@@ -5,39 +5,47 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
 from llmobs_tui.engine.base.values import Json, counted, listed, storable
 from llmobs_tui.engine.cases.labels import open_labels
 from llmobs_tui.engine.census.labels import OutputLabels
-from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.census_settings import (
     CENSUS_ROLES,
     CensusSettings,
     load_census_settings,
 )
-from llmobs_tui.engine.config.loading import model_environment
 from llmobs_tui.engine.config.models import Role
 from llmobs_tui.engine.config.rubrics import Rubric
 from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.notes import Note, check_note_text
+from llmobs_tui.engine.domain.notes import check_note_text
 from llmobs_tui.engine.domain.requests import Request
 from llmobs_tui.engine.domain.score import Objective, Score
 from llmobs_tui.engine.importers.logs.rows import RESULTS
 from llmobs_tui.engine.importers.results_file import Result, ResultsFile
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
-from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.jobs.on_logs import (
+    begin_folder,
+    check_model,
+    check_named_labels,
+    environment_of,
+    open_models,
+    record_budget,
+    stored_settings,
+)
+from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
 from llmobs_tui.engine.scoring.log_judge import LogJudge, judge_cases
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
-from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.settings import trusted_part
 from llmobs_tui.engine.store.state import RunState
 
 EVALUATION = 0
 _NOT_JUDGED = "A person labelled it, so the judge was not asked."
+_NO_MODEL = (
+    "A census needs a model. Give --model NAME, or --provider local for the embedded one, or a "
+    "[model] table in experiment.toml or in --config FILE."
+)
 
 
 @dataclass(frozen=True)
@@ -56,8 +64,7 @@ class Source:
         }
 
     def read_labels(self) -> dict[str, Label]:
-        if self.labels and not self.labels.exists():
-            raise InputError(f"{self.labels}, which --labels names, does not exist.")
+        check_named_labels(self.labels)
         return open_labels(self.logs, self.labels).standing
 
 
@@ -109,16 +116,11 @@ def objective_for(
 
 def check_settings(settings: CensusSettings, roles: Iterable[Role]) -> None:
     """Raises `InputError` for what can be known before anything is written or paid for."""
-    model, env = settings.model, environment_of(settings)
+    environment_of(settings)  # a missing env_file is refused even where no model is called
     for text in settings.domain_notes:
         check_note_text(text)
     for role in roles:
-        if model is None or not model.for_role(role).names_a_model:
-            raise InputError(
-                "A census needs a model. Give --model NAME, or --provider local for the embedded "
-                "one, or a [model] table in experiment.toml or in --config FILE."
-            )
-        check_role(model, env, role, needs_price=settings.budget.max_usd is not None)
+        check_model(settings, role, _NO_MODEL)
 
 
 def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> RunFolder:
@@ -126,26 +128,19 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     folder = new_folder(start, "censuses") if output is None else _empty_folder(output)
     file, settings = plan.file, plan.settings
     write_cases(folder, "val", (result.case for result in file.results))
-    for text in settings.domain_notes:
-        Inbox(folder.inbox).add(Note(text=text))
     name = listed([log.resolve().name if log.is_dir() else log.name for log in plan.source.logs], 1)
     beside = {"model_flags": dict(plan.model_flags)} | plan.source.stored()
     judge = {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
     roles: tuple[Role, ...] = ("judge", *CENSUS_ROLES) if plan.rubric else CENSUS_ROLES
-    created = ev.RunCreated(
+    name = f"labels of {name}" if plan.source.follows_review else name
+    created = begin_folder(folder, name, settings, plan.config_path, beside | judge).replace(
         kind="census",
-        id=folder.path.name,
-        time=clock.now(),
-        name=storable(f"labels of {name}" if plan.source.follows_review else name),
-        config=settings.model_dump(mode="json") | beside | judge,
-        config_path=plan.config_path and str(plan.config_path.resolve()),
         goal=settings.goal or "",
         evaluators=plan.evaluators,
         maximize=plan.objective.maximize,
         pass_at=plan.objective.pass_at,
         models={r: settings.model.for_role(r).label for r in roles if settings.model},
         judged=plan.rubric is not None,
-        judge_prompt=PROMPT_VERSION,
         val_count=len(file.results),
     )
     notices = [] if plan.source.follows_review else _notices(plan)
@@ -220,14 +215,9 @@ def results_as_events(results: Iterable[Result], case_count: int) -> Iterator[ev
             yield ev.ScoreRecorded(evaluation=EVALUATION, case=case, rep=0, error=score.cause)
 
 
-def environment_of(settings: CensusSettings) -> dict[str, str]:
-    return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
-
-
-def current_settings(state: RunState) -> CensusSettings:
+def census_settings(state: RunState) -> CensusSettings:
     """The connection and the budget are read afresh, since they may have been mended."""
-    stored = {key: each for key, each in state.config.items() if key in CensusSettings.model_fields}
-    settings = CensusSettings.model_validate(trusted_part(stored))
+    settings = stored_settings(state)
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return settings
     fresh = load_census_settings(Path(path), state.settings.model_flags)
@@ -240,28 +230,16 @@ def drive_census(
     journal: Journal, watcher: Watcher | None, settings: CensusSettings | None = None
 ) -> ExpectedError | None:
     """Finishes the census, takes in new labels, and serves the requests that wait. Blocks."""
-    state = journal.state
-    settings = settings or current_settings(state)
-    if settings.budget != state.settings.budget:
-        config = state.config | {"budget": settings.budget.model_dump()}
-        journal.record(ev.SettingsChanged(config=config, max_iterations=0))
+    settings = settings or census_settings(journal.state)
+    record_budget(journal, settings.budget)
     return Driver(journal, settings.budget, watcher=watcher).run(partial(_take_and_serve, settings))
 
 
 async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
-    journal, meter, state = driver.journal, driver.meter, driver.journal.state
-    models = Models(settings.model, environment_of(settings), meter, journal, settings.concurrency)
-    taker = CensusTaker(
-        journal,
-        models,
-        meter,
-        settings.census,
-        concurrency=settings.concurrency,
-        seed=settings.seed,
-    )
-    labels = OutputLabels(journal.view)
-    labels.keep_copy()
-    try:
+    state = driver.journal.state
+    async with open_models(settings, driver) as models:
+        taker, labels = driver.census_taker(models, settings), OutputLabels(driver.journal.view)
+        labels.keep_copy()
         if state.created.judged and not state.censuses:
             await _judge_unlabelled(settings, driver, models, labels)
         if not state.is_done:
@@ -269,8 +247,6 @@ async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
         elif labels.file.rows or state.censuses[-1].opened.labels:
             await taker.handle(Request(action="use_labels"))
         await driver.serve(taker)
-    finally:
-        await models.close()
     census = state.censuses[-1]
     if census.failing_total and settings.census.max_described and not census.descriptions:
         raise RunFailed("No failure could be described.")

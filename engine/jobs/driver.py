@@ -9,10 +9,12 @@ from contextlib import asynccontextmanager, suppress
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import ExpectedError, RunStopped
 from llmobs_tui.engine.census.taker import CensusTaker
-from llmobs_tui.engine.config.experiment import BudgetConfig
+from llmobs_tui.engine.config.census_settings import CensusSettings
+from llmobs_tui.engine.config.experiment import BudgetConfig, Config
 from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request
 from llmobs_tui.engine.jobs.reporting import Reporter, Reporting
 from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.store.events import PauseChanged, RequestHandled, Status, StatusChanged
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.published import publish
@@ -64,6 +66,16 @@ class Driver:
         self._published_rows = rows
         self._reporting.nudge()
         self._watcher(journal.view)
+
+    def census_taker(self, models: Models, settings: Config | CensusSettings) -> CensusTaker:
+        return CensusTaker(
+            self.journal,
+            models,
+            self.meter,
+            settings.census,
+            concurrency=settings.concurrency,
+            seed=settings.seed,
+        )
 
     async def serve(self, census: CensusTaker) -> None:
         """Carries out people's requests about the census, until none is waiting."""

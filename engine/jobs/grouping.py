@@ -27,9 +27,8 @@ from llmobs_tui.engine.jobs.census import (
     drive_census,
     results_as_events,
 )
-from llmobs_tui.engine.jobs.planning import embedded_models
 from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.models.local.files import HubModel, Progress, fetch
+from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.journal import Journal, write_cases
 from llmobs_tui.engine.store.view import RunView

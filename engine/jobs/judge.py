@@ -1,7 +1,6 @@
 """The check of a judge: a folder like a census's, whose one evaluation the judge scores."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, zip_longest
@@ -9,29 +8,32 @@ from pathlib import Path
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import InputError, RunFailed
-from llmobs_tui.engine.base.values import Json, counted, listed, storable
+from llmobs_tui.engine.base.values import Json, counted, listed
 from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
-from llmobs_tui.engine.config.models import Role
 from llmobs_tui.engine.config.rubrics import Example, JudgeTask
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.conversation import Conversation
 from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.notes import Note, check_note_text
+from llmobs_tui.engine.domain.notes import check_note_text
 from llmobs_tui.engine.importers.logs import LogOptions, Skip, read_logs
-from llmobs_tui.engine.jobs.census import environment_of
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.labelling import Labeller
-from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.jobs.on_logs import (
+    begin_folder,
+    check_model,
+    check_named_labels,
+    open_models,
+    record_budget,
+    stored_settings,
+)
 from llmobs_tui.engine.results.judge import EVALUATION, judging_order, labels_of, task_of
 from llmobs_tui.engine.scoring.judge import PROMPT_VERSION, example_transcript, is_abstention
 from llmobs_tui.engine.scoring.log_judge import LogJudge, judge_cases
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import HOME, RunFolder, new_folder
-from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.rubrics import tuned_in
-from llmobs_tui.engine.store.settings import trusted_part
 from llmobs_tui.engine.store.state import RunState
 
 SUBFOLDER = "judges"
@@ -62,8 +64,7 @@ def plan_judge(
     check_model(settings, "judge")
     for text in settings.domain_notes:
         check_note_text(text)
-    if task.labels and not Path(task.labels).exists():
-        raise InputError(f"{task.labels}, which --labels names, does not exist.")
+    check_named_labels(task.labels)
     logs = read_logs([Path(log) for log in task.logs], options)
     conversations = {each.id: each for each in logs.conversations()}
     standing = labels_of(task).standing
@@ -77,16 +78,6 @@ def plan_judge(
     task = task.replace(rubric=task.rubric.replace(examples=shown))
     given = (config_path, model_flags or {})
     return JudgePlan(task, settings, *given, conversations, labels, logs.skipped, logs.notes)
-
-
-def check_model(settings: CensusSettings, role: Role) -> None:
-    if settings.model is None or not settings.model.for_role(role).names_a_model:
-        raise InputError(
-            f"The {role} needs a model. Give --model NAME, or a [model] table in experiment.toml "
-            "or in --config FILE."
-        )
-    needs_price = settings.budget.max_usd is not None
-    check_role(settings.model, environment_of(settings), role, needs_price=needs_price)
 
 
 def _load_settings(path: Path | None, model_flags: Mapping[str, str]) -> CensusSettings:
@@ -124,17 +115,9 @@ def _examples(
 
 def describe_folder(folder: RunFolder, plan: JudgePlan, **settings: Json) -> ev.RunCreated:
     """What the first events of a check and of a rubric's run share. Also stores the notes."""
-    for text in plan.settings.domain_notes:
-        Inbox(folder.inbox).add(Note(text=text))
-    beside = {"judge": plan.task.model_dump(), "model_flags": dict(plan.model_flags)}
-    return ev.RunCreated(
-        id=folder.path.name,
-        time=clock.now(),
-        name=storable(Path(plan.task.rubric_path).name),
-        config=plan.settings.model_dump(mode="json") | beside | settings,
-        config_path=plan.config_path and str(plan.config_path.resolve()),
-        judge_prompt=PROMPT_VERSION,
-    )
+    beside = {"judge": plan.task.model_dump(), "model_flags": dict(plan.model_flags)} | settings
+    name = Path(plan.task.rubric_path).name
+    return begin_folder(folder, name, plan.settings, plan.config_path, beside)
 
 
 def create_check(plan: JudgePlan, start: Path) -> RunFolder:
@@ -185,10 +168,9 @@ def _tuning_notice(plan: JudgePlan, folder: RunFolder) -> Iterator[ev.Noticed]:
             return
 
 
-def current_settings(state: RunState) -> CensusSettings:
+def judge_settings(state: RunState) -> CensusSettings:
     """Budget and connection are read afresh, as long as the judge stays the same model."""
-    keys = CensusSettings.model_fields.keys() & state.config.keys()
-    stored = CensusSettings.model_validate(trusted_part({key: state.config[key] for key in keys}))
+    stored = stored_settings(state)
     if state.created.judge_prompt != PROMPT_VERSION:
         raise InputError("The judge's prompt has changed since this began. Run `judge` again.")
     if (path := state.created.config_path) is None or not Path(path).is_file():
@@ -204,25 +186,12 @@ def current_settings(state: RunState) -> CensusSettings:
     return stored.model_copy(update={key: getattr(fresh, key) for key in followed})
 
 
-def take_up_settings(journal: Journal) -> CensusSettings:
-    state, settings = journal.state, current_settings(journal.state)
+def take_up_judge_settings(journal: Journal) -> CensusSettings:
+    state, settings = journal.state, judge_settings(journal.state)
     if not state.is_done:
         check_model(settings, "judge")
-        if state.settings.budget != settings.budget:
-            config = state.config | {"budget": settings.budget.model_dump()}
-            most = state.max_iterations or 0
-            journal.record(ev.SettingsChanged(config=config, max_iterations=most))
+        record_budget(journal, settings.budget)
     return settings
-
-
-@asynccontextmanager
-async def open_models(settings: CensusSettings, driver: Driver) -> AsyncIterator[Models]:
-    env = environment_of(settings)
-    models = Models(settings.model, env, driver.meter, driver.journal, settings.concurrency)
-    try:
-        yield models
-    finally:
-        await models.close()
 
 
 def judgements_home(folder: RunFolder) -> Path:
@@ -232,7 +201,7 @@ def judgements_home(folder: RunFolder) -> Path:
 
 
 def drive_check(journal: Journal, watcher: Watcher | None) -> None:
-    settings = take_up_settings(journal)
+    settings = take_up_judge_settings(journal)
     Driver(journal, settings.budget, watcher=watcher).run(partial(_judge_all, settings))
 
 

@@ -2,19 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import write_atomically
 from llmobs_tui.engine.base.values import Json, as_text, counted, shorten
-from llmobs_tui.engine.config.loading import (
-    Experiment,
-    parse_experiment,
-    read_config_text,
-)
-from llmobs_tui.engine.config.models import ModelConfig, Role
+from llmobs_tui.engine.config.loading import Experiment, parse_experiment, read_config_text
 from llmobs_tui.engine.config.template import toml_value
 from llmobs_tui.engine.jobs.doctor import try_one_case
 from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, create_evaluation, plan_evaluation
@@ -23,7 +18,7 @@ from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.models.dialects import Tokens
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
-from llmobs_tui.engine.models.local.files import EMBEDDER, HubModel, Progress, chat_model, fetch
+from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
 from llmobs_tui.engine.results.wording import dollars
 from llmobs_tui.engine.search.estimate import scoring_calls
 from llmobs_tui.engine.store.events import Noticed
@@ -144,19 +139,6 @@ def save_config(path: Path, text: str) -> None:
     if path.exists():
         os.replace(path, f"{path}.bak")
     write_atomically(path, text)
-
-
-def embedded_models(model: ModelConfig | None, roles: Iterable[Role]) -> list[HubModel]:
-    """Those that the roles with the provider `local` need."""
-    needed = []
-    for role in roles:
-        if model is None or (settings := model.for_role(role)).provider != "local":
-            continue
-        if role in ("synthesizer", "proposer"):
-            needed.append(EMBEDDER)
-        if role != "synthesizer":
-            needed.append(chat_model(settings.name))
-    return needed
 
 
 def _priced(experiment: Experiment, calls: dict[str, int]) -> dict[str, float]:

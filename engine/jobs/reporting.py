@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Protocol
 
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
-from llmobs_tui.engine.datadog.reporter import ExperimentReporter
 from llmobs_tui.engine.store.events import Event, Noticed
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.view import RunView
@@ -70,13 +67,3 @@ def _catch_up(reporter: Reporter, view: RunView) -> list[Event]:
         return reporter.catch_up(view)
     except Exception as error:
         return [Noticed(key="reporting", message=f"Reporting to Datadog failed: {error}")]
-
-
-def reporters_of(experiment: Experiment, journal: Journal) -> list[Reporter]:
-    folder = journal.view.own_folder
-    reporters: list[Reporter] = []
-    if journal.state.backend and journal.state.backend.experiment_id:
-        reporters.append(ExperimentReporter(experiment, folder))
-    if experiment.config.export:
-        reporters.append(RunExporter(experiment, folder))
-    return reporters

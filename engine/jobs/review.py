@@ -4,7 +4,9 @@ import json
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
@@ -20,6 +22,7 @@ from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.results.review import Filter, Tally
 from llmobs_tui.engine.results.spool import Spool
 from llmobs_tui.engine.store.labels import SUFFIX
+from llmobs_tui.engine.store.reviews import ReviewRecord, save_review
 
 # Logs up to this size are read whole before anything is shown, so that every label is random.
 _SMALL_BYTES = 10_000_000
@@ -306,3 +309,34 @@ def _write(path: Path, lines: list[str]) -> None:
         write_atomically(path, lines)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def remember_review(review: Review, start: Path) -> None:
+    """For the list of runs around `start`. A review with no label leaves nothing behind."""
+    if not review.labels.rows:
+        return
+    options, is_read = review.options, review.order is not None
+    record = ReviewRecord(
+        time=datetime.now(UTC),
+        logs=[path.absolute() for path in review.paths],
+        label_file=review.labels.path.resolve(),
+        labels=options.labels and options.labels.absolute(),
+        columns=dict(options.columns),
+        messages=options.messages,
+        sheet=options.sheet,
+        key=options.key,
+        author=review.labeller.author,
+        seed=review.seed,
+        conversations=len(review.spool.ids) if is_read else None,
+        stray_labels=review.tally().unknown if is_read else [],
+    )
+    # A read-only folder costs a row of that list, and no label.
+    with suppress(OSError, ValueError):
+        save_review(start, record)
+
+
+def reopen_review(record: ReviewRecord) -> Review:
+    options = LogOptions(record.columns, record.messages, record.sheet, record.key)
+    return Review.of_logs(
+        record.logs, options, labels=record.labels, author=record.author, seed=record.seed
+    )

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from difflib import unified_diff
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +15,6 @@ from llmobs_tui.engine.base.files import read_lines, write_atomically
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.cases.split import split_cases
-from llmobs_tui.engine.census.taker import CensusTaker
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.config.census_settings import CensusSettings
 from llmobs_tui.engine.config.experiment import Config
@@ -29,17 +27,15 @@ from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.judge import (
     SUBFOLDER,
     JudgePlan,
-    check_model,
     describe_folder,
     judgements_home,
-    open_models,
     reading_notices,
-    take_up_settings,
+    take_up_judge_settings,
 )
+from llmobs_tui.engine.jobs.on_logs import check_model, open_models
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.models.transcript import fitted, transcript
-from llmobs_tui.engine.repo.applying import NotApplied
 from llmobs_tui.engine.results.judge import examples_of, task_of
 from llmobs_tui.engine.scoring.judge import is_abstention
 from llmobs_tui.engine.scoring.log_judge import LogJudge
@@ -50,8 +46,7 @@ from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import ChangeProposed, Noticed
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.rubrics import read_version, sha_of, version_path, write_version
-from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.engine.store.rubrics import diff_between, read_version, sha_of, write_version
 
 GOAL = (
     "Rewrite the rubric so that a model that judges by it agrees with a person's labels. Say in "
@@ -262,24 +257,17 @@ class RubricVersions:
         return None
 
     def diff(self, before: str, after: str) -> str:
-        return _diff(self._name, *(read_version(self._folder, sha) for sha in (before, after)))
+        return diff_between(self._folder, self._name, before, after)
 
     def mark_best(self, sha: str) -> bool:
         """There is no branch to move."""
         return True
 
 
-def _diff(name: str, before: str, after: str) -> str:
-    lines = unified_diff(
-        before.split("\n"), after.split("\n"), f"a/{name}", f"b/{name}", lineterm=""
-    )
-    return "\n".join([f"diff --git a/{name} b/{name}", *lines, ""])
-
-
 def drive_rubric_run(
     journal: Journal, watcher: Watcher | None, *, finish: bool = False, census_only: bool = False
 ) -> None:
-    settings = take_up_settings(journal)
+    settings = take_up_judge_settings(journal)
     assert settings.model is not None
     # The loop keeps calls back for the final test under the role "app".
     as_app = settings.model.model_copy(update={"app": settings.model.judge})
@@ -305,14 +293,7 @@ async def _search(
         seed=settings.seed,
     )
     async with open_models(settings, driver) as models:
-        census = CensusTaker(
-            journal,
-            models,
-            driver.meter,
-            config.census,
-            concurrency=config.concurrency,
-            seed=config.seed,
-        )
+        census = driver.census_taker(models, config)
         versions = RubricVersions(journal, settings, models)
         run = Context(
             config=config,
@@ -330,68 +311,3 @@ async def _search(
                 await driver.meter.wait_while_paused()
                 await take_step(run, finish=finish)
                 driver.step_done()
-
-
-@dataclass(frozen=True)
-class BestRubric:
-    """The winner of a rubric's run. `apply` puts it in place of the one that it began with."""
-
-    run_id: str
-    verdict: str | None
-    start_sha: str
-    best_sha: str
-    folder: RunFolder
-    original: Path
-
-    @classmethod
-    def of(cls, view: RunView) -> "BestRubric":
-        state, name = view.state, view.path.name
-        if (final := state.final) is None:
-            raise InputError(
-                f"Run {name} has no verdict yet. Let it end, or use `llmobs-tui resume --finish`."
-            )
-        if final.verdict == "no_gain":
-            raise NotApplied(f"No change to the rubric did better in {name}: nothing is written.")
-        shas = (state.created.start_sha or "", final.best_sha)
-        return cls(name, final.verdict, *shas, view.own_folder, Path(task_of(state).rubric_path))
-
-    @property
-    def path(self) -> Path:
-        return version_path(self.folder, self.best_sha)
-
-    @property
-    def root(self) -> Path:
-        return self.original.parent
-
-    @property
-    def diff(self) -> str:
-        texts = (read_version(self.folder, sha) for sha in (self.start_sha, self.best_sha))
-        return _diff(self.original.name, *texts)
-
-    @property
-    def files(self) -> list[str]:
-        return [self.original.name]
-
-    @property
-    def warning(self) -> str | None:
-        if self.verdict != "inconclusive":
-            return None
-        return "The verdict is inconclusive: the held-out labels did not confirm that it is better."
-
-    def apply(self) -> list[str]:
-        began_with = read_version(self.folder, self.start_sha)
-        if not self.original.is_file() or redact(read_rubric(self.original)) != began_with:
-            raise NotApplied(
-                f"{self.original} is no longer the rubric that the run began with, and is left as "
-                f"it is. The new one is {self.path}"
-            )
-        self.write(self.original)
-        return self.files
-
-    def write(self, path: Path) -> None:
-        try:
-            write_atomically(path.resolve(), read_version(self.folder, self.best_sha) + "\n")
-        except OSError as error:
-            raise NotApplied(
-                f"{path} cannot be written: {error.strerror}. The new rubric is {self.path}"
-            ) from None

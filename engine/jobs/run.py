@@ -11,13 +11,15 @@ from pathlib import Path
 from llmobs_tui.engine.base.errors import ExpectedError, RunStopped
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
+from llmobs_tui.engine.datadog.reporter import ExperimentReporter
 from llmobs_tui.engine.jobs.assembly import assemble, open_census
 from llmobs_tui.engine.jobs.census import drive_census
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.evaluation import check_unchanged, score_versions
 from llmobs_tui.engine.jobs.judge import drive_check
 from llmobs_tui.engine.jobs.prepare import check_services
-from llmobs_tui.engine.jobs.reporting import reporters_of
+from llmobs_tui.engine.jobs.reporting import Reporter
 from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.search.steps import take_step
@@ -46,7 +48,7 @@ def drive(
         elif journal.state.kind.calls_app:
             experiment = experiment or _take_up_settings(journal)
             searches = journal.state.kind.searches
-            reporters = reporters_of(experiment, journal) if searches else []
+            reporters = _reporters_of(experiment, journal) if searches else []
             driver = Driver(journal, experiment.config.budget, watcher=watcher, reporters=reporters)
             driver.run(
                 partial(_search, experiment, finish)
@@ -94,6 +96,16 @@ def _take_up_settings(journal: Journal) -> Experiment:
             SettingsChanged(config=dump_config(config), max_iterations=config.max_iterations)
         )
     return experiment
+
+
+def _reporters_of(experiment: Experiment, journal: Journal) -> list[Reporter]:
+    folder = journal.view.own_folder
+    reporters: list[Reporter] = []
+    if journal.state.backend and journal.state.backend.experiment_id:
+        reporters.append(ExperimentReporter(experiment, folder))
+    if experiment.config.export:
+        reporters.append(RunExporter(experiment, folder))
+    return reporters
 
 
 async def _search(experiment: Experiment, finish: bool, driver: Driver) -> None:

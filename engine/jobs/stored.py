@@ -2,8 +2,6 @@
 
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -11,10 +9,8 @@ from typing import TextIO
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.datadog.outbox import waiting_rows
-from llmobs_tui.engine.importers.logs import LogOptions
 from llmobs_tui.engine.importers.opening import open_run
 from llmobs_tui.engine.importers.upstream.documents import locate
-from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results import scorecard_text
 from llmobs_tui.engine.results.audit.check import audit_run
@@ -23,7 +19,6 @@ from llmobs_tui.engine.results.report.content import report_of
 from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.results.report.results_csv import write_results
 from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.store.reviews import ReviewRecord, save_review
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 
@@ -31,37 +26,6 @@ _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 def open_session(path: Path) -> RunSession:
     """Of anything that `audit` opens."""
     return RunSession(open_run(path))
-
-
-def remember_review(review: Review, start: Path) -> None:
-    """For the list of runs around `start`. A review with no label leaves nothing behind."""
-    if not review.labels.rows:
-        return
-    options, is_read = review.options, review.order is not None
-    record = ReviewRecord(
-        time=datetime.now(UTC),
-        logs=[path.absolute() for path in review.paths],
-        label_file=review.labels.path.resolve(),
-        labels=options.labels and options.labels.absolute(),
-        columns=dict(options.columns),
-        messages=options.messages,
-        sheet=options.sheet,
-        key=options.key,
-        author=review.labeller.author,
-        seed=review.seed,
-        conversations=len(review.spool.ids) if is_read else None,
-        stray_labels=review.tally().unknown if is_read else [],
-    )
-    # A read-only folder costs a row of that list, and no label.
-    with suppress(OSError, ValueError):
-        save_review(start, record)
-
-
-def reopen_review(record: ReviewRecord) -> Review:
-    options = LogOptions(record.columns, record.messages, record.sheet, record.key)
-    return Review.of_logs(
-        record.logs, options, labels=record.labels, author=record.author, seed=record.seed
-    )
 
 
 def report_format(output: Path | None) -> str:

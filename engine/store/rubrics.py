@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from difflib import unified_diff
 from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
@@ -32,6 +33,13 @@ def read_version(folder: RunFolder, sha: str) -> str:
     if sha_of(text) != sha:
         raise InputError(f"{path} is missing, or is no longer the rubric that was measured.")
     return text
+
+
+def diff_between(folder: RunFolder, name: str, before: str, after: str) -> str:
+    """Of two versions, in git's form, as changes to the file `name`."""
+    old, new = (read_version(folder, sha).split("\n") for sha in (before, after))
+    lines = unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm="")
+    return "\n".join([f"diff --git a/{name} b/{name}", *lines, ""])
 
 
 def tuned_in(parent: Path, text: str) -> Iterator[RunFolder]:

@@ -16,9 +16,9 @@ from llmobs_tui.engine.importers.results_file import read_results
 from llmobs_tui.engine.jobs.census import (
     CensusPlan,
     Source,
+    census_settings,
     check_settings,
     create_census,
-    current_settings,
     objective_for,
 )
 from llmobs_tui.engine.results.judge_in_run import bucket_shares, share_in_words
@@ -111,7 +111,7 @@ def census(
 
 def show_census(folder: RunFolder, *, headless: bool, as_json: bool) -> Exit:
     """Does what the census in `folder` still lacks, and shows it."""
-    settings = current_settings(RunView.attach(folder).state)
+    settings = census_settings(RunView.attach(folder).state)
     fetch_for_roles(settings.model, settings.model_roles)
     return _drive_and_print(folder, headless, as_json)
 

@@ -7,12 +7,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeE
 
 from llmobs_tui.engine.config.experiment import Config
 from llmobs_tui.engine.config.models import ModelConfig, Role
-from llmobs_tui.engine.jobs.planning import embedded_models
-from llmobs_tui.engine.models.local.files import (
-    HubModel,
-    check_installed,
-    fetch,
-)
+from llmobs_tui.engine.models.local.files import HubModel, check_installed, embedded_models, fetch
 from llmobs_tui.tui.cli.output import say
 
 

@@ -9,8 +9,9 @@ import click
 from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.values import shorten, storable
 from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric, read_rubric
-from llmobs_tui.engine.jobs.judge import create_check, current_settings, plan_judge
-from llmobs_tui.engine.jobs.rubric_run import BestRubric, create_rubric_run
+from llmobs_tui.engine.jobs.apply import BestRubric
+from llmobs_tui.engine.jobs.judge import create_check, judge_settings, plan_judge
+from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import has_winner
 from llmobs_tui.engine.results.judge import JudgeCheck, labels_of, rate_in_words, task_of
@@ -143,7 +144,7 @@ def show_rubric_run(
     finish: bool = False,
     out: Path | None = None,
 ) -> Exit:
-    settings = current_settings(RunView.attach(folder).state)
+    settings = judge_settings(RunView.attach(folder).state)
     fetch_for_roles(settings.model, settings.model_roles)
     view = follow(folder, on_screen=opens_screen(headless, as_json), finish=finish)
     status = show_outcome(view, as_json=as_json)

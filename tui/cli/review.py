@@ -13,8 +13,7 @@ from llmobs_tui.engine.base.redaction import protect_named
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.domain.label import disputed
 from llmobs_tui.engine.jobs.grouping import Grouping
-from llmobs_tui.engine.jobs.review import Review, save_as_log
-from llmobs_tui.engine.jobs.stored import remember_review
+from llmobs_tui.engine.jobs.review import Review, remember_review, save_as_log
 from llmobs_tui.tui.cli.log_options import (
     log_flags,
     log_options,

@@ -12,13 +12,9 @@ from textual.widgets import Input
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.wording import evidence_in_words
+from llmobs_tui.engine.jobs.review import reopen_review
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import (
-    delete_run,
-    deletion_in_words,
-    open_session,
-    reopen_review,
-)
+from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
 from llmobs_tui.engine.results.index import (
     RunComparison,
     RunSummary,

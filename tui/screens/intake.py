@@ -16,9 +16,8 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
 from llmobs_tui.engine.jobs.grouping import Grouping
-from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.jobs.review import Review, remember_review
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import remember_review
 from llmobs_tui.engine.jobs.suggest import Findings, look_around
 from llmobs_tui.tui.dialogs.file_picker import FilePicker
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm

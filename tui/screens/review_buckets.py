@@ -2,13 +2,16 @@
 
 import asyncio
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 from textual.message import Message
+from textual.screen import Screen
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.engine.base.values import counted, listed
@@ -16,22 +19,9 @@ from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket
 from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
 from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
 from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.jobs.stored import open_session
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Confirm
-from llmobs_tui.tui.screens.run import RunScreen
-from llmobs_tui.tui.text.content import (
-    BAD,
-    GOOD,
-    MUTED,
-    WARN,
-    bar,
-    fit,
-    joined,
-    keys,
-    line,
-    plain,
-)
+from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, bar, fit, joined, keys, line, plain
 from llmobs_tui.tui.text.panel import Text, act, entitle, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
@@ -140,8 +130,8 @@ class BucketPanel(Vertical):
 
     async def open_census(self) -> None:
         if self.grouped:
-            session = await asyncio.to_thread(open_session, self.grouped.view.path)
-            self.app.push_screen(RunScreen(session, from_list=True))
+            make_screen = await asyncio.to_thread(_load_census, self.grouped.view.path)
+            self.app.push_screen(make_screen())
 
     def action_write_cases(self) -> None:
         async def write(bucket: Bucket) -> None:
@@ -210,3 +200,11 @@ class BucketPanel(Vertical):
         else:
             state = plain(str(saturation), GOOD if saturation.is_reached else "")
         self._state.show(state)
+
+
+def _load_census(path: Path) -> Callable[[], Screen[None]]:
+    # A run's screen imports most of the engine, which the first conversation must not wait for.
+    from llmobs_tui.engine.jobs.stored import open_session
+    from llmobs_tui.tui.screens.run import RunScreen
+
+    return partial(RunScreen, open_session(path), from_list=True)

@@ -3,7 +3,7 @@
 import io
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.config.models import ModelConfig, Role
 from llmobs_tui.engine.models.chat import ModelError
 
 # What is going on, bytes done, and bytes in all where that is known.
@@ -136,3 +137,16 @@ def _download(model: HubModel, file: str, into: Path, progress: Progress) -> Non
             "Check the network and HTTPS_PROXY, or set HF_ENDPOINT to a mirror. The model is "
             f"needed once only: a copy of another machine's goes in {model.folder}."
         ) from error
+
+
+def embedded_models(model: ModelConfig | None, roles: Iterable[Role]) -> list[HubModel]:
+    """Those that the roles with the provider `local` need."""
+    needed = []
+    for role in roles:
+        if model is None or (settings := model.for_role(role)).provider != "local":
+            continue
+        if role in ("synthesizer", "proposer"):
+            needed.append(EMBEDDER)
+        if role != "synthesizer":
+            needed.append(chat_model(settings.name))
+    return needed

@@ -3,8 +3,7 @@
 import json
 
 from llmobs_tui.engine.importers.logs import LogOptions
-from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.jobs.stored import remember_review
+from llmobs_tui.engine.jobs.review import Review, remember_review
 from llmobs_tui.engine.results.index import summarize_runs, with_result
 from tests.fakes.judge import ROLES
 from tests.fakes.model_server import ModelServer

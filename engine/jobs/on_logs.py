@@ -1,0 +1,89 @@
+"""What the jobs on logs share: a census, the check of a judge, and a rubric's run.
+
+None has a whole experiment, so each folder stores `CensusSettings` and the model's flags.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.base.values import Json, storable
+from llmobs_tui.engine.config.census_settings import CensusSettings
+from llmobs_tui.engine.config.experiment import BudgetConfig
+from llmobs_tui.engine.config.loading import model_environment
+from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
+from llmobs_tui.engine.store.events import RunCreated, SettingsChanged
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.settings import trusted_part
+from llmobs_tui.engine.store.state import RunState
+
+
+def check_model(settings: CensusSettings, role: Role, if_missing: str = "") -> None:
+    """Raises `InputError` for what can be known without a call."""
+    if settings.model is None or not settings.model.for_role(role).names_a_model:
+        raise InputError(
+            if_missing
+            or f"The {role} needs a model. Give --model NAME, or a [model] table in "
+            "experiment.toml or in --config FILE."
+        )
+    needs_price = settings.budget.max_usd is not None
+    check_role(settings.model, environment_of(settings), role, needs_price=needs_price)
+
+
+def check_named_labels(path: Path | str | None) -> None:
+    if path and not Path(path).exists():
+        raise InputError(f"{path}, which --labels names, does not exist.")
+
+
+def begin_folder(
+    folder: RunFolder,
+    name: str,
+    settings: CensusSettings,
+    config_path: Path | None,
+    beside: Mapping[str, Json],
+) -> RunCreated:
+    """Stores the notes, and gives the part of the first event that is the same for each job."""
+    for text in settings.domain_notes:
+        Inbox(folder.inbox).add(Note(text=text))
+    return RunCreated(
+        id=folder.path.name,
+        time=clock.now(),
+        name=storable(name),
+        config=settings.model_dump(mode="json") | dict(beside),
+        config_path=config_path and str(config_path.resolve()),
+        judge_prompt=PROMPT_VERSION,
+    )
+
+
+def stored_settings(state: RunState) -> CensusSettings:
+    stored = {key: each for key, each in state.config.items() if key in CensusSettings.model_fields}
+    return CensusSettings.model_validate(trusted_part(stored))
+
+
+def record_budget(journal: Journal, budget: BudgetConfig) -> None:
+    state = journal.state
+    if budget != state.settings.budget:
+        config = state.config | {"budget": budget.model_dump()}
+        journal.record(SettingsChanged(config=config, max_iterations=state.max_iterations or 0))
+
+
+def environment_of(settings: CensusSettings) -> dict[str, str]:
+    return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
+
+
+@asynccontextmanager
+async def open_models(settings: CensusSettings, driver: Driver) -> AsyncIterator[Models]:
+    env = environment_of(settings)
+    models = Models(settings.model, env, driver.meter, driver.journal, settings.concurrency)
+    try:
+        yield models
+    finally:
+        await models.close()
