@@ -18,7 +18,7 @@ import numpy as np
 
 from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric
 from llmobs_tui.engine.domain.agreement import corrected_rate
-from llmobs_tui.engine.domain.label import wilson_interval
+from llmobs_tui.engine.domain.stats import wilson_interval
 from llmobs_tui.engine.jobs.judge import plan_judge
 from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
 from llmobs_tui.engine.jobs.run import drive

@@ -8,7 +8,7 @@ from itertools import chain
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, InvalidRow, Kind, Packer
+from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, InvalidRow, Packer
 from llmobs_tui.engine.datadog.export.destination import (
     TIMEOUT_S,
     Route,
@@ -24,7 +24,7 @@ from llmobs_tui.engine.datadog.export.dispatch import (
     unsent,
 )
 from llmobs_tui.engine.datadog.export.rows import resolve_stamp
-from llmobs_tui.engine.datadog.outbox import Request
+from llmobs_tui.engine.datadog.outbox import QueuedRequest
 
 __all__ = ["ExportClient", "ExportResult", "InputError", "InvalidRow", "RequestResult"]
 
@@ -65,7 +65,7 @@ class ExportClient:
         """Like `send_spans`."""
         return self._send(EVALS, rows, cancel or threading.Event())
 
-    def _send(self, kind: Kind, rows: Rows, cancel: threading.Event) -> ExportResult:
+    def _send(self, kind: ExportKind, rows: Rows, cancel: threading.Event) -> ExportResult:
         if isinstance(rows, Mapping | str | bytes):
             raise TypeError("rows must be an iterable of rows, such as a list of dicts")
         route, packer = self._routes[kind], Packer(kind, self._stamp)
@@ -81,7 +81,7 @@ class ExportClient:
         # After a cancel the remaining rows are only counted, which is quick.
         if first := next(unread, None):
             last = max(line for line, _ in chain([first], unread))
-            rest = Request(len(results), range(first[0], last + 1), b"")
+            rest = QueuedRequest(len(results), range(first[0], last + 1), b"")
             results.append(unsent(route.name, rest, CANCELLED))
         return ExportResult(
             sent=sum(each.rows for each in results if each.ok),

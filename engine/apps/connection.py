@@ -37,7 +37,7 @@ class _Call:
     had_company: bool
 
 
-class Connection(Child):
+class WorkerConnection(Child):
     def __init__(self, timeout_s: float, *, is_ours: bool, on_change: Callable[[], None]) -> None:
         """`is_ours`: our own Python worker, rather than a user's command."""
         super().__init__()

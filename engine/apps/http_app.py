@@ -16,15 +16,16 @@ from llmobs_tui.engine.apps.http_replies import read_answer
 from llmobs_tui.engine.apps.launch import Site, run_setup
 from llmobs_tui.engine.apps.pool import Caller
 from llmobs_tui.engine.apps.process import fit_to_show
-from llmobs_tui.engine.apps.server import Server, ServerProcess
+from llmobs_tui.engine.apps.server import AppServer, ServerProcess
 from llmobs_tui.engine.base.errors import InputError, RunStopped
 from llmobs_tui.engine.base.http import (
     UnreadableReply,
     aread_body,
+    cause_of,
     is_loopback,
     tls_context,
 )
-from llmobs_tui.engine.base.redaction import protect, redact
+from llmobs_tui.engine.base.redaction import protect
 from llmobs_tui.engine.base.retries import retry_after
 from llmobs_tui.engine.base.values import Json, shorten
 from llmobs_tui.engine.config.app import AppConfig, request_body, with_port
@@ -101,12 +102,12 @@ class _Poster:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
             raise _Broken(message, "transient") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
-            message = f"Cannot connect to {self._address}: {_cause(error)}."
+            message = f"Cannot connect to {self._address}: {cause_of(error)}."
             raise Unreachable(message, "transient") from None
         except (httpx2.InvalidURL, UnicodeError) as error:
-            raise ModelError(f"[app] url is unusable: {_cause(error)}.", "access") from None
+            raise ModelError(f"[app] url is unusable: {cause_of(error)}.", "access") from None
         except (httpx2.HTTPError, OSError) as error:
-            message = f"The connection to {self._address} broke: {_cause(error)}."
+            message = f"The connection to {self._address} broke: {cause_of(error)}."
             raise _Broken(message, "transient") from None
         except UnreadableReply as error:
             raise ModelError(error.message) from None
@@ -142,7 +143,7 @@ class _Poster:
 class _ServedPoster(_Poster):
     """When the server dies or hangs, its calls are lost as a worker's are, and run again alone."""
 
-    def __init__(self, app: AppConfig, env: Mapping[str, str], server: Server) -> None:
+    def __init__(self, app: AppConfig, env: Mapping[str, str], server: AppServer) -> None:
         super().__init__(app, env)
         self._server = server
         self._door = asyncio.Lock()  # held by a call that runs alone
@@ -228,13 +229,9 @@ async def open_http_app(
         if app.serve is None:
             poster = _Poster(app, site.env)
         else:
-            server = Server(app, site)
+            server = AppServer(app, site)
             stack.push_async_callback(server.close)
             await server.running()
             poster = _ServedPoster(app, site.env, server)
         stack.push_async_callback(poster.close)
         yield HttpApp(app, poster, meter, concurrency)
-
-
-def _cause(error: Exception) -> str:
-    return redact(str(error)).rstrip(".") or type(error).__name__

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, listed, shorten
+from llmobs_tui.engine.base.values import Json, as_text, listed, on_one_line, shorten
 from llmobs_tui.engine.config.app import follow
 
 _DEFAULT_ANSWER = "output"
@@ -252,4 +252,4 @@ def _json(text: str) -> Json:
 
 
 def _shown(body: str) -> str:
-    return shorten(" ".join(redact(body)[:2000].split()), 200) or "it is empty."
+    return shorten(on_one_line(redact(body)[:2000]), 200) or "it is empty."

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 from llmobs_tui.engine.apps.app import AppUnusable, Reply
-from llmobs_tui.engine.apps.connection import Connection
+from llmobs_tui.engine.apps.connection import WorkerConnection
 from llmobs_tui.engine.apps.launch import Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.app import AppConfig
@@ -33,8 +33,8 @@ class Pool:
             most = min(_MOST_SHARED, os.cpu_count() or 1) if self._is_ours else _MOST_SHARED
         self._size = min(most, concurrency)
         self.capacity = None if launch.thread_safe else self._size
-        self._workers: list[Connection] = []
-        self._spawned: list[Connection] = []
+        self._workers: list[WorkerConnection] = []
+        self._spawned: list[WorkerConnection] = []
         self._starting: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._start_failure: str | None = None
@@ -66,7 +66,7 @@ class Pool:
             self._trial_s = 1 + 2 * (time.monotonic() - worker.born)
         return reply
 
-    async def _worker_for(self, *, alone: bool) -> Connection:
+    async def _worker_for(self, *, alone: bool) -> WorkerConnection:
         needs_idle = alone or not self._launch.thread_safe
         while True:
             self._workers[:] = [worker for worker in self._workers if not worker.is_retired]
@@ -101,12 +101,14 @@ class Pool:
                 self._start_failure = f"{self._launch.name} {failure}{self._launch.hint}"
         self._changed.set()
 
-    def _alive(self) -> list[Connection]:
+    def _alive(self) -> list[WorkerConnection]:
         return [worker for worker in self._spawned if not worker.ended.done()]
 
-    async def _start_worker(self) -> Connection:
+    async def _start_worker(self) -> WorkerConnection:
         launch = self._launch
-        worker = Connection(launch.timeout_s, is_ours=self._is_ours, on_change=self._changed.set)
+        worker = WorkerConnection(
+            launch.timeout_s, is_ours=self._is_ours, on_change=self._changed.set
+        )
         try:
             await worker.start(launch.command, launch.folder, launch.env)
         except OSError as error:
@@ -124,7 +126,7 @@ class Pool:
         worker.has_started |= self._is_known_to_start
         return worker
 
-    async def _await_ready(self, worker: Connection, settings: bytes) -> None:
+    async def _await_ready(self, worker: WorkerConnection, settings: bytes) -> None:
         worker.stdin.write(settings)
         limit = self._launch.start_timeout_s
         done, _ = await asyncio.wait(
@@ -159,7 +161,7 @@ async def open_app_pool(app: AppConfig, site: Site, concurrency: int) -> AsyncIt
         yield pool
 
 
-def _load(worker: Connection) -> int:
+def _load(worker: WorkerConnection) -> int:
     return len(worker.calls)
 
 

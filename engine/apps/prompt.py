@@ -9,7 +9,14 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import bounded_lines
 from llmobs_tui.engine.base.values import Json, as_text
 from llmobs_tui.engine.domain.conversation import is_chat
-from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, Model, ModelError, Tally, Usage
+from llmobs_tui.engine.models.chat import (
+    CallTally,
+    ChatReply,
+    ChatRequest,
+    Model,
+    ModelError,
+    Usage,
+)
 
 _PLACEHOLDER = re.compile(r"\{\{ *+(\w[\w .-]{0,200})\}\}")
 
@@ -32,7 +39,7 @@ class PromptApp:
             request = ChatRequest(system, case_input)
         else:
             request = ChatRequest.of(as_text(case_input), system)
-        tally = Tally()
+        tally = CallTally()
         try:
             result = _result_of(await self._model.complete(request, tally))
         except ModelError as error:

@@ -47,7 +47,7 @@ class ServerProcess(Child):
         return False
 
 
-class Server:
+class AppServer:
     """Starts the process again whenever it has ended."""
 
     def __init__(self, app: AppConfig, site: Site) -> None:

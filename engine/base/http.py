@@ -13,6 +13,7 @@ import truststore
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
 from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.redaction import redact
 
 # Send this with each request. httpx would also offer encodings that the readers here refuse.
 ACCEPT_GZIP = {"accept-encoding": "gzip"}
@@ -55,6 +56,11 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def cause_of(error: Exception) -> str:
+    """For the middle of a sentence. Some of httpx's errors have no text."""
+    return redact(str(error)).rstrip(".") or type(error).__name__
 
 
 def tls_context(env: Mapping[str, str]) -> ssl.SSLContext:

@@ -22,6 +22,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def on_one_line(text: str) -> str:
+    """Each run of white space becomes one space, and none is left at either end."""
+    return " ".join(text.split())
+
+
 def counted(count: int, noun: str) -> str:
     """'1 case', '1,200 cases'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -15,7 +15,7 @@ from llmobs_tui.engine.base.limits import (
     MAX_JSON_DEPTH,
     MAX_ROW_BYTES,
 )
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.base.values import Json, on_one_line
 from llmobs_tui.engine.cases.json_records import Located, as_record, document_records, whole_text
 
 _PARQUET_BATCH = 16  # rows; few, since each may be as long as the limit
@@ -73,7 +73,7 @@ def yaml_values(path: Path) -> tuple[list[tuple[int, Json]], bool]:
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # The last three are what PyYAML raises for a value that does not fit its tag.
-        raise InputError(f"{path}, line {line}: {' '.join(str(error).split())}.") from None
+        raise InputError(f"{path}, line {line}: {on_one_line(str(error))}.") from None
     return values, is_document
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten, storable
 from llmobs_tui.engine.domain.case import Failure
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Message, is_chat, messages_of
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
@@ -48,7 +48,7 @@ _LONGEST_REPEAT = 1_000  # of an answer that the conversation holds already
 
 
 @dataclass(frozen=True)
-class Described:
+class DescriberReply:
     text: str
     author: str
     message: int | None = None
@@ -56,7 +56,7 @@ class Described:
 
 
 class Describer(Protocol):
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> Described:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> DescriberReply:
         """Raises `ModelError` when there is no description."""
 
 
@@ -66,7 +66,7 @@ class ModelDescriber:
         self._evaluators = evaluators
         self._goal = goal
 
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> Described:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> DescriberReply:
         messages = messages_of(failure.input, failure.trace, failure.output) or []
         reply = await self._model.ask(ChatRequest.of(self._prompt(failure, messages, notes)))
         if not (reply := without_thinking(reply)):
@@ -75,7 +75,9 @@ class ModelDescriber:
         if not (text := _one_line(answer["description"])):
             raise ModelError(f"The reply of {self._model.label} holds no description.")
         doubt = "" if failure.expected is None else _doubt(answer.get("reference_doubt"))
-        return Described(text, self._model.label, _place(answer.get("message"), messages), doubt)
+        return DescriberReply(
+            text, self._model.label, _place(answer.get("message"), messages), doubt
+        )
 
     def _prompt(self, failure: Failure, messages: list[Message], notes: Sequence[str]) -> str:
         has_reference = failure.expected is not None
@@ -137,5 +139,5 @@ def _doubt(said: Json) -> str:
 
 
 def _one_line(said: Json) -> str:
-    text = "" if said is None else " ".join(redact(as_text(said)).split())
+    text = "" if said is None else on_one_line(redact(as_text(said)))
     return storable(shorten(text, LONGEST_DESCRIPTION))

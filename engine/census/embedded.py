@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from llmobs_tui.engine.base.attachments import prompt_text
-from llmobs_tui.engine.census.describer import Described
+from llmobs_tui.engine.census.describer import DescriberReply
 from llmobs_tui.engine.census.mismatches import describe_in_code
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Failure
@@ -63,10 +63,10 @@ class EmbeddedDescriber:
         self._writer = LineWriter(chat_model(name), meter, "describer")
         self._evaluators = evaluators
 
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> Described:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> DescriberReply:
         failure = _end_of_conversation(failure)
         if described := describe_in_code(failure):
-            return Described(*described)
+            return DescriberReply(*described)
         has_reference = failure.expected is not None
         parts = {
             "Input": failure.input,
@@ -83,7 +83,7 @@ class EmbeddedDescriber:
         )
         form = _AGAINST_REFERENCE if has_reference else _AGAINST_CRITERIA
         line = await self._writer.write(form, question + "What does the output do?", notes)
-        return Described(line, self._writer.label)
+        return DescriberReply(line, self._writer.label)
 
 
 def _end_of_conversation(failure: Failure) -> Failure:

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
-from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.base.values import on_one_line, shorten
 from llmobs_tui.engine.domain.buckets import Bucket
 
 ROOM_IN_FULL = 30_000
@@ -54,7 +54,7 @@ def _in_full(bucket: Bucket, texts: Sequence[str], examples: int) -> str:
 
 
 def _line(text: str, limit: int) -> str:
-    return shorten(" ".join(text.split()), limit)
+    return shorten(on_one_line(text), limit)
 
 
 def _within(room: int, entries: Sequence[str]) -> Iterator[str]:

@@ -59,7 +59,7 @@ class OutputLabels:
     def file(self) -> LabelFile:
         """Raises `InputError` for one that cannot be read."""
         view = self._view
-        if view.folder is None:
+        if view.is_copy:
             return LabelFile(labels_path(view.inbox.path))
         if beside_logs := self._beside_logs():
             return beside_logs

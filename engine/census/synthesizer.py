@@ -8,7 +8,7 @@ from itertools import chain, count
 from typing import Protocol
 
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, listed, shorten, storable
+from llmobs_tui.engine.base.values import Json, listed, on_one_line, shorten, storable
 from llmobs_tui.engine.census.known_buckets import known_buckets
 from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket, either
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
@@ -126,7 +126,7 @@ def _first(entry: dict[str, Json], names: tuple[str, ...]) -> Json:
 
 
 def _one_line(value: Json) -> str:
-    return storable(shorten(" ".join(redact(str(value)).split()), 300))
+    return storable(shorten(on_one_line(redact(str(value))), 300))
 
 
 class PartlyGrouped(ModelError):
@@ -197,7 +197,7 @@ def group_same_words(
     key_of = {case: bucket.key for bucket in known for case in bucket.members}
     alike: dict[str, list[str]] = {}
     for case, text in observations.items():
-        alike.setdefault(" ".join(text.casefold().split()).rstrip("."), []).append(case)
+        alike.setdefault(on_one_line(text.casefold()).rstrip("."), []).append(case)
     for cases in alike.values():
         new = [case for case in cases if case in unsorted]
         if len(cases) < 2 or not new:
@@ -230,7 +230,7 @@ def _prompt(numbered: dict[str, str], known: str, goal: str) -> str:
     if known:
         parts += [_REUSE, _SEALER.block("buckets", known)]
     # One line each, so that a description cannot pose as several.
-    lines = (f"{number}. {' '.join(text.split())}" for number, text in numbered.items())
+    lines = (f"{number}. {on_one_line(text)}" for number, text in numbered.items())
     return "\n\n".join([*parts, _SEALER.block("descriptions", "\n".join(lines)), _ANSWER])
 
 

@@ -223,9 +223,9 @@ class CensusTaker:
             failure = failure.replace(justification=_why(failure, label, self._journal.state))
         # A log's own error is no part of its messages, and may be the whole story.
         error = (view.cases()[case].metadata or {}).get("error")
-        if error and view.state.created.kind == "census":
-            remark = f"{failure.justification} It ended in an error: {error}"
-            failure = failure.replace(justification=remark.strip())
+        if error and view.state.kind.groups_logs:
+            why = f"{failure.justification} It ended in an error: {error}"
+            failure = failure.replace(justification=why.strip())
         described = await describer.describe(failure, notes)
         description = Description(
             id=case,
@@ -275,10 +275,9 @@ class CensusTaker:
                 texts = {c: self._round.descriptions[c].text for c in sorted(self._observed())}
                 if (grouped := group_same_words(texts, unsorted, shown)) != shown:
                     buckets, author = _without_edits(buckets, shown, grouped), "code:same-words"
-                created = self._journal.state.created
-                cause = (
-                    _NO_MODEL if created.kind == "census" and not created.models else error.message
-                )
+                state = self._journal.state
+                has_no_model = state.kind.groups_logs and not state.created.models
+                cause = _NO_MODEL if has_no_model else error.message
         self._record(buckets, author)
         self._report_ungrouped(cause)
 

@@ -13,7 +13,7 @@ from llmobs_tui.engine.base.errors import ExpectedError
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.retries import backoff, requested_wait, retry_after
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.datadog.outbox import Receipt
 from llmobs_tui.engine.store.events import Noticed
 
@@ -199,7 +199,7 @@ def error_text(status: int, reply: str, longest: int = 200) -> str:
         )
     except (ValueError, LookupError, TypeError):
         said = reply
-    said = shorten(" ".join(redact(said).split()), longest)
+    said = shorten(on_one_line(redact(said)), longest)
     return f"HTTP {status}: {said}" if said else f"HTTP {status}"
 
 

@@ -80,7 +80,7 @@ class Stamp:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class QueuedRequest:
     number: int  # from 0, within its export
     lines: Sequence[int]
     body: bytes
@@ -138,7 +138,7 @@ class Job:
         # Unlike pydantic, `json` can write the name of a file that is not valid UTF-8.
         write_atomically(self.path / "job.json", json.dumps(self.manifest.model_dump(), indent=2))
 
-    def queue(self, requests: Iterable[Request]) -> None:
+    def queue(self, requests: Iterable[QueuedRequest]) -> None:
         """All or nothing: until this returns, nothing of the job can be sent."""
         rows = 0
 
@@ -156,7 +156,7 @@ class Job:
         self.manifest = self.manifest.replace(rows=rows)
         self.save()
 
-    def unsent(self, destination: int) -> Iterator[tuple[Request, Sequence[int]]]:
+    def unsent(self, destination: int) -> Iterator[tuple[QueuedRequest, Sequence[int]]]:
         """Each request that the destination lacks rows of, with the positions of those rows."""
         ledger = self._read_ledger(destination)
         for number, (_, line) in enumerate(read_lines(self._requests_file)):
@@ -224,11 +224,11 @@ class Job:
             raise InputError(f"{path} is damaged.") from None
         return {**parts, **whole}
 
-    def _request(self, number: int, line: bytes) -> Request:
+    def _request(self, number: int, line: bytes) -> QueuedRequest:
         header, _, body = line.partition(b"\t")
         try:
             fields = json.loads(header)
-            return Request(number, compact(fields["lines"]), body[:-1], fields["dropped_io"])
+            return QueuedRequest(number, compact(fields["lines"]), body[:-1], fields["dropped_io"])
         except (ValueError, LookupError, TypeError):
             raise InputError(f"{self._requests_file} is damaged at line {number + 1}.") from None
 
@@ -263,7 +263,7 @@ def discard_jobs(outbox: Path) -> int:
     return rows
 
 
-class Report(Record):
+class QueuedReport(Record):
     key: str  # the same report always has the same key, which is how none goes twice
     kind: Literal["score", "experiment"]
     title: str
@@ -272,7 +272,7 @@ class Report(Record):
 
 class _StoredReports(Record):
     format_version: int = FORMAT_VERSION
-    reports: list[Report] = []
+    reports: list[QueuedReport] = []
     fates: dict[str, Fate] = {}  # by key
 
     @model_validator(mode="after")
@@ -290,21 +290,23 @@ class ReportQueue:
         stored = _read_stored(self._path, _StoredReports) or _StoredReports()
         self.reports, self._fates = stored.reports, stored.fates
 
-    def add(self, reports: Iterable[Report]) -> None:
+    def add(self, reports: Iterable[QueuedReport]) -> None:
         """Queues those that it does not hold yet, with any key in them masked."""
         if new := [report for report in reports if report.key not in self._fates]:
-            self.reports += [Report.model_validate_json(redact(r.model_dump_json())) for r in new]
+            self.reports += [
+                QueuedReport.model_validate_json(redact(r.model_dump_json())) for r in new
+            ]
             self._fates |= {report.key: "queued" for report in new}
             self._write()
 
-    def fate(self, report: Report) -> Fate:
+    def fate(self, report: QueuedReport) -> Fate:
         return self._fates[report.key]
 
-    def set_fate(self, report: Report, fate: Fate) -> None:
+    def set_fate(self, report: QueuedReport, fate: Fate) -> None:
         self._fates[report.key] = fate
         self._write()
 
-    def having(self, *fates: Fate) -> list[Report]:
+    def having(self, *fates: Fate) -> list[QueuedReport]:
         return [report for report in self.reports if self.fate(report) in fates]
 
     def _write(self) -> None:

@@ -16,15 +16,9 @@ from typing import IO, TypeVar
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.base.values import Json, on_one_line
 from llmobs_tui.engine.datadog import tools
-from llmobs_tui.engine.datadog.backend import (
-    Fields,
-    experiment_body,
-    flattened,
-    holds,
-    with_id,
-)
+from llmobs_tui.engine.datadog.backend import Fields, experiment_body, flattened, holds, with_id
 from llmobs_tui.engine.datadog.calls import (
     READ_TIMEOUT_S,
     BadData,
@@ -80,7 +74,7 @@ class PupOutput:
         return body["data"] if wrapped else body
 
     def failure(self) -> CallFailed:
-        said = " ".join(redact(self.stderr or self.stdout).split())
+        said = on_one_line(redact(self.stderr or self.stdout))
         message = f"pup exited with {self.code}: {said[:4000]}"
         if status := status_named_in(said):
             return CallFailed.for_status(status, message)

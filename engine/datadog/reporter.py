@@ -16,8 +16,8 @@ from llmobs_tui.engine.datadog.calls import CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.client import Datadog
 from llmobs_tui.engine.datadog.outbox import (
     Fate,
+    QueuedReport,
     Receipt,
-    Report,
     ReportQueue,
     append_receipt,
     open_reports,
@@ -137,7 +137,7 @@ class _Round:
         self._experiment_id = datadog.provenance.experiment_id or ""
         self._project_id = datadog.provenance.project_id
 
-    def run(self, due: list[Report], *, asked: bool, held_back: str | None = None) -> None:
+    def run(self, due: list[QueuedReport], *, asked: bool, held_back: str | None = None) -> None:
         """Only when a person `asked` does a refused report, or a score of unknown fate, go again.
 
         With `held_back`, the reason not to call Datadog now, reports are only queued.
@@ -161,14 +161,14 @@ class _Round:
                 reason = f"Waiting: {held_back or 'the run was stopped'}"
                 self._settle(report, "waiting" if fate == "queued" else fate, reason)
 
-    def _is_outdated(self, update: Report, due_keys: set[str]) -> bool:
+    def _is_outdated(self, update: QueuedReport, due_keys: set[str]) -> bool:
         """Sending it now would put an old estimate, or the failure of a resumed run, back."""
         later = self._queue.reports[self._queue.reports.index(update) + 1 :]
         return update.key not in due_keys or any(
             each.kind == "experiment" and self._queue.fate(each) == "delivered" for each in later
         )
 
-    def _send(self, report: Report) -> str | None:
+    def _send(self, report: QueuedReport) -> str | None:
         """Returns why the reports behind this one should wait, if they should."""
         was_unknown = self._queue.fate(report) == "unknown"
         if was_unknown and report.kind == "experiment":
@@ -207,13 +207,13 @@ class _Round:
     def _read_back(self, backend: Backend) -> Fields | None:
         return backend.read_experiment(self._experiment_id, self._project_id)
 
-    def _write(self, backend: Backend, report: Report) -> None:
+    def _write(self, backend: Backend, report: QueuedReport) -> None:
         if report.kind == "score":
             backend.submit_score(self._experiment_id, report.body)
         else:
             backend.update_experiment(self._experiment_id, self._project_id, report.body)
 
-    def _settle(self, report: Report, fate: Fate, reason: str) -> None:
+    def _settle(self, report: QueuedReport, fate: Fate, reason: str) -> None:
         """A fate that no call decided gets a receipt too, so that the Exports panel shows it."""
         done = fate in ("delivered", "replaced")
         self._log.receipts.append(
@@ -245,7 +245,7 @@ class _Round:
         self._receipts_stored = len(self._log.receipts)
 
 
-def _is_too_old(score: Report) -> bool:
+def _is_too_old(score: QueuedReport) -> bool:
     return bool(time.time() - score.body["timestamp_ms"] / 1000 > _OLDEST_SCORE_S)
 
 

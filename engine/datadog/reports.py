@@ -5,7 +5,7 @@ from statistics import fmean
 
 from llmobs_tui.engine.base.clock import epoch_ms
 from llmobs_tui.engine.base.values import shorten
-from llmobs_tui.engine.datadog.outbox import Report
+from llmobs_tui.engine.datadog.outbox import QueuedReport
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.store.events import Confirmed
 from llmobs_tui.engine.store.state import RunState
@@ -16,7 +16,7 @@ _ERROR_CHARS = 300
 _LARGEST_PLAIN = 1e15
 
 
-def reports_due(state: RunState) -> list[Report]:
+def reports_due(state: RunState) -> list[QueuedReport]:
     """In the order that they go out."""
     reports = [_update("start", "Metadata at the start", state, None)]
     best_sha = state.created.start_sha
@@ -39,7 +39,7 @@ def reports_due(state: RunState) -> list[Report]:
     return reports
 
 
-def _promotion(state: RunState, confirmed: Confirmed) -> list[Report]:
+def _promotion(state: RunState, confirmed: Confirmed) -> list[QueuedReport]:
     row = next(row for row in state.rows if row.iteration == confirmed.iteration)
     reasoning = "Further passes, pooled with the first, confirmed this change."
     pooled = row.replace(**confirmed.test.model_dump(), reasoning=reasoning)
@@ -49,7 +49,7 @@ def _promotion(state: RunState, confirmed: Confirmed) -> list[Report]:
 
 def _score(
     name: str, title: str, row: IterationRow, sha: str | None, time: str | None
-) -> list[Report]:
+) -> list[QueuedReport]:
     """No report for a row without a score: a stand-in would be an invention."""
     if row.after_score is None or time is None:
         return []
@@ -61,7 +61,7 @@ def _score(
         "reasoning": shorten(_reasoning(row), _REASONING_CHARS),
         "tags": tags_of(row, sha),
     }
-    return [Report(key=f"experiment-score-{name}", kind="score", title=title, body=metric)]
+    return [QueuedReport(key=f"experiment-score-{name}", kind="score", title=title, body=metric)]
 
 
 def _reasoning(row: IterationRow) -> str:
@@ -73,7 +73,9 @@ def _reasoning(row: IterationRow) -> str:
     return f"{verdict} ({row.delta:+.4f} vs best{t_stat}). {row.reasoning}"
 
 
-def _update(name: str, title: str, state: RunState, eta_s: int | None, **fields: str) -> Report:
+def _update(
+    name: str, title: str, state: RunState, eta_s: int | None, **fields: str
+) -> QueuedReport:
     created = state.created
     # Datadog replaces the metadata whole, so every update holds all of it.
     metadata = {
@@ -83,7 +85,7 @@ def _update(name: str, title: str, state: RunState, eta_s: int | None, **fields:
         "estimated_duration_time": eta_s,
     }
     body = {"metadata": metadata, **fields}
-    return Report(key=f"experiment-update-{name}", kind="experiment", title=title, body=body)
+    return QueuedReport(key=f"experiment-update-{name}", kind="experiment", title=title, body=body)
 
 
 def _eta(state: RunState, finished: list[IterationRow]) -> int | None:

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean
+from statistics import fmean
 
-from llmobs_tui.engine.domain.label import PassRate, wilson_interval
+from llmobs_tui.engine.domain.label import PassRate
+from llmobs_tui.engine.domain.stats import Z_95, wilson_interval
 
-_Z = NormalDist().inv_cdf(0.975)
 WIDEST_USEFUL = 0.3  # of a rate's 95% interval, which is 15 points either way
 
 
@@ -76,7 +76,7 @@ def more_needed(rate: PassRate | None) -> int:
 
 
 def _wilson_width(rate: float, n: int) -> float:
-    return 2 * _Z * math.sqrt(n * rate * (1 - rate) + _Z**2 / 4) / (n + _Z**2)
+    return 2 * Z_95 * math.sqrt(n * rate * (1 - rate) + Z_95**2 / 4) / (n + Z_95**2)
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,6 @@ def corrected_rate(
     # The paper's normal interval is too narrow for few labels or a rate near an end. This is
     # Agresti and Coull's, for as many labels as would give that variance, less one for the weight.
     worth = (n - 1) / variance_left
-    centre = (rate * worth + _Z**2 / 2) / (worth + _Z**2)
-    margin = _Z * math.sqrt(centre * (1 - centre) / (worth + _Z**2))
+    centre = (rate * worth + Z_95**2 / 2) / (worth + Z_95**2)
+    margin = Z_95 * math.sqrt(centre * (1 - centre) / (worth + Z_95**2))
     return Corrected(rate, (max(centre - margin, 0.0), min(centre + margin, 1.0)), weight, n)

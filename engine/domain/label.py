@@ -1,23 +1,21 @@
 """A label: someone's verdict on one conversation, and what many of them add up to."""
 
-import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from statistics import NormalDist
 from typing import Literal, TypeAlias
 from unicodedata import normalize
 
 from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.domain.conversation import Conversation, text_of
+from llmobs_tui.engine.domain.stats import wilson_interval
 
 Grade: TypeAlias = Literal["pass", "fail"]
 
 # With an observation after it, the reference of a case that was made from a failure.
 CRITERION = "Any reply is right that serves the user and does not repeat this failure: "
 
-_Z = NormalDist().inv_cdf(0.975)
 _GRADES: dict[str, Grade] = {"pass": "pass", "fail": "fail"}
 _SEEN = re.compile(r"(\d{1,9}):[0-9a-f]{12}")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -155,9 +153,3 @@ def pass_rate(labels: Iterable[Label]) -> PassRate | None:
         return None
     passed = grades.count("pass")
     return PassRate(passed, len(grades), wilson_interval(passed, len(grades)))
-
-
-def wilson_interval(successes: int, n: int) -> tuple[float, float]:
-    centre = (successes + _Z**2 / 2) / (n + _Z**2)
-    margin = _Z * math.sqrt(successes * (n - successes) / n + _Z**2 / 4) / (n + _Z**2)
-    return (centre - margin if successes else 0.0, centre + margin if successes < n else 1.0)

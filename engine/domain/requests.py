@@ -5,7 +5,7 @@ from typing import Literal
 from llmobs_tui.engine.base.values import Record
 
 
-class Review(Record):
+class JudgementReview(Record):
     """A person's view of one judgement. A later review of the same one replaces it."""
 
     case: str

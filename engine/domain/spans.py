@@ -14,6 +14,7 @@ from llmobs_tui.engine.domain.conversation import (
     ends_in_answer,
     text_of,
 )
+from llmobs_tui.engine.domain.history import History, ToolRun, key_of
 from llmobs_tui.engine.domain.messages import (
     chat_messages,
     first_of,
@@ -23,7 +24,6 @@ from llmobs_tui.engine.domain.messages import (
     said,
     with_instructions,
 )
-from llmobs_tui.engine.domain.transcript import ToolRun, Transcript, key_of
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _QUESTIONS = ("input", "question", "query", "message", "text", "prompt")
@@ -69,13 +69,13 @@ class Span:
 
 
 @dataclass(slots=True)
-class Call:
+class ModelCall:
     span: Span
     sent: list[Message]
     received: list[Message]
 
     @classmethod
-    def of(cls, span: Span) -> "Call":
+    def of(cls, span: Span) -> "ModelCall":
         """Raises ValueError for messages that are malformed."""
         sent = request_messages(span.input) or _plain("user", span.input, _QUESTIONS)
         received = reply_messages(span.output) or _plain("assistant", span.output, _ANSWERS)
@@ -126,7 +126,7 @@ class Trace:
         self._holders = {span.parent for span in self.spans}
         self._in_tool = self._below({span.id for span in self.spans if span.kind == "tool"})
         self.roots = [span for span in self.spans if span.parent not in self._by_id]
-        calls = [Call.of(span) for span in self.spans if span.kind == "llm"]
+        calls = [ModelCall.of(span) for span in self.spans if span.kind == "llm"]
         self.calls = [call for call in calls if call.sent or call.received]
 
     @property
@@ -140,21 +140,21 @@ class Trace:
     def tools(self) -> list[Span]:
         return [span for span in self.spans if span.kind == "tool" and span.id not in self._in_tool]
 
-    def wrapper(self) -> Call | None:
+    def wrapper(self) -> ModelCall | None:
         """The outermost span that says what the app was asked, or what it answered."""
         for span in self.roots + [span for span in self.spans if span.id in self._holders]:
             is_outer = span.kind == "wrapper" and span.id not in self._in_tool
             if is_outer and (span.input or span.output):
-                return Call.of(span)
+                return ModelCall.of(span)
         return None
 
-    def threads(self, so_far: Transcript, wrapper: Call | None) -> list[list[Call]]:
+    def threads(self, so_far: History, wrapper: ModelCall | None) -> list[list[ModelCall]]:
         """The calls that make up the conversation, then each line of calls beside it.
 
         A guardrail, a title's writer or an agent inside a tool has a prompt and a history of its
         own, and what it says is not what the user was told.
         """
-        threads: dict[tuple[bool, str], list[Call]] = defaultdict(list)
+        threads: dict[tuple[bool, str], list[ModelCall]] = defaultdict(list)
         speakers: dict[object, tuple[bool, str]] = {}
         thread = (False, "")
         for call in self.calls:
@@ -200,13 +200,13 @@ def traces_of(spans: Iterable[Span]) -> list[Trace]:
 
 def conversation_of(name: str, traces: list[Trace]) -> Conversation:
     """It has no messages where the spans record none, and its scores are left to the caller."""
-    transcript, beside, errors = Transcript(), [], []
+    history, beside, errors = History(), [], []
     for trace in traces:
-        before, wrapper = len(transcript.messages), trace.wrapper()
-        main, *others = trace.threads(transcript, wrapper) or [[]]
-        error = _add_turn(transcript, trace, main, wrapper)
+        before, wrapper = len(history.messages), trace.wrapper()
+        main, *others = trace.threads(history, wrapper) or [[]]
+        error = _add_turn(history, trace, main, wrapper)
         # A request that only saved a rating, say, does not undo the error before it.
-        if error or len(transcript.messages) > before:
+        if error or len(history.messages) > before:
             errors.append(error)
         beside += [_messages_of(calls) for calls in others]
     metadata = _metadata(traces)
@@ -214,49 +214,47 @@ def conversation_of(name: str, traces: list[Trace]) -> Conversation:
         metadata["earlier_errors"] = earlier
     if beside:
         metadata["side_calls"] = beside
-    if transcript.later_prompts:
-        metadata["later_system_prompts"] = transcript.later_prompts
-    return Conversation(
-        name, transcript.messages, errors[-1] if errors else None, metadata=metadata
-    )
+    if history.later_prompts:
+        metadata["later_system_prompts"] = history.later_prompts
+    return Conversation(name, history.messages, errors[-1] if errors else None, metadata=metadata)
 
 
 def _add_turn(
-    transcript: Transcript, trace: Trace, calls: list[Call], wrapper: Call | None
+    history: History, trace: Trace, calls: list[ModelCall], wrapper: ModelCall | None
 ) -> str | None:
     """Returns the error that the trace ended in."""
-    transcript.begin_turn()
-    transcript.extend(chat_messages([span.input for span in trace.spans if span.kind == "message"]))
+    history.begin_turn()
+    history.extend(chat_messages([span.input for span in trace.spans if span.kind == "message"]))
     asks = any(each["role"] == "user" for call in calls for each in call.sent)
     if wrapper and not asks:
-        transcript.add_sent(wrapper.sent)
+        history.add_sent(wrapper.sent)
     tools = trace.tools[::-1]
     for call in calls:
-        transcript.add_sent(call.sent)
+        history.add_sent(call.sent)
         while tools and tools[-1].start < call.span.start:
-            transcript.add_tool_run(_tool_run(tools.pop()))
-        transcript.add_received(call.received)
+            history.add_tool_run(_tool_run(tools.pop()))
+        history.add_received(call.received)
     while tools:
-        transcript.add_tool_run(_tool_run(tools.pop()))
+        history.add_tool_run(_tool_run(tools.pop()))
     outer = [span for span in trace.roots if span.kind == "wrapper"]
     if error := next((span.error for span in reversed(outer) if span.error), None):
         return error
     # Where the model's last word was a tool call, the app may have made its answer from that.
-    if wrapper and (not calls or (ends_in_answer(wrapper.received) and not transcript.is_answered)):
-        transcript.add_received(wrapper.received)
-    if transcript.is_answered:
+    if wrapper and (not calls or (ends_in_answer(wrapper.received) and not history.is_answered)):
+        history.add_received(wrapper.received)
+    if history.is_answered:
         return None
     failed = (span for span in reversed(trace.spans) if span.kind in ("llm", "wrapper"))
     return next((span.error for span in failed if span.error or span.kind == "llm"), None)
 
 
-def _messages_of(calls: list[Call]) -> list[Message]:
-    transcript = Transcript()
+def _messages_of(calls: list[ModelCall]) -> list[Message]:
+    history = History()
     for call in calls:
-        transcript.begin_turn()
-        transcript.add_sent(call.sent)
-        transcript.add_received(call.received)
-    return transcript.messages
+        history.begin_turn()
+        history.add_sent(call.sent)
+        history.add_received(call.received)
+    return history.messages
 
 
 def _tool_run(span: Span) -> ToolRun:

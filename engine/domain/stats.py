@@ -6,7 +6,6 @@ from statistics import NormalDist, fmean, pstdev
 from typing import NamedTuple
 
 from llmobs_tui.engine.base.values import Record
-from llmobs_tui.engine.domain.label import wilson_interval
 
 ALPHA = 0.05
 PILOT_PASSES = 3
@@ -15,7 +14,8 @@ POWER = 0.8
 # Two versions of one app agree on most cases. At this correlation, a change to a 0/1 metric
 # with a mean near one half flips a fifth of them.
 _CORRELATION = 0.6
-_Z = NormalDist().inv_cdf(1 - ALPHA / 2) + NormalDist().inv_cdf(POWER)
+Z_95 = NormalDist().inv_cdf(1 - ALPHA / 2)
+_Z_WITH_POWER = Z_95 + NormalDist().inv_cdf(POWER)
 
 
 class Pair(NamedTuple):
@@ -195,11 +195,11 @@ def expected_spread(baseline_scores: Sequence[float]) -> float:
 
 
 def confirmable_gain(spread: float, units: int) -> float:
-    return _Z * spread / math.sqrt(units)
+    return _Z_WITH_POWER * spread / math.sqrt(units)
 
 
 def units_needed(spread: float, gain: float) -> int:
-    return math.ceil((_Z * spread / gain) ** 2)
+    return math.ceil((_Z_WITH_POWER * spread / gain) ** 2)
 
 
 def needs_more_cases(gains: Sequence[float]) -> int | None:
@@ -241,3 +241,9 @@ def holm(p_values: Sequence[float]) -> list[float]:
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         floor = adjusted[index] = min(1.0, max(floor, (len(p_values) - rank) * p_values[index]))
     return adjusted
+
+
+def wilson_interval(successes: int, n: int) -> tuple[float, float]:
+    centre = (successes + Z_95**2 / 2) / (n + Z_95**2)
+    margin = Z_95 * math.sqrt(successes * (n - successes) / n + Z_95**2 / 4) / (n + Z_95**2)
+    return (centre - margin if successes else 0.0, centre + margin if successes < n else 1.0)

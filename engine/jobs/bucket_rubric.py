@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import counted, shorten
+from llmobs_tui.engine.base.values import counted, on_one_line, shorten
 from llmobs_tui.engine.census.labels import OutputLabels
 from llmobs_tui.engine.domain.buckets import Bucket, Census
 from llmobs_tui.engine.domain.case import sample
@@ -95,7 +95,7 @@ def _text(bucket: Bucket, census: Census, labels: Mapping[str, Label]) -> str:
 
 
 def _one_line(text: str) -> str:
-    return shorten(" ".join(text.split()), _LONGEST_LINE)
+    return shorten(on_one_line(text), _LONGEST_LINE)
 
 
 def _labels_for(bucket: Bucket, census: Census, labels: Mapping[str, Label]) -> Iterator[Label]:

@@ -140,7 +140,7 @@ class CaseLabels:
     def cases_path(self) -> Path:
         """For a census of logs, the file that `review` writes to."""
         labels = self._outputs.file.path
-        if self._view.folder and labels.parent != self._view.path:
+        if not self._view.is_copy and labels.parent != self._view.path:
             return labels.with_name(labels.name.removesuffix(SUFFIX) + ".cases.jsonl")
         return Path.cwd() / "failures.cases.jsonl"
 

@@ -12,7 +12,7 @@ from llmobs_tui.engine.base.values import Json, counted
 from llmobs_tui.engine.census.labels import OutputLabels, output_digest
 from llmobs_tui.engine.domain.buckets import Edit, in_force, survivors
 from llmobs_tui.engine.domain.notes import Note, check_note_text
-from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.domain.requests import JudgementReview
 from llmobs_tui.engine.domain.results import some
 from llmobs_tui.engine.importers.upstream.documents import read_document
 from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
@@ -72,7 +72,7 @@ def _read_review(path: Path) -> Entries:
         return Entries(
             notes=_entries(document, "notes", Note),
             edits=_entries(document, "edits", Edit),
-            reviews=_entries(document, "reviews", Review),
+            reviews=_entries(document, "reviews", JudgementReview),
         )
     except InputError as error:
         raise InputError(f"{path} is not a readable review file: {error.message}") from None
@@ -179,7 +179,7 @@ def _unbucketed(edit: Edit, view: RunView) -> list[str]:
     return [case for case in edit.cases if case not in members]
 
 
-def _import_reviews(reviews: list[Review], view: RunView, summary: ImportSummary) -> None:
+def _import_reviews(reviews: list[JudgementReview], view: RunView, summary: ImportSummary) -> None:
     for review in reviews:
         placed = _placed(review, view.state)
         if placed is None:
@@ -210,7 +210,7 @@ def _import_labels(theirs: LabelFile, view: RunView, summary: ImportSummary) -> 
             summary.labels += 1
 
 
-def _placed(review: Review, state: RunState) -> Review | None:
+def _placed(review: JudgementReview, state: RunState) -> JudgementReview | None:
     """A reviewer's copy numbers its evaluations afresh, so the judgement is sought by its score.
 
     What a census shows of a case is the output that was described, so that one is tried first.

@@ -13,7 +13,7 @@ from llmobs_tui.engine.apps.app import App, AppResult
 from llmobs_tui.engine.base.errors import InputError, RunStopped
 from llmobs_tui.engine.base.files import read_lines, write_atomically
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.config.census_settings import CensusSettings
@@ -132,7 +132,7 @@ def _case_input(conversation: Conversation) -> str:
     The digest tells apart two conversations that differ only in what is cut here.
     """
     whole = as_text([conversation.messages, conversation.error, conversation.expected])
-    opening = shorten(" ".join(conversation.first_user_words.split()), _OPENING_CHARS)
+    opening = shorten(on_one_line(conversation.first_user_words), _OPENING_CHARS)
     parts = [f"{opening} (#{sha_of(whole)[:12]})", transcript(conversation.messages, _CASE_CHARS)]
     for name, value in (("Error", conversation.error), ("Expected", conversation.expected)):
         if value is not None:

@@ -16,11 +16,11 @@ from llmobs_tui.engine.base.retries import backoff
 from llmobs_tui.engine.base.values import counted
 from llmobs_tui.engine.config.models import ModelSettings, Role
 from llmobs_tui.engine.models.chat import (
+    CallTally,
     ChatClient,
     ChatReply,
     ChatRequest,
     ModelError,
-    Tally,
     Usage,
 )
 from llmobs_tui.engine.models.messages import fewest_tokens
@@ -193,7 +193,7 @@ class MeteredModel:
             self._journal.record(ReplyRecorded(key=key, text=await self._text(request)))
         return self._journal.state.replies[key]
 
-    async def complete(self, request: ChatRequest, tally: Tally) -> ChatReply:
+    async def complete(self, request: ChatRequest, tally: CallTally) -> ChatReply:
         try:
             return self._without_thoughts(await self._whole_turn(request, tally))
         except ModelError as error:
@@ -215,7 +215,7 @@ class MeteredModel:
         await self._client.close()
 
     async def _text(self, request: ChatRequest) -> str:
-        reply = await self.complete(request, Tally())
+        reply = await self.complete(request, CallTally())
         if not reply.text.strip():
             raise self._unusable("is a tool call with no text. Take `tools` out of `params`", reply)
         return reply.text
@@ -231,7 +231,7 @@ class MeteredModel:
     def _unusable(self, fault: str, reply: ChatReply) -> ModelError:
         return ModelError(f"The reply of {self.label} {fault}.", raw_reply=reply.text)
 
-    async def _whole_turn(self, request: ChatRequest, tally: Tally) -> ChatReply:
+    async def _whole_turn(self, request: ChatRequest, tally: CallTally) -> ChatReply:
         """Anthropic pauses a turn in which its own tools run long, and goes on when asked."""
         parts: list[ChatReply] = []
         seconds = 0.0
@@ -246,7 +246,7 @@ class MeteredModel:
             request = replace(request, messages=[*request.messages, last.paused_turn])
         raise self._unusable(f'was paused {len(parts)} times (stop_reason "pause_turn")', last)
 
-    async def _attempt(self, request: ChatRequest, tally: Tally) -> ChatReply:
+    async def _attempt(self, request: ChatRequest, tally: CallTally) -> ChatReply:
         await self._client.prepare()
         await self._meter.enter(self._role, pausable=self._role not in _UNPAUSED_ROLES)
         reply, usage, started = None, None, time.monotonic()

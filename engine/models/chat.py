@@ -42,7 +42,7 @@ class ChatReply:
 
 
 @dataclass
-class Tally:
+class CallTally:
     """What the attempts at one request came to."""
 
     seconds: float = 0.0  # of the last. Pauses and waits between attempts are no latency
@@ -98,7 +98,7 @@ class Model(Protocol):
         Raises `ModelError` when this call has failed for good, `RunStopped` when all would.
         """
 
-    async def complete(self, request: ChatRequest, tally: Tally) -> ChatReply:
+    async def complete(self, request: ChatRequest, tally: CallTally) -> ChatReply:
         """As `ask`, with thoughts and tool calls. `tally` is filled in however it ends."""
 
     def warn(self, key: str, message: str) -> None:

@@ -13,7 +13,7 @@ from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.models import ModelSettings
 from llmobs_tui.engine.domain.conversation import Message
 from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.models.messages import is_text, parts_of, replayable, text_of, tool_call
+from llmobs_tui.engine.models.messages import content_text, is_text, parts_of, replayable, tool_call
 
 # Anthropic demands a limit. OpenAI-style servers get none unless it is configured.
 ANTHROPIC_MAX_TOKENS = 8192
@@ -89,7 +89,7 @@ class ChatDialect(_OpenAI):
             result.pop("is_error", None)
             parts = parts_of(result["content"])
             if shown := [part for part in parts if part["type"] == "image_url"]:
-                result["content"] = text_of(parts)
+                result["content"] = content_text(parts)
                 images += shown
         return [*results, {"role": "user", "content": images}] if images else results
 
@@ -107,7 +107,7 @@ class ChatDialect(_OpenAI):
             fault = f'was ended by the provider (finish_reason "{ending}")'
         elif not text.strip() and message.get("refusal"):
             text, fault = str(message["refusal"]), "is a refusal"
-        thoughts = text_of(message.get("reasoning_content") or message.get("reasoning"))
+        thoughts = content_text(message.get("reasoning_content") or message.get("reasoning"))
         calls = [self._call(call) for call in message.get("tool_calls") or []]
         return Completion(text, fault, thoughts or _thinking_in(content), calls)
 
@@ -136,7 +136,7 @@ class ResponsesDialect(_OpenAI):
     def _items(self, message: Message) -> list[dict[str, Json]]:
         role, content = message.get("role"), message.get("content")
         if role == "assistant":
-            text = text_of(content)
+            text = content_text(content)
             calls = [
                 {"type": "function_call", "call_id": call["id"], **call.get("function", {})}
                 for call in message.get("tool_calls", [])
@@ -219,7 +219,7 @@ class AnthropicDialect:
                 continue
             for message in group:
                 if message.get("role") in ("system", "developer"):
-                    system.append(text_of(message.get("content")))
+                    system.append(content_text(message.get("content")))
                 else:
                     turns.append(self._turn(message))
         body = {"max_tokens": ANTHROPIC_MAX_TOKENS, "messages": turns}
@@ -251,7 +251,9 @@ class AnthropicDialect:
     def _blocks(self, content: Json) -> list[dict[str, Json]]:
         """A blank text block would be refused."""
         parts = parts_of(content)
-        return [self._block(part) for part in parts if not is_text(part) or text_of([part]).strip()]
+        return [
+            self._block(part) for part in parts if not is_text(part) or content_text([part]).strip()
+        ]
 
     def _block(self, part: dict[str, Json]) -> dict[str, Json]:
         match part:
@@ -315,7 +317,7 @@ def _reply_text(content: Json) -> str:
 
 def _thinking_in(content: Json) -> str:
     blocks = [part for part in parts_of(content) if part["type"] == "thinking"]
-    return "\n\n".join(text_of(block.get("thinking")) for block in blocks)
+    return "\n\n".join(content_text(block.get("thinking")) for block in blocks)
 
 
 def _openai_tokens(read: int, written: int, details: Json) -> Tokens:

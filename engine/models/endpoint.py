@@ -16,7 +16,7 @@ import anyio
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.http import is_loopback, tls_context
 from llmobs_tui.engine.base.redaction import looks_secret, protect, protect_named, redact
-from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.base.values import on_one_line, shorten
 from llmobs_tui.engine.config.models import ModelSettings, Price, plain_url
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.dialects import Dialect, Tokens, dialect_of
@@ -150,7 +150,7 @@ class CommandKey:
         key = ran.stdout.decode(errors="replace").strip()
         protect(key)
         if ran.returncode:
-            said = " ".join(redact(ran.stderr.decode(errors="replace")).split())
+            said = on_one_line(redact(ran.stderr.decode(errors="replace")))
             raise _no_key(f"exited with {ran.returncode}. {shorten(said, 300)}".strip())
         if not key or not _fits_a_header(key):
             raise _no_key("must print the key alone, on one line.")

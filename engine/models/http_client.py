@@ -9,9 +9,8 @@ from ssl import SSLCertVerificationError, SSLContext
 
 import httpx2
 
-from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, aread_body
+from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, aread_body, cause_of
 from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.models import ModelSettings
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
@@ -63,7 +62,7 @@ class Clients:
                 trust_env=not self._is_loopback,  # a proxy cannot reach our loopback
             )
         except (ImportError, ValueError, OSError, httpx2.InvalidURL) as error:
-            message = f"The environment's proxy setting is unusable: {_cause(error)}."
+            message = f"The environment's proxy setting is unusable: {cause_of(error)}."
             raise ModelError(message, "access") from None
 
 
@@ -129,14 +128,14 @@ class HttpClient:
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise self._no_connection(error) from None
         except (httpx2.InvalidURL, UnicodeError) as error:
-            message = f"{self._endpoint.address_setting} is unusable: {_cause(error)}."
+            message = f"{self._endpoint.address_setting} is unusable: {cause_of(error)}."
             raise ModelError(message, "access") from None
         except (httpx2.HTTPError, OSError) as error:
-            message = f"The connection to {address} broke: {_cause(error)}."
+            message = f"The connection to {address} broke: {cause_of(error)}."
             raise ModelError(message, "transient") from None
 
     def _no_connection(self, error: Exception) -> ModelError:
-        said = f"Cannot connect to {self._endpoint.address}: {_cause(error)}."
+        said = f"Cannot connect to {self._endpoint.address}: {cause_of(error)}."
         if _is_about_the_certificate(error):
             advice = (
                 "If your company signs its own certificates, add its root certificate to the "
@@ -215,7 +214,3 @@ def _is_about_the_certificate(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, SSLCertVerificationError):
         error = error.__cause__ or error.__context__
     return error is not None
-
-
-def _cause(error: Exception) -> str:
-    return redact(str(error)).rstrip(".") or type(error).__name__

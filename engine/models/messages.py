@@ -21,7 +21,7 @@ def parts_of(content: Json) -> list[dict[str, Json]]:
     return [] if content is None else [{"type": "text", "text": as_text(content)}]
 
 
-def text_of(content: Json) -> str:
+def content_text(content: Json) -> str:
     """Images, thinking and tool calls are left out."""
     return "".join(as_text(part.get("text")) for part in parts_of(content) if is_text(part))
 
@@ -47,7 +47,10 @@ def fewest_tokens(request: ChatRequest) -> int:
 
 
 def _all_text(request: ChatRequest) -> bytes:
-    texts = [request.system or "", *(text_of(each.get("content")) for each in request.messages)]
+    texts = [
+        request.system or "",
+        *(content_text(each.get("content")) for each in request.messages),
+    ]
     return "\n".join(texts).encode(errors="replace")
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.retries import retry_after
-from llmobs_tui.engine.base.values import as_text, shorten
+from llmobs_tui.engine.base.values import as_text, on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.endpoint import Endpoint
 
@@ -83,5 +83,5 @@ def servers_words(body: str) -> str:
     for name in ("error", "message", "detail"):
         if isinstance(said, dict) and said.get(name):
             said = said[name]
-    words = shorten(" ".join(redact(as_text(said))[:2000].split()), 300) or "no reason given"
+    words = shorten(on_one_line(redact(as_text(said))[:2000]), 300) or "no reason given"
     return words if words.endswith((".", "…", "!", "?")) else f"{words}."

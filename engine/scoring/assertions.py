@@ -19,11 +19,11 @@ from llmobs_tui.engine.scoring.reading import (
     UnusableReference,
     as_list,
     composed,
+    output_text,
     quoted,
     reference_text,
     same,
     spelled,
-    text_of,
     tidy,
 )
 
@@ -165,7 +165,7 @@ def _amount(item: dict[str, Json], key: str) -> float | None:
 
 
 def _checked(assertion: Assertion, output: Json) -> Score | Unscored:
-    said, value = text_of(output), assertion.value
+    said, value = output_text(output), assertion.value
     wanted = composed(reference_text(value))
     match assertion.kind:
         case "equals" if isinstance(value, dict | list):

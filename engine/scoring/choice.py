@@ -12,10 +12,10 @@ from llmobs_tui.engine.scoring.reading import (
     acceptable,
     as_list,
     marked_answers,
+    output_text,
     quoted,
     reference_text,
     spelled,
-    text_of,
 )
 
 _LIST_KEYS = ("choices", "options", "endings")
@@ -43,7 +43,7 @@ _DENIAL = re.compile(r"(?i)(?:\bnot|n't|\bnor|\bneither|rather than|instead of)(
 
 
 @dataclass(frozen=True)
-class Options:
+class Choices:
     texts: list[str]  # empty where the case does not show them
     labels: list[str]  # the case's own, if it has any
 
@@ -62,25 +62,25 @@ class Options:
         return f"{label} ({quoted(self.texts[place])})" if self.texts else label
 
 
-def options_of(question: Json) -> Options:
+def options_of(question: Json) -> Choices:
     """From the fields that public data sets use, or from lines such as `(A) Lisbon`."""
     if isinstance(question, list):  # a chat: the last turn holds the question
-        return options_of(question[-1]) if question else Options([], [])
+        return options_of(question[-1]) if question else Choices([], [])
     if isinstance(question, dict):
         fields = {key.rpartition(".")[2].lower(): value for key, value in question.items()}
         for key in _LIST_KEYS:
             if (options := _listed(as_list(fields.get(key)) or spelled(fields.get(key)))).texts:
                 return options
         found = (_listed(fields), *map(options_of, fields.values()))
-        return next((options for options in found if options.texts), Options([], []))
+        return next((options for options in found if options.texts), Choices([], []))
     text = question[-_READ_CHARS:] if isinstance(question, str) else ""
     if (options := _in_lines(text)).texts:
         return options
     dashed = re.findall(r"^- (.+)$", text.partition("Options:")[2], re.MULTILINE)
-    return Options(dashed[: len(ascii_uppercase)], [])
+    return Choices(dashed[: len(ascii_uppercase)], [])
 
 
-def _listed(value: Json) -> Options:
+def _listed(value: Json) -> Choices:
     pairs: list[tuple[Json, Json]] = []
     if isinstance(value, dict):
         labels, texts = value.get("label"), value.get("text")
@@ -96,13 +96,13 @@ def _listed(value: Json) -> Options:
             texts = [as_text(each) for each in value]
             labelled = _in_lines("\n".join(texts))
             # A list is indexed from 0, even where its items repeat their letters.
-            return Options(labelled.texts if len(labelled.texts) == len(texts) else texts, [])
+            return Choices(labelled.texts if len(labelled.texts) == len(texts) else texts, [])
     if len(pairs) < 2:
-        return Options([], [])
-    return Options([as_text(text) for _, text in pairs], [as_text(x).upper() for x, _ in pairs])
+        return Choices([], [])
+    return Choices([as_text(text) for _, text in pairs], [as_text(x).upper() for x, _ in pairs])
 
 
-def _in_lines(text: str) -> Options:
+def _in_lines(text: str) -> Choices:
     """The last run of lines that are labelled A, B, C or 1, 2, 3."""
     lines = _LABELLED_LINE.findall(text)
     for order in (list(ascii_uppercase), [str(number) for number in range(1, 27)]):
@@ -113,11 +113,11 @@ def _in_lines(text: str) -> Options:
             elif run and order[len(run) : len(run) + 1] == [label.upper()]:
                 run.append(rest.strip())
         if len(run) > 1:
-            return Options(run, order[: len(run)])
-    return Options([], [])
+            return Choices(run, order[: len(run)])
+    return Choices([], [])
 
 
-def wanted_of(question: Json, expected: Json) -> tuple[Options, set[int]]:
+def wanted_of(question: Json, expected: Json) -> tuple[Choices, set[int]]:
     """The options, and the places of those that are right."""
     options = options_of(question)
     places: set[int] = set()
@@ -138,7 +138,7 @@ def wanted_of(question: Json, expected: Json) -> tuple[Options, set[int]]:
                 # An answer in words, to a question that does not list it.
                 known = options.texts if places else []
                 pair = next((pair for pair in _OPPOSITES if text.lower() in pair), (text,))
-                options = Options([*known, *pair][: len(ascii_uppercase)], [])
+                options = Choices([*known, *pair][: len(ascii_uppercase)], [])
                 place = _by_text(text, options) or 0
         places.add(place)
     return options, places
@@ -149,7 +149,7 @@ def choice(question: Json, output: Json, expected: Json) -> Score | Unscored:
     if type(output) is int and 0 <= output < 100:  # a program's index, never an option's text
         chosen = {options.place_of(str(output))}
     else:
-        chosen = set(_settled(text_of(output)[-_READ_CHARS:], options))
+        chosen = set(_settled(output_text(output)[-_READ_CHARS:], options))
     places = sorted(place for place in chosen if place is not None)
     names = listed([options.name(place) for place in places])
     right = " or ".join(options.name(place) for place in sorted(wanted))
@@ -162,7 +162,7 @@ def choice(question: Json, output: Json, expected: Json) -> Score | Unscored:
     return Unscored(f"The output names {names}, and settles on none of them.")
 
 
-def _settled(text: str, options: Options) -> set[int]:
+def _settled(text: str, options: Choices) -> set[int]:
     marks = [mark.text for mark in marked_answers(text)]
     text = _clean(text)
     for answer in (*map(_clean, marks), *reversed(_CHOSEN.findall(text))):
@@ -184,7 +184,7 @@ def _settled(text: str, options: Options) -> set[int]:
     return {place for _, place in labels} or {place for _, place in _mentions(text, options)}
 
 
-def _opening(text: str, options: Options, *, firm: bool = True) -> set[int]:
+def _opening(text: str, options: Choices, *, firm: bool = True) -> set[int]:
     """The option that a text begins with, and those that "or" joins to it."""
     if not re.fullmatch("[A-Z]", text) and (place := _by_text(text, options)) is not None:
         return {place}
@@ -203,7 +203,7 @@ def _opening(text: str, options: Options, *, firm: bool = True) -> set[int]:
     return set()
 
 
-def _labels(text: str, options: Options) -> list[tuple[re.Match[str], int]]:
+def _labels(text: str, options: Choices) -> list[tuple[re.Match[str], int]]:
     named = (
         (found, options.place_of(found[found.lastindex or 0])) for found in _LABEL.finditer(text)
     )
@@ -217,7 +217,7 @@ def _labels(text: str, options: Options) -> list[tuple[re.Match[str], int]]:
     return [(m, place) for m, place in named if place is not None and m.start() not in worded]
 
 
-def _mentions(text: str, options: Options) -> list[tuple[re.Match[str], int]]:
+def _mentions(text: str, options: Choices) -> list[tuple[re.Match[str], int]]:
     """The options whose own words stand in the text. The longest wins where they overlap."""
     places = {_key(option): place for place, option in enumerate(options.texts) if _key(option)}
     if not places:
@@ -234,7 +234,7 @@ def _denied(found: re.Match[str]) -> bool:
     return bool(_DENIAL.search(before) or _CALLED_WRONG.match(found.string, found.end()))
 
 
-def _by_text(text: str, options: Options) -> int | None:
+def _by_text(text: str, options: Choices) -> int | None:
     """Letter case counts only where it tells two options apart, as in genotypes."""
     for key in (_clean, _key):
         keys = [key(option) for option in options.texts]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llmobs_tui.engine.base.attachments import prompt_text
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, shorten, storable
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten, storable
 from llmobs_tui.engine.config.rubrics import Example
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.conversation import Conversation, ends_in_answer, is_chat
@@ -181,7 +181,7 @@ def _answer(yes_no: bool) -> str:
 
 
 def _example(example: Example) -> str:
-    why = " ".join(example.observation.split())
+    why = on_one_line(example.observation)
     return f"{example.transcript}\nThe person's verdict: {example.label}. {why}".strip()
 
 

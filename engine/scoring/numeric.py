@@ -20,8 +20,8 @@ from llmobs_tui.engine.scoring.reading import (
     UnusableReference,
     acceptable,
     marked_answers,
+    output_text,
     quoted,
-    text_of,
 )
 
 _TAIL_CHARS = 5_000  # the last number is looked for this far back from the last digit
@@ -58,7 +58,7 @@ class NumberScorer:
     def _text(self, value: Json) -> str:
         if isinstance(value, float) and self.decimal_comma:
             return repr(value).replace(".", ",")
-        return text_of(value)
+        return output_text(value)
 
     def _numbers(self, text: str) -> list[Number]:
         return numbers_in(text, decimal_comma=self.decimal_comma)

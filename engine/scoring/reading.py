@@ -126,7 +126,7 @@ def _calls(items: list[Json]) -> list[dict[str, Json]]:
     return calls
 
 
-def text_of(output: Json) -> str:
+def output_text(output: Json) -> str:
     """A message reads as its words, and then its calls with no escaped quotes and no random ids."""
     if not (calls := tool_calls(output)):
         return as_text(output)

@@ -15,11 +15,11 @@ from llmobs_tui.engine.scoring.reading import (
     as_list,
     calls_shaped_like,
     composed,
+    output_text,
     quoted,
     reference_text,
     same,
     spelled,
-    text_of,
     tidy,
     tool_calls,
 )
@@ -52,7 +52,7 @@ def exact(output: Json, expected: Json) -> Score:
         texts = {tidy(answer).casefold() for answer in answers if isinstance(answer, str)}
         if tidy(output).casefold() in texts:
             hint = " Only the letter case differs."
-    got = text_of(output) if tool_calls(output) else output
+    got = output_text(output) if tool_calls(output) else output
     return Score(0.0, f"Expected {quoted(expected)} but got {quoted(got)}.{hint}")
 
 
@@ -83,7 +83,7 @@ def required_phrases(expected: Json) -> list[str]:
 
 
 def contains(output: Json, expected: Json) -> Score:
-    text = tidy(text_of(output))
+    text = tidy(output_text(output))
     missing = [quoted(phrase) for phrase in required_phrases(expected) if phrase not in text]
     if missing:
         return Score(0.0, f"The output lacks {listed(missing)}.")
@@ -125,7 +125,7 @@ def too_slow(pattern: Json) -> Unscored:
 
 
 def matches_pattern(output: Json, expected: Json) -> Score | Unscored:
-    text = text_of(output)
+    text = output_text(output)
     for pattern in patterns_of(expected):
         try:
             if found := search(pattern, text):
@@ -137,7 +137,7 @@ def matches_pattern(output: Json, expected: Json) -> Score | Unscored:
 
 def extracted(pattern: str, value: Json) -> Json:
     """The last match's first group, or all of a value with no match. Raises `TimeoutError`."""
-    matches = compiled(pattern).finditer(composed(text_of(value)), timeout=PATTERN_TIMEOUT_S)
+    matches = compiled(pattern).finditer(composed(output_text(value)), timeout=PATTERN_TIMEOUT_S)
     for found in deque(matches, maxlen=1):
         return next((group for group in found.groups() if group is not None), found[0]).strip()
     return value
@@ -148,7 +148,7 @@ def f1(output: Json, expected: Json) -> Score:
     got, wanted = as_list(output), as_list(expected)
     if got is not None and wanted is not None:
         return _overlap(*([tidy(reference_text(i)).casefold() for i in s] for s in (got, wanted)))
-    words = _words(text_of(output))
+    words = _words(output_text(output))
     scores = (_overlap(words, _words(as_text(answer))) for answer in acceptable(expected))
     return max(scores, key=lambda score: score.value)
 

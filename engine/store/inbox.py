@@ -19,13 +19,13 @@ from llmobs_tui.engine.base.files import write_atomically
 from llmobs_tui.engine.base.values import Record
 from llmobs_tui.engine.domain.buckets import Edit
 from llmobs_tui.engine.domain.notes import Note, check_note_text, standing
-from llmobs_tui.engine.domain.requests import Request, Review
+from llmobs_tui.engine.domain.requests import JudgementReview, Request
 
-Entry = TypeVar("Entry", Note, Edit, Review, Request)
+Entry = TypeVar("Entry", Note, Edit, JudgementReview, Request)
 _TABLES: dict[type[Record], str] = {
     Note: "notes",
     Edit: "edits",
-    Review: "reviews",
+    JudgementReview: "reviews",
     Request: "requests",
 }
 
@@ -34,7 +34,7 @@ _TABLES: dict[type[Record], str] = {
 class Entries:
     notes: list[Note] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
-    reviews: list[Review] = field(default_factory=list)
+    reviews: list[JudgementReview] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
 
 

@@ -26,6 +26,7 @@ class Kind:
     has_scorecard: bool = False  # it scores given versions side by side, and may fail a gate
     compares_commits: bool = False
     has_one_output_a_case: bool = False  # so a label can name the case, and not its output
+    groups_logs: bool = False  # its cases are rows of logs, which grow with a review's labels
     checks_judge: bool = False  # it sets a judge's verdicts on logs beside people's labels
     has_rubric_as_app: bool = False  # its versions are a rubric's, and it has no repository
 
@@ -34,7 +35,7 @@ KINDS = {
     "experiment": Kind("run", calls_app=True, searches=True),
     "comparison": Kind("comparison", calls_app=True, has_scorecard=True, compares_commits=True),
     "evaluation": Kind("evaluation", calls_app=True, has_scorecard=True),
-    "census": Kind("census", has_one_output_a_case=True),
+    "census": Kind("census", has_one_output_a_case=True, groups_logs=True),
     "judge": Kind("judge check", checks_judge=True),
     "rubric": Kind("rubric run", calls_app=True, searches=True, has_rubric_as_app=True),
     "foreign": Kind("foreign run", is_ours=False, resumes=False),

@@ -260,7 +260,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.phase_done += 1
         case "evaluation" if event.number in state.evaluations:
             state.evaluations[event.number].reopen(event)
-            if state.created.kind == "census":  # that of a review grows with its labels
+            if state.kind.groups_logs:
                 state.created = state.created.replace(val_count=event.case_count)
         case "evaluation":
             state.evaluations[event.number] = Evaluation(

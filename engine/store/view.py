@@ -146,8 +146,8 @@ class RunView:
                     f"{self.path}: the {event.type} event at byte {offset} of the log refers to "
                     "something that is not there."
                 ) from error
-            if event.type == "evaluation" and self.state.created.kind == "census":
-                self._cases.clear()  # that of a review gains cases
+            if event.type == "evaluation" and self.state.kind.groups_logs:
+                self._cases.clear()  # a review's census gains cases
             count += 1
         return count
 
@@ -159,6 +159,11 @@ class RunView:
                 "results. Your notes and edits go to the review file, for its owner to import."
             )
         return self.folder
+
+    @property
+    def is_copy(self) -> bool:
+        """It holds only a run's results, so what a person adds goes to a review file."""
+        return self.folder is None
 
     @property
     def is_live(self) -> bool:

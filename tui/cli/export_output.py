@@ -18,7 +18,7 @@ from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json, counted, shorten
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.batches import KINDS, InvalidRow, Kind
+from llmobs_tui.engine.datadog.export.batches import KINDS, ExportKind, InvalidRow
 from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations, url_of
 from llmobs_tui.engine.datadog.export.dispatch import RequestResult
@@ -137,7 +137,12 @@ def _send_and_tell(
 
 
 def _preview_and_tell(
-    source: Path, kind: Kind, stamp: Stamp, destinations: Sequence[Destination], *, as_json: bool
+    source: Path,
+    kind: ExportKind,
+    stamp: Stamp,
+    destinations: Sequence[Destination],
+    *,
+    as_json: bool,
 ) -> Exit:
     requests, packer = preview_file(source, kind, stamp)
     planned: list[dict[str, Json]] = []

@@ -5,7 +5,7 @@ import re
 from rich.text import Text
 
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, bidirectional overrides and lone surrogates; tab and newline pass.
@@ -18,7 +18,7 @@ def printable(value: Json, *, limit: int | None = None, one_line: bool = False) 
     if limit is not None:
         text = shorten(text, limit)
     text = _UNPRINTABLE.sub("�", _COLOUR_CODE.sub("", text).replace("\r\n", "\n"))
-    return " ".join(text.split()) if one_line else text
+    return on_one_line(text) if one_line else text
 
 
 def safe_text(

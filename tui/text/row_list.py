@@ -13,6 +13,7 @@ from textual.strip import Strip
 from textual.style import Style
 from textual.visual import Visual
 
+from llmobs_tui.engine.base.values import on_one_line
 from llmobs_tui.tui.text.content import KEY, MUTED, fit
 from llmobs_tui.tui.text.panel import copy
 from llmobs_tui.tui.text.shortcuts import key
@@ -81,7 +82,7 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
         return None
 
     def copy_text(self, row: Row) -> str:
-        return " ".join(self.draw(row, 400).plain.split())
+        return on_one_line(self.draw(row, 400).plain)
 
     @property
     def current(self) -> Row | None:

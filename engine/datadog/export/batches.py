@@ -12,7 +12,7 @@ from llmobs_tui.engine.base.values import Json, shorten
 from llmobs_tui.engine.datadog.export.evaluations import EvaluationEncoder
 from llmobs_tui.engine.datadog.export.rows import BadRow, Concerns
 from llmobs_tui.engine.datadog.export.spans import SpanEncoder, without_io
-from llmobs_tui.engine.datadog.outbox import Request, Stamp, compact
+from llmobs_tui.engine.datadog.outbox import QueuedRequest, Stamp, compact
 
 MAX_REQUEST_BYTES = 5_000_000
 
@@ -31,7 +31,7 @@ class Encoder(Protocol):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ExportKind:
     """All that differs between sending spans and sending evaluations."""
 
     name: Literal["spans", "evals"]
@@ -50,13 +50,13 @@ class Kind:
     def body_of(self, rows: Iterable[bytes]) -> bytes:
         return b"".join((self.opening, b",".join(rows), self.closing))
 
-    def rows_in(self, request: Request) -> list[Json]:
+    def rows_in(self, request: QueuedRequest) -> list[Json]:
         """Raises `ValueError` for a damaged body."""
         return list(
             msgspec.json.decode(b"[%b]" % request.body[len(self.opening) : -len(self.closing)])
         )
 
-    def part_of(self, request: Request, lines: Sequence[int]) -> Request:
+    def part_of(self, request: QueuedRequest, lines: Sequence[int]) -> QueuedRequest:
         """A request with only the rows at these positions."""
         if len(lines) == len(request.lines):
             return request
@@ -65,11 +65,11 @@ class Kind:
         except ValueError:
             raise InputError(f"Request {request.number + 1} in the outbox is damaged.") from None
         body = self.body_of(msgspec.json.encode(rows[line]) for line in lines)
-        return Request(request.number, compact(lines), body, is_part=True)
+        return QueuedRequest(request.number, compact(lines), body, is_part=True)
 
 
-SPANS = Kind("spans", "llmobs-intake", "/api/v2/llmobs", 50, b"[", b"]", SpanEncoder)
-EVALS = Kind(
+SPANS = ExportKind("spans", "llmobs-intake", "/api/v2/llmobs", 50, b"[", b"]", SpanEncoder)
+EVALS = ExportKind(
     "evals",
     "api",
     "/api/intake/llm-obs/v2/eval-metric",
@@ -78,13 +78,13 @@ EVALS = Kind(
     b"]}}}",
     EvaluationEncoder,
 )
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (SPANS, EVALS)}
+KINDS: dict[str, ExportKind] = {kind.name: kind for kind in (SPANS, EVALS)}
 
 
 class Packer:
     """Packs one export's rows, and keeps what was wrong with any of them."""
 
-    def __init__(self, kind: Kind, stamp: Stamp) -> None:
+    def __init__(self, kind: ExportKind, stamp: Stamp) -> None:
         self.invalid: list[InvalidRow] = []
         self.concerns = Concerns()
         self.rows = 0  # in the requests so far
@@ -92,7 +92,7 @@ class Packer:
         self._encoder = kind.encoder(stamp, self.concerns)
         self._requests = 0
 
-    def pack(self, rows: Iterable[tuple[int, Json]]) -> Iterator[Request]:
+    def pack(self, rows: Iterable[tuple[int, Json]]) -> Iterator[QueuedRequest]:
         """Takes rows after their positions. A row that could not be read comes as a `BadRow`."""
         room, max_rows = self._kind.room, self._kind.max_rows
         lines: list[int] = []
@@ -133,13 +133,17 @@ class Packer:
         self.concerns.add(f"over {limit}, so the input and output were dropped (dropped_io)")
         return part
 
-    def _request(self, lines: list[int], parts: list[bytes], dropped_io: bool = False) -> Request:
+    def _request(
+        self, lines: list[int], parts: list[bytes], dropped_io: bool = False
+    ) -> QueuedRequest:
         self._requests += 1
         self.rows += len(lines)
-        return Request(self._requests - 1, compact(lines), self._kind.body_of(parts), dropped_io)
+        return QueuedRequest(
+            self._requests - 1, compact(lines), self._kind.body_of(parts), dropped_io
+        )
 
 
-def summarize(kind: Kind, request: Request, concerns: Concerns) -> list[str]:
+def summarize(kind: ExportKind, request: QueuedRequest, concerns: Concerns) -> list[str]:
     """A line for each row, for a receipt. It names the row and holds no content.
 
     Rows age in the outbox, so `concerns` is told of their times again.

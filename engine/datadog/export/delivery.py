@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.batches import KINDS, Kind, summarize
+from llmobs_tui.engine.datadog.export.batches import KINDS, ExportKind, summarize
 from llmobs_tui.engine.datadog.export.destination import TIMEOUT_S, Route, checked_timeout
 from llmobs_tui.engine.datadog.export.dispatch import (
     Dispatch,
@@ -18,7 +18,7 @@ from llmobs_tui.engine.datadog.export.dispatch import (
     unsent,
 )
 from llmobs_tui.engine.datadog.export.rows import Concerns
-from llmobs_tui.engine.datadog.outbox import Job, Receipt, Request, append_receipt
+from llmobs_tui.engine.datadog.outbox import Job, QueuedRequest, Receipt, append_receipt
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,12 @@ class _Courier:
 
             lacking: dict[int, int] = {}  # the rows still to go, by the request's number
 
-            def pending() -> Iterator[Request]:
+            def pending() -> Iterator[QueuedRequest]:
                 for request, lines in job.unsent(index):
                     lacking[request.number] = len(lines)
                     yield kind.part_of(request, lines)
 
-            def settled(request: Request, result: RequestResult) -> None:
+            def settled(request: QueuedRequest, result: RequestResult) -> None:
                 key = f"{job.path.name}@{job.manifest.time}/{index}/{request.number}"
                 if result.ok:
                     ledger.append(request.ledger_line)
@@ -126,7 +126,7 @@ class _Courier:
             Dispatch(route, self._health, sending.cancel, settled).send(pending())
 
 
-def _receipt(key: str, kind: Kind, result: RequestResult, summaries: list[str]) -> Receipt:
+def _receipt(key: str, kind: ExportKind, result: RequestResult, summaries: list[str]) -> Receipt:
     return Receipt(
         key=key,
         time=clock.now(),

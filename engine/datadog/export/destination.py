@@ -12,7 +12,7 @@ from llmobs_tui.engine.base.redaction import protect
 from llmobs_tui.engine.config.datadog import Destination
 from llmobs_tui.engine.datadog.calls import CallFailed, Success, error_text
 from llmobs_tui.engine.datadog.connection import exchange, http_client, resolve_site
-from llmobs_tui.engine.datadog.export.batches import SPANS, Kind
+from llmobs_tui.engine.datadog.export.batches import SPANS, ExportKind
 
 TIMEOUT_S = 5.0
 
@@ -123,7 +123,7 @@ def checked_timeout(seconds: float) -> float:
     return seconds
 
 
-def url_of(destination: Destination, kind: Kind) -> str:
+def url_of(destination: Destination, kind: ExportKind) -> str:
     if destination.agent_url:
         return f"{destination.agent_url}/evp_proxy/v2{kind.path}"
     return (destination.base_url or f"https://{kind.subdomain}.{destination.site}") + kind.path
@@ -136,7 +136,7 @@ class Route:
     """
 
     def __init__(
-        self, destination: Destination, kind: Kind, env: Mapping[str, str], timeout_s: float
+        self, destination: Destination, kind: ExportKind, env: Mapping[str, str], timeout_s: float
     ) -> None:
         self.name, self.kind = destination.name or "", kind
         self._env, self._timeout_s = env, timeout_s

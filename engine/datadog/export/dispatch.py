@@ -11,7 +11,7 @@ import httpx2
 from llmobs_tui.engine.datadog.calls import EXPORTS, CallFailed, Success, snippet
 from llmobs_tui.engine.datadog.export.batches import InvalidRow
 from llmobs_tui.engine.datadog.export.destination import Route
-from llmobs_tui.engine.datadog.outbox import Request
+from llmobs_tui.engine.datadog.outbox import QueuedRequest
 
 LANES = 4  # requests in flight, and so the most that a kill can cause to go twice
 FAILURES_BEFORE_HALT = 12
@@ -57,7 +57,7 @@ class ExportResult:
         return not self.failed and not self.invalid
 
 
-Settled = Callable[[Request, RequestResult], None]
+Settled = Callable[[QueuedRequest, RequestResult], None]
 
 
 class Health:
@@ -87,7 +87,7 @@ class Health:
             self.quiet_until = max(self.quiet_until, time.monotonic() + failure.wait_s)
 
 
-def unsent(destination: str, request: Request, cause: str) -> RequestResult:
+def unsent(destination: str, request: QueuedRequest, cause: str) -> RequestResult:
     return RequestResult(
         destination,
         request.lines,
@@ -109,15 +109,15 @@ class Dispatch:
         self, route: Route, health: Health, cancel: threading.Event, settled: Settled
     ) -> None:
         self._route, self._health, self._cancel, self._settled = route, health, cancel, settled
-        self._queue: SimpleQueue[Request | None] = SimpleQueue()
+        self._queue: SimpleQueue[QueuedRequest | None] = SimpleQueue()
         self._changed = threading.Condition()
-        self._open: dict[int, Request] = {}  # by the position of its first row
+        self._open: dict[int, QueuedRequest] = {}  # by the position of its first row
         self._attempts: dict[int, int] = {}
         self._lanes = 0
         self._is_over = False
         self._crash: Exception | None = None
 
-    def send(self, requests: Iterable[Request]) -> None:
+    def send(self, requests: Iterable[QueuedRequest]) -> None:
         """`requests` is read on the caller's thread, and no faster than it can be sent."""
         try:
             for request in requests:
@@ -131,7 +131,7 @@ class Dispatch:
             for _ in range(self._lanes):
                 self._queue.put(None)
 
-    def _start(self, request: Request) -> None:
+    def _start(self, request: QueuedRequest) -> None:
         with self._changed:
             if cause := self._why_not():
                 self._settled(request, unsent(self._route.name, request, cause))
@@ -175,7 +175,7 @@ class Dispatch:
         except Exception as error:  # such as a full disk; raised on the caller's thread
             self._crash = error
 
-    def _halve(self, request: Request) -> None:
+    def _halve(self, request: QueuedRequest) -> None:
         middle, part_of = len(request.lines) // 2, self._route.kind.part_of
         halves = part_of(request, request.lines[:middle]), part_of(request, request.lines[middle:])
         with self._changed:
@@ -185,7 +185,7 @@ class Dispatch:
                     self._open[half.lines[0]] = half
                     self._queue.put(half)
 
-    def _settle(self, request: Request, result: RequestResult) -> None:
+    def _settle(self, request: QueuedRequest, result: RequestResult) -> None:
         with self._changed:
             self._attempts.pop(request.lines[0], None)
             if not self._is_over and request.lines[0] in self._open:
@@ -194,7 +194,7 @@ class Dispatch:
                 del self._open[request.lines[0]]
                 self._changed.notify()
 
-    def _deliver(self, client: httpx2.Client, request: Request) -> RequestResult:
+    def _deliver(self, client: httpx2.Client, request: QueuedRequest) -> RequestResult:
         def attempt() -> Success[None]:
             self._attempts[request.lines[0]] = self._attempts.get(request.lines[0], 0) + 1
             try:

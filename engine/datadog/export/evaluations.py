@@ -12,7 +12,7 @@ from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
-    RowReader,
+    ShapeReader,
     encode,
     ml_app_fault,
     set_tag,
@@ -42,7 +42,7 @@ class EvaluationRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     tags: list[str] | dict[str, Any] | str = ""
 
 
-_READER = RowReader(
+_READER = ShapeReader(
     EvaluationRow,
     aliases=dict.fromkeys(("join_on", "join_on.span", "join_on.tag"), NESTED)
     | {f"join_on.span.{name}": name for name in ("span_id", "trace_id")}

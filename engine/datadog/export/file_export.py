@@ -19,10 +19,10 @@ from llmobs_tui.engine.base.values import Json, counted
 from llmobs_tui.engine.cases.json_records import Located
 from llmobs_tui.engine.cases.rows import read_records
 from llmobs_tui.engine.config.datadog import Destination
-from llmobs_tui.engine.datadog.export.batches import KINDS, SPANS, InvalidRow, Kind, Packer
+from llmobs_tui.engine.datadog.export.batches import KINDS, SPANS, ExportKind, InvalidRow, Packer
 from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
 from llmobs_tui.engine.datadog.export.rows import BadRow
-from llmobs_tui.engine.datadog.outbox import Job, Manifest, Request, Stamp, job_path, locked
+from llmobs_tui.engine.datadog.outbox import Job, Manifest, QueuedRequest, Stamp, job_path, locked
 
 _SPAN_COLUMNS = ("trace_id", "span_id", "kind", "start_ns", "duration_ns")
 _EVALUATION_COLUMNS = ("label", "trace_id", "span_id", "tag_key", "tag_value")
@@ -32,7 +32,7 @@ _OPENS_DOCUMENT = re.compile(r"\s*(?:\[|\{\s*$|\{.*\[\s*$)")
 
 
 def file_job(
-    outbox: Path, source: Path, kind: Kind, stamp: Stamp, destinations: Sequence[Destination]
+    outbox: Path, source: Path, kind: ExportKind, stamp: Stamp, destinations: Sequence[Destination]
 ) -> Job:
     """Named after its content, so that the same export, started again, goes on where it stopped."""
     try:
@@ -100,7 +100,7 @@ def _queue(job: Job, cancel: threading.Event) -> Packer:
     kind = KINDS[job.manifest.kind]
     packer = Packer(kind, job.manifest.stamp)
 
-    def requests() -> Iterator[Request]:
+    def requests() -> Iterator[QueuedRequest]:
         for request in packer.pack(_read_rows(Path(job.manifest.source or ""), kind)):
             _stop_if(cancel)
             yield request
@@ -117,7 +117,9 @@ def _queue(job: Job, cancel: threading.Event) -> Packer:
     return packer
 
 
-def preview_file(source: Path, kind: Kind, stamp: Stamp) -> tuple[Iterator[Request], Packer]:
+def preview_file(
+    source: Path, kind: ExportKind, stamp: Stamp
+) -> tuple[Iterator[QueuedRequest], Packer]:
     """The requests that an export would make. The packer is complete once they are read."""
     packer = Packer(kind, stamp)
     return packer.pack(_read_rows(source, kind)), packer
@@ -131,7 +133,7 @@ def _stop_if(cancel: threading.Event) -> None:
         )
 
 
-def _read_rows(path: Path, kind: Kind) -> Iterator[tuple[int, Json]]:
+def _read_rows(path: Path, kind: ExportKind) -> Iterator[tuple[int, Json]]:
     """With their positions. A line that cannot be read comes as a `BadRow`, and spoils no other."""
     if is_zipfile(path):
         return _numbered(_records(path, kind))
@@ -162,7 +164,7 @@ def _head_of(path: Path) -> list[str]:
     ]
 
 
-def _records(path: Path, kind: Kind) -> Iterator[Located]:
+def _records(path: Path, kind: ExportKind) -> Iterator[Located]:
     """From a table or one JSON document."""
     wanted = _SPAN_COLUMNS if kind is SPANS else _EVALUATION_COLUMNS
     return read_records(path, wanted, setting="a file that holds only that {}")

@@ -63,7 +63,7 @@ class Concerns:
         ]
 
 
-class RowReader(Generic[Shape]):
+class ShapeReader(Generic[Shape]):
     """Checks a row against a shape. A clean row takes one call into C; any other is tidied."""
 
     def __init__(
@@ -132,7 +132,7 @@ def tags_of(given: list[str] | dict[str, Json] | str) -> list[str]:
     if isinstance(given, str):
         return [tag for each in given.split(",") if (tag := each.strip())]
     pairs = ((key, value) for key, value in given.items() if value is not None)
-    return [f"{key}:{text_of(value)}" for key, value in pairs]
+    return [f"{key}:{field_text(value)}" for key, value in pairs]
 
 
 def set_tag(tags: list[str], key: str, value: str) -> None:
@@ -142,7 +142,7 @@ def set_tag(tags: list[str], key: str, value: str) -> None:
     tags.append(prefix + value)
 
 
-def text_of(value: Json) -> str:
+def field_text(value: Json) -> str:
     return value if isinstance(value, str) else encode(value).decode()
 
 

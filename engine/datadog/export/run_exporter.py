@@ -13,7 +13,7 @@ from llmobs_tui.engine.base.values import Json, as_text, counted
 from llmobs_tui.engine.config.datadog import Destination, ExportConfig
 from llmobs_tui.engine.config.experiment import NamedMetric
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, Kind, Packer
+from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, Packer
 from llmobs_tui.engine.datadog.export.delivery import Sending, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
 from llmobs_tui.engine.datadog.export.dispatch import RequestResult
@@ -82,7 +82,7 @@ class RunExporter:
             self._queue(config, EVALS, f"evals-{name}-{each.rubric}", each.evaluations)
 
     def _queue(
-        self, config: ExportConfig, kind: Kind, name: str, rows: Callable[[], Iterator[Json]]
+        self, config: ExportConfig, kind: ExportKind, name: str, rows: Callable[[], Iterator[Json]]
     ) -> None:
         path = job_path(self._outbox, name)
         if name in self._tried or Job.load(path):
@@ -279,7 +279,7 @@ def _is_ready(state: RunState, evaluation: Evaluation) -> bool:
     row = next((row for row in state.rows if row.evaluation == evaluation.number), None)
     if row is None:
         return False
-    if row is not state.kept[-1]:  # only the best version is still to get a census
+    if row is not state.best_row:  # only the best version is still to get a census
         return True
     index = _census_index(state, evaluation)
     return index is not None and state.censuses[index].is_finished

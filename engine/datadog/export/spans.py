@@ -13,12 +13,12 @@ from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
     BadRow,
     Concerns,
-    RowReader,
+    ShapeReader,
     encode,
+    field_text,
     ml_app_fault,
     set_tag,
     tags_of,
-    text_of,
 )
 from llmobs_tui.engine.datadog.outbox import Stamp
 from llmobs_tui.engine.domain.conversation import Message
@@ -61,7 +61,7 @@ class SpanRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 _ERROR_PARTS = ("message", "type", "stack")
 # The names that the wire format and Datadog's span search use are read too.
-_READER = RowReader(
+_READER = ShapeReader(
     SpanRow,
     aliases={"duration": "duration_ns"}
     | dict.fromkeys(("meta", "meta.span", "meta.error", "error", "_dd"), NESTED)
@@ -231,7 +231,7 @@ def _side(value: Json, kind: str, documents_on: str) -> dict[str, Json]:
             if "messages" in value
             else value
         )
-    return {"value": text_of(value)}
+    return {"value": field_text(value)}
 
 
 def _wire_messages(messages: Sequence[Message]) -> Sequence[Message]:
@@ -244,7 +244,7 @@ def _wire_messages(messages: Sequence[Message]) -> Sequence[Message]:
         message = {key: value for key, value in given.items() if key not in _OPENAI_KEYS}
         message["content"] = "" if given.get("content") is None else given["content"]
         if given.get("reasoning"):
-            wire.append({"role": "reasoning", "content": text_of(given["reasoning"])})
+            wire.append({"role": "reasoning", "content": field_text(given["reasoning"])})
         if calls := given.get("tool_calls"):
             if not _all_have(calls, "function", "name"):
                 raise BadRow("invalid_value", "tool_calls must be a list of calls of named tools")
@@ -254,7 +254,7 @@ def _wire_messages(messages: Sequence[Message]) -> Sequence[Message]:
             tool_id = str(given["tool_call_id"])
             result = {
                 "name": message.pop("name", None) or names.get(tool_id) or "",
-                "result": text_of(message["content"]),
+                "result": field_text(message["content"]),
                 "tool_id": tool_id,
                 "type": "tool_result",
             }
@@ -273,7 +273,7 @@ def _wire_call(call: dict[str, Json]) -> dict[str, Json]:
     return {
         "name": function.get("name") or "",
         # Datadog takes only an object, and a model's arguments may be broken JSON.
-        "arguments": arguments if isinstance(arguments, dict) else {"value": text_of(arguments)},
+        "arguments": arguments if isinstance(arguments, dict) else {"value": field_text(arguments)},
         "tool_id": str(call.get("id") or ""),
         "type": call.get("type") or "function",
     }

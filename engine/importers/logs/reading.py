@@ -24,7 +24,7 @@ from llmobs_tui.engine.importers.logs.files import Entry, Skip, entries, log_fil
 from llmobs_tui.engine.importers.logs.ids import ConversationIds
 from llmobs_tui.engine.importers.logs.options import FLAG, LogOptions
 from llmobs_tui.engine.importers.logs.rows import RESULTS, RowReader, holds_chat, is_imported
-from llmobs_tui.engine.importers.logs.spool import Spool, is_too_long
+from llmobs_tui.engine.importers.logs.span_spool import SpanSpool, is_too_long
 
 Found: TypeAlias = Conversation | Span | SourceScore | ValueError
 
@@ -136,7 +136,7 @@ class Logs:
 
     def _located(self) -> Iterator[tuple[str, int, Conversation] | Skip]:
         try:
-            with closing(Spool()) as spool:
+            with closing(SpanSpool()) as spool:
                 for path in self.files:
                     yield from self._file(path, spool)
                     self.files_read += 1
@@ -150,7 +150,7 @@ class Logs:
                 "Set TMPDIR to a folder with as much room as the logs take."
             ) from None
 
-    def _file(self, path: Path, spool: Spool) -> Iterator[tuple[str, int, Conversation] | Skip]:
+    def _file(self, path: Path, spool: SpanSpool) -> Iterator[tuple[str, int, Conversation] | Skip]:
         stream = self._found(path)
         faults: list[Skip] = []
         while isinstance(first := next(stream, None), Skip) and len(faults) < _PATIENCE:

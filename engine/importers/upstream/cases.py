@@ -30,7 +30,7 @@ class DataFile:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class StatedResult:
     id: str
     score: float | None
     rep: int
@@ -45,7 +45,7 @@ class Result:
 @dataclass
 class ResultFile:
     name: str
-    results: list[Result] = field(default_factory=list)
+    results: list[StatedResult] = field(default_factory=list)
     iteration: int | None = None  # where the rows or the file's name say
     split: str | None = None
     has_ids: bool = True
@@ -56,8 +56,8 @@ class ResultFile:
     def scores(self) -> list[float]:
         return [each.score for each in self.results if each.score is not None]
 
-    def passes(self) -> list[list[Result]]:
-        by_rep: dict[int, list[Result]] = {}
+    def passes(self) -> list[list[StatedResult]]:
+        by_rep: dict[int, list[StatedResult]] = {}
         for each in self.results:
             by_rep.setdefault(each.rep, []).append(each)
         return [by_rep[rep] for rep in sorted(by_rep)]
@@ -132,10 +132,10 @@ def _read_result_file(path: Path, name: str, by_input: dict[str, str]) -> Result
     return file
 
 
-def result_of(case: str, row: LenientObject) -> Result:
+def result_of(case: str, row: LenientObject) -> StatedResult:
     """From a result row, or from the excerpt that a census of ours carries."""
     score = row.value("score")
-    return Result(
+    return StatedResult(
         id=case,
         score=float(score) if isinstance(score, bool) else as_number(score),
         rep=row.whole("rep") or 0,

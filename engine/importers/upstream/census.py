@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.importers.upstream.cases import Result, result_of
+from llmobs_tui.engine.importers.upstream.cases import StatedResult, result_of
 from llmobs_tui.engine.importers.upstream.documents import LenientObject, as_id
 
 _TEXT = ("description", "what_happened", "text", "desc", "observation", "summary", "note")
@@ -34,7 +34,7 @@ class StatedDescription:
     fields: LenientObject
 
     @property
-    def excerpt(self) -> Result | None:
+    def excerpt(self) -> StatedResult | None:
         """The start of the case's input, reference and output, where the census carries it."""
         parts = LenientObject(self.fields.raw | self.fields.child("excerpt").raw)
         return result_of(self.id, parts) if self.id and parts.has("input", "output") else None

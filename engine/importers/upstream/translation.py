@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.domain.buckets import Bucket, Description, Marker
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.importers.upstream.cases import Result
+from llmobs_tui.engine.importers.upstream.cases import StatedResult
 from llmobs_tui.engine.importers.upstream.census import StatedCensus
 from llmobs_tui.engine.importers.upstream.documents import LenientObject
 from llmobs_tui.engine.importers.upstream.generations import Generation
@@ -85,7 +85,7 @@ class Translation:
         self,
         iteration: int,
         sha: str | None,
-        passes: Sequence[Sequence[Result]],
+        passes: Sequence[Sequence[StatedResult]],
         purpose: ev.Purpose = "score",
     ) -> Iterator[ev.Event]:
         number = len(self._passes)
@@ -157,7 +157,7 @@ def _stated_warnings(fields: LenientObject, place: str) -> Iterator[str]:
                 yield f"The run's own {key}{place} {said}"
 
 
-def _attempt(evaluation: int, rep: int, result: Result) -> Iterator[ev.Event]:
+def _attempt(evaluation: int, rep: int, result: StatedResult) -> Iterator[ev.Event]:
     crash = result.error if result.score is None and result.output is None else None
     yield ev.OutputRecorded(
         evaluation=evaluation,
@@ -178,7 +178,7 @@ def _attempt(evaluation: int, rep: int, result: Result) -> Iterator[ev.Event]:
         )
 
 
-def _excerpts(census: StatedCensus) -> list[Result]:
+def _excerpts(census: StatedCensus) -> list[StatedResult]:
     return [each.excerpt for each in census.descriptions or [] if each.excerpt]
 
 

@@ -12,7 +12,7 @@ from string import Template
 from typing import NamedTuple
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import as_text, shorten
+from llmobs_tui.engine.base.values import as_text, on_one_line, shorten
 from llmobs_tui.engine.cases.load import load_cases
 from llmobs_tui.engine.config.experiment import DataConfig
 from llmobs_tui.engine.config.loading import CONFIG_NAME, Experiment, load_experiment
@@ -71,13 +71,13 @@ def own_tickets(path: Path) -> Tickets:
 
 def _parted(rows: list[Ticket], examples: dict[str, list[str]], origin: str) -> Tickets:
     phrases = [
-        Ticket(_one_line(text), team)
+        Ticket(on_one_line(text), team)
         for team, texts in examples.items()
         for text in (team.replace("_", " "), *texts)
     ]
     # Repeats of a phrase leave the cases too, since the router has been given their answer.
     given = {phrase.text.casefold() for phrase in phrases}
-    cases = [row for row in rows if _one_line(row.text).casefold() not in given]
+    cases = [row for row in rows if on_one_line(row.text).casefold() not in given]
     return Tickets(phrases, cases, origin)
 
 
@@ -94,7 +94,7 @@ def _read(path: Path) -> list[Ticket]:
     tickets = []
     spellings: dict[str, str] = {}
     for case in cases:
-        team = _one_line(as_text(case.expected))
+        team = on_one_line(as_text(case.expected))
         if SEPARATOR in f"{team} ":
             raise InputError(
                 f'{path}: the category "{shorten(team, 80)}" holds "{SEPARATOR}", which parts a '
@@ -102,10 +102,6 @@ def _read(path: Path) -> list[Ticket]:
             )
         tickets.append(Ticket(as_text(case.input), spellings.setdefault(team.casefold(), team)))
     return tickets
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
 
 
 def is_written(folder: Path, tickets: Tickets) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError, Usage
 from llmobs_tui.engine.models.local.files import HubModel
 from llmobs_tui.engine.models.local.generation import Prompt, Turn, generate
@@ -72,4 +72,4 @@ async def embed_through(meter: Meter, role: str, texts: Sequence[str]) -> "Vecto
 
 def excerpt(value: Json, limit: int) -> str:
     """The start of a value, on one line."""
-    return shorten(" ".join(as_text(value)[: limit * 4].split()), limit)
+    return shorten(on_one_line(as_text(value)[: limit * 4]), limit)

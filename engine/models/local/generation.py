@@ -13,7 +13,7 @@ from llmobs_tui.engine.config.models import ModelSettings
 from llmobs_tui.engine.domain.conversation import Message
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
 from llmobs_tui.engine.models.local.files import HubModel, chat_model, fetch
-from llmobs_tui.engine.models.messages import is_text, parts_of, replayable, text_of
+from llmobs_tui.engine.models.messages import content_text, is_text, parts_of, replayable
 
 Turn: TypeAlias = tuple[str, str]  # role and text
 _CONTEXT_TOKENS = 8192
@@ -160,7 +160,7 @@ def _as_turn(message: Message) -> Turn:
     if not all(map(is_text, parts)):
         raise ModelError("The embedded model reads only text, and a message holds more.")
     calls = [as_text(call.get("function")) for call in message.get("tool_calls", [])]
-    return str(message["role"]), "\n".join([text_of(parts or None), *calls])
+    return str(message["role"]), "\n".join([content_text(parts or None), *calls])
 
 
 def _read_params(settings: ModelSettings) -> tuple[int, float]:

@@ -6,7 +6,7 @@ import pytest
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.buckets import Edit
 from llmobs_tui.engine.domain.notes import Note, standing_texts
-from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.domain.requests import JudgementReview
 from llmobs_tui.engine.importers.opening import open_run
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.store.folder import RunFolder
@@ -94,8 +94,12 @@ def test_what_no_longer_fits_is_reported_and_the_rest_applied(owner, reviewer):
 
 def test_a_review_of_the_judge_finds_the_judgement_in_the_owners_run(owner, reviewer):
     described = next(each for each in reviewer.census().descriptions.values() if each.score == 0)
-    reviewer.inbox.add(Review(case=described.id, evaluation=0, rep=0, score=0, agrees=False))
-    reviewer.inbox.add(Review(case=described.id, evaluation=0, rep=0, score=0.5, agrees=False))
+    reviewer.inbox.add(
+        JudgementReview(case=described.id, evaluation=0, rep=0, score=0, agrees=False)
+    )
+    reviewer.inbox.add(
+        JudgementReview(case=described.id, evaluation=0, rep=0, score=0.5, agrees=False)
+    )
     summary = import_review(reviewer.inbox.path, owner)
     assert (summary.reviews, len(summary.skipped)) == (1, 1)
     (review,) = owner.inbox.read().reviews

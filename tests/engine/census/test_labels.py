@@ -7,7 +7,7 @@ import pytest
 from llmobs_tui.engine.census.labels import OutputLabels
 from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.domain.messages import tool_call, tool_result
-from llmobs_tui.engine.domain.requests import Request, Review
+from llmobs_tui.engine.domain.requests import JudgementReview, Request
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.results.audit.log import _check_census
 from llmobs_tui.engine.store.view import RunView
@@ -100,7 +100,7 @@ def test_a_review_of_the_judge_is_a_label_until_a_label_replaces_it(tmp_path, ag
         take(rig, [0])
         for case, score in [("c0", 0), ("c1", 1)]:
             rig.journal.view.inbox.add(
-                Review(case=case, evaluation=0, rep=0, score=score, agrees=agrees)
+                JudgementReview(case=case, evaluation=0, rep=0, score=score, agrees=agrees)
             )
         rig.run(taker_of(rig).take(0, rig.state.evaluations[0], 0))
         assert set(rig.journal.view.census().descriptions) == failing

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmobs_tui.engine.domain.agreement import Confusion, corrected_rate, more_needed, share_of
-from llmobs_tui.engine.domain.label import wilson_interval
+from llmobs_tui.engine.domain.stats import wilson_interval
 
 
 def table(*counts):

@@ -8,7 +8,7 @@ from llmobs_tui.engine.base.concurrency import for_each
 from llmobs_tui.engine.base.errors import RunStopped
 from llmobs_tui.engine.config.app import AppConfig
 from llmobs_tui.engine.models import calling
-from llmobs_tui.engine.models.chat import ChatRequest, ModelError, Tally
+from llmobs_tui.engine.models.chat import CallTally, ChatRequest, ModelError
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.models.roles import MOST_ATTEMPTS
 from tests.engine.models.rig import open_rig, staged
@@ -55,7 +55,7 @@ def test_retry_after_is_waited_for(tmp_path, status, wait):
 
 def test_waiting_is_no_part_of_a_calls_latency(tmp_path):
     async def timed():
-        started, tally = time.monotonic(), Tally()
+        started, tally = time.monotonic(), CallTally()
         await rig.models.for_role("app").complete(ChatRequest.of("Hello"), tally)
         return tally.seconds, time.monotonic() - started
 

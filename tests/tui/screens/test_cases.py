@@ -9,7 +9,7 @@ from llmobs_tui.engine.config.loading import load_experiment
 from llmobs_tui.engine.domain.buckets import Bucket, Description
 from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.requests import Review
+from llmobs_tui.engine.domain.requests import JudgementReview
 from llmobs_tui.engine.importers.opening import open_run
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.review_import import import_review
@@ -212,7 +212,9 @@ def test_the_last_row_takes_one_label_and_the_filters_go_by_labels(story):
 
 
 def test_a_stored_disagreement_shows_as_a_label(story):
-    story.with_census().inbox.add(Review(case="t-100", evaluation=1, rep=1, score=0, agrees=False))
+    story.with_census().inbox.add(
+        JudgementReview(case="t-100", evaluation=1, rep=1, score=0, agrees=False)
+    )
 
     async def steps(user):
         await user.sees("✓≠")

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.importers.logs.spool import Spool
+from llmobs_tui.engine.importers.logs.span_spool import SpanSpool
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.tui.screens import review as review_screen
 from llmobs_tui.tui.screens.app import LlmobsApp
@@ -166,14 +166,14 @@ def test_labels_given_while_a_log_is_being_read_are_not_random(tmp_path, monkeyp
 def test_a_log_of_calls_says_how_far_it_is_read(tmp_path, monkeypatch):
     call = {"request": {"messages": chat(1)[:2]}, "response": said("assistant", "Sent.")}
     (log := tmp_path / "calls.jsonl").write_text(f"{json.dumps(call)}\n" * 5)
-    review, may_go_on, add = Review.of_logs([log], author="ann"), threading.Event(), Spool.add
+    review, may_go_on, add = Review.of_logs([log], author="ann"), threading.Event(), SpanSpool.add
 
     def add_slowly(spool, span, file, line):
         if line == 3:
             may_go_on.wait()
         add(spool, span, file, line)
 
-    monkeypatch.setattr(Spool, "add", add_slowly)
+    monkeypatch.setattr(SpanSpool, "add", add_slowly)
 
     async def steps(user):
         await user.sees("3 records so far", "The last span")

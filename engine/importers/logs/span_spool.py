@@ -11,8 +11,8 @@ from llmobs_tui.engine.base.json_input import ROW_TOO_LONG, is_longer
 from llmobs_tui.engine.base.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.base.values import as_text
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.domain.history import History, key_of
 from llmobs_tui.engine.domain.spans import SourceScore, Span, Trace, conversation_of, traces_of
-from llmobs_tui.engine.domain.transcript import Transcript, key_of
 from llmobs_tui.engine.importers.logs.evaluations import with_scores
 from llmobs_tui.engine.importers.logs.files import Skip
 from llmobs_tui.engine.importers.logs.options import score_or_none
@@ -40,7 +40,7 @@ _TRACES = """
 _SPANS = "SELECT bodies.body FROM spans JOIN bodies ON bodies.rowid = spans.body WHERE trace = ?"
 
 
-class Spool:
+class SpanSpool:
     def __init__(self) -> None:
         # With no name, SQLite makes a file that nobody else can open, and that a kill removes.
         self._db = sqlite3.connect("", check_same_thread=False)
@@ -102,7 +102,7 @@ class Spool:
         """Digests of the history that a trace starts from, and of what a next one would resend."""
         try:
             [trace] = self._traces([trace_id])[0]
-            calls = next(iter(trace.threads(Transcript(), trace.wrapper())), None)
+            calls = next(iter(trace.threads(History(), trace.wrapper())), None)
         except ValueError:
             calls = None  # named when its conversation is read
         if not calls:

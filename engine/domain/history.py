@@ -38,7 +38,7 @@ def key_of(message: Message) -> tuple[str, ...]:
     return message["role"], normalize("NFC", text_of(message).strip()), *names
 
 
-class Transcript:
+class History:
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.later_prompts: list[str] = []  # what later calls had in the first one's place
