@@ -52,7 +52,7 @@ GEPA_GRID = [
     (30, "current_best", 0.3),
 ]
 # By budget, the best of those in --tune-gepa.
-GEPA_BEST = dict.fromkeys(GEPA_BUDGETS, (30, "current_best", 1)) | {5: (10, "current_best", 0.3)}
+GEPA_BEST = {passes: (30, "current_best", 0.3 if passes <= 10 else 1) for passes in GEPA_BUDGETS}
 
 # By task and budget, a gain for each seed.
 Gains = dict[tuple[str, int], list[float]]
