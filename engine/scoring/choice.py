@@ -19,7 +19,12 @@ from llmobs_tui.engine.scoring.reading import (
 )
 
 _LIST_KEYS = ("choices", "options", "endings")
-_OPPOSITES = (("yes", "no"), ("true", "false"), ("valid", "invalid"))
+_OPPOSITES = (("yes", "no"), ("true", "false"), ("valid", "invalid"), ("yes", "no", "maybe"))
+_SAME_PAIR: dict[tuple[str, ...], list[str]] = {
+    ("yes", "no"): ["true", "false"],
+    ("true", "false"): ["yes", "no"],
+}
+_OPTION_FIELD = re.compile(r"(?i)(?:(?:option|choice|(?:mc_)?answer)_?)?([a-j1-9])")
 _READ_CHARS = 20_000
 _LONE_LABEL = re.compile(r"(?i:(?:option|choice) )?[(\[]?([A-Za-z]|\d{1,2})[)\].:]{0,2}")
 _LABELLED_LINE = re.compile(r"^[ \t]*\(?([A-Za-z]|\d{1,2})[).:][ \t]*(\S.*)$", re.MULTILINE)
@@ -34,21 +39,28 @@ _LABEL = re.compile(
 )
 _HEDGE = re.compile(r"\s*(?:,|/|&|,? ?\b(?:or|and)\b)\s*(?:maybe |possibly |perhaps )?")
 _CHOSEN = re.compile(
-    r"(?i:\b(?:choose|pick|select|go with|(?:correct|best|right) (?:option|choice|one) is:?)|选择?)"
-    r"\s*(.+)"
+    r"(?i:(?<!not )(?<!n't )"
+    r"\b(?:choose|pick|select|go with|(?:correct|best|right) (?:option|choice|one) is:?)"
+    r"|(?<!不)选择?)\s*(.+)"
 )
 _CALLED_RIGHT = re.compile(r"(?i) is (?:the )?(?:correct|right|best|answer)")
 _CALLED_WRONG = re.compile(r"(?i) (?:is|are)(?: wrong| incorrect| not|n't)")
-_DENIAL = re.compile(r"(?i)(?:\bnot|n't|\bnor|\bneither|rather than|instead of)(?: be)? $")
+_DENIAL = re.compile(
+    r"(?i)(?:(?:\b|can)not|n't|\bnor|\bneither|rather than|instead of|rules? out|eliminates?)"
+    r"(?: be| choose| pick| select| go with)? $"
+)
 
 
 @dataclass(frozen=True)
 class Choices:
     texts: list[str]  # empty where the case does not show them
     labels: list[str]  # the case's own, if it has any
+    is_shown: bool = True  # options that only the reference gives have no letters or numbers
 
     def place_of(self, label: str) -> int | None:
         """A number is an index from 0, unless the options carry numbers of their own."""
+        if not self.is_shown:
+            return None
         if (label := label.upper()) in self.labels:
             return self.labels.index(label)
         if label.isdigit():
@@ -58,6 +70,8 @@ class Choices:
         return place if 0 <= place < (len(self.texts) or len(ascii_uppercase)) else None
 
     def name(self, place: int) -> str:
+        if not self.is_shown:
+            return quoted(self.texts[place])
         label = self.labels[place] if self.labels else ascii_uppercase[place]
         return f"{label} ({quoted(self.texts[place])})" if self.texts else label
 
@@ -74,8 +88,9 @@ def options_of(question: Json) -> Choices:
         found = (_listed(fields), *map(options_of, fields.values()))
         return next((options for options in found if options.texts), Choices([], []))
     text = question[-_READ_CHARS:] if isinstance(question, str) else ""
-    if (options := _in_lines(text)).texts:
-        return options
+    for lines in (text, re.sub(r" (?=\(?[A-J]\) )", "\n", text)):
+        if (options := _in_lines(lines)).texts:
+            return options
     dashed = re.findall(r"^- (.+)$", text.partition("Options:")[2], re.MULTILINE)
     return Choices(dashed[: len(ascii_uppercase)], [])
 
@@ -87,7 +102,7 @@ def _listed(value: Json) -> Choices:
         if isinstance(labels, list) and isinstance(texts, list):
             pairs = list(zip(labels, texts, strict=False))
         else:
-            names = ((re.fullmatch(r"(?i)(?:option_?|choice_?)?([a-j1-9])", k), k) for k in value)
+            names = ((_OPTION_FIELD.fullmatch(key), key) for key in value)
             pairs = sorted((name[1], as_text(value[key])) for name, key in names if name)
     elif isinstance(value, list) and len(value) <= len(ascii_uppercase):
         if all(isinstance(each, dict) and {"label", "text"} <= each.keys() for each in value):
@@ -134,14 +149,22 @@ def wanted_of(question: Json, expected: Json) -> tuple[Choices, set[int]]:
         elif (place := _by_text(text, options)) is None:
             if labelled := re.match(r"\(?([A-Z])[).] ", text):
                 place = options.place_of(labelled[1])
+            if place is None and _names_several(text, options):
+                raise UnusableReference("names several options, and choice scores only one")
             if place is None:
                 # An answer in words, to a question that does not list it.
                 known = options.texts if places else []
                 pair = next((pair for pair in _OPPOSITES if text.lower() in pair), (text,))
-                options = Choices([*known, *pair][: len(ascii_uppercase)], [])
+                is_shown = bool(places) and options.is_shown
+                options = Choices([*known, *pair][: len(ascii_uppercase)], [], is_shown)
                 place = _by_text(text, options) or 0
         places.add(place)
     return options, places
+
+
+def _names_several(text: str, options: Choices) -> bool:
+    letters = re.sub(r"[(), ]|\band\b", "", text)
+    return len(letters) > 1 and set(letters) <= set(ascii_uppercase[: len(options.texts)])
 
 
 def choice(question: Json, output: Json, expected: Json) -> Score | Unscored:
@@ -149,7 +172,10 @@ def choice(question: Json, output: Json, expected: Json) -> Score | Unscored:
     if type(output) is int and 0 <= output < 100:  # a program's index, never an option's text
         chosen = {options.place_of(str(output))}
     else:
-        chosen = set(_settled(output_text(output)[-_READ_CHARS:], options))
+        text = output_text(output)[-_READ_CHARS:]
+        chosen = set(_settled(text, options))
+        if not chosen and (other_words := _SAME_PAIR.get(tuple(map(_key, options.texts)))):
+            chosen = set(_settled(text, Choices(other_words, [], is_shown=False)))
     places = sorted(place for place in chosen if place is not None)
     names = listed([options.name(place) for place in places])
     right = " or ".join(options.name(place) for place in sorted(wanted))
@@ -230,7 +256,7 @@ def _mentions(text: str, options: Choices) -> list[tuple[re.Match[str], int]]:
 
 
 def _denied(found: re.Match[str]) -> bool:
-    before = found.string[max(0, found.start() - 16) : found.start()]
+    before = found.string[max(0, found.start() - 24) : found.start()]
     return bool(_DENIAL.search(before) or _CALLED_WRONG.match(found.string, found.end()))
 
 
@@ -244,7 +270,8 @@ def _by_text(text: str, options: Choices) -> int | None:
 
 
 def _clean(text: str) -> str:
-    return re.sub(r"\*\*|[`$\"“”]|^\*|\*$", "", plain(text)).strip()
+    text = re.sub(r"(?<!\w)['‘]([A-Za-z])'(?!\w)", r"\1", plain(text))
+    return re.sub(r"\*\*|[`$\"“”]|^\*|\*$", "", text).strip()
 
 
 def _key(text: str) -> str:

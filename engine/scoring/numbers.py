@@ -43,15 +43,30 @@ _FROM_LATEX = [
         (r"\\div(?![a-z])", "/"),
         (r"\\pm(?![a-z])|\+/-", "±"),
         (r"\\approx|≈", "="),
+        (r"(\d+) *\\over *(\d+)", r"\1/\2"),
         (r"(?<=\d) *\\frac\{(\d+)\}\{(\d+)\}", r" \1/\2"),
         (r" {2,}", " "),
         (r" \^", "^"),
     )
 ]
 
+_FROM_CODE_AND_WORDS = [
+    (regex.compile(pattern), plain)
+    for pattern, plain in (
+        (r"(?<=[\d)]|\d [ck]?m)\*\*(?=\(?-?\d)", "^"),
+        (r"\b(?:math\.)?sqrt(?=\()", "√"),
+        (r"(?<=\d)(?: ?\*)? ?pi\b|\bpi(?=/\d)", "π"),
+        (r"(?<=\d) and a half\b", " 1/2"),
+        (r"(?<=\d) and (?=[1-7]/[2-8]\b)", " "),
+        (r"(?<!\d)(\d++)分之(\d+)", r"\2/\1"),
+    )
+]
+
 _SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9}
-_SCALES |= {"trillion": 12, "mn": 6, "mio": 6, "bn": 9}
-_LETTER_SCALES = {"k": 3, "m": 6, "b": 9}
+_SCALES |= {"trillion": 12, "mn": 6, "mio": 6, "bn": 9, "tn": 12, "тыс": 3, "млн": 6, "млрд": 9}
+_SCALES |= dict.fromkeys(("millionen", "millón", "millones", "milhão", "milhões", "milioni"), 6)
+_SCALES |= dict.fromkeys(("milliard", "milliarde", "milliarden", "miliardi", "mrd"), 9)
+_LETTER_SCALES = {"k": 3, "m": 6, "mm": 6, "b": 9, "t": 12}
 _CJK_SCALES = dict(
     zip("十百千万萬亿億兆십백천만억", (1, 2, 3, 4, 4, 8, 8, 12, 1, 2, 3, 4, 8), strict=True)
 )
@@ -86,7 +101,8 @@ _NUMBER = (
     rf"(?P<currency>{_CURRENCY} ?)?(?P<minus>(?<=\p{{Sc}})-)?"
     rf"(?:(?P<cjk>(?:{_DIGITS} ?(?:{_CJK_SCALE})++){{1,9}}\d*+)"
     rf"|(?P<body>{_TERM}(?:{_JOINT}{_TERM})*+))"
-    rf"(?:(?:[ -]?(?P<scale>(?i:{_SCALE}))s?\b)++|(?P<letter>[kKmMbB])\b(?![/^]))?"
+    rf"(?:(?:[ -]?(?P<scale>(?i:{_SCALE}))s?\b)++|(?P<letter>[kKmMbB])\b(?![/^])"
+    r"|(?(currency) ?(?P<letter>MM|[KMBT])\b(?![-/^])|(?!)))?"
     r"(?P<percent> ?(?:%|(?i:per ?cent)\b))?"
     # Otherwise a word, with any digits that belong to it: CO2, m^2, x_1, GPT-4.
     rf"|(?P<word>{_LETTER}++(?:[\^_]\{{?-?\d++\}}?|-?\d++(?:\.\d++)*+)?)"
@@ -120,6 +136,8 @@ def plain(text: str) -> str:
     if "\\" in text or "{" in text or "≈" in text or "+/-" in text:
         for pattern, replacement in _FROM_LATEX:
             text = pattern.sub(replacement, text)
+    for pattern, replacement in _FROM_CODE_AND_WORDS:
+        text = pattern.sub(replacement, text)
     return text
 
 

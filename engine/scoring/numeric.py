@@ -30,6 +30,11 @@ _CITATION = regex.compile(r"(?<=[\w.%] ?)\[\d{1,2}\](?=(?:\[\d{1,2}\])*(?:\.|\s*
 _LEAD_IN = regex.compile(r"(?i)(?:[\s*_$~(\"]|about|approximately|roughly|around|exactly)*")
 _UNIT = regex.compile(r"(?:\s*(?:[\p{L}\p{Sc}°./*]|\^\{?-?\d\}?)++){0,3}\s*")
 _ALGEBRA = regex.compile(r"\\[a-z]|[-+<>!^√] ?#|# ?[-+<>!]|#[a-z]\b|#[(^]|[({]#[)}]\^")
+# These two are matched backwards from where a number starts.
+_DENIED = regex.compile(r"(?ri)(?:\bnot|n't|rather than|instead of) \**")
+_BOUND = regex.compile(r"(?ri)(?:[<≤≥≠±]|^>(?! )|\w >|\b(?:less|more|greater|fewer) than) ?")
+_ONLY_NUMBERS = regex.compile(r"[\[(]?-?[\d.]++(?:, -?[\d.]++)++[\])]?")
+_AS_A_LOSS = regex.compile(r"\(\p{Sc}?[\d,.]++\)")  # accountants write -500 as (500)
 _SMALLER_UNIT = (
     r"(?i) ?(?:h|hrs?|hours?|min|minutes?|ft|feet|foot|'|lbs?|dollars?|years?),? ?(?:and )?"
 )
@@ -127,7 +132,7 @@ class NumberScorer:
             text = _with_digits(text[-_TAIL_CHARS:])
         for candidate in (_CITATION.sub("", text), text):
             if numbers := self._numbers(candidate):
-                return _joined(candidate, *numbers[-2:]) or numbers[-1]
+                return _last_stated(candidate, numbers)
         return None
 
     def _marked(self, mark: Marked) -> Number | None:
@@ -140,7 +145,7 @@ class NumberScorer:
         numbers = self._numbers(text)
         if mark.how in ("box", "tag"):
             if len(numbers) == 1 and not _is_algebra(text, numbers[0]):
-                return numbers[0]
+                return _unless_bound(text, numbers[0])
             is_list = len(numbers) > 1 and not regex.search(r"[(\[\\^+]", text)
             return _doubt(text, numbers if is_list else [])
         if not numbers or not _LEAD_IN.fullmatch(text[: numbers[0].start]):
@@ -148,6 +153,8 @@ class NumberScorer:
         if mark.how == "hashes":  # "#### 2. Add them up" is a heading
             rest = text[numbers[0].end :]
             return numbers[0] if regex.fullmatch(r"(?: \w+)?[.*$ ]*", rest) else None
+        if regex.match(r"[a-z] ?[-+] ?\d", text[numbers[0].end :]):  # 2x + 3
+            return _doubt(text, [])
         if joined := _joined(text, *numbers[:2]):
             return joined
         # "Answer: 3 apples and 4 pears make 7" opens with a number that is not the answer.
@@ -159,6 +166,24 @@ class NumberScorer:
 def _with_digits(text: str) -> str:
     text = plain(text).strip()
     return text if _LAST_DIGIT.search(text) else with_words_as_digits(text)
+
+
+def _last_stated(text: str, numbers: list[Number]) -> Number:
+    """The last number, unless the text denies it or makes it one part of a value."""
+    if _ONLY_NUMBERS.fullmatch(text.strip()):
+        return _doubt(text, numbers)
+    stated = [each for each in numbers if not _DENIED.match(text, 0, each.start)]
+    if not stated:
+        return _doubt(text, [])
+    last = stated[-1]
+    if _AS_A_LOSS.fullmatch(text.strip()) and last.value is not None:
+        return replace(last, maybe=(-last.value,))
+    return _joined(text, *stated[-2:]) or _unless_bound(text, last)
+
+
+def _unless_bound(text: str, number: Number) -> Number:
+    bound = _BOUND.match(text, 0, number.start)
+    return _doubt(text[bound.start() : number.end], [number]) if bound else number
 
 
 def _right_side(text: str) -> str:

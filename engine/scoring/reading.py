@@ -14,15 +14,19 @@ from llmobs_tui.engine.base.values import Json, as_text, shorten
 
 _FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
 _LONGEST_PYTHON_LIST = 100_000
+_STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+# Python puts commas between the items, and NumPy, through which data sets are saved, only spaces.
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:{_STRING}[,\s]*+)++\]")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*+")
 _LONGEST_ANSWER = 1_000
+_BETWEEN_BOXES = re.compile(r"\}(?:[ $,]|\\[()]|\\text\{|\b(?:or|and)\b\s*\}?)++")
 _TAGGED = re.compile(r"<answer>([^<]*+)</answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####[ \t]*+([^\n]++)")
 _ANNOUNCED = re.compile(
     r"(?:(?P<firm>\banswer(?: would be| should be| is)\b|final answer\b(?: is\b)?+"
-    r"|答案[是为為]|答えは)|(?:\banswer|答案)[\"*_ ]{0,3}[:：=])[\s:：*_\"`]*+",
+    r"|答案[是为為]|答えは)|(?:\banswer|答案)[\"*_ ]{0,3}[:：=])(?:[\s:：*_\"`]|\\\[|\$\$)*+",
     re.IGNORECASE,
 )
 _RETRACTED = re.compile(r"(?i)\b(?:wait[,.!]|actually,|correction:|my mistake|I was wrong)")
@@ -67,22 +71,21 @@ def as_list(value: Json) -> list[Json] | None:
     text = value.strip()
     if text.startswith(("[", "```")) and isinstance(items := spelled(text), list):
         return items
-    if text.startswith(("['", '["')) and len(text) <= _LONGEST_PYTHON_LIST:
+    if len(text) <= _LONGEST_PYTHON_LIST and _PRINTED_LIST.fullmatch(text):
         with (
-            suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError),
+            suppress(ValueError, SyntaxError),
             warnings.catch_warnings(action="ignore"),  # about escapes such as \d
         ):
-            items = ast.literal_eval(text)
-            # Python would join the items of NumPy's ['a' 'b'] into one.
-            is_joined = re.search(r"""['"]\s+['"]""", text)
-            if not is_joined and isinstance(items, list) and all(type(i) is str for i in items):
-                return items
+            return [ast.literal_eval(item) for item in re.findall(_STRING, text)]
     return None
 
 
 def acceptable(expected: Json) -> list[Json]:
     """Against one answer, a list of plain values is several references."""
-    items = as_list(expected)
+    is_squad = isinstance(expected, dict) and expected.keys() == {"text", "answer_start"}
+    items = (
+        (as_list(expected["text"]) or [expected["text"] or ""]) if is_squad else as_list(expected)
+    )
     if items and all(isinstance(item, str | int | float) for item in items):
         return items
     return [expected]
@@ -167,7 +170,7 @@ class Marked(NamedTuple):
 def marked_answers(text: str) -> list[Marked]:
     """The last answer that each way of marking one gives, the surest way first."""
     marked = []
-    if (box := _last(_BOX, text)) and (inner := _boxed(text[box.end() :][:_LONGEST_ANSWER])):
+    if inner := _last_boxes(text):
         # A reply may repeat its instruction to write \boxed{answer}.
         marked += [] if "answer" in inner.lower() else [Marked(inner, "box")]
     for pattern, how in ((_TAGGED, "tag"), (_HASHES, "hashes")):
@@ -184,6 +187,21 @@ def marked_answers(text: str) -> list[Marked]:
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
+
+
+def _last_boxes(text: str) -> str:
+    """Boxes that stand side by side are one answer: \\boxed{3} or \\boxed{5}."""
+    answers: list[str] = []
+    following = None
+    for box in reversed(deque(_BOX.finditer(text), maxlen=10)):
+        inner = _boxed(text[box.end() : box.end() + _LONGEST_ANSWER])
+        if following and not _BETWEEN_BOXES.fullmatch(
+            text[box.end() : following].partition(inner or "{")[2].lstrip()
+        ):
+            break
+        answers.insert(0, inner)
+        following = box.start()
+    return ", ".join(dict.fromkeys(answers))
 
 
 def _boxed(rest: str) -> str:

@@ -30,13 +30,15 @@ PATTERN_TIMEOUT_S = 1.0
 _UNSPACED = r"[\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff]"
 _LETTER = rf"[^\p{{P}}\p{{S}}\s\ufe0f{_UNSPACED[1:-1]}]"
 _WORD = regex.compile(
-    rf"""(?P<number>(?:(?<!{_LETTER})[-.]|(?<!{_LETTER})-\.)?\d++(?:(?:[.,:/]|-(?=\d\d-)|(?<=-\d\d)-)\d++)*+)
+    rf"""(?P<number>(?:(?<!{_LETTER})[-.]|(?<!{_LETTER})-\.)?\d++(?:(?:[.,:/^]|-(?=\d\d-)|(?<=-\d\d)-)\d++)*+)
           (?!{_LETTER})
+      | (?:ab|[a-do])-(?![\w-])  # a grade or a blood group
       | {_LETTER}++(?:(?<=\d)\.\d{_LETTER}*+)*+(?:[+\#]++(?!{_LETTER}))?  # 2.5kg, C++, C#
       | {_UNSPACED}
       | [<>≤≥](?=\ ?-?\d)""",
     regex.VERBOSE,
 )
+_LOOSE_LIST = regex.compile(r"""\[(?:[ "'“”‘’]*+\w\w[\w "'“”‘’]*+[,\]]){2,}(?<=\])""")
 _GROUPED = regex.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _DECIMAL = regex.compile(r"(-?)(\d*)\.(\d+)")
 
@@ -110,7 +112,12 @@ def patterns_of(expected: Json) -> list[regex.Pattern[str]]:
         items = [expected]
     if any(isinstance(item, dict | list) for item in items):
         raise UnusableReference("is no pattern or list of patterns")
-    return [compiled(reference_text(item)) for item in items]
+    if items == [expected] and _LOOSE_LIST.fullmatch(reference_text(expected).strip()):
+        raise UnusableReference(
+            'would match any one of its characters. Write a list of patterns as ["one", "two"]'
+        )
+    # In a cell that spells a list, the \b of a word's edge has been read as a backspace.
+    return [compiled(reference_text(item).replace("\b", r"\b")) for item in items]
 
 
 def search(pattern: regex.Pattern[str], text: str) -> regex.Match[str] | None:

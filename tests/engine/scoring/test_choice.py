@@ -19,19 +19,23 @@ SHAPES = {
     "arc": ({"question": "Which?", "choices": {"text": CITIES, "label": [*"ABCD"]}}, "B"),
     "arc-numbered": ({"question": "Which?", "choices": {"text": CITIES, "label": [*"1234"]}}, "2"),
     "arc-original": ({"stem": "Which?", "choices": LABELLED}, "B"),
+    "mmlu-by-numpy": ({"choices": "['Rome' 'Lisbon' 'Paris'\n 'New Lisbon']"}, "1"),
+    "social-iqa": ({f"answer{x}": city for x, city in zip("ABCD", CITIES, strict=True)}, "2"),
+    "in-one-line": (LINES.replace("\n", " "), "Lisbon"),
     "bbh": (LINES, "(B)"),
     "chat": ([{"role": "user", "content": LINES}], "Lisbon"),
 }
 OUTPUTS = {
     1: ["B", "(b)", "b.", "**B**", "B) Lisbon", "lisbon", "Answer: B", "It is Lisbon.", "答案是B",
         r"A is tempting. \boxed{\text{B}}", "I think the answer is (B), not (A).",
-        "Not A. I choose B",
+        "Not A. I choose B", "The answer is 'B'.", "Don't pick A. B is right",
         "A city by the sea: B.", "A is wrong, so B is correct.", {"answer": "B", "why": "C is far"},
         "A. Rome: inland\nB. Lisbon: coast\n\nB", "B, because C is inland.",
         "Rome is not it; Lisbon."],
     0: ["A", "Answer: A", "", "I cannot say.", "New Lisbon", "B is tempting, but the answer is C.",
-        "It is not B.", "A or C", "E"],
-    None: ["A or B", "The answer is B/C.", "Rome or Lisbon", "A. Rome\nB. Lisbon\nC. Paris"],
+        "It is not B.", "A or C", "E", "I would not choose B", "We can rule out B."],
+    None: ["A or B", "The answer is B/C.", "Rome or Lisbon", r"\boxed{A} or \boxed{B}",
+        "A. Rome\nB. Lisbon\nC. Paris"],
 }  # fmt: skip
 
 
@@ -66,6 +70,12 @@ def test_the_option_that_an_output_settles_on(shape):
         ("Valid?", "It is invalid.", "valid", 0),
         ("not True is", "false", "False", 1),
         (LINES, "C", ["B", "C"], 1),
+        ("Is it?", "Yes", True, 1),
+        ("Is it?", "No, it is not true.", True, 0),
+        ("Is it?", "No. Maybe later.", "maybe", 0),
+        ("Where?", "Answer: A", "Lisbon", 0),
+        (LINES, "A", "Oslo", 0),
+        (LINES, "A", "A, C", None),
     ],
 )
 def test_other_references(question, output, expected, right):
