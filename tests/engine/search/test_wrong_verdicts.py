@@ -80,7 +80,7 @@ def test_an_audit_catches_words_that_give_other_scores(tmp_path):
 
 @pytest.mark.parametrize("single_pass", [True, False])
 def test_an_outage_in_the_final_test_leaves_no_case_unscored(single_pass):
-    world = replace(TRUE_GAIN, val=60, single_pass=single_pass, outage=80, fixes=0.25)
+    world = replace(TRUE_GAIN, val=60, single_pass=single_pass, outage=120, fixes=0.25)
     for seed in range(4):
         final = simulate(world, seed).final
         assert (final.verdict, final.held_out.n, final.held_out_mended) == ("improved", 200, [])

@@ -74,7 +74,8 @@ def test_a_model_that_refuses_fails_the_census(project):
     assert (document["status"], document["coverage"]) == ("failed", "0 of 6 inspected")
 
 
-def test_an_interrupted_census_is_finished_later(project, capsys):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupted_census_is_finished_later(project, capsys, number):
     asked, released = threading.Event(), threading.Event()
 
     def describe(_):
@@ -85,7 +86,7 @@ def test_an_interrupted_census_is_finished_later(project, capsys):
     with ModelServer(describer=describe) as server:
         process = subprocess.Popen([*COMMAND, *flags(server), "-o", "out"], cwd=project)
         assert asked.wait(60)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         assert process.wait(60) == 1
         released.set()
         assert show_census(RunFolder(project / "out"), headless=True, as_json=True) == 0

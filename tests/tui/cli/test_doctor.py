@@ -1,5 +1,7 @@
 import json
 
+from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.jobs.doctor import diagnose
 from tests.fakes.intake import Intake
 from tests.fakes.model_server import ModelServer
 from tests.projects import router_project, run_here
@@ -17,7 +19,7 @@ def test_a_sound_setup_passes_and_leaves_nothing_behind(tmp_path):
         report = cli_json("doctor", cwd=router_project(tmp_path, export=export, **settings))
         # The strict intake answers 400 to the empty batch, and takes note of it.
         intake.faults.pop()
-    assert report["ok"]
+    assert report["ok"] and f"answers at {server.url}" in json.dumps(report)
     assert {levels(report)[name] for name in ("data", "one case", "model", "export")} == {"ok"}
     assert (report["calls_made"], len(server.requests)) == (3, 2)
     assert (len(intake.arrivals), intake.spans) == (1, [])
@@ -37,6 +39,13 @@ def test_each_fault_is_named_and_no_key_is_shown(tmp_path):
         report = cli_json("doctor", cwd=tmp_path, env={"DESK_KEY": "sk-wrong-123456"}, expect=1)
     assert (levels(report)["one case"], levels(report)["model"]) == ("error", "error")
     assert "nowhere" in json.dumps(report) and "sk-wrong" not in json.dumps(report)
+
+
+def test_letters_under_contains_get_the_advice_to_use_choice(tmp_path):
+    cases = [{"input": f"Question {n}", "expected_output": "AB"[n % 2]} for n in range(10)]
+    project = router_project(tmp_path, cases=cases, scorer={"kind": "contains"})
+    checks = diagnose(load_experiment(project)).checks
+    assert [each.level for each in checks if 'kind = "choice"' in each.message] == ["warning"]
 
 
 def test_a_missing_data_file(tmp_path):
