@@ -26,7 +26,7 @@ from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline
 from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.scoring.build import check_references, with_rubrics_counted
+from llmobs_tui.engine.scoring.build import SCORERS_VERSION, check_references, with_rubrics_counted
 from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
 from llmobs_tui.engine.scoring.misuse import scoring_warnings
 from llmobs_tui.engine.search.estimate import Estimate, estimate_calls, least_calls
@@ -216,6 +216,7 @@ def describe_run(
         max_iterations=config.max_iterations,
         judged=config.scorer.is_judge,
         judge_prompt=PROMPT_VERSION,
+        scorers=SCORERS_VERSION,
         models={r: config.model.for_role(r).label for r in experiment.model_roles if config.model},
         repo_root=str(repo.root) if repo else None,
         repo_url=repo.remote_url() if repo else None,

@@ -22,6 +22,7 @@ from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.reporting import Reporter
 from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
 from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.search.rescoring import adopt_scorers
 from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
@@ -115,6 +116,7 @@ async def _search(experiment: Experiment, finish: bool, driver: Driver) -> None:
         return
     driver.journal.enter("setup")
     async with assemble(experiment, driver) as run, driver.serving(run.census):
+        await adopt_scorers(run)
         while state.final is None:
             await driver.meter.wait_while_paused()
             await take_step(run, finish=finish)

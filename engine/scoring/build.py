@@ -23,6 +23,9 @@ from llmobs_tui.engine.scoring.judge import PROMPT_VERSION, Judge
 from llmobs_tui.engine.scoring.numeric import NumberScorer
 from llmobs_tui.engine.scoring.reading import UnusableReference, acceptable, quoted
 
+# Raise it in a release whose built-in scorers give any output another score.
+SCORERS_VERSION = 2
+
 
 class Scorer(Protocol):
     async def score(

@@ -259,9 +259,10 @@ async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
     last_rubric = max(number for iteration, number in done if iteration == row.iteration)
     before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
     after = fmean(pass_means(evaluation.passes))
+    cause = "The scorer changed" if state.rubric.scorers else "The domain notes changed the judge"
     run.journal.notice(
         f"rejudged-{row.iteration}-{rubric}",
-        f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
+        f"{cause}, so the stored outputs of iteration {row.iteration} "
         f"were judged again: {number_in_words(before)} became {number_in_words(after)}. "
         "Earlier scores do not compare "
         "with later ones.",

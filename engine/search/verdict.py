@@ -61,10 +61,11 @@ async def conclude(run: Context) -> None:
     baseline = state.rows[0] if state.rows else None
     winner = baseline if result.verdict == "no_gain" else state.best_row
     if baseline and winner and baseline.rubric != winner.rubric:
+        cause = "The scorer changed" if state.rubric.scorers else "Notes changed the judge"
         run.journal.notice(
             "two-rubrics",
-            "Notes changed the judge in mid-run, so the validation scores of the baseline and "
-            "the best do not compare. The held-out scores were made with the same notes.",
+            f"{cause} in mid-run, so the validation scores of the baseline and "
+            "the best do not compare. The held-out scores of both were made in the same way.",
         )
     result = result.replace(
         rules=RULES,

@@ -47,6 +47,7 @@ class RunCreated(Record):
     passes: int | None = None  # of each version, where no pilot decides that
     judged: bool = False  # whether a model gives the scores
     judge_prompt: int = 1  # the version of the judge's prompt, which a run keeps
+    scorers: int = 1  # the version of the built-in scorers that it began with
     models: dict[str, str] = {}  # by role
     repo_root: str | None = None
     repo_url: str | None = None
@@ -152,6 +153,7 @@ class RubricFixed(Record):
     type: Literal["rubric"] = "rubric"
     number: int
     notes: list[str]
+    scorers: int | None = None  # set where a new version of the built-in scorers is the cause
 
 
 class JudgeChecked(Record):
