@@ -132,6 +132,8 @@ class Earlier:
 
     def _scores_hold(self) -> bool:
         old = self.view.state
+        if old.created.scorers != self.run.state.created.scorers:
+            return False
         same_prompt = old.created.judge_prompt == self.run.state.created.judge_prompt
         if self.run.config.judges_per_case and not same_prompt:
             return False

@@ -61,6 +61,7 @@ class RunState:
     versions: list[Version] = field(default_factory=list)  # by number
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
     calibration: Calibration | None = None
+    pilot_rubric: int = 0  # that the calibration's scores were made under
     censuses: list[CensusRound] = field(default_factory=list)
     started: dict[int, ev.IterationStarted] = field(default_factory=dict)
     awaited_edit: ev.EditAwaited | None = None
@@ -272,7 +273,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "errors_cleared":
             state.evaluations[event.evaluation].passes[event.rep].clear_errors(event.after_check)
         case "calibrated":
-            state.calibration = event.calibration
+            state.calibration, state.pilot_rubric = event.calibration, state.rubric.number
             if event.pass_at is not None:
                 state.created = state.created.replace(pass_at=event.pass_at)
         case "census":

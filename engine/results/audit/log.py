@@ -82,8 +82,7 @@ class NoiseCheck:
 
     def _calibrate(self) -> Calibration:
         baseline = self._state.find_evaluation(self._state.versions[0])
-        # The pilot is scored under the first rubric, whatever notes came later.
-        passes = next(iter(baseline.by_rubric.values())) if baseline else []
+        passes = baseline.by_rubric[self._state.pilot_rubric] if baseline else []
         if self._state.settings.search and pass_means(passes):
             return self._calibrate_on_repeats(passes[0])
         count = 1 if self._state.settings.single_pass else PILOT_PASSES

@@ -6,6 +6,7 @@ from llmobs_tui.engine.api import check_run, resume_run
 from llmobs_tui.engine.domain.score import Score
 from tests.projects import configure, decisions, router_project, run_here, tickets, view_of
 
+STOPS = ["baseline", "candidate", "final test"]
 SETTINGS = {"max_iterations": 1, "single_pass": True, "concurrency": 1}
 
 
@@ -14,7 +15,12 @@ def project(folder):
     cases = tickets(30)
     for case in cases[::3]:
         case["expected_output"] = [case["expected_output"], "anyone"]
-    return router_project(folder, cases=cases, **SETTINGS)
+    files = {"propose.py": "open('rules.txt', 'a').write('parcel shipping')"}
+    return router_project(folder, cases=cases, files=files, **SETTINGS)
+
+
+def calls_besides_the_probe(result):
+    return result["spend"]["app"]["calls"] - len(view_of(result).state.started[1].probe_cases)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +28,7 @@ def unbroken(tmp_path_factory):
     return run_here(project(tmp_path_factory.mktemp("unbroken")))
 
 
-@pytest.mark.parametrize("stop", ["baseline", "candidate", "final test"])
+@pytest.mark.parametrize("stop", STOPS)
 def test_old_scores_are_made_again_from_the_stored_outputs(tmp_path, monkeypatch, unbroken, stop):
     calls, val = unbroken["spend"]["app"]["calls"], unbroken["val_case_count"]
     cap = {"baseline": val + 10, "candidate": calls - 5, "final test": calls - 3}[stop]
@@ -36,10 +42,7 @@ def test_old_scores_are_made_again_from_the_stored_outputs(tmp_path, monkeypatch
         configure(root, budget={"max_calls": cap}, **SETTINGS)
         stopped = run_here(root)
     state = view_of(stopped).state
-    assert (stopped["status"], len(state.rows)) == (
-        "stopped",
-        ["baseline", "candidate", "final test"].index(stop),
-    )
+    assert (stopped["status"], len(state.rows)) == ("stopped", STOPS.index(stop))
     configure(root, **SETTINGS)
 
     result = resume_run(stopped["run_dir"])
@@ -54,5 +57,5 @@ def test_old_scores_are_made_again_from_the_stored_outputs(tmp_path, monkeypatch
         unbroken["final_result"]["best_score"]
     )
     assert any("earlier exact scorer" in each for each in final["warnings"])
-    assert result["spend"]["app"]["calls"] <= calls
+    assert calls_besides_the_probe(result) == calls_besides_the_probe(unbroken)
     assert check_run(result["run_dir"]) == []
