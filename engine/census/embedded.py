@@ -9,14 +9,14 @@ from llmobs_tui.engine.census.mismatches import describe_in_code
 from llmobs_tui.engine.domain.buckets import Bucket
 from llmobs_tui.engine.domain.case import Failure
 from llmobs_tui.engine.domain.conversation import is_chat, messages_of, reports_error, text_of
-from llmobs_tui.engine.models.local.calling import Form, LineWriter, embed_through, excerpt
+from llmobs_tui.engine.models.local.calling import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
 from llmobs_tui.engine.models.meter import Meter
 
 # The model reads about 150 tokens a second, and loses the thread in a long case.
 _PART_CHARS = 400
 _INSTRUCTION = "Say in one sentence what the output does. State facts only."
-_AGAINST_REFERENCE = Form(
+_AGAINST_REFERENCE = LineTask(
     _INSTRUCTION,
     [
         (
@@ -36,7 +36,7 @@ _AGAINST_REFERENCE = Form(
     ],
     max_tokens=40,
 )
-_AGAINST_CRITERIA = Form(
+_AGAINST_CRITERIA = LineTask(
     _INSTRUCTION,
     [
         (

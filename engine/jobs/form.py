@@ -16,7 +16,12 @@ from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
 from llmobs_tui.engine.config.experiment import DataConfig, ScorerKind
 from llmobs_tui.engine.config.loading import CONFIG_NAME, parse_toml, read_config_text
 from llmobs_tui.engine.config.template import render_config
-from llmobs_tui.engine.jobs.suggest import ROWS_SAMPLED, Findings, suggest_columns, suggest_settings
+from llmobs_tui.engine.jobs.suggest import (
+    ROWS_SAMPLED,
+    Suggestions,
+    suggest_columns,
+    suggest_settings,
+)
 
 _APP_KINDS = ("callable", "command", "prompt", "url")
 _COLUMNS = ("input", "expected", "id")
@@ -211,10 +216,10 @@ class Form:
     searches: bool  # otherwise the app is only scored
     settings: dict[str, Json]
     is_saved: bool
-    found: Findings
+    found: Suggestions
 
     @classmethod
-    def of(cls, folder: Path, found: Findings, *, searches: bool) -> Self:
+    def of(cls, folder: Path, found: Suggestions, *, searches: bool) -> Self:
         """Raises `InputError` for a saved file that is no TOML."""
         path = folder / CONFIG_NAME
         if path.is_file():

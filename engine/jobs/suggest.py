@@ -38,7 +38,7 @@ ROWS_SAMPLED = 200  # in which an id must not repeat
 
 
 @dataclass(frozen=True)
-class Findings:
+class Suggestions:
     """Likeliest first, by paths relative to the folder."""
 
     data_files: dict[str, dict[str, str]]  # each with its columns
@@ -46,8 +46,8 @@ class Findings:
     functions: list[str]  # as module:function
 
 
-def look_around(folder: Path) -> Findings:
-    return Findings(likely_data_files(folder), likely_logs(folder), likely_functions(folder))
+def look_around(folder: Path) -> Suggestions:
+    return Suggestions(likely_data_files(folder), likely_logs(folder), likely_functions(folder))
 
 
 def suggest_settings(folder: Path, files: Mapping[str, dict[str, str]]) -> dict[str, Json]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.domain.conversation import SAYS_ERROR, Conversation, Message, tool_calls_of
 
 Kind: TypeAlias = Literal["system", "user", "assistant", "reasoning", "tool"]
@@ -78,7 +78,7 @@ def step_at(steps: Sequence[Step], message: int) -> int | None:
 def users_words(steps: Sequence[Step]) -> str:
     """For a row of a list. The turns are joined, since the first is often only a greeting."""
     said = [step.text for step in steps if step.kind == "user"] or [s.text for s in steps[-1:]]
-    return shorten(" / ".join(" ".join(text[:_WORDS].split()) for text in said[:8]), _WORDS)
+    return shorten(" / ".join(on_one_line(text[:_WORDS]) for text in said[:8]), _WORDS)
 
 
 def content_text(content: Json) -> str:

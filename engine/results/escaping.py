@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 
 # Control characters become their printable pictures, such as ␛, so that a reader sees them.
 _PICTURES = (
@@ -39,7 +39,7 @@ def visible(value: Json, limit: int | None = None) -> str:
 
 def code(value: Json, limit: int | None = None) -> str:
     """A Markdown code span. Escapes would not do: GitHub links URLs and @names despite them."""
-    text = " ".join(visible(value, limit).split())
+    text = on_one_line(visible(value, limit))
     if not text:
         return "(empty)"
     ticks = "`" * (_longest_ticks(text) + 1)
@@ -51,7 +51,7 @@ def prose(value: Json, limit: int | None = None) -> str:
 
     What its author put in backticks is one code span, as they meant it.
     """
-    text, parts, start = " ".join(visible(value, limit).split()), [], 0
+    text, parts, start = on_one_line(visible(value, limit)), [], 0
     for found in _QUOTED_CODE.finditer(text):
         parts.append(_words(text[start : found.start()], opens_line=not start))
         parts.append(found["before"] + code(found["code"]) + found["after"])

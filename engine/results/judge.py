@@ -233,7 +233,7 @@ class JudgeCheck:
         unknown = Tally.of(self.file.standing, self.ids, len(self.ids)).unknown_in_words
         return [*found, unknown] if unknown else found
 
-    def remarks(self) -> list[str]:
+    def footnotes(self) -> list[str]:
         """What the numbers rest on."""
         found = []
         if self.random:
@@ -318,7 +318,7 @@ class JudgeCheck:
                 for pair in self.author_pairs
             ],
             "warnings": self.warnings(),
-            "remarks": self.remarks(),
+            "remarks": self.footnotes(),
             "labels_file": str(self.file.path),
         }
 

@@ -66,7 +66,7 @@ def bucket_shares(view: RunView) -> dict[str, Corrected]:
     Empty unless this is a census of logs with random labels, whose failures are all in buckets.
     """
     state, census = view.state, view.census()
-    if state.created.kind != "census" or census is None:
+    if not state.kind.groups_logs or census is None:
         return {}
     if (one_pass := pass_of(state, state.censuses[-1])) is None:
         return {}

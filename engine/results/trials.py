@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from llmobs_tui.engine.base.values import counted, shorten
+from llmobs_tui.engine.base.values import counted, on_one_line, shorten
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.trial import Trial
 from llmobs_tui.engine.domain.wording import trial_outcome_in_words
@@ -53,7 +53,7 @@ class TrialRow:
         )
 
     @property
-    def remarks(self) -> list[str]:
+    def caveats(self) -> list[str]:
         return [each for each in (self.trial.findings.detail, self.trial.error) if each]
 
     def __str__(self) -> str:
@@ -63,7 +63,7 @@ class TrialRow:
             f"Trial {trial.number}: {self.outcome}.",
             self.sample and f"It {self.sample}.",
             trial.target and f"Aimed at {trial.target}:",
-            shorten(" ".join((trial.summary or trial.error or "").split()), _SUMMARY_CHARS),
+            shorten(on_one_line(trial.summary or trial.error or ""), _SUMMARY_CHARS),
         ]
         return " ".join(filter(None, parts)).removesuffix(":")
 

@@ -35,20 +35,21 @@ def moment_in_words(timestamp: str) -> str:
 def warnings_of(state: RunState) -> list[str]:
     """The verdict's own are frozen, while a log also says which have been settled since."""
     stated = state.final.warnings if state.final and not state.kind.is_ours else []
-    answers = answers_of(state)
-    return [each for each in dict.fromkeys([*stated, *state.warnings]) if each not in answers]
+    remarks = remarks_of(state)
+    return [each for each in dict.fromkeys([*stated, *state.warnings]) if each not in remarks]
 
 
-def is_answer(notice: Noticed) -> bool:
+def is_remark(notice: Noticed) -> bool:
     return notice.key.startswith("proposer-") and notice.level == "warning"
 
 
-def answers_of(state: RunState) -> list[str]:
-    """What the proposer said back, each naming its speaker. It is no finding of the run."""
-    return [notice.message for notice in state.notices.values() if is_answer(notice)]
-
-
 def remarks_of(state: RunState) -> list[str]:
+    """What the proposer said back, each naming its speaker. It is no finding of the run."""
+    return [notice.message for notice in state.notices.values() if is_remark(notice)]
+
+
+def footnotes_of(state: RunState) -> list[str]:
+    """What is good to know, and no warning."""
     return [notice.message for notice in state.notices.values() if notice.level == "info"]
 
 

@@ -20,12 +20,7 @@ from llmobs_tui.engine.results.iterations import (
     judge_in_words,
 )
 from llmobs_tui.engine.results.trials import round_in_lines, tally_in_words, trial_rows
-from llmobs_tui.engine.results.wording import (
-    answers_of,
-    spending_of,
-    version_in_words,
-    warnings_of,
-)
+from llmobs_tui.engine.results.wording import remarks_of, spending_of, version_in_words, warnings_of
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import result_document
 from llmobs_tui.engine.store.view import RunView
@@ -115,8 +110,8 @@ def print_summary(view: RunView) -> None:
     if spending := spending_of(state):
         line(f"Spent: {'; '.join(f'{role} {spent}' for role, spent in spending)}")
     line(f"Run: {view.path}")
-    for answer in answers_of(state):
-        line(answer, "magenta")
+    for remark in remarks_of(state):
+        line(remark, "magenta")
     if final := state.final:
         line(f"Ended by: {final.stop_reason}\n")
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])

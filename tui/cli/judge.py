@@ -223,6 +223,6 @@ def _print(check: JudgeCheck) -> None:
     if table.disagreements:
         lines.append("")
     lines += [f"Warning: {warning}" for warning in check.warnings()]
-    lines += check.remarks()
+    lines += check.footnotes()
     lines += [f"Spent: {spent}" for _, spent in spending_of(state)]
     print_text("\n".join([*lines, f"Saved in {check.view.path}"]))

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from llmobs_tui.engine.domain.wording import decision_in_words, number_in_words
 from llmobs_tui.engine.results.trials import trial_rows
-from llmobs_tui.engine.results.wording import is_answer
+from llmobs_tui.engine.results.wording import is_remark
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
@@ -49,7 +49,7 @@ class HeadlessProgress:
             if notice not in self._notices:
                 self._notices.add(notice)
                 kind = "Warning" if notice.level == "warning" else "Note"
-                self._say(notice.message if is_answer(notice) else f"{kind}: {notice.message}")
+                self._say(notice.message if is_remark(notice) else f"{kind}: {notice.message}")
         self._say_trials(state)
         for row in state.rows[len(state.rows) if self._rows is None else self._rows :]:
             score = "" if row.evaluation is None else f", {number_in_words(row.after_score)}"

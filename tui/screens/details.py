@@ -15,8 +15,8 @@ from llmobs_tui.engine.results.iterations import judge_in_words
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.wording import (
     FROM_PROPOSER,
-    answers_of,
     budget_in_words,
+    footnotes_of,
     moment_in_words,
     provenance_of,
     remarks_of,
@@ -41,7 +41,7 @@ from llmobs_tui.tui.text.content import (
 )
 from llmobs_tui.tui.text.panel import Document, entitle, load
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.frame import Page, answer
+from llmobs_tui.tui.widgets.frame import Page, remark
 
 _MARKS = {"error": ("✗ error    ", BAD), "warning": ("▲ warning  ", WARN)}
 _MOST_SHOWN = 500
@@ -68,11 +68,11 @@ class DetailsPage(Page):
         is_scored = state.kind.has_scorecard and state.is_done
         warnings = Scorecard(session.view).warnings if is_scored else warnings_of(state)
         record = [
-            section(FROM_PROPOSER, *map(answer, answers_of(state))),
+            section(FROM_PROPOSER, *map(remark, remarks_of(state))),
             section("Warnings", *map(warning, warnings)),
             section("Spending", facts(spending)),
             section("Judge", *_judge(session)),
-            section("Good to know", *(hang("· ", plain(each)) for each in remarks_of(state))),
+            section("Good to know", *(hang("· ", plain(each)) for each in footnotes_of(state))),
             section("Your edits", *_edits(session)),
         ]
         self._record.show(stacked(record, gap=1) or Content.styled("Nothing recorded.", MUTED))

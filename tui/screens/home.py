@@ -11,7 +11,7 @@ from textual.widgets import Input
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.wording import evidence_in_words
+from llmobs_tui.engine.domain.wording import evidence_in_words, number_in_words
 from llmobs_tui.engine.jobs.review import reopen_review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
@@ -41,7 +41,6 @@ from llmobs_tui.tui.text.content import (
     fit,
     hang,
     line,
-    number,
     plain,
     section,
     stacked,
@@ -89,11 +88,11 @@ class RunList(RowList[RunSummary]):
 
 
 def _result_of_search(run: RunSummary) -> Content:
-    scores = Content("" if run.baseline is None else number(run.baseline))
+    scores = Content("" if run.baseline is None else number_in_words(run.baseline))
     if run.has_two_judges:
-        scores = Content.assemble(("    ↻   ", WARN), number(run.best))
+        scores = Content.assemble(("    ↻   ", WARN), number_in_words(run.best))
     elif run.best != run.baseline:
-        scores += Content.assemble((" → ", MUTED), number(run.best))
+        scores += Content.assemble((" → ", MUTED), number_in_words(run.best))
     if run.verdict not in VERDICT_MARKS:
         return scores
     mark, style = VERDICT_MARKS[run.verdict]
@@ -309,7 +308,7 @@ class ComparisonScreen(ModalScreen[None]):
         same = [(name, plain(text)) for name, text, other in comparison.facts if text == other]
         evidence: Content | str = comparison.why_unpaired
         if paired := comparison.paired:
-            scores = f"{number(paired.baseline)} → {number(paired.best)}"
+            scores = f"{number_in_words(paired.baseline)} → {number_in_words(paired.best)}"
             evidence = facts([("Score", scores), ("Change", evidence_in_words(paired))])
         first, second = self._runs
         parts = [

@@ -18,7 +18,7 @@ from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review, remember_review
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.suggest import Findings, look_around
+from llmobs_tui.engine.jobs.suggest import Suggestions, look_around
 from llmobs_tui.tui.dialogs.file_picker import FilePicker
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen
@@ -116,7 +116,7 @@ async def show_review(widget: Widget, review: Review, folder: Path) -> None:
         remember_review(review, folder)
 
 
-def _ways(found: Findings | None) -> list[Way]:
+def _ways(found: Suggestions | None) -> list[Way]:
     logs = app = "Looking through this folder…"
     if found:
         logs = _found({"logs": found.logs})

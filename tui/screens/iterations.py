@@ -9,7 +9,12 @@ from textual.content import Content
 from llmobs_tui.engine.domain.results import IterationRow
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.domain.stats import Paired
-from llmobs_tui.engine.domain.wording import cases_in_words, crashes_in_words, evidence_in_words
+from llmobs_tui.engine.domain.wording import (
+    cases_in_words,
+    crashes_in_words,
+    evidence_in_words,
+    number_in_words,
+)
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import (
     Iteration,
@@ -26,7 +31,7 @@ from llmobs_tui.engine.results.versions import (
     CaseSelection,
     versions,
 )
-from llmobs_tui.engine.results.wording import answers_of, warnings_of
+from llmobs_tui.engine.results.wording import remarks_of, warnings_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import (
@@ -41,7 +46,6 @@ from llmobs_tui.tui.text.content import (
     joined,
     line,
     link,
-    number,
     plain,
     section,
     stacked,
@@ -50,7 +54,7 @@ from llmobs_tui.tui.text.content import (
 from llmobs_tui.tui.text.panel import Document, act, entitle
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.frame import Page, answer, how_to_take, judge_text, verdict_text
+from llmobs_tui.tui.widgets.frame import Page, how_to_take, judge_text, remark, verdict_text
 from llmobs_tui.tui.widgets.iterations import (
     IterationList,
     MovedCases,
@@ -244,14 +248,20 @@ def _evidence(objective: Objective, row: IterationRow) -> Content | None:
         return None
     passes = f" over {row.runs} passes" if row.runs and row.runs > 1 else ""
     if row.paired is None:
-        before = "" if row.before_score is None or row.mended else f"{number(row.before_score)} → "
-        score = _cases(number(row.after_score), row.iteration, "all")
+        before = (
+            ""
+            if row.before_score is None or row.mended
+            else f"{number_in_words(row.before_score)} → "
+        )
+        score = _cases(number_in_words(row.after_score), row.iteration, "all")
         unpaired = "no case has a score in both versions" if row.mended else "not recorded"
         return facts(
             [("Score", before + score + passes), ("Paired", unpaired if row.iteration else "")]
         )
     moved = len(row.fixed), len(row.broken)
-    body = _paired(objective, row.paired, row.iteration, moved, number(row.paired.baseline), passes)
+    body = _paired(
+        objective, row.paired, row.iteration, moved, number_in_words(row.paired.baseline), passes
+    )
     return section("Paired evidence", body, aside="provisional")
 
 
@@ -275,7 +285,9 @@ def _paired(
             ("", _interval(objective, paired)),
             (
                 "Score",
-                Content.assemble(before, " → ", _cases(number(paired.best), key, "all"), passes),
+                Content.assemble(
+                    before, " → ", _cases(number_in_words(paired.best), key, "all"), passes
+                ),
             ),
             ("Cases", cases),
         ]
@@ -342,7 +354,7 @@ def _verdict(session: RunSession) -> list[Content | None]:
     held_out, mended = None, final.held_out_mended
     if paired := final.held_out:
         moved = len(final.held_out_fixed), len(final.held_out_broken)
-        baseline = _cases(number(paired.baseline), HELD_OUT_BASELINE, "all")
+        baseline = _cases(number_in_words(paired.baseline), HELD_OUT_BASELINE, "all")
         held_out = _paired(state.objective, paired, HELD_OUT_BEST, moved, baseline, "")
     best = final.best_sha and line(f"iteration {final.best_iteration}, {final.best_sha[:10]}")
     branch = final.best_sha and line(state.created.branch or "")
@@ -354,7 +366,7 @@ def _verdict(session: RunSession) -> list[Content | None]:
     ]
     return [
         stacked([verdict_text(final), judge_text(session), *map(warning, warnings_of(state))]),
-        stacked(map(answer, answers_of(state))),
+        stacked(map(remark, remarks_of(state))),
         how_to_take(session),
         section("Paired evidence", held_out, aside="held-out cases"),
         _crashes(crashes_in_words(mended, final.held_out_with_crashes) if mended else ""),

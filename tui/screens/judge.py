@@ -11,7 +11,7 @@ from textual.content import Content
 from textual.screen import Screen
 
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.base.values import counted, on_one_line
 from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.jobs.judge import Corrector
 from llmobs_tui.engine.jobs.session import RunSession
@@ -177,7 +177,7 @@ class JudgeScreen(Screen[None]):
 
     def action_about(self) -> None:
         if check := self._check:
-            spoken = [*check.warnings(), *check.remarks(), *map(str, check.author_pairs)]
+            spoken = [*check.warnings(), *check.footnotes(), *map(str, check.author_pairs)]
             spoken.append(f"The labels alone: {rate_in_words(check.labels_rate)} pass.")
             text = "\n\n".join([*spoken, f"The rubric:\n{check.task.rubric.text}"])
             self.app.push_screen(Pager("About these numbers", text))
@@ -244,7 +244,7 @@ class JudgeScreen(Screen[None]):
             return None
         if passes:
             return Label(case, "pass", random=False)
-        reason = " ".join(check.judgement(case)[1].split())
+        reason = on_one_line(check.judgement(case)[1])
         why = f"As the judge says: {reason}" if reason else ""
         return replace(label, label="fail", observation=why, message=None, random=False)
 
@@ -324,7 +324,7 @@ class JudgeScreen(Screen[None]):
         found = [line(f"■ {halted}", BAD)] if halted else []
         if not session.is_busy:
             found += [line(f"▲ {warning}", WARN) for warning in check.warnings()]
-        found += [line(remark, MUTED) for remark in check.remarks()]
+        found += [line(each, MUTED) for each in check.footnotes()]
         most = 4 if self.app.size.height >= TALL else 1
         rows = [fit(each, width) for each in found[:most]]
         if rows:

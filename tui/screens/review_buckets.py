@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from textual.app import ComposeResult
@@ -204,7 +203,6 @@ class BucketPanel(Vertical):
 
 def _load_census(path: Path) -> Callable[[], Screen[None]]:
     # A run's screen imports most of the engine, which the first conversation must not wait for.
-    from llmobs_tui.engine.jobs.stored import open_session
-    from llmobs_tui.tui.screens.run import RunScreen
+    from llmobs_tui.tui.screens.run import screen_of
 
-    return partial(RunScreen, open_session(path), from_list=True)
+    return screen_of(path, from_list=True)

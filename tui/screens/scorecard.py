@@ -62,7 +62,7 @@ class Figures(Document):
         self._names: list[Content] = []
         self._breaches: list[Figure] = []
         self._tables: list[FigureTable] = []
-        self._remarks: list[str] = []
+        self._moved: list[str] = []
         self._row = self._column = 0
         self._lines: list[Content] = []
         self._places: list[Region] = []  # of each row
@@ -80,7 +80,7 @@ class Figures(Document):
             for column in card.columns
         ]
         self._breaches, self._tables = breach_figures(card), figure_tables(card)
-        self._remarks = list(moved_cases(card)) if card.columns else []
+        self._moved = list(moved_cases(card)) if card.columns else []
         self._draw()
 
     def on_resize(self) -> None:
@@ -133,8 +133,8 @@ class Figures(Document):
             widths = dict.fromkeys(widths, room // count)
         for table in self._tables:
             self._draw_table(table, label_width, widths)
-        if self._remarks:
-            self._lines += [Content(), *map(plain, self._remarks)]
+        if self._moved:
+            self._lines += [Content(), *map(plain, self._moved)]
         part = f"versions {first + 1} to {first + count} of {len(self._names)}: ← →"
         entitle(self, "Scorecard", part if count < len(self._names) else "")
         self.show(Content("\n").join(self._lines))

@@ -175,7 +175,7 @@ def _trial_text(row: TrialRow, session: RunSession) -> Content:
         ("Cases quoted", line(cases_in_words(trial.quoted)) if trial.quoted else None),
     ]
     parts = [
-        stacked([line(f"{mark} {outcome}", f"bold {style}"), *map(warning, row.remarks)]),
+        stacked([line(f"{mark} {outcome}", f"bold {style}"), *map(warning, row.caveats)]),
         section("Evidence", *evidence, aside="a sample"),
         section("The change", facts(change)),
         section("Diff", row.diff and coloured_diff(row.diff), aside=line((trial.sha or "")[:10])),

@@ -7,7 +7,6 @@ from textual.content import Content
 from textual.style import Style
 
 from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.domain.wording import number_in_words
 from llmobs_tui.tui.text.printable import printable
 
 Fact: TypeAlias = tuple[str, Content | str | None]
@@ -121,21 +120,11 @@ def failure(message: str) -> Content:
     return plain(f"✗ {message}", BAD)
 
 
-def number(value: float | None) -> str:
-    """A mean. Where there is none, there is no number."""
-    return number_in_words(value)
-
-
 def bar(share: float, width: int, style: str) -> Content:
     """Any share above nothing shows."""
     halves = max(round(min(share, 1) * width * 2), 1 if share > 0 else 0)
     filled = "━" * (halves // 2) + "╸" * (halves % 2)
     return Content.assemble((filled, style), ("─" * (width - len(filled)), RULE))
-
-
-def moment(timestamp: str) -> Content:
-    """A stored time, to the second, in UTC as it was stored."""
-    return line(timestamp[:19].replace("T", " ") + " UTC" if timestamp else "", MUTED)
 
 
 def decision_mark(decision: str) -> tuple[str, str]:

@@ -21,8 +21,6 @@ def printable(value: Json, *, limit: int | None = None, one_line: bool = False) 
     return on_one_line(text) if one_line else text
 
 
-def safe_text(
-    value: Json, style: str = "", *, limit: int | None = None, one_line: bool = False
-) -> Text:
+def safe_text(value: Json, style: str = "", *, one_line: bool = False) -> Text:
     """A `Text` is never read as markup, so data such as `[/b]` shows as it is."""
-    return Text(printable(value, limit=limit, one_line=one_line), style=style)
+    return Text(printable(value, one_line=one_line), style=style)

@@ -6,7 +6,7 @@ from textual.content import Content
 from textual.message import Message
 from textual.widget import Widget
 
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.base.values import counted, on_one_line
 from llmobs_tui.engine.domain.results import FinalResult
 from llmobs_tui.engine.domain.wording import verdict_in_words
 from llmobs_tui.engine.jobs.session import RunSession
@@ -14,12 +14,7 @@ from llmobs_tui.engine.results.iterations import has_winner, judge_in_words
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.scorecard_text import conclusion
 from llmobs_tui.engine.results.versions import CaseSelection
-from llmobs_tui.engine.results.wording import (
-    answers_of,
-    cost_in_words,
-    eta_in_words,
-    warnings_of,
-)
+from llmobs_tui.engine.results.wording import cost_in_words, eta_in_words, remarks_of, warnings_of
 from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -149,9 +144,9 @@ class Banner(Text):
         warnings = card.warnings if card else warnings_of(session.state)
         most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
-        answers = [answer(" ".join(each.split())) for each in reversed(answers_of(session.state))]
-        lines += _first(answers, min(most, 2), width)
-        lines += _first([warning(" ".join(each.split())) for each in warnings], most, width)
+        remarks = [remark(on_one_line(each)) for each in reversed(remarks_of(session.state))]
+        lines += _first(remarks, min(most, 2), width)
+        lines += _first([warning(on_one_line(each)) for each in warnings], most, width)
         if not session.state.kind.is_ours and (count := _review_size(session)):
             saved = f"{counted(count, 'addition')} of yours in {session.view.inbox.path.name}"
             lines.append(line(f"{saved}, for the run's owner to `note import`.", MUTED))
@@ -160,7 +155,7 @@ class Banner(Text):
         self.set_classes(f"-{tone or ('warning' if warnings else 'plain')}")
 
 
-def answer(message: str) -> Content:
+def remark(message: str) -> Content:
     return hang(Content.styled("❝ ", "$secondary"), plain(message, "$secondary"))
 
 

@@ -8,7 +8,7 @@ from textual.content import Content
 from textual.widget import Widget
 
 from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.wording import places_for
+from llmobs_tui.engine.domain.wording import number_in_words, places_for
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.results.iterations import Iteration, iterations_of, open_iteration
 from llmobs_tui.engine.results.trials import TrialRow, tally_in_words, trial_rows
@@ -23,7 +23,6 @@ from llmobs_tui.tui.text.content import (
     decision_mark,
     fit,
     line,
-    number,
 )
 from llmobs_tui.tui.text.diff import diff_text
 from llmobs_tui.tui.text.panel import entitle, load
@@ -48,7 +47,7 @@ def trial_mark(row: TrialRow) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class Step:
+class TimelineStep:
     """An iteration, decided or under way, or the final test."""
 
     key: int
@@ -58,44 +57,48 @@ class Step:
     delta: float | None = None
     interval: tuple[float, float] | None = None
     moved: tuple[int, int] | None = None  # cases fixed and broken
-    remark: str = ""
-    flag: str = ""  # stands for the remark where that has no room
+    comment: str = ""
+    flag: str = ""  # stands for the comment where that has no room
     places: int = 3
 
 
-def steps_of(session: RunSession) -> list[Step]:
+def steps_of(session: RunSession) -> list[TimelineStep]:
     state = session.state
     steps = [_decided(each) for each in iterations_of(state)]
     if (number := open_iteration(state)) is not None:
         word = "under way" if session.is_going_on else "unfinished"
         tally = tally_in_words(trial_rows(state, number))
-        steps.append(Step(number, ("◌", "$primary"), word, remark=tally))
+        steps.append(TimelineStep(number, ("◌", "$primary"), word, comment=tally))
     if (final := state.final) and final.verdict:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
         moved = len(final.held_out_fixed), len(final.held_out_broken)
         numbers = (paired.best, paired.delta, paired.ci95, moved) if paired else ()
-        step = Step(HELD_OUT_BEST, mark, "held-out" if final.grounds else "no gain", *numbers)
+        step = TimelineStep(
+            HELD_OUT_BEST, mark, "held-out" if final.grounds else "no gain", *numbers
+        )
         if final.held_out_with_crashes:
-            step = replace(step, remark=_mended(final.held_out_mended), flag="†")
+            step = replace(step, comment=_mended(final.held_out_mended), flag="†")
         if paired:
             step = replace(step, places=places_for(paired.baseline, paired.best))
         steps.append(step)
     return steps
 
 
-def _decided(iteration: Iteration) -> Step:
+def _decided(iteration: Iteration) -> TimelineStep:
     row, paired = iteration.row, iteration.row.paired
     mark, word = decision_mark(row.decision), row.decision.replace("_", " ")
     flag = "↻" if iteration.new_judge else ""
     if row.decision == "no_change":
-        return Step(row.iteration, mark, word, remark=f"{flag} {row.error or row.reasoning}")
-    remarks = [
+        return TimelineStep(
+            row.iteration, mark, word, comment=f"{flag} {row.error or row.reasoning}"
+        )
+    comments = [
         iteration.coverage,
         _mended(row.mended) if row.with_crashes else "",
         "vetoed" if row.basis == "audit_failed" else "",
         "new judge" if iteration.new_judge else "",
     ]
-    return Step(
+    return TimelineStep(
         row.iteration,
         mark,
         word,
@@ -103,7 +106,7 @@ def _decided(iteration: Iteration) -> Step:
         iteration.delta,
         paired.ci95 if paired else None,
         (len(row.fixed), len(row.broken)) if paired else None,
-        ", ".join(filter(None, remarks)),
+        ", ".join(filter(None, comments)),
         flag + ("†" if row.with_crashes else "") + ("!" if iteration.coverage else ""),
         iteration.places,
     )
@@ -113,7 +116,7 @@ def _mended(cases: list[str]) -> str:
     return f"† mended crashes: {len(cases):,}"
 
 
-class IterationList(RowList[Step]):
+class IterationList(RowList[TimelineStep]):
     HELP = """Each iteration makes one change and scores it on the validation cases. The change is
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
     the cases fixed and ↓ those broken. A ! after a score means that some cases got none. A † means
@@ -139,7 +142,7 @@ class IterationList(RowList[Step]):
         title = f"Iterations · {_NEW_JUDGE}" if state.judge_changes else "Iterations"
         entitle(self, title, "validation gains are provisional" if len(state.kept) > 1 else "")
 
-    def identity(self, row: Step) -> int:
+    def identity(self, row: TimelineStep) -> int:
         return row.key
 
     def heading(self, width: int) -> Content:
@@ -154,15 +157,15 @@ class IterationList(RowList[Step]):
     def _has_columns(self, width: int) -> bool:
         return width >= _ROOM_FOR_COLUMNS + 2 * self._more
 
-    def draw(self, row: Step, width: int) -> Content:
+    def draw(self, row: TimelineStep, width: int) -> Content:
         mark, style = row.mark
         index = "" if row.key < 0 else row.key
         text = Content.assemble(
             (f"{index:>2} ", MUTED), (f"{mark} ", style), fit(line(row.word), 10)
         )
         if row.score is None:
-            return text + line(row.remark, MUTED)
-        score, places = number(row.score).rjust(5 + self._more), 3 + self._more
+            return text + line(row.comment, MUTED)
+        score, places = number_in_words(row.score).rjust(5 + self._more), 3 + self._more
         text += Content.assemble((score, "bold"), (f"{row.flag:<2}", WARN))
         if row.delta is not None:
             gain = self.session.state.objective.gain(row.delta)
@@ -179,8 +182,8 @@ class IterationList(RowList[Step]):
                 moved += Content.styled(f" {sign}{count}".rjust(column), colour if count else MUTED)
             # Cut short, it would show the fixed cases and hide the broken ones.
             text = moved if moved.cell_length <= width else text
-        remark = line(row.remark, WARN).pad_left(2)
-        return text + remark if row.remark and (text + remark).cell_length <= width else text
+        comment = line(row.comment, WARN).pad_left(2)
+        return text + comment if row.comment and (text + comment).cell_length <= width else text
 
 
 class MovedCases(CaseList):
@@ -268,7 +271,7 @@ class ScoreChart(Widget):
             else height // 2
             for score in scores
         }
-        labels = {levels[score]: number(score) for score in (*scores, high, low)}
+        labels = {levels[score]: number_in_words(score) for score in (*scores, high, low)}
         margin = max(map(len, labels.values())) + 1
         width = self.size.width - margin - 2
         spots = [1 + round(i * (width - 4) / self._last) for i in range(self._last + 1)]

@@ -27,7 +27,7 @@ _DECISIONS = {
 }
 
 
-class Figures(IterationFigures):
+class StatedFigures(IterationFigures):
     """What a row states, with its decision and basis in whatever words it has."""
 
     decision: str
@@ -50,7 +50,7 @@ class Figures(IterationFigures):
 
 @dataclass(frozen=True)
 class StatedRow:
-    row: Figures  # with the validation block's numbers, where there is a block for each split
+    row: StatedFigures  # with the validation block's numbers, where there is a block for each split
     fields: LenientObject
 
     @property
@@ -61,7 +61,7 @@ class StatedRow:
     def is_measured(self) -> bool:
         return self.row.decision != "no_change" and self.row.after_score is not None
 
-    def on_split(self, split: str) -> Figures | None:
+    def on_split(self, split: str) -> StatedFigures | None:
         """The newest generation scores other splits too."""
         block = self.fields.child(split)
         return _row(self.row.iteration, self.fields, block) if block.has("after") else None
@@ -75,7 +75,7 @@ def read_row(fields: LenientObject, iteration: int) -> StatedRow:
         # Ours, unless it was damaged.
         decision = {"decision": _decision(fields, iteration)}
         with suppress(ValidationError):
-            return StatedRow(Figures.model_validate(fields.raw | decision), fields)
+            return StatedRow(StatedFigures.model_validate(fields.raw | decision), fields)
     scores = fields.child("val", "all") or fields
     return StatedRow(_row(iteration, fields, scores), fields)
 
@@ -123,9 +123,9 @@ def _decision(fields: LenientObject, iteration: int) -> str:
     return {True: "kept", False: "discarded", None: "unrecorded"}[fields.flag("is_best", "kept")]
 
 
-def _row(iteration: int, fields: LenientObject, scores: LenientObject) -> Figures:
+def _row(iteration: int, fields: LenientObject, scores: LenientObject) -> StatedFigures:
     spread, audit = fields.child("score_distribution"), fields.child("mechanism_audit")
-    return Figures(
+    return StatedFigures(
         iteration=iteration,
         decision=_decision(fields, iteration),
         basis=fields.text("basis"),

@@ -18,7 +18,7 @@ _FREE = Usage(usd=0.0)
 
 
 @dataclass(frozen=True)
-class Form:
+class LineTask:
     """A one-line job. A model this small follows worked examples better than instructions."""
 
     instruction: str
@@ -43,7 +43,7 @@ class LineWriter:
         # Calls queue in front of the meter, so a pause or a stop waits for one call only.
         self._turn = asyncio.Lock()
 
-    async def write(self, form: Form, question: str, notes: Sequence[str]) -> str:
+    async def write(self, form: LineTask, question: str, notes: Sequence[str]) -> str:
         """One line, ending in an ellipsis if the model had not finished."""
         async with self._turn:
             await self._meter.enter(self._role)

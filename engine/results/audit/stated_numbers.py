@@ -8,13 +8,13 @@ from llmobs_tui.engine.domain.results import Finding, error, warning
 from llmobs_tui.engine.domain.stats import distribution_of
 from llmobs_tui.engine.importers.upstream.documents import LenientObject
 from llmobs_tui.engine.importers.upstream.generations import Generation, Rounding
-from llmobs_tui.engine.importers.upstream.rows import Figures, StatedRow
+from llmobs_tui.engine.importers.upstream.rows import StatedFigures, StatedRow
 
 _T_NEEDED = 2
 _QUARTILES = ("q1", "median", "q3")
 
 
-def check_arithmetic(name: str, row: Figures, rounding: Rounding) -> Iterator[Finding]:
+def check_arithmetic(name: str, row: StatedFigures, rounding: Rounding) -> Iterator[Finding]:
     yield from check_passes(name, row.run_means, row.after_score, row.after_stdev, rounding)
     if row.before_score is not None and row.after_score is not None:
         scores = (row.before_score, row.after_score)
@@ -52,7 +52,7 @@ def check_passes(
         yield error(f"{name}: stdev is {spread:.6g}, but {source} {pstdev(means):.6g}.")
 
 
-def delta_of(row: Figures) -> float | None:
+def delta_of(row: StatedFigures) -> float | None:
     if row.delta is not None or row.after_score is None or row.before_score is None:
         return row.delta
     return row.after_score - row.before_score
@@ -65,7 +65,7 @@ def exceeds(value: float, threshold: float, rounding: Rounding) -> bool | None:
     return value > threshold
 
 
-def is_significant(row: Figures, rounding: Rounding) -> bool | None:
+def is_significant(row: StatedFigures, rounding: Rounding) -> bool | None:
     """By upstream's test over whole passes. None where the row's numbers leave it open."""
     delta = delta_of(row)
     if delta is None:
@@ -81,13 +81,13 @@ def is_significant(row: Figures, rounding: Rounding) -> bool | None:
     return False if False in (large, clear) else large and clear
 
 
-def _standard_error(row: Figures) -> float | None:
+def _standard_error(row: StatedFigures) -> float | None:
     if row.after_stdev is None or row.best_stdev is None or row.runs is None or row.runs < 1:
         return None
     return math.hypot(row.after_stdev, row.best_stdev) / math.sqrt(row.runs)
 
 
-def _t_bounds(row: Figures, rounding: Rounding) -> tuple[float, float] | None:
+def _t_bounds(row: StatedFigures, rounding: Rounding) -> tuple[float, float] | None:
     """The least and the most that t can be, given how its two parts were rounded."""
     delta, spread = delta_of(row), _standard_error(row) if row.se_diff is None else row.se_diff
     if delta is None or spread is None:

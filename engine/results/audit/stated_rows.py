@@ -10,7 +10,12 @@ from llmobs_tui.engine.domain.results import Finding, error, some, warning
 from llmobs_tui.engine.domain.score import Objective
 from llmobs_tui.engine.importers.upstream.documents import repeated
 from llmobs_tui.engine.importers.upstream.generations import Generation, Rounding
-from llmobs_tui.engine.importers.upstream.rows import Figures, StatedRow, calibration_of, read_row
+from llmobs_tui.engine.importers.upstream.rows import (
+    StatedFigures,
+    StatedRow,
+    calibration_of,
+    read_row,
+)
 from llmobs_tui.engine.importers.upstream.run import StatedRun
 from llmobs_tui.engine.results.audit.stated_numbers import (
     check_arithmetic,
@@ -32,7 +37,7 @@ class KeepRule:
     objective: Objective
     rounding: Rounding
 
-    def check(self, name: str, stated: StatedRow, row: Figures) -> Iterator[Finding]:
+    def check(self, name: str, stated: StatedRow, row: StatedFigures) -> Iterator[Finding]:
         """`row` is the stated one, with its gaps filled from the rest of the run."""
         if row.decision in ("baseline", "no_change"):
             return
@@ -50,7 +55,7 @@ class KeepRule:
         filled = {"runs": row.runs, "min_delta": row.min_delta}
         yield from self._check_label(name, headline.replace(**filled) if headline else row)
 
-    def _check_keep(self, name: str, stated: StatedRow, row: Figures) -> Iterator[Finding]:
+    def _check_keep(self, name: str, stated: StatedRow, row: StatedFigures) -> Iterator[Finding]:
         delta = row.grounds.delta if row.grounds else delta_of(row)
         if delta is None:
             if row.basis not in _VETOES:
@@ -68,7 +73,9 @@ class KeepRule:
             else:
                 yield error(f"{name} is discarded, but {facts}.")
 
-    def _earns_keep(self, stated: StatedRow, row: Figures, delta: float) -> tuple[bool | None, str]:
+    def _earns_keep(
+        self, stated: StatedRow, row: StatedFigures, delta: float
+    ) -> tuple[bool | None, str]:
         improves, way = (
             self.objective.improves(delta),
             "rise" if self.objective.maximize else "fall",
@@ -87,13 +94,13 @@ class KeepRule:
             return improves and self.objective.improves(other), rule
         return improves, f"a change when the score {way}s, and only then"
 
-    def _may_have_failed_audit(self, row: Figures) -> bool:
+    def _may_have_failed_audit(self, row: StatedFigures) -> bool:
         """Upstream need not write the basis down."""
         if self.generation >= Generation.SIGNIFICANCE:
             return row.basis is None
         return "audit" in row.reasoning.lower()
 
-    def _check_label(self, name: str, row: Figures) -> Iterator[Finding]:
+    def _check_label(self, name: str, row: StatedFigures) -> Iterator[Finding]:
         if row.basis == "promoted":
             return
         derived = is_significant(row, self.rounding)
@@ -123,7 +130,7 @@ def _is_vetoed(stated: StatedRow) -> bool:
     return stated.row.basis in _VETOES or passed is False
 
 
-def _check_thin_evidence(name: str, row: Figures) -> Iterator[Finding]:
+def _check_thin_evidence(name: str, row: StatedFigures) -> Iterator[Finding]:
     moved = len(row.fixed) + len(row.broken) or round(abs(delta_of(row) or 0) * row.scored)
     if row.scored and (row.scored < _FEW_CASES or moved <= _FEW_MOVED):
         yield warning(
@@ -171,7 +178,7 @@ def _was_rescored(best: StatedRow, stated: StatedRow) -> bool:
 
 
 def _check_against_best(
-    run: StatedRun, name: str, row: Figures, best: Figures
+    run: StatedRun, name: str, row: StatedFigures, best: StatedFigures
 ) -> Iterator[Finding]:
     stated = row.before_score
     if stated is None and row.decision == "no_change":
@@ -192,7 +199,7 @@ def _check_against_best(
 
 
 def _check_row(
-    run: StatedRun, name: str, stated: StatedRow, best: Figures | None
+    run: StatedRun, name: str, stated: StatedRow, best: StatedFigures | None
 ) -> Iterator[Finding]:
     row = _filled(run, stated, best)
     yield from _check_times(name, row)
@@ -220,7 +227,7 @@ def _check_row(
         )
 
 
-def _filled(run: StatedRun, stated: StatedRow, best: Figures | None) -> Figures:
+def _filled(run: StatedRun, stated: StatedRow, best: StatedFigures | None) -> StatedFigures:
     """The row, with what it leaves out taken from the run's settings and the best before it."""
     row, calibration = stated.row, calibration_of(run.config)
     elsewhere = {
@@ -234,7 +241,7 @@ def _filled(run: StatedRun, stated: StatedRow, best: Figures | None) -> Figures:
     return row.replace(**gaps)
 
 
-def _check_times(name: str, row: Figures) -> Iterator[Finding]:
+def _check_times(name: str, row: StatedFigures) -> Iterator[Finding]:
     if not (row.time_start and row.time_end):
         return
     try:

@@ -24,13 +24,13 @@ from llmobs_tui.engine.results.iterations import (
 )
 from llmobs_tui.engine.results.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.results.metrics import MetricChange, metrics_of, worst_in
-from llmobs_tui.engine.results.report.evidence import CaseList, Evidence, Failures, failures_of
+from llmobs_tui.engine.results.report.evidence import Evidence, Failures, ListedCases, failures_of
 from llmobs_tui.engine.results.scorecard import Scorecard
 from llmobs_tui.engine.results.scorecard_text import conclusion, moved_cases
 from llmobs_tui.engine.results.trials import TrialRow, probed_cases, trial_rows
 from llmobs_tui.engine.results.versions import held_out_scores, trial_scores
 from llmobs_tui.engine.results.wording import (
-    answers_of,
+    footnotes_of,
     notes_of,
     provenance_of,
     remarks_of,
@@ -46,10 +46,10 @@ _HEADLINES = {"improved": "Improved", "inconclusive": "Inconclusive", "no_gain":
 
 @dataclass(frozen=True)
 class HeldOutCases:
-    compared: CaseList
-    fixed: CaseList
-    broken: CaseList
-    metrics: list[tuple[MetricChange, CaseList]]
+    compared: ListedCases
+    fixed: ListedCases
+    broken: ListedCases
+    metrics: list[tuple[MetricChange, ListedCases]]
 
 
 @dataclass(frozen=True)
@@ -65,30 +65,30 @@ class Lead:
     warnings: list[str]
     lacks: list[str]
     judge: str  # its agreement with labels
-    answers: list[str]  # the proposer's
+    remarks: list[str]  # the proposer's
 
 
 @dataclass(frozen=True)
 class IterationCases(Iteration):
     """An iteration with the cases behind each of its counts."""
 
-    scored: CaseList
-    unscored: CaseList
-    zero: CaseList
-    perfect: CaseList
-    fixed: CaseList
-    broken: CaseList
-    by_metric: list[tuple[MetricChange, CaseList]]
+    scored: ListedCases
+    unscored: ListedCases
+    zero: ListedCases
+    perfect: ListedCases
+    fixed: ListedCases
+    broken: ListedCases
+    by_metric: list[tuple[MetricChange, ListedCases]]
 
 
 @dataclass(frozen=True)
 class TrialCases(TrialRow):
-    probed: CaseList
-    fixed: CaseList
-    broken: CaseList
+    probed: ListedCases
+    fixed: ListedCases
+    broken: ListedCases
 
 
-Cell = tuple[str, CaseList]  # a figure or a breach, in words
+Cell = tuple[str, ListedCases]  # a figure or a breach, in words
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ class CardCases:
     versions: list[tuple[str, bool]]  # each one's name, and whether it is beaten
     breaches: list[Cell]
     tables: list[tuple[str, list[tuple[str, list[Cell]]]]]  # by heading, then by label
-    remarks: list[str]
-    worst: CaseList
+    footnotes: list[str]
+    worst: ListedCases
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,10 @@ class Report:
     card: CardCases | None
     failures: Failures | None
     notes: list[tuple[str, str]]  # each one's text and standing
-    remarks: list[str]
+    footnotes: list[str]
     spending: list[tuple[str, str]]
     provenance: list[tuple[str, str]]
-    case_lists: list[CaseList]
+    case_lists: list[ListedCases]
 
 
 def report_of(
@@ -138,7 +138,7 @@ def report_of(
             for each in notes_of(view)
             if each.note.action != "retract"
         ],
-        remarks=list(_remarks(view, findings)),
+        footnotes=list(_footnotes(view, findings)),
         spending=spending_of(state),
         provenance=provenance_of(state),
         case_lists=evidence.lists,
@@ -155,7 +155,7 @@ def _with_cases(iteration: Iteration, evidence: Evidence) -> IterationCases:
     errors = [*passes[-1].app_errors, *passes[-1].scoring_errors] if passes else []
     spread = row.score_distribution
 
-    def scoring(score: float, count: int) -> CaseList:
+    def scoring(score: float, count: int) -> ListedCases:
         ids = [case for case in worst_first if scores[case] == score]
         return evidence.add(f"{name}: cases that scored {score:g}", ids, last, count=count)
 
@@ -179,7 +179,7 @@ def _by_metric(
     sides: Mapping[str, list[Pass]],
     evidence: Evidence,
     split: Split,
-) -> list[tuple[MetricChange, CaseList]]:
+) -> list[tuple[MetricChange, ListedCases]]:
     view, after, found = evidence.view, [*sides.values()][-1], []
     metrics = {each.name: each for each in metrics_of(view.state) if evidence.ranks_by_metric}
     for change in changes:
@@ -194,7 +194,7 @@ def _trial_with_cases(row: TrialRow, evidence: Evidence) -> TrialCases:
     scores = trial_scores(state, trial) if trial.findings.probed else None
     sides = {"Before": scores.before, "After": scores.passes} if scores else {}
 
-    def listed(what: str, ids: Sequence[str]) -> CaseList:
+    def listed(what: str, ids: Sequence[str]) -> ListedCases:
         return evidence.add(f"Trial {trial.number}: {what}", ids, sides, is_brief=True)
 
     return TrialCases(
@@ -236,11 +236,11 @@ def _lead_of_card(lead: Lead, card: Scorecard) -> Lead:
     return replace(lead, kind=kind, headline=headline, sentence=sentence, warnings=card.warnings)
 
 
-def _remarks(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
+def _footnotes(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
     state, entries = view.state, view.inbox.read()
     if not any(each.level == "error" for each in findings):
         yield "A check of these numbers against the recorded evidence found no contradiction."
-    yield from remarks_of(state)
+    yield from footnotes_of(state)
     if edits := in_force(entries.edits):
         yield f"A person made {counted(len(edits), 'edit')} to the census."
     if checks := state.judge_checks:
@@ -268,7 +268,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
         warnings=warnings_of(state),
         lacks=lacks,
         judge="" if state.kind.checks_judge else judge_in_words(view),
-        answers=answers_of(state),
+        remarks=remarks_of(state),
     )
 
 

@@ -19,7 +19,7 @@ from llmobs_tui.engine.store.evaluation import Pass, case_mean
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 
-_EXCUSES = {
+_NOT_APPS_FAULT = {
     "person": "Not the app's fault, says a person",
     "synthesizer": "Not the app's fault, says the model",
 }
@@ -65,7 +65,7 @@ class ShownCase:
 
 
 @dataclass(frozen=True)
-class CaseList:
+class ListedCases:
     anchor: str
     title: str
     count: int  # more than there are ids, where a foreign run lists only some
@@ -152,7 +152,7 @@ def _marked(
 class Evidence:
     view: RunView
     ranks_by_metric: bool  # which reads every result again, and only a page can show
-    lists: list[CaseList] = field(default_factory=list)
+    lists: list[ListedCases] = field(default_factory=list)
 
     @cached_property
     def labels(self) -> OutputLabels:
@@ -168,9 +168,9 @@ class Evidence:
         split: Split = "val",
         descriptions: Mapping[str, Description] | None = None,
         is_brief: bool = False,
-    ) -> CaseList:
+    ) -> ListedCases:
         anchor, count = f"cases-{len(self.lists) + 1}", len(ids) if count is None else count
-        cases = CaseList(
+        cases = ListedCases(
             anchor, title, count, ids, self, split, sides, descriptions or {}, is_brief
         )
         if ids:
@@ -179,31 +179,31 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Column:
+class CensusColumn:
     label: str
     census: Census
-    described: CaseList
-    failing: CaseList
+    described: ListedCases
+    failing: ListedCases
 
 
 @dataclass(frozen=True)
 class BucketCases:
     row: BucketRow
-    cells: list[CaseList]  # one for each column
-    excuse: str  # where it is not the app's fault, who says so
+    cells: list[ListedCases]  # one for each column
+    blame: str  # where it is not the app's fault, who says so
     share: str  # of all conversations, where random labels give one
 
     @property
-    def examples(self) -> CaseList:
+    def examples(self) -> ListedCases:
         """What still fails, or else what used to."""
         return next((cell for cell in reversed(self.cells) if cell.ids), self.cells[-1])
 
 
 @dataclass(frozen=True)
 class Failures:
-    columns: list[Column]
+    columns: list[CensusColumn]
     buckets: list[BucketCases]
-    wrong_references: CaseList
+    wrong_references: ListedCases
 
     @property
     def caveat(self) -> str:
@@ -230,8 +230,8 @@ def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
     censuses = [column.census for column in columns]
     # A bucket that grouping afresh did away with still has its count in the first column.
     rows = {row.key: row for row in (*bucket_rows(censuses[:1]), *bucket_rows(censuses))}
-    excuses = {
-        bucket.key: _EXCUSES[bucket.not_apps_fault]
+    blame = {
+        bucket.key: _NOT_APPS_FAULT[bucket.not_apps_fault]
         for bucket in censuses[-1].buckets
         if bucket.not_apps_fault
     }
@@ -240,7 +240,7 @@ def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
         BucketCases(
             row,
             [_cell(row, c, evidence) for c in columns],
-            excuses.get(row.key, ""),
+            blame.get(row.key, ""),
             shares.get(row.key, ""),
         )
         for row in rows.values()
@@ -253,7 +253,9 @@ def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
     )
 
 
-def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evidence) -> Column:
+def _column(
+    view: RunView, of_round: CensusRound, census: Census, evidence: Evidence
+) -> CensusColumn:
     label = f"After iteration {census.iteration}" if census.iteration else "Baseline"
     if not (census.iteration or view.state.rows):
         label = "Failures"
@@ -270,7 +272,7 @@ def _column(view: RunView, of_round: CensusRound, census: Census, evidence: Evid
         count=census.failing_total,
         descriptions=texts,
     )
-    return Column(label, census, described, failing)
+    return CensusColumn(label, census, described, failing)
 
 
 def _with_source(description: Description, census: Census) -> Description:
@@ -283,7 +285,7 @@ def _with_source(description: Description, census: Census) -> Description:
     return description.replace(text=text)
 
 
-def _cell(row: BucketRow, column: Column, evidence: Evidence) -> CaseList:
+def _cell(row: BucketRow, column: CensusColumn, evidence: Evidence) -> ListedCases:
     bucket = next((each for each in column.census.buckets if each.key == row.key), None)
     return evidence.add(
         f"{column.label}: {row.tag}",

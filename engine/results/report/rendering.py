@@ -22,7 +22,7 @@ from llmobs_tui.engine.results import escaping
 from llmobs_tui.engine.results.conversation import in_brief, laid_out
 from llmobs_tui.engine.results.iterations import Iteration
 from llmobs_tui.engine.results.report.content import Report
-from llmobs_tui.engine.results.report.evidence import CaseList, ShownCase
+from llmobs_tui.engine.results.report.evidence import ListedCases, ShownCase
 from llmobs_tui.engine.results.trials import SAMPLES, tally_in_words
 from llmobs_tui.engine.results.wording import FROM_PROPOSER
 
@@ -71,13 +71,13 @@ class Point:
 
 
 @dataclass(frozen=True)
-class ScoreChart:
+class SvgChart:
     scale: Scale
     points: list[Point]
     steps: list[tuple[float, float, float, float]]  # the line of the best so far
 
 
-def score_chart(iterations: Sequence[Iteration]) -> ScoreChart | None:
+def score_chart(iterations: Sequence[Iteration]) -> SvgChart | None:
     scores = [each.score for each in iterations if each.score is not None]
     if len(iterations) < 2 or not scores:
         return None
@@ -96,7 +96,7 @@ def score_chart(iterations: Sequence[Iteration]) -> ScoreChart | None:
                 is_labelled=index % every == 0,
             )
         )
-    return ScoreChart(scale, points, _steps(points, scale))
+    return SvgChart(scale, points, _steps(points, scale))
 
 
 def _steps(points: list[Point], scale: Scale) -> list[tuple[float, float, float, float]]:
@@ -144,7 +144,7 @@ _MARKDOWN = (
 class Drawers:
     """The cases that each list shows. A conversation is long, so the page holds each one once."""
 
-    def __init__(self, lists: Sequence[CaseList]) -> None:
+    def __init__(self, lists: Sequence[ListedCases]) -> None:
         self.cases = {
             each.anchor: each.first(_BRIEF_CASES if each.is_brief else _PAGE.cases)
             for each in lists

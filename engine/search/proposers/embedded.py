@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.domain.case import Failure
-from llmobs_tui.engine.models.local.calling import Form, LineWriter, embed_through, excerpt
+from llmobs_tui.engine.models.local.calling import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import chat_model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.search.proposers.placement import (
@@ -20,7 +20,7 @@ _DRAFTS = 3
 _MOST_CASES_ASKED_ABOUT = 6
 _PART_CHARS = 400
 
-_SHORTEN = Form(
+_SHORTEN = LineTask(
     "Rewrite the message as one short phrase with the same meaning. Do not answer it.",
     [
         (
@@ -36,7 +36,7 @@ _SHORTEN = Form(
     ],
     max_tokens=28,
 )
-_WRITE_RULE = Form(
+_WRITE_RULE = LineTask(
     "Write one instruction that would make an assistant avoid this fault.",
     [
         (
