@@ -211,7 +211,7 @@ class HttpApp:
             attempt = partial(self._caller.answer, body)
             return await with_retries(attempt, self._throttle, 1 + self._app.retries)
         except ModelError as error:
-            if error.kind in ("access", "rate_limit"):
+            if error.fails_every_call:
                 raise RunStopped(
                     f"The app cannot be used. {error.message} "
                     "Finished calls are kept: resume the run once that is mended."

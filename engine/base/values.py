@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 # Checked where it enters (files, workers, replies), so models need not walk it again.
 Json: TypeAlias = Any
+Fields: TypeAlias = dict[str, Json]
 
 
 def as_text(value: Json, *, indent: int | None = None) -> str:

@@ -9,12 +9,7 @@ import yaml
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import INFLATES, ROW_TOO_LONG, TOO_DEEP, as_json, is_longer
-from llmobs_tui.engine.base.limits import (
-    MAX_DOCUMENT_BYTES,
-    MAX_INFLATION,
-    MAX_JSON_DEPTH,
-    MAX_ROW_BYTES,
-)
+from llmobs_tui.engine.base.limits import MAX_JSON_DEPTH, MAX_ROW_BYTES, most_unpacked
 from llmobs_tui.engine.base.values import Json, on_one_line
 from llmobs_tui.engine.cases.json_records import Located, as_record, document_records, whole_text
 
@@ -112,7 +107,7 @@ def parquet_rows(path: Path) -> Iterator[tuple[int, dict[str, Json]]]:
         raise InputError(
             f"{path} is a Parquet file, which needs an extra: pip install 'llmobs-tui[parquet]'."
         ) from None
-    limit = max(MAX_DOCUMENT_BYTES, MAX_INFLATION * path.stat().st_size)
+    limit = most_unpacked(path.stat().st_size)
     number = unpacked = 0
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:

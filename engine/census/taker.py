@@ -191,7 +191,7 @@ class CensusTaker:
                 await self._describe_one(describer, case)
             except ModelError as error:
                 in_a_row += 1
-                is_hopeless = error.kind in ("access", "rate_limit")
+                is_hopeless = error.fails_every_call
                 if is_hopeless or in_a_row >= _FAILURES_IN_A_ROW_TO_GIVE_UP:
                     raise
                 causes.append(error.message)

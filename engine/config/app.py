@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from llmobs_tui.engine.base.http import http_parts, is_loopback
 from llmobs_tui.engine.base.redaction import looks_secret
 from llmobs_tui.engine.base.values import Json, as_text
-from llmobs_tui.engine.config.section import KeyProblem, Section
+from llmobs_tui.engine.config.section import KeyProblem, Section, json_text
 
 _FORMS = ("callable", "command", "prompt", "url")
 _OF_HTTP = ("serve", "body", "answer", "api_key_env", "headers", "headers_env")
@@ -80,10 +80,7 @@ class AppConfig(Section):
     @field_validator("body")
     @classmethod
     def _carries_the_input(cls, body: Json) -> Json:
-        try:
-            text = json.dumps(body, allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("can hold only what JSON can. Put a date in quotes") from None
+        text = json_text(body)
         if isinstance(body, str) and body.lstrip().startswith("{"):
             raise ValueError('must be a table, as in { question = "$input" }, not JSON in quotes')
         if not any(found["path"] is not None for found in _PLACEHOLDER.finditer(text)):

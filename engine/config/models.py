@@ -1,6 +1,5 @@
 """The [model] table and its overrides for one role."""
 
-import json
 from typing import Literal, Self, TypeAlias, get_args
 from urllib.parse import urlsplit
 
@@ -9,7 +8,7 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from llmobs_tui.engine.base.http import http_parts
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.config.app import Command
-from llmobs_tui.engine.config.section import KeyProblem, Section
+from llmobs_tui.engine.config.section import KeyProblem, Section, json_text
 
 Role: TypeAlias = Literal["app", "judge", "describer", "synthesizer", "proposer"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -65,10 +64,7 @@ class ModelSettings(Section):
     def _is_request_json(cls, params: dict[str, Json]) -> dict[str, Json]:
         if "api_key" in params:
             raise ValueError("must hold no key. Give its variable's name as `api_key_env`")
-        try:
-            json.dumps(params, allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("can hold only what JSON can. Put a date in quotes") from None
+        json_text(params)
         return params
 
     @model_validator(mode="after")

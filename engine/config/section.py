@@ -1,5 +1,6 @@
 """The base of every table in experiment.toml, and the checks that all keys share."""
 
+import json
 import re
 from typing import Literal, get_args, get_origin
 
@@ -44,6 +45,14 @@ class Section(BaseModel):
             for variable in value.values() if isinstance(value, dict) else [value]:
                 _check_variable_name(variable)
         return value
+
+
+def json_text(value: Json) -> str:
+    """For a setting that is sent as JSON. TOML has dates and infinities too."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("can hold only what JSON can. Put a date in quotes") from None
 
 
 def _check_variable_name(text: Json) -> None:

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.base.values import Fields, Json
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, unexpected
-
-Fields = dict[str, Json]
 
 _MOST_EMPTY_PAGES = 3
 

@@ -6,9 +6,8 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.base.values import Fields, Json, as_text
 from llmobs_tui.engine.datadog import tools
-from llmobs_tui.engine.datadog.backend import Fields
 from llmobs_tui.engine.datadog.calls import Call, CallLog, Success, text_in
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.rest import RestBackend

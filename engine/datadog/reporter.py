@@ -9,9 +9,9 @@ from pathlib import Path
 
 from llmobs_tui.engine.base import clock
 from llmobs_tui.engine.base.errors import ExpectedError, InputError
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.base.values import Fields, counted
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.backend import Backend, Fields, holds
+from llmobs_tui.engine.datadog.backend import Backend, holds
 from llmobs_tui.engine.datadog.calls import CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.client import Datadog
 from llmobs_tui.engine.datadog.outbox import (

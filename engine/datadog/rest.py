@@ -7,9 +7,8 @@ from typing import TypeVar
 
 from llmobs_tui.engine.base.json_input import parse_json
 from llmobs_tui.engine.base.limits import MAX_CASES
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.base.values import Fields, Json
 from llmobs_tui.engine.datadog.backend import (
-    Fields,
     every_item,
     experiment_body,
     first_distinct,

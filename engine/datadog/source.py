@@ -9,12 +9,12 @@ from typing import Literal
 from pydantic import ValidationError
 
 from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json, counted, shorten
+from llmobs_tui.engine.base.values import Fields, Json, counted, shorten
 from llmobs_tui.engine.cases.load import cases_from_records
 from llmobs_tui.engine.config.datadog import DatadogConfig
 from llmobs_tui.engine.config.experiment import Config, DataConfig
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.datadog.backend import Backend, Fields, flattened
+from llmobs_tui.engine.datadog.backend import Backend, flattened
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, text_in
 from llmobs_tui.engine.datadog.client import Datadog, check_name, connect
 from llmobs_tui.engine.datadog.connection import Connection

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.datadog.backend import Fields
+from llmobs_tui.engine.base.values import Fields, Json
 from llmobs_tui.engine.domain import spans as joining
 from llmobs_tui.engine.domain.conversation import INSTRUCTIONS, Conversation, Message
 from llmobs_tui.engine.domain.messages import at, chat_messages, first_of, objects, words

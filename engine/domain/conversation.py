@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, TypeGuard
 
 from llmobs_tui.engine.base.values import Json, as_text
+from llmobs_tui.engine.domain.case import Case
 
 Message: TypeAlias = dict[str, Json]
 
@@ -59,6 +60,11 @@ class Conversation:
     @property
     def first_user_words(self) -> str:
         return next((text_of(each) for each in self.messages if each.get("role") == "user"), "")
+
+    def to_case(self) -> Case:
+        """Its error is no part of the messages, so the case carries it."""
+        metadata = {"error": self.error} if self.error else None
+        return Case(self.id, self.input, self.expected, metadata=metadata)
 
     def to_row(self) -> dict[str, Json]:
         """At once a case of a data set and a row of a results file."""

@@ -97,19 +97,7 @@ def _read_logs(paths: list[Path], options: LogOptions) -> ResultsFile:
     if compares:
         del columns["score"]
     results = [
-        Result(
-            Case(
-                each.id,
-                each.input,
-                each.expected,
-                None,
-                {"error": each.error} if each.error else None,
-            ),
-            each.output,
-            each.trace,
-            _score(each, compares),
-        )
-        for each in found
+        Result(each.to_case(), each.output, each.trace, _score(each, compares)) for each in found
     ]
     warnings = [*logs.skip_warnings(), *logs.notes]
     return ResultsFile(paths[0], columns | dict(options.columns), results, logs.format, warnings)

@@ -12,6 +12,7 @@ from llmobs_tui.engine.config.experiment import Metric
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.domain.results import Version
 from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.repo.repository import Repository
@@ -91,9 +92,13 @@ async def _start(
     _, models = await stack.enter_async_context(open_census(experiment, driver))
     if version.sha:
         return await _git_versions(stack, experiment, driver, models).app(version.sha)
-    model = models.for_role("app") if experiment.config.app.prompt else None
+    model = _app_model(experiment, models)
     starting = start_app(experiment, Site.in_place(experiment), driver.meter, model)
     return await stack.enter_async_context(starting)
+
+
+def _app_model(experiment: Experiment, models: Models) -> Model | None:
+    return models.for_role("app") if experiment.config.app.prompt else None
 
 
 def _git_versions(
@@ -102,7 +107,7 @@ def _git_versions(
     journal, meter, created = driver.journal, driver.meter, driver.journal.state.created
     repo = Repository.of_run(journal.state)
     worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
-    app_model = models.for_role("app") if experiment.config.app.prompt else None
+    app_model = _app_model(experiment, models)
     proposer = cache(lambda: _proposer(experiment, worktree, journal, meter, models))
     versions = GitVersions(experiment, journal, repo, worktree, meter, app_model, proposer)
     stack.push_async_callback(versions.stop_app)

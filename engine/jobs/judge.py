@@ -11,7 +11,6 @@ from llmobs_tui.engine.base.errors import InputError, RunFailed
 from llmobs_tui.engine.base.values import Json, counted, listed
 from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.config.rubrics import Example, JudgeTask
-from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.conversation import Conversation
 from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.engine.domain.notes import check_note_text
@@ -122,7 +121,7 @@ def describe_folder(folder: RunFolder, plan: JudgePlan, **settings: Json) -> ev.
 
 def create_check(plan: JudgePlan, start: Path) -> RunFolder:
     folder, conversations = new_folder(start, SUBFOLDER), plan.conversations.values()
-    write_cases(folder, "val", map(_case, conversations))
+    write_cases(folder, "val", map(Conversation.to_case, conversations))
     assert plan.settings.model is not None
     created = describe_folder(folder, plan).replace(
         kind="judge",
@@ -142,11 +141,6 @@ def create_check(plan: JudgePlan, start: Path) -> RunFolder:
     notices = [*reading_notices(plan), *_tuning_notice(plan, folder)]
     begin_log(folder, created, *notices, opened, *outputs)
     return folder
-
-
-def _case(conversation: Conversation) -> Case:
-    metadata = None if conversation.error is None else {"error": conversation.error}
-    return Case(conversation.id, conversation.input, conversation.expected, metadata=metadata)
 
 
 def reading_notices(plan: JudgePlan) -> Iterator[ev.Noticed]:

@@ -12,7 +12,6 @@ from time import monotonic
 from llmobs_tui.engine.apps.app import App, AppResult
 from llmobs_tui.engine.base.errors import InputError, RunStopped
 from llmobs_tui.engine.base.files import read_lines, write_atomically
-from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.cases.split import split_cases
 from llmobs_tui.engine.config.app import AppConfig
@@ -65,7 +64,6 @@ _LEAST_OF_A_KIND = 4
 _FEW_OF_A_KIND = 15
 _CASE_CHARS = 20_000
 _OPENING_CHARS = 100
-_SUMMARY_CHARS = 4_000
 
 
 def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolder:
@@ -235,7 +233,7 @@ class RubricVersions:
             try:
                 proposal = await proposer.propose(briefing, file.parent)
             except ModelError as error:
-                if error.kind in ("rate_limit", "access"):
+                if error.fails_every_call:
                     raise RunStopped(f"The proposer cannot go on: {error.message}") from error
                 raise ProposalFailed(error.message) from error
             try:
@@ -247,7 +245,7 @@ class RubricVersions:
         return ChangeProposed(
             iteration=briefing.iteration,
             sha=sha,
-            summary=shorten(redact(proposal.summary).strip(), _SUMMARY_CHARS) or "No summary.",
+            summary=proposal.stored_summary,
             author=proposal.author,
             diff=self.diff(parent, sha),
         )

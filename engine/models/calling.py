@@ -197,7 +197,7 @@ class MeteredModel:
         try:
             return self._without_thoughts(await self._whole_turn(request, tally))
         except ModelError as error:
-            if self._role in _MEASURING_ROLES and error.kind in ("access", "rate_limit"):
+            if self._role in _MEASURING_ROLES and error.fails_every_call:
                 raise RunStopped(
                     f"The {self._role}'s model, {self.label}, cannot be used. {error.message} "
                     "Finished calls are kept: resume the run once that is mended."

@@ -73,6 +73,11 @@ class ModelError(ExpectedError):
         self.usage = usage  # a reply that was cut off is still paid for
         self.raw_reply = raw_reply
 
+    @property
+    def fails_every_call(self) -> bool:
+        """Once the retries are used up, other requests would fare no better than this one."""
+        return self.kind in ("access", "rate_limit")
+
 
 class ChatClient(Protocol):
     @property

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import listed
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.repo.git import Git, adds_key, is_key_file
+from llmobs_tui.engine.repo.git import Git, adds_key
 from llmobs_tui.engine.repo.leaks import find_leaks
 from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.repo.scope import FILE_MODES, SUBMODULE_MODE, SYMLINK_MODE, PathSet, Scope
@@ -119,7 +119,7 @@ def _uncommitted(repo: Repository, scope: Scope, modes: dict[str, str]) -> list[
     return [
         path
         for path in sorted({entry[3:] for entry in entries})
-        if not (path in scope.hidden or path in scope.settings or is_key_file(path))
+        if not scope.withholds(path)
         and (path in modes or not (path in scope.linked or path in _CLUTTER))
         and (path in modes or (repo.root / path).exists())
     ]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.repo.git import Git
+from llmobs_tui.engine.repo.git import Git, is_key_file
 from llmobs_tui.engine.store.folder import HOME
 
 FILE_MODES = ("100644", "100755")
@@ -67,6 +67,10 @@ class Scope:
 
     def covers(self, path: str) -> bool:
         return path in self.wanted and self.why_protected(path) is None
+
+    def withholds(self, path: str) -> bool:
+        """Whether it holds cases, settings or keys."""
+        return path in self.hidden or path in self.settings or is_key_file(path)
 
     def why_protected(self, path: str) -> str | None:
         """What keeps a path out of the scope, even when `files_to_optimize` covers it."""

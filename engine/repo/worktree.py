@@ -164,9 +164,7 @@ class Worktree:
         files = [
             path
             for path, mode in self._modes.items()
-            if mode in FILE_MODES
-            and path in wanted
-            and not (path in scope.hidden or path in scope.settings or is_key_file(path))
+            if mode in FILE_MODES and path in wanted and not scope.withholds(path)
         ]
         return sorted(
             scope.from_config(files), key=lambda path: (path[:3] == "../", path.count("/"), path)

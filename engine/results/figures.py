@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from llmobs_tui.engine.results.metrics import COST, LATENCY, TOKENS, worst_in
-from llmobs_tui.engine.results.scorecard import Column, Scorecard
+from llmobs_tui.engine.results.scorecard import Column, Scorecard, main_column
 from llmobs_tui.engine.results.scorecard_text import quality_table, slice_tables
 
 
@@ -51,16 +51,10 @@ def breach_figures(card: Scorecard) -> list[Figure]:
     ]
 
 
-def main_column(card: Scorecard) -> Column:
-    """The default of an evaluation, or the second of two commits."""
-    return card.columns[-1 if card.state.kind.compares_commits else 0]
-
-
 def worst_figure(card: Scorecard) -> Figure:
     """Every case that does not pass, with those that used to ahead."""
     column = main_column(card)
-    broken = set(column.newly_failing)
-    cases = sorted(column.worst_first, key=lambda case: case not in broken)
+    cases = column.newly_failing_first
     return Figure(f"{len(cases):,}", "Worst cases", column, partial(list, cases))
 
 

@@ -14,11 +14,10 @@ from llmobs_tui.engine.domain.case import Case
 from llmobs_tui.engine.domain.stats import Paired, paired_test
 from llmobs_tui.engine.domain.wording import number_in_words, places_for, verdict_in_words
 from llmobs_tui.engine.results.census import failures_in_words
-from llmobs_tui.engine.results.figures import main_column
 from llmobs_tui.engine.results.iterations import iterations_of
 from llmobs_tui.engine.results.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.results.review import Tally
-from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.results.scorecard import Scorecard, main_column
 from llmobs_tui.engine.results.scorecard_text import conclusion
 from llmobs_tui.engine.results.versions import best_scores, versions
 from llmobs_tui.engine.results.wording import provenance_of, spending_of

@@ -148,6 +148,12 @@ class Column:
         return [c for c in self.cases_that("fails", "unscored") if before.get(c) == "passes"]
 
     @property
+    def newly_failing_first(self) -> list[str]:
+        """`worst_first`, with the cases that used to pass ahead."""
+        broken = set(self.newly_failing)
+        return sorted(self.worst_first, key=lambda case: case not in broken)
+
+    @property
     def flaky(self) -> list[str]:
         """In this version, or in the first."""
         before = self._first.cases_that("flaky") if self._first else []
@@ -382,3 +388,8 @@ def _in_natural_order(name: str) -> list[tuple[int, str]]:
 
 def _named(cases: Sequence[str]) -> str:
     return listed(cases, 20)
+
+
+def main_column(card: Scorecard) -> Column:
+    """The default of an evaluation, or the second of two commits."""
+    return card.columns[-1 if card.state.kind.compares_commits else 0]

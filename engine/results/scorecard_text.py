@@ -19,7 +19,7 @@ from llmobs_tui.engine.domain.wording import (
     places_for,
 )
 from llmobs_tui.engine.results.escaping import code, in_table, prose, visible
-from llmobs_tui.engine.results.scorecard import Column, Scorecard, Slice
+from llmobs_tui.engine.results.scorecard import Column, Scorecard, Slice, main_column
 
 _WORST_SHOWN = 5
 _EXCERPT_CHARS = 200
@@ -78,9 +78,8 @@ def worst_cases(card: Scorecard) -> tuple[str, list[Failure]]:
     """A heading and the first few, of the version that matters most."""
     if not card.columns:
         return "", []
-    column = card.columns[-1 if card.state.kind.compares_commits else 0]
-    broken = set(column.newly_failing)
-    short = sorted(column.worst_first, key=lambda case: case not in broken)
+    column = main_column(card)
+    short = column.newly_failing_first
     shown = [card.view.failure(column.telling_pass(case), case) for case in short[:_WORST_SHOWN]]
     whose = f" of {column.name}" if len(card.columns) > 1 else ""
     return f"Worst cases{whose} ({len(shown):,} of {len(short):,} that do not pass)", shown

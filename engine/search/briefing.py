@@ -6,7 +6,7 @@ from itertools import islice
 from statistics import fmean
 
 from llmobs_tui.engine.base.attachments import prompt_text
-from llmobs_tui.engine.base.values import Json, shorten
+from llmobs_tui.engine.base.values import Json, on_one_line, shorten
 from llmobs_tui.engine.census.labels import OutputLabels
 from llmobs_tui.engine.domain.buckets import Census
 from llmobs_tui.engine.domain.case import Failure, sample
@@ -178,7 +178,7 @@ def _in_detail(
     view: RunView, attempt: EarlierAttempt, diff: str, broken: Mapping[str, tuple[Pass, Pass]]
 ) -> EarlierAttempt:
     def excerpt(value: Json) -> str:
-        return shorten(" ".join(prompt_text(value).split()), _EXCERPT_CHARS)
+        return shorten(on_one_line(prompt_text(value)), _EXCERPT_CHARS)
 
     def answer(results: Pass, case: str) -> str:
         failure = view.failure(results, case)

@@ -7,7 +7,6 @@ from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunStopped
-from llmobs_tui.engine.base.redaction import redact
 from llmobs_tui.engine.base.values import Json, as_text, shorten
 from llmobs_tui.engine.config.loading import Experiment
 from llmobs_tui.engine.domain.proposals import Remark
@@ -29,7 +28,6 @@ from llmobs_tui.engine.store.events import ChangeProposed, ProposerRemarked
 from llmobs_tui.engine.store.journal import Journal
 
 _SUBJECT_CHARS = 72
-_SUMMARY_CHARS = 4000
 _MOST_FILES_LISTED = 2000
 
 
@@ -103,7 +101,7 @@ class GitVersions:
                 proposal = await self._proposer().propose(briefing, self._worktree.folder)
                 self._hear(remarks := proposal.remarks)
                 watch.check_room()  # a program may write half a file, and still report success
-                summary = shorten(redact(proposal.summary).strip(), _SUMMARY_CHARS) or "No summary."
+                summary = proposal.stored_summary
                 commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
         except (ModelError, NothingChanged, OutOfScope) as failure:
             if isinstance(failure, ModelError) and _is_outage(failure, briefing):

@@ -24,7 +24,7 @@ from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.rows import no_change_row
 from llmobs_tui.engine.search.standing import standing
 from llmobs_tui.engine.search.targets import choose_target, failing_cases
-from llmobs_tui.engine.search.tracing import Trace, follow
+from llmobs_tui.engine.search.tracing import HarmTrace, follow
 from llmobs_tui.engine.store.events import (
     HarmTraced,
     IterationDecided,
@@ -128,8 +128,8 @@ async def _finish_trial(run: Context) -> None:
     number, error = run.state.trials[-1].number, None
     try:
         findings = await _try(run)
-    except ProposalDeclined as answer:
-        findings = Findings(cause="declined", detail=answer.message)
+    except ProposalDeclined as declined:
+        findings = Findings(cause="declined", detail=declined.message)
     except ProposalFailed as failure:
         findings, error = Findings(cause="no_proposal"), failure.message
     except AppUnusable as failure:
@@ -210,7 +210,7 @@ async def _drop_harmful(run: Context) -> None:
     stack = state.stacks[state.iteration][0]
     scoring = state.find_evaluation(stack.version)
     assert scoring is not None
-    trace = Trace(view, state.iteration, scoring)
+    trace = HarmTrace(view, state.iteration, scoring)
     if state.iteration not in state.traces:
         if not trace.is_called_for:
             return

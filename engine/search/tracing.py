@@ -23,14 +23,14 @@ _GAINS = Objective()
 
 
 @dataclass(frozen=True)
-class Step:
+class Midpoint:
     """The stack up to one of its trials, and the cases to run on that."""
 
     version: Version
     cases: list[str]
 
 
-class Trace:
+class HarmTrace:
     """Of an iteration's first stack, once that is scored. It reads the log and calls nothing."""
 
     def __init__(self, view: RunView, iteration: int, scoring: Evaluation) -> None:
@@ -63,14 +63,14 @@ class Trace:
     def most_outputs(self) -> int:
         return sum(map(len, self._samples)) * math.ceil(math.log2(len(self._trials)))
 
-    def next_step(self) -> Step | None:
-        return next((each for each in self._walk() if isinstance(each, Step)), None)
+    def next_step(self) -> Midpoint | None:
+        return next((each for each in self._walk() if isinstance(each, Midpoint)), None)
 
     def effects(self) -> list[TracedEffect]:
         """Raises `LookupError` while a step is left."""
         effects = []
         for each in self._walk():
-            if isinstance(each, Step):
+            if isinstance(each, Midpoint):
                 raise LookupError("The trace is not finished.")
             effects.append(each)
         return effects
@@ -79,10 +79,10 @@ class Trace:
         relief = -math.fsum(each.net for each in effects)
         return relief > max(0.0, _WORTH_A_PASS * math.fsum(self._gains.values()))
 
-    def _walk(self) -> Iterator[Step | TracedEffect]:
+    def _walk(self) -> Iterator[Midpoint | TracedEffect]:
         return self._bisect(0, len(self._trials), [case for each in self._samples for case in each])
 
-    def _bisect(self, low: int, high: int, cases: list[str]) -> Iterator[Step | TracedEffect]:
+    def _bisect(self, low: int, high: int, cases: list[str]) -> Iterator[Midpoint | TracedEffect]:
         """These cases are as before with `low` trials, and have changed with `high`."""
         if not cases:
             return
@@ -93,7 +93,7 @@ class Trace:
         version = self._state.version_of(self._trials[middle - 1])
         found = self._state.find_evaluation(version, purpose="trace")
         if found is None or not all(map(found.passes[0].is_finished, cases)):
-            yield Step(version, cases)
+            yield Midpoint(version, cases)
             return
         so_far = self._before.gains(found.passes[0], cases, self._worst)
         changed = [case for case in cases if so_far[case] / self._gains[case] >= 0.5]
@@ -110,7 +110,7 @@ class Trace:
         return math.fsum(self._gains[case] for case in cases)
 
 
-async def follow(run: Context, trace: Trace) -> list[TracedEffect]:
+async def follow(run: Context, trace: HarmTrace) -> list[TracedEffect]:
     await finish_sample(run, "trace")
     while step := trace.next_step():
         await run_sample(run, step.version, step.cases, "trace")

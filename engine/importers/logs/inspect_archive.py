@@ -10,7 +10,7 @@ import zstandard
 
 from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.json_input import INFLATES, ROW_TOO_LONG, parse_json
-from llmobs_tui.engine.base.limits import MAX_DOCUMENT_BYTES, MAX_INFLATION, MAX_ROW_BYTES
+from llmobs_tui.engine.base.limits import MAX_ROW_BYTES, most_unpacked
 from llmobs_tui.engine.base.values import Json
 from llmobs_tui.engine.cases.json_records import json_fault
 
@@ -36,7 +36,7 @@ def samples(path: Path) -> Iterator[dict[str, Json] | str]:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename: member for member in archive.infolist()}  # the last wins
         unpacked = sum(member.file_size for member in members.values())
-        if unpacked > max(MAX_DOCUMENT_BYTES, MAX_INFLATION * path.stat().st_size):
+        if unpacked > most_unpacked(path.stat().st_size):
             raise InputError(f"{path} {INFLATES}.")
         name = next(name for name in _HEADERS if name in members)
         try:

@@ -74,7 +74,7 @@ def is_significant(row: StatedFigures, rounding: Rounding) -> bool | None:
     clear = None
     if row.t_stat is not None:
         clear = exceeds(abs(row.t_stat), _T_NEEDED, rounding)
-    elif (_standard_error(row) if row.se_diff is None else row.se_diff) == 0:
+    elif _stated_or_derived_error(row) == 0:
         clear = True
     elif (bounds := _t_bounds(row, rounding)) and not bounds[0] <= _T_NEEDED <= bounds[1]:
         clear = bounds[0] > _T_NEEDED
@@ -87,9 +87,13 @@ def _standard_error(row: StatedFigures) -> float | None:
     return math.hypot(row.after_stdev, row.best_stdev) / math.sqrt(row.runs)
 
 
+def _stated_or_derived_error(row: StatedFigures) -> float | None:
+    return _standard_error(row) if row.se_diff is None else row.se_diff
+
+
 def _t_bounds(row: StatedFigures, rounding: Rounding) -> tuple[float, float] | None:
     """The least and the most that t can be, given how its two parts were rounded."""
-    delta, spread = delta_of(row), _standard_error(row) if row.se_diff is None else row.se_diff
+    delta, spread = delta_of(row), _stated_or_derived_error(row)
     if delta is None or spread is None:
         return None
     delta_slack = rounding.slack(round(delta, 9))

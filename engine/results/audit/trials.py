@@ -7,7 +7,7 @@ from llmobs_tui.engine.domain.trial import Trial
 from llmobs_tui.engine.results.audit.differences import differences
 from llmobs_tui.engine.search.probing import findings_of
 from llmobs_tui.engine.search.quoting import quoted_cases
-from llmobs_tui.engine.search.tracing import Trace
+from llmobs_tui.engine.search.tracing import HarmTrace
 from llmobs_tui.engine.store.view import RunView
 
 _SOURCE = "the recorded scores give"
@@ -49,7 +49,7 @@ def _check_stacks(view: RunView, iteration: int) -> Iterator[Finding]:
     if traced := state.traces.get(iteration):
         if (scoring := state.find_evaluation(stacks[0].version)) is None:
             raise LookupError
-        effects = Trace(view, iteration, scoring).effects()
+        effects = HarmTrace(view, iteration, scoring).effects()
         stated, derived = ([e.model_dump() for e in each] for each in (traced.effects, effects))
         yield from differences(f"{name}, the trace", stated, derived, _SOURCE)
         harmful = {each.trial for each in effects if each.net < 0}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.base.files import read_text_file
 from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.base.values import on_one_line
 
 _PROSE_SUFFIXES = ("", ".txt", ".md", ".prompt", ".rst", ".j2", ".jinja", ".jinja2")
 _LONGEST_PATTERN = 1000
@@ -49,7 +50,7 @@ class Slot:
     after_phrase: str
 
     def line(self, phrase: str) -> str:
-        words = " ".join(_UNSAFE_IN_PHRASE.sub(" ", phrase).split())
+        words = on_one_line(_UNSAFE_IN_PHRASE.sub(" ", phrase))
         if self.before_phrase.endswith("'"):
             words = words.replace("'", "’")
         return self.before_phrase + words + self.after_phrase if words else ""

@@ -5,7 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from llmobs_tui.engine.base.files import read_text_file
-from llmobs_tui.engine.base.values import as_text, counted, listed, shorten
+from llmobs_tui.engine.base.values import as_text, counted, listed, on_one_line, shorten
 from llmobs_tui.engine.domain.conversation import is_chat, messages_of
 from llmobs_tui.engine.domain.proposals import EarlierAttempt
 from llmobs_tui.engine.domain.wording import number_in_words
@@ -118,7 +118,7 @@ def _attempts(attempts: Sequence[EarlierAttempt]) -> list[str]:
 
 
 def _attempt(attempt: EarlierAttempt) -> str:
-    summary = " ".join(shorten(attempt.summary, 300).split())
+    summary = on_one_line(shorten(attempt.summary, 300))
     where = f"Earlier run, {attempt.iteration}" if attempt.run else attempt.iteration
     lines = [f"{where}. {summary or '(no edit)'} Outcome: {shorten(attempt.reasoning, 400)}"]
     lines += (f"    {line}" for line in attempt.diff.splitlines())

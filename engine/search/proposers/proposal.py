@@ -7,11 +7,12 @@ from typing import Protocol
 
 from llmobs_tui.engine.base.errors import ExpectedError
 from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, Record, as_text, shorten, storable
+from llmobs_tui.engine.base.values import Json, Record, as_text, on_one_line, shorten, storable
 from llmobs_tui.engine.domain.case import Failure
 from llmobs_tui.engine.domain.proposals import EarlierAttempt, Remark
 
 _REMARK_CHARS = 600
+_SUMMARY_CHARS = 4_000
 
 
 class BriefedBucket(Record):
@@ -68,6 +69,10 @@ class Proposal:
     author: str  # the model, command or person that made the change
     remarks: Sequence[Remark] = ()
 
+    @property
+    def stored_summary(self) -> str:
+        return shorten(redact(self.summary).strip(), _SUMMARY_CHARS) or "No summary."
+
 
 class ProposalFailed(ExpectedError):
     title = "No proposal"
@@ -87,7 +92,7 @@ def remarks_in(answer: dict[str, Json], briefing: Briefing) -> list[Remark]:
 
     def remark(kind: str, text: Json, **more: Json) -> Remark:
         words = text if isinstance(text, str) else as_text(answer.get("summary") or "")
-        said = storable(shorten(" ".join(redact(words).split()), _REMARK_CHARS))
+        said = storable(shorten(on_one_line(redact(words)), _REMARK_CHARS))
         return Remark.model_validate({"kind": kind, "text": said, "target": briefing.target} | more)
 
     remarks = []
