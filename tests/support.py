@@ -12,6 +12,7 @@ import pytest
 from llmobs_tui.engine.store.events import RunCreated
 from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import begin_log, write_cases
+from tests.forked import run_forked
 
 REPOSITORY = Path(__file__).parent.parent
 BANKING77 = REPOSITORY.parent / "shared" / "data" / "banking77"
@@ -22,17 +23,24 @@ needs_banking77 = pytest.mark.skipif(
 )
 
 
-def cli(*arguments, cwd, env=None, expect=0, timeout=180):
-    """Run `llmobs-tui`, and check its exit status and that it showed no traceback."""
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        stdin=subprocess.DEVNULL,
-        timeout=timeout,
-    )
+def cli(*arguments, cwd, env=None, expect=0, timeout=180, fresh=False):
+    """Run `llmobs-tui`, and check its exit status and that it showed no traceback.
+
+    `fresh` starts a new interpreter, for what depends on how Python itself starts or ends.
+    """
+    arguments, env = list(map(str, arguments)), os.environ | (env or {})
+    if fresh:
+        done = subprocess.run(
+            [*COMMAND, *arguments],
+            cwd=cwd,
+            env=env,
+            capture_output=True,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            timeout=timeout,
+        )
+    else:
+        done = run_forked(arguments, os.path.abspath(cwd), env, timeout)
     assert "Traceback (most recent call last)" not in done.stderr, done.stderr
     assert done.returncode == expect, done.stdout + done.stderr
     return done
