@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,12 +8,12 @@ from hypothesis import settings
 from llmobs_tui.engine.base import redaction
 
 gc.set_threshold(100_000)  # as the command sets it
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every child would ignore it too
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
 # These hold the longest tests. One of them that began last would leave the other cores idle.
 SLOW_FILES = (
-    "test_census_purity.py",
     "test_demo.py",
     "test_embedded_proposer.py",
     "test_examples.py",

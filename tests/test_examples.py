@@ -20,6 +20,7 @@ def example(name, folder, server=None):
     config = (folder / "experiment.toml").read_text()
     if server:
         config = config.replace("http://127.0.0.1:8080/v1", server.url)
+    config = config.replace("trials = 16", "trials = 1")  # the script has one change to offer
     return make_repository(folder, {"experiment.toml": "max_iterations = 1\n" + config})
 
 

@@ -66,7 +66,7 @@ def test_the_app_is_scored_with_no_goal_no_model_and_no_git(tmp_path, looks):
         await user.press("ctrl+s")
         await user.sees("scored 4, in one pass")
         await user.press("enter")
-        await user.sees("default scores 0.750", "3 of 4 cases pass", "q3")
+        await user.sees("0.750 (0.301 to 0.954)", "3 of 4 cases passed", "q3")
         await user.until(lambda: not user.app.screen.session.is_busy)
         await user.press("escape")
         await user.sees("Runs · 1", "✓ completed evaluation")
