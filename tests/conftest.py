@@ -1,6 +1,8 @@
 import gc
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -25,14 +27,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("users")
+
+
 @pytest.fixture(autouse=True)
-def isolated_environment(monkeypatch, tmp_path_factory):
+def isolated_environment(monkeypatch, homes):
     """No test sees the developer's keys, Datadog site, git settings or preferences."""
     for name in list(os.environ):
         if name.startswith(("DD_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AUTO_EXP_", "PUP_")):
             monkeypatch.delenv(name)
     monkeypatch.delenv("NO_COLOR", raising=False)
-    home = tmp_path_factory.mktemp("user")
+    home = Path(tempfile.mkdtemp(dir=homes))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)

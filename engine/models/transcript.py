@@ -58,13 +58,13 @@ class _Part:
     kind: _Kind
 
 
-def transcript(messages: Sequence[Message], limit: int, *, keep: Collection[int] = ()) -> str:
+def transcript(messages: Sequence[Message], limit: int) -> str:
     """At most `limit` characters. Every cut is marked, and a message always keeps its number.
 
-    The last to be cut are failed tools, the last user turn, the last message and those at `keep`.
+    The last to be cut are failed tools, the last user turn and the last message.
     Whole messages are left out only when even their first words do not fit.
     """
-    parts = _parts(messages, keep)
+    parts = _parts(messages)
     longest = dict.fromkeys(_LEFT_OUT_FIRST, limit)
     everything = range(len(parts))
     for kind, least in _CUTS:
@@ -96,10 +96,10 @@ def _both_ends(text: str, limit: int) -> str:
     return min(text, cut, key=len)
 
 
-def _parts(messages: Sequence[Message], keep: Collection[int]) -> list[list[_Part]]:
+def _parts(messages: Sequence[Message]) -> list[list[_Part]]:
     """For each message, its words and then its calls."""
     asked = [place for place, each in enumerate(messages) if each.get("role") == "user"]
-    key_places = {*keep, *asked[-1:], len(messages) - 1}
+    key_places = {*asked[-1:], len(messages) - 1}
     tools: dict[str, str] = {}
     parts = []
     for place, message in enumerate(messages):

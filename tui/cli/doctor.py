@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
+from llmobs_tui.engine.base.errors import InputError
 from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.jobs.doctor import diagnose
 from llmobs_tui.tui.cli.download import fetch_embedded_models
 from llmobs_tui.tui.cli.output import Exit, output_options, print_json, print_text
@@ -21,7 +22,7 @@ def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
 
     It runs one case end to end, and makes one small call to each service.
     """
-    experiment = load_experiment(config_path)
+    experiment = _load(config_path)
     fetch_embedded_models(experiment.config)
     found = diagnose(experiment)
     estimate = found.estimate
@@ -44,3 +45,17 @@ def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
                 f"to that. This check made {counted(found.calls_made, 'call')}."
             )
     return Exit.DONE if found.ok else Exit.FELL_SHORT
+
+
+def _load(path: Path) -> Experiment:
+    try:
+        return load_experiment(path)
+    except InputError as for_a_run:
+        try:
+            load_experiment(path, searches=False)
+        except InputError:
+            raise for_a_run from None
+        raise InputError(
+            f"{for_a_run.message} `doctor` checks a run. For `llmobs-tui eval` this config is "
+            "enough, and that checks it before it spends."
+        ) from None

@@ -53,12 +53,12 @@ def test_any_conversation_fits_and_each_message_is_shown_or_counted():
     for _ in range(60):
         roles = chance.choices(["system", "user", "assistant", "tool"], k=chance.randint(1, 80))
         messages = [said(role, "word\n" * chance.randint(0, 400)) for role in roles]
-        limit, marked = chance.randint(2000, 9000), chance.randrange(len(messages))
-        text = transcript(messages, limit, keep=[marked])
+        limit = chance.randint(2000, 9000)
+        text = transcript(messages, limit)
         shown = [int(place) for place in re.findall(r"^\[(\d+)\]", text, re.MULTILINE)]
         left_out = sum(map(int, re.findall(r"^\((\d+) message", text, re.MULTILINE)))
         assert len(text) <= limit and len(shown) + left_out == len(messages)
-        assert {marked, len(messages) - 1} <= set(shown)
+        assert len(messages) - 1 in shown
 
 
 def test_an_error_that_only_the_result_tells_of_outlasts_other_results():

@@ -51,3 +51,8 @@ def test_letters_under_contains_get_the_advice_to_use_choice(tmp_path):
 def test_a_missing_data_file(tmp_path):
     router_project(tmp_path, local_dataset_path="gone.csv")
     assert "gone.csv" in cli("doctor", cwd=tmp_path, expect=1).stdout
+
+
+def test_a_config_that_only_scores_is_pointed_to_eval(tmp_path):
+    said = cli("doctor", cwd=router_project(tmp_path, goal=None), expect=2).stderr
+    assert "`goal` is required" in said and "llmobs-tui eval" in said
