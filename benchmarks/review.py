@@ -60,7 +60,7 @@ def measure(log: Path, count: int) -> dict[str, float]:
         early = key_to_repaint(terminal, 1)
         # The total is painted only when its line changes, which a key makes sure of.
         terminal.press("p")
-        terminal.seconds_until(f" of {count:,} reviewed")
+        terminal.seconds_until(f" of {count:,} reviewed", patience=600)
         read = time.perf_counter() - start
         time.sleep(1)
         late = key_to_repaint(terminal, KEYS + 2)

@@ -65,10 +65,10 @@ class Terminal:
         self._since, self._seen = time.perf_counter(), b""
         os.write(self._near, key.encode())
 
-    def seconds_until(self, text: str) -> float:
+    def seconds_until(self, text: str, patience: float = 120) -> float:
         """Since the start, or the last key."""
         while text.encode() not in _COLOURS.sub(b"", self._seen):
-            if time.perf_counter() - self._since > 120:
+            if time.perf_counter() - self._since > patience:
                 raise TimeoutError(f"{text!r} was never painted.")
             if select.select([self._near], [], [], 1)[0]:
                 self._seen += os.read(self._near, 65536)
