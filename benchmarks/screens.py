@@ -139,12 +139,12 @@ def key_to_repaint(folder: RunFolder, size: int) -> float:
     with going_on(folder, size), closing(Terminal(command, folder.path)) as terminal:
         terminal.seconds_until("Domain notes")
         terminal.press("3")
-        terminal.seconds_until("▸c000000")
+        terminal.seconds_until("▸   c000000")
         times = []
         for row in range(1, KEYS + 1):
             time.sleep(0.13)
             terminal.press("j")
-            times.append(terminal.seconds_until(f"▸c{row:06}"))
+            times.append(terminal.seconds_until(f"▸   c{row:06}"))
     return median(times)
 
 
