@@ -71,7 +71,8 @@ class Terminal:
             if time.perf_counter() - self._since > patience:
                 raise TimeoutError(f"{text!r} was never painted.")
             if select.select([self._near], [], [], 1)[0]:
-                self._seen += os.read(self._near, 65536)
+                # What was searched already would otherwise be searched again and again.
+                self._seen = self._seen[-4096:] + os.read(self._near, 65536)
         return time.perf_counter() - self._since
 
     def close(self) -> None:
