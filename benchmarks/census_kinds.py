@@ -16,7 +16,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from llmobs_tui.engine.census.synthesizer import ModelSynthesizer
+from llmobs_tui.engine.review.synthesizer import ModelSynthesizer
 
 FAULTS = [
     ("invented", "made up", "fabricated"),

@@ -9,7 +9,7 @@ from collections import Counter
 from itertools import product
 from pathlib import Path
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.core.values import Json
 from tests.projects import proposer, router_project, run_here, tickets
 
 _SCORER = "def score(input, output, expected):\n    return float(output == expected)\n"

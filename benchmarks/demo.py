@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
 from llmobs_tui.engine.api import run_experiment
-from llmobs_tui.engine.domain.results import FinalResult
-from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.core.results import FinalResult
+from llmobs_tui.engine.core.wording import verdict_in_words
 from llmobs_tui.engine.jobs.demo.project import shipped_tickets, write_project
 from tests.support import git
 

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.core.values import Json
 from tests.support import cli_json, git
 
 SEEDS = (0, 1, 2)

@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.importers.logs import read_logs
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.logs import read_logs
 
 MEMORY_TARGET_MB = 500
 LINEAR_TARGET = 1.5  # the time for each conversation, over that at a tenth of the size

@@ -16,15 +16,15 @@ from unittest.mock import patch
 
 import numpy as np
 
-from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric
-from llmobs_tui.engine.domain.agreement import corrected_rate
-from llmobs_tui.engine.domain.stats import wilson_interval
+from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
+from llmobs_tui.engine.core.stats import wilson_interval
+from llmobs_tui.engine.evaluation.scorers.judge import TASK
 from llmobs_tui.engine.jobs.judge import plan_judge
 from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, Usage
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.scoring.judge import TASK
+from llmobs_tui.engine.review.agreement import corrected_rate
 
 CONVERSATIONS = 2_000
 LEAST_COVERAGE, MOST_WIDTH, MOST_FOOLED = 0.93, 0.75, 0.05

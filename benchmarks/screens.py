@@ -26,9 +26,9 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from llmobs_tui.engine.base.files import LineAppender
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.files import LineAppender
+from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import begin_log, write_cases

@@ -12,17 +12,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 from llmobs_tui.engine.apps.app import AppResult
-from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.evaluation import outages
+from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer
 from llmobs_tui.engine.jobs.assembly import open_census
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.models.meter import BudgetReached, Meter
-from llmobs_tui.engine.scoring.build import Scorer, build_scorer
-from llmobs_tui.engine.search import outages
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.proposers.proposal import Briefing
 from llmobs_tui.engine.search.steps import take_step

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from benchmarks.simulation import World, simulate
-from llmobs_tui.engine.domain.stats import Pair, paired_test, pass_level_test
+from llmobs_tui.engine.core.stats import Pair, paired_test, pass_level_test
 from llmobs_tui.engine.store.evaluation import pass_means
 
 TRUE_GAIN = World(val=467, test=200, changes=1, fixes=0.15, breaks=0.05)

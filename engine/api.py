@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.jobs.run import drive
-from llmobs_tui.engine.results.audit import check
+from llmobs_tui.engine.reports.audit import check
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.published import result_document

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, InvalidRow, Packer
 from llmobs_tui.engine.datadog.export.destination import (
     TIMEOUT_S,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from llmobs_tui.engine.base import redaction
+from llmobs_tui.engine.core import redaction
 
 gc.set_threshold(100_000)  # as the command sets it
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every child would ignore it too

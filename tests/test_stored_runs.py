@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.api import check_run, read_run, resume_run
-from llmobs_tui.engine.census.labels import OutputLabels
-from llmobs_tui.engine.results.index import summarize_runs, with_result
-from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import as_document
+from llmobs_tui.engine.reports.index import summarize_runs, with_result
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.scorecard_text import as_document
+from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.datadog.server import FakeDatadog

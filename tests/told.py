@@ -1,8 +1,8 @@
 """An evaluation and a run of trials for screens and reports to show, the same each time."""
 
 from benchmarks.simulation import finish_run
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import Version
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.search.test_rounds import Scripted, begin

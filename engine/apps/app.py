@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias, TypeGuard, TypeVar
 
 from llmobs_tui.engine.apps.process import fit_to_show
-from llmobs_tui.engine.base.errors import RunFailed
-from llmobs_tui.engine.base.values import Json, as_text, shorten
+from llmobs_tui.engine.core.errors import RunFailed
+from llmobs_tui.engine.core.values import Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
 Loss: TypeAlias = Literal["alone", "in_company", "unexplained"]

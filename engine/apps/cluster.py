@@ -16,7 +16,7 @@ import distributed
 from llmobs_tui.engine.apps import hosting
 from llmobs_tui.engine.apps.app import AppUnusable, Reply
 from llmobs_tui.engine.apps.hosting import Bundle
-from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.core.errors import RunStopped
 
 CONNECT_LIMIT_S = 10
 WORKER_WAIT_S = 120

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppUnusable
+from llmobs_tui.engine.apps.git import without_git_location
 from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
-from llmobs_tui.engine.config.app import AppConfig
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.repo.git import without_git_location
-from llmobs_tui.engine.repo.worktree import Worktree
+from llmobs_tui.engine.apps.worktree import Worktree
+from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.store.folder import home_of
 
 _HINT = (

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, cast
 
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import shorten
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import shorten
 
 # Leads the child's process group, and kills the group when our end of its pipe closes. The system
 # closes that end however we die, and the guard works even while the child is stuck in C code.

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppResult, AppUnusable
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.json_input import bounded_lines
-from llmobs_tui.engine.base.values import Json, as_text
-from llmobs_tui.engine.domain.conversation import is_chat
+from llmobs_tui.engine.core.conversation import is_chat
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.json_input import bounded_lines
+from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.models.chat import (
     CallTally,
     ChatReply,

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.process import Child
-from llmobs_tui.engine.config.app import AppConfig, with_port
+from llmobs_tui.engine.core.config.app import AppConfig, with_port
 
 _POLL_S = 0.02
 _EXIT_GRACE_S = 2.0  # for its own clean-up, such as flushing its traces

@@ -13,11 +13,11 @@ from llmobs_tui.engine.apps.http_app import open_http_app, request_headers
 from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
 from llmobs_tui.engine.apps.pool import Caller, open_app_pool
 from llmobs_tui.engine.apps.prompt import PromptApp
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.http import tls_context
-from llmobs_tui.engine.config.app import AppConfig
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import tls_context
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.folder import home_of

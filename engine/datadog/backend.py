@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from llmobs_tui.engine.base.values import Fields, Json
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, unexpected
 
 _MOST_EMPTY_PAGES = 3

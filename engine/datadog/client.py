@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.datadog.backend import Backend
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, explain
 from llmobs_tui.engine.datadog.connection import Connection

@@ -10,11 +10,11 @@ from math import inf
 
 import httpx2
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, read_body, tls_context
-from llmobs_tui.engine.base.redaction import protect
-from llmobs_tui.engine.base.values import shorten
-from llmobs_tui.engine.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import ACCEPT_GZIP, UnreadableReply, read_body, tls_context
+from llmobs_tui.engine.core.redaction import protect
+from llmobs_tui.engine.core.values import shorten
 from llmobs_tui.engine.datadog.calls import CallFailed
 
 _DEFAULT_SITE = "datadoghq.com"

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from llmobs_tui.engine.base.values import Fields, Json, as_text
+from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.calls import Call, CallLog, Success, text_in
 from llmobs_tui.engine.datadog.connection import Connection

@@ -11,11 +11,11 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, aiter_body, tls_context
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.base.values import Fields, Json
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import ACCEPT_GZIP, UnreadableReply, aiter_body, tls_context
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.datadog.calls import Call, CallFailed, status_named_in
 from llmobs_tui.engine.datadog.connection import Connection, certificate_advice, no_whole_answer
 

@@ -25,11 +25,11 @@ from typing import Literal, Self, TypeAlias, TypeVar
 
 from pydantic import model_validator
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import LineAppender, read_lines, write_atomically
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, Record
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import LineAppender, read_lines, write_atomically
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json, Record
 
 FORMAT_VERSION = 1
 RECEIPTS_FILE = "receipts.jsonl"

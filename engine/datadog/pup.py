@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from tempfile import NamedTemporaryFile
 from typing import IO, TypeVar
 
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Fields, Json, on_one_line
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Fields, Json, on_one_line
 from llmobs_tui.engine.datadog import tools
 from llmobs_tui.engine.datadog.backend import experiment_body, flattened, holds, with_id
 from llmobs_tui.engine.datadog.calls import (

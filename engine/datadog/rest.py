@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TypeVar
 
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.limits import MAX_CASES
-from llmobs_tui.engine.base.values import Fields, Json
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.limits import MAX_CASES
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.datadog.backend import (
     every_item,
     experiment_body,

@@ -8,22 +8,22 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Fields, Json, counted, shorten
-from llmobs_tui.engine.cases.load import cases_from_records
-from llmobs_tui.engine.config.datadog import DatadogConfig
-from llmobs_tui.engine.config.experiment import Config, DataConfig
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.config.experiment import Config, DataConfig
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.messages import at, chat_messages
+from llmobs_tui.engine.core.values import Fields, Json, counted, shorten
+from llmobs_tui.engine.data.load import cases_from_records
+from llmobs_tui.engine.data.logs.datadog import conversation_of, conversations_of, record_of
 from llmobs_tui.engine.datadog.backend import Backend, flattened
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, text_in
 from llmobs_tui.engine.datadog.client import Datadog, check_name, connect
 from llmobs_tui.engine.datadog.connection import Connection
 from llmobs_tui.engine.datadog.mcp_backend import DATASET_NOTE
 from llmobs_tui.engine.datadog.outbox import Receipt
-from llmobs_tui.engine.datadog.traces import conversation_of, conversations_of, record_of
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.conversation import Conversation, Message, is_chat
-from llmobs_tui.engine.domain.messages import at, chat_messages
 from llmobs_tui.engine.store.events import BackendRecorded, Noticed
 
 _TRACES_AT_ONCE = 4

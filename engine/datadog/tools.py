@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.values import Fields, Json
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.datadog.backend import every_item, first_distinct, trace_not_found
 from llmobs_tui.engine.datadog.calls import (
     BadData,

@@ -5,22 +5,23 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 
 from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.scope import Scope
 from llmobs_tui.engine.apps.start import start_app
-from llmobs_tui.engine.census.taker import CensusTaker
-from llmobs_tui.engine.config.experiment import Metric
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.domain.results import Version
+from llmobs_tui.engine.apps.worktree import Worktree
+from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.results import Version
+from llmobs_tui.engine.evaluation.context import Scoring
+from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer
+from llmobs_tui.engine.evaluation.scorers.custom import start_custom_scorer
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.scope import Scope
-from llmobs_tui.engine.repo.worktree import Worktree
-from llmobs_tui.engine.scoring.build import Scorer, build_scorer
-from llmobs_tui.engine.scoring.custom import start_custom_scorer
-from llmobs_tui.engine.search.context import Context, Scoring
+from llmobs_tui.engine.review.taker import CensusTaker
+from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.git_versions import GitVersions
 from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer
 from llmobs_tui.engine.search.proposers.model import ModelProposer

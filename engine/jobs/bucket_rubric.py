@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import counted, on_one_line, shorten
-from llmobs_tui.engine.census.labels import OutputLabels
-from llmobs_tui.engine.domain.buckets import Bucket, Census
-from llmobs_tui.engine.domain.case import sample
-from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.core.buckets import Bucket, Census
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.values import counted, on_one_line, shorten
+from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView

@@ -5,23 +5,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
-from llmobs_tui.engine.base.values import Json, counted, listed, storable
-from llmobs_tui.engine.cases.labels import open_labels
-from llmobs_tui.engine.census.labels import OutputLabels
-from llmobs_tui.engine.config.census_settings import (
+from llmobs_tui.engine.core.config.census_settings import (
     CENSUS_ROLES,
     CensusSettings,
     load_census_settings,
 )
-from llmobs_tui.engine.config.models import Role
-from llmobs_tui.engine.config.rubrics import Rubric
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.notes import check_note_text
-from llmobs_tui.engine.domain.requests import Request
-from llmobs_tui.engine.domain.score import Objective, Score
-from llmobs_tui.engine.importers.logs.rows import RESULTS
-from llmobs_tui.engine.importers.results_file import Result, ResultsFile
+from llmobs_tui.engine.core.config.models import Role
+from llmobs_tui.engine.core.config.rubrics import Rubric
+from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import Request, check_note_text
+from llmobs_tui.engine.core.score import Objective, Score
+from llmobs_tui.engine.core.values import Json, counted, listed, storable
+from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.logs.rows import RESULTS
+from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.on_logs import (
     begin_folder,
@@ -33,8 +31,9 @@ from llmobs_tui.engine.jobs.on_logs import (
     stored_settings,
 )
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
-from llmobs_tui.engine.scoring.log_judge import LogJudge, judge_cases
+from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.log_judge import LogJudge, judge_cases
+from llmobs_tui.engine.review.results_file import Result, ResultsFile
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.values import Record, as_text, counted, shorten
-from llmobs_tui.engine.config.experiment import BudgetConfig
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.config.models import Role
+from llmobs_tui.engine.apps.baseline import find_leaks
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.config.models import Role
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.values import Record, as_text, counted, shorten
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
+from llmobs_tui.engine.evaluation.evaluate import fix_rubric, measure, open_evaluation
 from llmobs_tui.engine.jobs.assembly import assemble
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.prepare import RunPlan, describe_run, plan_run
 from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.repo.leaks import find_leaks
 from llmobs_tui.engine.search.estimate import Estimate
-from llmobs_tui.engine.search.evaluating import fix_rubric, measure, open_evaluation
 from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 

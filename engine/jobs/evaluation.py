@@ -10,38 +10,37 @@ from functools import partial
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppUnusable
+from llmobs_tui.engine.apps.git import Git, Repository
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import counted, listed, shorten
-from llmobs_tui.engine.cases.split import split_cases
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment, read_config_text
-from llmobs_tui.engine.config.variants import (
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment, read_config_text
+from llmobs_tui.engine.core.config.variants import (
     DEFAULT,
     app_settings_in,
     variant_names,
     with_app_of,
     with_variant,
 )
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import Version
-from llmobs_tui.engine.jobs.assembly import assemble_scoring
-from llmobs_tui.engine.jobs.driver import Driver
-from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
-from llmobs_tui.engine.models.roles import check_models
-from llmobs_tui.engine.repo.git import Git
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.results.scorecard import must_pass_cases, unusual_marks
-from llmobs_tui.engine.search.estimate import scoring_calls
-from llmobs_tui.engine.search.evaluating import (
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.results import Version
+from llmobs_tui.engine.core.values import counted, listed, shorten
+from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.evaluation.evaluate import (
     all_zero_warning,
     fix_rubric,
     measure,
     open_evaluation,
 )
+from llmobs_tui.engine.evaluation.outages import settle_errors
+from llmobs_tui.engine.jobs.assembly import assemble_scoring
+from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
+from llmobs_tui.engine.models.roles import check_models
+from llmobs_tui.engine.reports.scorecard import must_pass_cases, unusual_marks
+from llmobs_tui.engine.search.estimate import scoring_calls
 from llmobs_tui.engine.search.openings import record_opening
-from llmobs_tui.engine.search.outages import settle_errors
 from llmobs_tui.engine.store.events import Noticed, VersionAdded
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 from llmobs_tui.engine.store.journal import begin_log

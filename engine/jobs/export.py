@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
 from llmobs_tui.engine.datadog.export.dispatch import RequestResult
 from llmobs_tui.engine.datadog.export.file_export import finish_queueing

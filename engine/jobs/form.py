@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json, as_text
-from llmobs_tui.engine.cases.columns import plain_name
-from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
-from llmobs_tui.engine.config.experiment import DataConfig, ScorerKind
-from llmobs_tui.engine.config.loading import CONFIG_NAME, parse_toml, read_config_text
-from llmobs_tui.engine.config.template import render_config
+from llmobs_tui.engine.core.config.experiment import DataConfig, ScorerKind
+from llmobs_tui.engine.core.config.loading import CONFIG_NAME, parse_toml, read_config_text
+from llmobs_tui.engine.core.config.template import render_config
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.data.columns import plain_name
+from llmobs_tui.engine.data.rows import DATA_SUFFIXES, preview
 from llmobs_tui.engine.jobs.suggest import (
     ROWS_SAMPLED,
     Suggestions,

@@ -7,17 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.census.staleness import observation_text
-from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
-from llmobs_tui.engine.config.experiment import CensusConfig
-from llmobs_tui.engine.config.loading import CONFIG_NAME
-from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.conversation import Conversation
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.score import Objective, Unscored
-from llmobs_tui.engine.importers.results_file import Result, ResultsFile
+from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.census_settings import CensusSettings, load_census_settings
+from llmobs_tui.engine.core.config.experiment import CensusConfig
+from llmobs_tui.engine.core.config.loading import CONFIG_NAME
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.score import Objective, Unscored
 from llmobs_tui.engine.jobs.census import (
     EVALUATION,
     CensusPlan,
@@ -29,6 +27,8 @@ from llmobs_tui.engine.jobs.census import (
 )
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
+from llmobs_tui.engine.review.describer import observation_text
+from llmobs_tui.engine.review.results_file import Result, ResultsFile
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.journal import Journal, write_cases
 from llmobs_tui.engine.store.view import RunView

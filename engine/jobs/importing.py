@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.redaction import protect_named
-from llmobs_tui.engine.base.values import as_text
-from llmobs_tui.engine.importers.logs import LogOptions, Logs, Skip, read_logs
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.redaction import protect_named
+from llmobs_tui.engine.core.values import as_text
+from llmobs_tui.engine.data.logs import LogOptions, Logs, Skip, read_logs
 
 
 @dataclass

@@ -6,15 +6,20 @@ from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError, RunFailed
-from llmobs_tui.engine.base.values import Json, counted, listed
-from llmobs_tui.engine.config.census_settings import CensusSettings, load_census_settings
-from llmobs_tui.engine.config.rubrics import Example, JudgeTask
-from llmobs_tui.engine.domain.conversation import Conversation
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.notes import check_note_text
-from llmobs_tui.engine.importers.logs import LogOptions, Skip, read_logs
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.census_settings import CensusSettings, load_census_settings
+from llmobs_tui.engine.core.config.rubrics import Example, JudgeTask
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import InputError, RunFailed
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import check_note_text
+from llmobs_tui.engine.core.values import Json, counted, listed
+from llmobs_tui.engine.data.logs import LogOptions, Skip, read_logs
+from llmobs_tui.engine.evaluation.scorers.judge import (
+    PROMPT_VERSION,
+    example_transcript,
+    is_abstention,
+)
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.jobs.on_logs import (
@@ -25,9 +30,8 @@ from llmobs_tui.engine.jobs.on_logs import (
     record_budget,
     stored_settings,
 )
-from llmobs_tui.engine.results.judge import EVALUATION, judging_order, labels_of, task_of
-from llmobs_tui.engine.scoring.judge import PROMPT_VERSION, example_transcript, is_abstention
-from llmobs_tui.engine.scoring.log_judge import LogJudge, judge_cases
+from llmobs_tui.engine.reports.judge import EVALUATION, judging_order, labels_of, task_of
+from llmobs_tui.engine.review.log_judge import LogJudge, judge_cases
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import HOME, RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.store.labels import LabelFile
 
 

@@ -4,17 +4,17 @@ import shutil
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.cases.load import content_of
-from llmobs_tui.engine.cases.split import split_cases
-from llmobs_tui.engine.census.labels import FILE_NAME
-from llmobs_tui.engine.domain.buckets import Bucket, Edit, wrong_references
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.notes import Note, standing, standing_texts
-from llmobs_tui.engine.repo.applying import commit_change
-from llmobs_tui.engine.repo.repository import Repository
+from llmobs_tui.engine.apps.applying import commit_change
+from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.core.buckets import Bucket, Edit, wrong_references
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Note, standing, standing_texts
+from llmobs_tui.engine.data.load import content_of
+from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.evaluation.comparison import unit_of
+from llmobs_tui.engine.review.labels import FILE_NAME
 from llmobs_tui.engine.search.briefing import attempts_of
-from llmobs_tui.engine.search.comparison import unit_of
 from llmobs_tui.engine.store.events import AttemptsRemembered, Event, Noticed
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox

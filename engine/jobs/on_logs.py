@@ -7,17 +7,17 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json, storable
-from llmobs_tui.engine.config.census_settings import CensusSettings
-from llmobs_tui.engine.config.experiment import BudgetConfig
-from llmobs_tui.engine.config.loading import model_environment
-from llmobs_tui.engine.config.models import Role
-from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.census_settings import CensusSettings
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
+from llmobs_tui.engine.core.config.loading import model_environment
+from llmobs_tui.engine.core.config.models import Role
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.core.values import Json, storable
+from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.roles import Models, check_role
-from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
 from llmobs_tui.engine.store.events import RunCreated, SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox

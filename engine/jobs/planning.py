@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import Json, as_text, counted, shorten
-from llmobs_tui.engine.config.loading import Experiment, parse_experiment, read_config_text
-from llmobs_tui.engine.config.template import toml_value
+from llmobs_tui.engine.core.config.loading import Experiment, parse_experiment, read_config_text
+from llmobs_tui.engine.core.config.template import toml_value
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
 from llmobs_tui.engine.jobs.doctor import try_one_case
 from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.prepare import RunPlan, create_run, plan_run
@@ -19,7 +19,7 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.models.dialects import Tokens
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
-from llmobs_tui.engine.results.wording import dollars
+from llmobs_tui.engine.reports.wording import dollars
 from llmobs_tui.engine.search.estimate import scoring_calls
 from llmobs_tui.engine.store.events import Noticed
 from llmobs_tui.engine.store.view import RunView

@@ -5,30 +5,34 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from llmobs_tui.engine.apps.baseline import BaselinePlan, find_leaks, plan_baseline
+from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, check_program
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.redaction import MASK, masking_variables, redact
-from llmobs_tui.engine.base.values import as_text, counted, listed
-from llmobs_tui.engine.cases.promptfoo import holds_tests, pulled_in_files
-from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.core.redaction import MASK, masking_variables, redact
+from llmobs_tui.engine.core.values import as_text, counted, listed
+from llmobs_tui.engine.data.logs.cases import load_cases_or_logs
+from llmobs_tui.engine.data.promptfoo import holds_tests, pulled_in_files
+from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.export.run_exporter import check_export
 from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
-from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.importers.logs.cases import load_cases_or_logs
+from llmobs_tui.engine.evaluation.scorers.build import (
+    SCORERS_VERSION,
+    check_references,
+    with_rubrics_counted,
+)
+from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION
+from llmobs_tui.engine.evaluation.scorers.misuse import scoring_warnings
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
-from llmobs_tui.engine.repo.baseline import BaselinePlan, find_leaks, plan_baseline
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.scoring.build import SCORERS_VERSION, check_references, with_rubrics_counted
-from llmobs_tui.engine.scoring.judge import PROMPT_VERSION
-from llmobs_tui.engine.scoring.misuse import scoring_warnings
 from llmobs_tui.engine.search.estimate import Estimate, estimate_calls, least_calls
 from llmobs_tui.engine.search.openings import count_openings, overuse_warning
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs

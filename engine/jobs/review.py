@@ -9,18 +9,18 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunFailed
-from llmobs_tui.engine.base.files import read_text_file, write_atomically
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.values import Json, counted, listed
-from llmobs_tui.engine.cases.labels import open_labels
-from llmobs_tui.engine.domain.case import Case, sample
-from llmobs_tui.engine.domain.conversation import Conversation, Message
-from llmobs_tui.engine.domain.label import CRITERION, Label, disputed, fingerprint
-from llmobs_tui.engine.importers.logs import LogOptions, read_logs
+from llmobs_tui.engine.core.case import Case, sample
+from llmobs_tui.engine.core.conversation import Conversation, Message
+from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed
+from llmobs_tui.engine.core.files import read_text_file, write_atomically
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.label import CRITERION, Label, disputed, fingerprint
+from llmobs_tui.engine.core.values import Json, counted, listed
+from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.logs import LogOptions, read_logs
 from llmobs_tui.engine.jobs.labelling import Labeller
-from llmobs_tui.engine.results.review import Filter, Tally
-from llmobs_tui.engine.results.spool import Spool
+from llmobs_tui.engine.reports.review import Filter, Tally
+from llmobs_tui.engine.reports.spool import Spool
 from llmobs_tui.engine.store.labels import SUFFIX
 from llmobs_tui.engine.store.reviews import ReviewRecord, save_review
 

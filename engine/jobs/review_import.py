@@ -7,14 +7,13 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json, counted
-from llmobs_tui.engine.census.labels import OutputLabels, output_digest
-from llmobs_tui.engine.domain.buckets import Edit, in_force, survivors
-from llmobs_tui.engine.domain.notes import Note, check_note_text
-from llmobs_tui.engine.domain.requests import JudgementReview
-from llmobs_tui.engine.domain.results import some
-from llmobs_tui.engine.importers.upstream.documents import read_document
+from llmobs_tui.engine.core.buckets import Edit, in_force, survivors
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import JudgementReview, Note, check_note_text
+from llmobs_tui.engine.core.results import some
+from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.reports.upstream.documents import read_document
+from llmobs_tui.engine.review.labels import OutputLabels, output_digest
 from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
 from llmobs_tui.engine.store.labels import SUFFIX, LabelFile, labels_path
 from llmobs_tui.engine.store.state import RunState

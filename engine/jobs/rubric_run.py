@@ -10,18 +10,19 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 
 from llmobs_tui.engine.apps.app import App, AppResult
-from llmobs_tui.engine.base.errors import InputError, RunStopped
-from llmobs_tui.engine.base.files import read_lines, write_atomically
-from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
-from llmobs_tui.engine.cases.split import split_cases
-from llmobs_tui.engine.config.app import AppConfig
-from llmobs_tui.engine.config.census_settings import CensusSettings
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.models import Role
-from llmobs_tui.engine.config.rubrics import read_rubric
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.conversation import Conversation
-from llmobs_tui.engine.domain.score import Objective, Score, Unscored
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.config.census_settings import CensusSettings
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.models import Role
+from llmobs_tui.engine.core.config.rubrics import read_rubric
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import InputError, RunStopped
+from llmobs_tui.engine.core.files import read_lines, write_atomically
+from llmobs_tui.engine.core.score import Objective, Score, Unscored
+from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
+from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.evaluation.scorers.judge import is_abstention
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.judge import (
     SUBFOLDER,
@@ -35,9 +36,8 @@ from llmobs_tui.engine.jobs.on_logs import check_model, open_models
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.models.transcript import fitted, transcript
-from llmobs_tui.engine.results.judge import examples_of, task_of
-from llmobs_tui.engine.scoring.judge import is_abstention
-from llmobs_tui.engine.scoring.log_judge import LogJudge
+from llmobs_tui.engine.reports.judge import examples_of, task_of
+from llmobs_tui.engine.review.log_judge import LogJudge
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.proposers.model import ModelProposer
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed

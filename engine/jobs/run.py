@@ -8,20 +8,19 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import ExpectedError, RunStopped
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import ExpectedError, RunStopped
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
 from llmobs_tui.engine.jobs.assembly import assemble, open_census
 from llmobs_tui.engine.jobs.census import drive_census
-from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.driver import Driver, Reporter, Watcher
 from llmobs_tui.engine.jobs.evaluation import check_unchanged, score_versions
 from llmobs_tui.engine.jobs.judge import drive_check
 from llmobs_tui.engine.jobs.prepare import check_services
-from llmobs_tui.engine.jobs.reporting import Reporter
 from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
-from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.search.rescoring import adopt_scorers
 from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import SettingsChanged

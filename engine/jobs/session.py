@@ -7,14 +7,14 @@ from contextlib import suppress
 from subprocess import Popen
 from typing import Literal, NamedTuple, TypeAlias
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.domain.buckets import Edit, in_force, last_undo, with_definition
-from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.requests import CENSUS_WORK, Request
+from llmobs_tui.engine.core.buckets import Edit, in_force, last_undo, with_definition
+from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
 from llmobs_tui.engine.jobs.case_labels import CaseLabels
 from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
-from llmobs_tui.engine.results.census import edits_in_words
+from llmobs_tui.engine.reports.census import edits_in_words
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
 from llmobs_tui.engine.store.settings import current_experiment

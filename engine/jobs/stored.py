@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.datadog.outbox import waiting_rows
-from llmobs_tui.engine.importers.opening import open_run
-from llmobs_tui.engine.importers.upstream.documents import locate
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results import scorecard_text
-from llmobs_tui.engine.results.audit.check import audit_run
-from llmobs_tui.engine.results.index import RunSummary
-from llmobs_tui.engine.results.report.content import report_of
-from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
-from llmobs_tui.engine.results.report.results_csv import write_results
-from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.reports import scorecard_text
+from llmobs_tui.engine.reports.audit.check import audit_run
+from llmobs_tui.engine.reports.index import RunSummary
+from llmobs_tui.engine.reports.opening import open_run
+from llmobs_tui.engine.reports.report.content import report_of
+from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown
+from llmobs_tui.engine.reports.report.results_csv import write_results
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.upstream.documents import locate
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 

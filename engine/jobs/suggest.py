@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.cases.columns import plain_name
-from llmobs_tui.engine.cases.rows import DATA_SUFFIXES, preview
-from llmobs_tui.engine.importers.logs.reading import is_log
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.columns import plain_name
+from llmobs_tui.engine.data.logs.reading import is_log
+from llmobs_tui.engine.data.rows import DATA_SUFFIXES, preview
 
 # Likeliest first, spelled as `plain_name` gives them.
 _USUAL_NAMES = {

@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.base.retries import backoff
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.models import ModelSettings, Role
+from llmobs_tui.engine.core.config.models import ModelSettings, Role
+from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.core.retries import backoff
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.models.chat import (
     CallTally,
     ChatClient,

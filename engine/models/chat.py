@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.domain.conversation import Message
+from llmobs_tui.engine.core.conversation import Message
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.values import Json
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from itertools import groupby
 from typing import Protocol
 from urllib.parse import urlsplit
 
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.models import ModelSettings
-from llmobs_tui.engine.domain.conversation import Message
+from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.conversation import Message
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.messages import content_text, is_text, parts_of, replayable, tool_call
 

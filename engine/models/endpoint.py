@@ -13,11 +13,11 @@ from urllib.parse import urlencode, urlsplit
 
 import anyio
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.http import is_loopback, tls_context
-from llmobs_tui.engine.base.redaction import looks_secret, protect, protect_named, redact
-from llmobs_tui.engine.base.values import on_one_line, shorten
-from llmobs_tui.engine.config.models import ModelSettings, Price, plain_url
+from llmobs_tui.engine.core.config.models import ModelSettings, Price, plain_url
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import is_loopback, tls_context
+from llmobs_tui.engine.core.redaction import looks_secret, protect, protect_named, redact
+from llmobs_tui.engine.core.values import on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.dialects import Dialect, Tokens, dialect_of
 

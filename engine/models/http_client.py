@@ -9,10 +9,10 @@ from ssl import SSLCertVerificationError, SSLContext
 
 import httpx2
 
-from llmobs_tui.engine.base.http import ACCEPT_GZIP, UnreadableReply, aread_body, cause_of
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.http import ACCEPT_GZIP, UnreadableReply, aread_body, cause_of
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
 from llmobs_tui.engine.models.dialects import Tokens, dialect_of
 from llmobs_tui.engine.models.endpoint import CommandKey, find_pricer, resolve_endpoint

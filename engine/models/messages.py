@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import count
 
-from llmobs_tui.engine.base.values import Json, as_text
-from llmobs_tui.engine.domain.conversation import Message
+from llmobs_tui.engine.core.conversation import Message
+from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.models.chat import ChatRequest
 
 # Anthropic allows only these characters in a call's id, and OpenAI only this many.

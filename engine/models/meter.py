@@ -3,8 +3,8 @@
 import asyncio
 from collections import Counter
 
-from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.config.experiment import BudgetConfig, Config
+from llmobs_tui.engine.core.config.experiment import BudgetConfig, Config
+from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.store.events import CallCharged, CallStarted
 from llmobs_tui.engine.store.journal import Journal

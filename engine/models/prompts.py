@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.core.values import Json
 
 _ZERO_WIDTH_SPACE = "\u200b"
 _THOUGHTS_BEGIN = re.compile(r"\s*<(think|thinking|thought)>")

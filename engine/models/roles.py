@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.config.app import AppConfig
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import WITHOUT_MODEL
-from llmobs_tui.engine.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import WITHOUT_MODEL
+from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.models.calling import MeteredModel
 from llmobs_tui.engine.models.chat import ChatClient, Model
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint

@@ -18,15 +18,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.base.attachments import prompt_text
-from llmobs_tui.engine.base.values import Json, as_text, counted
-from llmobs_tui.engine.domain.conversation import (
+from llmobs_tui.engine.core.attachments import prompt_text
+from llmobs_tui.engine.core.conversation import (
     INSTRUCTIONS,
     Message,
     reports_error,
     text_of,
     tool_calls_of,
 )
+from llmobs_tui.engine.core.values import Json, as_text, counted
 
 HOW_TO_READ = (
     'In the conversation, each message begins with its number and its role, as in "[3] user". '

@@ -1,28 +1,28 @@
 """Iteration 0: the pilot, what follows from its noise, and what the data can show."""
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.case import sample
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.stats import (
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.stats import (
     calibrate,
     calibrate_on_repeats,
     confirmable_gain,
     expected_spread,
     units_needed,
 )
-from llmobs_tui.engine.domain.wording import breach_in_words, number_in_words
-from llmobs_tui.engine.scoring.judge_check import check_judge
-from llmobs_tui.engine.search.budget import affordable_test_passes
-from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import PILOT_CASES, final_test_calls, pilot_passes
-from llmobs_tui.engine.search.evaluating import (
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.wording import breach_in_words, number_in_words
+from llmobs_tui.engine.evaluation.evaluate import (
     all_zero_warning,
     errors_in_words,
     fix_rubric,
     measure,
     open_evaluation,
 )
+from llmobs_tui.engine.evaluation.judge_check import check_judge
+from llmobs_tui.engine.search.budget import affordable_test_passes
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.estimate import PILOT_CASES, final_test_calls, pilot_passes
 from llmobs_tui.engine.search.reuse import Earlier
 from llmobs_tui.engine.search.rows import baseline_row
 from llmobs_tui.engine.store.evaluation import Evaluation, case_mean, pass_means

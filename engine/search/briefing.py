@@ -5,15 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 
-from llmobs_tui.engine.base.attachments import prompt_text
-from llmobs_tui.engine.base.values import Json, on_one_line, shorten
-from llmobs_tui.engine.census.labels import OutputLabels
-from llmobs_tui.engine.domain.buckets import Census
-from llmobs_tui.engine.domain.case import Failure, sample
-from llmobs_tui.engine.domain.conversation import is_chat, text_of
-from llmobs_tui.engine.domain.proposals import BrokenCase, EarlierAttempt
-from llmobs_tui.engine.domain.trial import Trial
-from llmobs_tui.engine.domain.wording import bound_in_words, trial_in_words
+from llmobs_tui.engine.core.attachments import prompt_text
+from llmobs_tui.engine.core.buckets import Census
+from llmobs_tui.engine.core.case import Failure, sample
+from llmobs_tui.engine.core.conversation import is_chat, text_of
+from llmobs_tui.engine.core.trial import BrokenCase, EarlierAttempt, Trial
+from llmobs_tui.engine.core.values import Json, on_one_line, shorten
+from llmobs_tui.engine.core.wording import bound_in_words, trial_in_words
+from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, BriefedCase, Briefing
 from llmobs_tui.engine.search.standing import Standing, probe_results, standing

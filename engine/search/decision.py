@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection, Sequence
 from statistics import fmean
 
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.experiment import NamedMetric
-from llmobs_tui.engine.domain.results import Basis, Decision, GuardrailResult, MetricMean
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.wording import breach_in_words
-from llmobs_tui.engine.search.comparison import Comparison, mean_delta
+from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.results import Basis, Decision, GuardrailResult, MetricMean
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.wording import breach_in_words
+from llmobs_tui.engine.evaluation.comparison import Comparison, mean_delta
 from llmobs_tui.engine.store.evaluation import Pass
 
 

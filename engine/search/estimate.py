@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.census.synthesizer import BATCH_DESCRIPTIONS
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.domain.stats import PILOT_PASSES
-from llmobs_tui.engine.scoring.judge_check import MAX_CHECK_CALLS
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.stats import PILOT_PASSES
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.evaluation.judge_check import MAX_CHECK_CALLS
+from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 
 PROBE_CASES = 30
 # Under [search]. These were chosen in simulation, on other seeds than the benchmark's.

@@ -4,19 +4,18 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
+from llmobs_tui.engine.apps.applying import commit_change
+from llmobs_tui.engine.apps.git import GitFailed, Repository, tells_of_a_full_disk
 from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.scratch import Watch
 from llmobs_tui.engine.apps.start import start_app
-from llmobs_tui.engine.base.errors import ExpectedError, InputError, RunStopped
-from llmobs_tui.engine.base.values import Json, as_text, shorten
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.domain.proposals import Remark
+from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Worktree
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
+from llmobs_tui.engine.core.trial import Remark
+from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.models.chat import Model, ModelError
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.repo.applying import commit_change
-from llmobs_tui.engine.repo.git import GitFailed, tells_of_a_full_disk
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.scratch import Watch
-from llmobs_tui.engine.repo.worktree import NothingChanged, OutOfScope, Worktree
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
     Growth,

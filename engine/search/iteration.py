@@ -6,20 +6,20 @@ Each part is skipped if the log already has it.
 from functools import partial
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.results import IterationRow, Version
-from llmobs_tui.engine.search.briefing import write_briefing
-from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import PROBE_CASES
-from llmobs_tui.engine.search.evaluating import (
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.results import IterationRow, Version
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.evaluation.evaluate import (
     errors_in_words,
     fix_rubric,
     has_same_outputs,
     open_evaluation,
     under_current_rubric,
 )
-from llmobs_tui.engine.search.outages import evaluate_past_outages, handles_easy_cases
+from llmobs_tui.engine.evaluation.outages import evaluate_past_outages, handles_easy_cases
+from llmobs_tui.engine.search.briefing import write_briefing
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.estimate import PROBE_CASES
 from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
 from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.rows import candidate_row, no_change_row

@@ -5,10 +5,10 @@ import heapq
 from collections.abc import Iterable
 from pathlib import Path
 
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import as_text
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.stats import ALPHA
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.stats import ALPHA
+from llmobs_tui.engine.core.values import as_text
 from llmobs_tui.engine.store.folder import RunFolder
 
 _SKETCH_SIZE = 128

@@ -4,14 +4,14 @@ import math
 from collections.abc import Collection, Iterator
 from statistics import fmean, pstdev
 
-from llmobs_tui.engine.domain.case import sample
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.trial import DropCause, Findings, Trial
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
+from llmobs_tui.engine.evaluation.evaluate import errors_in_words
+from llmobs_tui.engine.evaluation.outages import finish_sample, run_sample
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import metric_means
 from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS
-from llmobs_tui.engine.search.evaluating import errors_in_words
-from llmobs_tui.engine.search.outages import finish_sample, run_sample
 from llmobs_tui.engine.search.standing import Standing, probe_results, standing
 from llmobs_tui.engine.search.targets import choose_target, failing_cases
 from llmobs_tui.engine.store.view import RunView

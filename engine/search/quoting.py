@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.values import Json
 
 _RUN_OF_WORDS = 5
 _WORD = re.compile(r"[^\W_]+")

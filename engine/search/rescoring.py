@@ -1,9 +1,9 @@
 """Resuming a run that began with other built-in scorers, without mixing their scores with ours."""
 
-from llmobs_tui.engine.domain.score import Score
-from llmobs_tui.engine.scoring.build import SCORERS_VERSION
-from llmobs_tui.engine.search.context import Scoring
-from llmobs_tui.engine.search.evaluating import under_current_rubric
+from llmobs_tui.engine.core.score import Score
+from llmobs_tui.engine.evaluation.context import Scoring
+from llmobs_tui.engine.evaluation.evaluate import under_current_rubric
+from llmobs_tui.engine.evaluation.scorers.build import SCORERS_VERSION
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import RubricFixed
 

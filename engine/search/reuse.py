@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.loading import Experiment
-from llmobs_tui.engine.config.models import Role
-from llmobs_tui.engine.domain.notes import standing_texts
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.config.models import Role
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import standing_texts
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import CaseDescribed, CensusOpened, RunCreated

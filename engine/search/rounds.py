@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.domain.results import IterationRow, Version
-from llmobs_tui.engine.domain.trial import DropCause, Findings
-from llmobs_tui.engine.domain.wording import round_in_words
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.results import IterationRow, Version
+from llmobs_tui.engine.core.trial import DropCause, Findings
+from llmobs_tui.engine.core.wording import round_in_words
+from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
+from llmobs_tui.engine.evaluation.evaluate import fix_rubric, under_current_rubric
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.budget import can_afford, keep_back
-from llmobs_tui.engine.search.comparison import compare, mean_delta
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_TRIALS
-from llmobs_tui.engine.search.evaluating import fix_rubric, under_current_rubric
 from llmobs_tui.engine.search.iteration import propose, refuse_repeat, score_change, unusable
 from llmobs_tui.engine.search.probing import probe_trial, recheck_next_target
 from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed

@@ -4,18 +4,19 @@ from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
 from typing import Literal
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.stats import distribution_of, pass_level_test
-from llmobs_tui.engine.domain.wording import (
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.stats import distribution_of, pass_level_test
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.wording import (
     cases_in_words,
     crashes_in_words,
     decision_in_words,
     evidence_in_words,
     number_in_words,
 )
-from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
+from llmobs_tui.engine.evaluation.comparison import RULES, Comparison, compare, mean_delta
+from llmobs_tui.engine.evaluation.evaluate import errors_in_words, pass_with_too_many_errors
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import (
     decide,
@@ -23,7 +24,6 @@ from llmobs_tui.engine.search.decision import (
     measure_guardrails,
     metrics_with_usage,
 )
-from llmobs_tui.engine.search.evaluating import errors_in_words, pass_with_too_many_errors
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
 
-from llmobs_tui.engine.domain.results import Version
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.trial import Trial
-from llmobs_tui.engine.search.comparison import worst_score
+from llmobs_tui.engine.core.results import Version
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.trial import Trial
+from llmobs_tui.engine.evaluation.comparison import worst_score
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass
 from llmobs_tui.engine.store.state import RunState
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from llmobs_tui.engine.base.errors import RunFailed
-from llmobs_tui.engine.domain.results import IterationRow
+from llmobs_tui.engine.core.errors import RunFailed
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.evaluation.evaluate import fix_rubric, has_same_outputs, under_current_rubric
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.baseline import measure_baseline
 from llmobs_tui.engine.search.budget import OUT_OF_BUDGET, keep_back
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import final_test_calls
-from llmobs_tui.engine.search.evaluating import fix_rubric, has_same_outputs, under_current_rubric
 from llmobs_tui.engine.search.iteration import finish_iteration, start_iteration
 from llmobs_tui.engine.search.rounds import (
     can_afford_a_trial,

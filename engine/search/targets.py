@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from llmobs_tui.engine.census.labels import OutputLabels
-from llmobs_tui.engine.domain.buckets import Bucket, in_force
-from llmobs_tui.engine.domain.case import sample
+from llmobs_tui.engine.core.buckets import Bucket, in_force
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.standing import standing
 from llmobs_tui.engine.store.state import RunState

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from llmobs_tui.engine.domain.case import sample
-from llmobs_tui.engine.domain.results import Version
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.trial import TracedEffect
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.results import Version
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.trial import TracedEffect
+from llmobs_tui.engine.evaluation.outages import finish_sample, run_sample
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.outages import finish_sample, run_sample
 from llmobs_tui.engine.search.standing import Standing
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.view import RunView

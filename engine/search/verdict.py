@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import FinalResult, Verdict
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.stats import ALPHA, needs_more_cases, paired_test, pass_level_test
-from llmobs_tui.engine.domain.wording import verdict_in_words
-from llmobs_tui.engine.search.comparison import RULES, Comparison, compare, mean_delta
-from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.decision import metrics_with_usage, new_breaches
-from llmobs_tui.engine.search.evaluating import (
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.results import FinalResult, Verdict
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.stats import ALPHA, needs_more_cases, paired_test, pass_level_test
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.wording import verdict_in_words
+from llmobs_tui.engine.evaluation.comparison import RULES, Comparison, compare, mean_delta
+from llmobs_tui.engine.evaluation.evaluate import (
     fix_rubric,
     measure,
     open_evaluation,
@@ -20,8 +18,10 @@ from llmobs_tui.engine.search.evaluating import (
     stop_for_errors,
     under_current_rubric,
 )
+from llmobs_tui.engine.evaluation.outages import evaluate_past_outages, settle_errors
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.decision import metrics_with_usage, new_breaches
 from llmobs_tui.engine.search.openings import overuse_warning, record_opening
-from llmobs_tui.engine.search.outages import evaluate_past_outages, settle_errors
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
 from llmobs_tui.engine.store.events import Confirmed, HeldOutOpened, RunConcluded
 from llmobs_tui.engine.store.state import RunState

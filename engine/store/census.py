@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llmobs_tui.engine.base.values import Record
-from llmobs_tui.engine.domain.buckets import Bucket, Description, Edit, LabelUsed, in_force
+from llmobs_tui.engine.core.buckets import Bucket, Description, Edit, LabelUsed, in_force
+from llmobs_tui.engine.core.values import Record
 
 
 class CensusOpened(Record):

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import get_args
 
-from llmobs_tui.engine.config.experiment import UsageKind
-from llmobs_tui.engine.domain.results import Version
+from llmobs_tui.engine.core.config.experiment import UsageKind
+from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
 
 _ABSENT = -1

@@ -7,14 +7,13 @@ or remove one.
 import re
 from typing import Literal, TypeAlias, get_args
 
-from llmobs_tui.engine.base.values import Json, Record
-from llmobs_tui.engine.config.experiment import UsageKind
-from llmobs_tui.engine.domain.buckets import Bucket
-from llmobs_tui.engine.domain.case import Split
-from llmobs_tui.engine.domain.proposals import EarlierAttempt, Remark
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
-from llmobs_tui.engine.domain.stats import Calibration, PassLevelTest
-from llmobs_tui.engine.domain.trial import DropCause, Findings, TracedEffect
+from llmobs_tui.engine.core.buckets import Bucket
+from llmobs_tui.engine.core.case import Split
+from llmobs_tui.engine.core.config.experiment import UsageKind
+from llmobs_tui.engine.core.results import FinalResult, IterationRow, Version
+from llmobs_tui.engine.core.stats import Calibration, PassLevelTest
+from llmobs_tui.engine.core.trial import DropCause, EarlierAttempt, Findings, Remark, TracedEffect
+from llmobs_tui.engine.core.values import Json, Record
 from llmobs_tui.engine.store.census import CaseDescribed as CaseDescribed
 from llmobs_tui.engine.store.census import CensusGrouped as CensusGrouped
 from llmobs_tui.engine.store.census import CensusOpened as CensusOpened

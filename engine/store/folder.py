@@ -13,10 +13,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import read_lines
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import read_lines
+from llmobs_tui.engine.core.values import Json
 
 HOME = ".auto_experiment"
 SUBFOLDERS = ("runs", "censuses", "comparisons", "evaluations", "judges")

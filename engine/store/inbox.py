@@ -13,13 +13,12 @@ from filelock import FileLock
 from tinydb import TinyDB
 from tinydb.storages import Storage
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import Record
-from llmobs_tui.engine.domain.buckets import Edit
-from llmobs_tui.engine.domain.notes import Note, check_note_text, standing
-from llmobs_tui.engine.domain.requests import JudgementReview, Request
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.buckets import Edit
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.notes import JudgementReview, Note, Request, check_note_text, standing
+from llmobs_tui.engine.core.values import Record
 
 Entry = TypeVar("Entry", Note, Edit, JudgementReview, Request)
 _TABLES: dict[type[Record], str] = {

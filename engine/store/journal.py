@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager
 from json import dumps
 from typing import Literal, TypeVar, cast
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.files import LineAppender, write_atomically
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.domain.case import Case, Split
-from llmobs_tui.engine.domain.notes import standing_texts
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.files import LineAppender, write_atomically
+from llmobs_tui.engine.core.notes import standing_texts
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.store.events import (
     Event,
     NotesUsed,

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmobs_tui.engine.base.values import Record
-from llmobs_tui.engine.config.experiment import (
+from llmobs_tui.engine.core.config.experiment import (
     BudgetConfig,
     CensusConfig,
     Config,
@@ -14,6 +13,7 @@ from llmobs_tui.engine.config.experiment import (
     ScorerConfig,
     SearchConfig,
 )
+from llmobs_tui.engine.core.values import Record
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.limits import MAX_DOCUMENT_BYTES
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.domain.label import Label, by_author, settle
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.label import Label, by_author, settle
+from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES
+from llmobs_tui.engine.core.redaction import redact
 
 SUFFIX = ".labels.jsonl"
 CONFLICT_MARKERS = (b"<<<<<<<", b"|||||||", b"=======", b">>>>>>>")

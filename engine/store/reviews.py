@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import AwareDatetime
 
-from llmobs_tui.engine.base.files import write_atomically
-from llmobs_tui.engine.base.values import Record
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.values import Record
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 
 _SUBFOLDER, _FILE = "reviews", "review.json"

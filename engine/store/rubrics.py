@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from difflib import unified_diff
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import read_text_file, write_atomically
-from llmobs_tui.engine.base.redaction import redact
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import read_text_file, write_atomically
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 

@@ -5,11 +5,11 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment, load_experiment, read_environment
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment, load_experiment, read_environment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.store.state import RunState
 
 # Scores made before and after a change to one of these would not compare.

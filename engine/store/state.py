@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.engine.domain.case import Split
-from llmobs_tui.engine.domain.proposals import EarlierAttempt, Remark
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow, Version
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.stats import Calibration
-from llmobs_tui.engine.domain.trial import Trial
+from llmobs_tui.engine.core.case import Split
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.results import FinalResult, IterationRow, Version
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.stats import Calibration
+from llmobs_tui.engine.core.trial import EarlierAttempt, Remark, Trial
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.census import CensusRound, fold_census
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, Slots

@@ -11,11 +11,11 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.files import read_lines
-from llmobs_tui.engine.config.experiment import NamedMetric
-from llmobs_tui.engine.domain.buckets import Census, apply_edits, merged_like, wrong_references
-from llmobs_tui.engine.domain.case import Case, Failure, Split
+from llmobs_tui.engine.core.buckets import Census, apply_edits, merged_like, wrong_references
+from llmobs_tui.engine.core.case import Case, Failure, Split
+from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.events import (
     FORMAT_VERSION,

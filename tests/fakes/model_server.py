@@ -20,9 +20,9 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from llmobs_tui.engine.census import describer, synthesizer
-from llmobs_tui.engine.config.models import ROLES
-from llmobs_tui.engine.scoring import judge
+from llmobs_tui.engine.core.config.models import ROLES
+from llmobs_tui.engine.evaluation.scorers import judge
+from llmobs_tui.engine.review import describer, synthesizer
 
 HANG_UP = object()
 _ROUTES = {"/chat/completions": "openai", "/responses": "responses", "/v1/messages": "anthropic"}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView

@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.base.values import listed, storable
-from llmobs_tui.engine.config.census_settings import load_census_settings
-from llmobs_tui.engine.config.rubrics import Rubric, read_rubric
-from llmobs_tui.engine.domain.buckets import Census
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.importers.results_file import read_results
+from llmobs_tui.engine.core.buckets import Census
+from llmobs_tui.engine.core.config.census_settings import load_census_settings
+from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.values import listed, storable
 from llmobs_tui.engine.jobs.census import (
     CensusPlan,
     Source,
@@ -21,9 +20,10 @@ from llmobs_tui.engine.jobs.census import (
     create_census,
     objective_for,
 )
-from llmobs_tui.engine.results.judge_in_run import bucket_shares, share_in_words
-from llmobs_tui.engine.store.census_file import census_document
+from llmobs_tui.engine.reports.judge_in_run import bucket_shares, share_in_words
+from llmobs_tui.engine.review.results_file import read_results
 from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow
@@ -43,7 +43,7 @@ from llmobs_tui.tui.cli.output import (
     print_text,
     say,
 )
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.content import printable
 
 _EXAMPLES = 5
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.loading import Experiment, load_experiment
+from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.doctor import diagnose
 from llmobs_tui.tui.cli.download import fetch_embedded_models
 from llmobs_tui.tui.cli.output import Exit, output_options, print_json, print_text

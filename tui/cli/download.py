@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.models import ModelConfig, Role
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.models import ModelConfig, Role
 from llmobs_tui.engine.models.local.files import HubModel, check_installed, embedded_models, fetch
 from llmobs_tui.tui.cli.output import say
 

@@ -9,22 +9,22 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.loading import Experiment, load_experiment
+from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.evaluation import (
     EvaluationPlan,
     create_evaluation,
     plan_comparison,
     plan_evaluation,
 )
-from llmobs_tui.engine.results import scorecard_text as text
-from llmobs_tui.engine.results.scorecard import Scorecard
+from llmobs_tui.engine.reports import scorecard_text as text
+from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow
 from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options, print_json, say
-from llmobs_tui.tui.text.printable import printable, safe_text
+from llmobs_tui.tui.text.content import printable, safe_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXCERPT_CHARS = 200

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs import importing
 from llmobs_tui.tui.cli.log_options import log_flags, log_options, logs_argument, say_skips
 from llmobs_tui.tui.cli.output import output_options, print_json, print_text, say

@@ -6,16 +6,16 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.base.errors import InputError, RunFailed
-from llmobs_tui.engine.base.values import shorten, storable
-from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric, read_rubric
+from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric, read_rubric
+from llmobs_tui.engine.core.errors import InputError, RunFailed
+from llmobs_tui.engine.core.values import shorten, storable
 from llmobs_tui.engine.jobs.apply import BestRubric
 from llmobs_tui.engine.jobs.judge import create_check, judge_settings, plan_judge
 from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.iterations import has_winner
-from llmobs_tui.engine.results.judge import JudgeCheck, labels_of, rate_in_words, task_of
-from llmobs_tui.engine.results.wording import spending_of
+from llmobs_tui.engine.reports.iterations import has_winner
+from llmobs_tui.engine.reports.judge import JudgeCheck, labels_of, rate_in_words, task_of
+from llmobs_tui.engine.reports.wording import spending_of
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.view import RunView
@@ -37,7 +37,7 @@ from llmobs_tui.tui.cli.output import (
     print_text,
     say,
 )
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.content import printable
 
 _PATH = click.Path(path_type=Path)
 _ITERATIONS = 5

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.loading import CONFIG_NAME
-from llmobs_tui.engine.importers.logs import LogOptions, Skip
+from llmobs_tui.engine.core.config.loading import CONFIG_NAME
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.data.logs import LogOptions, Skip
 from llmobs_tui.tui.cli.output import Command, say
 
 COLUMNS = {

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
 
 # Each command's module and function, in the order of a user's way from logs to a gate.

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.jobs.review_import import import_review
-from llmobs_tui.engine.results.wording import notes_of
+from llmobs_tui.engine.reports.wording import notes_of
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.published import publish_if_idle
 from llmobs_tui.engine.store.view import RunView

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.tui.text.content import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.buckets import Census
+from llmobs_tui.engine.core.buckets import Census
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.stored import report_format, report_writer, save_report
-from llmobs_tui.engine.results.audit.check import Audit, audit_run
+from llmobs_tui.engine.reports.audit.check import Audit, audit_run
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.tui.cli.output import (
     Exit,
@@ -19,7 +19,7 @@ from llmobs_tui.tui.cli.output import (
     print_text,
     say,
 )
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.content import printable
 
 
 @click.command(epilog="Example: llmobs-tui report --format html -o report.html")

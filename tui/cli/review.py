@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.base.errors import InputError, RunFailed
-from llmobs_tui.engine.base.redaction import protect_named
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.label import disputed
+from llmobs_tui.engine.core.errors import InputError, RunFailed
+from llmobs_tui.engine.core.label import disputed
+from llmobs_tui.engine.core.redaction import protect_named
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review, remember_review, save_as_log
 from llmobs_tui.tui.cli.log_options import (

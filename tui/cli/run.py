@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen

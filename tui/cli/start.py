@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import listed
-from llmobs_tui.engine.config.loading import CONFIG_NAME
-from llmobs_tui.engine.config.template import render_config, toml_value
+from llmobs_tui.engine.core.config.loading import CONFIG_NAME
+from llmobs_tui.engine.core.config.template import render_config, toml_value
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.jobs.demo.project import (
     is_written,
     open_project,
@@ -20,11 +20,11 @@ from llmobs_tui.engine.jobs.demo.project import (
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.jobs.suggest import likely_data_files, likely_functions, suggest_settings
 from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
-from llmobs_tui.engine.results.index import summarize_runs, with_result
+from llmobs_tui.engine.reports.index import summarize_runs, with_result
 from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_with_progress
 from llmobs_tui.tui.cli.follow import run_and_show
 from llmobs_tui.tui.cli.output import Exit, output_options, print_text, say
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.content import printable
 
 
 def print_runs() -> None:

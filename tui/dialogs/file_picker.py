@@ -12,9 +12,8 @@ from textual.widgets import DirectoryTree
 from textual.widgets.directory_tree import DirEntry
 from textual.widgets.tree import TreeNode
 
-from llmobs_tui.tui.text.content import keys
+from llmobs_tui.tui.text.content import keys, safe_text
 from llmobs_tui.tui.text.panel import entitle
-from llmobs_tui.tui.text.printable import safe_text
 from llmobs_tui.tui.text.shortcuts import key
 
 _NOISE = {"__pycache__", "node_modules", "venv"}

@@ -8,13 +8,12 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import ModalScreen
 
-from llmobs_tui.engine.base.values import counted
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.tui.text.bars import KeyBar
+from llmobs_tui.tui.text.content import printable, row_spans
 from llmobs_tui.tui.text.panel import entitle, give_way, load
-from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.text.wrapping import row_spans
 
 _ROWS_A_SLICE = 2_000
 

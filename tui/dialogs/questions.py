@@ -9,7 +9,7 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Static, TextArea
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.tui.text.content import failure, keys, line
 from llmobs_tui.tui.text.panel import Text, entitle
 from llmobs_tui.tui.text.row_list import RowList

@@ -16,10 +16,9 @@ from textual.screen import Screen
 
 from llmobs_tui.themes.palettes import DARK, STYLESHEETS, THEMES
 from llmobs_tui.tui.dialogs.help import HelpScreen
-from llmobs_tui.tui.text.content import TALL, WIDE
+from llmobs_tui.tui.text.content import TALL, WIDE, safe_text
 from llmobs_tui.tui.text.key_queue import KeyQueue
 from llmobs_tui.tui.text.panel import note_input
-from llmobs_tui.tui.text.printable import safe_text
 from llmobs_tui.tui.text.shortcuts import key, shortcuts
 
 

@@ -9,13 +9,13 @@ from textual.containers import Horizontal
 from textual.content import Content
 from textual.widgets import Input, Static
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import as_text
-from llmobs_tui.engine.domain.buckets import Bucket
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.buckets import Bucket
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import as_text
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.cases import CaseQuery, chat_in, output_words
-from llmobs_tui.engine.results.versions import (
+from llmobs_tui.engine.reports.cases import CaseQuery, chat_in, output_words
+from llmobs_tui.engine.reports.versions import (
     CaseSelection,
     VersionScores,
     best_scores,

@@ -5,15 +5,15 @@ import asyncio
 from textual.app import ComposeResult
 from textual.content import Content
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.buckets import in_force
+from llmobs_tui.engine.core.buckets import in_force
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.audit.check import check_run
-from llmobs_tui.engine.results.census import edits_in_words
-from llmobs_tui.engine.results.iterations import judge_in_words
-from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.wording import (
+from llmobs_tui.engine.reports.audit.check import check_run
+from llmobs_tui.engine.reports.census import edits_in_words
+from llmobs_tui.engine.reports.iterations import judge_in_words
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.wording import (
     FROM_PROPOSER,
     budget_in_words,
     footnotes_of,

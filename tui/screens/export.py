@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.message import Message
 from textual.screen import Screen
 
-from llmobs_tui.engine.results.exports import (
+from llmobs_tui.engine.reports.exports import (
     DeliveryResult,
     RequestLog,
     problems_in_words,

@@ -9,20 +9,20 @@ from textual.content import Content
 from textual.screen import ModalScreen, Screen
 from textual.widgets import Input
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.wording import evidence_in_words, number_in_words
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.wording import evidence_in_words, number_in_words
 from llmobs_tui.engine.jobs.review import reopen_review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
-from llmobs_tui.engine.results.index import (
+from llmobs_tui.engine.reports.index import (
     RunComparison,
     RunSummary,
     compare_runs,
     summarize_runs,
     with_result,
 )
-from llmobs_tui.engine.results.wording import NEW_JUDGE
+from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.screens.intake import StartScreen, show_review
 from llmobs_tui.tui.screens.run import RunScreen, screen_for
@@ -44,11 +44,11 @@ from llmobs_tui.tui.text.content import (
     plain,
     section,
     stacked,
+    wrapped,
 )
 from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.text.wrapping import wrapped
 
 _POLL_SECONDS = 1
 _CASES_LISTED, _LABEL_WIDTH = 20, 13

@@ -12,8 +12,8 @@ from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import Button, Input, Label, Select
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import listed
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.review import Review, remember_review

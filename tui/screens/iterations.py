@@ -6,32 +6,32 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.domain.stats import Paired
-from llmobs_tui.engine.domain.wording import (
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.stats import Paired
+from llmobs_tui.engine.core.wording import (
     cases_in_words,
     crashes_in_words,
     evidence_in_words,
     number_in_words,
 )
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.iterations import (
+from llmobs_tui.engine.reports.iterations import (
     Iteration,
     held_out_metrics,
     iterations_of,
     moved_cases,
     validation_in_words,
 )
-from llmobs_tui.engine.results.metrics import MetricChange, metrics_of, worst_in
-from llmobs_tui.engine.results.trials import TrialRow, tally_in_words, trial_rows
-from llmobs_tui.engine.results.versions import (
+from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
+from llmobs_tui.engine.reports.trials import TrialRow, tally_in_words, trial_rows
+from llmobs_tui.engine.reports.versions import (
     HELD_OUT_BASELINE,
     HELD_OUT_BEST,
     CaseSelection,
     versions,
 )
-from llmobs_tui.engine.results.wording import remarks_of, warnings_of
+from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import (

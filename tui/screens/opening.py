@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import Screen
 
-from llmobs_tui.engine.base.errors import ExpectedError
+from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import MUTED, line

@@ -9,7 +9,7 @@ from textual.containers import Horizontal
 from textual.content import Content
 from textual.screen import Screen
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.jobs.planning import Plan, make_plan, save_config
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.tui.dialogs.questions import Confirm

@@ -12,9 +12,9 @@ from textual.content import Content
 from textual.message import Message
 from textual.screen import Screen
 
-from llmobs_tui.engine.base.errors import ExpectedError, InputError
-from llmobs_tui.engine.base.values import counted, listed
-from llmobs_tui.engine.domain.buckets import UNGROUPED, Bucket
+from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
 from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
 from llmobs_tui.engine.jobs.review import Review

@@ -9,8 +9,8 @@ from textual.app import App
 from textual.content import Content
 
 from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.results.review import Filter, Status
-from llmobs_tui.engine.results.spool import ERROR, TOOL, Spool
+from llmobs_tui.engine.reports.review import Filter, Status
+from llmobs_tui.engine.reports.spool import ERROR, TOOL, Spool
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -20,10 +20,10 @@ from llmobs_tui.tui.text.content import (
     fit,
     line,
     stacked,
+    wrapped,
 )
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.text.wrapping import wrapped
 from llmobs_tui.tui.widgets.labelling import label_mark
 
 _STATUSES: dict[Status, str] = {

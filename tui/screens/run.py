@@ -11,12 +11,12 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widget import Widget
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import open_session
-from llmobs_tui.engine.results.iterations import has_winner
-from llmobs_tui.engine.results.wording import remarks_of, warnings_of
+from llmobs_tui.engine.reports.iterations import has_winner
+from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
 from llmobs_tui.tui.screens.cases import CasesPage
 from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
 from llmobs_tui.tui.screens.iterations import IterationsPage

@@ -12,9 +12,9 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widget import Widget
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted, listed
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Request
+from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import report_format, save_report

@@ -12,9 +12,9 @@ from textual.content import Content
 from textual.geometry import Region
 from textual.message import Message
 
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.figures import (
+from llmobs_tui.engine.reports.figures import (
     Figure,
     FigureTable,
     breach_figures,
@@ -22,14 +22,24 @@ from llmobs_tui.engine.results.figures import (
     is_beaten,
     worst_figure,
 )
-from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import moved_cases
-from llmobs_tui.engine.results.versions import CaseSelection, versions
-from llmobs_tui.tui.text.content import BAD, KEY, MUTED, WARN, fit, joined, line, link, plain
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.scorecard_text import moved_cases
+from llmobs_tui.engine.reports.versions import CaseSelection, versions
+from llmobs_tui.tui.text.content import (
+    BAD,
+    KEY,
+    MUTED,
+    WARN,
+    fit,
+    joined,
+    line,
+    link,
+    plain,
+    wrapped,
+)
 from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.text.wrapping import wrapped
 from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
 from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
 from llmobs_tui.tui.widgets.frame import Banner, Page

@@ -4,16 +4,16 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
 
-from llmobs_tui.engine.domain.wording import cases_in_words
+from llmobs_tui.engine.core.wording import cases_in_words
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.trials import (
+from llmobs_tui.engine.reports.trials import (
     SAMPLES,
     TrialRow,
     probed_cases,
     tally_in_words,
     trial_rows,
 )
-from llmobs_tui.engine.results.versions import CaseSelection, trial_scores
+from llmobs_tui.engine.reports.versions import CaseSelection, trial_scores
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.text.content import (
     BAD,

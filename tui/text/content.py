@@ -1,13 +1,35 @@
 """The pieces that screens are written from. `Content` is never read as markup."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+from rich.cells import cell_len, get_character_cell_size
+from rich.text import Text
 from textual.content import Content
 from textual.style import Style
 
-from llmobs_tui.engine.base.values import Json
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# Control characters, bidirectional overrides and lone surrogates; tab and newline pass.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(value: Json, *, limit: int | None = None, one_line: bool = False) -> str:
+    """Text with no key and no control character, cut to `limit` characters."""
+    text = redact(as_text(value))
+    if limit is not None:
+        text = shorten(text, limit)
+    text = _UNPRINTABLE.sub("�", _COLOUR_CODE.sub("", text).replace("\r\n", "\n"))
+    return on_one_line(text) if one_line else text
+
+
+def safe_text(value: Json, style: str = "", *, one_line: bool = False) -> Text:
+    """A `Text` is never read as markup, so data such as `[/b]` shows as it is."""
+    return Text(printable(value, one_line=one_line), style=style)
+
 
 Fact: TypeAlias = tuple[str, Content | str | None]
 MUTED = "$text-muted"
@@ -134,3 +156,43 @@ def decision_mark(decision: str) -> tuple[str, str]:
 def activity_label(activity: str) -> Content:
     mark, style = _ACTIVITY_MARKS.get(activity, ("✗", BAD))
     return line(f"{mark} {activity}", style)
+
+
+def row_spans(text: str, width: int) -> Iterator[tuple[int, int]]:
+    """Where each row starts and ends. A word is broken only if no row could hold it."""
+    width, start = max(width, 2), 0
+    while True:
+        piece = text[start : start + width + 1].partition("\n")[0]
+        fits = min(len(piece), width) if piece.isascii() else _fitting(piece, width)
+        if fits == len(piece) <= width:
+            yield start, start + fits
+            start += fits + 1
+            if start > len(text):
+                return
+        elif (space := piece.rfind(" ", 0, fits + 1)) > 0 and piece[:space].strip():
+            yield start, start + space
+            start += space + 1
+        else:
+            yield start, start + fits
+            start += fits
+
+
+def _fitting(piece: str, width: int) -> int:
+    """How many characters fit. Some take two cells, and some none."""
+    count = min(len(piece), width)
+    excess = cell_len(piece[:count]) - width
+    while excess > 0 and count > 1:
+        count -= 1
+        excess -= get_character_cell_size(piece[count])
+    return count
+
+
+def wrapped(text: Content, width: int, lead: Content | str = "") -> list[Content]:
+    """The rows of `text`. `lead` stands before the first, and the others are indented as far."""
+    lead = Content.assemble(lead)
+    spans = list(row_spans(text.plain, width - lead.cell_length))
+    if text.spans:
+        first, *rest = text.divide([edge for span in spans for edge in span][1:])[::2]
+    else:
+        first, *rest = (Content(text.plain[start:end]) for start, end in spans)
+    return [lead + first, *(row.pad_left(lead.cell_length) for row in rest)]

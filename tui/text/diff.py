@@ -3,8 +3,7 @@
 from textual.content import Content
 from textual.highlight import HighlightTheme, guess_language, highlight
 
-from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, hang
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, hang, printable
 
 MOST_LINES = 200
 _MOST_COLUMNS = 400

@@ -7,8 +7,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from textual.content import Content
 
-from llmobs_tui.tui.text.content import MUTED, RULE
-from llmobs_tui.tui.text.wrapping import wrapped
+from llmobs_tui.tui.text.content import MUTED, RULE, wrapped
 
 FOUND = "$background on $warning"
 _CODE = "$secondary"

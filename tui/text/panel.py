@@ -18,10 +18,9 @@ from textual.geometry import Size
 from textual.widget import Widget
 from textual.worker import Worker
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.tui.text.content import flow, unstyled
-from llmobs_tui.tui.text.printable import printable
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.tui.text.content import flow, printable, unstyled
 from llmobs_tui.tui.text.shortcuts import key
 
 SLICE_SECONDS = 0.002

@@ -13,7 +13,7 @@ from textual.strip import Strip
 from textual.style import Style
 from textual.visual import Visual
 
-from llmobs_tui.engine.base.values import on_one_line
+from llmobs_tui.engine.core.values import on_one_line
 from llmobs_tui.tui.text.content import KEY, MUTED, fit
 from llmobs_tui.tui.text.panel import copy
 from llmobs_tui.tui.text.shortcuts import key

@@ -8,13 +8,12 @@ from pathlib import Path
 from textual.content import Content
 from textual.widget import Widget
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.conversation import is_chat
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.core.conversation import is_chat
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Note, Request
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.cases import CaseView, Described
+from llmobs_tui.engine.reports.cases import CaseView, Described
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm, NoteEditor
 from llmobs_tui.tui.text.content import MUTED, line, plain, stacked
 from llmobs_tui.tui.text.panel import toast

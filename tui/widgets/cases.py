@@ -9,13 +9,13 @@ from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import ModalScreen
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.label import Label
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.cases import CaseView
-from llmobs_tui.engine.results.versions import VersionScores
+from llmobs_tui.engine.reports.cases import CaseView
+from llmobs_tui.engine.reports.versions import VersionScores
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.bars import KeyBar

@@ -2,14 +2,12 @@
 
 from textual.content import Content
 
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.domain.conversation import Conversation
-from llmobs_tui.engine.results.conversation import Step, in_brief, laid_out
-from llmobs_tui.tui.text.content import BAD, MUTED, fit, joined, line
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.reports.conversation import Step, in_brief, laid_out
+from llmobs_tui.tui.text.content import BAD, MUTED, fit, joined, line, printable, wrapped
 from llmobs_tui.tui.text.markdown import highlighted, markdown_rows
-from llmobs_tui.tui.text.printable import printable
-from llmobs_tui.tui.text.wrapping import wrapped
 
 ROLE_WIDTH = 7
 _MOST_DRAWN = 20_000  # characters of one text; the pager has the rest

@@ -5,16 +5,15 @@ from collections.abc import Mapping
 
 from textual.content import Content
 
-from llmobs_tui.engine.domain.buckets import Description
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.buckets import Description
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.cases import CaseView
-from llmobs_tui.engine.results.census import BucketRow
-from llmobs_tui.engine.results.versions import census_scores
-from llmobs_tui.tui.text.content import MUTED, WARN, fit, joined, line, stacked
+from llmobs_tui.engine.reports.cases import CaseView
+from llmobs_tui.engine.reports.census import BucketRow
+from llmobs_tui.engine.reports.versions import census_scores
+from llmobs_tui.tui.text.content import MUTED, WARN, fit, joined, line, stacked, wrapped
 from llmobs_tui.tui.text.panel import act, entitle, load
 from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.text.wrapping import wrapped
 from llmobs_tui.tui.widgets.buckets import BucketList, CensusEditor
 from llmobs_tui.tui.widgets.cases import CaseList
 from llmobs_tui.tui.widgets.evidence import input_line

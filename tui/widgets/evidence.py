@@ -6,12 +6,12 @@ from difflib import SequenceMatcher
 
 from textual.content import Content, Span
 
-from llmobs_tui.engine.domain.buckets import Description
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.results.cases import CaseView, Described, input_words
-from llmobs_tui.engine.results.versions import VersionScores
-from llmobs_tui.engine.results.wording import NEW_JUDGE
+from llmobs_tui.engine.core.buckets import Description
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.reports.cases import CaseView, Described, input_words
+from llmobs_tui.engine.reports.versions import VersionScores
+from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -24,10 +24,10 @@ from llmobs_tui.tui.text.content import (
     line,
     link,
     plain,
+    printable,
     stacked,
 )
 from llmobs_tui.tui.text.markdown import highlighted
-from llmobs_tui.tui.text.printable import printable
 
 PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
 _IN_SIGHT_CHARS = 100  # a reason up to this long is whole in the outcome, at any size

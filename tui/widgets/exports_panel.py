@@ -9,9 +9,9 @@ from pathlib import Path
 from textual.content import Content
 from textual.message import Message
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.values import counted
-from llmobs_tui.engine.results.exports import DeliveryResult, LoggedRequest, RequestLog
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.reports.exports import DeliveryResult, LoggedRequest, RequestLog
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, fit, joined, line
 from llmobs_tui.tui.text.panel import entitle, toast

@@ -6,15 +6,15 @@ from textual.content import Content
 from textual.message import Message
 from textual.widget import Widget
 
-from llmobs_tui.engine.base.values import counted, on_one_line
-from llmobs_tui.engine.domain.results import FinalResult
-from llmobs_tui.engine.domain.wording import verdict_in_words
+from llmobs_tui.engine.core.results import FinalResult
+from llmobs_tui.engine.core.values import counted, on_one_line
+from llmobs_tui.engine.core.wording import verdict_in_words
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.iterations import has_winner, judge_in_words
-from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import conclusion
-from llmobs_tui.engine.results.versions import CaseSelection
-from llmobs_tui.engine.results.wording import cost_in_words, eta_in_words, remarks_of, warnings_of
+from llmobs_tui.engine.reports.iterations import has_winner, judge_in_words
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.scorecard_text import conclusion
+from llmobs_tui.engine.reports.versions import CaseSelection
+from llmobs_tui.engine.reports.wording import cost_in_words, eta_in_words, remarks_of, warnings_of
 from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
     BAD,

@@ -7,12 +7,12 @@ from functools import lru_cache
 from textual.content import Content
 from textual.widget import Widget
 
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.wording import number_in_words, places_for
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.wording import number_in_words, places_for
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.iterations import Iteration, iterations_of, open_iteration
-from llmobs_tui.engine.results.trials import TrialRow, tally_in_words, trial_rows
-from llmobs_tui.engine.results.versions import HELD_OUT_BEST, VersionScores
+from llmobs_tui.engine.reports.iterations import Iteration, iterations_of, open_iteration
+from llmobs_tui.engine.reports.trials import TrialRow, tally_in_words, trial_rows
+from llmobs_tui.engine.reports.versions import HELD_OUT_BEST, VersionScores
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,

@@ -12,13 +12,12 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Input
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.limits import MAX_NOTE_CHARS
-from llmobs_tui.engine.domain.label import Grade, Label
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.label import Grade, Label
+from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
 from llmobs_tui.engine.jobs.labelling import Labeller
-from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, stacked
+from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, printable, stacked
 from llmobs_tui.tui.text.panel import Text, entitle, toast
-from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.conversation import ConversationView
 

@@ -2,14 +2,13 @@
 
 from textual.content import Content
 
-from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.results.wording import NoteStanding, moment_in_words, notes_of
+from llmobs_tui.engine.reports.wording import NoteStanding, moment_in_words, notes_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Confirm, NoteEditor
-from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line
+from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line, printable
 from llmobs_tui.tui.text.panel import act, entitle
-from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
 

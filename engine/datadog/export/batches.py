@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, shorten
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json, shorten
 from llmobs_tui.engine.datadog.export.evaluations import EvaluationEncoder
 from llmobs_tui.engine.datadog.export.rows import BadRow, Concerns
 from llmobs_tui.engine.datadog.export.spans import SpanEncoder, without_io

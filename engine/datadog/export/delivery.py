@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.export.batches import KINDS, ExportKind, summarize
 from llmobs_tui.engine.datadog.export.destination import TIMEOUT_S, Route, checked_timeout
 from llmobs_tui.engine.datadog.export.dispatch import (

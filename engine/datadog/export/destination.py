@@ -6,10 +6,10 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import httpx2
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.http import is_loopback
-from llmobs_tui.engine.base.redaction import protect
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import is_loopback
+from llmobs_tui.engine.core.redaction import protect
 from llmobs_tui.engine.datadog.calls import CallFailed, Success, error_text
 from llmobs_tui.engine.datadog.connection import exchange, http_client, resolve_site
 from llmobs_tui.engine.datadog.export.batches import SPANS, ExportKind

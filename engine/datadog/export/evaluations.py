@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.rows import (
     NESTED,

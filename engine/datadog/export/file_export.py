@@ -11,14 +11,14 @@ from itertools import chain, islice
 from pathlib import Path
 from zipfile import is_zipfile
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError, RunStopped
-from llmobs_tui.engine.base.json_input import ROW_TOO_LONG, parse_json, text_lines
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, counted
-from llmobs_tui.engine.cases.json_records import Located
-from llmobs_tui.engine.cases.rows import read_records
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.errors import InputError, RunStopped
+from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, parse_json, text_lines
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.data.json_records import Located
+from llmobs_tui.engine.data.rows import read_records
 from llmobs_tui.engine.datadog.export.batches import KINDS, SPANS, ExportKind, InvalidRow, Packer
 from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
 from llmobs_tui.engine.datadog.export.rows import BadRow

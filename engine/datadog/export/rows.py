@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.limits import MAX_JSON_DEPTH
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, counted, shorten
-from llmobs_tui.engine.cases.columns import Cells, decoded, plain_name
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.limits import MAX_JSON_DEPTH
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json, counted, shorten
+from llmobs_tui.engine.data.columns import Cells, decoded, plain_name
 from llmobs_tui.engine.datadog.outbox import Stamp
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import Json, as_text, counted
-from llmobs_tui.engine.config.datadog import Destination, ExportConfig
-from llmobs_tui.engine.config.experiment import NamedMetric
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.datadog import Destination, ExportConfig
+from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import Json, as_text, counted
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, Packer
 from llmobs_tui.engine.datadog.export.delivery import Sending, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from llmobs_tui.engine.base.json_input import parse_json
-from llmobs_tui.engine.base.values import Json
+from llmobs_tui.engine.core.conversation import Message
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.datadog.connection import exporter_version
 from llmobs_tui.engine.datadog.export.rows import (
     NESTED,
@@ -21,7 +22,6 @@ from llmobs_tui.engine.datadog.export.rows import (
     tags_of,
 )
 from llmobs_tui.engine.datadog.outbox import Stamp
-from llmobs_tui.engine.domain.conversation import Message
 
 _SPAN_KINDS = ("llm", "agent", "workflow", "task", "step", "tool", "embedding", "retrieval")
 DROPPED_IO = "[This value has been dropped because this span's size exceeds the 5MB size limit.]"

@@ -11,13 +11,13 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import as_text, on_one_line, shorten
-from llmobs_tui.engine.cases.load import load_cases
-from llmobs_tui.engine.config.experiment import DataConfig
-from llmobs_tui.engine.config.loading import CONFIG_NAME, Experiment, load_experiment
-from llmobs_tui.engine.repo.git import Git
-from llmobs_tui.engine.repo.scratch import remove_tree
+from llmobs_tui.engine.apps.git import Git
+from llmobs_tui.engine.apps.scratch import remove_tree
+from llmobs_tui.engine.core.config.experiment import DataConfig
+from llmobs_tui.engine.core.config.loading import CONFIG_NAME, Experiment, load_experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import as_text, on_one_line, shorten
+from llmobs_tui.engine.data.load import load_cases
 
 SEPARATOR = " | "  # between team and phrase in phrases.txt
 _HERE = Path(__file__).parent

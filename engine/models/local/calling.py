@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from llmobs_tui.engine.base.values import Json, as_text, on_one_line, shorten
+from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError, Usage
 from llmobs_tui.engine.models.local.files import HubModel
 from llmobs_tui.engine.models.local.generation import Prompt, Turn, generate

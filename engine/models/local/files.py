@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.models import ModelConfig, Role
+from llmobs_tui.engine.core.config.models import ModelConfig, Role
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.chat import ModelError
 
 # What is going on, bytes done, and bytes in all where that is known.

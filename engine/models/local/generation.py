@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.values import as_text
-from llmobs_tui.engine.config.models import ModelSettings
-from llmobs_tui.engine.domain.conversation import Message
+from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.conversation import Message
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import as_text
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
 from llmobs_tui.engine.models.local.files import HubModel, chat_model, fetch
 from llmobs_tui.engine.models.messages import content_text, is_text, parts_of, replayable

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.loading import Experiment
+from llmobs_tui.engine.apps.worktree import Worktree
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.prompts import json_objects
-from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.search.proposers.prompt import REMARKS, briefing_text
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,

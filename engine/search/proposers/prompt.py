@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from llmobs_tui.engine.base.files import read_text_file
-from llmobs_tui.engine.base.values import as_text, counted, listed, on_one_line, shorten
-from llmobs_tui.engine.domain.conversation import is_chat, messages_of
-from llmobs_tui.engine.domain.proposals import EarlierAttempt
-from llmobs_tui.engine.domain.wording import number_in_words
+from llmobs_tui.engine.core.conversation import is_chat, messages_of
+from llmobs_tui.engine.core.files import read_text_file
+from llmobs_tui.engine.core.trial import EarlierAttempt
+from llmobs_tui.engine.core.values import as_text, counted, listed, on_one_line, shorten
+from llmobs_tui.engine.core.wording import number_in_words
 from llmobs_tui.engine.models.prompts import Sealer
 from llmobs_tui.engine.models.transcript import HOW_TO_READ, fitted, transcript
 from llmobs_tui.engine.search.proposers.proposal import BriefedCase, Briefing

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from llmobs_tui.engine.base.errors import ExpectedError
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.base.values import Json, Record, as_text, on_one_line, shorten, storable
-from llmobs_tui.engine.domain.case import Failure
-from llmobs_tui.engine.domain.proposals import EarlierAttempt, Remark
+from llmobs_tui.engine.core.case import Failure
+from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.trial import EarlierAttempt, Remark
+from llmobs_tui.engine.core.values import Json, Record, as_text, on_one_line, shorten, storable
 
 _REMARK_CHARS = 600
 _SUMMARY_CHARS = 4_000

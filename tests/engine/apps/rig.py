@@ -7,14 +7,14 @@ from textwrap import dedent
 
 import psutil
 
+from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
+from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.worktree import Worktree
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.state import RunState
-from tests.engine.repo.project import experiment_in
+from tests.engine.apps.project import experiment_in
 from tests.support import empty_run, make_repository, write_files
 
 

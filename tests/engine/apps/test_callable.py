@@ -8,7 +8,7 @@ import pytest
 
 from llmobs_tui.engine.apps import llmobs_worker
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.meter import BudgetReached
 from tests.engine.apps.rig import ask, is_gone, project, running
 from tests.support import wait_until, write_files

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.core.errors import RunStopped
 from tests.engine.apps.rig import ask, is_gone, project, running
 from tests.projects import decisions, router_project, run_project, tickets
 from tests.support import wait_until, write_files

@@ -3,10 +3,10 @@ import signal
 import subprocess
 import sys
 
-from llmobs_tui.engine.repo.repository import Repository
-from llmobs_tui.engine.repo.worktree import Worktree
+from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.worktree import Worktree
+from tests.engine.apps.project import experiment_in
 from tests.engine.apps.rig import is_gone, project
-from tests.engine.repo.project import experiment_in
 from tests.support import REPOSITORY, git, wait_until
 
 ENGINE = """

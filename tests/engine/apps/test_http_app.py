@@ -14,13 +14,13 @@ from llmobs_tui.engine.apps import server
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
-from llmobs_tui.engine.base.errors import InputError, RunStopped
-from llmobs_tui.engine.config.loading import parse_experiment
+from llmobs_tui.engine.core.config.loading import parse_experiment
+from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.journal import Journal
+from tests.engine.apps.project import experiment_in, files_under
 from tests.engine.apps.rig import ask, is_gone, project
-from tests.engine.repo.project import experiment_in, files_under
 from tests.projects import decisions, router_project, router_settings, run_here, tickets, toml
 from tests.support import cli, cli_json, empty_run, wait_until, write_files
 

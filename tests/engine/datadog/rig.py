@@ -5,14 +5,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from llmobs_tui.engine.base import clock
-from llmobs_tui.engine.base.files import read_lines
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.files import read_lines
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.stats import distribution_of
 from llmobs_tui.engine.datadog.client import check_datadog
 from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.stats import distribution_of
 from llmobs_tui.engine.store.events import EvaluationOpened, IterationDecided, StatusChanged
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.settings import dump_config

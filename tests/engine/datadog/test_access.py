@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.connection import Connection

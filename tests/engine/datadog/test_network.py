@@ -11,14 +11,14 @@ from functools import cache
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.client import check_datadog
 from llmobs_tui.engine.datadog.export.destination import try_destination
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.export import ExportClient
+from tests.engine.datadog.export.rows import span
 from tests.engine.datadog.rig import Rig
-from tests.engine.export.rows import span
 from tests.fakes.datadog.server import FakeDatadog, Gzipped, Pup
 from tests.fakes.intake import HttpResponse, Intake
 

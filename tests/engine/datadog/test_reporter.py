@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.stats import PassLevelTest
 from llmobs_tui.engine.datadog.reporter import retry_reports
-from llmobs_tui.engine.domain.stats import PassLevelTest
 from llmobs_tui.engine.jobs.export import retry_run
 from llmobs_tui.engine.store.events import Confirmed
 from llmobs_tui.engine.store.view import RunView

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.source import load_datadog_cases, recent_conversations
-from llmobs_tui.engine.domain.case import Case
 from tests.engine.datadog.rig import on_clients
 from tests.fakes.datadog.account import BROWSE_CAP
 from tests.fakes.datadog.server import Pup, Reply, Status

@@ -3,9 +3,9 @@ from datetime import UTC
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.datadog.reports import tags_of
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.stats import distribution_of
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.stats import distribution_of
+from llmobs_tui.engine.datadog.reporter import tags_of
 from tests.engine.datadog.rig import row
 from tests.fakes.datadog.account import normalised
 

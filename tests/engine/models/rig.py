@@ -4,8 +4,8 @@ import asyncio
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from llmobs_tui.engine.config.experiment import BudgetConfig
-from llmobs_tui.engine.config.models import ModelConfig
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
+from llmobs_tui.engine.core.config.models import ModelConfig
 from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models

@@ -9,13 +9,13 @@ import pytest
 
 from llmobs_tui.engine.apps.app import Reply as AppReply
 from llmobs_tui.engine.apps.pool import Caller
-from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import ChatRequest, Usage
 from llmobs_tui.engine.models.meter import BudgetReached, budget_warnings
+from tests.engine.apps.project import experiment_in
 from tests.engine.apps.rig import ask, project
 from tests.engine.models.rig import open_rig
-from tests.engine.repo.project import experiment_in
 from tests.fakes.model_server import HANG_UP, ModelServer, Refusal
 from tests.support import empty_run
 

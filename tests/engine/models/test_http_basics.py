@@ -7,15 +7,15 @@ import zlib
 import httpx2
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.http import (
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import (
     ReplyTooLarge,
     UnreadableReply,
     aread_body,
     read_body,
     tls_context,
 )
-from llmobs_tui.engine.base.retries import backoff, requested_wait
+from llmobs_tui.engine.core.retries import backoff, requested_wait
 
 either_reader = pytest.mark.parametrize(
     "read", [read_body, lambda response: asyncio.run(aread_body(response))], ids=["sync", "async"]

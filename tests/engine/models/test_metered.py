@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from llmobs_tui.engine.base.concurrency import for_each
-from llmobs_tui.engine.base.errors import RunStopped
-from llmobs_tui.engine.config.app import AppConfig
+from llmobs_tui.engine.core.concurrency import for_each
+from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import CallTally, ChatRequest, ModelError
 from llmobs_tui.engine.models.meter import BudgetReached

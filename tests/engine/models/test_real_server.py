@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from llmobs_tui.engine.base.errors import RunStopped
+from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from tests.engine.models.rig import open_rig
 from tests.support import empty_run

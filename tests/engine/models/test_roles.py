@@ -2,10 +2,10 @@
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.base.redaction import redact
-from llmobs_tui.engine.config.experiment import Config
-from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.models.dialects import DIALECTS, Tokens
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.roles import check_models

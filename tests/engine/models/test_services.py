@@ -8,8 +8,8 @@ import sys
 import pytest
 from pydantic import ValidationError
 
-from llmobs_tui.engine.base.errors import InputError, RunStopped
-from llmobs_tui.engine.config.models import ModelConfig, ModelSettings
+from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings
+from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from llmobs_tui.engine.models.endpoint import resolve_endpoint

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import suppress
 
-from llmobs_tui.engine.base.concurrency import for_each
+from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.models.calling import Throttle
 from llmobs_tui.engine.models.chat import ModelError
 

@@ -2,7 +2,7 @@
 
 import json
 
-from llmobs_tui.engine.domain.case import sample
+from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.jobs.review import Review
 
 

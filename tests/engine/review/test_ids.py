@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.importers.results_file import read_results
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.review.results_file import read_results
 from tests.engine.review.logs import read_review, said
 
 

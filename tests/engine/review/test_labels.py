@@ -6,10 +6,10 @@ from itertools import permutations
 import pytest
 from scipy.stats import binomtest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.cases.labels import open_labels
-from llmobs_tui.engine.domain.label import Label, disputed, pass_rate, standing
-from llmobs_tui.engine.domain.stats import wilson_interval
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import Label, disputed, pass_rate, standing
+from llmobs_tui.engine.core.stats import wilson_interval
+from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.store.labels import LabelFile
 
 

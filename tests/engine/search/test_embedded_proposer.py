@@ -1,6 +1,6 @@
 import pytest
 
-from llmobs_tui.engine.domain.case import Failure
+from llmobs_tui.engine.core.case import Failure
 from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer
 from llmobs_tui.engine.search.proposers.proposal import (
     BriefedBucket,

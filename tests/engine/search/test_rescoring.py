@@ -3,7 +3,7 @@
 import pytest
 
 from llmobs_tui.engine.api import check_run, resume_run
-from llmobs_tui.engine.domain.score import Score
+from llmobs_tui.engine.core.score import Score
 from tests.projects import configure, decisions, router_project, run_here, tickets, view_of
 
 STOPS = ["baseline", "candidate", "final test"]
@@ -36,7 +36,9 @@ def test_old_scores_are_made_again_from_the_stored_outputs(tmp_path, monkeypatch
     with monkeypatch.context() as then:
         then.setattr("llmobs_tui.engine.jobs.prepare.SCORERS_VERSION", 1)
         then.setattr("llmobs_tui.engine.search.rescoring.SCORERS_VERSION", 1)
-        then.setattr("llmobs_tui.engine.scoring.text.exact", lambda a, b: Score(float(a == b), ""))
+        then.setattr(
+            "llmobs_tui.engine.evaluation.scorers.text.exact", lambda a, b: Score(float(a == b), "")
+        )
         if stop == "final test":
             then.setattr("llmobs_tui.engine.models.meter.Meter.reserve", lambda *_: None)
         configure(root, budget={"max_calls": cap}, **SETTINGS)

@@ -17,7 +17,7 @@ from benchmarks.kills import (
     start,
 )
 from llmobs_tui.engine.api import resume_run
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.store.folder import RunFolder, find_run
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.view import RunView

@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks.simulation import Simulation, begin_run, changes_in, finish_run
 from llmobs_tui.engine.apps.app import AppResult, AppUnusable
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.domain.score import Score
-from llmobs_tui.engine.results.audit.log import check_log
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.core.score import Score
+from llmobs_tui.engine.reports.audit.log import check_log
 from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
 from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
 from llmobs_tui.engine.search.steps import PLATEAU

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.kills import faults_after_kills, run_undisturbed
-from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.domain.buckets import Edit
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.core.buckets import Edit
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.view import RunView

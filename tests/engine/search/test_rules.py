@@ -2,10 +2,10 @@
 
 import pytest
 
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.score import Objective
-from llmobs_tui.engine.search.comparison import compare, mean_delta
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.search.decision import decide, find_veto
 from llmobs_tui.engine.search.quoting import quoted_cases
 from llmobs_tui.engine.search.steps import PLATEAU, stop_reason

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.api import resume_run
-from llmobs_tui.engine.cases.split import split_cases
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.results.audit.check import audit_run
-from llmobs_tui.engine.results.report.content import report_of
-from llmobs_tui.engine.results.report.rendering import as_html, as_markdown, score_chart
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.reports.audit.check import audit_run
+from llmobs_tui.engine.reports.report.content import report_of
+from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown, score_chart
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.view import RunView

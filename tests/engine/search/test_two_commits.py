@@ -3,11 +3,11 @@ import shutil
 import pytest
 
 from llmobs_tui.engine.api import check_run
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_comparison
 from llmobs_tui.engine.jobs.run import drive
-from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import conclusion
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.scorecard_text import conclusion
 from tests.fakes.model_server import ModelServer
 from tests.projects import ROUTER, configure, proposer, router_project, run_here, tickets
 from tests.support import cli, cli_json, git, make_repository, write_files

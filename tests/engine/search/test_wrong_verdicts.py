@@ -10,11 +10,11 @@ import pytest
 from benchmarks.simulation import World, simulate
 from benchmarks.verdicts import TRUE_GAIN
 from llmobs_tui.engine.api import check_run
-from llmobs_tui.engine.cases.split import shared_opening_warning, split_cases
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.results import IterationRow
-from llmobs_tui.engine.domain.stats import Pair, Paired, needs_more_cases, paired_test
-from llmobs_tui.engine.domain.wording import decision_in_words
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.stats import Pair, Paired, needs_more_cases, paired_test
+from llmobs_tui.engine.core.wording import decision_in_words
+from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.search import verdict
 from tests.projects import ROUTER, decisions, router_project, run_here, tickets
 
@@ -31,7 +31,7 @@ def route(text):
 
 @pytest.fixture(autouse=True)
 def no_waits(monkeypatch):
-    monkeypatch.setattr("llmobs_tui.engine.search.outages.backoff", lambda failures: 0)
+    monkeypatch.setattr("llmobs_tui.engine.evaluation.outages.backoff", lambda failures: 0)
 
 
 def costly_run(folder, after):

@@ -2,15 +2,15 @@ import os
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.domain.results import FinalResult
+from llmobs_tui.engine.apps.applying import NotApplied, apply_change
+from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.results import FinalResult
 from llmobs_tui.engine.jobs.apply import plan_apply
-from llmobs_tui.engine.repo.applying import NotApplied, apply_change
-from llmobs_tui.engine.repo.repository import Repository
 from llmobs_tui.engine.store.events import RunConcluded
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.view import RunView
-from tests.engine.repo.project import users_state
+from tests.engine.apps.project import users_state
 from tests.support import cli, cli_json, empty_run, git, make_repository, write_files
 
 RULES = "one\ntwo\nthree\nfour\n"

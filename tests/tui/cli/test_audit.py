@@ -1,4 +1,4 @@
-from tests.engine.audit.samples import census, pr_87, put, write, write_census
+from tests.engine.reports.audit.samples import census, pr_87, put, write, write_census
 from tests.support import cli, cli_json
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.domain.requests import Request
+from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox

@@ -1,6 +1,6 @@
 import json
 
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.jobs.doctor import diagnose
 from tests.fakes.intake import Intake
 from tests.fakes.model_server import ModelServer

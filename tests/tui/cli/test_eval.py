@@ -14,13 +14,13 @@ import openpyxl
 import pytest
 
 from llmobs_tui.engine.api import check_run, run_experiment
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.run import drive
-from llmobs_tui.engine.results.scorecard import Scorecard
-from llmobs_tui.engine.results.scorecard_text import (
+from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.reports.scorecard_text import (
     as_document,
     as_junit,
     conclusion,

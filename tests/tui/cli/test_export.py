@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from llmobs_tui.engine.config.datadog import Destination
+from llmobs_tui.engine.core.config.datadog import Destination
 from llmobs_tui.engine.datadog.export.batches import SPANS
 from llmobs_tui.engine.datadog.export.delivery import Sending
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
@@ -13,8 +13,8 @@ from llmobs_tui.engine.datadog.export.dispatch import LANES
 from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
 from llmobs_tui.engine.datadog.outbox import Stamp
 from llmobs_tui.engine.jobs.export import retry_outbox
-from llmobs_tui.engine.results.exports import RequestLog
-from tests.engine.export.rows import evaluation, ids_of, span, spans, write_rows
+from llmobs_tui.engine.reports.exports import RequestLog
+from tests.engine.datadog.export.rows import evaluation, ids_of, span, spans, write_rows
 from tests.fakes.intake import API_KEY, STALL, TAKE_AND_STALL, Intake
 from tests.support import COMMAND, cli, cli_json
 

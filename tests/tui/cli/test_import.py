@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.importers.logs import LogOptions
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.jobs.importing import import_logs
-from tests.engine.importers.written import BYE, CHAT, ROW, lines, said, write
+from tests.engine.data.logs.written import BYE, CHAT, ROW, lines, said, write
 from tests.support import cli_json
 
 KEY = "sk-test-0123456789abcdef"

@@ -3,8 +3,8 @@ import tomllib
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.errors import InputError
 from tests.support import cli, make_repository, write_files
 
 CASES = "Text;Category\nHi;card\n"

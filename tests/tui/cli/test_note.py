@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from llmobs_tui.engine.domain.notes import Note
+from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.journal import Journal
 from tests.support import COMMAND, cli, cli_json, empty_run

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.engine.audit.real_run import finished_run
+from tests.engine.reports.audit.real_run import finished_run
 from tests.support import cli, cli_json
 
 

@@ -5,9 +5,9 @@ from functools import partial
 from click.testing import CliRunner
 
 from benchmarks.screens import Terminal
-from llmobs_tui.engine.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.datadog import source
-from llmobs_tui.engine.domain.label import Label
 from llmobs_tui.tui.cli.review import review
 from tests.engine.datadog.conftest import datadog  # noqa: F401
 from tests.engine.review.logs import order_of, read_review, rows_of, said, write_log

@@ -1,7 +1,7 @@
 import pytest
 from pytest_textual_snapshot import SVGImageExtension
 
-from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.core import clock
 from tests.tui.screens.story import NOW, Story
 
 

@@ -2,13 +2,13 @@
 
 from contextlib import closing
 
-from llmobs_tui.engine.base.files import LineAppender
+from llmobs_tui.engine.core.buckets import Bucket, Description
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.files import LineAppender
+from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.core.results import FinalResult, IterationRow
+from llmobs_tui.engine.core.stats import Pair, distribution_of, paired_test
 from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
-from llmobs_tui.engine.domain.buckets import Bucket, Description
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow
-from llmobs_tui.engine.domain.stats import Pair, distribution_of, paired_test
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.evaluation import case_mean, pass_means
 from llmobs_tui.engine.store.folder import RunFolder

@@ -5,20 +5,20 @@ import sys
 
 import pytest
 
-from llmobs_tui.engine.config.loading import load_experiment
-from llmobs_tui.engine.domain.buckets import Bucket, Description
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.domain.requests import JudgementReview
-from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.core.buckets import Bucket, Description
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import JudgementReview
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.jobs.run import drive
-from llmobs_tui.engine.results.cases import input_words, output_words
+from llmobs_tui.engine.reports.cases import input_words, output_words
+from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.store import events as ev
-from llmobs_tui.engine.store.census_file import census_document
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.labels import LabelFile
+from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
 from tests.projects import toml

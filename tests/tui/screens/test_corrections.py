@@ -2,14 +2,14 @@
 
 import json
 
-from llmobs_tui.engine.domain.buckets import Edit
-from llmobs_tui.engine.domain.case import Case
-from llmobs_tui.engine.domain.notes import Note
-from llmobs_tui.engine.importers.opening import open_run
+from llmobs_tui.engine.core.buckets import Edit
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.jobs.review_import import import_review
+from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.store import events as ev
-from llmobs_tui.engine.store.census_file import census_document
 from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView
 from tests.tui.screens.story import NOW, Story, tickets
 from tests.tui.screens.user import LARGE, run_app, use

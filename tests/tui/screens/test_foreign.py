@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmobs_tui.engine.importers.opening import open_run
-from tests.engine.audit import samples
+from llmobs_tui.engine.reports.opening import open_run
+from tests.engine.reports.audit import samples
 from tests.tui.screens.user import LARGE, run_app, use
 
 

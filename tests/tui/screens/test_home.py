@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from llmobs_tui.engine.config.template import render_config
+from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.jobs import form
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import list_runs

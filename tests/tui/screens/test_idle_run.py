@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
-from llmobs_tui.engine.results.audit.check import check_run
+from llmobs_tui.engine.reports.audit.check import check_run
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer, describe_mismatch, group_by_wanted

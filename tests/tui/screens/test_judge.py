@@ -1,6 +1,6 @@
 import pytest
 
-from llmobs_tui.engine.config.rubrics import JudgeTask, Rubric
+from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
 from llmobs_tui.engine.jobs.judge import create_check, plan_judge
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.jobs.session import RunSession

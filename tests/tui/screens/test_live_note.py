@@ -2,7 +2,7 @@
 
 import threading
 
-from llmobs_tui.engine.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer, group_by_wanted

@@ -2,9 +2,9 @@
 
 import json
 
-from llmobs_tui.engine.importers.logs import LogOptions
+from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.jobs.review import Review, remember_review
-from llmobs_tui.engine.results.index import summarize_runs, with_result
+from llmobs_tui.engine.reports.index import summarize_runs, with_result
 from tests.fakes.judge import ROLES
 from tests.fakes.model_server import ModelServer
 from tests.tui.screens.test_judge import judge_app

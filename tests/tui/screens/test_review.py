@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.domain.label import Label
-from llmobs_tui.engine.importers.logs.span_spool import SpanSpool
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.data.logs.span_spool import SpanSpool
 from llmobs_tui.engine.jobs.review import Review
 from llmobs_tui.tui.screens import review as review_screen
 from llmobs_tui.tui.screens.app import LlmobsApp

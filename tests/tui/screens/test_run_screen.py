@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmobs_tui.engine.domain.buckets import Description
-from llmobs_tui.engine.domain.case import Case
+from llmobs_tui.engine.core.buckets import Description
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store import events as ev
 from tests.tui.screens.story import SECRET, Story

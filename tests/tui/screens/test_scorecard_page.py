@@ -1,6 +1,6 @@
 import pytest
 
-from llmobs_tui.engine.base import clock
+from llmobs_tui.engine.core import clock
 from tests.told import DEAREST, VARIANTS, Evaluation
 from tests.tui.screens.story import NOW
 from tests.tui.screens.user import LARGE, SMALL, home_app, run_app, use

@@ -1,14 +1,13 @@
 import pytest
 
-from llmobs_tui.engine.domain.results import FinalResult, IterationRow
-from llmobs_tui.engine.domain.stats import Pair, paired_test
-from llmobs_tui.engine.domain.trial import Findings
-from llmobs_tui.engine.results.report.content import report_of
-from llmobs_tui.engine.results.report.rendering import as_html, as_markdown
+from llmobs_tui.engine.core.results import FinalResult, IterationRow
+from llmobs_tui.engine.core.stats import Pair, paired_test
+from llmobs_tui.engine.core.trial import Findings
+from llmobs_tui.engine.reports.report.content import report_of
+from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.follow import print_summary
-from llmobs_tui.tui.cli.progress import HeadlessProgress
+from llmobs_tui.tui.cli.follow import HeadlessProgress, print_summary
 from tests.told import run_of_trials
 from tests.tui.screens.story import DIFF, START, Story, ids
 from tests.tui.screens.user import LARGE, SMALL, run_app, use

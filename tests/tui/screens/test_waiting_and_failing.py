@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.jobs import planning, stored
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView

@@ -5,7 +5,7 @@ from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
 from llmobs_tui.engine.datadog.outbox import Receipt, Stamp, append_receipt
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.export import ExportScreen
-from tests.engine.export.rows import ids_of, spans, write_rows
+from tests.engine.datadog.export.rows import ids_of, spans, write_rows
 from tests.fakes.intake import Intake
 from tests.tui.screens.user import User, use
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
-from llmobs_tui.engine.config.models import ModelSettings
+from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from llmobs_tui.engine.models.local.embeddings import embed
 from llmobs_tui.engine.models.local.generation import EmbeddedClient

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from llmobs_tui.engine.base.errors import InputError
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.local import files
 from tests.support import cli
 

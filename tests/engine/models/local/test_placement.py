@@ -1,6 +1,6 @@
 import pytest
 
-from llmobs_tui.engine.search.proposers.placement import read_text_files, slot_for_examples
+from llmobs_tui.engine.search.proposers.embedded import read_text_files, slot_for_examples
 
 
 def with_example(folder, name, content):

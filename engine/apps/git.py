@@ -1,0 +1,272 @@
+"""Running git so that hooks, signing, identity and inherited variables cannot interfere."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from llmobs_tui.engine.core.errors import InputError, RunFailed, RunStopped
+from llmobs_tui.engine.core.redaction import MASK, redact
+from llmobs_tui.engine.store.folder import HOME
+from llmobs_tui.engine.store.state import RunState
+
+# A hook or an alias that starts us sets these, and they would aim git at the user's own index.
+_LOCATION_VARIABLES = frozenset(
+    {
+        "GIT_DIR",
+        "GIT_WORK_TREE",
+        "GIT_INDEX_FILE",
+        "GIT_COMMON_DIR",
+        "GIT_OBJECT_DIRECTORY",
+        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+        "GIT_NAMESPACE",
+        "GIT_PREFIX",
+    }
+)
+_SETTINGS = (
+    f"core.hooksPath={os.devnull}",
+    "core.fsmonitor=false",
+    "core.ignoreStat=false",
+    "core.quotePath=false",
+    "core.safecrlf=false",
+    "core.sparseCheckout=false",
+    "core.splitIndex=false",
+    "core.untrackedCache=false",
+    "i18n.commitEncoding=UTF-8",
+    "submodule.recurse=false",
+)
+_ENVIRONMENT = {
+    "GIT_AUTHOR_NAME": "llmobs-tui",
+    "GIT_AUTHOR_EMAIL": "llmobs-tui@localhost",
+    "GIT_COMMITTER_NAME": "llmobs-tui",
+    "GIT_COMMITTER_EMAIL": "llmobs-tui@localhost",
+    "GIT_OPTIONAL_LOCKS": "0",  # or `git status` rewrites the user's index
+    "GIT_TERMINAL_PROMPT": "0",
+    "LC_ALL": "C",
+}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded|\bENOSPC\b", re.IGNORECASE)
+_KEY_FILE = re.compile(
+    r"\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx)|\.(netrc|npmrc|pypirc)|id_(rsa|ecdsa|ed25519)"
+    r"|\.?(secrets?|credentials?)(\.(json|toml|ya?ml|ini|txt))?",
+    re.IGNORECASE,
+)
+# For keys that are in no variable of this run, and so are unknown to `redact`.
+_KEY_SHAPE = re.compile(
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----"
+    r"|\b(?:sk-(?=[\w-]*\d)[\w-]{32,}|AKIA[0-9A-Z]{16}|gh[pousr]_\w{36}|xox[bap]-[\w-]{20,})"
+)
+
+
+class GitFailed(RunFailed):
+    title = "Git failed"
+
+
+def tells_of_a_full_disk(text: str) -> bool:
+    return _NO_ROOM.search(text) is not None
+
+
+def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
+    """The environment for any program that runs in a worktree."""
+    return {name: value for name, value in env.items() if name not in _LOCATION_VARIABLES}
+
+
+@dataclass(frozen=True)
+class Git:
+    folder: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def using(self, **env: str) -> "Git":
+        return Git(self.folder, {**self.env, **env})
+
+    def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        done = self._attempt(arguments, stdin)
+        # Until git has a session of its own, a signal for our process group ends it too.
+        if -done.returncode in _STOP_SIGNALS:
+            done = self._attempt(arguments, stdin)
+        if done.returncode == 0:
+            return done.stdout
+        what, cause = f"git {arguments[0]} in {self.folder}", done.stderr.decode(errors="replace")
+        if done.returncode < 0:
+            number = -done.returncode
+            raise RunStopped(f"{what} was ended by signal {number} ({signal.strsignal(number)}).")
+        if tells_of_a_full_disk(cause):
+            last = cause.strip().splitlines()[-1]
+            raise RunStopped(f"The disk is full, for {what}: {last}. Make room, and resume.")
+        raise GitFailed(f"{what}: {cause.strip() or f'exit status {done.returncode}'}")
+
+    def _attempt(
+        self, arguments: tuple[str, ...], stdin: bytes
+    ) -> subprocess.CompletedProcess[bytes]:
+        settings = [part for setting in _SETTINGS for part in ("-c", setting)]
+        try:
+            return subprocess.run(
+                ["git", *settings, *arguments],
+                cwd=self.folder,
+                env={**without_git_location(os.environ), **_ENVIRONMENT, **self.env},
+                input=stdin,
+                capture_output=True,
+                # Neither Ctrl-C nor our own death stops git halfway, with a lock still held.
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            if self.folder.is_dir():
+                raise InputError("git is not installed, or is not on PATH.") from None
+            raise InputError(f"The folder {self.folder} does not exist.") from None
+
+    def text(self, *arguments: str) -> str:
+        return os.fsdecode(self.run(*arguments)).removesuffix("\n")
+
+    def text_or_none(self, *arguments: str) -> str | None:
+        try:
+            return self.text(*arguments)
+        except GitFailed:
+            return None
+
+    def records(self, *arguments: str) -> list[str]:
+        """The output of a command that was given `-z`."""
+        return self.text(*arguments).split("\0")[:-1]
+
+    def modes(self, sha: str) -> dict[str, str]:
+        """Each path of a commit, with its mode."""
+        entries = self.records("ls-tree", "-r", "-z", "--full-tree", sha)
+        return {entry.partition("\t")[2]: entry[:6] for entry in entries}
+
+    def file_at(self, sha: str, path: str) -> bytes:
+        """As a checkout would write it."""
+        return self.run("cat-file", "--filters", f"{sha}:{path}")
+
+    def update_index(self, paths: Iterable[str], *flags: str) -> None:
+        if listed := b"".join(os.fsencode(path) + b"\0" for path in paths):
+            self.run("update-index", *flags, "-z", "--stdin", stdin=listed)
+
+    def commit_index(self, parent: str, message: str) -> str:
+        text = redact(message).replace("\0", "").strip() + "\n"
+        arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, self.text("write-tree"))
+        return self.run(*arguments, stdin=text.encode(errors="replace")).decode().strip()
+
+
+def is_key_file(path: str) -> bool:
+    return _KEY_FILE.fullmatch(PurePosixPath(path).name) is not None
+
+
+def adds_key(git: Git, parent: str, path: str) -> bool:
+    """Whether the file holds a key that the user has not already committed there."""
+    file = git.folder / path
+    if file.is_symlink() or not file.is_file():
+        return False
+    found = _count_keys(file.read_bytes().decode(errors="replace"))
+    return found > 0 and found > _count_keys(
+        git.text_or_none("cat-file", "blob", f"{parent}:{path}") or ""
+    )
+
+
+def _count_keys(text: str) -> int:
+    return _KEY_SHAPE.sub(MASK, redact(text)).count(MASK) - text.count(MASK)
+
+
+_OUR_REFS = "refs/auto-experiment"
+_FIRST_COMMIT = 'git add -A && git commit -m "Start"'
+_IGNORE_FIRST = "List .env and other private or large files in .gitignore, then run"
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+    git_folder: Path  # the one that all of its worktrees share
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository":
+        try:
+            found = Git(folder).text("rev-parse", "--show-toplevel", "--git-common-dir")
+        except GitFailed as error:
+            if "not a git repository" not in error.message:
+                raise InputError(error.message) from None
+            raise InputError(
+                f"{folder} is not in a git repository, and each version of the app is a commit. "
+                f"{_IGNORE_FIRST}:\n  cd {shlex.quote(str(folder))} && git init && {_FIRST_COMMIT}"
+            ) from None
+        root, git_folder = found.split("\n")
+        return cls(Path(root).resolve(), (folder / git_folder).resolve())
+
+    @classmethod
+    def of_run(cls, state: RunState) -> "Repository":
+        """The one in which the run can go on. Raises `InputError` with what to do."""
+        created = state.created
+        root = Path(created.repo_root or "")
+        if not (root / ".git").exists():
+            raise InputError(
+                f"Run {created.id} was made in {root}, which is no repository on this machine. To "
+                f"go on in another clone, put the run's folder in that clone's {HOME}/runs."
+            )
+        repo = cls.around(root)
+        needed = dict.fromkeys([state.versions[0].sha, state.best.sha])
+        if change := state.changes.get(len(state.rows)):
+            needed[change.sha] = None
+        for sha in needed:
+            repo.require(sha, created.id)
+        return repo
+
+    @property
+    def git(self) -> Git:
+        return Git(self.root)
+
+    def head(self) -> str:
+        if sha := self._commit_named("HEAD"):
+            return sha
+        raise InputError(
+            f"The repository {self.root} has no commit yet. {_IGNORE_FIRST}:\n"
+            f"  cd {shlex.quote(str(self.root))} && {_FIRST_COMMIT}"
+        )
+
+    def resolve(self, ref: str) -> str:
+        if sha := self._commit_named(ref):
+            return sha
+        raise InputError(f"{ref} is no commit, branch or tag of the repository {self.root}.")
+
+    def require(self, sha: str, run_id: str) -> None:
+        if self._commit_named(sha) is None:
+            refs = f"{_OUR_REFS}/{run_id}/*"
+            raise InputError(
+                f"Run {run_id} needs commit {sha[:12]}, which {self.root} does not have: a clone "
+                "leaves out the commits that a run makes. Go on where the run began, or bring "
+                f"them here from that repository, and try again:\n"
+                f"  git fetch PATH_TO_IT {shlex.quote(f'{refs}:{refs}')}"
+            )
+
+    def current_branch(self) -> str | None:
+        """None on a detached HEAD."""
+        return self.git.text("branch", "--show-current") or None
+
+    def remote_url(self) -> str | None:
+        """Of `origin`, or else of the first remote, without credentials."""
+        listed = self.git.text_or_none("config", "--get-regexp", r"^remote\..*\.url$") or ""
+        urls = dict(line.partition(" ")[::2] for line in listed.splitlines())
+        url = urls.get("remote.origin.url") or next(iter(urls.values()), None)
+        if url is None or "://" not in url:
+            return url
+        return re.split(r"[?#]", re.sub(r"(?<=://).*@", "", url))[0]
+
+    def diff(self, a: str, b: str) -> str:
+        """For people to read. Plumbing, so no diff setting of the user's changes it."""
+        return self.git.run("diff-tree", "-r", "-p", a, b).decode(errors="replace")
+
+    def set_branch(self, name: str, sha: str) -> bool:
+        """Leaves the branch alone while the user has it checked out, as it is then theirs."""
+        ref = f"refs/heads/{name}"
+        if self.git.text("for-each-ref", "--format=%(worktreepath)", ref):
+            return self.resolve(ref) == sha
+        self.git.run("update-ref", ref, sha)
+        return True
+
+    def keep_reachable(self, run_id: str, name: int | str, sha: str) -> None:
+        """So that `git gc` leaves it."""
+        self.git.run("update-ref", f"{_OUR_REFS}/{run_id}/{name}", sha)
+
+    def _commit_named(self, ref: str) -> str | None:
+        name = f"{ref}^{{commit}}"
+        return self.git.text_or_none("rev-parse", "--verify", "--quiet", "--end-of-options", name)

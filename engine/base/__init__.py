@@ -1,1 +1,0 @@
-"""What any layer may use: errors, files, redaction, text, HTTP and retries."""

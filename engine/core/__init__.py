@@ -1,0 +1,1 @@
+"""What any room may use: errors, files, redaction, the shared records, statistics and config."""

@@ -1,0 +1,278 @@
+"""What a census is made of. A person's edits are laid over the model's grouping, which stays."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from llmobs_tui.engine.core.label import Grade
+from llmobs_tui.engine.core.values import Record, counted, shorten
+
+Marker: TypeAlias = Literal["synthesizer", "person"]
+
+UNGROUPED = "ungrouped"
+ASSORTED = "assorted"  # the embedded model's bucket for what is like too little else
+LONGEST_DEFINITION = 600
+# A kind that makes up a fifth of the failures shows among this many 96 times in 100.
+SATURATED_AFTER = 15
+
+
+class Description(Record):
+    id: str
+    text: str
+    author: str  # the model, the code or the person that wrote it
+    score: float | None = None
+    iteration: int = 0  # whose output it describes
+    notes_seen: int = 0
+    message: int | None = None  # the place of the first message that went wrong
+    reference_doubt: str = ""  # why the describer suspects the reference; nobody has checked
+    is_labelled: bool = False  # a person failed the output, whatever its score
+    is_observation: bool = False  # the text is that person's
+
+
+class LabelUsed(Record):
+    label: Grade
+    author: str = ""
+
+
+class Bucket(Record):
+    key: str  # the tag that it was first given: edits and history refer to this
+    tag: str
+    definition: str = ""
+    members: list[str] = []
+    stated_count: int | None = None  # a foreign census may list only some of its members
+    not_apps_fault: Marker | None = None  # who says so
+    merged: list[str] = []  # the keys of the buckets that went into it
+
+    @property
+    def count(self) -> int:
+        return len(self.members) if self.stated_count is None else self.stated_count
+
+    @property
+    def is_split_off(self) -> bool:
+        """By a person. No tag of a model's has the mark that `Edit.new_key` puts in."""
+        return "@" in self.key
+
+    def joined_by(self, other: "Bucket") -> "Bucket":
+        merged = [*self.merged, other.key, *other.merged]
+        joined = _resized(self, self.members + other.members, other.count)
+        return joined.model_copy(update={"merged": merged})
+
+
+@dataclass(frozen=True)
+class Census:
+    """One version's failures as a person sees them: the model's grouping, with edits applied."""
+
+    iteration: int
+    failing_total: int | None  # None where a foreign census does not say
+    described: int | None
+    descriptions: Mapping[str, Description]
+    buckets: Sequence[Bucket]  # largest first; emptied ones stay, with no members
+    wrong_references: frozenset[str] = frozenset()
+    labels: Mapping[str, LabelUsed] = field(default_factory=dict)  # these beat the cases' scores
+
+    @property
+    def coverage(self) -> str:
+        if self.failing_total is None or self.described is None:
+            return "coverage not recorded"
+        return f"{self.described} of {self.failing_total} inspected"
+
+    @property
+    def is_sample(self) -> bool:
+        return self.described is None or self.described != self.failing_total
+
+    @property
+    def targets(self) -> list[Bucket]:
+        """The buckets that a change to the app could mend, largest first."""
+        return [
+            bucket
+            for bucket in self.buckets
+            if not bucket.not_apps_fault and not self.wrong_references.issuperset(bucket.members)
+        ]
+
+    @property
+    def doubted_references(self) -> dict[str, str]:
+        """By case, the describer's suspicions that no person has confirmed."""
+        return {
+            case: description.reference_doubt
+            for case, description in self.descriptions.items()
+            if description.reference_doubt and case not in self.wrong_references
+        }
+
+    def key_now(self, key: str | None) -> str | None:
+        """The key of the bucket that this one was merged into, or else its own."""
+        return survivors(self.buckets).get(key, key)
+
+    def carried_over(self) -> list[Bucket]:
+        """For another run to begin with: names, definitions and marks, and no members."""
+        emptied: dict[str, object] = {"members": [], "stated_count": None}
+        return [each.model_copy(update=emptied) for each in self.buckets if each.key != UNGROUPED]
+
+
+class Edit(Record):
+    """`bucket` and `into` are bucket keys, and `text` is a definition.
+
+    rename: bucket, tag. define: bucket, text. merge: bucket, into, and perhaps text.
+    split: bucket, cases, tag, and perhaps text. move: cases, into. wrong_reference: cases.
+    target, not_apps_fault, apps_fault: bucket. undo: undoes.
+    """
+
+    action: Literal[
+        "rename",
+        "define",
+        "merge",
+        "split",
+        "move",
+        "wrong_reference",
+        "target",
+        "not_apps_fault",
+        "apps_fault",
+        "undo",
+    ]
+    bucket: str | None = None
+    into: str | None = None
+    tag: str | None = None
+    text: str | None = None
+    cases: list[str] = []
+    undoes: int | None = None
+    number: int = 0  # the inbox sets this and the time
+    time: str = ""
+
+    @property
+    def new_key(self) -> str:
+        """The key of the bucket that a split makes. It survives an import, unlike the number."""
+        return f"{self.tag}@{self.time}"
+
+
+def with_definition(edit: Edit, census: Census) -> Edit:
+    """A merge or a split that says what its bucket holds afterwards. Other edits stay the same."""
+    definitions: dict[str | None, str] = {each.key: each.definition for each in census.buckets}
+    examples = [census.descriptions[c].text for c in edit.cases if c in census.descriptions]
+    if edit.text is None and edit.action == "merge":
+        text = either(definitions.get(edit.into, ""), definitions.get(edit.bucket, ""))
+    elif edit.text is None and edit.action == "split" and examples:
+        source = next((each.tag for each in census.buckets if each.key == edit.bucket), edit.bucket)
+        text = shorten(f"Split from {source}. Failures like: {examples[0]}", LONGEST_DEFINITION)
+    else:
+        return edit
+    return edit.replace(text=text)
+
+
+def either(first: str, second: str) -> str:
+    """The definition of two buckets together."""
+    return shorten(" Or: ".join(dict.fromkeys(filter(None, (first, second)))), LONGEST_DEFINITION)
+
+
+def in_force(edits: Sequence[Edit]) -> list[Edit]:
+    """Without undos and what they undid. To undo an undo is to redo."""
+    undone: set[int | None] = set()
+    for edit in reversed(edits):
+        if edit.action == "undo" and edit.number not in undone:
+            undone.add(edit.undoes)
+    return [edit for edit in edits if edit.action != "undo" and edit.number not in undone]
+
+
+def last_undo(edits: Sequence[Edit]) -> Edit | None:
+    """The undo that a redo would take back. As in an editor, a new edit ends the chance."""
+    undos: list[Edit] = []
+    for edit in edits:
+        if edit.action != "undo":
+            undos.clear()
+        elif undos and undos[-1].number == edit.undoes:
+            undos.pop()
+        else:
+            undos.append(edit)
+    return undos[-1] if undos else None
+
+
+def wrong_references(edits: Sequence[Edit]) -> frozenset[str]:
+    marks = (edit for edit in in_force(edits) if edit.action == "wrong_reference")
+    return frozenset(case for edit in marks for case in edit.cases)
+
+
+def survivors(buckets: Iterable[Bucket]) -> dict[str | None, str]:
+    """For each bucket that was merged away, the key of the one that took it in."""
+    return {gone: bucket.key for bucket in buckets for gone in bucket.merged}
+
+
+def merged_like(earlier: Iterable[Bucket], later: Iterable[Bucket]) -> list[Bucket]:
+    """An earlier census's buckets with a later one's merges, so that their counts compare."""
+    into = {gone: bucket for bucket in later for gone in bucket.merged}
+    by_key = {bucket.key: bucket for bucket in earlier}
+    for key in [key for key in by_key if key in into]:
+        empty = into[key].model_copy(update={"members": [], "stated_count": None, "merged": []})
+        by_key[empty.key] = by_key.get(empty.key, empty).joined_by(by_key.pop(key))
+    return list(by_key.values())
+
+
+def apply_edits(buckets: Iterable[Bucket], edits: Iterable[Edit]) -> list[Bucket]:
+    """The buckets after the edits, largest first.
+
+    An edit follows its bucket through the model's merges. One of a bucket that is gone is skipped.
+    """
+    by_key = {bucket.key: bucket for bucket in buckets}
+    now = survivors(by_key.values())
+    for edit in edits:
+        source = by_key.get(now.get(edit.bucket) or edit.bucket or "")
+        into = now.get(edit.into, edit.into)
+        defined = {} if edit.text is None else {"definition": edit.text}
+        if edit.action == "rename" and source and edit.tag:
+            by_key[source.key] = source.model_copy(update={"tag": edit.tag})
+        elif edit.action == "define" and source:
+            by_key[source.key] = source.model_copy(update=defined)
+        elif edit.action in ("not_apps_fault", "apps_fault") and source:
+            mark = "person" if edit.action == "not_apps_fault" else None
+            by_key[source.key] = source.model_copy(update={"not_apps_fault": mark})
+        elif edit.action == "merge" and source and into in by_key and into != source.key:
+            by_key[into] = by_key[into].joined_by(by_key.pop(source.key)).model_copy(update=defined)
+        elif edit.action == "split" and source and edit.tag:
+            new = Bucket(key=edit.new_key, tag=edit.tag, definition=f"Split from {source.tag}.")
+            # It is there already once the model has put later failures into it.
+            by_key.setdefault(new.key, new.model_copy(update=defined))
+            _move(by_key, set(edit.cases), new.key)
+        elif edit.action == "move" and into in by_key:
+            _move(by_key, set(edit.cases), into)
+    return sorted(by_key.values(), key=lambda bucket: -bucket.count)
+
+
+def _move(by_key: dict[str, Bucket], cases: Collection[str], into: str) -> None:
+    moved: list[str] = []
+    for key, bucket in by_key.items():
+        if leaving := [case for case in bucket.members if case in cases]:
+            staying = [case for case in bucket.members if case not in cases]
+            by_key[key] = _resized(bucket, staying, -len(leaving))
+            moved += leaving
+    by_key[into] = _resized(by_key[into], by_key[into].members + moved, len(moved))
+
+
+def _resized(bucket: Bucket, members: list[str], change: int) -> Bucket:
+    count = bucket.count + change
+    stated = None if count == len(members) else count
+    return bucket.model_copy(update={"members": members, "stated_count": stated})
+
+
+@dataclass(frozen=True)
+class Saturation:
+    since_new: int  # how many of the latest failures fell into buckets that earlier ones had made
+
+    @property
+    def is_reached(self) -> bool:
+        return self.since_new >= SATURATED_AFTER
+
+    def __str__(self) -> str:
+        if not self.since_new:
+            return "New kinds of failure are still turning up."
+        last = "failure" if self.since_new == 1 else counted(self.since_new, "failure")
+        advice = " More reading is unlikely to find a common one." if self.is_reached else ""
+        return f"The last {last} made no new bucket.{advice}"
+
+
+def saturation(buckets: Iterable[Bucket], failures: Iterable[str]) -> Saturation:
+    """`failures` are in the order that they were labelled. One in no bucket may be a new kind."""
+    named = (bucket for bucket in buckets if bucket.key not in (UNGROUPED, ASSORTED))
+    key_of = {case: bucket.key for bucket in named for case in bucket.members}
+    seen, since_new = set(), 0
+    for case in failures:
+        since_new = since_new + 1 if key_of.get(case) in seen else 0
+        if case in key_of:
+            seen.add(key_of[case])
+    return Saturation(since_new)

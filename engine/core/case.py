@@ -1,0 +1,54 @@
+"""A case, a case that failed, and a fair sample of cases."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import blake2b
+from heapq import nsmallest
+from typing import Literal, TypeAlias
+
+from llmobs_tui.engine.core.values import Json, Record
+
+Split: TypeAlias = Literal["val", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    id: str
+    input: Json
+    expected: Json = None  # None: the case has no reference
+    group: str | None = None  # cases of one group share a side of the split, and count as one
+    metadata: dict[str, Json] | None = None  # further columns; the app never sees them
+
+    def to_row(self) -> dict[str, Json]:
+        row = {"id": self.id, "input": self.input}
+        if self.expected is not None:
+            row["expected_output"] = self.expected
+        if self.group is not None:
+            row["group"] = self.group
+        if self.metadata:
+            row["metadata"] = self.metadata
+        return row
+
+    @classmethod
+    def from_row(cls, row: dict[str, Json]) -> "Case":
+        optional = (row.get(key) for key in ("expected_output", "group", "metadata"))
+        return cls(row["id"], row["input"], *optional)
+
+
+class Failure(Record):
+    """A failing case, as describers and proposers see it. Without a score, the app crashed."""
+
+    id: str
+    input: Json
+    expected: Json = None
+    output: Json = None
+    trace: Json = None
+    score: float | None = None
+    justification: str = ""
+
+
+def sample(cases: Iterable[str], size: int, seed: int) -> list[str]:
+    """The first `size` in hash order. A case's place does not depend on which others are there."""
+    return nsmallest(
+        size, cases, key=lambda case: blake2b(f"sample:{seed}:{case}".encode()).digest()
+    )

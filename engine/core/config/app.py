@@ -1,0 +1,181 @@
+"""The [app] table: how the app under test is started and called."""
+
+import json
+import re
+from typing import Annotated, Literal, Self, TypeAlias
+from urllib.parse import parse_qsl, urlsplit
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from llmobs_tui.engine.core.config.section import KeyProblem, Section, json_text
+from llmobs_tui.engine.core.http import http_parts, is_loopback
+from llmobs_tui.engine.core.redaction import looks_secret
+from llmobs_tui.engine.core.values import Json, as_text
+
+_FORMS = ("callable", "command", "prompt", "url")
+_OF_HTTP = ("serve", "body", "answer", "api_key_env", "headers", "headers_env")
+_PORT = re.compile(r"\$PORT\b|\$\{PORT\}")
+_STEP = re.compile(r"\[(-?\d+)\]|([^.\[\]]+)")
+_PATH = re.compile(r"\.|(?:\.?[^.\[\]$]+|\[-?\d+\])(?:\.[^.\[\]]+|\[-?\d+\])*")
+_PLACEHOLDER = re.compile(r"\$\$(?=input\b)|\$input\b(?P<path>(?:\.\w+|\[-?\d+\])*)")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def _callable_name(text: str) -> str:
+    module, _, function = text.strip().rpartition(":")
+    if not module or not all(part.isidentifier() for part in function.split(".")):
+        raise ValueError('must name a module and a function in it, such as "router:route"')
+    return text.strip()
+
+
+def _arguments(command: list[str]) -> list[str]:
+    if not command or not command[0].strip():
+        raise ValueError("must start with the program to run")
+    return command
+
+
+CallableName: TypeAlias = Annotated[str, AfterValidator(_callable_name)]
+Command: TypeAlias = Annotated[list[str], AfterValidator(_arguments)]
+
+
+class AppConfig(Section):
+    callable: CallableName | None = None
+    command: Command | None = None
+    prompt: str | None = None
+    timeout_s: float = Field(default=120, gt=0)
+    retries: int = Field(default=1, ge=0)
+    returns: Literal["output", "record"] = "output"
+    python: str | None = None
+    setup: Command | None = None
+    setup_timeout_s: float = Field(default=1800, gt=0)
+    link: list[str] = []
+    thread_safe: bool = True
+
+    url: str | None = None
+    serve: Command | None = None
+    body: Json = {"input": "$input"}
+    answer: str | None = None  # None: `output`, or else whatever shape the reply has
+    api_key_env: str | None = None
+    headers: dict[str, str] = {}
+    headers_env: dict[str, str] = {}
+
+    @field_validator("url")
+    @classmethod
+    def _is_usable_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        url = url.strip()
+        # Only an address that can hold no key is quoted.
+        shown = "" if re.search(r"[@?]", url) else f", not {json.dumps(url[:200])}"
+        parts = http_parts(with_port(url, 1))
+        if parts is None or " " in url or not url.isprintable():
+            example = '"http://127.0.0.1:$PORT/chat"'
+            raise ValueError(f"must be an http or https address, such as {example}{shown}")
+        if "@" in parts.netloc or any(looks_secret(name) for name, _ in parse_qsl(parts.query)):
+            raise ValueError("must hold no password or key. Use `api_key_env` or `headers_env`")
+        if "$" in with_port(parts.netloc + parts.path, 1):
+            raise ValueError(f"can hold no variable but $PORT{shown}")
+        return url
+
+    @field_validator("body")
+    @classmethod
+    def _carries_the_input(cls, body: Json) -> Json:
+        text = json_text(body)
+        if isinstance(body, str) and body.lstrip().startswith("{"):
+            raise ValueError('must be a table, as in { question = "$input" }, not JSON in quotes')
+        if not any(found["path"] is not None for found in _PLACEHOLDER.finditer(text)):
+            raise ValueError('must say where the input goes, as in { question = "$input" }')
+        return body
+
+    @field_validator("answer")
+    @classmethod
+    def _is_path(cls, answer: str | None) -> str | None:
+        if answer is not None and not _PATH.fullmatch(answer := answer.strip().removeprefix("$")):
+            raise ValueError('must be a path into the reply, such as "choices[0].message.content"')
+        return answer
+
+    @field_validator("headers", "headers_env")
+    @classmethod
+    def _fit_http(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name, value in headers.items():
+            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+                raise ValueError(f"has a character in {name[:60]!r} that HTTP cannot carry")
+        return headers
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        forms = [form for form in _FORMS if getattr(self, form)]
+        if not forms and self.serve:
+            raise KeyProblem('`serve` needs a `url`, as in "http://127.0.0.1:$PORT/chat".', "serve")
+        if not forms:
+            raise KeyProblem(
+                "[app] needs one of `callable`, `command` and `prompt`, or the `url` of a server."
+            )
+        if len(forms) > 1:
+            raise KeyProblem(f"[app] has both `{forms[0]}` and `{forms[1]}`. Keep one.", forms[1])
+        if self.url is not None:
+            self._check_http(self.url)
+            return self
+        for key in _OF_HTTP:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise KeyProblem(f"`{key}` under [app] has no effect without a `url`.", key)
+        return self
+
+    def _check_http(self, url: str) -> None:
+        parts = urlsplit(with_port(url, 1))
+        has_free_port = parts.port == 1 and _PORT.search(url) is not None
+        if self.serve is None and _PORT.search(url):
+            raise KeyProblem("`url` has $PORT, but no `serve` starts a server on one.", "url")
+        if self.serve and not (has_free_port and is_loopback(parts.hostname or "")):
+            raise KeyProblem(
+                f"with `serve`, `url` must begin with {parts.scheme}://127.0.0.1:$PORT. Any other "
+                "address could be a server that no edit reaches.",
+                "url",
+            )
+        if name := next(filter(looks_secret, self.headers), None):
+            raise KeyProblem(
+                f"keys are never written in this file. Move the header {name} to `headers_env`, "
+                "with the name of a variable as its value.",
+                "headers",
+            )
+
+
+def with_port(text: str, port: int) -> str:
+    return _PORT.sub(str(port), text)
+
+
+def follow(value: Json, path: str) -> Json:
+    """The part that a path such as `choices[0].text` leads to. Raises `LookupError`."""
+    for index, key in _STEP.findall(path):
+        if isinstance(value, list) and (index or key.isdecimal()):
+            value = value[int(index or key)]
+        elif isinstance(value, dict) and key:
+            value = value[key]
+        else:
+            raise LookupError(path)
+    return value
+
+
+def request_body(template: Json, case_input: Json) -> Json:
+    """A lone `$input` keeps its type, and one inside a text is written out there.
+
+    What is put in is never searched again. Raises `LookupError` with a placeholder that is lacking.
+    """
+
+    def value_of(placeholder: re.Match[str]) -> Json:
+        if placeholder["path"] is None:
+            return "$"
+        try:
+            return follow(case_input, placeholder["path"])
+        except LookupError:
+            raise LookupError(placeholder[0]) from None
+
+    if isinstance(template, dict):
+        return {key: request_body(each, case_input) for key, each in template.items()}
+    if isinstance(template, list):
+        return [request_body(each, case_input) for each in template]
+    if not isinstance(template, str):
+        return template
+    if whole := _PLACEHOLDER.fullmatch(template):
+        return value_of(whole)
+    return _PLACEHOLDER.sub(lambda found: as_text(value_of(found)), template)

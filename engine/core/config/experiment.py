@@ -1,0 +1,394 @@
+"""experiment.toml as typed models."""
+
+import re
+from typing import Annotated, Literal, Self, TypeAlias, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from llmobs_tui.engine.core.config.app import AppConfig, CallableName, Command
+from llmobs_tui.engine.core.config.datadog import DatadogConfig, ExportConfig
+from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.core.config.section import KeyProblem, Section, parse_notes
+from llmobs_tui.engine.core.values import Json
+
+Direction: TypeAlias = Literal["maximize", "minimize"]
+UsageKind: TypeAlias = Literal["latency", "cost", "tokens"]
+ScorerKind: TypeAlias = Literal[
+    "exact", "contains", "regex", "numeric", "f1", "json", "judge", "choice", "assertions"
+]
+_KIND_OF_KEY = {
+    "pattern": "regex",
+    "tolerance": "numeric",
+    "decimal_comma": "numeric",
+    "percent": "numeric",
+    "ignore": "json",
+    "rubrics": "assertions",
+    "rubric": "judge",
+    "yes_no": "judge",
+}
+
+_ROUNDING = 1e-12
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def _uuid(text: str) -> str:
+    if not _UUID.fullmatch(text := text.strip().lower()):
+        raise ValueError("must be a UUID, such as 3f2a9c1e-7b4d-4e8a-9c60-5d1e2f3a4b5c")
+    return text
+
+
+Uuid: TypeAlias = Annotated[str, AfterValidator(_uuid)]
+
+
+class DataConfig(Section):
+    input: str | list[str] = "input"
+    expected: str = "expected_output"
+    id: str = "id"
+    group: str | None = None
+    test_fraction: float = Field(default=0.3, gt=0, lt=1)
+    sheet: str | None = None
+    key: str | None = None
+    slices: list[str] = []  # columns to break an evaluation's scores down by
+    hide: list[str] = []  # further files that hold cases, left out of the worktree
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _names_columns(cls, columns: Json) -> Json:
+        names = columns if isinstance(columns, list) else [columns]
+        if not names or not all(isinstance(name, str) and name.strip() for name in names):
+            raise ValueError("must be a column's name in quotes, or a list of them")
+        return columns
+
+    @property
+    def input_columns(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.input_columns, self.expected, self.id, *filter(None, [self.group])]
+
+
+class Metric(Section):
+    """How one output becomes a number."""
+
+    kind: ScorerKind = "exact"
+    callable: CallableName | None = None
+    ignore: list[str] = []
+    see_trace: bool = False
+    rubric: str | None = None  # for judge: the file that `evaluators` was read from
+    yes_no: bool = False  # for judge: it passes or fails an output, and gives no grade
+    pattern: str | None = None  # for regex, in place of each case's reference
+    tolerance: float = Field(default=0.0, ge=0)  # for numeric
+    decimal_comma: bool = False  # for numeric: 1,5 is one and a half, and 1.500 is 1500
+    percent: Literal["fraction"] | None = None  # for numeric: 50% is 0.5, and not 50
+    extract: str | None = None  # a pattern for the part of output and reference to score
+    rubrics: int = Field(default=0, ge=0)  # for assertions: the most llm-rubrics in one case
+    # In place of scoring the output: the seconds, dollars or tokens that the app took for it.
+    latency: bool = False
+    cost: bool = False
+    tokens: bool = False
+
+    @model_validator(mode="after")
+    def _scores_one_way(self) -> Self:
+        if self.callable and "kind" in self.model_fields_set:
+            raise KeyProblem("a scorer has a `kind` or a `callable`, not both.", "callable")
+        if len(ways := self._ways) > 1:
+            raise KeyProblem(
+                f"{self._title} has both `{ways[0]}` and `{ways[1]}`. Keep one.", ways[1]
+            )
+        for key, kind in _KIND_OF_KEY.items():
+            if getattr(self, key) and (self.callable or self.kind != kind):
+                raise KeyProblem(f'`{key}` has no effect without `kind = "{kind}"`.', key)
+        if self.extract and not self._uses_kind:
+            raise KeyProblem("`extract` has no effect without a `kind`.", "extract")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _dump_one_way(self, dump: SerializerFunctionWrapHandler) -> Json:
+        """The default kind is left out where it is not used, so that a dump validates again."""
+        values = dump(self)
+        if not self._uses_kind:
+            values.pop("kind", None)
+        return values
+
+    @property
+    def _title(self) -> str:
+        return "[scorer]"
+
+    @property
+    def _ways(self) -> list[str]:
+        given = ["kind"] if "kind" in self.model_fields_set else []
+        return given + [key for key in ("callable", *get_args(UsageKind)) if getattr(self, key)]
+
+    @property
+    def usage(self) -> UsageKind | None:
+        return next((key for key in get_args(UsageKind) if getattr(self, key)), None)
+
+    @property
+    def _uses_kind(self) -> bool:
+        return self.callable is None and self.reads_output
+
+    @property
+    def reads_output(self) -> bool:
+        return self.usage is None
+
+    @property
+    def judge_calls(self) -> int:
+        """At most, for one output."""
+        return 1 if self.kind == "judge" else self.rubrics
+
+    @property
+    def is_judge(self) -> bool:
+        return self.judge_calls > 0
+
+    @property
+    def needs_reference(self) -> bool:
+        return self._uses_kind and self.kind != "judge" and self.pattern is None
+
+
+class ScorerConfig(Metric):
+    pass_at: float = 1.0
+
+    @model_validator(mode="after")
+    def _can_be_passed(self) -> Self:
+        if self._uses_kind and not 0 <= self.pass_at <= 1:
+            raise KeyProblem(
+                f"`pass_at` must be from 0 to 1, as {self.kind} scores are.", "pass_at"
+            )
+        return self
+
+
+class NamedMetric(Metric):
+    """A further number for each case, perhaps with bounds on its mean."""
+
+    name: str
+    evaluators: str | None = None  # the criteria, for kind = "judge"
+    size: bool = False  # the bytes of the files in scope, the same for each case
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _can_be_measured(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise KeyProblem(f"{self._title} has a `min` above its `max`.", "min")
+        if not self._ways:
+            raise KeyProblem(
+                f"{self._title} needs exactly one of `kind`, `callable`, `latency = true`, "
+                "`cost = true`, `tokens = true` and `size = true`."
+            )
+        if self.kind == "judge" and not self.evaluators:
+            raise KeyProblem(f"{self._title} needs `evaluators` for its judge.")
+        return self
+
+    @property
+    def noun(self) -> str:
+        return "metric"
+
+    @property
+    def _title(self) -> str:
+        return f'{self.noun} "{self.name}"'
+
+    @property
+    def _ways(self) -> list[str]:
+        return [*super()._ways, "size"] if self.size else super()._ways
+
+    @property
+    def reads_output(self) -> bool:
+        return super().reads_output and not self.size
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.min is not None or self.max is not None
+
+    def excess(self, value: float) -> float:
+        """How far outside the bounds it is."""
+        below = 0.0 if self.min is None else self.min - value
+        above = 0.0 if self.max is None else value - self.max
+        excess = max(0.0, below, above)
+        # A mean of values that are all at the bound may miss it in the last digit.
+        return excess if excess > _ROUNDING * abs(value) else 0.0
+
+
+class Guardrail(NamedMetric):
+    """A metric that must have a bound."""
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        if not self.is_bounded:
+            raise KeyProblem(f"{self._title} needs a `min` or a `max`.")
+        return self
+
+    @property
+    def noun(self) -> str:
+        return "guardrail"
+
+
+class Variant(Section):
+    env: dict[str, str] = {}
+    model: ModelSettings | None = None  # laid over the app's
+    prompt: str | None = None
+
+
+class GateConfig(Section):
+    min_score: float | None = None
+    max_score: float | None = None  # for a score that is minimized
+    must_pass: str | None = None  # a column
+    max_broken: int | None = Field(default=None, ge=0)
+
+
+class SearchConfig(Section):
+    trials: int = Field(default=16, ge=1, le=64)  # the most in one iteration
+
+
+class CensusConfig(Section):
+    max_described: int = Field(default=200, ge=0)
+    excerpts: bool = True
+
+
+class ProposerConfig(Section):
+    kind: Literal["model", "command", "human"] | None = None
+    command: Command | None = None
+    timeout_s: float = Field(default=1800, gt=0)
+    max_failures: int = Field(default=200, ge=1)
+    stdin: Literal["json", "prompt"] = "json"
+    read: list[str] = []  # files, folders or globs to show, which a change may not touch
+
+    @model_validator(mode="after")
+    def _kind_fits_command(self) -> Self:
+        if self.kind == "command" and not self.command:
+            raise KeyProblem('[proposer] has `kind = "command"` but no `command`.', "kind")
+        if self.kind in ("model", "human") and self.command:
+            raise KeyProblem(
+                f'[proposer] has both `kind = "{self.kind}"` and a `command`. Keep one.', "command"
+            )
+        return self
+
+    @property
+    def resolved_kind(self) -> Literal["model", "command", "human"]:
+        return self.kind or ("command" if self.command else "model")
+
+
+class BudgetConfig(Section):
+    max_calls: int | None = Field(default=None, ge=0)
+    max_usd: float | None = Field(default=None, ge=0)
+
+
+class ClusterConfig(Section):
+    scheduler: str
+
+
+class Config(Section):
+    # A run needs these three, and an evaluation does not.
+    goal: str = ""
+    evaluators: str = ""
+    files_to_optimize: list[str] = Field(default=[], min_length=1)
+    local_dataset_path: str | None = None
+    dataset_id: str | None = None
+    expected_count: int | None = Field(default=None, ge=1)
+    ml_app: str | None = None
+    trace_ids: list[str] = []
+    domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
+    direction: Direction = "maximize"
+    max_iterations: int = Field(default=5, ge=1, le=50)
+    max_runs: int = Field(default=3, ge=3, le=20)
+    plateau: int = Field(default=3, ge=1)
+    concurrency: int = Field(default=16, ge=1, le=4096)
+    seed: int = 0
+    max_error_rate: float = Field(default=0.5, ge=0, le=1)
+    reuse: bool = False
+    single_pass: bool = False
+    env_file: str | None = None
+    experiment_id: Uuid | None = None
+    project_id: str | None = None
+    datadog_backend: Literal["mcp", "pup", "rest"] = "mcp"
+
+    data: DataConfig = Field(default_factory=DataConfig)
+    app: AppConfig
+    scorer: ScorerConfig = Field(default_factory=ScorerConfig)
+    guardrails: list[Guardrail] = []
+    metrics: list[NamedMetric] = []
+    variants: dict[str, Variant] = {}
+    gate: GateConfig | None = None
+    search: SearchConfig | None = None
+    model: ModelConfig | None = None
+    census: CensusConfig = Field(default_factory=CensusConfig)
+    proposer: ProposerConfig = Field(default_factory=ProposerConfig)
+    budget: BudgetConfig = Field(default_factory=BudgetConfig)
+    cluster: ClusterConfig | None = None
+    datadog: DatadogConfig = Field(default_factory=DatadogConfig)
+    export: ExportConfig | None = None
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        seen = set()
+        for table in ("guardrails", "metrics"):
+            for index, metric in enumerate(getattr(self, table)):
+                if metric.name in seen:
+                    raise KeyProblem(
+                        f'two {table} are named "{metric.name}".', table, index, "name"
+                    )
+                seen.add(metric.name)
+        for name, variant in self.variants.items():
+            if name in ("default", "all"):
+                raise KeyProblem(f'a variant cannot be named "{name}".', "variants", name)
+            if not (variant.env or variant.model or variant.prompt):
+                message = f"[variants.{name}] changes nothing. Give it `env`, `model` or `prompt`."
+                raise KeyProblem(message, "variants", name)
+        return self
+
+    @property
+    def named_metrics(self) -> list[NamedMetric]:
+        return [*self.guardrails, *self.metrics]
+
+    @property
+    def output_metrics(self) -> list[Metric]:
+        """The scorer and each further metric, as far as they look at the output."""
+        return [each for each in (self.scorer, *self.named_metrics) if each.reads_output]
+
+    @property
+    def carried_columns(self) -> list[str]:
+        must_pass = [self.gate.must_pass] if self.gate and self.gate.must_pass else []
+        return [*self.data.slices, *must_pass]
+
+    @property
+    def judges_per_case(self) -> int:
+        return sum(metric.judge_calls for metric in self.output_metrics)
+
+    @property
+    def rubrics(self) -> int | None:
+        """The most llm-rubrics in one case. None: no metric has `kind = "assertions"`."""
+        counts = [each.rubrics for each in self.output_metrics if each.kind == "assertions"]
+        return max(counts, default=None)
+
+    def with_rubrics(self, count: int | None) -> Self:
+        def with_count(metric: Metric) -> Metric:
+            if metric.kind != "assertions" or count is None:
+                return metric
+            return metric.model_copy(update={"rubrics": count})
+
+        update: dict[str, Json] = {"scorer": with_count(self.scorer)}
+        update |= {
+            key: list(map(with_count, getattr(self, key))) for key in ("guardrails", "metrics")
+        }
+        return self.model_copy(update={k: v for k, v in update.items() if v != getattr(self, k)})
+
+    @property
+    def model_roles(self) -> list[Role]:
+        """The roles that call [model] in a run."""
+        uses: dict[Role, bool] = {
+            "app": self.app.prompt is not None,
+            "judge": self.judges_per_case > 0,
+            "describer": self.census.max_described > 0,
+            "synthesizer": self.census.max_described > 0,
+            "proposer": self.proposer.resolved_kind == "model",
+        }
+        return [role for role, used in uses.items() if used]

@@ -1,0 +1,160 @@
+"""A conversation, whatever tool logged it. Its messages have OpenAI's chat shape.
+
+Two keys are added to that shape, and are taken out again before a message goes to a provider:
+`is_error` on the result of a tool that failed, and `reasoning` on an assistant's message.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeGuard
+
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.values import Json, as_text
+
+Message: TypeAlias = dict[str, Json]
+
+INSTRUCTIONS = ("system", "developer")  # the roles of a system prompt
+# Most logs have no flag for a tool that failed. Its result only says so.
+SAYS_ERROR = re.compile(
+    r"""\s*(?: (?:\w*error|\w*exception)\s*[:\-] | error\b | traceback\ \(
+    | \{\s*"error"\s*:\s*(?:"[^"]|\{\s*"|true) | \{\s*"status"\s*:\s*"error" )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str  # the `tool_call_id` of its result; blank where the source gives none
+    name: str
+    arguments: str  # JSON text, as a rule
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    id: str
+    messages: list[Message]
+    error: str | None = None  # why it ended in an error
+    score: float | None = None  # the source's own
+    reason: str = ""  # the source's reason for that score
+    expected: Json = None
+    metadata: dict[str, Json] = field(default_factory=dict)
+
+    @property
+    def input(self) -> list[Message]:
+        """Up to and including the last user turn; with none, up to the model's first message."""
+        roles = [message.get("role") for message in self.messages]
+        if "user" in roles:
+            return self.messages[: len(roles) - roles[::-1].index("user")]
+        return self.messages[: roles.index("assistant")] if "assistant" in roles else self.messages
+
+    @property
+    def output(self) -> str | None:
+        """The final answer's text."""
+        return text_of(self.messages[-1]) if ends_in_answer(self.messages) else None
+
+    @property
+    def trace(self) -> list[Message]:
+        """What lies between the input and the final answer."""
+        return self.messages[len(self.input) : -1 if ends_in_answer(self.messages) else None]
+
+    @property
+    def first_user_words(self) -> str:
+        return next((text_of(each) for each in self.messages if each.get("role") == "user"), "")
+
+    def to_case(self) -> Case:
+        """Its error is no part of the messages, so the case carries it."""
+        metadata = {"error": self.error} if self.error else None
+        return Case(self.id, self.input, self.expected, metadata=metadata)
+
+    def to_row(self) -> dict[str, Json]:
+        """At once a case of a data set and a row of a results file."""
+        output = self.output
+        row: dict[str, Json] = {"id": self.id, "input": self.input, "trace": self.trace}
+        row |= {"output": output, "error": self.error, "score": self.score}
+        if self.reason:
+            row["reason"] = self.reason
+        if self.expected is not None:
+            row["expected_output"] = self.expected
+        if output is not None and self.messages[-1] != {"role": "assistant", "content": output}:
+            row["output_message"] = self.messages[-1]  # it holds more than text, such as reasoning
+        if self.metadata:
+            row["metadata"] = self.metadata
+        return row
+
+    @classmethod
+    def from_row(cls, row: dict[str, Json]) -> "Conversation":
+        """For a row that `to_row` made."""
+        answer = row.get("output_message", row.get("output"))
+        return cls(
+            row["id"],
+            messages_of(row["input"], row.get("trace"), answer) or [],
+            row.get("error"),
+            row.get("score"),
+            row.get("reason", ""),
+            row.get("expected_output"),
+            row.get("metadata", {}),
+        )
+
+
+def text_of(message: Message) -> str:
+    """Its words. A part that is no text stands as its kind, such as "[image_url]"."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return "\n".join(map(_text_of_part, content))
+    return "" if content is None else as_text(content)
+
+
+def _text_of_part(part: Json) -> str:
+    if not isinstance(part, dict) or "type" not in part:
+        return as_text(part)
+    return as_text(part["text"]) if "text" in part else f"[{part['type']}]"
+
+
+def reports_error(message: Message) -> bool:
+    """Most logs do not mark a tool that failed, and only its result says so."""
+    says_so = message.get("role") == "tool" and SAYS_ERROR.match(text_of(message))
+    return bool(message.get("is_error") or says_so)
+
+
+def tool_calls_of(message: Message) -> list[ToolCall]:
+    """Takes any message, since a data set's own are not checked."""
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list):
+        return []
+    return [_tool_call(call) for call in calls if isinstance(call, dict)]
+
+
+def _tool_call(call: dict[str, Json]) -> ToolCall:
+    function = call["function"] if isinstance(call.get("function"), dict) else call
+    return ToolCall(
+        as_text(call.get("id") or ""),
+        as_text(function.get("name") or ""),
+        as_text(function.get("arguments", "")),
+    )
+
+
+def ends_in_answer(messages: list[Message]) -> bool:
+    """Whether the model has the last word, and asks for no tool with it."""
+    if not messages:
+        return False
+    last = messages[-1]
+    speaks = last.get("role") == "assistant" and last.get("content") is not None
+    return speaks and not last.get("tool_calls")
+
+
+def is_chat(value: Json) -> TypeGuard[list[Message]]:
+    is_list = isinstance(value, list) and len(value) > 0
+    return is_list and all(isinstance(item, dict) and "role" in item for item in value)
+
+
+def messages_of(case_input: Json, trace: Json, output: Json) -> list[Message] | None:
+    """A case's parts as one conversation, or None where its input is no chat.
+
+    A label's `message` is a place in this list, counted from 0.
+    """
+    if not is_chat(case_input):
+        return None
+    messages = [*case_input, *(trace if is_chat(trace) else [])]
+    if is_chat([output]):
+        return [*messages, output]
+    return messages if output is None else [*messages, {"role": "assistant", "content": output}]

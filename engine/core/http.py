@@ -1,0 +1,128 @@
+"""What every HTTP client shares: addresses, trusted certificates, and replies of bounded size."""
+
+import os
+import ssl
+import zlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import cache
+from ipaddress import ip_address
+from typing import Protocol
+from urllib.parse import SplitResult, urlsplit
+
+import truststore
+
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.core.redaction import redact
+
+# Send this with each request. httpx would also offer encodings that the readers here refuse.
+ACCEPT_GZIP = {"accept-encoding": "gzip"}
+_CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+class UnreadableReply(ExpectedError):
+    """The body cannot be unpacked."""
+
+
+class ReplyTooLarge(UnreadableReply):
+    def __init__(self) -> None:
+        super().__init__(f"The reply is over the limit of {MAX_ROW_BYTES / 1e6:g} MB.")
+
+
+class StreamedResponse(Protocol):
+    """A response of httpx or httpx2 whose body has not been read."""
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    def iter_raw(self) -> Iterator[bytes]: ...
+
+    def aiter_raw(self) -> AsyncIterator[bytes]: ...
+
+
+def http_parts(url: str) -> SplitResult | None:
+    """None unless it is an http or https address with a host and a usable port."""
+    try:
+        parts = urlsplit(url)
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    return parts if is_usable else None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def cause_of(error: Exception) -> str:
+    """For the middle of a sentence. Some of httpx's errors have no text."""
+    return redact(str(error)).rstrip(".") or type(error).__name__
+
+
+def tls_context(env: Mapping[str, str]) -> ssl.SSLContext:
+    """Trusts the system's store, and what `env` names. Raises `InputError` for a bad name."""
+    return _trusting(tuple((name, env[name]) for name in _CERTIFICATE_VARIABLES if env.get(name)))
+
+
+@cache  # loading certificates takes longer than most calls
+def _trusting(named: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    for variable, written in named:
+        path = os.path.expanduser(written)
+        try:
+            # OpenSSL takes a list of folders, and passes over those that are missing.
+            if variable == "SSL_CERT_DIR" or os.path.isdir(path):
+                context.load_verify_locations(capath=path)
+            else:
+                context.load_verify_locations(cafile=path)
+        except ssl.SSLError:
+            raise InputError(f"{variable}: {path} holds no certificate in PEM form.") from None
+        except OSError as error:
+            raise InputError(f"{variable}: {path} cannot be read: {error.strerror}.") from None
+    return context
+
+
+def read_body(response: StreamedResponse) -> bytes:
+    """The unpacked body. Raises `UnreadableReply`, and httpx's errors of the connection."""
+    unpacker = _Unpacker(response.headers)
+    return b"".join(map(unpacker.feed, response.iter_raw()))
+
+
+async def aread_body(response: StreamedResponse) -> bytes:
+    """As `read_body`."""
+    return b"".join([chunk async for chunk in aiter_body(response)])
+
+
+async def aiter_body(response: StreamedResponse) -> AsyncIterator[bytes]:
+    """As `read_body`, piece by piece as it arrives."""
+    unpacker = _Unpacker(response.headers)
+    async for chunk in response.aiter_raw():
+        yield unpacker.feed(chunk)
+
+
+class _Unpacker:
+    """httpx inflates each chunk whole, and a small one can hold gigabytes."""
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        encoding = headers.get("content-encoding", "").strip().lower()
+        is_packed = encoding in ("gzip", "x-gzip", "deflate")
+        if not is_packed and encoding not in ("", "identity"):
+            raise UnreadableReply(f"The reply is packed as {encoding[:40]!r}, not as gzip.")
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_packed else None
+        self._received = self._unpacked = 0
+
+    def feed(self, chunk: bytes) -> bytes:
+        self._received += len(chunk)
+        if self._inflater is not None:
+            try:
+                chunk = self._inflater.decompress(chunk, MAX_ROW_BYTES - self._unpacked + 1)
+            except zlib.error as error:
+                raise UnreadableReply(f"The reply cannot be unpacked: {error}.") from None
+        self._unpacked += len(chunk)
+        if max(self._received, self._unpacked) > MAX_ROW_BYTES:
+            raise ReplyTooLarge
+        return chunk

@@ -1,0 +1,237 @@
+"""Text and JSON that come from outside, held to the limits. Reading streams."""
+
+import codecs
+import gzip
+import io
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NoReturn, TextIO
+
+from charset_normalizer import from_bytes
+
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.limits import MAX_INFLATION, MAX_JSON_DEPTH, MAX_ROW_BYTES
+from llmobs_tui.engine.core.values import Json
+
+ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000} MB"
+TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
+INFLATES = f"unpacks to more than the limit of {MAX_INFLATION} times its size"
+
+_GZIP = b"\x1f\x8b"
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_BYTE_ORDER_MARK = "\ufeff"
+_SAMPLE_BYTES = 262_144
+_LOG_HEAD_BYTES = MAX_ROW_BYTES + _SAMPLE_BYTES  # enough to show an archive that inflates
+# Given every code page to choose from, the detector takes "€5" or "mañana" for another one.
+_WINDOWS = "cp1252"
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", _WINDOWS]
+_MOST_CHAOS = 0.2  # the detector's own default for text that makes sense
+
+
+def _refuse_number(text: str) -> NoReturn:
+    raise ValueError(f"{text[:20]} is not a finite number, which JSON requires")
+
+
+def _finite(text: str) -> float:
+    return number if math.isfinite(number := float(text)) else _refuse_number(text)
+
+
+# Not strict: a raw tab or line break inside a string can mean only one thing.
+_DECODER = json.JSONDecoder(parse_constant=_refuse_number, parse_float=_finite, strict=False)
+_NAN_AS_NULL = json.JSONDecoder(parse_constant=lambda _: None, parse_float=_finite, strict=False)
+
+
+def parse_json(text: str | bytes, *, nan_is_null: bool = False) -> Json:
+    """Raises ValueError for bad JSON, NaN, infinity and deep nesting. Bytes must be UTF-8."""
+    if not isinstance(text, str):
+        text = text.decode("utf-8-sig")
+    try:
+        value = (_NAN_AS_NULL if nan_is_null else _DECODER).decode(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    # Deep nesting needs many brackets, and `replace` finds them faster than `count` does.
+    if len(text) - len(text.replace("{", "").replace("[", "")) > MAX_JSON_DEPTH:
+        _check_depth(value)
+    if "\\" in text and _SURROGATE_ESCAPE.search(text):
+        # Half an emoji, left by a program that cut a string, cannot be stored as UTF-8.
+        halves = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        return json.loads(halves.decode("utf-16", "replace"))
+    return value
+
+
+def syntax_fault(error: json.JSONDecodeError) -> str:
+    """What to mend, for the slips that people and models make."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    if after.startswith(("//", "/*", "#")):
+        return "it has no comments, so remove this one"
+    if after.startswith("```"):
+        return "remove the ``` lines around it"
+    if after.startswith(("'", "“", "”")):
+        return 'texts need straight double quotes (")'
+    if after.startswith(("True", "False", "None")):
+        return "write true, false and null as JSON does"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "remove the comma before the closing bracket"
+    return f"{error.msg.removesuffix(' at')} at `{after.strip()}`" if after else "it ends too early"
+
+
+def _check_depth(value: Json) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return
+    raise ValueError(TOO_DEEP)
+
+
+def as_json(value: object, depth: int = MAX_JSON_DEPTH) -> Json:
+    """What YAML, Parquet or msgpack gave, in JSON's types. Raises ValueError for deep nesting."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if not isinstance(value, dict | list | tuple):
+        return str(value)  # a time or a decimal
+    if not depth:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, dict):
+        return {str(as_json(key)): as_json(item, depth - 1) for key, item in value.items()}
+    return [as_json(item, depth - 1) for item in value]
+
+
+class DamagedArchive(InputError):
+    """What came before the damage was good."""
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, path: Path, packed: BinaryIO) -> None:
+        self._path = path
+        self._packed = packed
+        self._file = gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Json) -> int:
+        try:
+            count = self._file.readinto1(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise DamagedArchive(
+                f"{self._path} is a gzip file that is cut off or damaged."
+            ) from None
+        if self._file.tell() > max(MAX_ROW_BYTES, MAX_INFLATION * self._packed.tell()):
+            raise InputError(f"{self._path} {INFLATES}. If that is right, unpack it first.")
+        return count
+
+
+@contextmanager
+def opened_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """A user's file, unpacked as it is read if it is gzip. Raises `InputError`."""
+    try:
+        with path.open("rb") as file:
+            is_packed = file.peek(2).startswith(_GZIP)
+            yield io.BufferedReader(_Unpacked(path, file)) if is_packed else file
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def suffix_of(path: Path) -> str:
+    """`.jsonl` for `a.jsonl` and for `A.JSONL.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def opened_text(path: Path, *, is_log: bool = False) -> Iterator[TextIO]:
+    """A user's file in its own encoding, with every line end as "\\n". Raises `InputError`.
+
+    A log may be cut inside a character, which then reads as U+FFFD.
+    """
+    encoding = _encoding_of_log(path) if is_log else _encoding_of(path)
+    try:
+        with opened_bytes(path) as raw:
+            yield io.TextIOWrapper(
+                raw,
+                "utf_8_sig" if encoding == "utf_8" else encoding,
+                errors="replace" if is_log else "strict",
+            )
+    except UnicodeError:
+        raise InputError(f"{path} mixes text encodings. Save it as UTF-8.") from None
+
+
+def text_lines(
+    path: Path, limit: int = MAX_ROW_BYTES, *, is_log: bool = False
+) -> Iterator[tuple[int, str | None]]:
+    """Each line, with its end, after its number from 1. None stands for one past the limit."""
+    with opened_text(path, is_log=is_log) as file:
+        number = 0
+        while line := file.readline(limit + 1):
+            number += 1
+            if is_longer(line, limit):
+                yield number, None
+                while line and not line.endswith("\n"):
+                    line = file.readline(limit)
+            else:
+                # Files that were joined have a byte-order mark at the start of each part.
+                yield number, line.removeprefix(_BYTE_ORDER_MARK)
+
+
+def is_longer(text: str, limit: int) -> bool:
+    """In bytes of UTF-8, which short texts need not be turned into."""
+    return len(text) > limit // 4 and len(text.encode()) > limit
+
+
+def bounded_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
+    """The lines of `text_lines`, where one past the limit refuses the whole file."""
+    for number, line in text_lines(path, limit):
+        if line is None:
+            raise InputError(
+                f"{path}, line {number} is longer than the limit of {limit / 1e6:g} MB."
+            )
+        yield line
+
+
+def _encoding_of_log(path: Path) -> str:
+    """Judged by its start, to be prompt. A few broken characters do not unmake UTF-8."""
+    head = bytearray()
+    with opened_bytes(path) as file, suppress(DamagedArchive):
+        while len(head) < _LOG_HEAD_BYTES and (block := file.read1(_SAMPLE_BYTES)):
+            head += block
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    is_utf8 = b"\0" not in head[:4] and 2 * text.count("\ufffd") <= beyond_ascii
+    return "utf_8" if is_utf8 else _encoding_of(path)
+
+
+def _encoding_of(path: Path) -> str:
+    with opened_bytes(path) as file:
+        matches = from_bytes(
+            _sample(file), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        )
+    # Test cases are often odd on purpose, so valid Unicode wins however messy it looks.
+    match = min(matches, key=lambda each: each.encoding == _WINDOWS, default=None)
+    if match is None or (match.encoding == _WINDOWS and match.chaos > _MOST_CHAOS):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return match.encoding
+
+
+def _sample(file: BinaryIO) -> bytes:
+    """The first block that is not plain ASCII, so that a large file is never held whole."""
+    first = block = file.read(_SAMPLE_BYTES)
+    while block and block.isascii():
+        block = file.read(_SAMPLE_BYTES)
+    sample = bytearray(block or first)
+    while not sample[-1:].isascii() and (more := file.read(4)):  # end on a whole character
+        sample += more
+    return bytes(sample)

@@ -1,0 +1,71 @@
+"""Domain notes. The list only grows: amending or retracting a note adds an entry."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
+from llmobs_tui.engine.core.values import Record
+
+
+class Note(Record):
+    text: str = ""
+    action: Literal["add", "amend", "retract"] = "add"
+    replaces: int | None = None  # the entry that this one amends or retracts
+    case: str | None = None  # the case that prompted it
+    number: int = 0  # the inbox sets this and the time
+    time: str = ""
+
+
+def check_note_text(text: str) -> str:
+    if not text.strip():
+        raise InputError("A domain note cannot be empty.")
+    if len(text) > MAX_NOTE_CHARS:
+        raise InputError(
+            f"A domain note holds at most {MAX_NOTE_CHARS:,} characters; this has {len(text):,}."
+        )
+    return text
+
+
+def standing(notes: Sequence[Note]) -> list[Note]:
+    """The entries that models are given now."""
+    replaced = {note.replaces for note in notes}
+    return [note for note in notes if note.action != "retract" and note.number not in replaced]
+
+
+def standing_texts(notes: Sequence[Note]) -> list[str]:
+    return [note.text for note in standing(notes)]
+
+
+class JudgementReview(Record):
+    """A person's view of one judgement. A later review of the same one replaces it."""
+
+    case: str
+    evaluation: int
+    rep: int
+    score: float
+    agrees: bool
+    number: int = 0
+    time: str = ""
+
+
+class Request(Record):
+    """Something for the process that drives the run to do."""
+
+    action: Literal[
+        "pause",
+        "continue",
+        "stop",
+        "edit_done",
+        "describe_more",
+        "describe_again",
+        "regroup",
+        "use_labels",
+    ]
+    cases: list[str] = []  # for describe_again
+    text: str = ""  # for edit_done: what the person changed
+    number: int = 0
+    time: str = ""
+
+
+CENSUS_WORK = ("describe_more", "describe_again", "regroup", "use_labels")

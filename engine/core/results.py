@@ -1,0 +1,146 @@
+"""What an iteration, a run and an audit come to. Field names are upstream's wherever it has one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from pydantic import Field
+
+from llmobs_tui.engine.core.stats import Distribution, Paired
+from llmobs_tui.engine.core.values import Record, listed, shorten
+
+Verdict: TypeAlias = Literal["improved", "inconclusive", "no_gain"]
+# Only a foreign run leaves a decision unrecorded.
+Decision: TypeAlias = Literal["baseline", "kept", "discarded", "no_change", "unrecorded"]
+# Upstream's label, from whole-pass means. Its word for a veto is "audit_failed".
+Basis: TypeAlias = Literal[
+    "baseline", "no_change", "significant", "within_noise", "promoted", "regression", "audit_failed"
+]
+
+
+class Version(Record):
+    """One state of the app. Every evaluation is of one."""
+
+    number: int  # 0 is the baseline
+    sha: str  # empty for a working folder, and for results that came from elsewhere
+    parent: int | None = None
+    name: str = ""  # of a variant, or the ref that a person gave
+
+
+class GuardrailResult(Record):
+    name: str
+    value: float | None  # None: it could not be measured, which does not hold
+    min: float | None = None
+    max: float | None = None
+    holds: bool
+    # What the config calls it. The released word is not stored.
+    noun: str = Field(default="guardrail", exclude_if=lambda noun: noun == "guardrail")
+
+
+class MetricMean(Record):
+    name: str
+    value: float | None  # None: it was measured for no output
+    measured: int  # of `outputs`
+    outputs: int
+
+
+class IterationFigures(Record):
+    """What an iteration measured. One that measured nothing, such as no_change, lacks most."""
+
+    iteration: int
+    reasoning: str = ""
+    sha: str | None = None
+    time_start: str | None = None
+    time_end: str | None = None
+
+    before_score: float | None = None
+    after_score: float | None = None  # for no_change: the best, carried forward
+    best_score: float | None = None
+    is_best: bool | None = None
+    runs: int | None = None
+    run_means: list[float] = []
+    after_stdev: float | None = None
+    best_stdev: float | None = None
+    delta: float | None = None
+    se_diff: float | None = None
+    t_stat: float | None = None
+    min_delta: float | None = None
+    significant: bool | None = None
+    scored: int = 0  # cases with a score in the last pass
+    errors: int = 0  # cases without one
+    score_distribution: Distribution | None = None
+
+    evaluation: int | None = None  # the evidence; None for no_change
+    compared_with: int | None = None  # the evaluation of the best going in
+    rubric: int = 0
+    rules: int | None = None  # that it was decided by; None stands for the first
+    paired: Paired | None = None  # over the cases that both versions scored
+    with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
+    mended: list[str] = []
+    fixed: list[str] = []
+    broken: list[str] = []
+    quoted: list[str] = []  # validation cases that the change quotes
+    metrics: list[MetricMean] = []
+    guardrails: list[GuardrailResult] = []  # the metrics that have bounds
+    audit_failure: str | None = None  # the veto
+    target: str | None = None
+    change: str = ""  # the proposer's summary
+    author: str | None = None
+    error: str | None = None  # why the proposal could not be tried
+
+    @property
+    def grounds(self) -> Paired | None:
+        """The evidence that the decision rests on."""
+        return self.with_crashes or self.paired
+
+
+class IterationRow(IterationFigures):
+    decision: Decision
+    basis: Basis | None = None
+    stated_as: str = ""  # a foreign run's own words, where ours have no twin for them
+
+
+class FinalResult(Record):
+    verdict: Verdict | None = None  # None only in a foreign run
+    rules: int | None = None  # as in a row
+    held_out: Paired | None = None  # over the cases that both versions scored
+    held_out_with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
+    held_out_metrics: tuple[list[MetricMean], list[MetricMean]] | None = None  # baseline, best
+    held_out_mended: list[str] = []
+    held_out_guardrails: list[GuardrailResult] = []  # that the winner breaks, and is worse on
+    baseline_score: float | None = None  # this and best_score are validation scores
+    best_score: float | None = None
+    best_iteration: int | None = None
+    best_sha: str = ""
+    iterations_run: int | None = None
+    stop_reason: str = ""
+    reasoning: str = ""
+    held_out_evaluations: tuple[int, int] | None = None  # the baseline's, then the best's
+    held_out_fixed: list[str] = []
+    held_out_broken: list[str] = []
+    held_out_openings: int = 0  # how often this repository has opened these test cases
+    warnings: list[str] = []
+
+    @property
+    def grounds(self) -> Paired | None:
+        """The evidence that the verdict rests on."""
+        return self.held_out_with_crashes or self.held_out
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["error", "warning"]
+    message: str
+
+
+def error(message: str) -> Finding:
+    return Finding("error", message)
+
+
+def warning(message: str) -> Finding:
+    return Finding("warning", message)
+
+
+def some(names: Iterable[object]) -> str:
+    """The first few, so that a thousand wrong ids make one readable finding."""
+    return listed([shorten(str(name), 60) for name in names])

@@ -1,0 +1,200 @@
+"""Results in plain words, so that screens, reports and the terminal say the same thing."""
+
+import math
+from collections.abc import Sequence
+
+from llmobs_tui.engine.core.results import FinalResult, GuardrailResult, IterationRow, MetricMean
+from llmobs_tui.engine.core.stats import ALPHA, Paired
+from llmobs_tui.engine.core.trial import DropCause, Trial
+from llmobs_tui.engine.core.values import counted
+
+_IDS_NAMED = 5
+_DECISIONS = {
+    ("kept", "significant"): "Kept: better on validation",
+    ("kept", "within_noise"): "Kept: better on validation, though it may be noise",
+    ("kept", "promoted"): "Kept: better on validation, also over more passes",
+    ("discarded", "within_noise"): "Discarded: no better",
+    ("discarded", "regression"): "Discarded: worse",
+    ("discarded", "audit_failed"): "Discarded: vetoed",
+}
+_DROPS: dict[DropCause, str] = {
+    "no_proposal": "no change came of it",
+    "declined": "the proposer chose to edit nothing",
+    "unusable": "it could not be run",
+    "repeat": "it repeats a change that was dropped twice",
+    "budget": "the budget ran out",
+    "fixed_none": "it fixed no case that it was probed on",
+    "only_quoted": "it quotes validation cases, and fixed no other",
+    "errors": "it crashed on more cases than it fixed",
+    "broke_more": "it broke at least as much as it fixed",
+    "breach": "it would break a metric's bound",
+    "traced": "its stack's harm was traced to it",
+    "conflict": "it could not be parted from a harmful trial before it",
+}
+
+
+def trial_outcome_in_words(trial: Trial, row: IterationRow | None = None) -> str:
+    """`row` is that of its iteration, once that is decided."""
+    if trial.cause:
+        return f"Dropped: {_DROPS[trial.cause]}"
+    if trial.outcome == "open":
+        return "Not finished"
+    if row is None:
+        return "Accepted into the stack"
+    return "Kept" if row.decision == "kept" else "Accepted, but its stack was not kept"
+
+
+def trial_in_words(trial: Trial, row: IterationRow | None = None) -> str:
+    """Its outcome, and the evidence for that."""
+    found, parts = trial.findings, [f"{trial_outcome_in_words(trial, row)}."]
+    if trial.target:
+        parts.append(f"Aimed at {trial.target}.")
+    if found.probed:
+        parts.append(
+            f"Probed on {counted(found.probed, 'case')}, it fixed {cases_in_words(found.fixed)} "
+            f"and broke {cases_in_words(found.broken)}."
+        )
+    if trial.traced:
+        parts.append(
+            f"In a sample of the cases that its stack changed, it fixed "
+            f"{cases_in_words(trial.traced.fixed)} and broke {cases_in_words(trial.traced.broken)}."
+        )
+    return " ".join(filter(None, [*parts, found.detail, trial.error]))
+
+
+def round_in_words(trials: Sequence[Trial]) -> str:
+    stacked = sum(each.outcome == "accepted" for each in trials)
+    words = f"Its stack holds {stacked} of {counted(len(trials), 'trial')}."
+    if traced := [str(each.number) for each in trials if each.cause == "traced"]:
+        words += f" Harm was traced to trial {' and '.join(traced)}."
+    return words if stacked else f"It tried {counted(len(trials), 'trial')}."
+
+
+def decision_in_words(row: IterationRow) -> str:
+    """By the paired evidence where there is any, since `basis` goes by whole-pass means."""
+    if row.decision == "baseline":
+        return "Baseline"
+    if row.decision == "no_change":
+        return "No change: nothing could be tried" if row.error else "No change"
+    if row.stated_as:
+        return row.stated_as
+    if row.grounds and row.decision == "kept" and row.basis != "promoted":
+        return _DECISIONS["kept", "significant" if row.grounds.p_value < ALPHA else "within_noise"]
+    if row.grounds and row.decision == "discarded" and row.basis != "audit_failed":
+        return _DECISIONS[
+            "discarded", "regression" if row.grounds.p_value < ALPHA else "within_noise"
+        ]
+    fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
+    return _DECISIONS.get((row.decision, row.basis or ""), fallback)
+
+
+def cases_in_words(cases: Sequence[str]) -> str:
+    """The count, and the first few ids."""
+    if not cases:
+        return "none"
+    more = ", …" if len(cases) > _IDS_NAMED else ""
+    return f"{len(cases):,} ({', '.join(cases[:_IDS_NAMED])}{more})"
+
+
+def places_for(*scores: float) -> int:
+    """Three decimals, or as many more as a small cost needs to show two digits."""
+    largest = max(map(abs, scores))
+    return min(9, max(3, 1 - math.floor(math.log10(largest)))) if largest else 3
+
+
+def crashes_in_words(mended: Sequence[str], with_crashes: Paired | None) -> str:
+    words = f"It no longer crashes on {counted(len(mended), 'case')}"
+    if with_crashes is None:
+        return f"{words}, which earns nothing on this metric."
+    return (
+        f"{words}. With the worst score assumed for each such crash, the difference is "
+        f"{evidence_in_words(with_crashes)}."
+    )
+
+
+def p_in_words(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+
+
+def evidence_in_words(paired: Paired) -> str:
+    low, high = paired.ci95
+    cases = counted(paired.n, "case")
+    if paired.units != paired.n:
+        cases += f" in {counted(paired.units, 'group')}"
+    places = places_for(paired.baseline, paired.best)
+    return (
+        f"{paired.delta:+.{places}f} (95% interval {low:+.{places}f} to {high:+.{places}f}, "
+        f"{p_in_words(paired.p_value)}, {cases})"
+    )
+
+
+def movement_in_words(paired: Paired) -> str:
+    places = places_for(paired.baseline, paired.best)
+    return f"from {paired.baseline:.{places}f} to {paired.best:.{places}f}"
+
+
+def verdict_in_words(final: FinalResult) -> str:
+    held_out = final.held_out
+    if final.verdict is None:
+        return "This run records no held-out verdict."
+    if final.grounds is None and final.held_out_evaluations:
+        return "No gain. The changed app got no score on the held-out cases."
+    if final.grounds is None and final.baseline_score is None:
+        return "No gain. The run was finished before its baseline was measured."
+    if final.grounds is None:
+        return "No gain. No change was kept, so the test cases were not opened."
+    scores = "The baseline got no score on the held-out cases."
+    if held_out is not None:
+        which = " that both versions scored" if final.held_out_mended else ""
+        scores = (
+            f"On the held-out cases{which} the score went {movement_in_words(held_out)}: "
+            f"{evidence_in_words(held_out)}."
+        )
+    if final.held_out_mended:
+        scores += f" {crashes_in_words(final.held_out_mended, final.held_out_with_crashes)}"
+    if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
+        scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
+    doubt = "That may be chance."
+    if final.held_out_guardrails:
+        doubt = f"But there {' and '.join(map(breach_in_words, final.held_out_guardrails))}."
+    return {
+        "improved": f"Improved. {scores}",
+        "inconclusive": f"Inconclusive. {scores} {doubt}",
+        "no_gain": f"No gain. {scores} The baseline stays best.",
+    }[final.verdict]
+
+
+def breach_in_words(result: GuardrailResult) -> str:
+    subject = f"the {result.noun} {result.name}"
+    if result.value is None:
+        return f"{subject} could not be measured"
+    too_low = result.min is not None and result.value < result.min
+    side, bound = ("below its min", result.min) if too_low else ("above its max", result.max)
+    return f"{subject} is {told_apart(result.value, bound)}, {side} of {bound:g}"
+
+
+def told_apart(value: float, bound: float | None) -> str:
+    """Four digits, or as many more as show that it is not the bound."""
+    shown = (f"{value:.{digits}g}" for digits in range(4, 17))
+    return next((each for each in shown if float(each) != bound), repr(value))
+
+
+def number_in_words(value: float | None) -> str:
+    return "–" if value is None else f"{value:,.{0 if abs(value) >= 1000 else places_for(value)}f}"
+
+
+def metric_in_words(mean: MetricMean) -> str:
+    if mean.value is None:
+        return "not measured"
+    part = f" over {mean.measured:,} of {mean.outputs:,}" if mean.measured < mean.outputs else ""
+    return number_in_words(mean.value) + part
+
+
+def bound_in_words(result: GuardrailResult) -> str:
+    bounds = [
+        f"{words} {bound:g}"
+        for words, bound in (("at least", result.min), ("at most", result.max))
+        if bound is not None
+    ]
+    now = number_in_words(result.value)
+    return f"The mean of {result.name} must be {' and '.join(bounds)}; it is now {now}."

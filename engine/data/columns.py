@@ -1,0 +1,106 @@
+"""Finding a column, or a field below one, however its name is spaced or capitalised."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from functools import lru_cache
+
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.values import Json, shorten
+
+MISSING: Json = object()
+_ALL_BUT_LAST = ":-1"
+_INDEX = re.compile(r"-?[0-9]{1,9}")
+_MOST_NAMES_SHOWN = 12
+
+
+class Cells(dict[str, str]):
+    """A row of a table. Unlike JSON it holds only text, so a blank cell means no value."""
+
+    shown: dict[str, str] = {}  # cells that a workbook shows otherwise than it stores: 50% for 0.5
+
+
+def plain_name(name: str) -> str:
+    """`Expected Output `, `expected-output` and `expectedOutput` are all one name."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+@lru_cache(maxsize=256)
+def steps_of(path: str) -> tuple[str, ...]:
+    """`turns[0].text` and `turns.0.text` are the same three steps."""
+    return tuple(re.sub(r"\[(:?-?[0-9]+)\]", r".\1", path).split("."))
+
+
+def contains(outer: str, inner: str) -> bool:
+    """Whether the value at the path `outer` is, or holds, the one at `inner`."""
+    above, below = ([plain_name(step) for step in steps_of(path)] for path in (outer, inner))
+    return below[: len(above)] == above
+
+
+def lookup(record: dict[str, Json], path: str) -> Json:
+    """The value at `path`, or MISSING. A column whose own name has dots wins over a path."""
+    if path in record:
+        return record[path]
+    if (name := _match(tuple(record), path)) is not None:
+        return record[name]
+    steps = steps_of(path)
+    if len(steps) == 1:
+        return MISSING
+    value: Json = record
+    for step in steps:
+        value = _step_into(value, step)
+    return value
+
+
+def lookup_optional(record: dict[str, Json], path: str) -> Json:
+    """The value at `path`, or None where there is none or the cell is blank."""
+    value = lookup(record, path)
+    if value is MISSING or (type(record) is Cells and isinstance(value, str) and not value.strip()):
+        return None
+    return value
+
+
+def decoded(value: Json) -> Json:
+    """The object or list that a cell holds as JSON text, or else the value as it is."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        try:
+            return parse_json(value)
+        except ValueError:
+            pass
+    return value
+
+
+def no_such_column(
+    path: str, names: Iterable[str], setting: str | None, noun: str = "column"
+) -> str:
+    names = list(names)
+    shown = ", ".join(shorten(name, 40) for name in names[:_MOST_NAMES_SHOWN]) or "nothing"
+    more = ", …" if len(names) > _MOST_NAMES_SHOWN else ""
+    nearest = get_close_matches(path, names, 1)
+    guess = f' Did you mean "{nearest[0]}"?' if nearest else ""
+    advice = f"Name it with {setting}" if setting else "Correct the name in the config"
+    return f'there is no {noun} "{path}" (found: {shown}{more}).{guess} {advice}'
+
+
+def _step_into(value: Json, step: str) -> Json:
+    value = decoded(value)
+    if isinstance(value, dict):
+        name = _match(tuple(value), step)
+        return MISSING if name is None else value[name]
+    if isinstance(value, list):
+        if step == _ALL_BUT_LAST:
+            return value[:-1]
+        if _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value):
+            return value[int(step)]
+    return MISSING
+
+
+@lru_cache(maxsize=256)
+def _match(names: tuple[str, ...], wanted: str) -> str | None:
+    if wanted in names:
+        return wanted
+    plain = plain_name(wanted)
+    alike = [name for name in dict.fromkeys(names) if plain_name(name) == plain]
+    if len(alike) > 1:
+        raise ValueError(f'both "{alike[0]}" and "{alike[1]}" could be "{wanted}". Rename one')
+    return alike[0] if alike else None

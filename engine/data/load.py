@@ -1,0 +1,213 @@
+"""From records to cases, each with an id of its own."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+from unicodedata import normalize
+
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import DataConfig
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.limits import MAX_CASES
+from llmobs_tui.engine.core.values import Json, shorten
+from llmobs_tui.engine.data.columns import (
+    MISSING,
+    Cells,
+    contains,
+    decoded,
+    lookup,
+    lookup_optional,
+    no_such_column,
+)
+from llmobs_tui.engine.data.promptfoo import holds_tests, promptfoo_records
+from llmobs_tui.engine.data.rows import IN_CONFIG, read_records
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
+
+
+def content_of(value: Json) -> str:
+    """Equal for values that differ only in key order, outer spaces or how accents are stored."""
+    return normalize("NFC", value.strip() if isinstance(value, str) else _canonical(value))
+
+
+class Ids:
+    """Hands out each id once."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, str] = {}
+        self._copies: dict[str, int] = {}
+
+    def claim(self, given: str, where: str) -> str:
+        if given in self._places:
+            first = self._places[given]
+            raise InputError(
+                f'{where}: the id "{shorten(given, 60)}" is already used at {first}. '
+                "Each case needs an id of its own."
+            )
+        if len(self._places) == MAX_CASES:
+            raise InputError(f"{where}: there are more than the limit of {MAX_CASES:,} cases.")
+        self._places[given] = where
+        return given
+
+    def derive(self, where: str, *parts: Json) -> str:
+        """An id from content alone, so reordering and appending rows change none."""
+        content = "\0".join([content_of(part) for part in parts if part is not None])
+        derived = "c" + sha256(content.encode(errors="replace")).hexdigest()[:11]
+        if derived in self._places:
+            copy = self._copies[derived] = self._copies.get(derived, 1) + 1
+            derived = f"{derived}-{copy}"
+        return self.claim(derived, where)
+
+
+def load_cases(
+    path: Path, data: DataConfig, *, needs_reference: bool, carry: Sequence[str] = ()
+) -> list[Case]:
+    """The columns in `carry` go to each case's `metadata`, under the names given here."""
+    if needs_reference and holds_tests(path, data):
+        records, data = promptfoo_records(path, data)
+    else:
+        records = read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
+    if cases := cases_from_records(records, data, needs_reference=needs_reference, carry=carry):
+        return cases
+    raise InputError(f"{path} holds no cases.")
+
+
+def cases_from_records(
+    records: Iterable[tuple[str, dict[str, Json]]],
+    data: DataConfig,
+    *,
+    needs_reference: bool,
+    carry: Sequence[str] = (),
+) -> list[Case]:
+    """Each record comes after a text that says where it is, for messages."""
+    for column in data.input_columns:
+        if contains(column, data.expected):
+            raise InputError(
+                f'Under [data], the input "{column}" holds the expected output "{data.expected}", '
+                "which the app must never receive. Name only the fields that the app should get."
+            )
+    reader = CaseReader(data, needs_reference=needs_reference, carry=carry)
+    cases = [_as_shown(reader.read(where, record), record, data) for where, record in records]
+    reader.check_columns_were_seen()
+    return cases
+
+
+def _as_shown(case: Case, record: dict[str, Json], data: DataConfig) -> Case:
+    """A reference is what its workbook shows. The id comes from what it stores, and so stays."""
+    if isinstance(record, Cells) and (shown := lookup_optional(record.shown, data.expected)):
+        return replace(case, expected=shown)
+    return case
+
+
+class CaseReader:
+    """Reads the records of one data set, and keeps their ids apart."""
+
+    def __init__(
+        self,
+        data: DataConfig,
+        *,
+        needs_reference: bool,
+        setting: str = IN_CONFIG,
+        carry: Sequence[str] = (),
+    ):
+        self._data = data
+        self._needs_reference = needs_reference
+        self._setting = setting
+        self._carry = carry
+        self._ids = Ids()
+        self._first: tuple[str, list[str]] | None = None
+        # A column that the user named may be empty in some records, but not absent from all.
+        self._unseen: dict[str, str | None] = {
+            column: setting.format(key)
+            for key in ("expected", "id", "group")
+            if (column := getattr(data, key)) and column != DataConfig.model_fields[key].default
+        }
+        self._unseen |= {column: None for column in carry if column not in self._unseen}
+
+    def read(self, where: str, record: dict[str, Json]) -> Case:
+        data = self._data
+        try:
+            if self._unseen:
+                self._note_columns(where, record)
+            value = self._input(record)
+            expected = lookup_optional(record, data.expected)
+            if isinstance(expected, str) and type(record) is Cells:
+                expected = expected.strip()
+            if expected is None and self._needs_reference:
+                raise ValueError(self._absence(record, data.expected, "expected"))
+            group = _label(record, data.group) if data.group else None
+            given = _label(record, data.id)
+            metadata = self._metadata(record)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from None
+        if given is None:
+            derived = self._ids.derive(where, value, expected, group)
+            return Case(derived, value, expected, group, metadata)
+        return Case(self._ids.claim(given, where), value, expected, group, metadata)
+
+    def check_columns_were_seen(self) -> None:
+        if self._first and self._unseen:
+            (where, names), (column, setting) = self._first, next(iter(self._unseen.items()))
+            raise InputError(f"{where}: {no_such_column(column, names, setting)}.")
+
+    def _metadata(self, record: dict[str, Json]) -> dict[str, Json] | None:
+        values = ((each, lookup_optional(record, _path_of(record, each))) for each in self._carry)
+        return {
+            column: value.strip() if isinstance(value, str) else value
+            for column, value in values
+            if value is not None
+        } or None
+
+    def _note_columns(self, where: str, record: dict[str, Json]) -> None:
+        self._first = self._first or (where, list(record))
+        self._unseen = {
+            column: setting
+            for column, setting in self._unseen.items()
+            if lookup(record, _path_of(record, column) if setting is None else column) is MISSING
+        }
+
+    def _input(self, record: dict[str, Json]) -> Json:
+        columns = self._data.input
+        if isinstance(columns, str):
+            if (value := lookup_optional(record, columns)) is None:
+                raise ValueError(self._absence(record, columns, "input"))
+            return _chat_or_text(value) if type(record) is Cells else value
+        fields = {column: lookup(record, column) for column in columns}
+        for column, value in fields.items():
+            if value is MISSING:
+                raise ValueError(self._absence(record, column, "input"))
+        return fields
+
+    def _absence(self, record: dict[str, Json], column: str, key: str) -> str:
+        if lookup(record, column) is MISSING:
+            return no_such_column(column, record, self._setting.format(key))
+        reason = ", and the scorer compares with it" if key == "expected" else ""
+        return f'"{column}" is empty{reason}. Fill it in, or remove the row'
+
+
+def _path_of(record: dict[str, Json], carried: str) -> str:
+    """Datadog and `import` keep further columns under `metadata`, where a bare name finds them."""
+    return f"metadata.{carried}" if lookup(record, carried) is MISSING else carried
+
+
+def _chat_or_text(cell: Json) -> Json:
+    """A table can hold a conversation only as JSON text."""
+    if not (isinstance(cell, str) and cell.startswith("[")):
+        return cell
+    turns = decoded(cell)
+    is_chat = isinstance(turns, list) and all(isinstance(t, dict) and "role" in t for t in turns)
+    return turns if turns and is_chat else cell
+
+
+def _label(record: dict[str, Json], column: str) -> str | None:
+    """An id or a group as text, so that 7, 7.0 and "7" are one."""
+    value = lookup_optional(record, column)
+    if value is None:
+        return None
+    if isinstance(value, (dict, list)):
+        raise ValueError(f'"{column}" must be a text or a number, not a list or an object')
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip() or None

@@ -1,0 +1,178 @@
+"""Datadog's spans, from its API or from a file, as conversations and as the records of cases."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.core.messages import at, chat_messages, first_of, objects, words
+from llmobs_tui.engine.core.values import Fields, Json
+from llmobs_tui.engine.data.logs import spans as joining
+from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
+
+_UNTELLING_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
+
+
+def span_of(event: Fields) -> Span:
+    """From a span as ddtrace sends it, or as the API gives it back. Raises ValueError."""
+    meta = event["meta"] if isinstance(event.get("meta"), dict) else event
+    kind = words(at(meta, "span", "kind") or first_of(meta, "span.kind", "span_kind", "kind"))
+    span = Span(
+        words(event.get("trace_id")),
+        words(event.get("span_id")),
+        words(event.get("parent_id")),
+        name=words(event.get("name")),
+        start=nanoseconds(event.get("start_ns")),
+        input=_side(meta.get("input"), "user"),
+        output=_side(meta.get("output"), "assistant"),
+        model=words(meta.get("model_name") or at(meta, "metadata", "model_name")),
+    )
+    if kind == "llm":
+        span.kind = "llm"
+    elif kind == "tool":
+        span.kind, span.call_id = "tool", words(at(meta, "metadata", "tool_id"))
+    else:
+        span.kind = "step" if kind in ("embedding", "retrieval") else "wrapper"
+    span.end = span.start and span.start + nanoseconds(event.get("duration"))
+    if event.get("status") == "error":
+        cause = at(meta, "error", "message") or meta.get("error.message")
+        span.error = words(cause or at(meta, "error", "type") or "The span failed.")
+    tags = _tags(event.get("tags"))
+    span.session = words(event.get("session_id") or tags.get("session_id"))
+    span.metadata = {name: tag for name, tag in tags.items() if tag and name not in _UNTELLING_TAGS}
+    span.usage = usage_of(
+        *(at(event, "metrics", name) for name in ("input_tokens", "output_tokens"))
+    )
+    if isinstance(evaluations := event.get("evaluation"), dict):
+        span.scores = [
+            SourceScore(label, at(each, "value"), words(at(each, "reasoning")))
+            for label, each in evaluations.items()
+        ]
+    return span
+
+
+def _side(side: Json, role: str) -> Json:
+    """A plain text comes as a message with the role "", so its side says whose it is."""
+    if messages := objects(at(side, "messages"), "messages"):
+        return [message | {"role": message.get("role") or role} for message in messages]
+    return at(side, "value")
+
+
+def _tags(tags: Json) -> dict[str, Json]:
+    if isinstance(tags, list):
+        return {name: value for name, _, value in (words(tag).partition(":") for tag in tags)}
+    return tags if isinstance(tags, dict) else {}
+
+
+def conversation_of(name: str, spans: Iterable[Fields]) -> Conversation | None:
+    """None where the spans hold no messages. Raises ValueError for malformed ones."""
+    return _joined(name, [span_of(span) for span in spans])
+
+
+def conversations_of(spans: Iterable[Fields]) -> list[Conversation]:
+    """One for each session, and for each trace outside any; oldest first. Raises ValueError."""
+    found = sorted(map(span_of, spans), key=lambda span: span.start)
+    sessions = {span.trace: span.session for span in found if span.session}
+    groups = defaultdict(list)
+    for span in found:
+        groups[sessions.get(span.trace, span.trace)].append(span)
+    return [each for name, group in groups.items() if (each := _joined(name, group))]
+
+
+def _joined(name: str, spans: list[Span]) -> Conversation | None:
+    conversation = joining.conversation_of(name, joining.traces_of(spans)) if spans else None
+    return conversation if conversation and conversation.input else None
+
+
+def record_of(trace_id: str, spans: Sequence[Fields], *, keep_system: bool) -> Fields | None:
+    """From the LLM span with the most messages. None when the trace holds nothing to score."""
+    calls = [span for span in map(span_of, spans) if span.kind == "llm"]
+    # Ties go by id, because backends list a trace's spans in different orders.
+    for call in sorted(calls, key=lambda call: (-_message_count(call), call.id)):
+        if (fields := _fields(call, keep_system)) is not None:
+            return {"id": trace_id} | fields
+    return None
+
+
+def _message_count(call: Span) -> int:
+    return sum(len(side) for side in (call.input, call.output) if isinstance(side, list))
+
+
+def _fields(call: Span, keep_system: bool) -> Fields | None:
+    """What the model was sent, and apart from it the answer, which the app must not be given."""
+    output = call.output
+    if isinstance(output, list):
+        output = _last_content(chat_messages(output), "assistant")
+    if not isinstance(call.input, list):
+        return (
+            {"input": call.input, "last_message": call.input, "output": output}
+            if call.input
+            else None
+        )
+    sent = chat_messages(call.input)
+    turns = [message for message in sent if message["role"] not in INSTRUCTIONS]
+    if not turns:
+        return None
+    return {
+        "input": sent if keep_system else turns,
+        "last_message": _last_content(turns, "user"),
+        "output": output,
+    }
+
+
+def _last_content(messages: list[Message], role: str) -> Json:
+    spoken = [message["content"] for message in messages if message["role"] == role]
+    # A message that only calls tools has no content inside, and an empty one at Datadog.
+    return (spoken[-1] or "") if spoken else None
+
+
+_VALUES = ("score_value", "boolean_value", "categorical_value", "json_value")
+
+
+def recognises(record: dict[str, Json]) -> bool:
+    if record.get("event_type") == "span" or isinstance(_body(record).get("spans"), list):
+        return "event_type" in record or "data" in record
+    if "data" in record:
+        return isinstance(_body(record).get("metrics"), list)
+    span = _body(record)
+    is_apm = {"start", "duration", "name"} <= span.keys()
+    return "span_id" in span and ("start_ns" in span or "span_kind" in span or is_apm)
+
+
+def read(record: dict[str, Json]) -> Iterator[Span | SourceScore]:
+    body = _body(record)
+    if "span_id" in body:
+        yield span_of(body) if "start" not in body else _inside_apm(body)
+        return
+    shared = {name: body[name] for name in ("session_id", "tags") if name in body}
+    yield from (span_of(shared | span) for span in objects(body.get("spans"), "spans"))
+    yield from map(_score, objects(body.get("metrics"), "metrics"))
+
+
+def _body(record: dict[str, Json]) -> dict[str, Json]:
+    body = at(record, "data", "attributes") or record.get("attributes")
+    return body if isinstance(body, dict) else record
+
+
+def _inside_apm(outer: dict[str, Json]) -> Span:
+    inner = at(outer, "meta_struct", "_llmobs")
+    if not isinstance(inner, dict):
+        return Span("", "", kind="step")  # a query or a request, which APM traces too
+    status = "error" if outer.get("error") else "ok"
+    event = {name: outer.get(name) for name in ("trace_id", "span_id", "name", "duration")}
+    span = span_of(event | {"start_ns": outer["start"], "status": status, "meta": {}} | inner)
+    if span.error and not at(inner, "meta", "error"):
+        span.error = words(at(outer, "meta", "error.message")) or span.error
+    return span
+
+
+def _score(metric: dict[str, Json]) -> SourceScore:
+    target, tag = at(metric, "join_on", "span") or metric, at(metric, "join_on", "tag")
+    session = at(tag, "value") if at(tag, "key") == "session_id" else metric.get("session_id")
+    return SourceScore(
+        words(metric.get("label")),
+        first_of(metric, *_VALUES),
+        words(metric.get("reasoning")),
+        words(at(target, "trace_id")),
+        words(at(target, "span_id")),
+        words(session),
+    )

@@ -1,0 +1,237 @@
+"""One conversation a row: message logs, results files, our own rows, and any table with a chat."""
+
+from collections.abc import Iterator
+
+from llmobs_tui.engine.core.conversation import Conversation, Message, ends_in_answer, text_of
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.messages import (
+    at,
+    chat_messages,
+    first_of,
+    looks_like_chat,
+    payload,
+    reply_messages,
+    request_messages,
+    said,
+    with_instructions,
+    words,
+)
+from llmobs_tui.engine.core.values import Json, as_text, listed
+from llmobs_tui.engine.data.columns import (
+    MISSING,
+    Cells,
+    lookup,
+    lookup_optional,
+    no_such_column,
+    plain_name,
+)
+from llmobs_tui.engine.data.load import Ids
+from llmobs_tui.engine.data.logs.options import FLAG, LogOptions, score_of
+
+IMPORTED, RESULTS = "llmobs-tui", "results"
+
+_OWN_KEYS = frozenset(("id", "input", "trace", "output", "error", "score"))
+CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id", "custom_id")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
+
+
+class RowReader:
+    """Finds the columns anew in each row, since rows of JSON need not have the same ones."""
+
+    def __init__(self, options: LogOptions) -> None:
+        self._options = options
+        self._tried = options.tried
+        # As a census makes them, so that labels fit a results file that has no ids.
+        self._ids = Ids()
+        named = {"messages": options.messages, **options.columns}
+        self._unseen = {part: column for part, column in named.items() if column}
+        self._names: list[str] = []
+
+    def read(self, record: dict[str, Json]) -> tuple[str, Conversation]:
+        """With the name of its format. Raises ValueError."""
+        self._names = self._names or list(record)
+        self._unseen = {
+            part: column
+            for part, column in self._unseen.items()
+            if lookup(record, column) is MISSING
+        }
+        columns = self.columns(record)
+        parts = {part: lookup_optional(record, column) for part, column in columns.items()}
+        is_own = is_imported(record)
+        if "messages" in parts:
+            name, messages = _chat_format(record, parts["messages"]), _chat(record, columns, parts)
+        elif parts.get("input") is not None:
+            name, messages = IMPORTED if is_own else RESULTS, _exchange(parts, is_own)
+        else:
+            raise ValueError(
+                f"no chat messages and no input were found among {listed(list(record), 12)}. "
+                "Name a column with --messages or --input"
+            )
+        if type(record) is Cells and isinstance(parts.get("expected"), str):
+            parts["expected"] = parts["expected"].strip()
+        if record.get("output_message") and text_of(messages[-1]) == parts.get("output"):
+            messages[-1:] = chat_messages([record["output_message"]])
+        metadata = _metadata(record, columns, parts)
+        asked = parts.get("input")
+        identity = [_as_a_case_holds(asked, record), parts.get("expected")]
+        return name, Conversation(
+            id_text(parts.get("id"))
+            or self._ids.derive("", *([messages] if asked is None else identity)),
+            messages,
+            error_text(lookup_optional(record, "error")),
+            score_of(parts.get("score")),
+            words(parts.get("justification")),
+            parts.get("expected"),
+            metadata,
+        )
+
+    def check_columns_were_seen(self) -> None:
+        """A column that the user named may be absent from some rows, but not from all."""
+        if self._names and self._unseen:
+            part, column = next(iter(self._unseen.items()))
+            problem = no_such_column(column, self._names, FLAG.format(part))
+            raise InputError(f"In these logs {problem}.")
+
+    def columns(self, record: dict[str, Json]) -> dict[str, str]:
+        columns = {}
+        for part, candidates in self._tried.items():
+            for column in candidates:
+                if lookup(record, column) is not MISSING:
+                    columns[part] = column
+                    break
+        if chat := self._options.messages or self._chat_column(record, columns):
+            columns = {part: each for part, each in columns.items() if each != chat}
+            columns["messages"] = chat
+            name = next(_present(record, CONVERSATION_IDS), None)
+            if name and not columns.keys() & {"id", "input"}:
+                columns["id"] = name
+        return columns
+
+    def _chat_column(self, record: dict[str, Json], columns: dict[str, str]) -> str | None:
+        """The column that holds the whole conversation, unless the row has it in parts."""
+        if "input" in self._options.columns:
+            return None
+        if "input" in columns and looks_like_chat(_decoded(lookup(record, columns["input"]))):
+            return None
+        if lookup(record, "messages") is not MISSING and "input" not in columns:
+            return "messages"
+        taken = {plain_name(column) for column in columns.values()} if "input" in columns else set()
+        found = list(_chats({k: v for k, v in record.items() if plain_name(k) not in taken}))
+        if "messages" in found:
+            return "messages"
+        if "input" in columns and "output" in columns:
+            return None
+        if len(found) > 1:
+            raise ValueError(
+                f"several columns hold chat messages ({listed(found)}). Name one with --messages"
+            )
+        return found[0] if found else None
+
+
+def is_imported(record: dict[str, Json]) -> bool:
+    return record.keys() >= _OWN_KEYS
+
+
+def holds_chat(record: dict[str, Json], options: LogOptions) -> bool:
+    """Whether one column has the whole conversation. Raises ValueError where several might."""
+    column = RowReader(options).columns(record).get("messages")
+    return column is not None and lookup(record, column) is not MISSING
+
+
+def id_text(value: Json) -> str:
+    """So that 7, 7.0 and "7" are one id."""
+    return words(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def error_text(error: Json) -> str | None:
+    if not error or words(error).strip().lower() in ("false", "null", "none", "0", ""):
+        return None
+    return as_text(at(error, "message") or error)
+
+
+def _present(record: dict[str, Json], names: tuple[str, ...]) -> Iterator[str]:
+    return (name for name in names if lookup_optional(record, name) is not None)
+
+
+def _decoded(value: Json) -> Json:
+    """A table can hold a conversation only as JSON text."""
+    return payload(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+
+
+def _as_a_case_holds(value: Json, record: dict[str, Json]) -> Json:
+    return _decoded(value) if type(record) is Cells and looks_like_chat(_decoded(value)) else value
+
+
+def _chats(fields: dict[str, Json], above: str = "") -> Iterator[str]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from _chats(value, f"{above}{name}.")
+        elif looks_like_chat(_decoded(value)):
+            yield above + name
+
+
+def _chat_format(record: dict[str, Json], chat: Json) -> str:
+    contents = (at(message, "content") for message in chat) if isinstance(chat, list) else ()
+    blocks = (block for content in contents if isinstance(content, list) for block in content)
+    is_anthropic = "system" in record or any(at(b, "type") in _ANTHROPIC_BLOCKS for b in blocks)
+    return "anthropic-messages" if is_anthropic else "openai-messages"
+
+
+def _chat(
+    record: dict[str, Json], columns: dict[str, str], parts: dict[str, Json]
+) -> list[Message]:
+    messages = request_messages(parts["messages"])
+    if not messages:
+        raise ValueError(f'"{columns["messages"]}" holds no chat messages')
+    parent = columns["messages"].rpartition(".")[0]
+    prompt = first_of(lookup(record, parent) if parent else record, "system", "instructions")
+    reply = record if "choices" in record else parts.get("output")
+    return _answered(with_instructions(prompt, messages), reply)
+
+
+def _exchange(parts: dict[str, Json], is_own: bool) -> list[Message]:
+    messages = request_messages(parts["input"]) or [said("user", parts["input"])]
+    steps = _decoded(parts.get("trace"))
+    if looks_like_chat(steps):
+        trace = chat_messages(steps, "assistant")
+        is_whole = messages[-1] in trace and messages[-1]["role"] == "user"
+        messages = trace if is_whole else messages + trace
+        del parts["trace"]
+    if is_own and isinstance(parts.get("output"), str):
+        return [*messages, said("assistant", parts["output"])]  # even if the model said it twice
+    return _answered(messages, parts.get("output"))
+
+
+def _answered(messages: list[Message], output: Json) -> list[Message]:
+    if output is None:
+        return messages
+    is_structured = isinstance(output, dict | list)
+    reply = (reply_messages(output) if is_structured else None) or [said("assistant", output)]
+    if reply[: len(messages)] == messages:
+        return reply
+    if ends_in_answer(messages) and text_of(messages[-1]) == text_of(reply[-1]):
+        return messages
+    return messages + reply
+
+
+def _metadata(
+    record: dict[str, Json], columns: dict[str, str], parts: dict[str, Json]
+) -> dict[str, Json]:
+    """Every column that is not shown otherwise."""
+    shown = ("messages",) if "messages" in columns else ("input", "trace")
+    used = [c for part, c in columns.items() if part in shown or part not in ("input", "trace")]
+    taken = {plain_name(name) for name in (*used, "error", "output_message", "choices")}
+    if "messages" in columns:
+        taken |= {"system", "instructions", plain_name(columns["messages"].partition(".")[0])}
+    rest = {
+        name: value
+        for name, value in record.items()
+        if plain_name(name) not in taken and value not in (None, "")
+    }
+    if "messages" not in columns and parts.get("trace"):
+        rest["trace"] = parts["trace"]  # it is no chat
+    given = payload(rest.get("metadata"))
+    if isinstance(given, dict):
+        del rest["metadata"]
+        return given | rest
+    return rest

@@ -1,1 +1,0 @@
-"""The things that the product is about, and pure functions of them."""

@@ -1,0 +1,1 @@
+"""Scoring a version on cases, comparing versions, and the gate."""

@@ -1,0 +1,305 @@
+"""Running a version on cases and scoring it. Only what the log does not hold yet is done."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import partial
+from statistics import fmean
+
+from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.concurrency import for_each
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.core.results import IterationRow, Version
+from llmobs_tui.engine.core.score import Score, Unscored
+from llmobs_tui.engine.core.values import Json, shorten
+from llmobs_tui.engine.core.wording import number_in_words
+from llmobs_tui.engine.evaluation.context import Scoring
+from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
+from llmobs_tui.engine.store.events import (
+    ErrorsCleared,
+    EvaluationOpened,
+    OutputRecorded,
+    Purpose,
+    Rejudged,
+    RubricFixed,
+    ScoreRecorded,
+)
+from llmobs_tui.engine.store.view import RunView
+
+
+def open_evaluation(
+    run: Scoring,
+    version: Version,
+    cases: Collection[Case],
+    *,
+    passes: int,
+    split: Split = "val",
+    purpose: Purpose = "score",
+    iteration: int | None = None,
+) -> Evaluation:
+    """The version's evaluation of this kind, with at least that many passes."""
+    state = run.state
+    # A check asks how things stand now, so an earlier one is no answer.
+    if purpose != "check" and (evaluation := state.find_evaluation(version, split, purpose)):
+        if passes > evaluation.opened.passes:
+            run.journal.record(evaluation.opened.replace(passes=passes))
+        return evaluation
+    return add_evaluation(
+        run, version, cases, passes, split=split, purpose=purpose, iteration=iteration
+    )
+
+
+def add_evaluation(
+    run: Scoring,
+    version: Version,
+    cases: Collection[Case],
+    passes: int,
+    *,
+    split: Split = "val",
+    purpose: Purpose = "score",
+    iteration: int | None = None,
+) -> Evaluation:
+    state, number = run.state, len(run.state.evaluations)
+    run.journal.record(
+        EvaluationOpened(
+            number=number,
+            version=version.number,
+            sha=version.sha,
+            split=split,
+            purpose=purpose,
+            cases=None if purpose == "score" else [case.id for case in cases],
+            iteration=state.iteration if iteration is None else iteration,
+            case_count=len(cases),
+            passes=passes,
+            rubric=state.rubric.number,
+        )
+    )
+    return state.evaluations[number]
+
+
+async def measure(
+    run: Scoring, evaluation: Evaluation, cases: Collection[Case], phase: str, *, trusted: bool
+) -> None:
+    """Finish the evaluation. Too many errors of a `trusted` version stop the run at once."""
+    await _Measurement(run, evaluation, cases, trusted).finish(phase)
+    if trusted and (overrun := pass_with_too_many_errors(run, evaluation)):
+        raise stop_for_errors(overrun, evaluation)
+
+
+def pass_with_too_many_errors(run: Scoring, evaluation: Evaluation) -> Pass | None:
+    allowed = allowed_errors(run, evaluation)
+    return next((each for each in evaluation.passes if each.errors > allowed), None)
+
+
+def errors_in_words(one_pass: Pass, evaluation: Evaluation) -> str:
+    counts = f"{one_pass.scored:,} of {evaluation.opened.case_count:,} scored"
+    causes = Counter([*one_pass.app_errors.values(), *one_pass.scoring_errors.values()])
+    cause, times = causes.most_common(1)[0]
+    if evaluation.opened.split == "test" and times == 1:
+        # An error that only one case has may quote that case, which is still sealed.
+        return f"{counts}; no two cases share a cause, so only events.jsonl shows them"
+    return (
+        f"{counts}; the commonest cause ({times:,} of {one_pass.errors:,}): {shorten(cause, 600)}"
+    )
+
+
+def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
+    return RunStopped(
+        f"Too many errors: {errors_in_words(one_pass, evaluation)}\n"
+        "Mend the cause, or raise max_error_rate, and resume: the unscored cases are tried again. "
+        "A change to the app's own code needs a new run."
+    )
+
+
+def allowed_errors(run: Scoring, evaluation: Evaluation) -> float:
+    count = evaluation.opened.case_count
+    # A validation pass needs one score at least, to have a mean.
+    return min(run.config.max_error_rate * count, count - (evaluation.opened.split == "val"))
+
+
+class _Measurement:
+    def __init__(
+        self, run: Scoring, evaluation: Evaluation, cases: Collection[Case], trusted: bool
+    ) -> None:
+        self._run = run
+        self._evaluation = evaluation
+        self._cases = cases
+        self._allowed_errors = allowed_errors(run, evaluation)
+        self._stops_early = trusted
+        self._app: App | None = None
+
+    async def finish(self, phase: str) -> None:
+        journal, evaluation = self._run.journal, self._evaluation
+        for index, each in enumerate(evaluation.passes):
+            if self._run.retries_errors and each.errors > self._allowed_errors:
+                journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index))
+        total = len(self._cases) * len(evaluation.passes)
+        done = sum(each.scored + each.errors for each in evaluation.passes)
+        if done == total:
+            return
+        journal.enter(phase, total, done)
+        if any(each.output_at(case.id) is None for _, each, case in self._jobs()):
+            self._app = await self._run.app_of(evaluation.version)
+        try:
+            await for_each(self._jobs(), self._finish_case, self._run.config.concurrency)
+        except RunStopped as stop:
+            raise type(stop)(f"{stop.message}\n{self._how_far()}") from stop
+        journal.sync()
+
+    def _how_far(self) -> str:
+        passes, count = self._evaluation.passes, len(self._cases)
+        index = next((i for i, each in enumerate(passes) if each.scored + each.errors < count), 0)
+        return (
+            f"Pass {index + 1} of {len(passes)} has {passes[index].scored:,} of {count:,} scored. "
+            "No decision rests on it until it is whole."
+        )
+
+    def _jobs(self) -> Iterator[tuple[int, Pass, Case]]:
+        for index, each in enumerate(self._evaluation.passes):
+            for case in self._cases:
+                if self._stops_early and each.errors > self._allowed_errors:
+                    return
+                if not each.is_finished(case.id):
+                    yield index, each, case
+
+    async def _finish_case(self, job: tuple[int, Pass, Case]) -> None:
+        index, one_pass, case = job
+        journal = self._run.journal
+        output = journal.view.output(one_pass, case.id)
+        if output is None:
+            assert self._app is not None
+            answer = await self._app.answer(case.input)
+            output = OutputRecorded(
+                evaluation=self._evaluation.number,
+                case=case.id,
+                rep=index,
+                output=answer.output,
+                trace=answer.trace,
+                error=answer.error,
+                seconds=round(answer.seconds, 6),
+                ended_ms=time.time_ns() // 1_000_000,
+                cost_usd=answer.cost_usd,
+                input_tokens=answer.input_tokens,
+                output_tokens=answer.output_tokens,
+            )
+            output = journal.record(output)
+        if output.error is None:
+            journal.record(await self._score(case, output))
+
+    async def _score(self, case: Case, output: OutputRecorded) -> ScoreRecorded:
+        run = self._run
+        given = (case, output.output, output.trace, run.state.rubric.notes)
+        score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
+        values: dict[str, float] = {}
+        reasons: dict[str, str] = {}
+        for metric in run.config.named_metrics:
+            if metric.size and run.size_of:
+                values[metric.name] = run.size_of(self._evaluation.version)
+            if not metric.reads_output or isinstance(score, Unscored):
+                continue
+            result = await run.metric_scorers[metric.name].score(*given)
+            if isinstance(result, Score):
+                values[metric.name], reasons[metric.name] = result.value, result.justification
+            elif metric.is_bounded:
+                # An output that cannot be held to a bound must not slip past it.
+                score = Unscored(f"{metric.noun} {metric.name}: {result.cause}", result.raw_reply)
+            else:
+                reasons[metric.name] = result.cause
+        recorded = partial(
+            ScoreRecorded,
+            evaluation=output.evaluation,
+            case=case.id,
+            rep=output.rep,
+            rubric=self._evaluation.opened.rubric,
+        )
+        if isinstance(score, Unscored):
+            return recorded(error=score.cause, raw_reply=score.raw_reply)
+        return recorded(
+            score=score.value,
+            justification=score.justification,
+            guardrails=values or None,
+            reasons=reasons or None,
+        )
+
+
+def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:
+    kind = config.scorer.usage
+    assert kind is not None
+    if (value := output.usage(kind)) is None:
+        return Unscored(
+            f"The app reported no {kind}. A prompt app needs a model with a known price; any "
+            'other returns `cost_usd` and `input_tokens`, with `returns = "record"`.'
+        )
+    return Score(value, f"Its {kind} was {value:g}.")
+
+
+def fix_rubric(run: Scoring) -> None:
+    """Give the judge the notes as they stand now. Never call this inside an evaluation."""
+    if run.config.judges_per_case:
+        notes, _ = run.journal.notes_for("judge")
+        if notes != run.state.rubric.notes:
+            run.journal.record(RubricFixed(number=run.state.rubric.number + 1, notes=notes))
+
+
+async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
+    """A kept version's evaluation, judged again if need be. The app is not called."""
+    state, evaluation = run.state, run.state.evaluation_of(row)
+    rubric = state.rubric.number
+    done = {(row.iteration, row.rubric)} | {
+        (each.iteration, each.rubric) for each in state.rejudged
+    }
+    if (row.iteration, rubric) in done:
+        return evaluation
+    if evaluation.opened.rubric != rubric:
+        run.journal.record(evaluation.opened.replace(rubric=rubric))
+    await measure(run, evaluation, run.journal.view.cases().values(), "judging again", trusted=True)
+    last_rubric = max(number for iteration, number in done if iteration == row.iteration)
+    before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
+    after = fmean(pass_means(evaluation.passes))
+    cause = "The scorer changed" if state.rubric.scorers else "The domain notes changed the judge"
+    run.journal.notice(
+        f"rejudged-{row.iteration}-{rubric}",
+        f"{cause}, so the stored outputs of iteration {row.iteration} "
+        f"were judged again: {number_in_words(before)} became {number_in_words(after)}. "
+        "Earlier scores do not compare "
+        "with later ones.",
+        "info",
+    )
+    run.journal.record(Rejudged(iteration=row.iteration, rubric=rubric, before=before, after=after))
+    return evaluation
+
+
+def has_same_outputs(run: Scoring, evaluation: Evaluation, other: Evaluation) -> bool:
+    """Whether each output of its last pass is one that the other version gave too."""
+    view = run.journal.view
+
+    def outputs(passes: list[Pass], case: str) -> list[Json]:
+        return [(each.output, each.error) for one in passes if (each := view.output(one, case))]
+
+    return all(
+        output in outputs(other.passes, case)
+        for case in evaluation.opened.cases or view.cases()
+        for output in outputs(evaluation.passes[-1:], case)
+    )
+
+
+def all_zero_warning(view: RunView, passes: list[Pass]) -> str | None:
+    """A scorer that does not fit the outputs is likelier than an app that is never right."""
+    scores = {case: score for each in passes for case, score in each.scores().items() if score}
+    if scores or not view.state.objective.maximize or not passes[-1].scored:
+        return None
+    shown = view.failure(passes[-1], next(iter(passes[-1].scores())))
+    reference = (
+        "no reference" if shown.expected is None else f"the reference {_quote(shown.expected)}"
+    )
+    return (
+        f"Every case scored 0, so check that the scorer fits. Case {shown.id} has the output "
+        f"{_quote(shown.output)} and {reference}. {shorten(shown.justification, 200)}".strip()
+    )
+
+
+def _quote(value: Json) -> str:
+    return shorten(json.dumps(value, ensure_ascii=False), 200)

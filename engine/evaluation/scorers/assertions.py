@@ -1,0 +1,230 @@
+"""The assertions scorer: a case passes or fails as its promptfoo test would."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import yaml
+
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.score import Score, Unscored
+from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
+from llmobs_tui.engine.data.promptfoo import assertion_of, is_assertion_cell, unsupported
+from llmobs_tui.engine.evaluation.scorers import text
+from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION, Judge
+from llmobs_tui.engine.evaluation.scorers.reading import (
+    UnusableReference,
+    as_list,
+    composed,
+    output_text,
+    quoted,
+    reference_text,
+    same,
+    spelled,
+    tidy,
+)
+from llmobs_tui.engine.models.chat import Model
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+_RUBRIC = "llm-rubric"
+_RUBRIC_PASSES_AT = 0.5
+_KEYS = {"type", "value", "weight", "threshold", "metric"}
+
+
+@dataclass(frozen=True)
+class Assertion:
+    kind: str
+    negated: bool
+    value: Json
+    weight: float
+    threshold: float | None  # for a rubric: the judge's least score
+
+    def __str__(self) -> str:
+        name = f"not-{self.kind}" if self.negated else self.kind
+        return name if self.value is None else f"{name} {quoted(self.value)}"
+
+
+def assertions_of(expected: Json) -> tuple[list[Assertion], float | None]:
+    """A case's assertions and its threshold, from a cell, a list, or an object with `assert`."""
+    threshold, items = None, expected
+    if isinstance(expected, dict) and "assert" in expected:
+        threshold, items = _amount(expected, "threshold"), expected["assert"]
+    assertions = [_assertion(assertion_of(item)) for item in as_list(items) or [items]]
+    # An assertion that weighs nothing always passes.
+    if not (assertions := [each for each in assertions if each.weight]) or items == []:
+        raise UnusableReference("has no assertion that could fail")
+    return assertions, threshold
+
+
+def holds_assertions(expected: Json) -> bool:
+    """Whether a reference is written as assertions, and not as an answer."""
+    items = expected.get("assert") if isinstance(expected, dict) else expected
+    items = items if isinstance(items, list) else [items]
+    return bool(items) and all(
+        is_assertion_cell(item)
+        if isinstance(item, str)
+        else isinstance(item, dict) and item.keys() <= _KEYS and not unsupported(item)
+        for item in items
+    )
+
+
+def most_rubrics(cases: Iterable[Case]) -> int:
+    """The most judge's calls that one case needs. A reference that is unusable needs none."""
+    most = 0
+    for case in cases:
+        try:
+            most = max(most, sum(each.kind == _RUBRIC for each in assertions_of(case.expected)[0]))
+        except UnusableReference:
+            continue
+    return most
+
+
+class Assertions:
+    def __init__(
+        self, judge: Model | None, *, see_trace: bool = False, prompt_version: int = PROMPT_VERSION
+    ) -> None:
+        self._prompt_version = prompt_version
+        self._judge = judge
+        self._see_trace = see_trace
+
+    async def score(
+        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> Score | Unscored:
+        if case.expected is None:
+            return Unscored("The case has no assertions.")
+        try:
+            assertions, threshold = assertions_of(case.expected)
+        except UnusableReference as fault:
+            return Unscored(f"The reference {quoted(case.expected)} {fault}.")
+        earned = 0.0
+        failures: list[str] = []
+        for assertion in sorted(assertions, key=lambda each: each.kind == _RUBRIC):
+            if assertion.kind != _RUBRIC:
+                result = _checked(assertion, output)
+            elif failures and not threshold:
+                break  # the case has failed already, so no judge is paid
+            else:
+                result = await self._judged(assertion, case, output, trace, notes)
+            if isinstance(result, Unscored):
+                return result
+            passed = result.value >= (assertion.threshold or _RUBRIC_PASSES_AT)
+            earned += assertion.weight * (1 - result.value if assertion.negated else result.value)
+            if passed == assertion.negated:
+                failures.append(f"Failed {assertion}. {result.justification}".strip())
+        if threshold:
+            share = round(earned / sum(each.weight for each in assertions), 9)
+            summary = f"The weighted score is {share:.3g}, and the threshold {threshold:g}."
+            return Score(float(share >= threshold), " ".join([summary, *failures]))
+        if failures:
+            return Score(0.0, " ".join(failures))
+        return Score(1.0, f"Passed {counted(len(assertions), 'assertion')}.")
+
+    async def _judged(
+        self, rubric: Assertion, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> Score | Unscored:
+        if self._judge is None:
+            return Unscored("The case has an llm-rubric, and the run has no judge.")
+        criteria = (
+            f"Score 1 if the output meets this rubric, and 0 if not:\n{as_text(rubric.value)}"
+        )
+        if rubric.threshold:
+            criteria = f"Score how well the output meets this rubric:\n{as_text(rubric.value)}"
+        judge = Judge(
+            self._judge, criteria, see_trace=self._see_trace, prompt_version=self._prompt_version
+        )
+        return await judge.score(Case(case.id, case.input), output, trace, notes)
+
+
+def _assertion(item: dict[str, Json]) -> Assertion:
+    if fault := unsupported(item):
+        raise UnusableReference(f"cannot be checked: {fault}")
+    kind, value = item["type"].removeprefix("not-"), item.get("value")
+    if kind == "is-json":
+        if value := value or None:
+            _validator(as_text(value))
+    elif value is None or (value == "" and kind != "equals"):
+        raise UnusableReference(f"has an assertion {kind} with no value")
+    elif isinstance(value, dict | list) and kind not in ("equals", _RUBRIC):
+        raise UnusableReference(f"has an assertion {kind} whose value is no text")
+    elif kind == "regex":
+        text.compiled(reference_text(value))
+    weight = _amount(item, "weight")
+    threshold = _amount(item, "threshold") if kind == _RUBRIC else None
+    return Assertion(kind, kind != item["type"], value, 1 if weight is None else weight, threshold)
+
+
+def _amount(item: dict[str, Json], key: str) -> float | None:
+    value = item.get(key)
+    if value is None or (type(value) in (int, float) and 0 <= value <= 1e9):
+        return value
+    raise UnusableReference(f"has a `{key}` that is no number from 0 up")
+
+
+def _checked(assertion: Assertion, output: Json) -> Score | Unscored:
+    said, value = output_text(output), assertion.value
+    wanted = composed(reference_text(value))
+    match assertion.kind:
+        case "equals" if isinstance(value, dict | list):
+            holds = same(spelled(output), value)
+        case "equals":
+            holds = (
+                tidy(said if isinstance(output, str | dict) else reference_text(output))
+                == wanted.strip()
+            )
+        case "contains":
+            holds = wanted in composed(said)
+        case "icontains":
+            holds = wanted.casefold() in composed(said).casefold()
+        case "regex":
+            try:
+                holds = text.search(text.compiled(wanted), said) is not None
+            except TimeoutError:
+                return text.too_slow(wanted)
+        case _:
+            return _is_json(as_text(output), value)
+    return Score(float(holds))
+
+
+def _is_json(said: str, schema: Json) -> Score | Unscored:
+    try:
+        document = parse_json(said)
+    except ValueError:
+        return Score(0.0)
+    if schema is None:
+        return Score(1.0)
+    from referencing.exceptions import Unresolvable
+
+    try:
+        error = next(iter(_validator(as_text(schema)).iter_errors(document)), None)
+    except (Unresolvable, RecursionError):
+        return Unscored(
+            f"The schema {quoted(schema)} has a $ref that leads outside it, or in a circle."
+        )
+    return Score(1.0) if error is None else Score(0.0, f"The schema says {quoted(error.message)}.")
+
+
+@lru_cache(maxsize=256)
+def _validator(schema_text: str) -> "Validator":
+    # The library takes a tenth of a second to import, and few runs have a schema.
+    from jsonschema import Draft7Validator, SchemaError, validators
+    from referencing import Registry
+
+    try:
+        schema = spelled(schema_text)
+        if isinstance(schema, str) and not any(
+            isinstance(token, yaml.AliasToken) for token in yaml.scan(schema)
+        ):
+            schema = yaml.safe_load(schema)
+        if not isinstance(schema, dict):
+            raise UnusableReference("has an is-json whose value is no JSON Schema")
+        kind = validators.validator_for(schema, Draft7Validator)
+        kind.check_schema(schema)
+    except (yaml.YAMLError, SchemaError, RecursionError, TypeError) as error:
+        cause = shorten(str(error).partition("\n")[0], 80)
+        raise UnusableReference(f"has an is-json whose value is no JSON Schema: {cause}") from None
+    # With a registry of its own, it fetches no $ref from the network.
+    return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)

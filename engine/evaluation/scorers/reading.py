@@ -1,0 +1,215 @@
+"""What an output or a reference stands for, however it is spelled. All plain scorers share this."""
+
+import ast
+import re
+import warnings
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+from unicodedata import normalize
+
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import Json, as_text, shorten
+
+_FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
+_LONGEST_PYTHON_LIST = 100_000
+_STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+# Python puts commas between the items, and NumPy, through which data sets are saved, only spaces.
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:{_STRING}[,\s]*+)++\]")
+_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*+")
+_LONGEST_ANSWER = 1_000
+_BETWEEN_BOXES = re.compile(r"\}(?:[ $,]|\\[()]|\\text\{|\b(?:or|and)\b\s*\}?)++")
+_TAGGED = re.compile(r"<answer>([^<]*+)</answer>", re.IGNORECASE)
+_HASHES = re.compile(r"(?<!#)####[ \t]*+([^\n]++)")
+_ANNOUNCED = re.compile(
+    r"(?:(?P<firm>\banswer(?: would be| should be| is)\b|final answer\b(?: is\b)?+"
+    r"|答案[是为為]|答えは)|(?:\banswer|答案)[\"*_ ]{0,3}[:：=])(?:[\s:：*_\"`]|\\\[|\$\$)*+",
+    re.IGNORECASE,
+)
+_RETRACTED = re.compile(r"(?i)\b(?:wait[,.!]|actually,|correction:|my mistake|I was wrong)")
+
+
+class UnusableReference(ValueError):
+    """The scorer cannot compare anything with this reference. The message completes a sentence."""
+
+
+def quoted(value: Json) -> str:
+    """Short enough for a justification. Keys are masked first, as half of one would be missed."""
+    text = shorten(redact(as_text(value)), 80)
+    return f'"{text}"' if isinstance(value, str) else text
+
+
+def composed(text: str) -> str:
+    """Takes away differences that nobody can see."""
+    return normalize("NFC", text.replace("\r\n", "\n"))
+
+
+def tidy(text: str) -> str:
+    return composed(text.strip())
+
+
+def spelled(value: Json) -> Json:
+    """A CSV cell and a model's reply are always text, whatever they stand for."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    fenced = _FENCE.fullmatch(text)
+    with suppress(ValueError):
+        return parse_json(fenced[1] if fenced else text)
+    return value
+
+
+def as_list(value: Json) -> list[Json] | None:
+    """A list, or text that spells one: as JSON, or as pandas writes a list of texts to a CSV."""
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else None
+    text = value.strip()
+    if text.startswith(("[", "```")) and isinstance(items := spelled(text), list):
+        return items
+    if len(text) <= _LONGEST_PYTHON_LIST and _PRINTED_LIST.fullmatch(text):
+        with (
+            suppress(ValueError, SyntaxError),
+            warnings.catch_warnings(action="ignore"),  # about escapes such as \d
+        ):
+            return [ast.literal_eval(item) for item in re.findall(_STRING, text)]
+    return None
+
+
+def acceptable(expected: Json) -> list[Json]:
+    """Against one answer, a list of plain values is several references."""
+    is_squad = isinstance(expected, dict) and expected.keys() == {"text", "answer_start"}
+    items = (
+        (as_list(expected["text"]) or [expected["text"] or ""]) if is_squad else as_list(expected)
+    )
+    if items and all(isinstance(item, str | int | float) for item in items):
+        return items
+    return [expected]
+
+
+def reference_text(value: Json) -> str:
+    """Programs write a whole number as 7 or as 7.0, and mean the same."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e16
+    return as_text(int(value) if is_whole else value)
+
+
+def same(left: Json, right: Json) -> bool:
+    """Equality as JSON has it: 1 is 1.0, but true is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        left, right = ({composed(key): each[key] for key in each} for each in (left, right))
+        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same, left, right))
+    if isinstance(left, str) and isinstance(right, str):
+        return composed(left) == composed(right)
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def tool_calls(output: Json) -> list[dict[str, Json]]:
+    """The name and the decoded arguments of each call in an assistant's message."""
+    calls = output.get("tool_calls") if isinstance(output, dict) else None
+    if not isinstance(calls, list) or output.get("role") != "assistant":
+        return []
+    return _calls(calls)
+
+
+def _calls(items: list[Json]) -> list[dict[str, Json]]:
+    calls = []
+    for item in items:
+        call = item.get("function", item) if isinstance(item, dict) else None
+        if not isinstance(call, dict) or "name" not in call:
+            return []
+        if (key := next((key for key in _ARGUMENT_KEYS if key in call), None)) is None:
+            return []
+        calls.append({"name": call["name"], "arguments": spelled(call[key] or {})})
+    return calls
+
+
+def output_text(output: Json) -> str:
+    """A message reads as its words, and then its calls with no escaped quotes and no random ids."""
+    if not (calls := tool_calls(output)):
+        return as_text(output)
+    return f"{as_text(output.get('content') or '')}\n{as_text({'tool_calls': calls})}".lstrip()
+
+
+def calls_shaped_like(message: dict[str, Json], wanted: Json) -> tuple[Json, Json]:
+    """What to compare of a message with tool calls, and the reference in the same shape.
+
+    The reference may be a whole message, calls, one call, a tool's name or just the arguments.
+    """
+    calls = tool_calls(message)
+    if isinstance(wanted, dict) and isinstance(wanted.get("tool_calls"), list):
+        wanted = wanted | {"tool_calls": _calls(wanted["tool_calls"])}
+        said = message | {"tool_calls": calls}
+        # A message without words has them as null or as "".
+        return (
+            {key: said.get(key) or None for key in wanted},
+            {key: value or None for key, value in wanted.items()},
+        )
+    items = wanted if isinstance(wanted, list) else [wanted]
+    if wanted_calls := _calls(items):
+        got, items = calls, wanted_calls
+    elif all(isinstance(item, str) for item in items):
+        got = [call["name"] for call in calls]
+    elif items[0] == {"name": calls[0]["name"]}:
+        got = [{"name": call["name"]} for call in calls]
+    else:
+        got = [call["arguments"] for call in calls]
+    return (got[0], items[0]) if len(got) == len(items) == 1 else (got, items)
+
+
+class Marked(NamedTuple):
+    text: str
+    how: str  # "box", "tag", "hashes", "phrase" (the answer is) or "label" (Answer:)
+
+
+def marked_answers(text: str) -> list[Marked]:
+    """The last answer that each way of marking one gives, the surest way first."""
+    marked = []
+    if inner := _last_boxes(text):
+        # A reply may repeat its instruction to write \boxed{answer}.
+        marked += [] if "answer" in inner.lower() else [Marked(inner, "box")]
+    for pattern, how in ((_TAGGED, "tag"), (_HASHES, "hashes")):
+        if found := _last(pattern, text):
+            marked.append(Marked(found[1].strip()[:_LONGEST_ANSWER], how))
+    # "The answer is 5. I hope this answer is clear" has its answer in the last phrase but one.
+    for found in reversed(deque(_ANNOUNCED.finditer(text), maxlen=3)):
+        if _RETRACTED.search(text, found.end()):
+            break
+        line = text[found.end() : found.end() + _LONGEST_ANSWER].partition("\n")[0]
+        marked.append(Marked(line.strip(), "phrase" if found["firm"] else "label"))
+    return marked
+
+
+def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
+
+
+def _last_boxes(text: str) -> str:
+    """Boxes that stand side by side are one answer: \\boxed{3} or \\boxed{5}."""
+    answers: list[str] = []
+    following = None
+    for box in reversed(deque(_BOX.finditer(text), maxlen=10)):
+        inner = _boxed(text[box.end() : box.end() + _LONGEST_ANSWER])
+        if following and not _BETWEEN_BOXES.fullmatch(
+            text[box.end() : following].partition(inner or "{")[2].lstrip()
+        ):
+            break
+        answers.insert(0, inner)
+        following = box.start()
+    return ", ".join(dict.fromkeys(answers))
+
+
+def _boxed(rest: str) -> str:
+    if not rest.startswith("{"):
+        return re.split(r"[$\s]", rest, maxsplit=1)[0]
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return rest[1 : brace.start()].strip()
+    return ""

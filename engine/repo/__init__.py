@@ -1,1 +1,0 @@
-"""The user's git repository and our worktree of it."""

@@ -1,0 +1,78 @@
+"""Deriving a run's numbers again from its evidence."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.results import Finding, error, warning
+from llmobs_tui.engine.reports.audit.census import check_census
+from llmobs_tui.engine.reports.audit.log import check_log
+from llmobs_tui.engine.reports.audit.published import Published, check_published
+from llmobs_tui.engine.reports.audit.stated_cases import check_cases
+from llmobs_tui.engine.reports.audit.stated_final import check_final
+from llmobs_tui.engine.reports.audit.stated_rows import check_rows
+from llmobs_tui.engine.reports.opening import view_of
+from llmobs_tui.engine.reports.upstream.documents import locate
+from llmobs_tui.engine.reports.upstream.run import StatedRun, read_stated_run
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
+
+
+@dataclass(frozen=True)
+class Audit:
+    view: RunView
+    findings: list[Finding]  # errors first
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "error"]
+
+
+def check_run(path: Path) -> list[Finding]:
+    """Takes what `open_run` takes, and writes nothing."""
+    return audit_run(path).findings
+
+
+def audit_run(path: Path) -> Audit:
+    """The findings together with the run as it was when they were made."""
+    found = locate(path)
+    if RunFolder(found).events.is_file():
+        return _audit_ours(RunFolder(found))
+    run = read_stated_run(found)
+    return Audit(view_of(run), _ranked(_check_stated(run)))
+
+
+def _audit_ours(folder: RunFolder) -> Audit:
+    was_live = folder.is_driven()
+    files = Published.read(folder.path)
+    view = RunView.load(folder)
+    try:
+        settings = view.state.settings
+    except InputError:
+        return Audit(
+            view,
+            [error("events.jsonl has no readable max_runs or guardrails to check its rows by.")],
+        )
+    return Audit(
+        view, _ranked([*check_published(view, files, was_live), *check_log(view, settings)])
+    )
+
+
+def _check_stated(run: StatedRun) -> Iterator[Finding]:
+    if run.census is not None:
+        yield from check_census(run.census)
+    else:
+        yield warning("There is no census.json, so the failures are not described.")
+    if run.config or run.result:
+        yield from check_rows(run)
+    if run.config:
+        yield from check_final(run)
+    if not run.is_lone:
+        yield from check_cases(run)
+        if not run.config:
+            yield warning("The folder has no config.json, so it has no iterations to check.")
+
+
+def _ranked(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(dict.fromkeys(findings), key=lambda finding: finding.level != "error")

@@ -1,0 +1,301 @@
+"""One case as a person reads it, and which cases to list. All text is still unescaped."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from llmobs_tui.engine.core.buckets import Bucket, Description
+from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS
+from llmobs_tui.engine.core.values import Json, as_text, counted
+from llmobs_tui.engine.reports.conversation import Step, steps_of, users_words
+from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
+from llmobs_tui.engine.reports.versions import VersionScores, version_name, versions
+from llmobs_tui.engine.reports.wording import dollars
+from llmobs_tui.engine.review.labels import output_digest
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.state import pass_of
+from llmobs_tui.engine.store.view import Attempt, RunView
+
+_SHORT_VALUE = 60  # a longer object is laid out on several lines
+
+
+@dataclass(frozen=True)
+class Described:
+    """What a census says of a case."""
+
+    description: Description | None = None
+    bucket: Bucket | None = None
+    of_other: str = ""  # the version whose output it describes, where that is another output
+
+    @property
+    def message(self) -> int | None:
+        """The one that it cites, which has that place only in the output that was described."""
+        return self.description.message if self.description and not self.of_other else None
+
+
+@dataclass(frozen=True)
+class CaseView:
+    """One case in one pass of one version. A lone census may have no version."""
+
+    view: RunView
+    case: str
+    version: VersionScores | None
+    pass_index: int = 0
+
+    @classmethod
+    def telling(cls, view: RunView, case: str, version: VersionScores | None) -> Self:
+        """In the pass that shows most of what went wrong."""
+        index = version.telling_pass(case, view.state.objective) if version else 0
+        return cls(view, case, version, index)
+
+    @property
+    def split(self) -> Split:
+        return self.version.split if self.version else "val"
+
+    @property
+    def one_pass(self) -> Pass | None:
+        return self.version.passes[self.pass_index] if self.version else None
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.view.attempt(self.one_pass, self.case) if self.one_pass else Attempt(None, None)
+
+    @property
+    def score(self) -> float | None:
+        return self.one_pass.score(self.case) if self.one_pass else None
+
+    @property
+    def error(self) -> str | None:
+        error = self.one_pass.error(self.case) if self.one_pass else None
+        return None if error == NO_SCORE_IN_LOGS else error
+
+    @property
+    def digest(self) -> str | None:
+        return output_digest(self.view, self.one_pass, self.case) if self.one_pass else None
+
+    @property
+    def described(self) -> Described:
+        """By the newest census of this very output, or else the newest that has the case."""
+        view, found = self.view, Described()
+        rounds = list(enumerate(view.state.censuses)) if self.split == "val" else []
+        for index, taken in reversed(rounds):
+            census = view.census(index)
+            buckets = census.buckets if census else []
+            bucket = next((each for each in buckets if self.case in each.members), None)
+            if (description := taken.descriptions.get(self.case)) or bucket:
+                evidence = pass_of(view.state, taken)
+                if evidence is None or output_digest(view, evidence, self.case) == self.digest:
+                    return Described(description, bucket)
+                if not found.of_other:
+                    name = version_name(view.state, taken.opened.iteration)
+                    found = Described(description, bucket, name)
+        return found
+
+    @property
+    def has_wrong_reference(self) -> bool:
+        census = self.view.census()
+        return census is not None and self.case in census.wrong_references
+
+    def is_overruled_by(self, label: Label | None) -> bool:
+        if label is None or self.score is None:
+            return False
+        return self.view.state.objective.fails(self.score) != (label.label == "fail")
+
+    @property
+    def overruling_in_words(self) -> str:
+        """What a label that goes against the score does, and what it leaves alone."""
+        state = self.view.state
+        scorer = "judge" if state.created.judged else "scorer"
+        if self.split == "test":
+            return "A label on a held-out case changes nothing."
+        if not state.kind.is_ours:
+            return "The label goes against the score. This copy's census and scores stay."
+        if not state.kind.calls_app:
+            return "The label overrules the score in the census."
+        if state.kind.searches:
+            return (
+                f"The label overrules the {scorer} in the census and the briefing. "
+                f"Keeps and the verdict still go by the {scorer}'s scores."
+            )
+        return (
+            f"The label overrules the {scorer} in the census. "
+            f"The scorecard and the gate still go by the {scorer}'s scores."
+        )
+
+    def in_each_version(self) -> list["CaseView"]:
+        """In order of time. A trial, which is no version of the run, has its before and after."""
+        known = [each for each in versions(self.view.state) if each.split == self.split]
+        if (own := self.version) and all(each.key != own.key for each in known):
+            known = [own.compared_with, own] if own.before else [own]
+        return [self._in(each) for each in known]
+
+    def side_by_side(self) -> list["CaseView"]:
+        """Every variant, or else before and after. Empty where there is nothing to compare."""
+        if (version := self.version) and self.view.state.kind.has_scorecard:
+            sides = self.in_each_version()
+        elif version and any(each.is_finished(self.case) for each in version.before):
+            sides = [CaseView.telling(self.view, self.case, version.compared_with), self]
+        else:
+            sides = []
+        return sides if len(sides) > 1 else []
+
+    def _in(self, version: VersionScores) -> "CaseView":
+        is_own = self.version is not None and self.version.key == version.key
+        return self if is_own else CaseView.telling(self.view, self.case, version)
+
+    def replies(self) -> list[Message]:
+        """What the app did and said, as messages. A trace that is no chat is left out."""
+        if (recorded := self.attempt.output) is None:
+            return []
+        steps = recorded.trace if is_chat(recorded.trace) else []
+        output = recorded.output
+        if is_chat(output) or is_chat([output]):
+            return [*steps, *(output if is_chat(output) else [output])]
+        return steps if output is None else [*steps, {"role": "assistant", "content": output}]
+
+    def messages(self, case: Case | None) -> list[Message]:
+        """Empty where neither the input nor what the app did is a chat."""
+        given, recorded = case and case.input, self.attempt.output
+        if chat := chat_in(given):
+            return [*chat, *self.replies()]
+        if recorded and any(map(is_chat, (recorded.trace, recorded.output, [recorded.output]))):
+            asked = [] if given is None else [{"role": "user", "content": given}]
+            return [*asked, *self.replies()]
+        return []
+
+    def steps(self, case: Case | None) -> list[Step]:
+        return steps_in(self.messages(case))
+
+    def texts(self, case: Case | None) -> dict[str, str]:
+        """Each part that the case has, uncut."""
+        attempt = self.attempt
+        output, score = attempt.output, attempt.score
+        parts: dict[str, Json] = {
+            "Input": case and case.input,
+            "Expected": case and case.expected,
+            "Output": output and output.output,
+            "Error": (output and output.error) or self.error,
+            "Trace": output and output.trace,
+            "Reason": (score and score.justification) or None,
+            "Reply": score and score.raw_reply,
+        }
+        return {name: _laid_out(value) for name, value in parts.items() if value is not None}
+
+    def texts_beside_messages(self, case: Case | None) -> dict[str, str]:
+        """Those of `texts` that the conversation does not hold whole."""
+        recorded = self.attempt.output
+        held = {"Output"}
+        if case is None or is_chat(case.input) or chat_in(case.input) is None:
+            held.add("Input")
+        if recorded and (is_chat(recorded.trace) or not recorded.trace):
+            held.add("Trace")
+        return {name: text for name, text in self.texts(case).items() if name not in held}
+
+    def metrics(self) -> list[CaseMetric]:
+        """Those that the config names, but for what `usage` gives."""
+        state = self.view.state
+        scored = {each.name for each in state.settings.named_metrics if each.usage is None}
+        return [each for each in case_metrics(state, self.attempt) if each.name in scored]
+
+    def usage(self) -> list[str]:
+        """The cost, tokens and latency of the app's call, as far as they are known."""
+        if (recorded := self.attempt.output) is None:
+            return []
+        cost, tokens, seconds = recorded.cost_usd, recorded.usage("tokens"), recorded.seconds
+        known = [] if cost is None else [dollars(cost)]
+        if tokens is not None:
+            known.append(counted(int(tokens), "token"))
+        if seconds:
+            known.append(f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms")
+        return known
+
+
+def _laid_out(value: Json) -> str:
+    text = as_text(value)
+    return text if len(text) <= _SHORT_VALUE else as_text(value, indent=2)
+
+
+def steps_in(messages: list[Message]) -> list[Step]:
+    return steps_of(Conversation("", messages))
+
+
+def chat_in(value: Json) -> list[Message] | None:
+    """The value if it is a chat, or else its first field that is one."""
+    fields = value.values() if isinstance(value, dict) else ()
+    return next((each for each in (value, *fields) if is_chat(each)), None)
+
+
+def input_words(value: Json) -> Json:
+    """For a row of a list: of a chat, what the user said."""
+    return users_words(steps_in(chat)) if (chat := chat_in(value)) else value
+
+
+def output_words(value: Json) -> Json:
+    """For a row of a list: of messages, the last that was said, or else the tools called."""
+    if (chat := chat_in(value) or chat_in([value])) is None:
+        return value
+    steps = steps_in(chat)
+    said = [step.text for step in steps if step.kind == "assistant"]
+    return said[-1] if said else ", ".join(f"{s.tool}()" for s in steps if s.kind == "tool")
+
+
+@dataclass(frozen=True)
+class CaseQuery:
+    """Which of a version's cases to list."""
+
+    filter: str = "all"
+    bucket: Bucket | None = None
+    text: str = ""
+
+    def tests(
+        self,
+        view: RunView,
+        version: VersionScores | None,
+        cases: Mapping[str, Case],
+        label_of: Callable[[CaseView], Label | None],
+    ) -> list[Callable[[str], bool]]:
+        """A case is listed if it passes them all. The cheapest come first."""
+        wanted = self.text.strip().casefold()
+        filters = version.filters(view.state.objective) if version else {}
+        scored_failing = filters.get("failing", lambda case: False)
+
+        def shown(case_id: str) -> CaseView:
+            return CaseView.telling(view, case_id, version)
+
+        def is_failing(case_id: str) -> bool:
+            label = label_of(subject := shown(case_id))
+            if label and subject.split == "val":
+                return label.label == "fail"
+            return scored_failing(case_id)
+
+        def has_wanted(values: Iterable[Json]) -> bool:
+            return any(wanted in as_text(each).casefold() for each in values if each is not None)
+
+        def mentions(case_id: str) -> bool:
+            case, subject = cases.get(case_id), shown(case_id)
+            if has_wanted((case_id, case and case.input, case and case.expected)):
+                return True
+            attempt, label = subject.attempt, label_of(subject)
+            if (said := attempt.output) and has_wanted((said.error, said.output, said.trace)):
+                return True
+            reason = attempt.score and attempt.score.justification
+            # In stored messages, the quotes and accents of a tool's JSON are escaped.
+            steps = (step.whole for step in subject.steps(case))
+            return has_wanted((reason, label and label.observation, *steps))
+
+        filters |= {
+            "failing": is_failing,
+            "labelled": lambda case: label_of(shown(case)) is not None,
+            "errors": lambda case: any(s.is_error for s in shown(case).steps(cases.get(case))),
+        }
+        tests: list[Callable[[str], bool]] = []
+        if self.bucket:
+            tests.append(set(self.bucket.members).__contains__)
+        if self.filter != "all":
+            tests.append(filters.get(self.filter, lambda case: False))
+        if wanted:
+            tests.append(mentions)
+        return tests

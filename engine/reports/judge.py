@@ -1,0 +1,333 @@
+"""A judge beside people's labels: what they agree on, the pass rate, and the words for both."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import combinations, takewhile
+from pathlib import Path
+from statistics import fmean
+
+from pydantic import ValidationError
+
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import PassRate, by_author, pass_rate, standing
+from llmobs_tui.engine.core.values import Json, counted, listed
+from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, is_abstention
+from llmobs_tui.engine.reports.review import Tally, percent
+from llmobs_tui.engine.review.agreement import Confusion, Corrected, corrected_rate, more_needed
+from llmobs_tui.engine.review.log_judge import conversation_of
+from llmobs_tui.engine.store.labels import LabelFile
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
+
+EVALUATION = 0
+_NAMED_EXAMPLE = re.compile(r"^[-*\s]*Example (.+?): ", re.MULTILINE)
+_NO_VERDICT = 0.5  # as a prediction, which may be anything: it leans neither way
+_PROBLEMS_SHOWN = 3
+
+
+def task_of(state: RunState) -> JudgeTask:
+    try:
+        return JudgeTask.model_validate(state.config.get("judge"))
+    except ValidationError:
+        raise InputError("events.jsonl has no readable rubric among its settings.") from None
+
+
+def labels_of(task: JudgeTask) -> LabelFile:
+    return open_labels([Path(log) for log in task.logs], Path(task.labels) if task.labels else None)
+
+
+@lru_cache(maxsize=1)
+def judging_order(view: RunView) -> list[str]:
+    """Random, so that those judged before a stop are a fair sample."""
+    return sample(view.cases(), len(view.cases()), seed=0)
+
+
+def examples_of(rubric: Rubric) -> set[str]:
+    """The conversations that the judge is shown, or that a line "Example ID: …" tells it of."""
+    return {each.id for each in rubric.examples} | set(_NAMED_EXAMPLE.findall(rubric.text))
+
+
+@dataclass(frozen=True)
+class AuthorPair:
+    first: str
+    second: str
+    confusion: Confusion
+
+    def __str__(self) -> str:
+        names = " and ".join(name or "an unnamed author" for name in (self.first, self.second))
+        agreed, kappa = len(self.confusion.agreements), self.confusion.kappa
+        words = f"{names} agree on {agreed:,} of {self.confusion.n:,}"
+        return words if kappa is None else f"{words}, kappa {kappa:.2f}"
+
+
+class JudgeCheck:
+    """As the folder and the labels stand now. Make another when either has changed."""
+
+    def __init__(self, view: RunView, file: LabelFile) -> None:
+        self.view, self.file, self.task = view, file, task_of(view.state)
+        self._pass = view.state.evaluations[EVALUATION].passes[0]
+        self.ids, fails = view.cases().keys(), view.state.objective.fails
+        self.labels = {case: each for case, each in file.standing.items() if case in self.ids}
+        self.verdicts = {case: not fails(score) for case, score in self._pass.scores().items()}
+        causes = self._pass.scoring_errors
+        self.abstained = [case for case, cause in causes.items() if is_abstention(cause)]
+        self.errors = [case for case, cause in causes.items() if not is_abstention(cause)]
+        self.examples = sorted(examples_of(self.task.rubric) & self.labels.keys())
+        self._truth = {
+            case: self.labels[case].label == "pass"
+            for case in self.ids
+            if case in self.labels and case not in self.examples
+        }
+        self.confusion = Confusion.of(self._truth, self.verdicts)
+        self.random = [case for case, label in self.labels.items() if label.random]
+
+    def conversation(self, case: str) -> Conversation:
+        return conversation_of(self.view, self._pass, case)
+
+    def judgement(self, case: str) -> tuple[str, str]:
+        """What the judge said in a word or two, and its reason."""
+        if (event := self.view.attempt(self._pass, case).score) is None:
+            return "not judged", ""
+        if event.score is None:
+            cause = event.error or ""
+            if is_abstention(cause):
+                return "abstains", cause.removeprefix(ABSTAINED).strip()
+            return "error", f"{cause} {event.raw_reply or ''}".strip()
+        word = "pass" if self.verdicts[case] else "fail"
+        return word if self.task.rubric.yes_no else f"{word} ({event.score:g})", event.justification
+
+    @cached_property
+    def unjudged(self) -> list[str]:
+        return [case for case in self.ids if self._pass.score_at(case) is None]
+
+    @cached_property
+    def _others(self) -> list[str]:
+        """Outside the random labels, as far as the judging order has no gap: a fair sample."""
+        others = self.ids - set(self.random)
+        if not self.unjudged:
+            return [case for case in self.ids if case in others]
+        order = (case for case in judging_order(self.view) if case in others)
+        return list(takewhile(lambda case: self._pass.score_at(case) is not None, order))
+
+    def judged_as(self, passes: bool) -> list[str]:
+        """The conversations behind the judge's own rate."""
+        return [case for case in (*self.random, *self._others) if self.verdicts.get(case) is passes]
+
+    @cached_property
+    def judged_rate(self) -> float | None:
+        votes = [passes for passes in (True, False) for _ in self.judged_as(passes)]
+        return fmean(votes) if votes else None
+
+    @cached_property
+    def labels_rate(self) -> PassRate | None:
+        return pass_rate(self.labels.values())
+
+    @cached_property
+    def corrected(self) -> Corrected | None:
+        def said(case: str) -> float:
+            return float(self.verdicts.get(case, _NO_VERDICT))
+
+        labelled = [(self.labels[case].label == "pass", said(case)) for case in self.random]
+        # The judge's help rests on its having met both parts alike.
+        is_whole = all(self._pass.score_at(case) is not None for case in self.random)
+        return corrected_rate(labelled, [said(case) for case in self._others] if is_whole else [])
+
+    @cached_property
+    def author_pairs(self) -> list[AuthorPair]:
+        said: dict[str, dict[str, bool]] = {}
+        for case, authors in by_author(r for r in self.file.rows if r.id in self.ids).items():
+            for author, label in authors.items():
+                said.setdefault(author, {})[case] = label.label == "pass"
+        pairs = combinations(sorted(said), 2)
+        found = (AuthorPair(a, b, Confusion.of(said[a], said[b])) for a, b in pairs)
+        return [pair for pair in found if pair.confusion.n]
+
+    @cached_property
+    def _first_confusion(self) -> Confusion:
+        """By the first label that each conversation was given."""
+        first = standing({row.id: row for row in reversed(self.file.rows) if row.label}.values())
+        truth = {case: first[case].label == "pass" for case in self._truth}
+        return Confusion.of(truth, self.verdicts)
+
+    @cached_property
+    def changed_to_agree(self) -> list[str]:
+        agreed = set(self.confusion.agreements)
+        return [case for case in self._first_confusion.disagreements if case in agreed]
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        """The conversations behind each number, by a name to show."""
+        table = self.confusion
+        differing = (case for pair in self.author_pairs for case in pair.confusion.disagreements)
+        return {
+            "Disagreements": table.disagreements,
+            "Wrongly passed": table.false_passes,
+            "Wrongly failed": table.false_fails,
+            "Both pass": table.both_pass,
+            "Both fail": table.both_fail,
+            "Labelled pass": [*table.false_fails, *table.both_pass],
+            "Labelled fail": [*table.false_passes, *table.both_fail],
+            "Abstentions": self.abstained,
+            "Errors": self.errors,
+            "The judge passes": self.judged_as(True),
+            "The judge fails": self.judged_as(False),
+            "Random labels": self.random,
+            "Authors differ": [*dict.fromkeys(differing)],
+            "Changed to agree": self.changed_to_agree,
+            "Examples": self.examples,
+            "Not judged": self.unjudged,
+        }
+
+    @property
+    def in_brief(self) -> str:
+        """For a row in a list."""
+        if (kappa := self.confusion.kappa) is None:
+            return f"{len(self.verdicts):,} judged"
+        return f"kappa {kappa:.2f} on {counted(self.confusion.n, 'label')}"
+
+    @property
+    def more_needed(self) -> dict[str, int]:
+        return {"pass": more_needed(self.confusion.tpr), "fail": more_needed(self.confusion.tnr)}
+
+    @property
+    def kappa_in_words(self) -> str:
+        kappa = self.confusion.kappa
+        return "none yet" if kappa is None else f"{kappa:.2f} (0 is chance, 1 is perfect)"
+
+    @property
+    def judged_in_words(self) -> str:
+        if self.judged_rate is None:
+            return "none yet"
+        count = len(self.judged_as(True)) + len(self.judged_as(False))
+        return f"{percent(self.judged_rate)} of {count:,}"
+
+    @property
+    def corrected_in_words(self) -> str:
+        if (rate := self.corrected) is None:
+            return "none without random labels"
+        return f"{percent(rate.rate)} pass ({interval_in_words(rate.ci95)})"
+
+    def warnings(self) -> list[str]:
+        """What limits the numbers."""
+        found = [*self._flattery(), *self.view.state.warnings, *self._too_few()]
+        if self.errors:
+            cause = self._pass.scoring_errors[self.errors[0]]
+            found.append(
+                f"{counted(len(self.errors), 'error')}, which the next `judge` tries again. {cause}"
+            )
+        if missed := len(self._truth.keys() & self._pass.scoring_errors.keys()):
+            found.append(
+                f"No verdict on {missed:,} of {counted(len(self._truth), 'label')}. The table "
+                "leaves those out, and they may be the hard ones."
+            )
+        found += self.file.problems[:_PROBLEMS_SHOWN]
+        if len(self.file.problems) > _PROBLEMS_SHOWN:
+            found.append(f"In all, {len(self.file.problems):,} lines of labels are unread.")
+        unknown = Tally.of(self.file.standing, self.ids, len(self.ids)).unknown_in_words
+        return [*found, unknown] if unknown else found
+
+    def footnotes(self) -> list[str]:
+        """What the numbers rest on."""
+        found = []
+        if self.random:
+            picked = len(self.labels) - len(self.random)
+            found.append(
+                f"The corrected rate rests on {counted(len(self.random), 'random label')}"
+                + (f", and leaves out {picked:,} not random" if picked else "")
+                + '. A label counts as random unless it is marked "random": false.'
+            )
+        if self.unjudged:
+            found.append(
+                f"{len(self.unjudged):,} of {counted(len(self.ids), 'conversation')} are not "
+                "judged, so the judge's own rate is of a sample."
+            )
+        if self.examples:
+            found.append(f"Not in the table, being the judge's examples: {listed(self.examples)}.")
+        return found
+
+    def _too_few(self) -> Iterator[str]:
+        if not self.labels:
+            yield "There are no labels to check the judge by. Give some with `llmobs-tui review`."
+            return
+        if waiting := sum(self._pass.score_at(case) is None for case in self._truth):
+            yield f"The judge has yet to see {waiting:,} of {counted(len(self._truth), 'label')}."
+            return
+        for grade, noun in (("pass", "passes"), ("fail", "failures")):
+            rate = self.confusion.tpr if grade == "pass" else self.confusion.tnr
+            if not (more := self.more_needed[grade]):
+                continue
+            words = (
+                f"Too few labelled {noun} to tell: {rate.n if rate else 0:,}. About {more:,} more "
+                "would give that rate to within 15 points"
+            )
+            if drawn := sum(self.labels[case].label == grade for case in self.random):
+                words += f", which takes about {math.ceil(more * len(self.random) / drawn):,} more"
+                words += " labels in the random order"
+            yield f"{words}."
+
+    def _flattery(self) -> Iterator[str]:
+        if changed := len(self.changed_to_agree):
+            first = self._first_confusion.kappa
+            before = "" if first is None else f" By the first labels, kappa is {first:.2f}."
+            yield (
+                f"{counted(changed, 'label')} changed to agree with the judge. A second look at "
+                "the disagreements alone flatters it and pulls the corrected rate its way, so "
+                f"read as many agreements again.{before}"
+            )
+
+    def to_json(self) -> dict[str, Json]:
+        table, rate, alone = self.confusion, self.corrected, self.labels_rate
+        return {
+            "labelled": len(self.labels),
+            "tpr": table.tpr and table.tpr.rate,
+            "tnr": table.tnr and table.tnr.rate,
+            "kappa": table.kappa,
+            "disagreements": sorted(table.disagreements),
+            "pass_rate": {
+                "judged": self.judged_rate,
+                "corrected": rate and rate.rate,
+                "ci95": rate and rate.ci95,
+                "weight": rate and rate.weight,
+                "random_labels": len(self.random),
+                "labels_alone": alone and {"rate": alone.rate, "ci95": alone.ci95},
+            },
+            "tpr_ci95": table.tpr and table.tpr.ci95,
+            "tnr_ci95": table.tnr and table.tnr.ci95,
+            "confusion": {cell: len(ids) for cell, ids in vars(table).items()},
+            "more_labels_needed": self.more_needed,
+            "conversations": len(self.ids),
+            "unjudged": len(self.unjudged),
+            "abstained": sorted(self.abstained),
+            "errors": sorted(self.errors),
+            "examples": self.examples,
+            "changed_to_agree": self.changed_to_agree,
+            "authors": [
+                {
+                    "authors": [pair.first, pair.second],
+                    "shared": pair.confusion.n,
+                    "kappa": pair.confusion.kappa,
+                    "disagreements": pair.confusion.disagreements,
+                }
+                for pair in self.author_pairs
+            ],
+            "warnings": self.warnings(),
+            "remarks": self.footnotes(),
+            "labels_file": str(self.file.path),
+        }
+
+
+def interval_in_words(ci95: tuple[float, float]) -> str:
+    return f"95%: {percent(ci95[0])[:-1]}–{percent(ci95[1])}"
+
+
+def rate_in_words(rate: PassRate | None) -> str:
+    if rate is None:
+        return "none yet"
+    return f"{percent(rate.rate)} of {rate.n:,} ({interval_in_words(rate.ci95)})"

@@ -1,0 +1,122 @@
+"""People's labels on the outputs of a run or a census, which overrule the scores of those outputs.
+
+A census of logs uses the logs' own file of labels. Anything else keeps `labels.jsonl` in its
+folder, where a row's id is CASE@DIGEST: it names one output, and lapses with it.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+
+from llmobs_tui.engine.core.conversation import Message, is_chat, text_of, tool_calls_of
+from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.labels import LabelFile, labels_path
+from llmobs_tui.engine.store.view import RunView
+
+FILE_NAME = "labels.jsonl"
+_COPY_NAME = "labels.copy.jsonl"
+
+
+def output_digest(view: RunView, one_pass: Pass, case: str) -> str | None:
+    """Of what the app answered and which tools it called. None while there is no output.
+
+    The rest of a trace is left out, since its ids, times and results differ on every call.
+    """
+    if (recorded := view.output(one_pass, case)) is None:
+        return None
+    output = _said(recorded.output) if is_chat([recorded.output]) else recorded.output
+    calls = [_said(each)[1:] for each in recorded.trace] if is_chat(recorded.trace) else []
+    content = json.dumps([output, calls, recorded.error], sort_keys=True)
+    return sha256(content.encode()).hexdigest()[:12]
+
+
+def _said(message: Message) -> list[Json]:
+    return [text_of(message), *([call.name, call.arguments] for call in tool_calls_of(message))]
+
+
+def failing_with(labels: Mapping[str, Label], one_pass: Pass, objective: Objective) -> set[str]:
+    """A label beats a score. A case with neither is no failure."""
+    scored = {case for case, score in one_pass.scores().items() if objective.fails(score)}
+    return (scored - labels.keys()) | {c for c, label in labels.items() if label.label == "fail"}
+
+
+class OutputLabels:
+    """To add one: `Labeller(labels.file).give(Label(labels.id_of(one_pass, case), "fail"))`."""
+
+    def __init__(self, view: RunView) -> None:
+        self._view = view
+        self._is_by_case = view.state.kind.has_one_output_a_case
+
+    @cached_property
+    def file(self) -> LabelFile:
+        """Raises `InputError` for one that cannot be read."""
+        view = self._view
+        if view.is_copy:
+            return LabelFile(labels_path(view.inbox.path))
+        if beside_logs := self._beside_logs():
+            return beside_logs
+        return LabelFile(view.path / FILE_NAME, LabelFile(view.path / _COPY_NAME).rows)
+
+    def id_of(self, one_pass: Pass, case: str) -> str | None:
+        """What a row of the file calls this output. None while there is none to label."""
+        digest = output_digest(self._view, one_pass, case)
+        return digest and (case if self._is_by_case else f"{case}@{digest}")
+
+    def label_of(self, one_pass: Pass, case: str) -> Label | None:
+        """The label that stands, with the case as its id."""
+        self.file.refresh()
+        name = self.id_of(one_pass, case) or ""
+        label = self.file.standing.get(name) or self._reviews(case).get(name)
+        return label and replace(label, id=case)
+
+    def on(self, one_pass: Pass) -> dict[str, Label]:
+        """`label_of` for each case that has one."""
+        self.file.refresh()
+        standing = self._reviews() | self.file.standing
+        cases = {name if self._is_by_case else name.rpartition("@")[0] for name in standing}
+        found = {case: standing.get(self.id_of(one_pass, case) or "") for case in sorted(cases)}
+        return {case: replace(label, id=case) for case, label in found.items() if label}
+
+    def failing(self, one_pass: Pass) -> set[str]:
+        """For the census and the briefing. No score that decides anything goes by labels."""
+        return failing_with(self.on(one_pass), one_pass, self._view.state.objective)
+
+    def keep_copy(self) -> None:
+        """So that a census still has its labels when the logs are gone, or it is sent away."""
+        if self.file.rows and self.file.path != self._view.path / FILE_NAME:
+            rows = (json.dumps(each.to_row(), ensure_ascii=False) + "\n" for each in self.file.rows)
+            write_atomically(self._view.path / _COPY_NAME, rows)
+
+    def _beside_logs(self) -> LabelFile | None:
+        settings = self._view.state.settings
+        logs, named = (
+            [*map(Path, settings.logs)],
+            Path(settings.labels) if settings.labels else None,
+        )
+        is_there = logs and (named.is_file() if named else logs[0].exists())
+        return open_labels(logs, named) if is_there else None
+
+    def _reviews(self, only: str | None = None) -> dict[str, Label]:
+        """To agree or disagree with the judge is to label the output that it judged."""
+        state, found = self._view.state, {}
+        for review in self._view.inbox.read().reviews:
+            evaluation = state.evaluations.get(review.evaluation)
+            if (
+                only in (None, review.case)
+                and evaluation
+                and 0 <= review.rep < len(evaluation.passes)
+            ):
+                fails = state.objective.fails(review.score) == review.agrees
+                if name := self.id_of(evaluation.passes[review.rep], review.case):
+                    found[name] = Label(
+                        name, "fail" if fails else "pass", time=review.time, random=False
+                    )
+        return found

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+
+from llmobs_tui.engine.apps.baseline import find_leaks, plan_baseline
+from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import protect
+from tests.engine.apps.project import CASES, experiment_in, users_state
+from tests.support import git, make_repository, write_files
+
+
+@pytest.fixture
+def root(tmp_path):
+    files = {
+        "app.py": "",
+        "rules.txt": "a",
+        "gone.py": "",
+        "cases.csv": CASES,
+        ".gitignore": "out/",
+    }
+    return make_repository(tmp_path / "desk", files)
+
+
+def plan(root, scope=("rules.txt",), **settings):
+    experiment = experiment_in(root, files_to_optimize=list(scope), **settings)
+    return plan_baseline(Repository.around(root), experiment)
+
+
+def test_without_uncommitted_work_the_baseline_is_head(root):
+    clutter = ["experiment.toml", "cases.csv", ".env", "__pycache__/a.pyc", "node_modules/a/b.js"]
+    write_files(root, dict.fromkeys(clutter, "x"))
+    baseline = plan(root)
+    assert (baseline.commit(), baseline.notices) == (git(root, "rev-parse", "HEAD"), [])
+    assert baseline.files == ["rules.txt"]
+
+
+def test_uncommitted_work_becomes_a_snapshot_without_data_keys_or_large_files(root):
+    protect("hunter2-hunter2")
+    write_files(root, {"rules.txt": "staged", "lib/new.py": ""})
+    git(root, "add", "rules.txt")
+    git(root, "rm", "-q", "gone.py")
+    left_out = {
+        "settings.py": "KEY = 'hunter2-hunter2'",
+        "other.py": "KEY = 'sk-" + "a1" * 20 + "'",
+        "big.json": "1" * 2_000_000,
+        "results.csv": CASES,
+    }
+    write_files(root, left_out | {"rules.txt": "edited", "cases.csv": "x", ".env.local": "A=1"})
+    before = users_state(root)
+    baseline = plan(root)
+    sha = baseline.commit()
+    changed = git(root, "diff", "--name-status", "--no-renames", "HEAD", sha).split()
+    assert changed == ["D", "gone.py", "A", "lib/new.py", "M", "rules.txt"]
+    assert git(root, "show", f"{sha}:rules.txt") == "edited"
+    taken, left = baseline.notices
+    assert "gone.py, lib/new.py, rules.txt" in taken.message
+    assert all(name in left.message for name in left_out) and left.level == "warning"
+    assert users_state(root) == before
+    assert plan(root).commit() == sha
+
+
+def test_a_key_in_a_file_to_optimize_stops_the_run(root):
+    protect("hunter2-hunter2")
+    write_files(root, {"rules.txt": "hunter2-hunter2"})
+    with pytest.raises(InputError, match=r"rules\.txt .*holds a key"):
+        plan(root)
+
+
+@pytest.mark.parametrize(
+    ("scope", "cause"),
+    [
+        (["rules.txt", "rule.txt"], r"rule\.txt matches no file\. Did you mean .*rules\.txt"),
+        (["cases.csv"], "holds cases"),
+        (["out/prompt.md"], "ignored by git"),
+        (["../elsewhere"], "outside the repository"),
+        (["link.txt"], "symbolic link"),
+    ],
+)
+def test_a_scope_that_cannot_work_says_why(root, scope, cause):
+    write_files(root, {"out/prompt.md": ""})
+    (root / "link.txt").symlink_to("rules.txt")
+    with pytest.raises(InputError, match=cause):
+        plan(root, scope)
+
+
+def test_a_merge_conflict_stops_the_run(root):
+    for branch in ("a", "b"):
+        git(root, "switch", "-c", branch, "main")
+        write_files(root, {"rules.txt": branch * 2})
+        git(root, "commit", "-am", branch)
+    git(root, "read-tree", "-m", "main", "b", "a")
+    with pytest.raises(InputError, match=r"rules\.txt: resolve the merge conflict"):
+        plan(root)
+
+
+def test_a_folder_without_repository_or_commit_is_told_the_commands(tmp_path):
+    with pytest.raises(InputError, match="git init && git add -A && git commit"):
+        plan(tmp_path)
+    git(tmp_path, "init")
+    with pytest.raises(InputError, match=r"(?s)no commit yet.*git add -A && git commit"):
+        plan(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:p@ss@example.com/a/b.git?token=1", "https://example.com/a/b.git"),
+        ("git@example.com:a/b.git", "git@example.com:a/b.git"),
+    ],
+)
+def test_the_remote_url_has_no_credentials(root, url, shown):
+    assert Repository.around(root).remote_url() is None
+    git(root, "remote", "add", "upstream", url)
+    assert Repository.around(root).remote_url() == shown
+
+
+def test_a_branch_that_the_user_has_checked_out_is_not_moved(root):
+    repo, first = Repository.around(root), git(root, "rev-parse", "HEAD")
+    git(root, "commit", "--allow-empty", "-m", "Second")
+    for name in ("main", "scratch"):
+        repo.set_branch(name, first)
+    assert repo.resolve("scratch") == first != repo.resolve("main")
+
+
+def test_a_second_copy_of_test_cases_is_named_without_quoting_it(root):
+    texts = [f'Ticket {n} says "hello",\nand asks about parcel number {n}' for n in range(5)]
+    shared = {
+        "role": "system",
+        "content": "You are a long and helpful system prompt, used for all.",
+    }
+    cases = [Case(text, [shared, {"role": "user", "content": text}]) for text in texts]
+    write_files(root, {"cases.csv": "\n".join(texts), "rules.txt": shared["content"]})
+    write_files(root, {"backup/old.json": json.dumps(texts[:3])})
+    git(root, "add", "-A")
+    git(root, "commit", "-m", "Copy")
+    repo = Repository.around(root)
+    [notice] = find_leaks(repo, experiment_in(root), repo.head(), cases)
+    assert "read: backup/old.json (3 of 5 looked for). " in notice.message
+    assert "parcel" not in notice.message
+    assert (
+        find_leaks(repo, experiment_in(root, data={"hide": ["backup"]}), repo.head(), cases) == []
+    )

@@ -1,0 +1,45 @@
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import JudgementReview
+from llmobs_tui.engine.reports.judge_in_run import judge_beside_verdict
+from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.store import events as ev
+from llmobs_tui.engine.store.journal import Journal
+from tests.support import empty_run
+
+OPENED = ev.EvaluationOpened(number=0, sha="", split="val", iteration=0, case_count=3, passes=2)
+
+
+def score_all(journal, rubric, **scores):
+    for rep in range(2):
+        for case, score in scores.items():
+            journal.record(
+                ev.ScoreRecorded(evaluation=0, case=case, rep=rep, rubric=rubric, score=score)
+            )
+
+
+def test_agreement_counts_an_output_once_and_is_kept_by_rubric(tmp_path):
+    with Journal.open(empty_run(tmp_path, judged=True)) as journal:
+        view = journal.view
+        journal.record(OPENED)
+        for rep in range(2):
+            for case in "abc":
+                journal.record(ev.OutputRecorded(evaluation=0, case=case, rep=rep, output=case))
+        score_all(journal, 0, a=1, b=1, c=0)
+        assert judge_beside_verdict(view).startswith("The judge is unchecked")
+
+        labels, first = OutputLabels(view), view.state.evaluations[0].passes[0]
+        labels.file.append(Label(labels.id_of(first, "a"), "pass"))
+        labels.file.append(Label(labels.id_of(first, "c"), "fail"))
+        view.inbox.add(JudgementReview(case="b", evaluation=0, rep=1, score=1, agrees=False))
+        before = "2 of 3 labels (1 of 1 passes, 1 of 2 failures, kappa 0.40)"
+        assert judge_beside_verdict(view) == (
+            f"The judge agrees with {before}. That is too few to tell how good it is."
+        )
+
+        journal.record(ev.RubricFixed(number=1, notes=["b is wrong."]))
+        journal.record(OPENED.replace(rubric=1))
+        assert judge_beside_verdict(view).startswith("No output that the judge scored with its")
+        score_all(journal, 1, a=1, b=0, c=0)
+        words = judge_beside_verdict(view)
+    assert words.startswith("The judge agrees with 3 of 3 labels")
+    assert words.endswith(f"With earlier notes it agreed with {before}.")
