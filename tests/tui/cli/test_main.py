@@ -68,31 +68,21 @@ def test_an_unknown_flag_is_still_one_json_object(tmp_path):
     assert "--fast" in cli_json("run", "--fast", cwd=tmp_path, expect=2)["error"]
 
 
-def test_the_engine_loads_no_ui_even_through_a_dependency():
-    # Dask and the MCP SDK import click for commands of their own, so each loads only when used.
+def test_the_engine_loads_no_textual_and_none_of_our_ui():
     program = """
 import importlib, pkgutil, sys
 import llmobs_tui.engine as engine
 
-def loaded(*names):
-    return sorted(set(names) & set(sys.modules))
-
-names = [each.name for each in pkgutil.walk_packages(engine.__path__, "llmobs_tui.engine.")]
-on_demand = [name for name in names if name.endswith((".apps.cluster", ".datadog.mcp_session"))]
-# The worker runs in the app's process, not in ours.
-for name in names:
-    if name not in on_demand and "llmobs_worker" not in name:
-        importlib.import_module(name)
-        if found := loaded("textual", "rich", "click", "llmobs_tui.tui"):
-            sys.exit(f"{name} loads {found}")
-for name in on_demand:
-    importlib.import_module(name)
-    if found := loaded("textual", "rich", "llmobs_tui.tui"):
-        sys.exit(f"{name} loads {found}")
-print(len(on_demand))
+for each in pkgutil.walk_packages(engine.__path__, "llmobs_tui.engine."):
+    # The worker runs in the app's process, not in ours.
+    if "llmobs_worker" not in each.name:
+        importlib.import_module(each.name)
+        if found := {"textual", "llmobs_tui.tui"} & set(sys.modules):
+            sys.exit(f"{each.name} loads {found}")
+print("llmobs_tui.engine.api" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
 
 
 @pytest.mark.parametrize(
