@@ -153,3 +153,14 @@ def pass_rate(labels: Iterable[Label]) -> PassRate | None:
         return None
     passed = grades.count("pass")
     return PassRate(passed, len(grades), wilson_interval(passed, len(grades)))
+
+
+def percent(share: float) -> str:
+    """One failure in a thousand is not 100%."""
+    if 0 < share < 0.01 or 0.99 < share < 1:
+        return f"{min(max(share, 0.001), 0.999):.1%}"
+    return f"{share:.0%}"
+
+
+def percent_interval(ci95: tuple[float, float]) -> str:
+    return f"95%: {percent(ci95[0])[:-1]}–{percent(ci95[1])}"

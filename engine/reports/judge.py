@@ -15,11 +15,18 @@ from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.label import PassRate, by_author, pass_rate, standing
+from llmobs_tui.engine.core.label import (
+    PassRate,
+    by_author,
+    pass_rate,
+    percent,
+    percent_interval,
+    standing,
+)
 from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, is_abstention
-from llmobs_tui.engine.reports.review import Tally, percent
+from llmobs_tui.engine.reports.review import Tally
 from llmobs_tui.engine.review.agreement import Confusion, Corrected, corrected_rate, more_needed
 from llmobs_tui.engine.review.log_judge import conversation_of
 from llmobs_tui.engine.store.labels import LabelFile
@@ -212,7 +219,7 @@ class JudgeCheck:
     def corrected_in_words(self) -> str:
         if (rate := self.corrected) is None:
             return "none without random labels"
-        return f"{percent(rate.rate)} pass ({interval_in_words(rate.ci95)})"
+        return f"{percent(rate.rate)} pass ({percent_interval(rate.ci95)})"
 
     def warnings(self) -> list[str]:
         """What limits the numbers."""
@@ -323,11 +330,7 @@ class JudgeCheck:
         }
 
 
-def interval_in_words(ci95: tuple[float, float]) -> str:
-    return f"95%: {percent(ci95[0])[:-1]}–{percent(ci95[1])}"
-
-
 def rate_in_words(rate: PassRate | None) -> str:
     if rate is None:
         return "none yet"
-    return f"{percent(rate.rate)} of {rate.n:,} ({interval_in_words(rate.ci95)})"
+    return f"{percent(rate.rate)} of {rate.n:,} ({percent_interval(rate.ci95)})"

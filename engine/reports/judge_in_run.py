@@ -1,8 +1,7 @@
 """What a run's or a census's labels say of its judge, and of each bucket's share of the traffic."""
 
+from llmobs_tui.engine.core.label import percent, percent_interval
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.reports.judge import interval_in_words
-from llmobs_tui.engine.reports.review import percent
 from llmobs_tui.engine.review.agreement import Confusion, Corrected, corrected_rate, more_needed
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.state import pass_of
@@ -96,6 +95,6 @@ def bucket_shares(view: RunView) -> dict[str, Corrected]:
 
 def share_in_words(share: Corrected) -> str:
     return (
-        f"{percent(share.rate)} of all conversations ({interval_in_words(share.ci95)}), "
+        f"{percent(share.rate)} of all conversations ({percent_interval(share.ci95)}), "
         f"by {counted(share.labels, 'random label')}"
     )

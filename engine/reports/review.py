@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.core.label import Label, PassRate, pass_rate
+from llmobs_tui.engine.core.label import Label, PassRate, pass_rate, percent
 from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.reports.spool import ERROR, TOOL
 
@@ -77,13 +77,6 @@ class Tally:
             "unknown_labels": len(self.unknown),
             "pass_rate": rate,
         }
-
-
-def percent(share: float) -> str:
-    """One failure in a thousand is not 100%."""
-    if 0 < share < 0.01 or 0.99 < share < 1:
-        return f"{min(max(share, 0.001), 0.999):.1%}"
-    return f"{share:.0%}"
 
 
 @dataclass(frozen=True)
