@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.apps.git import GitFailed, Repository
+from llmobs_tui.engine.apps.git import GitFailed, Repository, tree_of
 from llmobs_tui.engine.apps.scope import FILE_MODES
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import listed
@@ -135,7 +135,7 @@ def _write(file: Path, content: _Content) -> None:
 
 def commit_change(repo: Repository, start: str, best: str, onto: str, message: str) -> str:
     """`onto` with the change merged in, or `onto` itself if it has it. No file is touched."""
-    modes = {sha: repo.git.modes(sha) for sha in (onto, start, best)}
+    modes = {sha: tree_of(repo.root, sha).modes for sha in (onto, start, best)}
     entries, conflicts = [], []
     for path in repo.git.records(
         "diff-tree", "-r", "-z", "--name-only", "--no-renames", start, best

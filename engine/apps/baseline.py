@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from llmobs_tui.engine.apps.git import Git, GitFailed, Repository, adds_key
+from llmobs_tui.engine.apps.git import Git, GitFailed, Repository, adds_key, tree_of
 from llmobs_tui.engine.apps.scope import FILE_MODES, SUBMODULE_MODE, SYMLINK_MODE, PathSet, Scope
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.loading import Experiment
@@ -131,7 +131,7 @@ class BaselinePlan:
 def plan_baseline(repo: Repository, experiment: Experiment) -> BaselinePlan:
     """Writes nothing."""
     scope, head = Scope(repo.root, experiment), repo.head()
-    modes = repo.git.modes(head)
+    modes = dict(tree_of(repo.root, head).modes)
     taken, left_out = _sort_uncommitted(repo, scope, head, modes)
     for path in taken:
         if (repo.root / path).is_symlink():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from llmobs_tui.engine.core.errors import InputError, RunFailed, RunStopped
@@ -76,6 +77,14 @@ def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Tree:
+    """The paths of a commit."""
+
+    modes: Mapping[str, str]
+    sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True)
 class Git:
     folder: Path
     env: Mapping[str, str] = field(default_factory=dict)
@@ -131,10 +140,13 @@ class Git:
         """The output of a command that was given `-z`."""
         return self.text(*arguments).split("\0")[:-1]
 
-    def modes(self, sha: str) -> dict[str, str]:
-        """Each path of a commit, with its mode."""
-        entries = self.records("ls-tree", "-r", "-z", "--full-tree", sha)
-        return {entry.partition("\t")[2]: entry[:6] for entry in entries}
+    def tree(self, sha: str) -> "Tree":
+        modes, sizes = {}, {}
+        for entry in self.records("ls-tree", "-r", "-l", "-z", "--full-tree", sha):
+            about, _, path = entry.partition("\t")
+            modes[path], _, _, size = about.split()
+            sizes[path] = int(size) if size.isdecimal() else 0
+        return Tree(modes, sizes)
 
     def file_at(self, sha: str, path: str) -> bytes:
         """As a checkout would write it."""
@@ -148,6 +160,12 @@ class Git:
         text = redact(message).replace("\0", "").strip() + "\n"
         arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, self.text("write-tree"))
         return self.run(*arguments, stdin=text.encode(errors="replace")).decode().strip()
+
+
+@lru_cache(maxsize=8)  # a commit never changes, and a run goes back to the same few
+def tree_of(root: Path, sha: str) -> Tree:
+    """`sha` must not be a name that can move, such as a branch."""
+    return Git(root).tree(sha)
 
 
 def is_key_file(path: str) -> bool:

@@ -8,10 +8,10 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from llmobs_tui.engine.apps.git import Git, is_key_file
+from llmobs_tui.engine.apps.git import Git, is_key_file, tree_of
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.store.folder import HOME
@@ -82,7 +82,7 @@ class Scope:
             return "it is under [app] link"
         return "it is a scorer" if path in self._scorers else None
 
-    def files(self, modes: dict[str, str]) -> list[str]:
+    def files(self, modes: Mapping[str, str]) -> list[str]:
         """Those in scope. A symbolic link never is: an edit through it could land anywhere."""
         return sorted(p for p, mode in modes.items() if mode in FILE_MODES and self.covers(p))
 
@@ -94,14 +94,8 @@ class Scope:
             return sum(
                 f.stat().st_size for f in files if self.covers(str(f.relative_to(self.root)))
             )
-        entries = (
-            each.split(maxsplit=4) for each in Git(self.root).records("ls-tree", "-rlz", sha)
-        )
-        return sum(
-            int(size)
-            for mode, _, _, size, path in entries
-            if mode in FILE_MODES and self.covers(path)
-        )
+        tree = tree_of(self.root, sha)
+        return sum(tree.sizes[path] for path in self.files(tree.modes))
 
     def from_config(self, paths: Iterable[str]) -> list[str]:
         """As the user writes them: relative to the config's folder."""
@@ -155,8 +149,8 @@ def is_plain(root: Path, path: str) -> bool:
     return os.path.realpath(root / path) == str(root / path)
 
 
-def edited_files(git: Git, sha: str, modes: dict[str, str]) -> list[str]:
-    """The commit's files that differ now."""
+def changed_files(git: Git, sha: str, modes: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The commit's files that differ now, and the new files that are not ignored."""
 
     # Git calls a file modified for good when its committed line ends break .gitattributes.
     def is_as_checked_out(path: str) -> bool:
@@ -166,8 +160,10 @@ def edited_files(git: Git, sha: str, modes: dict[str, str]) -> list[str]:
         mode = FILE_MODES[1] if file.stat().st_mode & stat.S_IXUSR else FILE_MODES[0]
         return modes[path] == mode and file.read_bytes() == git.file_at(sha, path)
 
-    modified = git.records("ls-files", "-z", "--modified")
-    return [path for path in modified if not is_as_checked_out(path)]
+    entries = git.records("ls-files", "-z", "-t", "--modified", "--others", "--exclude-standard")
+    modified = [entry[2:] for entry in entries if entry[0] != "?"]
+    new = [entry[2:] for entry in entries if entry[0] == "?"]
+    return [path for path in modified if not is_as_checked_out(path)], new
 
 
 def _glob_as_regex(glob: str) -> str:

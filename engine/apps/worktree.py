@@ -2,20 +2,20 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from llmobs_tui.engine.apps.git import Git, Repository, adds_key, is_key_file
+from llmobs_tui.engine.apps.git import Git, Repository, adds_key, is_key_file, tree_of
 from llmobs_tui.engine.apps.scope import (
     FILE_MODES,
     SUBMODULE_MODE,
     SYMLINK_MODE,
     PathSet,
     Scope,
-    edited_files,
+    changed_files,
     is_plain,
 )
 from llmobs_tui.engine.apps.scratch import Watch, record_of, remove_tree, scratch_worktree
@@ -31,19 +31,17 @@ class Submodule:
     path: str
     sha: str
     git: Git  # reads the user's objects, and writes only our index and our copy
-    modes: dict[str, str]
+    modes: Mapping[str, str]
 
     def paths_with(self, mode: str) -> list[str]:
         return [f"{self.path}/{path}" for path, each in self.modes.items() if each == mode]
 
-    def edited(self) -> list[str]:
+    def changed_files(self) -> tuple[list[str], list[str]]:
+        """Those that were edited, and those that are new."""
         if not self.git.folder.is_dir() or self.git.folder.resolve() != self.git.folder:
-            return [self.path]
-        return [f"{self.path}/{path}" for path in edited_files(self.git, self.sha, self.modes)]
-
-    def added(self) -> list[str]:
-        paths = self.git.records("ls-files", "-z", "--others", "--exclude-standard")
-        return [f"{self.path}/{path}" for path in paths]
+            return [self.path], []
+        edited, new = changed_files(self.git, self.sha, self.modes)
+        return [f"{self.path}/{path}" for path in edited], [f"{self.path}/{path}" for path in new]
 
 
 class SubmoduleCopier:
@@ -53,7 +51,7 @@ class SubmoduleCopier:
         self._index_folder = index_folder
         self._hidden = hidden
 
-    def copy(self, sha: str, modes: dict[str, str]) -> list[Submodule]:
+    def copy(self, sha: str, modes: Mapping[str, str]) -> list[Submodule]:
         """Nested ones too. One that the user has never fetched stays empty, as it is for them."""
         top = Submodule("", sha, self._repo.git, modes)
         copies: list[Submodule] = []
@@ -96,7 +94,7 @@ class SubmoduleCopier:
         git = Git(place).using(
             GIT_DIR=str(store), GIT_WORK_TREE=str(place), GIT_INDEX_FILE=str(index)
         )
-        modes = git.modes(sha)
+        modes = git.tree(sha).modes
         git.run("read-tree", sha)
         left_out = [
             inner
@@ -216,7 +214,9 @@ class Worktree:
         self._submodules: list[Submodule] = []
         self._turned: dict[str, Path] = {}  # each link that we changed, and where it leads
         self._sha = ""
-        self._modes: dict[str, str] = {}
+        self._indexed: str | None = None  # the commit that our index holds
+        self._skipped: list[str] = []  # the paths that it marks as left out
+        self._modes: Mapping[str, str] = {}
         self._in_submodules = PathSet()
         self._ever_in_scope: set[str] = set()
 
@@ -239,9 +239,10 @@ class Worktree:
             self._repair()
             self._git.run("clean", "-ffdxq")
         self._git.run("checkout-index", "--all", "--force", "--index")
-        self._git.run("update-ref", "--no-deref", "HEAD", sha)
+        if (self._record / "HEAD").read_bytes().strip() != sha.encode():
+            self._git.run("update-ref", "--no-deref", "HEAD", sha)
         shutil.copy2(self._index, self._record / "index")
-        for path in self._left_out():
+        for path in self._skipped:
             self._remove(path)
         self._submodules = self._copier.copy(sha, self._modes)
         self._linker.link()
@@ -279,17 +280,19 @@ class Worktree:
 
     def commit(self, parent: str, message: str) -> Commit:
         """What the files now hold, as one commit on `parent`, whatever was committed meanwhile."""
-        if parent != self._sha:
-            self._load_index(parent)
-        edited = edited_files(self._git, self._sha, self._modes)
-        edited += [path for submodule in self._submodules for path in submodule.edited()]
+        self._load_index(parent)
+        edited, new = changed_files(self._git, parent, self._modes)
+        for submodule in self._submodules:
+            edited_there, new_there = submodule.changed_files()
+            edited += edited_there
+            new += new_there
         edited = [path for path in edited if not self._is_as_turned(path)]
         if outside := [path for path in edited if not self._may_change(path)]:
             raise OutOfScope(
                 "The change was rejected, because it touches files outside files_to_optimize: "
                 f"{self._named(outside)}."
             )
-        added, dropped = self._new_files()
+        added, dropped = self._sort_new_files(new)
         changed = sorted([*edited, *added])
         if with_keys := [path for path in changed if adds_key(self._git, parent, path)]:
             raise OutOfScope(
@@ -300,18 +303,26 @@ class Worktree:
                 f" New files outside it were dropped: {self._named(dropped)}." if dropped else ""
             )
             raise NothingChanged(f"No file in files_to_optimize was changed.{stray}")
+        self._indexed = None
         self._git.update_index(changed, "--add", "--remove", "--replace")
-        sha = self._git.commit_index(parent, message)
+        self._indexed = sha = self._git.commit_index(parent, message)
         self._load_index(sha)
         return Commit(sha, self.scope.from_config(changed), self.scope.from_config(dropped))
 
     def _load_index(self, sha: str) -> None:
-        self._sha, self._modes = sha, self._git.modes(sha)
+        self._sha, self._modes = sha, tree_of(self._repo.root, sha).modes
         self._in_submodules = PathSet(self._with_mode(SUBMODULE_MODE))
         self._ever_in_scope.update(self.scope.files(self._modes))
-        self._git.run("read-tree", "--reset", sha)
-        # These stay in every commit that we make, so that no diff shows them deleted.
-        self._git.update_index(self._left_out(), "--skip-worktree")
+        left_out = self._left_out()
+        if left_out != self._skipped:
+            self._index.unlink(missing_ok=True)  # otherwise it keeps its marks
+        is_fresh = not self._index.exists()
+        if is_fresh or sha != self._indexed:
+            self._git.run("read-tree", "--reset", sha)
+        if is_fresh:
+            # These stay in every commit that we make, so that no diff shows them deleted.
+            self._git.update_index(left_out, "--skip-worktree")
+        self._indexed, self._skipped = sha, left_out
 
     def _left_out(self) -> list[str]:
         hidden = [
@@ -372,12 +383,11 @@ class Worktree:
         is_foreign = path in self._in_submodules
         return self.scope.covers(path) and is_plain(self.root, path) and not (is_link or is_foreign)
 
-    def _new_files(self) -> tuple[list[str], list[str]]:
+    def _sort_new_files(self, new: list[str]) -> tuple[list[str], list[str]]:
         """Those to commit, and those to drop."""
         added: list[str] = []
         dropped: list[str] = []
-        new = self._git.records("ls-files", "-z", "--others", "--exclude-standard")
-        for path in (*new, *(path for each in self._submodules for path in each.added())):
+        for path in new:
             if path in self.scope.linked or path in self.scope.hidden:
                 continue
             is_kept = self._may_change(path) and not is_key_file(path) and not path.endswith("/")

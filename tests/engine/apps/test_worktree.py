@@ -226,3 +226,19 @@ def test_committed_line_ends_that_break_gitattributes_are_no_edit(root):
         os.utime(worktree.root / "legacy.txt", (1, 1))
         write_files(worktree.folder, {"prompts/system.md": "New."})
         assert worktree.commit(head, "Edit").files == ["prompts/system.md"]
+
+
+def test_cases_stay_out_of_versions_in_which_they_differ(root):
+    first = git(root, "rev-parse", "HEAD")
+    versions = [first]
+    for files in ({"cases.csv": CASES * 2}, {"gold/a.json": CASES}):
+        write_files(root, files)
+        git(root, "add", "-A")
+        git(root, "commit", "-m", "More cases")
+        versions.append(git(root, "rev-parse", "HEAD"))
+    with checked_out(root, data={"hide": ["gold"]}) as (worktree, _):
+        for sha in (*versions, first):
+            worktree.check_out(sha)
+            assert not {"cases.csv", "gold/a.json"} & files_under(worktree.root).keys()
+            write_files(worktree.folder, {"prompts/system.md": "New."})
+            assert changes(root, sha, worktree.commit(sha, "Edit").sha) == ["M prompts/system.md"]
