@@ -1,15 +1,17 @@
 """One version of the app under test, whatever its form, and what a call of it comes to."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias, TypeGuard, TypeVar
 
-from llmobs_tui.engine.apps.process import fit_to_show
 from llmobs_tui.engine.core.errors import RunFailed
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
 Loss: TypeAlias = Literal["alone", "in_company", "unexplained"]
 _LONGEST_ERROR = 4_000
+_TRACEBACK_HEADING = re.compile(r"[ |+]*(Exception Group )?Traceback \(most recent call last\):?")
 _Amount = TypeVar("_Amount", int, float)
 
 
@@ -68,6 +70,11 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
     else:
         reply.output, reply.trace = message["output"], message.get("trace")
     return reply
+
+
+def fit_to_show(text: str) -> str:
+    """Masks keys before a cut can halve one. An app's crash must not look like one of ours."""
+    return _TRACEBACK_HEADING.sub("", redact(text)).strip()
 
 
 def _tokens(value: Json) -> int | None:

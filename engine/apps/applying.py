@@ -5,8 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.apps.git import GitFailed, Repository, tree_of
-from llmobs_tui.engine.apps.scope import FILE_MODES
+from llmobs_tui.engine.apps.git import FILE_MODES, GitFailed, Repository, tree_of
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import listed
 

@@ -9,8 +9,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from llmobs_tui.engine.apps.git import Git, GitFailed, Repository, adds_key, tree_of
-from llmobs_tui.engine.apps.scope import FILE_MODES, SUBMODULE_MODE, SYMLINK_MODE, PathSet, Scope
+from llmobs_tui.engine.apps.git import (
+    FILE_MODES,
+    SUBMODULE_MODE,
+    SYMLINK_MODE,
+    Git,
+    GitFailed,
+    Repository,
+    adds_key,
+    tree_of,
+)
+from llmobs_tui.engine.apps.scope import PathSet, Scope
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError

@@ -15,6 +15,10 @@ from llmobs_tui.engine.core.redaction import MASK, redact
 from llmobs_tui.engine.store.folder import HOME
 from llmobs_tui.engine.store.state import RunState
 
+FILE_MODES = ("100644", "100755")
+SYMLINK_MODE = "120000"
+SUBMODULE_MODE = "160000"
+
 # A hook or an alias that starts us sets these, and they would aim git at the user's own index.
 _LOCATION_VARIABLES = frozenset(
     {

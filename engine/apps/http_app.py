@@ -13,10 +13,9 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from llmobs_tui.engine.apps.app import AppResult, Reply, read_reply
+from llmobs_tui.engine.apps.app import AppResult, Reply, fit_to_show, read_reply
 from llmobs_tui.engine.apps.launch import Site, run_setup
 from llmobs_tui.engine.apps.pool import Caller
-from llmobs_tui.engine.apps.process import fit_to_show
 from llmobs_tui.engine.apps.server import AppServer, ServerProcess
 from llmobs_tui.engine.core.config.app import AppConfig, follow, request_body, with_port
 from llmobs_tui.engine.core.errors import InputError, RunStopped

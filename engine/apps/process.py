@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, cast
 
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.apps.app import fit_to_show
 from llmobs_tui.engine.core.values import shorten
 
 # Leads the child's process group, and kills the group when our end of its pipe closes. The system
@@ -20,7 +19,6 @@ _GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM TTIN TTOU; read line; kill -s K
 _KEPT_BYTES = 16_384
 _LAST_LINES = 12
 _DRAIN_SECONDS = 0.25
-_TRACEBACK_HEADING = re.compile(r"[ |+]*(Exception Group )?Traceback \(most recent call last\):?")
 
 
 class Child(asyncio.SubprocessProtocol):
@@ -138,8 +136,3 @@ async def run_to_end(
     if child.ended.result():
         raise CommandFailed(f"{child.how_it_ended()}.{child.last_words()}")
     return child.stdout.decode(errors="replace")
-
-
-def fit_to_show(text: str) -> str:
-    """Masks keys before a cut can halve one. An app's crash must not look like one of ours."""
-    return _TRACEBACK_HEADING.sub("", redact(text)).strip()

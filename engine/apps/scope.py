@@ -11,14 +11,10 @@ import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from llmobs_tui.engine.apps.git import Git, is_key_file, tree_of
+from llmobs_tui.engine.apps.git import FILE_MODES, Git, is_key_file, tree_of
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.store.folder import HOME
-
-FILE_MODES = ("100644", "100755")
-SYMLINK_MODE = "120000"
-SUBMODULE_MODE = "160000"
 
 _NEVER_CHECKED_OUT = (f"**/{HOME}", "**/__pycache__")
 _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^]/]+\])")

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from llmobs_tui.engine.apps.git import Git, Repository, adds_key, is_key_file, tree_of
-from llmobs_tui.engine.apps.scope import (
+from llmobs_tui.engine.apps.git import (
     FILE_MODES,
     SUBMODULE_MODE,
     SYMLINK_MODE,
-    PathSet,
-    Scope,
-    changed_files,
-    is_plain,
+    Git,
+    Repository,
+    adds_key,
+    is_key_file,
+    tree_of,
 )
+from llmobs_tui.engine.apps.scope import PathSet, Scope, changed_files, is_plain
 from llmobs_tui.engine.apps.scratch import Watch, record_of, remove_tree, scratch_worktree
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import ExpectedError, RunStopped
