@@ -186,7 +186,7 @@ class World:
     breaks: float = 0.0  # with neither, it is worthless
     single_pass: bool = False
     outage: int = 0  # calls in a row that fail, from a random moment of the final test
-    trials: int = 0  # of [search]; 0 leaves that table out
+    trials: int = 1  # the most in a round
 
     def draw(self, rng: random.Random) -> float:
         if self.noisy:
@@ -204,7 +204,7 @@ class World:
 class _Dice(Simulation):
     def __init__(self, world: World, rng: random.Random) -> None:
         self._world, self._rng = world, rng
-        calls = 2 * world.test * (1 if world.single_pass or world.trials else 3)
+        calls = 2 * world.test
         # Counts down to the outage, and on through it.
         self._until_outage = rng.randrange(calls) if world.outage else 0
         self._versions = {(): [world.draw(rng) for _ in range(world.val + world.test)]}
@@ -244,6 +244,6 @@ def simulate(world: World, seed: int) -> RunState:
             max_iterations=world.changes,
             plateau=world.changes + 1,
             single_pass=world.single_pass,
-            search={"trials": world.trials} if world.trials else None,
+            search={"trials": world.trials},
         )
         return finish_run(folder, _Dice(world, random.Random(f"{world} {seed}")))

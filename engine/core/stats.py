@@ -9,6 +9,7 @@ from llmobs_tui.engine.core.values import Record
 
 ALPHA = 0.05
 PILOT_PASSES = 3
+MIN_DELTA = 0.02
 _FEW_VALUES = 12
 POWER = 0.8
 # Two versions of one app agree on most cases. At this correlation, a change to a 0/1 metric
@@ -114,12 +115,15 @@ def distribution_of(scores: Iterable[float]) -> Distribution | None:
 
 
 class Calibration(Record):
-    runs: int
-    runs_wanted: int  # above `runs` when max_runs leaves the run underpowered
-    min_delta: float
-    pilot_stdev: float
+    """How noisy the scores are, and how many passes the final test gets for that."""
+
+    # Upstream's figures, for the one pass that each version gets on the validation cases.
+    runs: int = 1
+    runs_wanted: int = 1
+    min_delta: float = MIN_DELTA
+    pilot_stdev: float = 0.0
     pilot_means: list[float]
-    # Under [search], where `runs` is 1 and only the final test has repeats:
+
     repeated: int | None = None  # cases that the pilot scored a second time
     differed: int | None = None  # those of them that got another score
     mean_step: float | None = None  # how far a repeated score moved, on average
@@ -163,7 +167,8 @@ def calibrate_on_repeats(
     noise = fmean(step**2 for step in steps) if steps else 0.0
     wanted = math.ceil(4 * noise / expected_spread(list(scores.values())) ** 2)
     runs = min(max(1, wanted), max_runs)
-    return calibrate([fmean(scores.values())], max_runs).replace(
+    return Calibration(
+        pilot_means=[fmean(scores.values())],
         repeated=len(steps),
         differed=sum(step != 0 for step in steps),
         mean_step=fmean(map(abs, steps)) if steps else 0.0,
@@ -186,6 +191,12 @@ def pass_level_test(
         t_stat=t_stat,
         significant=large_enough and (t_stat is None or t_stat >= 2),
     )
+
+
+def is_significant(delta: float) -> bool:
+    """Upstream's label, as its rule gives it for one pass. It never decides a keep or a verdict."""
+    # 0.82 - 0.80 falls just short of 0.02 in floating point.
+    return abs(delta) >= MIN_DELTA or math.isclose(abs(delta), MIN_DELTA)
 
 
 def expected_spread(baseline_scores: Sequence[float]) -> float:

@@ -1,17 +1,16 @@
-"""Iteration 0: the pilot, what follows from its noise, and what the data can show."""
+"""Iteration 0: the baseline, its noise, and what the data can show."""
 
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.stats import (
-    calibrate,
     calibrate_on_repeats,
     confirmable_gain,
     expected_spread,
     units_needed,
 )
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import breach_in_words, number_in_words
+from llmobs_tui.engine.core.wording import breach_in_words
 from llmobs_tui.engine.evaluation.evaluate import (
     all_zero_warning,
     errors_in_words,
@@ -22,10 +21,10 @@ from llmobs_tui.engine.evaluation.evaluate import (
 from llmobs_tui.engine.evaluation.judge_check import check_judge
 from llmobs_tui.engine.search.budget import affordable_test_passes
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import PILOT_CASES, final_test_calls, pilot_passes
+from llmobs_tui.engine.search.estimate import PILOT_CASES, final_test_calls
 from llmobs_tui.engine.search.reuse import Earlier
 from llmobs_tui.engine.search.rows import baseline_row
-from llmobs_tui.engine.store.evaluation import Evaluation, case_mean, pass_means
+from llmobs_tui.engine.store.evaluation import Evaluation, case_mean
 from llmobs_tui.engine.store.events import Calibrated, IterationDecided, IterationStarted
 
 _SMALL_GAIN = 0.05
@@ -37,14 +36,9 @@ async def measure_baseline(run: Context) -> None:
         fix_rubric(run)
         journal.record(IterationStarted(iteration=0, time=clock.now()))
     earlier = Earlier.find(run)
-    if state.calibration is None and run.config.search:
-        await _calibrate_for_rounds(run, earlier)
-    elif state.calibration is None:
-        pilot = await _measure(run, pilot_passes(run.config), "pilot", earlier)
-        calibration = calibrate(pass_means(pilot.passes), run.config.max_runs)
-        journal.record(Calibrated(calibration=calibration, pass_at=_mirrored_pass_at(run, pilot)))
-    assert state.calibration is not None
-    evaluation = await _measure(run, state.calibration.runs, "baseline", earlier)
+    evaluation = await _measure(run, earlier)
+    if state.calibration is None:
+        await _calibrate(run, evaluation)
     if run.scorer and run.config.scorer.is_judge:
         await check_judge(journal, run.scorer, evaluation.passes[-1], run.config.concurrency)
     row = baseline_row(run, evaluation)
@@ -56,10 +50,9 @@ async def measure_baseline(run: Context) -> None:
     journal.record(IterationDecided(row=row))
 
 
-async def _calibrate_for_rounds(run: Context, earlier: Earlier | None) -> None:
-    """One pass, and a few of its cases again. Their noise sets the final test's passes."""
+async def _calibrate(run: Context, baseline: Evaluation) -> None:
+    """The pilot scores a few cases again. Their noise sets the final test's passes."""
     config, cases = run.config, run.journal.view.cases()
-    baseline = await _measure(run, 1, "baseline", earlier)
     scores, repeats = baseline.passes[0].scores(), {}
     if not config.single_pass:
         few = [cases[case] for case in sample(scores, PILOT_CASES, config.seed)]
@@ -84,14 +77,13 @@ async def _calibrate_for_rounds(run: Context, earlier: Earlier | None) -> None:
     )
 
 
-async def _measure(run: Context, passes: int, phase: str, earlier: Earlier | None) -> Evaluation:
-    """The pilot's passes count towards the baseline's: they are of the same code."""
-    run.meter.reserve(final_test_calls(run.config, run.state.created.test_count, passes))
+async def _measure(run: Context, earlier: Earlier | None) -> Evaluation:
+    run.meter.reserve(final_test_calls(run.config, run.state.created.test_count))
     cases = run.journal.view.cases().values()
-    evaluation = open_evaluation(run, run.state.versions[0], cases, passes=passes)
+    evaluation = open_evaluation(run, run.state.versions[0], cases, passes=1)
     if earlier:
         earlier.copy_results(evaluation)
-    await measure(run, evaluation, cases, phase, trusted=True)
+    await measure(run, evaluation, cases, "baseline", trusted=True)
     return evaluation
 
 
@@ -107,14 +99,7 @@ def _mirrored_pass_at(run: Context, pilot: Evaluation) -> float | None:
 
 
 def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation) -> None:
-    journal, calibration = run.journal, run.state.calibration
-    if calibration and calibration.runs_wanted > calibration.runs:
-        journal.notice(
-            "underpowered",
-            f"The passes vary by {number_in_words(calibration.pilot_stdev)}, which calls for "
-            f"{calibration.runs_wanted} passes of each version; max_runs allows "
-            f"{calibration.runs}. Small validation gains may be noise.",
-        )
+    journal = run.journal
     if warning := all_zero_warning(journal.view, evaluation.passes):
         journal.notice("all-zero", warning)
     if row.errors:

@@ -9,6 +9,7 @@ from llmobs_tui.engine.core.attachments import prompt_text
 from llmobs_tui.engine.core.buckets import Census
 from llmobs_tui.engine.core.case import Failure, sample
 from llmobs_tui.engine.core.conversation import is_chat, text_of
+from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.trial import BrokenCase, EarlierAttempt, Trial
 from llmobs_tui.engine.core.values import Json, on_one_line, shorten
 from llmobs_tui.engine.core.wording import bound_in_words, trial_in_words
@@ -33,8 +34,8 @@ Made = tuple[EarlierAttempt, str, dict[str, tuple[Pass, Pass]]]
 
 def write_briefing(run: Context, files: list[str]) -> Briefing:
     state, view, config = run.state, run.journal.view, run.config
-    aim, census, now = state.aim, view.census(), standing(state)
-    assert aim is not None and census is not None
+    aim, census, now = state.trials[-1], view.census(), standing(state)
+    assert census is not None
     failing = _failing(run, now, aim.target_cases)
     cases = failing[: config.proposer.max_failures]
     buckets = [bucket for bucket in census.buckets if bucket.members]
@@ -75,7 +76,7 @@ def write_briefing(run: Context, files: list[str]) -> Briefing:
 def attempts_of(view: RunView) -> list[EarlierAttempt]:
     """Oldest first, those of the run that this one began from included."""
     state = view.state
-    made = list(_trials(state) if state.settings.search else _iterations(state))
+    made = list(_trials(state))
     own = [
         _in_detail(view, *each) if place >= len(made) - _ATTEMPTS_IN_DETAIL else each[0]
         for place, each in enumerate(made)
@@ -198,56 +199,52 @@ def _in_detail(
     return attempt.replace(diff=shorten("\n".join(lines), _DIFF_CHARS), broken_cases=shown)
 
 
-def _iterations(state: RunState) -> Iterator[Made]:
-    for row in state.rows[1:]:
-        attempt = EarlierAttempt(
-            iteration=row.iteration,
-            target=row.target,
-            summary=row.change,
-            decision=row.decision,
-            basis=row.basis,
-            delta=row.paired.delta if row.paired else None,
-            reasoning=row.reasoning,
-            error=row.error,
-            fixed=len(row.fixed),
-            broken=len(row.broken),
-        )
-        change, broken = state.changes.get(row.iteration), {}
-        if row.compared_with is not None:
-            sides = state.evaluations[row.compared_with].passes[-1], state.passes_of(row)[-1]
-            broken = dict.fromkeys(
-                [*row.broken, *sorted(sides[1].app_errors.keys() - sides[0].app_errors.keys())],
-                sides,
-            )
-        yield attempt, change.diff if change else "", broken
-
-
 def _trials(state: RunState) -> Iterator[Made]:
-    """A trial counts as kept while its change is in the files. It has no score of its own."""
+    """A trial counts as kept while its change is in the files."""
     ended = [trial for trial in state.trials if trial.outcome != "open"]
     for trial in ended:
         row = state.rows[trial.iteration] if trial.iteration < len(state.rows) else None
         is_stacked = trial.outcome == "accepted"
         decision = "kept" if is_stacked and (row is None or row.is_best) else "discarded"
+        # A trial that was its round's whole stack was scored on every case.
+        whole = (
+            row
+            if row and row.evaluation is not None and is_stacked and _is_alone(state, trial)
+            else None
+        )
         attempt = EarlierAttempt(
             iteration=trial.iteration,
             target=trial.target,
             summary=trial.summary,
             decision=decision if trial.probes else "no_change",
             basis=row.basis if row and is_stacked else None,
-            delta=None,
-            reasoning=trial_in_words(trial, row),
+            delta=whole.paired.delta if whole and whole.paired else None,
+            reasoning=whole.reasoning if whole else trial_in_words(trial, row),
             error=trial.error,
-            fixed=len(trial.findings.fixed),
-            broken=len(trial.findings.broken),
+            fixed=len((whole or trial.findings).fixed),
+            broken=len((whole or trial.findings).broken),
         )
         change = state.trial_changes.get(trial.number)
         is_recent = trial.number > len(ended) - _ATTEMPTS_IN_DETAIL
-        yield attempt, change.diff if change else "", _broken_by(state, trial) if is_recent else {}
+        yield (
+            attempt,
+            change.diff if change else "",
+            _broken_by(state, trial, whole) if is_recent else {},
+        )
 
 
-def _broken_by(state: RunState, trial: Trial) -> dict[str, tuple[Pass, Pass]]:
+def _is_alone(state: RunState, trial: Trial) -> bool:
+    return state.stacks[trial.iteration][-1].trials == [trial.number]
+
+
+def _broken_by(
+    state: RunState, trial: Trial, whole: IterationRow | None
+) -> dict[str, tuple[Pass, Pass]]:
     before = standing(state, before=trial)
+    if whole:
+        scored = state.passes_of(whole)[-1]
+        crashed = sorted(scored.app_errors.keys() - before.best.app_errors.keys())
+        return dict.fromkeys([*whole.broken, *crashed], (before.best, scored))
     after = {case: results for cases, results in probe_results(state, trial) for case in cases}
     broken = {case: (before.pass_of(case), after[case]) for case in trial.findings.broken}
     if trial.traced and (stack := state.find_evaluation(state.stacks[trial.iteration][0].version)):

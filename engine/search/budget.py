@@ -1,4 +1,4 @@
-"""Under [search], a run plans its steps so that the budget lasts through the final test."""
+"""A run plans its steps so that the budget lasts through the final test."""
 
 import math
 from collections import Counter

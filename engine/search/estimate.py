@@ -5,13 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.stats import PILOT_PASSES
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.evaluation.judge_check import MAX_CHECK_CALLS
 from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 
-PROBE_CASES = 30
-# Under [search]. These were chosen in simulation, on other seeds than the benchmark's.
+# These were chosen in simulation, on other seeds than the benchmark's.
 PILOT_CASES = 30
 FIRST_TRIALS = 8
 AIMED_CASES = 12  # failing cases that a trial is probed on
@@ -33,16 +31,17 @@ class Estimate:
         return f"about {self.total:,} calls ({roles}) and {counted(self.proposals, 'proposal')}"
 
 
-def pilot_passes(config: Config) -> int:
-    return 1 if config.single_pass or config.search else PILOT_PASSES
+def most_trials(config: Config) -> int:
+    return config.search.trials if config.search else 1
 
 
 def scoring_calls(config: Config, outputs: int) -> dict[str, int]:
     return {"app": outputs, "judge": outputs * config.judges_per_case}
 
 
-def final_test_calls(config: Config, test_count: int, runs: int) -> dict[str, int]:
-    return scoring_calls(config, 2 * runs * test_count)
+def final_test_calls(config: Config, test_count: int) -> dict[str, int]:
+    """For one pass of the baseline and one of the best version."""
+    return scoring_calls(config, 2 * test_count)
 
 
 def least_calls(config: Config, val_count: int) -> int:
@@ -53,14 +52,13 @@ def least_calls(config: Config, val_count: int) -> int:
 
 def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
     """For a run that keeps a change in every iteration. Noise and tracing can add more."""
-    iterations, runs = config.max_iterations, pilot_passes(config)
-    proposals, probed, piloted = iterations, PROBE_CASES, 0
-    if config.search:
-        proposals = sum(min(config.search.trials, FIRST_TRIALS * 2**n) for n in range(iterations))
-        probed = 2 * AIMED_CASES + FEWEST_OTHERS  # the stack is rechecked on its target first
-        piloted = 0 if config.single_pass else min(PILOT_CASES, val_count)
-    outputs = (1 + iterations) * runs * val_count + proposals * min(probed, val_count) + piloted
-    final_test = Counter(final_test_calls(config, test_count, runs))
+    iterations, trials = config.max_iterations, most_trials(config)
+    proposals = sum(min(trials, FIRST_TRIALS * 2**n) for n in range(iterations))
+    rechecked = AIMED_CASES if trials > 1 else 0
+    probed = min(rechecked + AIMED_CASES + FEWEST_OTHERS, val_count)
+    piloted = 0 if config.single_pass else min(PILOT_CASES, val_count)
+    outputs = (1 + iterations) * val_count + proposals * probed + piloted
+    final_test = Counter(final_test_calls(config, test_count))
     calls = Counter(scoring_calls(config, outputs)) + final_test
     if config.scorer.is_judge:
         calls["judge"] += MAX_CHECK_CALLS
@@ -68,7 +66,6 @@ def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
         described = min(config.census.max_described, val_count)
         calls["describer"] = described * (1 + iterations)
         calls["synthesizer"] = math.ceil(described / BATCH_DESCRIPTIONS) * (1 + iterations)
-    kind = config.proposer.resolved_kind
-    if kind == "model" or (kind == "command" and config.search):
+    if config.proposer.resolved_kind != "human":
         calls["proposer"] = proposals
     return Estimate(dict(calls), final_test.total(), proposals)

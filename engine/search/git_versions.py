@@ -108,8 +108,7 @@ class GitVersions:
             if isinstance(failure, NothingChanged) and remarks:
                 raise ProposalDeclined(" ".join(each.in_words() for each in remarks)) from failure
             raise ProposalFailed(failure.message) from failure
-        name = commit.sha if self._experiment.config.search else briefing.iteration
-        self._repo.keep_reachable(self._created.id, name, commit.sha)
+        self._repo.keep_reachable(self._created.id, commit.sha, commit.sha)
         if commit.dropped:
             dropped = shorten(", ".join(commit.dropped), 300)
             summary += f"\nNew files outside files_to_optimize were left out: {dropped}"

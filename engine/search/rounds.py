@@ -1,30 +1,39 @@
-"""An iteration under [search]: trials are probed and stacked, and one pass scores the stack.
+"""One iteration, a round: trials are probed and stacked, and one pass scores the stack.
 
 Each part is skipped if the log already has it.
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.results import IterationRow, Version
-from llmobs_tui.engine.core.trial import DropCause, Findings
-from llmobs_tui.engine.core.wording import round_in_words
+from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
+from llmobs_tui.engine.core.wording import round_in_words, trial_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
-from llmobs_tui.engine.evaluation.evaluate import fix_rubric, under_current_rubric
+from llmobs_tui.engine.evaluation.evaluate import (
+    errors_in_words,
+    fix_rubric,
+    has_same_outputs,
+    open_evaluation,
+    under_current_rubric,
+)
+from llmobs_tui.engine.evaluation.outages import evaluate_past_outages
 from llmobs_tui.engine.models.meter import BudgetReached
+from llmobs_tui.engine.search.briefing import write_briefing
 from llmobs_tui.engine.search.budget import can_afford, keep_back
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_TRIALS
-from llmobs_tui.engine.search.iteration import propose, refuse_repeat, score_change, unusable
+from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_TRIALS, most_trials
 from llmobs_tui.engine.search.probing import probe_trial, recheck_next_target
 from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
 from llmobs_tui.engine.search.quoting import quoted_cases
-from llmobs_tui.engine.search.rows import no_change_row
+from llmobs_tui.engine.search.rows import candidate_row, no_change_row
 from llmobs_tui.engine.search.standing import standing
 from llmobs_tui.engine.search.targets import choose_target, failing_cases
 from llmobs_tui.engine.search.tracing import HarmTrace, follow
+from llmobs_tui.engine.store.evaluation import pass_means
 from llmobs_tui.engine.store.events import (
     HarmTraced,
     IterationDecided,
@@ -39,14 +48,14 @@ _MOST_OTHERS = 16 * FEWEST_OTHERS
 _UNSCORED = "The budget ran out before its stack was scored."
 
 
-def pace(state: RunState, most_trials: int) -> tuple[int, int]:
+def pace(state: RunState, most: int) -> tuple[int, int]:
     """The next round's trials, and on how many cases each is probed for harm.
 
     Success makes rounds longer and probes smaller. Harm leads back towards one well-probed trial.
     """
-    trials, others = min(FIRST_TRIALS, most_trials), FEWEST_OTHERS
+    trials, others = min(FIRST_TRIALS, most), FEWEST_OTHERS
     for row in state.rows[1:]:
-        trials = min(most_trials, 2 * trials) if row.decision == "kept" else max(1, trials // 2)
+        trials = min(most, 2 * trials) if row.decision == "kept" else max(1, trials // 2)
         if row.decision == "discarded" or len(state.stacks.get(row.iteration, ())) > 1:
             others = min(_MOST_OTHERS, 2 * others)
         elif row.decision == "kept" and 2 * len(row.broken) <= len(row.fixed):
@@ -78,18 +87,14 @@ async def continue_round(run: Context) -> None:
         _start_trial(run)
     else:
         row = await _decide(run)
-        trials = state.trials_of(state.iteration)
-        targets = {each.target for each in trials if each.outcome == "accepted" or len(trials) == 1}
-        row = row.replace(
-            target=targets.pop() if len(targets) == 1 else None,
-            reasoning=f"{row.reasoning} {round_in_words(trials)}".strip(),
-        )
+        if len(trials) > 1:
+            summary = round_in_words(state.trials_of(state.iteration))
+            row = row.replace(reasoning=f"{row.reasoning} {summary}")
         run.journal.record(IterationDecided(row=row))
 
 
 def _pace(run: Context) -> tuple[int, int]:
-    assert run.config.search is not None
-    return pace(run.state, run.config.search.trials)
+    return pace(run.state, most_trials(run.config))
 
 
 async def _is_ready_for_a_trial(run: Context, made: int) -> bool:
@@ -133,7 +138,7 @@ async def _finish_trial(run: Context) -> None:
     except ProposalFailed as failure:
         findings, error = Findings(cause="no_proposal"), failure.message
     except AppUnusable as failure:
-        findings, error = Findings(cause="unusable"), unusable(failure)
+        findings, error = Findings(cause="unusable"), _unusable(failure)
     except BudgetReached:
         findings = Findings(cause="budget")
     run.journal.record(TrialEnded(number=number, findings=findings, error=error))
@@ -142,7 +147,9 @@ async def _finish_trial(run: Context) -> None:
 async def _try(run: Context) -> Findings:
     state = run.state
     if (trial := state.trials[-1]).version is None:
-        change = await propose(run, state.versions[trial.parent])
+        run.journal.enter("proposing")
+        parent = state.versions[trial.parent].sha
+        change = await run.versions.change(parent, partial(write_briefing, run))
         quoted = quoted_cases(change.diff, run.journal.view.cases().values())
         run.journal.record(change.replace(trial=trial.number, quoted=quoted))
     diffs = {number: change.diff for number, change in state.trial_changes.items()}
@@ -166,24 +173,53 @@ async def _decide(run: Context) -> IterationRow:
     state = run.state
     trials = state.trials_of(state.iteration)
     if state.iteration not in state.stacks:
-        accepted = [each for each in trials if each.outcome == "accepted"]
-        if not accepted and trials and all(each.error for each in trials):
-            return no_change_row(run, trials[-1].error or "", was_tried=False)
-        if not accepted:
-            return no_change_row(run, "No trial passed its probes.", was_tried=True)
-        _stack(run, _as_proposed(state, [each.number for each in accepted]))
+        if not (accepted := [each.number for each in trials if each.outcome == "accepted"]):
+            return _nothing_stacked(run, trials)
+        _stack(run, _as_proposed(state, accepted))
+    if len(state.stacks[state.iteration]) == 1 and (earlier := _scored_before(state)):
+        return no_change_row(run, f"It repeats the change of iteration {earlier}.", was_tried=False)
     try:
-        if len(state.stacks[state.iteration]) == 1:
-            refuse_repeat(state)
         return await _score_stacks(run)
-    except ProposalFailed as failure:
-        return no_change_row(run, failure.message, was_tried=False)
     except AppUnusable as failure:
-        return no_change_row(run, unusable(failure), was_tried=False)
+        return no_change_row(run, _unusable(failure), was_tried=False)
     except BudgetReached:
         # The row carries the best's score forward, so that has to be whole.
         await under_current_rubric(run, state.best_row)
         return no_change_row(run, _UNSCORED, was_tried=True)
+
+
+def _nothing_stacked(run: Context, trials: Sequence[Trial]) -> IterationRow:
+    if trials and all(each.error for each in trials):
+        return no_change_row(run, trials[-1].error or "", was_tried=False)
+    if len(trials) != 1:
+        return no_change_row(run, "No trial passed its probes.", was_tried=True)
+    state, why = run.state, trial_in_words(trials[0])
+    probes = [state.evaluations[number] for number in trials[0].probes]
+    if probes and all(has_same_outputs(run, each, state.best_evaluation) for each in probes):
+        why += " Every output was the same."
+    return no_change_row(run, why, was_tried=True)
+
+
+def _scored_before(state: RunState) -> int | None:
+    """The iteration that scored this round's very change on the same best version."""
+    diff = state.stacks[state.iteration][0].diff
+    scored = (row for row in state.rows[state.best_row.iteration + 1 :] if row.evaluation)
+    return next((r.iteration for r in scored if state.stacks[r.iteration][-1].diff == diff), None)
+
+
+def _unusable(failure: AppUnusable) -> str:
+    return f"The changed app does not start: {failure.message}"
+
+
+async def _score(run: Context, version: Version) -> IterationRow:
+    """On every validation case. The row is the iteration's, should this version be its last."""
+    state, cases = run.state, run.journal.view.cases().values()
+    candidate = open_evaluation(run, version, cases, passes=1)
+    await evaluate_past_outages(run, candidate, cases, "scoring")
+    if not pass_means(candidate.passes):
+        errors = errors_in_words(candidate.passes[-1], candidate)
+        return no_change_row(run, f"It got no score: {errors}", was_tried=True)
+    return candidate_row(run, candidate, quoted_cases(state.diff_of(version), cases))
 
 
 async def _score_stacks(run: Context) -> IterationRow:
@@ -197,12 +233,12 @@ async def _score_stacks(run: Context) -> IterationRow:
             fix_rubric(run)
         await under_current_rubric(run, state.best_row)
     if len(stacks) == 1:
-        await score_change(run, stacks[0].version)
+        await _score(run, stacks[0].version)
         with suppress(BudgetReached):
             await _drop_harmful(run)
     if len(stacks) == 2 and not await _rest_is_better(run):
         _stack(run, _as_proposed(state, stacks[0].trials))
-    return await score_change(run, stacks[-1].version)
+    return await _score(run, stacks[-1].version)
 
 
 async def _drop_harmful(run: Context) -> None:
@@ -253,7 +289,7 @@ async def _rest_is_better(run: Context) -> bool:
 
 async def _merit(run: Context, version: Version) -> tuple[bool, float]:
     """Whether it would be kept, and its gain with each new error as the worst score."""
-    state, row = run.state, await score_change(run, version)
+    state, row = run.state, await _score(run, version)
     best, cases = state.best_evaluation.passes, run.journal.view.cases().values()
     pairs = compare(best, state.passes_of(row) or best, cases, state.objective).worst_case
     return row.decision == "kept", state.objective.gain(mean_delta(pairs))

@@ -1,12 +1,13 @@
 """Turning evaluations into an iteration's row."""
 
-from collections.abc import Collection, Sequence
-from statistics import fmean, pstdev
+from collections.abc import Collection
+from statistics import fmean
 from typing import Literal
 
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.results import IterationRow
-from llmobs_tui.engine.core.stats import distribution_of, pass_level_test
+from llmobs_tui.engine.core.stats import MIN_DELTA, distribution_of, is_significant
+from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import (
     cases_in_words,
@@ -25,13 +26,13 @@ from llmobs_tui.engine.search.decision import (
     metrics_with_usage,
 )
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
+from llmobs_tui.engine.store.state import RunState
 
 
 def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
     row = _measured(run, evaluation, _begun(run, "baseline"))
-    passes = "1 pass" if row.runs == 1 else f"{row.runs} passes"
     reasoning = (
-        f"Baseline: {number_in_words(row.after_score)} over {passes} of the unchanged code, with "
+        f"Baseline: {number_in_words(row.after_score)} over 1 pass of the unchanged code, with "
         f"{row.scored:,} of {row.scored + row.errors:,} scored."
     )
     return row.replace(best_score=row.after_score, reasoning=reasoning)
@@ -41,7 +42,6 @@ def no_change_row(run: Context, why: str, *, was_tried: bool) -> IterationRow:
     """Carries the best score forward, and measures nothing."""
     row, best = _begun(run, "no_change"), run.state.best_evaluation
     score = fmean(pass_means(best.passes))
-    aim = f" Aimed at {row.target}." if row.target else ""
     return row.replace(
         sha=row.sha or best.version.sha,
         before_score=score,
@@ -49,7 +49,7 @@ def no_change_row(run: Context, why: str, *, was_tried: bool) -> IterationRow:
         best_score=score,
         rubric=best.opened.rubric,
         error=None if was_tried else why,
-        reasoning=f"No change.{aim} {why}",
+        reasoning=f"No change. {why}",
     )
 
 
@@ -57,30 +57,29 @@ def candidate_row(
     run: Context, candidate: Evaluation, quoted: Collection[str] = ()
 ) -> IterationRow:
     state, best = run.state, run.state.best_evaluation
-    assert state.calibration is not None
     row = _measured(run, candidate, _begun(run, "no_change"))
-    best_means = pass_means(best.passes)
-    test = pass_level_test(best_means, row.run_means, state.calibration.min_delta)
+    before = fmean(pass_means(best.passes))
+    delta = fmean(row.run_means) - before
+    significant = is_significant(delta)
     cases = run.journal.view.cases().values()
     comparison = compare(best.passes, candidate.passes, cases, state.objective)
     if overrun := pass_with_too_many_errors(run, candidate):
         veto: str | None = f"it has too many errors: {errors_in_words(overrun, candidate)}"
     else:
-        veto = find_veto(comparison, test.delta, quoted, row.guardrails, state.objective)
-    decision, basis = decide(mean_delta(comparison.pairs), test.significant, veto, state.objective)
+        veto = find_veto(comparison, delta, quoted, row.guardrails, state.objective)
+    decision, basis = decide(mean_delta(comparison.pairs), significant, veto, state.objective)
     row = row.replace(
         decision=decision,
         basis=basis,
         rules=RULES,
         is_best=decision == "kept",
-        before_score=fmean(best_means),
-        best_score=row.after_score if decision == "kept" else fmean(best_means),
-        best_stdev=pstdev(best_means),
-        delta=test.delta,
-        se_diff=test.se_diff,
-        t_stat=test.t_stat,
-        significant=test.significant,
-        min_delta=state.calibration.min_delta,
+        before_score=before,
+        best_score=row.after_score if decision == "kept" else before,
+        best_stdev=0.0,
+        delta=delta,
+        se_diff=0.0,
+        significant=significant,
+        min_delta=MIN_DELTA,
         compared_with=best.number,
         paired=comparison.paired,
         with_crashes=comparison.with_crashes,
@@ -90,23 +89,29 @@ def candidate_row(
         quoted=list(quoted),
         audit_failure=veto,
     )
-    target_cases = state.started[row.iteration].target_cases
+    target_cases = {case for each in _change_of(state) for case in each.target_cases}
     return row.replace(reasoning=_reasoning(row, comparison, target_cases))
 
 
+def _change_of(state: RunState) -> list[Trial]:
+    """The trials that a row describes: the stack, or the round's only trial even if dropped."""
+    trials = state.trials_of(state.iteration)
+    return [each for each in trials if each.outcome == "accepted" or len(trials) == 1]
+
+
 def _begun(run: Context, decision: Literal["baseline", "no_change"]) -> IterationRow:
-    iteration = run.state.iteration
-    started, change = run.state.started[iteration], run.state.changes.get(iteration)
+    state, trials = run.state, _change_of(run.state)
+    targets = {each.target for each in trials}
     return IterationRow(
-        iteration=iteration,
+        iteration=state.iteration,
         decision=decision,
         basis=decision,
-        time_start=started.time,
+        time_start=state.started[state.iteration].time,
         time_end=clock.now(),
-        target=started.target,
-        sha=change.sha if change else None,
-        change=change.summary if change else "",
-        author=change.author if change else None,
+        target=targets.pop() if len(targets) == 1 else None,
+        sha=trials[-1].sha if trials else None,
+        change="\n".join(each.summary for each in trials),
+        author=", ".join(dict.fromkeys(each.author for each in trials if each.author)) or None,
     )
 
 
@@ -119,7 +124,7 @@ def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> Iterat
         runs=len(evaluation.passes),
         run_means=means,
         after_score=fmean(means),
-        after_stdev=pstdev(means),
+        after_stdev=0.0,
         scored=last.scored,
         errors=last.errors,
         score_distribution=distribution_of(last.scores().values()),
@@ -128,13 +133,13 @@ def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> Iterat
     )
 
 
-def _reasoning(row: IterationRow, comparison: Comparison, target_cases: Sequence[str]) -> str:
+def _reasoning(row: IterationRow, comparison: Comparison, target_cases: set[str]) -> str:
     parts = [f"{decision_in_words(row)}."]
     if row.paired:
         parts.append(f"Provisional difference by case: {evidence_in_words(row.paired)}.")
     parts.append(f"Fixed {cases_in_words(row.fixed)}; broke {cases_in_words(row.broken)}.")
     if row.target:
-        hits = len(set(target_cases).intersection(row.fixed))
+        hits = len(target_cases.intersection(row.fixed))
         parts.append(f"Aimed at {row.target}, and fixed {hits} of its {len(target_cases)}.")
         if row.fixed and not hits:
             parts.append("The gain lies outside its target, which is a warning sign.")

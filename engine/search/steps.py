@@ -9,8 +9,6 @@ from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.baseline import measure_baseline
 from llmobs_tui.engine.search.budget import OUT_OF_BUDGET, keep_back
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import final_test_calls
-from llmobs_tui.engine.search.iteration import finish_iteration, start_iteration
 from llmobs_tui.engine.search.rounds import (
     can_afford_a_trial,
     continue_round,
@@ -18,7 +16,7 @@ from llmobs_tui.engine.search.rounds import (
     start_round,
 )
 from llmobs_tui.engine.search.targets import failing_cases
-from llmobs_tui.engine.search.verdict import conclude, confirm, wants_confirmation
+from llmobs_tui.engine.search.verdict import conclude
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import LoopEnded
 
@@ -29,11 +27,8 @@ _MOST_NO_CHANGE = 5
 async def take_step(run: Context, *, finish: bool = False) -> None:
     """Call until the state has a final result. `finish` goes straight to the final test."""
     state = run.state
-    if state.calibration and run.config.search:
+    if state.calibration:
         keep_back(run)
-    elif state.calibration:
-        test_count, runs = state.created.test_count, state.calibration.runs
-        run.meter.reserve(final_test_calls(run.config, test_count, runs))
     if state.rows and not run.versions.mark_best(state.best.sha):
         run.journal.notice(
             "branch",
@@ -41,54 +36,49 @@ async def take_step(run: Context, *, finish: bool = False) -> None:
             "`llmobs-tui apply` has all of them.",
         )
     if state.stop_reason is not None:
-        await (confirm(run) if wants_confirmation(state) and not finish else conclude(run))
+        await conclude(run)
     elif finish:
         _end_loop(run, "finished early, on request")
     elif not state.rows:
         await measure_baseline(run)
     elif state.iteration == len(state.rows):
-        await (continue_round(run) if run.config.search else finish_iteration(run))
+        await continue_round(run)
     else:
         await _between_iterations(run)
 
 
 async def _between_iterations(run: Context) -> None:
     state, config = run.state, run.config
-    in_rounds = config.search is not None
-    reason = stop_reason(state.rows, config.max_iterations, config.plateau, in_rounds=in_rounds)
-    if reason is None and not _lacks_budget(run):
+    reason = stop_reason(state.rows, config.max_iterations, config.plateau)
+    if reason is None and can_afford_a_trial(run):
         fix_rubric(run)
     best = await under_current_rubric(run, state.best_row)
+    if len(state.rows) == 1 and failing_cases(run) and not can_afford_a_trial(run):
+        raise BudgetReached(
+            "The budget is reached: what the baseline left cannot pay for one trial and the final "
+            "test, so no change was tried. Raise the cap under [budget] and resume."
+        )
     # Also after the last iteration, to show whether the last change emptied its bucket.
     await _take_census(run, best)
     if reason is None and not failing_cases(run):
         reason = "no validation case fails"
-    if reason is None and _lacks_budget(run):
+    if reason is None and not can_afford_a_trial(run):
         reason = OUT_OF_BUDGET
     if reason is not None:
         _end_loop(run, reason)
         return
     await run.meter.wait_while_paused()
-    if in_rounds:
-        start_round(run)
-    else:
-        start_iteration(run)
-
-
-def _lacks_budget(run: Context) -> bool:
-    return run.config.search is not None and not can_afford_a_trial(run)
+    start_round(run)
 
 
 async def _take_census(run: Context, best: Evaluation) -> None:
     of_best = (run.state.best_row.iteration, best, len(best.passes) - 1)
-    if run.config.search and not _lacks_budget(run):
+    if can_afford_a_trial(run):
         # A thinner census is better than one that leaves too little to act on it.
         keep_back(run, outputs_of_a_trial(run), proposals=1, with_margin=True)
     try:
         await run.census.take(*of_best)
     except BudgetReached:
-        if run.config.search is None:
-            raise
         await run.census.count(*of_best)
 
 
@@ -98,12 +88,6 @@ def _end_loop(run: Context, reason: str) -> None:
         raise RunFailed(
             f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
             "Mend it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
-        )
-    if reason == OUT_OF_BUDGET and not attempts:
-        run.journal.notice(
-            "budget",
-            "After the baseline, the budget had too little left for one round and the final test, "
-            "so no change was tried. Raise it; `llmobs-tui run --reuse` takes over this baseline.",
         )
     _warn_if_edits_do_nothing(run)
     run.journal.record(LoopEnded(stop_reason=reason))
@@ -128,20 +112,14 @@ def _warn_if_edits_do_nothing(run: Context) -> None:
         )
 
 
-def stop_reason(
-    rows: Sequence[IterationRow], max_iterations: int, plateau: int, *, in_rounds: bool = False
-) -> str | None:
+def stop_reason(rows: Sequence[IterationRow], max_iterations: int, plateau: int) -> str | None:
     """`rows` begins with the baseline. A plateau skips no_change rows: they measure nothing."""
     tried = rows[1:]
     if len(tried) >= max_iterations:
         return f"max_iterations reached ({max_iterations})"
     if [row.decision for row in tried[-_MOST_NO_CHANGE:]] == ["no_change"] * _MOST_NO_CHANGE:
         return f"{_MOST_NO_CHANGE} iterations in a row made no change"
-    labels = [
-        row.significant or (in_rounds and row.decision == "kept")
-        for row in tried
-        if row.decision != "no_change"
-    ]
-    if labels[-plateau:] == [False] * plateau:
+    scored = [(row.decision, row.significant) for row in tried if row.decision != "no_change"]
+    if scored[-plateau:] == [("discarded", False)] * plateau:
         return PLATEAU
     return None

@@ -28,7 +28,7 @@ def choose_target(view: RunView) -> Bucket | None:
             members := [case for case in bucket.members if case in failing]
         )
     }
-    edits_seen = max(each.edits_seen for each in (state.aim, *state.trials[-1:]) if each)
+    edits_seen = state.trials[-1].edits_seen if state.trials else 0
     for edit in reversed(in_force(view.inbox.read().edits)):
         key = census.key_now(edit.bucket)
         if edit.action == "target" and edit.number > edits_seen and key in buckets:
@@ -43,7 +43,7 @@ def choose_target(view: RunView) -> Bucket | None:
 
 def _missed_targets(state: RunState) -> list[str | None]:
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}
-    return [state.started[iteration].target_key for iteration in not_kept] + [
+    return [
         trial.target_key
         for trial in state.trials
         if trial.outcome == "dropped" or trial.iteration in not_kept

@@ -1,58 +1,27 @@
-"""The end of a run: a confirmation where one can help, then the held-out test and the verdict."""
+"""The end of a run: the held-out test and the verdict."""
 
 from collections.abc import Iterable
 
-from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.results import FinalResult, Verdict
 from llmobs_tui.engine.core.score import Objective
-from llmobs_tui.engine.core.stats import ALPHA, needs_more_cases, paired_test, pass_level_test
+from llmobs_tui.engine.core.stats import ALPHA, needs_more_cases, paired_test
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import verdict_in_words
 from llmobs_tui.engine.evaluation.comparison import RULES, Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
     fix_rubric,
-    measure,
     open_evaluation,
     pass_with_too_many_errors,
     stop_for_errors,
-    under_current_rubric,
 )
 from llmobs_tui.engine.evaluation.outages import evaluate_past_outages, settle_errors
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import metrics_with_usage, new_breaches
 from llmobs_tui.engine.search.openings import overuse_warning, record_opening
-from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
-from llmobs_tui.engine.store.events import Confirmed, HeldOutOpened, RunConcluded
+from llmobs_tui.engine.store.evaluation import Evaluation
+from llmobs_tui.engine.store.events import HeldOutOpened, RunConcluded
 from llmobs_tui.engine.store.state import RunState
-
-
-def wants_confirmation(state: RunState) -> bool:
-    """More passes can relabel only a tentative best whose passes differ."""
-    if state.confirmed or state.held_out or not state.rows:
-        return False
-    return state.best_row.basis == "within_noise" and bool(state.best_row.se_diff)
-
-
-async def confirm(run: Context) -> None:
-    state, cases = run.state, run.journal.view.cases().values()
-    assert state.calibration is not None
-    means = []
-    for row in state.kept[-2:]:
-        version = (await under_current_rubric(run, row)).version
-        passes = state.calibration.runs + run.config.max_runs
-        evaluation = open_evaluation(run, version, cases, passes=passes)
-        await measure(run, evaluation, cases, "confirming", trusted=True)
-        means.append(pass_means(evaluation.passes))
-    test = pass_level_test(means[0], means[1], state.calibration.min_delta)
-    run.journal.record(
-        Confirmed(
-            time=clock.now(),
-            iteration=state.best_row.iteration,
-            test=test,
-            promoted=test.significant and state.objective.improves(test.delta),
-        )
-    )
 
 
 async def conclude(run: Context) -> None:
