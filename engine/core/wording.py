@@ -183,6 +183,14 @@ def number_in_words(value: float | None) -> str:
     return "–" if value is None else f"{value:,.{0 if abs(value) >= 1000 else places_for(value)}f}"
 
 
+def short_score(score: float | None) -> str:
+    """One case's score, without trailing zeros."""
+    if score is None:
+        return "unscored"
+    digits = number_in_words(score)
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
 def metric_in_words(mean: MetricMean) -> str:
     if mean.value is None:
         return "not measured"

@@ -12,6 +12,7 @@ _PICTURES = (
     | dict.fromkeys([*range(0x7F, 0xA0), *range(0xD800, 0xE000)], 0xFFFD)
     | dict.fromkeys([*range(0x202A, 0x202F), *range(0x2066, 0x206A)], 0xFFFD)  # reorder text
 )
+_CODE_LINE_CHARS = 500
 _BACKTICKS = re.compile(r"`+")
 _PLAIN_WORD = re.compile(
     r"""[("'“‘]*(?![0-9a-fA-F]{7,}\b|[gG][hH]-\d)  # GitHub links commit hashes and GH-12
@@ -78,6 +79,12 @@ def in_table(markdown: str) -> str:
 def fenced(text: str, language: str) -> str:
     fence = "`" * max(3, _longest_ticks(text) + 1)
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+def first_lines(text: str, most: int) -> tuple[list[str], int]:
+    """The lines of code to show, and how many are left out."""
+    lines = text.rstrip("\n").replace("\r\n", "\n").split("\n")
+    return [visible(line, _CODE_LINE_CHARS) for line in lines[:most]], len(lines[most:])
 
 
 def spreadsheet_cell(value: Json) -> str:

@@ -4,15 +4,20 @@ import json
 import sys
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from rich.console import Console
 
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.tui.text.content import printable
+from llmobs_tui.tui.text.content import as_rich, printable
+
+if TYPE_CHECKING:
+    from llmobs_tui.engine.reports.document import Document
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+_PIPE_WIDTH = 160
 
 
 class Exit(IntEnum):
@@ -28,6 +33,15 @@ def say(text: str) -> None:
 
 def print_text(text: str) -> None:
     click.echo(printable(text))
+
+
+def print_document(document: "Document") -> None:
+    # It loads most of the engine, which `--help` should not wait for.
+    from llmobs_tui.tui.text.document import render
+
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    if content := render(document.blocks, console.width):
+        console.print(as_rich(content), soft_wrap=True)
 
 
 def print_json(value: Json) -> None:

@@ -38,6 +38,7 @@ BAD = "$error"
 WARN = "$warning"
 KEY = "bold $primary"
 RULE = "$border-blurred"
+_ANSI = {MUTED: "dim", RULE: "dim", GOOD: "green", BAD: "red", WARN: "yellow", "$accent": "magenta"}
 WIDE, TALL = 120, 38  # a terminal of this many columns, or rows, is shown more
 _LINE_LIMIT = 400
 # Marks the column that a wrapped line goes on from. `printable` keeps it out of outside text.
@@ -120,6 +121,14 @@ def flow(text: Content, width: int) -> Content:
 
 def unstyled(text: Content) -> str:
     return text.plain.replace(_HANG, "")
+
+
+def as_rich(text: Content) -> Text:
+    """For a command, which has the terminal's own colours in place of a theme."""
+    rich = Text(text.plain)
+    for start, end, style in text.spans:
+        rich.stylize(" ".join(_ANSI.get(word, word) for word in str(style).split()), start, end)
+    return Text().join(rich.split(_HANG, allow_blank=True))
 
 
 def facts(pairs: Iterable[Fact]) -> Content:

@@ -1,0 +1,201 @@
+"""A result as typed blocks, which are rendered for the terminal, as Markdown and as HTML.
+
+Every string here is plain text, whoever wrote it: only a renderer redacts and escapes. A block
+with nothing in it is rendered as nothing, so a builder need not check first.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from llmobs_tui.engine.core.buckets import Description
+from llmobs_tui.engine.core.case import Split
+from llmobs_tui.engine.core.stats import Paired
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.view import RunView
+
+Tone: TypeAlias = Literal["", "good", "bad", "warning", "note", "quiet"]
+Medium: TypeAlias = Literal["terminal", "markdown", "html"]
+_PUNCTUATION = re.compile(r"[.,;:](\s|$)")
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """The evidence behind a figure. Pass a function where finding the ids is slow."""
+
+    view: RunView
+    title: str
+    find: Sequence[str] | Callable[[], Sequence[str]]
+    versions: Mapping[str, list[Pass]]  # whose outputs are shown, by label
+    _: KW_ONLY
+    split: Split = "val"
+    total: int | None = None  # where a run counts more cases than it names
+    descriptions: Mapping[str, Description] = field(default_factory=dict)
+    is_minor: bool = False  # one of very many lists, so it shows fewer cases in full
+
+    @cached_property
+    def ids(self) -> Sequence[str]:
+        return self.find() if callable(self.find) else self.find
+
+    @property
+    def count(self) -> int:
+        return len(self.ids) if self.total is None else self.total
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    style: Literal["", "strong", "code", "small", "tag"] = ""
+    tone: Tone = ""
+    _: KW_ONLY
+    cases: Cases | None = None  # what it opens, where there are links
+    limit: int | None = None  # characters; a renderer cuts it after redacting
+
+
+# The parts of a list are joined by spaces, except before punctuation. Empty parts are skipped.
+Text: TypeAlias = str | Span | Sequence[str | Span]
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: Text
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[Text]
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Callout:
+    """A box of sentences. The terminal has no box, and puts `prefix` before each."""
+
+    heading: str
+    items: Sequence[Text]
+    tone: Tone
+    prefix: str = ""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Labels and values. A label with no value is skipped."""
+
+    pairs: Sequence[tuple[str, Text]]
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[Text]
+    rows: Sequence[Sequence[Text]]
+    align: str = ""  # "<" or ">" for each column; left by default
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    language: Literal["", "diff"] = ""
+
+
+@dataclass(frozen=True)
+class CaseList:
+    """The first cases in full: input, expected, and each version's output and reason."""
+
+    cases: Cases
+    most: int = 5
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: Text
+    blocks: Sequence["Block"]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Detail that a reader opens. The terminal leaves it out."""
+
+    title: Text
+    blocks: Sequence["Block"]
+    is_open: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result in a word and a sentence. A report leads with it, wherever it stands."""
+
+    headline: str
+    sentence: Text
+    tone: Tone = ""
+    blocks: Sequence["Block"] = ()  # key figures and callouts
+    _: KW_ONLY
+    label: str = ""  # what kind of result it is
+    difference: Paired | None = None  # drawn with its interval
+
+
+@dataclass(frozen=True)
+class Only:
+    """Blocks for some media alone, such as a local path or the next command."""
+
+    media: Sequence[Medium]
+    blocks: Sequence["Block"]
+
+
+Block: TypeAlias = (
+    Paragraph
+    | Bullets
+    | Callout
+    | Facts
+    | Table
+    | Code
+    | CaseList
+    | Section
+    | Fold
+    | Verdict
+    | Only
+)
+
+
+@dataclass(frozen=True)
+class Document:
+    blocks: Sequence[Block]
+    title: str = ""
+
+
+def in_terminal(*blocks: Block) -> Only:
+    return Only(["terminal"], blocks)
+
+
+def in_reports(*blocks: Block) -> Only:
+    return Only(["markdown", "html"], blocks)
+
+
+def warnings(items: Sequence[Text]) -> Callout:
+    return Callout("Warnings", items, "warning", prefix="Warning")
+
+
+def count_of(cases: Cases) -> Span:
+    """A count that opens its cases."""
+    return Span(f"{cases.count:,}", cases=cases)
+
+
+def blocks_for(medium: Medium, blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        if not isinstance(block, Only):
+            yield block
+        elif medium in block.media:
+            yield from blocks_for(medium, block.blocks)
+
+
+def spans_of(text: Text) -> list[tuple[str, Span]]:
+    """Each part, with the gap before it."""
+    parts = [text] if isinstance(text, str | Span) else text
+    spans = [Span(part) if isinstance(part, str) else part for part in parts]
+    spans = [span for span in spans if span.text]
+    return [
+        (" " if index and not _PUNCTUATION.match(span.text) else "", span)
+        for index, span in enumerate(spans)
+    ]
