@@ -1,5 +1,6 @@
 """Wires a run's real parts together, and takes them apart again however the run ends."""
 
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
@@ -10,14 +11,18 @@ from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.scope import Scope
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import Worktree
-from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.config.experiment import BudgetConfig, Metric
 from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer
 from llmobs_tui.engine.evaluation.scorers.custom import start_custom_scorer
 from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.job import Job
+from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.models.chat import Model
+from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.review.taker import CensusTaker
@@ -27,8 +32,54 @@ from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer
 from llmobs_tui.engine.search.proposers.model import ModelProposer
 from llmobs_tui.engine.search.proposers.outside import CommandProposer, HumanProposer
 from llmobs_tui.engine.search.proposers.proposal import Proposer
+from llmobs_tui.engine.store.events import SettingsChanged
 from llmobs_tui.engine.store.folder import home_of
 from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.settings import current_experiment, dump_config
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
+
+
+class ExperimentJob(Job):
+    """A job that calls the app of an experiment.toml."""
+
+    experiment: Experiment  # from `prepare` on
+
+    def __init__(self, checked: Experiment | None = None) -> None:
+        """`checked` saves reading and checking again the settings of a job that was just made."""
+        self._checked = checked
+
+    @abstractmethod
+    def check_code(self, view: RunView, experiment: Experiment) -> None:
+        """Raise `InputError` if the code that the job began with is no longer there."""
+
+    def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
+        self.experiment = experiment = self._checked or current_experiment(journal.state)
+        config = experiment.config
+        if not (self._checked or census_only or journal.state.is_done):
+            check_services(experiment)
+            self.check_code(journal.view, experiment)
+            for warning in experiment.warnings:
+                journal.notice(warning, warning)
+            journal.record(
+                SettingsChanged(config=dump_config(config), max_iterations=config.max_iterations)
+            )
+        return config.budget
+
+    async def serve_census(self, driver: Driver) -> None:
+        async with open_census(self.experiment, driver) as (census, _):
+            await driver.serve(census)
+
+    def check_can_describe(self, state: RunState) -> None:
+        if current_experiment(state).config.model is None:
+            raise InputError(
+                "Describing failures needs a model. Add a [model] table to "
+                f"{state.created.config_path}, and press d again."
+            )
+
+    def downloads(self, state: RunState) -> list[HubModel]:
+        experiment = current_experiment(state)
+        return embedded_models(experiment.config.model, experiment.model_roles)
 
 
 @asynccontextmanager

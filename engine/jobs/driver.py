@@ -102,6 +102,7 @@ class Driver:
         journal: Journal,
         budget: BudgetConfig,
         *,
+        finish: bool = False,
         watcher: Watcher | None = None,
         reporters: Sequence[Reporter] = (),
         sets_status: bool = True,
@@ -109,6 +110,7 @@ class Driver:
         """`sets_status` is off for work on the side, which leaves a stopped run stopped."""
         self.journal = journal
         self.meter = Meter(journal, budget)
+        self.finish = finish  # a search tries no more changes, and goes to its final test
         # After a stop, but not after a kill, a person may have mended what caused the errors.
         self.retries_errors = journal.state.status != "running"
         self._watcher = watcher or (lambda view: None)

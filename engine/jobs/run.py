@@ -5,19 +5,22 @@ A screen has this done in a child process, so that it stays quick and only ever 
 
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.core.config.loading import Experiment
-from llmobs_tui.engine.core.errors import ExpectedError, RunStopped
+from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
-from llmobs_tui.engine.jobs.assembly import assemble, open_census
+from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble, open_census
 from llmobs_tui.engine.jobs.census import drive_census
 from llmobs_tui.engine.jobs.driver import Driver, Reporter, Watcher
 from llmobs_tui.engine.jobs.evaluation import check_unchanged, score_versions
+from llmobs_tui.engine.jobs.job import Job, job_of
+from llmobs_tui.engine.jobs.job import drive as drive_job
 from llmobs_tui.engine.jobs.judge import drive_check
 from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
@@ -34,12 +37,15 @@ _ERROR_FILE = "driver.log"
 
 def drive(
     folder: RunFolder,
+    job: Job | None = None,
     *,
     finish: bool = False,
     watcher: Watcher | None = None,
     experiment: Experiment | None = None,
 ) -> RunView:
     """Blocks. `experiment` saves reading and checking the settings of a run that was just made."""
+    if job := job or known_job(folder, experiment):
+        return drive_job(folder, job, finish=finish, watcher=watcher)
     with Journal.open(folder) as journal:
         if journal.state.kind.checks_judge:
             drive_check(journal, watcher)
@@ -58,6 +64,14 @@ def drive(
         else:
             drive_census(journal, watcher)
     return journal.view
+
+
+def known_job(folder: RunFolder, experiment: Experiment | None = None) -> Job | None:
+    try:
+        job = job_of(RunView.attach(folder))
+    except InputError:
+        return None
+    return type(job)(experiment) if isinstance(job, ExperimentJob) else job
 
 
 def launch_driver(
@@ -138,7 +152,10 @@ def _serve_idle_run(folder: RunFolder) -> None:
 
 
 def _child(folder: RunFolder, mode: str) -> None:
-    if mode == "census" and RunView.attach(folder).state.kind.calls_app:
+    if mode == "census" and known_job(folder):
+        with suppress(RunStopped):
+            drive_job(folder, census_only=True)
+    elif mode == "census" and RunView.attach(folder).state.kind.calls_app:
         _serve_idle_run(folder)
     else:
         drive(folder, finish=mode == "finish")

@@ -1,5 +1,6 @@
 """Showing a run for a command: on a screen, or headless with a summary at its end."""
 
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -11,8 +12,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.core.wording import decision_in_words, number_in_words
-from llmobs_tui.engine.jobs.run import drive
+from llmobs_tui.engine.jobs.job import Job
+from llmobs_tui.engine.jobs.run import drive, known_job
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.census import failures_in_words
 from llmobs_tui.engine.reports.iterations import (
@@ -31,11 +34,11 @@ from llmobs_tui.engine.reports.wording import (
     warnings_of,
 )
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.folder import HOME, RunFolder
 from llmobs_tui.engine.store.published import result_document
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
+from llmobs_tui.tui.cli.output import Exit, opens_screen, print_document, print_json, say
 from llmobs_tui.tui.text.content import safe_text
 
 _SECONDS_BETWEEN_LINES = 10
@@ -131,60 +134,75 @@ def _start_bar() -> Progress:
 _VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "no_gain": "bold"}
 
 
-def show_run(view: RunView, *, drive: bool = False, finish: bool = False) -> None:
-    """Open a run until the person quits. With `drive`, start or resume it as well."""
-    # Imported here, so that a headless command never loads Textual.
-    from llmobs_tui.tui.screens.app import LlmobsApp
-    from llmobs_tui.tui.screens.run import RunScreen
-
-    LlmobsApp(lambda: RunScreen(RunSession(view), drive=drive, finish=finish)).run()
-
-
 def run_and_show(
     folder: RunFolder,
+    job: Job | None = None,
     *,
     headless: bool,
     as_json: bool,
     finish: bool = False,
+    author: str | None = None,
     experiment: Experiment | None = None,
 ) -> Exit:
     on_screen = opens_screen(headless, as_json)
-    view = follow(folder, on_screen=on_screen, finish=finish, experiment=experiment)
+    view = follow(
+        folder, job, on_screen=on_screen, finish=finish, author=author, experiment=experiment
+    )
     return show_outcome(view, as_json=as_json)
 
 
 def follow(
     folder: RunFolder,
+    job: Job | None = None,
     *,
     on_screen: bool,
     finish: bool = False,
+    author: str | None = None,
     experiment: Experiment | None = None,
 ) -> RunView:
-    """Drives a folder of any kind, on a screen or with progress lines."""
-    if on_screen:
-        show_run(RunView.attach(folder), drive=True, finish=finish)
-        return RunView.load(folder)
-    with HeadlessProgress() as progress:
-        return drive(folder, finish=finish, watcher=progress.update, experiment=experiment)
+    """Run a job, on its screen or with progress lines. `author` signs labels given there."""
+    if not on_screen:
+        with HeadlessProgress() as progress:
+            return drive(folder, job, finish=finish, watcher=progress.update, experiment=experiment)
+    # A headless command never loads Textual's app.
+    from llmobs_tui.tui.screens.app import LlmobsApp
+    from llmobs_tui.tui.screens.run import screen_for
+
+    session = RunSession(RunView.attach(folder))
+    app = LlmobsApp(lambda: screen_for(session, drive=True, finish=finish, author=author))
+    app.run()
+    if app.return_code:
+        raise RunFailed("The screen failed. Every result and label so far is stored.")
+    return RunView.load(folder)
 
 
 def show_outcome(view: RunView, *, as_json: bool) -> Exit:
-    state = view.state
+    """Print a job's result, and how to resume one that is unfinished."""
+    state, job = view.state, known_job(view.own_folder)
     if as_json:
-        print_json(result_document(view))
-        if state.final:
-            say(state.final.reasoning)
+        print_json(job.to_json(view) if job else result_document(view))
+        for line in job.conclusion(view) if job else [state.final.reasoning] if state.final else []:
+            say(line)
+    elif job:
+        print_document(job.summary(view))
     else:
         print_summary(view)
-    if state.status == "completed":
-        return Exit.DONE
-    if state.status == "failed":
-        say(f"Failed: {state.status_reason}")
-    else:
-        reason = state.status_reason or "The run has not reached its end."
-        say(reason if reason.startswith("Stopped") else f"Stopped: {reason}")
-        say(f"Go on with: llmobs-tui resume {state.created.id}")
-    return Exit.FELL_SHORT
+    if state.status != "completed":
+        _say_unfinished(view)
+    passed = job.passed(view) if job else state.status == "completed"
+    return Exit.DONE if passed else Exit.FELL_SHORT
+
+
+def _say_unfinished(view: RunView) -> None:
+    state = view.state
+    reason = state.status_reason or "It has not reached its end."
+    word = "Failed" if state.status == "failed" else "Stopped"
+    say(reason if reason.startswith(word) else f"{word}: {reason}")
+    # Fixing an app that failed changes its code, and that takes a new job.
+    if not (state.status == "failed" and state.kind.calls_app):
+        is_at_home = view.path.parent.parent.name == HOME
+        name = state.created.id if is_at_home else str(view.path)
+        say(f"Go on with: llmobs-tui resume {shlex.quote(name)}")
 
 
 def print_summary(view: RunView) -> None:

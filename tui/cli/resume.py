@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
+from llmobs_tui.engine.jobs.run import known_job
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.census import show_census
-from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_for_roles
+from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_for_roles, fetch_with_progress
 from llmobs_tui.tui.cli.evaluate import show_scorecard
 from llmobs_tui.tui.cli.follow import follow, run_and_show
 from llmobs_tui.tui.cli.judge import show_check, show_rubric_run
@@ -28,6 +29,12 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
     """
     folder = find_run(run, Path.cwd(), of_any_kind=True)
     state = RunView.load(folder).state
+    if job := known_job(folder):
+        has_screen = opens_screen(headless, as_json)
+        for warning in job.check_resume(state, has_screen=has_screen, finish=finish):
+            say(warning)
+        fetch_with_progress(job.downloads(state))
+        return run_and_show(folder, headless=headless, as_json=as_json, finish=finish)
     if state.kind.checks_judge:
         return show_check(folder, headless=headless, as_json=as_json)
     if state.kind.has_rubric_as_app:

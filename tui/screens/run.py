@@ -288,11 +288,18 @@ class RunScreen(Screen[None]):
         return list(self._kinds.values()).index(kind)
 
 
-def screen_for(session: RunSession, *, from_list: bool = False) -> Screen[None]:
+def screen_for(
+    session: RunSession,
+    *,
+    drive: bool = False,
+    finish: bool = False,
+    from_list: bool = False,
+    author: str | None = None,
+) -> Screen[None]:
     """May raise `InputError`."""
     if session.state.kind.checks_judge:
-        return JudgeScreen(session)
-    return RunScreen(session, from_list=from_list)
+        return JudgeScreen(session, drive=drive, author=author)
+    return RunScreen(session, drive=drive, finish=finish, from_list=from_list)
 
 
 def screen_of(path: Path, *, from_list: bool = False) -> Callable[[], Screen[None]]:
