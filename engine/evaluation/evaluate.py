@@ -1,11 +1,13 @@
 """Running a version on cases and scoring it. Only what the log does not hold yet is done."""
 
+import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from statistics import fmean
+from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.core.case import Case, Split
@@ -13,6 +15,7 @@ from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.results import IterationRow, Version
+from llmobs_tui.engine.core.retries import backoff
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, shorten
 from llmobs_tui.engine.core.wording import number_in_words
@@ -29,27 +32,148 @@ from llmobs_tui.engine.store.events import (
 )
 from llmobs_tui.engine.store.view import RunView
 
+# What too many errors in a pass lead to.
+#   "stop": the run stops at once. For a version that should work, such as the baseline.
+#   "check": the run stops if something is down, and otherwise they are tried once more.
+#   "keep": nothing.
+OnErrors: TypeAlias = Literal["stop", "check", "keep"]
+
+_SAMPLES = ("probe", "recheck", "trace")
+_EASY_CASES = 5
+_MOST_RETRIES = 3
+# The waits between these add up to a minute and a half.
+_MOST_FAILED_CHECKS = 8
+
+
+async def evaluate(
+    run: Scoring,
+    version: Version,
+    cases: Collection[Case],
+    passes: int = 1,
+    *,
+    split: Split = "val",
+    purpose: Purpose = "score",
+    iteration: int | None = None,
+    phase: str = "scoring",
+    on_errors: OnErrors = "check",
+) -> Evaluation:
+    """Run the version on the cases, and score its outputs. The same call again resumes it."""
+    evaluation = open_evaluation(
+        run, version, cases, passes, split=split, purpose=purpose, iteration=iteration
+    )
+    await _Runner(run, evaluation, cases, stops_early=on_errors == "stop").finish(phase)
+    if on_errors == "keep" or (overrun := pass_with_too_many_errors(run, evaluation)) is None:
+        return evaluation
+    validation = run.journal.view.cases().values()
+    if on_errors == "stop" or await _is_down(run, run.state.best_evaluation, validation, phase):
+        raise stop_for_errors(overrun, evaluation)
+    allowed = allowed_errors(run, evaluation)
+    due = [i for i, one in enumerate(evaluation.passes) if one.errors > allowed and not one.retried]
+    await _retry(run, evaluation, due, cases, phase)
+    return evaluation
+
 
 def open_evaluation(
     run: Scoring,
     version: Version,
     cases: Collection[Case],
+    passes: int = 1,
     *,
-    passes: int,
     split: Split = "val",
     purpose: Purpose = "score",
     iteration: int | None = None,
 ) -> Evaluation:
-    """The version's evaluation of this kind, with at least that many passes."""
+    """Find or record the evaluation that `evaluate` would fill, and run nothing."""
     state = run.state
-    # A check asks how things stand now, so an earlier one is no answer.
-    if purpose != "check" and (evaluation := state.find_evaluation(version, split, purpose)):
-        if passes > evaluation.opened.passes:
-            run.journal.record(evaluation.opened.replace(passes=passes))
-        return evaluation
-    return add_evaluation(
-        run, version, cases, passes, split=split, purpose=purpose, iteration=iteration
+    opened = EvaluationOpened(
+        number=len(state.evaluations),
+        version=version.number,
+        sha=version.sha,
+        split=split,
+        purpose=purpose,
+        cases=None if purpose == "score" else [case.id for case in cases],
+        iteration=state.iteration if iteration is None else iteration,
+        case_count=len(cases),
+        passes=passes,
+        rubric=state.rubric.number,
     )
+    for earlier in state.evaluations.values():
+        if earlier.version == version and _is_same_work(earlier.opened, opened):
+            if passes > earlier.opened.passes:
+                run.journal.record(earlier.opened.replace(passes=passes))
+            return earlier
+    run.journal.record(opened)
+    return state.evaluations[opened.number]
+
+
+def _is_same_work(earlier: EvaluationOpened, new: EvaluationOpened) -> bool:
+    # A check asks how things stand now, so an earlier one is no answer.
+    if new.purpose == "check" or (earlier.purpose, earlier.split) != (new.purpose, new.split):
+        return False
+    is_same_sample = (earlier.iteration, earlier.cases) == (new.iteration, new.cases)
+    return is_same_sample or new.purpose not in _SAMPLES
+
+
+async def resume_sample(run: Scoring, purpose: Purpose, phase: str) -> None:
+    """Finish the latest evaluation if it has this purpose, as a stop may have cut it short."""
+    state, known = run.state, run.journal.view.cases()
+    latest = next(e for e in reversed(state.evaluations.values()) if e.opened.purpose != "check")
+    if (latest.opened.purpose, latest.opened.iteration) == (purpose, state.iteration):
+        cases = [known[case] for case in latest.opened.cases or ()]
+        await evaluate(run, latest.version, cases, purpose=purpose, phase=phase)
+
+
+async def retry_unscored(
+    run: Scoring, evaluations: Sequence[Evaluation], cases: Collection[Case], phase: str
+) -> None:
+    """Before versions are compared: retry each unscored case, while that scores any more."""
+    # The last version's app is still running.
+    for evaluation in reversed(evaluations):
+        scored = next((e for e in (evaluation, *evaluations) if pass_means(e.passes)), None)
+        failed_checks = 0
+        while scored and (due := _worth_retrying(evaluation)):
+            await asyncio.sleep(backoff(failed_checks + 1))
+            if not await _is_down(run, scored, cases, phase):
+                await _retry(run, evaluation, due, cases, phase)
+            elif (failed_checks := failed_checks + 1) == _MOST_FAILED_CHECKS:
+                errors = errors_in_words(evaluation.passes[due[0]], evaluation)
+                raise RunStopped(
+                    f"Something is down, as cases that had a score now fail too: {errors}\n"
+                    "Resume once it is back: the unscored cases are tried again."
+                )
+
+
+def _worth_retrying(evaluation: Evaluation) -> list[int]:
+    return [
+        index
+        for index, each in enumerate(evaluation.passes)
+        if each.errors and len(each.retried) < _MOST_RETRIES and each.retried[-1:] != [each.errors]
+    ]
+
+
+async def _retry(
+    run: Scoring, evaluation: Evaluation, passes: list[int], cases: Collection[Case], phase: str
+) -> None:
+    for index in passes:
+        run.journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index, after_check=True))
+    await _Runner(run, evaluation, cases).finish(phase)
+
+
+async def _is_down(run: Scoring, known: Evaluation, cases: Collection[Case], phase: str) -> bool:
+    """Whether a version now gets errors on the cases that it did best on."""
+    objective, by_id = run.state.objective, {case.id: case for case in cases}
+    scores = {case: score for each in known.passes for case, score in each.scores().items()}
+    ranked = sorted(scores, key=lambda case: (-objective.gain(scores[case]), case))
+    passing = [case for case in ranked if not objective.fails(scores[case])]
+    easy = [by_id[case] for case in (passing or ranked)[:_EASY_CASES]]
+    check = open_evaluation(run, known.version, easy, split=known.opened.split, purpose="check")
+    await _Runner(run, check, easy).finish(phase)
+    return 2 * check.passes[0].scored < len(easy)
+
+
+def scoring_calls(config: Config, outputs: int) -> dict[str, int]:
+    """By role, the most calls that it takes to make and score that many outputs."""
+    return {"app": outputs, "judge": outputs * config.judges_per_case}
 
 
 def add_evaluation(
@@ -84,7 +208,7 @@ async def measure(
     run: Scoring, evaluation: Evaluation, cases: Collection[Case], phase: str, *, trusted: bool
 ) -> None:
     """Finish the evaluation. Too many errors of a `trusted` version stop the run at once."""
-    await _Measurement(run, evaluation, cases, trusted).finish(phase)
+    await _Runner(run, evaluation, cases, stops_early=trusted).finish(phase)
     if trusted and (overrun := pass_with_too_many_errors(run, evaluation)):
         raise stop_for_errors(overrun, evaluation)
 
@@ -120,15 +244,22 @@ def allowed_errors(run: Scoring, evaluation: Evaluation) -> float:
     return min(run.config.max_error_rate * count, count - (evaluation.opened.split == "val"))
 
 
-class _Measurement:
+class _Runner:
+    """Calls the app and the scorers for each result that an evaluation lacks."""
+
     def __init__(
-        self, run: Scoring, evaluation: Evaluation, cases: Collection[Case], trusted: bool
+        self,
+        run: Scoring,
+        evaluation: Evaluation,
+        cases: Collection[Case],
+        *,
+        stops_early: bool = False,
     ) -> None:
         self._run = run
         self._evaluation = evaluation
         self._cases = cases
         self._allowed_errors = allowed_errors(run, evaluation)
-        self._stops_early = trusted
+        self._stops_early = stops_early
         self._app: App | None = None
 
     async def finish(self, phase: str) -> None:
@@ -255,7 +386,8 @@ async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
         return evaluation
     if evaluation.opened.rubric != rubric:
         run.journal.record(evaluation.opened.replace(rubric=rubric))
-    await measure(run, evaluation, run.journal.view.cases().values(), "judging again", trusted=True)
+    cases = run.journal.view.cases().values()
+    await evaluate(run, evaluation.version, cases, phase="judging again", on_errors="stop")
     last_rubric = max(number for iteration, number in done if iteration == row.iteration)
     before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
     after = fmean(pass_means(evaluation.passes))

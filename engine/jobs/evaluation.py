@@ -28,18 +28,19 @@ from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.core.values import counted, listed, shorten
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.evaluate import (
+    OnErrors,
     all_zero_warning,
+    evaluate,
     fix_rubric,
-    measure,
     open_evaluation,
+    retry_unscored,
+    scoring_calls,
 )
-from llmobs_tui.engine.evaluation.outages import settle_errors
 from llmobs_tui.engine.jobs.assembly import assemble_scoring
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.reports.scorecard import must_pass_cases, unusual_marks
-from llmobs_tui.engine.search.estimate import scoring_calls
 from llmobs_tui.engine.search.openings import record_opening
 from llmobs_tui.engine.store.events import Noticed, VersionAdded
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
@@ -125,7 +126,8 @@ def check_unchanged(view: RunView, experiment: Experiment) -> None:
 
 
 async def score_versions(experiment: Experiment, driver: Driver) -> None:
-    journal, state, cases = driver.journal, driver.journal.state, driver.journal.view.cases()
+    journal, state = driver.journal, driver.journal.state
+    cases = journal.view.cases().values()
     if state.is_done:
         return
     journal.enter("setup")
@@ -134,20 +136,23 @@ async def score_versions(experiment: Experiment, driver: Driver) -> None:
         if not state.evaluations:
             fix_rubric(run)
         passes = state.created.passes or state.evaluations[0].opened.passes
+        # All are opened first, so that a live scorecard has a column for each.
         evaluations = [
-            open_evaluation(run, version, cases.values(), passes=passes, iteration=version.number)
+            open_evaluation(run, version, cases, passes, iteration=version.number)
             for version in state.versions
         ]
-        for evaluation in evaluations:
-            name = evaluation.version.name or evaluation.version.sha[:10]
+        for version in state.versions:
+            name = version.name or version.sha[:10]
+            on_errors: OnErrors = "stop" if version.number == 0 else "keep"
             try:
-                is_first = evaluation is evaluations[0]
-                await measure(run, evaluation, cases.values(), f"scoring {name}", trusted=is_first)
+                await evaluate(
+                    run, version, cases, passes, phase=f"scoring {name}", on_errors=on_errors
+                )
             except AppUnusable as error:
                 raise AppUnusable(f"{name}: {error.message}") from error
             driver.step_done()
         if state.kind.compares_commits:
-            await settle_errors(run, evaluations, cases, "trying errors again")
+            await retry_unscored(run, evaluations, cases, "trying errors again")
         elif len(evaluations) > 1 and (edited := _edited_files(journal.view, experiment)):
             message = f"{listed(edited)} changed meanwhile, so the variants may differ in that too."
             journal.notice("edited", message)
