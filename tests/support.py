@@ -80,6 +80,14 @@ def make_repository(folder, files):
     return Path(folder)
 
 
+def add_version_1_review(inbox, **review):
+    """Agreement with a judge's score, as version 1 stored it."""
+    tables = json.loads(inbox.path.read_text()) if inbox.path.exists() else {}
+    rows = tables.setdefault("reviews", {})
+    rows[str(len(rows) + 1)] = review | {"number": len(rows) + 1, "time": "2026-01-05T09:00:00Z"}
+    inbox.path.write_text(json.dumps(tables))
+
+
 def empty_run(parent, cases=(), **created):
     """A run folder with validation cases and no results, for `Journal.open`."""
     folder = new_folder(parent)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.api import check_run, read_run, resume_run
+from llmobs_tui.engine.api import check_run, read_run
 from llmobs_tui.engine.reports.index import summarize_runs, with_result
 from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.scorecard_text import as_document
@@ -17,11 +17,11 @@ from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.intake import Intake
+from tests.projects import configure
 from tests.support import REPOSITORY, cli, cli_json, git
 
 STORED = REPOSITORY / "tests" / "stored"
-WORDING = {"reasoning", "warnings", "remarks", "breaches"}  # which may improve
-NOT_THE_OUTCOME = WORDING | {"sha", "best_sha", "time_start", "time_end"}  # of two resumes
+WORDING = {"reasoning", "warnings", "remarks", "breaches", "noun"}  # which may improve
 
 
 @pytest.fixture
@@ -49,6 +49,11 @@ def holds(now, then):
     return now == (pytest.approx(then) if isinstance(then, float) else then)
 
 
+def labels_of(view):
+    labels = OutputLabels(view).on(view.state.evaluations[0].passes[0])
+    return {case: label.label for case, label in labels.items()}
+
+
 def without_wording(value):
     if isinstance(value, dict):
         return {key: without_wording(each) for key, each in value.items() if key not in WORDING}
@@ -57,7 +62,10 @@ def without_wording(value):
 
 def test_the_log_still_gives_the_result_that_was_stored(run):
     assert holds(read_run(run), json.loads((run / "config.json").read_text()))
-    assert check_run(run) == []
+    assert [each["message"] for each in check_run(run)] == [
+        f"The {what} was made under older rules. It is shown as stored, and not derived again."
+        for what in ("decision of iteration 2, 3", "verdict")
+    ]
 
 
 def test_what_people_added_is_all_there(run):
@@ -67,7 +75,7 @@ def test_what_people_added_is_all_there(run):
         "An invoice is a bill.",
         "A parcel is anything that we post.",
     ]
-    assert [review.agrees for review in entries.reviews] == [True]
+    assert labels_of(view) == {"t-14": "fail"}
     assert view.census().buckets[0].tag == "renamed-by-a-person"
     assert (len(view.cases()), len(view.cases("test"))) == (11, 4)
 
@@ -93,11 +101,11 @@ def test_a_reviewers_file_is_taken_in_whole(run, tmp_path):
         ("A crash is for engineering.", None),
         ("A crash of the app is for engineering.", 3),
     ]
-    assert [(review.case, review.agrees) for review in entries.reviews[1:]] == [("t-1", False)]
+    assert labels_of(view)["t-1"] == "pass"
     assert (census.buckets[0].tag, census.wrong_references) == ("renamed-by-a-reviewer", {"t-1"})
 
 
-def test_a_run_stopped_in_mid_iteration_resumes_to_the_end_that_its_release_reached(tmp_path):
+def test_a_run_of_other_scorers_is_not_resumed_and_a_new_run_goes_on_from_it(tmp_path):
     git(tmp_path, "clone", "-qb", "main", STORED / "version-1-stopped/project.bundle", "desk")
     project, then = tmp_path / "desk", stored_json("version-1-stopped/end.json")
     git(project, "fetch", "origin", "refs/auto-experiment/*:refs/auto-experiment/*")
@@ -106,17 +114,15 @@ def test_a_run_stopped_in_mid_iteration_resumes_to_the_end_that_its_release_reac
     stopped = read_run(folder)
     assert (stopped["status"], len(stopped["iteration_results"])) == ("stopped", 1)
 
-    now = resume_run(folder)
+    log = (folder / "events.jsonl").read_bytes()
+    refusal = cli("resume", cwd=project, expect=2).stderr
+    assert f"run --from {folder.name}" in " ".join(refusal.split())
+    assert (folder / "events.jsonl").read_bytes() == log
 
-    def outcome(result):
-        parts = [*result["iteration_results"], result["final_result"]]
-        return [{key: part[key] for key in part.keys() - NOT_THE_OUTCOME} for part in parts]
-
-    assert now["status"] == "completed"
-    assert holds(outcome(now), outcome(then))
-    assert holds(now["spend"], then["spend"])  # so nothing was paid for twice
-    assert now["iteration_results"][1]["sha"] == then["iteration_results"][1]["sha"]
-    assert check_run(folder) == []
+    configure(project, max_iterations=3)
+    now = cli_json("run", "--from", folder.name, cwd=project)
+    assert now["final_result"]["best_score"] >= then["final_result"]["best_score"]
+    assert check_run(now["run_dir"]) == []
 
 
 def test_an_export_that_was_half_delivered_sends_the_rest(tmp_path):

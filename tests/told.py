@@ -33,7 +33,13 @@ class Evaluation(Story):
             )
             for n, case in enumerate(tickets("t", 40))
         ]
-        fields = {"kind": "evaluation", "config": SETTINGS, "judged": False, "models": {}}
+        fields = {
+            "kind": "evaluation",
+            "mode": "evaluate",
+            "config": SETTINGS,
+            "judged": False,
+            "models": {},
+        }
         fields |= {"goal": "", "test_count": 0, "max_iterations": None, "branch": None}
         super().__init__(parent, val=cases, subfolder="evaluations", **fields | created)
         self.variants = variants
@@ -57,7 +63,7 @@ class Evaluation(Story):
                 ev.OutputRecorded(output=output, trace=trace, seconds=seconds, **usage, **where),
                 ev.ScoreRecorded(
                     score=not is_wrong,
-                    guardrails={"polite": index != 6},
+                    metrics={"polite": index != 6},
                     reasons={"polite": "=No greeting." if index == 6 else "It greets."},
                     **where,
                 ),

@@ -102,7 +102,7 @@ def _python_of(experiment: Experiment) -> str:
 
 def _as_it_runs(config: Config) -> AppConfig:
     """A command's own time is known for sure only while it has one call at a time."""
-    if config.app.command and any(each.latency for each in (config.scorer, *config.named_metrics)):
+    if config.app.command and any(each.latency for each in (config.scorer, *config.metrics)):
         return config.app.model_copy(update={"thread_safe": False})
     return config.app
 

@@ -37,18 +37,6 @@ def standing_texts(notes: Sequence[Note]) -> list[str]:
     return [note.text for note in standing(notes)]
 
 
-class JudgementReview(Record):
-    """A person's view of one judgement. A later review of the same one replaces it."""
-
-    case: str
-    evaluation: int
-    rep: int
-    score: float
-    agrees: bool
-    number: int = 0
-    time: str = ""
-
-
 class Request(Record):
     """Something for the process that drives the run to do."""
 

@@ -4,10 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from pydantic import Field
-
 from llmobs_tui.engine.core.stats import Distribution, Paired
 from llmobs_tui.engine.core.values import Record, listed, shorten
+
+# Raise one when it would give any output another score, or any scores another outcome. A folder
+# records them, so that two ways of scoring are never mixed, and an audit knows what it can derive.
+SCORERS_VERSION = 2
+JUDGE_PROMPT_VERSION = 2
+DECISION_RULES = 3
+VERDICT_RULES = 2
 
 Verdict: TypeAlias = Literal["improved", "inconclusive", "no_gain"]
 # Only a foreign run leaves a decision unrecorded.
@@ -27,14 +32,12 @@ class Version(Record):
     name: str = ""  # of a variant, or the ref that a person gave
 
 
-class GuardrailResult(Record):
+class BoundResult(Record):
     name: str
     value: float | None  # None: it could not be measured, which does not hold
     min: float | None = None
     max: float | None = None
     holds: bool
-    # What the config calls it. The released word is not stored.
-    noun: str = Field(default="guardrail", exclude_if=lambda noun: noun == "guardrail")
 
 
 class MetricMean(Record):
@@ -73,7 +76,7 @@ class IterationFigures(Record):
     evaluation: int | None = None  # the evidence; None for no_change
     compared_with: int | None = None  # the evaluation of the best going in
     rubric: int = 0
-    rules: int | None = None  # that it was decided by; None stands for the first
+    rules: int | None = None  # DECISION_RULES, when it was decided
     paired: Paired | None = None  # over the cases that both versions scored
     with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
     mended: list[str] = []
@@ -81,7 +84,7 @@ class IterationFigures(Record):
     broken: list[str] = []
     quoted: list[str] = []  # validation cases that the change quotes
     metrics: list[MetricMean] = []
-    guardrails: list[GuardrailResult] = []  # the metrics that have bounds
+    guardrails: list[BoundResult] = []  # the metrics that have bounds
     audit_failure: str | None = None  # the veto
     target: str | None = None
     change: str = ""  # the proposer's summary
@@ -102,12 +105,12 @@ class IterationRow(IterationFigures):
 
 class FinalResult(Record):
     verdict: Verdict | None = None  # None only in a foreign run
-    rules: int | None = None  # as in a row
+    rules: int | None = None  # VERDICT_RULES, when it was reached
     held_out: Paired | None = None  # over the cases that both versions scored
     held_out_with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
     held_out_metrics: tuple[list[MetricMean], list[MetricMean]] | None = None  # baseline, best
     held_out_mended: list[str] = []
-    held_out_guardrails: list[GuardrailResult] = []  # that the winner breaks, and is worse on
+    held_out_guardrails: list[BoundResult] = []  # that the winner breaks, and is worse on
     baseline_score: float | None = None  # this and best_score are validation scores
     best_score: float | None = None
     best_iteration: int | None = None

@@ -42,7 +42,14 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 class Record(BaseModel):
     """A frozen value. Unknown keys are ignored, so adding a field needs no new format version."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    # A field's alias is its key in stored and published files.
+    model_config = ConfigDict(
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
     def replace(self, **changes: Json) -> Self:
         """A copy with other values. Unlike `model_copy`, it checks their names and types."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from llmobs_tui.engine.core.results import FinalResult, GuardrailResult, IterationRow, MetricMean
+from llmobs_tui.engine.core.results import BoundResult, FinalResult, IterationRow, MetricMean
 from llmobs_tui.engine.core.stats import ALPHA, Paired
 from llmobs_tui.engine.core.trial import DropCause, Trial
 from llmobs_tui.engine.core.values import counted
@@ -164,8 +164,8 @@ def verdict_in_words(final: FinalResult) -> str:
     }[final.verdict]
 
 
-def breach_in_words(result: GuardrailResult) -> str:
-    subject = f"the {result.noun} {result.name}"
+def breach_in_words(result: BoundResult) -> str:
+    subject = f"the metric {result.name}"
     if result.value is None:
         return f"{subject} could not be measured"
     too_low = result.min is not None and result.value < result.min
@@ -198,7 +198,7 @@ def metric_in_words(mean: MetricMean) -> str:
     return number_in_words(mean.value) + part
 
 
-def bound_in_words(result: GuardrailResult) -> str:
+def bound_in_words(result: BoundResult) -> str:
     bounds = [
         f"{words} {bound:g}"
         for words, bound in (("at least", result.min), ("at most", result.max))

@@ -10,11 +10,6 @@ from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Pair, Paired, paired_test
 from llmobs_tui.engine.store.evaluation import Pass
 
-# The rules by which a decision or a verdict is made now. Each records the number that it was made
-# by, so that an audit derives it in the same way. The first counted a mended crash as a measured
-# worst score, on any scale, and did not hold the winner to its bounds on the test cases.
-RULES = 2
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -52,12 +47,11 @@ def compare(
     after: list[Pass],
     cases: Iterable[Case],
     objective: Objective,
-    rules: int = RULES,
 ) -> Comparison:
     old, new = _scores_by_case(before), _scores_by_case(after)
     seen = {score for scores in (*old.values(), *new.values()) for score in scores}
     worst = worst_score(seen, objective)
-    crash = worst if rules == 1 else _score_of_a_crash(old, new, seen, objective)
+    crash = _score_of_a_crash(old, new, seen, objective)
     result = Comparison({}, {}, {}, [], [], [], [])
     for case in cases:
         unit = unit_of(case)
@@ -78,7 +72,7 @@ def compare(
         if not new_scores:
             continue
         result.pairs[case.id] = Pair(unit, was, now)
-        if old_scores or rules == 1:
+        if old_scores:
             result.measured[case.id] = result.pairs[case.id]
         if objective.improves(now - was):
             result.fixed.append(case.id)

@@ -326,7 +326,7 @@ class _Runner:
         score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
         values: dict[str, float] = {}
         reasons: dict[str, str] = {}
-        for metric in run.config.named_metrics:
+        for metric in run.config.metrics:
             if metric.size and run.size_of:
                 values[metric.name] = run.size_of(self._evaluation.version)
             if not metric.reads_output or isinstance(score, Unscored):
@@ -336,7 +336,7 @@ class _Runner:
                 values[metric.name], reasons[metric.name] = result.value, result.justification
             elif metric.is_bounded:
                 # An output that cannot be held to a bound must not slip past it.
-                score = Unscored(f"{metric.noun} {metric.name}: {result.cause}", result.raw_reply)
+                score = Unscored(f"metric {metric.name}: {result.cause}", result.raw_reply)
             else:
                 reasons[metric.name] = result.cause
         recorded = partial(
@@ -351,7 +351,7 @@ class _Runner:
         return recorded(
             score=score.value,
             justification=score.justification,
-            guardrails=values or None,
+            metrics=values or None,
             reasons=reasons or None,
         )
 
@@ -391,10 +391,9 @@ async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
     last_rubric = max(number for iteration, number in done if iteration == row.iteration)
     before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
     after = fmean(pass_means(evaluation.passes))
-    cause = "The scorer changed" if state.rubric.scorers else "The domain notes changed the judge"
     run.journal.notice(
         f"rejudged-{row.iteration}-{rubric}",
-        f"{cause}, so the stored outputs of iteration {row.iteration} "
+        f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
         f"were judged again: {number_in_words(before)} became {number_in_words(after)}. "
         "Earlier scores do not compare "
         "with later ones.",

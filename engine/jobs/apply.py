@@ -116,7 +116,7 @@ def plan_apply(view: RunView, folder: Path) -> Winner | BestRubric:
     if view.state.kind.has_rubric_as_app:
         return BestRubric.of(view)
     name, created = view.path.name, view.state.created
-    if not view.state.kind.searches or created.start_sha is None:
+    if not view.state.searches or created.start_sha is None:
         raise InputError(f"{name} is a {view.state.kind.noun}, and has no change to apply.")
     final = _verdict_of(view)
     if final.verdict == "no_gain" or final.best_sha == created.start_sha:

@@ -35,7 +35,7 @@ from llmobs_tui.engine.search.proposers.proposal import Proposer
 from llmobs_tui.engine.store.events import SettingsChanged
 from llmobs_tui.engine.store.folder import home_of
 from llmobs_tui.engine.store.journal import Journal
-from llmobs_tui.engine.store.settings import current_experiment, dump_config
+from llmobs_tui.engine.store.settings import check_same_scoring, current_experiment, dump_config
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
@@ -57,6 +57,7 @@ class ExperimentJob(Job):
         self.experiment = experiment = self._checked or current_experiment(journal.state)
         config = experiment.config
         if not (self._checked or census_only or journal.state.is_done):
+            check_same_scoring(journal.state, config)
             check_services(experiment)
             self.check_code(journal.view, experiment)
             for warning in experiment.warnings:
@@ -186,10 +187,10 @@ async def _scorers(
             starting = start_custom_scorer(metric.callable, experiment, site())
             return await stack.enter_async_context(starting)
         judge = models.for_role("judge") if metric.is_judge else None
-        return build_scorer(metric, evaluators, judge, state.created.judge_prompt)
+        return build_scorer(metric, evaluators, judge)
 
     main = None if config.scorer.usage else await scorer(config.scorer, config.evaluators)
-    further = [each for each in config.named_metrics if each.reads_output]
+    further = [each for each in config.metrics if each.reads_output]
     return main, {each.name: await scorer(each, each.evaluators or "") for each in further}
 
 

@@ -91,7 +91,7 @@ class CaseLabels:
 
     @property
     def are_any(self) -> bool:
-        return self.revision > 0 or (not self.problem and bool(self._view.inbox.read().reviews))
+        return self.revision > 0 or (not self.problem and self._outputs.are_any)
 
     def name_of(self, subject: CaseView) -> str | None:
         """What the file calls this output. None where there is no output to label."""
@@ -120,7 +120,7 @@ class CaseLabels:
 
     def _against_census(self) -> tuple[int, dict[str, Corrected]]:
         view, state = self._view, self._view.state
-        if not (state.kind.is_ours and state.censuses and self.revision >= 0):
+        if not (state.is_ours and state.censuses and self.revision >= 0):
             return 0, {}
         taken = state.censuses[-1]
         now = (self.revision, id(taken), len(taken.descriptions), taken.buckets, view.inbox.read())

@@ -15,11 +15,11 @@ from llmobs_tui.engine.core.config.rubrics import Rubric
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import Request, check_note_text
+from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.score import Objective, Score
 from llmobs_tui.engine.core.values import Json, counted, listed, storable
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.data.logs.rows import RESULTS
-from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.on_logs import (
     begin_folder,
@@ -267,7 +267,7 @@ async def _judge_unlabelled(
         return
     model = models.for_role("judge")
     began_with = (state.created.models.get("judge"), state.created.judge_prompt)
-    if rows.scored and (model.label, PROMPT_VERSION) != began_with:
+    if rows.scored and (model.label, JUDGE_PROMPT_VERSION) != began_with:
         raise InputError("This census began with another judge, and scores of two do not mix.")
     assert settings.model is not None
     rubric, notes = Rubric.model_validate(state.config["rubric"]), journal.notes_for("judge")[0]

@@ -100,6 +100,7 @@ def create_evaluation(plan: EvaluationPlan, outputs: Sequence[Path] = ()) -> Run
         masked = store_cases(folder, {"val": plan.cases}, experiment)
         created = describe_run(folder, experiment, plan.repo, sha).replace(
             kind="comparison" if plan.repo else "evaluation",
+            mode="evaluate",
             repo_root=str(home_of(experiment.folder).parent),
             val_count=len(plan.cases),
             passes=plan.passes,
@@ -151,7 +152,7 @@ async def score_versions(experiment: Experiment, driver: Driver) -> None:
             except AppUnusable as error:
                 raise AppUnusable(f"{name}: {error.message}") from error
             driver.step_done()
-        if state.kind.compares_commits:
+        if state.compares_commits:
             await retry_unscored(run, evaluations, cases, "trying errors again")
         elif len(evaluations) > 1 and (edited := _edited_files(journal.view, experiment)):
             message = f"{listed(edited)} changed meanwhile, so the variants may differ in that too."
@@ -159,7 +160,7 @@ async def score_versions(experiment: Experiment, driver: Driver) -> None:
         if warning := all_zero_warning(journal.view, evaluations[0].passes):
             journal.notice("all-zero", warning)
         # Its failures are counted now, and described only when a person asks.
-        shown = evaluations[-1 if state.kind.compares_commits else 0]
+        shown = evaluations[-1 if state.compares_commits else 0]
         await census.count(shown.version.number, shown, passes - 1)
 
 
@@ -210,7 +211,7 @@ def _check_gate(
         return
     limits = [gate.min_score, gate.max_score, gate.must_pass]
     limits += [gate.max_broken] if compares_commits else []
-    if all(each is None for each in limits) and not any(m.is_bounded for m in config.named_metrics):
+    if all(each is None for each in limits) and not any(m.is_bounded for m in config.metrics):
         only = " `max_broken` holds only in `compare`." if gate.max_broken is not None else ""
         yield f"[gate] sets no limit here: give it a `min_score` or a `must_pass`.{only}"
     if (column := gate.must_pass) is None:

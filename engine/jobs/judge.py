@@ -13,13 +13,10 @@ from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import check_note_text
+from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.data.logs import LogOptions, Skip, read_logs
-from llmobs_tui.engine.evaluation.scorers.judge import (
-    PROMPT_VERSION,
-    example_transcript,
-    is_abstention,
-)
+from llmobs_tui.engine.evaluation.scorers.judge import example_transcript, is_abstention
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.jobs.on_logs import (
@@ -169,7 +166,7 @@ def _tuning_notice(plan: JudgePlan, folder: RunFolder) -> Iterator[ev.Noticed]:
 def judge_settings(state: RunState) -> CensusSettings:
     """Budget and connection are read afresh, as long as the judge stays the same model."""
     stored = stored_settings(state)
-    if state.created.judge_prompt != PROMPT_VERSION:
+    if state.created.judge_prompt != JUDGE_PROMPT_VERSION:
         raise InputError("The judge's prompt has changed since this began. Run `judge` again.")
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return stored

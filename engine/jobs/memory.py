@@ -28,7 +28,7 @@ class Memory:
     @classmethod
     def of(cls, folder: RunFolder) -> "Memory":
         view = RunView.load(folder)
-        if not view.state.kind.searches or view.state.kind.has_rubric_as_app:
+        if not view.state.searches or view.state.kind.has_rubric_as_app:
             raise InputError(
                 f"--from takes a run, and {folder.path.name} is a {view.state.kind.noun}."
             )

@@ -15,7 +15,6 @@ from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.values import Json, storable
-from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.roles import Models, check_role
 from llmobs_tui.engine.store.events import RunCreated, SettingsChanged
@@ -59,7 +58,7 @@ def begin_folder(
         name=storable(name),
         config=settings.model_dump(mode="json") | dict(beside),
         config_path=config_path and str(config_path.resolve()),
-        judge_prompt=PROMPT_VERSION,
+        mode="read",
     )
 
 

@@ -24,11 +24,9 @@ from llmobs_tui.engine.datadog.export.run_exporter import check_export
 from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.evaluation.scorers.build import (
-    SCORERS_VERSION,
     check_references,
     with_rubrics_counted,
 )
-from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION
 from llmobs_tui.engine.evaluation.scorers.misuse import scoring_warnings
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
@@ -219,8 +217,6 @@ def describe_run(
         pass_at=config.scorer.pass_at,
         max_iterations=config.max_iterations,
         judged=config.scorer.is_judge,
-        judge_prompt=PROMPT_VERSION,
-        scorers=SCORERS_VERSION,
         models={r: config.model.for_role(r).label for r in experiment.model_roles if config.model},
         repo_root=str(repo.root) if repo else None,
         repo_url=repo.remote_url() if repo else None,

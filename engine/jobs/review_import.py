@@ -1,6 +1,6 @@
 """Applying a reviewer's file to the run that it is about."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,24 +9,25 @@ from pydantic_core import ErrorDetails
 
 from llmobs_tui.engine.core.buckets import Edit, in_force, survivors
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.notes import JudgementReview, Note, check_note_text
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import Note, check_note_text
 from llmobs_tui.engine.core.results import some
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.reports.upstream.documents import read_document
 from llmobs_tui.engine.review.labels import OutputLabels, output_digest
+from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
 from llmobs_tui.engine.store.labels import SUFFIX, LabelFile, labels_path
-from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.upgrade import OldLabels
 from llmobs_tui.engine.store.view import RunView
 
-_TABLES = {"notes", "edits", "reviews", "requests"}
+_TABLES = {"notes", "edits", "requests", OldLabels.TABLE}
 
 
 @dataclass
 class ImportSummary:
     notes: int = 0
     edits: int = 0
-    reviews: int = 0
     labels: int = 0
     already_there: int = 0
     skipped: list[str] = field(default_factory=list)  # what no longer fits, and why
@@ -34,10 +35,8 @@ class ImportSummary:
     def in_words(self) -> str:
         added = (
             f"Imported {counted(self.notes, 'note')}, {counted(self.edits, 'bucket edit')} and "
-            f"{counted(self.reviews, 'review')} of the judge."
+            f"{counted(self.labels, 'label')}."
         )
-        if self.labels:
-            added += f" Imported {counted(self.labels, 'label')} too."
         there = f" {self.already_there} had been imported before." if self.already_there else ""
         return added + there
 
@@ -50,12 +49,14 @@ def import_review(review_file: Path, view: RunView) -> ImportSummary:
     is_labels = review_file.name.endswith(SUFFIX)
     review = Entries() if is_labels else _read_review(review_file)
     labels = LabelFile(review_file if is_labels else labels_path(review_file))
+    old = None if is_labels else OldLabels(review_file)
     view.refresh()
     summary = ImportSummary()
     _import_notes(review.notes, view.inbox, summary)
     _import_edits(review.edits, view, summary)
-    _import_reviews(review.reviews, view, summary)
-    _import_labels(labels, view, summary)
+    summary.skipped += labels.problems
+    placed = [*old.placed(view.state, is_own=False)] if old else []
+    _import_labels([*placed, *_placed(labels, view)], view, summary)
     return summary
 
 
@@ -71,7 +72,6 @@ def _read_review(path: Path) -> Entries:
         return Entries(
             notes=_entries(document, "notes", Note),
             edits=_entries(document, "edits", Edit),
-            reviews=_entries(document, "reviews", JudgementReview),
         )
     except InputError as error:
         raise InputError(f"{path} is not a readable review file: {error.message}") from None
@@ -178,52 +178,24 @@ def _unbucketed(edit: Edit, view: RunView) -> list[str]:
     return [case for case in edit.cases if case not in members]
 
 
-def _import_reviews(reviews: list[JudgementReview], view: RunView, summary: ImportSummary) -> None:
-    for review in reviews:
-        placed = _placed(review, view.state)
-        if placed is None:
-            summary.skipped.append(
-                f"Review {review.number}: this run has no such judgement of {review.case}."
-            )
-        elif _twin_of(placed, view.inbox.read().reviews):
-            summary.already_there += 1
-        else:
-            view.inbox.add(placed)
-            summary.reviews += 1
-
-
-def _import_labels(theirs: LabelFile, view: RunView, summary: ImportSummary) -> None:
+def _placed(labels: LabelFile, view: RunView) -> Iterator[tuple[Pass | None, Label]]:
     """A label names one output, so it is taken only where this run has the very same."""
-    summary.skipped += theirs.problems
-    ours = OutputLabels(view)
     passes = [one for each in view.state.evaluations.values() for one in each.passes]
-    for label in theirs.rows:
+    for label in labels.rows:
         case, _, digest = label.id.rpartition("@")
         same = next((one for one in passes if output_digest(view, one, case) == digest), None)
-        if same is None or (name := ours.id_of(same, case)) is None:
-            summary.skipped.append(f"Label of {case or label.id}: this run has no such output.")
+        yield same, replace(label, id=case or label.id)
+
+
+def _import_labels(
+    labels: list[tuple[Pass | None, Label]], view: RunView, summary: ImportSummary
+) -> None:
+    ours = OutputLabels(view)
+    for one_pass, label in labels:
+        if one_pass is None or (name := ours.id_of(one_pass, label.id)) is None:
+            summary.skipped.append(f"Label of {label.id}: this run has no such output.")
         elif (placed := replace(label, id=name)) in ours.file.rows:
             summary.already_there += 1
         else:
             ours.file.append(placed)
             summary.labels += 1
-
-
-def _placed(review: JudgementReview, state: RunState) -> JudgementReview | None:
-    """A reviewer's copy numbers its evaluations afresh, so the judgement is sought by its score.
-
-    What a census shows of a case is the output that was described, so that one is tried first.
-    """
-    described = state.censuses[-1].descriptions.get(review.case) if state.censuses else None
-    places = [
-        (census.opened.evaluation, census.opened.rubric, census.opened.rep)
-        for census in state.censuses
-        if described and census.descriptions.get(review.case) == described
-    ]
-    places += [(row.evaluation, row.rubric, (row.runs or 1) - 1) for row in reversed(state.rows)]
-    for number, rubric, rep in places:
-        if number is not None:
-            judged = state.evaluations[number].by_rubric[rubric][rep]
-            if judged.score(review.case) == review.score:
-                return review.model_copy(update={"evaluation": number, "rep": rep})
-    return None

@@ -85,6 +85,7 @@ def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolde
     created = describe_folder(folder, plan, single_pass=True)
     created = created.replace(
         kind="rubric",
+        mode="search",
         goal=GOAL,
         evaluators=EVALUATORS,
         max_iterations=iterations,

@@ -24,12 +24,11 @@ from llmobs_tui.engine.jobs.job import drive as drive_job
 from llmobs_tui.engine.jobs.judge import drive_check
 from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
-from llmobs_tui.engine.search.rescoring import adopt_scorers
 from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.journal import Journal
-from llmobs_tui.engine.store.settings import current_experiment, dump_config
+from llmobs_tui.engine.store.settings import check_same_scoring, current_experiment, dump_config
 from llmobs_tui.engine.store.view import RunView
 
 _ERROR_FILE = "driver.log"
@@ -51,9 +50,9 @@ def drive(
             drive_check(journal, watcher)
         elif journal.state.kind.has_rubric_as_app:
             drive_rubric_run(journal, watcher, finish=finish)
-        elif journal.state.kind.calls_app:
+        elif journal.state.calls_app:
             experiment = experiment or _take_up_settings(journal)
-            searches = journal.state.kind.searches
+            searches = journal.state.searches
             reporters = _reporters_of(experiment, journal) if searches else []
             driver = Driver(journal, experiment.config.budget, watcher=watcher, reporters=reporters)
             driver.run(
@@ -98,6 +97,7 @@ def launch_failure(folder: RunFolder) -> str:
 def _take_up_settings(journal: Journal) -> Experiment:
     experiment = current_experiment(journal.state)
     if not journal.state.is_done:
+        check_same_scoring(journal.state, experiment.config)
         check_services(experiment)
         if journal.state.versions[0].sha:
             Repository.of_run(journal.state)
@@ -129,7 +129,6 @@ async def _search(experiment: Experiment, finish: bool, driver: Driver) -> None:
         return
     driver.journal.enter("setup")
     async with assemble(experiment, driver) as run, driver.serving(run.census):
-        await adopt_scorers(run)
         while state.final is None:
             await driver.meter.wait_while_paused()
             await take_step(run, finish=finish)
@@ -155,7 +154,7 @@ def _child(folder: RunFolder, mode: str) -> None:
     if mode == "census" and known_job(folder):
         with suppress(RunStopped):
             drive_job(folder, census_only=True)
-    elif mode == "census" and RunView.attach(folder).state.kind.calls_app:
+    elif mode == "census" and RunView.attach(folder).state.calls_app:
         _serve_idle_run(folder)
     else:
         drive(folder, finish=mode == "finish")

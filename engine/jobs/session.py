@@ -82,7 +82,7 @@ class RunSession:
             return "reading"
         if self.is_driving and not self.is_census_only and not self.is_live:
             return "starting" if state.final is None else state.status
-        if state.status != "running" or not state.kind.is_ours:
+        if state.status != "running" or not state.is_ours:
             return state.status
         if not self.is_going_on:
             return "interrupted"
@@ -93,11 +93,11 @@ class RunSession:
     @property
     def can_resume(self) -> bool:
         is_idle = self.is_loaded and not self.is_busy
-        return self.state.kind.resumes and is_idle and self.state.status != "completed"
+        return self.state.is_ours and is_idle and self.state.status != "completed"
 
     @property
     def can_finish(self) -> bool:
-        return self.can_resume and self.state.kind.searches
+        return self.can_resume and self.state.searches
 
     @property
     def awaits_edit(self) -> bool:
@@ -128,7 +128,7 @@ class RunSession:
     @property
     def awaits_census(self) -> bool:
         """An evaluation's failures are counted, and described only when a person asks."""
-        census = self.view.census() if self.state.kind.has_scorecard else None
+        census = self.view.census() if self.state.has_scorecard else None
         return census is not None and census.is_sample
 
     @property
@@ -215,7 +215,7 @@ class RunSession:
         return not marks
 
     def describe_more(self) -> None:
-        if self.state.kind.has_scorecard and current_experiment(self.state).config.model is None:
+        if self.state.has_scorecard and current_experiment(self.state).config.model is None:
             raise InputError(
                 "Describing failures needs a model. Add a [model] table to "
                 f"{self.state.created.config_path}, and press d again."
@@ -230,7 +230,7 @@ class RunSession:
             self._asked_meanwhile = True
         else:
             # The census of a results file has no other step, so its driver also finishes it.
-            is_resumed = not self.state.kind.calls_app and self.can_resume
+            is_resumed = not self.state.calls_app and self.can_resume
             self.launch(census_only=not is_resumed)
 
     def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
@@ -264,7 +264,7 @@ class RunSession:
         if split == "test" and self.state.final is None:
             return {}
         # The census of a review gains cases.
-        grown = [] if self.state.kind.calls_app else self.state.evaluations.values()
+        grown = [] if self.state.calls_app else self.state.evaluations.values()
         if (held := (split, sum(each.opened.case_count for each in grown))) not in self._cases:
             self._cases[held] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
         try:

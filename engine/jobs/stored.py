@@ -39,7 +39,7 @@ def report_writer(run: Path, kind: str) -> Callable[[TextIO], object]:
         view.refresh()
         return partial(write_results, view)
     audit = audit_run(run)
-    if kind == "md" and audit.view.state.kind.has_scorecard:
+    if kind == "md" and audit.view.state.has_scorecard:
         text = scorecard_text.as_markdown(Scorecard(audit.view))
     else:
         report = report_of(audit.view, audit.findings, ranks_by_metric=kind == "html")

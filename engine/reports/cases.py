@@ -111,11 +111,11 @@ class CaseView:
         scorer = "judge" if state.created.judged else "scorer"
         if self.split == "test":
             return "A label on a held-out case changes nothing."
-        if not state.kind.is_ours:
+        if not state.is_ours:
             return "The label goes against the score. This copy's census and scores stay."
-        if not state.kind.calls_app:
+        if not state.calls_app:
             return "The label overrules the score in the census."
-        if state.kind.searches:
+        if state.searches:
             return (
                 f"The label overrules the {scorer} in the census and the briefing. "
                 f"Keeps and the verdict still go by the {scorer}'s scores."
@@ -134,7 +134,7 @@ class CaseView:
 
     def side_by_side(self) -> list["CaseView"]:
         """Every variant, or else before and after. Empty where there is nothing to compare."""
-        if (version := self.version) and self.view.state.kind.has_scorecard:
+        if (version := self.version) and self.view.state.has_scorecard:
             sides = self.in_each_version()
         elif version and any(each.is_finished(self.case) for each in version.before):
             sides = [CaseView.telling(self.view, self.case, version.compared_with), self]
@@ -197,7 +197,7 @@ class CaseView:
     def metrics(self) -> list[CaseMetric]:
         """Those that the config names, but for what `usage` gives."""
         state = self.view.state
-        scored = {each.name for each in state.settings.named_metrics if each.usage is None}
+        scored = {each.name for each in state.settings.metrics if each.usage is None}
         return [each for each in case_metrics(state, self.attempt) if each.name in scored]
 
     def usage(self) -> list[str]:

@@ -59,7 +59,7 @@ def worst_figure(card: Scorecard) -> Figure:
 
 
 def is_beaten(card: Scorecard, column: Column) -> bool:
-    return not card.state.kind.compares_commits and bool(card.beaten_by(column))
+    return not card.state.compares_commits and bool(card.beaten_by(column))
 
 
 _Evidence = tuple[str, Callable[[], Sequence[str]]]
@@ -77,7 +77,7 @@ def _row(
 
 
 def _counted(card: Scorecard, column: Column, label: str) -> _Evidence:
-    metrics = {f"{each.name} (mean)": each for each in card.state.settings.named_metrics}
+    metrics = {f"{each.name} (mean)": each for each in card.state.settings.metrics}
     metrics |= {"cost": COST, "tokens": TOKENS, "latency p50, p95": LATENCY}
     if metric := metrics.get(label):
         ranked = partial(worst_in, card.view, metric, column.passes, card.view.cases())

@@ -98,8 +98,8 @@ def with_result(run: RunSummary) -> RunSummary:
 
 
 def _with_scorecard(run: RunSummary, card: Scorecard) -> RunSummary:
-    is_judged = card.has_gate or card.state.kind.compares_commits
-    scores = [card.columns[0].score] if card.state.kind.compares_commits else []
+    is_judged = card.has_gate or card.state.compares_commits
+    scores = [card.columns[0].score] if card.state.compares_commits else []
     return replace(
         run,
         brief=" → ".join(map(number_in_words, [*scores, main_column(card).score])),
@@ -255,7 +255,7 @@ def _scoring(state: RunState) -> object:
         (run.evaluators, run.models.get("judge"), run.judge_prompt, notes) if run.judged else None
     )
     # A results file brings its own scores, and only its name says what they are.
-    scorer = state.settings.scorer if state.kind.calls_app else (run.name, run.evaluators)
+    scorer = state.settings.scorer if state.calls_app else (run.name, run.evaluators)
     return run.maximize, scorer, judge
 
 

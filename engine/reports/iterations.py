@@ -105,7 +105,7 @@ def iterations_of(state: RunState) -> list[Iteration]:
 def open_iteration(state: RunState) -> int | None:
     """The one that was begun and is not decided."""
     is_decided = any(row.iteration == state.iteration for row in state.rows)
-    return state.iteration if state.kind.searches and not (is_decided or state.final) else None
+    return state.iteration if state.searches and not (is_decided or state.final) else None
 
 
 def moved_cases(state: RunState, iteration: int | None) -> tuple[list[str], list[str]]:

@@ -14,7 +14,7 @@ def agreement_by_rubric(view: RunView) -> dict[int, Confusion]:
     An output that recurs counts once for each verdict that it got: an id is "CASE@DIGEST VERDICT".
     """
     state, labels = view.state, OutputLabels(view)
-    if not state.created.judged or not (labels.file.rows or view.inbox.read().reviews):
+    if not state.created.judged or not labels.are_any:
         return {}
     truth: dict[str, bool] = {}
     said: dict[int, dict[str, bool]] = {}
@@ -65,7 +65,7 @@ def bucket_shares(view: RunView) -> dict[str, Corrected]:
     Empty unless this is a census of logs with random labels, whose failures are all in buckets.
     """
     state, census = view.state, view.census()
-    if not state.kind.groups_logs or census is None:
+    if not state.is_census or census is None:
         return {}
     if (one_pass := pass_of(state, state.censuses[-1])) is None:
         return {}

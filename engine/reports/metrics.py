@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from llmobs_tui.engine.core.config.experiment import NamedMetric
-from llmobs_tui.engine.core.results import GuardrailResult, MetricMean
+from llmobs_tui.engine.core.results import BoundResult, MetricMean
 from llmobs_tui.engine.core.wording import metric_in_words, number_in_words
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import RunState
@@ -23,7 +23,7 @@ class MetricChange:
     name: str
     before: str  # empty where there is nothing to compare with
     after: str
-    bound: GuardrailResult | None
+    bound: BoundResult | None
 
     @property
     def values(self) -> str:
@@ -43,10 +43,9 @@ class MetricChange:
 
 
 def metric_changes(
-    before: Sequence[MetricMean], after: Sequence[MetricMean], bounds: Sequence[GuardrailResult]
+    before: Sequence[MetricMean], after: Sequence[MetricMean], bounds: Sequence[BoundResult]
 ) -> list[MetricChange]:
     old, new = ({each.name: metric_in_words(each) for each in side} for side in (before, after))
-    # A run of the first release has only its guardrails.
     for each in bounds:
         new.setdefault(each.name, _value_in_words(each.value))
     bound_of = {each.name: each for each in bounds}
@@ -66,7 +65,7 @@ class CaseMetric:
 
 def metrics_of(state: RunState) -> list[NamedMetric]:
     """Those that the config names, and then cost and tokens unless it has them."""
-    named = state.settings.named_metrics
+    named = state.settings.metrics
     return named + [
         each
         for each in (COST, TOKENS)

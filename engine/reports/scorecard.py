@@ -10,13 +10,13 @@ from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import GateConfig, NamedMetric, UsageKind
-from llmobs_tui.engine.core.results import GuardrailResult, MetricMean
+from llmobs_tui.engine.core.results import BoundResult, MetricMean
 from llmobs_tui.engine.core.stats import ALPHA, holm, mean_interval, paired_test
 from llmobs_tui.engine.core.values import Json, as_text, counted, listed, shorten
 from llmobs_tui.engine.core.wording import breach_in_words, told_apart
 from llmobs_tui.engine.data.columns import decoded
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, unit_of, worst_score
-from llmobs_tui.engine.search.decision import measure_guardrails, metric_means
+from llmobs_tui.engine.search.decision import check_bounds, metric_means
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
 from llmobs_tui.engine.store.view import RunView
 
@@ -106,13 +106,11 @@ class Column:
 
     @property
     def metrics(self) -> list[MetricMean]:
-        return (
-            metric_means(self._state.settings.named_metrics, self.passes) if self.is_whole else []
-        )
+        return metric_means(self._state.settings.metrics, self.passes) if self.is_whole else []
 
     @property
-    def guardrails(self) -> list[GuardrailResult]:
-        return measure_guardrails(self._state.settings.named_metrics, self.passes)
+    def guardrails(self) -> list[BoundResult]:
+        return check_bounds(self._state.settings.metrics, self.passes)
 
     def usage(self, kind: UsageKind) -> list[float]:
         return [value for each in self.passes for value in each.usage[kind]]
@@ -222,7 +220,7 @@ class Scorecard:
     @cached_property
     def is_regression(self) -> bool:
         """Of two commits: the second is significantly worse, new errors counted or not."""
-        comparison = self.columns[-1].comparison if self.state.kind.compares_commits else None
+        comparison = self.columns[-1].comparison if self.state.compares_commits else None
         if comparison is None or not comparison.pairs:
             return comparison is not None  # the second commit got no score at all
         readings = (comparison.measured, comparison.worst_case)
@@ -248,7 +246,7 @@ class Scorecard:
     @property
     def _judged(self) -> list[Column]:
         """The first of two commits is only there to compare with."""
-        columns = self.columns[1:] if self.state.kind.compares_commits else self.columns
+        columns = self.columns[1:] if self.state.compares_commits else self.columns
         return [each for each in columns if each.is_whole]
 
     def _errors(self) -> Iterator[str]:
@@ -287,7 +285,7 @@ class Scorecard:
                 if cases := [case for case in column.cases_that(standing) if case in marked]:
                     words = f"{counted(len(cases), 'must-pass case')} {did}: {_named(cases)}."
                     yield self._breach(column, words, cases)
-        broken = column.newly_failing if self.state.kind.compares_commits else []
+        broken = column.newly_failing if self.state.compares_commits else []
         if gate.max_broken is not None and len(broken) > gate.max_broken:
             words = (
                 f"{counted(len(broken), 'case')} passed before and no longer, and max_broken is "
@@ -322,7 +320,7 @@ class Scorecard:
                 yield self._breach(column, words, unscored)
 
     def _bounds(self, column: Column) -> Iterator[Breach]:
-        metrics = {metric.name: metric for metric in self.state.settings.named_metrics}
+        metrics = {metric.name: metric for metric in self.state.settings.metrics}
         for result in column.guardrails:
             if not result.holds:
                 cases = self._outside(column, metrics[result.name])
@@ -330,7 +328,7 @@ class Scorecard:
                 yield self._breach(column, f"{breach_in_words(result)}.{which}", cases)
             elif unknown := self._unmeasured(column, metrics[result.name]):
                 words = (
-                    f"the {result.noun} {result.name} is unknown for "
+                    f"the metric {result.name} is unknown for "
                     f"{counted(len(unknown), 'answered case')}, so its bound may not hold: "
                     f"{_named(unknown)}."
                 )
@@ -392,4 +390,4 @@ def _named(cases: Sequence[str]) -> str:
 
 def main_column(card: Scorecard) -> Column:
     """The default of an evaluation, or the second of two commits."""
-    return card.columns[-1 if card.state.kind.compares_commits else 0]
+    return card.columns[-1 if card.state.compares_commits else 0]

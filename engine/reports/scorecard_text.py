@@ -49,13 +49,13 @@ def quality_table(card: Scorecard) -> Table:
     add("score (95% interval)", score_in_words)
     add("scored", lambda column: f"{len(column.means):,} of {cases:,}")
     add("flaky", lambda column: f"{len(flaky):,}" if (flaky := column.cases_that("flaky")) else "")
-    for index, metric in enumerate(card.state.settings.named_metrics):
+    for index, metric in enumerate(card.state.settings.metrics):
         add(f"{metric.name} (mean)", partial(_metric_cell, index))
     add("cost", partial(_total_cell, "cost"))
     add("tokens", partial(_total_cell, "tokens"))
     add("latency p50, p95", _latency_cell)
     add(f"against {card.columns[0].name}", partial(_difference_cell, card))
-    if not card.state.kind.compares_commits:
+    if not card.state.compares_commits:
         add("beaten on every count by", lambda column: ", ".join(card.beaten_by(column)))
     return [["", *(column.name for column in card.columns)], *([k, *v] for k, v in rows.items())]
 
@@ -103,7 +103,7 @@ def conclusion(card: Scorecard) -> str:
         cause = "Its folder lacks cases or results." if lacks_results else card.state.status_reason
         return f"Unfinished, so nothing has passed. {cause}".strip()
     parts = []
-    if card.state.kind.compares_commits and (comparison := card.columns[-1].comparison):
+    if card.state.compares_commits and (comparison := card.columns[-1].comparison):
         counts = [
             f"{len(comparison.broken) or 'none'} broken",
             f"{len(comparison.fixed) or 'none'} fixed",
@@ -136,7 +136,7 @@ def conclusion(card: Scorecard) -> str:
 def moved_cases(card: Scorecard) -> Iterator[str]:
     """Of two commits."""
     column = card.columns[-1]
-    if comparison := column.comparison if card.state.kind.compares_commits else None:
+    if comparison := column.comparison if card.state.compares_commits else None:
         if comparison.paired:
             yield f"Difference by case: {evidence_in_words(comparison.paired)}"
         fixed, broken = cases_in_words(comparison.fixed), cases_in_words(comparison.broken)
@@ -161,7 +161,7 @@ def as_document(card: Scorecard) -> dict[str, Json]:
         "run_dir": str(card.view.path),
         "variants": [_column_document(card, column) for column in card.columns],
     }
-    if not (card.state.kind.compares_commits and card.is_whole):
+    if not (card.state.compares_commits and card.is_whole):
         return document
     before, after = card.columns[0], card.columns[-1]
     comparison = after.comparison
@@ -209,7 +209,7 @@ def as_markdown(card: Scorecard) -> str:
 def as_junit(card: Scorecard) -> str:
     """A suite for each version and a test for each case. Breaches are a suite of their own."""
     root = ElementTree.Element("testsuites", name="llmobs-tui")
-    for column in card.columns[1:] if card.state.kind.compares_commits else card.columns:
+    for column in card.columns[1:] if card.state.compares_commits else card.columns:
         suite = ElementTree.SubElement(root, "testsuite", name=_xml(column.name))
         for case in card.view.cases():
             _add_test(suite, card, column, case)

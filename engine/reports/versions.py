@@ -131,31 +131,33 @@ def trial_scores(state: RunState, trial: Trial) -> VersionScores:
 
 def _undecided(state: RunState, decided: list[VersionScores]) -> list[VersionScores]:
     """What no iteration's row stands for. Without a search, each is set beside the first."""
-    kind, taken = state.kind, {row.iteration for row in state.rows}
-    if decided and not kind.is_ours:
+    taken = {row.iteration for row in state.rows}
+    if decided and not state.is_ours:
         return []
     found: dict[int, VersionScores] = {}
     for evaluation in state.evaluations.values():
         opened = evaluation.opened
-        is_shown = not kind.is_ours or (opened.purpose == "score" and opened.iteration not in taken)
+        is_shown = not state.is_ours or (
+            opened.purpose == "score" and opened.iteration not in taken
+        )
         if opened.split == "val" and is_shown and evaluation.passes:
-            other = best_scores(state, decided if kind.searches else list(found.values()))
+            other = best_scores(state, decided if state.searches else list(found.values()))
             found[opened.iteration] = VersionScores(
                 opened.iteration,
                 _undecided_label(state, evaluation),
                 opened.number,
                 evaluation.passes,
-                state.evaluations[other.evaluation].passes if other and kind.calls_app else [],
-                is_finished=not kind.calls_app or (state.is_done and not kind.searches),
+                state.evaluations[other.evaluation].passes if other and state.calls_app else [],
+                is_finished=not state.calls_app or (state.is_done and not state.searches),
                 before_label=other.label if other else "",
             )
     return list(found.values())
 
 
 def _undecided_label(state: RunState, evaluation: Evaluation) -> str:
-    if state.kind.searches:
+    if state.searches:
         return f"{version_in_words(evaluation.opened.iteration)}, unfinished"
-    if state.kind.calls_app:
+    if state.calls_app:
         return evaluation.version.name or evaluation.version.sha[:10] or "results"
     return "excerpts" if evaluation.opened.purpose == "check" else "results"
 

@@ -34,7 +34,7 @@ def moment_in_words(timestamp: str) -> str:
 
 def warnings_of(state: RunState) -> list[str]:
     """The verdict's own are frozen, while a log also says which have been settled since."""
-    stated = state.final.warnings if state.final and not state.kind.is_ours else []
+    stated = state.final.warnings if state.final and not state.is_ours else []
     remarks = remarks_of(state)
     return [each for each in dict.fromkeys([*stated, *state.warnings]) if each not in remarks]
 
@@ -149,7 +149,7 @@ def notes_of(view: RunView) -> list[NoteStanding]:
     """Every entry, oldest first."""
     state, notes = view.state, view.inbox.read().notes
     # A foreign run's own notes are in its config. Its inbox holds only the reviewer's.
-    given = [] if state.kind.is_ours else state.settings.domain_notes
+    given = [] if state.is_ours else state.settings.domain_notes
     found = [
         NoteStanding(Note(text=text, number=-index), "the run's own", "the run's own")
         for index, text in enumerate(given, 1)
@@ -161,7 +161,7 @@ def notes_of(view: RunView) -> list[NoteStanding]:
     for note in notes:
         if use := state.first_use_of(note.number):
             words = f"in use since iteration {use.iteration}", "in use"
-        elif state.kind.is_ours:
+        elif state.is_ours:
             words = "not used yet", "not used"
         else:
             words = "a reviewer's, to import", "to import"
@@ -174,7 +174,7 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
     run, final, calibration = state.created, state.final, state.calibration
     best = final.best_sha if final else ""
     direction = "higher" if run.maximize else "lower"
-    has_scores = bool(state.rows) or state.kind.is_ours
+    has_scores = bool(state.rows) or state.is_ours
     facts = [
         ("Run", run.id),
         ("Started", moment_in_words(run.time)),
@@ -202,7 +202,7 @@ def _cases_in_words(state: RunState) -> str:
     run = state.created
     if not run.test_count:
         return f"{run.val_count:,}" if run.val_count else ""
-    sealed = ", sealed" if state.kind.searches and state.final is None else ""
+    sealed = ", sealed" if state.searches and state.final is None else ""
     return f"{run.val_count:,} for validation, {run.test_count:,} held out{sealed}"
 
 

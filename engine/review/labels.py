@@ -19,6 +19,7 @@ from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.labels import LabelFile, labels_path
+from llmobs_tui.engine.store.upgrade import OldLabels
 from llmobs_tui.engine.store.view import RunView
 
 FILE_NAME = "labels.jsonl"
@@ -53,7 +54,7 @@ class OutputLabels:
 
     def __init__(self, view: RunView) -> None:
         self._view = view
-        self._is_by_case = view.state.kind.has_one_output_a_case
+        self._is_by_case = view.state.is_census
 
     @cached_property
     def file(self) -> LabelFile:
@@ -74,13 +75,13 @@ class OutputLabels:
         """The label that stands, with the case as its id."""
         self.file.refresh()
         name = self.id_of(one_pass, case) or ""
-        label = self.file.standing.get(name) or self._reviews(case).get(name)
+        label = self.file.standing.get(name) or self._from_inbox().get(name)
         return label and replace(label, id=case)
 
     def on(self, one_pass: Pass) -> dict[str, Label]:
         """`label_of` for each case that has one."""
         self.file.refresh()
-        standing = self._reviews() | self.file.standing
+        standing = self._from_inbox() | self.file.standing
         cases = {name if self._is_by_case else name.rpartition("@")[0] for name in standing}
         found = {case: standing.get(self.id_of(one_pass, case) or "") for case in sorted(cases)}
         return {case: replace(label, id=case) for case, label in found.items() if label}
@@ -104,19 +105,17 @@ class OutputLabels:
         is_there = logs and (named.is_file() if named else logs[0].exists())
         return open_labels(logs, named) if is_there else None
 
-    def _reviews(self, only: str | None = None) -> dict[str, Label]:
-        """To agree or disagree with the judge is to label the output that it judged."""
-        state, found = self._view.state, {}
-        for review in self._view.inbox.read().reviews:
-            evaluation = state.evaluations.get(review.evaluation)
-            if (
-                only in (None, review.case)
-                and evaluation
-                and 0 <= review.rep < len(evaluation.passes)
-            ):
-                fails = state.objective.fails(review.score) == review.agrees
-                if name := self.id_of(evaluation.passes[review.rep], review.case):
-                    found[name] = Label(
-                        name, "fail" if fails else "pass", time=review.time, random=False
-                    )
-        return found
+    @property
+    def are_any(self) -> bool:
+        return bool(self.file.rows or self._old)
+
+    @cached_property
+    def _old(self) -> OldLabels:
+        return OldLabels(self._view.inbox.path)
+
+    def _from_inbox(self) -> dict[str, Label]:
+        return {
+            name: label
+            for one_pass, label in self._old.placed(self._view.state, is_own=True)
+            if one_pass and (name := self.id_of(one_pass, label.id))
+        }

@@ -14,9 +14,10 @@ from llmobs_tui.engine.core.conversation import Conversation, is_chat, messages_
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, Record, shorten
-from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION, Judge, is_abstention
+from llmobs_tui.engine.evaluation.scorers.judge import Judge, is_abstention
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass
 from llmobs_tui.engine.store.events import ScoreRecorded
@@ -71,7 +72,7 @@ class LogJudge:
         self._judge = Judge(model, rubric.text, yes_no=rubric.yes_no, examples=rubric.examples)
         self._notes = notes
         identity = settings.model_dump(include=MODEL_IDENTITY | {"base_url"})
-        self._stored = Judgements(home, _digest([identity, rubric.text, PROMPT_VERSION]))
+        self._stored = Judgements(home, _digest([identity, rubric.text, JUDGE_PROMPT_VERSION]))
         self.reused = 0
 
     async def judge(self, conversation: Conversation, *, afresh: bool = False) -> Score | Unscored:

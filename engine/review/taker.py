@@ -121,7 +121,7 @@ class CensusTaker:
         elif request.action == "describe_again":
             wanted = set(self._round.opened.failing) - self._observed()
             await self._describe([case for case in dict.fromkeys(request.cases) if case in wanted])
-        elif not self._journal.state.kind.has_scorecard:  # that describes only when asked to
+        elif not self._journal.state.has_scorecard:  # that describes only when asked to
             await self._describe(self._undescribed(self._room))
         if not self._round.is_finished or (request.action == "use_labels" and self._unsorted()):
             await self._group()
@@ -228,7 +228,7 @@ class CensusTaker:
             failure = failure.replace(justification=_why(failure, label, self._journal.state))
         # A log's own error is no part of its messages, and may be the whole story.
         error = (view.cases()[case].metadata or {}).get("error")
-        if error and view.state.kind.groups_logs:
+        if error and view.state.is_census:
             why = f"{failure.justification} It ended in an error: {error}"
             failure = failure.replace(justification=why.strip())
         described = await describer.describe(failure, notes)
@@ -281,7 +281,7 @@ class CensusTaker:
                 if (grouped := group_same_words(texts, unsorted, shown)) != shown:
                     buckets, author = _without_edits(buckets, shown, grouped), "code:same-words"
                 state = self._journal.state
-                has_no_model = state.kind.groups_logs and not state.created.models
+                has_no_model = state.is_census and not state.created.models
                 cause = _NO_MODEL if has_no_model else error.message
         self._record(buckets, author)
         self._report_ungrouped(cause)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from statistics import fmean
 
 from llmobs_tui.engine.core.config.experiment import NamedMetric
-from llmobs_tui.engine.core.results import Basis, Decision, GuardrailResult, MetricMean
+from llmobs_tui.engine.core.results import Basis, BoundResult, Decision, MetricMean
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import breach_in_words
@@ -46,17 +46,16 @@ def metrics_with_usage(metrics: Sequence[NamedMetric], passes: list[Pass]) -> li
     return metric_means(metrics, passes) + [m for m in metric_means(unasked, passes) if m.measured]
 
 
-def measure_guardrails(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[GuardrailResult]:
+def check_bounds(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[BoundResult]:
     """Of those metrics that have a bound."""
     bounded = [each for each in metrics if each.is_bounded]
     return [
-        GuardrailResult(
+        BoundResult(
             name=metric.name,
             value=mean.value,
             min=metric.min,
             max=metric.max,
             holds=mean.value is not None and not metric.excess(mean.value),
-            noun=metric.noun,
         )
         for metric, mean in zip(bounded, metric_means(bounded, passes), strict=True)
     ]
@@ -66,7 +65,7 @@ def find_veto(
     comparison: Comparison,
     delta: float,
     quoted: Collection[str],
-    guardrails: Sequence[GuardrailResult],
+    guardrails: Sequence[BoundResult],
     objective: Objective,
 ) -> str | None:
     """Why a gain cannot be trusted or accepted. `delta` is between the two plain means."""
@@ -103,13 +102,13 @@ def decide(
 
 def new_breaches(
     metrics: Sequence[NamedMetric], before: list[Pass], after: list[Pass]
-) -> list[GuardrailResult]:
+) -> list[BoundResult]:
     """The bounds that the later version breaks, and by more than the earlier one."""
 
     by_name = {metric.name: metric for metric in metrics}
 
-    def excess(result: GuardrailResult) -> float:
+    def excess(result: BoundResult) -> float:
         return math.inf if result.value is None else by_name[result.name].excess(result.value)
 
-    both = zip(*(measure_guardrails(metrics, each) for each in (before, after)), strict=True)
+    both = zip(*(check_bounds(metrics, each) for each in (before, after)), strict=True)
     return [now for was, now in both if excess(now) > excess(was)]

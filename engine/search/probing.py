@@ -130,7 +130,7 @@ def _errors(view: RunView, trial: Trial) -> Iterator[str]:
 
 def _breaches(view: RunView, trial: Trial, before: Standing) -> Iterator[str]:
     """Bounds that the best holds, and that this trial would clearly break for its whole stack."""
-    bounded = [each for each in view.state.settings.named_metrics if each.is_bounded]
+    bounded = [each for each in view.state.settings.metrics if each.is_bounded]
     # The failing cases are left out: a change is meant to move those, and they are not typical.
     _, *results = probe_results(view.state, trial)
     for metric, mean in zip(bounded, metric_means(bounded, [before.best]), strict=True):

@@ -40,7 +40,7 @@ def fingerprints(experiment: Experiment, tree: str, folder: RunFolder) -> dict[s
         model("app"),
         [stamp for path in outside_git for stamp in _stamps(path)],
     )
-    metrics = [metric.model_dump() for metric in (config.scorer, *config.named_metrics)]
+    metrics = [metric.model_dump() for metric in (config.scorer, *config.metrics)]
     scores = _digest(outputs, metrics, config.evaluators, config.direction, model("judge"))
     return {
         "outputs": outputs,

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Literal
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.results import IterationRow
+from llmobs_tui.engine.core.results import DECISION_RULES, IterationRow
 from llmobs_tui.engine.core.stats import MIN_DELTA, distribution_of, is_significant
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import counted
@@ -16,13 +16,13 @@ from llmobs_tui.engine.core.wording import (
     evidence_in_words,
     number_in_words,
 )
-from llmobs_tui.engine.evaluation.comparison import RULES, Comparison, compare, mean_delta
+from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import errors_in_words, pass_with_too_many_errors
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import (
+    check_bounds,
     decide,
     find_veto,
-    measure_guardrails,
     metrics_with_usage,
 )
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
@@ -71,7 +71,7 @@ def candidate_row(
     row = row.replace(
         decision=decision,
         basis=basis,
-        rules=RULES,
+        rules=DECISION_RULES,
         is_best=decision == "kept",
         before_score=before,
         best_score=row.after_score if decision == "kept" else before,
@@ -128,8 +128,8 @@ def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> Iterat
         scored=last.scored,
         errors=last.errors,
         score_distribution=distribution_of(last.scores().values()),
-        metrics=metrics_with_usage(run.config.named_metrics, evaluation.passes),
-        guardrails=measure_guardrails(run.config.named_metrics, evaluation.passes),
+        metrics=metrics_with_usage(run.config.metrics, evaluation.passes),
+        guardrails=check_bounds(run.config.metrics, evaluation.passes),
     )
 
 

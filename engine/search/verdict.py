@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.results import FinalResult, Verdict
+from llmobs_tui.engine.core.results import VERDICT_RULES, FinalResult, Verdict
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import ALPHA, needs_more_cases, paired_test
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import verdict_in_words
-from llmobs_tui.engine.evaluation.comparison import RULES, Comparison, compare, mean_delta
+from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
     fix_rubric,
     open_evaluation,
@@ -30,14 +30,13 @@ async def conclude(run: Context) -> None:
     baseline = state.rows[0] if state.rows else None
     winner = baseline if result.verdict == "no_gain" else state.best_row
     if baseline and winner and baseline.rubric != winner.rubric:
-        cause = "The scorer changed" if state.rubric.scorers else "Notes changed the judge"
         run.journal.notice(
             "two-rubrics",
-            f"{cause} in mid-run, so the validation scores of the baseline and "
+            "Notes changed the judge in mid-run, so the validation scores of the baseline and "
             "the best do not compare. The held-out scores of both were made in the same way.",
         )
     result = result.replace(
-        rules=RULES,
+        rules=VERDICT_RULES,
         baseline_score=baseline.after_score if baseline else None,
         best_score=winner.after_score if winner else None,
         best_iteration=winner.iteration if winner else 0,
@@ -54,19 +53,18 @@ def held_out_result(
     before: Evaluation,
     after: Evaluation,
     cases: Iterable[Case],
-    rules: int = RULES,
 ) -> FinalResult:
     """The part of the final result that follows from the test cases' scores."""
-    comparison = compare(before.passes, after.passes, cases, state.objective, rules)
-    verdict, metrics = verdict_of(comparison, state.objective), state.settings.named_metrics
+    comparison = compare(before.passes, after.passes, cases, state.objective)
+    verdict, metrics = verdict_of(comparison, state.objective), state.settings.metrics
     means = (metrics_with_usage(metrics, before.passes), metrics_with_usage(metrics, after.passes))
-    breaches = [] if rules == 1 else new_breaches(metrics, before.passes, after.passes)
+    breaches = new_breaches(metrics, before.passes, after.passes)
     return FinalResult(
         verdict="inconclusive" if verdict == "improved" and breaches else verdict,
         held_out=comparison.paired,
         held_out_with_crashes=comparison.with_crashes,
-        held_out_mended=[] if rules == 1 else comparison.mended,
-        held_out_metrics=means if rules > 1 and any(means) else None,
+        held_out_mended=comparison.mended,
+        held_out_metrics=means if any(means) else None,
         held_out_guardrails=breaches,
         held_out_evaluations=(before.number, after.number),
         held_out_fixed=comparison.fixed,

@@ -1,4 +1,4 @@
-"""The census's events, and what they fold to. As for all events, fields are only ever added."""
+"""The census's events, and what they fold to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

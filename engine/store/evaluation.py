@@ -104,7 +104,7 @@ class Pass:
             return
         self._scores[slot] = event.score
         self.scored += 1
-        for name, value in (event.guardrails or {}).items():
+        for name, value in (event.metrics or {}).items():
             self.metrics.setdefault(name, array("d")).append(value)
 
     def clear_errors(self, after_check: bool) -> None:

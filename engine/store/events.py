@@ -1,16 +1,25 @@
 """Everything that can happen in a run. `events.jsonl` holds one of these on each line.
 
-Stored runs must open in every later version: add events and optional fields, but never rename
-or remove one.
+Stored runs must open in every later version. An event or an optional field can be added freely.
+For any other change, raise `FORMAT_VERSION` and teach `upgrade` the old form.
 """
 
 import re
 from typing import Literal, TypeAlias, get_args
 
+from pydantic import Field
+
 from llmobs_tui.engine.core.buckets import Bucket
 from llmobs_tui.engine.core.case import Split
 from llmobs_tui.engine.core.config.experiment import UsageKind
-from llmobs_tui.engine.core.results import FinalResult, IterationRow, Version
+from llmobs_tui.engine.core.results import (
+    DECISION_RULES,
+    JUDGE_PROMPT_VERSION,
+    SCORERS_VERSION,
+    FinalResult,
+    IterationRow,
+    Version,
+)
 from llmobs_tui.engine.core.stats import Calibration, PassLevelTest
 from llmobs_tui.engine.core.trial import DropCause, EarlierAttempt, Findings, Remark, TracedEffect
 from llmobs_tui.engine.core.values import Json, Record
@@ -18,7 +27,7 @@ from llmobs_tui.engine.store.census import CaseDescribed as CaseDescribed
 from llmobs_tui.engine.store.census import CensusGrouped as CensusGrouped
 from llmobs_tui.engine.store.census import CensusOpened as CensusOpened
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Status: TypeAlias = Literal["running", "stopped", "completed", "failed"]
 # A "check" runs a version on a few easy cases, to tell what is behind many errors.
@@ -30,9 +39,9 @@ Purpose: TypeAlias = Literal["score", "probe", "check", "pilot", "recheck", "tra
 class RunCreated(Record):
     type: Literal["created"] = "created"
     format_version: int = FORMAT_VERSION
-    kind: Literal[
-        "experiment", "census", "comparison", "evaluation", "judge", "rubric", "foreign"
-    ] = "experiment"
+    kind: str = "experiment"  # names its job
+    # Whether it tries changes to an app, scores given versions, or reads outputs made elsewhere.
+    mode: Literal["search", "evaluate", "read"] = "search"
     id: str
     time: str
     name: str  # the project's folder, or the file that a census is of
@@ -45,8 +54,9 @@ class RunCreated(Record):
     max_iterations: int | None = None
     passes: int | None = None  # of each version, where no pilot decides that
     judged: bool = False  # whether a model gives the scores
-    judge_prompt: int = 1  # the version of the judge's prompt, which a run keeps
-    scorers: int = 1  # the version of the built-in scorers that it began with
+    judge_prompt: int = JUDGE_PROMPT_VERSION  # these three: the versions that it began with
+    scorers: int = SCORERS_VERSION
+    rules: int = DECISION_RULES
     models: dict[str, str] = {}  # by role
     repo_root: str | None = None
     repo_url: str | None = None
@@ -152,7 +162,6 @@ class RubricFixed(Record):
     type: Literal["rubric"] = "rubric"
     number: int
     notes: list[str]
-    scorers: int | None = None  # set where a new version of the built-in scorers is the cause
 
 
 class JudgeChecked(Record):
@@ -172,7 +181,7 @@ class EvaluationOpened(Record):
     sha: str
     split: Split
     purpose: Purpose = "score"
-    version: int | None = None  # None in older logs, where the commit says which
+    version: int | None = None  # None in upstream's runs, where the commit says which
     cases: list[str] | None = None  # None: the whole split
     iteration: int
     case_count: int
@@ -211,7 +220,7 @@ class ScoreRecorded(Record):
     justification: str = ""
     error: str | None = None
     raw_reply: str | None = None  # kept when it held no usable score
-    guardrails: dict[str, float] | None = None  # every further metric of the output, by name
+    metrics: dict[str, float] | None = Field(default=None, alias="guardrails")  # by name
     reasons: dict[str, str] | None = None  # for each of those, or the cause for having none
 
 

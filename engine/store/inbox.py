@@ -1,4 +1,4 @@
-"""What people add to a run: notes, bucket edits, reviews of the judge, and requests.
+"""What people add to a run: notes, bucket edits, and requests.
 
 A run folder has one, and the review file beside a foreign run is the same thing.
 Any process may append. Reading takes no lock and writes nothing.
@@ -17,14 +17,13 @@ from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.buckets import Edit
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
-from llmobs_tui.engine.core.notes import JudgementReview, Note, Request, check_note_text, standing
+from llmobs_tui.engine.core.notes import Note, Request, check_note_text, standing
 from llmobs_tui.engine.core.values import Record
 
-Entry = TypeVar("Entry", Note, Edit, JudgementReview, Request)
+Entry = TypeVar("Entry", Note, Edit, Request)
 _TABLES: dict[type[Record], str] = {
     Note: "notes",
     Edit: "edits",
-    JudgementReview: "reviews",
     Request: "requests",
 }
 
@@ -33,7 +32,6 @@ _TABLES: dict[type[Record], str] = {
 class Entries:
     notes: list[Note] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
-    reviews: list[JudgementReview] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
 
 

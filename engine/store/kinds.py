@@ -8,7 +8,6 @@ from llmobs_tui.engine.core.config.experiment import (
     Config,
     DataConfig,
     GateConfig,
-    Guardrail,
     NamedMetric,
     ScorerConfig,
     SearchConfig,
@@ -19,26 +18,20 @@ from llmobs_tui.engine.core.values import Record
 @dataclass(frozen=True)
 class Kind:
     noun: str
-    is_ours: bool = True  # it has an event log of its own, and takes requests
-    resumes: bool = True
-    calls_app: bool = False  # otherwise its outputs were made elsewhere
     searches: bool = False  # it tries changes, and ends in a verdict on held-out cases
     has_scorecard: bool = False  # it scores given versions side by side, and may fail a gate
-    compares_commits: bool = False
-    has_one_output_a_case: bool = False  # so a label can name the case, and not its output
-    groups_logs: bool = False  # its cases are rows of logs, which grow with a review's labels
     checks_judge: bool = False  # it sets a judge's verdicts on logs beside people's labels
     has_rubric_as_app: bool = False  # its versions are a rubric's, and it has no repository
 
 
 KINDS = {
-    "experiment": Kind("run", calls_app=True, searches=True),
-    "comparison": Kind("comparison", calls_app=True, has_scorecard=True, compares_commits=True),
-    "evaluation": Kind("evaluation", calls_app=True, has_scorecard=True),
-    "census": Kind("census", has_one_output_a_case=True, groups_logs=True),
+    "experiment": Kind("run", searches=True),
+    "comparison": Kind("comparison", has_scorecard=True),
+    "evaluation": Kind("evaluation", has_scorecard=True),
+    "census": Kind("census"),
     "judge": Kind("judge check", checks_judge=True),
-    "rubric": Kind("rubric run", calls_app=True, searches=True, has_rubric_as_app=True),
-    "foreign": Kind("foreign run", is_ours=False, resumes=False),
+    "rubric": Kind("rubric run", searches=True, has_rubric_as_app=True),
+    "foreign": Kind("foreign run"),
 }
 
 
@@ -53,7 +46,6 @@ class StoredSettings(Record):
     single_pass: bool = False
     seed: int = 0
     domain_notes: list[str] = []
-    guardrails: list[Guardrail] = []
     metrics: list[NamedMetric] = []
     gate: GateConfig | None = None
     search: SearchConfig | None = None
@@ -65,7 +57,3 @@ class StoredSettings(Record):
     logs: list[str] = []  # of a census: what it read, and the file that --labels named
     labels: str | None = None
     follows_review: bool = False  # it holds only what was labelled, and grows with that
-
-    @property
-    def named_metrics(self) -> list[NamedMetric]:
-        return [*self.guardrails, *self.metrics]

@@ -12,10 +12,10 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.core.wording import trial_in_words
-from llmobs_tui.engine.store.events import FORMAT_VERSION
 from llmobs_tui.engine.store.state import RunState, Spend, pass_of
 from llmobs_tui.engine.store.view import RunView
 
+_FORMAT_VERSION = 1  # of these files; the event log has its own
 LONGEST_EXCERPT = 1_000
 _EXAMPLES = 5
 
@@ -28,7 +28,7 @@ def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
     census, latest = history[-1], view.state.censuses[-1]
     created, inbox = view.state.created, view.inbox.read()
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": _FORMAT_VERSION,
         "run_id": created.id,
         "goal": created.goal,
         "evaluators": created.evaluators,
@@ -117,7 +117,7 @@ _RESULT_KEYS = (
 def publish(view: RunView, *, results: bool = True) -> None:
     """`results` is off where no row was added, since those files are long."""
     state = view.state
-    if state.kind.searches:
+    if state.searches:
         _write(view, "config.json", config_document(view))
     if state.censuses:
         excerpts = state.settings.census.excerpts
@@ -132,7 +132,7 @@ def publish(view: RunView, *, results: bool = True) -> None:
 
 def publish_if_idle(view: RunView) -> None:
     """After a person's note or edit. A live driver publishes those itself."""
-    if view.state.kind.is_ours and not view.is_live:
+    if view.state.is_ours and not view.is_live:
         view.refresh()
         publish(view, results=False)
 
@@ -146,7 +146,7 @@ def config_document(view: RunView) -> dict[str, Json]:
     created, config, backend = state.created, state.settings, state.backend
     calibration = state.calibration
     return {
-        "format_version": created.format_version,
+        "format_version": _FORMAT_VERSION,
         "run_id": created.id,
         "status": state.status,
         "status_reason": state.status_reason,
@@ -194,7 +194,7 @@ def config_document(view: RunView) -> dict[str, Json]:
 
 def _spend_document(spend: Spend) -> dict[str, Json]:
     document = asdict(spend)
-    document["dearest"] = document.pop("max_call_usd")  # the key that was released
+    document["dearest"] = document.pop("max_call_usd")
     if not spend.estimated_usd:
         del document["estimated_usd"]
     return document

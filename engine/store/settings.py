@@ -9,6 +9,7 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment, load_experiment, read_environment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION, SCORERS_VERSION
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.store.state import RunState
 
@@ -29,7 +30,6 @@ _FIXED = (
     "seed",
     "data",
     "scorer",
-    "guardrails",
     "metrics",
     "variants",
 )
@@ -70,9 +70,9 @@ def trusted_part(stored: Json) -> Json:
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
-    if not state.kind.calls_app or state.kind.has_rubric_as_app:
+    if not state.calls_app or state.kind.has_rubric_as_app:
         raise InputError(f"{state.created.id} is a {state.kind.noun}, and not a run.")
-    stored, searches = Config.model_validate(trusted_part(state.config)), state.kind.searches
+    stored, searches = Config.model_validate(trusted_part(state.config)), state.searches
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():
         warning = f"{path.name} is gone, so the run goes on with the settings that it stored."
@@ -95,6 +95,28 @@ def current_experiment(state: RunState) -> Experiment:
             "run keeps its own copy of the cases. Start a new run to use the change."
         )
     return replace(experiment, warnings=tuple(warnings))
+
+
+def check_same_scoring(state: RunState, config: Config) -> None:
+    """Refuses to add scores to those of another version's scorers or judge."""
+    created, metrics = state.created, config.output_metrics
+    if created.judge_prompt != JUDGE_PROMPT_VERSION and any(each.is_judge for each in metrics):
+        changed = "the judge's prompt has"
+    elif created.scorers != SCORERS_VERSION and any(
+        each.callable is None and each.kind != "judge" for each in metrics
+    ):
+        changed = "the built-in scorers have"
+    else:
+        return
+    way_on = (
+        f"`llmobs-tui run --from {created.id}` goes on from its best version, buckets and notes."
+        if state.searches
+        else "Start it again."
+    )
+    raise InputError(
+        f"{created.id} cannot be resumed: {changed} changed since it began, so its scores would "
+        f"not compare with new ones. {way_on}"
+    )
 
 
 def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[str]]:

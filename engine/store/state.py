@@ -90,6 +90,34 @@ class RunState:
         return KINDS[self.created.kind]
 
     @property
+    def searches(self) -> bool:
+        """It tries changes, and ends in a verdict on held-out cases."""
+        return self.created.mode == "search"
+
+    @property
+    def has_scorecard(self) -> bool:
+        """It scores given versions side by side, and may fail a gate."""
+        return self.created.mode == "evaluate"
+
+    @property
+    def calls_app(self) -> bool:
+        return self.created.mode != "read"
+
+    @property
+    def compares_commits(self) -> bool:
+        return self.has_scorecard and bool(self.versions[0].sha)
+
+    @property
+    def is_ours(self) -> bool:
+        """Otherwise it was read from upstream's files, and has no event log."""
+        return self.created.kind != "foreign"
+
+    @property
+    def is_census(self) -> bool:
+        """Its cases are rows of logs: each has one output, and a review can add more."""
+        return self.created.kind == "census"
+
+    @property
     def settings(self) -> StoredSettings:
         try:
             return StoredSettings.model_validate(self.config)
@@ -260,7 +288,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.phase_done += 1
         case "evaluation" if event.number in state.evaluations:
             state.evaluations[event.number].reopen(event)
-            if state.kind.groups_logs:
+            if state.is_census:
                 state.created = state.created.replace(val_count=event.case_count)
         case "evaluation":
             state.evaluations[event.number] = Evaluation(

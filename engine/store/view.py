@@ -28,6 +28,7 @@ from llmobs_tui.engine.store.events import (
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.state import RunState, fold
+from llmobs_tui.engine.store.upgrade import upgrade
 
 
 class EventSource(Protocol):
@@ -41,15 +42,13 @@ class EventLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._position = 0
+        self._is_old = False
 
     def unread(self) -> Iterator[tuple[int, Event]]:
         for offset, line in read_lines(self._path, self._position):
             event = self._parse(offset, line)
-            if event.type == "created" and event.format_version > FORMAT_VERSION:
-                raise InputError(
-                    f"{self._path.parent} has format version {event.format_version}, and this "
-                    f"llmobs-tui reads up to {FORMAT_VERSION}. Upgrade it."
-                )
+            if event.type == "created":
+                event = self._begin(event.format_version, line)
             self._position = offset + len(line)
             yield offset, event
 
@@ -60,6 +59,15 @@ class EventLog:
             size *= 8
         return self._parse(offset, data.partition(b"\n")[0])
 
+    def _begin(self, version: int, line: bytes) -> Event:
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self._path.parent} has format version {version}, and this llmobs-tui reads up "
+                f"to {FORMAT_VERSION}. Upgrade it."
+            )
+        self._is_old = version < FORMAT_VERSION
+        return self._parse(0, line)
+
     @cached_property
     def _descriptor(self) -> int:
         descriptor = os.open(self._path, os.O_RDONLY)
@@ -68,7 +76,7 @@ class EventLog:
 
     def _parse(self, offset: int, line: bytes) -> Event:
         try:
-            return parse_event(line)
+            return parse_event(upgrade(line) if self._is_old else line)
         except ValueError as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise InputError(
@@ -101,7 +109,7 @@ class Attempt:
     def metric(self, metric: NamedMetric) -> float | None:
         if metric.usage:
             return self.output.usage(metric.usage) if self.output else None
-        return (self.score.guardrails or {}).get(metric.name) if self.score else None
+        return (self.score.metrics or {}).get(metric.name) if self.score else None
 
 
 class RunView:
@@ -146,7 +154,7 @@ class RunView:
                     f"{self.path}: the {event.type} event at byte {offset} of the log refers to "
                     "something that is not there."
                 ) from error
-            if event.type == "evaluation" and self.state.kind.groups_logs:
+            if event.type == "evaluation" and self.state.is_census:
                 self._cases.clear()  # a review's census gains cases
             count += 1
         return count
@@ -171,7 +179,7 @@ class RunView:
 
     def cases(self, split: Split = "val") -> Mapping[str, Case]:
         """By id. Test cases stay sealed until the run has its verdict."""
-        if split == "test" and self.state.kind.is_ours and self.state.final is None:
+        if split == "test" and self.state.is_ours and self.state.final is None:
             return {}
         if split not in self._cases:
             self._cases[split] = self.folder.read_cases(split) if self.folder else {}

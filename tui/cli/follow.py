@@ -199,7 +199,7 @@ def _say_unfinished(view: RunView) -> None:
     word = "Failed" if state.status == "failed" else "Stopped"
     say(reason if reason.startswith(word) else f"{word}: {reason}")
     # Fixing an app that failed changes its code, and that takes a new job.
-    if not (state.status == "failed" and state.kind.calls_app):
+    if not (state.status == "failed" and state.calls_app):
         is_at_home = view.path.parent.parent.name == HOME
         name = state.created.id if is_at_home else str(view.path)
         say(f"Go on with: llmobs-tui resume {shlex.quote(name)}")

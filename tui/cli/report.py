@@ -63,7 +63,7 @@ def report(
 def print_audit(path: Path, *, as_json: bool) -> Exit:
     result = audit_run(path)
     # A reviewer's edits are no part of what is checked until the run's owner imports them.
-    census = result.view.census(edited=result.view.state.kind.is_ours)
+    census = result.view.census(edited=result.view.state.is_ours)
     (_print_as_json if as_json else _print_as_text)(result, census)
     return Exit.FELL_SHORT if result.errors else Exit.DONE
 

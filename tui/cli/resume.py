@@ -39,11 +39,11 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
         return show_check(folder, headless=headless, as_json=as_json)
     if state.kind.has_rubric_as_app:
         return show_rubric_run(folder, headless=headless, as_json=as_json, finish=finish)
-    if not state.kind.calls_app:
+    if not state.calls_app:
         return show_census(folder, headless=headless, as_json=as_json)
     experiment = current_experiment(state)
     config = experiment.config
-    if state.kind.has_scorecard:
+    if state.has_scorecard:
         fetch_for_roles(config.model, experiment.model_roles)
         on_screen = opens_screen(headless, as_json)
         return show_scorecard(follow(folder, on_screen=on_screen), as_json=as_json)

@@ -65,7 +65,7 @@ class DetailsPage(Page):
     def sync(self) -> None:
         session, state = self.session, self.session.state
         spending = [*spending_of(state), ("budget", budget_in_words(state))]
-        is_scored = state.kind.has_scorecard and state.is_done
+        is_scored = state.has_scorecard and state.is_done
         warnings = Scorecard(session.view).warnings if is_scored else warnings_of(state)
         record = [
             section(FROM_PROPOSER, *map(remark, remarks_of(state))),

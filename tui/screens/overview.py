@@ -41,7 +41,7 @@ class OverviewPage(Page):
 
     def sync(self) -> None:
         state = self.session.state
-        self.set_class(not state.kind.searches and not state.rows, "-census-only")
+        self.set_class(not state.searches and not state.rows, "-census-only")
         self._banner.sync(self.session)
         self._chart.sync(self.session)
         for panel in (

@@ -180,7 +180,7 @@ class RunScreen(Screen[None]):
             "census": session.awaits_census,
             "resume": session.can_resume,
             "finish": session.can_finish,
-            "apply": session.state.kind.searches and has_winner(session.state),
+            "apply": session.state.searches and has_winner(session.state),
         }.get(action, True)
 
     async def action_show_page(self, index: int) -> None:
@@ -309,7 +309,7 @@ def screen_of(path: Path, *, from_list: bool = False) -> Callable[[], Screen[Non
 
 def _pages_of(session: RunSession) -> dict[str, type[Page]]:
     state = session.state
-    if state.kind.has_scorecard:
+    if state.has_scorecard:
         return _SCORECARD_PAGES
-    has_trials = state.kind.searches and state.config.get("search") is not None
+    has_trials = state.searches and state.config.get("search") is not None
     return _PAGES | {"Trials": TrialsPage} if has_trials else _PAGES

@@ -155,8 +155,9 @@ class BucketList(RowList[BucketRow]):
         if not self.is_editable or self.census is None:
             return False
         # The reviewer of a copy may choose a target for the run's owner.
-        kind = session.state.kind
-        has_next_change = (kind.searches or not kind.is_ours) and session.state.final is None
+        has_next_change = (
+            session.state.searches or not session.state.is_ours
+        ) and session.state.final is None
         allowed = {
             "undo": session.can_undo,
             "redo": session.can_redo,
@@ -195,7 +196,7 @@ class BucketList(RowList[BucketRow]):
             return Content.styled(f"L takes in {counted(news, 'new label')}", WARN)
         version = version_name(state, self.census.iteration)
         edited = "edited" if self.session.is_edited else ""
-        is_named = state.rows or state.kind.has_scorecard
+        is_named = state.rows or state.has_scorecard
         return joined(
             [
                 line(version, WARN if self.steps_back else "") if is_named else "",
@@ -207,8 +208,8 @@ class BucketList(RowList[BucketRow]):
         if self.census is not None:
             return "No case fails." if self.census.failing_total == 0 else "No buckets recorded."
         if self.session.activity in ("starting", "running", "paused"):
-            scored = "baseline is" if self.session.state.kind.searches else "cases are"
-            verb = "counted" if self.session.state.kind.has_scorecard else "described"
+            scored = "baseline is" if self.session.state.searches else "cases are"
+            verb = "counted" if self.session.state.has_scorecard else "described"
             return f"Failures are {verb} once the {scored} scored."
         return f"This {self.session.state.kind.noun} has no census."
 
@@ -335,7 +336,7 @@ class CensusEditor:
         )
         confirm = Confirm("Group again?", question, "Group again")
         # A copy of a run's results refuses the request, so there is nothing to ask.
-        if self.session.state.kind.is_ours and not await self.widget.app.push_screen_wait(confirm):
+        if self.session.state.is_ours and not await self.widget.app.push_screen_wait(confirm):
             return
         self.session.ask_census(Request(action="regroup"))
 

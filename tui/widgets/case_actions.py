@@ -79,7 +79,7 @@ async def write_note(widget: Widget, session: RunSession, subject: CaseView | No
     if not await widget.app.push_screen_wait(editor):
         return
     members = _still_failing(session, bucket.key) if bucket else []
-    if bucket and members and session.state.kind.is_ours:
+    if bucket and members and session.state.is_ours:
         question = line(
             f"The note is saved. Describe the {counted(len(members), 'case')} of {bucket.tag} "
             "again with it? That is one describer call a case."

@@ -223,7 +223,7 @@ class CasePane(ConversationView):
     def _landing(self, subject: CaseView, count: int) -> int | None:
         """The message that was cited or marked, or else where the app's own part begins."""
         label = self._session.labels.label_of(subject)
-        replies = len(subject.replies()) if subject.view.state.kind.calls_app else 0
+        replies = len(subject.replies()) if subject.view.state.calls_app else 0
         marked = label.message if label and self.can_mark else None
         places = (subject.described.message, marked, count - replies if replies else None)
         return next((place for place in places if place is not None), None)
@@ -255,7 +255,7 @@ class CasePane(ConversationView):
         described = section("Description", description_text(subject.described))
         metadata = (self._case and self._case.metadata) or {}
         columns = ((k, plain(as_text(v), limit=PREVIEW_CHARS)) for k, v in metadata.items())
-        has_versions = subject.view.state.kind.calls_app or subject.view.state.rows
+        has_versions = subject.view.state.calls_app or subject.view.state.rows
         parts = [
             *([evidence, described] if self.mode == "sides" else [described]),
             section("Evidence", evidence) if self.mode == "parts" else None,
@@ -278,7 +278,7 @@ class CasePane(ConversationView):
 def case_title(subject: CaseView) -> Content:
     title = [line(f"Case {subject.case}")]
     state = subject.view.state
-    if (version := subject.version) and (state.kind.calls_app or state.rows):
+    if (version := subject.version) and (state.calls_app or state.rows):
         title.append(line(version.label))
         if len(version.passes) > 1:
             title.append(line(f"pass {subject.pass_index + 1} of {len(version.passes)}"))

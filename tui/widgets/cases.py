@@ -185,7 +185,7 @@ class CaseList(RowList[str]):
         """Variants always stand side by side, and before and after where they differ."""
         sides = subject.side_by_side() if self.opens_side_by_side and not self.words else []
         differ = len({(each.digest, each.score) for each in sides}) > 1
-        return "sides" if differ or (sides and self.session.state.kind.has_scorecard) else "alone"
+        return "sides" if differ or (sides and self.session.state.has_scorecard) else "alone"
 
 
 class EvidencePanel(CasePane):

@@ -87,7 +87,7 @@ class StatusBar(Bar):
 
 def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
     state, activity = session.state, session.activity
-    if not state.kind.is_ours and not state.rows:
+    if not state.is_ours and not state.rows:
         return [Content.styled("census", MUTED)]
     is_at_work = activity == "running" and session.is_live and state.phase is not None
     parts: list[Content | str] = [activity_label(activity)] if is_wide or not is_at_work else []
@@ -129,7 +129,7 @@ def how_to_take(session: RunSession) -> Content | None:
     state = session.state
     if state.final is None or not has_winner(state):
         return None
-    if not state.kind.is_ours:
+    if not state.is_ours:
         commit = line(state.final.best_sha, KEY)
         return Content.assemble(("The best version is commit ", MUTED), commit)
     command = line(f"llmobs-tui apply {state.created.id}", KEY)
@@ -147,7 +147,7 @@ class Banner(Text):
         remarks = [remark(on_one_line(each)) for each in reversed(remarks_of(session.state))]
         lines += _first(remarks, min(most, 2), width)
         lines += _first([warning(on_one_line(each)) for each in warnings], most, width)
-        if not session.state.kind.is_ours and (count := _review_size(session)):
+        if not session.state.is_ours and (count := _review_size(session)):
             saved = f"{counted(count, 'addition')} of yours in {session.view.inbox.path.name}"
             lines.append(line(f"{saved}, for the run's owner to `note import`.", MUTED))
         self.show(stacked(lines))
@@ -168,7 +168,7 @@ def _first(said: list[Content], most: int, width: int) -> list[Content]:
 
 def _review_size(session: RunSession) -> int:
     entries = session.entries
-    return len(entries.notes) + len(entries.edits) + len(entries.reviews)
+    return len(entries.notes) + len(entries.edits)
 
 
 def _news(session: RunSession, card: Scorecard | None) -> tuple[str, list[Content | None]]:

@@ -203,7 +203,7 @@ class MovedCases(CaseList):
     ) -> None:
         self.version, self._broken, self.rows, self.cursor = version, set(broken), (), 0
         has_before = bool(version and version.before and version.is_finished)
-        is_compared = bool(fixed or broken) or (has_before and self.session.state.kind.is_ours)
+        is_compared = bool(fixed or broken) or (has_before and self.session.state.is_ours)
         self.show([*broken, *fixed], "No case moved." if is_compared else "Nothing to compare.")
         counts = f"Broke {len(broken):,} · fixed {len(fixed):,}{where}"
         entitle(self, counts if is_compared else "Cases moved")

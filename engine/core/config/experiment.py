@@ -190,12 +190,8 @@ class NamedMetric(Metric):
         return self
 
     @property
-    def noun(self) -> str:
-        return "metric"
-
-    @property
     def _title(self) -> str:
-        return f'{self.noun} "{self.name}"'
+        return f'metric "{self.name}"'
 
     @property
     def _ways(self) -> list[str]:
@@ -216,20 +212,6 @@ class NamedMetric(Metric):
         excess = max(0.0, below, above)
         # A mean of values that are all at the bound may miss it in the last digit.
         return excess if excess > _ROUNDING * abs(value) else 0.0
-
-
-class Guardrail(NamedMetric):
-    """A metric that must have a bound."""
-
-    @model_validator(mode="after")
-    def _is_bounded(self) -> Self:
-        if not self.is_bounded:
-            raise KeyProblem(f"{self._title} needs a `min` or a `max`.")
-        return self
-
-    @property
-    def noun(self) -> str:
-        return "guardrail"
 
 
 class Variant(Section):
@@ -314,7 +296,6 @@ class Config(Section):
     data: DataConfig = Field(default_factory=DataConfig)
     app: AppConfig
     scorer: ScorerConfig = Field(default_factory=ScorerConfig)
-    guardrails: list[Guardrail] = []
     metrics: list[NamedMetric] = []
     variants: dict[str, Variant] = {}
     gate: GateConfig | None = None
@@ -330,13 +311,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         seen = set()
-        for table in ("guardrails", "metrics"):
-            for index, metric in enumerate(getattr(self, table)):
-                if metric.name in seen:
-                    raise KeyProblem(
-                        f'two {table} are named "{metric.name}".', table, index, "name"
-                    )
-                seen.add(metric.name)
+        for index, metric in enumerate(self.metrics):
+            if metric.name in seen:
+                message = f'two metrics are named "{metric.name}".'
+                raise KeyProblem(message, "metrics", index, "name")
+            seen.add(metric.name)
         for name, variant in self.variants.items():
             if name in ("default", "all"):
                 raise KeyProblem(f'a variant cannot be named "{name}".', "variants", name)
@@ -346,13 +325,9 @@ class Config(Section):
         return self
 
     @property
-    def named_metrics(self) -> list[NamedMetric]:
-        return [*self.guardrails, *self.metrics]
-
-    @property
     def output_metrics(self) -> list[Metric]:
         """The scorer and each further metric, as far as they look at the output."""
-        return [each for each in (self.scorer, *self.named_metrics) if each.reads_output]
+        return [each for each in (self.scorer, *self.metrics) if each.reads_output]
 
     @property
     def carried_columns(self) -> list[str]:
@@ -375,10 +350,7 @@ class Config(Section):
                 return metric
             return metric.model_copy(update={"rubrics": count})
 
-        update: dict[str, Json] = {"scorer": with_count(self.scorer)}
-        update |= {
-            key: list(map(with_count, getattr(self, key))) for key in ("guardrails", "metrics")
-        }
+        update = {"scorer": with_count(self.scorer), "metrics": list(map(with_count, self.metrics))}
         return self.model_copy(update={k: v for k, v in update.items() if v != getattr(self, k)})
 
     @property

@@ -142,6 +142,8 @@ def _spelled(table: Table, key: str) -> str:
 
 def _unknown(table: Table, key: str, value: Json) -> str:
     message = f"{_spelled(table, key)} is not a known key."
+    if (*table, key) == ("guardrails",):
+        return f"{message} Write [[metrics]] in its place, with the same keys."
     here, typed = _keys_of(table) or [], key.lower().replace("-", "_")
     everywhere = [each for keys in known_keys().values() for each in keys]
     if (
@@ -191,11 +193,7 @@ def _complaint(key: str, details: ErrorDetails) -> str:
             return f"must be {words} {context[name]:g}"
     if kind == "list_type" and key in ("command", "setup") and isinstance(given, str):
         return f"must be a list of arguments, as no shell runs it: {_as_arguments(given)}"
-    if (
-        kind == "list_type"
-        and isinstance(given, dict)
-        and key in ("guardrails", "metrics", "destinations")
-    ):
+    if kind == "list_type" and isinstance(given, dict) and key in ("metrics", "destinations"):
         return "needs double brackets, [[ ]], since there can be several"
     if expected := _EXPECTED.get(kind.partition("_")[0]):
         inside = "has an entry that " if details["loc"][-1] != key else ""
@@ -392,7 +390,7 @@ def check_config(config: Config, searches: bool) -> list[str]:
     if scorer.usage and config.direction == "maximize":
         message = f'`{scorer.usage} = true` under [scorer] needs `direction = "minimize"`.'
         raise KeyProblem(message, "scorer", scorer.usage)
-    if scorer.usage and searches and not any(each.is_bounded for each in config.named_metrics):
+    if scorer.usage and searches and not any(each.is_bounded for each in config.metrics):
         warnings.append(
             f"Nothing but {scorer.usage} is measured, so an app that answers nothing would win. "
             "Add a [[metrics]] table with a `min` on quality."

@@ -48,9 +48,8 @@ def read_rubrics(table: dict[str, Json], folder: Path) -> None:
     places: list[tuple[Json, Json, tuple[str | int, ...]]] = [
         (table.get("scorer"), table, ("scorer",))
     ]
-    for name in ("guardrails", "metrics"):
-        if isinstance(metrics := table.get(name), list):
-            places += [(each, each, (name, index)) for index, each in enumerate(metrics)]
+    if isinstance(metrics := table.get("metrics"), list):
+        places += [(each, each, ("metrics", index)) for index, each in enumerate(metrics)]
     for metric, holder, location in places:
         if not (isinstance(metric, dict) and isinstance(metric.get("rubric"), str)):
             continue

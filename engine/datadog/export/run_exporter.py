@@ -159,7 +159,7 @@ class FinishedPass:
     def evaluations(self) -> Iterator[dict[str, Json]]:
         """The score, and each named metric that was measured. An unscored case has none."""
         state = self.view.state
-        metrics = _labelled(state.settings.named_metrics)
+        metrics = _labelled(state.settings.metrics)
         for case, score in self.results.scores().items():
             attempt = self.view.attempt(self.results, case)
             assert attempt.output and attempt.score

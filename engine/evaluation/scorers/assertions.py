@@ -13,7 +13,7 @@ from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
 from llmobs_tui.engine.data.promptfoo import assertion_of, is_assertion_cell, unsupported
 from llmobs_tui.engine.evaluation.scorers import text
-from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION, Judge
+from llmobs_tui.engine.evaluation.scorers.judge import Judge
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     as_list,
@@ -84,10 +84,7 @@ def most_rubrics(cases: Iterable[Case]) -> int:
 
 
 class Assertions:
-    def __init__(
-        self, judge: Model | None, *, see_trace: bool = False, prompt_version: int = PROMPT_VERSION
-    ) -> None:
-        self._prompt_version = prompt_version
+    def __init__(self, judge: Model | None, *, see_trace: bool = False) -> None:
         self._judge = judge
         self._see_trace = see_trace
 
@@ -133,9 +130,7 @@ class Assertions:
         )
         if rubric.threshold:
             criteria = f"Score how well the output meets this rubric:\n{as_text(rubric.value)}"
-        judge = Judge(
-            self._judge, criteria, see_trace=self._see_trace, prompt_version=self._prompt_version
-        )
+        judge = Judge(self._judge, criteria, see_trace=self._see_trace)
         return await judge.score(Case(case.id, case.input), output, trace, notes)
 
 

@@ -18,13 +18,10 @@ from llmobs_tui.engine.evaluation.scorers.assertions import (
 )
 from llmobs_tui.engine.evaluation.scorers.choice import choice, wanted_of
 from llmobs_tui.engine.evaluation.scorers.fields import FieldScorer
-from llmobs_tui.engine.evaluation.scorers.judge import PROMPT_VERSION, Judge
+from llmobs_tui.engine.evaluation.scorers.judge import Judge
 from llmobs_tui.engine.evaluation.scorers.numeric import NumberScorer
 from llmobs_tui.engine.evaluation.scorers.reading import UnusableReference, acceptable, quoted
 from llmobs_tui.engine.models.chat import Model
-
-# Raise it in a release whose built-in scorers give any output another score.
-SCORERS_VERSION = 2
 
 
 class Scorer(Protocol):
@@ -69,22 +66,19 @@ class _Extracting:
         return await self.scorer.score(case, output, trace, notes)
 
 
-def build_scorer(
-    metric: Metric, evaluators: str, judge: Model | None, prompt_version: int = PROMPT_VERSION
-) -> Scorer:
+def build_scorer(metric: Metric, evaluators: str, judge: Model | None) -> Scorer:
     """For every kind of metric but a custom callable."""
     scorer: Scorer
     if metric.is_judge and judge is None:
         raise ValueError("A judge needs a model.")
     if metric.kind == "assertions":
-        scorer = Assertions(judge, see_trace=metric.see_trace, prompt_version=prompt_version)
+        scorer = Assertions(judge, see_trace=metric.see_trace)
     elif metric.kind == "judge" and judge is not None:
         scorer = Judge(
             judge,
             evaluators,
             see_trace=metric.see_trace,
             yes_no=metric.yes_no,
-            prompt_version=prompt_version,
         )
     else:
         scorer = _plain_scorer(metric)

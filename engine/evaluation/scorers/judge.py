@@ -13,8 +13,7 @@ from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
 from llmobs_tui.engine.models.prompts import Sealer, objects_with
 from llmobs_tui.engine.models.transcript import HOW_TO_READ, transcript
 
-# Raise it with any change to the wording. A stored run goes on with the prompt that it began with.
-PROMPT_VERSION = 2
+# Any change to the wording needs a higher JUDGE_PROMPT_VERSION.
 ABSTAINED = "The judge abstained."
 
 TASK = "You are the judge of one output of an application. Score it by the criteria below."
@@ -36,9 +35,6 @@ _OF_A_WHOLE_LOG = (
 )
 _NO_ANSWER = "(The conversation ends without an answer.)"
 _ONE_OBJECT = "Answer with one JSON object and nothing else"
-_FIRST_ANSWER = (
-    f'{_ONE_OBJECT}: {{"score": <a number from 0 to 1>, "justification": "<one sentence>"}}'
-)
 _GRADED = "<a number from 0 to 1>"
 _YES_OR_NO = '<"pass" or "fail">'
 _ABSTAINING = (
@@ -62,15 +58,13 @@ class Judge:
         see_trace: bool = False,
         yes_no: bool = False,
         examples: Sequence[Example] = (),
-        prompt_version: int = PROMPT_VERSION,
     ) -> None:
         self._model = model
         self._evaluators = evaluators
         self._see_trace = see_trace
         self._yes_no = yes_no
         self._examples = examples
-        self._is_first_prompt = prompt_version == 1
-        self._answer = _FIRST_ANSWER if self._is_first_prompt else _answer(yes_no)
+        self._answer = _answer(yes_no)
         optional = {"datapoint_trace": see_trace, "labelled_example": bool(examples)}
         self._sealer = Sealer([*_TAGS, *(tag for tag, is_used in optional.items() if is_used)])
 
@@ -78,7 +72,7 @@ class Judge:
         self, case: Case, output: Json, trace: Json, notes: Sequence[str]
     ) -> Score | Unscored:
         trace, framing = trace if self._see_trace else None, ""
-        if is_chat(case.input) and not self._is_first_prompt:
+        if is_chat(case.input):
             steps, trace = (trace, None) if is_chat(trace) else ([], trace)
             given = transcript([*case.input, *steps], _CONVERSATION_CHARS)
             framing = f"{_OF_A_REPLY} {HOW_TO_READ}"
@@ -148,7 +142,7 @@ class Judge:
         # By way of text, so that "0.5" is a number and true is not.
         word = as_text(verdict["score"]).strip().lower()
         abstention = Unscored(f"{ABSTAINED} {reason}".strip())
-        if not self._is_first_prompt and (word == "abstain" or (word == "null" and reason)):
+        if word == "abstain" or (word == "null" and reason):
             return abstention
         if self._yes_no and word in _WORDS:
             return Score(_WORDS[word], reason)

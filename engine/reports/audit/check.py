@@ -52,7 +52,7 @@ def _audit_ours(folder: RunFolder) -> Audit:
     except InputError:
         return Audit(
             view,
-            [error("events.jsonl has no readable max_runs or guardrails to check its rows by.")],
+            [error("events.jsonl has no readable settings to check its rows by.")],
         )
     return Audit(
         view, _ranked([*check_published(view, files, was_live), *check_log(view, settings)])

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from statistics import fmean, pstdev
 
 from llmobs_tui.engine.core.results import (
+    DECISION_RULES,
+    VERDICT_RULES,
+    BoundResult,
     FinalResult,
     Finding,
-    GuardrailResult,
     IterationRow,
     error,
     some,
@@ -23,14 +25,14 @@ from llmobs_tui.engine.core.stats import (
     pass_level_test,
 )
 from llmobs_tui.engine.core.trial import Trial
-from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.core.wording import movement_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.reports.audit.differences import differences
 from llmobs_tui.engine.search.decision import (
+    check_bounds,
     decide,
     find_veto,
-    measure_guardrails,
     metrics_with_usage,
 )
 from llmobs_tui.engine.search.probing import findings_of
@@ -44,6 +46,7 @@ from llmobs_tui.engine.store.state import RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
 
 _SOURCE = "the recorded scores give"
+_AS_STORED = "was made under older rules. It is shown as stored, and not derived again."
 _WITHOUT_RESULTS = ("no_proposal", "declined", "unusable", "repeat", "budget")
 
 
@@ -134,7 +137,7 @@ class NoiseCheck:
     def _calibrate(self) -> Calibration:
         baseline = self._state.find_evaluation(self._state.versions[0])
         passes = baseline.by_rubric[self._state.pilot_rubric] if baseline else []
-        if self._state.settings.search and pass_means(passes):
+        if pass_means(passes):
             return self._calibrate_on_repeats(passes[0])
         count = 1 if self._state.settings.single_pass else PILOT_PASSES
         return calibrate(_means(passes, count), self._max_runs)
@@ -161,7 +164,7 @@ def check_log(view: RunView, settings: StoredSettings) -> Iterator[Finding]:
     has_cases = len(view.cases()) == state.created.val_count
     if not has_cases:
         yield _lacks_cases("data.val.jsonl", len(view.cases()), state.created.val_count)
-    if state.kind.has_scorecard and has_cases:
+    if state.has_scorecard and has_cases:
         yield from _check_scorecard(view)
     try:
         yield from _check_rows(view, settings, has_cases)
@@ -202,14 +205,33 @@ def _check_rows(view: RunView, settings: StoredSettings, has_cases: bool) -> Ite
     state = view.state
     if not (measured := [row for row in state.rows if row.evaluation is not None]):
         return
-    noise = NoiseCheck(state, settings.max_runs)
+    if _began_earlier(state):
+        calibration = state.calibration
+    else:
+        noise = NoiseCheck(state, settings.max_runs)
+        calibration = noise.calibration
+        yield from noise.check()
+    if calibration is None:
+        raise LookupError
+    older = [
+        row.iteration
+        for row in measured[1:]
+        if row.rules != DECISION_RULES and _began_earlier(state)
+    ]
+    if older:
+        yield warning(f"The decision of iteration {some(older)} {_AS_STORED}")
     for row in measured:
-        yield from _check_row(view, row, settings, noise, has_cases)
-    yield from noise.check()
+        yield from _check_row(
+            view, row, settings, calibration, has_cases and row.iteration not in older
+        )
+
+
+def _began_earlier(state: RunState) -> bool:
+    return state.created.rules < DECISION_RULES
 
 
 def _check_row(
-    view: RunView, row: IterationRow, settings: StoredSettings, noise: NoiseCheck, has_cases: bool
+    view: RunView, row: IterationRow, settings: StoredSettings, noise: Calibration, has_cases: bool
 ) -> Iterator[Finding]:
     name, passes = f"events.jsonl, iteration {row.iteration}", view.state.passes_of(row)
     means = pass_means(passes)
@@ -217,10 +239,10 @@ def _check_row(
         yield error(f"{name} has a score, but no case was scored.")
         return
     spread = distribution_of(passes[-1].scores().values())
-    guardrails = measure_guardrails(settings.named_metrics, passes)
+    guardrails = check_bounds(settings.metrics, passes)
     derived: dict[str, Json] = {
-        "runs": noise.calibration.runs,
         "guardrails": [each.model_dump() for each in guardrails],
+        "runs": noise.runs,
         "run_means": means,
         "after_score": fmean(means),
         "after_stdev": pstdev(means),
@@ -229,18 +251,16 @@ def _check_row(
         "score_distribution": spread and spread.model_dump(),
     }
     if row.metrics:
-        derived["metrics"] = [
-            m.model_dump() for m in metrics_with_usage(settings.named_metrics, passes)
-        ]
+        derived["metrics"] = [m.model_dump() for m in metrics_with_usage(settings.metrics, passes)]
     if row.iteration and has_cases:
         derived |= _compared(view, row, guardrails, noise)
     yield from differences(name, row.model_dump(mode="json"), derived, SOURCE)
 
 
 def _compared(
-    view: RunView, row: IterationRow, guardrails: list[GuardrailResult], noise: NoiseCheck
+    view: RunView, row: IterationRow, guardrails: list[BoundResult], noise: Calibration
 ) -> dict[str, Json]:
-    state, min_delta = view.state, noise.calibration.min_delta
+    state, min_delta = view.state, noise.min_delta
     passes = state.passes_of(row)
     best = state.best_before(row.iteration)
     before = state.passes_of(best.replace(rubric=row.rubric, runs=row.runs))
@@ -248,14 +268,19 @@ def _compared(
     if not best_means:
         raise LookupError
     test = pass_level_test(best_means, pass_means(passes), min_delta)
-    comparison = compare(before, passes, view.cases().values(), state.objective, row.rules or 1)
+    comparison = compare(before, passes, view.cases().values(), state.objective)
     # Too many errors are also a veto, by a setting that may have been changed since.
     failure = row.audit_failure or find_veto(
         comparison, test.delta, row.quoted, guardrails, state.objective
     )
     by_case = mean_delta(comparison.pairs)
     decision, basis = decide(by_case, test.significant, failure, state.objective)
-    is_promoted = (decision, basis, row.iteration) == ("kept", "within_noise", noise.promoted)
+    is_promoted = (
+        basis == "within_noise"
+        and state.confirmed
+        and state.confirmed.promoted
+        and state.confirmed.iteration == row.iteration
+    )
     return test.model_dump() | {
         "compared_with": best.evaluation,
         "before_score": fmean(best_means),
@@ -296,17 +321,18 @@ def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
 
 def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
     state, cases = view.state, view.cases("test")
+    if final.rules != VERDICT_RULES and _began_earlier(state):
+        yield warning(f"The verdict {_AS_STORED}")
+        return
     derived: dict[str, Json] = {"verdict": "no_gain", "held_out": None}
     if final.held_out_evaluations is not None:
         if len(cases) != state.created.test_count:
             yield _lacks_cases("data.test.jsonl", len(cases), state.created.test_count)
             return
         before, after = (state.evaluations[each] for each in final.held_out_evaluations)
-        result = held_out_result(state, before, after, cases.values(), final.rules or 1)
+        result = held_out_result(state, before, after, cases.values())
         derived = result.model_dump(mode="json", include=_FROM_TEST_SCORES)
-        yield from _check_stated_scores(
-            final, held_out_result(state, before, after, cases.values())
-        )
+        yield from _check_stated_scores(final)
     if state.kept:
         best = state.kept[0] if derived["verdict"] == "no_gain" else state.best_row
         derived |= {
@@ -324,20 +350,6 @@ def _means(passes: list[Pass], count: int) -> list[float]:
     return means
 
 
-def _check_stated_scores(final: FinalResult, measured: FinalResult) -> Iterator[Finding]:
-    """A verdict by the first rules is derived rightly, and may still state an assumed score."""
-    if final.held_out is None:
-        return
-    stated = (final.held_out.baseline, final.held_out.best)
-    as_released = f"from {stated[0]:.3f} to {stated[1]:.3f}"
-    if not any(
-        each in final.reasoning for each in (as_released, movement_in_words(final.held_out))
-    ):
-        yield error(f"The verdict's words do not give its scores, which went {as_released}.")
-    if final.rules is None and measured.held_out_mended:
-        went = movement_in_words(measured.held_out) if measured.held_out else "unmeasured"
-        yield error(
-            f"The verdict states that the score went {as_released}, with a score assumed "
-            f"for {counted(len(measured.held_out_mended), 'case')} that crashed. On the cases that "
-            f"both versions scored it went {went}."
-        )
+def _check_stated_scores(final: FinalResult) -> Iterator[Finding]:
+    if final.held_out and (went := movement_in_words(final.held_out)) not in final.reasoning:
+        yield error(f"The verdict's words do not give its scores, which went {went}.")

@@ -55,7 +55,7 @@ def check_published(view: RunView, files: Published, was_live: bool) -> Iterator
     may_lag = was_live or _is_unsettled(view, documents.get("config.json", LenientObject()))
     measured = [row for row in state.rows if row.evaluation is not None]
     is_due = {
-        "config.json": state.kind.searches,
+        "config.json": state.searches,
         "census.json": bool(state.censuses),
         "result.json": len(measured) > 1,
         _RESULTS: bool(measured) and files.scores is None,

@@ -121,7 +121,7 @@ def report_of(
     view: RunView, findings: Sequence[Finding], *, ranks_by_metric: bool = True
 ) -> Report:
     state, evidence = view.state, Evidence(view, ranks_by_metric)
-    card = Scorecard(view) if state.kind.has_scorecard else None
+    card = Scorecard(view) if state.has_scorecard else None
     lead = _lead(view, findings, evidence)
     trials: dict[int, list[TrialCases]] = {}
     for row in trial_rows(state):
@@ -256,7 +256,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
     else:
         headline, sentence = "No verdict", _why_no_verdict(view)
     lacks = list(_lacks(view))
-    if not state.kind.is_ours:
+    if not state.is_ours:
         lacks += [each.message for each in findings if each.level == "warning"]
     return Lead(
         kind=(final and final.verdict) or "none",
@@ -282,7 +282,7 @@ def _why_no_verdict(view: RunView) -> str:
     if state.kind.checks_judge:
         result = JudgeCheck(view, labels_of(task_of(state))).in_brief
         return f"This is a check of a judge: {result}. `llmobs-tui audit` opens its evidence."
-    if state.status == "completed" or (state.kind.is_ours and not state.kind.searches):
+    if state.status == "completed" or (state.is_ours and not state.searches):
         return "This is a census alone. It says how cases fail, not whether a change helped."
     if state.status == "running":
         where = "is still going on" if view.is_live else "was cut off"
@@ -294,13 +294,13 @@ def _why_no_verdict(view: RunView) -> str:
 
 def _lacks(view: RunView) -> Iterator[str]:
     state = view.state
-    if not state.kind.is_ours:
+    if not state.is_ours:
         yield "There is no event log, so there are no diffs and no record of spending."
         untraced = [r for r in state.rows if r.evaluation is None and r.decision != "no_change"]
         if untraced:
             numbers = ", ".join(str(row.iteration) for row in untraced)
             yield f"There are no per-case results of iteration {numbers}."
-    elif state.kind.searches and state.final is None:
+    elif state.searches and state.final is None:
         yield "The held-out verdict. Test cases stay sealed until the run ends."
         if not state.rows:
             yield "A baseline score."
@@ -314,7 +314,6 @@ def _held_out_cases(view: RunView, final: FinalResult, evidence: Evidence) -> He
     if not (scores := held_out_scores(view.state)):
         return None
     before, after = (each.passes for each in scores)
-    # The first rules counted a mended crash among the measured cases.
     moved = {*final.held_out_fixed, *final.held_out_broken}.difference(final.held_out_mended)
     count = final.held_out.n if final.held_out else 0
     compared = [

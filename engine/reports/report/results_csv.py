@@ -18,12 +18,12 @@ _USAGE = {"seconds", "cost_usd", "input_tokens", "output_tokens"}
 
 
 def write_results(view: RunView, file: TextIO) -> None:
-    metrics = (name for each in view.state.settings.named_metrics for name in _columns_of(each))
+    metrics = (name for each in view.state.settings.metrics for name in _columns_of(each))
     writer = csv.DictWriter(file, [*_COLUMNS.split(), *metrics])
     writer.writeheader()
     for evaluation in view.state.evaluations.values():
         # A probe is no measurement. The excerpts of a lone census are all the results that it has.
-        if evaluation.opened.purpose == "score" or not view.state.kind.is_ours:
+        if evaluation.opened.purpose == "score" or not view.state.is_ours:
             writer.writerows(_rows(view, evaluation))
 
 
@@ -35,7 +35,7 @@ def _rows(view: RunView, evaluation: Evaluation) -> Iterator[dict[str, Json]]:
     stacks = view.state.stacks.get(opened.iteration, [])
     if row and len(stacks) > 1 and opened.split == "val" and row.evaluation != opened.number:
         decision, censuses = "superseded", []  # the iteration was decided on another stack
-    metrics = view.state.settings.named_metrics
+    metrics = view.state.settings.metrics
     tags = {case: b.tag for census in censuses[-1:] for b in census.buckets for case in b.members}
     for rubric, passes in evaluation.by_rubric.items():
         for number, one_pass in enumerate(passes, 1):

@@ -37,6 +37,7 @@ class Translation:
         judge = config.text("model")
         return ev.RunCreated(
             kind="foreign",
+            mode="read",
             id=config.text("run_id") or name,
             time=next((each.row.time_start for each in run.rows if each.row.time_start), ""),
             name=name,

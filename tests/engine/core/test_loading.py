@@ -20,7 +20,7 @@ local_dataset_path = "cases.csv"
 """
 APP = '[app]\ncallable = "router:route"\n'
 MODEL = '[model]\nname = "m"\n'
-GUARDRAIL = '[[guardrails]]\nname = "fast"\nlatency = true\nmax = 2\n'
+METRIC = '[[metrics]]\nname = "fast"\nlatency = true\nmax = 2\n'
 KEY = "sk-proj-4f9a8b7c6d5e4f3a2b1c"
 MANUAL = REPOSITORY / "docs" / "config.md"
 
@@ -68,11 +68,11 @@ REFUSED = [
     (ending_in("[scorer]\npass_at = 80 #!"), "from 0 to 1"),
     (ending_in("[proposer]\nkind = 'command' #!"), "no `command`"),
     (ending_in("[proposer]\nkind = 'human'\ncommand = ['x'] #!"), "Keep one"),
-    (ending_in(GUARDRAIL + GUARDRAIL.replace('"fast"', '"fast" #!')), "two guardrails are named"),
-    (ending_in("[[guardrails]] #!\nname = 'g'\nkind = 'f1'"), "needs a `min` or a `max`"),
-    (ending_in("[[guardrails]] #!\nname = 'g'\nmin = 1"), "exactly one of"),
-    (ending_in("[[guardrails]] #!\nname = 'g'\nkind = 'judge'\nmin = 1"), "needs `evaluators`"),
-    (ending_in("[guardrails] #!\nname = 'g'"), "double brackets"),
+    (ending_in(METRIC + METRIC.replace('"fast"', '"fast" #!')), "two metrics are named"),
+    (ending_in("[[guardrails]] #!\nname = 'g'"), "[[metrics]]"),
+    (ending_in("[[metrics]] #!\nname = 'g'\nmin = 1"), "exactly one of"),
+    (ending_in("[[metrics]] #!\nname = 'g'\nkind = 'judge'\nmin = 1"), "needs `evaluators`"),
+    (ending_in("[metrics] #!\nname = 'g'"), "double brackets"),
     (with_top("env_file = “.env” #!"), "straight quotes"),
     (with_top(r'env_file = "C:\Users\me" #!'), "backslashes"),
     (with_top("reuse = True #!"), "lower case"),
@@ -171,7 +171,7 @@ def test_a_bad_variable_is_named(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"mode": "json", "exclude_unset": True}])
 def test_a_dump_validates_back_to_the_same_config(options):
     tables = "provider = 'anthropic'\n[model.judge]\nname = 'j'\n[scorer]\ncallable = 'a:b'\n"
-    config = parse(ending_in(tables + GUARDRAIL)).config
+    config = parse(ending_in(tables + METRIC)).config
     again = Config.model_validate(config.model_dump(**options))
     assert again == config
     assert list(map(again.model.for_role, ROLES)) == list(map(config.model.for_role, ROLES))

@@ -83,23 +83,20 @@ def test_lost_access_stops_the_run_before_any_decision_and_it_resumes(tmp_path):
 def as_begun_with_the_first_prompt(result):
     log = Path(result["run_dir"], "events.jsonl")
     assert '"judge_prompt":2,' in log.read_text()
-    log.write_text(log.read_text().replace('"judge_prompt":2,', ""))
+    log.write_text(log.read_text().replace('"judge_prompt":2,', '"judge_prompt":1,'))
 
 
 def test_scores_of_the_first_prompt_are_never_mixed_with_later_ones(tmp_path):
-    def prompts_since(start):
-        return {"abstain" in asked.text for asked in server.asked("judge")[start:]}
-
     with ModelServer(judge=OUT_OF_QUOTA) as server:
         project = judged_project(tmp_path, server, single_pass=True, reuse=True)
         as_begun_with_the_first_prompt(stopped := run_here(project))
         server.answers["judge"], start = judge_by_reference, len(server.asked("judge"))
-        assert resume_run(stopped["run_dir"])["status"] == "completed"
-        assert prompts_since(start) == {False}
+        with pytest.raises(InputError, match=f"judge's prompt.*run --from {stopped['run_id']}"):
+            resume_run(stopped["run_dir"])
+        assert len(server.asked("judge")) == start
 
-        start = len(server.asked("judge"))
+        as_begun_with_the_first_prompt(run_here(project))
         later = run_here(project)
-    assert prompts_since(start) == {True}
     assert "outputs, scored afresh," in view_of(later).state.notices["reuse"].message
 
 

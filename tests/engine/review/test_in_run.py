@@ -1,5 +1,4 @@
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.notes import JudgementReview
 from llmobs_tui.engine.reports.judge_in_run import judge_beside_verdict
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store import events as ev
@@ -30,7 +29,7 @@ def test_agreement_counts_an_output_once_and_is_kept_by_rubric(tmp_path):
         labels, first = OutputLabels(view), view.state.evaluations[0].passes[0]
         labels.file.append(Label(labels.id_of(first, "a"), "pass"))
         labels.file.append(Label(labels.id_of(first, "c"), "fail"))
-        view.inbox.add(JudgementReview(case="b", evaluation=0, rep=1, score=1, agrees=False))
+        labels.file.append(Label(labels.id_of(first, "b"), "fail"))
         before = "2 of 3 labels (1 of 1 passes, 1 of 2 failures, kappa 0.40)"
         assert judge_beside_verdict(view) == (
             f"The judge agrees with {before}. That is too few to tell how good it is."

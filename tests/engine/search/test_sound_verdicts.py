@@ -161,13 +161,11 @@ def test_a_gain_that_breaks_a_guardrail_is_discarded(tmp_path, guardrail, code):
     }
     guardrails = [guardrail | {"name": "lean"}]
     result = run_here(
-        router_project(
-            tmp_path, files=files, guardrails=guardrails, max_iterations=1, concurrency=16
-        )
+        router_project(tmp_path, files=files, metrics=guardrails, max_iterations=1, concurrency=16)
     )
     row = result["iteration_results"][1]
     assert row["delta"] > 0 and row["basis"] == "audit_failed"
-    assert "the guardrail lean is" in row["reasoning"]
+    assert "the metric lean is" in row["reasoning"]
 
 
 def test_minimizing_an_unbounded_metric(tmp_path):

@@ -171,9 +171,9 @@ def test_a_variant_lays_its_model_and_prompt_over_the_apps(tmp_path):
         ({"gate": {"min_score": 0.90001}}, "", "The score is 0.9, below min_score = 0.90001."),
         ({"gate": {}, "metrics": [{"name": "price", "cost": True, "max": 0.01}]}, "", None),
         (
-            {"gate": {}, "guardrails": [{"name": "short", "callable": "checks:short", "min": 1}]},
+            {"gate": {}, "metrics": [{"name": "short", "callable": "checks:short", "min": 1}]},
             "",
-            "The guardrail short is 0.1, below its min of 1.",
+            "The metric short is 0.1, below its min of 1.",
         ),
         (
             {"gate": {"min_score": 0.92}},

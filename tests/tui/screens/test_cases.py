@@ -9,7 +9,6 @@ from llmobs_tui.engine.core.buckets import Bucket, Description
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.notes import JudgementReview
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.jobs.run import drive
@@ -22,7 +21,7 @@ from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
 from tests.projects import toml
-from tests.support import cli_json, write_files
+from tests.support import add_version_1_review, cli_json, write_files
 from tests.tui.screens.story import Story
 from tests.tui.screens.test_key_order import burst
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
@@ -212,8 +211,8 @@ def test_the_last_row_takes_one_label_and_the_filters_go_by_labels(story):
 
 
 def test_a_stored_disagreement_shows_as_a_label(story):
-    story.with_census().inbox.add(
-        JudgementReview(case="t-100", evaluation=1, rep=1, score=0, agrees=False)
+    add_version_1_review(
+        story.with_census().inbox, case="t-100", evaluation=1, rep=1, score=0, agrees=False
     )
 
     async def steps(user):

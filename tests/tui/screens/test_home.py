@@ -23,7 +23,7 @@ from tests.tui.screens.story import tickets as story_tickets
 from tests.tui.screens.user import LARGE, SMALL, home_app, improve, use
 
 UNREADABLE = "20260104-080000-0000"
-CENSUS = {"kind": "census", "name": "results.csv", "goal": "", "branch": None}
+CENSUS = {"kind": "census", "mode": "read", "name": "results.csv", "goal": "", "branch": None}
 
 
 def three_runs(folder):

@@ -138,7 +138,7 @@ def test_what_the_form_cannot_ask_stays_as_it_was_saved(tmp_path):
     kept = {
         "scorer": {"callable": "checks:score"},
         "data": {"input": ["subject", "body"]},
-        "guardrails": [{"name": "quick", "latency": True, "max": 2.0}],
+        "metrics": [{"name": "quick", "latency": True, "max": 2.0}],
         "variants": {"small": {"env": {"MODEL": "small"}}},
     }
     form = form_of(router_project(tmp_path, **kept))

@@ -44,7 +44,7 @@ def promoted(tmp_path_factory):
             files={"router.py": UNSTEADY.format(calls=str(calls))},
             max_iterations=1,
             max_runs=6,
-            guardrails=[
+            metrics=[
                 {"name": "routed", "kind": "exact", "min": 0.01},
                 {"name": "speed", "latency": True, "max": 100},
             ],
@@ -73,8 +73,8 @@ def candidate(run):
         (None, "row/guardrails/0/value", 0.99, "guardrails[0].value is 0.99"),
         (None, "row/guardrails/1/value", 50.0, "guardrails[1].value is 50"),
         (None, "row/guardrails", [], "the length of guardrails is 0"),
-        ({"type": "created"}, "config/guardrails/0/min", 0.99, "decision is kept"),
-        ({"type": "created"}, "config/guardrails", "none", "no readable max_runs or guardrails"),
+        ({"type": "created"}, "config/metrics/0/min", 0.99, "decision is kept"),
+        ({"type": "created"}, "config/metrics", "none", "no readable settings"),
         ({"type": "confirmed"}, "test/t_stat", 99.0, "test.t_stat is 99"),
         ({"type": "confirmed"}, "promoted", False, "promoted is false"),
         ({"type": "confirmed"}, "iteration", 0, "confirmation: iteration is 0"),

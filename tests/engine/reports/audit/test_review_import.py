@@ -5,13 +5,16 @@ import pytest
 
 from llmobs_tui.engine.core.buckets import Edit
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.notes import JudgementReview, Note, standing_texts
+from llmobs_tui.engine.core.notes import Note, standing_texts
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.reports.opening import open_run
+from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import publish
+from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.reports.audit.real_run import MARKUP, finished_run
+from tests.support import add_version_1_review
 
 
 @pytest.fixture
@@ -93,18 +96,17 @@ def test_what_no_longer_fits_is_reported_and_the_rest_applied(owner, reviewer):
 
 def test_a_review_of_the_judge_finds_the_judgement_in_the_owners_run(owner, reviewer):
     described = next(each for each in reviewer.census().descriptions.values() if each.score == 0)
-    reviewer.inbox.add(
-        JudgementReview(case=described.id, evaluation=0, rep=0, score=0, agrees=False)
+    add_version_1_review(
+        reviewer.inbox, case=described.id, evaluation=0, rep=0, score=0, agrees=False
     )
-    reviewer.inbox.add(
-        JudgementReview(case=described.id, evaluation=0, rep=0, score=0.5, agrees=False)
+    add_version_1_review(
+        reviewer.inbox, case=described.id, evaluation=0, rep=0, score=0.5, agrees=False
     )
     summary = import_review(reviewer.inbox.path, owner)
-    assert (summary.reviews, len(summary.skipped)) == (1, 1)
-    (review,) = owner.inbox.read().reviews
-    census = next(c for c in owner.state.censuses if c.opened.iteration == described.iteration)
-    assert (review.evaluation, review.rep) == (census.opened.evaluation, census.opened.rep)
-    assert import_review(reviewer.inbox.path, owner).reviews == 0
+    assert (summary.labels, len(summary.skipped)) == (1, 1)
+    shown = next(each for each in owner.state.censuses if described.id in each.descriptions)
+    assert OutputLabels(owner).label_of(pass_of(owner.state, shown), described.id).label == "pass"
+    assert import_review(reviewer.inbox.path, owner).labels == 0
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ import pytest
 
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.messages import tool_call, tool_result
-from llmobs_tui.engine.core.notes import JudgementReview, Request
+from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.reports.audit.log import _check_census
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.models.rig import staged
 from tests.engine.review.census.scene import CASES, members, take, taker_of
+from tests.support import add_version_1_review
 
 USE_LABELS = Request(action="use_labels")
 
@@ -99,8 +100,8 @@ def test_a_review_of_the_judge_is_a_label_until_a_label_replaces_it(tmp_path, ag
     with staged(tmp_path, CASES) as (_, rig):
         take(rig, [0])
         for case, score in [("c0", 0), ("c1", 1)]:
-            rig.journal.view.inbox.add(
-                JudgementReview(case=case, evaluation=0, rep=0, score=score, agrees=agrees)
+            add_version_1_review(
+                rig.journal.view.inbox, case=case, evaluation=0, rep=0, score=score, agrees=agrees
             )
         rig.run(taker_of(rig).take(0, rig.state.evaluations[0], 0))
         assert set(rig.journal.view.census().descriptions) == failing

@@ -1,0 +1,110 @@
+"""The only code that knows older formats. What was stored is never rewritten, only read anew.
+
+Version 1 was written by llmobs-tui 0.1. A folder of that version that has been resumed also holds
+today's events, which pass through unchanged.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.values import Fields, Json, Record
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.state import RunState, pass_of
+
+_MODE_OF_KIND = {
+    "experiment": "search",
+    "rubric": "search",
+    "evaluation": "evaluate",
+    "comparison": "evaluate",
+    "census": "read",
+    "judge": "read",
+}
+
+
+def upgrade(line: bytes) -> bytes:
+    """A line of a version 1 log, as it is written today. Raises `ValueError`."""
+    try:
+        event = json.loads(line)
+        if event["type"] not in _UPGRADES:
+            return line
+        return json.dumps(_UPGRADES[event["type"]](event)).encode()
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError("the line is no event of version 1") from error
+
+
+def _created(event: Fields) -> Fields:
+    mode = _MODE_OF_KIND[event.get("kind", "experiment")]
+    # Without [search], it tried one change at a time and decided by the means of several passes.
+    rules = 3 if "search" in event.get("config", {}) else 2
+    unstated = {"type": "created", "mode": mode, "scorers": 1, "judge_prompt": 1, "rules": rules}
+    return unstated | _settings(event)
+
+
+def _settings(event: Fields) -> Fields:
+    config = event.get("config", {})
+    if guardrails := config.pop("guardrails", None):
+        config["metrics"] = [*guardrails, *config.get("metrics", [])]
+    return event
+
+
+_UPGRADES = {"created": _created, "settings": _settings}
+
+
+class _Review(Record):
+    case: str
+    evaluation: int
+    rep: int
+    score: float
+    agrees: bool
+    time: str = ""
+
+
+class OldLabels:
+    """Version 1 had no label for a judged output: an inbox held agreement with its score."""
+
+    TABLE = "reviews"
+
+    def __init__(self, inbox: Path) -> None:
+        tables: Json = json.loads(inbox.read_bytes()) if inbox.is_file() else {}
+        try:
+            self._reviews = [
+                _Review.model_validate(row) for row in tables.get(self.TABLE, {}).values()
+            ]
+        except (ValidationError, AttributeError) as error:
+            raise InputError(f"{inbox} is not a readable review file: {error}") from error
+
+    def __len__(self) -> int:
+        return len(self._reviews)
+
+    def placed(self, state: RunState, *, is_own: bool) -> Iterator[tuple[Pass | None, Label]]:
+        """Each label, by case, with the pass that holds its output. None: the run has no such.
+
+        A reviewer's copy numbers its evaluations afresh, so there the output is found by its score.
+        """
+        for review in self._reviews:
+            fails = state.objective.fails(review.score) == review.agrees
+            label = Label(review.case, "fail" if fails else "pass", time=review.time, random=False)
+            passes = _named_pass(review, state) if is_own else _scored_alike(review, state)
+            yield next(passes, None), label
+
+
+def _named_pass(review: _Review, state: RunState) -> Iterator[Pass]:
+    if evaluation := state.evaluations.get(review.evaluation):
+        yield from evaluation.passes[review.rep : review.rep + 1]
+
+
+def _scored_alike(review: _Review, state: RunState) -> Iterator[Pass]:
+    """A census shows the output that was described, so that one comes first."""
+    described = state.censuses[-1].descriptions.get(review.case) if state.censuses else None
+    shown = [
+        pass_of(state, census)
+        for census in state.censuses
+        if described and census.descriptions.get(review.case) == described
+    ]
+    shown += [each for row in reversed(state.rows) for each in state.passes_of(row)[-1:]]
+    return (each for each in shown if each and each.score(review.case) == review.score)
