@@ -6,15 +6,13 @@ from pathlib import Path
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import Finding, error, warning
-from llmobs_tui.engine.reports.audit.census import check_census
 from llmobs_tui.engine.reports.audit.log import check_log
 from llmobs_tui.engine.reports.audit.published import Published, check_published
-from llmobs_tui.engine.reports.audit.stated_cases import check_cases
-from llmobs_tui.engine.reports.audit.stated_final import check_final
-from llmobs_tui.engine.reports.audit.stated_rows import check_rows
+from llmobs_tui.engine.reports.audit.upstream_cases import check_cases, check_census
+from llmobs_tui.engine.reports.audit.upstream_rows import check_final, check_rows
 from llmobs_tui.engine.reports.opening import view_of
 from llmobs_tui.engine.reports.upstream.documents import locate
-from llmobs_tui.engine.reports.upstream.run import StatedRun, read_stated_run
+from llmobs_tui.engine.reports.upstream.run import UpstreamRun, read_upstream_run
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 
@@ -39,8 +37,8 @@ def audit_run(path: Path) -> Audit:
     found = locate(path)
     if RunFolder(found).events.is_file():
         return _audit_ours(RunFolder(found))
-    run = read_stated_run(found)
-    return Audit(view_of(run), _ranked(_check_stated(run)))
+    run = read_upstream_run(found)
+    return Audit(view_of(run), _ranked(_check_upstream(run)))
 
 
 def _audit_ours(folder: RunFolder) -> Audit:
@@ -59,7 +57,7 @@ def _audit_ours(folder: RunFolder) -> Audit:
     )
 
 
-def _check_stated(run: StatedRun) -> Iterator[Finding]:
+def _check_upstream(run: UpstreamRun) -> Iterator[Finding]:
     if run.census is not None:
         yield from check_census(run.census)
     else:

@@ -8,9 +8,9 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import CENSUS_WORK
 from llmobs_tui.engine.core.results import Finding, IterationRow, error, some, warning
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.reports.audit.census import check_census
 from llmobs_tui.engine.reports.audit.differences import differences
-from llmobs_tui.engine.reports.upstream.census import StatedCensus, read_census
+from llmobs_tui.engine.reports.audit.upstream_cases import check_census
+from llmobs_tui.engine.reports.upstream.cases import UpstreamCensus, read_census
 from llmobs_tui.engine.reports.upstream.documents import (
     LenientObject,
     read_document,
@@ -124,7 +124,7 @@ def _check_census_file(view: RunView, fields: LenientObject, may_lag: bool) -> I
         yield from found
 
 
-def _check_earlier_census(view: RunView, census: StatedCensus) -> Iterator[Finding]:
+def _check_earlier_census(view: RunView, census: UpstreamCensus) -> Iterator[Finding]:
     """However far behind it is, it is of some census that the log has."""
     iteration = census.fields.whole("iteration")
     rounds = [each for each in view.state.censuses if each.opened.iteration == iteration]

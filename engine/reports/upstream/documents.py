@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import bounded_lines, parse_json, syntax_fault
-from llmobs_tui.engine.core.limits import MAX_CASES, MAX_DOCUMENT_BYTES, MAX_SCORE
+from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_SCORE
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.store.folder import HOME, RunFolder, find_run, list_runs
 
@@ -51,6 +51,9 @@ class LenientObject:
 
     def array(self, *names: str) -> list[Json] | None:
         return next((each for each in self._found(names) if isinstance(each, list)), None)
+
+    def objects(self, *names: str) -> list["LenientObject"]:
+        return [LenientObject(each) for each in self.array(*names) or []]
 
     def numbers(self, *names: str) -> list[float]:
         return [n for each in self.array(*names) or [] if (n := as_number(each)) is not None]
@@ -148,8 +151,3 @@ def read_objects(path: Path) -> Iterator[tuple[int, LenientObject | None]]:
             except ValueError:
                 row = None
             yield number, LenientObject(row) if isinstance(row, dict) else None
-
-
-def refuse_too_many_cases(path: Path, count: int) -> None:
-    if count > MAX_CASES:
-        raise InputError(f"{path} has more cases than the limit of {MAX_CASES:,}.")

@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.reports.audit.check import check_run
-from llmobs_tui.engine.reports.upstream.generations import Generation
-from llmobs_tui.engine.reports.upstream.run import read_stated_run
+from llmobs_tui.engine.reports.upstream.run import Generation, read_upstream_run
 from tests.engine.reports.audit import samples
 from tests.engine.reports.audit.samples import messages, put, rows_of, without, write
 
@@ -31,7 +30,7 @@ def sample_of(generation):
 @pytest.mark.parametrize("generation", GENERATIONS, ids=lambda each: each.name)
 def test_each_generation_is_known_and_has_no_errors(tmp_path, generation):
     folder = write(tmp_path, sample_of(generation))
-    assert read_stated_run(folder).generation is generation
+    assert read_upstream_run(folder).generation is generation
     assert not messages(check_run(folder), "error")
 
 

@@ -1,15 +1,141 @@
-"""Data files and per-case results, and the ids and scores that other files take from them."""
+"""Checks of census.json, the data files and the per-case results, alone and against each other."""
 
 from collections.abc import Iterator
 
 from llmobs_tui.engine.core.results import Finding, error, some, warning
-from llmobs_tui.engine.reports.upstream.cases import DataFile, ResultFile
-from llmobs_tui.engine.reports.upstream.census import StatedCensus
+from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.reports.audit.differences import differences
+from llmobs_tui.engine.reports.upstream.cases import (
+    DataFile,
+    ResultFile,
+    UpstreamBucket,
+    UpstreamCensus,
+)
 from llmobs_tui.engine.reports.upstream.documents import repeated
-from llmobs_tui.engine.reports.upstream.run import StatedRun
+from llmobs_tui.engine.reports.upstream.run import UpstreamRun, objective_of
 
 
-def check_cases(run: StatedRun) -> Iterator[Finding]:
+def check_census(census: UpstreamCensus) -> Iterator[Finding]:
+    yield from _check_coverage(census)
+    yield from _check_descriptions(census)
+    for bucket in census.buckets:
+        yield from _check_bucket(bucket)
+    yield from _check_membership(census)
+    yield from _check_total(census)
+    if census.is_ours:
+        yield from _check_restatements(census)
+
+
+def _check_coverage(census: UpstreamCensus) -> Iterator[Finding]:
+    failing, described = census.failing_total, census.described
+    for name, count in (("failing_total", failing), ("described", described)):
+        if count is None:
+            yield warning(f"The census gives no {name}, so its counts may come from a sample.")
+        elif count < 0:
+            yield error(f"The census gives {name} as {count}, and no count is below 0.")
+    written = None if census.descriptions is None else len(census.descriptions)
+    if described is not None and written is not None and described != written:
+        yield error(
+            f"The census says that {described} cases were described, but holds "
+            f"{counted(written, 'description')}."
+        )
+    inspected = written if described is None else described
+    if failing is not None and inspected is not None and inspected > failing:
+        yield error(f"The census describes {inspected} cases, but failing_total is {failing}.")
+
+
+def _check_descriptions(census: UpstreamCensus) -> Iterator[Finding]:
+    if census.descriptions is None:
+        yield warning("The census has no descriptions, so nothing backs its buckets.")
+        return
+    ids = [each.id for each in census.descriptions if each.id is not None]
+    if twice := repeated(ids):
+        yield error(f"The census describes the same case twice: {some(twice)}.")
+    if nameless := len(census.descriptions) - len(ids):
+        yield warning(f"The census has {counted(nameless, 'description')} with no case id.")
+    if blank := [each.id for each in census.descriptions if each.id and not each.text.strip()]:
+        yield warning(f"The census has no text in its description of {some(blank)}.")
+    objective = objective_of(census.fields)
+    unlabelled = [each for each in census.descriptions if each.fields.text("label") != "fail"]
+    scored = [(each.id, each.score) for each in unlabelled if each.score is not None]
+    passing = [case for case, score in scored if not objective.fails(score)]
+    if passing and census.fields.has("pass_at"):
+        yield error(f"The census describes cases whose score is no failure: {some(passing)}.")
+    unscored = [each.id for each in census.descriptions if each.id and each.score is None]
+    # In ours, a description without a score is of a crash.
+    if unscored and not census.is_ours:
+        yield warning(f"The census gives no score for {some(unscored)}.")
+
+
+def _check_bucket(bucket: UpstreamBucket) -> Iterator[Finding]:
+    name, count, listed = f"Bucket {bucket.tag}", bucket.count, len(set(bucket.members))
+    if twice := repeated(bucket.members):
+        yield error(f"{name} lists the same case twice: {some(twice)}.")
+    if count is None:
+        yield warning(f"{name} gives no count; it lists {counted(listed, 'case')}.")
+    elif count < 0 or not count.is_integer():
+        yield error(f"{name} has a count of {count:g}, which is no number of cases.")
+    elif listed > count or (listed < count and bucket.lists_all):
+        yield error(f"{name} has a count of {count:.0f}, but lists {counted(listed, 'case')}.")
+    elif listed < count:
+        yield warning(
+            f"{name} has a count of {count:.0f} and lists {listed} of them, so the count cannot "
+            "be checked against its members."
+        )
+    strays = set(bucket.fields.ids("examples")) - set(bucket.fields.ids("members"))
+    if strays and bucket.fields.has("members"):
+        yield error(f"{name} has examples that are not its members: {some(sorted(strays))}.")
+
+
+def _check_membership(census: UpstreamCensus) -> Iterator[Finding]:
+    members = [case for bucket in census.buckets for case in dict.fromkeys(bucket.members)]
+    if shared := repeated(members):
+        yield error(f"The census counts a case in more than one bucket: {some(shared)}.")
+    if twice := repeated(bucket.tag for bucket in census.buckets):
+        yield warning(f"More than one bucket is named {some(twice)}.")
+    described = {each.id for each in census.descriptions or []}
+    if census.descriptions is None or None in described:
+        return
+    for bucket in census.buckets:
+        if unknown := [case for case in bucket.members if case not in described]:
+            yield error(f"Bucket {bucket.tag} lists cases with no description: {some(unknown)}.")
+
+
+def _check_total(census: UpstreamCensus) -> Iterator[Finding]:
+    total = sum(
+        len(bucket.members) if bucket.count is None else int(bucket.count)
+        for bucket in census.buckets
+    )
+    described = census.described
+    if described is None and census.descriptions is not None:
+        described = len(census.descriptions)
+    if described is not None and total > described:
+        yield error(f"The buckets' counts add up to {total}, but only {described} were described.")
+    elif described is None and census.failing_total is not None and total > census.failing_total:
+        yield error(f"The buckets' counts add up to {total}, but {census.failing_total} failed.")
+    elif described is not None and total < described:
+        yield warning(f"The buckets hold {total} of the {described} described cases.")
+
+
+def _check_restatements(census: UpstreamCensus) -> Iterator[Finding]:
+    """Ours gives its figures again, in words and as the last entry of its history."""
+    coverage = census.fields.text("coverage")
+    if coverage and coverage != f"{census.described} of {census.failing_total} inspected":
+        yield error(
+            f'The census gives its coverage as "{coverage}", but described is {census.described} '
+            f"and failing_total is {census.failing_total}."
+        )
+    if census.history:
+        derived = {
+            "failing_total": census.failing_total,
+            "described": census.described,
+            "counts": {bucket.key: bucket.count for bucket in census.buckets if bucket.key},
+        }
+        name = "The last entry of the census's history"
+        yield from differences(name, census.history[-1].raw, derived, "the census itself has")
+
+
+def check_cases(run: UpstreamRun) -> Iterator[Finding]:
     yield from _check_data(run)
     if not run.results:
         yield warning("The folder has no per-case results, so no score can be traced to a case.")
@@ -27,7 +153,7 @@ def _ids(data: DataFile | None) -> set[str] | None:
     return {case.id for case in data.cases} if data and is_whole else None
 
 
-def _check_data(run: StatedRun) -> Iterator[Finding]:
+def _check_data(run: UpstreamRun) -> Iterator[Finding]:
     files: list[DataFile | ResultFile] = [*run.data.values(), *run.results]
     for file in files:
         if file.unreadable:
@@ -45,7 +171,7 @@ def _check_data(run: StatedRun) -> Iterator[Finding]:
         yield error(f"Cases are in both the validation and the test split: {some(sorted(shared))}.")
 
 
-def _check_ids(run: StatedRun, file: ResultFile) -> Iterator[Finding]:
+def _check_ids(run: UpstreamRun, file: ResultFile) -> Iterator[Finding]:
     if not file.has_ids:
         return
     if twice := repeated((each.id, each.rep) for each in file.results):
@@ -58,7 +184,7 @@ def _check_ids(run: StatedRun, file: ResultFile) -> Iterator[Finding]:
             yield error(f"{file.name} has results of cases in no data file: {some(unknown)}.")
 
 
-def _check_scores(run: StatedRun, file: ResultFile) -> Iterator[Finding]:
+def _check_scores(run: UpstreamRun, file: ResultFile) -> Iterator[Finding]:
     mean, rounding = file.mean(), run.rounding
     if not rounding.is_exact and (odd := [s for s in file.scores if not 0 <= s <= 1]):
         yield warning(f"{file.name} has scores outside 0 to 1: {some(odd)}.")
@@ -88,7 +214,7 @@ def _check_scores(run: StatedRun, file: ResultFile) -> Iterator[Finding]:
             )
 
 
-def _check_test_scores(run: StatedRun, file: ResultFile, mean: float) -> Iterator[Finding]:
+def _check_test_scores(run: UpstreamRun, file: ResultFile, mean: float) -> Iterator[Finding]:
     test = run.config.child("final_result").child("test")
     stated = [test.number("baseline_score"), test.number("best_score")]
     blocks = (each.on_split(file.split or "test") for each in run.rows)
@@ -97,7 +223,7 @@ def _check_test_scores(run: StatedRun, file: ResultFile, mean: float) -> Iterato
         yield warning(f"{file.name} holds {file.split} cases; no file states their {mean:.4g}.")
 
 
-def _check_census_ids(run: StatedRun, census: StatedCensus) -> Iterator[Finding]:
+def _check_census_ids(run: UpstreamRun, census: UpstreamCensus) -> Iterator[Finding]:
     cited = [each.id for each in census.descriptions or [] if each.id]
     cited += [case for bucket in census.buckets for case in bucket.members]
     val, test = _ids(run.val_data), _ids(run.data.get("test")) or set()
@@ -111,7 +237,7 @@ def _check_census_ids(run: StatedRun, census: StatedCensus) -> Iterator[Finding]
         yield error(f"failing_total is {census.failing_total}, of {len(val)} validation cases.")
 
 
-def _check_census_scores(run: StatedRun, census: StatedCensus) -> Iterator[Finding]:
+def _check_census_scores(run: UpstreamRun, census: UpstreamCensus) -> Iterator[Finding]:
     """Against the version that the census is of, as far as the folder still has its results."""
     iteration, objective = run.census_iteration, run.objective
     file = next((each for each in run.results if run.iteration_of(each) == iteration), None)
@@ -135,7 +261,9 @@ def _check_census_scores(run: StatedRun, census: StatedCensus) -> Iterator[Findi
         )
 
 
-def _check_described(run: StatedRun, census: StatedCensus, file: ResultFile) -> Iterator[Finding]:
+def _check_described(
+    run: UpstreamRun, census: UpstreamCensus, file: ResultFile
+) -> Iterator[Finding]:
     scores = {each.id: each.score for each in file.results}
     described = [each for each in census.descriptions or [] if each.id and each.score is not None]
     if absent := [each.id for each in described if each.id not in scores]:
