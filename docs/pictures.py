@@ -15,9 +15,9 @@ from pathlib import Path
 
 import resvg_py
 
-from llmobs_tui.engine.jobs.grouping import Grouping
-from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.screens.app import LlmobsApp

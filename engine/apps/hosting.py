@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppUnusable, Reply
-from llmobs_tui.engine.apps.launch import Site
 from llmobs_tui.engine.apps.pool import Pool, open_app_pool
+from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.store.folder import HOME
 

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import httpx2
 
 from llmobs_tui.engine.apps.app import AppResult, Reply, fit_to_show, read_reply
-from llmobs_tui.engine.apps.launch import Site, run_setup
 from llmobs_tui.engine.apps.pool import Caller
+from llmobs_tui.engine.apps.process import Site, run_setup
 from llmobs_tui.engine.apps.server import AppServer, ServerProcess
 from llmobs_tui.engine.core.config.app import AppConfig, follow, request_body, with_port
 from llmobs_tui.engine.core.errors import InputError, RunStopped
@@ -24,11 +24,11 @@ from llmobs_tui.engine.core.http import (
     aread_body,
     cause_of,
     is_loopback,
+    retry_after,
     tls_context,
 )
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import protect, redact
-from llmobs_tui.engine.core.retries import retry_after
 from llmobs_tui.engine.core.values import Json, as_text, listed, on_one_line, shorten
 from llmobs_tui.engine.models.calling import Throttle, with_retries
 from llmobs_tui.engine.models.chat import ModelError

@@ -12,8 +12,7 @@ from itertools import count
 from typing import Protocol
 
 from llmobs_tui.engine.apps.app import AppUnusable, Loss, Reply, read_reply
-from llmobs_tui.engine.apps.launch import Launch, Site, launch_of_app, run_setup
-from llmobs_tui.engine.apps.process import Child
+from llmobs_tui.engine.apps.process import Child, Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES

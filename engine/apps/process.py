@@ -2,16 +2,26 @@
 
 import asyncio
 import errno
+import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, cast
 
-from llmobs_tui.engine.apps.app import fit_to_show
+from llmobs_tui.engine.apps.app import AppUnusable, fit_to_show
+from llmobs_tui.engine.apps.git import without_git_location
+from llmobs_tui.engine.apps.worktree import Worktree
+from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.values import shorten
+from llmobs_tui.engine.store.folder import home_of
 
 # Leads the child's process group, and kills the group when our end of its pipe closes. The system
 # closes that end however we die, and the guard works even while the child is stuck in C code.
@@ -136,3 +146,199 @@ async def run_to_end(
     if child.ended.result():
         raise CommandFailed(f"{child.how_it_ended()}.{child.last_words()}")
     return child.stdout.decode(errors="replace")
+
+
+_HINT = (
+    "It runs in a git worktree, which has none of your ignored files. [app] python names its "
+    "interpreter, env_file gives it variables, and [app] link brings in ignored files and folders."
+)
+_WORKER = (
+    "import sys; own = [p for p in sys.path if p]; sys.path[:] = own + [sys.argv.pop()]; "
+    "from llmobs_worker.serving import main; sys.path[:] = own; main()"
+)
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One version's files, and the checkout that they stand in for."""
+
+    root: Path
+    checkout: Path
+    prefix: str  # the config's folder, from the top of either
+    in_scope: Sequence[str]  # from the top of either
+    env: Mapping[str, str] = field(repr=False)  # holds keys
+
+    @classmethod
+    def of(cls, worktree: Worktree, experiment: Experiment) -> "Site":
+        scope = worktree.scope
+        return cls(worktree.root, scope.root, scope.prefix, worktree.ever_in_scope, experiment.env)
+
+    @classmethod
+    def in_place(cls, experiment: Experiment) -> "Site":
+        """The user's own files, as they stand. The folder need not be in a repository."""
+        top = home_of(experiment.folder).parent
+        prefix = experiment.folder.relative_to(top).as_posix()
+        written = experiment.config.files_to_optimize
+        # As in a worktree, the packages that these name can be imported.
+        named = (Path(os.path.normpath(experiment.folder / each)) for each in written)
+        modules = (path / "__init__.py" if path.is_dir() else path for path in named)
+        in_scope = [path.relative_to(top).as_posix() for path in modules if top in path.parents]
+        return cls(top, top, prefix, in_scope, experiment.env)
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.root == self.checkout
+
+    @property
+    def hint(self) -> str:
+        """To follow the cause of a failed start."""
+        return "" if self.is_in_place else f"\n{_HINT}"
+
+    def file(self, written: str) -> Path:
+        """This version's copy of a path in the config."""
+        path = Path(os.path.normpath(self.checkout / self.prefix / written))
+        if not path.is_relative_to(self.checkout):
+            path = path.resolve()
+        return (
+            self.root / path.relative_to(self.checkout) if self.checkout in path.parents else path
+        )
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.prefix
+
+    def python(self, app: AppConfig) -> str:
+        return find_python(app, self.checkout / self.prefix, self.checkout, self.env)
+
+    def command(self, written: Sequence[str]) -> list[str]:
+        """Paths into the checkout lead to the worktree; an ignored program stays where it is."""
+        program, *arguments = map(self._moved, written)
+        if "/" in program and not (self.folder / program).exists():
+            program = os.path.normpath(self.checkout / self.prefix / program)
+        return [program, *arguments]
+
+    def environment(self, app: AppConfig) -> dict[str, str]:
+        env = without_git_location(self.env)
+        env.pop("PYTHONPYCACHEPREFIX", None)
+        python = self.python(app)
+        path = env.get("PATH", os.defpath).split(os.pathsep)
+        # `python` in a command means the project's; ours is only a last resort.
+        is_projects = python != sys.executable or Path(python).is_relative_to(self.checkout)
+        is_projects |= app.python is not None
+        path.insert(0 if is_projects else len(path), os.path.dirname(python))
+        inherited = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+        # An installed project would otherwise be imported from the checkout by any child process.
+        is_installable = any((top / name).exists() for top in self._tops for name in _PROJECT_FILES)
+        imports = [*(self.import_paths() if is_installable else ()), *map(self._moved, inherited)]
+        return env | {
+            "PATH": os.pathsep.join(path),
+            "PWD": str(self.folder),
+            "PYTHONPATH": os.pathsep.join(imports),
+            # An edit within the same second that keeps a file's size is masked by stale bytecode.
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def import_paths(self) -> list[str]:
+        paths = [path for top in self._tops for path in (top, top / "src") if path.is_dir()]
+        for folder in sorted({os.path.dirname(p) for p in self.in_scope if p.endswith(".py")}):
+            top = package = self.root / folder
+            while top != self.root and (top / "__init__.py").exists():
+                top = top.parent
+            if top != package:
+                paths.append(top)
+        return [str(path) for path in dict.fromkeys(paths)]
+
+    @property
+    def _tops(self) -> list[Path]:
+        return [self.folder, self.root]
+
+    def _moved(self, argument: str) -> str:
+        if not (argument + "/").startswith(f"{self.checkout}/"):
+            return argument
+        copy = self.root / Path(argument).relative_to(self.checkout)
+        return str(copy) if os.path.exists(copy) else argument
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str  # for messages
+    command: Sequence[str]
+    folder: Path
+    env: Mapping[str, str] = field(repr=False)  # holds keys
+    settings: bytes | None  # the first line for our Python worker; None for a user's command
+    timeout_s: float
+    start_timeout_s: float
+    thread_safe: bool
+    hint: str
+
+
+def find_python(app: AppConfig, folder: Path, checkout: Path, env: Mapping[str, str]) -> str:
+    """The configured one, the project's .venv, the active environment, then ours.
+
+    Links are not followed: an environment's interpreter is a link out of that environment.
+    """
+    if app.python is not None:
+        path = os.path.normpath(folder / os.path.expanduser(app.python))
+        if os.path.isdir(path):
+            return os.path.join(path, "bin", "python")
+        return path if "/" in app.python else shutil.which(app.python, path=env.get("PATH")) or path
+    homes = [each / ".venv" for each in (folder, *folder.parents) if each.is_relative_to(checkout)]
+    homes += [Path(env[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if env.get(name)]
+    found = (home / "bin" / "python" for home in homes)
+    return next((str(python) for python in found if python.exists()), sys.executable)
+
+
+def launch_of_app(app: AppConfig, site: Site, concurrency: int) -> Launch:
+    if app.callable is not None:
+        return launch_of_function(app.callable, app, site, concurrency, is_scorer=False)
+    written = app.command or []
+    return _launch(f"`{shlex.join(written)}`", site.command(written), None, app, site)
+
+
+def launch_of_function(
+    name: str, app: AppConfig, site: Site, concurrency: int, *, is_scorer: bool
+) -> Launch:
+    settings = {
+        "callable": name,
+        "returns": "output" if is_scorer else app.returns,
+        "spread": is_scorer,
+        "thread_safe": app.thread_safe,
+        "concurrency": concurrency,
+        "root": str(site.root),
+        "checkout": str(site.checkout),
+        "in_scope": [] if is_scorer or site.is_in_place else list(site.in_scope),
+        "import_paths": site.import_paths(),
+    }
+    python = site.python(app)
+    command = [python, "-c", _WORKER, str(Path(__file__).parent)]
+    line = json.dumps(settings).encode() + b"\n"
+    return _launch(f"{name}, in {python},", command, line, app, site)
+
+
+def _launch(
+    name: str, command: list[str], settings: bytes | None, app: AppConfig, site: Site
+) -> Launch:
+    env = site.environment(app)
+    return Launch(
+        name,
+        command,
+        site.folder,
+        env,
+        settings,
+        app.timeout_s,
+        app.setup_timeout_s,
+        app.thread_safe,
+        site.hint,
+    )
+
+
+async def run_setup(app: AppConfig, site: Site) -> None:
+    if not app.setup:
+        return
+    command, env = site.command(app.setup), site.environment(app)
+    try:
+        await run_to_end(command, site.folder, env, app.setup_timeout_s)
+    except CommandFailed as failure:
+        raise AppUnusable(f"The setup `{shlex.join(app.setup)}` {failure}{site.hint}") from None

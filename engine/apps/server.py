@@ -8,8 +8,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.launch import Site
-from llmobs_tui.engine.apps.process import Child
+from llmobs_tui.engine.apps.process import Child, Site
 from llmobs_tui.engine.core.config.app import AppConfig, with_port
 
 _POLL_S = 0.02

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.hosting import Bundle
 from llmobs_tui.engine.apps.http_app import open_http_app, request_headers
-from llmobs_tui.engine.apps.launch import Site, find_python, run_setup
 from llmobs_tui.engine.apps.pool import Caller, open_app_pool
+from llmobs_tui.engine.apps.process import Site, find_python, run_setup
 from llmobs_tui.engine.apps.prompt import PromptApp
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.experiment import Config

@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.http import backoff, requested_wait, retry_after
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.retries import backoff, requested_wait, retry_after
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.datadog.outbox import Receipt
 from llmobs_tui.engine.store.events import Noticed

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.results import Version
-from llmobs_tui.engine.core.retries import backoff
 from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.evaluation.evaluate import (
     add_evaluation,

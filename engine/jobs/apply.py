@@ -4,14 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.apps.applying import NotApplied, apply_change
-from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.git import NotApplied, Repository, apply_change
 from llmobs_tui.engine.core.config.rubrics import read_rubric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import FinalResult
-from llmobs_tui.engine.reports.judge import task_of
+from llmobs_tui.engine.review.judge import task_of
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.rubrics import diff_between, read_version, version_path
 from llmobs_tui.engine.store.view import RunView

@@ -7,7 +7,7 @@ from functools import cache
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.git import Repository
-from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.scope import Scope
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import Worktree
@@ -25,7 +25,7 @@ from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.review.taker import CensusTaker
+from llmobs_tui.engine.review.census import CensusTaker
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.git_versions import GitVersions
 from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer

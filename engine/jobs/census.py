@@ -5,11 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from llmobs_tui.engine.core.config.census_settings import (
-    CENSUS_ROLES,
-    CensusSettings,
-    load_census_settings,
-)
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.rubrics import Rubric
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed
@@ -31,9 +26,14 @@ from llmobs_tui.engine.jobs.on_logs import (
     stored_settings,
 )
 from llmobs_tui.engine.models.roles import Models
+from llmobs_tui.engine.review.judge import LogJudge, judge_cases
 from llmobs_tui.engine.review.labels import OutputLabels
-from llmobs_tui.engine.review.log_judge import LogJudge, judge_cases
 from llmobs_tui.engine.review.results_file import Result, ResultsFile
+from llmobs_tui.engine.review.settings import (
+    CENSUS_ROLES,
+    CensusSettings,
+    load_census_settings,
+)
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases

@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager, closing, suppress
 from typing import Protocol
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.census_settings import CensusSettings
 from llmobs_tui.engine.core.config.experiment import BudgetConfig, Config
 from llmobs_tui.engine.core.errors import ExpectedError, RunStopped
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.review.taker import CensusTaker
+from llmobs_tui.engine.review.census import CensusTaker
+from llmobs_tui.engine.review.settings import CensusSettings
 from llmobs_tui.engine.store.events import (
     Event,
     Noticed,

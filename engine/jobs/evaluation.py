@@ -36,12 +36,12 @@ from llmobs_tui.engine.evaluation.evaluate import (
     retry_unscored,
     scoring_calls,
 )
+from llmobs_tui.engine.evaluation.openings import record_opening
 from llmobs_tui.engine.jobs.assembly import assemble_scoring
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.reports.scorecard import must_pass_cases, unusual_marks
-from llmobs_tui.engine.search.openings import record_opening
 from llmobs_tui.engine.store.events import Noticed, VersionAdded
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 from llmobs_tui.engine.store.journal import begin_log

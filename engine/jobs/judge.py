@@ -7,7 +7,6 @@ from itertools import islice, zip_longest
 from pathlib import Path
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.census_settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.core.config.rubrics import Example, JudgeTask
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunFailed
@@ -18,7 +17,6 @@ from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.data.logs import LogOptions, Skip, read_logs
 from llmobs_tui.engine.evaluation.scorers.judge import example_transcript, is_abstention
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
-from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.jobs.on_logs import (
     begin_folder,
     check_model,
@@ -27,8 +25,16 @@ from llmobs_tui.engine.jobs.on_logs import (
     record_budget,
     stored_settings,
 )
-from llmobs_tui.engine.reports.judge import EVALUATION, judging_order, labels_of, task_of
-from llmobs_tui.engine.review.log_judge import LogJudge, judge_cases
+from llmobs_tui.engine.review.judge import (
+    EVALUATION,
+    LogJudge,
+    judge_cases,
+    judging_order,
+    labels_of,
+    task_of,
+)
+from llmobs_tui.engine.review.labels import Labeller
+from llmobs_tui.engine.review.settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import HOME, RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases

@@ -4,8 +4,7 @@ import shutil
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from llmobs_tui.engine.apps.applying import commit_change
-from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.git import Repository, commit_change
 from llmobs_tui.engine.core.buckets import Bucket, Edit, wrong_references
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError

@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.census_settings import CensusSettings
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import model_environment
 from llmobs_tui.engine.core.config.models import Role
@@ -17,6 +16,7 @@ from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.values import Json, storable
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.review.settings import CensusSettings
 from llmobs_tui.engine.store.events import RunCreated, SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox

@@ -23,6 +23,7 @@ from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.export.run_exporter import check_export
 from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
+from llmobs_tui.engine.evaluation.openings import count_openings, overuse_warning
 from llmobs_tui.engine.evaluation.scorers.build import (
     check_references,
     with_rubrics_counted,
@@ -32,7 +33,6 @@ from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.search.estimate import Estimate, estimate_calls, least_calls
-from llmobs_tui.engine.search.openings import count_openings, overuse_warning
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunCreated
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder

@@ -12,7 +12,6 @@ from time import monotonic
 from llmobs_tui.engine.apps.app import App, AppResult
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.app import AppConfig
-from llmobs_tui.engine.core.config.census_settings import CensusSettings
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.rubrics import read_rubric
@@ -36,8 +35,8 @@ from llmobs_tui.engine.jobs.on_logs import check_model, open_models
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.models.transcript import fitted, transcript
-from llmobs_tui.engine.reports.judge import examples_of, task_of
-from llmobs_tui.engine.review.log_judge import LogJudge
+from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
+from llmobs_tui.engine.review.settings import CensusSettings
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.proposers.model import ModelProposer
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed

@@ -12,8 +12,8 @@ from llmobs_tui.engine.core.case import Case, Split
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
-from llmobs_tui.engine.jobs.case_labels import CaseLabels
 from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
+from llmobs_tui.engine.reports.case_labels import CaseLabels
 from llmobs_tui.engine.reports.census import edits_in_words
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from llmobs_tui.engine.core.config.models import ModelSettings, Role
 from llmobs_tui.engine.core.errors import RunStopped
-from llmobs_tui.engine.core.retries import backoff
+from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.models.chat import (
     CallTally,

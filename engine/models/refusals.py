@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+from llmobs_tui.engine.core.http import retry_after
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.retries import retry_after
 from llmobs_tui.engine.core.values import as_text, on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.endpoint import Endpoint

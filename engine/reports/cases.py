@@ -9,8 +9,8 @@ from llmobs_tui.engine.core.case import Case, Split
 from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS
+from llmobs_tui.engine.core.steps import Step, steps_of, users_words
 from llmobs_tui.engine.core.values import Json, as_text, counted
-from llmobs_tui.engine.reports.conversation import Step, steps_of, users_words
 from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
 from llmobs_tui.engine.reports.versions import VersionScores, version_name, versions
 from llmobs_tui.engine.reports.wording import dollars

@@ -7,8 +7,8 @@ from llmobs_tui.engine.core.buckets import Description
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.conversation import Conversation, is_chat, messages_of
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.steps import Step, step_at, steps_of, users_words
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.reports.conversation import Step, step_at, steps_of, users_words
 from llmobs_tui.engine.reports.document import Cases
 from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
 from llmobs_tui.engine.review.labels import OutputLabels

@@ -16,15 +16,14 @@ from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.evaluation.comparison import compare
 from llmobs_tui.engine.reports.census import failures_in_words
 from llmobs_tui.engine.reports.iterations import iterations_of
-from llmobs_tui.engine.reports.judge import JudgeCheck, labels_of, task_of
-from llmobs_tui.engine.reports.review import Tally
 from llmobs_tui.engine.reports.scorecard import Scorecard, main_column
 from llmobs_tui.engine.reports.scorecard_text import conclusion
 from llmobs_tui.engine.reports.versions import best_scores, versions
 from llmobs_tui.engine.reports.wording import provenance_of, spending_of
+from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
+from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews
 from llmobs_tui.engine.store.folder import SUBFOLDERS, RunFolder, list_runs
 from llmobs_tui.engine.store.kinds import KINDS
-from llmobs_tui.engine.store.reviews import ReviewRecord, list_reviews
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 

@@ -10,10 +10,10 @@ from llmobs_tui.engine.core.wording import (
     number_in_words,
     places_for,
 )
-from llmobs_tui.engine.reports.judge_in_run import judge_beside_verdict
 from llmobs_tui.engine.reports.metrics import MetricChange, metric_changes
 from llmobs_tui.engine.reports.versions import VersionScores, scores_of
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
+from llmobs_tui.engine.review.agreement import judge_beside_verdict
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 

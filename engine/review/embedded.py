@@ -7,8 +7,8 @@ from llmobs_tui.engine.core.attachments import prompt_text
 from llmobs_tui.engine.core.buckets import Bucket
 from llmobs_tui.engine.core.case import Failure
 from llmobs_tui.engine.core.conversation import is_chat, messages_of, reports_error, text_of
-from llmobs_tui.engine.models.local.calling import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
+from llmobs_tui.engine.models.local.generation import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.review.describer import DescriberReply
 from llmobs_tui.engine.review.mismatches import describe_in_code

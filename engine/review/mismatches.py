@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llmobs_tui.engine.core.case import Failure
 from llmobs_tui.engine.core.values import Json, as_text
-from llmobs_tui.engine.models.local.calling import excerpt
+from llmobs_tui.engine.models.local.generation import excerpt
 
 _LABEL = re.compile(r'[^\s"]+|(?:[^\s"]+ ){1,7}[^\s"]*[^\s".!?]')
 _LABEL_CHARS = 80

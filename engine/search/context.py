@@ -6,7 +6,7 @@ from typing import Protocol
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.evaluation.context import Scoring
-from llmobs_tui.engine.review.taker import CensusTaker
+from llmobs_tui.engine.review.census import CensusTaker
 from llmobs_tui.engine.search.proposers.proposal import Briefing
 from llmobs_tui.engine.store.events import ChangeProposed
 

@@ -4,12 +4,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
-from llmobs_tui.engine.apps.applying import commit_change
-from llmobs_tui.engine.apps.git import GitFailed, Repository, tells_of_a_full_disk
-from llmobs_tui.engine.apps.launch import Site
-from llmobs_tui.engine.apps.scratch import Watch
+from llmobs_tui.engine.apps.git import GitFailed, Repository, commit_change, tells_of_a_full_disk
+from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.start import start_app
-from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Worktree
+from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Watch, Worktree
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.core.trial import Remark

@@ -15,10 +15,10 @@ from llmobs_tui.engine.evaluation.evaluate import (
     pass_with_too_many_errors,
     stop_for_errors,
 )
+from llmobs_tui.engine.evaluation.openings import overuse_warning, record_opening
 from llmobs_tui.engine.evaluation.outages import evaluate_past_outages, settle_errors
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import metrics_with_usage, new_breaches
-from llmobs_tui.engine.search.openings import overuse_warning, record_opening
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import HeldOutOpened, RunConcluded
 from llmobs_tui.engine.store.state import RunState

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from llmobs_tui.engine.core.buckets import Census
-from llmobs_tui.engine.core.config.census_settings import load_census_settings
 from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.values import listed, storable
@@ -20,8 +19,9 @@ from llmobs_tui.engine.jobs.census import (
     create_census,
     objective_for,
 )
-from llmobs_tui.engine.reports.judge_in_run import bucket_shares, share_in_words
+from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
 from llmobs_tui.engine.review.results_file import read_results
+from llmobs_tui.engine.review.settings import load_census_settings
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView

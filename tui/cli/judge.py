@@ -14,8 +14,8 @@ from llmobs_tui.engine.jobs.judge import create_check, judge_settings, plan_judg
 from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.iterations import has_winner
-from llmobs_tui.engine.reports.judge import JudgeCheck, labels_of, rate_in_words, task_of
 from llmobs_tui.engine.reports.wording import spending_of
+from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, rate_in_words, task_of
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.view import RunView

@@ -12,8 +12,8 @@ from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import disputed
 from llmobs_tui.engine.core.redaction import protect_named
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.grouping import Grouping
-from llmobs_tui.engine.jobs.review import Review, remember_review, save_as_log
+from llmobs_tui.engine.jobs.review import Grouping
+from llmobs_tui.engine.review.review import Review, remember_review, save_as_log
 from llmobs_tui.tui.cli.log_options import (
     log_flags,
     log_options,

@@ -12,7 +12,6 @@ from textual.widgets import Input
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.wording import evidence_in_words, number_in_words
-from llmobs_tui.engine.jobs.review import reopen_review
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
 from llmobs_tui.engine.reports.index import (
@@ -23,6 +22,7 @@ from llmobs_tui.engine.reports.index import (
     with_result,
 )
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
+from llmobs_tui.engine.review.review import reopen_review
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.screens.intake import StartScreen, show_review
 from llmobs_tui.tui.screens.run import RunScreen, screen_for

@@ -15,10 +15,10 @@ from textual.widgets import Button, Input, Label, Select
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
-from llmobs_tui.engine.jobs.grouping import Grouping
-from llmobs_tui.engine.jobs.review import Review, remember_review
+from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.suggest import Suggestions, look_around
+from llmobs_tui.engine.review.review import Review, remember_review
 from llmobs_tui.tui.dialogs.file_picker import FilePicker
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen

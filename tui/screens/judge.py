@@ -15,7 +15,7 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import counted, on_one_line
 from llmobs_tui.engine.jobs.judge import Corrector
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.judge import JudgeCheck, labels_of, rate_in_words, task_of
+from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, rate_in_words, task_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
 from llmobs_tui.tui.text.bars import KeyBar

@@ -14,9 +14,8 @@ from textual.widget import Widget
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import as_text, counted
-from llmobs_tui.engine.jobs.grouping import Grouping
-from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.reports.review import Filter
+from llmobs_tui.engine.jobs.review import Grouping
+from llmobs_tui.engine.review.review import Filter, Review
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm
 from llmobs_tui.tui.screens.review_buckets import BucketPanel

@@ -15,9 +15,9 @@ from textual.screen import Screen
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import counted, listed
-from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
-from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
-from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.jobs.review import Grouped, Grouping
+from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
+from llmobs_tui.engine.review.review import Review
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, bar, fit, joined, keys, line, plain

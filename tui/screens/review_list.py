@@ -8,9 +8,7 @@ from typing import Any
 from textual.app import App
 from textual.content import Content
 
-from llmobs_tui.engine.jobs.review import Review
-from llmobs_tui.engine.reports.review import Filter, Status
-from llmobs_tui.engine.reports.spool import ERROR, TOOL, Spool
+from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Spool, Status
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import (
     BAD,

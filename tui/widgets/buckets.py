@@ -11,11 +11,11 @@ from llmobs_tui.engine.core.buckets import LONGEST_DEFINITION, Bucket, Census, E
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import CaseView
 from llmobs_tui.engine.reports.census import BucketRow, bucket_rows, other_rows, targets_of
 from llmobs_tui.engine.reports.versions import census_scores, version_name
+from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm, Dialog
 from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, bar, fit, joined, line, plain, printable
 from llmobs_tui.tui.text.panel import act, entitle, toast

@@ -11,10 +11,10 @@ from textual.widget import Widget
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.steps import Step
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import CaseView, chat_in, steps_in
-from llmobs_tui.engine.reports.conversation import Step
 from llmobs_tui.tui.text.content import (
     KEY,
     MUTED,

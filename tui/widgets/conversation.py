@@ -14,8 +14,8 @@ from textual.style import Style
 from textual.widget import Widget
 
 from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.steps import Step, step_at, steps_of
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.reports.conversation import Step, step_at, steps_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask
 from llmobs_tui.tui.text.content import BAD, KEY, MUTED, TALL, fit, joined, line, wrapped

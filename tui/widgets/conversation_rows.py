@@ -4,8 +4,8 @@ from textual.content import Content
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.steps import Step, in_brief, laid_out
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.reports.conversation import Step, in_brief, laid_out
 from llmobs_tui.tui.text.content import BAD, MUTED, fit, joined, line, printable, wrapped
 from llmobs_tui.tui.text.markdown import highlighted, markdown_rows
 

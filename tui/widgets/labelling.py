@@ -15,7 +15,7 @@ from textual.widgets import Input
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.label import Grade, Label
 from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
-from llmobs_tui.engine.jobs.labelling import Labeller
+from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, printable, stacked
 from llmobs_tui.tui.text.panel import Text, entitle, toast
 from llmobs_tui.tui.text.shortcuts import key

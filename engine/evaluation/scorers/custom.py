@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.launch import Site, launch_of_function
 from llmobs_tui.engine.apps.pool import Caller, Pool
+from llmobs_tui.engine.apps.process import Site, launch_of_function
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import RunFailed

@@ -12,7 +12,7 @@ from string import Template
 from typing import NamedTuple
 
 from llmobs_tui.engine.apps.git import Git
-from llmobs_tui.engine.apps.scratch import remove_tree
+from llmobs_tui.engine.apps.worktree import remove_tree
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME, Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError

@@ -22,7 +22,6 @@ from llmobs_tui.engine.reports.iterations import (
     iterations_of,
     judge_in_words,
 )
-from llmobs_tui.engine.reports.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.report.evidence import Evidence, Failures, ListedCases, failures_of
 from llmobs_tui.engine.reports.scorecard import Scorecard
@@ -37,6 +36,7 @@ from llmobs_tui.engine.reports.wording import (
     spending_of,
     warnings_of,
 )
+from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
 from llmobs_tui.engine.store.events import RunCreated
 from llmobs_tui.engine.store.view import RunView

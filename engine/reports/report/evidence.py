@@ -8,11 +8,11 @@ from llmobs_tui.engine.core.buckets import Census, Description
 from llmobs_tui.engine.core.case import Case, Split
 from llmobs_tui.engine.core.conversation import Conversation, is_chat, messages_of
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.steps import Step, step_at, steps_of, users_words
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.reports.census import BucketRow, bucket_rows
-from llmobs_tui.engine.reports.conversation import Step, step_at, steps_of, users_words
-from llmobs_tui.engine.reports.judge_in_run import bucket_shares, share_in_words
 from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
+from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, case_mean

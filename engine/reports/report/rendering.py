@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markdown_it import MarkdownIt
 
 from llmobs_tui.engine.core.stats import Paired
+from llmobs_tui.engine.core.steps import in_brief, laid_out
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import (
     evidence_in_words,
@@ -19,7 +20,6 @@ from llmobs_tui.engine.core.wording import (
     places_for,
 )
 from llmobs_tui.engine.reports import escaping
-from llmobs_tui.engine.reports.conversation import in_brief, laid_out
 from llmobs_tui.engine.reports.iterations import Iteration
 from llmobs_tui.engine.reports.report.content import Report
 from llmobs_tui.engine.reports.report.evidence import ListedCases, ShownCase

@@ -5,8 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
-from llmobs_tui.engine.apps.launch import Site
-from llmobs_tui.engine.apps.process import CommandFailed, run_to_end
+from llmobs_tui.engine.apps.process import CommandFailed, Site, run_to_end
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment

@@ -8,7 +8,7 @@ from textwrap import dedent
 import psutil
 
 from llmobs_tui.engine.apps.git import Repository
-from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.models.meter import Meter

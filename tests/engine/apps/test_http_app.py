@@ -12,7 +12,7 @@ import pytest
 
 from llmobs_tui.engine.apps import server
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
 from llmobs_tui.engine.core.config.loading import parse_experiment
 from llmobs_tui.engine.core.errors import InputError, RunStopped

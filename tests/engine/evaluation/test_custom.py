@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from llmobs_tui.engine.apps.git import Repository
-from llmobs_tui.engine.apps.launch import Site
+from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import RunFailed

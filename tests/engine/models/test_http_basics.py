@@ -12,10 +12,11 @@ from llmobs_tui.engine.core.http import (
     ReplyTooLarge,
     UnreadableReply,
     aread_body,
+    backoff,
     read_body,
+    requested_wait,
     tls_context,
 )
-from llmobs_tui.engine.core.retries import backoff, requested_wait
 
 either_reader = pytest.mark.parametrize(
     "read", [read_body, lambda response: asyncio.run(aread_body(response))], ids=["sync", "async"]

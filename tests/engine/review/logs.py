@@ -3,7 +3,7 @@
 import json
 
 from llmobs_tui.engine.core.case import sample
-from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.review.review import Review
 
 
 def said(role, content, **more):

@@ -1,5 +1,5 @@
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.reports.judge_in_run import judge_beside_verdict
+from llmobs_tui.engine.review.agreement import judge_beside_verdict
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.journal import Journal

@@ -5,11 +5,9 @@ import pytest
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.jobs.labelling import default_author
-from llmobs_tui.engine.jobs.review import Review, case_of, write_cases
-from llmobs_tui.engine.reports.conversation import in_brief, step_at, steps_of
-from llmobs_tui.engine.reports.review import Filter, Tally
-from llmobs_tui.engine.reports.spool import ERROR, TOOL
+from llmobs_tui.engine.core.steps import in_brief, step_at, steps_of
+from llmobs_tui.engine.review.labels import default_author
+from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Tally, case_of, write_cases
 from tests.engine.review.logs import called, chat, order_of, read_review, rows_of, said, write_log
 from tests.support import REPOSITORY, git
 

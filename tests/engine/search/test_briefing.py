@@ -6,8 +6,7 @@ import pytest
 
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.trial import EarlierAttempt
-from llmobs_tui.engine.jobs.labelling import Labeller
-from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.labels import Labeller, OutputLabels
 from llmobs_tui.engine.search.proposers.prompt import briefing_text
 from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, BriefedCase, Briefing
 from tests.fakes.model_server import ModelServer

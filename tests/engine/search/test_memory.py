@@ -5,8 +5,7 @@ import json
 import pytest
 
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.jobs.labelling import Labeller
-from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.labels import Labeller, OutputLabels
 from tests.engine.search.test_briefing import briefings, recording, with_buckets
 from tests.projects import (
     ADD_A_RULE,

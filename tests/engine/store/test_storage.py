@@ -4,8 +4,8 @@ import pytest
 
 from llmobs_tui.engine.core.buckets import Bucket, Edit, apply_edits, in_force
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.http import requested_wait
 from llmobs_tui.engine.core.redaction import looks_secret, protect
-from llmobs_tui.engine.core.retries import requested_wait
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.view import RunView

@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from llmobs_tui.engine.apps.applying import NotApplied, apply_change
-from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.git import NotApplied, Repository, apply_change
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import FinalResult
 from llmobs_tui.engine.jobs.apply import plan_apply

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
-from llmobs_tui.engine.jobs.bucket_rubric import draft_rubric, rubric_path
-from llmobs_tui.engine.reports.judge_in_run import bucket_shares
+from llmobs_tui.engine.review.agreement import bucket_shares
+from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.main import cli as group

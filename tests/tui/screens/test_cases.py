@@ -31,7 +31,7 @@ both_sizes = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x
 
 @pytest.fixture(autouse=True)
 def ada(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmobs_tui.engine.jobs.labelling.default_author", lambda: "Ada")
+    monkeypatch.setattr("llmobs_tui.engine.review.labels.default_author", lambda: "Ada")
     monkeypatch.chdir(tmp_path)
 
 

@@ -3,8 +3,8 @@
 import json
 
 from llmobs_tui.engine.data.logs import LogOptions
-from llmobs_tui.engine.jobs.review import Review, remember_review
 from llmobs_tui.engine.reports.index import summarize_runs, with_result
+from llmobs_tui.engine.review.review import Review, remember_review
 from tests.fakes.judge import ROLES
 from tests.fakes.model_server import ModelServer
 from tests.tui.screens.test_judge import judge_app

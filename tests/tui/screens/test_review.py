@@ -8,7 +8,7 @@ import pytest
 
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.data.logs.span_spool import SpanSpool
-from llmobs_tui.engine.jobs.review import Review
+from llmobs_tui.engine.review.review import Review
 from llmobs_tui.tui.screens import review as review_screen
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.review import ReviewScreen
@@ -143,7 +143,7 @@ def test_a_label_that_cannot_be_saved_stays_on_the_screen(tmp_path):
 
 def test_labels_given_while_a_log_is_being_read_are_not_random(tmp_path, monkeypatch):
     review, may_go_on = Review.of_logs([write_log(tmp_path, 60)], author="ann"), threading.Event()
-    monkeypatch.setattr("llmobs_tui.engine.jobs.review._SMALL_BYTES", 0)
+    monkeypatch.setattr("llmobs_tui.engine.review.review._SMALL_BYTES", 0)
     monkeypatch.setattr(review_screen, "giving_way_in_thread", lambda: may_go_on.wait)
 
     async def steps(user):

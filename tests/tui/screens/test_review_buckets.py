@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.jobs import grouping
+from llmobs_tui.engine.jobs import review as grouping
 from llmobs_tui.engine.models.local.files import DownloadFailed
 from tests.engine.review.logs import order_of, read_review, rows_of, write_log
 from tests.fakes.model_server import ModelServer

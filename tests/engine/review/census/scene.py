@@ -2,7 +2,7 @@
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import CensusConfig
-from llmobs_tui.engine.review.taker import CensusTaker
+from llmobs_tui.engine.review.census import CensusTaker
 
 CASES = [Case(f"c{n}", f"question {n}", "ab"[n % 2]) for n in range(10)]
 

@@ -3,7 +3,7 @@ from dataclasses import astuple
 import pytest
 
 from llmobs_tui.engine.core.case import Failure
-from llmobs_tui.engine.models.local import calling
+from llmobs_tui.engine.models.local import generation as calling
 from llmobs_tui.engine.review.embedded import EmbeddedDescriber, EmbeddedSynthesizer
 from tests.engine.models.local.hub import SMALLEST, download
 from tests.engine.models.rig import open_rig

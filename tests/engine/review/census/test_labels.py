@@ -7,9 +7,8 @@ import pytest
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.messages import tool_call, tool_result
 from llmobs_tui.engine.core.notes import Request
-from llmobs_tui.engine.jobs.labelling import Labeller
 from llmobs_tui.engine.reports.audit.log import _check_census
-from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.labels import Labeller, OutputLabels
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.models.rig import staged
 from tests.engine.review.census.scene import CASES, members, take, taker_of

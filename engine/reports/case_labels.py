@@ -10,13 +10,11 @@ from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.labelling import Labeller
-from llmobs_tui.engine.jobs.review import write_cases
 from llmobs_tui.engine.reports.cases import CaseView
-from llmobs_tui.engine.reports.judge_in_run import bucket_shares, share_in_words
-from llmobs_tui.engine.review.agreement import Corrected
+from llmobs_tui.engine.review.agreement import Corrected, bucket_shares, share_in_words
 from llmobs_tui.engine.review.describer import is_stale, observation_of
-from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.labels import Labeller, OutputLabels
+from llmobs_tui.engine.review.review import write_cases
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.labels import SUFFIX
 from llmobs_tui.engine.store.state import pass_of
