@@ -73,7 +73,7 @@ def _verdicts(passed: int, count: int) -> list[float]:
 
 @dataclass
 class _SimulatedModel:
-    """As proposer it adds a rule. Each rule mends one kind of error, or with no `truth` gives the
+    """As proposer it adds a rule. Each rule fixes one kind of error, or with no `truth` gives the
     judge other verdicts and another leaning, which are no nearer to the labels."""
 
     seed: int

@@ -182,7 +182,7 @@ class World:
     test: int
     changes: int  # iterations
     noisy: bool = False
-    fixes: float = 0.0  # the share of all cases that a change mends, and that it breaks;
+    fixes: float = 0.0  # the share of all cases that a change fixes, and that it breaks;
     breaks: float = 0.0  # with neither, it is worthless
     single_pass: bool = False
     outage: int = 0  # calls in a row that fail, from a random moment of the final test

@@ -25,7 +25,7 @@ def example(name, folder, server=None):
 
 
 def edit(path, old, new):
-    return {"summary": f"Mend {path}.", "edits": [{"path": path, "old": old, "new": new}]}
+    return {"summary": f"Fix {path}.", "edits": [{"path": path, "old": old, "new": new}]}
 
 
 def assert_gained(result):

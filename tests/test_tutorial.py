@@ -34,7 +34,7 @@ def scripted_model():
             "score": "fail" if fault_in(asked) else "pass",
         },
         describer=lambda asked: {"description": fault_in(asked)},
-        proposer={"summary": "Mend all three.", "edits": edits},
+        proposer={"summary": "Fix all three.", "edits": edits},
     )
 
 

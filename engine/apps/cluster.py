@@ -135,5 +135,5 @@ async def _connect(address: str) -> Any:
     except (OSError, ValueError, TypeError) as error:
         raise ClusterLost(
             f"[cluster] scheduler: cannot connect to {address}: {error}. "
-            "Start the scheduler or mend the address, and resume the run."
+            "Start the scheduler or fix the address, and resume the run."
         ) from None

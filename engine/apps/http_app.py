@@ -308,7 +308,7 @@ class _Broken(ModelError):
 
 
 class _Poster:
-    """One attempt. A fault that waiting may mend is raised as a `ModelError`."""
+    """One attempt. A fault that waiting may fix is raised as a `ModelError`."""
 
     def __init__(self, app: AppConfig, env: Mapping[str, str]) -> None:
         assert app.url is not None
@@ -460,7 +460,7 @@ class HttpApp:
             if error.fails_every_call:
                 raise RunStopped(
                     f"The app cannot be used. {error.message} "
-                    "Finished calls are kept: resume the run once that is mended."
+                    "Finished calls are kept: resume the run once that is fixed."
                 ) from error
             cause = await self._poster.explain() if error.kind == "transient" else ""
             return AppResult(error=error.message + cause)

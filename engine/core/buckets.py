@@ -39,13 +39,13 @@ class Bucket(Record):
     tag: str
     definition: str = ""
     members: list[str] = []
-    stated_count: int | None = None  # a foreign census may list only some of its members
+    upstream_count: int | None = None  # a foreign census may list only some of its members
     not_apps_fault: Marker | None = None  # who says so
     merged: list[str] = []  # the keys of the buckets that went into it
 
     @property
     def count(self) -> int:
-        return len(self.members) if self.stated_count is None else self.stated_count
+        return len(self.members) if self.upstream_count is None else self.upstream_count
 
     @property
     def is_split_off(self) -> bool:
@@ -82,7 +82,7 @@ class Census:
 
     @property
     def targets(self) -> list[Bucket]:
-        """The buckets that a change to the app could mend, largest first."""
+        """The buckets that a change to the app could fix, largest first."""
         return [
             bucket
             for bucket in self.buckets
@@ -104,7 +104,7 @@ class Census:
 
     def carried_over(self) -> list[Bucket]:
         """For another run to begin with: names, definitions and marks, and no members."""
-        emptied: dict[str, object] = {"members": [], "stated_count": None}
+        emptied: dict[str, object] = {"members": [], "upstream_count": None}
         return [each.model_copy(update=emptied) for each in self.buckets if each.key != UNGROUPED]
 
 
@@ -199,7 +199,7 @@ def merged_like(earlier: Iterable[Bucket], later: Iterable[Bucket]) -> list[Buck
     into = {gone: bucket for bucket in later for gone in bucket.merged}
     by_key = {bucket.key: bucket for bucket in earlier}
     for key in [key for key in by_key if key in into]:
-        empty = into[key].model_copy(update={"members": [], "stated_count": None, "merged": []})
+        empty = into[key].model_copy(update={"members": [], "upstream_count": None, "merged": []})
         by_key[empty.key] = by_key.get(empty.key, empty).joined_by(by_key.pop(key))
     return list(by_key.values())
 
@@ -247,7 +247,7 @@ def _move(by_key: dict[str, Bucket], cases: Collection[str], into: str) -> None:
 def _resized(bucket: Bucket, members: list[str], change: int) -> Bucket:
     count = bucket.count + change
     stated = None if count == len(members) else count
-    return bucket.model_copy(update={"members": members, "stated_count": stated})
+    return bucket.model_copy(update={"members": members, "upstream_count": stated})
 
 
 @dataclass(frozen=True)

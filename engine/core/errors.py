@@ -1,4 +1,4 @@
-"""Failures that a person can cause or mend. None of them is shown as a traceback."""
+"""Failures that a person can cause or fix. None of them is shown as a traceback."""
 
 
 class ExpectedError(Exception):

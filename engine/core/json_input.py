@@ -65,7 +65,7 @@ def parse_json(text: str | bytes, *, nan_is_null: bool = False) -> Json:
 
 
 def syntax_fault(error: json.JSONDecodeError) -> str:
-    """What to mend, for the slips that people and models make."""
+    """What to fix, for the slips that people and models make."""
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
     if after.startswith(("//", "/*", "#")):
         return "it has no comments, so remove this one"

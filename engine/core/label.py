@@ -121,7 +121,7 @@ def settle(labels: Collection[Label]) -> Label:
     return best if best.random == is_random else replace(best, random=is_random)
 
 
-def standing(rows: Iterable[Label]) -> dict[str, Label]:
+def current_labels(rows: Iterable[Label]) -> dict[str, Label]:
     """The label of each id that has one, from all the rows of a file in their order."""
     return {case: settle(authors.values()) for case, authors in by_author(rows).items()}
 

@@ -27,14 +27,14 @@ def check_note_text(text: str) -> str:
     return text
 
 
-def standing(notes: Sequence[Note]) -> list[Note]:
+def active_notes(notes: Sequence[Note]) -> list[Note]:
     """The entries that models are given now."""
     replaced = {note.replaces for note in notes}
     return [note for note in notes if note.action != "retract" and note.number not in replaced]
 
 
-def standing_texts(notes: Sequence[Note]) -> list[str]:
-    return [note.text for note in standing(notes)]
+def active_note_texts(notes: Sequence[Note]) -> list[str]:
+    return [note.text for note in active_notes(notes)]
 
 
 class Request(Record):

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
 
 from llmobs_tui.engine.core.stats import Distribution, Paired
 from llmobs_tui.engine.core.values import Record, listed, shorten
@@ -14,6 +16,8 @@ JUDGE_PROMPT_VERSION = 2
 DECISION_RULES = 3
 VERDICT_RULES = 2
 
+# Counts the changes to what the judge is told. Only scores of one revision are compared.
+ScoringRevision: TypeAlias = Annotated[int, Field(alias="rubric")]
 Verdict: TypeAlias = Literal["improved", "inconclusive", "no_gain"]
 # Only a foreign run leaves a decision unrecorded.
 Decision: TypeAlias = Literal["baseline", "kept", "discarded", "no_change", "unrecorded"]
@@ -75,11 +79,11 @@ class IterationFigures(Record):
 
     evaluation: int | None = None  # the evidence; None for no_change
     compared_with: int | None = None  # the evaluation of the best going in
-    rubric: int = 0
+    scoring_revision: ScoringRevision = 0
     rules: int | None = None  # DECISION_RULES, when it was decided
     paired: Paired | None = None  # over the cases that both versions scored
-    with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
-    mended: list[str] = []
+    with_crashes: Paired | None = None  # with fixed crashes too, at an assumed score
+    crashes_fixed: list[str] = Field(default=[], alias="mended")
     fixed: list[str] = []
     broken: list[str] = []
     quoted: list[str] = []  # validation cases that the change quotes
@@ -92,7 +96,7 @@ class IterationFigures(Record):
     error: str | None = None  # why the proposal could not be tried
 
     @property
-    def grounds(self) -> Paired | None:
+    def deciding_test(self) -> Paired | None:
         """The evidence that the decision rests on."""
         return self.with_crashes or self.paired
 
@@ -100,16 +104,16 @@ class IterationFigures(Record):
 class IterationRow(IterationFigures):
     decision: Decision
     basis: Basis | None = None
-    stated_as: str = ""  # a foreign run's own words, where ours have no twin for them
+    upstream_decision: str = ""  # a foreign run's own words, where ours have no twin for them
 
 
 class FinalResult(Record):
     verdict: Verdict | None = None  # None only in a foreign run
     rules: int | None = None  # VERDICT_RULES, when it was reached
     held_out: Paired | None = None  # over the cases that both versions scored
-    held_out_with_crashes: Paired | None = None  # with mended crashes too, at an assumed score
+    held_out_with_crashes: Paired | None = None  # with fixed crashes too, at an assumed score
     held_out_metrics: tuple[list[MetricMean], list[MetricMean]] | None = None  # baseline, best
-    held_out_mended: list[str] = []
+    held_out_crashes_fixed: list[str] = Field(default=[], alias="held_out_mended")
     held_out_guardrails: list[BoundResult] = []  # that the winner breaks, and is worse on
     baseline_score: float | None = None  # this and best_score are validation scores
     best_score: float | None = None
@@ -125,7 +129,7 @@ class FinalResult(Record):
     warnings: list[str] = []
 
     @property
-    def grounds(self) -> Paired | None:
+    def deciding_test(self) -> Paired | None:
         """The evidence that the verdict rests on."""
         return self.held_out_with_crashes or self.held_out
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, TypeAlias
 
+from llmobs_tui.engine.core.results import ScoringRevision
 from llmobs_tui.engine.core.values import Record, listed
 
 # Why a trial was dropped. The first five need no results, the next five come from its probes, and
@@ -45,7 +46,7 @@ class Trial(Record):
     number: int  # from 1, through the whole run
     iteration: int
     parent: int  # the version that it changes: the best, or the trial accepted before it
-    rubric: int
+    scoring_revision: ScoringRevision
     target: str | None = None
     target_key: str | None = None
     target_cases: list[str] = []

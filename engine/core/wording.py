@@ -76,13 +76,15 @@ def decision_in_words(row: IterationRow) -> str:
         return "Baseline"
     if row.decision == "no_change":
         return "No change: nothing could be tried" if row.error else "No change"
-    if row.stated_as:
-        return row.stated_as
-    if row.grounds and row.decision == "kept" and row.basis != "promoted":
-        return _DECISIONS["kept", "significant" if row.grounds.p_value < ALPHA else "within_noise"]
-    if row.grounds and row.decision == "discarded" and row.basis != "audit_failed":
+    if row.upstream_decision:
+        return row.upstream_decision
+    if row.deciding_test and row.decision == "kept" and row.basis != "promoted":
         return _DECISIONS[
-            "discarded", "regression" if row.grounds.p_value < ALPHA else "within_noise"
+            "kept", "significant" if row.deciding_test.p_value < ALPHA else "within_noise"
+        ]
+    if row.deciding_test and row.decision == "discarded" and row.basis != "audit_failed":
+        return _DECISIONS[
+            "discarded", "regression" if row.deciding_test.p_value < ALPHA else "within_noise"
         ]
     fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
     return _DECISIONS.get((row.decision, row.basis or ""), fallback)
@@ -102,8 +104,8 @@ def places_for(*scores: float) -> int:
     return min(9, max(3, 1 - math.floor(math.log10(largest)))) if largest else 3
 
 
-def crashes_in_words(mended: Sequence[str], with_crashes: Paired | None) -> str:
-    words = f"It no longer crashes on {counted(len(mended), 'case')}"
+def crashes_in_words(fixed: Sequence[str], with_crashes: Paired | None) -> str:
+    words = f"It no longer crashes on {counted(len(fixed), 'case')}"
     if with_crashes is None:
         return f"{words}, which earns nothing on this metric."
     return (
@@ -137,21 +139,21 @@ def verdict_in_words(final: FinalResult) -> str:
     held_out = final.held_out
     if final.verdict is None:
         return "This run records no held-out verdict."
-    if final.grounds is None and final.held_out_evaluations:
+    if final.deciding_test is None and final.held_out_evaluations:
         return "No gain. The changed app got no score on the held-out cases."
-    if final.grounds is None and final.baseline_score is None:
+    if final.deciding_test is None and final.baseline_score is None:
         return "No gain. The run was finished before its baseline was measured."
-    if final.grounds is None:
+    if final.deciding_test is None:
         return "No gain. No change was kept, so the test cases were not opened."
     scores = "The baseline got no score on the held-out cases."
     if held_out is not None:
-        which = " that both versions scored" if final.held_out_mended else ""
+        which = " that both versions scored" if final.held_out_crashes_fixed else ""
         scores = (
             f"On the held-out cases{which} the score went {movement_in_words(held_out)}: "
             f"{evidence_in_words(held_out)}."
         )
-    if final.held_out_mended:
-        scores += f" {crashes_in_words(final.held_out_mended, final.held_out_with_crashes)}"
+    if final.held_out_crashes_fixed:
+        scores += f" {crashes_in_words(final.held_out_crashes_fixed, final.held_out_with_crashes)}"
     if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
         scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
     doubt = "That may be chance."

@@ -14,11 +14,11 @@ from llmobs_tui.engine.store.evaluation import Pass
 @dataclass(frozen=True)
 class Comparison:
     measured: dict[str, Pair]  # the cases that both versions scored
-    pairs: dict[str, Pair]  # the same, and mended crashes with the worst score assumed before
+    pairs: dict[str, Pair]  # the same, and fixed crashes with the worst score assumed before
     worst_case: dict[str, Pair]  # the same and more, with each new error as the worst score
     fixed: list[str]
     broken: list[str]
-    mended: list[str]  # the app crashed on these before, and no longer does
+    crashes_fixed: list[str]  # the app crashed on these before, and no longer does
     newly_unscored: list[str]  # these have more errors than before
 
     @property
@@ -56,9 +56,9 @@ def compare(
     for case in cases:
         unit = unit_of(case)
         old_scores, new_scores = old.get(case.id, []), new.get(case.id, [])
-        # Only the app's own crash can be mended. A judge's error says nothing about the app.
+        # Only the app's own crash can be fixed. A judge's error says nothing about the app.
         if new_scores and all(case.id in each.app_errors for each in before):
-            result.mended.append(case.id)
+            result.crashes_fixed.append(case.id)
             was = crash
         else:
             was = fmean(old_scores) if old_scores else None
@@ -100,7 +100,7 @@ def worst_score(seen: set[float], objective: Objective) -> float:
 def _score_of_a_crash(
     old: dict[str, list[float]], new: dict[str, list[float]], seen: set[float], objective: Objective
 ) -> float | None:
-    """What mending a crash is counted from. None where it earns nothing.
+    """What fixing a crash is counted from. None where it earns nothing.
 
     A crash is a wrong answer, but it has no cost or latency. So there it counts as the worst
     seen, and cannot make up for a change that is worse on the cases that were measured.

@@ -22,7 +22,7 @@ class Scoring:
     app_of: Callable[[Version], Awaitable[App]]  # it serves until another is asked for
     scorer: Scorer | None  # None where the score is the cost, latency or tokens
     metric_scorers: dict[str, Scorer]
-    # After a stop, but not after a kill, a person may have mended what caused the errors.
+    # After a stop, but not after a kill, a person may have fixed what caused the errors.
     retries_errors: bool
     size_of: Callable[[Version], int] | None = field(default=None, kw_only=True)  # of the scope
 

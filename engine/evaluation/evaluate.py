@@ -27,8 +27,8 @@ from llmobs_tui.engine.store.events import (
     OutputRecorded,
     Purpose,
     Rejudged,
-    RubricFixed,
     ScoreRecorded,
+    ScoringRevised,
 )
 from llmobs_tui.engine.store.view import RunView
 
@@ -95,7 +95,7 @@ def open_evaluation(
         iteration=state.iteration if iteration is None else iteration,
         case_count=len(cases),
         passes=passes,
-        rubric=state.rubric.number,
+        scoring_revision=state.scoring_revision.number,
     )
     for earlier in state.evaluations.values():
         if earlier.version == version and _is_same_work(earlier.opened, opened):
@@ -198,7 +198,7 @@ def add_evaluation(
             iteration=state.iteration if iteration is None else iteration,
             case_count=len(cases),
             passes=passes,
-            rubric=state.rubric.number,
+            scoring_revision=state.scoring_revision.number,
         )
     )
     return state.evaluations[number]
@@ -233,7 +233,7 @@ def errors_in_words(one_pass: Pass, evaluation: Evaluation) -> str:
 def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
     return RunStopped(
         f"Too many errors: {errors_in_words(one_pass, evaluation)}\n"
-        "Mend the cause, or raise max_error_rate, and resume: the unscored cases are tried again. "
+        "Fix the cause, or raise max_error_rate, and resume: the unscored cases are tried again. "
         "A change to the app's own code needs a new run."
     )
 
@@ -322,7 +322,7 @@ class _Runner:
 
     async def _score(self, case: Case, output: OutputRecorded) -> ScoreRecorded:
         run = self._run
-        given = (case, output.output, output.trace, run.state.rubric.notes)
+        given = (case, output.output, output.trace, run.state.scoring_revision.notes)
         score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
         values: dict[str, float] = {}
         reasons: dict[str, str] = {}
@@ -344,7 +344,7 @@ class _Runner:
             evaluation=output.evaluation,
             case=case.id,
             rep=output.rep,
-            rubric=self._evaluation.opened.rubric,
+            scoring_revision=self._evaluation.opened.scoring_revision,
         )
         if isinstance(score, Unscored):
             return recorded(error=score.cause, raw_reply=score.raw_reply)
@@ -367,39 +367,43 @@ def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:
     return Score(value, f"Its {kind} was {value:g}.")
 
 
-def fix_rubric(run: Scoring) -> None:
+def snapshot_judge_notes(run: Scoring) -> None:
     """Give the judge the notes as they stand now. Never call this inside an evaluation."""
     if run.config.judges_per_case:
         notes, _ = run.journal.notes_for("judge")
-        if notes != run.state.rubric.notes:
-            run.journal.record(RubricFixed(number=run.state.rubric.number + 1, notes=notes))
+        if notes != run.state.scoring_revision.notes:
+            run.journal.record(
+                ScoringRevised(number=run.state.scoring_revision.number + 1, notes=notes)
+            )
 
 
-async def under_current_rubric(run: Scoring, row: IterationRow) -> Evaluation:
+async def under_current_revision(run: Scoring, row: IterationRow) -> Evaluation:
     """A kept version's evaluation, judged again if need be. The app is not called."""
     state, evaluation = run.state, run.state.evaluation_of(row)
-    rubric = state.rubric.number
-    done = {(row.iteration, row.rubric)} | {
-        (each.iteration, each.rubric) for each in state.rejudged
+    revision = state.scoring_revision.number
+    done = {(row.iteration, row.scoring_revision)} | {
+        (each.iteration, each.scoring_revision) for each in state.rejudged
     }
-    if (row.iteration, rubric) in done:
+    if (row.iteration, revision) in done:
         return evaluation
-    if evaluation.opened.rubric != rubric:
-        run.journal.record(evaluation.opened.replace(rubric=rubric))
+    if evaluation.opened.scoring_revision != revision:
+        run.journal.record(evaluation.opened.replace(scoring_revision=revision))
     cases = run.journal.view.cases().values()
     await evaluate(run, evaluation.version, cases, phase="judging again", on_errors="stop")
-    last_rubric = max(number for iteration, number in done if iteration == row.iteration)
-    before = fmean(pass_means(evaluation.by_rubric[last_rubric]))
+    last_revision = max(number for iteration, number in done if iteration == row.iteration)
+    before = fmean(pass_means(evaluation.by_revision[last_revision]))
     after = fmean(pass_means(evaluation.passes))
     run.journal.notice(
-        f"rejudged-{row.iteration}-{rubric}",
+        f"rejudged-{row.iteration}-{revision}",
         f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
         f"were judged again: {number_in_words(before)} became {number_in_words(after)}. "
         "Earlier scores do not compare "
         "with later ones.",
         "info",
     )
-    run.journal.record(Rejudged(iteration=row.iteration, rubric=rubric, before=before, after=after))
+    run.journal.record(
+        Rejudged(iteration=row.iteration, scoring_revision=revision, before=before, after=after)
+    )
     return evaluation
 
 

@@ -67,7 +67,7 @@ async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
 
     async def run(check: _SanityCheck) -> None:
         case = Case(check.judged.id, check.judged.input, check.judged.expected)
-        result = await judge.score(case, check.output, check.trace, state.rubric.notes)
+        result = await judge.score(case, check.output, check.trace, state.scoring_revision.notes)
         if isinstance(result, Unscored):
             score, reason, passed = None, result.cause, False
         else:

@@ -64,7 +64,7 @@ class Source:
 
     def read_labels(self) -> dict[str, Label]:
         check_named_labels(self.labels)
-        return open_labels(self.logs, self.labels).standing
+        return open_labels(self.logs, self.labels).current_labels
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ def results_as_events(results: Iterable[Result], case_count: int) -> Iterator[ev
 
 
 def census_settings(state: RunState) -> CensusSettings:
-    """The connection and the budget are read afresh, since they may have been mended."""
+    """The connection and the budget are read afresh, since they may have been fixed."""
     settings = stored_settings(state)
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return settings

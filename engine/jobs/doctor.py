@@ -13,7 +13,7 @@ from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import Record, as_text, counted, shorten
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
-from llmobs_tui.engine.evaluation.evaluate import fix_rubric, measure, open_evaluation
+from llmobs_tui.engine.evaluation.evaluate import measure, open_evaluation, snapshot_judge_notes
 from llmobs_tui.engine.jobs.assembly import assemble
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.prepare import RunPlan, describe_run, plan_run
@@ -115,7 +115,7 @@ async def _try_case(experiment: Experiment, driver: Driver) -> Check:
     (case,) = view.cases().values()
     try:
         async with assemble(experiment, driver) as run:
-            fix_rubric(run)
+            snapshot_judge_notes(run)
             evaluation = open_evaluation(run, run.state.versions[0], [case], passes=1)
             await measure(run, evaluation, [case], "pilot", trusted=False)
     except ExpectedError as error:

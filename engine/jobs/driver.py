@@ -111,7 +111,7 @@ class Driver:
         self.journal = journal
         self.meter = Meter(journal, budget)
         self.finish = finish  # a search tries no more changes, and goes to its final test
-        # After a stop, but not after a kill, a person may have mended what caused the errors.
+        # After a stop, but not after a kill, a person may have fixed what caused the errors.
         self.retries_errors = journal.state.status != "running"
         self._watcher = watcher or (lambda view: None)
         self._reporting = Reporting(reporters, journal)
@@ -282,4 +282,4 @@ class Driver:
 
 
 def _refused(error: OSError) -> RunStopped:
-    return RunStopped(f"The system refused: {error}. Nothing is lost: mend that, and resume.")
+    return RunStopped(f"The system refused: {error}. Nothing is lost: fix that, and resume.")

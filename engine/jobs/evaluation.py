@@ -31,10 +31,10 @@ from llmobs_tui.engine.evaluation.evaluate import (
     OnErrors,
     all_zero_warning,
     evaluate,
-    fix_rubric,
     open_evaluation,
     retry_unscored,
     scoring_calls,
+    snapshot_judge_notes,
 )
 from llmobs_tui.engine.evaluation.openings import record_opening
 from llmobs_tui.engine.jobs.assembly import assemble_scoring
@@ -135,7 +135,7 @@ async def score_versions(experiment: Experiment, driver: Driver) -> None:
     parts = assemble_scoring(experiment, driver, partial(_settings_of, experiment, state.versions))
     async with parts as (run, census), driver.serving(census):
         if not state.evaluations:
-            fix_rubric(run)
+            snapshot_judge_notes(run)
         passes = state.created.passes or state.evaluations[0].opened.passes
         # All are opened first, so that a live scorecard has a column for each.
         evaluations = [

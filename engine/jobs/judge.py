@@ -73,7 +73,7 @@ def plan_judge(
     check_named_labels(task.labels)
     logs = read_logs([Path(log) for log in task.logs], options)
     conversations = {each.id: each for each in logs.conversations()}
-    standing = labels_of(task).standing
+    standing = labels_of(task).current_labels
     labels = {case: label for case, label in standing.items() if case in conversations}
     if standing and not labels:
         raise InputError(
@@ -214,7 +214,7 @@ async def _judge_all(settings: CensusSettings, driver: Driver) -> None:
     one_pass = evaluation.passes[0]
     if driver.retries_errors and one_pass.errors:
         journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
-    order, labels = judging_order(journal.view), labels_of(task).standing
+    order, labels = judging_order(journal.view), labels_of(task).current_labels
     ids = [case for case in order if case in labels]
     ids += [case for case in order if case not in labels][: task.max_unlabelled]
     assert settings.model is not None
@@ -238,7 +238,7 @@ class Corrector(Labeller):
     def __init__(self, file: LabelFile, author: str | None = None) -> None:
         seen = file.fingerprints()
         super().__init__(file, author, lambda case: seen.get(case, ""))
-        self._unsigned = {case for case in file.standing if [*file.authors(case)] == [""]}
+        self._unsigned = {case for case in file.current_labels if [*file.authors(case)] == [""]}
 
     def own(self, case: str) -> Label | None:
         return self.file.authors(case).get(self._signer(case))

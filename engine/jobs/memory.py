@@ -8,7 +8,7 @@ from llmobs_tui.engine.apps.git import Repository, commit_change
 from llmobs_tui.engine.core.buckets import Bucket, Edit, wrong_references
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.notes import Note, standing, standing_texts
+from llmobs_tui.engine.core.notes import Note, active_note_texts, active_notes
 from llmobs_tui.engine.data.load import content_of
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.comparison import unit_of
@@ -88,8 +88,8 @@ class Memory:
     def hand_over(self, folder: RunFolder) -> list[Event]:
         """Writes what people added into the new folder, and returns the rest as events."""
         inbox, entries = Inbox(folder.inbox), self.view.inbox.read()
-        present = standing_texts(inbox.read().notes)
-        for note in standing(entries.notes):
+        present = active_note_texts(inbox.read().notes)
+        for note in active_notes(entries.notes):
             if note.text not in present:
                 inbox.add(Note(text=note.text, case=note.case))
         # A mark holds for the reference that it was put on, which may have been corrected since.

@@ -131,7 +131,7 @@ class Grouping:
 
     def _labels(self) -> dict[str, Label]:
         """A copy, since labels go on being given. Without those whose conversation is unread."""
-        standing = self._review.labels.standing.copy()
+        standing = self._review.labels.current_labels.copy()
         return {case: label for case, label in standing.items() if case in self._review.spool}
 
     def _settings(self) -> tuple[CensusSettings, dict[str, str]]:

@@ -200,7 +200,7 @@ class MeteredModel:
             if self._role in _MEASURING_ROLES and error.fails_every_call:
                 raise RunStopped(
                     f"The {self._role}'s model, {self.label}, cannot be used. {error.message} "
-                    "Finished calls are kept: resume the run once that is mended."
+                    "Finished calls are kept: resume the run once that is fixed."
                 ) from error
             raise
 

@@ -53,7 +53,7 @@ class ModelError(ExpectedError):
     """`kind` says what to do about it.
 
     transient: try again. rate_limit: try again, more slowly. request: this request will never work.
-    access: none will, until a person mends the key, the quota, the address or the model's name.
+    access: none will, until a person fixes the key, the quota, the address or the model's name.
     """
 
     title = "The model failed"

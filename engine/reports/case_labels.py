@@ -33,7 +33,7 @@ class RunLabeller(Labeller):
 
     def _seen_before(self, name: str) -> str:
         """What ties a label from `review` to its conversation outlasts a correction here."""
-        return label.seen if (label := self.file.standing.get(name)) else ""
+        return label.seen if (label := self.file.current_labels.get(name)) else ""
 
     def give(self, label: Label) -> None:
         super().give(label)

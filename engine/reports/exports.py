@@ -52,7 +52,7 @@ class LoggedRequest:
         }
         if not receipt.ok and not receipt.expired:
             facts["Retry"] = (
-                "may succeed" if receipt.retriable else "fails until the cause is mended"
+                "may succeed" if receipt.retriable else "fails until the cause is fixed"
             )
         return "\n".join(
             [

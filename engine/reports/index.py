@@ -45,7 +45,7 @@ class RunSummary:
     best: float | None = None
     has_two_judges: bool = False  # notes changed the judge between them, so they do not compare
     verdict: str | None = None
-    held_out: str = ""  # the measured difference, with a † where mended crashes counted too
+    held_out: str = ""  # the measured difference, with a † where fixed crashes counted too
     changed_at: int = 0
     needs_reading: bool = False  # its result is only in its log: see `with_result`
     brief: str = ""  # its result, where it is no search
@@ -123,10 +123,10 @@ def _review(folder: RunFolder, record: ReviewRecord) -> RunSummary:
 
 def _with_progress(run: RunSummary, record: ReviewRecord) -> RunSummary:
     labels = open_labels(record.logs, record.labels)
-    known = labels.standing.keys() - set(record.stray_labels)
+    known = labels.current_labels.keys() - set(record.stray_labels)
     # The logs may have grown since, and somebody else may have labelled the rest.
     total = record.conversations if (record.conversations or 0) >= len(known) else None
-    tally = Tally.of(labels.standing, known, total or 0)
+    tally = Tally.of(labels.current_labels, known, total or 0)
     return replace(
         run,
         brief=tally.progress if total else f"{tally.reviewed:,} reviewed · {tally.failed:,} fail",
@@ -249,7 +249,7 @@ def compare_runs(first: RunSummary, second: RunSummary) -> RunComparison:
 def _scoring(state: RunState) -> object:
     """All that is recorded of how an output becomes a score."""
     run = state.created
-    notes = state.rubrics[state.best_row.rubric if state.kept else 0].notes
+    notes = state.scoring_revisions[state.best_row.scoring_revision if state.kept else 0].notes
     judge = (
         (run.evaluators, run.models.get("judge"), run.judge_prompt, notes) if run.judged else None
     )

@@ -44,7 +44,7 @@ class Iteration:
     def delta(self) -> float | None:
         """None where the two versions scored no case in common, so that nothing compares."""
         row = self.row
-        return row.paired.delta if row.paired else None if row.mended else row.delta
+        return row.paired.delta if row.paired else None if row.crashes_fixed else row.delta
 
     @property
     def places(self) -> int:
@@ -53,8 +53,12 @@ class Iteration:
 
     @property
     def crashes(self) -> str:
-        """What mended crashes count for. That is assumed, and stands apart from the measured."""
-        return crashes_in_words(self.row.mended, self.row.with_crashes) if self.row.mended else ""
+        """What fixed crashes count for. That is assumed, and stands apart from the measured."""
+        return (
+            crashes_in_words(self.row.crashes_fixed, self.row.with_crashes)
+            if self.row.crashes_fixed
+            else ""
+        )
 
     @property
     def becomes_best(self) -> bool:

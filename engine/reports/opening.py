@@ -45,10 +45,10 @@ def view_of(run: UpstreamRun) -> RunView:
         # No event carries these: our own census derives them from its list of failing cases.
         *earlier, latest = view.state.censuses
         latest.failing_total = run.census.failing_total
-        latest.stated_described = run.census.described
+        latest.upstream_described = run.census.described
         for census, entry in zip(earlier, run.census.history, strict=False):
             census.failing_total = entry.whole("failing_total")
-            census.stated_described = entry.whole("described")
+            census.upstream_described = entry.whole("described")
     return view
 
 
@@ -231,7 +231,7 @@ def _earlier_censuses(census: UpstreamCensus, buckets: list[Bucket]) -> Iterator
         yield ev.CensusOpened(iteration=entry.whole("iteration") or 0, evaluation=None, failing=[])
         yield ev.CensusGrouped(
             buckets=[
-                each.model_copy(update={"members": [], "stated_count": counts[each.key]})
+                each.model_copy(update={"members": [], "upstream_count": counts[each.key]})
                 for each in buckets
                 if isinstance(counts.get(each.key), int)
             ],
@@ -267,6 +267,6 @@ def _buckets(census: UpstreamCensus) -> Iterator[Bucket]:
             tag=each.tag,
             definition=each.definition,
             members=members,
-            stated_count=None if is_whole else int(each.count or 0),
+            upstream_count=None if is_whole else int(each.count or 0),
             not_apps_fault=_MARKS.get(each.fields.text("not_apps_fault")),
         )

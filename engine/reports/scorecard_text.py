@@ -143,8 +143,8 @@ def moved_cases(card: Scorecard) -> Iterator[str]:
         yield f"Fixed {fixed}; broke {broken}."
         if column.flaky:
             yield f"Flaky, as their passes disagree: {cases_in_words(column.flaky)}."
-        if comparison.mended:
-            yield crashes_in_words(comparison.mended, comparison.with_crashes)
+        if comparison.crashes_fixed:
+            yield crashes_in_words(comparison.crashes_fixed, comparison.with_crashes)
         if comparison.newly_unscored:
             worst_case = evidence_in_words(paired_test(list(comparison.worst_case.values())))
             lost = cases_in_words(comparison.newly_unscored)

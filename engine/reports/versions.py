@@ -81,7 +81,7 @@ def scores_of(state: RunState, row: IterationRow) -> VersionScores | None:
     if row.evaluation is None or not (passes := state.passes_of(row)):
         return None
     other = None if row.compared_with is None else state.evaluations[row.compared_with]
-    before = other.by_rubric.get(row.rubric, [])[: row.runs] if other else []
+    before = other.by_revision.get(row.scoring_revision, [])[: row.runs] if other else []
     name = version_in_words(row.iteration)
     old_name = version_in_words(other.opened.iteration) if other else ""
     return VersionScores(row.iteration, name, row.evaluation, passes, before, before_label=old_name)
@@ -98,10 +98,10 @@ def best_scores(state: RunState, among: list[VersionScores]) -> VersionScores | 
 
 
 def census_scores(state: RunState, opened: CensusOpened) -> VersionScores | None:
-    """The scores that made its cases failures, which a later rubric may have changed."""
+    """The scores that made its cases failures, which a later revision may have changed."""
     if opened.evaluation is None:
         return None
-    passes = state.evaluations[opened.evaluation].by_rubric[opened.rubric]
+    passes = state.evaluations[opened.evaluation].by_revision[opened.scoring_revision]
     label = version_name(state, opened.iteration)
     return VersionScores(opened.iteration, label, opened.evaluation, passes)
 

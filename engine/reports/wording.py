@@ -121,7 +121,7 @@ def _failed_check(check: JudgeChecked) -> str:
 
 
 @dataclass(frozen=True)
-class NoteStanding:
+class NoteStatus:
     note: Note  # a foreign run's own notes have numbers below 0
     use: str  # whether models have been given it
     brief_use: str
@@ -145,13 +145,13 @@ class NoteStanding:
         return self.fate.partition(" ")[0] or self.brief_use
 
 
-def notes_of(view: RunView) -> list[NoteStanding]:
+def notes_of(view: RunView) -> list[NoteStatus]:
     """Every entry, oldest first."""
     state, notes = view.state, view.inbox.read().notes
     # A foreign run's own notes are in its config. Its inbox holds only the reviewer's.
     given = [] if state.is_ours else state.settings.domain_notes
     found = [
-        NoteStanding(Note(text=text, number=-index), "the run's own", "the run's own")
+        NoteStatus(Note(text=text, number=-index), "the run's own", "the run's own")
         for index, text in enumerate(given, 1)
     ]
     fates = {
@@ -165,7 +165,7 @@ def notes_of(view: RunView) -> list[NoteStanding]:
             words = "not used yet", "not used"
         else:
             words = "a reviewer's, to import", "to import"
-        found.append(NoteStanding(note, *words, use is not None, fates.get(note.number, "")))
+        found.append(NoteStatus(note, *words, use is not None, fates.get(note.number, "")))
     return found
 
 

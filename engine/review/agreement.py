@@ -129,8 +129,8 @@ def corrected_rate(
     return Corrected(rate, (max(centre - margin, 0.0), min(centre + margin, 1.0)), weight, n)
 
 
-def agreement_by_rubric(view: RunView) -> dict[int, Confusion]:
-    """For each rubric that judged a labelled or reviewed validation output.
+def agreement_by_revision(view: RunView) -> dict[int, Confusion]:
+    """For each revision that judged a labelled or reviewed validation output.
 
     An output that recurs counts once for each verdict that it got: an id is "CASE@DIGEST VERDICT".
     """
@@ -140,15 +140,15 @@ def agreement_by_rubric(view: RunView) -> dict[int, Confusion]:
     truth: dict[str, bool] = {}
     said: dict[int, dict[str, bool]] = {}
     for evaluation in (each for each in state.evaluations.values() if each.opened.split == "val"):
-        for rubric, passes in evaluation.by_rubric.items():
+        for revision, passes in evaluation.by_revision.items():
             for one_pass in passes:
                 for case, label in labels.on(one_pass).items():
                     if (score := one_pass.score(case)) is not None:
                         verdict = "fail" if state.objective.fails(score) else "pass"
                         name = f"{labels.id_of(one_pass, case)} {verdict}"
                         truth[name] = label.label == "pass"
-                        said.setdefault(rubric, {})[name] = verdict == "pass"
-    return {rubric: Confusion.of(truth, said[rubric]) for rubric in sorted(said)}
+                        said.setdefault(revision, {})[name] = verdict == "pass"
+    return {revision: Confusion.of(truth, said[revision]) for revision in sorted(said)}
 
 
 def judge_beside_verdict(view: RunView) -> str:
@@ -156,8 +156,8 @@ def judge_beside_verdict(view: RunView) -> str:
     state = view.state
     if not state.created.judged:
         return ""
-    tables = agreement_by_rubric(view)
-    if (table := tables.pop(state.rubric.number, None)) is not None:
+    tables = agreement_by_revision(view)
+    if (table := tables.pop(state.scoring_revision.number, None)) is not None:
         words = f"The judge agrees with {_agreement(table)}."
         if more_needed(table.tpr) or more_needed(table.tnr):
             words += " That is too few to tell how good it is."

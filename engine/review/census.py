@@ -127,13 +127,17 @@ class CensusTaker:
             await self._group()
 
     def _open(self, iteration: int, evaluation: Evaluation, rep: int) -> None:
-        state, rubric = self._journal.state, evaluation.opened.rubric
+        state, revision = self._journal.state, evaluation.opened.scoring_revision
         latest = self._round.opened if state.censuses else None
-        if latest and (latest.iteration, latest.rubric) == (iteration, rubric):
+        if latest and (latest.iteration, latest.scoring_revision) == (iteration, revision):
             self._follow_labels()
             return
         opened = CensusOpened(
-            iteration=iteration, evaluation=evaluation.number, rep=rep, rubric=rubric, failing=[]
+            iteration=iteration,
+            evaluation=evaluation.number,
+            rep=rep,
+            scoring_revision=revision,
+            failing=[],
         )
         self._follow(opened, evaluation.passes[rep])
 

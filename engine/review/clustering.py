@@ -69,7 +69,7 @@ def group_by_meaning(
         alike = float(np.interp(np.median(lengths), _OBSERVATION_WORDS, _OBSERVATIONS_ALIKE))
     for case, text in new.items():
         label = _expected_label(text)
-        # Labels with like names embed alike, yet each needs a mend of its own. A label that
+        # Labels with like names embed alike, yet each needs a fix of its own. A label that
         # comes up once is more likely a short answer, and may join any.
         label = label if label_counts[label] > 1 else None
         _place(case, vectors[gist(text)], label, groups, alike if case in observed else _ALIKE)

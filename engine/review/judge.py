@@ -23,10 +23,10 @@ from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.label import (
     PassRate,
     by_author,
+    current_labels,
     pass_rate,
     percent,
     percent_interval,
-    standing,
 )
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
@@ -211,7 +211,7 @@ class JudgeCheck:
         self.view, self.file, self.task = view, file, task_of(view.state)
         self._pass = view.state.evaluations[EVALUATION].passes[0]
         self.ids, fails = view.cases().keys(), view.state.objective.fails
-        self.labels = {case: each for case, each in file.standing.items() if case in self.ids}
+        self.labels = {case: each for case, each in file.current_labels.items() if case in self.ids}
         self.verdicts = {case: not fails(score) for case, score in self._pass.scores().items()}
         causes = self._pass.scoring_errors
         self.abstained = [case for case, cause in causes.items() if is_abstention(cause)]
@@ -289,7 +289,9 @@ class JudgeCheck:
     @cached_property
     def _first_confusion(self) -> Confusion:
         """By the first label that each conversation was given."""
-        first = standing({row.id: row for row in reversed(self.file.rows) if row.label}.values())
+        first = current_labels(
+            {row.id: row for row in reversed(self.file.rows) if row.label}.values()
+        )
         truth = {case: first[case].label == "pass" for case in self._truth}
         return Confusion.of(truth, self.verdicts)
 
@@ -367,7 +369,7 @@ class JudgeCheck:
         found += self.file.problems[:_PROBLEMS_SHOWN]
         if len(self.file.problems) > _PROBLEMS_SHOWN:
             found.append(f"In all, {len(self.file.problems):,} lines of labels are unread.")
-        unknown = Tally.of(self.file.standing, self.ids, len(self.ids)).unknown_in_words
+        unknown = Tally.of(self.file.current_labels, self.ids, len(self.ids)).unknown_in_words
         return [*found, unknown] if unknown else found
 
     def footnotes(self) -> list[str]:

@@ -82,13 +82,13 @@ class OutputLabels:
         """The label that stands, with the case as its id."""
         self.file.refresh()
         name = self.id_of(one_pass, case) or ""
-        label = self.file.standing.get(name) or self._from_inbox().get(name)
+        label = self.file.current_labels.get(name) or self._from_inbox().get(name)
         return label and replace(label, id=case)
 
     def on(self, one_pass: Pass) -> dict[str, Label]:
         """`label_of` for each case that has one."""
         self.file.refresh()
-        standing = self._from_inbox() | self.file.standing
+        standing = self._from_inbox() | self.file.current_labels
         cases = {name if self._is_by_case else name.rpartition("@")[0] for name in standing}
         found = {case: standing.get(self.id_of(one_pass, case) or "") for case in sorted(cases)}
         return {case: replace(label, id=case) for case, label in found.items() if label}
@@ -176,7 +176,7 @@ class Labeller:
 
     def observations(self) -> list[str]:
         """Everyone's, the commonest first and then the newest."""
-        standing = reversed(self.file.standing.values())
+        standing = reversed(self.file.current_labels.values())
         counts = Counter(each.observation for each in standing if each.label == "fail")
         return [text for text, _ in counts.most_common() if text]
 

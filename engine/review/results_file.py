@@ -81,7 +81,7 @@ def read_results(
 
 
 def _differs_from_labelled(paths: list[Path], options: LogOptions) -> bool:
-    """Whether a row has the id of another that was labelled, which only reading as logs mends."""
+    """Whether a row has the id of another that was labelled, which only reading as logs fixes."""
     logs = read_logs(paths, options)
     if logs.labelled:
         with suppress(InputError):

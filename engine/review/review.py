@@ -406,7 +406,7 @@ class Review:
         self._is_closed = True
 
     def tally(self) -> Tally:
-        return Tally.of(self.labels.standing, self.spool, len(self.spool.ids))
+        return Tally.of(self.labels.current_labels, self.spool, len(self.spool.ids))
 
     def problems(self) -> list[str]:
         """All that was left out, each as a sentence."""
@@ -434,7 +434,7 @@ class Review:
         sample of whatever was searched for, which is mostly failures.
         """
         for place, case in enumerate(self.order or ()):
-            label = self.labels.standing.get(case)
+            label = self.labels.current_labels.get(case)
             if not (label and label.random) and case not in self.skipped:
                 return place
         return None
@@ -451,7 +451,9 @@ class Review:
         if wanted.status == "disputed":
             ids = _among(ids, set(disputed(self.labels.rows)))
         elif wanted.status:
-            grades = {case: label.label for case, label in self.labels.standing.copy().items()}
+            grades = {
+                case: label.label for case, label in self.labels.current_labels.copy().items()
+            }
             ids = [case for case in ids if grades.get(case, "unreviewed") == wanted.status]
         if wanted.members:
             ids = _among(ids, wanted.members)
@@ -460,12 +462,12 @@ class Review:
         return _among(ids, self.spool.containing(wanted.words, is_wanted)) if wanted.words else ids
 
     def failures(self, ids: Iterable[str]) -> list[str]:
-        standing = self.labels.standing
+        standing = self.labels.current_labels
         return [case for case in ids if case in standing and standing[case].label == "fail"]
 
     def write_cases(self, ids: Iterable[str]) -> "WrittenCases":
         conversations = map(self.spool.conversation, ids)
-        return write_cases(conversations, self.labels.standing, self.cases_path)
+        return write_cases(conversations, self.labels.current_labels, self.cases_path)
 
     def _fingerprint(self, case: str) -> str:
         return fingerprint(self.spool.conversation(case)) if case in self.spool else ""

@@ -14,9 +14,9 @@ from llmobs_tui.engine.core.wording import breach_in_words
 from llmobs_tui.engine.evaluation.evaluate import (
     all_zero_warning,
     errors_in_words,
-    fix_rubric,
     measure,
     open_evaluation,
+    snapshot_judge_notes,
 )
 from llmobs_tui.engine.evaluation.judge_check import check_judge
 from llmobs_tui.engine.search.budget import affordable_test_passes
@@ -33,7 +33,7 @@ _SMALL_GAIN = 0.05
 async def measure_baseline(run: Context) -> None:
     state, journal = run.state, run.journal
     if 0 not in state.started:
-        fix_rubric(run)
+        snapshot_judge_notes(run)
         journal.record(IterationStarted(iteration=0, time=clock.now()))
     earlier = Earlier.find(run)
     evaluation = await _measure(run, earlier)
@@ -110,7 +110,7 @@ def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation
             journal.notice(
                 f"guardrail-{result.name}",
                 f"Already in the baseline, {breach_in_words(result)}. "
-                "A change is kept only if it mends that.",
+                "A change is kept only if it fixes that.",
             )
 
 

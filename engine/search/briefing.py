@@ -85,7 +85,7 @@ def attempts_of(view: RunView) -> list[EarlierAttempt]:
 
 
 def _failing(run: Context, now: Standing, target_cases: Sequence[str]) -> list[str]:
-    """With those that a person failed and the scorer passed, which no probe could see mended."""
+    """With those that a person failed and the scorer passed, which no probe could see fixed."""
     view, failing = run.journal.view, failing_cases(run, target_cases)
     census, labels = view.census(), OutputLabels(view).on(now.best)
     grouped = {case for each in (census.targets if census else ()) for case in each.members}

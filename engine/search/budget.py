@@ -13,7 +13,7 @@ OUT_OF_BUDGET = "the rest of the budget is kept for the final test"
 _MARGIN = 1.05
 
 
-def keep_back(
+def reserve_budget(
     run: Context, outputs: int = 0, proposals: int = 0, *, with_margin: bool = False
 ) -> None:
     """Has the meter hold enough for these scored outputs and proposals, and the final test."""

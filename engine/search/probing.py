@@ -24,7 +24,7 @@ _GAINS = Objective()
 async def recheck_next_target(run: Context) -> None:
     """Until the failures that lead the next briefing are known to fail on the stack as it is.
 
-    Otherwise a proposal may go to a fault that an earlier trial has mended, and get the credit.
+    Otherwise a proposal may go to a fault that an earlier trial has fixed, and get the credit.
     """
     await finish_sample(run, "recheck")
     while True:

@@ -12,7 +12,7 @@ from pathlib import Path
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.notes import standing_texts
+from llmobs_tui.engine.core.notes import active_note_texts
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.store.evaluation import Evaluation
@@ -94,7 +94,7 @@ class Earlier:
                 if attempt.output and new.output_at(case) is None:
                     journal.record(attempt.output.replace(**moved))
                 if with_scores and attempt.score and attempt.score.score is not None:
-                    moved["rubric"] = into.opened.rubric
+                    moved["scoring_revision"] = into.opened.scoring_revision
                     journal.record(attempt.score.replace(**moved))
         what = "outputs and scores" if with_scores else "outputs, scored afresh,"
         message = f"The baseline's {what} are reused from run {self.view.state.created.id}."
@@ -106,23 +106,30 @@ class Earlier:
         if not (old_state.censuses and self._scores_hold() and self._agrees("descriptions")):
             return
         old, old_notes = old_state.censuses[0], self.view.inbox.read().notes
-        if old.opened.rep != index or old.opened.rubric != old_state.rows[0].rubric:
+        if (
+            old.opened.rep != index
+            or old.opened.scoring_revision != old_state.rows[0].scoring_revision
+        ):
             return
         scores = into.passes[index].scores()
         failing = [
             c for c in journal.view.cases() if c in scores and state.objective.fails(scores[c])
         ]
         if not state.censuses:
-            rubric = into.opened.rubric
+            revision = into.opened.scoring_revision
             journal.record(
                 CensusOpened(
-                    iteration=0, evaluation=into.number, rep=index, rubric=rubric, failing=failing
+                    iteration=0,
+                    evaluation=into.number,
+                    rep=index,
+                    scoring_revision=revision,
+                    failing=failing,
                 )
             )
         notes, seen = journal.notes_for("describer")
         copied = state.censuses[0].descriptions
         for case, description in old.descriptions.items():
-            same_notes = standing_texts(old_notes[: description.notes_seen]) == notes
+            same_notes = active_note_texts(old_notes[: description.notes_seen]) == notes
             if same_notes and case not in copied and not description.is_labelled:
                 renumbered = description.replace(notes_seen=seen)
                 journal.record(CaseDescribed(description=renumbered))
@@ -137,7 +144,10 @@ class Earlier:
         same_prompt = old.created.judge_prompt == self.run.state.created.judge_prompt
         if self.run.config.judges_per_case and not same_prompt:
             return False
-        same_notes = old.rubrics[old.rows[0].rubric].notes == self.run.state.rubric.notes
+        same_notes = (
+            old.scoring_revisions[old.rows[0].scoring_revision].notes
+            == self.run.state.scoring_revision.notes
+        )
         return same_notes and self._agrees("scores")
 
     def _agrees(self, part: str) -> bool:

@@ -15,15 +15,15 @@ from llmobs_tui.engine.core.wording import round_in_words, trial_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
     errors_in_words,
-    fix_rubric,
     has_same_outputs,
     open_evaluation,
-    under_current_rubric,
+    snapshot_judge_notes,
+    under_current_revision,
 )
 from llmobs_tui.engine.evaluation.outages import evaluate_past_outages
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.briefing import write_briefing
-from llmobs_tui.engine.search.budget import can_afford, keep_back
+from llmobs_tui.engine.search.budget import can_afford, reserve_budget
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_TRIALS, most_trials
 from llmobs_tui.engine.search.probing import probe_trial, recheck_next_target
@@ -101,12 +101,12 @@ async def _is_ready_for_a_trial(run: Context, made: int) -> bool:
     if made >= _pace(run)[0] or not can_afford_a_trial(run):
         return False
     try:
-        keep_back(run, outputs_of_a_trial(run), proposals=1)
+        reserve_budget(run, outputs_of_a_trial(run), proposals=1)
         await recheck_next_target(run)
     except (AppUnusable, BudgetReached):
         return False
     finally:
-        keep_back(run)
+        reserve_budget(run)
     return bool(failing_cases(run))
 
 
@@ -129,7 +129,7 @@ def _start_trial(run: Context) -> None:
 
 async def _finish_trial(run: Context) -> None:
     """Whatever goes wrong with a trial costs that trial alone."""
-    keep_back(run, len(run.journal.view.cases()))
+    reserve_budget(run, len(run.journal.view.cases()))
     number, error = run.state.trials[-1].number, None
     try:
         findings = await _try(run)
@@ -184,7 +184,7 @@ async def _decide(run: Context) -> IterationRow:
         return no_change_row(run, _unusable(failure), was_tried=False)
     except BudgetReached:
         # The row carries the best's score forward, so that has to be whole.
-        await under_current_rubric(run, state.best_row)
+        await under_current_revision(run, state.best_row)
         return no_change_row(run, _UNSCORED, was_tried=True)
 
 
@@ -230,8 +230,8 @@ async def _score_stacks(run: Context) -> IterationRow:
         if not can_afford(run, cases, with_margin=False):
             return no_change_row(run, _UNSCORED, was_tried=True)
         if can_afford(run, 2 * cases):
-            fix_rubric(run)
-        await under_current_rubric(run, state.best_row)
+            snapshot_judge_notes(run)
+        await under_current_revision(run, state.best_row)
     if len(stacks) == 1:
         await _score(run, stacks[0].version)
         with suppress(BudgetReached):

@@ -47,7 +47,7 @@ def no_change_row(run: Context, why: str, *, was_tried: bool) -> IterationRow:
         before_score=score,
         after_score=score,
         best_score=score,
-        rubric=best.opened.rubric,
+        scoring_revision=best.opened.scoring_revision,
         error=None if was_tried else why,
         reasoning=f"No change. {why}",
     )
@@ -83,7 +83,7 @@ def candidate_row(
         compared_with=best.number,
         paired=comparison.paired,
         with_crashes=comparison.with_crashes,
-        mended=comparison.mended,
+        crashes_fixed=comparison.crashes_fixed,
         fixed=comparison.fixed,
         broken=comparison.broken,
         quoted=list(quoted),
@@ -120,7 +120,7 @@ def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> Iterat
     return row.replace(
         sha=evaluation.version.sha,
         evaluation=evaluation.number,
-        rubric=evaluation.opened.rubric,
+        scoring_revision=evaluation.opened.scoring_revision,
         runs=len(evaluation.passes),
         run_means=means,
         after_score=fmean(means),
@@ -143,8 +143,8 @@ def _reasoning(row: IterationRow, comparison: Comparison, target_cases: set[str]
         parts.append(f"Aimed at {row.target}, and fixed {hits} of its {len(target_cases)}.")
         if row.fixed and not hits:
             parts.append("The gain lies outside its target, which is a warning sign.")
-    if comparison.mended:
-        parts.append(crashes_in_words(row.mended, row.with_crashes))
+    if comparison.crashes_fixed:
+        parts.append(crashes_in_words(row.crashes_fixed, row.with_crashes))
     if comparison.newly_unscored:
         parts.append(f"New errors on {cases_in_words(comparison.newly_unscored)}.")
     if row.audit_failure:

@@ -46,7 +46,7 @@ class Standing:
         return self._scores.get(case)
 
     def failing(self) -> set[str]:
-        """A crash is there to be mended too."""
+        """A crash is there to be fixed too."""
         unscored = (case for case, score in self._scores.items() if score is None)
         crashing = {case for case in unscored if case in self.pass_of(case).app_errors}
         return crashing | self._whose_score(self.objective.fails)
@@ -86,7 +86,7 @@ def standing(state: RunState, before: Trial | None = None) -> Standing:
     else:
         best = state.evaluation_of(state.best_before(before.iteration))
         trials = [each for each in state.trials_of(before.iteration) if each.number < before.number]
-        last_pass = best.by_rubric[before.rubric][-1]
+        last_pass = best.by_revision[before.scoring_revision][-1]
     stack = [trial for trial in trials if _passed_its_probes(trial)]
     if not stack:
         return Standing(best.version, state.objective, last_pass)

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 
 from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.core.results import IterationRow
-from llmobs_tui.engine.evaluation.evaluate import fix_rubric, has_same_outputs, under_current_rubric
+from llmobs_tui.engine.evaluation.evaluate import (
+    has_same_outputs,
+    snapshot_judge_notes,
+    under_current_revision,
+)
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.baseline import measure_baseline
-from llmobs_tui.engine.search.budget import OUT_OF_BUDGET, keep_back
+from llmobs_tui.engine.search.budget import OUT_OF_BUDGET, reserve_budget
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.rounds import (
     can_afford_a_trial,
@@ -28,7 +32,7 @@ async def take_step(run: Context, *, finish: bool = False) -> None:
     """Call until the state has a final result. `finish` goes straight to the final test."""
     state = run.state
     if state.calibration:
-        keep_back(run)
+        reserve_budget(run)
     if state.rows and not run.versions.mark_best(state.best.sha):
         run.journal.notice(
             "branch",
@@ -51,8 +55,8 @@ async def _between_iterations(run: Context) -> None:
     state, config = run.state, run.config
     reason = stop_reason(state.rows, config.max_iterations, config.plateau)
     if reason is None and can_afford_a_trial(run):
-        fix_rubric(run)
-    best = await under_current_rubric(run, state.best_row)
+        snapshot_judge_notes(run)
+    best = await under_current_revision(run, state.best_row)
     if len(state.rows) == 1 and failing_cases(run) and not can_afford_a_trial(run):
         raise BudgetReached(
             "The budget is reached: what the baseline left cannot pay for one trial and the final "
@@ -75,7 +79,7 @@ async def _take_census(run: Context, best: Evaluation) -> None:
     of_best = (run.state.best_row.iteration, best, len(best.passes) - 1)
     if can_afford_a_trial(run):
         # A thinner census is better than one that leaves too little to act on it.
-        keep_back(run, outputs_of_a_trial(run), proposals=1, with_margin=True)
+        reserve_budget(run, outputs_of_a_trial(run), proposals=1, with_margin=True)
     try:
         await run.census.take(*of_best)
     except BudgetReached:
@@ -87,7 +91,7 @@ def _end_loop(run: Context, reason: str) -> None:
     if attempts and all(row.error for row in attempts):
         raise RunFailed(
             f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
-            "Mend it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
+            "Fix it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
         )
     _warn_if_edits_do_nothing(run)
     run.journal.record(LoopEnded(stop_reason=reason))

@@ -58,7 +58,7 @@ def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:
     if census := view.census():
         failing -= census.wrong_references
         failing -= {case for each in census.buckets if each.not_apps_fault for case in each.members}
-    # Each trial gets another order, or a case that nothing mends would lead every briefing.
+    # Each trial gets another order, or a case that nothing fixes would lead every briefing.
     seed = run.config.seed + sum(trial.outcome != "open" for trial in run.state.trials)
     first = failing.intersection(target_cases)
     return sample(first, len(first), seed) + sample(failing - first, len(failing), seed)

@@ -35,12 +35,12 @@ class HarmTrace:
 
     def __init__(self, view: RunView, iteration: int, scoring: Evaluation) -> None:
         # The first is the one that it was scored under. A kept stack may be judged again later.
-        state, rubric = view.state, next(iter(scoring.by_rubric))
+        state, revision = view.state, next(iter(scoring.by_revision))
         best = state.evaluation_of(state.best_before(iteration))
         self._state = state
         self._trials = [state.trial(number) for number in state.stacks[iteration][0].trials]
-        self._before = Standing(best.version, state.objective, best.by_rubric[rubric][0])
-        after = scoring.by_rubric[rubric][0]
+        self._before = Standing(best.version, state.objective, best.by_revision[revision][0])
+        after = scoring.by_revision[revision][0]
         self._worst = self._before.worst(after)
         self._gains = self._before.gains(after, view.cases(), self._worst)
         self._fixed = [case for case, gain in self._gains.items() if _GAINS.improves(gain)]

@@ -10,9 +10,9 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import verdict_in_words
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
-    fix_rubric,
     open_evaluation,
     pass_with_too_many_errors,
+    snapshot_judge_notes,
     stop_for_errors,
 )
 from llmobs_tui.engine.evaluation.openings import overuse_warning, record_opening
@@ -29,7 +29,7 @@ async def conclude(run: Context) -> None:
     result = await _test_held_out(run) if len(state.kept) > 1 else FinalResult(verdict="no_gain")
     baseline = state.rows[0] if state.rows else None
     winner = baseline if result.verdict == "no_gain" else state.best_row
-    if baseline and winner and baseline.rubric != winner.rubric:
+    if baseline and winner and baseline.scoring_revision != winner.scoring_revision:
         run.journal.notice(
             "two-rubrics",
             "Notes changed the judge in mid-run, so the validation scores of the baseline and "
@@ -63,7 +63,7 @@ def held_out_result(
         verdict="inconclusive" if verdict == "improved" and breaches else verdict,
         held_out=comparison.paired,
         held_out_with_crashes=comparison.with_crashes,
-        held_out_mended=comparison.mended,
+        held_out_crashes_fixed=comparison.crashes_fixed,
         held_out_metrics=means if any(means) else None,
         held_out_guardrails=breaches,
         held_out_evaluations=(before.number, after.number),
@@ -85,8 +85,8 @@ async def _test_held_out(run: Context) -> FinalResult:
     state, journal, folder = run.state, run.journal, run.journal.view.own_folder
     assert state.calibration is not None
     if state.held_out is None:
-        fix_rubric(run)
-        journal.record(HeldOutOpened(rubric=state.rubric.number))
+        snapshot_judge_notes(run)
+        journal.record(HeldOutOpened(scoring_revision=state.scoring_revision.number))
     run.meter.reserve({})
     by_id = folder.read_cases("test")
     cases = by_id.values()
@@ -117,7 +117,7 @@ async def _test_held_out(run: Context) -> FinalResult:
 
 
 def _qualify(run: Context, result: FinalResult, comparison: Comparison, cases: int) -> None:
-    if unscored := cases - len(comparison.measured) - len(comparison.mended):
+    if unscored := cases - len(comparison.measured) - len(comparison.crashes_fixed):
         run.journal.notice(
             "held-out-errors",
             f"{counted(unscored, 'test case')} of {cases:,} lacked a score on one side, also when "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llmobs_tui.engine.core.buckets import Bucket, Description, Edit, LabelUsed, in_force
+from llmobs_tui.engine.core.results import ScoringRevision
 from llmobs_tui.engine.core.values import Record
 
 
@@ -15,7 +16,7 @@ class CensusOpened(Record):
     iteration: int
     evaluation: int | None
     rep: int = 0  # the pass that the failures come from
-    rubric: int = 0
+    scoring_revision: ScoringRevision = 0
     failing: list[str]
     labels: dict[str, LabelUsed] = {}  # by case, the labels that stood in place of scores
     stale: list[str] = []  # their output or their observation is another than was described
@@ -50,7 +51,7 @@ class CensusRound:
     grouped_by: str | None = None
     is_finished: bool = False
     supersedes_edits: int = 0
-    stated_described: int | None = None  # what a foreign census claims
+    upstream_described: int | None = None  # what a foreign census claims
     stale_at: dict[str, int] = field(default_factory=dict)  # by case, `edits_seen` at that time
     amended: list["CensusRound"] = field(default_factory=list)  # as it was before labels changed
 

@@ -44,7 +44,7 @@ class _Column:
 
 
 class Pass:
-    """One call of the app on each case, and those outputs' scores under one rubric."""
+    """One call of the app on each case, and those outputs' scores under one scoring revision."""
 
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
@@ -133,7 +133,7 @@ class Pass:
         return drawn
 
     def unscored_copy(self) -> "Pass":
-        """The same outputs, to be scored under another rubric."""
+        """The same outputs, to be scored under another scoring revision."""
         copy = Pass(self._slots)
         copy._output_at = self._output_at
         copy.usage = {kind: array("d", values) for kind, values in self.usage.items()}
@@ -146,8 +146,8 @@ class Evaluation:
         self.opened = opened
         self.version = version
         self._slots = slots
-        # Scores under an earlier rubric stay, as the evidence for the decisions made with them.
-        self.by_rubric: dict[int, list[Pass]] = {opened.rubric: []}
+        # Scores of earlier revisions stay, as the evidence for the decisions made with them.
+        self.by_revision: dict[int, list[Pass]] = {opened.scoring_revision: []}
         self.reopen(opened)
 
     @property
@@ -156,12 +156,14 @@ class Evaluation:
 
     @property
     def passes(self) -> list[Pass]:
-        """Under the latest rubric."""
-        return self.by_rubric[self.opened.rubric]
+        """Under the latest scoring revision."""
+        return self.by_revision[self.opened.scoring_revision]
 
     def reopen(self, opened: EvaluationOpened) -> None:
-        if opened.rubric not in self.by_rubric:
-            self.by_rubric[opened.rubric] = [each.unscored_copy() for each in self.passes]
+        if opened.scoring_revision not in self.by_revision:
+            self.by_revision[opened.scoring_revision] = [
+                each.unscored_copy() for each in self.passes
+            ]
         self.opened = opened
         self.passes.extend(Pass(self._slots) for _ in range(len(self.passes), opened.passes))
 

@@ -18,6 +18,7 @@ from llmobs_tui.engine.core.results import (
     SCORERS_VERSION,
     FinalResult,
     IterationRow,
+    ScoringRevision,
     Version,
 )
 from llmobs_tui.engine.core.stats import Calibration, PassLevelTest
@@ -156,8 +157,8 @@ class NotesUsed(Record):
     iteration: int
 
 
-class RubricFixed(Record):
-    """The notes that the judge is given. Only scores of one rubric are compared."""
+class ScoringRevised(Record):
+    """The notes that the judge is given. Only scores of one revision are compared."""
 
     type: Literal["rubric"] = "rubric"
     number: int
@@ -174,7 +175,7 @@ class JudgeChecked(Record):
 
 
 class EvaluationOpened(Record):
-    """Opens an evaluation, or gives an open one more passes or a new rubric."""
+    """Opens an evaluation, or gives an open one more passes or a new scoring revision."""
 
     type: Literal["evaluation"] = "evaluation"
     number: int
@@ -186,7 +187,7 @@ class EvaluationOpened(Record):
     iteration: int
     case_count: int
     passes: int
-    rubric: int = 0
+    scoring_revision: ScoringRevision = 0
 
 
 class OutputRecorded(Record):
@@ -215,7 +216,7 @@ class ScoreRecorded(Record):
     evaluation: int
     case: str
     rep: int
-    rubric: int = 0
+    scoring_revision: ScoringRevision = 0
     score: float | None = None
     justification: str = ""
     error: str | None = None
@@ -324,7 +325,7 @@ class Rejudged(Record):
 
     type: Literal["rejudged"] = "rejudged"
     iteration: int
-    rubric: int
+    scoring_revision: ScoringRevision
     before: float
     after: float
 
@@ -346,7 +347,7 @@ class Confirmed(Record):
 
 class HeldOutOpened(Record):
     type: Literal["held_out_opened"] = "held_out_opened"
-    rubric: int
+    scoring_revision: ScoringRevision
 
 
 class RunConcluded(Record):
@@ -383,7 +384,7 @@ Event: TypeAlias = (
     | CallCharged
     | ReplyRecorded
     | NotesUsed
-    | RubricFixed
+    | ScoringRevised
     | JudgeChecked
     | EvaluationOpened
     | OutputRecorded

@@ -17,7 +17,7 @@ from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.buckets import Edit
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
-from llmobs_tui.engine.core.notes import Note, Request, check_note_text, standing
+from llmobs_tui.engine.core.notes import Note, Request, active_notes, check_note_text
 from llmobs_tui.engine.core.values import Record
 
 Entry = TypeVar("Entry", Note, Edit, Request)
@@ -82,7 +82,7 @@ class Inbox:
             return
         if entry.action != "retract":
             check_note_text(entry.text)
-        numbers = [note.number for note in standing(entries.notes)]
+        numbers = [note.number for note in active_notes(entries.notes)]
         if entry.action != "add" and entry.replaces not in numbers:
             raise InputError(f"Note {entry.replaces} does not exist, or was already replaced.")
 

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar, cast
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import Case, Split
 from llmobs_tui.engine.core.files import LineAppender, write_atomically
-from llmobs_tui.engine.core.notes import standing_texts
+from llmobs_tui.engine.core.notes import active_note_texts
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.store.events import (
     Event,
@@ -88,4 +88,4 @@ class Journal:
         seen = max((use.seen for use in self.state.notes_used if use.role == role), default=0)
         if len(notes) > seen:
             self.record(NotesUsed(seen=len(notes), role=role, iteration=self.state.iteration))
-        return standing_texts(notes), len(notes)
+        return active_note_texts(notes), len(notes)

@@ -73,7 +73,7 @@ class LabelFile:
                 if size := file.seek(0, os.SEEK_END):
                     file.seek(size - 1)
                     if file.read(1) != b"\n":
-                        line = "\n" + line  # a torn line stays, for its writer to mend
+                        line = "\n" + line  # a torn line stays, for its writer to fix
                 file.write(line.encode("utf-8", "replace"))
                 file.flush()
                 os.fsync(file.fileno())
@@ -90,11 +90,11 @@ class LabelFile:
 
     def fingerprints(self) -> dict[str, str]:
         """For each id with a label, the conversation that was last seen under it."""
-        return {row.id: row.seen for row in self.rows if row.seen and row.id in self.standing}
+        return {row.id: row.seen for row in self.rows if row.seen and row.id in self.current_labels}
 
     def _start_again(self) -> None:
         self.rows: list[Label] = []
-        self.standing: dict[str, Label] = {}
+        self.current_labels: dict[str, Label] = {}
         self.problems = list(self._earlier_problems)  # each names a line that gave no label
         self._rows_of: dict[str, list[Label]] = {}
         self._data, self._lines = b"", 0
@@ -124,6 +124,6 @@ class LabelFile:
         self.rows.append(label)
         self._rows_of.setdefault(label.id, []).append(label)
         if authors := self.authors(label.id):
-            self.standing[label.id] = settle(authors.values())
+            self.current_labels[label.id] = settle(authors.values())
         else:
-            self.standing.pop(label.id, None)
+            self.current_labels.pop(label.id, None)

@@ -7,7 +7,7 @@ from statistics import pstdev
 
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Description
 from llmobs_tui.engine.core.files import write_atomically
-from llmobs_tui.engine.core.notes import standing_texts
+from llmobs_tui.engine.core.notes import active_note_texts
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.values import Json, as_text, shorten
@@ -34,7 +34,7 @@ def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
         "evaluators": created.evaluators,
         "direction": "maximize" if created.maximize else "minimize",
         "pass_at": created.pass_at,
-        "domain_notes": standing_texts(inbox.notes),
+        "domain_notes": active_note_texts(inbox.notes),
         "iteration": census.iteration,
         "failing_total": census.failing_total,
         "described": census.described,
@@ -167,7 +167,7 @@ def config_document(view: RunView) -> dict[str, Json]:
         "val_case_count": created.val_count,
         "test_case_count": created.test_count,
         "dd_auto_experiment_id": backend.experiment_id if backend else None,
-        "domain_notes": standing_texts(view.inbox.read().notes),
+        "domain_notes": active_note_texts(view.inbox.read().notes),
         "model": created.models.get("judge"),
         "models": created.models,
         "datadog_backend": config.datadog_backend,
@@ -201,7 +201,7 @@ def _spend_document(spend: Spend) -> dict[str, Json]:
 
 
 def _row_document(state: RunState, row: IterationRow) -> dict[str, Json]:
-    document = row.model_dump(mode="json", exclude={"stated_as"})
+    document = row.model_dump(mode="json", exclude={"upstream_decision"})
     document["score"] = row.after_score
     if trials := state.trials_of(row.iteration):
         document["trials"] = [

@@ -52,15 +52,15 @@ class RunState:
     calls: int = 0
     replies: dict[str, str] = field(default_factory=dict)
     notes_used: list[ev.NotesUsed] = field(default_factory=list)
-    rubrics: list[ev.RubricFixed] = field(
-        default_factory=lambda: [ev.RubricFixed(number=0, notes=[])]
+    scoring_revisions: list[ev.ScoringRevised] = field(
+        default_factory=lambda: [ev.ScoringRevised(number=0, notes=[])]
     )
     judge_checks: list[ev.JudgeChecked] = field(default_factory=list)
     slots: Slots = field(default_factory=Slots)
     versions: list[Version] = field(default_factory=list)  # by number
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
     calibration: Calibration | None = None
-    pilot_rubric: int = 0  # that the calibration's scores were made under
+    pilot_revision: int = 0  # that the calibration's scores were made under
     censuses: list[CensusRound] = field(default_factory=list)
     started: dict[int, ev.IterationStarted] = field(default_factory=dict)
     awaited_edit: ev.EditAwaited | None = None
@@ -144,8 +144,8 @@ class RunState:
         return Objective(self.created.maximize, self.created.pass_at)
 
     @property
-    def rubric(self) -> ev.RubricFixed:
-        return self.rubrics[-1]
+    def scoring_revision(self) -> ev.ScoringRevised:
+        return self.scoring_revisions[-1]
 
     @property
     def iteration(self) -> int:
@@ -193,7 +193,9 @@ class RunState:
         changes: dict[int, ev.Rejudged] = {}
         for event in self.rejudged:
             later = (row for row in self.rows if row.iteration > event.iteration)
-            if first := next((row for row in later if row.rubric == event.rubric), None):
+            if first := next(
+                (row for row in later if row.scoring_revision == event.scoring_revision), None
+            ):
                 changes.setdefault(first.iteration, event)
         return changes
 
@@ -230,7 +232,7 @@ class RunState:
         """The evidence for a row's numbers, as it stood when the row was decided."""
         if row.evaluation is None:
             return []
-        return self.evaluations[row.evaluation].by_rubric[row.rubric][: row.runs]
+        return self.evaluations[row.evaluation].by_revision[row.scoring_revision][: row.runs]
 
     def find_evaluation(
         self, version: Version, split: Split = "val", purpose: ev.Purpose = "score"
@@ -256,7 +258,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.evaluations[event.evaluation].passes[event.rep].add_output(event, offset)
             state.phase_done += event.error is not None
         case "score":
-            passes = state.evaluations[event.evaluation].by_rubric[event.rubric]
+            passes = state.evaluations[event.evaluation].by_revision[event.scoring_revision]
             passes[event.rep].add_score(event, offset)
             state.phase_done += 1
         case "charge":
@@ -282,7 +284,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "notes_used":
             state.notes_used.append(event)
         case "rubric":
-            state.rubrics.append(event)
+            state.scoring_revisions.append(event)
         case "judge_probe":
             state.judge_checks.append(event)
             state.phase_done += 1
@@ -300,7 +302,10 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
         case "errors_cleared":
             state.evaluations[event.evaluation].passes[event.rep].clear_errors(event.after_check)
         case "calibrated":
-            state.calibration, state.pilot_rubric = event.calibration, state.rubric.number
+            state.calibration, state.pilot_revision = (
+                event.calibration,
+                state.scoring_revision.number,
+            )
             if event.pass_at is not None:
                 state.created = state.created.replace(pass_at=event.pass_at)
         case "census":
@@ -316,7 +321,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.versions[event.version.number : event.version.number + 1] = [event.version]
         case "trial":
             fields = event.model_dump(exclude={"type", "time"})
-            state.trials.append(Trial(**fields, rubric=state.rubric.number))
+            state.trials.append(Trial(**fields, scoring_revision=state.scoring_revision.number))
         case "proposed" if event.trial is not None:
             version = _add_version(state, event.sha, state.trial(event.trial).parent)
             fields = event.model_dump(include={"sha", "summary", "author", "quoted"})
@@ -427,4 +432,4 @@ def pass_of(state: RunState, census: CensusRound) -> Pass | None:
     opened = census.opened
     if opened.evaluation is None:
         return None
-    return state.evaluations[opened.evaluation].by_rubric[opened.rubric][opened.rep]
+    return state.evaluations[opened.evaluation].by_revision[opened.scoring_revision][opened.rep]

@@ -1,16 +1,20 @@
-"""The only code that knows older formats. What was stored is never rewritten, only read anew.
+"""The only code that knows older formats. A log or an inbox is never rewritten, only read anew.
 
 Version 1 was written by llmobs-tui 0.1. A folder of that version that has been resumed also holds
 today's events, which pass through unchanged.
 """
 
 import json
+import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import Fields, Json, Record
 from llmobs_tui.engine.store.evaluation import Pass
@@ -108,3 +112,39 @@ def _scored_alike(review: _Review, state: RunState) -> Iterator[Pass]:
     ]
     shown += [each for row in reversed(state.rows) for each in state.passes_of(row)[-1:]]
     return (each for each in shown if each and each.score(review.case) == review.score)
+
+
+def upgrade_outbox(outbox: Path) -> None:
+    """Turns 0.1's `experiment/reports.json` into one job for each report.
+
+    The old file goes last, so after a kill the next call starts again. The caller holds the
+    reports' lock, and sends no report until this has returned.
+    """
+    old = outbox / "experiment" / "reports.json"
+    if old.is_file():
+        for name, manifest, body in _old_reports(old):
+            job = outbox / "jobs" / name
+            job.mkdir(parents=True, exist_ok=True)
+            header = json.dumps({"lines": [1], "dropped_io": False})
+            write_atomically(job / "requests.jsonl", f"{header}\t{json.dumps(body)}\n")
+            write_atomically(job / "job.json", json.dumps(manifest, indent=2))
+        old.unlink()
+    shutil.rmtree(old.parent, ignore_errors=True)
+
+
+def _old_reports(path: Path) -> list[tuple[str, Json, Json]]:
+    """The name, manifest and body of each report's job."""
+    try:
+        stored, jobs = json.loads(path.read_bytes()), []
+        for order, report in enumerate(stored["reports"]):
+            key = report["key"]
+            if not re.fullmatch(r"experiment-[\w-]+", key):  # it becomes a folder's name
+                raise ValueError(key)
+            manifest = {"format_version": 1, "time": clock.now(), "rows": 1, "order": order}
+            manifest |= {"kind": report["kind"], "title": report["title"]}
+            jobs.append((key, manifest | {"status": stored["fates"][key]}, report["body"]))
+    except (ValueError, LookupError, TypeError):
+        raise InputError(
+            f"{path} is damaged. No report is sent, because it is not known which were sent before."
+        ) from None
+    return jobs

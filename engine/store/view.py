@@ -217,7 +217,7 @@ class RunView:
         census = self.state.censuses[index]
         edits = self.inbox.read().edits if edited else []
         buckets = merged_like(census.buckets, self.state.censuses[-1].buckets if edited else [])
-        described = census.stated_described
+        described = census.upstream_described
         if described is None and census.failing_total is not None:
             described = len(census.descriptions)
         return Census(

@@ -26,7 +26,7 @@ def judge_by_rubric(asked):
     return {"justification": reason, "score": "fail" if found else "pass"}
 
 
-def mend_rubric(asked):
+def fix_rubric(asked):
     """Names one fault that the disagreements show and the rubric lacks, or drops the warmth."""
     rubric, shown = asked.block("file"), re.findall(r"FAULT-(\w+)", asked.text)
     [name] = re.findall(r"^(\S+):\n<file>", asked.text, re.MULTILINE)
@@ -41,7 +41,7 @@ def describe_disagreement(asked):
     return f"The judge erred; wanted {asked.block('datapoint_reference').partition(':')[0]}."
 
 
-ROLES = {"judge": judge_by_rubric, "proposer": mend_rubric, "describer": describe_disagreement}
+ROLES = {"judge": judge_by_rubric, "proposer": fix_rubric, "describer": describe_disagreement}
 
 
 def fault_of(number):

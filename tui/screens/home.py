@@ -60,7 +60,7 @@ class RunList(RowList[RunSummary]):
     HELP = """Every run, review, census, judge check, evaluation and comparison of this
     repository, newest first. Opening one that goes on in another terminal attaches to it: you can
     watch it, add notes, pause or stop it, and leave without ending it. A run's scores are on
-    validation cases, and its verdict on held-out ones. † means that mended crashes counted too, at
+    validation cases, and its verdict on held-out ones. † means that fixed crashes counted too, at
     an assumed score that the figure leaves out. ◆ marks the first of two to compare."""
     heading_height = 1
     marked: RunSummary | None = None

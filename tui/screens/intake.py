@@ -294,7 +294,7 @@ class IntakeScreen(Screen[RunSession | None]):
         }
 
     def _check_again(self) -> None:
-        """An error goes as soon as it is mended. The next one waits until the plan is asked for."""
+        """An error goes as soon as it is fixed. The next one waits until the plan is asked for."""
         if self._problem is None:
             return
         try:

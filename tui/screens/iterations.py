@@ -250,11 +250,11 @@ def _evidence(objective: Objective, row: IterationRow) -> Content | None:
     if row.paired is None:
         before = (
             ""
-            if row.before_score is None or row.mended
+            if row.before_score is None or row.crashes_fixed
             else f"{number_in_words(row.before_score)} → "
         )
         score = _cases(number_in_words(row.after_score), row.iteration, "all")
-        unpaired = "no case has a score in both versions" if row.mended else "not recorded"
+        unpaired = "no case has a score in both versions" if row.crashes_fixed else "not recorded"
         return facts(
             [("Score", before + score + passes), ("Paired", unpaired if row.iteration else "")]
         )
@@ -327,7 +327,7 @@ def _distribution(row: IterationRow) -> Content | None:
 
 
 def _crashes(sentence: str) -> Content:
-    return section("Mended crashes", sentence, aside="assumed, not measured")
+    return section("Fixed crashes", sentence, aside="assumed, not measured")
 
 
 def _metrics(metrics: list[MetricChange], key: int) -> Content:
@@ -351,7 +351,7 @@ def _pass_level(row: IterationRow) -> Content | None:
 def _verdict(session: RunSession) -> list[Content | None]:
     state, final = session.state, session.state.final
     assert final is not None
-    held_out, mended = None, final.held_out_mended
+    held_out, no_crash = None, final.held_out_crashes_fixed
     if paired := final.held_out:
         moved = len(final.held_out_fixed), len(final.held_out_broken)
         baseline = _cases(number_in_words(paired.baseline), HELD_OUT_BASELINE, "all")
@@ -369,7 +369,7 @@ def _verdict(session: RunSession) -> list[Content | None]:
         stacked(map(remark, remarks_of(state))),
         how_to_take(session),
         section("Paired evidence", held_out, aside="held-out cases"),
-        _crashes(crashes_in_words(mended, final.held_out_with_crashes) if mended else ""),
+        _crashes(crashes_in_words(no_crash, final.held_out_with_crashes) if no_crash else ""),
         _metrics(held_out_metrics(final), HELD_OUT_BEST),
         section("The run", facts(about)),
         section("Reasoning", plain(final.reasoning, limit=3000)),

@@ -249,7 +249,7 @@ class JudgeScreen(Screen[None]):
         return replace(label, label="fail", observation=why, message=None, random=False)
 
     def _after_label(self, case: str) -> None:
-        own, stands = self._labeller.own(case), self._labeller.file.standing.get(case)
+        own, stands = self._labeller.own(case), self._labeller.file.current_labels.get(case)
         if own and stands and own.label != stands.label:
             toast(
                 self,

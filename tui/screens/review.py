@@ -337,7 +337,7 @@ class ReviewScreen(Screen[None]):
             self._show(self._next_unlabelled(after))
 
     def _next_unlabelled(self, start: int) -> int | None:
-        rows, standing = self._list.rows, self.review.labels.standing
+        rows, standing = self._list.rows, self.review.labels.current_labels
         return next((i for i in range(start, len(rows)) if rows[i] not in standing), None)
 
     def _go_to(self, case: str) -> None:
@@ -404,7 +404,7 @@ class ReviewScreen(Screen[None]):
         self._labelling.sync(*self._notes())
 
     def _has_random_label(self, case: str) -> bool:
-        return (label := self.review.labels.standing.get(case)) is not None and label.random
+        return (label := self.review.labels.current_labels.get(case)) is not None and label.random
 
     def _notices(self) -> list[Content]:
         review, notices = self.review, []
@@ -431,6 +431,6 @@ class ReviewScreen(Screen[None]):
         if not self._is_random(case):
             way = " r returns to the random order." if self.review.order else ""
             return [Content.styled(f"A label here is not random.{way}", MUTED)]
-        if case in self.review.labels.standing:
+        if case in self.review.labels.current_labels:
             return [Content.styled("Its turn has come: p or f counts it in the pass rate.", WARN)]
         return []

@@ -46,7 +46,10 @@ class ConversationList(RowList[str]):
         self.chosen: dict[str, None] = {}
 
     def draw(self, row: str, width: int) -> Content:
-        preview, label = self._review.spool.preview(row), self._review.labels.standing.get(row)
+        preview, label = (
+            self._review.spool.preview(row),
+            self._review.labels.current_labels.get(row),
+        )
         lead = Content.assemble(
             label_mark(label),
             ("+", KEY) if row in self.chosen else ("!" if preview.has_error else " ", WARN),
@@ -64,7 +67,7 @@ class ConversationList(RowList[str]):
         return stacked([lead + fit(rows[0], room) + score, *(row.pad_left(3) for row in rows[1:])])
 
     def state_of(self, row: str) -> Hashable:
-        return self._review.labels.standing.get(row), row in self.chosen
+        return self._review.labels.current_labels.get(row), row in self.chosen
 
     def copy_text(self, row: str) -> str:
         return row

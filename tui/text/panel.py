@@ -85,7 +85,7 @@ def toast(widget: Widget, message: str, *, is_error: bool = False) -> None:
 
 
 def act(widget: Widget, steps: Awaitable[object]) -> None:
-    """Run steps that may ask questions. A failure that a person can mend becomes a toast.
+    """Run steps that may ask questions. A failure that a person can fix becomes a toast.
 
     Keys that follow wait until the steps have ended or have opened a screen, which then gets them.
     """

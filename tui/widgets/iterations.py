@@ -74,10 +74,10 @@ def steps_of(session: RunSession) -> list[TimelineStep]:
         moved = len(final.held_out_fixed), len(final.held_out_broken)
         numbers = (paired.best, paired.delta, paired.ci95, moved) if paired else ()
         step = TimelineStep(
-            HELD_OUT_BEST, mark, "held-out" if final.grounds else "no gain", *numbers
+            HELD_OUT_BEST, mark, "held-out" if final.deciding_test else "no gain", *numbers
         )
         if final.held_out_with_crashes:
-            step = replace(step, comment=_mended(final.held_out_mended), flag="†")
+            step = replace(step, comment=_crashes_fixed(final.held_out_crashes_fixed), flag="†")
         if paired:
             step = replace(step, places=places_for(paired.baseline, paired.best))
         steps.append(step)
@@ -94,7 +94,7 @@ def _decided(iteration: Iteration) -> TimelineStep:
         )
     comments = [
         iteration.coverage,
-        _mended(row.mended) if row.with_crashes else "",
+        _crashes_fixed(row.crashes_fixed) if row.with_crashes else "",
         "vetoed" if row.basis == "audit_failed" else "",
         "new judge" if iteration.new_judge else "",
     ]
@@ -112,15 +112,15 @@ def _decided(iteration: Iteration) -> TimelineStep:
     )
 
 
-def _mended(cases: list[str]) -> str:
-    return f"† mended crashes: {len(cases):,}"
+def _crashes_fixed(cases: list[str]) -> str:
+    return f"† fixed crashes: {len(cases):,}"
 
 
 class IterationList(RowList[TimelineStep]):
     HELP = """Each iteration makes one change and scores it on the validation cases. The change is
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
     the cases fixed and ↓ those broken. A ! after a score means that some cases got none. A † means
-    that mended crashes counted too, at an assumed score that these figures leave out. A ↻ means
+    that fixed crashes counted too, at an assumed score that these figures leave out. A ↻ means
     that notes changed the judge: scores above it do not compare with this one, and the best version
     was judged again for the change. Validation gains are provisional, because changes were chosen
     on those cases. Only the held-out row gives the verdict."""

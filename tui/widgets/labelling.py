@@ -188,7 +188,7 @@ class Labelling(Vertical):
             self._view.transcript.mark_wrong(self.mark_of(conversation.id))
 
     def mark_of(self, case: str) -> int | None:
-        label = self._labeller.own(case) or self._labeller.file.standing.get(case)
+        label = self._labeller.own(case) or self._labeller.file.current_labels.get(case)
         return self._marks.get(case, label.message if label else None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
@@ -225,7 +225,7 @@ class Labelling(Vertical):
             if again:
                 self._forget_draft(label.id)
             elif label.label == "fail" and self._labeller.own(label.id) is None:
-                # Most often it is undone to mend a word.
+                # Most often it is undone to fix a word.
                 self._drafts[label.id], self._marks[label.id] = label.observation, label.message
             self.post_message(self.Changed(label.id))
 

@@ -4,7 +4,7 @@ from textual.content import Content
 
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.wording import NoteStanding, moment_in_words, notes_of
+from llmobs_tui.engine.reports.wording import NoteStatus, moment_in_words, notes_of
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Confirm, NoteEditor
 from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line, printable
@@ -13,7 +13,7 @@ from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
 
 
-class NoteList(RowList[NoteStanding]):
+class NoteList(RowList[NoteStatus]):
     HELP = """Facts about the domain, given to the describer, the proposer and the judge. The list
     only grows: amending or retracting a note adds an entry. After a new note, a judge scores the
     best version's stored outputs again, so that old and new scores are never compared."""
@@ -35,13 +35,13 @@ class NoteList(RowList[NoteStanding]):
         standing = sum(row.stands for row in rows)
         entitle(self, f"Domain notes · {standing}" if rows else "Domain notes")
 
-    def identity(self, row: NoteStanding) -> int:
+    def identity(self, row: NoteStatus) -> int:
         return row.note.number
 
-    def copy_text(self, row: NoteStanding) -> str:
+    def copy_text(self, row: NoteStatus) -> str:
         return row.note.text
 
-    def draw(self, row: NoteStanding, width: int) -> Content:
+    def draw(self, row: NoteStatus, width: int) -> Content:
         note, words = row.note, row.status if width >= 64 else row.brief_status
         if row.fate or row.is_given:
             status = Content.styled(f" {words}", MUTED)

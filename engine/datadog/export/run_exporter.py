@@ -149,7 +149,7 @@ class FinishedPass:
 
     @property
     def results(self) -> Pass:
-        return self.evaluation.by_rubric[self.rubric][self.rep]
+        return self.evaluation.by_revision[self.rubric][self.rep]
 
     def spans(self) -> Iterator[dict[str, Json]]:
         for case in self.view.state.slots:
@@ -260,7 +260,7 @@ def finished_passes(view: RunView, *, include_content: bool) -> Iterator[Finishe
     state = view.state
     for evaluation in state.evaluations.values():
         if _is_ready(state, evaluation):
-            for rubric, passes in evaluation.by_rubric.items():
+            for rubric, passes in evaluation.by_revision.items():
                 for rep, each in enumerate(passes):
                     complete = each.scored + each.errors >= evaluation.opened.case_count
                     if complete and not (
@@ -288,7 +288,8 @@ def _is_ready(state: RunState, evaluation: Evaluation) -> bool:
 def _may_retry(state: RunState, evaluation: Evaluation, rubric: int, rep: int) -> bool:
     """A resumed run tries unscored cases again, unless a decision already rests on them."""
     return state.final is None and not any(
-        (row.evaluation, row.rubric) == (evaluation.number, rubric) and rep < (row.runs or 0)
+        (row.evaluation, row.scoring_revision) == (evaluation.number, rubric)
+        and rep < (row.runs or 0)
         for row in state.rows
     )
 

@@ -136,7 +136,7 @@ class NoiseCheck:
 
     def _calibrate(self) -> Calibration:
         baseline = self._state.find_evaluation(self._state.versions[0])
-        passes = baseline.by_rubric[self._state.pilot_rubric] if baseline else []
+        passes = baseline.by_revision[self._state.pilot_revision] if baseline else []
         if pass_means(passes):
             return self._calibrate_on_repeats(passes[0])
         count = 1 if self._state.settings.single_pass else PILOT_PASSES
@@ -263,7 +263,7 @@ def _compared(
     state, min_delta = view.state, noise.min_delta
     passes = state.passes_of(row)
     best = state.best_before(row.iteration)
-    before = state.passes_of(best.replace(rubric=row.rubric, runs=row.runs))
+    before = state.passes_of(best.replace(scoring_revision=row.scoring_revision, runs=row.runs))
     best_means = pass_means(before)
     if not best_means:
         raise LookupError

@@ -161,7 +161,7 @@ def _check_result(run: UpstreamRun) -> Iterator[Finding]:
         yield error(facts) if run.result.has("iteration") else warning(facts)
     if same:
         # result.json lacks some of the evidence for the decision.
-        grounds = {"basis": stated.row.basis or same[-1].basis, "paired": same[-1].grounds}
+        grounds = {"basis": stated.row.basis or same[-1].basis, "paired": same[-1].deciding_test}
         stated = UpstreamRow(stated.row.replace(**grounds), stated.fields)
     findings = _check_row(run, "result.json", stated, None)
     yield from (each for each in findings if not same or each.level == "error")
@@ -191,7 +191,7 @@ def _check_decision(
 def _check_keep(
     run: UpstreamRun, name: str, stated: UpstreamRow, row: UpstreamFigures
 ) -> Iterator[Finding]:
-    delta = row.grounds.delta if row.grounds else _delta_of(row)
+    delta = row.deciding_test.delta if row.deciding_test else _delta_of(row)
     if delta is None:
         if row.basis not in _VETOES:
             yield warning(f"{name} lacks the scores to check its decision against.")
@@ -529,7 +529,7 @@ def _check_held_out(run: UpstreamRun, final: FinalResult) -> Iterator[Finding]:
                 "its two scores give",
                 [before, after],
             )
-    test = final.grounds
+    test = final.deciding_test
     if test is None and run.generation is not Generation.OURS:
         yield warning("final_result gives no held-out interval, so no gain in it is confirmed.")
     gains = test is not None and run.objective.improves(test.delta)

@@ -314,7 +314,7 @@ def _held_out_cases(view: RunView, final: FinalResult, evidence: Evidence) -> He
     if not (scores := held_out_scores(view.state)):
         return None
     before, after = (each.passes for each in scores)
-    moved = {*final.held_out_fixed, *final.held_out_broken}.difference(final.held_out_mended)
+    moved = {*final.held_out_fixed, *final.held_out_broken}.difference(final.held_out_crashes_fixed)
     count = final.held_out.n if final.held_out else 0
     compared = [
         case

@@ -37,7 +37,7 @@ def _rows(view: RunView, evaluation: Evaluation) -> Iterator[dict[str, Json]]:
         decision, censuses = "superseded", []  # the iteration was decided on another stack
     metrics = view.state.settings.metrics
     tags = {case: b.tag for census in censuses[-1:] for b in census.buckets for case in b.members}
-    for rubric, passes in evaluation.by_rubric.items():
+    for revision, passes in evaluation.by_revision.items():
         for number, one_pass in enumerate(passes, 1):
             # There are no test cases here before the run has its verdict.
             for case in view.cases(opened.split).values():
@@ -59,7 +59,7 @@ def _rows(view: RunView, evaluation: Evaluation) -> Iterator[dict[str, Json]]:
                 }
                 yield {name: spreadsheet_cell(value) for name, value in texts.items()} | {
                     "iteration": opened.iteration,
-                    "rubric": rubric,
+                    "rubric": revision,
                     "pass": number,
                     "score": one_pass.score(case.id),
                     **_measures(attempt, metrics),

@@ -168,10 +168,10 @@ class UpstreamFigures(IterationFigures):
         ours = {
             "decision": decision,
             "basis": basis,
-            "stated_as": "" if (decision, basis) == (self.decision, self.basis) else words,
+            "upstream_decision": "" if (decision, basis) == (self.decision, self.basis) else words,
             "evaluation": evaluation,
             "compared_with": compared_with,
-            "rubric": 0,
+            "scoring_revision": 0,
         }
         return IterationRow.model_validate(dict(self) | ours)
 

@@ -179,7 +179,7 @@ class EmbeddedProposer:
     ) -> Proposal:
         """One only: several at once make a label attract its neighbours' cases.
 
-        An example near the middle of the failures is the likeliest to mend the others.
+        An example near the middle of the failures is the likeliest to fix the others.
         """
         inputs = [excerpt(failure.input, _PART_CHARS) for failure in failures]
         vectors = await embed_through(self._meter, "proposer", inputs)
@@ -235,7 +235,7 @@ def _untried_failures(briefing: Briefing) -> list[Failure]:
     ]
     if not untried:
         raise ProposalFailed(
-            "The embedded model has no failure left to write a line from: it cannot mend a "
+            "The embedded model has no failure left to write a line from: it cannot fix a "
             "crash, and earlier changes have used the others."
         )
     target = next((each.members for each in briefing.buckets if each.tag == briefing.target), [])

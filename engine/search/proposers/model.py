@@ -41,7 +41,7 @@ To see other files of the repository first, answer only {{"read": ["a file"]}}."
 
 
 class EditFailed(Exception):
-    """The message tells the model what to mend."""
+    """The message tells the model what to fix."""
 
 
 def apply_file_edits(edits: Json, folder: Path, in_scope: Collection[str]) -> None:
@@ -153,7 +153,7 @@ class ModelProposer:
         except KeyRefused as error:  # no later iteration would fare better
             raise RunStopped(
                 f"The proposer's model, {self._model.label}, cannot be used. {error.message} "
-                "Resume the run once that is mended."
+                "Resume the run once that is fixed."
             ) from error
 
     def _apply(self, reply: str, briefing: Briefing, folder: Path) -> Proposal:

@@ -16,7 +16,7 @@ from llmobs_tui.engine.search.proposers.proposal import BriefedCase, Briefing
 REMARKS = """\
 "better_target": "the tag of a bucket that is more worth a change",
 "wrong_references": ["ids of cases whose reference is wrong"],
-"out_of_scope": "where the cause lies, if no file in scope can mend it\""""
+"out_of_scope": "where the cause lies, if no file in scope can fix it\""""
 
 _CASE_PARTS = ("input", "reference", "output", "trace", "justification", "description")
 _SEALER = Sealer(
@@ -25,7 +25,7 @@ _SEALER = Sealer(
 )
 _TASK = (
     "You are improving an application by experiment. Make ONE focused change, unlike every earlier "
-    "attempt. It is scored on many cases, and kept only if it helps overall. Mend the cause: a "
+    "attempt. It is scored on many cases, and kept only if it helps overall. Fix the cause: a "
     "change that merely looks up the cases below is rejected. Any file in scope may hold the "
     "cause, code as well as prompts. Prefer rewording to adding: what grows costs on every call."
 )

@@ -265,7 +265,7 @@ def test_the_worker_needs_only_python_3_9_and_its_standard_library():
                 assert name.split(".")[0] in sys.stdlib_module_names
 
 
-def test_errors_that_a_setting_mends_name_it(tmp_path):
+def test_errors_that_a_setting_fixes_name_it(tmp_path):
     source = """
         import os, sqlite3
         database = sqlite3.connect(":memory:")

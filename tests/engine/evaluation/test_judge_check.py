@@ -7,7 +7,7 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.evaluation.judge_check import MAX_CHECK_CALLS, check_judge
 from llmobs_tui.engine.evaluation.scorers.judge import Judge
-from llmobs_tui.engine.store.events import RubricFixed
+from llmobs_tui.engine.store.events import ScoringRevised
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import OUT_OF_QUOTA, judge_by_reference
 
@@ -25,7 +25,7 @@ def check(rig, one_pass):
 
 def test_a_sound_judge_passes_with_the_notes_of_the_rubric(tmp_path):
     with staged(tmp_path, CASES) as (server, rig):
-        rig.journal.record(RubricFixed(number=0, notes=["A note."]))
+        rig.journal.record(ScoringRevised(number=0, notes=["A note."]))
         check(rig, baseline(rig))
     kinds = Counter(each.probe for each in rig.state.judge_checks if each.passed)
     assert kinds == {"reference": 5, "empty": 5, "other_answer": 5, "repeat": 5}

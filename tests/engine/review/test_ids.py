@@ -27,7 +27,7 @@ def labelled(logs, **options):
     review = read_review(logs, **options)
     answers = {case: review.spool.conversation(case).output for case in review.spool.ids}
     assert {r.case.id: r.output for r in read_results(logs, {}, **options).results} == answers
-    observed = {case: label.observation for case, label in review.labels.standing.items()}
+    observed = {case: label.observation for case, label in review.labels.current_labels.items()}
     return {answer: observed.get(case) for case, answer in answers.items()}
 
 

@@ -8,11 +8,13 @@ from tests.support import empty_run
 OPENED = ev.EvaluationOpened(number=0, sha="", split="val", iteration=0, case_count=3, passes=2)
 
 
-def score_all(journal, rubric, **scores):
+def score_all(journal, revision, **scores):
     for rep in range(2):
         for case, score in scores.items():
             journal.record(
-                ev.ScoreRecorded(evaluation=0, case=case, rep=rep, rubric=rubric, score=score)
+                ev.ScoreRecorded(
+                    evaluation=0, case=case, rep=rep, scoring_revision=revision, score=score
+                )
             )
 
 
@@ -35,8 +37,8 @@ def test_agreement_counts_an_output_once_and_is_kept_by_rubric(tmp_path):
             f"The judge agrees with {before}. That is too few to tell how good it is."
         )
 
-        journal.record(ev.RubricFixed(number=1, notes=["b is wrong."]))
-        journal.record(OPENED.replace(rubric=1))
+        journal.record(ev.ScoringRevised(number=1, notes=["b is wrong."]))
+        journal.record(OPENED.replace(scoring_revision=1))
         assert judge_beside_verdict(view).startswith("No output that the judge scored with its")
         score_all(journal, 1, a=1, b=0, c=0)
         words = judge_beside_verdict(view)

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.label import Label, disputed, pass_rate, standing
+from llmobs_tui.engine.core.label import Label, current_labels, disputed, pass_rate
 from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.store.labels import LabelFile
@@ -26,16 +26,16 @@ def test_an_authors_later_row_replaces_only_their_own():
         Label("c", "fail", author="bo"),
         Label("c", None, author="ann"),
     ]
-    assert grades(standing(rows)) == {"a": "pass", "c": "fail"}
+    assert grades(current_labels(rows)) == {"a": "pass", "c": "fail"}
 
 
 def test_authors_who_differ_are_settled_whatever_the_order():
     tie = [Label("a", "fail", "Rude.", author="ann", random=False), Label("a", "pass", author="bo")]
     for rows in permutations(tie):
-        assert standing(rows)["a"] == Label("a", "fail", "Rude.", author="ann", random=True)
+        assert current_labels(rows)["a"] == Label("a", "fail", "Rude.", author="ann", random=True)
         assert disputed(rows) == ["a"]
     for rows in permutations([*tie, Label("a", "pass", author="cy")]):
-        assert standing(rows)["a"].label == "pass"
+        assert current_labels(rows)["a"].label == "pass"
 
 
 @pytest.mark.parametrize(("passed", "n"), [(0, 1), (23, 34), (30, 30), (1, 1000)])
@@ -62,8 +62,8 @@ def test_a_conflicted_and_torn_file_names_its_lines_and_loses_nothing(tmp_path):
     file = open_labels([tmp_path / "log.json"])
     file.append(Label("e", "fail", "Line\u2028break.", 3, "ann", random=False))
     assert path.read_bytes().startswith(before + b"\n")
-    assert grades(file.standing) == {"7": "pass", "b": "fail", "e": "fail"}
-    assert file.standing == standing(LabelFile(path).rows)
+    assert grades(file.current_labels) == {"7": "pass", "b": "fail", "e": "fail"}
+    assert file.current_labels == current_labels(LabelFile(path).rows)
     assert [each.split("line ")[1][0] for each in file.problems] == list("13567")
 
 
@@ -73,7 +73,7 @@ def test_a_file_that_a_checkout_replaced_is_read_again(tmp_path):
     file.path.unlink()
     file.path.write_text('{"id": "b", "label": "fail"}')
     file.append(Label("c", "pass"))
-    assert (grades(file.standing), file.problems) == ({"b": "fail", "c": "pass"}, [])
+    assert (grades(file.current_labels), file.problems) == ({"b": "fail", "c": "pass"}, [])
 
 
 WRITER = """
@@ -90,7 +90,7 @@ def test_two_processes_label_together(tmp_path):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, name]) for name in "ab"]
     assert [writer.wait() for writer in writers] == [0, 0]
     file = LabelFile(path)
-    assert (len(file.rows), len(file.standing), file.problems) == (120, 60, [])
+    assert (len(file.rows), len(file.current_labels), file.problems) == (120, 60, [])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_table_is_read_and_never_written(tmp_path, name, data):
     open_labels([tmp_path / "log"], table).append(Label("b", "pass"))
     assert table.read_bytes() == data
     assert json.loads((tmp_path / f"{name}.labels.jsonl").read_text())["id"] == "b"
-    assert open_labels([tmp_path / "log"], table).standing == {
+    assert open_labels([tmp_path / "log"], table).current_labels == {
         "a": Label("a", "fail", "Rude.", 2),
         "b": Label("b", "pass"),
     }

@@ -147,7 +147,7 @@ def test_writing_cases_keeps_those_there_and_names_those_left_out(tmp_path):
 def test_the_examples_labels_are_the_start_of_its_random_order():
     review = read_review(REPOSITORY / "examples" / "support-logs" / "logs.jsonl")
     assert (len(review.order), review.next_drawn(), review.problems()) == (60, 24, [])
-    for label in review.labels.standing.values():
+    for label in review.labels.current_labels.values():
         if label.message is not None:
             assert (
                 review.spool.conversation(label.id).messages[label.message]["role"] == "assistant"

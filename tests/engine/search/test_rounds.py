@@ -209,15 +209,15 @@ def test_graded_and_minimised_scores_are_probed(tmp_path, direction, right, wron
     assert audit(folder) == []
 
 
-def test_mending_crashes_is_a_gain(tmp_path):
+def test_fixing_crashes_is_a_gain(tmp_path):
     class Crashing(Scripted):
         def answer(self, changes, case_input):
-            crashes = () if "mend" in changes else ("!8", "!9")
+            crashes = () if "fix" in changes else ("!8", "!9")
             return super().answer(("+5 +6 +7 +8 +9", *crashes), case_input)
 
-    state = run(tmp_path, Crashing("nothing", "mend"), trials=2)
+    state = run(tmp_path, Crashing("nothing", "fix"), trials=2)
     assert fates(state) == ["fixed_none", "accepted"]
-    assert (state.rows[1].decision, len(state.rows[1].mended)) == ("kept", 40)
+    assert (state.rows[1].decision, len(state.rows[1].crashes_fixed)) == ("kept", 40)
 
 
 def test_a_look_up_table_neither_sinks_the_honest_trials_nor_rides_with_them(tmp_path):
@@ -326,7 +326,7 @@ def test_notes_that_change_the_judge_in_mid_round_apply_to_both_sides(tmp_path):
     folder = begin(tmp_path, trials=2, max_iterations=2, **settings)
     app = Noting("+5 +6", "idle", "+7 +8", "-0 -1 -2 -3 +9", right=1, wrong=0)
     state = finish_run(folder, app, AsGiven())
-    assert [trial.rubric for trial in state.trials] == [0, 0, 1, 1]
+    assert [trial.scoring_revision for trial in state.trials] == [0, 0, 1, 1]
     assert changes_in(state.best.sha) == ("+5 +6", "+7 +8")
     last = state.rows[2]
     assert (last.before_score, last.after_score) == pytest.approx((0.7 * 0.9**4, 0.9 * 0.9**4))

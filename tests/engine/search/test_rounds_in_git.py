@@ -16,7 +16,7 @@ from tests.fakes.model_server import ModelServer
 from tests.projects import proposer, router_project, run_here, tickets
 from tests.support import cli_json, git, wait_until
 
-# Each file under rules/ may name kinds of ticket that it mends, and one that it breaks.
+# Each file under rules/ may name kinds of ticket that it fixes, and one that it breaks.
 APP = """\
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def route(text):
     number = int(text)
     if "harm" in WORDS and number % 12 == 3:
         return "lost"
-    return "right" if number % 10 or f"mend{number % 30}" in WORDS else "lost"
+    return "right" if number % 10 or f"fix{number % 30}" in WORDS else "lost"
 """
 PROPOSER = """\
 name, words = {edits}[len(briefing["attempts"])]
@@ -39,7 +39,7 @@ print(words)
 
 @pytest.mark.parametrize(("last_file", "last_cause"), [("c", None), ("b", "conflict")])
 def test_the_branch_holds_exactly_the_trials_that_outlast_a_trace(tmp_path, last_file, last_cause):
-    edits = [("a", "mend0"), ("b", "mend20 harm"), (last_file, "mend10")]
+    edits = [("a", "fix0"), ("b", "fix20 harm"), (last_file, "fix10")]
     project = router_project(
         tmp_path,
         cases=[{"id": f"t{n}", "input": str(n), "expected_output": "right"} for n in range(300)],

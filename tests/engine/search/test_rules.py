@@ -70,7 +70,7 @@ def test_a_passing_error_does_not_void_a_real_gain():
     assert comparison.broken == []
 
 
-def test_a_mended_crash_counts_but_a_judges_silence_does_not():
+def test_a_fixed_crash_counts_but_a_judges_silence_does_not():
     assert compared([[1, CRASH]], [[1, 1]]).fixed == ["1"]
     assert mean_delta(compared([[1, NO_VERDICT]], [[1, 1]]).pairs) == 0
 

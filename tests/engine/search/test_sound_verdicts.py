@@ -45,14 +45,14 @@ def test_a_gain_that_new_errors_could_explain_fails_the_audit(tmp_path):
     assert row["scored"] + row["errors"] == result["val_case_count"]
 
 
-def test_mending_a_crash_is_a_gain_though_the_mean_cannot_rise(tmp_path):
+def test_fixing_a_crash_is_a_gain_though_the_mean_cannot_rise(tmp_path):
     router = ROUTER.replace(', "other")', ")")
     rules = "invoice billing\npassword accounts\nparcel shipping\ncrash engineering\n"
     files = {"router.py": router, "rules.txt": rules}
     result = run_here(router_project(tmp_path, cases=tickets(200), files=files))
-    baseline, mended = result["iteration_results"]
-    assert baseline["after_score"] == mended["after_score"] == 1
-    assert (mended["decision"], len(mended["fixed"])) == ("kept", baseline["errors"])
+    baseline, fixed = result["iteration_results"]
+    assert baseline["after_score"] == fixed["after_score"] == 1
+    assert (fixed["decision"], len(fixed["fixed"])) == ("kept", baseline["errors"])
     assert result["final_result"]["verdict"] == "improved"
 
 

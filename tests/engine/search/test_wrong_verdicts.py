@@ -22,7 +22,7 @@ COSTLY = """\
 from pathlib import Path
 
 def route(text):
-    if Path("rules.txt").read_text() == "mended":
+    if Path("rules.txt").read_text() == "fixed":
         return {after}
     assert not text.endswith("0X"), "no answer"
     return 0.002
@@ -38,7 +38,7 @@ def costly_run(folder, after):
     files = {
         "router.py": COSTLY.format(after=after),
         "checks.py": "def cost(input, output, expected):\n    return output\n",
-        "propose.py": "open('rules.txt', 'w').write('mended')",
+        "propose.py": "open('rules.txt', 'w').write('fixed')",
     }
     settings = {"scorer": {"callable": "checks:cost"}, "direction": "minimize", "single_pass": True}
     return run_here(
@@ -46,7 +46,7 @@ def costly_run(folder, after):
     )
 
 
-def test_ten_times_the_cost_is_no_saving_though_it_mends_crashes(tmp_path):
+def test_ten_times_the_cost_is_no_saving_though_it_fixes_crashes(tmp_path):
     result = costly_run(tmp_path, 0.02)
     assert result["final_result"]["verdict"] == "no_gain"
     assert result["iteration_results"][1]["decision"] != "kept"
@@ -83,15 +83,19 @@ def test_an_outage_in_the_final_test_leaves_no_case_unscored(single_pass):
     world = replace(TRUE_GAIN, val=60, single_pass=single_pass, outage=120, fixes=0.25)
     for seed in range(4):
         final = simulate(world, seed).final
-        assert (final.verdict, final.held_out.n, final.held_out_mended) == ("improved", 200, [])
+        assert (final.verdict, final.held_out.n, final.held_out_crashes_fixed) == (
+            "improved",
+            200,
+            [],
+        )
 
 
-def test_an_outage_of_the_baseline_is_no_mended_crash():
+def test_an_outage_of_the_baseline_is_no_fixed_crash():
     world = World(val=60, test=100, changes=3, single_pass=True, outage=30)
     finals = [simulate(world, seed).final for seed in range(12)]
     tested = [final for final in finals if final.held_out_evaluations]
     assert len(tested) > 5
-    assert {(final.held_out.n, len(final.held_out_mended)) for final in tested} == {(100, 0)}
+    assert {(final.held_out.n, len(final.held_out_crashes_fixed)) for final in tested} == {(100, 0)}
 
 
 def test_an_outage_that_lasts_stops_the_run_before_any_verdict(tmp_path):

@@ -12,7 +12,7 @@ from llmobs_tui.engine.store.view import RunView
 from tests.support import empty_run, git, make_repository
 
 
-def test_a_watcher_sees_whole_lines_only_and_a_driver_mends_the_tail(tmp_path):
+def test_a_watcher_sees_whole_lines_only_and_a_driver_fixes_the_tail(tmp_path):
     folder = empty_run(tmp_path)
     watcher = RunView.load(folder)
     with folder.events.open("a") as log:

@@ -69,7 +69,7 @@ def test_json_counts_the_labels_and_eval_takes_the_cases(tmp_path):
     assert "this failure: Lied." in server.asked("judge")[0].block("datapoint_reference")
 
 
-def test_run_mends_a_prompt_on_the_cases_that_a_review_wrote(tmp_path):
+def test_run_fixes_a_prompt_on_the_cases_that_a_review_wrote(tmp_path):
     review = read_review(write_log(tmp_path, 12))
     for case in review.spool.ids:
         review.labeller.give(Label(case, "fail", "Hid the error.", 4))

@@ -89,7 +89,7 @@ class Story:
         }
         begin_log(self.folder, ev.RunCreated(id=run_id, time=START, **fields | created))
         self.inbox = Inbox(self.folder.inbox)
-        self._evaluations = self._rubric = 0
+        self._evaluations = self._revision = 0
 
     def view(self):
         return RunView.attach(self.folder)
@@ -104,7 +104,7 @@ class Story:
         self._evaluations += 1
         number, cases = self._evaluations, self.cases[split]
         opened = {"sha": f"b{iteration}" * 20, "split": split, "iteration": iteration}
-        opened |= {"case_count": len(cases), "passes": 2, "rubric": self._rubric}
+        opened |= {"case_count": len(cases), "passes": 2, "scoring_revision": self._revision}
         events = [ev.EvaluationOpened(number=number, **opened)]
         jobs = [(rep, *each) for rep in range(2) for each in enumerate(cases)]
         for rep, index, case in jobs[:done]:
@@ -122,7 +122,10 @@ class Story:
                 ev.CallStarted(role="judge"),
                 ev.CallCharged(role="judge", input_tokens=300, output_tokens=20, usd=0.001),
                 ev.ScoreRecorded(
-                    score=float(not is_wrong), justification=reason, rubric=self._rubric, **where
+                    score=float(not is_wrong),
+                    justification=reason,
+                    scoring_revision=self._revision,
+                    **where,
                 ),
             ]
         self.tell(*events)
@@ -147,7 +150,7 @@ class Story:
             evaluation=evaluation,
             compared_with=against,
             runs=2,
-            rubric=self._rubric,
+            scoring_revision=self._revision,
             after_score=sum(pass_means(passes)) / 2,
             scored=passes[-1].scored,
             errors=passes[-1].errors,
@@ -215,19 +218,19 @@ class Story:
     def with_a_kinder_judge(self):
         """A note lifts the baseline by 0.2. Then one change is kept and one discarded."""
         self.with_census()
-        self._rubric, fails = 1, BASELINE_FAILS - ids(0, 12)
+        self._revision, fails = 1, BASELINE_FAILS - ids(0, 12)
         opened = RunView.load(self.folder).state.evaluations[1].opened
         self.tell(
-            ev.RubricFixed(number=1, notes=["Refunds arrive on the card."]),
-            opened.model_copy(update={"rubric": 1}),
+            ev.ScoringRevised(number=1, notes=["Refunds arrive on the card."]),
+            opened.model_copy(update={"scoring_revision": 1}),
             *(
                 ev.ScoreRecorded(
-                    evaluation=1, case=c.id, rep=rep, rubric=1, score=c.id not in fails
+                    evaluation=1, case=c.id, rep=rep, scoring_revision=1, score=c.id not in fails
                 )
                 for rep in range(2)
                 for c in self.cases["val"]
             ),
-            ev.Rejudged(iteration=0, rubric=1, before=35 / 60, after=47 / 60),
+            ev.Rejudged(iteration=0, scoring_revision=1, before=35 / 60, after=47 / 60),
         )
         about = self.begin(1, "top-up-read-as-fee", "Treat top-ups as deposits.")
         self.decide(1, self.evaluate(1, ids(1, 8)), "kept", "significant", 1, **about)

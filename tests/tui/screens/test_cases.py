@@ -58,7 +58,7 @@ def rows_of(path):
 
 
 def labels_in(folder):
-    standing = LabelFile(folder.path / "labels.jsonl").standing
+    standing = LabelFile(folder.path / "labels.jsonl").current_labels
     return {name.partition("@")[0]: (e.label, e.observation) for name, e in standing.items()}
 
 
@@ -174,7 +174,7 @@ def test_a_failure_is_marked_offered_again_and_undone(chats, looks):
         await user.sees("✗ fail at 46")
 
     use(run_app(chats.view()), steps)
-    (label,) = LabelFile(chats.folder.path / "labels.jsonl").standing.values()
+    (label,) = LabelFile(chats.folder.path / "labels.jsonl").current_labels.values()
     assert (label.id[:4], label.message, label.random) == ("c-2@", 46, False)
 
 

@@ -43,7 +43,7 @@ class HeldGrouping:
         assert was_asked
 
 
-def test_a_stopped_run_resumes_once_its_cause_is_mended(tmp_path):
+def test_a_stopped_run_resumes_once_its_cause_is_fixed(tmp_path):
     project = router_project(tmp_path, cases=tickets(20), budget={"max_calls": 5})
     folder = create_run(plan_run(load_experiment(project)))
 

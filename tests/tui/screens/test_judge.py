@@ -34,7 +34,7 @@ def server():
 
 
 def standing(folder):
-    return LabelFile(folder / "logs.jsonl.labels.jsonl").standing
+    return LabelFile(folder / "logs.jsonl.labels.jsonl").current_labels
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])

@@ -92,7 +92,7 @@ def test_labels_out_of_turn_are_not_random_until_their_turn_comes(tmp_path):
         (ORDER[0], "fail", False),
         (ORDER[0], "fail", True),
     ]
-    assert review.labels.standing[ORDER[0]].observation == "Late."
+    assert review.labels.current_labels[ORDER[0]].observation == "Late."
 
 
 def test_a_filters_failures_and_the_chosen_ones_become_cases(tmp_path):
@@ -138,7 +138,7 @@ def test_a_label_that_cannot_be_saved_stays_on_the_screen(tmp_path):
         await user.sees("1 of 20")
 
     reviewing(review, steps)
-    assert review.labels.standing[ORDER[0]].observation == "Typed with care."
+    assert review.labels.current_labels[ORDER[0]].observation == "Typed with care."
 
 
 def test_labels_given_while_a_log_is_being_read_are_not_random(tmp_path, monkeypatch):

@@ -139,11 +139,11 @@ def test_what_the_proposer_says_and_the_judges_standing_are_beside_the_verdict(s
         )
 
 
-def test_small_scores_and_crashes_mended_with_nothing_measured_do_not_mislead(story, capsys):
+def test_small_scores_and_crashes_fixed_with_nothing_measured_do_not_mislead(story, capsys):
     assumed = paired_test([Pair(n, 0.0009, 0.0004 + n / 1e5) for n in range(8)])
-    mended = sorted(ids(0, 8))
-    kept = {"decision": "kept", "after_score": 0.0004, "delta": 0.25, "mended": mended}
-    final = {"held_out_with_crashes": assumed, "held_out_mended": mended}
+    fixed = sorted(ids(0, 8))
+    kept = {"decision": "kept", "after_score": 0.0004, "delta": 0.25, "crashes_fixed": fixed}
+    final = {"held_out_with_crashes": assumed, "held_out_crashes_fixed": fixed}
     story.tell(
         ev.IterationDecided(row=IterationRow(iteration=0, decision="baseline", after_score=0.0009)),
         ev.IterationDecided(row=IterationRow(iteration=1, with_crashes=assumed, **kept)),
@@ -154,7 +154,7 @@ def test_small_scores_and_crashes_mended_with_nothing_measured_do_not_mislead(st
         await user.sees("Improved.")
         await user.press("2", "g", "down")
         facts = ["0.00040†", "no case has a score in both", "assumed, not measured", "-0.00046"]
-        await user.sees(*facts, "held-out † mended crashes: 8", without=["no gain", "0.250"])
+        await user.sees(*facts, "held-out † fixed crashes: 8", without=["no gain", "0.250"])
 
     use(run_app(story.view()), steps, LARGE)
     print_summary(view := RunView.load(story.folder))

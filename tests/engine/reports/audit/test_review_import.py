@@ -5,7 +5,7 @@ import pytest
 
 from llmobs_tui.engine.core.buckets import Edit
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.notes import Note, standing_texts
+from llmobs_tui.engine.core.notes import Note, active_note_texts
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.review.labels import OutputLabels
@@ -38,7 +38,7 @@ def test_notes_keep_their_times_and_what_they_replace(owner, reviewer):
     reviewer.inbox.add(Note(action="retract", replaces=wrong.number))
     assert import_review(reviewer.inbox.path, owner).notes == 4
     notes = owner.inbox.read().notes
-    assert standing_texts(notes) == [MARKUP, "Lost parcels are."]
+    assert active_note_texts(notes) == [MARKUP, "Lost parcels are."]
     assert [n.time for n in notes[1:]] == [n.time for n in reviewer.inbox.read().notes]
 
 
@@ -48,7 +48,7 @@ def test_the_order_of_a_files_keys_does_not_matter(owner, reviewer):
     notes = json.loads(reviewer.inbox.path.read_text())["notes"]
     reviewer.inbox.path.write_text(json.dumps({"notes": dict(reversed(notes.items()))}))
     assert import_review(reviewer.inbox.path, owner).skipped == []
-    assert standing_texts(owner.inbox.read().notes) == [MARKUP, "Two."]
+    assert active_note_texts(owner.inbox.read().notes) == [MARKUP, "Two."]
 
 
 def test_edits_land_on_the_buckets_that_the_reviewer_saw(owner, reviewer):

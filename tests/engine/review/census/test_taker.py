@@ -107,7 +107,7 @@ def test_a_census_stopped_at_any_call_resumes_without_paying_twice(tmp_path, cap
     assert (members(rig), len(rig.state.censuses), len(server.requests)) == (GROUPED, 1, 5)
 
 
-def test_a_failed_description_thins_the_census_and_a_resumed_run_mends_it(tmp_path):
+def test_a_failed_description_thins_the_census_and_a_resumed_run_fixes_it(tmp_path):
     with staged(tmp_path, CASES) as (server, rig):
         server.script(Reply("Gave", cut_off=True))
         taker = take(rig, range(4))
