@@ -71,10 +71,6 @@ class Job(ABC):
 
     kind: ClassVar[str]  # as in the folder's first event
     noun: ClassVar[str]
-    searches: ClassVar[bool] = False  # it tries changes, and ends in a verdict
-    resumes: ClassVar[bool] = True
-    is_census: ClassVar[bool] = False  # a census request resumes the whole job
-    describes_on_request: ClassVar[bool] = False  # failures are counted, and described only then
     screen: ClassVar[str] = "run"
     pages: ClassVar[Sequence[str]] = ("Overview", "Cases", "Details", "Checks")  # of that screen
 
@@ -163,7 +159,8 @@ def drive(
     """
     with Journal.open(folder) as journal:
         job = job or job_of(journal.view)
-        is_aside = census_only and not job.is_census
+        # Census requests are all the work that a job on logs has left, so they also finish it.
+        is_aside = census_only and journal.state.calls_app
         driver = Driver(
             journal,
             job.prepare(journal, census_only=is_aside),

@@ -1,61 +1,56 @@
-"""What a config would do and cost, for a person to confirm, and then its start."""
+"""Before a job starts: what it would do and cost, and a trial of its set-up on one case."""
 
 import os
-import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from llmobs_tui.engine.apps.baseline import find_leaks
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import Experiment, parse_experiment, read_config_text
+from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.template import toml_value
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.files import write_atomically
-from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
-from llmobs_tui.engine.jobs.doctor import try_one_case
+from llmobs_tui.engine.core.values import Json, Record, as_text, counted, shorten
+from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
+from llmobs_tui.engine.evaluation.evaluate import evaluate, scoring_calls, snapshot_judge_notes
+from llmobs_tui.engine.jobs.assembly import assemble_scoring, open_census
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, create_evaluation, plan_evaluation
-from llmobs_tui.engine.jobs.prepare import RunPlan, create_run, plan_run
-from llmobs_tui.engine.jobs.run import drive
+from llmobs_tui.engine.jobs.prepare import RunPlan, create_run, describe_run, plan_run
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.dialects import Tokens
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
+from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports.wording import dollars
-from llmobs_tui.engine.search.estimate import scoring_calls
-from llmobs_tui.engine.store.events import Noticed
+from llmobs_tui.engine.search.estimate import Estimate
+from llmobs_tui.engine.store.folder import new_folder
+from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.view import RunView
 
 _ASSUMED_CALL = Tokens(input=1000, output=200)
-_OUTPUT_SHOWN = 120
+_OUTPUT_CHARS = 120
 
 
 @dataclass(frozen=True)
 class Plan:
-    experiment: Experiment
+    """For a person to confirm."""
+
+    work: RunPlan | EvaluationPlan
     cases: list[tuple[str, str]]
     calls: dict[str, int]  # by role
     usd: dict[str, float]  # for the roles whose price is known
     total: str
-    files: list[str]  # that may change
-    notices: list[Noticed]
-    work: RunPlan | EvaluationPlan
+    files: Sequence[str] = ()  # that may change
+    proposals: str = ""
 
     @property
-    def proposals_in_words(self) -> str:
-        """A command's or a person's proposals are no calls of ours, and may cost the most."""
-        if not isinstance(self.work, RunPlan):
-            return ""
-        kind = self.experiment.config.proposer.resolved_kind
-        by = {"command": "your command, whose cost is not counted here", "human": "you"}
-        return f"Up to {self.work.estimate.proposals:,}, each made by {by.get(kind, 'the model')}."
-
-    @property
-    def calls_in_words(self) -> list[tuple[str, str]]:
-        width = len(f"{max(self.calls.values(), default=0):,}")
-        prices = {role: f"  about {dollars(usd)}" for role, usd in self.usd.items()}
-        return [(role, f"{n:>{width},}{prices.get(role, '')}") for role, n in self.calls.items()]
-
-    @property
-    def cost_in_words(self) -> str:
+    def cost(self) -> str:
         if not self.usd:
             return "No price is known for these calls."
         unknown = [role for role in self.calls if role not in self.usd]
@@ -68,17 +63,16 @@ class Plan:
     @property
     def settings(self) -> list[tuple[str, str]]:
         """Defaults included: each key with its value in TOML, and each table with none."""
-        return list(_settings(self.experiment.config.model_dump(mode="json")))
+        return list(_settings(self.work.experiment.config.model_dump(mode="json")))
 
     def fetch_models(self, progress: Progress) -> None:
-        for model in embedded_models(self.experiment.config.model, self.experiment.model_roles):
+        experiment = self.work.experiment
+        for model in embedded_models(experiment.config.model, experiment.model_roles):
             fetch(model, progress)
 
     def try_case(self) -> str:
-        """Says what one case came to. Raises `InputError` with the cause where it got no score."""
-        if isinstance(self.work, EvaluationPlan):
-            return _evaluate_one_case(self.work)
-        check = try_one_case(self.work)
+        """Say what one case scored. Raises `InputError` with the cause if it got no score."""
+        (check,), _ = _try_out(self.work, _try_case)
         if check.level == "error":
             raise InputError(check.message)
         return check.message
@@ -92,50 +86,36 @@ class Plan:
 def make_plan(path: Path, text: str | None, searches: bool) -> Plan:
     """Of `text` as if it were saved at `path`, or else of that file. Writes and spends nothing."""
     experiment = parse_experiment(text or read_config_text(path), path, searches=searches)
-    return _of_run(experiment) if searches else _of_evaluation(experiment)
+    return (
+        _of_run(plan_run(experiment)) if searches else _of_evaluation(plan_evaluation(experiment))
+    )
 
 
-def _of_evaluation(experiment: Experiment) -> Plan:
-    plan = plan_evaluation(experiment)
-    calls = {role: n for role, n in scoring_calls(experiment.config, len(plan.cases)).items() if n}
-    cases = [("scored", f"{len(plan.cases):,}, in one pass")]
-    if plan.opened:
-        cases.append(("held out", f"{len(plan.opened):,} of them are a run's test cases"))
-    usd = _priced(experiment, calls)
-    return Plan(experiment, cases, calls, usd, f"{plan.calls:,}", [], plan.notices, plan)
-
-
-def _evaluate_one_case(plan: EvaluationPlan) -> str:
-    """A validation case where there is one, in an evaluation that is then thrown away."""
-    sealed = {case.id for case in plan.opened}
-    case = next((each for each in plan.cases if each.id not in sealed), plan.cases[0])
-    folder = create_evaluation(replace(plan, cases=[case], opened=[]))
-    try:
-        view = drive(folder, experiment=plan.experiment)
-        passes = [each.passes[0] for each in view.state.evaluations.values()]
-        result = view.failure(passes[0], case.id) if passes else None
-    finally:
-        shutil.rmtree(folder.path, ignore_errors=True)
-    if result is None or result.score is None:
-        raise InputError(view.state.status_reason or f"{case.id} got no score.")
-    output = shorten(as_text(result.output), _OUTPUT_SHOWN)
-    return f"{case.id} gave {output!r}, which scored {result.score:g}."
-
-
-def _of_run(experiment: Experiment) -> Plan:
-    run = plan_run(experiment)
-    calls, iterations = run.estimate.by_role, experiment.config.max_iterations
+def _of_run(run: RunPlan) -> Plan:
+    config, estimate = run.experiment.config, run.estimate
     cases = [
         ("validation", f"{len(run.val):,}"),
         ("held out", f"{len(run.test):,}, sealed until the end"),
     ]
-    total = f"about {run.estimate.total:,} in {counted(iterations, 'iteration')}"
-    usd = _priced(experiment, calls)
-    return Plan(experiment, cases, calls, usd, total, run.files, run.notices, run)
+    total = f"about {estimate.total:,} in {counted(config.max_iterations, 'iteration')}"
+    by = {"command": "your command, whose cost is not counted here", "human": "you"}
+    proposer = by.get(config.proposer.resolved_kind, "the model")
+    proposals = f"Up to {estimate.proposals:,}, each made by {proposer}."
+    usd = _priced(run.experiment, estimate.by_role)
+    return Plan(run, cases, estimate.by_role, usd, total, run.files, proposals)
+
+
+def _of_evaluation(plan: EvaluationPlan) -> Plan:
+    by_role = scoring_calls(plan.experiment.config, len(plan.cases))
+    calls = {role: count for role, count in by_role.items() if count}
+    cases = [("scored", f"{len(plan.cases):,}, in one pass")]
+    if plan.opened:
+        cases.append(("held out", f"{len(plan.opened):,} of them are a run's test cases"))
+    return Plan(plan, cases, calls, _priced(plan.experiment, calls), f"{plan.calls:,}")
 
 
 def save_config(path: Path, text: str) -> None:
-    """A file that is there is kept beside it, with .bak after its name."""
+    """An existing file is kept beside it, with .bak after its name."""
     if path.exists():
         os.replace(path, f"{path}.bak")
     write_atomically(path, text)
@@ -171,3 +151,128 @@ def _present(value: Json) -> Json:
     if isinstance(value, dict):
         return {name: _present(each) for name, each in value.items() if each is not None}
     return [_present(each) for each in value] if isinstance(value, list) else value
+
+
+class Check(Record):
+    name: str
+    level: Literal["ok", "warning", "error"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    checks: list[Check]
+    estimate: Estimate | None = None
+    calls_made: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return all(check.level != "error" for check in self.checks)
+
+
+def diagnose(experiment: Experiment) -> Diagnosis:
+    """Leaves no run, branch or worktree behind."""
+    checks = [_ok("config", f"{experiment.path.name} is valid.")]
+    try:
+        plan = plan_run(experiment)
+        sha = plan.baseline.commit()
+    except ExpectedError as error:
+        return Diagnosis([*checks, _error("setup", error.message)])
+    tried, calls = _try_out(plan, _try_case, _try_models)
+    checks += [*_planned(plan, sha), *tried, *_try_destinations(plan.experiment)]
+    return Diagnosis(checks, plan.estimate, calls)
+
+
+def _try_out(
+    plan: RunPlan | EvaluationPlan, *steps: Callable[[Experiment, Driver], AsyncIterator[Check]]
+) -> tuple[list[Check], int]:
+    """The steps' checks and the count of calls, from a temporary folder with one case."""
+    if isinstance(plan, RunPlan):
+        case, sha = plan.val[0], plan.baseline.commit()
+    else:
+        held_out = {case.id for case in plan.opened}
+        case, sha = min(plan.cases, key=lambda case: case.id in held_out), None
+    checks: list[Check] = []
+
+    async def work(driver: Driver) -> None:
+        for step in steps:
+            checks.extend([check async for check in step(plan.experiment, driver)])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = new_folder(Path(scratch))
+        write_cases(folder, "val", [case])
+        begin_log(folder, describe_run(folder, plan.experiment, plan.repo, sha))
+        with Journal.open(folder) as journal:
+            if failure := Driver(journal, BudgetConfig()).run(work):
+                raise failure
+    return checks, journal.state.calls
+
+
+def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
+    yield _ok("data", f"{counted(len(plan.val), 'validation case')}, {len(plan.test):,} held out.")
+    yield _ok("files", shorten(", ".join(plan.files), 300))
+    if backend := plan.corpus.backend:
+        yield _ok("datadog", f"Reached through {backend.backend_used}.")
+    for notice in (*plan.notices, *find_leaks(plan.repo, plan.experiment, sha, plan.test)):
+        level: Literal["ok", "warning"] = "warning" if notice.level == "warning" else "ok"
+        yield Check(name="note", level=level, message=notice.message)
+
+
+async def _try_case(experiment: Experiment, driver: Driver) -> AsyncIterator[Check]:
+    view = driver.journal.view
+    (case,) = view.cases().values()
+    try:
+        async with assemble_scoring(experiment, driver, lambda _: experiment) as (run, _):
+            snapshot_judge_notes(run)
+            evaluation = await evaluate(run, view.state.versions[0], [case], on_errors="keep")
+    except ExpectedError as error:
+        yield _error("one case", error.message)
+        return
+    result = view.failure(evaluation.passes[0], case.id)
+    if result.score is None:
+        yield _error("one case", f"{case.id} got no score: {result.justification}")
+    else:
+        output = shorten(as_text(result.output), _OUTPUT_CHARS)
+        yield _ok("one case", f"{case.id} gave {output!r}, which scored {result.score:g}.")
+
+
+async def _try_models(experiment: Experiment, driver: Driver) -> AsyncIterator[Check]:
+    config = experiment.config
+    await driver.meter.wait_while_paused()  # a stop must not show as a failed check
+    roles_by_model: dict[str, list[Role]] = {}
+    for role in config.model_roles:
+        assert config.model is not None
+        roles_by_model.setdefault(config.model.for_role(role).model_dump_json(), []).append(role)
+    async with open_census(experiment, driver) as (_, models):
+        for roles in roles_by_model.values():
+            yield await _try_model(models, roles)
+
+
+async def _try_model(models: Models, roles: list[Role]) -> Check:
+    model, serves = models.for_role(roles[0]), ", ".join(roles)
+    if models.is_embedded(roles[0]):
+        return _ok("model", f"The embedded model is installed ({serves}).")
+    try:
+        await model.ask(ChatRequest.of("Answer with the one word: ready"))
+    except ExpectedError as error:
+        return _error("model", f"{serves}: {error.message}")
+    return _ok("model", f"{model.label} answers at {models.address(roles[0])} ({serves}).")
+
+
+def _try_destinations(experiment: Experiment) -> Iterator[Check]:
+    """An empty batch tries the address and the key, and leaves nothing in Datadog."""
+    if experiment.config.export is None:
+        return
+    for destination in resolve_destinations(experiment.config.export.destinations, experiment.env):
+        if cause := try_destination(destination, experiment.env):
+            yield _error("export", f"{destination.name}: {cause}")
+        else:
+            yield _ok("export", f"{destination.name} answers.")
+
+
+def _ok(name: str, message: str) -> Check:
+    return Check(name=name, level="ok", message=message)
+
+
+def _error(name: str, message: str) -> Check:
+    return Check(name=name, level="error", message=message)

@@ -99,16 +99,8 @@ def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
         *baseline.notices,
         *_split_warnings(experiment, val, test),
     ]
-    is_over = config.budget.max_calls is not None and estimate.total > config.budget.max_calls
-    if is_over and config.search:
+    if config.budget.max_calls is not None and estimate.total > config.budget.max_calls:
         notices.append(_budget_plan(config, estimate, len(val)))
-    elif is_over:
-        message = (
-            f"A whole run needs {estimate}, which exceeds the budget of max_calls = "
-            f"{config.budget.max_calls:,}. It will stop short, keeping {estimate.final_test:,} "
-            "back for the final test."
-        )
-        notices.append(Noticed(key="estimate", message=message))
     return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices, memory)
 
 

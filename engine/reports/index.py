@@ -22,7 +22,7 @@ from llmobs_tui.engine.reports.versions import best_scores, versions
 from llmobs_tui.engine.reports.wording import provenance_of, spending_of
 from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews
-from llmobs_tui.engine.store.folder import SUBFOLDERS, RunFolder, list_runs
+from llmobs_tui.engine.store.folder import ANY_KIND, RunFolder, list_runs
 from llmobs_tui.engine.store.kinds import KINDS
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
@@ -74,7 +74,7 @@ class RunSummary:
 
 def summarize_runs(start: Path) -> list[RunSummary]:
     """Every kind of folder in the repository around `start`, newest first. No log is folded."""
-    folders = list_runs(start, *SUBFOLDERS)
+    folders = list_runs(start, ANY_KIND)
     runs = [_summary(each, _last_change(each), each.is_driven()) for each in folders]
     reviews = [_review(*each) for each in list_reviews(start).items()]
     return sorted(runs + reviews, key=lambda run: run.time, reverse=True) if reviews else runs

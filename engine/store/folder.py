@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -19,7 +19,8 @@ from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.values import Json
 
 HOME = ".auto_experiment"
-SUBFOLDERS = ("runs", "censuses", "comparisons", "evaluations", "judges")
+ANY_KIND = "*"  # in place of a subfolder
+SUBFOLDERS = (ANY_KIND,)
 _IGNORE_ALL = "*\n"
 
 
@@ -147,10 +148,9 @@ def new_folder(start: Path, subfolder: str = "runs") -> RunFolder:
     return RunFolder(path)
 
 
-def list_runs(start: Path, *subfolders: str) -> list[RunFolder]:
-    """Newest first, from `runs` unless other subfolders are named."""
-    places = (home_of(start) / subfolder for subfolder in subfolders or ["runs"])
-    logs = (log for place in places for log in place.glob("*/events.jsonl"))
+def list_runs(start: Path, subfolder: str = "runs") -> list[RunFolder]:
+    """Newest first."""
+    logs = home_of(start).glob(f"{subfolder}/*/events.jsonl")
     runs = [RunFolder(log.parent) for log in logs if log.stat().st_size]
     return sorted(runs, key=lambda run: (run.began, run.path.name), reverse=True)
 
@@ -161,18 +161,18 @@ def find_run(name: str | Path | None, start: Path, *, of_any_kind: bool = False)
     With `of_any_kind`, that may also be a census, a comparison or the like. A named one always may.
     """
     if name is None:
-        return _newest_run_of(start, SUBFOLDERS if of_any_kind else ["runs"])
-    for path in (start / name, *(home_of(start) / each / name for each in SUBFOLDERS)):
+        return _newest_run_of(start, ANY_KIND if of_any_kind else "runs")
+    for path in (start / name, *(each / name for each in home_of(start).glob(ANY_KIND))):
         if RunFolder(path).events.is_file():
             return RunFolder(path.resolve())
     newest = ", ".join(run.path.name for run in list_runs(start)[:3]) or "none"
     raise InputError(f"{name} is no run id or run folder. Newest runs here: {newest}.")
 
 
-def _newest_run_of(start: Path, subfolders: Sequence[str]) -> RunFolder:
+def _newest_run_of(start: Path, subfolder: str) -> RunFolder:
     """The services of one repository share a home, and must not be given each other's runs."""
     home = home_of(start)
-    runs = [(run, run.config_folder) for run in list_runs(start, *subfolders)]
+    runs = [(run, run.config_folder) for run in list_runs(start, subfolder)]
     if not runs:
         raise InputError(f"There are no runs in {home}. Start one with `llmobs-tui run`.")
     here = start.resolve().relative_to(home.parent)

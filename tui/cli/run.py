@@ -1,25 +1,90 @@
-"""`llmobs-tui run`."""
+"""`doctor`, `run`, `resume` and `apply`."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.jobs.memory import Memory
+from llmobs_tui.engine.jobs.planning import diagnose
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.jobs.run import known_job
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.folder import find_run
-from llmobs_tui.tui.cli.download import fetch_embedded_models
-from llmobs_tui.tui.cli.follow import run_and_show
-from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
+from llmobs_tui.engine.store.settings import current_experiment
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.cli.census import show_census
+from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_for_roles, fetch_with_progress
+from llmobs_tui.tui.cli.evaluate import show_scorecard
+from llmobs_tui.tui.cli.follow import follow, run_and_show
+from llmobs_tui.tui.cli.judge import show_check, show_rubric_run
+from llmobs_tui.tui.cli.output import (
+    Exit,
+    opens_screen,
+    output_options,
+    print_json,
+    print_text,
+    say,
+)
+
+_config_argument = click.argument(
+    "config_path", metavar="[CONFIG]", default="experiment.toml", type=click.Path(path_type=Path)
+)
+
+
+@click.command(epilog="Example: llmobs-tui doctor")
+@_config_argument
+@output_options
+def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
+    """Check config, data, app, model and Datadog access, and say what a run will cost in calls.
+
+    It runs one case end to end, and makes one small call to each service.
+    """
+    experiment = _load_for_doctor(config_path)
+    fetch_embedded_models(experiment.config)
+    found = diagnose(experiment)
+    estimate = found.estimate
+    if as_json:
+        print_json(
+            {
+                "ok": found.ok,
+                "checks": [check.model_dump() for check in found.checks],
+                "estimate": estimate and {"calls": estimate.total, "by_role": estimate.by_role},
+                "calls_made": found.calls_made,
+            }
+        )
+    else:
+        for check in found.checks:
+            message = check.message.replace("\n", "\n" + " " * 18)
+            print_text(f"{check.level:8}{check.name:10}{message}")
+        if estimate:
+            print_text(
+                f"\nA run of every iteration will make {estimate}. Retries and noisy scores add "
+                f"to that. This check made {counted(found.calls_made, 'call')}."
+            )
+    return Exit.DONE if found.ok else Exit.FELL_SHORT
+
+
+def _load_for_doctor(path: Path) -> Experiment:
+    try:
+        return load_experiment(path)
+    except InputError as for_a_run:
+        try:
+            load_experiment(path, searches=False)
+        except InputError:
+            raise for_a_run from None
+        raise InputError(
+            f"{for_a_run.message} `doctor` checks a run. For `llmobs-tui eval` this config is "
+            "enough, and that checks it before it spends."
+        ) from None
 
 
 @click.command(epilog="Example: llmobs-tui run evals/experiment.toml --headless")
-@click.argument(
-    "config_path", metavar="[CONFIG]", default="experiment.toml", type=click.Path(path_type=Path)
-)
+@_config_argument
 @click.option(
     "--reuse", is_flag=True, help="Take over an earlier run's baseline where nothing has changed."
 )
@@ -54,3 +119,66 @@ def run(config_path: Path, reuse: bool, earlier: str | None, headless: bool, as_
     # The driver reads the cases from the run folder, and two copies of a large set add up.
     del plan
     return run_and_show(folder, headless=headless, as_json=as_json, experiment=experiment)
+
+
+@click.command(epilog="Example: llmobs-tui resume --finish")
+@click.argument("run", required=False)
+@click.option("--finish", is_flag=True, help="Try no more changes: go straight to the final test.")
+@output_options
+def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit:
+    """Go on with a run, census or evaluation that was stopped or killed.
+
+    RUN is an id or folder, and defaults to the newest. Budgets, limits and connections are read
+    from experiment.toml again.
+    """
+    folder = find_run(run, Path.cwd(), of_any_kind=True)
+    state = RunView.load(folder).state
+    if job := known_job(folder):
+        has_screen = opens_screen(headless, as_json)
+        for warning in job.check_resume(state, has_screen=has_screen, finish=finish):
+            say(warning)
+        fetch_with_progress(job.downloads(state))
+        return run_and_show(folder, headless=headless, as_json=as_json, finish=finish)
+    if state.kind.checks_judge:
+        return show_check(folder, headless=headless, as_json=as_json)
+    if state.kind.has_rubric_as_app:
+        return show_rubric_run(folder, headless=headless, as_json=as_json, finish=finish)
+    if not state.calls_app:
+        return show_census(folder, headless=headless, as_json=as_json)
+    experiment = current_experiment(state)
+    config = experiment.config
+    if state.has_scorecard:
+        fetch_for_roles(config.model, experiment.model_roles)
+        on_screen = opens_screen(headless, as_json)
+        return show_scorecard(follow(folder, on_screen=on_screen), as_json=as_json)
+    if state.final and config.max_iterations > (state.max_iterations or 0):
+        say(
+            "This run has its verdict, so a higher max_iterations does not reopen it. To go on "
+            f"from what it learned: llmobs-tui run --from {state.created.id}"
+        )
+    if not (opens_screen(headless, as_json) or finish):
+        refuse_without_screen(config)
+    fetch_embedded_models(config)
+    return run_and_show(folder, headless=headless, as_json=as_json, finish=finish)
+
+
+@click.command(epilog="Example: llmobs-tui apply && git diff")
+@click.argument("run", required=False)
+@output_options
+def apply(run: str | None, headless: bool, as_json: bool) -> None:
+    """Bring a run's winning change into your working tree.
+
+    RUN is a run id or folder, and defaults to this folder's newest run. Nothing is staged or
+    committed, and on a conflict with your own edits no file is touched.
+    """
+    winner = plan_apply(RunView.load(find_run(run, Path.cwd())), Path.cwd())
+    name, files = winner.run_id, winner.apply()
+    if winner.warning:
+        say(winner.warning)
+    if as_json:
+        commits = {"start_sha": winner.start_sha, "best_sha": winner.best_sha}
+        print_json({"run_id": name, "verdict": winner.verdict, **commits, "files": files})
+    else:
+        print_text(f"Applied run {name} to {counted(len(files), 'file')} in {winner.root}:")
+        print_text("\n".join(f"  {file}" for file in files))
+        print_text("Nothing is staged or committed. Review it with `git status` and `git diff`.")

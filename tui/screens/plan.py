@@ -12,6 +12,7 @@ from textual.screen import Screen
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.jobs.planning import Plan, make_plan, save_config
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.reports.wording import dollars
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import (
@@ -163,18 +164,21 @@ class PlanScreen(Screen[RunSession | None]):
 def _summary(plan: Plan, one_case: Content | None = None) -> Content:
     notices = [
         warning(each.message) if each.level == "warning" else hang("· ", plain(each.message))
-        for each in plan.notices
+        for each in plan.work.notices
     ]
-    created = plan.experiment.config.datadog.create_experiment
+    created = plan.work.experiment.config.datadog.create_experiment
+    width = len(f"{max(plan.calls.values(), default=0):,}")
+    prices = {role: f"  about {dollars(usd)}" for role, usd in plan.usd.items()}
+    calls = [(role, f"{n:>{width},}{prices.get(role, '')}") for role, n in plan.calls.items()]
     files = plain("\n".join(plan.files))
     return stacked(
         [
             one_case,
             stacked(notices),
             section("Cases", facts(plan.cases)),
-            section("Calls", facts(plan.calls_in_words), plan.cost_in_words, aside=plan.total),
+            section("Calls", facts(calls), plan.cost, aside=plan.total),
             section("Files that may change", files, aside=f"{len(plan.files):,}"),
-            section("Proposals", plan.proposals_in_words),
+            section("Proposals", plan.proposals),
             section("Datadog", created and line(f"Creates the experiment {created}.")),
         ],
         gap=1,
