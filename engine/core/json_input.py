@@ -1,6 +1,5 @@
 """Text and JSON that come from outside, held to the limits. Reading streams."""
 
-import codecs
 import gzip
 import io
 import json
@@ -9,8 +8,9 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NoReturn, TextIO
+from typing import BinaryIO, NamedTuple, NoReturn, TextIO
 
 from charset_normalizer import from_bytes
 
@@ -20,17 +20,53 @@ from llmobs_tui.engine.core.values import Json
 
 ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000} MB"
 TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
-INFLATES = f"unpacks to more than the limit of {MAX_INFLATION} times its size"
+INFLATES = f"it unpacks to more than the limit of {MAX_INFLATION} times its size"
 
 _GZIP = b"\x1f\x8b"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _BYTE_ORDER_MARK = "\ufeff"
 _SAMPLE_BYTES = 262_144
-_LOG_HEAD_BYTES = MAX_ROW_BYTES + _SAMPLE_BYTES  # enough to show an archive that inflates
-# Given every code page to choose from, the detector takes "€5" or "mañana" for another one.
+_LOG_BLOCKS_SAMPLED = MAX_ROW_BYTES // _SAMPLE_BYTES + 2  # enough to show an archive that inflates
+# Given every code page to choose from, the library takes "€5" or "mañana" for another one.
 _WINDOWS = "cp1252"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", _WINDOWS]
-_MOST_CHAOS = 0.2  # the detector's own default for text that makes sense
+_MOST_CHAOS = 0.2  # the library's own default for text that makes sense
+# What a log that was cut or rotated keeps of a character, before the next record or at an end.
+_TORN_CHARACTER = re.compile(rb'\A[\x80-\xbf]+|[\xc2-\xf4][\x80-\xbf]*(?=\s*(?:\{"|\Z))')
+
+
+class Place(NamedTuple):
+    """Where something is in a file. Numbers count from 1."""
+
+    file: Path
+    line: int | None = None
+    row: int | None = None  # of a workbook's `sheet`, or of a Parquet file
+    sheet: str | None = None
+    item: int | None = None  # of an array or an archive, or of the list under `key`
+    key: str | None = None
+
+    @property
+    def number(self) -> int | None:
+        """None for the whole file."""
+        return self.line or self.row or self.item
+
+    def __str__(self) -> str:
+        if self.line:
+            return f"{self.file}, line {self.line}" + (f" (item {self.item})" if self.item else "")
+        if self.item:
+            return f"{self.file}, item {self.item}" + (f' of "{self.key}"' if self.key else "")
+        sheet = f", sheet {self.sheet}" if self.sheet else ""
+        return f"{self.file}{sheet}" + (f", row {self.row}" if self.row else "")
+
+
+class Unreadable(InputError):
+    """A file cannot be read past this place. The reason "it is X" reads as "FILE is X."."""
+
+    def __init__(self, place: Place | Path, reason: str) -> None:
+        rest = reason.removeprefix("it") if reason.startswith("it ") else f": {reason}"
+        super().__init__(f"{place}{rest}.")
+        self.place = place if isinstance(place, Place) else Place(place)
+        self.reason = reason
 
 
 def _refuse_number(text: str) -> NoReturn:
@@ -111,7 +147,7 @@ def as_json(value: object, depth: int = MAX_JSON_DEPTH) -> Json:
     return [as_json(item, depth - 1) for item in value]
 
 
-class DamagedArchive(InputError):
+class DamagedArchive(Unreadable):
     """What came before the damage was good."""
 
 
@@ -129,22 +165,22 @@ class _Unpacked(io.RawIOBase):
             count = self._file.readinto1(buffer)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise DamagedArchive(
-                f"{self._path} is a gzip file that is cut off or damaged."
+                self._path, "it is a gzip file that is cut off or damaged"
             ) from None
         if self._file.tell() > max(MAX_ROW_BYTES, MAX_INFLATION * self._packed.tell()):
-            raise InputError(f"{self._path} {INFLATES}. If that is right, unpack it first.")
+            raise Unreadable(self._path, f"{INFLATES}. If that is right, unpack it first")
         return count
 
 
 @contextmanager
 def opened_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """A user's file, unpacked as it is read if it is gzip. Raises `InputError`."""
+    """A user's file, unpacked as it is read if it is gzip. Raises `Unreadable`."""
     try:
         with path.open("rb") as file:
             is_packed = file.peek(2).startswith(_GZIP)
             yield io.BufferedReader(_Unpacked(path, file)) if is_packed else file
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+        raise Unreadable(path, f"it cannot be read: {error.strerror or error}") from None
 
 
 def suffix_of(path: Path) -> str:
@@ -152,22 +188,50 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def encoding_of(data: bytes, file: Path) -> str:
+    """The codec for the bytes of a user's file. Raises `Unreadable`."""
+    matches = from_bytes(
+        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Test cases are often odd on purpose, so valid Unicode wins however messy it looks.
+    match = min(matches, key=lambda each: each.encoding == _WINDOWS, default=None)
+    if match is None or (match.encoding == _WINDOWS and match.chaos > _MOST_CHAOS):
+        raise Unreadable(file, "it is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
+    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+
+
+def _sample(path: Path, is_log: bool) -> bytes:
+    """The first block that is not plain ASCII. Only the start of a log is searched, to be quick."""
+    with opened_bytes(path) as file, suppress(DamagedArchive):
+        blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
+        searched = islice(blocks, _LOG_BLOCKS_SAMPLED if is_log else None)
+        sample = bytearray(next((block for block in searched if not block.isascii()), b""))
+        while not sample[-1:].isascii() and (more := file.read(4)):  # end on a whole character
+            sample += more
+        return _TORN_CHARACTER.sub(b"", sample) if is_log else bytes(sample)
+    return b""
+
+
 @contextmanager
 def opened_text(path: Path, *, is_log: bool = False) -> Iterator[TextIO]:
-    """A user's file in its own encoding, with every line end as "\\n". Raises `InputError`.
+    """A user's file in its own encoding, with every line end as "\\n". Raises `Unreadable`.
 
     A log may be cut inside a character, which then reads as U+FFFD.
     """
-    encoding = _encoding_of_log(path) if is_log else _encoding_of(path)
+    encoding = encoding_of(_sample(path, is_log), path)
     try:
         with opened_bytes(path) as raw:
-            yield io.TextIOWrapper(
-                raw,
-                "utf_8_sig" if encoding == "utf_8" else encoding,
-                errors="replace" if is_log else "strict",
-            )
+            yield io.TextIOWrapper(raw, encoding, errors="replace" if is_log else "strict")
     except UnicodeError:
-        raise InputError(f"{path} mixes text encodings. Save it as UTF-8.") from None
+        raise Unreadable(path, "it mixes text encodings. Save it as UTF-8") from None
+
+
+def read_text(path: Path, limit: int = MAX_ROW_BYTES, advice: str = "") -> str:
+    """A user's file, whole. Past the limit it is refused, and `advice` ends the message."""
+    with opened_text(path) as file:
+        if path.stat().st_size <= limit and len(text := file.read(limit + 1)) <= limit:
+            return text
+    raise Unreadable(path, f"it is larger than the limit of {limit / 1e6:g} MB{advice}")
 
 
 def text_lines(
@@ -196,42 +260,6 @@ def bounded_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
     """The lines of `text_lines`, where one past the limit refuses the whole file."""
     for number, line in text_lines(path, limit):
         if line is None:
-            raise InputError(
-                f"{path}, line {number} is longer than the limit of {limit / 1e6:g} MB."
-            )
+            reason = f"it is longer than the limit of {limit / 1e6:g} MB"
+            raise Unreadable(Place(path, number), reason)
         yield line
-
-
-def _encoding_of_log(path: Path) -> str:
-    """Judged by its start, to be prompt. A few broken characters do not unmake UTF-8."""
-    head = bytearray()
-    with opened_bytes(path) as file, suppress(DamagedArchive):
-        while len(head) < _LOG_HEAD_BYTES and (block := file.read1(_SAMPLE_BYTES)):
-            head += block
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    is_utf8 = b"\0" not in head[:4] and 2 * text.count("\ufffd") <= beyond_ascii
-    return "utf_8" if is_utf8 else _encoding_of(path)
-
-
-def _encoding_of(path: Path) -> str:
-    with opened_bytes(path) as file:
-        matches = from_bytes(
-            _sample(file), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-        )
-    # Test cases are often odd on purpose, so valid Unicode wins however messy it looks.
-    match = min(matches, key=lambda each: each.encoding == _WINDOWS, default=None)
-    if match is None or (match.encoding == _WINDOWS and match.chaos > _MOST_CHAOS):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return match.encoding
-
-
-def _sample(file: BinaryIO) -> bytes:
-    """The first block that is not plain ASCII, so that a large file is never held whole."""
-    first = block = file.read(_SAMPLE_BYTES)
-    while block and block.isascii():
-        block = file.read(_SAMPLE_BYTES)
-    sample = bytearray(block or first)
-    while not sample[-1:].isascii() and (more := file.read(4)):  # end on a whole character
-        sample += more
-    return bytes(sample)

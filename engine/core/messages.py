@@ -58,6 +58,15 @@ def words(value: Json) -> str:
     return "" if value is None else as_text(value)
 
 
+def mapping(value: Json) -> dict[str, Json]:
+    """An object, or else an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
+def without_nulls(**fields: Json) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def objects(value: Json, what: str) -> list[dict[str, Json]]:
     """A list of objects, which may be absent. Raises ValueError for anything else."""
     if value is None:

@@ -1,17 +1,26 @@
-"""Finding a column, or a field below one, however its name is spaced or capitalised."""
+"""Finding a column however its name is spaced or capitalised, and reading an id or a score."""
 
+import math
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache
 
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.values import Json, shorten
+from llmobs_tui.engine.core.limits import MAX_SCORE
+from llmobs_tui.engine.core.values import Json, as_text, shorten
 
 MISSING: Json = object()
 _ALL_BUT_LAST = ":-1"
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 _MOST_NAMES_SHOWN = 12
+_SCORE_WORDS = {
+    **dict.fromkeys(("true", "pass", "passed", "yes", "correct"), 1.0),
+    **dict.fromkeys(("false", "fail", "failed", "no", "incorrect"), 0.0),
+    **dict.fromkeys(("", "-", "null", "none", "na", "n/a", "#n/a", "error", "skipped"), math.nan),
+}
+# Not "1,234", which is a thousand to some and about one to others.
+_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
 
 
 class Cells(dict[str, str]):
@@ -104,3 +113,43 @@ def _match(names: tuple[str, ...], wanted: str) -> str | None:
     if len(alike) > 1:
         raise ValueError(f'both "{alike[0]}" and "{alike[1]}" could be "{wanted}". Rename one')
     return alike[0] if alike else None
+
+
+def id_text(value: Json) -> str:
+    """So that 7, 7.0 and "7" are one id. Blank for None."""
+    whole = int(value) if isinstance(value, float) and value.is_integer() else value
+    return "" if whole is None else as_text(whole).strip()
+
+
+def score_of(value: Json) -> float | None:
+    """A score as people write it. Raises ValueError for what is neither a score nor blank."""
+    number = math.nan if value is None else _number(as_text(value))
+    if not math.isfinite(number):
+        return None
+    if abs(number) > MAX_SCORE:
+        raise ValueError(f"the score {number:g} is past the limit of ±{MAX_SCORE:g}")
+    return number
+
+
+def score_or_none(value: Json) -> float | None:
+    """For a source whose scores may also be categories."""
+    try:
+        return score_of(value)
+    except ValueError:
+        return None
+
+
+def _number(text: str) -> float:
+    word = text.strip().lower().replace("−", "-")
+    if word in _SCORE_WORDS:
+        return _SCORE_WORDS[word]
+    digits = word.removesuffix("%").strip()
+    if _DECIMAL_COMMA.fullmatch(digits):
+        digits = digits.replace(",", ".")
+    try:
+        return float(digits) / (100 if word.endswith("%") else 1)
+    except ValueError:
+        raise ValueError(
+            f'the score "{shorten(text, 60)}" is not a plain number such as 0.5, nor pass or fail. '
+            "Correct it, or name another column or a dotted path with --score"
+        ) from None

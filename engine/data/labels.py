@@ -7,7 +7,7 @@ from pathlib import Path
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.data.columns import MISSING, lookup, lookup_optional, no_such_column
-from llmobs_tui.engine.data.rows import read_records
+from llmobs_tui.engine.data.records import Skip, read_records
 from llmobs_tui.engine.store.labels import CONFLICT_MARKERS, LabelFile, labels_path
 
 _REQUIRED = ("id", "label")
@@ -50,7 +50,11 @@ def _is_table(path: Path) -> bool:
 def _read_table(path: Path) -> tuple[list[Label], list[str]]:
     labels, problems = [], []
     names: dict[str, None] = {}
-    for where, record in read_records(path, _REQUIRED):
+    for found in read_records(path, _REQUIRED):
+        if isinstance(found, Skip):
+            problems.append(f"{found}.")
+            continue
+        where, record = found
         names |= dict.fromkeys(record)
         try:
             row = {name: lookup_optional(record, name) for name in _COLUMNS}

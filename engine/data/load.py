@@ -10,6 +10,7 @@ from unicodedata import normalize
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.json_input import Place
 from llmobs_tui.engine.core.limits import MAX_CASES
 from llmobs_tui.engine.core.values import Json, shorten
 from llmobs_tui.engine.data.columns import (
@@ -22,7 +23,7 @@ from llmobs_tui.engine.data.columns import (
     no_such_column,
 )
 from llmobs_tui.engine.data.promptfoo import holds_tests, promptfoo_records
-from llmobs_tui.engine.data.rows import IN_CONFIG, read_records
+from llmobs_tui.engine.data.records import IN_CONFIG, read_records, strict
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
 
@@ -36,10 +37,10 @@ class Ids:
     """Hands out each id once."""
 
     def __init__(self) -> None:
-        self._places: dict[str, str] = {}
+        self._places: dict[str, Place | str] = {}
         self._copies: dict[str, int] = {}
 
-    def claim(self, given: str, where: str) -> str:
+    def claim(self, given: str, where: Place | str) -> str:
         if given in self._places:
             first = self._places[given]
             raise InputError(
@@ -51,7 +52,7 @@ class Ids:
         self._places[given] = where
         return given
 
-    def derive(self, where: str, *parts: Json) -> str:
+    def derive(self, where: Place | str, *parts: Json) -> str:
         """An id from content alone, so reordering and appending rows change none."""
         content = "\0".join([content_of(part) for part in parts if part is not None])
         derived = "c" + sha256(content.encode(errors="replace")).hexdigest()[:11]
@@ -65,23 +66,26 @@ def load_cases(
     path: Path, data: DataConfig, *, needs_reference: bool, carry: Sequence[str] = ()
 ) -> list[Case]:
     """The columns in `carry` go to each case's `metadata`, under the names given here."""
+    records: Iterable[tuple[Place | str, dict[str, Json]]]
     if needs_reference and holds_tests(path, data):
         records, data = promptfoo_records(path, data)
     else:
-        records = read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
+        records = strict(
+            read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
+        )
     if cases := cases_from_records(records, data, needs_reference=needs_reference, carry=carry):
         return cases
     raise InputError(f"{path} holds no cases.")
 
 
 def cases_from_records(
-    records: Iterable[tuple[str, dict[str, Json]]],
+    records: Iterable[tuple[Place | str, dict[str, Json]]],
     data: DataConfig,
     *,
     needs_reference: bool,
     carry: Sequence[str] = (),
 ) -> list[Case]:
-    """Each record comes after a text that says where it is, for messages."""
+    """Each record comes with where it is, for messages."""
     for column in data.input_columns:
         if contains(column, data.expected):
             raise InputError(
@@ -117,7 +121,7 @@ class CaseReader:
         self._setting = setting
         self._carry = carry
         self._ids = Ids()
-        self._first: tuple[str, list[str]] | None = None
+        self._first: tuple[Place | str, list[str]] | None = None
         # A column that the user named may be empty in some records, but not absent from all.
         self._unseen: dict[str, str | None] = {
             column: setting.format(key)
@@ -126,7 +130,7 @@ class CaseReader:
         }
         self._unseen |= {column: None for column in carry if column not in self._unseen}
 
-    def read(self, where: str, record: dict[str, Json]) -> Case:
+    def read(self, where: Place | str, record: dict[str, Json]) -> Case:
         data = self._data
         try:
             if self._unseen:
@@ -160,7 +164,7 @@ class CaseReader:
             if value is not None
         } or None
 
-    def _note_columns(self, where: str, record: dict[str, Json]) -> None:
+    def _note_columns(self, where: Place | str, record: dict[str, Json]) -> None:
         self._first = self._first or (where, list(record))
         self._unseen = {
             column: setting

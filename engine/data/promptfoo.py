@@ -11,16 +11,17 @@ from glob import glob
 from itertools import product
 from math import prod
 from pathlib import Path
+from typing import TypeAlias
 
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import parse_json, suffix_of
-from llmobs_tui.engine.core.limits import MAX_CASES
+from llmobs_tui.engine.core.json_input import Place, parse_json, read_text, suffix_of
+from llmobs_tui.engine.core.limits import MAX_CASES, MAX_DOCUMENT_BYTES
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.data.columns import MISSING, Cells, lookup
-from llmobs_tui.engine.data.json_records import Located, whole_text
-from llmobs_tui.engine.data.other_records import yaml_values
-from llmobs_tui.engine.data.rows import first_bytes, kind_of, read_records
+from llmobs_tui.engine.data.records import first_bytes, kind_of, read_document, read_records, strict
+
+_Located: TypeAlias = tuple[Place | str, dict[str, Json]]
 
 ASSERTIONS = ("equals", "contains", "icontains", "regex", "is-json", "llm-rubric")
 # A cell with no known prefix is compared as it is, so the other types must be known by name.
@@ -95,14 +96,14 @@ def holds_tests(path: Path, data: DataConfig) -> bool:
         if _config_in(path) is not None:
             return True
         records = read_records(path, [*data.columns, "__expected", "assert"], sheet=data.sheet)
-        first = next(records, ("", {}))[1]
+        first = next((record.fields for record in strict(records)), {})
         is_test = "assert" in first or any(name.lower().startswith("__expected") for name in first)
         return (is_test or "vars" in first) and lookup(first, data.expected) is MISSING
     except (InputError, ValueError):
         return False  # reading it as plain records names the fault
 
 
-def promptfoo_records(path: Path, data: DataConfig) -> tuple[Iterator[Located], DataConfig]:
+def promptfoo_records(path: Path, data: DataConfig) -> tuple[Iterator[_Located], DataConfig]:
     """The records, and the columns to read them by. `input` is all variables, unless it is set."""
     with _located(str(path)):
         records = _suite(path).all_records(path, data)
@@ -128,12 +129,12 @@ class _Suite:
     files: set[Path] = field(default_factory=set)  # that were read so far
     prompt_files: set[Path] = field(default_factory=set)
 
-    def all_records(self, path: Path, data: DataConfig) -> Iterator[Located]:
+    def all_records(self, path: Path, data: DataConfig) -> Iterator[_Located]:
         tests = self.tests(self.document["tests"], str(path)) if self.document else _in(path, data)
         for where, test in tests:
             yield from self.records(where, test)
 
-    def tests(self, listed: Json, where: str) -> Iterator[Located]:
+    def tests(self, listed: Json, where: str) -> Iterator[_Located]:
         for number, item in enumerate(listed if isinstance(listed, list) else [listed], 1):
             place = f"{where}, test {number}"
             if isinstance(item, dict) and "path" not in item:
@@ -148,7 +149,7 @@ class _Suite:
             for path in paths:
                 yield from _in(path, DataConfig(sheet=sheet or None))
 
-    def records(self, where: str, test: dict[str, Json]) -> Iterator[Located]:
+    def records(self, where: Place | str, test: dict[str, Json]) -> Iterator[_Located]:
         with _located(where):
             test, default = self.resolved(test), self.default
             if not isinstance(test, dict):
@@ -194,11 +195,9 @@ class _Suite:
         path, *others = self._paths(value)
         if others:
             raise ValueError(f'"{shorten(value, 60)}" must name one file')
-        if suffix_of(path) in (".yaml", ".yml"):
-            values, is_document = yaml_values(path)
-            return values[0][1] if is_document else [each for _, each in values]
-        text = whole_text(path, "text")
-        return parse_json(text) if suffix_of(path) == ".json" else text.strip()
+        if suffix_of(path) in (".yaml", ".yml", ".json"):
+            return read_document(path)
+        return read_text(path, MAX_DOCUMENT_BYTES).strip()
 
     def _paths(self, name: str) -> list[Path]:
         name = name.removeprefix(_FILE)
@@ -263,15 +262,10 @@ class _Suite:
 def _config_in(path: Path) -> dict[str, Json] | None:
     """A whole promptfoo config, as opposed to a list of tests."""
     document: Json = None
-    if kind_of(path) == "yaml":
-        values, is_document = yaml_values(path)
-        document = values[0][1] if is_document else None
-    elif (
-        suffix_of(path) == ".json" and first_bytes(path).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{"
-    ):
-        text = whole_text(path, "JSON")
+    is_object = first_bytes(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    if kind_of(path) == "yaml" or (suffix_of(path) == ".json" and is_object):
         with suppress(ValueError):  # it may hold one object a line
-            document = parse_json(text) if '"tests"' in text else None
+            document = read_document(path)
     if not isinstance(document, dict) or not document.keys() & {"tests", "scenarios"}:
         return None
     tests = document.get("tests")
@@ -301,8 +295,10 @@ def _suite(path: Path) -> _Suite:
     return suite
 
 
-def _in(path: Path, data: DataConfig) -> Iterator[Located]:
-    for where, record in read_records(path, ["__expected", "vars", "assert"], sheet=data.sheet):
+def _in(path: Path, data: DataConfig) -> Iterator[_Located]:
+    for where, record in strict(
+        read_records(path, ["__expected", "vars", "assert"], sheet=data.sheet)
+    ):
         with _located(where):
             test = _test_of_row(record) if type(record) is Cells else record
         yield where, test
@@ -357,7 +353,7 @@ def _number(text: str) -> Json:
 
 
 @contextmanager
-def _located(where: str) -> Iterator[None]:
+def _located(where: Place | str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

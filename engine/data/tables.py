@@ -5,31 +5,29 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from openpyxl import load_workbook
-
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, bounded_lines
+from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable, bounded_lines
 from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.columns import Cells, plain_name, steps_of
 
-NumberedRow: TypeAlias = tuple[int, list[str]]
+_NumberedRow: TypeAlias = tuple[int, list[str]]
 
-HEAD_ROWS = 50  # the header is looked for among these
+_HEAD_ROWS = 50  # the header is looked for among these
 _SEPARATORS = ",;\t|"
 
 
 @dataclass(frozen=True)
-class Header:
+class _Header:
     number: int
     cells: list[str]
     matches: int  # how many of the wanted columns it has
@@ -37,7 +35,7 @@ class Header:
     longest_row: int  # more than the header's length where rows end in a spare separator
 
 
-def find_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> Header | None:
+def _find_header(head: Sequence[_NumberedRow], wanted: Sequence[str]) -> _Header | None:
     """The first row with the most wanted names; with none, the first that is no title."""
     filled = [(number, row) for number, row in head if _filled(row)]
     if not filled:
@@ -52,20 +50,22 @@ def find_header(head: Sequence[NumberedRow], wanted: Sequence[str]) -> Header | 
     number, cells = max(filled, key=lambda each: (matches(each[1]), _extent(each[1]) >= usual))
     lengths = Counter(len(row) for at, row in filled if at > number)
     longest = max([len(cells), *(length for length, _ in lengths.most_common(1))])
-    return Header(number, cells, matches(cells), lengths[len(cells)], longest)
+    return _Header(number, cells, matches(cells), lengths[len(cells)], longest)
 
 
-def table_records(
-    rows: Iterable[NumberedRow], header: Header, wanted: Sequence[str], place: str
-) -> Iterator[tuple[str, Cells]]:
-    """`place` is what stands before a row's number in a message."""
+def _table_records(
+    rows: Iterable[_NumberedRow],
+    header: _Header,
+    wanted: Sequence[str],
+    place: Callable[[int], Place],
+) -> Iterator[tuple[Place, Cells]]:
     names = [cell.strip() for cell in header.cells]
     while not names[-1]:
         names.pop()
     in_use = {plain_name(each) for path in wanted for each in (path, steps_of(path)[0])}
     used = [name for name in names if plain_name(name) in in_use]
     if twice := [name for name, count in Counter(used).items() if count > 1]:
-        raise InputError(f'{place} {header.number}: two columns are named "{twice[0]}".')
+        raise Unreadable(place(header.number), f'two columns are named "{twice[0]}"')
     least = names.index(used[-1]) + 1 if used else 0
     width = len(names)
     for number, row in rows:
@@ -75,22 +75,22 @@ def table_records(
         if len(row) != width:
             overflows = len(row) > len(header.cells) and _filled(row[width:])
             if overflows or not least <= len(row) <= header.longest_row:
-                raise InputError(f"{place} {number}: {_misfit(row, header)}")
+                raise Unreadable(place(number), _width_fault(row, header))
             row = row + [""] * (width - len(row))
         cells = Cells(zip(names, row, strict=False))
         cells.pop("", None)
-        yield f"{place} {number}", cells
+        yield place(number), cells
 
 
-def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, Cells]]:
+def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[Place, Cells]]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = bounded_lines(path)
-    head = list(islice(lines, HEAD_ROWS))
+    head = list(islice(lines, _HEAD_ROWS))
     separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
     headers = {
         separator: header
         for separator in separators
-        if (header := find_header(_trial_rows(head, separator), wanted))
+        if (header := _find_header(_trial_rows(head, separator), wanted))
     }
     if not headers:
         return
@@ -102,14 +102,14 @@ def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, Cells]
     rows = _csv_rows(path, body, header.number, separator, padded)
     _, cells = next(rows)
     header = replace(header, cells=cells)
-    yield from table_records(rows, header, wanted, f"{path}, line")
+    yield from _table_records(rows, header, wanted, partial(Place, path))
 
 
-def _fit(header: Header) -> tuple[int, bool, int]:
+def _fit(header: _Header) -> tuple[int, bool, int]:
     return header.matches, len(header.cells) > 1, header.rows_alike
 
 
-def _trial_rows(lines: list[str], separator: str) -> list[NumberedRow]:
+def _trial_rows(lines: list[str], separator: str) -> list[_NumberedRow]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, start = [], 1
     with suppress(csv.Error):
@@ -121,7 +121,7 @@ def _trial_rows(lines: list[str], separator: str) -> list[NumberedRow]:
 
 def _csv_rows(
     path: Path, lines: Iterable[str], first: int, separator: str, padded: bool
-) -> Iterator[NumberedRow]:
+) -> Iterator[_NumberedRow]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
     start = first
     try:
@@ -134,7 +134,7 @@ def _csv_rows(
             if "limit" in str(error)
             else 'a quote is not closed, or text follows it. Inside quotes, write " as ""'
         )
-        raise InputError(f"{path}, line {start}: {cause}.") from None
+        raise Unreadable(Place(path, start), cause) from None
 
 
 def _filled(row: Sequence[str]) -> int:
@@ -146,11 +146,11 @@ def _extent(row: Sequence[str]) -> int:
     return _filled(row[1:]) + 1
 
 
-def _misfit(row: list[str], header: Header) -> str:
+def _width_fault(row: list[str], header: _Header) -> str:
     advice = (
-        "Put text that holds the separator in double quotes, or remove a spare separator."
+        "Put text that holds the separator in double quotes, or remove a spare separator"
         if len(row) > len(header.cells)
-        else "Complete the row, or remove it if it is a comment or a total."
+        else "Complete the row, or remove it if it is a comment or a total"
     )
     return f"this row has {counted(len(row), 'cell')} and the header {len(header.cells)}. {advice}"
 
@@ -167,8 +167,10 @@ class _Percent(str):
 
 def workbook_records(
     path: Path, wanted: Sequence[str], sheet: str | None, setting: str
-) -> Iterator[tuple[str, Cells]]:
+) -> Iterator[tuple[Place, Cells]]:
     """`setting` is how the user names a sheet, for messages."""
+    from openpyxl import load_workbook  # slow, since it imports NumPy
+
     # Given a file rather than a name, openpyxl does not insist on the extension.
     with path.open("rb") as file:
         try:
@@ -177,19 +179,17 @@ def workbook_records(
                 book = load_workbook(file, read_only=True, data_only=True)
             sheets = _sheets_named(path, book.worksheets, sheet)
             yield from _records(path, sheets, wanted, setting)
-        except InputError:
+        except Unreadable:
             raise
         except Exception as error:  # a damaged workbook raises errors of many kinds
-            raise InputError(f"{path} is not a readable .xlsx workbook: {error}.") from None
+            raise Unreadable(path, f"it is not a readable .xlsx workbook: {error}") from None
 
 
 def _check_size(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_DOCUMENT_BYTES:
-            raise InputError(
-                f"{path} unpacks to more than the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB "
-                "for a workbook. Save it as CSV."
-            )
+            limit = f"the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for a workbook"
+            raise Unreadable(path, f"it unpacks to more than {limit}. Save it as CSV")
 
 
 def _sheets_named(path: Path, sheets: list[Any], name: str | None) -> list[Any]:
@@ -198,36 +198,37 @@ def _sheets_named(path: Path, sheets: list[Any], name: str | None) -> list[Any]:
     if named := [each for each in sheets if each.title.strip().lower() == name.strip().lower()]:
         return named
     titles = ", ".join(sheet.title for sheet in sheets)
-    raise InputError(f'{path} has no sheet "{name}". Its sheets are: {titles}.')
+    raise Unreadable(path, f'it has no sheet "{name}". Its sheets are: {titles}')
 
 
 def _records(
     path: Path, sheets: list[Any], wanted: Sequence[str], setting: str
-) -> Iterator[tuple[str, Cells]]:
+) -> Iterator[tuple[Place, Cells]]:
     tables = [
         (sheet, header)
         for sheet in sheets
-        if (header := find_header(list(islice(_rows(sheet), HEAD_ROWS)), wanted))
+        if (header := _find_header(list(islice(_rows(sheet), _HEAD_ROWS)), wanted))
     ]
     if not tables:
         return
     sheet, header = max(tables, key=lambda table: (table[1].matches, table[1].rows_alike))
     rivals = [other.title for other, its in tables if its.matches == header.matches]
     if header.matches and len(rivals) > 1:
-        raise InputError(
-            f"{path}: several sheets have these columns ({', '.join(rivals)}). "
-            f"Name one with {setting}."
+        names = ", ".join(rivals)
+        raise Unreadable(
+            path, f"several sheets have these columns ({names}). Name one with {setting}"
         )
     # A sheet leaves out the empty cells at the end of a row.
     width = len(header.cells)
     rows = ((number, (row + [""] * width)[:width]) for number, row in _rows(sheet))
-    for where, cells in table_records(rows, header, wanted, f"{path}, sheet {sheet.title}, row"):
+    records = _table_records(rows, header, wanted, lambda n: Place(path, row=n, sheet=sheet.title))
+    for place, cells in records:
         cells.shown = {name: c.shown for name, c in cells.items() if isinstance(c, _Percent)}
         cells.update({name: str(cells[name]) for name in cells.shown})
-        yield where, cells
+        yield place, cells
 
 
-def _rows(sheet: Any) -> Iterator[NumberedRow]:
+def _rows(sheet: Any) -> Iterator[_NumberedRow]:
     sheet.reset_dimensions()  # some programs store a size that leaves rows out
     for number, row in enumerate(sheet.iter_rows(), 1):
         yield number, [_text(cell.value, cell.number_format) for cell in row]

@@ -15,10 +15,11 @@ from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.data.columns import plain_name
-from llmobs_tui.engine.data.rows import DATA_SUFFIXES, preview
+from llmobs_tui.engine.data.records import DATA_SUFFIXES
 from llmobs_tui.engine.jobs.suggest import (
     ROWS_SAMPLED,
     Suggestions,
+    preview,
     suggest_columns,
     suggest_settings,
 )

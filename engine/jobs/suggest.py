@@ -14,8 +14,9 @@ from pathlib import Path
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.data.columns import plain_name
-from llmobs_tui.engine.data.logs.reading import is_log
-from llmobs_tui.engine.data.rows import DATA_SUFFIXES, preview
+from llmobs_tui.engine.data.logs.format import LogOptions
+from llmobs_tui.engine.data.logs.reading import format_of
+from llmobs_tui.engine.data.records import DATA_SUFFIXES, read_records, strict
 
 # Likeliest first, spelled as `plain_name` gives them.
 _USUAL_NAMES = {
@@ -66,6 +67,14 @@ def suggest_settings(folder: Path, files: Mapping[str, dict[str, str]]) -> dict[
     return values
 
 
+def preview(path: Path, rows: int = 5) -> tuple[list[str], list[dict[str, Json]]]:
+    """The columns and the first records of a file. A JSON record may lack some columns."""
+    records = [record for _, record in islice(strict(read_records(path)), rows)]
+    if not records:
+        raise InputError(f"{path} holds no rows.")
+    return list(dict.fromkeys(name for record in records for name in record)), records
+
+
 def suggest_columns(columns: Sequence[str], records: Sequence[dict[str, Json]]) -> dict[str, str]:
     """`input`, `expected` and `id`, each where a column has one of the usual names for it."""
     by_plain_name = {plain_name(column): column for column in columns}
@@ -101,7 +110,7 @@ def likely_logs(folder: Path) -> list[str]:
     found = []
     for path in islice(_files(folder, _LOG_SUFFIXES, but={"logs"}), _FILES_TRIED):
         with suppress(OSError):
-            if not path.name.endswith(".cases.jsonl") and is_log(path):
+            if not path.name.endswith(".cases.jsonl") and format_of(path, LogOptions()):
                 found.append((-path.stat().st_mtime, path.relative_to(folder).as_posix()))
     return [name for _, name in sorted(found)]
 

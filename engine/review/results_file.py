@@ -11,6 +11,7 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.json_input import Place
 from llmobs_tui.engine.core.limits import MAX_CASES
 from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text
@@ -21,13 +22,13 @@ from llmobs_tui.engine.data.columns import (
     lookup,
     lookup_optional,
     no_such_column,
+    score_of,
 )
-from llmobs_tui.engine.data.json_records import Located
 from llmobs_tui.engine.data.load import CaseReader
-from llmobs_tui.engine.data.logs.options import FLAG, LogOptions, score_of
-from llmobs_tui.engine.data.logs.reading import FORMATS, format_of, read_logs
+from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
+from llmobs_tui.engine.data.logs.reading import format_of, read_logs
 from llmobs_tui.engine.data.logs.rows import RESULTS
-from llmobs_tui.engine.data.rows import read_records
+from llmobs_tui.engine.data.records import FLAG, FileRecord, read_records, strict
 from llmobs_tui.engine.evaluation.scorers.text import exact
 
 
@@ -71,11 +72,11 @@ def read_results(
     options = LogOptions(named, messages, sheet, key, labels)
     if len(paths) == 1 and not paths[0].is_dir() and not messages:
         found = format_of(paths[0], options)
-        if found not in FORMATS and not _differs_from_labelled(paths, options):
+        if not isinstance(found, LogFormat) and not _differs_from_labelled(paths, options):
             try:
                 return _read_table(paths[0], options, needs_scores)
             except InputError:
-                if found in (None, RESULTS):
+                if found is None:
                     raise
     return _read_logs(paths, options)
 
@@ -126,7 +127,7 @@ def _read_table(path: Path, options: LogOptions, needs_scores: bool) -> ResultsF
         path, wanted, sheet=options.sheet, key=options.key, setting=FLAG, nan_is_null=True
     )
     # One row past the limit is enough for the reader of cases to refuse the file.
-    records = list(islice(rows, MAX_CASES + 1))
+    records = list(islice(strict(rows), MAX_CASES + 1))
     if not records:
         raise InputError(f"{path} holds no results.")
     columns = _find_columns(records, tried, named)
@@ -146,7 +147,7 @@ def _read_table(path: Path, options: LogOptions, needs_scores: bool) -> ResultsF
 
 
 def _find_columns(
-    records: list[Located], tried: Mapping[str, list[str]], named: Mapping[str, str]
+    records: list[FileRecord], tried: Mapping[str, list[str]], named: Mapping[str, str]
 ) -> dict[str, str]:
     where, first = records[0]
     columns = {}
@@ -158,7 +159,7 @@ def _find_columns(
     return columns
 
 
-def _occurs(column: str, records: list[Located]) -> bool:
+def _occurs(column: str, records: list[FileRecord]) -> bool:
     for where, record in records:
         try:
             if lookup(record, column) is not MISSING:
@@ -169,7 +170,7 @@ def _occurs(column: str, records: list[Located]) -> bool:
 
 
 def _result(
-    where: str, record: dict[str, Json], reader: CaseReader, columns: Mapping[str, str]
+    where: Place, record: dict[str, Json], reader: CaseReader, columns: Mapping[str, str]
 ) -> Result:
     case = reader.read(where, record)
     try:

@@ -1,14 +1,13 @@
 """Logs of single calls to OpenAI or Anthropic, batch files, and logs with one message a row."""
 
-from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
 
 from llmobs_tui.engine.core.messages import at, first_of, has_known_role, payload, words
 from llmobs_tui.engine.core.values import Json, as_text
-from llmobs_tui.engine.data.columns import Cells, lookup_optional
-from llmobs_tui.engine.data.logs.options import LogOptions
-from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, error_text, id_text
+from llmobs_tui.engine.data.columns import Cells, id_text, lookup_optional
+from llmobs_tui.engine.data.logs.format import Context, LogFormat
+from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, error_text
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, usage_of
 
 _REQUESTS = ("request", "request_body", "body", "params")
@@ -21,7 +20,7 @@ _OF_A_MESSAGE = (
 _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-def is_call(record: dict[str, Json]) -> bool:
+def _is_call(record: dict[str, Json]) -> bool:
     if "custom_id" in record and ("result" in record or {"response", "error"} <= record.keys()):
         return "messages" not in record and "input" not in record
     if not any(name in record for name in _REQUESTS):
@@ -32,7 +31,7 @@ def is_call(record: dict[str, Json]) -> bool:
     )
 
 
-def is_lone_message(record: dict[str, Json]) -> bool:
+def _is_lone_message(record: dict[str, Json]) -> bool:
     is_row = "call_id" not in record and record.keys() & {"messages", "input", "output"}
     return not is_row and has_known_role(record)
 
@@ -51,63 +50,53 @@ def _is_response(value: Json) -> bool:
     return isinstance(value, dict) and ("choices" in value or value.get("type") == "message")
 
 
-class CallReader:
+def _read_call(record: dict[str, Json], context: Context) -> Iterator[Span]:
     """Each call is a trace of its own. The spool joins those that go on from one another."""
+    tried = context.options.tried
+    request, response = _request(record), _response(record)
+    given = record.get("custom_id") or _cell(record, tried["id"]) or at(response, "id")
+    name = id_text(given) or "c" + sha256(as_text(record).encode()).hexdigest()[:11]
+    # A batch's requests and responses lie in two files, and the next batch has the same ids.
+    context.seen[name, request is None] += 1
+    if (copy := context.seen[name, request is None]) > 1:
+        name = f"{name}-{copy}"
+    error = error_text(record.get("error")) or _failure(record, response)
+    span = Span(name, name, kind="llm", input=request, error=error)
+    span.output = None if error else response
+    span.session = name if "custom_id" in record else _session(record)
+    span.call_id = words(at(response, "id"))
+    span.follows = words(at(request, "previous_response_id"))
+    span.model = words(at(response, "model") or at(request, "model"))
+    span.usage = _usage(at(response, "usage"))
+    taken = {*_REQUESTS, *_RESPONSES, "messages", "system", "id", "error", *tried["score"]}
+    span.metadata = {key: value for key, value in record.items() if key not in taken}
+    if (score := _cell(record, tried["score"])) is not None:
+        reason = words(_cell(record, tried["justification"]))
+        span.scores = [SourceScore(tried["score"][0], score, reason)]
+    yield span
 
-    def __init__(self, options: LogOptions) -> None:
-        self._tried = options.tried
-        self._seen: Counter[tuple[str, bool]] = Counter()
 
-    def read(self, record: dict[str, Json]) -> Iterator[Span]:
-        request, response = _request(record), _response(record)
-        given = record.get("custom_id") or self._cell(record, "id") or at(response, "id")
-        name = id_text(given) or "c" + sha256(as_text(record).encode()).hexdigest()[:11]
-        # A batch's requests and responses lie in two files, and the next batch has the same ids.
-        self._seen[name, request is None] += 1
-        if (copy := self._seen[name, request is None]) > 1:
-            name = f"{name}-{copy}"
-        error = error_text(record.get("error")) or _failure(record, response)
-        span = Span(name, name, kind="llm", input=request, error=error)
-        span.output = None if error else response
-        span.session = name if "custom_id" in record else _session(record)
-        span.call_id = words(at(response, "id"))
-        span.follows = words(at(request, "previous_response_id"))
-        span.model = words(at(response, "model") or at(request, "model"))
-        span.usage = _usage(at(response, "usage"))
-        taken = {
-            *_REQUESTS,
-            *_RESPONSES,
-            "messages",
-            "system",
-            "id",
-            "error",
-            *self._tried["score"],
-        }
-        span.metadata = {key: value for key, value in record.items() if key not in taken}
-        if (score := self._cell(record, "score")) is not None:
-            reason = words(self._cell(record, "justification"))
-            span.scores = [SourceScore(self._tried["score"][0], score, reason)]
-        yield span
+def _read_message(record: dict[str, Json], context: Context) -> Iterator[Span]:
+    """With no column that names its conversation, the whole file is one."""
+    tried = context.options.tried
+    name = _session(record) or context.file.name
+    message = {k: v for k, v in record.items() if v != ""} if type(record) is Cells else record
+    span = Span(name, "", kind="message", input=message, session=name)
+    # The conversation keeps the first value of each further column, such as a channel.
+    taken = {*_OF_A_MESSAGE, *CONVERSATION_IDS, *tried["score"]}
+    span.metadata = {
+        key: value
+        for key, value in message.items()
+        if key not in taken and isinstance(value, str | int | float)
+    }
+    if (score := _cell(record, tried["score"])) is not None:
+        span.scores = [SourceScore(tried["score"][0], score)]
+    yield span
 
-    def read_message(self, record: dict[str, Json], file: str) -> Iterator[Span]:
-        """With no column that names its conversation, the whole file is one."""
-        name = _session(record) or file
-        message = {k: v for k, v in record.items() if v != ""} if type(record) is Cells else record
-        span = Span(name, "", kind="message", input=message, session=name)
-        # The conversation keeps the first value of each further column, such as a channel.
-        taken = {*_OF_A_MESSAGE, *CONVERSATION_IDS, *self._tried["score"]}
-        span.metadata = {
-            key: value
-            for key, value in message.items()
-            if key not in taken and isinstance(value, str | int | float)
-        }
-        if (score := self._cell(record, "score")) is not None:
-            span.scores = [SourceScore(self._tried["score"][0], score)]
-        yield span
 
-    def _cell(self, record: dict[str, Json], part: str) -> Json:
-        cells = (lookup_optional(record, column) for column in self._tried[part])
-        return next((cell for cell in cells if cell is not None), None)
+def _cell(record: dict[str, Json], columns: list[str]) -> Json:
+    cells = (lookup_optional(record, column) for column in columns)
+    return next((cell for cell in cells if cell is not None), None)
 
 
 def _session(record: dict[str, Json]) -> str:
@@ -131,3 +120,7 @@ def _usage(usage: Json) -> dict[str, float]:
         cached = (usage_of(at(usage, name), None).get("input_tokens", 0) for name in _CACHED)
         counts["input_tokens"] += sum(cached)
     return counts
+
+
+CALLS = LogFormat("calls", "calls to OpenAI or Anthropic", _is_call, _read_call)
+MESSAGES = LogFormat("message-rows", "a message a row", _is_lone_message, _read_message)

@@ -12,9 +12,8 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import is_criterion
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.data.load import cases_from_records, load_cases
-from llmobs_tui.engine.data.logs.options import LogOptions
-from llmobs_tui.engine.data.logs.reading import FORMATS, format_of, read_logs, was_imported
-from llmobs_tui.engine.data.logs.rows import RESULTS
+from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
+from llmobs_tui.engine.data.logs.reading import format_of, read_logs, was_imported
 from llmobs_tui.engine.data.promptfoo import holds_tests
 
 
@@ -37,14 +36,14 @@ def load_cases_or_logs(
         try:
             cases = load_cases(path, data, needs_reference=needs_reference, carry=carry)
         except InputError:
-            if found in (None, RESULTS) or (needs_reference and holds_tests(path, data)):
+            if found is None or (needs_reference and holds_tests(path, data)):
                 raise
         else:
             warning = (
                 f"{path} has the columns of [data], so each of its rows is a case. For whole "
                 "conversations, use the file that `llmobs-tui import` makes of it."
             )
-            warnings = [warning] if found in FORMATS else []
+            warnings = [warning] if isinstance(found, LogFormat) else []
             # In a data set that a person wrote, a system message is meant to be sent.
             if keep_system or not _is_from_logs(path, options, cases):
                 return cases, warnings

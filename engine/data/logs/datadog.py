@@ -1,18 +1,37 @@
 """Datadog's spans, from its API or from a file, as conversations and as the records of cases."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgpack
 
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.core.json_input import Place, as_json, opened_bytes
+from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.messages import at, chat_messages, first_of, objects, words
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs import spans as joining
+from llmobs_tui.engine.data.logs.format import (
+    Context,
+    LogFormat,
+)
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
+from llmobs_tui.engine.data.records import (
+    FileRecord,
+    Skip,
+    first_bytes,
+    log_records,
+)
 
-_UNTELLING_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
+_IGNORED_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
+_VALUES = ("score_value", "boolean_value", "categorical_value", "json_value")
+# An array of arrays of maps, as ddtrace sends its traces; no text starts so.
+_MSGPACK = re.compile(rb"(?:[\x90-\x9f]|\xdc..|\xdd....){1,3}[\x80-\x8f\xde\xdf]", re.DOTALL)
 
 
-def span_of(event: Fields) -> Span:
+def _span_of(event: Fields) -> Span:
     """From a span as ddtrace sends it, or as the API gives it back. Raises ValueError."""
     meta = event["meta"] if isinstance(event.get("meta"), dict) else event
     kind = words(at(meta, "span", "kind") or first_of(meta, "span.kind", "span_kind", "kind"))
@@ -38,7 +57,7 @@ def span_of(event: Fields) -> Span:
         span.error = words(cause or at(meta, "error", "type") or "The span failed.")
     tags = _tags(event.get("tags"))
     span.session = words(event.get("session_id") or tags.get("session_id"))
-    span.metadata = {name: tag for name, tag in tags.items() if tag and name not in _UNTELLING_TAGS}
+    span.metadata = {name: tag for name, tag in tags.items() if tag and name not in _IGNORED_TAGS}
     span.usage = usage_of(
         *(at(event, "metrics", name) for name in ("input_tokens", "output_tokens"))
     )
@@ -65,12 +84,12 @@ def _tags(tags: Json) -> dict[str, Json]:
 
 def conversation_of(name: str, spans: Iterable[Fields]) -> Conversation | None:
     """None where the spans hold no messages. Raises ValueError for malformed ones."""
-    return _joined(name, [span_of(span) for span in spans])
+    return _joined(name, [_span_of(span) for span in spans])
 
 
 def conversations_of(spans: Iterable[Fields]) -> list[Conversation]:
     """One for each session, and for each trace outside any; oldest first. Raises ValueError."""
-    found = sorted(map(span_of, spans), key=lambda span: span.start)
+    found = sorted(map(_span_of, spans), key=lambda span: span.start)
     sessions = {span.trace: span.session for span in found if span.session}
     groups = defaultdict(list)
     for span in found:
@@ -85,7 +104,7 @@ def _joined(name: str, spans: list[Span]) -> Conversation | None:
 
 def record_of(trace_id: str, spans: Sequence[Fields], *, keep_system: bool) -> Fields | None:
     """From the LLM span with the most messages. None when the trace holds nothing to score."""
-    calls = [span for span in map(span_of, spans) if span.kind == "llm"]
+    calls = [span for span in map(_span_of, spans) if span.kind == "llm"]
     # Ties go by id, because backends list a trace's spans in different orders.
     for call in sorted(calls, key=lambda call: (-_message_count(call), call.id)):
         if (fields := _fields(call, keep_system)) is not None:
@@ -125,10 +144,7 @@ def _last_content(messages: list[Message], role: str) -> Json:
     return (spoken[-1] or "") if spoken else None
 
 
-_VALUES = ("score_value", "boolean_value", "categorical_value", "json_value")
-
-
-def recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: dict[str, Json]) -> bool:
     if record.get("event_type") == "span" or isinstance(_body(record).get("spans"), list):
         return "event_type" in record or "data" in record
     if "data" in record:
@@ -138,13 +154,13 @@ def recognises(record: dict[str, Json]) -> bool:
     return "span_id" in span and ("start_ns" in span or "span_kind" in span or is_apm)
 
 
-def read(record: dict[str, Json]) -> Iterator[Span | SourceScore]:
+def _read(record: dict[str, Json], context: Context) -> Iterator[Span | SourceScore]:
     body = _body(record)
     if "span_id" in body:
-        yield span_of(body) if "start" not in body else _inside_apm(body)
+        yield _span_of(body) if "start" not in body else _inside_apm(body)
         return
     shared = {name: body[name] for name in ("session_id", "tags") if name in body}
-    yield from (span_of(shared | span) for span in objects(body.get("spans"), "spans"))
+    yield from (_span_of(shared | span) for span in objects(body.get("spans"), "spans"))
     yield from map(_score, objects(body.get("metrics"), "metrics"))
 
 
@@ -159,7 +175,7 @@ def _inside_apm(outer: dict[str, Json]) -> Span:
         return Span("", "", kind="step")  # a query or a request, which APM traces too
     status = "error" if outer.get("error") else "ok"
     event = {name: outer.get(name) for name in ("trace_id", "span_id", "name", "duration")}
-    span = span_of(event | {"start_ns": outer["start"], "status": status, "meta": {}} | inner)
+    span = _span_of(event | {"start_ns": outer["start"], "status": status, "meta": {}} | inner)
     if span.error and not at(inner, "meta", "error"):
         span.error = words(at(outer, "meta", "error.message")) or span.error
     return span
@@ -176,3 +192,40 @@ def _score(metric: dict[str, Json]) -> SourceScore:
         words(at(target, "span_id")),
         words(session),
     )
+
+
+def _unpack(path: Path) -> Iterator[FileRecord | Skip] | None:
+    return _msgpack_records(path) if _MSGPACK.match(first_bytes(path)) else None
+
+
+def _msgpack_records(path: Path) -> Iterator[FileRecord | Skip]:
+    """Request bodies, one after another. Each is a list of traces, which are read one by one."""
+    number = end = 0
+    with opened_bytes(path) as file:
+        bodies = msgpack.Unpacker(
+            file, max_buffer_size=MAX_ROW_BYTES, strict_map_key=False, unicode_errors="replace"
+        )
+        try:
+            while True:
+                end = bodies.tell()
+                for _ in range(bodies.read_array_header()):
+                    trace = _with_inner_msgpack(bodies.unpack())
+                    yield from log_records(Place(path, item=number + 1), as_json(trace))
+                    number += 1
+        except msgpack.OutOfData:
+            if bodies.tell() != end or bodies.read_bytes(1):
+                yield Skip(Place(path, item=number + 1), "the log is cut off here")
+        except (ValueError, TypeError, msgpack.UnpackException):
+            reason = "not valid msgpack, or past a limit; nothing after it was read"
+            yield Skip(Place(path, item=number + 1), reason)
+
+
+def _with_inner_msgpack(trace: Json) -> Json:
+    for span in trace if isinstance(trace, list) else [trace]:
+        inner = span.get("meta_struct") if isinstance(span, dict) else None
+        if isinstance(inner, dict) and isinstance(inner.get("_llmobs"), bytes):
+            inner["_llmobs"] = msgpack.unpackb(inner["_llmobs"], strict_map_key=False)
+    return trace
+
+
+FORMAT = LogFormat("datadog", "Datadog", _recognises, _read, _unpack)

@@ -7,6 +7,10 @@ from functools import lru_cache
 from llmobs_tui.engine.core.messages import at, first_of, objects, payload, words
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.data.columns import plain_name
+from llmobs_tui.engine.data.logs.format import (
+    Context,
+    LogFormat,
+)
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
 
 _WRAPPERS = ("SPAN", "AGENT", "CHAIN")
@@ -18,7 +22,7 @@ _KEPT = {"userid": "user_id", "environment": "environment", "release": "release"
 _plain = lru_cache(maxsize=1024)(plain_name)
 
 
-def recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: dict[str, Json]) -> bool:
     if isinstance(record.get("observations"), list):
         return any(name in record for name in ("trace", "scores", "timestamp")) or any(
             _is_observation(each) for each in record["observations"][:1] if isinstance(each, dict)
@@ -46,7 +50,7 @@ def _is_trace(record: dict[str, Json]) -> bool:
     return is_langfuse and {"id", "timestamp", "name"} <= record.keys()
 
 
-def read(record: dict[str, Json]) -> Iterator[Span | SourceScore]:
+def _read(record: dict[str, Json], context: Context) -> Iterator[Span | SourceScore]:
     if _is_observation(record):
         yield _observation(record, "")
         return
@@ -150,3 +154,6 @@ def _score(record: dict[str, Json], trace_id: str) -> SourceScore:
         words(fields.get("observationid")),
         words(fields.get("sessionid")),
     )
+
+
+FORMAT = LogFormat("langfuse", "Langfuse", _recognises, _read)

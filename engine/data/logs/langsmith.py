@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from llmobs_tui.engine.core.json_input import as_json
 from llmobs_tui.engine.core.messages import at, first_of, objects, payload, words
 from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.logs.format import (
+    Context,
+    LogFormat,
+)
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
 
 _UPLOADS = ("post", "patch")
@@ -15,7 +19,7 @@ _THREADS = ("thread_id", "session_id", "conversation_id")  # a run's own `sessio
 _LONGEST_REPR = 100_000
 
 
-def recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: dict[str, Json]) -> bool:
     return _is_run(record) or any(map(_is_run, _uploaded(record)))
 
 
@@ -35,7 +39,7 @@ def _uploaded(record: dict[str, Json]) -> list[Json]:
     return [run for group in groups for run in (group if isinstance(group, list) else [group])]
 
 
-def read(record: dict[str, Json]) -> Iterator[Span]:
+def _read(record: dict[str, Json], context: Context) -> Iterator[Span]:
     waiting = [record] if _is_run(record) else objects(_uploaded(record), "runs")[::-1]
     while waiting:
         run = waiting.pop()
@@ -94,3 +98,6 @@ def _arguments(inputs: Json) -> Json:
             return as_json(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return payload(text)
+
+
+FORMAT = LogFormat("langsmith", "LangSmith", _recognises, _read)

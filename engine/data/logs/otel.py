@@ -11,6 +11,10 @@ from llmobs_tui.engine.core.messages import (
     words,
 )
 from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.logs.format import (
+    Context,
+    LogFormat,
+)
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
 
 _KINDS = (
@@ -47,7 +51,7 @@ _WRAPPING = ("message", "message_content", "tool_call")  # steps of a flat name 
 _MOST_STEPS = 12
 
 
-def recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: dict[str, Json]) -> bool:
     if "resourceSpans" in record or "resource_spans" in record:
         return True
     return "attributes" in record and bool(
@@ -55,7 +59,7 @@ def recognises(record: dict[str, Json]) -> bool:
     )
 
 
-def read(record: dict[str, Json]) -> Iterator[Span]:
+def _read(record: dict[str, Json], context: Context) -> Iterator[Span]:
     if "attributes" in record:
         yield _span(record, {})  # as the SDK's console exporter writes it
     for resource in objects(first_of(record, "resourceSpans", "resource_spans"), "resourceSpans"):
@@ -204,3 +208,6 @@ def _score(given: dict[str, Json]) -> SourceScore:
     value = first_of(given, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
     reason = words(given.get("gen_ai.evaluation.explanation"))
     return SourceScore(words(given.get("gen_ai.evaluation.name")), value, reason)
+
+
+FORMAT = LogFormat("opentelemetry", "OpenTelemetry", _recognises, _read)

@@ -1,55 +1,57 @@
 """The one reading of logs, behind `import`, `review`, `census`, `judge` and data sets."""
 
+import os
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal
 
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation
 from llmobs_tui.engine.core.errors import InputError, RunFailed
-from llmobs_tui.engine.core.json_input import ROW_TOO_LONG
+from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable
 from llmobs_tui.engine.core.limits import MAX_CASES
-from llmobs_tui.engine.core.messages import looks_like_chat, words
+from llmobs_tui.engine.core.messages import words
 from llmobs_tui.engine.core.redaction import MASK
-from llmobs_tui.engine.core.values import Json, as_text, counted, listed, shorten
-from llmobs_tui.engine.data.json_records import document_records
+from llmobs_tui.engine.core.values import Fields, Json, counted, listed, shorten
 from llmobs_tui.engine.data.labels import open_labels
-from llmobs_tui.engine.data.logs import calls, evaluations, langfuse, langsmith, otel
-from llmobs_tui.engine.data.logs import datadog as ddtrace
-from llmobs_tui.engine.data.logs.files import Entry, Skip, entries, log_files
+from llmobs_tui.engine.data.logs import (
+    calls,
+    datadog,
+    inspect_ai,
+    langfuse,
+    langsmith,
+    otel,
+    promptfoo,
+)
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, LogOptions
 from llmobs_tui.engine.data.logs.ids import ConversationIds
-from llmobs_tui.engine.data.logs.options import FLAG, LogOptions
-from llmobs_tui.engine.data.logs.rows import RESULTS, RowReader, holds_chat, is_imported
-from llmobs_tui.engine.data.logs.span_spool import SpanSpool, is_too_long
+from llmobs_tui.engine.data.logs.rows import RowReader, holds_chat, is_imported
+from llmobs_tui.engine.data.logs.span_spool import SpanSpool
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span
+from llmobs_tui.engine.data.records import FLAG, FileRecord, Skip, is_too_long, read_records
 
-Found: TypeAlias = Conversation | Span | SourceScore | ValueError
+# The first that recognises a record reads it. Any other record is read as a row of a table.
+FORMATS: list[LogFormat] = [
+    otel.FORMAT,
+    inspect_ai.FORMAT,
+    promptfoo.FORMAT,
+    langsmith.FORMAT,
+    langfuse.FORMAT,
+    datadog.FORMAT,
+    calls.CALLS,
+    calls.MESSAGES,
+]
 
-# The formats that are known by their records. What is none of them is read as a row.
-FORMATS: dict[str, Callable[[dict[str, Json]], bool]] = {
-    "opentelemetry": otel.recognises,
-    "inspect": evaluations.is_inspect,
-    "promptfoo": evaluations.is_promptfoo,
-    "langsmith": langsmith.recognises,
-    "langfuse": langfuse.recognises,
-    "datadog": ddtrace.recognises,
-    "calls": calls.is_call,
-    "message-rows": calls.is_lone_message,
-}
-_SPAN_READERS: dict[str, Callable[[dict[str, Json]], Iterable[Found]]] = {
-    "opentelemetry": otel.read,
-    "langsmith": langsmith.read,
-    "langfuse": langfuse.read,
-    "datadog": ddtrace.read,
-}
-_PATIENCE = 1000  # a file that starts with this many unreadable rows is no log
+# What lies beside logs without being one.
+_NOT_LOGS = re.compile(r"[.~]|__MACOSX$|__pycache__$|.*\.(labels|cases)\.jsonl(\.lock)?$")
+_MOST_FIRST_SKIPS = 1000  # a file that starts with this many unreadable rows is no log
 _RECORDS_TRIED = 5
 _SKIPS_NAMED = 3
-_PLACE = re.compile(r", (?:line|row) (\d+)")
 _KEY_NAME = re.compile(r"(api.?key|authorization|(access|auth).?token|secret(.?key)?)$", re.I)
 _NO_INPUT = (
     "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
@@ -70,7 +72,7 @@ class Logs:
         self.skipped: list[Skip] = []  # grows as the stream is read
         self.notes: list[str] = []  # what else a person should know; whole at the end
         self._options = options
-        self._formats: dict[str, None] = {}
+        self._formats: dict[str, LogFormat | None] = {}  # None for the shapes of a row
 
     @property
     def format(self) -> str:
@@ -95,19 +97,19 @@ class Logs:
     def __iter__(self) -> Iterator[Conversation | Skip]:
         self.skipped.clear()
         self.notes.clear()
-        self._rows, self._calls = RowReader(self._options), calls.CallReader(self._options)
+        self._rows = RowReader(self._options)
         self.records_read = self.files_read = 0
         ids = ConversationIds(self.labelled)
         scores: dict[str, None] = {}
         for found in self._located():
             if not isinstance(found, Skip):
-                file, line, conversation = found
+                place, conversation = found
                 if any(message["role"] not in INSTRUCTIONS for message in conversation.input):
                     if isinstance(named := conversation.metadata.get("scores"), dict):
                         scores |= dict.fromkeys(named)
                     yield _finished(conversation, ids.unique(conversation))
                     continue
-                found = Skip(file, line, f"{shorten(conversation.id, 60)}: {_NO_INPUT}")
+                found = Skip(place, f"{shorten(conversation.id, 60)}: {_NO_INPUT}")
             if len(self.skipped) == MAX_CASES:
                 raise InputError(
                     f"More than the limit of {MAX_CASES:,} rows cannot be read: {found}."
@@ -124,10 +126,11 @@ class Logs:
         named = self._options.columns.get("score")
         if named not in scores:
             self._rows.check_columns_were_seen()
-            if named and self._formats.keys() <= FORMATS.keys():
+            if named and all(self._formats.values()):
                 found = listed(scores, 12) or "none"
                 raise InputError(f'These logs have no score "{named}" (found: {found}).')
-        if not named and len(scores) > 1 and "promptfoo" not in self._formats:
+        has_main = any(each and each.has_main_score for each in self._formats.values())
+        if not named and len(scores) > 1 and not has_main:
             self.notes.append(
                 f"These logs have several scores ({listed(scores, 12)}). "
                 "Name the one that counts with --score."
@@ -135,11 +138,12 @@ class Logs:
         self.notes += ids.notes()
         self.withheld_ids = ids.withheld
 
-    def _located(self) -> Iterator[tuple[str, int, Conversation] | Skip]:
+    def _located(self) -> Iterator[tuple[Place, Conversation] | Skip]:
+        seen: Counter[Hashable] = Counter()
         try:
             with closing(SpanSpool()) as spool:
                 for path in self.files:
-                    yield from self._file(path, spool)
+                    yield from self._file(Context(self._options, path, seen), spool)
                     self.files_read += 1
                 # Scores of different names measure different things, so none is picked by chance.
                 names = spool.score_names
@@ -151,108 +155,129 @@ class Logs:
                 "Set TMPDIR to a folder with as much room as the logs take."
             ) from None
 
-    def _file(self, path: Path, spool: SpanSpool) -> Iterator[tuple[str, int, Conversation] | Skip]:
-        stream = self._found(path)
-        faults: list[Skip] = []
-        while isinstance(first := next(stream, None), Skip) and len(faults) < _PATIENCE:
-            faults.append(first)
+    def _file(
+        self, context: Context, spool: SpanSpool
+    ) -> Iterator[tuple[Place, Conversation] | Skip]:
+        stream = self._contents(context)
+        skips: list[Skip] = []
+        while isinstance(first := next(stream, None), Skip) and len(skips) < _MOST_FIRST_SKIPS:
+            skips.append(first)
         if first is None or isinstance(first, Skip):
-            yield _no_log(str(path), faults, is_whole=first is None)
+            yield _file_skipped(context.file, skips, is_whole=first is None)
             return
-        for each in chain(faults, [first], stream):
+        for each in chain(skips, [first], stream):
             if isinstance(each, Skip):
                 yield each
-            elif isinstance(found := each[1], Conversation):
-                yield str(path), each[0], found
+                continue
+            place, found = each
+            if isinstance(found, Conversation):
+                yield place, found
             elif isinstance(found, SourceScore) or found.trace or found.id:
-                spool.add(found, str(path), each[0])
+                spool.add(place, found)
             elif found.kind != "step":
-                yield Skip(str(path), each[0], "a span has no id")
+                yield Skip(place, "a span has no id")
 
-    def _found(self, path: Path) -> Iterator[tuple[int, Conversation | Span | SourceScore] | Skip]:
-        line = 0
+    def _contents(
+        self, context: Context
+    ) -> Iterator[tuple[Place, Conversation | Span | SourceScore] | Skip]:
+        last: Place | None = None
         try:
-            for entry in _records(path, self._options):
-                line = entry.line or line
+            for record in _records(context.file, self._options):
+                # Only a file's one document can be longer than a row, and it comes first.
+                may_be_long, last = last is None, record.place
                 self.records_read += 1
-                if isinstance(entry, Skip):
-                    yield entry
+                if isinstance(record, Skip):
+                    yield record
                     continue
-                for found in self._read(entry.value, path):
+                for found in self._read(record.fields, context):
                     if isinstance(found, ValueError):
-                        yield Skip(str(path), line, str(found))
+                        yield Skip(last, str(found))
                     elif (
-                        entry.is_document and isinstance(found, Conversation) and is_too_long(found)
+                        may_be_long
+                        and isinstance(found, Conversation)
+                        and is_too_long(found.to_row())
                     ):
-                        yield Skip(str(path), line, f"{shorten(found.id, 60)}: {ROW_TOO_LONG}")
+                        yield Skip(last, f"{shorten(found.id, 60)}: {ROW_TOO_LONG}")
                     else:
-                        yield line, found
-        except InputError as error:
-            yield _rest_skipped(str(path), line, error)
+                        yield last, found
+        except Unreadable as error:
+            place, reason = error.place, error.reason
+            if last and last.number:
+                place = place if place.number else Place(context.file, last.number + 1)
+                reason += ". Nothing after it was read"
+            yield Skip(place, reason)
 
-    def _read(self, record: dict[str, Json], path: Path) -> Iterator[Found]:
-        name, score = _format_of(record, self._options), self._options.columns.get("score")
+    def _read(self, record: Fields, context: Context) -> Iterator[Found]:
         try:
-            if name is None:
+            if known := _known_format(record, self._options):
+                self._formats[known.name] = known
+                yield from known.read(record, context)
+            else:
                 name, conversation = self._rows.read(record)
                 self._formats[name] = None
                 yield conversation
-                return
-            self._formats[name] = None
-            if name == "inspect":
-                for sample in evaluations.inspect_samples(record):
-                    yield _tried(evaluations.read_sample, sample, record["eval"], score)
-            elif name == "promptfoo":
-                for row in evaluations.promptfoo_rows(record):
-                    yield _tried(evaluations.read_promptfoo, row, score)
-            elif name == "calls":
-                yield from self._calls.read(record)
-            elif name == "message-rows":
-                yield from self._calls.read_message(record, path.name)
-            else:
-                yield from _SPAN_READERS[name](record)
         except ValueError as error:
             yield error
 
 
 def read_logs(paths: Sequence[Path], options: LogOptions | None = None) -> Logs:
     """Reads no conversation yet. Raises `InputError` for a path that does not exist."""
-    files, options, labelled = log_files(paths), options or LogOptions(), {}
+    files, options, labelled = _log_files(paths), options or LogOptions(), {}
     with suppress(InputError):  # labels that cannot be read are for whoever uses them to refuse
         labelled = open_labels(paths, options.labels).fingerprints()
     return Logs(files, options, labelled)
 
 
-def format_of(path: Path, options: LogOptions | None = None) -> str | None:
-    """From a file's first records: one of `FORMATS`, "chat" for rows that each hold a whole
-    conversation, or "results" for any other rows. None where it has none that can be read."""
-    options = options or LogOptions()
-    with suppress(InputError, ValueError):
-        for entry in islice(_records(path, options), _RECORDS_TRIED):
-            if not isinstance(entry, Skip):
-                known = _format_of(entry.value, options)
-                return known or ("chat" if holds_chat(entry.value, options) else RESULTS)
+def _log_files(paths: Sequence[Path]) -> list[Path]:
+    """Each file once. A folder stands for the logs in and below it, in the order of their names."""
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+        found = sorted(_files_in(path)) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path} holds no logs.")
+        for file in found:
+            files.setdefault(Path(os.path.realpath(file)), file)
+    return list(files.values())
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    closed: list[OSError] = []
+    for parent, folders, names in os.walk(folder, onerror=closed.append):
+        folders[:] = [name for name in folders if not _NOT_LOGS.match(name)]
+        yield from (Path(parent, name) for name in names if not _NOT_LOGS.match(name))
+    yield from (Path(error.filename) for error in closed)  # reading names each as a skip
+
+
+def format_of(path: Path, options: LogOptions) -> LogFormat | Literal["chat"] | None:
+    """By a file's first record. "chat" is for rows that each hold a whole conversation, and None
+    for a data set, plain results or anything else."""
+    if (record := _first_record(path, options)) is None:
+        return None
+    with suppress(ValueError):
+        return _known_format(record, options) or ("chat" if holds_chat(record, options) else None)
     return None
 
 
 def was_imported(path: Path, options: LogOptions) -> bool:
     """Whether `import` wrote it."""
-    with suppress(InputError):
-        first = next(_records(path, options), None)
-        return isinstance(first, Entry) and is_imported(first.value)
-    return False
+    return is_imported(_first_record(path, options) or {})
 
 
-def is_log(path: Path) -> bool:
-    """Whether a file holds conversations, as against a data set, plain results or anything else."""
-    return format_of(path) not in (None, RESULTS)
+def _first_record(path: Path, options: LogOptions) -> Fields | None:
+    with suppress(InputError, ValueError):
+        for record in islice(_records(path, options), _RECORDS_TRIED):
+            if isinstance(record, FileRecord):
+                return record.fields
+    return None
 
 
-def _format_of(record: dict[str, Json], options: LogOptions) -> str | None:
+def _known_format(record: Fields, options: LogOptions) -> LogFormat | None:
     if options.messages or options.columns.keys() & {"input", "output"}:
         return None  # the user has said how to read it
-    name = next((name for name, recognises in FORMATS.items() if recognises(record)), None)
-    return None if name not in (None, "promptfoo") and _is_result(record, options) else name
+    known = next((each for each in FORMATS if each.recognises(record)), None)
+    return None if known and not known.has_main_score and _is_result(record, options) else known
 
 
 def _is_result(record: dict[str, Json], options: LogOptions) -> bool:
@@ -263,69 +288,32 @@ def _is_result(record: dict[str, Json], options: LogOptions) -> bool:
     return is_judged and all(record.keys() & tried[part] for part in ("input", "output"))
 
 
-def _records(path: Path, options: LogOptions) -> Iterator[Entry | Skip]:
-    """Entries that are each one object."""
-    for entry in entries(path, options):
-        if isinstance(entry, Skip):
-            yield entry
-        elif entry.is_document and _holds_rows(entry.value, options):
-            key = FLAG.format("key")
-            rows = document_records(path, entry.value, options.wanted, options.key, key)
-            yield from (Entry(number, row) for number, (_, row) in enumerate(rows, 1))
-        else:
-            for value in _flattened(entry.value):
-                if isinstance(value, dict):
-                    yield replace(entry, value=value)
-                else:
-                    shown = shorten(as_text(value), 40)
-                    yield Skip(str(path), entry.line, f"expected a JSON object, and found {shown}")
+def _records(path: Path, options: LogOptions) -> Iterator[FileRecord | Skip]:
+    def is_record(document: Fields) -> bool:
+        try:
+            return bool(_known_format(document, options) or holds_chat(document, options))
+        except ValueError:
+            return True  # reading it as one names the fault
 
-
-def _holds_rows(document: Json, options: LogOptions) -> bool:
-    """Whether a file's one object holds its rows under a key, rather than being the one row."""
-    if not isinstance(document, dict) or options.key:
-        return isinstance(document, dict)
-    with suppress(ValueError):
-        return not (_format_of(document, options) or holds_chat(document, options))
-    return False
-
-
-def _flattened(value: Json) -> Iterator[Json]:
-    """A line may be a list of records, or a bare list of messages."""
-    if looks_like_chat(value):
-        yield {"messages": value}
-    elif isinstance(value, list):
-        for item in value:
-            yield from _flattened(item)
-    else:
-        yield value
-
-
-def _no_log(file: str, faults: list[Skip], *, is_whole: bool) -> Skip:
-    """One skip for a file that gave nothing, such as a README among the logs."""
-    if len(faults) < 2:
-        return faults[0] if faults else Skip(file, None, "it holds no rows")
-    rows = f"its {len(faults):,} rows" if is_whole else f"its first {len(faults):,} rows"
-    return replace(
-        faults[0], reason=f"{faults[0].reason}. None of {rows} can be read, so the file is left"
+    unpacked = next(filter(None, (each.unpack(path) for each in FORMATS)), None)
+    return unpacked or read_records(
+        path,
+        options.wanted,
+        sheet=options.sheet,
+        key=options.key,
+        setting=FLAG,
+        is_log=True,
+        is_record=is_record,
     )
 
 
-def _rest_skipped(file: str, last_line: int, error: InputError) -> Skip:
-    """The readers that data sets share put the file, and often the line, before the cause."""
-    cause = error.message.removeprefix(file).removesuffix(".")
-    line = last_line + 1 if last_line else None
-    if place := _PLACE.match(cause):
-        line, cause = int(place[1]), cause[place.end() :]
-    cause = f"it{cause}" if cause.startswith(" ") else cause.lstrip(":, ")
-    return Skip(file, line, f"{cause}. Nothing after it was read" if last_line else cause)
-
-
-def _tried(read: Callable[..., Conversation], row: dict[str, Json], *more: Json) -> Found:
-    try:
-        return read(row, *more)
-    except ValueError as error:
-        return ValueError(f"{shorten(as_text(row.get('id')), 60)}: {error}")
+def _file_skipped(file: Path, skips: list[Skip], *, is_whole: bool) -> Skip:
+    """One skip for a file that gave nothing, such as a README among the logs."""
+    if len(skips) < 2:
+        return skips[0] if skips else Skip(Place(file), "it holds no rows")
+    rows = f"its {len(skips):,} rows" if is_whole else f"its first {len(skips):,} rows"
+    reason = f"{skips[0].reason}. None of {rows} can be read, so the file is left"
+    return Skip(skips[0].place, reason)
 
 
 def _finished(conversation: Conversation, name: str) -> Conversation:

@@ -20,13 +20,16 @@ from llmobs_tui.engine.core.values import Json, as_text, listed
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
+    id_text,
     lookup,
     lookup_optional,
     no_such_column,
     plain_name,
+    score_of,
 )
 from llmobs_tui.engine.data.load import Ids
-from llmobs_tui.engine.data.logs.options import FLAG, LogOptions, score_of
+from llmobs_tui.engine.data.logs.format import LogOptions
+from llmobs_tui.engine.data.records import FLAG
 
 IMPORTED, RESULTS = "llmobs-tui", "results"
 
@@ -136,11 +139,6 @@ def holds_chat(record: dict[str, Json], options: LogOptions) -> bool:
     """Whether one column has the whole conversation. Raises ValueError where several might."""
     column = RowReader(options).columns(record).get("messages")
     return column is not None and lookup(record, column) is not MISSING
-
-
-def id_text(value: Json) -> str:
-    """So that 7, 7.0 and "7" are one id."""
-    return words(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
 def error_text(error: Json) -> str | None:

@@ -8,12 +8,9 @@ from hashlib import blake2b
 from itertools import groupby
 
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
-from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, is_longer
+from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place
 from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
-from llmobs_tui.engine.core.values import as_text
-from llmobs_tui.engine.data.logs.evaluations import with_scores
-from llmobs_tui.engine.data.logs.files import Skip
-from llmobs_tui.engine.data.logs.options import score_or_none
+from llmobs_tui.engine.data.columns import score_or_none
 from llmobs_tui.engine.data.logs.spans import (
     History,
     SourceScore,
@@ -22,14 +19,16 @@ from llmobs_tui.engine.data.logs.spans import (
     conversation_of,
     key_of,
     traces_of,
+    with_scores,
 )
+from llmobs_tui.engine.data.records import Skip, is_too_long
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE bodies (body BLOB);
-    CREATE TABLE spans (body INTEGER PRIMARY KEY, trace, span, session, start, size, file, line);
-    CREATE TABLE scores (trace, span, session, file, line, body BLOB, used DEFAULT 0);
-    CREATE TABLE members (place, name, trace);
+    CREATE TABLE spans (body INTEGER PRIMARY KEY, trace, span, session, start);
+    CREATE TABLE scores (trace, span, session, body BLOB, used DEFAULT 0);
+    CREATE TABLE members (position, name, trace);
 """
 # The update of a span, or a score, may name only the span that it is about.
 _LINKS = """
@@ -44,7 +43,10 @@ _LINKS = """
 _TRACES = """
     SELECT trace, max(session) FROM spans GROUP BY trace ORDER BY min(nullif(start, 0)), min(body)
 """
-_SPANS = "SELECT bodies.body FROM spans JOIN bodies ON bodies.rowid = spans.body WHERE trace = ?"
+_SPANS = """
+    SELECT bodies.body FROM spans JOIN bodies ON bodies.rowid = spans.body
+    WHERE trace = ? ORDER BY spans.body
+"""
 
 
 class SpanSpool:
@@ -57,48 +59,44 @@ class SpanSpool:
     def close(self) -> None:
         self._db.close()
 
-    def add(self, found: Span | SourceScore, file: str, line: int) -> None:
-        body = pickle.dumps(found)
+    def add(self, place: Place, found: Span | SourceScore) -> None:
+        body = pickle.dumps((place, found))
         if isinstance(found, SourceScore):
-            row = (found.trace, found.span, found.session, file, line, body)
-            self._db.execute("INSERT INTO scores VALUES (?, ?, ?, ?, ?, ?, 0)", row)
+            row = (found.trace, found.span, found.session, body)
+            self._db.execute("INSERT INTO scores VALUES (?, ?, ?, ?, 0)", row)
         else:
             number = self._db.execute("INSERT INTO bodies VALUES (?)", (body,)).lastrowid
-            about = (found.trace, found.id, found.session, found.start, len(body), file, line)
-            self._db.execute("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (number, *about))
+            about = (number, found.trace, found.id, found.session, found.start)
+            self._db.execute("INSERT INTO spans VALUES (?, ?, ?, ?, ?)", about)
         scores = [found] if isinstance(found, SourceScore) else found.scores
         self.score_names |= {each.name for each in scores if score_or_none(each.value) is not None}
 
-    def conversations(self, score: str) -> Iterator[tuple[str, int, Conversation] | Skip]:
-        """Oldest first, each after the file and line of its first span."""
+    def conversations(self, score: str) -> Iterator[tuple[Place, Conversation] | Skip]:
+        """Oldest first, each with the place of its first span."""
         self._db.executescript(_LINKS)
         self._group()
-        members = self._db.execute("SELECT place, name, trace FROM members ORDER BY place, rowid")
+        members = self._db.execute("SELECT * FROM members ORDER BY position, rowid")
         for (_, name), rows in groupby(members, key=lambda row: row[:2]):
             trace_ids = [row[2] for row in rows]
-            first = "SELECT file, line FROM spans WHERE trace = ? ORDER BY body LIMIT 1"
-            file, line = self._db.execute(first, trace_ids[:1]).fetchone()
+            place, _ = pickle.loads(self._db.execute(_SPANS, trace_ids[:1]).fetchone()[0])
             try:
-                yield file, line, self._conversation(name, trace_ids, score)
+                yield place, self._conversation(name, trace_ids, score)
             except ValueError as error:
-                yield Skip(file, line, f"{name}: {error}")
-        for file, line, body in self._db.execute(
-            "SELECT file, line, body FROM scores WHERE NOT used"
-        ):
-            yield Skip(
-                file, line, f'the score "{pickle.loads(body).name}" is of no span in the logs'
-            )
+                yield Skip(place, f"{name}: {error}")
+        for (body,) in self._db.execute("SELECT body FROM scores WHERE NOT used"):
+            place, unused = pickle.loads(body)
+            yield Skip(place, f'the score "{unused.name}" is of no span in the logs')
 
     def _group(self) -> None:
         """By session. A trace without one goes on from the trace whose history it resends."""
         sessions: dict[str, int] = {}
         open_ends: dict[bytes, list[tuple[int, str]]] = defaultdict(list)
-        for place, (trace_id, session) in enumerate(self._db.execute(_TRACES)):
+        for position, (trace_id, session) in enumerate(self._db.execute(_TRACES)):
             if session:
-                member = sessions.setdefault(session, place), session
+                member = sessions.setdefault(session, position), session
             else:
                 resent, ends = self._ends(trace_id)
-                member = open_ends[resent].pop() if open_ends.get(resent) else (place, trace_id)
+                member = open_ends[resent].pop() if open_ends.get(resent) else (position, trace_id)
                 if not open_ends.get(resent):
                     open_ends.pop(resent, None)
                 for end in ends:
@@ -126,10 +124,10 @@ class SpanSpool:
         """With the bytes that they take."""
         spans, size = [], 0
         for trace_id in trace_ids:
-            for (body,) in self._db.execute(f"{_SPANS} ORDER BY spans.body", (trace_id,)):
+            for (body,) in self._db.execute(_SPANS, (trace_id,)):
                 if (size := size + len(body)) > MAX_DOCUMENT_BYTES:
                     raise ValueError(f"its spans pass the limit of {MAX_DOCUMENT_BYTES / 1e6:g} MB")
-                spans.append(pickle.loads(body))
+                spans.append(pickle.loads(body)[1])
                 spans[-1].trace = trace_id
         return traces_of(spans), size
 
@@ -138,7 +136,7 @@ class SpanSpool:
         of_session = self._scores("trace = '' AND session = ?", name)
         traces, size = self._traces(trace_ids)
         conversation = conversation_of(name, traces)
-        if size > MAX_ROW_BYTES // 8 and is_too_long(conversation):
+        if size > MAX_ROW_BYTES // 8 and is_too_long(conversation.to_row()):
             raise ValueError(ROW_TOO_LONG)
         scores = []
         for trace in traces:
@@ -153,14 +151,9 @@ class SpanSpool:
         rows = self._db.execute(
             f"SELECT body FROM scores WHERE {condition} ORDER BY rowid", (target,)
         )
-        if scores := [pickle.loads(body) for (body,) in rows]:
+        if scores := [pickle.loads(body)[1] for (body,) in rows]:
             self._db.execute(f"UPDATE scores SET used = 1 WHERE {condition}", (target,))
         return scores
-
-
-def is_too_long(conversation: Conversation) -> bool:
-    """For one that no line's limit has bounded, and whose row could not be read back."""
-    return is_longer(as_text(conversation.to_row()), MAX_ROW_BYTES)
 
 
 def _digest(messages: list[Message]) -> bytes:

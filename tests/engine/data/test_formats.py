@@ -12,9 +12,9 @@ from openpyxl import Workbook
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.data import json_records
+from llmobs_tui.engine.data import records
 from llmobs_tui.engine.data.load import load_cases
-from llmobs_tui.engine.data.rows import preview
+from llmobs_tui.engine.jobs.suggest import preview
 
 PAIRS = [("Café, twice; why?", "fee"), ('He said "no"\nthen yes', "card")]
 RECORDS = [{"input": text, "expected_output": label} for text, label in PAIRS]
@@ -164,8 +164,8 @@ VALUES = st.recursive(
 )
 def test_an_array_is_cut_rightly_wherever_its_blocks_end(items, indent, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "_BLOCK", block)
-        reader = json_records.ArrayReader(io.StringIO(json.dumps(items, indent=indent)))
+        patch.setattr(records, "_BLOCK", block)
+        reader = records.ArrayReader(io.StringIO(json.dumps(items, indent=indent)))
         assert reader.opens_array()
         assert [json.loads(text) for text in reader.items()] == items
 

@@ -137,7 +137,7 @@ def test_of_several_scores_none_is_picked_until_one_is_named(tmp_path):
     [found], logs = read(tmp_path, *rows)
     assert (found.score, found.metadata["scores"]) == (None, {"helped": 0.5, "toxicity": 0})
     assert "helped, toxicity" in logs.notes[0]
-    assert [(skip.line, skip.reason) for skip in logs.skipped] == [
+    assert [(skip.place.line, skip.reason) for skip in logs.skipped] == [
         (9, 'the score "helped" is of no span in the logs')
     ]
     [found], _ = read(tmp_path, *rows, score="toxicity")
@@ -171,7 +171,7 @@ def test_a_cut_archive_gives_what_came_before(tmp_path):
     logs = read_logs([write(tmp_path, {"a.gz": packed[: len(packed) // 2]})])
     count = len(list(logs.conversations()))
     assert 80 < count < 110
-    assert [(skip.line, skip.reason) for skip in logs.skipped] == [
+    assert [(skip.place.line, skip.reason) for skip in logs.skipped] == [
         (count + 1, "it is a gzip file that is cut off or damaged. Nothing after it was read")
     ]
 

@@ -11,8 +11,9 @@ from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.data.load import load_cases
-from llmobs_tui.engine.data.logs import LogOptions, is_log, read_logs
+from llmobs_tui.engine.data.logs import LogOptions, read_logs
 from llmobs_tui.engine.data.logs.cases import load_cases_or_logs
+from llmobs_tui.engine.data.logs.reading import format_of
 from llmobs_tui.engine.review.results_file import read_results
 from tests.engine.data.logs import written
 from tests.engine.data.logs.written import CHAT, LOGS, ROW, columnar, document, lines, said, write
@@ -42,7 +43,7 @@ def test_bad_lines_are_named_and_cost_only_themselves(tmp_path):
     data = cut[30:] + b"\n" + good + b"7\n" + b'{"level": "info"}\n' + deep + good + cut
     logs = read_logs([saved(tmp_path, data, "app.log")])
     assert [each.first_user_words for each in logs.conversations()] == [written.ASK] * 2
-    assert [skip.line for skip in logs.skipped] == [1, 3, 4, 5, 7]
+    assert [skip.place.line for skip in logs.skipped] == [1, 3, 4, 5, 7]
     assert "100 levels" in logs.skipped[3].reason
     assert "cut off" in logs.skipped[4].reason
 
@@ -50,7 +51,7 @@ def test_bad_lines_are_named_and_cost_only_themselves(tmp_path):
 def test_a_cut_array_gives_the_items_before_the_cut(tmp_path):
     logs = read_logs([saved(tmp_path, document([ROW, ROW])[:-40], "a.json")])
     assert len(list(logs.conversations())) == 1
-    assert "nothing after it was read" in logs.skipped[0].reason
+    assert "Nothing after it was read" in logs.skipped[0].reason
 
 
 def test_a_folder_names_what_it_cannot_read_and_leaves_what_is_no_log(tmp_path):
@@ -58,7 +59,7 @@ def test_a_folder_names_what_it_cannot_read_and_leaves_what_is_no_log(tmp_path):
     write(tmp_path, beside | {"day/a.jsonl": lines([ROW]), "b.png": b"\x89PNG\0\xff\x81", "c": b""})
     logs = read_logs([tmp_path, tmp_path / "day" / "a.jsonl"])
     assert [each.id for each in logs.conversations()] == ["chat-1"]
-    assert [skip.file for skip in logs.skipped] == [str(tmp_path / "b.png"), str(tmp_path / "c")]
+    assert [skip.place.file.name for skip in logs.skipped] == ["b.png", "c"]
 
 
 def test_a_file_that_is_no_log_is_one_skip(tmp_path):
@@ -134,7 +135,7 @@ def test_a_case_from_logs_does_not_hold_its_answer(tmp_path):
     )
     assert cases == [Case("chat-1", CHAT[:-1], metadata={"channel": "web"})]
     assert "a.jsonl, line 2" in warning
-    assert is_log(path)
+    assert format_of(path, LogOptions()) == "chat"
 
 
 def test_only_a_logged_system_prompt_makes_way_for_the_apps(tmp_path):
@@ -154,7 +155,7 @@ def test_a_data_set_is_read_as_before_and_refused_as_before(tmp_path):
     path = saved(tmp_path, lines([{"question": "q"}]))
     with pytest.raises(InputError, match='no column "input"'):
         load_cases_or_logs(path, DataConfig(), needs_reference=False)
-    assert not is_log(path)
+    assert format_of(path, LogOptions()) is None
 
 
 @pytest.mark.parametrize("name", ["datadog", "langfuse-blob", "promptfoo", "table"])

@@ -1,0 +1,83 @@
+"""What a log format is, and what a user can say about their logs."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TypeAlias
+
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.values import Fields, as_text, shorten
+from llmobs_tui.engine.data.logs.spans import SourceScore, Span
+from llmobs_tui.engine.data.records import FileRecord, Skip
+
+# Spans and scores are joined into conversations once all files are read. An error becomes a skip.
+Found: TypeAlias = Conversation | Span | SourceScore | ValueError
+
+# For each part of a result, the columns that are tried, in order, where no flag names one.
+USUAL_COLUMNS = {
+    "id": ["id"],
+    "input": ["input", "inputs", "question", "query", "prompt", "text"],
+    "expected": ["expected_output", "expected", "reference", "ground_truth"],
+    "output": ["output", "outputs", "actual_output", "actual", "prediction", "response"],
+    "score": ["score"],
+    "justification": ["justification", "reason", "reasoning", "explanation"],
+    "trace": ["trace"],
+}
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    # By part, as in USUAL_COLUMNS. Where a format has named scores, "score" is one's name.
+    columns: Mapping[str, str] = field(default_factory=dict)
+    messages: str | None = None  # the column of chat messages
+    sheet: str | None = None
+    key: str | None = None
+    labels: Path | None = None  # whose ids stay on their conversations; None: beside the first log
+
+    @cached_property
+    def tried(self) -> dict[str, list[str]]:
+        """The columns to look in, by part. One that is named for a part is no other part's."""
+        named, taken = self.columns, {*self.columns.values(), self.messages}
+        return {
+            part: [named[part]] if part in named else [each for each in usual if each not in taken]
+            for part, usual in USUAL_COLUMNS.items()
+        }
+
+    @property
+    def wanted(self) -> list[str]:
+        """The columns by which a header, a sheet or a list of rows is known."""
+        usual = [column for columns in self.tried.values() for column in columns]
+        return [self.messages or "messages", *usual]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a format's reader knows besides the record."""
+
+    options: LogOptions
+    file: Path
+    seen: Counter[Hashable]  # shared by all files of one pass, for a reader that numbers repeats
+
+
+@dataclass(frozen=True)
+class LogFormat:
+    name: str  # in `import --json`
+    title: str  # in the help
+    recognises: Callable[[Fields], bool]
+    read: Callable[[Fields, Context], Iterable[Found]]  # a ValueError skips the rest of the record
+    # The records of a file in the format's own container, or None for any other file.
+    unpack: Callable[[Path], Iterator[FileRecord | Skip] | None] = lambda path: None
+    has_main_score: bool = False  # each record has a score, which counts unless another is named
+
+
+def each_conversation(
+    rows: Iterable[Fields], read: Callable[[Fields], Conversation]
+) -> Iterator[Found]:
+    """For a record that holds many conversations, so that a bad one costs only itself."""
+    for row in rows:
+        try:
+            yield read(row)
+        except ValueError as error:
+            yield ValueError(f"{shorten(as_text(row.get('id')), 60)}: {error}")
