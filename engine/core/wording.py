@@ -118,14 +118,21 @@ def p_in_words(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
+def signed_difference(paired: Paired) -> str:
+    return f"{paired.delta:+.{places_for(paired.baseline, paired.best)}f}"
+
+
+def signed_interval(paired: Paired) -> str:
+    places = places_for(paired.baseline, paired.best)
+    return " to ".join(f"{edge:+.{places}f}" for edge in paired.ci95)
+
+
 def evidence_in_words(paired: Paired) -> str:
-    low, high = paired.ci95
     cases = counted(paired.n, "case")
     if paired.units != paired.n:
         cases += f" in {counted(paired.units, 'group')}"
-    places = places_for(paired.baseline, paired.best)
     return (
-        f"{paired.delta:+.{places}f} (95% interval {low:+.{places}f} to {high:+.{places}f}, "
+        f"{signed_difference(paired)} (95% interval {signed_interval(paired)}, "
         f"{p_in_words(paired.p_value)}, {cases})"
     )
 

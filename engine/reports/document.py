@@ -18,6 +18,7 @@ from llmobs_tui.engine.store.view import RunView
 
 Tone: TypeAlias = Literal["", "good", "bad", "warning", "note", "quiet"]
 Medium: TypeAlias = Literal["terminal", "markdown", "html"]
+REPORTS: Sequence[Medium] = ("markdown", "html")
 _PUNCTUATION = re.compile(r"[.,;:](\s|$)")
 
 
@@ -47,10 +48,11 @@ class Cases:
 @dataclass(frozen=True)
 class Span:
     text: str
-    style: Literal["", "strong", "code", "small", "tag"] = ""
+    style: Literal["", "strong", "name", "code", "small", "tag"] = ""
     tone: Tone = ""
     _: KW_ONLY
     cases: Cases | None = None  # what it opens, where there are links
+    fold: str = ""  # or the anchor of the fold that it leads to
     limit: int | None = None  # characters; a renderer cuts it after redacting
 
 
@@ -88,10 +90,55 @@ class Facts:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """A cell of several lines."""
+
+    blocks: Sequence["Block"]
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A cell whose figure a page also draws as a bar."""
+
+    text: Text
+    share: float
+    is_sample: bool = False
+    is_past: bool = False
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A cell whose difference a page also draws, on a scale that the table shares."""
+
+    text: Text
+    difference: Paired
+    tone: Tone = ""
+
+
+Cell: TypeAlias = Text | Stack | Bar | Interval
+
+
+@dataclass(frozen=True)
+class ChartPoint:
+    label: str
+    title: str
+    score: float | None
+    pass_means: Sequence[float]
+    is_kept: bool
+    best_before: float | None
+    starts_over: bool  # earlier scores do not compare, so the line of the best breaks
+
+
+@dataclass(frozen=True)
 class Table:
-    headings: Sequence[Text]
-    rows: Sequence[Sequence[Text]]
-    align: str = ""  # "<" or ">" for each column; left by default
+    """Without `align`, the first column has labels and the others are equally wide."""
+
+    headings: Sequence[Cell]
+    rows: Sequence[Sequence[Cell]]
+    align: str = ""  # "<" or ">" for each column
+    _: KW_ONLY
+    noun: str = ""  # what a row is; with one, a report may leave the last rows out
+    chart: Sequence[ChartPoint] = ()  # the rows' scores, which a page draws above them
 
 
 @dataclass(frozen=True)
@@ -112,6 +159,7 @@ class CaseList:
 class Section:
     heading: Text
     blocks: Sequence["Block"]
+    is_minor: bool = False  # Markdown folds it
 
 
 @dataclass(frozen=True)
@@ -121,6 +169,11 @@ class Fold:
     title: Text
     blocks: Sequence["Block"]
     is_open: bool = False
+    _: KW_ONLY
+    number: str = ""
+    subtitle: str = ""
+    tag: Text = ""
+    anchor: str = ""
 
 
 @dataclass(frozen=True)
@@ -141,7 +194,7 @@ class Only:
     """Blocks for some media alone, such as a local path or the next command."""
 
     media: Sequence[Medium]
-    blocks: Sequence["Block"]
+    blocks: Sequence["Block"] | Callable[[], Sequence["Block"]]  # a function where it is slow
 
 
 Block: TypeAlias = (
@@ -163,6 +216,8 @@ Block: TypeAlias = (
 class Document:
     blocks: Sequence[Block]
     title: str = ""
+    subtitle: str = ""
+    date: str = ""
 
 
 def in_terminal(*blocks: Block) -> Only:
@@ -170,7 +225,7 @@ def in_terminal(*blocks: Block) -> Only:
 
 
 def in_reports(*blocks: Block) -> Only:
-    return Only(["markdown", "html"], blocks)
+    return Only(REPORTS, blocks)
 
 
 def warnings(items: Sequence[Text]) -> Callout:
@@ -187,7 +242,16 @@ def blocks_for(medium: Medium, blocks: Iterable[Block]) -> Iterator[Block]:
         if not isinstance(block, Only):
             yield block
         elif medium in block.media:
-            yield from blocks_for(medium, block.blocks)
+            yield from blocks_for(
+                medium, block.blocks() if callable(block.blocks) else block.blocks
+            )
+
+
+def split_verdict(medium: Medium, document: Document) -> tuple[Verdict | None, list[Block]]:
+    """The verdict that a report leads with, and the other blocks."""
+    blocks = list(blocks_for(medium, document.blocks))
+    verdict = next((block for block in blocks if isinstance(block, Verdict)), None)
+    return verdict, [block for block in blocks if block is not verdict]
 
 
 def spans_of(text: Text) -> list[tuple[str, Span]]:

@@ -16,7 +16,7 @@ _CODE_LINE_CHARS = 500
 _BACKTICKS = re.compile(r"`+")
 _PLAIN_WORD = re.compile(
     r"""[("'“‘]*(?![0-9a-fA-F]{7,}\b|[gG][hH]-\d)  # GitHub links commit hashes and GH-12
-        (?:[^\W_]+(?:['’-][^\W_]+)*|[-+]?\d+(?:[.,]\d+)*%?|[=…]|<$)
+        (?:[^\W_]+(?:['’-][^\W_]+)*|[-+]?\d+(?:[.,]\d+)*%?|[=…→†–·]|<$)
         [)"'”’.,;:?!。、，]*""",
     re.VERBOSE,
 )
@@ -62,6 +62,8 @@ def prose(value: Json, limit: int | None = None) -> str:
 
 
 def _words(text: str, *, opens_line: bool) -> str:
+    if text == "#":
+        return r"\#"
     words = text.split()
     plain = [_PLAIN_WORD.fullmatch(word) is not None for word in words]
     if opens_line and words and _OPENS_A_BLOCK.match(words[0]) and not words[0][-1].isalnum():

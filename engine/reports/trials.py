@@ -57,10 +57,12 @@ class TrialRow:
         return [each for each in (self.trial.findings.detail, self.trial.error) if each]
 
     def __str__(self) -> str:
-        """On one line, for the terminal."""
+        return self.line(f"Trial {self.trial.number}")
+
+    def line(self, name: str) -> str:
         trial = self.trial
         parts = [
-            f"Trial {trial.number}: {self.outcome}.",
+            f"{name}: {self.outcome}.",
             self.sample and f"It {self.sample}.",
             trial.target and f"Aimed at {trial.target}:",
             shorten(on_one_line(trial.summary or trial.error or ""), _SUMMARY_CHARS),

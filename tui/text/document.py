@@ -27,7 +27,7 @@ from llmobs_tui.tui.text.content import (
 
 TONES = {"": "", "good": GOOD, "bad": BAD, "warning": WARN, "note": "$accent", "quiet": MUTED}
 _EXCERPT_CHARS = 200
-_GAP = "   "
+_GAP = "  "
 _NARROWEST_COLUMN = 8
 
 
@@ -88,7 +88,7 @@ class _Writer:
             part = Content.styled(
                 f"({words})" if span.style in ("small", "tag") else words, TONES[span.tone or tone]
             )
-            if span.style == "strong":
+            if span.style in ("strong", "name"):
                 part = part.stylize("bold")
             if span.cases and self.action:
                 part = link(part, self.action(span.cases))
@@ -96,10 +96,10 @@ class _Writer:
         return Content.assemble(*parts)
 
     def _table(self, table: doc.Table) -> Content:
-        headings = [self._text(each, one_line=True).stylize("bold") for each in table.headings]
-        rows = [[self._text(cell, one_line=True) for cell in row] for row in table.rows]
+        headings = [self._cell(each).stylize("bold") for each in table.headings]
+        rows = [[self._cell(cell) for cell in row] for row in table.rows]
         columns = zip(headings, *rows, strict=True)
-        widths = [max(cell.cell_length for cell in column) for column in columns]
+        widths = [max(map(_width, column)) for column in columns]
         room = self.width - len(_GAP) * (len(widths) - 1)
         widths = [min(width, max(room, _NARROWEST_COLUMN)) for width in widths]
         while sum(widths) > room and max(widths) > _NARROWEST_COLUMN:
@@ -107,6 +107,20 @@ class _Writer:
         rule = Content.styled("─" * (sum(widths) + len(_GAP) * (len(widths) - 1)), RULE)
         heading, *body = (_row(row, widths, table.align) for row in (headings, *rows))
         return stacked([heading, rule, *body])
+
+    def _cell(self, cell: doc.Cell) -> Content:
+        match cell:
+            case doc.Stack():
+                shown = doc.blocks_for("terminal", cell.blocks)
+                paragraphs = (each for each in shown if isinstance(each, doc.Paragraph))
+                return stacked(self._text(p.text, p.tone, one_line=True) for p in paragraphs)
+            case doc.Bar() | doc.Interval():
+                return self._text(cell.text, one_line=True)
+        return self._text(cell, one_line=True)
+
+
+def _width(cell: Content) -> int:
+    return max(each.cell_length for each in cell.split(allow_blank=True))
 
 
 def _row(cells: Sequence[Content], widths: Sequence[int], align: str) -> Content:
