@@ -8,16 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.api import check_run, read_run
+from llmobs_tui.engine.api import check_run, read_run, resume_run
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.reports.index import summarize_runs, with_result
 from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.scorecard_text import as_document
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.view import RunView
+from tests.engine.reports.audit.real_run import tamper
 from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.intake import Intake
-from tests.projects import configure
+from tests.projects import configure, decisions, view_of
 from tests.support import REPOSITORY, cli, cli_json, git
 
 STORED = REPOSITORY / "tests" / "stored"
@@ -191,3 +193,78 @@ def test_a_judge_and_an_evaluation_come_to_what_they_printed(desk):
     assert holds(check, without_wording(printed["judge"]))
     card = Scorecard(RunView.load(RunFolder(Path(printed["eval"]["run_dir"]))))
     assert holds(as_document(card), without_wording(printed["eval"]))
+
+
+LOOPS = STORED / "version-1-loops"
+
+
+def stopped_after(tmp_path, name, lines):
+    """The project, and its run as it was when the log had that many lines."""
+    git(tmp_path, "clone", "-qb", "main", LOOPS / "project.bundle", "desk")
+    project = tmp_path / "desk"
+    git(project, "fetch", "origin", "refs/auto-experiment/*:refs/auto-experiment/*")
+    config = (LOOPS / f"{name}.toml").read_text()
+    (project / "experiment.toml").write_text(config.replace("guardrails", "metrics"))
+    log = (LOOPS / name / "events.jsonl").read_text().splitlines(keepends=True)
+    folder = project / ".auto_experiment" / "runs" / json.loads(log[0])["id"]
+    shutil.copytree(LOOPS / name, folder, ignore=shutil.ignore_patterns("*.json", "eval_*"))
+    (folder / "events.jsonl").write_text("".join(log[:lines]))
+    return folder
+
+
+def lines_to(name, kind, count=1):
+    """How many lines the log has, up to and with that event."""
+    events = map(json.loads, (LOOPS / name / "events.jsonl").read_text().splitlines())
+    return [n for n, event in enumerate(events, 1) if event["type"] == kind][count - 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "older"), [("three-passes", "1"), ("single-pass", "1, 2"), ("rounds", None)]
+)
+def test_each_loop_of_the_release_opens_whole_and_an_older_decision_is_named(name, older):
+    assert holds(read_run(LOOPS / name), without_wording(stored_json(LOOPS / name / "config.json")))
+    said = [(each["level"], each["message"]) for each in check_run(LOOPS / name)]
+    as_stored = "was made under older rules. It is shown as stored, and not derived again."
+    assert said == [("warning", f"The decision of iteration {older} {as_stored}")] * bool(older)
+
+
+def test_the_scores_under_an_older_decision_are_still_checked(tmp_path):
+    run = shutil.copytree(LOOPS / "three-passes", tmp_path / "run")
+    tamper(run, f"events.jsonl/{lines_to('three-passes', 'decided', 2) - 1}/row/after_score", 0.9)
+    assert "iteration 1: after_score is 0.9" in str(check_run(run))
+
+
+def test_guardrails_are_read_as_metrics():
+    (metric,) = RunView.load(RunFolder(LOOPS / "three-passes")).state.settings.metrics
+    assert (metric.name, metric.min) == ("routed", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("single-pass", "evaluation", 1),
+        ("single-pass", "proposed", 1),
+        ("single-pass", "evaluation", 5),
+        ("rounds", "trial_ended", 1),
+        ("three-passes", "confirmed", 1),
+    ],
+)
+def test_an_unfinished_run_resumes_under_todays_rules(tmp_path, name, kind, count):
+    folder = stopped_after(tmp_path, name, lines_to(name, kind, count))
+    decided = read_run(folder)["iteration_results"]
+    now, then = resume_run(folder), stored_json(LOOPS / name / "config.json")
+    assert decisions(now) == decisions(then)
+    assert now["iteration_results"][: len(decided)] == decided
+    assert now["final_result"]["held_out"]["delta"] > 0
+    assert [each for each in check_run(folder) if each["level"] == "error"] == []
+
+
+def test_three_passes_are_not_mixed_with_one_and_a_new_run_goes_on_from_them(tmp_path):
+    folder = stopped_after(tmp_path, "three-passes", lines_to("three-passes", "decided", 2))
+    project = folder.parents[2]
+    with pytest.raises(InputError, match=f"number of passes.*run --from {folder.name}"):
+        resume_run(folder)
+    now = cli_json("run", "--from", folder.name, cwd=project)
+    baseline, kept = now["iteration_results"]
+    assert (baseline["after_score"], kept["decision"]) == (pytest.approx(8 / 19), "kept")
+    assert [each.decision for each in view_of(now).state.remembered] == ["kept"]

@@ -25,7 +25,7 @@ from llmobs_tui.engine.datadog.outbox import (
     append_receipt,
     open_reports,
 )
-from llmobs_tui.engine.store.events import BackendRecorded, Confirmed, Event, Noticed
+from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.published import publish
@@ -52,22 +52,12 @@ def reports_due(state: RunState) -> list[QueuedReport]:
         reports.append(_update(str(row.iteration), title, state, _eta(state, state.rows[:count])))
         if row.decision in ("baseline", "kept"):
             best_sha = row.sha
-    if state.confirmed is not None and state.confirmed.promoted:
-        reports += _promotion(state, state.confirmed)
     if state.status == "completed":
         reports.append(_update("completed", "Status completed", state, 0, status="completed"))
     elif state.status == "failed":
         error = shorten(state.status_reason, _ERROR_CHARS) or "The run failed."
         reports.append(_update("failed", "Status failed", state, 0, status="failed", error=error))
     return reports
-
-
-def _promotion(state: RunState, confirmed: Confirmed) -> list[QueuedReport]:
-    row = next(row for row in state.rows if row.iteration == confirmed.iteration)
-    reasoning = "Further passes, pooled with the first, confirmed this change."
-    pooled = row.replace(**confirmed.test.model_dump(), reasoning=reasoning)
-    title = f"Promotion of iteration {row.iteration}"
-    return _score(f"{row.iteration}-promoted", title, pooled, row.sha, confirmed.time)
 
 
 def _score(

@@ -16,12 +16,13 @@ from llmobs_tui.engine.core.results import (
     DECISION_RULES,
     JUDGE_PROMPT_VERSION,
     SCORERS_VERSION,
+    Basis,
     FinalResult,
     IterationRow,
     ScoringRevision,
     Version,
 )
-from llmobs_tui.engine.core.stats import Calibration, PassLevelTest
+from llmobs_tui.engine.core.stats import Calibration
 from llmobs_tui.engine.core.trial import DropCause, EarlierAttempt, Findings, Remark, TracedEffect
 from llmobs_tui.engine.core.values import Json, Record
 from llmobs_tui.engine.store.census import CaseDescribed as CaseDescribed
@@ -98,7 +99,7 @@ class PauseChanged(Record):
 
 class PhaseEntered(Record):
     """One of: setup, pilot, baseline, checking the judge, describing, grouping, proposing,
-    probing, scoring, tracing, judging again, confirming, final test."""
+    probing, scoring, tracing, judging again, final test."""
 
     type: Literal["phase"] = "phase"
     time: str
@@ -247,7 +248,6 @@ class IterationStarted(Record):
     target_key: str | None = None
     target: str | None = None
     target_cases: list[str] = []
-    probe_cases: list[str] = []
     edits_seen: int = 0
 
 
@@ -335,14 +335,12 @@ class LoopEnded(Record):
     stop_reason: str
 
 
-class Confirmed(Record):
-    """More passes over a best that was kept within noise. A significant test promotes it."""
+class KeptAsStored(Record):
+    """What an older log recorded, where today's has no event for it. Only `upgrade` makes one."""
 
-    type: Literal["confirmed"] = "confirmed"
-    time: str
-    iteration: int
-    test: PassLevelTest
-    promoted: bool
+    type: Literal["as_stored"] = "as_stored"
+    published: dict[str, Json]  # keys of config.json
+    bases: dict[int, Basis] = {}  # by iteration
 
 
 class HeldOutOpened(Record):
@@ -405,7 +403,7 @@ Event: TypeAlias = (
     | IterationDecided
     | Rejudged
     | LoopEnded
-    | Confirmed
+    | KeptAsStored
     | HeldOutOpened
     | RunConcluded
     | AttemptsRemembered

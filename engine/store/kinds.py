@@ -10,7 +10,6 @@ from llmobs_tui.engine.core.config.experiment import (
     GateConfig,
     NamedMetric,
     ScorerConfig,
-    SearchConfig,
 )
 from llmobs_tui.engine.core.values import Record
 
@@ -48,7 +47,6 @@ class StoredSettings(Record):
     domain_notes: list[str] = []
     metrics: list[NamedMetric] = []
     gate: GateConfig | None = None
-    search: SearchConfig | None = None
     data: DataConfig = DataConfig()
     scorer: ScorerConfig = ScorerConfig()
     budget: BudgetConfig = BudgetConfig()

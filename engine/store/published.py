@@ -180,16 +180,16 @@ def config_document(view: RunView) -> dict[str, Json]:
         "runs": calibration.runs if calibration else None,
         "min_delta": calibration.min_delta if calibration else None,
         "underpowered": calibration.runs_wanted > calibration.runs if calibration else None,
-        **({"test_runs": calibration and calibration.test_runs} if config.search else {}),
+        "test_runs": calibration.test_runs if calibration else None,
         "spend": {role: _spend_document(spend) for role, spend in state.spend.items()},
         "notices": [
             notice.model_dump(include={"level", "message"}) for notice in state.notices.values()
         ],
         "rejudged": [event.model_dump(exclude={"type"}) for event in state.rejudged],
-        "confirmation": state.confirmed.model_dump(exclude={"type"}) if state.confirmed else None,
+        "confirmation": None,
         "iteration_results": [_row_document(state, row) for row in state.rows],
         "final_result": _final_document(state),
-    }
+    } | state.as_stored
 
 
 def _spend_document(spend: Spend) -> dict[str, Json]:

@@ -98,7 +98,7 @@ def current_experiment(state: RunState) -> Experiment:
 
 
 def check_same_scoring(state: RunState, config: Config) -> None:
-    """Refuses to add scores to those of another version's scorers or judge."""
+    """Refuses to add scores to those that another version made in another way."""
     created, metrics = state.created, config.output_metrics
     if created.judge_prompt != JUDGE_PROMPT_VERSION and any(each.is_judge for each in metrics):
         changed = "the judge's prompt has"
@@ -106,11 +106,17 @@ def check_same_scoring(state: RunState, config: Config) -> None:
         each.callable is None and each.kind != "judge" for each in metrics
     ):
         changed = "the built-in scorers have"
+    elif (
+        state.searches
+        and state.stop_reason is None
+        and any(len(each.passes) > 1 for each in state.evaluations.values())
+    ):
+        changed = "the number of passes over the validation cases has"
     else:
         return
     way_on = (
         f"`llmobs-tui run --from {created.id}` goes on from its best version, buckets and notes."
-        if state.searches
+        if state.searches and created.repo_root
         else "Start it again."
     )
     raise InputError(
@@ -123,9 +129,6 @@ def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[s
     # What is stored has its keys masked.
     then, today = (json.loads(redact(each.model_dump_json())) for each in (stored, edited))
     changed = [key for key in _FIXED if then[key] != today[key]]
-    # The size of a round may change, but not whether there are rounds.
-    if (stored.search is None) != (edited.search is None):
-        changed.append("search")
     update = {key: getattr(stored, key) for key in (*changed, "reuse")}
     in_app = [key for key in _FIXED_IN_APP if getattr(stored.app, key) != getattr(edited.app, key)]
     update["app"] = edited.app.model_copy(update={key: getattr(stored.app, key) for key in in_app})

@@ -73,7 +73,7 @@ class RunState:
     rows: list[IterationRow] = field(default_factory=list)
     rejudged: list[ev.Rejudged] = field(default_factory=list)
     stop_reason: str | None = None
-    confirmed: ev.Confirmed | None = None
+    as_stored: dict[str, Json] = field(default_factory=dict)
     held_out: ev.HeldOutOpened | None = None
     final: FinalResult | None = None
     remembered: list[EarlierAttempt] = field(default_factory=list)
@@ -203,7 +203,7 @@ class RunState:
         return [row for row in self.kept if row.iteration < iteration][-1]
 
     def trials_of(self, iteration: int) -> list[Trial]:
-        """Empty without [search]."""
+        """Empty where the iteration was no round, as in upstream's runs."""
         return [trial for trial in self.trials if trial.iteration == iteration]
 
     def trial(self, number: int) -> Trial:
@@ -354,8 +354,10 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.rejudged.append(event)
         case "loop_ended":
             state.stop_reason = event.stop_reason
-        case "confirmed":
-            _confirm(state, event)
+        case "as_stored":
+            state.as_stored |= event.published
+            for iteration, basis in event.bases.items():
+                state.rows[iteration] = state.rows[iteration].replace(basis=basis)
         case "held_out_opened":
             state.held_out = event
         case "concluded":
@@ -416,15 +418,6 @@ def _charge(spend: Spend, event: ev.CallCharged) -> None:
         spend.usd += event.usd
         spend.estimated_usd += event.usd if event.estimated else 0.0
         spend.max_call_usd = max(spend.max_call_usd, event.usd)
-
-
-def _confirm(state: RunState, event: ev.Confirmed) -> None:
-    state.confirmed = event
-    if event.promoted:
-        state.rows = [
-            row.replace(basis="promoted") if row.iteration == event.iteration else row
-            for row in state.rows
-        ]
 
 
 def pass_of(state: RunState, census: CensusRound) -> Pass | None:

@@ -56,7 +56,14 @@ def _settings(event: Fields) -> Fields:
     return event
 
 
-_UPGRADES = {"created": _created, "settings": _settings}
+def _confirmed(event: Fields) -> Fields:
+    """Further passes over the best change, which could raise its basis to "promoted"."""
+    del event["type"]
+    bases = {event["iteration"]: "promoted"} if event["promoted"] else {}
+    return {"type": "as_stored", "published": {"confirmation": event}, "bases": bases}
+
+
+_UPGRADES = {"created": _created, "settings": _settings, "confirmed": _confirmed}
 
 
 class _Review(Record):

@@ -281,7 +281,7 @@ class Config(Section):
     domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
     direction: Direction = "maximize"
     max_iterations: int = Field(default=5, ge=1, le=50)
-    max_runs: int = Field(default=3, ge=3, le=20)
+    max_runs: int = Field(default=3, ge=1, le=20)
     plateau: int = Field(default=3, ge=1)
     concurrency: int = Field(default=16, ge=1, le=4096)
     seed: int = 0

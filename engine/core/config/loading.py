@@ -29,7 +29,7 @@ from llmobs_tui.engine.core.config.section import (
 )
 from llmobs_tui.engine.core.config.template import toml_value
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import bounded_lines
+from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.redaction import looks_secret, protect, protect_named
 from llmobs_tui.engine.core.values import Json, shorten
 
@@ -210,7 +210,7 @@ def _as_arguments(command: str) -> str:
 
 CONFIG_NAME = "experiment.toml"
 _OF_A_RUN = ("goal", "evaluators", "files_to_optimize")
-_CLAMPS = {"max_iterations": (1, 50), "max_runs": (3, 20)}
+_CLAMPS = {"max_iterations": (1, 50), "max_runs": (1, 20)}
 _NO_CENSUS = "set `max_described = 0` under [census]"
 WITHOUT_MODEL: dict[Role, str] = {
     "app": "give [app] a `callable` or a `command` in place of `prompt`",
@@ -269,7 +269,7 @@ def parse_experiment(text: str, path: Path, *, searches: bool = True) -> Experim
 def read_config_text(path: Path) -> str:
     if not path.exists():
         raise InputError(f"{path} does not exist. `llmobs-tui init` writes an {CONFIG_NAME}.")
-    return "".join(bounded_lines(path))
+    return read_text(path)
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Json]:
@@ -333,7 +333,7 @@ def model_environment(model: ModelConfig | None, env_file: Path | None) -> dict[
 def _read_env_file(path: Path) -> dict[str, str]:
     if not path.exists():
         raise InputError(f"env_file {path} does not exist. Create it, or remove the setting.")
-    values = dotenv_values(stream=StringIO("".join(bounded_lines(path))))
+    values = dotenv_values(stream=StringIO(read_text(path)))
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -46,15 +46,10 @@ def _audit_ours(folder: RunFolder) -> Audit:
     files = Published.read(folder.path)
     view = RunView.load(folder)
     try:
-        settings = view.state.settings
+        _ = view.state.settings
     except InputError:
-        return Audit(
-            view,
-            [error("events.jsonl has no readable settings to check its rows by.")],
-        )
-    return Audit(
-        view, _ranked([*check_published(view, files, was_live), *check_log(view, settings)])
-    )
+        return Audit(view, [error("events.jsonl has no readable settings to check its rows by.")])
+    return Audit(view, _ranked([*check_published(view, files, was_live), *check_log(view)]))
 
 
 def _check_upstream(run: UpstreamRun) -> Iterator[Finding]:

@@ -6,7 +6,6 @@ from statistics import fmean, pstdev
 from llmobs_tui.engine.core.results import (
     DECISION_RULES,
     VERDICT_RULES,
-    BoundResult,
     FinalResult,
     Finding,
     IterationRow,
@@ -15,17 +14,13 @@ from llmobs_tui.engine.core.results import (
     warning,
 )
 from llmobs_tui.engine.core.stats import (
-    PILOT_PASSES,
-    Calibration,
-    Paired,
-    PassLevelTest,
-    calibrate,
+    MIN_DELTA,
     calibrate_on_repeats,
     distribution_of,
-    pass_level_test,
+    is_significant,
 )
 from llmobs_tui.engine.core.trial import Trial
-from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.core.values import Json, Record
 from llmobs_tui.engine.core.wording import movement_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.reports.audit.differences import differences
@@ -41,7 +36,6 @@ from llmobs_tui.engine.search.tracing import HarmTrace
 from llmobs_tui.engine.search.verdict import held_out_result
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
-from llmobs_tui.engine.store.kinds import StoredSettings
 from llmobs_tui.engine.store.state import RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
 
@@ -94,72 +88,13 @@ def _check_stacks(view: RunView, iteration: int) -> Iterator[Finding]:
             yield error(f"{name} drops trial {trial.number}, to which no harm was traced.")
 
 
-SOURCE = "the recorded scores give"
 _FROM_TEST_SCORES = {
     "verdict",
     *(name for name in FinalResult.model_fields if name.startswith("held_out")),
 } - {"held_out_openings"}
 
 
-class NoiseCheck:
-    """Raises `LookupError` where the log lacks the passes."""
-
-    def __init__(self, state: RunState, max_runs: int) -> None:
-        self._state = state
-        self._max_runs = max_runs
-        self.calibration = self._calibrate()
-
-    def check(self) -> Iterator[Finding]:
-        state, name = self._state, "events.jsonl, the calibration"
-        if state.calibration is None:
-            yield error("events.jsonl has a scored iteration, but no calibration.")
-        else:
-            stated, derived = state.calibration.model_dump(), self.calibration.model_dump()
-            yield from differences(name, stated, derived, SOURCE)
-        if state.confirmed is not None:
-            confirmed = {
-                "iteration": state.best_row.iteration,
-                "test": self._confirmation().model_dump(),
-                "promoted": self.promoted is not None,
-            }
-            name = "events.jsonl, the confirmation"
-            yield from differences(name, state.confirmed.model_dump(), confirmed, SOURCE)
-
-    @property
-    def promoted(self) -> int | None:
-        """The iteration whose further passes bear its gain out."""
-        if self._state.confirmed is None:
-            return None
-        test = self._confirmation()
-        holds = test.significant and self._state.objective.improves(test.delta)
-        return self._state.best_row.iteration if holds else None
-
-    def _calibrate(self) -> Calibration:
-        baseline = self._state.find_evaluation(self._state.versions[0])
-        passes = baseline.by_revision[self._state.pilot_revision] if baseline else []
-        if pass_means(passes):
-            return self._calibrate_on_repeats(passes[0])
-        count = 1 if self._state.settings.single_pass else PILOT_PASSES
-        return calibrate(_means(passes, count), self._max_runs)
-
-    def _calibrate_on_repeats(self, baseline: Pass) -> Calibration:
-        state = self._state
-        pilot = state.find_evaluation(state.versions[0], purpose="pilot")
-        repeats = pilot.passes[0].scores() if pilot else {}
-        derived = calibrate_on_repeats(baseline.scores(), repeats, self._max_runs)
-        # A budget, which may have been changed since, can leave the final test fewer passes.
-        stated = state.calibration.final_runs if state.calibration else derived.final_runs
-        return derived.replace(test_runs=min(stated, derived.final_runs))
-
-    def _confirmation(self) -> PassLevelTest:
-        state, count = self._state, self.calibration.runs + self._max_runs
-        before, after = (
-            _means(state.evaluation_of(state.kept[at]).passes, count) for at in (-2, -1)
-        )
-        return pass_level_test(before, after, self.calibration.min_delta)
-
-
-def check_log(view: RunView, settings: StoredSettings) -> Iterator[Finding]:
+def check_log(view: RunView) -> Iterator[Finding]:
     state = view.state
     has_cases = len(view.cases()) == state.created.val_count
     if not has_cases:
@@ -167,7 +102,7 @@ def check_log(view: RunView, settings: StoredSettings) -> Iterator[Finding]:
     if state.has_scorecard and has_cases:
         yield from _check_scorecard(view)
     try:
-        yield from _check_rows(view, settings, has_cases)
+        yield from _check_rows(view, has_cases)
         if has_cases:
             yield from check_trials(view)
         for census in state.censuses:
@@ -201,104 +136,95 @@ def _check_scorecard(view: RunView) -> Iterator[Finding]:
             yield error(f"events.jsonl scores a case of {name} twice in one pass.")
 
 
-def _check_rows(view: RunView, settings: StoredSettings, has_cases: bool) -> Iterator[Finding]:
+def _is_older(state: RunState, rules: int | None, current: int) -> bool:
+    """A run that began under today's rules has no excuse."""
+    return rules != current and state.created.rules < DECISION_RULES
+
+
+def _check_rows(view: RunView, has_cases: bool) -> Iterator[Finding]:
     state = view.state
-    if not (measured := [row for row in state.rows if row.evaluation is not None]):
-        return
-    if _began_earlier(state):
-        calibration = state.calibration
-    else:
-        noise = NoiseCheck(state, settings.max_runs)
-        calibration = noise.calibration
-        yield from noise.check()
-    if calibration is None:
-        raise LookupError
-    older = [
-        row.iteration
-        for row in measured[1:]
-        if row.rules != DECISION_RULES and _began_earlier(state)
-    ]
+    measured = [row for row in state.rows if row.evaluation is not None]
+    older = [row.iteration for row in measured[1:] if _is_older(state, row.rules, DECISION_RULES)]
     if older:
         yield warning(f"The decision of iteration {some(older)} {_AS_STORED}")
     for row in measured:
-        yield from _check_row(
-            view, row, settings, calibration, has_cases and row.iteration not in older
-        )
+        name, passes = f"events.jsonl, iteration {row.iteration}", state.passes_of(row)
+        if not pass_means(passes):
+            yield error(f"{name} has a score, but no case was scored.")
+            continue
+        derived = _measured(state, row, passes)
+        if row.iteration and has_cases and row.iteration not in older:
+            derived |= _compared(view, row, passes)
+        yield from differences(name, row.model_dump(mode="json"), derived, _SOURCE)
+    if measured and state.created.rules == DECISION_RULES:
+        yield from _check_calibration(state)
 
 
-def _began_earlier(state: RunState) -> bool:
-    return state.created.rules < DECISION_RULES
-
-
-def _check_row(
-    view: RunView, row: IterationRow, settings: StoredSettings, noise: Calibration, has_cases: bool
-) -> Iterator[Finding]:
-    name, passes = f"events.jsonl, iteration {row.iteration}", view.state.passes_of(row)
-    means = pass_means(passes)
-    if not means:
-        yield error(f"{name} has a score, but no case was scored.")
+def _check_calibration(state: RunState) -> Iterator[Finding]:
+    if state.calibration is None:
+        yield error("events.jsonl has a scored iteration, but no calibration.")
         return
-    spread = distribution_of(passes[-1].scores().values())
-    guardrails = check_bounds(settings.metrics, passes)
-    derived: dict[str, Json] = {
-        "guardrails": [each.model_dump() for each in guardrails],
-        "runs": noise.runs,
+    baseline = state.evaluation_of(state.rows[0]).by_revision[state.pilot_revision][0]
+    pilot = state.find_evaluation(state.versions[0], purpose="pilot")
+    repeats = pilot.passes[0].scores() if pilot else {}
+    derived = calibrate_on_repeats(baseline.scores(), repeats, state.settings.max_runs)
+    # A budget, which may have been changed since, can leave the final test fewer passes.
+    derived = derived.replace(test_runs=min(state.calibration.final_runs, derived.final_runs))
+    name, stated = "events.jsonl, the calibration", state.calibration.model_dump()
+    yield from differences(name, stated, derived.model_dump(), _SOURCE)
+
+
+def _measured(state: RunState, row: IterationRow, passes: list[Pass]) -> dict[str, Json]:
+    means, metrics = pass_means(passes), state.settings.metrics
+    derived = {
+        "runs": len(passes),
+        "guardrails": [each.model_dump() for each in check_bounds(metrics, passes)],
         "run_means": means,
         "after_score": fmean(means),
         "after_stdev": pstdev(means),
         "scored": passes[-1].scored,
         "errors": passes[-1].errors,
-        "score_distribution": spread and spread.model_dump(),
+        "score_distribution": _dumped(distribution_of(passes[-1].scores().values())),
     }
     if row.metrics:
-        derived["metrics"] = [m.model_dump() for m in metrics_with_usage(settings.metrics, passes)]
-    if row.iteration and has_cases:
-        derived |= _compared(view, row, guardrails, noise)
-    yield from differences(name, row.model_dump(mode="json"), derived, SOURCE)
+        derived["metrics"] = [each.model_dump() for each in metrics_with_usage(metrics, passes)]
+    return derived
 
 
-def _compared(
-    view: RunView, row: IterationRow, guardrails: list[BoundResult], noise: Calibration
-) -> dict[str, Json]:
-    state, min_delta = view.state, noise.min_delta
-    passes = state.passes_of(row)
-    best = state.best_before(row.iteration)
-    before = state.passes_of(best.replace(scoring_revision=row.scoring_revision, runs=row.runs))
-    best_means = pass_means(before)
-    if not best_means:
-        raise LookupError
-    test = pass_level_test(best_means, pass_means(passes), min_delta)
-    comparison = compare(before, passes, view.cases().values(), state.objective)
+def _compared(view: RunView, row: IterationRow, passes: list[Pass]) -> dict[str, Json]:
+    state, best = view.state, view.state.best_before(row.iteration)
+    best_passes = state.passes_of(best.replace(scoring_revision=row.scoring_revision))
+    before, after = pass_means(best_passes)[0], pass_means(passes)[0]
+    comparison = compare(best_passes, passes, view.cases().values(), state.objective)
+    bounds = check_bounds(state.settings.metrics, passes)
     # Too many errors are also a veto, by a setting that may have been changed since.
-    failure = row.audit_failure or find_veto(
-        comparison, test.delta, row.quoted, guardrails, state.objective
+    veto = row.audit_failure or find_veto(
+        comparison, after - before, row.quoted, bounds, state.objective
     )
-    by_case = mean_delta(comparison.pairs)
-    decision, basis = decide(by_case, test.significant, failure, state.objective)
-    is_promoted = (
-        basis == "within_noise"
-        and state.confirmed
-        and state.confirmed.promoted
-        and state.confirmed.iteration == row.iteration
-    )
-    return test.model_dump() | {
+    significant = is_significant(after - before)
+    decision, basis = decide(mean_delta(comparison.pairs), significant, veto, state.objective)
+    return {
         "compared_with": best.evaluation,
-        "before_score": fmean(best_means),
-        "best_stdev": pstdev(best_means),
+        "before_score": before,
+        "delta": after - before,
+        "min_delta": MIN_DELTA,
+        "significant": significant,
+        "best_stdev": 0.0,
+        "se_diff": 0.0,
+        "t_stat": None,
         "paired": _dumped(comparison.paired),
         "with_crashes": _dumped(comparison.with_crashes),
         "fixed": comparison.fixed,
         "broken": comparison.broken,
-        "min_delta": min_delta,
         "decision": decision,
+        "basis": basis,
         "is_best": decision == "kept",
-        "best_score": fmean(pass_means(passes) if decision == "kept" else best_means),
-        "basis": "promoted" if is_promoted else basis,
+        "best_score": after if decision == "kept" else before,
     }
 
 
-def _dumped(paired: Paired | None) -> Json:
-    return paired and paired.model_dump(mode="json")
+def _dumped(record: Record | None) -> Json:
+    return record and record.model_dump(mode="json")
 
 
 def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
@@ -321,7 +247,7 @@ def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
 
 def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
     state, cases = view.state, view.cases("test")
-    if final.rules != VERDICT_RULES and _began_earlier(state):
+    if _is_older(state, final.rules, VERDICT_RULES):
         yield warning(f"The verdict {_AS_STORED}")
         return
     derived: dict[str, Json] = {"verdict": "no_gain", "held_out": None}
@@ -341,13 +267,7 @@ def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
             "best_iteration": best.iteration,
         }
     stated = final.model_dump(mode="json")
-    yield from differences("events.jsonl, the final result", stated, derived, SOURCE)
-
-
-def _means(passes: list[Pass], count: int) -> list[float]:
-    if len(passes) < count or not (means := pass_means(passes[:count])):
-        raise LookupError
-    return means
+    yield from differences("events.jsonl, the final result", stated, derived, _SOURCE)
 
 
 def _check_stated_scores(final: FinalResult) -> Iterator[Finding]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import CENSUS_WORK
 from llmobs_tui.engine.core.results import Finding, IterationRow, error, some, warning
-from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.reports.audit.differences import differences
 from llmobs_tui.engine.reports.audit.upstream_cases import check_census
 from llmobs_tui.engine.reports.upstream.cases import UpstreamCensus, read_census
@@ -91,19 +90,12 @@ def _check_config(view: RunView, config: LenientObject, may_lag: bool) -> Iterat
         if len(rows) < len(view.state.rows):
             yield warning("config.json is behind the event log, which has further iterations.")
         derived = {
-            # A promotion is the one thing that changes a row afterwards.
-            "iteration_results": [
-                _without(r, "basis") if r["basis"] == "promoted" else r for r in rows
-            ],
+            "iteration_results": rows,
             "final_result": derived["final_result"] if config.child("final_result") else {},
         }
     if config.child("final_result") and view.state.final is None:
         yield error("config.json has a final result, but the event log has none.")
     yield from differences("config.json", config.raw, derived, _SOURCE)
-
-
-def _without(document: dict[str, Json], key: str) -> dict[str, Json]:
-    return {name: value for name, value in document.items() if name != key}
 
 
 def _check_census_file(view: RunView, fields: LenientObject, may_lag: bool) -> Iterator[Finding]:

@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.stats import PassLevelTest
 from llmobs_tui.engine.datadog.reporter import retry_reports
 from llmobs_tui.engine.jobs.export import retry_run
-from llmobs_tui.engine.store.events import Confirmed
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.datadog.rig import on_clients, row
 from tests.fakes.datadog.account import API_KEY, APP_KEY
@@ -56,29 +54,6 @@ def test_each_iteration_is_reported_once(rig, datadog, client):
     assert all(receipt.ok for receipt in run.receipts)
     calls = sum(map(datadog.count, ("score", "update")))
     assert len([each for each in run.receipts if each.key.startswith("experiment-")]) >= calls == 8
-
-
-@on_clients()
-def test_a_promotion_is_the_only_second_event(rig, datadog, client):
-    run = rig.run(client)
-    pooled = PassLevelTest(delta=0.07, se_diff=0.02, t_stat=3.5, significant=True)
-    promotion = Confirmed(time=clock.now(), iteration=1, test=pooled, promoted=True)
-    # Nothing was sent before the promotion rewrote the row.
-    run.report(row(1, basis="within_noise", t_stat=1.2, age_s=60), promotion)
-    run.report()
-
-    first, second = datadog.account.tags()
-    assert (first["basis"], first["significant"]) == ("within_noise", "false")
-    assert second == first | {
-        "basis": "promoted",
-        "promoted": "higher_power_confirmation",
-        "delta_vs_best": "0.0700",
-        "t_stat": "3.5000",
-        "significant": "true",
-    }
-    earlier, later = datadog.account.metrics
-    assert later["timestamp_ms"] > earlier["timestamp_ms"]
-    assert later["score_value"] == earlier["score_value"]
 
 
 def test_only_an_ended_run_has_a_final_status(rig, datadog):

@@ -19,10 +19,19 @@ MARKUP = (
 CRASHING_ROUTER = ROUTER.replace(
     "    return next", '    if "R00007X" in text:\n        raise KeyError(text)\n    return next'
 )
-# The second change trades the two known topics for one, and so is discarded.
+# The second change passes its probes and then breaks down, and so is discarded.
+WEARS_OUT = """
+steady = route
+
+
+def route(text):
+    with open("CALLS", "a") as calls:
+        calls.write("x")
+        return steady(text) if calls.tell() <= 44 else "other"
+"""
 PROPOSER = f"""
 if briefing["iteration"] == 2:
-    open("rules.txt", "w").close()
+    open("router.py", "a").write({WEARS_OUT!r})
 briefing["failures"].sort(key=lambda failure: failure["id"] == "t-7")
 {ADD_A_RULE}
 open("router.py", "a").write('''
@@ -51,7 +60,10 @@ def _make(base):
         project = router_project(
             root / "desk",
             cases=[case | {"input": f"{case['input']} {MARKUP}"} for case in tickets(100)],
-            files={"router.py": CRASHING_ROUTER, "propose.py": proposer(PROPOSER)},
+            files={
+                "router.py": CRASHING_ROUTER,
+                "propose.py": proposer(PROPOSER.replace("CALLS", str(root / "calls"))),
+            },
             goal=f"Route tickets. {MARKUP}",
             domain_notes=[MARKUP],
             model=server.settings(),

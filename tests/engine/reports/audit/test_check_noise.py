@@ -1,4 +1,4 @@
-"""A noisy run with guardrails, in which further passes promote the kept change."""
+"""A noisy run with bounds on its metrics."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from tests.engine.reports.audit.samples import messages
 from tests.engine.reports.audit.test_check_ours import line_of
 from tests.projects import ROUTER, decisions, router_project, run_here, tickets
 
-# The changed app fails every case of its third pass. Its first call of a case may be the probe.
+# A case of the baseline is misrouted when it is asked for the second time, as in the pilot.
 UNSTEADY = (
     ROUTER.replace("def route", "def steady")
     + """
@@ -29,13 +29,13 @@ def route(text):
     with (CALLS / f"{{len(RULES)}} {{text}}").open("a") as calls:
         calls.write("x")
         count = calls.tell()
-    return "other" if len(RULES) > 1 and count == 3 else steady(text)
+    return "other" if len(RULES) == 1 and count == 2 else steady(text)
 """
 )
 
 
 @pytest.fixture(scope="module")
-def promoted(tmp_path_factory):
+def noisy(tmp_path_factory):
     calls = tmp_path_factory.mktemp("calls")
     result = run_here(
         router_project(
@@ -50,12 +50,19 @@ def promoted(tmp_path_factory):
             ],
         )
     )
-    assert decisions(result)[1] == ("kept", "promoted")
+    assert decisions(result)[1] == ("kept", "significant") and result["test_runs"] > 1
     return Path(result["run_dir"])
 
 
-def test_it_has_no_findings(promoted):
-    assert check_run(promoted) == []
+def test_it_has_no_findings(noisy):
+    assert check_run(noisy) == []
+
+
+def test_a_row_cannot_pass_for_one_of_older_rules(noisy, tmp_path):
+    run = shutil.copytree(noisy, tmp_path / "run")
+    tamper(run, f"events.jsonl/{candidate(run)}/row/rules", 1)
+    tamper(run, f"events.jsonl/{candidate(run)}/row/delta", 0.9)
+    assert "iteration 1: delta is 0.9" in messages(check_run(run), "error")
 
 
 def candidate(run):
@@ -75,14 +82,12 @@ def candidate(run):
         (None, "row/guardrails", [], "the length of guardrails is 0"),
         ({"type": "created"}, "config/metrics/0/min", 0.99, "decision is kept"),
         ({"type": "created"}, "config/metrics", "none", "no readable settings"),
-        ({"type": "confirmed"}, "test/t_stat", 99.0, "test.t_stat is 99"),
-        ({"type": "confirmed"}, "promoted", False, "promoted is false"),
-        ({"type": "confirmed"}, "iteration", 0, "confirmation: iteration is 0"),
-        ({"type": "score", "rep": 8, "score": 1.0}, "score", 0.0, "confirmation: test.delta"),
+        ({"type": "calibrated"}, "calibration/differed", 0, "differed is 0"),
+        (None, "row/basis", "promoted", "basis is promoted"),
     ],
 )
-def test_nothing_is_taken_as_logged(promoted, tmp_path, event, path, value, said):
-    run = shutil.copytree(promoted, tmp_path / "run")
+def test_nothing_is_taken_as_logged(noisy, tmp_path, event, path, value, said):
+    run = shutil.copytree(noisy, tmp_path / "run")
     tamper(run, f"events.jsonl/{line_of(run, **event) if event else candidate(run)}/{path}", value)
     with suppress(InputError):
         publish(RunView.load(RunFolder(run)))
