@@ -17,15 +17,15 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.evaluation import outages
+from llmobs_tui.engine.evaluation import evaluate
 from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer
 from llmobs_tui.engine.jobs.assembly import open_census
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.models.meter import BudgetReached, Meter
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.loop import take_step
 from llmobs_tui.engine.search.proposers.proposal import Briefing
-from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import ChangeProposed, RunCreated
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
@@ -140,7 +140,7 @@ def begin_run(
 def finish_run(folder: RunFolder, simulation: Simulation, scorer: Scorer | None = None) -> RunState:
     """From wherever its log ends."""
     # Nothing is gained by really waiting for a simulated service.
-    with patch.object(outages, "backoff", lambda failures: 0), Journal.open(folder) as journal:
+    with patch.object(evaluate, "backoff", lambda failures: 0), Journal.open(folder) as journal:
         asyncio.run(_run(journal, simulation, scorer))
     return journal.state
 

@@ -28,7 +28,7 @@ from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports.wording import dollars
-from llmobs_tui.engine.search.estimate import Estimate
+from llmobs_tui.engine.search.budget import Estimate
 from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.view import RunView

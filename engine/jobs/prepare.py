@@ -32,7 +32,7 @@ from llmobs_tui.engine.evaluation.scorers.misuse import scoring_warnings
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
-from llmobs_tui.engine.search.estimate import Estimate, estimate_calls, least_calls
+from llmobs_tui.engine.search.budget import Estimate, estimate_calls, least_calls
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunCreated
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder

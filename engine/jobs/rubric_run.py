@@ -38,9 +38,9 @@ from llmobs_tui.engine.models.transcript import fitted, transcript
 from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
 from llmobs_tui.engine.review.settings import CensusSettings
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.loop import take_step
 from llmobs_tui.engine.search.proposers.model import ModelProposer
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
-from llmobs_tui.engine.search.steps import take_step
 from llmobs_tui.engine.store.events import ChangeProposed, Noticed
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases

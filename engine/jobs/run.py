@@ -24,7 +24,7 @@ from llmobs_tui.engine.jobs.job import drive as drive_job
 from llmobs_tui.engine.jobs.judge import drive_check
 from llmobs_tui.engine.jobs.prepare import check_services
 from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
-from llmobs_tui.engine.search.steps import take_step
+from llmobs_tui.engine.search.loop import take_step
 from llmobs_tui.engine.store.events import SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.journal import Journal

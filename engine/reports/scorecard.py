@@ -16,7 +16,8 @@ from llmobs_tui.engine.core.values import Json, as_text, counted, listed, shorte
 from llmobs_tui.engine.core.wording import breach_in_words, told_apart
 from llmobs_tui.engine.data.columns import decoded
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, unit_of, worst_score
-from llmobs_tui.engine.search.decision import check_bounds, metric_means
+from llmobs_tui.engine.evaluation.gate import check_bounds
+from llmobs_tui.engine.evaluation.results import metric_means
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
 from llmobs_tui.engine.store.view import RunView
 

@@ -8,7 +8,7 @@ from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.reports.wording import version_in_words
-from llmobs_tui.engine.search.standing import probe_results, standing
+from llmobs_tui.engine.search.probing import case_scores, probe_results
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
 from llmobs_tui.engine.store.events import CensusOpened
 from llmobs_tui.engine.store.state import RunState
@@ -123,7 +123,7 @@ def held_out_scores(state: RunState) -> list[VersionScores]:
 def trial_scores(state: RunState, trial: Trial) -> VersionScores:
     """What its probes gave, beside how those cases stood when it began. It is only a sample."""
     after = {case: each for cases, each in probe_results(state, trial) for case in cases}
-    stood = standing(state, before=trial)
+    stood = case_scores(state, before=trial)
     before = {case: stood.pass_of(case) for case in after}
     name, first = f"trial {trial.number}", trial.probes[0]
     return VersionScores(_TRIAL, name, first, [Pass.drawn_from(after)], [Pass.drawn_from(before)])

@@ -15,15 +15,14 @@ from llmobs_tui.engine.core.values import Json, on_one_line, shorten
 from llmobs_tui.engine.core.wording import bound_in_words, trial_in_words
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.probing import CaseScores, case_scores, failing_cases, probe_results
 from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, BriefedCase, Briefing
-from llmobs_tui.engine.search.standing import Standing, probe_results, standing
-from llmobs_tui.engine.search.targets import failing_cases
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 _TARGET_EXAMPLES, _OTHER_BUCKETS, _EXAMPLES_OF_EACH, _PASSING_EXAMPLES = 12, 8, 2, 5
-_MOST_COMPARED = 300  # cases among which the varied, or the like, ones are looked for
+_MOST_COMPARED = 300  # cases among which similar ones are looked for
 _MOST_BUCKETS, _MOST_ATTEMPTS = 100, 400
 _ATTEMPTS_IN_DETAIL, _DIFF_CHARS, _BROKEN_SHOWN, _EXCERPT_CHARS = 6, 1500, 3, 160
 _WORD = re.compile(r"\w+")
@@ -34,7 +33,7 @@ Made = tuple[EarlierAttempt, str, dict[str, tuple[Pass, Pass]]]
 
 def write_briefing(run: Context, files: list[str]) -> Briefing:
     state, view, config = run.state, run.journal.view, run.config
-    aim, census, now = state.trials[-1], view.census(), standing(state)
+    aim, census, now = state.trials[-1], view.census(), case_scores(state)
     assert census is not None
     failing = _failing(run, now, aim.target_cases)
     cases = failing[: config.proposer.max_failures]
@@ -69,14 +68,14 @@ def write_briefing(run: Context, files: list[str]) -> Briefing:
         bucket_count=len(buckets),
         bounds=[bound_in_words(each) for each in state.best_row.guardrails],
         examples=examples,
-        passing=_like(view, now, aimed, now.passing().difference(failing)),
+        passing=_most_similar(view, now, aimed, now.passing().difference(failing)),
     )
 
 
 def attempts_of(view: RunView) -> list[EarlierAttempt]:
     """Oldest first, those of the run that this one began from included."""
     state = view.state
-    made = list(_trials(state))
+    made = list(_attempts(state))
     own = [
         _in_detail(view, *each) if place >= len(made) - _ATTEMPTS_IN_DETAIL else each[0]
         for place, each in enumerate(made)
@@ -84,7 +83,7 @@ def attempts_of(view: RunView) -> list[EarlierAttempt]:
     return [*state.remembered, *own][-_MOST_ATTEMPTS:]
 
 
-def _failing(run: Context, now: Standing, target_cases: Sequence[str]) -> list[str]:
+def _failing(run: Context, now: CaseScores, target_cases: Sequence[str]) -> list[str]:
     """With those that a person failed and the scorer passed, which no probe could see fixed."""
     view, failing = run.journal.view, failing_cases(run, target_cases)
     census, labels = view.census(), OutputLabels(view).on(now.best)
@@ -98,7 +97,7 @@ def _failing(run: Context, now: Standing, target_cases: Sequence[str]) -> list[s
 
 
 def _examples(
-    view: RunView, now: Standing, census: Census, failing: list[str], target_cases: Sequence[str]
+    view: RunView, now: CaseScores, census: Census, failing: list[str], target_cases: Sequence[str]
 ) -> list[BriefedCase]:
     tags = {case: bucket.tag for bucket in census.buckets for case in bucket.members}
 
@@ -120,7 +119,11 @@ def _examples(
 
 
 def _briefed(
-    view: RunView, now: Standing, case: str, bucket: str | None = None, census: Census | None = None
+    view: RunView,
+    now: CaseScores,
+    case: str,
+    bucket: str | None = None,
+    census: Census | None = None,
 ) -> BriefedCase:
     description = census.descriptions.get(case) if census else None
     failure = view.failure(now.pass_of(case), case)
@@ -137,13 +140,13 @@ def _varied(cases: list[BriefedCase], count: int) -> list[BriefedCase]:
     while nearest and len(chosen) < count:
         chosen.append(latest := min(nearest, key=nearest.__getitem__))
         del nearest[latest]
-        nearest = {c: max(n, _likeness(words[c], words[latest])) for c, n in nearest.items()}
+        nearest = {c: max(n, _similarity(words[c], words[latest])) for c, n in nearest.items()}
     by_id = {case.id: case for case in cases}
     return [by_id[case] for case in chosen]
 
 
-def _like(
-    view: RunView, now: Standing, failures: Sequence[Failure], passing: set[str]
+def _most_similar(
+    view: RunView, now: CaseScores, failures: Sequence[Failure], passing: set[str]
 ) -> list[BriefedCase]:
     """For each of the first failures, the passing case that is worded most like it."""
     cases = view.cases()
@@ -151,8 +154,8 @@ def _like(
     chosen = []
     for failure in failures[: min(_PASSING_EXAMPLES, len(words))]:
         own = _words(_gist(failure.input))
-        likeness = {case: _likeness(own, theirs) for case, theirs in words.items()}
-        chosen.append(nearest := max(likeness, key=likeness.__getitem__))
+        similarity = {case: _similarity(own, theirs) for case, theirs in words.items()}
+        chosen.append(nearest := max(similarity, key=similarity.__getitem__))
         del words[nearest]
     return [_briefed(view, now, case) for case in chosen]
 
@@ -169,7 +172,7 @@ def _words(*values: Json) -> frozenset[str]:
     return frozenset(_WORD.findall(" ".join(texts).casefold()))
 
 
-def _likeness(one: frozenset[str], other: frozenset[str]) -> float:
+def _similarity(one: frozenset[str], other: frozenset[str]) -> float:
     shared = len(one & other)
     return shared / (len(one) + len(other) - shared) if shared else 0.0
 
@@ -199,52 +202,62 @@ def _in_detail(
     return attempt.replace(diff=shorten("\n".join(lines), _DIFF_CHARS), broken_cases=shown)
 
 
-def _trials(state: RunState) -> Iterator[Made]:
-    """A trial counts as kept while its change is in the files."""
+def _attempts(state: RunState) -> Iterator[Made]:
+    """A round of one scored change is told of by its row, which covers every case."""
     ended = [trial for trial in state.trials if trial.outcome != "open"]
-    for trial in ended:
-        row = state.rows[trial.iteration] if trial.iteration < len(state.rows) else None
-        is_stacked = trial.outcome == "accepted"
-        decision = "kept" if is_stacked and (row is None or row.is_best) else "discarded"
-        # A trial that was its round's whole stack was scored on every case.
-        whole = (
-            row
-            if row and row.evaluation is not None and is_stacked and _is_alone(state, trial)
-            else None
-        )
-        attempt = EarlierAttempt(
-            iteration=trial.iteration,
-            target=trial.target,
-            summary=trial.summary,
-            decision=decision if trial.probes else "no_change",
-            basis=row.basis if row and is_stacked else None,
-            delta=whole.paired.delta if whole and whole.paired else None,
-            reasoning=whole.reasoning if whole else trial_in_words(trial, row),
-            error=trial.error,
-            fixed=len((whole or trial.findings).fixed),
-            broken=len((whole or trial.findings).broken),
-        )
-        change = state.trial_changes.get(trial.number)
-        is_recent = trial.number > len(ended) - _ATTEMPTS_IN_DETAIL
-        yield (
-            attempt,
-            change.diff if change else "",
-            _broken_by(state, trial, whole) if is_recent else {},
-        )
+    for iteration in range(1, state.iteration + 1):
+        row = state.rows[iteration] if iteration < len(state.rows) else None
+        trials = [trial for trial in ended if trial.iteration == iteration]
+        if row and (not trials or (len(trials) == 1 and row.compared_with is not None)):
+            yield _of_row(state, row)
+            continue
+        for trial in trials:
+            yield _of_trial(state, trial, row, trial.number > len(ended) - _ATTEMPTS_IN_DETAIL)
 
 
-def _is_alone(state: RunState, trial: Trial) -> bool:
-    return state.stacks[trial.iteration][-1].trials == [trial.number]
+def _of_row(state: RunState, row: IterationRow) -> Made:
+    attempt = EarlierAttempt(
+        iteration=row.iteration,
+        target=row.target,
+        summary=row.change,
+        decision=row.decision,
+        basis=row.basis,
+        delta=row.paired.delta if row.paired else None,
+        reasoning=row.reasoning,
+        error=row.error,
+        fixed=len(row.fixed),
+        broken=len(row.broken),
+    )
+    change, broken = state.changes.get(row.iteration), {}
+    if row.compared_with is not None:
+        before, after = state.evaluations[row.compared_with].passes[-1], state.passes_of(row)[-1]
+        crashed = sorted(after.app_errors.keys() - before.app_errors.keys())
+        broken = dict.fromkeys([*row.broken, *crashed], (before, after))
+    return attempt, change.diff if change else "", broken
 
 
-def _broken_by(
-    state: RunState, trial: Trial, whole: IterationRow | None
-) -> dict[str, tuple[Pass, Pass]]:
-    before = standing(state, before=trial)
-    if whole:
-        scored = state.passes_of(whole)[-1]
-        crashed = sorted(scored.app_errors.keys() - before.best.app_errors.keys())
-        return dict.fromkeys([*whole.broken, *crashed], (before.best, scored))
+def _of_trial(state: RunState, trial: Trial, row: IterationRow | None, is_recent: bool) -> Made:
+    """A trial counts as kept while its change is in the files. It has no score of its own."""
+    is_stacked = trial.outcome == "accepted"
+    decision = "kept" if is_stacked and (row is None or row.is_best) else "discarded"
+    attempt = EarlierAttempt(
+        iteration=trial.iteration,
+        target=trial.target,
+        summary=trial.summary,
+        decision=decision if trial.probes else "no_change",
+        basis=row.basis if row and is_stacked else None,
+        delta=None,
+        reasoning=trial_in_words(trial, row),
+        error=trial.error,
+        fixed=len(trial.findings.fixed),
+        broken=len(trial.findings.broken),
+    )
+    change = state.trial_changes.get(trial.number)
+    return attempt, change.diff if change else "", _broken_by(state, trial) if is_recent else {}
+
+
+def _broken_by(state: RunState, trial: Trial) -> dict[str, tuple[Pass, Pass]]:
+    before = case_scores(state, before=trial)
     after = {case: results for cases, results in probe_results(state, trial) for case in cases}
     broken = {case: (before.pass_of(case), after[case]) for case in trial.findings.broken}
     if trial.traced and (stack := state.find_evaluation(state.stacks[trial.iteration][0].version)):

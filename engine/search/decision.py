@@ -1,64 +1,176 @@
-"""Keep or discard: the guardrails, the vetoes, then upstream's rule. Pure functions."""
+"""Keeping or discarding a round's change, and the row that records it."""
 
-import math
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from statistics import fmean
+from typing import Literal
 
-from llmobs_tui.engine.core.config.experiment import NamedMetric
-from llmobs_tui.engine.core.results import Basis, BoundResult, Decision, MetricMean
+from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.results import (
+    DECISION_RULES,
+    Basis,
+    BoundResult,
+    Decision,
+    IterationRow,
+)
 from llmobs_tui.engine.core.score import Objective
-from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import breach_in_words
-from llmobs_tui.engine.evaluation.comparison import Comparison, mean_delta
-from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.core.stats import MIN_DELTA, distribution_of, is_significant
+from llmobs_tui.engine.core.trial import Trial
+from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.core.wording import (
+    breach_in_words,
+    cases_in_words,
+    crashes_in_words,
+    decision_in_words,
+    evidence_in_words,
+    number_in_words,
+)
+from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
+from llmobs_tui.engine.evaluation.evaluate import errors_in_words, pass_with_too_many_errors
+from llmobs_tui.engine.evaluation.gate import check_bounds
+from llmobs_tui.engine.evaluation.results import metrics_with_usage
+from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
+from llmobs_tui.engine.store.state import RunState
+
+_RUN_OF_WORDS = 5
+_WORD = re.compile(r"[^\W_]+")
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt])")
+# A phrase in more inputs than this is shared wording, such as a template, and no quotation.
+_MOST_INPUTS = 2
+
+Phrase = tuple[str, ...]
 
 
-def metric_means(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[MetricMean]:
-    outputs = sum(each.scored + each.errors for each in passes)
-    means = []
-    for metric in metrics:
-        values = [
-            value
-            for each in passes
-            for value in (
-                each.usage[metric.usage] if metric.usage else each.metrics.get(metric.name, ())
-            )
-        ]
-        mean = fmean(values) if values else None
-        means.append(
-            MetricMean(
-                name=metric.name, value=mean, measured=min(len(values), outputs), outputs=outputs
-            )
-        )
-    return means
+def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
+    row = _measured(run, evaluation, _new_row(run.state, "baseline"))
+    reasoning = (
+        f"Baseline: {number_in_words(row.after_score)} over 1 pass of the unchanged code, with "
+        f"{row.scored:,} of {row.scored + row.errors:,} scored."
+    )
+    return row.replace(best_score=row.after_score, reasoning=reasoning)
 
 
-def metrics_with_usage(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[MetricMean]:
-    """Cost and tokens count as metrics wherever the app reports them, also unasked."""
-    unasked = [
-        each
-        for each in (
-            NamedMetric(name="cost_usd", cost=True),
-            NamedMetric(name="tokens", tokens=True),
-        )
-        if all(each.usage != other.usage and each.name != other.name for other in metrics)
-    ]
-    return metric_means(metrics, passes) + [m for m in metric_means(unasked, passes) if m.measured]
+def no_change_row(run: Context, why: str, *, was_tried: bool) -> IterationRow:
+    """Carries the best score forward, and measures nothing."""
+    row, best = _new_row(run.state, "no_change"), run.state.best_evaluation
+    score = fmean(pass_means(best.passes))
+    return row.replace(
+        sha=row.sha or best.version.sha,
+        before_score=score,
+        after_score=score,
+        best_score=score,
+        scoring_revision=best.opened.scoring_revision,
+        error=None if was_tried else why,
+        reasoning=f"No change. {why}",
+    )
 
 
-def check_bounds(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[BoundResult]:
-    """Of those metrics that have a bound."""
-    bounded = [each for each in metrics if each.is_bounded]
-    return [
-        BoundResult(
-            name=metric.name,
-            value=mean.value,
-            min=metric.min,
-            max=metric.max,
-            holds=mean.value is not None and not metric.excess(mean.value),
-        )
-        for metric, mean in zip(bounded, metric_means(bounded, passes), strict=True)
-    ]
+def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
+    """Upstream's keys on the spread of passes are all 0, since a version gets one pass."""
+    state, best = run.state, run.state.best_evaluation
+    if not pass_means(candidate.passes):
+        errors = errors_in_words(candidate.passes[0], candidate)
+        return no_change_row(run, f"It got no score: {errors}", was_tried=True)
+    row = _measured(run, candidate, _new_row(run.state, "no_change"))
+    before = fmean(pass_means(best.passes))
+    delta = fmean(row.run_means) - before
+    significant = is_significant(delta)
+    cases = run.journal.view.cases().values()
+    stack = next(s for s in state.stacks[state.iteration] if s.version == candidate.version)
+    quoted = quoted_cases(stack.diff, cases)
+    comparison = compare(best.passes, candidate.passes, cases, state.objective)
+    if overrun := pass_with_too_many_errors(run, candidate):
+        veto: str | None = f"it has too many errors: {errors_in_words(overrun, candidate)}"
+    else:
+        veto = find_veto(comparison, delta, quoted, row.guardrails, state.objective)
+    decision, basis = decide(mean_delta(comparison.pairs), significant, veto, state.objective)
+    row = row.replace(
+        decision=decision,
+        basis=basis,
+        rules=DECISION_RULES,
+        is_best=decision == "kept",
+        before_score=before,
+        best_score=row.after_score if decision == "kept" else before,
+        best_stdev=0.0,
+        delta=delta,
+        se_diff=0.0,
+        significant=significant,
+        min_delta=MIN_DELTA,
+        compared_with=best.number,
+        paired=comparison.paired,
+        with_crashes=comparison.with_crashes,
+        crashes_fixed=comparison.crashes_fixed,
+        fixed=comparison.fixed,
+        broken=comparison.broken,
+        quoted=quoted,
+        audit_failure=veto,
+    )
+    target_cases = {case for each in _change_of(state) for case in each.target_cases}
+    return row.replace(reasoning=_reasoning(row, comparison, target_cases))
+
+
+def _change_of(state: RunState) -> list[Trial]:
+    """The trials that a row describes: the stack, or the round's only trial even if dropped."""
+    trials = state.trials_of(state.iteration)
+    return [each for each in trials if each.outcome == "accepted" or len(trials) == 1]
+
+
+def _new_row(state: RunState, decision: Literal["baseline", "no_change"]) -> IterationRow:
+    trials = _change_of(state)
+    targets = {each.target for each in trials}
+    return IterationRow(
+        iteration=state.iteration,
+        decision=decision,
+        basis=decision,
+        time_start=state.started[state.iteration].time,
+        time_end=clock.now(),
+        target=targets.pop() if len(targets) == 1 else None,
+        sha=trials[-1].sha if trials else None,
+        change="\n".join(each.summary for each in trials),
+        author=", ".join(dict.fromkeys(each.author for each in trials if each.author)) or None,
+    )
+
+
+def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> IterationRow:
+    means, last = pass_means(evaluation.passes), evaluation.passes[-1]
+    return row.replace(
+        sha=evaluation.version.sha,
+        evaluation=evaluation.number,
+        scoring_revision=evaluation.opened.scoring_revision,
+        runs=1,
+        run_means=means,
+        after_score=fmean(means),
+        after_stdev=0.0,
+        scored=last.scored,
+        errors=last.errors,
+        score_distribution=distribution_of(last.scores().values()),
+        metrics=metrics_with_usage(run.config.metrics, evaluation.passes),
+        guardrails=check_bounds(run.config.metrics, evaluation.passes),
+    )
+
+
+def _reasoning(row: IterationRow, comparison: Comparison, target_cases: set[str]) -> str:
+    parts = [f"{decision_in_words(row)}."]
+    if row.paired:
+        parts.append(f"Provisional difference by case: {evidence_in_words(row.paired)}.")
+    parts.append(f"Fixed {cases_in_words(row.fixed)}; broke {cases_in_words(row.broken)}.")
+    if row.target:
+        hits = len(target_cases.intersection(row.fixed))
+        parts.append(f"Aimed at {row.target}, and fixed {hits} of its {len(target_cases)}.")
+        if row.fixed and not hits:
+            parts.append("The gain lies outside its target, which is a warning sign.")
+    if comparison.crashes_fixed:
+        parts.append(crashes_in_words(row.crashes_fixed, row.with_crashes))
+    if comparison.newly_unscored:
+        parts.append(f"New errors on {cases_in_words(comparison.newly_unscored)}.")
+    if row.audit_failure:
+        parts.append(f"Vetoed: {row.audit_failure}.")
+    elif row.quoted and row.is_best:
+        quotes = counted(len(row.quoted), "validation case")
+        parts.append(f"It quotes {quotes}, and also gains on the others.")
+    return " ".join(parts)
 
 
 def find_veto(
@@ -100,15 +212,52 @@ def decide(
     return "discarded", "within_noise"
 
 
-def new_breaches(
-    metrics: Sequence[NamedMetric], before: list[Pass], after: list[Pass]
-) -> list[BoundResult]:
-    """The bounds that the later version breaks, and by more than the earlier one."""
+def quoted_cases(diff: str, cases: Iterable[Case]) -> list[str]:
+    """Cases of which the added lines hold five words in a row, or a whole shorter text."""
+    added = _phrases_in(_side(diff, "+")) - _phrases_in(_side(diff, "-"))
+    vocabulary = {word for phrase in added for word in phrase}
+    found: dict[Phrase, dict[str, list[str]]] = {}
+    for case in cases:
+        for text in _texts(case.input):
+            words = _words(text)
+            length = min(len(words), _RUN_OF_WORDS)
+            if length and not vocabulary.isdisjoint(words):
+                for phrase in added.intersection(_runs(words, length)):
+                    found.setdefault(phrase, {}).setdefault(str(case.input), []).append(case.id)
+    return sorted(
+        {
+            case
+            for inputs in found.values()
+            if len(inputs) <= _MOST_INPUTS
+            for ids in inputs.values()
+            for case in ids
+        }
+    )
 
-    by_name = {metric.name: metric for metric in metrics}
 
-    def excess(result: BoundResult) -> float:
-        return math.inf if result.value is None else by_name[result.name].excess(result.value)
+def _side(diff: str, sign: str) -> str:
+    lines = (line for line in diff.split("\n") if not line.startswith(sign * 3 + " "))
+    text = "\n".join(line[1:] for line in lines if line.startswith(sign))
+    # A table written as JSON or as source code spells some characters as escapes.
+    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else " ", text)
 
-    both = zip(*(check_bounds(metrics, each) for each in (before, after)), strict=True)
-    return [now for was, now in both if excess(now) > excess(was)]
+
+def _phrases_in(text: str) -> set[Phrase]:
+    words = _words(text)
+    return {phrase for length in range(1, _RUN_OF_WORDS + 1) for phrase in _runs(words, length)}
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def _runs(words: list[str], length: int) -> Iterator[Phrase]:
+    return zip(*(words[start:] for start in range(length)), strict=False)
+
+
+def _texts(value: Json) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    else:
+        yield str(value)

@@ -1,58 +1,77 @@
-"""One iteration, a round: trials are probed and stacked, and one pass scores the stack.
+"""One round: trials are probed and stacked, one pass scores the stack, and harm is traced.
 
 Each part is skipped if the log already has it.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.results import IterationRow, Version
-from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
+from llmobs_tui.engine.core.trial import DropCause, Findings, TracedEffect, Trial
 from llmobs_tui.engine.core.wording import round_in_words, trial_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
-    errors_in_words,
+    evaluate,
     has_same_outputs,
-    open_evaluation,
+    resume_sample,
     snapshot_judge_notes,
     under_current_revision,
 )
-from llmobs_tui.engine.evaluation.outages import evaluate_past_outages
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.briefing import write_briefing
-from llmobs_tui.engine.search.budget import can_afford, reserve_budget
+from llmobs_tui.engine.search.budget import (
+    AIMED_CASES,
+    FEWEST_OTHERS,
+    FIRST_TRIALS,
+    can_afford,
+    most_trials,
+    reserve_budget,
+)
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.estimate import AIMED_CASES, FEWEST_OTHERS, FIRST_TRIALS, most_trials
-from llmobs_tui.engine.search.probing import probe_trial, recheck_next_target
+from llmobs_tui.engine.search.decision import candidate_row, no_change_row, quoted_cases
+from llmobs_tui.engine.search.probing import (
+    GAINS,
+    CaseScores,
+    case_scores,
+    choose_target,
+    failing_cases,
+    probe_trial,
+    recheck_next_target,
+)
 from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
-from llmobs_tui.engine.search.quoting import quoted_cases
-from llmobs_tui.engine.search.rows import candidate_row, no_change_row
-from llmobs_tui.engine.search.standing import standing
-from llmobs_tui.engine.search.targets import choose_target, failing_cases
-from llmobs_tui.engine.search.tracing import HarmTrace, follow
-from llmobs_tui.engine.store.evaluation import pass_means
+from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import (
     HarmTraced,
     IterationDecided,
-    IterationStarted,
     TrialEnded,
     TrialsStacked,
     TrialStarted,
 )
 from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 _MOST_OTHERS = 16 * FEWEST_OTHERS
 _UNSCORED = "The budget ran out before its stack was scored."
 
+_TRACED_EACH_WAY = 20
+# Harm is traced once it exceeds this share of the gains.
+_HARM_WORTH_TRACING = 0.5
+# Dropping trials costs another pass, so it has to add this share to the stack's net gain.
+_WORTH_A_PASS = 0.3
 
-def pace(state: RunState, most: int) -> tuple[int, int]:
+
+def _pace(run: Context) -> tuple[int, int]:
     """The next round's trials, and on how many cases each is probed for harm.
 
     Success makes rounds longer and probes smaller. Harm leads back towards one well-probed trial.
     """
+    state, most = run.state, most_trials(run.config)
     trials, others = min(FIRST_TRIALS, most), FEWEST_OTHERS
     for row in state.rows[1:]:
         trials = min(most, 2 * trials) if row.decision == "kept" else max(1, trials // 2)
@@ -64,17 +83,13 @@ def pace(state: RunState, most: int) -> tuple[int, int]:
 
 
 def outputs_of_a_trial(run: Context) -> int:
-    """With the scoring of its stack."""
+    """For its probes, and for scoring its stack."""
     cases = len(run.journal.view.cases())
     return cases + min(cases, AIMED_CASES + _pace(run)[1])
 
 
 def can_afford_a_trial(run: Context) -> bool:
     return can_afford(run, outputs_of_a_trial(run), proposals=1)
-
-
-def start_round(run: Context) -> None:
-    run.journal.record(IterationStarted(iteration=len(run.state.rows), time=clock.now()))
 
 
 async def continue_round(run: Context) -> None:
@@ -91,10 +106,6 @@ async def continue_round(run: Context) -> None:
             summary = round_in_words(state.trials_of(state.iteration))
             row = row.replace(reasoning=f"{row.reasoning} {summary}")
         run.journal.record(IterationDecided(row=row))
-
-
-def _pace(run: Context) -> tuple[int, int]:
-    return pace(run.state, most_trials(run.config))
 
 
 async def _is_ready_for_a_trial(run: Context, made: int) -> bool:
@@ -118,7 +129,7 @@ def _start_trial(run: Context) -> None:
             number=len(state.trials) + 1,
             iteration=state.iteration,
             time=clock.now(),
-            parent=standing(state).version.number,
+            parent=case_scores(state).version.number,
             target_key=target.key if target else None,
             target=target.tag if target else None,
             target_cases=target.members if target else [],
@@ -154,7 +165,11 @@ async def _try(run: Context) -> Findings:
         run.journal.record(change.replace(trial=trial.number, quoted=quoted))
     diffs = {number: change.diff for number, change in state.trial_changes.items()}
     diff = diffs.pop(trial.number)
-    earlier = [state.trial(n) for n, other in diffs.items() if _edit(other) == _edit(diff)]
+    earlier = [
+        state.trial(n)
+        for n, other in diffs.items()
+        if _changed_lines(other) == _changed_lines(diff)
+    ]
     missed = [each for each in earlier if each.cause not in (None, "budget", "conflict")]
     best = state.best_row.iteration
     on_same_files = [t for t in missed if diffs[t.number] == diff and t.iteration > best]
@@ -164,7 +179,7 @@ async def _try(run: Context) -> Findings:
     return await probe_trial(run, None if missed else _pace(run)[1])
 
 
-def _edit(diff: str) -> list[str]:
+def _changed_lines(diff: str) -> list[str]:
     """The same for a change wherever in its files it is made."""
     return [line for line in diff.split("\n") if line.startswith(("+", "-"))]
 
@@ -212,14 +227,8 @@ def _unusable(failure: AppUnusable) -> str:
 
 
 async def _score(run: Context, version: Version) -> IterationRow:
-    """On every validation case. The row is the iteration's, should this version be its last."""
-    state, cases = run.state, run.journal.view.cases().values()
-    candidate = open_evaluation(run, version, cases, passes=1)
-    await evaluate_past_outages(run, candidate, cases, "scoring")
-    if not pass_means(candidate.passes):
-        errors = errors_in_words(candidate.passes[-1], candidate)
-        return no_change_row(run, f"It got no score: {errors}", was_tried=True)
-    return candidate_row(run, candidate, quoted_cases(state.diff_of(version), cases))
+    """The row that the round would get with this stack."""
+    return candidate_row(run, await evaluate(run, version, run.journal.view.cases().values()))
 
 
 async def _score_stacks(run: Context) -> IterationRow:
@@ -233,26 +242,28 @@ async def _score_stacks(run: Context) -> IterationRow:
             snapshot_judge_notes(run)
         await under_current_revision(run, state.best_row)
     if len(stacks) == 1:
-        await _score(run, stacks[0].version)
+        scoring = await evaluate(run, stacks[0].version, run.journal.view.cases().values())
         with suppress(BudgetReached):
-            await _drop_harmful(run)
+            await _drop_harmful(run, scoring)
     if len(stacks) == 2 and not await _rest_is_better(run):
         _stack(run, _as_proposed(state, stacks[0].trials))
     return await _score(run, stacks[-1].version)
 
 
-async def _drop_harmful(run: Context) -> None:
+async def _drop_harmful(run: Context, scoring: Evaluation) -> None:
     state, view = run.state, run.journal.view
     stack = state.stacks[state.iteration][0]
-    scoring = state.find_evaluation(stack.version)
-    assert scoring is not None
     trace = HarmTrace(view, state.iteration, scoring)
     if state.iteration not in state.traces:
-        if not trace.is_called_for:
+        if not trace.is_needed:
             return
         if not (trace.has_begun or can_afford(run, trace.most_outputs + len(view.cases()))):
             return
-        run.journal.record(HarmTraced(iteration=state.iteration, effects=await follow(run, trace)))
+        await resume_sample(run, "trace", "tracing")
+        while step := trace.next_step():
+            cases = [view.cases()[case] for case in step.cases]
+            await evaluate(run, step.version, cases, purpose="trace", phase="tracing")
+        run.journal.record(HarmTraced(iteration=state.iteration, effects=trace.effects()))
     effects = state.traces[state.iteration].effects
     harmful = {each.trial for each in effects if each.net < 0}
     rest, dropped = _without(run, stack.trials, harmful)
@@ -282,12 +293,12 @@ def _without(
 async def _rest_is_better(run: Context) -> bool:
     whole, rest = run.state.stacks[run.state.iteration]
     try:
-        return await _merit(run, rest.version) >= await _merit(run, whole.version)
+        return await _rank(run, rest.version) >= await _rank(run, whole.version)
     except (AppUnusable, BudgetReached):
         return False
 
 
-async def _merit(run: Context, version: Version) -> tuple[bool, float]:
+async def _rank(run: Context, version: Version) -> tuple[bool, float]:
     """Whether it would be kept, and its gain with each new error as the worst score."""
     state, row = run.state, await _score(run, version)
     best, cases = state.best_evaluation.passes, run.journal.view.cases().values()
@@ -312,3 +323,94 @@ def _stack(
             diff=run.versions.diff(run.state.best.sha, shas[-1]),
         )
     )
+
+
+@dataclass(frozen=True)
+class Midpoint:
+    """The stack up to one of its trials, and the cases to run on that."""
+
+    version: Version
+    cases: list[str]
+
+
+class HarmTrace:
+    """Finds which trial changed each case of a sample, by bisecting a scored stack's commits.
+
+    It only reads the log: `next_step` says what has to be run.
+    """
+
+    def __init__(self, view: RunView, iteration: int, scoring: Evaluation) -> None:
+        # A kept stack may be judged again later, so take the revision that it was decided under.
+        state, revision = view.state, next(iter(scoring.by_revision))
+        best = state.evaluation_of(state.best_before(iteration))
+        self._state = state
+        self._trials = [state.trial(number) for number in state.stacks[iteration][0].trials]
+        self._before = CaseScores(best.version, state.objective, best.by_revision[revision][0])
+        after = scoring.by_revision[revision][0]
+        self._worst = self._before.worst(after)
+        self._gains = self._before.gains(after, view.cases(), self._worst)
+        self._fixed = [case for case, gain in self._gains.items() if GAINS.improves(gain)]
+        self._broken = [case for case, gain in self._gains.items() if GAINS.improves(-gain)]
+        self._samples = [
+            sample(c, _TRACED_EACH_WAY, iteration) for c in (self._fixed, self._broken)
+        ]
+
+    @property
+    def is_needed(self) -> bool:
+        harm = -self._total(self._broken)
+        return len(self._trials) > 1 and harm > _HARM_WORTH_TRACING * self._total(self._fixed)
+
+    @property
+    def has_begun(self) -> bool:
+        versions = map(self._state.version_of, self._trials)
+        return any(self._state.find_evaluation(each, purpose="trace") for each in versions)
+
+    @property
+    def most_outputs(self) -> int:
+        return sum(map(len, self._samples)) * math.ceil(math.log2(len(self._trials)))
+
+    def next_step(self) -> Midpoint | None:
+        return next((each for each in self._walk() if isinstance(each, Midpoint)), None)
+
+    def effects(self) -> list[TracedEffect]:
+        """Raises `LookupError` while a step is left."""
+        effects = []
+        for each in self._walk():
+            if isinstance(each, Midpoint):
+                raise LookupError("The trace is not finished.")
+            effects.append(each)
+        return effects
+
+    def is_worth_dropping(self, effects: Sequence[TracedEffect]) -> bool:
+        relief = -math.fsum(each.net for each in effects)
+        return relief > max(0.0, _WORTH_A_PASS * math.fsum(self._gains.values()))
+
+    def _walk(self) -> Iterator[Midpoint | TracedEffect]:
+        return self._bisect(0, len(self._trials), [case for each in self._samples for case in each])
+
+    def _bisect(self, low: int, high: int, cases: list[str]) -> Iterator[Midpoint | TracedEffect]:
+        """These cases are as before with `low` trials, and have changed with `high`."""
+        if not cases:
+            return
+        if high - low == 1:
+            yield self._effect(self._trials[low].number, cases)
+            return
+        middle = (low + high) // 2
+        version = self._state.version_of(self._trials[middle - 1])
+        found = self._state.find_evaluation(version, purpose="trace")
+        if found is None or not all(map(found.passes[0].is_finished, cases)):
+            yield Midpoint(version, cases)
+            return
+        so_far = self._before.gains(found.passes[0], cases, self._worst)
+        changed = [case for case in cases if so_far[case] / self._gains[case] >= 0.5]
+        yield from self._bisect(low, middle, changed)
+        yield from self._bisect(middle, high, [case for case in cases if case not in changed])
+
+    def _effect(self, trial: int, cases: list[str]) -> TracedEffect:
+        fixed, broken = ([case for case in drawn if case in cases] for drawn in self._samples)
+        parts = zip((fixed, broken), self._samples, (self._fixed, self._broken), strict=True)
+        net = sum(self._total(own) * len(every) / len(drawn) for own, drawn, every in parts if own)
+        return TracedEffect(trial=trial, fixed=fixed, broken=broken, net=net)
+
+    def _total(self, cases: list[str]) -> float:
+        return math.fsum(self._gains[case] for case in cases)

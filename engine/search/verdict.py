@@ -10,15 +10,16 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import verdict_in_words
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
-    open_evaluation,
+    evaluate,
     pass_with_too_many_errors,
+    retry_unscored,
     snapshot_judge_notes,
     stop_for_errors,
 )
+from llmobs_tui.engine.evaluation.gate import new_breaches
 from llmobs_tui.engine.evaluation.openings import overuse_warning, record_opening
-from llmobs_tui.engine.evaluation.outages import evaluate_past_outages, settle_errors
+from llmobs_tui.engine.evaluation.results import metrics_with_usage
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.decision import metrics_with_usage, new_breaches
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import HeldOutOpened, RunConcluded
 from llmobs_tui.engine.store.state import RunState
@@ -88,35 +89,36 @@ async def _test_held_out(run: Context) -> FinalResult:
         snapshot_judge_notes(run)
         journal.record(HeldOutOpened(scoring_revision=state.scoring_revision.number))
     run.meter.reserve({})
-    by_id = folder.read_cases("test")
-    cases = by_id.values()
+    cases = folder.read_cases("test").values()
     openings = record_opening(folder, cases)
     if warning := overuse_warning(openings):
         journal.notice("wear", warning)
     evaluations = []
     for row in (state.kept[0], state.best_row):
-        evaluation = open_evaluation(
+        evaluation = await evaluate(
             run,
             state.evaluation_of(row).version,
             cases,
             iteration=row.iteration,
             passes=state.calibration.final_runs,
             split="test",
+            phase="final test",
         )
-        await evaluate_past_outages(run, evaluation, cases, "final test")
         # The test is opened once, so a judge that fails must not get to decide it.
         overrun = pass_with_too_many_errors(run, evaluation)
         if overrun and run.config.judges_per_case and overrun.scoring_errors:
             raise stop_for_errors(overrun, evaluation)
         evaluations.append(evaluation)
     before, after = evaluations
-    await settle_errors(run, evaluations, by_id, "final test")
+    await retry_unscored(run, evaluations, cases, "final test")
     result = held_out_result(state, before, after, cases)
-    _qualify(run, result, compare(before.passes, after.passes, cases, state.objective), len(cases))
+    _warn_about_test(
+        run, result, compare(before.passes, after.passes, cases, state.objective), len(cases)
+    )
     return result.replace(held_out_openings=openings)
 
 
-def _qualify(run: Context, result: FinalResult, comparison: Comparison, cases: int) -> None:
+def _warn_about_test(run: Context, result: FinalResult, comparison: Comparison, cases: int) -> None:
     if unscored := cases - len(comparison.measured) - len(comparison.crashes_fixed):
         run.journal.notice(
             "held-out-errors",

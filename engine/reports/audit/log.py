@@ -23,16 +23,12 @@ from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import Json, Record
 from llmobs_tui.engine.core.wording import movement_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
+from llmobs_tui.engine.evaluation.gate import check_bounds
+from llmobs_tui.engine.evaluation.results import metrics_with_usage
 from llmobs_tui.engine.reports.audit.differences import differences
-from llmobs_tui.engine.search.decision import (
-    check_bounds,
-    decide,
-    find_veto,
-    metrics_with_usage,
-)
+from llmobs_tui.engine.search.decision import decide, find_veto, quoted_cases
 from llmobs_tui.engine.search.probing import findings_of
-from llmobs_tui.engine.search.quoting import quoted_cases
-from llmobs_tui.engine.search.tracing import HarmTrace
+from llmobs_tui.engine.search.rounds import HarmTrace
 from llmobs_tui.engine.search.verdict import held_out_result
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, pass_means

@@ -12,16 +12,14 @@ from llmobs_tui.engine.core.values import Json, as_text, shorten, storable
 from llmobs_tui.engine.models.chat import ChatRequest, Model
 from llmobs_tui.engine.models.prompts import json_objects, objects_with
 from llmobs_tui.engine.models.refusals import KeyRefused
-from llmobs_tui.engine.search.proposers.prompt import (
-    REMARKS,
-    briefing_text,
-    file_blocks,
-    files_that_fit,
-)
 from llmobs_tui.engine.search.proposers.proposal import (
+    REMARKS,
     Briefing,
     Proposal,
     ProposalFailed,
+    briefing_text,
+    file_blocks,
+    files_that_fit,
     remarks_in,
 )
 

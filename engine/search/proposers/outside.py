@@ -11,11 +11,12 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.prompts import json_objects
-from llmobs_tui.engine.search.proposers.prompt import REMARKS, briefing_text
 from llmobs_tui.engine.search.proposers.proposal import (
+    REMARKS,
     Briefing,
     Proposal,
     ProposalFailed,
+    briefing_text,
     remarks_in,
 )
 from llmobs_tui.engine.store.events import EditAwaited, RequestHandled

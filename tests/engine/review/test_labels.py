@@ -78,7 +78,8 @@ def test_a_file_that_a_checkout_replaced_is_read_again(tmp_path):
 
 WRITER = """
 import pathlib, sys
-from llmobs_tui.engine.store.labels import Label, LabelFile
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.store.labels import LabelFile
 file = LabelFile(pathlib.Path(sys.argv[1]))
 for n in range(60):
     file.append(Label(str(n), "fail", "x" * 9000, author=sys.argv[2]))

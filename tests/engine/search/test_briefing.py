@@ -7,8 +7,12 @@ import pytest
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.trial import EarlierAttempt
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
-from llmobs_tui.engine.search.proposers.prompt import briefing_text
-from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, BriefedCase, Briefing
+from llmobs_tui.engine.search.proposers.proposal import (
+    BriefedBucket,
+    BriefedCase,
+    Briefing,
+    briefing_text,
+)
 from tests.fakes.model_server import ModelServer
 from tests.projects import (
     ADD_A_RULE,

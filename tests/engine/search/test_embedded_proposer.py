@@ -1,13 +1,9 @@
 import pytest
 
 from llmobs_tui.engine.core.case import Failure
+from llmobs_tui.engine.core.trial import EarlierAttempt
 from llmobs_tui.engine.search.proposers.embedded import EmbeddedProposer
-from llmobs_tui.engine.search.proposers.proposal import (
-    BriefedBucket,
-    Briefing,
-    EarlierAttempt,
-    ProposalFailed,
-)
+from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, Briefing, ProposalFailed
 from tests.engine.models.local.hub import download
 from tests.engine.models.rig import open_rig
 from tests.support import empty_run, write_files

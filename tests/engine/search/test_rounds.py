@@ -14,8 +14,8 @@ from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.score import Score
 from llmobs_tui.engine.reports.audit.log import check_log
 from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
+from llmobs_tui.engine.search.loop import PLATEAU
 from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
-from llmobs_tui.engine.search.steps import PLATEAU
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 

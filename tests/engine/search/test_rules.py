@@ -6,9 +6,8 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
-from llmobs_tui.engine.search.decision import decide, find_veto
-from llmobs_tui.engine.search.quoting import quoted_cases
-from llmobs_tui.engine.search.steps import PLATEAU, stop_reason
+from llmobs_tui.engine.search.decision import decide, find_veto, quoted_cases
+from llmobs_tui.engine.search.loop import PLATEAU, stop_reason
 from llmobs_tui.engine.search.verdict import verdict_of
 from llmobs_tui.engine.store.evaluation import Pass, Slots
 from llmobs_tui.engine.store.events import OutputRecorded, ScoreRecorded

@@ -31,7 +31,7 @@ def route(text):
 
 @pytest.fixture(autouse=True)
 def no_waits(monkeypatch):
-    monkeypatch.setattr("llmobs_tui.engine.evaluation.outages.backoff", lambda failures: 0)
+    monkeypatch.setattr("llmobs_tui.engine.evaluation.evaluate.backoff", lambda failures: 0)
 
 
 def costly_run(folder, after):
