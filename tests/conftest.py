@@ -14,17 +14,17 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every child would i
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
-# These hold the longest tests. One of them that began last would leave the other cores idle.
-SLOW_FILES = (
-    "test_demo.py",
-    "test_embedded_proposer.py",
-    "test_examples.py",
-    "test_tutorial.py",
+OF_SERVICES = (
+    "DD_",
+    "PUP_",
+    "AUTO_EXP_",
+    "OPENAI_",
+    "ANTHROPIC_",
+    "AZURE_",
+    "AWS_",
+    "GOOGLE_",
+    "CLOUD_ML_",
 )
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
 @pytest.fixture(scope="session")
@@ -36,8 +36,11 @@ def homes(tmp_path_factory):
 def isolated_environment(monkeypatch, homes):
     """No test sees the developer's keys, Datadog site, git settings or preferences."""
     for name in list(os.environ):
-        if name.startswith(("DD_", "OPENAI_", "ANTHROPIC_", "AZURE_", "AUTO_EXP_", "PUP_")):
+        if name.startswith(OF_SERVICES):
             monkeypatch.delenv(name)
+    # Or the clouds' libraries would ask a metadata server for credentials.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.delenv("NO_COLOR", raising=False)
     home = Path(tempfile.mkdtemp(dir=homes))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))

@@ -1,286 +1,47 @@
-"""An app behind HTTP: each case is one POST, paced and retried as a model's calls are."""
+"""An app behind HTTP, and the server that `[app] serve` starts for each version.
+
+Each case is one POST, throttled and retried like a call to a model.
+"""
 
 import asyncio
 import re
+import shlex
+import socket
 import ssl
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
-import httpx2
+import httpx
 
-from llmobs_tui.engine.apps.app import AppResult, Reply, fit_to_show, read_reply
+from llmobs_tui.engine.apps.app import AppResult, AppUnusable, Reply, fit_to_show, read_reply
+from llmobs_tui.engine.apps.http_replies import read_answer
 from llmobs_tui.engine.apps.pool import Caller
-from llmobs_tui.engine.apps.process import Site, run_setup
-from llmobs_tui.engine.apps.server import AppServer, ServerProcess
-from llmobs_tui.engine.core.config.app import AppConfig, follow, request_body, with_port
+from llmobs_tui.engine.apps.process import Child, Site, run_setup
+from llmobs_tui.engine.core.config.app import AppConfig, request_body, with_port
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import (
+    ACCEPT_GZIP,
+    CONNECT_TIMEOUT_S,
     UnreadableReply,
     aread_body,
     cause_of,
+    error_text,
     is_loopback,
     retry_after,
     tls_context,
 )
-from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.redaction import protect, redact
-from llmobs_tui.engine.core.values import Json, as_text, listed, on_one_line, shorten
+from llmobs_tui.engine.core.redaction import protect
+from llmobs_tui.engine.core.values import Json, shorten
 from llmobs_tui.engine.models.calling import Throttle, with_retries
-from llmobs_tui.engine.models.chat import ModelError
-from llmobs_tui.engine.models.http_client import Clients
+from llmobs_tui.engine.models.chat import ModelError, Unreachable
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.models.refusals import Unreachable, servers_words
 
-_DEFAULT_ANSWER = "output"
-_LINE_END = re.compile(r"\r\n|\n|\r")  # `splitlines` would also cut at characters inside a text
-_JSON_LINES = re.compile(r"nd-?json|jsonl|json-?lines")
-_BESIDE_THE_ANSWER = ("trace", "cost_usd", "input_tokens", "output_tokens")
-_USAGE = {
-    "input_tokens": "input_tokens",
-    "prompt_tokens": "input_tokens",
-    "output_tokens": "output_tokens",
-    "completion_tokens": "output_tokens",
-}
-_EVENT_FIELDS = ("data:", "event:", "id:", "retry:", ":")
-_END = "[DONE]"
-_MISSING = object()
-
-Message = dict[str, Json]  # as a command app prints it: `output` or `error`, and what is beside it
-
-
-def read_answer(body: str, content_type: str, answer: str | None) -> Message:
-    """`answer` is the path to the output, if the config gives one."""
-    kind = content_type.partition(";")[0].strip().lower()
-    if kind == "text/event-stream":
-        return _from_events(body, answer)
-    is_lines = _JSON_LINES.search(kind) is not None
-    if not is_lines and (whole := _json(body)) is not _MISSING:
-        is_ours = isinstance(whole, dict) and _DEFAULT_ANSWER in whole
-        if "json" in kind or answer is not None or is_ours:
-            return _from_document(whole, answer)
-    lines = [line for line in _LINE_END.split(body) if line.strip()]
-    # Frameworks send a stream as text, or with no type, unless they are told otherwise.
-    has_only_fields = all(line.startswith(_EVENT_FIELDS) for line in lines)
-    if has_only_fields and "data:" in body and body.endswith(("\n\n", "\r\n\r\n")):
-        return _from_events(body, answer)
-    objects = [_json(line) for line in lines]
-    if objects and all(isinstance(each, dict) for each in objects):
-        found = _from_stream(objects, answer, has_ended=False)
-        if "json" in kind or answer is not None or "output" in found or len(objects) > 1:
-            return found
-    if "json" in kind:
-        return {"error": f"The reply is not valid JSON: {_shown(body)}"}
-    if kind == "text/html":
-        return {"error": f"The reply is a web page, not an answer: {_shown(body)}"}
-    if answer is not None:
-        return {"error": f'The reply is no JSON, and so has no "{answer}": {_shown(body)}'}
-    return {"output": body} if body else {"error": "The reply is empty."}
-
-
-def _from_document(document: Json, answer: str | None) -> Message:
-    if answer is None and not isinstance(document, dict):
-        return {"output": document}
-    beside = _beside(document)
-    output = _at(document, answer or _DEFAULT_ANSWER)
-    # As from a command, an error wins over an output, which may be a placeholder beside it.
-    if answer != "." and (error := _error_in(document)):
-        return beside | {"error": error}
-    if output is _MISSING:
-        return beside | _no_answer([document], answer)
-    return beside | {"output": output}
-
-
-def _from_events(body: str, answer: str | None) -> Message:
-    by_name: dict[str, list[str]] = defaultdict(list)
-    objects = []
-    has_ended = False
-    for name, data in _events(body):
-        value = _json(data)
-        if name == "error":
-            return {"error": _error_in(value) or data or "The stream ended in an error."}
-        if data.strip() == _END:
-            has_ended = True
-        elif name != "ping":
-            by_name[name].append(data)
-            objects += [value] if isinstance(value, dict) else []
-    if not by_name:
-        return {"error": "The stream ended with nothing in it."}
-    # Other names carry other things, such as the sources or the word that the stream is over.
-    texts = by_name.get("message") or max(by_name.values(), key=len)
-    values = [_json(text) for text in texts]
-    found = _from_stream(objects, answer, has_ended=has_ended)
-    is_text = answer is None and not all(isinstance(value, dict) for value in values)
-    if not is_text or "output" in found or any(map(_error_in, objects)):
-        return found
-    return {"output": "".join(values if all(isinstance(v, str) for v in values) else texts)}
-
-
-def _events(body: str) -> Iterator[tuple[str, str]]:
-    """The name and the data of each server-sent event."""
-    name, data = "", []
-    for line in (*_LINE_END.split(body), ""):
-        key, _, value = line.partition(":")
-        if key == "data":
-            data.append(value.removeprefix(" "))
-        elif key == "event":
-            name = value.strip()
-        elif not line:
-            if data or name == "error":
-                yield name or "message", "\n".join(data)
-            name, data = "", []
-
-
-def _from_stream(objects: list[Message], answer: str | None, *, has_ended: bool) -> Message:
-    beside = {key: value for each in objects for key, value in _beside(each).items()}
-    if error := next(filter(None, map(_error_in, objects)), None):
-        return beside | {"error": error}
-    chat = _ChatStream()
-    for each in objects:
-        chat.take(each)
-    if chat.awaits_its_end and not (chat.has_ended or has_ended):
-        return beside | {"error": "The stream broke off before its end."}
-    pieces = [_at(each, answer or _DEFAULT_ANSWER) for each in objects]
-    pieces = [piece for piece in pieces if piece is not _MISSING and piece is not None]
-    if len(pieces) == 1:
-        return beside | {"output": pieces[0]}
-    if pieces and all(isinstance(piece, str) for piece in pieces):
-        return beside | {"output": "".join(pieces)}
-    if pieces:
-        return beside | {"error": "The stream has several answers that are no text to join."}
-    if chat.texts or chat.calls:
-        return chat.message() | beside
-    return beside | _no_answer(objects, answer)
-
-
-@dataclass
-class _ChatStream:
-    """A model's reply in pieces, as OpenAI, Anthropic or Ollama stream it, less its thoughts."""
-
-    texts: list[str] = field(default_factory=list)
-    calls: list[Message] = field(default_factory=list)
-    awaits_its_end: bool = False
-    has_ended: bool = False
-    _calls_by_index: dict[int, Message] = field(default_factory=dict)
-
-    def take(self, event: Message) -> None:
-        match event:
-            case {"choices": [dict(choice), *_]} if not choice.get("index"):
-                self._take_choice(choice)
-            case {"type": "message_start" | "response.created"}:
-                self.awaits_its_end, self.has_ended = True, False
-            case {"type": "message_stop" | "response.completed"}:
-                self.has_ended = True
-            case {"type": "content_block_delta", "delta": {"text": str(text)}} | {
-                "type": "response.output_text.delta",
-                "delta": str(text),
-            }:
-                self.texts.append(text)
-            case {"index": int(index), "content_block": {"type": "tool_use"} as block}:
-                self._add_to_call(index, block.get("id"), block.get("name"), "")
-            case {"index": int(index), "delta": {"partial_json": str(piece)}}:
-                if index in self._calls_by_index:
-                    self._add_to_call(index, None, None, piece)
-            case {"type": "response.output_item.done", "item": {"type": "function_call"} as item}:
-                self._add_to_call(0, item.get("call_id"), item.get("name"), item.get("arguments"))
-            case {"done": bool(done), "message": {"content": str(text)}} | {
-                "done": bool(done),
-                "response": str(text),
-            }:
-                self.texts.append(text)
-                self.awaits_its_end, self.has_ended = True, done
-
-    def message(self) -> Message:
-        """An agent's calls on the way to its answer are its trace. With no text they are all."""
-        text = "".join(self.texts)
-        calling = {"role": "assistant", "content": None, "tool_calls": self.calls}
-        if not self.calls:
-            return {"output": text}
-        return {"output": text, "trace": [calling]} if text.strip() else {"output": calling}
-
-    def _take_choice(self, choice: Message) -> None:
-        self.awaits_its_end |= "finish_reason" in choice
-        self.has_ended |= bool(choice.get("finish_reason"))
-        match choice:
-            case {"delta": {"content": str(text)}} | {"text": str(text)}:
-                self.texts.append(text)
-        match choice:
-            case {"delta": {"tool_calls": list(calls)}}:
-                for call in calls:
-                    match call:
-                        case {"index": int(index), "function": dict(function)}:
-                            name, piece = function.get("name"), function.get("arguments")
-                            self._add_to_call(index, call.get("id"), name, piece)
-
-    def _add_to_call(self, index: int, call_id: Json, name: Json, arguments: Json) -> None:
-        call = self._calls_by_index.get(index)
-        if call is None or (call_id and call_id != call["id"]):
-            call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
-            self.calls.append(call)
-            self._calls_by_index[index] = call
-        call["function"]["arguments"] += as_text(arguments or "")
-
-
-def _beside(document: Json) -> Message:
-    if not isinstance(document, dict):
-        return {}
-    usages = [_at(document, path) for path in ("message.usage", "response.usage", "usage")]
-    tokens = {
-        ours: usage[theirs]
-        for usage in usages
-        if isinstance(usage, dict)
-        for theirs, ours in _USAGE.items()
-        if usage.get(theirs) is not None
-    }
-    return tokens | {key: document[key] for key in _BESIDE_THE_ANSWER if key in document}
-
-
-def _error_in(document: Json) -> Json:
-    match document:
-        case {"error": {"message": str(message)}} | {"type": "error", "message": str(message)}:
-            return message or document
-        case {"type": "response.failed" | "response.incomplete" as outcome}:
-            return f"The stream ended with {outcome}."
-        case {"error": error}:
-            return error
-    return None
-
-
-def _no_answer(documents: list[Json], answer: str | None) -> Message:
-    keys = dict.fromkeys(key for each in documents if isinstance(each, dict) for key in each)
-    has = (
-        f"Its keys are {listed([shorten(key, 40) for key in keys], 10)}."
-        if keys
-        else "It has no keys."
-    )
-    return {
-        "error": f'The reply has no "{answer or _DEFAULT_ANSWER}". {has} '
-        "Give the path to the output as `answer` under [app]."
-    }
-
-
-def _at(document: Json, path: str) -> Json:
-    try:
-        return follow(document, path)
-    except LookupError:
-        return _MISSING
-
-
-def _json(text: str) -> Json:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return _MISSING
-
-
-def _shown(body: str) -> str:
-    return shorten(on_one_line(redact(body)[:2000]), 200) or "it is empty."
-
-
+_POLL_S = 0.02
+_EXIT_GRACE_S = 2.0  # for its own clean-up, such as flushing its traces
+_SIGN_OF_LIFE_S = 2.0
 _LAST_OUTPUT_S = 0.5  # how long a process that has died may take to be seen as ended
 _LOGGED_EXCEPTION = re.compile(r"^[ |]*([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
 
@@ -303,6 +64,93 @@ def request_headers(app: AppConfig, env: Mapping[str, str]) -> dict[str, str]:
     return headers | {name.lower(): value.strip() for name, value in written.items()}
 
 
+class ServerProcess(Child):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:
+            self.port: int = placeholder.getsockname()[1]
+        self.url = with_port(url, self.port)
+        self._parts = urlsplit(self.url)
+
+    async def is_listening(self) -> bool:
+        """No request is sent: not every app outlives one that it does not expect."""
+        try:
+            _, writer = await asyncio.open_connection(self._parts.hostname, self.port)
+        except OSError:
+            return False
+        writer.close()
+        return True
+
+    async def is_responsive(self) -> bool:
+        """Any reply counts, also a refusal."""
+        with suppress(OSError):  # a time-out is one
+            async with asyncio.timeout(_SIGN_OF_LIFE_S):
+                reader, writer = await asyncio.open_connection(self._parts.hostname, self.port)
+                try:
+                    writer.write(b"OPTIONS / HTTP/1.0\r\nHost: localhost\r\n\r\n")
+                    return bool(await reader.read(1))
+                finally:
+                    writer.close()
+        return False
+
+
+class AppServer:
+    """Starts the process again whenever it has ended."""
+
+    def __init__(self, app: AppConfig, site: Site) -> None:
+        assert app.serve is not None and app.url is not None
+        self.name = f"`{shlex.join(app.serve)}`"
+        self._command, self._url = app.serve, app.url
+        self._app = app
+        self._site = site
+        self._process: ServerProcess | None = None
+        self._starting = asyncio.Lock()
+        self._start_failure: str | None = None
+
+    async def running(self) -> ServerProcess:
+        """Raises `AppUnusable`."""
+        async with self._starting:
+            if self._start_failure is not None:
+                raise AppUnusable(self._start_failure)
+            if self._process is None or self._process.ended.done():
+                process = ServerProcess(self._url)
+                if fault := await self._start(process):
+                    self._start_failure = f"{self.name} {fault}{self._site.hint}"
+                    raise AppUnusable(self._start_failure)
+            assert self._process is not None
+            return self._process
+
+    async def close(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+            await self._process.stop(_EXIT_GRACE_S)
+
+    async def _start(self, process: ServerProcess) -> str | None:
+        """Why it does not serve, if it does not."""
+        site, limit = self._site, self._app.setup_timeout_s
+        command = site.command([with_port(each, process.port) for each in self._command])
+        env = site.environment(self._app) | {"PORT": str(process.port)}
+        try:
+            self._process = await process.start(command, site.folder, env)
+        except OSError as error:
+            return f"cannot be run: {error.strerror}."
+        # One that ignores its port would otherwise be awaited for as long as a build may take.
+        if "setup_timeout_s" not in self._app.model_fields_set:
+            limit = self._app.timeout_s
+        deadline = time.monotonic() + limit
+        while not await process.is_listening():
+            if process.ended.done():
+                return f"{process.how_it_ended()} before it listened.{process.last_words()}"
+            if time.monotonic() > deadline:
+                await process.stop()
+                return (
+                    f"did not listen on its port within {limit:g} s. Pass it $PORT, or read the "
+                    f"variable PORT. For a slow start, set setup_timeout_s.{process.last_words()}"
+                )
+            await asyncio.wait([process.ended], timeout=_POLL_S)
+        return None
+
+
 class _Broken(ModelError):
     """A call that got no whole reply."""
 
@@ -318,9 +166,15 @@ class _Poster:
         parts = urlsplit(with_port(app.url, 1))
         # Loading certificates is slow, and plain HTTP needs none.
         is_secure = parts.scheme == "https"
-        tls = tls_context(env) if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        is_near = is_loopback(parts.hostname or "")
-        self._clients = Clients(request_headers(app, env), tls, is_loopback=is_near)
+        self._new_client = partial(
+            httpx.AsyncClient,
+            headers={"content-type": "application/json"} | ACCEPT_GZIP | request_headers(app, env),
+            timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
+            verify=tls_context(env) if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            trust_env=not is_loopback(parts.hostname or ""),  # a proxy cannot reach our loopback
+        )
+        # A client for each call in flight: httpx's own pool slows down badly when shared.
+        self._idle: list[httpx.AsyncClient] = []
         self._has_answered = False
         self.capacity = None if app.thread_safe else 1
 
@@ -332,35 +186,39 @@ class _Poster:
         return ""
 
     async def close(self) -> None:
-        await self._clients.close()
+        while self._idle:
+            await self._idle.pop().aclose()
 
     async def _post(self, url: str, body: bytes) -> Reply:
         limit = self._app.timeout_s
         try:
-            with self._clients.borrow() as client:
-                started = time.monotonic()
-                async with (
-                    asyncio.timeout(limit),
-                    client.stream("POST", url, content=body) as response,
-                ):
-                    data = await aread_body(response)
+            client = self._idle.pop() if self._idle else self._new_client()
+        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            message = f"The environment's proxy setting is unusable: {cause_of(error)}."
+            raise ModelError(message, "access") from None
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(limit), client.stream("POST", url, content=body) as response:
+                data = await aread_body(response)
         except TimeoutError:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
             raise _Broken(message, "transient") from None
-        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             message = f"Cannot connect to {self._address}: {cause_of(error)}."
             raise Unreachable(message, "transient") from None
-        except (httpx2.InvalidURL, UnicodeError) as error:
+        except (httpx.InvalidURL, UnicodeError) as error:
             raise ModelError(f"[app] url is unusable: {cause_of(error)}.", "access") from None
-        except (httpx2.HTTPError, OSError) as error:
+        except (httpx.HTTPError, OSError) as error:
             message = f"The connection to {self._address} broke: {cause_of(error)}."
             raise _Broken(message, "transient") from None
         except UnreadableReply as error:
             raise ModelError(error.message) from None
+        finally:
+            self._idle.append(client)
         seconds = time.monotonic() - started
         if response.is_server_error:
             # uvicorn hangs up just after a crash, which would break the next case's call.
-            await self._clients.close()
+            await self.close()
         text = data.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
         if not response.is_success:
             raise self._refusal(response, text)
@@ -368,9 +226,9 @@ class _Poster:
         content_type = response.headers.get("content-type", "")
         return read_reply(read_answer(text, content_type, self._app.answer), seconds)
 
-    def _refusal(self, response: httpx2.Response, text: str) -> ModelError:
+    def _refusal(self, response: httpx.Response, text: str) -> ModelError:
         status, wait = response.status_code, retry_after(response.headers)
-        said = f"{self._address} answered {status}: {servers_words(text)}"
+        said = f"{self._address} answered {status}: {error_text(text)}"
         if status in (429, 529):
             return ModelError(said, "rate_limit", retry_after=wait)
         if status in (408, 409) or (status >= 500 and status != 501):

@@ -3,10 +3,12 @@
 import math
 import os
 import random
+import re
 import ssl
 import time
 import zlib
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cache
 from ipaddress import ip_address
@@ -16,12 +18,16 @@ from urllib.parse import SplitResult, urlsplit
 import truststore
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.values import as_text, on_one_line, shorten
 
+CONNECT_TIMEOUT_S = 10
 # Send this with each request. httpx would also offer encodings that the readers here refuse.
 ACCEPT_GZIP = {"accept-encoding": "gzip"}
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
@@ -62,9 +68,27 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_valid_header(name: str, value: str) -> bool:
+    return _HEADER_NAME.fullmatch(name) is not None and value.isascii() and value.isprintable()
+
+
 def cause_of(error: Exception) -> str:
     """For the middle of a sentence. Some of httpx's errors have no text."""
     return redact(str(error)).rstrip(".") or type(error).__name__
+
+
+def error_text(body: str) -> str:
+    """The message in an error's body, as one short sentence with no key in it."""
+    said = body
+    with suppress(ValueError):
+        said = parse_json(body)
+    if isinstance(said, list) and len(said) == 1:  # as Google wraps its errors
+        said = said[0]
+    for name in ("error", "message", "detail"):
+        if isinstance(said, dict) and said.get(name):
+            said = said[name]
+    words = shorten(on_one_line(redact(as_text(said))[:2000]), 300) or "no reason given"
+    return words if words.endswith((".", "…", "!", "?")) else f"{words}."
 
 
 def tls_context(env: Mapping[str, str]) -> ssl.SSLContext:

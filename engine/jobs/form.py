@@ -123,7 +123,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "Provider",
             "It describes, groups, proposes and judges. openai is any compatible server, and "
             "local is the embedded model, which needs no key.",
-            choices=("openai", "anthropic", "local"),
+            choices=("openai", "anthropic", "azure", "bedrock", "vertex", "local"),
         ),
         Field("model", "model.name", "Model", "The model's name."),
         Field(

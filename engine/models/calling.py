@@ -20,13 +20,14 @@ from llmobs_tui.engine.models.chat import (
     ChatClient,
     ChatReply,
     ChatRequest,
+    KeyExpired,
     ModelError,
+    Unreachable,
     Usage,
+    fewest_tokens,
 )
-from llmobs_tui.engine.models.messages import fewest_tokens
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.prompts import split_thoughts
-from llmobs_tui.engine.models.refusals import KeyExpired, Unreachable
 from llmobs_tui.engine.store.events import ReplyRecorded
 from llmobs_tui.engine.store.journal import Journal
 

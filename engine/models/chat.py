@@ -1,12 +1,19 @@
-"""What every model client offers: one request, one attempt, one reply or one error."""
+"""Requests, replies and errors of any model, and messages in a form that any provider accepts."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal, Protocol
 
 from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.errors import ExpectedError
-from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.core.values import Json, as_text
+
+# Anthropic allows only these characters in a call's id, and OpenAI only this many.
+_PORTABLE_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
+_RESULT_PARTS = ("text", "image_url", "file")
+NO_RESULT = "(No result was recorded.)"
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class ChatReply:
     thoughts: str = ""
     tool_calls: Sequence[dict[str, Json]] = ()  # in OpenAI's shape
     paused_turn: Message | None = None  # to be sent back, so that the model goes on
+    fault: str | None = None  # why it cannot be used. A client raises this as a `ModelError`
 
 
 @dataclass
@@ -79,12 +87,23 @@ class ModelError(ExpectedError):
         return self.kind in ("access", "rate_limit")
 
 
+class Unreachable(ModelError):
+    """No connection. Worth another try, but when it lasts, no request can work."""
+
+
+class KeyRefused(ModelError):
+    """The server does not take this key."""
+
+
+class KeyExpired(KeyRefused):
+    """Worth one more try, since a new key can be had."""
+
+
 class ChatClient(Protocol):
-    @property
-    def label(self) -> str: ...
+    label: str
 
     async def prepare(self) -> None:
-        """Work that is no part of a call's time, such as fetching a key."""
+        """Work that is no part of a call's time, such as an import or fetching a key."""
 
     async def send(self, request: ChatRequest) -> ChatReply: ...
 
@@ -111,3 +130,128 @@ class Model(Protocol):
 
     def expect_new_cost(self) -> None:
         """Says that earlier calls are no guide to what the next ones cost."""
+
+
+def parts_of(content: Json) -> list[dict[str, Json]]:
+    """Content as a list of typed parts."""
+    if _is_parts(content):
+        return list(content)
+    return [] if content is None else [{"type": "text", "text": as_text(content)}]
+
+
+def content_text(content: Json) -> str:
+    """Images, thinking and tool calls are left out."""
+    return "".join(as_text(part.get("text")) for part in parts_of(content) if is_text(part))
+
+
+def is_text(part: dict[str, Json]) -> bool:
+    return bool(part["type"] == "text")
+
+
+def tool_call(call_id: Json, name: Json, arguments: Json) -> dict[str, Json]:
+    function = {"name": name, "arguments": as_text(arguments or {})}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def rough_tokens(request: ChatRequest) -> int:
+    """About what the request's text comes to, without the model's own tokeniser."""
+    return 1 + len(_all_text(request)) // 4
+
+
+def fewest_tokens(request: ChatRequest) -> int:
+    """No usual tokeniser gets more than a word, or more than eight letters, into a token."""
+    words = _all_text(request).split()
+    return max(len(words), sum(map(len, words)) // 8)
+
+
+def _all_text(request: ChatRequest) -> bytes:
+    texts = [
+        request.system or "",
+        *(content_text(each.get("content")) for each in request.messages),
+    ]
+    return "\n".join(texts).encode(errors="replace")
+
+
+def replayable(messages: Sequence[Message]) -> list[Message]:
+    """Without thoughts, and with one result after each tool call, as every provider demands.
+
+    `is_error` stays, for the dialects that have a word for it.
+    """
+    replay = _Replay()
+    for message in messages:
+        replay.add(message)
+    replay.close_calls()
+    return replay.messages
+
+
+class _Replay:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._unanswered: list[tuple[Json, str]] = []  # each call's id as logged, and as sent
+        self._used_ids: set[str] = set()
+        self._spare_ids: Iterator[str] = (f"call_{number}" for number in count(1))
+
+    def add(self, logged: Message) -> None:
+        message = {key: value for key, value in logged.items() if key != "reasoning"}
+        content = message.get("content")
+        is_result = message.get("role") == "tool"
+        if _is_known_parts(content) if is_result else _is_parts(content):
+            message["content"] = list(map(_in_full, message["content"]))
+        elif content is not None:
+            message["content"] = as_text(content)
+        if is_result:
+            self._add_result(message)
+            return
+        self.close_calls()
+        message.pop("is_error", None)
+        calls = message.pop("tool_calls", None)
+        if calls and isinstance(calls, list):
+            message["tool_calls"] = [self._open(call) for call in calls if isinstance(call, dict)]
+        elif message.get("role") == "assistant" and not (content or message.get("function_call")):
+            return
+        self.messages.append(message)
+
+    def close_calls(self) -> None:
+        for _, call_id in self._unanswered:
+            self.messages.append({"role": "tool", "tool_call_id": call_id, "content": NO_RESULT})
+        self._unanswered.clear()
+
+    def _open(self, call: dict[str, Json]) -> dict[str, Json]:
+        call_id = str(call.get("id") or "")
+        while not _PORTABLE_ID.fullmatch(call_id) or call_id in self._used_ids:
+            call_id = next(self._spare_ids)
+        self._used_ids.add(call_id)
+        self._unanswered.append((call.get("id"), call_id))
+        if isinstance(function := call.get("function"), dict):
+            return call | tool_call(call_id, function.get("name"), function.get("arguments"))
+        return call | {"id": call_id}
+
+    def _add_result(self, message: Message) -> None:
+        wanted, content = message.get("tool_call_id"), message.get("content") or ""
+        for place, (logged_id, call_id) in enumerate(self._unanswered):
+            # Some logs keep no ids, and give results in the order of the calls.
+            if logged_id == wanted or not (logged_id and wanted):
+                del self._unanswered[place]
+                self.messages.append(message | {"tool_call_id": call_id, "content": content})
+                return
+        self.close_calls()
+        preface = {"type": "text", "text": "A tool's result:\n"}
+        self.messages.append({"role": "user", "content": [preface, *parts_of(content or None)]})
+
+
+def _in_full(part: dict[str, Json]) -> dict[str, Json]:
+    """Some libraries log an image's address bare."""
+    if part["type"] == "image_url" and isinstance(url := part.get("image_url"), str):
+        return part | {"image_url": {"url": url}}
+    return part
+
+
+def _is_parts(content: Json) -> bool:
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _is_known_parts(content: Json) -> bool:
+    """A tool may return rows that have a `type` of their own."""
+    return _is_parts(content) and all(part["type"] in _RESULT_PARTS for part in content)

@@ -1,7 +1,6 @@
-"""The wire formats: OpenAI's chat completions and responses, and Anthropic's messages."""
+"""The three wire formats: OpenAI's chat completions and responses, and Anthropic's messages."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,8 +11,16 @@ from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.models.messages import content_text, is_text, parts_of, replayable, tool_call
+from llmobs_tui.engine.models.chat import (
+    ChatReply,
+    ChatRequest,
+    Usage,
+    content_text,
+    is_text,
+    parts_of,
+    replayable,
+    tool_call,
+)
 
 # Anthropic demands a limit. OpenAI-style servers get none unless it is configured.
 ANTHROPIC_MAX_TOKENS = 8192
@@ -31,47 +38,20 @@ class Tokens:
     cache_write: int = 0
 
 
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    fault: str | None  # why the text cannot be used
-    thoughts: str = ""
-    tool_calls: Sequence[dict[str, Json]] = ()
-    paused_turn: Message | None = None
-
-
 class Dialect(Protocol):
     """The readers raise LookupError, TypeError or AttributeError for a reply of another shape."""
 
-    base_url: str
-    base_url_variable: str
-    version_path: str  # put before the route, unless `base_url` ends in it
     route: str
-    key_variable: str
-    headers: dict[str, str]
     token_limit: str  # the name of that parameter
-
-    def key_header(self, key: str) -> dict[str, str]: ...
 
     def body(self, request: ChatRequest) -> dict[str, Json]: ...
 
-    def completion(self, reply: Json) -> Completion: ...
+    def read(self, reply: Json) -> ChatReply: ...
 
     def tokens(self, usage: Json) -> Tokens: ...
 
 
-class _OpenAI:
-    base_url = "https://api.openai.com/v1"
-    base_url_variable = "OPENAI_BASE_URL"
-    version_path = ""
-    key_variable = "OPENAI_API_KEY"
-    headers: dict[str, str] = {}
-
-    def key_header(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key.removeprefix('Bearer ')}"}
-
-
-class ChatDialect(_OpenAI):
+class ChatDialect:
     route = "/chat/completions"
     token_limit = "max_completion_tokens"
 
@@ -93,7 +73,7 @@ class ChatDialect(_OpenAI):
                 images += shown
         return [*results, {"role": "user", "content": images}] if images else results
 
-    def completion(self, reply: Json) -> Completion:
+    def read(self, reply: Json) -> ChatReply:
         choice = reply["choices"][0]
         message, ending = choice["message"], choice.get("finish_reason")
         content = message.get("content")
@@ -109,7 +89,7 @@ class ChatDialect(_OpenAI):
             text, fault = str(message["refusal"]), "is a refusal"
         thoughts = content_text(message.get("reasoning_content") or message.get("reasoning"))
         calls = [self._call(call) for call in message.get("tool_calls") or []]
-        return Completion(text, fault, thoughts or _thinking_in(content), calls)
+        return ChatReply(text, Usage(), thoughts or _thinking_in(content), calls, fault=fault)
 
     def _call(self, call: Json) -> dict[str, Json]:
         function = call.get("function") or call.get("custom") or {}
@@ -123,7 +103,7 @@ class ChatDialect(_OpenAI):
         return _openai_tokens(prompt, output, usage.get("prompt_tokens_details"))
 
 
-class ResponsesDialect(_OpenAI):
+class ResponsesDialect:
     route = "/responses"
     token_limit = "max_output_tokens"
 
@@ -160,7 +140,7 @@ class ResponsesDialect(_OpenAI):
                 return {"type": "input_file", **file}
         return part
 
-    def completion(self, reply: Json) -> Completion:
+    def read(self, reply: Json) -> ChatReply:
         answer: list[str] = []
         commentary: list[str] = []
         thoughts, calls, fault = [], [], None
@@ -179,9 +159,8 @@ class ResponsesDialect(_OpenAI):
             thoughts += commentary
         else:
             answer = commentary
-        return Completion(
-            "".join(answer), self._fault(reply) or fault, "\n\n".join(thoughts), calls
-        )
+        fault = self._fault(reply) or fault
+        return ChatReply("".join(answer), Usage(), "\n\n".join(thoughts), calls, fault=fault)
 
     def _fault(self, reply: Json) -> str | None:
         if (status := reply.get("status") or "completed") == "completed":
@@ -198,16 +177,8 @@ class ResponsesDialect(_OpenAI):
 
 
 class AnthropicDialect:
-    base_url = "https://api.anthropic.com"
-    base_url_variable = "ANTHROPIC_BASE_URL"
-    version_path = "/v1"
-    route = "/messages"
-    key_variable = "ANTHROPIC_API_KEY"
-    headers = {"anthropic-version": "2023-06-01"}
+    route = "/v1/messages"
     token_limit = "max_tokens"
-
-    def key_header(self, key: str) -> dict[str, str]:
-        return {"authorization": key} if key.startswith("Bearer ") else {"x-api-key": key}
 
     def body(self, request: ChatRequest) -> dict[str, Json]:
         """A case's own system messages join the system prompt, as they cannot be turns here."""
@@ -269,7 +240,7 @@ class AnthropicDialect:
             return {"type": "base64", "media_type": media_type, "data": url[inline.end() :]}
         return {"type": "url", "url": url}
 
-    def completion(self, reply: Json) -> Completion:
+    def read(self, reply: Json) -> ChatReply:
         content, ending, fault = reply["content"], reply.get("stop_reason"), None
         if ending == "max_tokens":
             fault = (
@@ -281,7 +252,7 @@ class AnthropicDialect:
         uses = [part for part in parts_of(content) if part["type"] == "tool_use"]
         calls = [tool_call(use["id"], use["name"], use["input"]) for use in uses]
         paused = {"role": "assistant", "content": content} if ending == "pause_turn" else None
-        return Completion(_reply_text(content), fault, _thinking_in(content), calls, paused)
+        return ChatReply(_reply_text(content), Usage(), _thinking_in(content), calls, paused, fault)
 
     def tokens(self, usage: Json) -> Tokens:
         read = _count(usage.get("cache_read_input_tokens"))
@@ -290,18 +261,11 @@ class AnthropicDialect:
         return Tokens(fresh + read + written, output, read, written)
 
 
-DIALECTS: dict[str, Dialect] = {
-    "openai": ChatDialect(),
-    "responses": ResponsesDialect(),
-    "anthropic": AnthropicDialect(),
-}
-
-
 def dialect_of(settings: ModelSettings) -> Dialect:
+    if settings.sdk == "anthropic":
+        return AnthropicDialect()
     names_the_route = urlsplit(settings.base_url or "").path.rstrip("/").endswith("/responses")
-    if settings.provider == "openai" and (settings.api == "responses" or names_the_route):
-        return DIALECTS["responses"]
-    return DIALECTS[settings.provider]
+    return ResponsesDialect() if settings.api == "responses" or names_the_route else ChatDialect()
 
 
 def _is_result(message: Message) -> bool:

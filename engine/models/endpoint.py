@@ -7,51 +7,140 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from ssl import SSLContext
 from typing import TypeAlias
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import anyio
 
 from llmobs_tui.engine.core.config.models import ModelSettings, Price, plain_url
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.http import is_loopback, tls_context
+from llmobs_tui.engine.core.http import is_loopback, is_valid_header, tls_context
 from llmobs_tui.engine.core.redaction import looks_secret, protect, protect_named, redact
 from llmobs_tui.engine.core.values import on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError
-from llmobs_tui.engine.models.dialects import Dialect, Tokens, dialect_of
+from llmobs_tui.engine.models.dialects import Tokens, dialect_of
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _PARAMS_WE_SET = ("model", "messages", "system", "input", "instructions", "stream")
 _KEY_COMMAND_TIMEOUT_S = 60
-_ANTHROPIC_TOKEN = "ANTHROPIC_AUTH_TOKEN"
+# These go into a host's name and a path.
+_REGION = re.compile(r"[a-z0-9-]+")
+_PROJECT = re.compile(r"[\w.:-]+", re.ASCII)
+_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 Pricer: TypeAlias = Callable[[Tokens], float]
 # Nobody hosts these models themselves, so behind any gateway they cost their maker's price.
 _MAKERS = {"openai": re.compile(r"gpt-(?!oss)|o\d"), "anthropic": re.compile(r"claude-")}
 
 
 @dataclass(frozen=True)
+class _Provider:
+    """The variables are those that the provider's own tools read."""
+
+    address: str
+    address_variable: str
+    key_variable: str | None
+    key_header: str = "authorization"
+    token_variable: str | None = None  # a bearer token, for when there is no key
+    region_variables: Sequence[str] = ()
+    project_variables: Sequence[str] = ()
+    login_modules: Sequence[str] = ()  # what using the cloud's own credentials needs
+    login_advice: str = ""
+
+
+_PROVIDERS = {
+    "openai": _Provider("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY"),
+    "anthropic": _Provider(
+        "https://api.anthropic.com",
+        "ANTHROPIC_BASE_URL",
+        "ANTHROPIC_API_KEY",
+        "x-api-key",
+        "ANTHROPIC_AUTH_TOKEN",
+    ),
+    "azure": _Provider(
+        "", "AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY", "api-key", "AZURE_OPENAI_AD_TOKEN"
+    ),
+    "bedrock": _Provider(
+        "https://bedrock-runtime.{region}.amazonaws.com",
+        "ANTHROPIC_BEDROCK_BASE_URL",
+        "AWS_BEARER_TOKEN_BEDROCK",
+        region_variables=("AWS_REGION", "AWS_DEFAULT_REGION"),
+        login_modules=("boto3",),
+        login_advice="Check your AWS credentials, or set AWS_BEARER_TOKEN_BEDROCK.",
+    ),
+    "vertex": _Provider(
+        "https://{region}-aiplatform.googleapis.com/v1",
+        "ANTHROPIC_VERTEX_BASE_URL",
+        None,
+        region_variables=("CLOUD_ML_REGION",),
+        project_variables=("ANTHROPIC_VERTEX_PROJECT_ID", "GOOGLE_CLOUD_PROJECT"),
+        login_modules=("google", "google.auth", "requests"),
+        login_advice="Check your Google credentials: `gcloud auth application-default login`.",
+    ),
+}
+_VERTEX_MULTI_REGIONS = {
+    "global": "https://aiplatform.googleapis.com/v1",
+    "us": "https://aiplatform.us.rep.googleapis.com/v1",
+    "eu": "https://aiplatform.eu.rep.googleapis.com/v1",
+}
+
+
+@dataclass(frozen=True)
 class Endpoint:
-    url: str = field(repr=False)  # its query may hold a key
-    headers: dict[str, str] = field(repr=False)
-    address: str  # the URL without its query, for messages
+    base_url: str  # as the SDK takes it
+    address: str  # for messages and prices
     address_variable: str | None  # the variable that gave it, if one did
+    region: str
+    project: str
     is_loopback: bool
     tls: SSLContext = field(repr=False)
-    key_advice: str  # what to check when the server turns us away
+    headers: dict[str, str] = field(repr=False)
+    key: str = field(repr=False)  # empty for none, or for one from a command
+    key_header: str
+    key_advice: str  # what to check when the server refuses the key
+    uses_cloud_credentials: bool
 
     @property
     def address_setting(self) -> str:
         return self.address_variable or "`base_url`"
 
+    @property
+    def place_advice(self) -> str:
+        """What to check when the server does not know the route."""
+        if self.region:
+            return f"that the region {self.region} serves it."
+        is_azure = self.key_header == "api-key"
+        return self.address_setting + ("." if is_azure else ", which often ends in /v1.")
+
+    def headers_with(self, key: str) -> dict[str, str]:
+        if not key:
+            return self.headers
+        # Microsoft Entra's tokens are JWTs.
+        is_token = key.startswith("Bearer ") or (self.key_header == "api-key" and key[:3] == "eyJ")
+        if is_token or self.key_header == "authorization":
+            return self.headers | {"authorization": f"Bearer {key.removeprefix('Bearer ')}"}
+        return self.headers | {self.key_header: key}
+
 
 def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoint:
     """Raises `InputError` for settings that no request could succeed with."""
-    dialect = dialect_of(settings)
-    from_env = None if settings.base_url else _address_in(env, dialect.base_url_variable)
-    base = urlsplit(settings.base_url or from_env or dialect.base_url)
-    is_official = base[:2] == urlsplit(dialect.base_url)[:2]
-    if is_official and not settings.name:
+    provider = _PROVIDERS[settings.provider]
+    region = _cloud_setting(settings, "region", provider.region_variables, _REGION, env)
+    project = _cloud_setting(settings, "project", provider.project_variables, _PROJECT, env)
+    official = provider.address.format(region=region)
+    if settings.provider == "vertex":
+        official = _VERTEX_MULTI_REGIONS.get(region, official)
+    from_env = None if settings.base_url else _address_in(env, provider.address_variable)
+    if not (written := settings.base_url or from_env or official):
+        raise InputError(
+            '`base_url` is missing: give your resource\'s, as in "https://NAME.openai.azure.com", '
+            f"or set {provider.address_variable}."
+        )
+    base = urlsplit(written)
+    is_official = base[:2] == urlsplit(official)[:2]
+    if settings.provider == "azure":
+        is_official = base.scheme == "https" and (base.hostname or "").endswith(_AZURE_HOSTS)
+    if not settings.name and (is_official or settings.provider != settings.sdk):
         raise InputError("`name` is missing: say which model to call.")
     for name in _PARAMS_WE_SET:
         if settings.params.get(name):
@@ -59,27 +148,73 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
 
     is_local = _is_this_machine(base.hostname or "")
     headers = _configured_headers(settings, env)
+    # The usual credentials go only where the provider's own client would send them.
+    is_trusted = is_official or from_env is not None
     variable = settings.api_key_env
     if settings.api_key_command:
         _check_key_command(settings.api_key_command, env)
-    elif not variable and (is_official or from_env) and not any(map(looks_secret, headers)):
-        # The provider's usual key goes only where the provider's own client would send it.
-        variable = _usual_key_variable(settings, env, is_gateway=not is_official)
-    if variable and (key := _read_variable(variable, env, optional=is_local)):
-        is_token = variable == _ANTHROPIC_TOKEN and not settings.api_key_env
-        headers = dialect.key_header(f"Bearer {key}" if is_token else key) | headers
+    elif not variable and is_trusted and not any(map(looks_secret, headers)):
+        variable = _usual_key_variable(settings, env, is_official=is_official)
+    # A cloud's client cannot go without a key: it would use the cloud's credentials instead.
+    is_optional = is_local and not provider.login_modules
+    key = _read_variable(variable, env, optional=is_optional) if variable else ""
+    if key and variable == provider.token_variable and not settings.api_key_env:
+        key = f"Bearer {key}"
+    logs_in = bool(provider.login_modules) and not (key or settings.api_key_command)
+    if logs_in:
+        _check_login(settings.provider, is_trusted=is_trusted)
 
     protect_named(settings.query)
-    address = f"{base.scheme}://{base.netloc}{_path(base.path, dialect)}"
+    base_url = f"{base.scheme}://{base.netloc}{_root(base.path, settings)}"
+    is_cloud = settings.provider != settings.sdk
+    # Anthropic's SDK sends its key as a bearer token. Compatible servers expect the older header.
+    is_bearer = is_official and settings.provider == "anthropic"
     return Endpoint(
-        url=f"{address}?{urlencode(settings.query)}".removesuffix("?"),
-        headers=dialect.headers | headers,
-        address=address,
-        address_variable=dialect.base_url_variable if from_env else None,
+        base_url=base_url,
+        address=base_url if is_cloud else base_url + dialect_of(settings).route,
+        address_variable=provider.address_variable if from_env else None,
+        region=region,
+        project=project,
         is_loopback=is_local,
         tls=tls_context(env if base.scheme == "https" else {}),
-        key_advice=_key_advice(settings, variable),
+        headers=headers,
+        key=key,
+        key_header="authorization" if is_bearer else provider.key_header,
+        key_advice=provider.login_advice if logs_in else _key_advice(settings, variable),
+        uses_cloud_credentials=logs_in,
     )
+
+
+def _cloud_setting(
+    settings: ModelSettings,
+    name: str,
+    variables: Sequence[str],
+    shape: re.Pattern[str],
+    env: Mapping[str, str],
+) -> str:
+    """Empty for a provider that has no such setting."""
+    value: str = getattr(settings, name) or next(filter(None, map(env.get, variables)), "")
+    if value and not variables:
+        raise InputError(f'`{name}` has no effect with provider = "{settings.provider}".')
+    if variables and not value:
+        raise InputError(f"`{name}` is missing: give it here, or set {variables[0]}.")
+    if value and not shape.fullmatch(value):
+        raise InputError(f"{shorten(value, 60)!r} is not the name of a {name}.")
+    return value
+
+
+def _check_login(name: str, *, is_trusted: bool) -> None:
+    provider = _PROVIDERS[name]
+    if not is_trusted:
+        raise InputError(
+            "your cloud credentials are not sent to a `base_url` outside that cloud. Name a key "
+            f"with `api_key_env` or `api_key_command`, or set {provider.address_variable} instead."
+        )
+    if not all(map(find_spec, provider.login_modules)):
+        raise InputError(
+            f"using your cloud credentials needs the `{name}` extra. In a clone of llmobs-tui, "
+            f"run: pip install '.[{name}]'. Or name a key with `api_key_env` or `api_key_command`."
+        )
 
 
 def _address_in(env: Mapping[str, str], variable: str) -> str | None:
@@ -92,13 +227,17 @@ def _address_in(env: Mapping[str, str], variable: str) -> str | None:
 
 
 def _usual_key_variable(
-    settings: ModelSettings, env: Mapping[str, str], *, is_gateway: bool
-) -> str:
-    variable = dialect_of(settings).key_variable
-    has_only_a_token = env.get(_ANTHROPIC_TOKEN) and not env.get(variable)
-    if settings.provider == "anthropic" and is_gateway and has_only_a_token:
-        return _ANTHROPIC_TOKEN
-    return variable
+    settings: ModelSettings, env: Mapping[str, str], *, is_official: bool
+) -> str | None:
+    """None where the cloud's own credentials are to be used."""
+    provider = _PROVIDERS[settings.provider]
+    if env.get(provider.key_variable or ""):
+        return provider.key_variable
+    # ANTHROPIC_AUTH_TOKEN is a gateway's, and not meant for Anthropic.
+    takes_tokens = not (is_official and settings.provider == "anthropic")
+    if takes_tokens and env.get(provider.token_variable or ""):
+        return provider.token_variable
+    return None if provider.login_modules else provider.key_variable
 
 
 def _key_advice(settings: ModelSettings, variable: str | None) -> str:
@@ -161,10 +300,15 @@ def _no_key(why: str) -> ModelError:
     return ModelError(f"`api_key_command` {why}", "access")
 
 
-def _path(base_path: str, dialect: Dialect) -> str:
+def _root(path: str, settings: ModelSettings) -> str:
     """People paste the address of the whole route as often as that of its root."""
-    path = base_path.rstrip("/").removesuffix(dialect.route)
-    return path.removesuffix(dialect.version_path) + dialect.version_path + dialect.route
+    path = path.rstrip("/")
+    if settings.provider == "anthropic":
+        return path.removesuffix("/messages").removesuffix("/v1")
+    path = path.removesuffix(dialect_of(settings).route)
+    if settings.provider == "azure" and "/deployments/" not in path:
+        return path.removesuffix("/v1").removesuffix("/openai") + "/openai"
+    return path
 
 
 def _is_this_machine(host: str) -> bool:
@@ -178,7 +322,7 @@ def _configured_headers(settings: ModelSettings, env: Mapping[str, str]) -> dict
         name: _read_variable(variable, env) for name, variable in settings.headers_env.items()
     }
     for name, value in headers.items():
-        if not (_HEADER_NAME.fullmatch(name) and _fits_a_header(value)):
+        if not is_valid_header(name, value):
             raise InputError(f"The header {name!r} holds a character that HTTP cannot carry.")
     return {name.lower(): value.strip() for name, value in headers.items()}
 

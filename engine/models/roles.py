@@ -11,8 +11,8 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.models.calling import MeteredModel
 from llmobs_tui.engine.models.chat import ChatClient, Model
+from llmobs_tui.engine.models.client import SdkClient
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
-from llmobs_tui.engine.models.http_client import HttpClient
 from llmobs_tui.engine.models.local.files import check_installed
 from llmobs_tui.engine.models.local.generation import EmbeddedClient
 from llmobs_tui.engine.models.meter import Meter
@@ -108,7 +108,7 @@ class Models:
     def _client(self, settings: ModelSettings) -> ChatClient:
         if settings.provider == "local":
             return EmbeddedClient(settings)
-        return HttpClient(settings, self._env)
+        return SdkClient(settings, self._env)
 
 
 def _sets_the_time_out(app: AppConfig, model: ModelSettings) -> bool:

@@ -1,4 +1,4 @@
-"""A strict server on loopback for OpenAI's two APIs and Anthropic's.
+"""A strict server on loopback for OpenAI's two APIs and Anthropic's, also as the clouds serve them.
 
     with ModelServer(proposer=lambda asked: "...") as server:     # a function or a value, by role
         config = server.toml()                                    # a [model] table
@@ -26,6 +26,10 @@ from llmobs_tui.engine.review import describer, synthesizer
 
 HANG_UP = object()
 _ROUTES = {"/chat/completions": "openai", "/responses": "responses", "/v1/messages": "anthropic"}
+_BEDROCK_ROUTE = re.compile(r"/model/[^/]+/invoke")
+_VERTEX_ROUTE = re.compile(
+    r"/v1/projects/[^/]+/locations/[^/]+/publishers/anthropic/models/[^/]+:rawPredict"
+)
 _COMMON_FIELDS = {"model", "temperature", "top_p", "stream", "tools", "tool_choice"}
 _FIELDS = {
     "openai": _COMMON_FIELDS
@@ -86,6 +90,7 @@ class Asked:
     headers: dict  # with lower-case names
     body: dict
     time: float  # by time.monotonic
+    content: bytes = b""  # the body as it was sent
 
     @property
     def turns(self):
@@ -169,6 +174,7 @@ class ModelServer:
         self.answers = DEFAULT_ANSWERS | answers
         self.key = key
         self.requests = []
+        self.grants = []
         self.faults = []
         self._scripts = {role: deque() for role in (*ROLES, None)}
         self._lock = threading.Lock()
@@ -204,6 +210,13 @@ class ModelServer:
     def asked(self, role):
         return [asked for asked in self.requests if asked.role == role]
 
+    def grant(self, form):
+        """Google's token service, which gives a service account `key`."""
+        self.grants.append(form)
+        if form["grant_type"] != "urn:ietf:params:oauth:grant-type:jwt-bearer" or not self.key:
+            return Raw({"error": "invalid_grant", "error_description": "No such account."}, 400)
+        return Raw({"access_token": self.key, "expires_in": 3600})
+
     def answer(self, asked):
         if fault := _fault_in(asked):
             self.faults.append(fault)
@@ -232,10 +245,25 @@ def _require(holds, rule):
         raise _Invalid(rule)
 
 
+def _is_claude_in_a_cloud(path):
+    return _BEDROCK_ROUTE.fullmatch(path) or _VERTEX_ROUTE.fullmatch(path)
+
+
 def _fault_in(asked):
     provider, body = asked.provider, asked.body
     if asked.headers.get("content-type") != "application/json" or not isinstance(body, dict):
         return "The body must be a JSON object, and say so."
+    if _is_claude_in_a_cloud(asked.path):
+        if "model" in body or "anthropic_version" not in body:
+            return "The model goes in the path, and `anthropic_version` in the body."
+        if "authorization" not in asked.headers:
+            return "The authorization header is required."
+        body = {"model": "named in the path"} | body
+        del body["anthropic_version"]
+    elif provider == "anthropic" and "anthropic-version" not in asked.headers:
+        return "The anthropic-version header is required."
+    if asked.path.startswith("/openai/") and "api-version" not in asked.query:
+        return "Azure requires api-version."
     if unknown := body.keys() - _FIELDS[provider]:
         return f"Unknown fields: {sorted(unknown)}"
     turns = body.get("input" if provider == "responses" else "messages")
@@ -243,10 +271,8 @@ def _fault_in(asked):
         return "The messages must be a list with something in it, and `stream` must be off."
     if "model" not in body and "/deployments/" not in asked.path:
         return "`model` is required."
-    if provider == "anthropic" and not (
-        "max_tokens" in body and "anthropic-version" in asked.headers
-    ):
-        return "`max_tokens` and the anthropic-version header are required."
+    if provider == "anthropic" and "max_tokens" not in body:
+        return "`max_tokens` is required."
     checks = {"openai": _check_chat, "responses": _check_items, "anthropic": _check_anthropic}
     try:
         checks[provider](turns)
@@ -415,11 +441,15 @@ class _Handler(BaseHTTPRequestHandler):
             raise ConnectionError
         url = urlsplit(self.path)
         provider = next((name for end, name in _ROUTES.items() if url.path.endswith(end)), None)
+        if _is_claude_in_a_cloud(url.path):
+            provider = "anthropic"
+        elif url.path == "/token":
+            return self._send(self.server.fake.grant(dict(parse_qsl(content.decode()))))
         if provider is None:
             return self._send(Raw({"error": {"message": "No such route."}}, 404))
         headers = {name.lower(): value for name, value in self.headers.items()}
         query, body = dict(parse_qsl(url.query)), json.loads(content)
-        asked = Asked(provider, url.path, query, headers, body, time.monotonic())
+        asked = Asked(provider, url.path, query, headers, body, time.monotonic(), content)
         if (answer := self.server.fake.answer(asked)) is HANG_UP:
             raise ConnectionError
         return self._send(_on_the_wire(answer, provider))

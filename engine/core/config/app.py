@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from llmobs_tui.engine.core.config.section import KeyProblem, Section, json_text
-from llmobs_tui.engine.core.http import http_parts, is_loopback
+from llmobs_tui.engine.core.http import http_parts, is_loopback, is_valid_header
 from llmobs_tui.engine.core.redaction import looks_secret
 from llmobs_tui.engine.core.values import Json, as_text
 
@@ -18,7 +18,6 @@ _PORT = re.compile(r"\$PORT\b|\$\{PORT\}")
 _STEP = re.compile(r"\[(-?\d+)\]|([^.\[\]]+)")
 _PATH = re.compile(r"\.|(?:\.?[^.\[\]$]+|\[-?\d+\])(?:\.[^.\[\]]+|\[-?\d+\])*")
 _PLACEHOLDER = re.compile(r"\$\$(?=input\b)|\$input\b(?P<path>(?:\.\w+|\[-?\d+\])*)")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 def _callable_name(text: str) -> str:
@@ -98,7 +97,7 @@ class AppConfig(Section):
     @classmethod
     def _fit_http(cls, headers: dict[str, str]) -> dict[str, str]:
         for name, value in headers.items():
-            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+            if not is_valid_header(name, value):
                 raise ValueError(f"has a character in {name[:60]!r} that HTTP cannot carry")
         return headers
 

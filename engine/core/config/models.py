@@ -13,6 +13,14 @@ from llmobs_tui.engine.core.values import Json
 Role: TypeAlias = Literal["app", "judge", "describer", "synthesizer", "proposer"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
+_SDKS = {
+    "openai": "openai",
+    "azure": "openai",
+    "anthropic": "anthropic",
+    "bedrock": "anthropic",
+    "vertex": "anthropic",
+    "local": "",
+}
 _KEY_SOURCES = ("api_key_env", "api_key_command")
 _OF_ONE_SERVER = (*_KEY_SOURCES, "api", "headers", "headers_env", "query", "price")
 
@@ -41,9 +49,12 @@ class Price(Section):
 
 
 class ModelSettings(Section):
-    provider: Literal["openai", "anthropic", "local"] = "openai"
+    provider: Literal["openai", "anthropic", "azure", "bedrock", "vertex", "local"] = "openai"
     name: str | None = None
     base_url: str | None = None
+    # Left out of dumps when unset, since dumps identify a model's stored replies.
+    region: str | None = Field(default=None, exclude_if=lambda region: region is None)
+    project: str | None = Field(default=None, exclude_if=lambda project: project is None)
     api: Literal["chat", "responses"] = "chat"
     api_key_env: str | None = None
     api_key_command: Command | None = None
@@ -68,14 +79,19 @@ class ModelSettings(Section):
         return params
 
     @model_validator(mode="after")
-    def _has_no_idle_key(self) -> Self:
+    def _has_no_unused_key(self) -> Self:
         if self.api_key_env and self.api_key_command:
             raise KeyProblem(
                 "a model has an `api_key_env` or an `api_key_command`, not both.", "api_key_command"
             )
-        if self.api == "responses" and self.provider != "openai":
-            raise KeyProblem('`api = "responses"` needs `provider = "openai"`.', "api")
+        if self.api == "responses" and self.sdk != "openai":
+            raise KeyProblem('`api = "responses"` needs `provider = "openai"` or "azure".', "api")
         return self
+
+    @property
+    def sdk(self) -> str:
+        """The package that calls this provider."""
+        return _SDKS[self.provider]
 
     @property
     def names_a_model(self) -> bool:
@@ -112,6 +128,6 @@ class ModelConfig(ModelSettings):
             shared.pop("price", None)
         if any(map(own.get, _KEY_SOURCES)):
             shared = {key: value for key, value in shared.items() if key not in _KEY_SOURCES}
-        if own.get("provider", self.provider) != "openai":
+        if _SDKS[own.get("provider", self.provider)] != "openai":
             own.pop("api", None)
         return ModelSettings.model_validate(shared | own)

@@ -23,6 +23,12 @@ _ONLY_TO_A_SERVER = (
     "Give [app] a `serve`, or send the choice in a header."
 )
 
+_CLOUD_VARIABLES = {
+    "azure": ("AZURE_", "OPENAI_API_VERSION"),
+    "bedrock": ("AWS_", "ANTHROPIC_"),
+    "vertex": ("GOOGLE_", "CLOUD_ML_", "ANTHROPIC_"),
+}
+
 
 def variant_names(config: Config, asked: Sequence[str]) -> list[str]:
     """The default comes first, since each of the others is compared with it."""
@@ -77,7 +83,7 @@ def _idle_variables(names: Iterable[str], app: AppConfig, model: ModelConfig | N
     if settings is None:
         return [name for name in names if name not in (app.api_key_env, *app.headers_env.values())]
     used = (settings.api_key_env, *settings.headers_env.values())
-    of_provider = f"{settings.provider.upper()}_"
+    of_provider = _CLOUD_VARIABLES.get(settings.provider, f"{settings.provider.upper()}_")
     idle = [name for name in names if name not in used and not name.startswith(of_provider)]
     return [] if settings.api_key_command else idle
 

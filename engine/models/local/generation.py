@@ -11,9 +11,17 @@ from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
-from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, ModelError, Usage
+from llmobs_tui.engine.models.chat import (
+    ChatReply,
+    ChatRequest,
+    ModelError,
+    Usage,
+    content_text,
+    is_text,
+    parts_of,
+    replayable,
+)
 from llmobs_tui.engine.models.local.files import HubModel, chat_model, fetch
-from llmobs_tui.engine.models.messages import content_text, is_text, parts_of, replayable
 from llmobs_tui.engine.models.meter import Meter
 
 Turn: TypeAlias = tuple[str, str]  # role and text
@@ -121,14 +129,11 @@ def _load(model: HubModel) -> tuple[Any, Any]:
 class EmbeddedClient:
     def __init__(self, settings: ModelSettings) -> None:
         self._model = chat_model(settings.name)
+        self.label = self._model.label
         self._timeout_s = settings.timeout_s
         self._max_tokens, self._temperature = _read_params(settings)
         # The model answers one prompt at a time, and waiting must not count as time taken.
         self._turn = asyncio.Lock()
-
-    @property
-    def label(self) -> str:
-        return self._model.label
 
     async def prepare(self) -> None:
         """The model is loaded with the first prompt."""

@@ -9,9 +9,8 @@ from pathlib import Path
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.files import read_text_file
 from llmobs_tui.engine.core.values import Json, as_text, shorten, storable
-from llmobs_tui.engine.models.chat import ChatRequest, Model
+from llmobs_tui.engine.models.chat import ChatRequest, KeyRefused, Model
 from llmobs_tui.engine.models.prompts import json_objects, objects_with
-from llmobs_tui.engine.models.refusals import KeyRefused
 from llmobs_tui.engine.search.proposers.proposal import (
     REMARKS,
     Briefing,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.apps import server
+from llmobs_tui.engine.apps import http_app
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.start import check_app, start_app
@@ -67,7 +67,7 @@ server.serve_forever()
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(calling, "wait_after", lambda error, failures: error.retry_after or 0)
-    monkeypatch.setattr(server, "_SIGN_OF_LIFE_S", 0.5)
+    monkeypatch.setattr(http_app, "_SIGN_OF_LIFE_S", 0.5)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmobs_tui.engine.apps.app import read_reply
-from llmobs_tui.engine.apps.http_app import read_answer
+from llmobs_tui.engine.apps.http_replies import read_answer
 from llmobs_tui.engine.core.config.app import request_body
 
 JSON, SSE, LINES = "application/json", "text/event-stream; charset=utf-8", "application/x-ndjson"

@@ -3,9 +3,8 @@
 import pytest
 
 from llmobs_tui.engine.models import calling
-from llmobs_tui.engine.models.chat import ChatRequest, ModelError
-from llmobs_tui.engine.models.dialects import DIALECTS, Tokens
-from llmobs_tui.engine.models.messages import NO_RESULT
+from llmobs_tui.engine.models.chat import NO_RESULT, ChatRequest, ModelError
+from llmobs_tui.engine.models.dialects import ChatDialect, ResponsesDialect, Tokens
 from llmobs_tui.engine.models.prompts import objects_with, split_thoughts
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import Raw, Reply
@@ -190,7 +189,7 @@ def test_no_role_is_given_thoughts_for_an_answer(tmp_path, role):
 def test_thoughts_are_read_from_either_field():
     for name in ("reasoning", "reasoning_content"):
         reply = {"choices": [{"message": {"content": "Yes", name: "Hm."}}]}
-        assert DIALECTS["openai"].completion(reply).thoughts == "Hm."
+        assert ChatDialect().read(reply).thoughts == "Hm."
 
 
 def test_a_paused_turn_is_sent_back_until_it_ends(tmp_path):
@@ -218,5 +217,5 @@ def test_tokens_written_to_the_cache_are_counted():
     details = {"cached_tokens": 20, "cache_write_tokens": 70}
     chat = {"prompt_tokens": 100, "completion_tokens": 5, "prompt_tokens_details": details}
     response = {"input_tokens": 100, "output_tokens": 5, "input_tokens_details": details}
-    assert DIALECTS["openai"].tokens(chat) == Tokens(100, 5, cache_read=20, cache_write=70)
-    assert DIALECTS["responses"].tokens(response) == Tokens(100, 5, cache_read=20, cache_write=70)
+    assert ChatDialect().tokens(chat) == Tokens(100, 5, cache_read=20, cache_write=70)
+    assert ResponsesDialect().tokens(response) == Tokens(100, 5, cache_read=20, cache_write=70)

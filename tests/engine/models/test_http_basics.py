@@ -4,7 +4,7 @@ import time
 import tracemalloc
 import zlib
 
-import httpx2
+import httpx
 import pytest
 
 from llmobs_tui.engine.core.errors import InputError
@@ -24,8 +24,8 @@ either_reader = pytest.mark.parametrize(
 
 
 def streamed(body, encoding):
-    return httpx2.Response(
-        200, headers={"content-encoding": encoding}, stream=httpx2.ByteStream(body)
+    return httpx.Response(
+        200, headers={"content-encoding": encoding}, stream=httpx.ByteStream(body)
     )
 
 

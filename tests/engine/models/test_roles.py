@@ -6,7 +6,7 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.models.dialects import DIALECTS, Tokens
+from llmobs_tui.engine.models.dialects import Tokens
 from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
 from llmobs_tui.engine.models.roles import check_models
 
@@ -55,20 +55,24 @@ def test_a_cap_on_dollars_needs_a_price():
 
 
 def test_a_loopback_server_needs_no_key_even_when_one_is_named():
-    assert endpoint(base_url=LOOPBACK, api_key_env="UNSET").headers == {}
+    assert endpoint(base_url=LOOPBACK, api_key_env="UNSET").key == ""
     with pytest.raises(InputError, match="UNSET is not set"):
         endpoint(base_url="https://gateway.example/v1", api_key_env="UNSET")
 
 
-@pytest.mark.parametrize("provider", ["openai", "anthropic"])
-def test_the_default_key_goes_to_its_provider_alone(provider):
-    key, official = KEYS[f"{provider.upper()}_API_KEY"], DIALECTS[provider].base_url
-    assert key in str(endpoint(provider=provider).headers)
-    assert key in str(endpoint(provider=provider, base_url=official + "/").headers)
+@pytest.mark.parametrize(
+    ("provider", "official"),
+    [("openai", "https://api.openai.com/v1"), ("anthropic", "https://api.anthropic.com")],
+)
+def test_the_default_key_goes_to_its_provider_alone(provider, official):
+    key, default = KEYS[f"{provider.upper()}_API_KEY"], endpoint(provider=provider)
+    assert default.base_url == official
+    assert default.headers_with(default.key) == {"authorization": f"Bearer {key}"}
+    assert endpoint(provider=provider, base_url=official + "/").key == key
     assert redact(key) == "[redacted]"
     lookalike = official.replace(".com", ".com.example")
     for url in (LOOPBACK, lookalike, official.replace("https", "http")):
-        assert key not in str(endpoint(provider=provider, base_url=url).headers)
+        assert endpoint(provider=provider, base_url=url).key == ""
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,7 @@ def test_the_default_key_goes_to_its_provider_alone(provider):
 )
 def test_an_address_works_however_it_is_pasted(provider, path, route):
     host = "https://gateway.example"
-    assert endpoint(provider=provider, base_url=host + path).url == host + route
+    assert endpoint(provider=provider, base_url=host + path).address == host + route
 
 
 def test_prices_come_from_the_config_then_the_library():

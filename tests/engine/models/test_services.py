@@ -41,7 +41,7 @@ def test_the_address_in_the_environment_gets_the_requests_and_the_key(tmp_path, 
 def test_the_config_wins_over_the_environments_address_and_does_not_get_its_key():
     env = {"OPENAI_BASE_URL": GATEWAY, "OPENAI_API_KEY": KEY}
     own = endpoint(env, base_url="https://other.example/v1")
-    assert (own.address, own.headers) == ("https://other.example/v1/chat/completions", {})
+    assert (own.address, own.key) == ("https://other.example/v1/chat/completions", "")
     assert endpoint(env | {"OPENAI_BASE_URL": " "}).address.startswith("https://api.openai.com/")
     with pytest.raises(InputError, match="OPENAI_BASE_URL must be an http"):
         endpoint(env | {"OPENAI_BASE_URL": "gateway.example"})
@@ -49,12 +49,13 @@ def test_the_config_wins_over_the_environments_address_and_does_not_get_its_key(
 
 def test_an_anthropic_gateway_takes_a_bearer_token():
     env = {"ANTHROPIC_BASE_URL": GATEWAY, "ANTHROPIC_AUTH_TOKEN": KEY}
-    assert endpoint(env, provider="anthropic").headers["authorization"] == f"Bearer {KEY}"
+    gateway = endpoint(env, provider="anthropic")
+    assert gateway.headers_with(gateway.key) == {"authorization": f"Bearer {KEY}"}
 
 
 def test_the_responses_api_is_chosen_by_its_setting_or_its_route():
-    assert endpoint({}, base_url=GATEWAY, api="responses").url == f"{GATEWAY}/responses"
-    assert endpoint({}, base_url=f"{GATEWAY}/responses/").url == f"{GATEWAY}/responses"
+    assert endpoint({}, base_url=GATEWAY, api="responses").address == f"{GATEWAY}/responses"
+    assert endpoint({}, base_url=f"{GATEWAY}/responses/").address == f"{GATEWAY}/responses"
     with pytest.raises(ValidationError, match="needs `provider"):
         ModelSettings(provider="anthropic", api="responses")
 

@@ -1,4 +1,5 @@
 import gzip
+import json
 import threading
 
 import pytest
@@ -159,11 +160,22 @@ def test_parts_and_odd_usage_are_read(tmp_path):
     assert rig.state.spend["proposer"].output_tokens == 45
 
 
-def test_a_reply_over_the_limit_is_refused_even_when_compressed(tmp_path):
-    huge = Raw(gzip.compress(b" " * (MAX_ROW_BYTES + 1), 1), headers={"Content-Encoding": "gzip"})
-    with staged(tmp_path, app=huge) as (server, rig), pytest.raises(ModelError, match="32 MB"):
+@pytest.mark.parametrize(("provider", "status"), [("openai", 200), ("anthropic", 500)])
+def test_a_reply_over_the_limit_is_refused_even_when_compressed(tmp_path, provider, status):
+    huge = Raw(gzip.compress(b" " * (MAX_ROW_BYTES + 1), 1), status, {"Content-Encoding": "gzip"})
+    with (
+        staged(tmp_path, settings={"provider": provider}, app=huge) as (server, rig),
+        pytest.raises(ModelError, match="32 MB"),
+    ):
         rig.ask()
     assert len(server.requests) == 1
+
+
+def test_a_compressed_reply_is_read(tmp_path):
+    body = json.dumps(completion({"content": "Packed"}).body).encode()
+    packed = Raw(gzip.compress(body), headers={"Content-Encoding": "gzip"})
+    with staged(tmp_path, app=packed) as (_, rig):
+        assert rig.ask() == "Packed"
 
 
 def test_a_silent_server_times_out(tmp_path):
@@ -173,3 +185,9 @@ def test_a_silent_server_times_out(tmp_path):
             rig.ask()
         released.set()
     assert not rig.meter.has_calls_in_flight
+
+
+@both_providers
+def test_half_a_surrogate_pair_does_not_stop_a_request(tmp_path, provider):
+    with staged(tmp_path, settings={"provider": provider}) as (_, rig):
+        assert rig.ask(prompt="half \ud83d") == "half ?"
