@@ -6,12 +6,13 @@ Two keys are added to that shape, and are taken out again before a message goes 
 
 import re
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import TypeAlias, TypeGuard
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.core.values import Fields, Json, as_text
 
-Message: TypeAlias = dict[str, Json]
+Message: TypeAlias = Fields
 
 INSTRUCTIONS = ("system", "developer")  # the roles of a system prompt
 # Most logs have no flag for a tool that failed. Its result only says so.
@@ -37,7 +38,7 @@ class Conversation:
     score: float | None = None  # the source's own
     reason: str = ""  # the source's reason for that score
     expected: Json = None
-    metadata: dict[str, Json] = field(default_factory=dict)
+    metadata: Fields = field(default_factory=dict)
 
     @property
     def input(self) -> list[Message]:
@@ -58,7 +59,7 @@ class Conversation:
         return self.messages[len(self.input) : -1 if ends_in_answer(self.messages) else None]
 
     @property
-    def first_user_words(self) -> str:
+    def first_user_text(self) -> str:
         return next((text_of(each) for each in self.messages if each.get("role") == "user"), "")
 
     def to_case(self) -> Case:
@@ -66,10 +67,10 @@ class Conversation:
         metadata = {"error": self.error} if self.error else None
         return Case(self.id, self.input, self.expected, metadata=metadata)
 
-    def to_row(self) -> dict[str, Json]:
+    def to_row(self) -> Fields:
         """At once a case of a data set and a row of a results file."""
         output = self.output
-        row: dict[str, Json] = {"id": self.id, "input": self.input, "trace": self.trace}
+        row: Fields = {"id": self.id, "input": self.input, "trace": self.trace}
         row |= {"output": output, "error": self.error, "score": self.score}
         if self.reason:
             row["reason"] = self.reason
@@ -82,7 +83,7 @@ class Conversation:
         return row
 
     @classmethod
-    def from_row(cls, row: dict[str, Json]) -> "Conversation":
+    def from_row(cls, row: Fields) -> "Conversation":
         """For a row that `to_row` made."""
         answer = row.get("output_message", row.get("output"))
         return cls(
@@ -124,7 +125,7 @@ def tool_calls_of(message: Message) -> list[ToolCall]:
     return [_tool_call(call) for call in calls if isinstance(call, dict)]
 
 
-def _tool_call(call: dict[str, Json]) -> ToolCall:
+def _tool_call(call: Fields) -> ToolCall:
     function = call["function"] if isinstance(call.get("function"), dict) else call
     return ToolCall(
         as_text(call.get("id") or ""),
@@ -158,3 +159,38 @@ def messages_of(case_input: Json, trace: Json, output: Json) -> list[Message] | 
     if is_chat([output]):
         return [*messages, output]
     return messages if output is None else [*messages, {"role": "assistant", "content": output}]
+
+
+_BASE64 = r"(?:[A-Za-z0-9+/_-]++|\\/)++={0,2}"
+_LEAST_CHARS = 200
+_DATA_URL = re.compile(rf"data:([\w.+-]++/[\w.+-]++)(?:;[\w.=-]+?){{0,3}};base64,({_BASE64})")
+# Anthropic's, Gemini's and Ollama's parts hold the bare encoding.
+_BARE = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{2000,}+={0,2}")
+_DATA_KEYS = ('"data": "', '"b64_json": "', '"file_data": "', '"bytes": "', '"images": ["')
+
+
+def prompt_text(value: Json) -> str:
+    """`as_text`, with a short placeholder for each attachment. Its hash tells two apart."""
+    return _BARE.sub(_for_bare, _DATA_URL.sub(_for_url, as_text(value)))
+
+
+def has_attachment(value: Json) -> bool:
+    text = as_text(value)
+    return len(text) > _LEAST_CHARS and prompt_text(text) != text
+
+
+def _for_url(found: re.Match[str]) -> str:
+    return _placeholder(found[1], found[2]) if len(found[2]) >= _LEAST_CHARS else found[0]
+
+
+def _for_bare(found: re.Match[str]) -> str:
+    """A gene sequence or a very long number has fewer kinds of character, and stays."""
+    is_mixed = all(re.search(kind, found[0]) for kind in ("[a-z]", "[A-Z]", "[0-9]"))
+    if is_mixed or found.string.endswith(_DATA_KEYS, 0, found.start()):
+        return _placeholder("base64 data", found[0])
+    return found[0]
+
+
+def _placeholder(kind: str, encoded: str) -> str:
+    kilobytes = max(1, round(len(encoded) * 3 / 4000))
+    return f"[{kind}, {kilobytes:,} KB, not shown, #{sha256(encoded.encode()).hexdigest()[:6]}]"

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Message, text_of
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.values import Json, as_text, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "customer"), "user"),
@@ -54,20 +54,21 @@ def at(value: Json, *steps: str) -> Json:
     return value
 
 
-def words(value: Json) -> str:
+def to_str(value: Json) -> str:
+    """`as_text`, but blank for None."""
     return "" if value is None else as_text(value)
 
 
-def mapping(value: Json) -> dict[str, Json]:
+def mapping(value: Json) -> Fields:
     """An object, or else an empty one."""
     return value if isinstance(value, dict) else {}
 
 
-def without_nulls(**fields: Json) -> dict[str, Json]:
+def without_nulls(**fields: Json) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def objects(value: Json, what: str) -> list[dict[str, Json]]:
+def objects(value: Json, what: str) -> list[Fields]:
     """A list of objects, which may be absent. Raises ValueError for anything else."""
     if value is None:
         return []
@@ -85,7 +86,7 @@ def is_message(value: Json) -> bool:
     return (has_role and has_body) or _is_item(value)
 
 
-def has_known_role(fields: dict[str, Json]) -> bool:
+def has_known_role(fields: Fields) -> bool:
     """Stricter than `is_message`, for a row whose `role` may as well be a person's job."""
     has_body = any(name in fields for name in ("content", "parts", "tool_calls"))
     is_item = _is_item(fields) and ("call_id" in fields or "summary" in fields)
@@ -119,7 +120,7 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
     return messages
 
 
-def _is_plain(item: dict[str, Json]) -> bool:
+def _is_plain(item: Fields) -> bool:
     is_text = len(item) == 2 and isinstance(item.get("content"), str)
     return is_text and item.get("role") in ("user", "assistant", "system")
 
@@ -141,7 +142,7 @@ def request_messages(value: Json) -> list[Message] | None:
             return with_instructions(first_of(value, *_PROMPTS), found)
     text = first_of(value, "input", "prompt")
     if isinstance(text, str) and ("model" in value or "instructions" in value):
-        return with_instructions(first_of(value, *_PROMPTS), [said("user", text)])
+        return with_instructions(first_of(value, *_PROMPTS), [text_message("user", text)])
     return None
 
 
@@ -168,7 +169,7 @@ def reply_messages(value: Json) -> list[Message] | None:
     return reply_messages(inner) if isinstance(inner, list | dict) else None
 
 
-def said(role: str, value: Json) -> Message:
+def text_message(role: str, value: Json) -> Message:
     return {"role": role, "content": as_text(value)}
 
 
@@ -180,13 +181,13 @@ def with_instructions(prompt: Json, messages: list[Message]) -> list[Message]:
     return [*chat_messages([{"role": "system", "content": content}]), *messages]
 
 
-def tool_call(call_id: str, name: str, arguments: Json) -> dict[str, Json]:
+def tool_call(call_id: str, name: str, arguments: Json) -> Fields:
     function = {"name": name, "arguments": "{}" if arguments is None else as_text(arguments)}
     return {"id": call_id, "type": "function", "function": function}
 
 
 def tool_result(call_id: str, content: Json, *, failed: bool = False) -> Message:
-    message = {"role": "tool", "tool_call_id": call_id, "content": words(content)}
+    message = {"role": "tool", "tool_call_id": call_id, "content": to_str(content)}
     return message | {"is_error": True} if failed else message
 
 
@@ -197,11 +198,11 @@ def _is_definition(content: Json) -> bool:
 
 def _from_pair(item: Json) -> Json:
     """LangChain also takes ["user", "Hello"]."""
-    is_pair = isinstance(item, list) and len(item) == 2 and words(item[0]) in _ROLES
+    is_pair = isinstance(item, list) and len(item) == 2 and to_str(item[0]) in _ROLES
     return {"role": item[0], "content": item[1]} if is_pair else item
 
 
-def _is_item(item: dict[str, Json]) -> bool:
+def _is_item(item: Fields) -> bool:
     """Whether it is one of the Responses API's items that have no role."""
     kind = item.get("type")
     if item.get("role") or not isinstance(kind, str):
@@ -209,7 +210,7 @@ def _is_item(item: dict[str, Json]) -> bool:
     return kind == "reasoning" or kind.endswith(("_call", "_call_output"))
 
 
-def _unwrapped(item: dict[str, Json]) -> dict[str, Json]:
+def _unwrapped(item: Fields) -> Fields:
     """LangChain wraps a message's fields in two ways."""
     if "lc" in item and isinstance(item.get("kwargs"), dict):
         path = item.get("id")
@@ -219,16 +220,16 @@ def _unwrapped(item: dict[str, Json]) -> dict[str, Json]:
     return item
 
 
-def _role_name(fields: dict[str, Json]) -> str:
+def _role_name(fields: Fields) -> str:
     name = (
-        words(fields.get("role") or first_of(fields, "from", "speaker", "sender", "type"))
+        to_str(fields.get("role") or first_of(fields, "from", "speaker", "sender", "type"))
         .strip()
         .lower()
     )
     return name.removesuffix("chunk").removesuffix("message")
 
 
-def _read(item: dict[str, Json], default_role: str) -> Iterator[Message]:
+def _read(item: Fields, default_role: str) -> Iterator[Message]:
     fields = {"content": [item]} if _is_item(item) else _unwrapped(item)
     name = "assistant" if _is_item(item) else _role_name(fields)
     content = first_of(fields, *_CONTENTS)
@@ -237,7 +238,7 @@ def _read(item: dict[str, Json], default_role: str) -> Iterator[Message]:
     role = _ROLES.get(name) or (name if fields.get("role") else default_role)
     parts = _Parts()
     is_data = role == "tool" and not _is_parts(content)
-    parts.add_all(words(content) if is_data else content)
+    parts.add_all(to_str(content) if is_data else content)
     parts.add_fields(fields)
     content = parts.content()
     if role == "tool" and not parts.results:
@@ -276,7 +277,7 @@ def _is_part(part: Json) -> bool:
     return kind in (*_TEXTS, *_RESULTS, "tool_result", "image", "image_url")
 
 
-def _kind_of(part: dict[str, Json]) -> tuple[str, dict[str, Json]]:
+def _kind_of(part: Fields) -> tuple[str, Fields]:
     """Gemini and Bedrock name a part by its key, and the others by its `type`."""
     if kind := first_of(part, "type", "part_kind"):
         return as_text(kind), part
@@ -290,7 +291,7 @@ def _kind_of(part: dict[str, Json]) -> tuple[str, dict[str, Json]]:
     return "", part
 
 
-def _result_of(fields: dict[str, Json], content: Json, ids: tuple[str, ...]) -> Message:
+def _result_of(fields: Fields, content: Json, ids: tuple[str, ...]) -> Message:
     error = fields.get("error")
     failed = bool(error or first_of(fields, "is_error", "isError"))
     if _is_parts(content):
@@ -300,7 +301,7 @@ def _result_of(fields: dict[str, Json], content: Json, ids: tuple[str, ...]) -> 
     if error and not content:
         content = at(error, "message") or error
     failed = failed or fields.get("status") == "error"
-    message = tool_result(words(first_of(fields, *ids)), content, failed=failed)
+    message = tool_result(to_str(first_of(fields, *ids)), content, failed=failed)
     if name := first_of(fields, "name", "function", "toolName", "tool_name"):
         message["name"] = as_text(name)
     return message
@@ -319,9 +320,9 @@ class _Parts:
     """What one message of the source holds, sorted by kind."""
 
     def __init__(self) -> None:
-        self.shown: list[dict[str, Json]] = []
+        self.shown: list[Fields] = []
         self.thoughts: list[str] = []
-        self.calls: list[dict[str, Json]] = []
+        self.calls: list[Fields] = []
         self.results: list[Message] = []
 
     def content(self) -> Json:
@@ -334,7 +335,7 @@ class _Parts:
             for part in content if isinstance(content, list) else [content]:
                 self._add(part)
 
-    def add_fields(self, fields: dict[str, Json]) -> None:
+    def add_fields(self, fields: Fields) -> None:
         """What stands beside the content."""
         calls = first_of(fields, "tool_calls", "toolCalls")
         calls = calls or at(fields, "additional_kwargs", "tool_calls")
@@ -371,17 +372,17 @@ class _Parts:
             self._add_text(part)  # a kind that is not known is kept whole, as JSON
 
     def _add_text(self, value: Json) -> None:
-        self.shown.append({"type": "text", "text": words(value)})
+        self.shown.append({"type": "text", "text": to_str(value)})
 
-    def _add_call(self, call: dict[str, Json]) -> None:
+    def _add_call(self, call: Fields) -> None:
         function = first_of(call, "function", "custom")
         fields = function if isinstance(function, dict) else call
         name = first_of(fields, "name", "function", "toolName", "tool_name", "type")
         arguments = first_of(fields, "arguments", "args", "input", "action")
-        self.calls.append(tool_call(words(first_of(call, *_CALL_IDS)), words(name), arguments))
+        self.calls.append(tool_call(to_str(first_of(call, *_CALL_IDS)), to_str(name), arguments))
 
 
-def _image_url(part: dict[str, Json]) -> str:
+def _image_url(part: Fields) -> str:
     if data := at(part, "source", "data"):
         return f"data:{at(part, 'source', 'media_type')};base64,{data}"
-    return words(at(part, "source", "url") or first_of(part, "image_url", "image", "url"))
+    return to_str(at(part, "source", "url") or first_of(part, "image_url", "image", "url"))

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.limits import MAX_SCORE
-from llmobs_tui.engine.core.values import Json, as_text, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 MISSING: Json = object()
 _ALL_BUT_LAST = ":-1"
@@ -46,7 +46,7 @@ def contains(outer: str, inner: str) -> bool:
     return below[: len(above)] == above
 
 
-def lookup(record: dict[str, Json], path: str) -> Json:
+def lookup(record: Fields, path: str) -> Json:
     """The value at `path`, or MISSING. A column whose own name has dots wins over a path."""
     if path in record:
         return record[path]
@@ -61,7 +61,7 @@ def lookup(record: dict[str, Json], path: str) -> Json:
     return value
 
 
-def lookup_optional(record: dict[str, Json], path: str) -> Json:
+def lookup_optional(record: Fields, path: str) -> Json:
     """The value at `path`, or None where there is none or the cell is blank."""
     value = lookup(record, path)
     if value is MISSING or (type(record) is Cells and isinstance(value, str) and not value.strip()):

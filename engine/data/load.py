@@ -1,18 +1,17 @@
-"""From records to cases, each with an id of its own."""
+"""Loading cases from a data set, from promptfoo's tests or from logs."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from hashlib import sha256
+from itertools import dropwhile
 from pathlib import Path
-from unicodedata import normalize
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
+from llmobs_tui.engine.core.conversation import INSTRUCTIONS, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place
-from llmobs_tui.engine.core.limits import MAX_CASES
-from llmobs_tui.engine.core.values import Json, shorten
+from llmobs_tui.engine.core.label import is_criterion
+from llmobs_tui.engine.core.values import Fields, Json, counted
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
@@ -22,51 +21,79 @@ from llmobs_tui.engine.data.columns import (
     lookup_optional,
     no_such_column,
 )
+from llmobs_tui.engine.data.ids import Ids
+from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
+from llmobs_tui.engine.data.logs.reading import format_of, read_logs, was_imported
 from llmobs_tui.engine.data.promptfoo import holds_tests, promptfoo_records
-from llmobs_tui.engine.data.records import IN_CONFIG, read_records, strict
-
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
+from llmobs_tui.engine.data.records import IN_CONFIG, located, read_records, strict
 
 
-def content_of(value: Json) -> str:
-    """Equal for values that differ only in key order, outer spaces or how accents are stored."""
-    return normalize("NFC", value.strip() if isinstance(value, str) else _canonical(value))
+def load_cases_or_logs(
+    path: Path,
+    data: DataConfig,
+    *,
+    needs_reference: bool,
+    carry: Sequence[str] = (),
+    keep_system: bool = True,
+) -> tuple[list[Case], list[str]]:
+    """The cases, and warnings. A file that has the columns of `[data]` is read by those.
 
-
-class Ids:
-    """Hands out each id once."""
-
-    def __init__(self) -> None:
-        self._places: dict[str, Place | str] = {}
-        self._copies: dict[str, int] = {}
-
-    def claim(self, given: str, where: Place | str) -> str:
-        if given in self._places:
-            first = self._places[given]
-            raise InputError(
-                f'{where}: the id "{shorten(given, 60)}" is already used at {first}. '
-                "Each case needs an id of its own."
+    From logs, each conversation is a case whose input ends at the last user turn. For an app that
+    is itself the system prompt, `keep_system` is false, and a logged one is dropped.
+    """
+    named = {} if data.id == DataConfig().id else {"id": data.id}
+    options = LogOptions(named, sheet=data.sheet, key=data.key)
+    if not path.is_dir():
+        found = format_of(path, options)
+        try:
+            cases = load_cases(path, data, needs_reference=needs_reference, carry=carry)
+        except InputError:
+            if found is None or (needs_reference and holds_tests(path, data)):
+                raise
+        else:
+            warning = (
+                f"{path} has the columns of [data], so each of its rows is a case. For whole "
+                "conversations, use the file that `llmobs-tui import` makes of it."
             )
-        if len(self._places) == MAX_CASES:
-            raise InputError(f"{where}: there are more than the limit of {MAX_CASES:,} cases.")
-        self._places[given] = where
-        return given
+            warnings = [warning] if isinstance(found, LogFormat) else []
+            # In a data set that a person wrote, a system message is meant to be sent.
+            is_reviewed = any(is_criterion(case.expected) for case in cases)
+            if keep_system or not (is_reviewed or was_imported(path, options)):
+                return cases, warnings
+            return _without_system(cases, warnings)
+    logs = read_logs([path], options)
+    records = (
+        (f"{path}, conversation {each.id}", each.metadata | each.to_row())
+        for each in logs.conversations()
+    )
+    data = data.model_copy(update={"id": "id"})
+    cases = cases_from_records(records, data, needs_reference=needs_reference, carry=carry)
+    warnings = logs.skip_warnings()
+    return (cases, warnings) if keep_system else _without_system(cases, warnings)
 
-    def derive(self, where: Place | str, *parts: Json) -> str:
-        """An id from content alone, so reordering and appending rows change none."""
-        content = "\0".join([content_of(part) for part in parts if part is not None])
-        derived = "c" + sha256(content.encode(errors="replace")).hexdigest()[:11]
-        if derived in self._places:
-            copy = self._copies[derived] = self._copies.get(derived, 1) + 1
-            derived = f"{derived}-{copy}"
-        return self.claim(derived, where)
+
+def _without_system(cases: list[Case], warnings: list[str]) -> tuple[list[Case], list[str]]:
+    """Else the old prompt would follow the one under test, and overrule every change to it."""
+    kept = [replace(case, input=_after_prompt(case.input)) for case in cases]
+    if count := sum(old != new for old, new in zip(cases, kept, strict=True)):
+        warning = (
+            f"In {counted(count, 'case')}, the app's prompt replaces the logged system prompt."
+        )
+        warnings = [*warnings, warning]
+    return kept, warnings
+
+
+def _after_prompt(value: Json) -> Json:
+    if not is_chat(value):
+        return value
+    return list(dropwhile(lambda message: message["role"] in INSTRUCTIONS, value)) or value
 
 
 def load_cases(
     path: Path, data: DataConfig, *, needs_reference: bool, carry: Sequence[str] = ()
 ) -> list[Case]:
     """The columns in `carry` go to each case's `metadata`, under the names given here."""
-    records: Iterable[tuple[Place | str, dict[str, Json]]]
+    records: Iterable[tuple[Place | str, Fields]]
     if needs_reference and holds_tests(path, data):
         records, data = promptfoo_records(path, data)
     else:
@@ -79,7 +106,7 @@ def load_cases(
 
 
 def cases_from_records(
-    records: Iterable[tuple[Place | str, dict[str, Json]]],
+    records: Iterable[tuple[Place | str, Fields]],
     data: DataConfig,
     *,
     needs_reference: bool,
@@ -98,7 +125,7 @@ def cases_from_records(
     return cases
 
 
-def _as_shown(case: Case, record: dict[str, Json], data: DataConfig) -> Case:
+def _as_shown(case: Case, record: Fields, data: DataConfig) -> Case:
     """A reference is what its workbook shows. The id comes from what it stores, and so stays."""
     if isinstance(record, Cells) and (shown := lookup_optional(record.shown, data.expected)):
         return replace(case, expected=shown)
@@ -130,9 +157,9 @@ class CaseReader:
         }
         self._unseen |= {column: None for column in carry if column not in self._unseen}
 
-    def read(self, where: Place | str, record: dict[str, Json]) -> Case:
+    def read(self, where: Place | str, record: Fields) -> Case:
         data = self._data
-        try:
+        with located(where):
             if self._unseen:
                 self._note_columns(where, record)
             value = self._input(record)
@@ -144,8 +171,6 @@ class CaseReader:
             group = _label(record, data.group) if data.group else None
             given = _label(record, data.id)
             metadata = self._metadata(record)
-        except ValueError as error:
-            raise InputError(f"{where}: {error}.") from None
         if given is None:
             derived = self._ids.derive(where, value, expected, group)
             return Case(derived, value, expected, group, metadata)
@@ -156,7 +181,7 @@ class CaseReader:
             (where, names), (column, setting) = self._first, next(iter(self._unseen.items()))
             raise InputError(f"{where}: {no_such_column(column, names, setting)}.")
 
-    def _metadata(self, record: dict[str, Json]) -> dict[str, Json] | None:
+    def _metadata(self, record: Fields) -> Fields | None:
         values = ((each, lookup_optional(record, _path_of(record, each))) for each in self._carry)
         return {
             column: value.strip() if isinstance(value, str) else value
@@ -164,7 +189,7 @@ class CaseReader:
             if value is not None
         } or None
 
-    def _note_columns(self, where: Place | str, record: dict[str, Json]) -> None:
+    def _note_columns(self, where: Place | str, record: Fields) -> None:
         self._first = self._first or (where, list(record))
         self._unseen = {
             column: setting
@@ -172,7 +197,7 @@ class CaseReader:
             if lookup(record, _path_of(record, column) if setting is None else column) is MISSING
         }
 
-    def _input(self, record: dict[str, Json]) -> Json:
+    def _input(self, record: Fields) -> Json:
         columns = self._data.input
         if isinstance(columns, str):
             if (value := lookup_optional(record, columns)) is None:
@@ -184,14 +209,14 @@ class CaseReader:
                 raise ValueError(self._absence(record, column, "input"))
         return fields
 
-    def _absence(self, record: dict[str, Json], column: str, key: str) -> str:
+    def _absence(self, record: Fields, column: str, key: str) -> str:
         if lookup(record, column) is MISSING:
             return no_such_column(column, record, self._setting.format(key))
         reason = ", and the scorer compares with it" if key == "expected" else ""
         return f'"{column}" is empty{reason}. Fill it in, or remove the row'
 
 
-def _path_of(record: dict[str, Json], carried: str) -> str:
+def _path_of(record: Fields, carried: str) -> str:
     """Datadog and `import` keep further columns under `metadata`, where a bare name finds them."""
     return f"metadata.{carried}" if lookup(record, carried) is MISSING else carried
 
@@ -205,7 +230,7 @@ def _chat_or_text(cell: Json) -> Json:
     return turns if turns and is_chat else cell
 
 
-def _label(record: dict[str, Json], column: str) -> str | None:
+def _label(record: Fields, column: str) -> str | None:
     """An id or a group as text, so that 7, 7.0 and "7" are one."""
     value = lookup_optional(record, column)
     if value is None:

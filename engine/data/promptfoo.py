@@ -5,7 +5,7 @@ Whatever would make a test mean something else here than it does there is refuse
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from glob import glob
 from itertools import product
@@ -17,11 +17,18 @@ from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place, parse_json, read_text, suffix_of
 from llmobs_tui.engine.core.limits import MAX_CASES, MAX_DOCUMENT_BYTES
-from llmobs_tui.engine.core.values import Json, as_text, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.columns import MISSING, Cells, lookup
-from llmobs_tui.engine.data.records import first_bytes, kind_of, read_document, read_records, strict
+from llmobs_tui.engine.data.records import (
+    first_bytes,
+    kind_of,
+    located,
+    read_document,
+    read_records,
+    strict,
+)
 
-_Located: TypeAlias = tuple[Place | str, dict[str, Json]]
+_Located: TypeAlias = tuple[Place | str, Fields]
 
 ASSERTIONS = ("equals", "contains", "icontains", "regex", "is-json", "llm-rubric")
 # A cell with no known prefix is compared as it is, so the other types must be known by name.
@@ -61,7 +68,7 @@ def is_assertion_cell(text: str) -> bool:
     return found is not None and (found[3] is not None or found[1].endswith("-json"))
 
 
-def assertion_of(item: Json) -> dict[str, Json]:
+def assertion_of(item: Json) -> Fields:
     """A cell such as `icontains:lisbon`, or an item of `assert`, as an object with a `type`."""
     if isinstance(item, dict):
         return item
@@ -70,7 +77,7 @@ def assertion_of(item: Json) -> dict[str, Json]:
         return {"type": "python" if ".py" in text else "javascript", "value": text}
     if (found := _CELL.fullmatch(text)) is None:
         return {"type": "equals", "value": text}
-    assertion: dict[str, Json] = {"type": "llm-rubric" if found[1] == "grade" else found[1]}
+    assertion: Fields = {"type": "llm-rubric" if found[1] == "grade" else found[1]}
     if value := (found[3] or "").strip():
         assertion["value"] = value
     if found[2]:
@@ -78,7 +85,7 @@ def assertion_of(item: Json) -> dict[str, Json]:
     return assertion
 
 
-def unsupported(assertion: dict[str, Json]) -> str | None:
+def unsupported(assertion: Fields) -> str | None:
     """The words for what cannot be checked here, if there is any."""
     kind = as_text(assertion.get("type", "with no type"))
     if kind.removeprefix("not-") not in ASSERTIONS:
@@ -105,7 +112,7 @@ def holds_tests(path: Path, data: DataConfig) -> bool:
 
 def promptfoo_records(path: Path, data: DataConfig) -> tuple[Iterator[_Located], DataConfig]:
     """The records, and the columns to read them by. `input` is all variables, unless it is set."""
-    with _located(str(path)):
+    with located(str(path)):
         records = _suite(path).all_records(path, data)
     if data.input == DataConfig().input:
         data = data.model_copy(update={"input": "__input"})
@@ -123,8 +130,8 @@ def pulled_in_files(path: Path, data: DataConfig) -> list[Path]:
 @dataclass
 class _Suite:
     folder: Path
-    document: dict[str, Json] = field(default_factory=dict)
-    default: dict[str, Json] = field(default_factory=dict)
+    document: Fields = field(default_factory=dict)
+    default: Fields = field(default_factory=dict)
     prompts: str = ""
     files: set[Path] = field(default_factory=set)  # that were read so far
     prompt_files: set[Path] = field(default_factory=set)
@@ -140,7 +147,7 @@ class _Suite:
             if isinstance(item, dict) and "path" not in item:
                 yield place, item
                 continue
-            with _located(place):
+            with located(place):
                 name = as_text(item["path"] if isinstance(item, dict) else item)
                 name, _, sheet = name.partition("#")
                 if not name.lower().endswith(_DATA_FILES) or "://" in name.removeprefix(_FILE):
@@ -149,8 +156,8 @@ class _Suite:
             for path in paths:
                 yield from _in(path, DataConfig(sheet=sheet or None))
 
-    def records(self, where: Place | str, test: dict[str, Json]) -> Iterator[_Located]:
-        with _located(where):
+    def records(self, where: Place | str, test: Fields) -> Iterator[_Located]:
+        with located(where):
             test, default = self.resolved(test), self.default
             if not isinstance(test, dict):
                 raise ValueError("a test must have `vars` or `assert`")
@@ -209,7 +216,7 @@ class _Suite:
         self.files.update(paths)
         return paths
 
-    def _mapping(self, test: dict[str, Json], key: str) -> dict[str, Json]:
+    def _mapping(self, test: Fields, key: str) -> Fields:
         value = test.get(key) or {}
         if isinstance(value, str):
             value = self.resolved(_FILE + value.removeprefix(_FILE))
@@ -217,7 +224,7 @@ class _Suite:
             raise ValueError(f"`{key}` must hold names with their values")
         return value
 
-    def _assertions(self, test: dict[str, Json]) -> list[dict[str, Json]]:
+    def _assertions(self, test: Fields) -> list[Fields]:
         listed, assertions = self.resolved(test.get("assert") or []), []
         for item in map(self.resolved, listed if isinstance(listed, list) else [listed]):
             for assertion in map(assertion_of, item if isinstance(item, list) else [item]):
@@ -229,9 +236,7 @@ class _Suite:
                 assertions.append(kept)
         return assertions
 
-    def _combinations(
-        self, variables: dict[str, Json], options: dict[str, Json]
-    ) -> Iterator[dict[str, Json]]:
+    def _combinations(self, variables: Fields, options: Fields) -> Iterator[Fields]:
         """A list of texts makes one test of each, as does a pattern of files."""
         choices = []
         for value in variables.values():
@@ -250,7 +255,7 @@ class _Suite:
             named = dict(zip(variables, chosen, strict=True))
             yield {name: _filled(value, named, strict=False) for name, value in named.items()}
 
-    def _for_the_app(self, values: dict[str, Json], assertions: Json) -> dict[str, Json]:
+    def _for_the_app(self, values: Fields, assertions: Json) -> Fields:
         """A variable that only assertions use is a reference, which the app must not receive."""
         checked = {
             re.split(r"[.\[]", name)[0] for name in _PLACEHOLDER.findall(as_text(assertions))
@@ -259,7 +264,7 @@ class _Suite:
         return {k: v for k, v in values.items() if not asked or k in asked or k not in checked}
 
 
-def _config_in(path: Path) -> dict[str, Json] | None:
+def _config_in(path: Path) -> Fields | None:
     """A whole promptfoo config, as opposed to a list of tests."""
     document: Json = None
     is_object = first_bytes(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
@@ -299,13 +304,13 @@ def _in(path: Path, data: DataConfig) -> Iterator[_Located]:
     for where, record in strict(
         read_records(path, ["__expected", "vars", "assert"], sheet=data.sheet)
     ):
-        with _located(where):
+        with located(where):
             test = _test_of_row(record) if type(record) is Cells else record
         yield where, test
 
 
-def _test_of_row(row: Cells) -> dict[str, Json]:
-    test: dict[str, Json] = {"vars": {}, "assert": [], "metadata": {}}
+def _test_of_row(row: Cells) -> Fields:
+    test: Fields = {"vars": {}, "assert": [], "metadata": {}}
     for title, cell in row.items():
         prefix, colon, key = title.partition(":")
         name = prefix.lower() + colon + key
@@ -327,7 +332,7 @@ def _test_of_row(row: Cells) -> dict[str, Json]:
     return test
 
 
-def _filled(value: Json, variables: dict[str, Json], *, strict: bool = True) -> Json:
+def _filled(value: Json, variables: Fields, *, strict: bool = True) -> Json:
     """With each `{{name}}` replaced. If `strict`, any other template is refused."""
     if not isinstance(value, str):
         return value
@@ -350,11 +355,3 @@ def _number(text: str) -> Json:
         return parse_json(text if text[0] != "." else f"0{text}")
     except ValueError:
         return text
-
-
-@contextmanager
-def _located(where: Place | str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(f"{where}: {error}.") from None

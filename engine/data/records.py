@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise, starmap
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TextIO, TypeAlias
 
 import yaml
 
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import (
     INFLATES,
     ROW_TOO_LONG,
@@ -108,11 +109,10 @@ def read_records(
     unless `is_record` says that this object is itself a record. A log may hold NaN, be cut off
     anywhere, and have a list of records or of messages on a line.
     """
+    values: Iterable[_Value | Skip]
     match kind_of(path):
         case "zip":
-            values: Iterable[_Value | Skip] = starmap(
-                _Value, workbook_records(path, wanted, sheet, setting.format("sheet"))
-            )
+            values = starmap(_Value, workbook_records(path, wanted, sheet, setting.format("sheet")))
         case "csv":
             values = starmap(_Value, csv_records(path, wanted))
         case "parquet":
@@ -138,6 +138,15 @@ def strict(found: Iterable[FileRecord | Skip]) -> Iterator[FileRecord]:
         if isinstance(each, Skip):
             raise Unreadable(each.place, each.reason)
         yield each
+
+
+@contextmanager
+def located(where: Place | str) -> Iterator[None]:
+    """Turns a ValueError into an `InputError` that says where."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{where}: {error}.") from None
 
 
 def json_lines(path: Path, *, nan_is_null: bool = False) -> Iterator[FileRecord | Skip]:
@@ -166,11 +175,8 @@ def kind_of(path: Path) -> Literal["zip", "parquet", "yaml", "json", "csv"]:
         raise Unreadable(path, f"it is an old .xls workbook, or one with a password. {advice}")
     if suffix in (".yaml", ".yml"):
         return "yaml"
-    if start.lstrip(b"[" + _BEFORE_TEXT).startswith(b"{") or suffix in (
-        ".json",
-        ".jsonl",
-        ".ndjson",
-    ):
+    opens_object = start.lstrip(b"[" + _BEFORE_TEXT).startswith(b"{")
+    if opens_object or suffix in (".json", ".jsonl", ".ndjson"):
         return "json"
     # A log that was rotated, or that a program printed, may start with something else.
     is_table = suffix in (".csv", ".tsv", ".xlsx") or not _head_has(_JSON_LINE, path)
@@ -248,7 +254,7 @@ def _records_in(
     return name, lists[name]
 
 
-def _lists_of_objects(parent: dict[str, Json], above: str = "") -> Iterator[tuple[str, list[Json]]]:
+def _lists_of_objects(parent: Fields, above: str = "") -> Iterator[tuple[str, list[Json]]]:
     for name, value in parent.items():
         if isinstance(value, dict):
             yield from _lists_of_objects(value, f"{above}{name}.")
@@ -256,7 +262,7 @@ def _lists_of_objects(parent: dict[str, Json], above: str = "") -> Iterator[tupl
             yield above + name, value
 
 
-def _matches(record: dict[str, Json], wanted: Sequence[str]) -> int:
+def _matches(record: Fields, wanted: Sequence[str]) -> int:
     return sum(lookup(record, path) is not MISSING for path in wanted)
 
 
@@ -328,9 +334,7 @@ def _streamed_values(path: Path, nan_is_null: bool, is_log: bool) -> _Values:
     with opened_text(path, is_log=is_log) as file:
         reader = ArrayReader(file)
         try:
-            for number, text in enumerate(
-                reader.items() if reader.opens_array() else reader.values(), 1
-            ):
+            for number, text in enumerate(reader.items(), 1):
                 yield _parsed(Place(path, reader.line, item=number), text, nan_is_null)
         except UnicodeError:
             raise
@@ -380,26 +384,20 @@ class ArrayReader:
         self._text = ""
         self._position = 0
 
-    def opens_array(self) -> bool:
-        return self._take("[")
-
     def items(self) -> Iterator[str]:
-        """The text of each item. While one is handed out, `line` is where it starts."""
-        while not self._take("]"):
+        """The text of each item of an array, or of each value where no array is around them.
+
+        While one is handed out, `line` is where it starts.
+        """
+        is_array = self._take("[")
+        while not self._take("]") if is_array else self._peek():
             end = self._end_of_item()
             yield self._text[self._position : end]
             self._advance(end)
-            if not self._take(",") and self._peek() != "]":
+            if is_array and not self._take(",") and self._peek() != "]":
                 raise self._fault("Expecting ',' delimiter")
         if self._peek():
             raise self._fault("Extra data")
-
-    def values(self) -> Iterator[str]:
-        """As `items`, for values that follow one another with no array around them."""
-        while self._peek():
-            end = self._end_of_item()
-            yield self._text[self._position : end]
-            self._advance(end)
 
     def _end_of_item(self) -> int:
         while True:

@@ -12,7 +12,7 @@ from hashlib import sha256
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import as_text, counted
-from llmobs_tui.engine.data.load import content_of
+from llmobs_tui.engine.data.ids import content_of
 
 _LONG_OPENING = 100
 _LONGEST_TEMPLATE = 100_000

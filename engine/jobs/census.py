@@ -15,6 +15,7 @@ from llmobs_tui.engine.core.score import Objective, Score
 from llmobs_tui.engine.core.values import Json, counted, listed, storable
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.data.logs.rows import RESULTS
+from llmobs_tui.engine.data.results import Result, ResultsFile
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
 from llmobs_tui.engine.jobs.on_logs import (
     begin_folder,
@@ -28,7 +29,6 @@ from llmobs_tui.engine.jobs.on_logs import (
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.review.judge import LogJudge, judge_cases
 from llmobs_tui.engine.review.labels import OutputLabels
-from llmobs_tui.engine.review.results_file import Result, ResultsFile
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,
     CensusSettings,

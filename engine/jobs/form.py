@@ -13,7 +13,8 @@ from llmobs_tui.engine.core.config.experiment import DataConfig, ScorerKind
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME, parse_toml, read_config_text
 from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.core.messages import at
+from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import plain_name
 from llmobs_tui.engine.data.records import DATA_SUFFIXES
 from llmobs_tui.engine.jobs.suggest import (
@@ -194,7 +195,7 @@ _SECTIONS: dict[str, list[Field]] = {
 FIELDS = {field.name: field for fields in _SECTIONS.values() for field in fields}
 
 
-class Unanswered(InputError):
+class InvalidAnswer(InputError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{FIELDS[field].label} {problem}")
         self.field = field
@@ -205,7 +206,7 @@ class Sample:
     """The start of a data file, and the columns that are likely to be wanted."""
 
     columns: list[str]
-    records: list[dict[str, Json]]
+    records: list[Fields]
     likely: dict[str, str]
 
 
@@ -215,7 +216,7 @@ class Form:
 
     path: Path
     searches: bool  # otherwise the app is only scored
-    settings: dict[str, Json]
+    settings: Fields
     is_saved: bool
     found: Suggestions
 
@@ -281,12 +282,12 @@ class Form:
         return Sample(columns, records, likely)
 
     def config_text(self, given: Mapping[str, str]) -> str | None:
-        """None where the saved file has these answers already. Raises `Unanswered`."""
+        """None where the saved file has these answers already. Raises `InvalidAnswer`."""
         saved = self.saved_answers
         answers = saved | dict(given)
         for name in self._required(answers):
             if not answers[name]:
-                raise Unanswered(name, f"is needed. {FIELDS[name].hint}")
+                raise InvalidAnswer(name, f"is needed. {FIELDS[name].hint}")
         changed = [
             name
             for name, answer in answers.items()
@@ -323,12 +324,10 @@ def _is_default(name: str, answer: str) -> bool:
 
 
 def _get(settings: Json, key: str) -> Json:
-    for step in key.split("."):
-        settings = settings.get(step) if isinstance(settings, dict) else None
-    return settings
+    return at(settings, *key.split("."))
 
 
-def _put(settings: dict[str, Json], key: str, value: Json) -> None:
+def _put(settings: Fields, key: str, value: Json) -> None:
     """None takes the key out."""
     table, _, name = key.rpartition(".")
     if table:
@@ -341,14 +340,14 @@ def _put(settings: dict[str, Json], key: str, value: Json) -> None:
         settings[name] = value
 
 
-def _answer(settings: dict[str, Json], field: Field) -> str:
+def _answer(settings: Fields, field: Field) -> str:
     value = _get(settings, field.key)
     if value is None:
         return field.choices[0] if field.choices else ""
     return ", ".join(map(str, value)) if isinstance(value, list) else as_text(value).strip()
 
 
-def _change(settings: dict[str, Json], name: str, answers: Mapping[str, str]) -> None:
+def _change(settings: Fields, name: str, answers: Mapping[str, str]) -> None:
     if name in ("app", "app_kind"):
         for kind in _APP_KINDS:
             _put(settings, f"app.{kind}", None)
@@ -370,7 +369,7 @@ def _command(answers: Mapping[str, str]) -> list[str]:
     try:
         return shlex.split(answers["app"])
     except ValueError as error:
-        raise Unanswered("app", f"is no command line: {error}.") from error
+        raise InvalidAnswer("app", f"is no command line: {error}.") from error
 
 
 def _value(name: str, answer: str) -> Json:
@@ -378,13 +377,13 @@ def _value(name: str, answer: str) -> Json:
         return [path for each in answer.split(",") if (path := each.strip())]
     if name in ("iterations", "max_calls"):
         if not re.fullmatch(r"[0-9]{1,12}|[0-9]{1,3}(,[0-9]{3}){1,3}", answer):
-            raise Unanswered(name, "must be a whole number.")
+            raise InvalidAnswer(name, "must be a whole number.")
         return int(answer.replace(",", ""))
     if name == "max_usd":
         # "2,50" is two and a half in one country, and a slip for 250 in another.
         if not (found := re.fullmatch(r"\$? ?([0-9]{1,9}\.?[0-9]*|\.[0-9]+)", answer)):
-            raise Unanswered(name, "must be an amount such as 5 or 2.50, with no comma.")
+            raise InvalidAnswer(name, "must be an amount such as 5 or 2.50, with no comma.")
         return float(found[1])
     if name == "key_variable" and not (_VARIABLE.fullmatch(answer) or answer in os.environ):
-        raise Unanswered(name, "must be a variable's name, such as MY_API_KEY, and not the key.")
+        raise InvalidAnswer(name, "must be a variable's name, such as MY_API_KEY, and not the key.")
     return answer

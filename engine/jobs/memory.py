@@ -9,7 +9,7 @@ from llmobs_tui.engine.core.buckets import Bucket, Edit, wrong_references
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note, active_note_texts, active_notes
-from llmobs_tui.engine.data.load import content_of
+from llmobs_tui.engine.data.ids import content_of
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.comparison import unit_of
 from llmobs_tui.engine.review.labels import FILE_NAME

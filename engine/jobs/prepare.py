@@ -15,7 +15,7 @@ from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.core.values import as_text, counted, listed
-from llmobs_tui.engine.data.logs.cases import load_cases_or_logs
+from llmobs_tui.engine.data.load import load_cases_or_logs
 from llmobs_tui.engine.data.promptfoo import holds_tests, pulled_in_files
 from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.datadog.calls import CallLog

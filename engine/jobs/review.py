@@ -15,6 +15,7 @@ from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.score import Objective, Unscored
+from llmobs_tui.engine.data.results import Result, ResultsFile
 from llmobs_tui.engine.jobs.census import (
     EVALUATION,
     CensusPlan,
@@ -26,7 +27,6 @@ from llmobs_tui.engine.jobs.census import (
 )
 from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
 from llmobs_tui.engine.review.describer import observation_text
-from llmobs_tui.engine.review.results_file import Result, ResultsFile
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.review.settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.store.folder import RunFolder, list_runs

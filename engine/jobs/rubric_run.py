@@ -130,7 +130,7 @@ def _case_input(conversation: Conversation) -> str:
     The digest tells apart two conversations that differ only in what is cut here.
     """
     whole = as_text([conversation.messages, conversation.error, conversation.expected])
-    opening = shorten(on_one_line(conversation.first_user_words), _OPENING_CHARS)
+    opening = shorten(on_one_line(conversation.first_user_text), _OPENING_CHARS)
     parts = [f"{opening} (#{sha_of(whole)[:12]})", transcript(conversation.messages, _CASE_CHARS)]
     for name, value in (("Error", conversation.error), ("Expected", conversation.expected)):
         if value is not None:

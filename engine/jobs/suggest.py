@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.core.values import Fields
 from llmobs_tui.engine.data.columns import plain_name
 from llmobs_tui.engine.data.logs.format import LogOptions
 from llmobs_tui.engine.data.logs.reading import format_of
@@ -47,13 +47,13 @@ class Suggestions:
     functions: list[str]  # as module:function
 
 
-def look_around(folder: Path) -> Suggestions:
+def scan_folder(folder: Path) -> Suggestions:
     return Suggestions(likely_data_files(folder), likely_logs(folder), likely_functions(folder))
 
 
-def suggest_settings(folder: Path, files: Mapping[str, dict[str, str]]) -> dict[str, Json]:
+def suggest_settings(folder: Path, files: Mapping[str, dict[str, str]]) -> Fields:
     """Values for `render_config`. A data file is suggested only where one alone fits."""
-    values: dict[str, Json] = {"app": {}}
+    values: Fields = {"app": {}}
     if len(files) == 1:
         [(name, columns)] = files.items()
         values |= {"local_dataset_path": name, "data": columns}
@@ -67,7 +67,7 @@ def suggest_settings(folder: Path, files: Mapping[str, dict[str, str]]) -> dict[
     return values
 
 
-def preview(path: Path, rows: int = 5) -> tuple[list[str], list[dict[str, Json]]]:
+def preview(path: Path, rows: int = 5) -> tuple[list[str], list[Fields]]:
     """The columns and the first records of a file. A JSON record may lack some columns."""
     records = [record for _, record in islice(strict(read_records(path)), rows)]
     if not records:
@@ -75,7 +75,7 @@ def preview(path: Path, rows: int = 5) -> tuple[list[str], list[dict[str, Json]]
     return list(dict.fromkeys(name for record in records for name in record)), records
 
 
-def suggest_columns(columns: Sequence[str], records: Sequence[dict[str, Json]]) -> dict[str, str]:
+def suggest_columns(columns: Sequence[str], records: Sequence[Fields]) -> dict[str, str]:
     """`input`, `expected` and `id`, each where a column has one of the usual names for it."""
     by_plain_name = {plain_name(column): column for column in columns}
     likely = {
@@ -85,9 +85,8 @@ def suggest_columns(columns: Sequence[str], records: Sequence[dict[str, Json]]) 
     }
     for column in sorted(filter(_ID_COLUMN.search, columns), key=len):
         ids = [record.get(column) for record in records]
-        if all(isinstance(each, str | int) and each != "" for each in ids) and len(set(ids)) == len(
-            ids
-        ):
+        is_filled = all(isinstance(each, str | int) and each != "" for each in ids)
+        if is_filled and len(set(ids)) == len(ids):
             return likely | {"id": column}
     return likely
 

@@ -18,10 +18,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.core.attachments import prompt_text
 from llmobs_tui.engine.core.conversation import (
     INSTRUCTIONS,
     Message,
+    prompt_text,
     reports_error,
     text_of,
     tool_calls_of,

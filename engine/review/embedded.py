@@ -3,10 +3,15 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from llmobs_tui.engine.core.attachments import prompt_text
 from llmobs_tui.engine.core.buckets import Bucket
 from llmobs_tui.engine.core.case import Failure
-from llmobs_tui.engine.core.conversation import is_chat, messages_of, reports_error, text_of
+from llmobs_tui.engine.core.conversation import (
+    is_chat,
+    messages_of,
+    prompt_text,
+    reports_error,
+    text_of,
+)
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
 from llmobs_tui.engine.models.local.generation import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.meter import Meter

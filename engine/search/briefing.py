@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 
-from llmobs_tui.engine.core.attachments import prompt_text
 from llmobs_tui.engine.core.buckets import Census
 from llmobs_tui.engine.core.case import Failure, sample
-from llmobs_tui.engine.core.conversation import is_chat, text_of
+from llmobs_tui.engine.core.conversation import is_chat, prompt_text, text_of
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.trial import BrokenCase, EarlierAttempt, Trial
 from llmobs_tui.engine.core.values import Json, on_one_line, shorten

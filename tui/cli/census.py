@@ -11,6 +11,8 @@ from llmobs_tui.engine.core.buckets import Census
 from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.values import listed, storable
+from llmobs_tui.engine.data.results import read_results
+from llmobs_tui.engine.evaluation.scorers.text import exact
 from llmobs_tui.engine.jobs.census import (
     CensusPlan,
     Source,
@@ -20,14 +22,13 @@ from llmobs_tui.engine.jobs.census import (
     objective_for,
 )
 from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
-from llmobs_tui.engine.review.results_file import read_results
 from llmobs_tui.engine.review.settings import load_census_settings
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow
-from llmobs_tui.tui.cli.log_options import (
+from llmobs_tui.tui.cli.logs import (
     config_path,
     log_flags,
     log_options,
@@ -143,15 +144,7 @@ def _plan(source: Source, options: dict[str, Any]) -> CensusPlan:
             "A judge passes or fails, so --rubric takes no --pass-at or --direction."
         )
     reading = log_options(options)
-    file = read_results(
-        source.logs,
-        reading.columns,
-        sheet=reading.sheet,
-        key=reading.key,
-        messages=reading.messages,
-        labels=reading.labels,
-        needs_scores=False,
-    )
+    file = read_results(source.logs, reading, exact)
     labels = source.read_labels()
     objective = (
         Objective(True, rubric.pass_at)

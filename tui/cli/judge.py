@@ -21,7 +21,7 @@ from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.download import fetch_for_roles
 from llmobs_tui.tui.cli.follow import follow, show_outcome
-from llmobs_tui.tui.cli.log_options import (
+from llmobs_tui.tui.cli.logs import (
     config_path,
     log_flags,
     log_options,

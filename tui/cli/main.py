@@ -17,7 +17,7 @@ from llmobs_tui.tui.cli.output import Exit, opens_screen, print_json, say
 # Each command's module and function, in the order of a user's way from logs to a gate.
 COMMANDS = {
     "demo": "start:demo",
-    "import": "import_logs:import_logs",
+    "import": "logs:import_logs",
     "review": "review:review",
     "census": "census:census",
     "judge": "judge:judge",

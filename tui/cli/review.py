@@ -14,7 +14,7 @@ from llmobs_tui.engine.core.redaction import protect_named
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.review.review import Review, remember_review, save_as_log
-from llmobs_tui.tui.cli.log_options import (
+from llmobs_tui.tui.cli.logs import (
     log_flags,
     log_options,
     model_flags,

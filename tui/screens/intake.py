@@ -1,30 +1,34 @@
-"""The ways in, and the form that sets up a run."""
+"""The start screen, and the form that sets up a run."""
 
 import asyncio
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import rich.text
+from rich.style import Style
 from textual.app import ComposeResult
-from textual.containers import Horizontal, VerticalScroll
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
-from textual.screen import Screen
+from textual.screen import ModalScreen, Screen
 from textual.widget import Widget
-from textual.widgets import Button, Input, Label, Select
+from textual.widgets import Button, DirectoryTree, Input, Label, Select
+from textual.widgets.directory_tree import DirEntry
+from textual.widgets.tree import TreeNode
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import listed
-from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, Sample, Unanswered
+from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, InvalidAnswer, Sample
 from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.suggest import Suggestions, look_around
+from llmobs_tui.engine.jobs.suggest import Suggestions, scan_folder
 from llmobs_tui.engine.review.review import Review, remember_review
-from llmobs_tui.tui.dialogs.file_picker import FilePicker
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.screens.review import ReviewScreen
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
-from llmobs_tui.tui.text.content import MUTED, failure, fit, line, stacked
+from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, safe_text, stacked
 from llmobs_tui.tui.text.panel import Text, act, entitle, load
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.text.shortcuts import key
@@ -32,30 +36,31 @@ from llmobs_tui.tui.text.shortcuts import key
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4
 _COLUMN_FIELDS = [name for name, field in FIELDS.items() if field.choices == ()]
 _NO_SAMPLE = Sample([], [], {})
+_HIDDEN_FOLDERS = {"__pycache__", "node_modules", "venv"}
 
 
 @dataclass(frozen=True)
-class Way:
+class StartOption:
     name: str
     title: str
     about: str
     found: str
 
 
-class WayList(RowList[Way]):
+class StartOptions(RowList[StartOption]):
     HELP = """Each step is useful alone. Nothing is written or spent until you have seen what it
     would do. To see a whole run first, with no key, quit and type `llmobs-tui demo`."""
 
-    def identity(self, row: Way) -> str:
+    def identity(self, row: StartOption) -> str:
         return row.name
 
-    def draw(self, row: Way, width: int) -> Content:
+    def draw(self, row: StartOption, width: int) -> Content:
         title = Content.styled(row.title, "bold $primary")
         return Content("\n").join([title, Content(row.about), line(row.found, MUTED)])
 
 
 class StartScreen(Screen[RunSession | None]):
-    """Answers with a run that is ready to be driven."""
+    """Returns a run that is ready to start."""
 
     BINDINGS = [
         key("escape", "dismiss", "runs", "Go to the list of runs."),
@@ -65,33 +70,33 @@ class StartScreen(Screen[RunSession | None]):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
-        self._ways = WayList()
-        self._ways.row_height = 4
+        self._options = StartOptions()
+        self._options.row_height = 4
 
     def compose(self) -> ComposeResult:
         yield TitleBar(line(self._folder.name))
-        yield self._ways
+        yield self._options
         yield KeyBar()
 
     def on_mount(self) -> None:
-        entitle(self._ways, "Where do you want to start?", "`llmobs-tui demo` needs no key")
-        self._looking = asyncio.ensure_future(asyncio.to_thread(look_around, self._folder))
-        self._ways.show(_ways(None))
+        entitle(self._options, "Where do you want to start?", "`llmobs-tui demo` needs no key")
+        self._looking = asyncio.ensure_future(asyncio.to_thread(scan_folder, self._folder))
+        self._options.show(_start_options(None))
         load(self, self._show_findings)
 
     async def _show_findings(self) -> None:
-        self._ways.show(_ways(await asyncio.shield(self._looking)))
+        self._options.show(_start_options(await asyncio.shield(self._looking)))
 
     def on_row_list_chosen(self) -> None:
-        if way := self._ways.current:
-            act(self, self._take(way))
+        if option := self._options.current:
+            act(self, self._start(option))
 
-    async def _take(self, way: Way) -> None:
+    async def _start(self, option: StartOption) -> None:
         found = await asyncio.shield(self._looking)
-        if way.name == "review":
+        if option.name == "review":
             await self._review(found.logs)
             return
-        form = Form.of(self._folder, found, searches=way.name == "improve")
+        form = Form.of(self._folder, found, searches=option.name == "improve")
         if session := await self.app.push_screen_wait(IntakeScreen(form)):
             self.dismiss(session)
 
@@ -116,15 +121,19 @@ async def show_review(widget: Widget, review: Review, folder: Path) -> None:
         remember_review(review, folder)
 
 
-def _ways(found: Suggestions | None) -> list[Way]:
+def _start_options(found: Suggestions | None) -> list[StartOption]:
     logs = app = "Looking through this folder…"
     if found:
         logs = _found({"logs": found.logs})
         app = _found({"cases": list(found.data_files), "functions": found.functions})
     return [
-        Way("review", "Review logs", "Read conversations and label them. Needs no model.", logs),
-        Way("score", "Score the app", "Call it once on each case, and see which ones fail.", app),
-        Way(
+        StartOption(
+            "review", "Review logs", "Read conversations and label them. Needs no model.", logs
+        ),
+        StartOption(
+            "score", "Score the app", "Call it once on each case, and see which ones fail.", app
+        ),
+        StartOption(
             "improve",
             "Improve the app",
             "Try changes one by one, and test the best on cases that none saw.",
@@ -153,8 +162,8 @@ class IntakeScreen(Screen[RunSession | None]):
             )
             for name, step in (("up", -1), ("down", 1))
         ),
-        key("left", "turn(-1)", "previous choice", "Take the choice before.", show=False),
-        key("right", "turn(1)", "next choice", "Take the next choice."),
+        key("left", "cycle(-1)", "previous choice", "Take the choice before.", show=False),
+        key("right", "cycle(1)", "next choice", "Take the next choice."),
         key("escape", "leave", "back", "Leave the form."),
     ]
 
@@ -164,7 +173,7 @@ class IntakeScreen(Screen[RunSession | None]):
         self._fields: dict[str, Any] = {}  # each an Input or a Select
         self._choices: dict[str, list[str]] = {}
         self._sample = _NO_SAMPLE
-        self._problem: Unanswered | None = None
+        self._problem: InvalidAnswer | None = None
         self._preview, self._hint = Text(id="preview"), Text(id="hint")
 
     def compose(self) -> ComposeResult:
@@ -189,7 +198,7 @@ class IntakeScreen(Screen[RunSession | None]):
         if field.choices is None:
             self._fields[name] = Input(answer, field.example, id=name, compact=True)
         else:
-            choices = self._choices[name] = _with(list(field.choices), answer)
+            choices = self._choices[name] = _including(list(field.choices), answer)
             self._fields[name] = Select(
                 [(line(choice), choice) for choice in choices],
                 prompt="none",
@@ -210,7 +219,7 @@ class IntakeScreen(Screen[RunSession | None]):
         return {
             "browse": self._can_browse(self._focused_field),
             "move": not any(select.expanded for select in self.query(Select)),
-            "turn": bool(self._choices.get(self._focused_field)),
+            "cycle": bool(self._choices.get(self._focused_field)),
         }.get(action, True)
 
     def on_descendant_focus(self) -> None:
@@ -241,7 +250,7 @@ class IntakeScreen(Screen[RunSession | None]):
         else:
             self.focus_previous()
 
-    def action_turn(self, step: int) -> None:
+    def action_cycle(self, step: int) -> None:
         select, choices = self._fields[self._focused_field], self._choices[self._focused_field]
         if self._focused_field in _COLUMN_FIELDS:
             choices = [*choices, ""]
@@ -258,7 +267,7 @@ class IntakeScreen(Screen[RunSession | None]):
 
         try:
             text = self._form.config_text(self._answers())
-        except Unanswered as problem:
+        except InvalidAnswer as problem:
             self._problem = problem
             self._fields[problem.field].focus()
             self._show_hint()
@@ -299,7 +308,7 @@ class IntakeScreen(Screen[RunSession | None]):
             return
         try:
             self._form.config_text(self._answers())
-        except Unanswered as problem:
+        except InvalidAnswer as problem:
             self._problem = problem if problem.field == self._problem.field else None
         else:
             self._problem = None
@@ -337,7 +346,7 @@ class IntakeScreen(Screen[RunSession | None]):
             return
         for role in _COLUMN_FIELDS:
             likely = self._sample.likely.get(role, "")
-            choices = self._choices[role] = _with(self._sample.columns, likely)
+            choices = self._choices[role] = _including(self._sample.columns, likely)
             self._fields[role].set_options((line(column), column) for column in choices)
             self._fields[role].value = likely or Select.NULL
         self._preview.show(self._table())
@@ -359,6 +368,55 @@ class IntakeScreen(Screen[RunSession | None]):
         return stacked(Content("  ").join(map(fit, row, widths)) for row in rows)
 
 
-def _with(choices: list[str], answer: str) -> list[str]:
+def _including(choices: list[str], answer: str) -> list[str]:
     """A saved answer stays on offer, even one that the form could not have made."""
     return choices if not answer or answer in choices else [*choices, answer]
+
+
+class _Files(DirectoryTree):
+    BINDINGS = [
+        key("k", "cursor_up", "up", "Go up a row."),
+        key("j", "cursor_down", "down", "Go down a row."),
+    ]
+
+    def __init__(self, folder: Path, suffixes: Collection[str]) -> None:
+        super().__init__(folder)
+        self._suffixes = suffixes
+        self.show_root = False
+
+    def on_tree_node_expanded(self) -> None:
+        self.cursor_line = max(self.cursor_line, 0)
+
+    def filter_paths(self, paths: Iterable[Path]) -> Iterable[Path]:
+        shown = (path for path in paths if path.name[0] != "." and path.name not in _HIDDEN_FOLDERS)
+        return [
+            p
+            for p in shown
+            if not self._suffixes or p.is_dir() or p.suffix.lower() in self._suffixes
+        ]
+
+    def render_label(
+        self, node: TreeNode[DirEntry], base_style: Style, style: Style
+    ) -> rich.text.Text:
+        sign = ("▾ " if node.is_expanded else "▸ ") if node.allow_expand else "  "
+        label = safe_text(node.data.path.name if node.data else "", one_line=True)
+        label.stylize(style)
+        return rich.text.Text(sign, base_style) + label
+
+
+class FilePicker(ModalScreen[str | None]):
+    """Returns a path relative to the folder."""
+
+    BINDINGS = [key("escape", "dismiss", "cancel", "Close this, and choose nothing.")]
+
+    def __init__(self, title: str, folder: Path, suffixes: Collection[str] = ()) -> None:
+        super().__init__()
+        self._title, self._folder, self._suffixes = title, folder.resolve(), suffixes
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog -large") as box:
+            entitle(box, self._title, keys(("enter", "choose"), ("esc", "cancel")))
+            yield _Files(self._folder, self._suffixes)
+
+    def on_directory_tree_file_selected(self, event: DirectoryTree.FileSelected) -> None:
+        self.dismiss(event.path.relative_to(self._folder).as_posix())

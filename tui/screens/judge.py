@@ -51,7 +51,7 @@ class JudgedList(RowList[str]):
         assert self.check is not None
         passes = self.check.verdicts.get(row)
         said = ("–", MUTED) if passes is None else ("✓", GOOD) if passes else ("✗", BAD)
-        words = line(self.check.conversation(row).first_user_words)
+        words = line(self.check.conversation(row).first_user_text)
         return Content.assemble(label_mark(self.check.labels.get(row)), " ", said, " ", words)
 
     def state_of(self, row: str) -> Hashable:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from hashlib import sha256
 
-from llmobs_tui.engine.core.messages import at, first_of, has_known_role, payload, words
-from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.core.messages import at, first_of, has_known_role, payload, to_str
+from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import Cells, id_text, lookup_optional
 from llmobs_tui.engine.data.logs.format import Context, LogFormat
 from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, error_text
@@ -20,7 +20,7 @@ _OF_A_MESSAGE = (
 _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-def _is_call(record: dict[str, Json]) -> bool:
+def _is_call(record: Fields) -> bool:
     if "custom_id" in record and ("result" in record or {"response", "error"} <= record.keys()):
         return "messages" not in record and "input" not in record
     if not any(name in record for name in _REQUESTS):
@@ -31,17 +31,17 @@ def _is_call(record: dict[str, Json]) -> bool:
     )
 
 
-def _is_lone_message(record: dict[str, Json]) -> bool:
+def _is_lone_message(record: Fields) -> bool:
     is_row = "call_id" not in record and record.keys() & {"messages", "input", "output"}
     return not is_row and has_known_role(record)
 
 
-def _request(record: dict[str, Json]) -> Json:
+def _request(record: Fields) -> Json:
     request = payload(first_of(record, *_REQUESTS)) or (record if "messages" in record else None)
     return payload(at(request, "body")) or request
 
 
-def _response(record: dict[str, Json]) -> Json:
+def _response(record: Fields) -> Json:
     response = payload(first_of(record, *_RESPONSES))
     return payload(at(response, "body")) or at(response, "message") or response
 
@@ -50,7 +50,7 @@ def _is_response(value: Json) -> bool:
     return isinstance(value, dict) and ("choices" in value or value.get("type") == "message")
 
 
-def _read_call(record: dict[str, Json], context: Context) -> Iterator[Span]:
+def _read_call(record: Fields, context: Context) -> Iterator[Span]:
     """Each call is a trace of its own. The spool joins those that go on from one another."""
     tried = context.options.tried
     request, response = _request(record), _response(record)
@@ -64,19 +64,19 @@ def _read_call(record: dict[str, Json], context: Context) -> Iterator[Span]:
     span = Span(name, name, kind="llm", input=request, error=error)
     span.output = None if error else response
     span.session = name if "custom_id" in record else _session(record)
-    span.call_id = words(at(response, "id"))
-    span.follows = words(at(request, "previous_response_id"))
-    span.model = words(at(response, "model") or at(request, "model"))
+    span.call_id = to_str(at(response, "id"))
+    span.follows = to_str(at(request, "previous_response_id"))
+    span.model = to_str(at(response, "model") or at(request, "model"))
     span.usage = _usage(at(response, "usage"))
     taken = {*_REQUESTS, *_RESPONSES, "messages", "system", "id", "error", *tried["score"]}
     span.metadata = {key: value for key, value in record.items() if key not in taken}
     if (score := _cell(record, tried["score"])) is not None:
-        reason = words(_cell(record, tried["justification"]))
+        reason = to_str(_cell(record, tried["justification"]))
         span.scores = [SourceScore(tried["score"][0], score, reason)]
     yield span
 
 
-def _read_message(record: dict[str, Json], context: Context) -> Iterator[Span]:
+def _read_message(record: Fields, context: Context) -> Iterator[Span]:
     """With no column that names its conversation, the whole file is one."""
     tried = context.options.tried
     name = _session(record) or context.file.name
@@ -94,17 +94,17 @@ def _read_message(record: dict[str, Json], context: Context) -> Iterator[Span]:
     yield span
 
 
-def _cell(record: dict[str, Json], columns: list[str]) -> Json:
+def _cell(record: Fields, columns: list[str]) -> Json:
     cells = (lookup_optional(record, column) for column in columns)
     return next((cell for cell in cells if cell is not None), None)
 
 
-def _session(record: dict[str, Json]) -> str:
+def _session(record: Fields) -> str:
     names = (id_text(lookup_optional(record, column)) for column in CONVERSATION_IDS)
     return next(filter(None, names), "")
 
 
-def _failure(record: dict[str, Json], response: Json) -> str | None:
+def _failure(record: Fields, response: Json) -> str | None:
     if error := at(response, "error"):
         return error_text(at(error, "error") or error)
     outcome = at(record, "result", "type")

@@ -10,20 +10,12 @@ import msgpack
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
 from llmobs_tui.engine.core.json_input import Place, as_json, opened_bytes
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.core.messages import at, chat_messages, first_of, objects, words
+from llmobs_tui.engine.core.messages import at, chat_messages, first_of, objects, to_str
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs import spans as joining
-from llmobs_tui.engine.data.logs.format import (
-    Context,
-    LogFormat,
-)
+from llmobs_tui.engine.data.logs.format import Context, LogFormat
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
-from llmobs_tui.engine.data.records import (
-    FileRecord,
-    Skip,
-    first_bytes,
-    log_records,
-)
+from llmobs_tui.engine.data.records import FileRecord, Skip, first_bytes, log_records
 
 _IGNORED_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
 _VALUES = ("score_value", "boolean_value", "categorical_value", "json_value")
@@ -34,36 +26,36 @@ _MSGPACK = re.compile(rb"(?:[\x90-\x9f]|\xdc..|\xdd....){1,3}[\x80-\x8f\xde\xdf]
 def _span_of(event: Fields) -> Span:
     """From a span as ddtrace sends it, or as the API gives it back. Raises ValueError."""
     meta = event["meta"] if isinstance(event.get("meta"), dict) else event
-    kind = words(at(meta, "span", "kind") or first_of(meta, "span.kind", "span_kind", "kind"))
+    kind = to_str(at(meta, "span", "kind") or first_of(meta, "span.kind", "span_kind", "kind"))
     span = Span(
-        words(event.get("trace_id")),
-        words(event.get("span_id")),
-        words(event.get("parent_id")),
-        name=words(event.get("name")),
+        to_str(event.get("trace_id")),
+        to_str(event.get("span_id")),
+        to_str(event.get("parent_id")),
+        name=to_str(event.get("name")),
         start=nanoseconds(event.get("start_ns")),
         input=_side(meta.get("input"), "user"),
         output=_side(meta.get("output"), "assistant"),
-        model=words(meta.get("model_name") or at(meta, "metadata", "model_name")),
+        model=to_str(meta.get("model_name") or at(meta, "metadata", "model_name")),
     )
     if kind == "llm":
         span.kind = "llm"
     elif kind == "tool":
-        span.kind, span.call_id = "tool", words(at(meta, "metadata", "tool_id"))
+        span.kind, span.call_id = "tool", to_str(at(meta, "metadata", "tool_id"))
     else:
         span.kind = "step" if kind in ("embedding", "retrieval") else "wrapper"
     span.end = span.start and span.start + nanoseconds(event.get("duration"))
     if event.get("status") == "error":
         cause = at(meta, "error", "message") or meta.get("error.message")
-        span.error = words(cause or at(meta, "error", "type") or "The span failed.")
+        span.error = to_str(cause or at(meta, "error", "type") or "The span failed.")
     tags = _tags(event.get("tags"))
-    span.session = words(event.get("session_id") or tags.get("session_id"))
+    span.session = to_str(event.get("session_id") or tags.get("session_id"))
     span.metadata = {name: tag for name, tag in tags.items() if tag and name not in _IGNORED_TAGS}
     span.usage = usage_of(
         *(at(event, "metrics", name) for name in ("input_tokens", "output_tokens"))
     )
     if isinstance(evaluations := event.get("evaluation"), dict):
         span.scores = [
-            SourceScore(label, at(each, "value"), words(at(each, "reasoning")))
+            SourceScore(label, at(each, "value"), to_str(at(each, "reasoning")))
             for label, each in evaluations.items()
         ]
     return span
@@ -76,9 +68,9 @@ def _side(side: Json, role: str) -> Json:
     return at(side, "value")
 
 
-def _tags(tags: Json) -> dict[str, Json]:
+def _tags(tags: Json) -> Fields:
     if isinstance(tags, list):
-        return {name: value for name, _, value in (words(tag).partition(":") for tag in tags)}
+        return {name: value for name, _, value in (to_str(tag).partition(":") for tag in tags)}
     return tags if isinstance(tags, dict) else {}
 
 
@@ -144,7 +136,7 @@ def _last_content(messages: list[Message], role: str) -> Json:
     return (spoken[-1] or "") if spoken else None
 
 
-def _recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: Fields) -> bool:
     if record.get("event_type") == "span" or isinstance(_body(record).get("spans"), list):
         return "event_type" in record or "data" in record
     if "data" in record:
@@ -154,7 +146,7 @@ def _recognises(record: dict[str, Json]) -> bool:
     return "span_id" in span and ("start_ns" in span or "span_kind" in span or is_apm)
 
 
-def _read(record: dict[str, Json], context: Context) -> Iterator[Span | SourceScore]:
+def _read(record: Fields, context: Context) -> Iterator[Span | SourceScore]:
     body = _body(record)
     if "span_id" in body:
         yield _span_of(body) if "start" not in body else _inside_apm(body)
@@ -164,12 +156,12 @@ def _read(record: dict[str, Json], context: Context) -> Iterator[Span | SourceSc
     yield from map(_score, objects(body.get("metrics"), "metrics"))
 
 
-def _body(record: dict[str, Json]) -> dict[str, Json]:
+def _body(record: Fields) -> Fields:
     body = at(record, "data", "attributes") or record.get("attributes")
     return body if isinstance(body, dict) else record
 
 
-def _inside_apm(outer: dict[str, Json]) -> Span:
+def _inside_apm(outer: Fields) -> Span:
     inner = at(outer, "meta_struct", "_llmobs")
     if not isinstance(inner, dict):
         return Span("", "", kind="step")  # a query or a request, which APM traces too
@@ -177,20 +169,20 @@ def _inside_apm(outer: dict[str, Json]) -> Span:
     event = {name: outer.get(name) for name in ("trace_id", "span_id", "name", "duration")}
     span = _span_of(event | {"start_ns": outer["start"], "status": status, "meta": {}} | inner)
     if span.error and not at(inner, "meta", "error"):
-        span.error = words(at(outer, "meta", "error.message")) or span.error
+        span.error = to_str(at(outer, "meta", "error.message")) or span.error
     return span
 
 
-def _score(metric: dict[str, Json]) -> SourceScore:
+def _score(metric: Fields) -> SourceScore:
     target, tag = at(metric, "join_on", "span") or metric, at(metric, "join_on", "tag")
     session = at(tag, "value") if at(tag, "key") == "session_id" else metric.get("session_id")
     return SourceScore(
-        words(metric.get("label")),
+        to_str(metric.get("label")),
         first_of(metric, *_VALUES),
-        words(metric.get("reasoning")),
-        words(at(target, "trace_id")),
-        words(at(target, "span_id")),
-        words(session),
+        to_str(metric.get("reasoning")),
+        to_str(at(target, "trace_id")),
+        to_str(at(target, "span_id")),
+        to_str(session),
     )
 
 

@@ -16,26 +16,16 @@ from llmobs_tui.engine.core.messages import (
     chat_messages,
     mapping,
     objects,
-    said,
+    text_message,
+    to_str,
     without_nulls,
-    words,
 )
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import id_text
-from llmobs_tui.engine.data.logs.format import (
-    Context,
-    Found,
-    LogFormat,
-    each_conversation,
-)
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_conversation
 from llmobs_tui.engine.data.logs.rows import error_text
 from llmobs_tui.engine.data.logs.spans import SourceScore, usage_of, with_scores
-from llmobs_tui.engine.data.records import (
-    FileRecord,
-    Skip,
-    json_fault,
-    kind_of,
-)
+from llmobs_tui.engine.data.records import FileRecord, Skip, json_fault, kind_of
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _ATTACHMENT = "attachment://"
@@ -59,17 +49,17 @@ def _read(log: Fields, context: Context) -> Iterator[Found]:
     return each_conversation(samples, lambda sample: _conversation(sample, log["eval"], score))
 
 
-def _conversation(
-    sample: dict[str, Json], about: dict[str, Json], score: str | None
-) -> Conversation:
+def _conversation(sample: Fields, about: Fields, score: str | None) -> Conversation:
     error = error_text(sample.get("error"))
     given = _attached(sample.get("messages") or sample.get("input"), sample.get("attachments"))
-    messages = chat_messages(given) if isinstance(given, list) else [said("user", words(given))]
+    messages = (
+        chat_messages(given) if isinstance(given, list) else [text_message("user", to_str(given))]
+    )
     # An agent can submit its answer by a tool. After an error, the output is an earlier step's.
-    answer = words(at(sample, "output", "completion"))
+    answer = to_str(at(sample, "output", "completion"))
     spoken = [text_of(message) for message in messages if message["role"] == "assistant"]
     if answer and not (error or ends_in_answer(messages) or spoken[-1:] == [answer]):
-        messages.append(said("assistant", answer))
+        messages.append(text_message("assistant", answer))
     name, epoch = id_text(sample.get("id")), sample.get("epoch", 1)
     metadata = mapping(sample.get("metadata")) | without_nulls(
         task=about.get("task"),
@@ -95,14 +85,14 @@ def _conversation(
     )
     scores = list(_scores(mapping(sample.get("scores"))))
     # The first scorer is the one that Inspect itself shows, and the same for every sample.
-    listed = [words(each.get("name")) for each in objects(about.get("scorers"), "scorers")]
+    listed = [to_str(each.get("name")) for each in objects(about.get("scorers"), "scorers")]
     first = next(iter(listed or [each.name for each in scores]), "")
     return with_scores(conversation, scores, score or first)
 
 
-def _scores(scores: dict[str, Json]) -> Iterator[SourceScore]:
+def _scores(scores: Fields) -> Iterator[SourceScore]:
     for scorer, score in scores.items():
-        value, reason = at(score, "value"), words(at(score, "explanation"))
+        value, reason = at(score, "value"), to_str(at(score, "explanation"))
         parts = value if isinstance(value, dict) else {"": value}
         for part, each in parts.items():
             grade = _GRADES.get(each, each) if isinstance(each, str) else each
@@ -154,7 +144,7 @@ def _samples(path: Path, header_name: str) -> Iterator[FileRecord | Skip]:
                 yield FileRecord(place, {"version": 2, "eval": about, "samples": [sample]})
 
 
-def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> dict[str, Json]:
+def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Fields:
     """Never unpacks more than the size that the archive states."""
     if member.file_size > MAX_ROW_BYTES:
         raise ValueError(ROW_TOO_LONG)

@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from llmobs_tui.engine.core.messages import at, first_of, objects, payload, words
-from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.core.messages import at, first_of, objects, payload, to_str
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import plain_name
-from llmobs_tui.engine.data.logs.format import (
-    Context,
-    LogFormat,
-)
+from llmobs_tui.engine.data.logs.format import Context, LogFormat
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
 
 _WRAPPERS = ("SPAN", "AGENT", "CHAIN")
@@ -22,7 +19,7 @@ _KEPT = {"userid": "user_id", "environment": "environment", "release": "release"
 _plain = lru_cache(maxsize=1024)(plain_name)
 
 
-def _recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: Fields) -> bool:
     if isinstance(record.get("observations"), list):
         return any(name in record for name in ("trace", "scores", "timestamp")) or any(
             _is_observation(each) for each in record["observations"][:1] if isinstance(each, dict)
@@ -32,25 +29,25 @@ def _recognises(record: dict[str, Json]) -> bool:
     return _is_observation(record) or _is_score(record) or _is_trace(record)
 
 
-def _has_trace_id(record: dict[str, Json]) -> bool:
+def _has_trace_id(record: Fields) -> bool:
     return "traceId" in record or "trace_id" in record
 
 
-def _is_observation(record: dict[str, Json]) -> bool:
+def _is_observation(record: Fields) -> bool:
     return _has_trace_id(record) and record.get("type") in _TYPES + _TYPES_BESIDE
 
 
-def _is_score(record: dict[str, Json]) -> bool:
+def _is_score(record: Fields) -> bool:
     is_typed = any(name in record for name in ("dataType", "data_type", "source", "comment"))
     return _has_trace_id(record) and "name" in record and "value" in record and is_typed
 
 
-def _is_trace(record: dict[str, Json]) -> bool:
+def _is_trace(record: Fields) -> bool:
     is_langfuse = any(name in record for name in ("bookmarked", "htmlPath", "project_id"))
     return is_langfuse and {"id", "timestamp", "name"} <= record.keys()
 
 
-def _read(record: dict[str, Json], context: Context) -> Iterator[Span | SourceScore]:
+def _read(record: Fields, context: Context) -> Iterator[Span | SourceScore]:
     if _is_observation(record):
         yield _observation(record, "")
         return
@@ -58,7 +55,7 @@ def _read(record: dict[str, Json], context: Context) -> Iterator[Span | SourceSc
         yield _score(record, "")
         return
     trace = record["trace"] if isinstance(record.get("trace"), dict) else record
-    trace_id = words(trace.get("id"))
+    trace_id = to_str(trace.get("id"))
     if trace_id:
         yield replace(_trace(_fields(trace)), scores=_score_columns(trace))
     listed = record.get("observations") or trace.get("observations")
@@ -75,15 +72,15 @@ def _less_ids(items: Json) -> Json:
     )
 
 
-def _fields(record: dict[str, Json]) -> dict[str, Json]:
+def _fields(record: Fields) -> Fields:
     """The exports spell the same names in two ways, and a table has blank cells."""
     return {
         _plain(name): value for name, value in record.items() if value not in (None, "", "null")
     }
 
 
-def _trace(fields: dict[str, Json]) -> Span:
-    trace_id = words(fields.get("id"))
+def _trace(fields: Fields) -> Span:
+    trace_id = to_str(fields.get("id"))
     span = _span(fields, trace_id, f"trace {trace_id}")
     span.kind, span.start = "wrapper", _time(fields.get("timestamp"))
     if isinstance(metadata := payload(fields.get("metadata")), dict):
@@ -91,16 +88,16 @@ def _trace(fields: dict[str, Json]) -> Span:
     return span
 
 
-def _observation(record: dict[str, Json], trace_id: str) -> Span:
+def _observation(record: Fields, trace_id: str) -> Span:
     fields = _fields(record)
-    span = _span(fields, words(fields.get("traceid")) or trace_id, words(fields.get("id")))
+    span = _span(fields, to_str(fields.get("traceid")) or trace_id, to_str(fields.get("id")))
     span.scores = _score_columns(record)
-    span.parent = words(fields.get("parentobservationid"))
+    span.parent = to_str(fields.get("parentobservationid"))
     span.start, span.end = _time(fields.get("starttime")), _time(fields.get("endtime"))
     if fields.get("level") == "ERROR":
-        span.error = words(fields.get("statusmessage")) or "The observation failed."
+        span.error = to_str(fields.get("statusmessage")) or "The observation failed."
     if fields.get("type") == "GENERATION":
-        span.kind, span.model = "llm", words(first_of(fields, "model", "providedmodelname"))
+        span.kind, span.model = "llm", to_str(first_of(fields, "model", "providedmodelname"))
         usage = payload(first_of(fields, "usagedetails", "usage"))
         span.usage = usage_of(
             first_of(usage, "input", "input_tokens", "prompt_tokens") or fields.get("inputusage"),
@@ -115,10 +112,10 @@ def _observation(record: dict[str, Json], trace_id: str) -> Span:
     return span
 
 
-def _score_columns(record: dict[str, Json]) -> list[SourceScore]:
+def _score_columns(record: Fields) -> list[SourceScore]:
     """A table's export has a column for each score, which holds the list of its values."""
     cells = {name: cell for name, cell in record.items() if name not in _PAYLOADS}
-    lists = {name: payload(cell) for name, cell in cells.items() if words(cell).startswith("[")}
+    lists = {name: payload(cell) for name, cell in cells.items() if to_str(cell).startswith("[")}
     return [
         SourceScore(name, values[-1])
         for name, values in lists.items()
@@ -126,14 +123,14 @@ def _score_columns(record: dict[str, Json]) -> list[SourceScore]:
     ]
 
 
-def _span(fields: dict[str, Json], trace_id: str, span_id: str) -> Span:
+def _span(fields: Fields, trace_id: str, span_id: str) -> Span:
     return Span(
         trace_id,
         span_id,
-        name=words(fields.get("name")),
+        name=to_str(fields.get("name")),
         input=fields.get("input"),
         output=fields.get("output"),
-        session=words(fields.get("sessionid")),
+        session=to_str(fields.get("sessionid")),
         metadata={kept: payload(fields[name]) for name, kept in _KEPT.items() if fields.get(name)},
     )
 
@@ -142,17 +139,17 @@ def _time(time: Json) -> int:
     return nanoseconds(payload(time))  # a CSV export puts a time in quotes twice
 
 
-def _score(record: dict[str, Json], trace_id: str) -> SourceScore:
+def _score(record: Fields, trace_id: str) -> SourceScore:
     fields = _fields(record)
     # A category that is mapped to no number has the value 0.
     is_text = fields.get("datatype") in ("CATEGORICAL", "TEXT", "CORRECTION")
     return SourceScore(
-        words(fields.get("name")),
+        to_str(fields.get("name")),
         first_of(fields, *(("stringvalue", "value") if is_text else ("value", "stringvalue"))),
-        words(fields.get("comment")),
-        words(fields.get("traceid")) or trace_id,
-        words(fields.get("observationid")),
-        words(fields.get("sessionid")),
+        to_str(fields.get("comment")),
+        to_str(fields.get("traceid")) or trace_id,
+        to_str(fields.get("observationid")),
+        to_str(fields.get("sessionid")),
     )
 
 

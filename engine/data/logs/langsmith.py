@@ -5,12 +5,9 @@ import warnings
 from collections.abc import Iterator
 
 from llmobs_tui.engine.core.json_input import as_json
-from llmobs_tui.engine.core.messages import at, first_of, objects, payload, words
-from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.data.logs.format import (
-    Context,
-    LogFormat,
-)
+from llmobs_tui.engine.core.messages import at, first_of, objects, payload, to_str
+from llmobs_tui.engine.core.values import Fields, Json
+from llmobs_tui.engine.data.logs.format import Context, LogFormat
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
 
 _UPLOADS = ("post", "patch")
@@ -19,7 +16,7 @@ _THREADS = ("thread_id", "session_id", "conversation_id")  # a run's own `sessio
 _LONGEST_REPR = 100_000
 
 
-def _recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: Fields) -> bool:
     return _is_run(record) or any(map(_is_run, _uploaded(record)))
 
 
@@ -31,7 +28,7 @@ def _is_run(record: Json) -> bool:
     return "dotted_order" in record or (is_linked and ("run_type" in record or is_patch))
 
 
-def _uploaded(record: dict[str, Json]) -> list[Json]:
+def _uploaded(record: Fields) -> list[Json]:
     names: tuple[str, ...] = _UPLOADS
     if any(isinstance(value, str) and value.lower() in _UPLOADS for value in record.values()):
         names += _ENVELOPES
@@ -39,7 +36,7 @@ def _uploaded(record: dict[str, Json]) -> list[Json]:
     return [run for group in groups for run in (group if isinstance(group, list) else [group])]
 
 
-def _read(record: dict[str, Json], context: Context) -> Iterator[Span]:
+def _read(record: Fields, context: Context) -> Iterator[Span]:
     waiting = [record] if _is_run(record) else objects(_uploaded(record), "runs")[::-1]
     while waiting:
         run = waiting.pop()
@@ -47,28 +44,28 @@ def _read(record: dict[str, Json], context: Context) -> Iterator[Span]:
         waiting += objects(run.get("child_runs") or None, "child_runs")[::-1]
 
 
-def _span(run: dict[str, Json]) -> Span:
+def _span(run: Fields) -> Span:
     metadata = at(payload(run.get("extra")), "metadata") or payload(run.get("custom_metadata"))
     metadata = metadata if isinstance(metadata, dict) else {}
     # Each step of it is a run's start, "Z" and its id, from the root down.
-    order = [step.partition("Z") for step in words(run.get("dotted_order")).split(".")]
+    order = [step.partition("Z") for step in to_str(run.get("dotted_order")).split(".")]
     started = order[-1][0]
     span = Span(
-        words(run.get("trace_id")) or order[0][2],
-        words(first_of(run, "id", "run_id")),
-        words(run.get("parent_run_id")),
-        name=words(run.get("name")),
+        to_str(run.get("trace_id")) or order[0][2],
+        to_str(first_of(run, "id", "run_id")),
+        to_str(run.get("parent_run_id")),
+        name=to_str(run.get("name")),
         start=nanoseconds(f"{started[:15]}.{started[15:]}") or nanoseconds(run.get("start_time")),
         end=nanoseconds(run.get("end_time")) if isinstance(run.get("end_time"), str) else 0,
         input=payload(run.get("inputs")),
         output=payload(run.get("outputs")),
-        error=words(run.get("error")).split("Traceback (most")[0].strip() or None,
-        session=words(first_of(metadata, *_THREADS) or run.get("thread_id")),
-        model=words(metadata.get("ls_model_name")),
+        error=to_str(run.get("error")).split("Traceback (most")[0].strip() or None,
+        session=to_str(first_of(metadata, *_THREADS) or run.get("thread_id")),
+        model=to_str(metadata.get("ls_model_name")),
         metadata={k: v for k, v in metadata.items() if not k.startswith(("ls_", "langgraph_"))},
     )
     if span.error is None and (run.get("error") or run.get("status") == "error"):
-        span.error = words(run.get("error")) or "The run failed."
+        span.error = to_str(run.get("error")) or "The run failed."
     if tags := payload(run.get("tags")):
         span.metadata["tags"] = tags
     counts = run.get("token_usage") or run

@@ -2,19 +2,9 @@
 
 from collections.abc import Iterator
 
-from llmobs_tui.engine.core.messages import (
-    at,
-    first_of,
-    objects,
-    payload,
-    request_messages,
-    words,
-)
-from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.data.logs.format import (
-    Context,
-    LogFormat,
-)
+from llmobs_tui.engine.core.messages import at, first_of, objects, payload, request_messages, to_str
+from llmobs_tui.engine.core.values import Fields, Json
+from llmobs_tui.engine.data.logs.format import Context, LogFormat
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
 
 _KINDS = (
@@ -51,7 +41,7 @@ _WRAPPING = ("message", "message_content", "tool_call")  # steps of a flat name 
 _MOST_STEPS = 12
 
 
-def _recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: Fields) -> bool:
     if "resourceSpans" in record or "resource_spans" in record:
         return True
     return "attributes" in record and bool(
@@ -59,7 +49,7 @@ def _recognises(record: dict[str, Json]) -> bool:
     )
 
 
-def _read(record: dict[str, Json], context: Context) -> Iterator[Span]:
+def _read(record: Fields, context: Context) -> Iterator[Span]:
     if "attributes" in record:
         yield _span(record, {})  # as the SDK's console exporter writes it
     for resource in objects(first_of(record, "resourceSpans", "resource_spans"), "resourceSpans"):
@@ -69,20 +59,20 @@ def _read(record: dict[str, Json], context: Context) -> Iterator[Span]:
             yield from (_span(span, service) for span in objects(scope.get("spans"), "spans"))
 
 
-def _span(raw: dict[str, Json], service: dict[str, Json]) -> Span:
+def _span(raw: Fields, service: Fields) -> Span:
     values = _attributes(raw.get("attributes"))
     events = [
-        (words(event.get("name")), _attributes(event.get("attributes")))
+        (to_str(event.get("name")), _attributes(event.get("attributes")))
         for event in objects(raw.get("events"), "events")
     ]
     for name, given in events:
         if name == "gen_ai.client.inference.operation.details":
             values = given | values
     span = Span(
-        words(first_of(raw, "traceId", "trace_id") or at(raw, "context", "trace_id")),
-        words(first_of(raw, "spanId", "span_id") or at(raw, "context", "span_id")),
-        words(first_of(raw, "parentSpanId", "parent_span_id", "parent_id")),
-        name=words(
+        to_str(first_of(raw, "traceId", "trace_id") or at(raw, "context", "trace_id")),
+        to_str(first_of(raw, "spanId", "span_id") or at(raw, "context", "span_id")),
+        to_str(first_of(raw, "parentSpanId", "parent_span_id", "parent_id")),
+        name=to_str(
             first_of(values, "gen_ai.tool.name", "tool.name", "traceloop.entity.name")
             or raw.get("name")
         ),
@@ -92,9 +82,9 @@ def _span(raw: dict[str, Json], service: dict[str, Json]) -> Span:
         output=first_of(values, *_OUTPUTS),
         instructions=values.get("gen_ai.system_instructions"),
         error=_error(raw.get("status"), events, values),
-        session=words(first_of(values, *_SESSIONS)),
-        call_id=words(first_of(values, "gen_ai.tool.call.id", "tool.id")),
-        model=words(first_of(values, *_MODELS)),
+        session=to_str(first_of(values, *_SESSIONS)),
+        call_id=to_str(first_of(values, "gen_ai.tool.call.id", "tool.id")),
+        model=to_str(first_of(values, *_MODELS)),
         usage=usage_of(*(first_of(values, *names) for names in _USAGE)),
         metadata=service | {name: values[name] for name in _KEPT if name in values},
         scores=[_score(given) for name, given in events if name == "gen_ai.evaluation.result"],
@@ -103,7 +93,7 @@ def _span(raw: dict[str, Json], service: dict[str, Json]) -> Span:
         span.metadata |= metadata
     if dropped := raw.get("droppedAttributesCount"):
         span.metadata["dropped_attributes"] = dropped
-    kind = words(first_of(values, *_KINDS)).lower()
+    kind = to_str(first_of(values, *_KINDS)).lower()
     if kind in ("tool", "execute_tool"):
         span.kind = "tool"
     elif kind in _STEPS:
@@ -122,7 +112,7 @@ def _span(raw: dict[str, Json], service: dict[str, Json]) -> Span:
 
 
 def _read_messages(
-    span: Span, values: dict[str, Json], events: list[tuple[str, dict[str, Json]]], *, is_cut: bool
+    span: Span, values: Fields, events: list[tuple[str, Fields]], *, is_cut: bool
 ) -> None:
     """Where they are not one JSON text, they are spread over many attributes, or over events."""
     sent = _listed(values, "llm.input_messages.") or _listed(values, "gen_ai.prompt.")
@@ -132,7 +122,7 @@ def _read_messages(
         sent = [message for message in sent if "role" in message]
         sent = max(sent, request_messages(span.input) or [], key=len)
     logged = objects(payload(values.get("events")), "events") if "gen_ai.system" in values else []
-    for name, given in events + [(words(each.get("event.name")), each) for each in logged]:
+    for name, given in events + [(to_str(each.get("event.name")), each) for each in logged]:
         if name == "gen_ai.choice":
             message = payload(given.get("message"))
             received.append(message if isinstance(message, dict) else {"content": message})
@@ -147,9 +137,9 @@ def _read_messages(
         span.output = [{"role": "assistant"} | message for message in received]
 
 
-def _listed(values: dict[str, Json], prefix: str) -> list[dict[str, Json]]:
+def _listed(values: Fields, prefix: str) -> list[Fields]:
     """`PREFIX.0.tool_calls.1.name` and its like, as the list that they spell."""
-    tree: dict[str, Json] = {}
+    tree: Fields = {}
     for name, value in values.items():
         if name.startswith(prefix):
             path = name.removeprefix(prefix).split(".", _MOST_STEPS)
@@ -177,11 +167,11 @@ def _as_lists(tree: Json) -> Json:
     return {step: _as_lists(branch) for step, branch in tree.items()}
 
 
-def _attributes(attributes: Json) -> dict[str, Json]:
+def _attributes(attributes: Json) -> Fields:
     if isinstance(attributes, dict):
         return attributes
     pairs = objects(attributes, "attributes")
-    return {words(pair.get("key")): _value(pair.get("value")) for pair in pairs}
+    return {to_str(pair.get("key")): _value(pair.get("value")) for pair in pairs}
 
 
 def _value(boxed: Json) -> Json:
@@ -194,20 +184,18 @@ def _value(boxed: Json) -> Json:
     return None
 
 
-def _error(
-    status: Json, events: list[tuple[str, dict[str, Json]]], values: dict[str, Json]
-) -> str | None:
+def _error(status: Json, events: list[tuple[str, Fields]], values: Fields) -> str | None:
     if first_of(status, "code", "status_code") not in (2, "2", "STATUS_CODE_ERROR", "ERROR"):
         return None
     raised = next((given for name, given in events if name == "exception"), {})
     cause = first_of(status, "message", "description") or raised.get("exception.message")
-    return words(cause or values.get("error.type") or "The span failed.")
+    return to_str(cause or values.get("error.type") or "The span failed.")
 
 
-def _score(given: dict[str, Json]) -> SourceScore:
+def _score(given: Fields) -> SourceScore:
     value = first_of(given, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
-    reason = words(given.get("gen_ai.evaluation.explanation"))
-    return SourceScore(words(given.get("gen_ai.evaluation.name")), value, reason)
+    reason = to_str(given.get("gen_ai.evaluation.explanation"))
+    return SourceScore(to_str(given.get("gen_ai.evaluation.name")), value, reason)
 
 
 FORMAT = LogFormat("opentelemetry", "OpenTelemetry", _recognises, _read)

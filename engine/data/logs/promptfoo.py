@@ -9,18 +9,13 @@ from llmobs_tui.engine.core.messages import (
     objects,
     reply_messages,
     request_messages,
-    said,
+    text_message,
+    to_str,
     without_nulls,
-    words,
 )
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import id_text
-from llmobs_tui.engine.data.logs.format import (
-    Context,
-    Found,
-    LogFormat,
-    each_conversation,
-)
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_conversation
 from llmobs_tui.engine.data.logs.rows import error_text
 from llmobs_tui.engine.data.logs.spans import SourceScore, usage_of, with_scores
 
@@ -28,7 +23,7 @@ _ERRORED = 2  # promptfoo's `failureReason`; its `error` is also set by an asser
 _REFERENCES = ("equals", "contains", "icontains", "starts-with", "similar", "factuality")
 
 
-def _recognises(record: dict[str, Json]) -> bool:
+def _recognises(record: Fields) -> bool:
     is_file = isinstance(at(record, "results", "results"), list) and "version" in record["results"]
     return is_file or {"testIdx", "promptIdx"} <= record.keys()
 
@@ -40,10 +35,10 @@ def _read(record: Fields, context: Context) -> Iterator[Found]:
     return each_conversation(rows, lambda row: _conversation(row, score))
 
 
-def _conversation(row: dict[str, Json], score: str | None) -> Conversation:
+def _conversation(row: Fields, score: str | None) -> Conversation:
     response, test = row.get("response"), row.get("testCase")
     prompt = at(response, "prompt") or at(row, "prompt", "raw") or row.get("vars")
-    messages = request_messages(prompt) or ([said("user", prompt)] if prompt else [])
+    messages = request_messages(prompt) or ([text_message("user", prompt)] if prompt else [])
     has_failed = row.get("failureReason") == _ERRORED or bool(at(response, "error"))
     cause = error_text(at(response, "error") or row.get("error")) or "The test ended in an error."
     name = id_text(at(test, "description"))
@@ -72,7 +67,7 @@ def _conversation(row: dict[str, Json], score: str | None) -> Conversation:
         )
         | usage_of(at(tokens, "prompt"), at(tokens, "completion"), row.get("cost")),
     )
-    reason = words(at(row, "gradingResult", "reason"))
+    reason = to_str(at(row, "gradingResult", "reason"))
     given = mapping(row.get("namedScores")) | {key: row.get(key) for key in ("success", "score")}
     scores = [SourceScore(key, value, reason) for key, value in given.items()]
     return conversation if has_failed else with_scores(conversation, scores, score or "score")
@@ -83,7 +78,7 @@ def _reply(output: Json) -> list[Message]:
         return []
     parts = [output] if at(output, "type") in ("tool_use", "function") else output
     return (None if isinstance(output, str) else reply_messages(parts)) or [
-        said("assistant", output)
+        text_message("assistant", output)
     ]
 
 

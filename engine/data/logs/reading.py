@@ -1,4 +1,4 @@
-"""The one reading of logs, behind `import`, `review`, `census`, `judge` and data sets."""
+"""Reading logs as conversations, for `import`, `review`, `census`, `judge` and data sets."""
 
 import os
 import re
@@ -13,11 +13,13 @@ from typing import Literal
 
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation
 from llmobs_tui.engine.core.errors import InputError, RunFailed
+from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable
 from llmobs_tui.engine.core.limits import MAX_CASES
-from llmobs_tui.engine.core.messages import words
-from llmobs_tui.engine.core.redaction import MASK
-from llmobs_tui.engine.core.values import Fields, Json, counted, listed, shorten
+from llmobs_tui.engine.core.messages import to_str
+from llmobs_tui.engine.core.redaction import MASK, protect_named
+from llmobs_tui.engine.core.values import Fields, as_text, counted, listed, shorten
+from llmobs_tui.engine.data.ids import ConversationIds
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.data.logs import (
     calls,
@@ -29,7 +31,6 @@ from llmobs_tui.engine.data.logs import (
     promptfoo,
 )
 from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, LogOptions
-from llmobs_tui.engine.data.logs.ids import ConversationIds
 from llmobs_tui.engine.data.logs.rows import RowReader, holds_chat, is_imported
 from llmobs_tui.engine.data.logs.span_spool import SpanSpool
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span
@@ -47,7 +48,7 @@ FORMATS: list[LogFormat] = [
     calls.MESSAGES,
 ]
 
-# What lies beside logs without being one.
+# Files that are often beside logs, and are not logs.
 _NOT_LOGS = re.compile(r"[.~]|__MACOSX$|__pycache__$|.*\.(labels|cases)\.jsonl(\.lock)?$")
 _MOST_FIRST_SKIPS = 1000  # a file that starts with this many unreadable rows is no log
 _RECORDS_TRIED = 5
@@ -280,11 +281,11 @@ def _known_format(record: Fields, options: LogOptions) -> LogFormat | None:
     return None if known and not known.has_main_score and _is_result(record, options) else known
 
 
-def _is_result(record: dict[str, Json], options: LogOptions) -> bool:
+def _is_result(record: Fields, options: LogOptions) -> bool:
     """A row that someone has scored is a result, even if it began as a span."""
     tried = options.tried
     verdicts = (record.get(column, []) for column in (*tried["score"], *tried["expected"]))
-    is_judged = any(not words(each).startswith("[") for each in verdicts)
+    is_judged = any(not to_str(each).startswith("[") for each in verdicts)
     return is_judged and all(record.keys() & tried[part] for part in ("input", "output"))
 
 
@@ -312,7 +313,7 @@ def _file_skipped(file: Path, skips: list[Skip], *, is_whole: bool) -> Skip:
     if len(skips) < 2:
         return skips[0] if skips else Skip(Place(file), "it holds no rows")
     rows = f"its {len(skips):,} rows" if is_whole else f"its first {len(skips):,} rows"
-    reason = f"{skips[0].reason}. None of {rows} can be read, so the file is left"
+    reason = f"{skips[0].reason}. None of {rows} can be read, so the file is skipped"
     return Skip(skips[0].place, reason)
 
 
@@ -323,10 +324,43 @@ def _finished(conversation: Conversation, name: str) -> Conversation:
     return replace(conversation, id=name, score=score, metadata=_masked(conversation.metadata))
 
 
-def _masked(fields: dict[str, Json]) -> dict[str, Json]:
+def _masked(fields: Fields) -> Fields:
     """A logged request often has its headers or its client's settings beside it."""
     masked = {}
     for name, value in fields.items():
         is_key = isinstance(value, str) and _KEY_NAME.search(name)
         masked[name] = MASK if is_key else _masked(value) if isinstance(value, dict) else value
     return masked
+
+
+def write_rows(logs: Logs, out: Path) -> dict[str, int]:
+    """Replaces `out` whole or not at all. Returns the counts that `import --json` gives."""
+    _check_destination(out, logs.files)
+    protect_named(os.environ)
+    counts = {"conversations": 0, "scored": 0, "errors": 0}
+
+    def lines() -> Iterator[str]:
+        for conversation in logs.conversations():
+            counts["conversations"] += 1
+            counts["scored"] += conversation.score is not None
+            counts["errors"] += conversation.error is not None
+            yield as_text(conversation.to_row()) + "\n"
+
+    # Through a link, the file that it points to is replaced, and the link stays.
+    write_atomically(out.resolve(), lines())
+    return counts
+
+
+def _check_destination(out: Path, sources: Sequence[Path]) -> None:
+    if not out.parent.is_dir():
+        raise InputError(f"{out} cannot be written, since there is no folder {out.parent}.")
+    if out.exists() and not out.is_file():
+        raise InputError(f"{out} is not a plain file. Name a file with -o.")
+    if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
+        raise InputError(
+            f"{out} is one of the logs, which are never written. Name another with -o."
+        )
+    if out.name.endswith(".labels.jsonl"):
+        raise InputError(f"{out} has the name of a file of labels. Name another with -o.")
+    if not os.access(out.parent, os.W_OK):
+        raise InputError(f"{out} cannot be written: its folder is read-only.")

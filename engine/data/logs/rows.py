@@ -12,11 +12,11 @@ from llmobs_tui.engine.core.messages import (
     payload,
     reply_messages,
     request_messages,
-    said,
+    text_message,
+    to_str,
     with_instructions,
-    words,
 )
-from llmobs_tui.engine.core.values import Json, as_text, listed
+from llmobs_tui.engine.core.values import Fields, Json, as_text, listed
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
@@ -27,7 +27,7 @@ from llmobs_tui.engine.data.columns import (
     plain_name,
     score_of,
 )
-from llmobs_tui.engine.data.load import Ids
+from llmobs_tui.engine.data.ids import Ids
 from llmobs_tui.engine.data.logs.format import LogOptions
 from llmobs_tui.engine.data.records import FLAG
 
@@ -50,7 +50,7 @@ class RowReader:
         self._unseen = {part: column for part, column in named.items() if column}
         self._names: list[str] = []
 
-    def read(self, record: dict[str, Json]) -> tuple[str, Conversation]:
+    def read(self, record: Fields) -> tuple[str, Conversation]:
         """With the name of its format. Raises ValueError."""
         self._names = self._names or list(record)
         self._unseen = {
@@ -83,7 +83,7 @@ class RowReader:
             messages,
             error_text(lookup_optional(record, "error")),
             score_of(parts.get("score")),
-            words(parts.get("justification")),
+            to_str(parts.get("justification")),
             parts.get("expected"),
             metadata,
         )
@@ -95,7 +95,7 @@ class RowReader:
             problem = no_such_column(column, self._names, FLAG.format(part))
             raise InputError(f"In these logs {problem}.")
 
-    def columns(self, record: dict[str, Json]) -> dict[str, str]:
+    def columns(self, record: Fields) -> dict[str, str]:
         columns = {}
         for part, candidates in self._tried.items():
             for column in candidates:
@@ -110,7 +110,7 @@ class RowReader:
                 columns["id"] = name
         return columns
 
-    def _chat_column(self, record: dict[str, Json], columns: dict[str, str]) -> str | None:
+    def _chat_column(self, record: Fields, columns: dict[str, str]) -> str | None:
         """The column that holds the whole conversation, unless the row has it in parts."""
         if "input" in self._options.columns:
             return None
@@ -131,23 +131,23 @@ class RowReader:
         return found[0] if found else None
 
 
-def is_imported(record: dict[str, Json]) -> bool:
+def is_imported(record: Fields) -> bool:
     return record.keys() >= _OWN_KEYS
 
 
-def holds_chat(record: dict[str, Json], options: LogOptions) -> bool:
+def holds_chat(record: Fields, options: LogOptions) -> bool:
     """Whether one column has the whole conversation. Raises ValueError where several might."""
     column = RowReader(options).columns(record).get("messages")
     return column is not None and lookup(record, column) is not MISSING
 
 
 def error_text(error: Json) -> str | None:
-    if not error or words(error).strip().lower() in ("false", "null", "none", "0", ""):
+    if not error or to_str(error).strip().lower() in ("false", "null", "none", "0", ""):
         return None
     return as_text(at(error, "message") or error)
 
 
-def _present(record: dict[str, Json], names: tuple[str, ...]) -> Iterator[str]:
+def _present(record: Fields, names: tuple[str, ...]) -> Iterator[str]:
     return (name for name in names if lookup_optional(record, name) is not None)
 
 
@@ -156,11 +156,11 @@ def _decoded(value: Json) -> Json:
     return payload(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
 
 
-def _as_a_case_holds(value: Json, record: dict[str, Json]) -> Json:
+def _as_a_case_holds(value: Json, record: Fields) -> Json:
     return _decoded(value) if type(record) is Cells and looks_like_chat(_decoded(value)) else value
 
 
-def _chats(fields: dict[str, Json], above: str = "") -> Iterator[str]:
+def _chats(fields: Fields, above: str = "") -> Iterator[str]:
     for name, value in fields.items():
         if isinstance(value, dict):
             yield from _chats(value, f"{above}{name}.")
@@ -168,16 +168,14 @@ def _chats(fields: dict[str, Json], above: str = "") -> Iterator[str]:
             yield above + name
 
 
-def _chat_format(record: dict[str, Json], chat: Json) -> str:
+def _chat_format(record: Fields, chat: Json) -> str:
     contents = (at(message, "content") for message in chat) if isinstance(chat, list) else ()
     blocks = (block for content in contents if isinstance(content, list) for block in content)
     is_anthropic = "system" in record or any(at(b, "type") in _ANTHROPIC_BLOCKS for b in blocks)
     return "anthropic-messages" if is_anthropic else "openai-messages"
 
 
-def _chat(
-    record: dict[str, Json], columns: dict[str, str], parts: dict[str, Json]
-) -> list[Message]:
+def _chat(record: Fields, columns: dict[str, str], parts: Fields) -> list[Message]:
     messages = request_messages(parts["messages"])
     if not messages:
         raise ValueError(f'"{columns["messages"]}" holds no chat messages')
@@ -187,8 +185,8 @@ def _chat(
     return _answered(with_instructions(prompt, messages), reply)
 
 
-def _exchange(parts: dict[str, Json], is_own: bool) -> list[Message]:
-    messages = request_messages(parts["input"]) or [said("user", parts["input"])]
+def _exchange(parts: Fields, is_own: bool) -> list[Message]:
+    messages = request_messages(parts["input"]) or [text_message("user", parts["input"])]
     steps = _decoded(parts.get("trace"))
     if looks_like_chat(steps):
         trace = chat_messages(steps, "assistant")
@@ -196,7 +194,10 @@ def _exchange(parts: dict[str, Json], is_own: bool) -> list[Message]:
         messages = trace if is_whole else messages + trace
         del parts["trace"]
     if is_own and isinstance(parts.get("output"), str):
-        return [*messages, said("assistant", parts["output"])]  # even if the model said it twice
+        return [
+            *messages,
+            text_message("assistant", parts["output"]),
+        ]  # even if the model said it twice
     return _answered(messages, parts.get("output"))
 
 
@@ -204,7 +205,9 @@ def _answered(messages: list[Message], output: Json) -> list[Message]:
     if output is None:
         return messages
     is_structured = isinstance(output, dict | list)
-    reply = (reply_messages(output) if is_structured else None) or [said("assistant", output)]
+    reply = (reply_messages(output) if is_structured else None) or [
+        text_message("assistant", output)
+    ]
     if reply[: len(messages)] == messages:
         return reply
     if ends_in_answer(messages) and text_of(messages[-1]) == text_of(reply[-1]):
@@ -212,9 +215,7 @@ def _answered(messages: list[Message], output: Json) -> list[Message]:
     return messages + reply
 
 
-def _metadata(
-    record: dict[str, Json], columns: dict[str, str], parts: dict[str, Json]
-) -> dict[str, Json]:
+def _metadata(record: Fields, columns: dict[str, str], parts: Fields) -> Fields:
     """Every column that is not shown otherwise."""
     shown = ("messages",) if "messages" in columns else ("input", "trace")
     used = [c for part, c in columns.items() if part in shown or part not in ("input", "trace")]

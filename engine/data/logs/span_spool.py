@@ -85,7 +85,7 @@ class SpanSpool:
                 yield Skip(place, f"{name}: {error}")
         for (body,) in self._db.execute("SELECT body FROM scores WHERE NOT used"):
             place, unused = pickle.loads(body)
-            yield Skip(place, f'the score "{unused.name}" is of no span in the logs')
+            yield Skip(place, f'the score "{unused.name}" belongs to no span in the logs')
 
     def _group(self) -> None:
         """By session. A trace without one goes on from the trace whose history it resends."""

@@ -21,12 +21,12 @@ from llmobs_tui.engine.core.messages import (
     payload,
     reply_messages,
     request_messages,
-    said,
+    text_message,
     tool_call,
     tool_result,
     with_instructions,
 )
-from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import score_or_none
 
 _REACH = 200  # how many messages back a tool's call, or a repeated message, is looked for
@@ -69,7 +69,7 @@ class Span:
     follows: str = ""  # the response whose history the provider keeps for this call
     model: str = ""
     usage: dict[str, float] = field(default_factory=dict)
-    metadata: dict[str, Json] = field(default_factory=dict)
+    metadata: Fields = field(default_factory=dict)
     scores: list[SourceScore] = field(default_factory=list)
 
 
@@ -441,7 +441,7 @@ def _plain(role: str, value: Json, names: tuple[str, ...]) -> list[Message]:
         inner = inner[0] if isinstance(inner, list) and len(inner) == 1 else inner
     if value in (None, "", {}, []) or inner == "":
         return []
-    return [said(role, inner if isinstance(inner, str) else as_text(value))]
+    return [text_message(role, inner if isinstance(inner, str) else as_text(value))]
 
 
 def _update(span: Span, later: Span) -> None:
@@ -451,9 +451,9 @@ def _update(span: Span, later: Span) -> None:
             setattr(span, each.name, span.metadata | value if each.name == "metadata" else value)
 
 
-def _metadata(traces: list[Trace]) -> dict[str, Json]:
+def _metadata(traces: list[Trace]) -> Fields:
     spans = [span for trace in traces for span in trace.spans]
-    metadata: dict[str, Json] = {}
+    metadata: Fields = {}
     for span in [span for trace in traces for span in trace.roots] + spans:
         metadata = span.metadata | metadata
     if models := Counter(span.model for span in spans if span.model and span.kind == "llm"):

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from llmobs_tui.engine.core.attachments import prompt_text
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.rubrics import Example
-from llmobs_tui.engine.core.conversation import Conversation, ends_in_answer, is_chat
+from llmobs_tui.engine.core.conversation import Conversation, ends_in_answer, is_chat, prompt_text
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten, storable

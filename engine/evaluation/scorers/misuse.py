@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from llmobs_tui.engine.core.attachments import has_attachment
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.conversation import has_attachment
 from llmobs_tui.engine.core.values import Json, as_text, counted
 from llmobs_tui.engine.data.promptfoo import is_assertion_cell
 from llmobs_tui.engine.evaluation.scorers import text

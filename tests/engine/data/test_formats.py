@@ -166,7 +166,6 @@ def test_an_array_is_cut_rightly_wherever_its_blocks_end(items, indent, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(records, "_BLOCK", block)
         reader = records.ArrayReader(io.StringIO(json.dumps(items, indent=indent)))
-        assert reader.opens_array()
         assert [json.loads(text) for text in reader.items()] == items
 
 

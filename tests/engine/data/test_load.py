@@ -5,7 +5,7 @@ import pytest
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.data import load
+from llmobs_tui.engine.data import ids
 from llmobs_tui.engine.data.load import cases_from_records, load_cases
 from tests.support import BANKING77, needs_banking77
 
@@ -91,7 +91,7 @@ def test_a_named_column_must_be_in_some_record(key):
 
 
 def test_more_cases_than_the_limit_are_refused_at_the_first_too_many(monkeypatch):
-    monkeypatch.setattr(load, "MAX_CASES", 2)
+    monkeypatch.setattr(ids, "MAX_CASES", 2)
     with pytest.raises(InputError, match=r"line 3: .*limit of 2 cases"):
         cases_of(*({"input": n} for n in range(9)))
 

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.review.results_file import read_results
+from llmobs_tui.engine.data.logs import LogOptions
+from llmobs_tui.engine.data.results import read_results
+from llmobs_tui.engine.evaluation.scorers.text import exact
 from tests.engine.review.logs import read_review, said
 
 
@@ -26,7 +28,9 @@ def labelled(logs, **options):
     """Each answer, with the observation that a review finds for it. A census must agree."""
     review = read_review(logs, **options)
     answers = {case: review.spool.conversation(case).output for case in review.spool.ids}
-    assert {r.case.id: r.output for r in read_results(logs, {}, **options).results} == answers
+    assert {
+        r.case.id: r.output for r in read_results([logs], LogOptions(**options), exact).results
+    } == answers
     observed = {case: label.observation for case, label in review.labels.current_labels.items()}
     return {answer: observed.get(case) for case, answer in answers.items()}
 
@@ -61,7 +65,7 @@ def test_a_label_does_not_pass_to_the_next_results_under_the_same_name(tmp_path,
     assert labelled(log) == {"old": "old"}
     log.write_text(log.read_text().replace("old", "new"))
     assert labelled(log) == {"new": None}
-    assert "given to other messages" in read_results(log, {}).warnings[0]
+    assert "given to other messages" in read_results([log], LogOptions(), exact).warnings[0]
 
 
 def test_an_undone_label_stays_undone_when_the_file_is_made_a_table(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.data.logs import LogOptions
-from llmobs_tui.engine.jobs.importing import import_logs
+from llmobs_tui.engine.data.logs.reading import read_logs, write_rows
 from tests.engine.data.logs.written import BYE, CHAT, ROW, lines, said, write
 from tests.support import cli_json
 
@@ -31,13 +31,14 @@ def test_neither_a_log_nor_its_labels_are_written_over(tmp_path, out):
     write(tmp_path, {"logs/a.jsonl": lines([ROW])})
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "logs" / "a.jsonl")
     with pytest.raises(InputError, match="with -o"):
-        import_logs([tmp_path / "logs"], LogOptions(), tmp_path / out)
+        write_rows(read_logs([tmp_path / "logs"]), tmp_path / out)
     assert [each.read_bytes() for each in (tmp_path / "logs").iterdir()] == [lines([ROW])]
 
 
 def test_an_import_that_fails_leaves_the_old_file(tmp_path):
     write(tmp_path, {"a.jsonl": lines([ROW]), "out.jsonl": b"old"})
+    logs = read_logs([tmp_path / "a.jsonl"], LogOptions({"score": "grade"}))
     with pytest.raises(InputError, match='no column "grade"'):
-        import_logs([tmp_path / "a.jsonl"], LogOptions({"score": "grade"}), tmp_path / "out.jsonl")
+        write_rows(logs, tmp_path / "out.jsonl")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.jsonl", "out.jsonl"]
     assert (tmp_path / "out.jsonl").read_text() == "old"

@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from llmobs_tui.engine.jobs.form import Form, Unanswered
-from llmobs_tui.engine.jobs.suggest import look_around, suggest_columns
+from llmobs_tui.engine.jobs.form import Form, InvalidAnswer
+from llmobs_tui.engine.jobs.suggest import scan_folder, suggest_columns
 from llmobs_tui.engine.store.folder import SUBFOLDERS, list_runs
 from tests.projects import router_project, tickets
 from tests.support import write_files
@@ -21,7 +21,7 @@ LOG = {"logs/chats.log": json.dumps({"id": "conv-1", "messages": CHAT}) + "\n"}
 
 
 def form_of(folder):
-    return Form.of(folder, look_around(folder), searches=True)
+    return Form.of(folder, scan_folder(folder), searches=True)
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x48"])
@@ -154,7 +154,7 @@ def test_what_the_form_cannot_ask_stays_as_it_was_saved(tmp_path):
 )
 def test_an_amount_that_could_be_misread_is_refused(tmp_path, field, answer):
     form = form_of(router_project(tmp_path))
-    with pytest.raises(Unanswered) as refusal:
+    with pytest.raises(InvalidAnswer) as refusal:
         form.config_text(form.first_answers | {field: answer})
     assert refusal.value.field == field
 
@@ -170,7 +170,7 @@ async def answer_question(text, history=None): ...
 """
     files = {"src/desk/bot.py": source, "broken.py": "def (", "tests/test_a.py": "def run(a): ..."}
     write_files(tmp_path, files | {"my-script.py": "def run(a): ..."})
-    assert look_around(tmp_path).functions == ["desk.bot:answer_question", "desk.bot:tidy"]
+    assert scan_folder(tmp_path).functions == ["desk.bot:answer_question", "desk.bot:tidy"]
     assert not list(tmp_path.rglob("ran"))
 
 

@@ -117,7 +117,7 @@ def test_inspect_gives_a_row_an_epoch_and_no_stale_answer_after_an_error(tmp_pat
         ("chat-1-epoch-2", None, "500", None),
         ("chat-1-epoch-3", "Submitted.", None, 0.5),
     ]
-    assert found[2].first_user_words == "Hi"
+    assert found[2].first_user_text == "Hi"
 
 
 def test_promptfoo_gives_a_row_a_prompt_and_no_score_for_an_error(tmp_path):
@@ -138,7 +138,7 @@ def test_of_several_scores_none_is_picked_until_one_is_named(tmp_path):
     assert (found.score, found.metadata["scores"]) == (None, {"helped": 0.5, "toxicity": 0})
     assert "helped, toxicity" in logs.notes[0]
     assert [(skip.place.line, skip.reason) for skip in logs.skipped] == [
-        (9, 'the score "helped" is of no span in the logs')
+        (9, 'the score "helped" belongs to no span in the logs')
     ]
     [found], _ = read(tmp_path, *rows, score="toxicity")
     assert (found.score, found.reason) == (0, "Polite.")

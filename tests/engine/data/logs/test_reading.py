@@ -10,11 +10,11 @@ from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
-from llmobs_tui.engine.data.load import load_cases
+from llmobs_tui.engine.data.load import load_cases, load_cases_or_logs
 from llmobs_tui.engine.data.logs import LogOptions, read_logs
-from llmobs_tui.engine.data.logs.cases import load_cases_or_logs
 from llmobs_tui.engine.data.logs.reading import format_of
-from llmobs_tui.engine.review.results_file import read_results
+from llmobs_tui.engine.data.results import read_results
+from llmobs_tui.engine.evaluation.scorers.text import exact
 from tests.engine.data.logs import written
 from tests.engine.data.logs.written import CHAT, LOGS, ROW, columnar, document, lines, said, write
 
@@ -42,7 +42,7 @@ def test_bad_lines_are_named_and_cost_only_themselves(tmp_path):
     deep = b'{"messages": ' + b"[" * 200 + b"]" * 200 + b"}\n"
     data = cut[30:] + b"\n" + good + b"7\n" + b'{"level": "info"}\n' + deep + good + cut
     logs = read_logs([saved(tmp_path, data, "app.log")])
-    assert [each.first_user_words for each in logs.conversations()] == [written.ASK] * 2
+    assert [each.first_user_text for each in logs.conversations()] == [written.ASK] * 2
     assert [skip.place.line for skip in logs.skipped] == [1, 3, 4, 5, 7]
     assert "100 levels" in logs.skipped[3].reason
     assert "cut off" in logs.skipped[4].reason
@@ -65,7 +65,7 @@ def test_a_folder_names_what_it_cannot_read_and_leaves_what_is_no_log(tmp_path):
 def test_a_file_that_is_no_log_is_one_skip(tmp_path):
     logs = read_logs([write(tmp_path, {"a.jsonl": lines([ROW]), "NOTES": b"Notes\none\ntwo\n"})])
     [skip, _] = logs
-    assert skip.reason.endswith("None of its 2 rows can be read, so the file is left")
+    assert skip.reason.endswith("None of its 2 rows can be read, so the file is skipped")
 
 
 def test_the_first_conversation_comes_before_the_rest_is_read(tmp_path):
@@ -138,7 +138,7 @@ def test_a_case_from_logs_does_not_hold_its_answer(tmp_path):
     assert format_of(path, LogOptions()) == "chat"
 
 
-def test_only_a_logged_system_prompt_makes_way_for_the_apps(tmp_path):
+def test_only_a_logged_system_prompt_is_replaced_by_the_apps(tmp_path):
     def first_role(row):
         path = saved(tmp_path, lines([row]))
         [case], _ = load_cases_or_logs(path, DataConfig(), needs_reference=False, keep_system=False)
@@ -148,10 +148,10 @@ def test_only_a_logged_system_prompt_makes_way_for_the_apps(tmp_path):
     assert [first_role(row) for row in rows] == ["user", "user", "system"]
 
 
-def test_a_data_set_is_read_as_before_and_refused_as_before(tmp_path):
+def test_a_data_set_is_read_by_its_columns_and_never_as_logs(tmp_path):
     path = saved(tmp_path, lines([{"input": "q", "messages": CHAT}]))
-    before = load_cases(path, DataConfig(), needs_reference=False)
-    assert load_cases_or_logs(path, DataConfig(), needs_reference=False) == (before, [])
+    cases = load_cases(path, DataConfig(), needs_reference=False)
+    assert load_cases_or_logs(path, DataConfig(), needs_reference=False) == (cases, [])
     path = saved(tmp_path, lines([{"question": "q"}]))
     with pytest.raises(InputError, match='no column "input"'):
         load_cases_or_logs(path, DataConfig(), needs_reference=False)
@@ -161,7 +161,7 @@ def test_a_data_set_is_read_as_before_and_refused_as_before(tmp_path):
 @pytest.mark.parametrize("name", ["datadog", "langfuse-blob", "promptfoo", "table"])
 def test_logs_are_results_too(tmp_path, name):
     paths = [write(tmp_path, LOGS[name][0]) / file for file in LOGS[name][0]]
-    [result] = read_results(paths, {}).results
+    [result] = read_results(paths, LogOptions(), exact).results
     assert (result.case.id, result.output, result.score.value) == ("chat-1", written.BYE, 0.5)
 
 
@@ -170,4 +170,4 @@ def test_a_census_and_a_review_give_rows_without_ids_the_same_ones(tmp_path, wri
     asked = ["q", "q", json.dumps([said("user", "q")]), {"topic": "q"}, 0]
     rows = [{"input": each, "expected": " a", "output": "a"} for each in asked]
     path = saved(tmp_path, write_as(rows), "results.txt")
-    assert [each.case.id for each in read_results(path, {}).results] == ids(path)
+    assert [each.case.id for each in read_results([path], LogOptions(), exact).results] == ids(path)

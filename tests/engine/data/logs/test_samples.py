@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(
 def facts(conversation):
     return conversation.metadata | {
         "id": conversation.id,
-        "first_user": conversation.first_user_words,
+        "first_user": conversation.first_user_text,
         "final_answer": conversation.output,
         "tools": tool_names(conversation),
         "error": conversation.error is not None,

@@ -1,5 +1,6 @@
 """The LOGS argument, its flags and the model's, which the commands that read logs share."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import click
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.logs import LogOptions, Skip
-from llmobs_tui.tui.cli.output import Command, say
+from llmobs_tui.engine.data.logs.reading import FORMATS, read_logs, write_rows
+from llmobs_tui.tui.cli.output import Command, output_options, print_json, print_text, say
 
 COLUMNS = {
     "id": "the case's id",
@@ -89,3 +91,42 @@ def say_skips(skips: Sequence[Skip]) -> None:
         say(f"  {skip}")
     if len(skips) > _SKIPS_SHOWN:
         say(f"  and {len(skips) - _SKIPS_SHOWN:,} more, which `import --json` lists.")
+
+
+_HELP = f"""Turn another tool's logs into one file of conversations.
+
+LOGS are files or folders, whose format is found by content: {", ".join(f.title for f in FORMATS)},
+or any table with a column of messages. The file that is written is both a data set for `run` and a
+results file for `census`.
+"""
+
+
+@click.command(
+    "import", help=_HELP, epilog="Example: llmobs-tui import traces/ -o conversations.jsonl"
+)
+@logs_argument
+@click.option(
+    "-o",
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The JSONL file to write, with one conversation a row.",
+)
+@log_flags
+@output_options
+def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
+    found = read_logs(logs, log_options(options))
+    counts = write_rows(found, out)
+    say_skips(found.skipped)
+    for note in found.notes:
+        say(note)
+    if as_json:
+        about = {"skipped": [skip.to_row() for skip in found.skipped], "notes": found.notes}
+        print_json({"format": found.format, **counts, **about, "file": str(out)})
+        return
+    print_text(
+        f"Wrote {counted(counts['conversations'], 'conversation')} ({found.format}) to {out}: "
+        f"{counts['scored']:,} with a score, {counts['errors']:,} ending in an error.\n"
+        f"Read and label them with: llmobs-tui review {shlex.quote(str(out))}"
+    )

@@ -1,12 +1,14 @@
 import pytest
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.review.results_file import read_results
+from llmobs_tui.engine.data.logs import LogOptions
+from llmobs_tui.engine.data.results import read_results
+from llmobs_tui.engine.evaluation.scorers.text import exact
 
 
 def read(folder, name, text, **named):
     (folder / name).write_text(text)
-    return read_results(folder / name, named)
+    return read_results([folder / name], LogOptions(named), exact)
 
 
 def scores_of(file):
@@ -56,7 +58,6 @@ def test_flags_name_nested_fields(tmp_path):
     ("text", "named", "cause"),
     [
         ("input,answer,score\nq,a,1\n", {}, "Name it with --output"),
-        ("input,output,grade\nq,a,1\n", {}, "Name it with --score"),
         ("input,output,score\nq,a,1\n", {"trace": "steps"}, 'no column "steps"'),
         ("id,input,output,score\n7,q,a,1\n7,q,a,1\n", {}, "line 3.*already used at.*line 2"),
         ("input,output,score\n", {}, "holds no results"),
