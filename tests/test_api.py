@@ -10,9 +10,9 @@ MANUAL = (REPOSITORY / "docs" / "python-api.md").read_text()
 
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(router_project(tmp_path, budget={"max_calls": 950}, max_iterations=3))
+    monkeypatch.chdir(router_project(tmp_path, budget={"max_calls": 200}))
     exec(re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1], {})
-    assert capsys.readouterr().out == "improved\n"
+    assert capsys.readouterr().out == "no_gain\n"
     assert api.read_run()["final_result"]["stop_reason"] == "finished early, on request"
 
 

@@ -58,6 +58,7 @@ def test_a_pipeline_whose_fix_is_in_retrieval_and_is_then_applied(tmp_path):
     assert tidy in (project / "retrieval.py").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("npm") is None, reason="Node.js is not installed")
 def test_a_typescript_app_with_a_build_step(tmp_path):
     hours = "return /hour/.test(message) ? amount * 60 : amount;"

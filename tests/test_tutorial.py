@@ -4,15 +4,17 @@ import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.fakes.model_server import ModelServer
+from tests.forked import run_forked
 from tests.support import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/tutorial.md").read_text()
-EDITS = runpy.run_path(str(REPOSITORY / "examples/chat-agent/mend.py"))["EDITS"]
+EDITS = runpy.run_path(str(REPOSITORY / "examples/chat-agent/propose.py"))["EDITS"]
 AUTHOR = {"NAME": "Test", "EMAIL": "test@example.com"}
 
 
@@ -53,16 +55,18 @@ class Reader:
         command, _, remark = line.partition("  # ")
         model = {"OPENAI_BASE_URL": self._model_url} if remark == "needs a model" else {}
         is_move = command.startswith("cd ")
-        done = subprocess.run(
-            f"{command} && pwd" if is_move else command,
-            shell=True,
-            cwd=self.folder,
-            env=self._env | model,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
+        if command.startswith("llmobs-tui "):
+            arguments = shlex.split(command)[1:]
+            done = run_forked(arguments, str(self.folder), self._env | model, timeout=300)
+        else:
+            done = subprocess.run(
+                f"{command} && pwd" if is_move else command,
+                shell=True,
+                cwd=self.folder,
+                env=self._env,
+                capture_output=True,
+                text=True,
+            )
         said = self.printed[command] = done.stdout + done.stderr
         assert done.returncode == (remark == "exits with 1") and "Traceback" not in said, said
         self.folder = Path(done.stdout.strip()) if is_move else self.folder

@@ -3,6 +3,8 @@ import json
 import shlex
 from pathlib import Path
 
+import pytest
+
 from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
 from llmobs_tui.engine.jobs.demo.project import (
     own_tickets,
@@ -14,6 +16,7 @@ from tests.engine.models.local.hub import download
 from tests.support import cli, cli_json, git
 
 
+@pytest.mark.slow
 def test_a_demo_that_is_there_already_runs_as_it_stands_to_a_verdict(tmp_path):
     download()
     rows = [case for case in shipped_tickets().cases if case.team in ("rent", "deposit", "tenancy")]

@@ -39,7 +39,7 @@ def test_a_note_reaches_the_next_describer_proposer_and_judge(tmp_path):
             await user.type(NOTE)
             await user.press("ctrl+s")
             await user.sees("not used")
-            before.update({r: len(server.asked(r)) for r in ("describer", "proposer", "judge")})
+            before.update({r: len(server.asked(r)) for r in ("describer", "proposer")})
             assert not any(NOTE in asked.text for asked in server.requests)
             await user.press("shift+tab", "d")
             noted.set()
@@ -50,3 +50,5 @@ def test_a_note_reaches_the_next_describer_proposer_and_judge(tmp_path):
         use(run_app(RunView.attach(folder), drive=True), steps)
         for role, count in before.items():
             assert NOTE in server.asked(role)[count].block("domain_notes"), role
+        # The judge gets it with its next whole pass, and not in a probe.
+        assert NOTE in server.asked("judge")[-1].block("domain_notes")
