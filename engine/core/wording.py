@@ -29,7 +29,7 @@ _DROPS: dict[DropCause, str] = {
     "broke_more": "it broke at least as much as it fixed",
     "breach": "it would break a metric's bound",
     "traced": "its stack's harm was traced to it",
-    "conflict": "it could not be parted from a harmful trial before it",
+    "conflict": "merge conflict with a dropped trial",
 }
 
 
