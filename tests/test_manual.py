@@ -12,6 +12,7 @@ from tests.support import REPOSITORY, write_files
 EXAMPLES = REPOSITORY / "examples"
 PAGES = [
     REPOSITORY / "README.md",
+    REPOSITORY / "CHANGELOG.md",
     *sorted((REPOSITORY / "docs").glob("*.md")),
     EXAMPLES / "README.md",
     *sorted(EXAMPLES.glob("*/README.md")),

@@ -28,7 +28,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
             _Key("domain_notes", ["A 'top-up' is a deposit."], "facts that every model is given"),
             _Key("direction", "maximize", 'or "minimize"'),
             _Key("max_iterations", 5, "rounds of changes"),
-            _Key("max_runs", 3, "most passes over the cases; 5 or more with a judge"),
+            _Key("max_runs", 3, "the most passes of the final test, where scores are noisy"),
             _Key("concurrency", 16, "calls in flight"),
             _Key("env_file", ".env", "variables for the app, and keys"),
         ],
@@ -74,8 +74,8 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
         ],
     ),
     "search": (
-        "without this table, an iteration tries one change",
-        [_Key("trials", _TRIALS, "the most changes tried in one iteration")],
+        "without this table, a round has one trial",
+        [_Key("trials", _TRIALS, "the most changes tried in one round")],
     ),
     "census": ("", [_Key("max_described", 200, "0 describes nothing")]),
     "proposer": (

@@ -1,5 +1,6 @@
 """A run of ours against its own evidence: each recorded result is derived again from the scores."""
 
+import math
 from collections.abc import Iterator
 from statistics import fmean, pstdev
 
@@ -20,12 +21,11 @@ from llmobs_tui.engine.core.stats import (
     is_significant,
 )
 from llmobs_tui.engine.core.trial import Trial
-from llmobs_tui.engine.core.values import Json, Record
+from llmobs_tui.engine.core.values import Json, Record, as_text, shorten
 from llmobs_tui.engine.core.wording import movement_in_words
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.gate import check_bounds
 from llmobs_tui.engine.evaluation.results import metrics_with_usage
-from llmobs_tui.engine.reports.audit.differences import differences
 from llmobs_tui.engine.search.decision import decide, find_veto, quoted_cases
 from llmobs_tui.engine.search.probing import findings_of
 from llmobs_tui.engine.search.rounds import HarmTrace
@@ -34,6 +34,51 @@ from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.state import RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
+
+_SHOWN_AT_MOST = 10
+
+
+def differences(name: str, stated: Json, derived: Json, source: str) -> Iterator[Finding]:
+    """Keys that only `stated` has are left alone: a later version may have written them."""
+    missing: list[str] = []
+    found = list(_walk("", stated, derived, missing))
+    for key, ours, theirs in found[:_SHOWN_AT_MOST]:
+        yield error(f"{name}: {key} is {ours}, but {source} {theirs}.")
+    if rest := found[_SHOWN_AT_MOST:]:
+        yield error(f"{name} also differs in {some(key for key, _, _ in rest)}.")
+    if missing:
+        yield warning(f"{name} lacks {some(missing)}.")
+
+
+def _walk(key: str, stated: Json, derived: Json, missing: list[str]) -> Iterator[tuple[str, ...]]:
+    if stated == derived:
+        return
+    if isinstance(stated, dict) and isinstance(derived, dict):
+        for name, value in derived.items():
+            inner = f"{key}.{name}" if key else name
+            if name in stated:
+                yield from _walk(inner, stated[name], value, missing)
+            elif value not in (None, [], ""):
+                missing.append(inner)
+    elif isinstance(stated, list) and isinstance(derived, list | tuple):
+        if len(stated) != len(derived):
+            yield f"the length of {key}", str(len(stated)), str(len(derived))
+        else:
+            for index, pair in enumerate(zip(stated, derived, strict=True)):
+                yield from _walk(f"{key}[{index}]", *pair, missing)
+    elif not _are_close(stated, derived):
+        yield key or "the content", _brief(stated), _brief(derived)
+
+
+def _are_close(stated: Json, derived: Json) -> bool:
+    """Another machine's floating point may differ in the last places."""
+    are_floats = isinstance(stated, float) and isinstance(derived, float)
+    return are_floats and math.isclose(stated, derived, rel_tol=1e-9, abs_tol=1e-9)
+
+
+def _brief(value: Json) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else shorten(as_text(value), 60)
+
 
 _SOURCE = "the recorded scores give"
 _AS_STORED = "was made under older rules. It is shown as stored, and not derived again."

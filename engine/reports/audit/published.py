@@ -7,7 +7,7 @@ from pathlib import Path
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import CENSUS_WORK
 from llmobs_tui.engine.core.results import Finding, IterationRow, error, some, warning
-from llmobs_tui.engine.reports.audit.differences import differences
+from llmobs_tui.engine.reports.audit.log import differences
 from llmobs_tui.engine.reports.audit.upstream_cases import check_census
 from llmobs_tui.engine.reports.upstream.cases import UpstreamCensus, read_census
 from llmobs_tui.engine.reports.upstream.documents import (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llmobs_tui.engine.core.results import Finding, error, some, warning
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.reports.audit.differences import differences
+from llmobs_tui.engine.reports.audit.log import differences
 from llmobs_tui.engine.reports.upstream.cases import (
     DataFile,
     ResultFile,
