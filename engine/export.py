@@ -9,19 +9,18 @@ from llmobs_tui.engine.core.config.datadog import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, InvalidRow, Packer
+from llmobs_tui.engine.datadog.export.delivery import (
+    CANCELLED,
+    ExportResult,
+    RequestResult,
+    Sender,
+    not_sent,
+)
 from llmobs_tui.engine.datadog.export.destination import (
     TIMEOUT_S,
     Route,
     checked_timeout,
     resolve_destination,
-)
-from llmobs_tui.engine.datadog.export.dispatch import (
-    CANCELLED,
-    Dispatch,
-    ExportResult,
-    Health,
-    RequestResult,
-    unsent,
 )
 from llmobs_tui.engine.datadog.export.rows import resolve_stamp
 from llmobs_tui.engine.datadog.outbox import QueuedRequest
@@ -69,20 +68,19 @@ class ExportClient:
         if isinstance(rows, Mapping | str | bytes):
             raise TypeError("rows must be an iterable of rows, such as a list of dicts")
         route, packer = self._routes[kind], Packer(kind, self._stamp)
-        results: list[RequestResult] = []
         unread: Iterator[tuple[int, Json]] = enumerate(rows, 1)
 
         def until_cancelled() -> Iterator[tuple[int, Json]]:
             while not cancel.is_set() and (row := next(unread, None)):
                 yield row
 
-        dispatch = Dispatch(route, Health(), cancel, lambda _, result: results.append(result))
-        dispatch.send(packer.pack(until_cancelled()))
+        sent = Sender(cancel).send(route, packer.pack(until_cancelled()))
+        results = [result for _, result in sent]
         # After a cancel the remaining rows are only counted, which is quick.
         if first := next(unread, None):
             last = max(line for line, _ in chain([first], unread))
             rest = QueuedRequest(len(results), range(first[0], last + 1), b"")
-            results.append(unsent(route.name, rest, CANCELLED))
+            results.append(not_sent(route.name, rest, CANCELLED))
         return ExportResult(
             sent=sum(each.rows for each in results if each.ok),
             failed=sum(each.rows for each in results if not each.ok),

@@ -1,20 +1,36 @@
-"""One call to Datadog, an export's or a backend's: how it fails, and when it is made again."""
+"""One call to Datadog: its HTTP request, how it fails, when it is retried, and its receipt."""
 
+import json
 import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import cache
+from importlib.metadata import version
+from math import inf
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
-from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.errors import ExpectedError
-from llmobs_tui.engine.core.http import backoff, requested_wait, retry_after
+import httpx
+
+from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.http import (
+    ACCEPT_GZIP,
+    UnreadableReply,
+    backoff,
+    cause_of,
+    read_body,
+    requested_wait,
+    retry_after,
+    tls_context,
+)
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
-from llmobs_tui.engine.datadog.outbox import Receipt
+from llmobs_tui.engine.core.values import Fields, Json, as_text, on_one_line, shorten
+from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.store.events import Noticed
 
 Value = TypeVar("Value")
@@ -25,6 +41,12 @@ WRITE_TIMEOUT_S = 10.0
 _SNIPPET_BYTES = 512
 # A gateway that lost the answer cannot say whether the service behind it acted.
 _LOST_ANSWER = (502, 504)
+_DEFAULT_SITE = "datadoghq.com"
+# People also paste the address that their browser shows.
+_SITE = re.compile(
+    r"(?:https?://)?(?:app\.|api\.)?"
+    r"(?P<site>(?:[a-z]{2}\d\.)?(?:datadoghq\.com|ddog-gov\.com)|datadoghq\.eu)(?:/.*)?"
+)
 
 
 class CallFailed(ExpectedError):
@@ -64,12 +86,12 @@ class CallFailed(ExpectedError):
 
     @property
     def is_refusal(self) -> bool:
-        """Datadog turned down the content itself, so neither time nor a new key will help."""
+        """Datadog refused the content itself, so neither waiting nor a new key will help."""
         return self.status_code not in (None, 401, 403) and not self.transient
 
 
 class BadData(CallFailed):
-    """The client works, but what it was asked for is absent or partial. Another would not help."""
+    """The backend works, but the data is missing or partial, so a fallback would not help."""
 
 
 @dataclass(frozen=True)
@@ -81,33 +103,23 @@ class Success(Generic[Value]):
 
 
 @dataclass(frozen=True)
-class Attempts(Generic[Value]):
-    last: Success[Value] | CallFailed
-    count: int
-    seconds: float
-
-
-@dataclass(frozen=True)
 class RetryPolicy:
-    longest_wait_s: float  # a server that asks for more gets the call at a later retry
+    longest_wait_s: float  # if a server asks for more, the call is left for a later retry
     at_most_once: bool = False  # a call that may have landed is not made again
 
     def run(
         self, attempt: Callable[[], Success[Value]], pause: Callable[[float], bool]
-    ) -> Attempts[Value]:
-        """`pause` waits so many seconds, and says whether to go on."""
-        started, made = time.monotonic(), 0
-        last: Success[Value] | CallFailed
+    ) -> tuple[Success[Value] | CallFailed, int]:
+        """The last outcome and the number of attempts. `pause` waits, and says whether to go on."""
+        made = 0
         while True:
             made += 1
             try:
-                last = attempt()
+                return attempt(), made
             except CallFailed as failure:
-                last = failure
                 wait_s = max(failure.wait_s, backoff(made, first_s=0.1))
-                if made < ATTEMPTS and self._allows_retry(failure) and pause(wait_s):
-                    continue
-            return Attempts(last, made, time.monotonic() - started)
+                if not (made < ATTEMPTS and self._allows_retry(failure) and pause(wait_s)):
+                    return failure, made
 
     def _allows_retry(self, failure: CallFailed) -> bool:
         if self.at_most_once and failure.may_have_landed:
@@ -115,18 +127,18 @@ class RetryPolicy:
         return failure.transient and failure.wait_s <= self.longest_wait_s
 
 
-# A lost span is worse than one that came twice. A second score would pass for a second result.
-EXPORTS = RetryPolicy(longest_wait_s=30.0)
-READS = RetryPolicy(longest_wait_s=30.0)
-WRITES = RetryPolicy(longest_wait_s=10.0, at_most_once=True)
+# For reads, and for exports: a lost span is worse than a duplicate.
+AT_LEAST_ONCE = RetryPolicy(longest_wait_s=30.0)
+# For writes to an experiment: a duplicate score would look like a second result.
+AT_MOST_ONCE = RetryPolicy(longest_wait_s=10.0, at_most_once=True)
 
 
 @dataclass(frozen=True)
 class Call:
     kind: str  # check, dataset, traces, experiment or score
     summary: str
-    writes: bool = False
-    size: int = 0  # of what is sent
+    body: Fields | None = None  # of a write
+    key: str | None = None  # the name of the report's job, if the write sends one
 
     @property
     def timeout_s(self) -> float:
@@ -137,44 +149,43 @@ class Call:
 class CallLog:
     """Makes a backend's calls, and collects a receipt for each and a notice for each fallback."""
 
+    outbox: Path | None = None  # where each receipt is also stored
+    cancelled: threading.Event = field(default_factory=threading.Event)
     receipts: list[Receipt] = field(default_factory=list)
     notices: list[Noticed] = field(default_factory=list)
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    report_key: str | None = None  # names the report that writes now carry
 
     def make(self, backend: str, call: Call, attempt: Callable[[], Success[Value]]) -> Value:
-        policy = WRITES if call.writes else READS
-        attempts = policy.run(attempt, lambda seconds: not self.cancelled.wait(seconds))
-        last = attempts.last
-        if isinstance(last, CallFailed):
-            last.may_have_landed &= call.writes
-            if last.status_code in (401, 403):
-                last.args = (f"{last.message}. Check the keys or the sign-in, and the site",)
-        self.receipts.append(self._receipt(backend, call, attempts))
-        if isinstance(last, CallFailed):
-            raise last
-        return last.value
+        policy, started = AT_MOST_ONCE if call.body else AT_LEAST_ONCE, time.monotonic()
+        outcome, attempts = policy.run(attempt, lambda seconds: not self.cancelled.wait(seconds))
+        facts: Fields = {
+            "status_code": outcome.status_code,
+            "attempts": attempts,
+            "seconds": time.monotonic() - started,
+        }
+        if isinstance(outcome, Success):
+            reply = snippet(outcome.reply)
+            self.record(backend, call, outcome.rows, ok=True, reply=reply, **facts)
+            return outcome.value
+        outcome.may_have_landed &= bool(call.body)
+        if outcome.status_code in (401, 403):
+            outcome.args = (f"{outcome.message}. Check the keys or the sign-in, and the site",)
+        retriable = bool(call.key) and not outcome.is_refusal
+        self.record(backend, call, ok=False, retriable=retriable, error=explain(outcome), **facts)
+        raise outcome
 
-    def _receipt(self, backend: str, call: Call, attempts: Attempts[Value]) -> Receipt:
-        key = self.report_key if call.writes else None
-        success = attempts.last if isinstance(attempts.last, Success) else None
-        failure = attempts.last if isinstance(attempts.last, CallFailed) else None
-        return Receipt(
-            key=key or f"{call.kind}-{secrets.token_hex(6)}",
-            time=clock.now(),
+    def record(self, backend: str, call: Call, rows_read: int = 0, **outcome: Json) -> None:
+        receipt = Receipt(
+            key=call.key or f"{call.kind}-{secrets.token_hex(6)}",
             kind=call.kind,
             destination=backend,
-            rows=1 if call.writes else success.rows if success else 0,
-            bytes=call.size,
-            status_code=attempts.last.status_code,
-            attempts=attempts.count,
-            seconds=attempts.seconds,
-            ok=failure is None,
-            retriable=key is not None and failure is not None and not failure.is_refusal,
-            error=explain(failure) if failure else None,
-            reply=snippet(success.reply) if success else "",
+            rows=1 if call.body else rows_read,
+            bytes=len(json.dumps(call.body)) if call.body else 0,
             row_summaries=[call.summary],
+            **outcome,
         )
+        self.receipts.append(receipt)
+        if self.outbox:
+            append_receipt(self.outbox, receipt)
 
 
 def explain(failure: CallFailed) -> str:
@@ -209,24 +220,102 @@ def status_named_in(message: str) -> int | None:
     return int(named[1]) if named else None
 
 
-def unexpected(wanted: str, reply: Json) -> CallFailed:
+def resolve_site(configured: str | None, env: Mapping[str, str]) -> str:
+    """The configured site, else DD_SITE, else Datadog's default."""
+    site = (env.get("DD_SITE") or _DEFAULT_SITE) if configured is None else configured
+    if match := _SITE.fullmatch(site.strip().lower()):
+        return match["site"]
+    raise InputError(
+        f"{shorten(site, 80)!r} is no Datadog site. Sites look like datadoghq.com, "
+        "us5.datadoghq.com and datadoghq.eu."
+    )
+
+
+@cache
+def exporter_version() -> str:
+    return version("llmobs-tui")
+
+
+def http_client(
+    headers: Mapping[str, str],
+    env: Mapping[str, str],
+    timeout_s: float,
+    *,
+    socket_path: str | None = None,
+    use_proxy: bool = True,
+) -> httpx.Client:
+    """It follows no redirect, whose target would get the keys. Raises `CallFailed`."""
+    usual = {"Content-Type": "application/json", "User-Agent": f"llmobs-tui/{exporter_version()}"}
+    try:
+        tls = tls_context(env)
+        return httpx.Client(
+            headers={**usual, **ACCEPT_GZIP, **headers},
+            timeout=timeout_s,
+            verify=tls,
+            trust_env=use_proxy,
+            transport=httpx.HTTPTransport(tls, uds=socket_path) if socket_path else None,
+        )
+    except (InputError, httpx.InvalidURL, ImportError, ValueError) as error:
+        message = f"the proxy or certificate settings are unusable ({cause_of(error)})"
+        raise CallFailed(message) from None
+
+
+def exchange(
+    client: httpx.Client,
+    method: str,
+    url: str,
+    server: str,
+    *,
+    body_within_s: float = inf,
+    **request: Any,
+) -> tuple[httpx.Response, str | CallFailed]:
+    """The response and its body, or why that cannot be read. `server` is for messages.
+
+    Raises `CallFailed` when no status came.
+    """
+    try:
+        response = client.send(client.build_request(method, url, **request), stream=True)
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        message = f"{server} cannot be reached ({error}){certificate_advice(error)}"
+        raise CallFailed(message, transient=True) from None
+    except httpx.HTTPError as error:
+        raise incomplete_reply(server, error) from None
+    except (httpx.InvalidURL, ValueError) as error:
+        raise CallFailed(f"the address of {server} is unusable ({error})") from None
+    with closing(response):
+        assert isinstance(response.stream, httpx.SyncByteStream)
+        response.stream = _TimedStream(response.stream, body_within_s)
+        try:
+            return response, read_body(response).decode(errors="replace")
+        except (httpx.HTTPError, UnreadableReply) as error:
+            return response, incomplete_reply(server, error)
+
+
+def incomplete_reply(server: str, error: Exception) -> CallFailed:
     return CallFailed(
-        f"Datadog's reply has an unexpected shape: {wanted} was expected, and it says "
-        f"{shorten(redact(as_text(reply)), 300) or 'nothing'}",
+        f"{server} gave an incomplete reply ({cause_of(error)})",
+        transient=not isinstance(error, UnreadableReply),
         may_have_landed=True,
     )
 
 
-def objects_in(reply: Json, key: str) -> list[dict[str, Json]]:
-    """The list under `key`. Its absence is an error, so that it never reads as no data."""
-    items = reply.get(key) if isinstance(reply, dict) else None
-    if isinstance(items, list) and all(isinstance(item, dict) for item in items):
-        return items
-    raise unexpected(f'a list of objects under "{key}"', reply)
+def certificate_advice(error: BaseException) -> str:
+    if "certificate" not in str(error).lower():
+        return ""
+    return ". Add your company's certificate to the system's store, or name it in SSL_CERT_FILE"
 
 
-def text_in(reply: Json, key: str) -> str:
-    text = reply.get(key) if isinstance(reply, dict) else None
-    if isinstance(text, str) and text:
-        return text
-    raise unexpected(f'a text under "{key}"', reply)
+class _TimedStream(httpx.SyncByteStream):
+    """httpx times each read alone, so a reply that trickles would never end."""
+
+    def __init__(self, stream: httpx.SyncByteStream, seconds: float) -> None:
+        self._stream, self._deadline = stream, time.monotonic() + seconds
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._stream:
+            yield chunk
+            if time.monotonic() > self._deadline:
+                raise httpx.ReadTimeout("timed out")
+
+    def close(self) -> None:
+        self._stream.close()

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.datadog.backend import Backend
-from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, explain
-from llmobs_tui.engine.datadog.connection import Connection
-from llmobs_tui.engine.datadog.mcp_backend import McpBackend
+from llmobs_tui.engine.datadog.backend import Backend, Connection
+from llmobs_tui.engine.datadog.calls import BadData, Call, CallFailed, CallLog, Success, explain
 from llmobs_tui.engine.datadog.pup import PupBackend
 from llmobs_tui.engine.datadog.rest import RestBackend
 from llmobs_tui.engine.store.events import BackendRecorded, Noticed
@@ -22,25 +21,18 @@ Value = TypeVar("Value")
 _ID = re.compile(r"\w[\w.:-]*", re.ASCII)
 _APP_NAME = re.compile(r"\w[\w.:/-]*")
 
-_BACKENDS: dict[str, Callable[[Connection, CallLog], Backend]] = {
-    "mcp": McpBackend,
-    "pup": PupBackend,
-    "rest": RestBackend,
-}
-
 
 class Datadog:
     """The backend in use, and the one way that it changes: from mcp to pup."""
 
-    def __init__(self, connection: Connection, log: CallLog, earlier: BackendRecorded) -> None:
-        """Makes no call. `earlier` names the backend to start with."""
+    def __init__(self, connection: Connection, log: CallLog, recorded: BackendRecorded) -> None:
+        """Makes no call. `recorded` names the backend to start with."""
+        self.log = log
         self._connection = connection
-        self._log = log
+        self._recorded = recorded
         self._for_dataset = False
-        self._earlier = earlier
-        self._fell_back = earlier.backend_fallback
-        self.backend = _BACKENDS[earlier.backend_used](connection, log)
-        self.backend.version = earlier.backend_version or self.backend.version
+        self.backend = _backend_class(recorded.backend_used)(connection, log)
+        self.backend.version = recorded.backend_version or self.backend.version
 
     @classmethod
     def of(
@@ -56,19 +48,14 @@ class Datadog:
         fell_back = earlier.backend_fallback and config.datadog_backend == "mcp"
         name = "pup" if fell_back else config.datadog_backend
         version = earlier.backend_version if name == earlier.backend_used else None
-        return cls(
-            Connection.of(config.datadog, experiment.env),
-            log,
-            earlier.replace(backend_used=name, backend_version=version, backend_fallback=fell_back),
+        recorded = earlier.replace(
+            backend_used=name, backend_version=version, backend_fallback=fell_back
         )
+        return cls(Connection.of(config.datadog, experiment.env), log, recorded)
 
     @property
     def provenance(self) -> BackendRecorded:
-        return self._earlier.replace(
-            backend_used=self.backend.name,
-            backend_version=self.backend.version,
-            backend_fallback=self._fell_back,
-        )
+        return self._recorded.replace(backend_version=self.backend.version)
 
     def check(self, *, for_dataset: bool = False) -> None:
         self._for_dataset = for_dataset
@@ -89,19 +76,32 @@ class Datadog:
                 raise
         return work(self.backend)
 
+    def write(self, call: Call, attempt: Callable[[Backend], Success[Value]]) -> Value:
+        return self.do(lambda each: self.log.make(each.name, call, partial(attempt, each)))
+
     def _fall_back(self, failure: CallFailed) -> None:
         """Raises the failure where there is nothing to fall back to."""
-        if self.backend.name != "mcp" or self._log.cancelled.is_set():
+        if self.backend.name != "mcp" or self.log.cancelled.is_set():
             raise failure
-        pup = PupBackend(self._connection, self._log)
+        pup = PupBackend(self._connection, self.log)
         try:
             pup.check(for_dataset=self._for_dataset)
         except CallFailed as unusable:
             failure.args = (f"{failure.message}. It cannot fall back to pup: {unusable.message}",)
             raise failure from None
-        self.backend, self._fell_back = pup, True
+        self.backend = pup
+        self._recorded = self._recorded.replace(backend_used="pup", backend_fallback=True)
         message = f"The mcp backend failed, so Datadog is now reached through pup: {failure}."
-        self._log.notices.append(Noticed(key="datadog_fallback", message=message))
+        self.log.notices.append(Noticed(key="datadog_fallback", message=message))
+
+
+def _backend_class(name: str) -> type[Backend]:
+    if name != "mcp":
+        return PupBackend if name == "pup" else RestBackend
+    # The SDK takes about a second to import.
+    from llmobs_tui.engine.datadog.mcp_backend import McpBackend
+
+    return McpBackend
 
 
 def check_datadog(experiment: Experiment, log: CallLog | None = None) -> BackendRecorded | None:
@@ -116,7 +116,7 @@ def check_datadog(experiment: Experiment, log: CallLog | None = None) -> Backend
 
 
 def connect(experiment: Experiment, log: CallLog) -> Datadog:
-    """A client that has been seen to work. Raises `InputError`."""
+    """A client whose access has been checked. Raises `InputError`."""
     config = experiment.config
     _check_names(config)
     for_dataset = bool(config.dataset_id and not config.local_dataset_path)
@@ -124,22 +124,18 @@ def connect(experiment: Experiment, log: CallLog) -> Datadog:
     try:
         datadog.check(for_dataset=for_dataset)
         # Only REST can look an experiment up by its id.
-        if config.experiment_id and datadog.backend.name == "rest":
-            _check_listed(datadog, config.experiment_id)
+        wanted = config.experiment_id if datadog.backend.name == "rest" else None
+        if wanted and datadog.backend.read_experiment(wanted, None) is None:
+            raise InputError(
+                f"Datadog has no experiment {wanted} for these keys on this site. "
+                "Check experiment_id, or remove it and set create_experiment under [datadog]."
+            )
     except CallFailed as failure:
         raise InputError(
             f'Datadog cannot be used with datadog_backend = "{config.datadog_backend}": '
             f"{failure.message}."
         ) from None
     return datadog
-
-
-def _check_listed(datadog: Datadog, experiment_id: str) -> None:
-    if datadog.backend.read_experiment(experiment_id, None) is None:
-        raise InputError(
-            f"Datadog has no experiment {experiment_id} for these keys on this site. "
-            "Check experiment_id, or remove it and set create_experiment under [datadog]."
-        )
 
 
 def _check_names(config: Config) -> None:
@@ -170,11 +166,12 @@ def create_experiment(
     if not (name and project_id):
         raise InputError("A new experiment needs project_id and, under [datadog], its name.")
     datadog = Datadog.of(experiment, log or CallLog(), backend)
+    call = Call("experiment", f"create experiment {name}", {"name": name})
     try:
-        experiment_id = datadog.do(lambda each: each.create_experiment(redact(name), project_id))
+        created = datadog.write(call, lambda each: each.create_experiment(redact(name), project_id))
     except CallFailed as failure:
         advice = " If Datadog shows it, set experiment_id." if failure.may_have_landed else ""
         raise InputError(
             f'Creating the experiment "{name}" failed. {explain(failure)}.{advice}'
         ) from None
-    return datadog.provenance.replace(experiment_id=experiment_id)
+    return datadog.provenance.replace(experiment_id=created)

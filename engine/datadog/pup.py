@@ -17,34 +17,40 @@ from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Fields, Json, on_one_line
-from llmobs_tui.engine.datadog import tools
-from llmobs_tui.engine.datadog.backend import experiment_body, flattened, holds, with_id
+from llmobs_tui.engine.datadog.backend import (
+    CONTENT,
+    DETAILS,
+    SEARCH,
+    Backend,
+    check_ingested,
+    experiment_body,
+    flattened,
+    latest_traces_by_tools,
+    objects_in,
+    shows_update,
+    text_in,
+    trace_by_tools,
+    unexpected,
+    with_id,
+)
 from llmobs_tui.engine.datadog.calls import (
     READ_TIMEOUT_S,
+    WRITE_TIMEOUT_S,
     BadData,
     Call,
     CallFailed,
-    CallLog,
     Success,
-    objects_in,
     status_named_in,
-    text_in,
-    unexpected,
 )
-from llmobs_tui.engine.datadog.connection import Connection
 
 Value = TypeVar("Value")
 
-_SUBCOMMANDS = {
-    tools.SEARCH: "search",
-    tools.DETAILS: "get-details",
-    tools.CONTENT: "get-content",
-}
+_SUBCOMMANDS = {SEARCH: "search", DETAILS: "get-details", CONTENT: "get-content"}
 _RECORDS_ALL = ["llm-obs", "datasets", "records-all"]
 _EXPERIMENTS = ["llm-obs", "experiments"]
 # `records-all` quits here, and still says that nothing was truncated.
-_MOST_PAGES = 200
-# What 1.7 and 1.8.0 say when they choke on the empty answer to an update that has landed.
+_MAX_PAGES = 200
+# What 1.7 and 1.8.0 say when they fail on the empty answer to an update that has landed.
 _EMPTY_ANSWER = "EOF while parsing"
 _USAGE_ERROR = 2
 _UNREACHED = re.compile(r"connection refused|dns error|connect error|error trying to connect", re.I)
@@ -84,13 +90,8 @@ class PupOutput:
         return CallFailed(message, may_have_landed=not did_nothing)
 
 
-class PupBackend:
+class PupBackend(Backend):
     name = "pup"
-
-    def __init__(self, connection: Connection, log: CallLog) -> None:
-        self.version: str | None = None
-        self._connection = connection
-        self._log = log
 
     def check(self, *, for_dataset: bool) -> None:
         self.version = self._ask_pup(Call("check", "pup --version"), ["--version"], _version)
@@ -108,71 +109,62 @@ class PupBackend:
         return self._log.make(self.name, Call("dataset", f"data set {dataset_id}"), attempt)
 
     def latest_traces(self, ml_app: str, count: int) -> list[str]:
-        return tools.latest_traces(self._ask_tool, ml_app, count)
+        return latest_traces_by_tools(self._ask_tool, ml_app, count)
 
     def trace(self, trace_id: str) -> list[Fields]:
-        return tools.trace(self._ask_tool, trace_id, self._connection.window)
-
-    def create_experiment(self, name: str, project_id: str) -> str:
-        earlier = {each.get("id") for each in self._experiments(project_id)}
-        body = experiment_body({"name": name, "project_id": project_id})
-        call = Call("experiment", f"create experiment {name}", True, len(json.dumps(body)))
-
-        def attempt() -> Success[str]:
-            with _json_file(body) as file:
-                printed = self._run([*_EXPERIMENTS, "create", "--file", file], call.timeout_s)
-            if printed.code and not printed.failure().may_have_landed:
-                raise printed.failure()
-            for each in map(flattened, self._read_back(project_id) or []):
-                # Datadog may add a suffix to the name, to keep it unique.
-                if each.get("id") not in earlier and str(each.get("name")).startswith(name):
-                    return Success(text_in(each, "id"), reply=_confirmed(printed))
-            reply = printed.reply()
-            created = reply.get("data", reply) if isinstance(reply, dict) else reply
-            return Success(text_in(created, "id"), reply=printed.stdout)
-
-        return self._log.make(self.name, call, attempt)
+        return trace_by_tools(self._ask_tool, trace_id, self._connection.window)
 
     def read_experiment(self, experiment_id: str, project_id: str | None) -> Fields | None:
         return with_id(self._experiments(project_id), experiment_id)
 
-    def update_experiment(self, experiment_id: str, project_id: str | None, fields: Fields) -> None:
-        body = experiment_body(fields)
-        call = Call("experiment", json.dumps(fields), True, len(json.dumps(body)))
+    def create_experiment(self, name: str, project_id: str) -> Success[str]:
+        earlier = {each.get("id") for each in self._experiments(project_id)}
+        fields = {"name": name, "project_id": project_id}
+        printed, listed = self._write(["create"], fields, project_id)
+        for each in map(flattened, listed):
+            # Datadog may add a suffix to the name, to keep it unique.
+            if each.get("id") not in earlier and str(each.get("name")).startswith(name):
+                return Success(text_in(each, "id"), reply=_confirmed(printed))
+        reply = printed.reply()
+        created = reply.get("data", reply) if isinstance(reply, dict) else reply
+        return Success(text_in(created, "id"), reply=printed.stdout)
 
-        def attempt() -> Success[None]:
-            with _json_file(body) as file:
-                arguments = [*_EXPERIMENTS, "update", "--file", file, experiment_id]
-                printed = self._run(arguments, call.timeout_s)
-            if printed.code and not printed.failure().may_have_landed:
-                raise printed.failure()
-            stored = with_id(self._read_back(project_id) or [], experiment_id)
-            if holds(stored, fields):
-                return Success(None, reply=_confirmed(printed))
-            if printed.code and _EMPTY_ANSWER not in printed.stderr:
-                raise printed.failure()
-            if stored is not None:
-                message = "the experiment does not show the update when it is read back"
-                raise CallFailed(message, may_have_landed=True)
-            hint = "" if project_id else "; set project_id"
-            return Success(None, reply=f"Datadog answered, but pup could not read it back{hint}.")
+    def update_experiment(
+        self, experiment_id: str, project_id: str | None, fields: Fields
+    ) -> Success[None]:
+        printed, listed = self._write(["update", experiment_id], fields, project_id)
+        stored = with_id(listed, experiment_id)
+        if shows_update(stored, fields):
+            return Success(None, reply=_confirmed(printed))
+        if printed.code and _EMPTY_ANSWER not in printed.stderr:
+            raise printed.failure()
+        if stored is not None:
+            message = "the experiment does not show the update when it is read back"
+            raise CallFailed(message, may_have_landed=True)
+        hint = "" if project_id else "; set project_id"
+        return Success(None, reply=f"Datadog answered, but pup could not read it back{hint}.")
 
-        self._log.make(self.name, call, attempt)
-
-    def submit_score(self, experiment_id: str, metric: Fields) -> None:
-        metrics = json.dumps([metric])
-        call = Call("score", " ".join(metric["tags"]), True, len(metrics))
+    def submit_score(self, experiment_id: str, metric: Fields) -> Success[None]:
         submit = [*_EXPERIMENTS, "events", "submit"]
+        printed = self._run([*submit, "--metrics", json.dumps([metric]), experiment_id])
+        if printed.is_usage_error:  # before pup 1.8, the metrics come in a file
+            with _json_file({"metrics": [metric]}) as file:
+                printed = self._run([*submit, "--file", file, experiment_id])
+        check_ingested(printed.reply())
+        return Success(None, reply=printed.stdout)
 
-        def attempt() -> Success[None]:
-            printed = self._run([*submit, "--metrics", metrics, experiment_id], call.timeout_s)
-            if printed.is_usage_error:  # before 1.8, the metrics come in a file
-                with _json_file({"metrics": [metric]}) as file:
-                    printed = self._run([*submit, "--file", file, experiment_id], call.timeout_s)
-            tools.check_ingested(printed.reply())
-            return Success(None, reply=printed.stdout)
-
-        self._log.make(self.name, call, attempt)
+    def _write(
+        self, command: list[str], fields: Fields, project_id: str | None
+    ) -> tuple[PupOutput, list[Fields]]:
+        """What pup printed, and the experiments afterwards, since its exit code proves nothing."""
+        with _json_file(experiment_body(fields)) as file:
+            printed = self._run([*_EXPERIMENTS, command[0], "--file", file, *command[1:]])
+        if printed.code and not printed.failure().may_have_landed:
+            raise printed.failure()
+        try:
+            return printed, self._experiments(project_id)
+        except CallFailed:  # if this were raised, the write would be made again
+            return printed, []
 
     def _check_sign_in(self, printed: PupOutput) -> None:
         """pup exits 0 when signed out, and calls an expired token authenticated."""
@@ -205,13 +197,6 @@ class PupBackend:
         call = Call("experiment", "list experiments")
         return self._ask_pup(call, [*_EXPERIMENTS, "list", *only], listed)
 
-    def _read_back(self, project_id: str | None) -> list[Fields] | None:
-        """A failure here must not pass for a failure of the write, which would be made again."""
-        try:
-            return self._experiments(project_id)
-        except CallFailed:
-            return None
-
     def _ask_tool(self, call: Call, tool: str, arguments: Fields) -> Json:
         flags = _flags(arguments | {"from": self._connection.window, "to": "now"})
         return self._ask_pup(
@@ -225,8 +210,35 @@ class PupBackend:
             self.name, call, lambda: Success(read(self._run(arguments, call.timeout_s)))
         )
 
-    def _run(self, arguments: list[str], timeout_s: float) -> PupOutput:
-        return _run_pup(arguments, self._connection.env, timeout_s)
+    def _run(self, arguments: list[str], timeout_s: float = WRITE_TIMEOUT_S) -> PupOutput:
+        """Keys travel in the environment, never in the arguments."""
+        env = self._connection.env
+        try:
+            process = subprocess.Popen(
+                [_executable(env), *arguments],
+                # DD_OUTPUT outranks pup's config file. PUP_FILTER would rewrite what it prints.
+                env=env | {"DD_OUTPUT": "json", "PUP_FILTER": ""},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # Ctrl-C stops the run. A write that is killed may or may not have landed.
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CallFailed(f"pup cannot be started: {error.strerror}") from None
+        with process, ThreadPoolExecutor(2) as readers:
+            reads = [readers.submit(_read_pipe, pipe) for pipe in (process.stdout, process.stderr)]
+            try:
+                for read in as_completed(reads, timeout_s):
+                    read.result()
+                return PupOutput(process.wait(timeout_s), *(read.result() for read in reads))
+            except (TimeoutError, subprocess.TimeoutExpired):
+                message = f"pup gave no answer in {timeout_s:g} s"
+                raise CallFailed(message, may_have_landed=True) from None
+            finally:
+                if process.returncode is None:
+                    with suppress(OSError):
+                        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _version(printed: PupOutput) -> str | None:
@@ -248,10 +260,10 @@ def _whole_dataset(reply: Json) -> list[Fields]:
     records, pages = objects_in(reply, "records"), reply.get("pages_fetched")
     if not isinstance(pages, int):
         raise unexpected('a count under "pages_fetched"', dict.fromkeys(reply, "…"))
-    if pages >= _MOST_PAGES or reply.get("truncated") or reply.get("returned") != len(records):
+    if pages >= _MAX_PAGES or reply.get("truncated") or reply.get("returned") != len(records):
         raise BadData(
             f"pup read {len(records):,} records in {pages} pages and may have left more "
-            f'(it quits at {_MOST_PAGES} pages). Set datadog_backend = "rest", which reads on'
+            f'(it quits at {_MAX_PAGES} pages). Set datadog_backend = "rest", which reads them all'
         )
     return records
 
@@ -279,36 +291,6 @@ def _json_file(body: Json) -> Iterator[str]:
         json.dump(body, file)
         file.flush()
         yield file.name
-
-
-def _run_pup(arguments: list[str], env: dict[str, str], timeout_s: float) -> PupOutput:
-    """Keys travel in the environment, never in the arguments."""
-    try:
-        process = subprocess.Popen(
-            [_executable(env), *arguments],
-            # DD_OUTPUT outranks pup's config file. PUP_FILTER would rewrite what it prints.
-            env=env | {"DD_OUTPUT": "json", "PUP_FILTER": ""},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            # Ctrl-C stops the run. Killing a write half-way would leave its fate unknown.
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise CallFailed(f"pup cannot be started: {error.strerror}") from None
-    with process, ThreadPoolExecutor(2) as readers:
-        reads = [readers.submit(_read_pipe, pipe) for pipe in (process.stdout, process.stderr)]
-        try:
-            for read in as_completed(reads, timeout_s):
-                read.result()
-            return PupOutput(process.wait(timeout_s), *(read.result() for read in reads))
-        except (TimeoutError, subprocess.TimeoutExpired):
-            message = f"pup gave no answer in {timeout_s:g} s"
-            raise CallFailed(message, may_have_landed=True) from None
-        finally:
-            if process.returncode is None:
-                with suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def _read_pipe(pipe: IO[bytes] | None) -> str:

@@ -1,48 +1,44 @@
 """The `rest` backend: Datadog's HTTP API."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any
 
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.limits import MAX_CASES
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.datadog.backend import (
+    PAGE_SIZE,
+    Backend,
     every_item,
     experiment_body,
     first_distinct,
     flattened,
+    objects_in,
+    text_in,
     trace_not_found,
+    unexpected,
     with_id,
 )
 from llmobs_tui.engine.datadog.calls import (
+    WRITE_TIMEOUT_S,
     Call,
     CallFailed,
-    CallLog,
     Success,
     error_text,
-    objects_in,
-    text_in,
-    unexpected,
+    exchange,
+    http_client,
 )
-from llmobs_tui.engine.datadog.connection import Connection, exchange, http_client
-
-Value = TypeVar("Value")
 
 _UNSTABLE = "/api/unstable/llm-obs/v1"
 _V2 = "/api/v2/llm-obs/v1"
-_PAGE_SIZE = "100"
 _ERROR_CHARS = 4000  # a refused metric's cause comes at the end of a long detail
 
 
-class RestBackend:
+class RestBackend(Backend):
     name = "rest"
-    version: str | None = "v2"
-
-    def __init__(self, connection: Connection, log: CallLog) -> None:
-        self._connection = connection
-        self._log = log
+    version = "v2"
 
     def check(self, *, for_dataset: bool) -> None:
         self._page(Call("check", "list projects"), f"{_V2}/projects", {"page[limit]": "1"})
@@ -64,30 +60,25 @@ class RestBackend:
             raise trace_not_found(trace_id, self._connection.window)
         return [_checked_span(span) for span in spans]
 
-    def create_experiment(self, name: str, project_id: str) -> str:
-        return self._write(
-            "experiment",
-            f"create experiment {name}",
-            ("POST", f"{_V2}/experiments"),
-            {"name": name, "project_id": project_id},
-            lambda body: text_in(_object(body).get("data"), "id"),
-        )
-
     def read_experiment(self, experiment_id: str, project_id: str | None) -> Fields | None:
         call = Call("experiment", f"read experiment {experiment_id}")
         listed, _ = self._page(call, f"{_V2}/experiments", {"filter[id]": experiment_id})
         return with_id(listed, experiment_id)
 
-    def update_experiment(self, experiment_id: str, project_id: str | None, fields: Fields) -> None:
-        route = ("PATCH", f"{_V2}/experiments/{experiment_id}")
-        self._write("experiment", json.dumps(fields), route, fields, _acknowledged)
+    def create_experiment(self, name: str, project_id: str) -> Success[str]:
+        done = self._write("POST", f"{_V2}/experiments", {"name": name, "project_id": project_id})
+        return Success(text_in(_object(done.reply).get("data"), "id"), done.status_code, done.reply)
 
-    def submit_score(self, experiment_id: str, metric: Fields) -> None:
+    def update_experiment(
+        self, experiment_id: str, project_id: str | None, fields: Fields
+    ) -> Success[None]:
+        return self._write("PATCH", f"{_V2}/experiments/{experiment_id}", fields)
+
+    def submit_score(self, experiment_id: str, metric: Fields) -> Success[None]:
         no_span = {"metric_source": "summary", "span_id": "", "trace_id": ""}
         stored = metric | no_span | {"experiment_id": experiment_id}
-        route = ("POST", f"{_UNSTABLE}/experiments/{experiment_id}/events")
         fields = {"scope": "experiments", "metrics": [stored], "tags": []}
-        self._write("score", " ".join(metric["tags"]), route, fields, _acknowledged)
+        return self._write("POST", f"{_UNSTABLE}/experiments/{experiment_id}/events", fields)
 
     def _spans(self, summary: str, filters: dict[str, str]) -> Iterator[Fields]:
         window = {"filter[from]": f"now-{self._connection.window}", "filter[to]": "now"}
@@ -97,57 +88,41 @@ class RestBackend:
     def _items(self, call: Call, path: str, query: dict[str, str]) -> Iterator[Fields]:
         def page_at(cursor: str | None) -> tuple[list[Fields], Json]:
             place = {"page[cursor]": cursor} if cursor else {}
-            return self._page(call, path, query | place | {"page[limit]": _PAGE_SIZE})
+            return self._page(call, path, query | place | {"page[limit]": str(PAGE_SIZE)})
 
         return every_item(page_at)
 
     def _page(self, call: Call, path: str, query: dict[str, str]) -> tuple[list[Fields], Json]:
         def attempt() -> Success[tuple[list[Fields], Json]]:
-            status, body = self._request(call, "GET", path, query=query)
+            status, body = self._request("GET", path, call.timeout_s, params=query)
             reply = _object(body)
             items = objects_in(reply, "data")
             return Success((items, _next_cursor(reply)), status, rows=len(items))
 
         return self._log.make(self.name, call, attempt)
 
-    def _write(
-        self,
-        kind: str,
-        summary: str,
-        route: tuple[str, str],
-        fields: Fields,
-        read: Callable[[str], Value],
-    ) -> Value:
-        content = json.dumps(experiment_body(fields)).encode()
-        call = Call(kind, summary, writes=True, size=len(content))
+    def _write(self, method: str, path: str, fields: Fields) -> Success[None]:
+        content = json.dumps(experiment_body(fields))
+        status, body = self._request(method, path, WRITE_TIMEOUT_S, content=content)
+        # Datadog answers with no bytes or with JSON. A web page comes from something in between.
+        if body.strip() and _object(body).get("errors"):
+            raise unexpected("an acknowledgement", body)
+        return Success(None, status, body)
 
-        def attempt() -> Success[Value]:
-            status, body = self._request(call, *route, content=content)
-            return Success(read(body), status, body)
-
-        return self._log.make(self.name, call, attempt)
-
-    def _request(
-        self,
-        call: Call,
-        method: str,
-        path: str,
-        *,
-        query: dict[str, str] | None = None,
-        content: bytes | None = None,
-    ) -> tuple[int, str]:
+    def _request(self, method: str, path: str, timeout_s: float, **request: Any) -> tuple[int, str]:
         api_key, app_key = self._connection.keys()
         url = self._connection.api_url + path
         headers = {"DD-API-KEY": api_key, "DD-APPLICATION-KEY": app_key}
-        with http_client(headers, self._connection.env, call.timeout_s) as client:
-            reply = exchange(client, method, url, server=url, query=query, content=content)
-        if not reply.is_success:
-            said = error_text(reply.status, reply.text, _ERROR_CHARS)
+        with http_client(headers, self._connection.env, timeout_s) as client:
+            response, body = exchange(client, method, url, url, **request)
+        if not response.is_success:
+            text = body if isinstance(body, str) else ""
+            said = error_text(response.status_code, text, _ERROR_CHARS)
             message = f"{method} {path} failed with {said}"
-            raise CallFailed.for_status(reply.status, message, reply.headers)
-        if reply.fault:
-            raise reply.fault
-        return reply.status, reply.text
+            raise CallFailed.for_status(response.status_code, message, response.headers)
+        if isinstance(body, CallFailed):
+            raise body
+        return response.status_code, body
 
 
 def _object(body: str) -> Fields:
@@ -158,12 +133,6 @@ def _object(body: str) -> Fields:
     if isinstance(reply, dict):
         return reply
     raise unexpected("a JSON object", body)
-
-
-def _acknowledged(body: str) -> None:
-    """Datadog answers with no bytes at all. A web page comes from something in between."""
-    if body.strip() and _object(body).get("errors"):
-        raise unexpected("an acknowledgement", body)
 
 
 def _next_cursor(reply: Fields) -> Json:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import ValidationError
@@ -18,15 +18,14 @@ from llmobs_tui.engine.core.messages import at, chat_messages
 from llmobs_tui.engine.core.values import Fields, Json, counted, shorten
 from llmobs_tui.engine.data.load import cases_from_records
 from llmobs_tui.engine.data.logs.datadog import conversation_of, conversations_of, record_of
-from llmobs_tui.engine.datadog.backend import Backend, flattened
-from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog, text_in
+from llmobs_tui.engine.datadog.backend import Backend, Connection, flattened, text_in
+from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog
 from llmobs_tui.engine.datadog.client import Datadog, check_name, connect
-from llmobs_tui.engine.datadog.connection import Connection
-from llmobs_tui.engine.datadog.mcp_backend import DATASET_NOTE
 from llmobs_tui.engine.datadog.outbox import Receipt
 from llmobs_tui.engine.store.events import BackendRecorded, Noticed
 
 _TRACES_AT_ONCE = 4
+_MCP_DATASET_NOTE = "read by REST paging, because the MCP tool stops near 19 records"
 
 
 @dataclass(frozen=True)
@@ -44,33 +43,27 @@ class RecentConversations:
     notices: list[str]
 
 
-@dataclass(frozen=True)
-class _Corpus:
-    cases: list[Case]
-    note: str
-    trace_ids: list[str] = field(default_factory=list)
-    notices: list[Noticed] = field(default_factory=list)
-
-
 def load_datadog_cases(experiment: Experiment) -> LoadedCases:
     """Checks access as `check_datadog` does, then loads. Raises `InputError`."""
     config, log = experiment.config, CallLog()
     datadog = connect(experiment, log)
+    trace_ids: list[str] = []
     try:
         if config.dataset_id:
-            corpus = _from_dataset(datadog, config, config.dataset_id)
+            cases, note = _from_dataset(datadog, config, config.dataset_id)
         else:
-            corpus = _from_traces(datadog, config)
+            traces = _read_traces(datadog, config.trace_ids, config.ml_app or "", config.datadog)
+            cases, note = _from_traces(traces, config, log.notices)
+            trace_ids = list(traces)
     except CallFailed as failure:
         raise InputError(f"The cases cannot be loaded from Datadog: {failure.message}.") from None
-    if config.expected_count not in (None, len(corpus.cases)):
+    if config.expected_count not in (None, len(cases)):
         raise InputError(
-            f"Datadog gave {counted(len(corpus.cases), 'case')}, and expected_count is "
+            f"Datadog gave {counted(len(cases), 'case')}, and expected_count is "
             f"{config.expected_count:,}. Check the source, or correct expected_count."
         )
-    backend = datadog.provenance.replace(data_note=corpus.note)
-    notices = log.notices + corpus.notices
-    return LoadedCases(corpus.cases, corpus.trace_ids, backend, notices, log.receipts)
+    backend = datadog.provenance.replace(data_note=note)
+    return LoadedCases(cases, trace_ids, backend, log.notices, log.receipts)
 
 
 def recent_conversations(
@@ -98,7 +91,7 @@ def recent_conversations(
     datadog = Datadog(Connection.of(settings, env), log, BackendRecorded(backend_used=backend))
     try:
         datadog.check()
-        traces = datadog.do(lambda each: _read_traces(each, [], ml_app, settings))
+        traces = _read_traces(datadog, [], ml_app, settings)
     except CallFailed as failure:
         raise InputError(f"The traces cannot be read from Datadog: {failure.message}.") from None
     notices = [notice.message for notice in log.notices]
@@ -109,12 +102,13 @@ def recent_conversations(
         )
     left_out = [each for each, spans in traces.items() if conversation_of(each, spans) is None]
     if left_out:
-        notices.append(_left_out_in_words(left_out, len(traces), "messages"))
+        notices.append(_skipped_notice(left_out, len(traces), "messages"))
     conversations = conversations_of([span for spans in traces.values() for span in spans])
     return RecentConversations(conversations[::-1], notices)
 
 
-def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> _Corpus:
+def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> tuple[list[Case], str]:
+    """The cases, and a note on where they came from."""
     records = [flattened(each) for each in datadog.do(lambda backend: backend.records(dataset_id))]
     if not records:
         raise BadData(f"data set {dataset_id} has no records. Check dataset_id and the site")
@@ -125,17 +119,18 @@ def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> _Corpus:
             raise BadData(f"record {record_id} came twice, so the paging cannot be trusted")
         seen.add(record_id)
     located = [
-        (f"Data set {dataset_id}, record {record['id']}", _translated(record)) for record in records
+        (f"Data set {dataset_id}, record {record['id']}", _with_openai_tools(record))
+        for record in records
     ]
-    how = DATASET_NOTE if datadog.backend.name == "mcp" else "paged to its end"
+    how = _MCP_DATASET_NOTE if datadog.backend.name == "mcp" else "paged to its end"
     note = f"Data set {dataset_id}: {counted(len(records), 'record')}, {how}."
-    return _Corpus(_cases(located, config, config.data), note)
+    return _cases(located, config, config.data), note
 
 
-def _translated(value: Json) -> Json:
+def _with_openai_tools(value: Json) -> Json:
     """A record that was made from a trace holds Datadog's tool calls, which no provider takes."""
     if isinstance(value, dict):
-        return {name: _translated(item) for name, item in value.items()}
+        return {name: _with_openai_tools(item) for name, item in value.items()}
     if is_chat(value) and any(map(_has_datadog_tool_use, value)):
         with suppress(ValueError):
             return chat_messages(value)
@@ -148,13 +143,12 @@ def _has_datadog_tool_use(message: Message) -> bool:
     return has_call or bool(message.get("tool_results"))
 
 
-def _from_traces(datadog: Datadog, config: Config) -> _Corpus:
-    traces = datadog.do(
-        lambda backend: _read_traces(backend, config.trace_ids, config.ml_app or "", config.datadog)
-    )
+def _from_traces(
+    traces: dict[str, list[Fields]], config: Config, notices: list[Noticed]
+) -> tuple[list[Case], str]:
     located, left_out = [], []
     for trace_id, spans in traces.items():
-        # A prompt app's file is the system prompt, so the recorded one must make way.
+        # A prompt app's file is the system prompt, so the recorded one is dropped.
         if record := record_of(trace_id, spans, keep_system=config.app.prompt is None):
             located.append((f"Trace {trace_id}", record))
         else:
@@ -165,9 +159,8 @@ def _from_traces(datadog: Datadog, config: Config) -> _Corpus:
     which = "named in trace_ids" if config.trace_ids else f"of {config.ml_app}, the latest"
     note = f"{counted(len(traces), 'trace')} {which} in the last {config.datadog.window}"
     note += f"; {len(left_out):,} left out with nothing to score."
-    notices = []
     if left_out:
-        message = _left_out_in_words(left_out, len(traces), "LLM span with an input")
+        message = _skipped_notice(left_out, len(traces), "LLM span with an input")
         notices.append(Noticed(key="traces_left_out", message=message))
     data = config.data
     if _needs_reference(config) and data.expected == DataConfig().expected:
@@ -177,23 +170,25 @@ def _from_traces(datadog: Datadog, config: Config) -> _Corpus:
             "recorded. The score measures agreement with that answer, not correctness."
         )
         notices.append(Noticed(key="trace_references", message=message))
-    return _Corpus(_cases(located, config, data), note, list(traces), notices)
+    return _cases(located, config, data), note
 
 
 def _read_traces(
-    backend: Backend, trace_ids: Sequence[str], ml_app: str, settings: DatadogConfig
+    datadog: Datadog, trace_ids: Sequence[str], ml_app: str, settings: DatadogConfig
 ) -> dict[str, list[Fields]]:
     """The spans of the named traces, or else of the app's latest."""
-    found = trace_ids or backend.latest_traces(ml_app, settings.max_traces)
-    if not found:
+
+    def read(backend: Backend) -> dict[str, list[Fields]]:
+        # Sorted, so that naming the recorded ids gives the same cases in the same order.
+        ids = sorted(set(trace_ids or backend.latest_traces(ml_app, settings.max_traces)))
+        with ThreadPoolExecutor(_TRACES_AT_ONCE) as pool:
+            return dict(zip(ids, pool.map(backend.trace, ids), strict=True))
+
+    if not (traces := datadog.do(read)):
         raise BadData(
             f"{ml_app} has no traces in the last {settings.window}. "
             "Check ml_app and the site, or widen the window"
         )
-    # Sorted, so that naming the recorded ids gives the same cases in the same order.
-    in_order = sorted(set(found))
-    with ThreadPoolExecutor(_TRACES_AT_ONCE) as pool:
-        traces = dict(zip(in_order, pool.map(backend.trace, in_order), strict=True))
     for trace_id, spans in traces.items():
         try:
             conversation_of(trace_id, spans)
@@ -202,7 +197,7 @@ def _read_traces(
     return traces
 
 
-def _left_out_in_words(left_out: list[str], read: int, lacking: str) -> str:
+def _skipped_notice(left_out: list[str], read: int, lacking: str) -> str:
     return (
         f"Left out {len(left_out):,} of {counted(read, 'trace')}, for having no {lacking}: "
         f"{shorten(', '.join(left_out), 200)}"

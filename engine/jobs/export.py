@@ -1,72 +1,171 @@
-"""Sending again what is still undelivered: in the outbox of the commands, and in each run's."""
+"""What `export` and its screens need: retrying outboxes, their receipts, and a result's summary."""
 
 import os
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
-from llmobs_tui.engine.datadog.export.dispatch import RequestResult
+from llmobs_tui.engine.datadog.export.delivery import ExportResult as ExportResult  # for screens
+from llmobs_tui.engine.datadog.export.delivery import RequestResult, SendOptions, deliver
 from llmobs_tui.engine.datadog.export.file_export import finish_queueing
-from llmobs_tui.engine.datadog.export.run_exporter import backlog_news, failure_among
-from llmobs_tui.engine.datadog.outbox import Receipt, has_reports, open_jobs
-from llmobs_tui.engine.datadog.reporter import record_if_idle, retry_reports
+from llmobs_tui.engine.datadog.export.run_exporter import backlog_notice, first_failure
+from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt, open_exports, waiting_rows
+from llmobs_tui.engine.datadog.reporter import new_notices, record_if_idle, retry_reports
+from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
 
+_MAX_LISTED = 20
+_RECEIPTS_PER_READ = 500
+_WRITES = ("spans", "evals", "score", "experiment")  # a failed read leaves nothing to deliver
 
-def retry_outbox(outbox: Path, sending: Sending) -> DeliveryResult:
-    jobs, errors = open_jobs(outbox)
-    result = DeliveryResult(errors=errors)
+
+def retry_outbox(outbox: Path, options: SendOptions) -> ExportResult:
+    jobs, errors = open_exports(outbox)
+    result = ExportResult(errors=errors)
     for job in jobs:
         if not job.is_queued:
             try:
-                result.invalid += finish_queueing(job, sending.cancel)
+                result.invalid += finish_queueing(job, options.cancel)
             except ExpectedError as error:
                 result.errors.append(error.message)
-    result.add(deliver([job for job in jobs if job.is_queued], sending))
+    result.add(deliver([job for job in jobs if job.is_queued], options))
     return result
 
 
-def retry_run(folder: RunFolder, sending: Sending | None = None) -> DeliveryResult:
+def retry_run(folder: RunFolder, options: SendOptions | None = None) -> ExportResult:
     """Spans, evaluations and experiment reports. Blocks. Keys come from the run's environment."""
-    sending, result = sending or Sending(os.environ), DeliveryResult()
+    options, result = options or SendOptions(os.environ), ExportResult()
     try:
-        if any(open_jobs(folder.outbox)):
+        if any(open_exports(folder.outbox)):
             env = current_experiment(RunView.attach(folder).state).env
-            result.add(retry_outbox(folder.outbox, replace(sending, env=env)))
-            state, failure = RunView.load(folder).state, failure_among(result.requests)
-            record_if_idle(folder, backlog_news(folder.outbox, state, failure))
-        if has_reports(folder.outbox) and not sending.cancel.is_set():
-            result.add(_result_of(retry_reports(folder, sending.cancel)))
+            result.add(retry_outbox(folder.outbox, replace(options, env=env)))
+            notice = backlog_notice(folder.outbox, first_failure(result.requests))
+            record_if_idle(folder, new_notices(RunView.load(folder).state, [notice]))
+        if not options.cancel.is_set():
+            result.add(_result_of(retry_reports(folder, options.cancel)))
     except ExpectedError as error:
         result.errors.append(f"Run {folder.path.name}: {error.message}")
     return result
 
 
-def _result_of(receipts: list[Receipt]) -> DeliveryResult:
+def _result_of(receipts: list[Receipt]) -> ExportResult:
     replaced = sum(each.replaced for each in receipts)
     receipts = [each for each in receipts if not each.replaced]
     warning = f"{counted(replaced, 'experiment update')} did not go, since a later one replaces it."
-    return DeliveryResult(
-        warnings=[warning] if replaced else [],
-        sent=sum(each.rows for each in receipts if each.ok),
-        failed=sum(each.rows for each in receipts if not each.ok),
-        requests=[
-            RequestResult(
-                each.destination,
-                range(1, each.rows + 1),
-                each.bytes,
-                ok=each.ok,
-                status_code=each.status_code,
-                attempts=each.attempts,
-                seconds=each.seconds,
-                retriable=each.retriable,
-                error=each.error,
-                reply=each.reply,
+    sent = sum(each.ok for each in receipts)
+    shared = set(RequestResult.__dataclass_fields__)
+    requests = [RequestResult(lines=[1], **each.model_dump(include=shared)) for each in receipts]
+    return ExportResult(sent, len(receipts) - sent, [], requests, [warning] if replaced else [])
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedRequest:
+    receipt: Receipt  # without its rows, which are read from `offset` when they are asked for
+    outbox: Path
+    offset: int
+
+    @property
+    def is_undelivered(self) -> bool:
+        return not self.receipt.ok and not self.receipt.expired and self.receipt.kind in _WRITES
+
+    def outcome(self) -> str:
+        receipt = self.receipt
+        tries = f" ({counted(receipt.attempts, 'attempt')})" if receipt.attempts > 1 else ""
+        if receipt.replaced:
+            return "not sent: a later update replaced it"
+        if receipt.ok:
+            return f"{receipt.status_code or 'done'} in {receipt.seconds * 1000:,.0f} ms{tries}"
+        return f"{'expired: ' if receipt.expired else ''}{receipt.error or 'failed'}{tries}"
+
+    def details(self) -> str:
+        receipt = self.receipt
+        with suppress(OSError, StopIteration, ValueError):
+            _, text = next(read_lines(self.outbox / RECEIPTS_FILE, self.offset))
+            receipt = Receipt.model_validate_json(text)
+        facts = {
+            "Result": self.outcome(),
+            "Destination": receipt.destination,
+            "Time": f"{receipt.time}, for {receipt.seconds:.3f} s",
+            "Payload": f"{receipt.kind}, {counted(receipt.rows, 'row')}, {receipt.bytes:,} bytes",
+        }
+        if not receipt.ok and not receipt.expired:
+            facts["Retry"] = (
+                "may succeed" if receipt.retriable else "fails until the cause is fixed"
             )
-            for each in receipts
-        ],
-    )
+        return "\n".join(
+            [
+                *(f"{label:<13}{value}" for label, value in facts.items()),
+                *("", "Reply", receipt.reply or "(empty)"),
+                *("", "Rows", *(receipt.row_summaries or ["(not recorded)"])),
+            ]
+        )
+
+
+class RequestLog:
+    """Follows the receipts of some outboxes as they are written."""
+
+    def __init__(self, outboxes: Sequence[Path], *, only_new: bool = False) -> None:
+        self._read_up_to = dict.fromkeys(outboxes, 0)
+        for outbox in outboxes:
+            if only_new and (outbox / RECEIPTS_FILE).exists():
+                self._read_up_to[outbox] = (outbox / RECEIPTS_FILE).stat().st_size
+        self._latest: dict[tuple[Path, str], LoggedRequest] = {}
+
+    def refresh(self) -> tuple[int, ...]:
+        """Reads new receipts. The value changes whenever there is something new to show."""
+        for outbox in self._read_up_to:
+            self._read(outbox)
+        jobs = (job for outbox in self._read_up_to for job in (outbox / "jobs").glob("*"))
+        return *self._read_up_to.values(), *(job.stat().st_mtime_ns for job in jobs)
+
+    def requests(self) -> list[LoggedRequest]:
+        """The undelivered first, and then the newest."""
+        newest_first = reversed(self._latest.values())
+        return sorted(newest_first, key=lambda each: not each.is_undelivered)
+
+    def waiting_rows(self) -> int:
+        """Rows that a kill or a halt left behind have no receipt, so the outbox is asked."""
+        return sum(map(waiting_rows, self._read_up_to))
+
+    def _read(self, outbox: Path) -> None:
+        lines = read_lines(outbox / RECEIPTS_FILE, self._read_up_to[outbox])
+        for offset, text in islice(lines, _RECEIPTS_PER_READ):
+            self._read_up_to[outbox] = offset + len(text)
+            with suppress(ValueError):  # a damaged line costs its own row only
+                receipt = Receipt.model_validate_json(text).replace(row_summaries=[])
+                self._latest.pop((outbox, receipt.key), None)
+                self._latest[outbox, receipt.key] = LoggedRequest(receipt, outbox, offset)
+
+
+def export_summary(result: ExportResult) -> doc.Document:
+    sent, invalid = counted(result.sent, "row"), len(result.invalid)
+    totals = f"{sent} sent, {result.failed:,} failed, {invalid:,} invalid."
+    if result == ExportResult():
+        totals = "Nothing is waiting to be sent."
+    headline = doc.Paragraph(doc.Span(totals, "strong"), "good" if result.ok else "bad")
+    return doc.Document([headline, *map(doc.Paragraph, export_problems(result))])
+
+
+def export_problems(result: ExportResult) -> list[str]:
+    causes: Counter[str] = Counter()
+    for request in result.requests:
+        if not request.ok:
+            causes[f"{request.destination}: {request.error}"] += request.rows
+    invalid = [f"Line {row.line}: {row.reason}." for row in result.invalid[:_MAX_LISTED]]
+    if (more := len(result.invalid) - _MAX_LISTED) > 0:
+        invalid.append(f"{counted(more, 'more row')} invalid; --json lists them all.")
+    failed = causes.most_common(_MAX_LISTED) if result.failed else []
+    return [
+        *result.errors,
+        *(f"{counted(rows, 'row')} did not reach {cause}" for cause, rows in failed),
+        *invalid,
+        *(f"Warning: {warning}" for warning in result.warnings),
+    ]

@@ -1,4 +1,4 @@
-"""`export` in a terminal: the Exports panel, above what the export came to."""
+"""`export` in a terminal: the Exports panel, above the export's result."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -9,14 +9,10 @@ from textual.app import ComposeResult
 from textual.message import Message
 from textual.screen import Screen
 
-from llmobs_tui.engine.reports.exports import (
-    DeliveryResult,
-    RequestLog,
-    problems_in_words,
-    totals_in_words,
-)
+from llmobs_tui.engine.jobs.export import ExportResult, RequestLog, export_summary
 from llmobs_tui.tui.text.bars import KeyBar
-from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, line, plain, stacked
+from llmobs_tui.tui.text.content import MUTED, line
+from llmobs_tui.tui.text.document import render
 from llmobs_tui.tui.text.panel import Document
 from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
@@ -35,12 +31,12 @@ class ExportScreen(Screen[None]):
     def __init__(
         self,
         outboxes: Sequence[Path],
-        work: Callable[[], DeliveryResult],
-        retry: Callable[[], DeliveryResult],
+        work: Callable[[], ExportResult],
+        retry: Callable[[], ExportResult],
     ) -> None:
         super().__init__()
         self._work, self._retry = work, retry
-        self._delivery = DeliveryResult()
+        self._result = ExportResult()
         self._crash: Exception | None = None
         self._busy = threading.Lock()
         self._summary = Document("Result")
@@ -57,27 +53,27 @@ class ExportScreen(Screen[None]):
         self._busy.acquire()
         threading.Thread(target=self._export, daemon=True).start()
 
-    def wait(self) -> DeliveryResult:
+    def wait(self) -> ExportResult:
         with self._busy:
             if self._crash:
                 raise self._crash
-            return self._delivery
+            return self._result
 
     def _export(self) -> None:
         try:
-            self._delivery = self._work()
+            self._result = self._work()
         except Exception as error:  # raised again by `wait`, once the screen is gone
             self._crash = error
         finally:
             self._busy.release()
         self.post_message(self.Ended(crashed=self._crash is not None))
 
-    def _try_again(self) -> DeliveryResult:
+    def _try_again(self) -> ExportResult:
         with self._busy:
             again = self._retry()
-            delivered = [request for request in self._delivery.requests if request.ok]
-            self._delivery.failed, self._delivery.errors, self._delivery.requests = 0, [], delivered
-            self._delivery.add(again)
+            delivered = [request for request in self._result.requests if request.ok]
+            self._result.failed, self._result.errors, self._result.requests = 0, [], delivered
+            self._result.add(again)
         self.post_message(self.Ended(crashed=False))
         return again
 
@@ -85,7 +81,5 @@ class ExportScreen(Screen[None]):
         if message.crashed:
             self.app.exit()
             return
-        result = self._delivery
-        totals = line(totals_in_words(result), f"bold {GOOD if result.ok else BAD}")
-        self._summary.show(stacked([totals, *map(plain, problems_in_words(result))]))
+        self._summary.show(render(export_summary(self._result).blocks, self.size.width))
         self._panel.poll()

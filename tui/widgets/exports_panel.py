@@ -11,7 +11,7 @@ from textual.message import Message
 
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.reports.exports import DeliveryResult, LoggedRequest, RequestLog
+from llmobs_tui.engine.jobs.export import ExportResult, LoggedRequest, RequestLog
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, fit, joined, line
 from llmobs_tui.tui.text.panel import entitle, toast
@@ -31,9 +31,7 @@ class ExportsPanel(RowList[LoggedRequest]):
     class Retried(Message, bubble=False):
         error: str | None
 
-    def __init__(
-        self, source: Path | RequestLog, retry: Callable[[], DeliveryResult] | None
-    ) -> None:
+    def __init__(self, source: Path | RequestLog, retry: Callable[[], ExportResult] | None) -> None:
         """`source` is an outbox, or a log of several. `retry` may block: it runs on a thread."""
         super().__init__()
         self._retry = retry
@@ -64,10 +62,10 @@ class ExportsPanel(RowList[LoggedRequest]):
         self.show(requests, "Nothing has been sent to Datadog.")
         if stays_on_top:
             self.move_to(0)
-        entitle(self, "Exports", self._standing())
+        entitle(self, "Exports", self._counts())
         self.refresh_bindings()
 
-    def _standing(self) -> Content:
+    def _counts(self) -> Content:
         return joined(
             [
                 "retrying…" if self._is_retrying else None,
@@ -94,7 +92,7 @@ class ExportsPanel(RowList[LoggedRequest]):
                 Content(f"{receipt.bytes / 1000:>7,.1f} kB "),
                 fit(line(receipt.destination, MUTED), min(24, width // 5)),
             ]
-        return Content(" ").join([*cells, " " + line(row.fate(), style)])
+        return Content(" ").join([*cells, " " + line(row.outcome(), style)])
 
     def action_choose(self) -> None:
         if (request := self.current) is not None:

@@ -1,17 +1,21 @@
 """Rows, packed into requests that keep to the intake's limits."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
-
-import msgspec
+from typing import Literal
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json, shorten
-from llmobs_tui.engine.datadog.export.evaluations import EvaluationEncoder
-from llmobs_tui.engine.datadog.export.rows import BadRow, Concerns
-from llmobs_tui.engine.datadog.export.spans import SpanEncoder, without_io
+from llmobs_tui.engine.datadog.export.rows import (
+    BadRow,
+    Concerns,
+    encode,
+    encode_evaluation,
+    encode_span,
+    without_io,
+)
 from llmobs_tui.engine.datadog.outbox import QueuedRequest, Stamp, compact
 
 MAX_REQUEST_BYTES = 5_000_000
@@ -26,10 +30,6 @@ class InvalidRow:
     reason: str
 
 
-class Encoder(Protocol):
-    def encode(self, row: Json) -> bytes: ...
-
-
 @dataclass(frozen=True)
 class ExportKind:
     """All that differs between sending spans and sending evaluations."""
@@ -40,7 +40,7 @@ class ExportKind:
     max_rows: int
     opening: bytes
     closing: bytes
-    encoder: Callable[[Stamp, Concerns], Encoder]
+    encode: Callable[[Json, Stamp, Concerns], bytes]
 
     @property
     def room(self) -> int:
@@ -52,9 +52,7 @@ class ExportKind:
 
     def rows_in(self, request: QueuedRequest) -> list[Json]:
         """Raises `ValueError` for a damaged body."""
-        return list(
-            msgspec.json.decode(b"[%b]" % request.body[len(self.opening) : -len(self.closing)])
-        )
+        return list(json.loads(b"[%b]" % request.body[len(self.opening) : -len(self.closing)]))
 
     def part_of(self, request: QueuedRequest, lines: Sequence[int]) -> QueuedRequest:
         """A request with only the rows at these positions."""
@@ -62,13 +60,17 @@ class ExportKind:
             return request
         try:
             rows = dict(zip(request.lines, self.rows_in(request), strict=True))
-        except ValueError:
+            body = self.body_of(encode(rows[line]) for line in lines)
+        except (ValueError, BadRow):
             raise InputError(f"Request {request.number + 1} in the outbox is damaged.") from None
-        body = self.body_of(msgspec.json.encode(rows[line]) for line in lines)
         return QueuedRequest(request.number, compact(lines), body, is_part=True)
 
+    def halves_of(self, request: QueuedRequest) -> list[QueuedRequest]:
+        lines, middle = request.lines, len(request.lines) // 2
+        return [self.part_of(request, half) for half in (lines[:middle], lines[middle:])]
 
-SPANS = ExportKind("spans", "llmobs-intake", "/api/v2/llmobs", 50, b"[", b"]", SpanEncoder)
+
+SPANS = ExportKind("spans", "llmobs-intake", "/api/v2/llmobs", 50, b"[", b"]", encode_span)
 EVALS = ExportKind(
     "evals",
     "api",
@@ -76,7 +78,7 @@ EVALS = ExportKind(
     1000,
     b'{"data":{"type":"evaluation_metric","attributes":{"metrics":[',
     b"]}}}",
-    EvaluationEncoder,
+    encode_evaluation,
 )
 KINDS: dict[str, ExportKind] = {kind.name: kind for kind in (SPANS, EVALS)}
 
@@ -88,12 +90,11 @@ class Packer:
         self.invalid: list[InvalidRow] = []
         self.concerns = Concerns()
         self.rows = 0  # in the requests so far
-        self._kind = kind
-        self._encoder = kind.encoder(stamp, self.concerns)
+        self._kind, self._stamp = kind, stamp
         self._requests = 0
 
     def pack(self, rows: Iterable[tuple[int, Json]]) -> Iterator[QueuedRequest]:
-        """Takes rows after their positions. A row that could not be read comes as a `BadRow`."""
+        """Takes (position, row) pairs. A row that could not be read comes as a `BadRow`."""
         room, max_rows = self._kind.room, self._kind.max_rows
         lines: list[int] = []
         parts: list[bytes] = []
@@ -101,9 +102,10 @@ class Packer:
         for line, row in rows:
             self.concerns.line = line
             try:
-                if type(row) is BadRow:
+                if isinstance(row, BadRow):
                     raise row
-                part = self._encoder.encode(row)
+                encoded = self._kind.encode(row, self._stamp, self.concerns)
+                part = redact(encoded.decode()).encode()  # first, since masking changes its size
                 if oversized := len(part) > room:
                     part = self._shrink(part)
             except BadRow as bad:
@@ -122,7 +124,7 @@ class Packer:
             yield self._request(lines, parts)
 
     def warnings(self) -> list[str]:
-        return self.concerns.in_words() if self.rows or self.invalid else ["There are no rows."]
+        return self.concerns.messages() if self.rows or self.invalid else ["There are no rows."]
 
     def _shrink(self, part: bytes) -> bytes:
         limit = f"the limit of {MAX_REQUEST_BYTES:,} bytes for a request"
@@ -146,11 +148,11 @@ class Packer:
 def summarize(kind: ExportKind, request: QueuedRequest, concerns: Concerns) -> list[str]:
     """A line for each row, for a receipt. It names the row and holds no content.
 
-    Rows age in the outbox, so `concerns` is told of their times again.
+    Rows age in the outbox, so their times are checked again.
     """
-    in_words = _span_in_words if kind is SPANS else _metric_in_words
+    describe = _describe_span if kind is SPANS else _describe_metric
     try:
-        found = [in_words(row) for row in kind.rows_in(request)]
+        found = [describe(row) for row in kind.rows_in(request)]
     except (ValueError, LookupError, TypeError):
         return []
     summaries = []
@@ -162,19 +164,16 @@ def summarize(kind: ExportKind, request: QueuedRequest, concerns: Concerns) -> l
     return summaries
 
 
-def _span_in_words(envelope: Json) -> tuple[str, int]:
+def _describe_span(envelope: Json) -> tuple[str, int]:
     """With its time, in milliseconds."""
     span = envelope["spans"][0]
     words = f"span {span['span_id']} of trace {span['trace_id']}, {span['name']}"
     return words, span["start_ns"] // 1_000_000
 
 
-def _metric_in_words(metric: Json) -> tuple[str, int]:
+def _describe_metric(metric: Json) -> tuple[str, int]:
     value = "{…}" if "json_value" in metric else metric[f"{metric['metric_type']}_value"]
     join = metric["join_on"]
-    on = (
-        f"span {join['span']['span_id']}"
-        if "span" in join
-        else f"tag {':'.join(join['tag'].values())}"
-    )
+    on = "tag {key}:{value}" if "tag" in join else "span {span_id}"
+    on = on.format_map(join.get("tag") or join["span"])
     return f"{metric['label']} = {value} on {on}", metric["timestamp_ms"]

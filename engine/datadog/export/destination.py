@@ -4,14 +4,20 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import SplitResult, unquote, urlsplit
 
-import httpx2
+import httpx
 
 from llmobs_tui.engine.core.config.datadog import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.http import is_loopback
 from llmobs_tui.engine.core.redaction import protect
-from llmobs_tui.engine.datadog.calls import CallFailed, Success, error_text
-from llmobs_tui.engine.datadog.connection import exchange, http_client, resolve_site
+from llmobs_tui.engine.datadog.calls import (
+    CallFailed,
+    Success,
+    error_text,
+    exchange,
+    http_client,
+    resolve_site,
+)
 from llmobs_tui.engine.datadog.export.batches import SPANS, ExportKind
 
 TIMEOUT_S = 5.0
@@ -40,7 +46,7 @@ def resolve_destination(given: Destination, env: Mapping[str, str]) -> Destinati
         api_key_env=given.api_key_env,
         base_url=base_url,
     )
-    read_api_key(direct, env)
+    _read_api_key(direct, env)
     return direct
 
 
@@ -53,7 +59,7 @@ def resolve_destinations(given: Sequence[Destination], env: Mapping[str, str]) -
     return found
 
 
-def read_api_key(destination: Destination, env: Mapping[str, str]) -> str:
+def _read_api_key(destination: Destination, env: Mapping[str, str]) -> str:
     """The key for a site, masked from here on."""
     key = env.get(destination.api_key_env, "").strip()
     if not key:
@@ -95,7 +101,7 @@ def _checked_base_url(text: str) -> str:
 def _checked_url(text: str, what: str, schemes: tuple[str, ...], forms: str) -> str:
     url = text.strip().rstrip("/")
     try:
-        fault = _fault_of(url, urlsplit(url), schemes)
+        fault = _url_problem(url, urlsplit(url), schemes)
     except ValueError:
         fault = "has a bad host or port"
     if fault:
@@ -104,7 +110,7 @@ def _checked_url(text: str, what: str, schemes: tuple[str, ...], forms: str) -> 
     return url
 
 
-def _fault_of(url: str, parts: SplitResult, schemes: tuple[str, ...]) -> str | None:
+def _url_problem(url: str, parts: SplitResult, schemes: tuple[str, ...]) -> str | None:
     if parts.scheme not in schemes:
         return f"must start with {' or '.join(f'{scheme}://' for scheme in schemes)}"
     if "?" in url or "#" in url or "@" in parts.netloc:
@@ -130,7 +136,7 @@ def url_of(destination: Destination, kind: ExportKind) -> str:
 
 
 class Route:
-    """The way to a destination for one kind of row.
+    """The URL and headers of a destination, for one kind of row.
 
     Raises `InputError` for a missing key, and for a proxy or certificate that cannot be used.
     """
@@ -147,13 +153,13 @@ class Route:
                 self._socket_path = unquote(agent.path)
                 self._url = url_of(Destination(agent_url="http://localhost"), kind)
         else:
-            self._headers = {"DD-API-KEY": read_api_key(destination, env)}
+            self._headers = {"DD-API-KEY": _read_api_key(destination, env)}
         try:
             self.open().close()
         except CallFailed as failure:
             raise InputError(f"Nothing can go to {self.name}: {failure.message}.") from None
 
-    def open(self) -> httpx2.Client:
+    def open(self) -> httpx.Client:
         # Plain http leads to an Agent nearby, which a company's proxy could not reach.
         parts = urlsplit(self._url)
         return http_client(
@@ -164,20 +170,20 @@ class Route:
             use_proxy=parts.scheme == "https" and not is_loopback(parts.hostname or ""),
         )
 
-    def post(self, client: httpx2.Client, body: bytes) -> Success[None]:
-        """The status decides, whatever becomes of the reply's body. Raises `CallFailed`."""
-        reply = exchange(
+    def post(self, client: httpx.Client, body: bytes) -> Success[None]:
+        """The status decides, even if the reply's body cannot be read. Raises `CallFailed`."""
+        response, reply = exchange(
             client,
             "POST",
             self._url,
-            server="the destination",
+            "the destination",
             content=body,
             body_within_s=self._timeout_s,
         )
-        if reply.is_success:
-            return Success(None, reply.status, reply.text)
-        message = error_text(reply.status, reply.text)
-        raise CallFailed.for_status(reply.status, message, reply.headers, reply.text)
+        status, text = response.status_code, reply if isinstance(reply, str) else ""
+        if response.is_success:
+            return Success(None, status, text)
+        raise CallFailed.for_status(status, error_text(status, text), response.headers, text)
 
 
 def try_destination(destination: Destination, env: Mapping[str, str]) -> str | None:
@@ -187,6 +193,6 @@ def try_destination(destination: Destination, env: Mapping[str, str]) -> str | N
         with route.open() as client:
             route.post(client, b"[]")
     except CallFailed as failure:
-        # A 400 refuses only the emptiness.
+        # The intake may refuse an empty batch with a 400.
         return None if failure.status_code == 400 else failure.message
     return None

@@ -1,24 +1,22 @@
 """A run that exports itself. Whatever goes wrong here becomes a notice, and never stops the run."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
-from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.datadog import Destination, ExportConfig
+from llmobs_tui.engine.core.config.datadog import ExportConfig
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json, as_text, counted
-from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, Packer
-from llmobs_tui.engine.datadog.export.delivery import Sending, deliver
+from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, Packer
+from llmobs_tui.engine.datadog.export.delivery import RequestResult, SendOptions, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
-from llmobs_tui.engine.datadog.export.dispatch import RequestResult
 from llmobs_tui.engine.datadog.export.rows import resolve_stamp
-from llmobs_tui.engine.datadog.outbox import Job, Manifest, Stamp, job_path, open_jobs
+from llmobs_tui.engine.datadog.outbox import Manifest, OutboxJob, open_exports
+from llmobs_tui.engine.datadog.reporter import new_notices
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass
 from llmobs_tui.engine.store.events import Event, Noticed, OutputRecorded
 from llmobs_tui.engine.store.folder import RunFolder
@@ -31,108 +29,86 @@ _FAILURE = "export-failure"
 
 def check_export(experiment: Experiment) -> None:
     """Raises `InputError` for a bad [export] table or a missing key. Sends nothing."""
-    if experiment.config.export is not None:
+    if (config := experiment.config.export) is not None:
         try:
-            _settings(experiment.config.export, experiment)
+            resolve_stamp(config.ml_app, experiment.env)
+            resolve_destinations(config.destinations, experiment.env)
         except InputError as error:
             raise InputError(f"[export]: {error.message}") from None
 
 
-def _settings(config: ExportConfig, experiment: Experiment) -> tuple[Stamp, list[Destination]]:
-    env = experiment.env
-    return resolve_stamp(config.ml_app, env), resolve_destinations(config.destinations, env)
-
-
 class RunExporter:
     def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
-        self._experiment = experiment
+        self._config = experiment.config.export
         self._outbox = folder.outbox
-        self._sending = Sending(experiment.env)
-        self._tried: set[str] = set()  # what failed waits for a retry or a resume
+        self._options = SendOptions(experiment.env)
+        self._tried: set[str] = set()  # a job that failed waits for a retry or a resume
         self._last_failure = ""
-        self._notices: dict[str, Noticed] = {}
 
     def catch_up(self, view: RunView) -> list[Event]:
-        if (config := self._experiment.config.export) is None:
+        if self._config is None:
             return []
+        notices: list[Noticed] = []
         try:
-            self._queue_new(view, config)
-            self._send()
-            backlog = backlog_news(self._outbox, view.state, self._last_failure)
+            notices.extend(self._queue(view, self._config))
+            notices.extend(self._send())
+            message = "The export failed earlier, and works again."
+            notices.append(Noticed(key=_FAILURE, level="info", message=message))
         except Exception as error:
-            backlog = []
-            self._notice(_FAILURE, f"The export failed: {error}")
-        else:
-            if _FAILURE in view.state.notices:
-                self._notice(_FAILURE, "The export failed earlier, and works again.", "info")
-        notices, self._notices = self._notices.values(), {}
-        return [*(each for each in notices if view.state.notices.get(each.key) != each), *backlog]
+            notices.append(Noticed(key=_FAILURE, message=f"The export failed: {error}"))
+        return [*new_notices(view.state, notices)]
 
     def cancel(self) -> None:
-        self._sending.cancel.set()
+        self._options.cancel.set()
 
     def close(self) -> None:
         """Nothing stays open between calls."""
 
-    def _queue_new(self, view: RunView, config: ExportConfig) -> None:
+    def _queue(self, view: RunView, config: ExportConfig) -> Iterator[Noticed]:
         """A job's name follows from the run, and a job is queued whole, so no row goes in twice."""
-        for each in finished_passes(view, include_content=config.include_content):
-            name = f"{each.evaluation.number}-{each.rep}"
-            self._queue(config, SPANS, f"spans-{name}", each.spans)
-            self._queue(config, EVALS, f"evals-{name}-{each.rubric}", each.evaluations)
+        for each in _finished_passes(view, include_content=config.include_content):
+            number = f"{each.evaluation.number}-{each.rep}"
+            for kind, name, rows in (
+                (SPANS, f"spans-{number}", each.spans()),
+                (EVALS, f"evals-{number}-{each.revision}", each.evaluations()),
+            ):
+                if name in self._tried or OutboxJob.load(path := self._outbox / "jobs" / name):
+                    continue
+                stamp = resolve_stamp(config.ml_app, self._options.env)
+                destinations = resolve_destinations(config.destinations, self._options.env)
+                packer = Packer(kind, stamp)
+                manifest = Manifest(kind=kind.name, destinations=destinations, stamp=stamp)
+                OutboxJob(path, manifest).queue(packer.pack(enumerate(rows, 1)))
+                if bad := packer.invalid:
+                    message = f"{counted(len(bad), 'row')} cannot be exported: {bad[0].reason}."
+                    yield Noticed(key=f"export-{name}", message=message)
 
-    def _queue(
-        self, config: ExportConfig, kind: ExportKind, name: str, rows: Callable[[], Iterator[Json]]
-    ) -> None:
-        path = job_path(self._outbox, name)
-        if name in self._tried or Job.load(path):
-            return
-        stamp, destinations = _settings(config, self._experiment)
-        packer = Packer(kind, stamp)
-        manifest = Manifest(
-            time=clock.now(), kind=kind.name, destinations=destinations, stamp=stamp
-        )
-        Job(path, manifest).queue(packer.pack(enumerate(rows(), 1)))
-        if packer.invalid:
-            first = packer.invalid[0].reason
-            message = f"{counted(len(packer.invalid), 'row')} cannot be exported: {first}."
-            self._notice(f"export-{name}", message)
-
-    def _send(self) -> None:
-        jobs = [job for job in open_jobs(self._outbox)[0] if job.path.name not in self._tried]
+    def _send(self) -> Iterator[Noticed]:
+        jobs = [job for job in open_exports(self._outbox)[0] if job.path.name not in self._tried]
         self._tried.update(job.path.name for job in jobs)
-        requests = deliver(jobs, self._sending).requests
-        self._last_failure = failure_among(requests) or self._last_failure
+        requests = deliver(jobs, self._options).requests
+        self._last_failure = first_failure(requests) or self._last_failure
         if any(each.dropped_io for each in requests):
             message = "A span was too large for a request, and went without its input and output."
-            self._notice("export-size", message)
-
-    def _notice(
-        self, key: str, message: str, level: Literal["info", "warning"] = "warning"
-    ) -> None:
-        self._notices[key] = Noticed(key=key, level=level, message=message)
+            yield Noticed(key="export-size", message=message)
+        yield backlog_notice(self._outbox, self._last_failure)
 
 
-def backlog_news(outbox: Path, state: RunState, last_failure: str) -> list[Noticed]:
-    """How many rows wait, unless the run knows. That none does is news only after some did."""
-    jobs, faults = open_jobs(outbox)
+def backlog_notice(outbox: Path, last_failure: str) -> Noticed:
+    jobs, errors = open_exports(outbox)
     if waiting := sum(job.waiting() for job in jobs):
         message = (
             f"{counted(waiting, 'row')} could not be exported{last_failure}. "
             "`llmobs-tui export retry` sends what is still undelivered."
         )
-        notice = Noticed(key=_BACKLOG, message=message)
-    elif faults:
-        notice = Noticed(key=_BACKLOG, message=f"Some rows may not have been exported. {faults[0]}")
-    elif _BACKLOG in state.notices:
-        notice = Noticed(key=_BACKLOG, level="info", message="Every exported row has arrived.")
-    else:
-        return []
-    return [] if state.notices.get(_BACKLOG) == notice else [notice]
+        return Noticed(key=_BACKLOG, message=message)
+    if errors:
+        return Noticed(key=_BACKLOG, message=f"Some rows may not have been exported. {errors[0]}")
+    return Noticed(key=_BACKLOG, level="info", message="Every exported row has arrived.")
 
 
-def failure_among(requests: Sequence[RequestResult]) -> str:
-    """The first one, as it stands in a notice."""
+def first_failure(requests: Sequence[RequestResult]) -> str:
+    """In brackets, for `backlog_notice`."""
     failed = next((each for each in requests if not each.ok), None)
     return f" ({failed.destination}: {failed.error})" if failed else ""
 
@@ -144,12 +120,12 @@ class FinishedPass:
     view: RunView
     evaluation: Evaluation
     rep: int
-    rubric: int
+    revision: int
     include_content: bool
 
     @property
     def results(self) -> Pass:
-        return self.evaluation.by_revision[self.rubric][self.rep]
+        return self.evaluation.by_revision[self.revision][self.rep]
 
     def spans(self) -> Iterator[dict[str, Json]]:
         for case in self.view.state.slots:
@@ -164,9 +140,9 @@ class FinishedPass:
             attempt = self.view.attempt(self.results, case)
             assert attempt.output and attempt.score
             common = self._ids(case) | {
-                # A score under a later rubric must also be the later one in Datadog.
-                "timestamp_ms": attempt.output.ended_ms + self.rubric,
-                "tags": [*self._tags(case), f"rubric:{self.rubric}"],
+                # A score under a later scoring revision must also be the later one in Datadog.
+                "timestamp_ms": attempt.output.ended_ms + self.revision,
+                "tags": [*self._tags(case), f"rubric:{self.revision}"],
             }
             yield common | {
                 "label": "score",
@@ -245,7 +221,7 @@ def _usage_of(output: OutputRecorded) -> dict[str, float]:
 
 
 def _labelled(metrics: Sequence[NamedMetric]) -> dict[str, NamedMetric]:
-    """A label may hold no dot, and one that came twice would replace its twin's values."""
+    """A label may hold no dot, and a repeated one would overwrite the first one's values."""
     labelled: dict[str, NamedMetric] = {}
     for metric in metrics:
         label = metric.name.strip().replace(".", "_") or "metric"
@@ -255,18 +231,18 @@ def _labelled(metrics: Sequence[NamedMetric]) -> dict[str, NamedMetric]:
     return labelled
 
 
-def finished_passes(view: RunView, *, include_content: bool) -> Iterator[FinishedPass]:
-    """Each pass whose results and buckets will not change any more, under each rubric."""
+def _finished_passes(view: RunView, *, include_content: bool) -> Iterator[FinishedPass]:
+    """Each pass whose results and buckets will not change any more, under each scoring revision."""
     state = view.state
     for evaluation in state.evaluations.values():
         if _is_ready(state, evaluation):
-            for rubric, passes in evaluation.by_revision.items():
+            for revision, passes in evaluation.by_revision.items():
                 for rep, each in enumerate(passes):
                     complete = each.scored + each.errors >= evaluation.opened.case_count
                     if complete and not (
-                        each.errors and _may_retry(state, evaluation, rubric, rep)
+                        each.errors and _may_retry(state, evaluation, revision, rep)
                     ):
-                        yield FinishedPass(view, evaluation, rep, rubric, include_content)
+                        yield FinishedPass(view, evaluation, rep, revision, include_content)
 
 
 def _is_ready(state: RunState, evaluation: Evaluation) -> bool:
@@ -285,10 +261,10 @@ def _is_ready(state: RunState, evaluation: Evaluation) -> bool:
     return index is not None and state.censuses[index].is_finished
 
 
-def _may_retry(state: RunState, evaluation: Evaluation, rubric: int, rep: int) -> bool:
+def _may_retry(state: RunState, evaluation: Evaluation, revision: int, rep: int) -> bool:
     """A resumed run tries unscored cases again, unless a decision already rests on them."""
     return state.final is None and not any(
-        (row.evaluation, row.scoring_revision) == (evaluation.number, rubric)
+        (row.evaluation, row.scoring_revision) == (evaluation.number, revision)
         and rep < (row.runs or 0)
         for row in state.rows
     )

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import bounded_lines, parse_json, syntax_fault
+from llmobs_tui.engine.core.json_input import parse_json, read_text, syntax_fault
 from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_SCORE
 from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.records import Skip, json_lines
 from llmobs_tui.engine.store.folder import HOME, RunFolder, find_run, list_runs
 
 Item = TypeVar("Item", bound=Hashable)
@@ -131,10 +132,8 @@ def locate(path: Path) -> Path:
 def read_document(path: Path) -> Json:
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is no file.")
-    if path.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES / 1e6:g} MB.")
     try:
-        return parse_json("".join(bounded_lines(path, MAX_DOCUMENT_BYTES)))
+        return parse_json(read_text(path, MAX_DOCUMENT_BYTES))
     except JSONDecodeError as problem:
         cause = syntax_fault(problem) if problem.doc.strip() else "it is empty"
         raise InputError(f"{path} is not valid JSON at line {problem.lineno}: {cause}.") from None
@@ -144,10 +143,8 @@ def read_document(path: Path) -> Json:
 
 def read_objects(path: Path) -> Iterator[tuple[int, LenientObject | None]]:
     """Each row of a JSONL file with its line number. None stands for an unreadable line."""
-    for number, line in enumerate(bounded_lines(path), 1):
-        if line.strip():
-            try:
-                row = parse_json(line, nan_is_null=True)
-            except ValueError:
-                row = None
-            yield number, LenientObject(row) if isinstance(row, dict) else None
+    for found in json_lines(path, nan_is_null=True):
+        if isinstance(found, Skip) and found.kind == "too_long":
+            raise InputError(f"{found}.")
+        row = None if isinstance(found, Skip) else LenientObject(found.fields)
+        yield found.place.line or 0, row

@@ -1,5 +1,6 @@
 import pytest
 
+from llmobs_tui.engine.datadog import calls
 from tests.engine.datadog.rig import Rig
 from tests.fakes.datadog.server import FakeDatadog
 
@@ -11,5 +12,10 @@ def datadog():
 
 
 @pytest.fixture
-def rig(datadog, tmp_path, monkeypatch):
+def rig(datadog, tmp_path, monkeypatch, no_backoff):
     return Rig(datadog, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(calls, "backoff", lambda failures, first_s: 0.0)

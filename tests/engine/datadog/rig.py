@@ -139,6 +139,12 @@ class ReportedRun:
         self.record(*returned)
         return returned
 
+    def queue(self, *events):
+        """As `report`, by a reporter that was stopped and so sends nothing."""
+        self.reporter.cancel()
+        self.report(*events)
+        self.resume()
+
     @property
     def state(self):
         return RunView.load(self.folder).state

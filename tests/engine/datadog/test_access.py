@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.datadog.backend import Connection
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
-from llmobs_tui.engine.datadog.connection import Connection
 from tests.engine.datadog.rig import on_clients
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import LostAnswer, Pup

@@ -1,17 +1,23 @@
 """Scores out: the same contract on every backend."""
 
+import itertools
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.datadog.reporter import retry_reports
-from llmobs_tui.engine.jobs.export import retry_run
+from llmobs_tui.engine.jobs.export import RequestLog, retry_run
+from llmobs_tui.engine.store import upgrade
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.datadog.rig import on_clients, row
 from tests.fakes.datadog.account import API_KEY, APP_KEY
 from tests.fakes.datadog.server import LostAnswer, McpAnswer, Reply, Status
+from tests.support import REPOSITORY, cli
 
 BASELINE = "experiment-score-0"
 
@@ -28,7 +34,7 @@ def outage(datadog, *routes):
     datadog.is_down = lambda route: route in routes
 
 
-@on_clients("pup-1.7", "pup-1.8")
+@pytest.mark.parametrize("client", ["mcp", "rest", "pup-1.7", "pup-wrapped"])
 def test_each_iteration_is_reported_once(rig, datadog, client):
     run, baseline = rig.run(client), row(0, seconds=100)
     assert run.report() == []
@@ -119,7 +125,7 @@ def test_a_long_rate_limit_is_left_for_later(rig, datadog, client):
 
 @on_clients("mcp-with-pup")
 @pytest.mark.parametrize("fault", [LostAnswer(), Status(504), Reply("<html>OK</html>")])
-def test_a_score_of_unknown_fate_goes_again_only_when_asked(rig, datadog, client, fault):
+def test_an_unconfirmed_score_goes_again_only_when_asked(rig, datadog, client, fault):
     run = rig.run(client)
     datadog.script(fault, on="score")
     run.report(row(0))
@@ -128,13 +134,13 @@ def test_a_score_of_unknown_fate_goes_again_only_when_asked(rig, datadog, client
 
     assert datadog.count("score") == 1
     assert "not known whether" in run.receipt(BASELINE).error
-    assert any("1 report of unknown fate" in warning for warning in run.state.warnings)
+    assert any("1 report unconfirmed" in warning for warning in run.state.warnings)
     assert statuses(datadog) == ["completed"]
     assert [(each.key, each.ok) for each in retry_reports(run.folder)] == [(BASELINE, True)]
     assert datadog.count("score") == 2
 
 
-def test_a_failed_retry_leaves_the_fate_unknown(rig, datadog):
+def test_a_failed_retry_leaves_a_score_unconfirmed(rig, datadog):
     run = rig.run("rest")
     datadog.script(LostAnswer(), Status(403), on="score")
     run.report(row(0))
@@ -251,7 +257,7 @@ def test_pup_repeats_only_what_mcp_surely_did_not_do(rig, datadog, fault, sent_t
 
 def test_a_retry_accounts_for_every_report_and_records_its_fallback(rig, datadog):
     run = rig.run("mcp-with-pup")
-    run.record(row(0))
+    run.queue(row(0))
     outage(datadog, "mcp", "pup")
     assert [each.ok for each in retry_reports(run.folder)] == [False] * 3
     assert [each.ok for each in retry_reports(run.folder)] == [False] * 3
@@ -260,7 +266,7 @@ def test_a_retry_accounts_for_every_report_and_records_its_fallback(rig, datadog
 
 def test_the_run_and_retries_at_once_send_nothing_twice(rig, datadog):
     run = rig.run("rest")
-    run.record(*map(row, range(4)))
+    run.queue(*map(row, range(4)))
     with ThreadPoolExecutor() as pool:
         jobs = [pool.submit(retry_reports, run.folder) for _ in range(3)]
         run.reporter.catch_up(RunView.load(run.folder))
@@ -270,8 +276,7 @@ def test_the_run_and_retries_at_once_send_nothing_twice(rig, datadog):
 
 def test_a_cancelled_reporter_leaves_its_reports_in_the_outbox(rig, datadog):
     run = rig.run("rest")
-    run.reporter.cancel()
-    run.report(row(0))
+    run.queue(row(0))
     assert iterations(datadog) == []
     assert run.receipt(BASELINE).retriable
     retry_reports(run.folder)
@@ -282,7 +287,7 @@ def test_a_cancelled_reporter_leaves_its_reports_in_the_outbox(rig, datadog):
 def test_an_unreadable_outbox_sends_nothing_and_stops_no_run(rig, datadog, text):
     run = rig.run("rest")
     run.report(row(0))
-    (run.folder.outbox / "experiment" / "reports.json").write_text(text)
+    (run.folder.outbox / "jobs" / BASELINE / "job.json").write_text(text)
     run.report(row(1))
     assert iterations(datadog) == [0]
     assert "damaged or comes from a newer" in run.state.warnings[0]
@@ -298,6 +303,73 @@ def test_no_key_reaches_arguments_or_files(rig, datadog, client):
     assert "The proposer printed [redacted]" in everything
     assert API_KEY not in everything
     assert APP_KEY not in everything
+
+
+def stored_by_version_1(rig, datadog):
+    """A run with a report of each status in `experiment/reports.json`, and that file."""
+    run = rig.run("rest")
+    run.record(*map(row, range(5)))
+    fates = {f"experiment-update-{name}": "delivered" for name in ("start", *range(5))}
+    scores = dict(enumerate(["delivered", "waiting", "sending", "refused", "queued"]))
+    scores["4-promoted"] = "waiting"
+    reports = [{"key": key, "kind": "experiment", "title": key, "body": {"a": 1}} for key in fates]
+    for name, fate in scores.items():
+        body = {"label": "auto_experiment_score", "metric_type": "score", "score_value": 0.5}
+        body |= {"timestamp_ms": clock.epoch_ms(clock.now()), "reasoning": "Größe\t\n"}
+        key, tags = f"experiment-score-{name}", [f"iteration:{name}"]
+        reports.append({"key": key, "kind": "score", "title": key, "body": body | {"tags": tags}})
+        fates[key] = fate
+    old = run.folder.outbox / "experiment" / "reports.json"
+    old.parent.mkdir(parents=True)
+    old.write_text(json.dumps({"format_version": 1, "reports": reports, "fates": fates}))
+    return run, old
+
+
+@pytest.mark.parametrize("writes_before_kill", [0, 1, 14, 23, None])
+def test_reports_stored_by_version_1_go_once_even_if_their_upgrade_is_killed(
+    rig, datadog, monkeypatch, writes_before_kill
+):
+    run, old = stored_by_version_1(rig, datadog)
+    writes = itertools.count()
+
+    def write(path, text):
+        if next(writes) == writes_before_kill:
+            raise KeyboardInterrupt
+        write_atomically(path, text)
+
+    monkeypatch.setattr(upgrade, "write_atomically", write)
+    if writes_before_kill is not None:
+        with pytest.raises(KeyboardInterrupt):
+            run.report()
+        assert old.exists() and not datadog.account.metrics
+
+    run.report()
+    assert [tags["iteration"] for tags in datadog.account.tags()] == ["1", "4", "4-promoted"]
+    assert "1 report unconfirmed, 1 report refused" in run.state.warnings[0]
+    assert not old.parent.exists() and not datadog.account.updates
+    assert datadog.account.metrics[0]["reasoning"] == "Größe\t\n"
+    assert retry_run(run.folder).sent == 2
+    assert [tags["iteration"] for tags in datadog.account.tags()[3:]] == ["2", "3"]
+
+
+@pytest.mark.parametrize(("good", "bad"), [("{", "["), ("experiment-score-1", "../outside")])
+def test_damaged_reports_of_version_1_are_kept_and_none_is_sent(rig, datadog, good, bad):
+    run, old = stored_by_version_1(rig, datadog)
+    old.write_text(old.read_text().replace(good, bad))
+    assert "reports.json is damaged" in retry_run(run.folder).errors[0]
+    assert old.exists() and not datadog.account.metrics
+
+
+def test_reading_a_run_leaves_its_old_outbox_alone(tmp_path):
+    run = shutil.copytree(REPOSITORY / "tests/stored/version-1-reports/run", tmp_path / "run")
+    before = sorted(run.rglob("*"))
+    check_run(run)
+    cli("report", run, "--format", "md", cwd=tmp_path)
+    log = RequestLog([run / "outbox"])
+    log.refresh()
+    log.waiting_rows()
+    assert sum(each.is_undelivered for each in log.requests()) == 4
+    assert sorted(run.rglob("*")) == before
 
 
 def test_a_retry_does_not_count_a_replaced_update_as_sent(rig, datadog):

@@ -16,7 +16,7 @@ rows = st.builds(
     iteration=st.integers(0, 50),
     decision=st.sampled_from(["baseline", "kept", "discarded", "no_change"]),
     basis=st.sampled_from(
-        ["baseline", "significant", "within_noise", "regression", "audit_failed", "promoted"]
+        ["baseline", "significant", "within_noise", "regression", "audit_failed"]
     ),
     sha=st.text("0123456789abcdef", min_size=40, max_size=40),
     time_start=times,

@@ -83,19 +83,21 @@ class FakeDatadog:
             f"{'https' if certificate else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
         )
         tls = dict(zip(("ssl_certfile", "ssl_keyfile"), certificate or (), strict=False))
-        config = uvicorn.Config(self._serve, interface="asgi3", log_config=None, ws="none", **tls)
+        config = uvicorn.Config(
+            self._serve, interface="asgi3", log_config=None, log_level="critical", ws="none", **tls
+        )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([self._socket],))
 
     def __enter__(self):
         self._thread.start()
         while not self._server.started and self._thread.is_alive():
-            time.sleep(0.005)
+            time.sleep(0.001)
         return self
 
     def __exit__(self, *error):
+        # uvicorn sleeps 0.2 s as it stops, which no test need wait for.
         self._server.should_exit = self._server.force_exit = True
-        self._thread.join()
 
     def settings(self):
         return {"api_url": self.url, "mcp_url": f"{self.url}{MCP_PATH}?toolsets=llmobs"}

@@ -7,13 +7,11 @@ import pytest
 
 from llmobs_tui.engine.core.config.datadog import Destination
 from llmobs_tui.engine.datadog.export.batches import SPANS
-from llmobs_tui.engine.datadog.export.delivery import Sending
+from llmobs_tui.engine.datadog.export.delivery import MAX_IN_FLIGHT, SendOptions
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
-from llmobs_tui.engine.datadog.export.dispatch import LANES
 from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
 from llmobs_tui.engine.datadog.outbox import Stamp
-from llmobs_tui.engine.jobs.export import retry_outbox
-from llmobs_tui.engine.reports.exports import RequestLog
+from llmobs_tui.engine.jobs.export import RequestLog, retry_outbox
 from tests.engine.datadog.export.rows import evaluation, ids_of, span, spans, write_rows
 from tests.fakes.intake import API_KEY, STALL, TAKE_AND_STALL, Intake
 from tests.support import COMMAND, cli, cli_json
@@ -59,14 +57,14 @@ def test_after_kill_9_only_requests_in_flight_go_twice(tmp_path):
     write_rows(tmp_path / "rows.jsonl", spans(2000))
     with Intake(*[None] * 10, otherwise=TAKE_AND_STALL) as intake:
         with start(tmp_path, *to(intake)) as process:
-            intake.wait_for(10 + LANES)
+            intake.wait_for(10 + MAX_IN_FLIGHT)
             process.kill()
         intake.otherwise = None
         assert counts(cli_json("export", "retry", cwd=tmp_path)) == (1500, 0, [])
 
     times_sent = Counter(intake.span_ids)
     assert sorted(times_sent) == ids_of(spans(2000))
-    assert Counter(times_sent.values()) == {1: 2000 - 50 * LANES, 2: 50 * LANES}
+    assert Counter(times_sent.values()) == {1: 2000 - 50 * MAX_IN_FLIGHT, 2: 50 * MAX_IN_FLIGHT}
 
 
 def test_a_stalled_destination_holds_up_no_other_and_ctrl_c_keeps_its_rows(tmp_path):
@@ -78,7 +76,7 @@ def test_a_stalled_destination_holds_up_no_other_and_ctrl_c_keeps_its_rows(tmp_p
             output, _ = process.communicate(timeout=60)
         assert process.returncode == 1 and counts(json.loads(output)) == (0, 1000, [])
         stalled.otherwise = None
-        assert retry_outbox(tmp_path / ".auto_experiment/outbox", Sending({})).sent == 1000
+        assert retry_outbox(tmp_path / ".auto_experiment/outbox", SendOptions({})).sent == 1000
     assert stalled.span_ids == healthy.span_ids == ids_of(spans(1000))
 
 
@@ -94,7 +92,7 @@ def test_no_key_is_stored_or_shown_and_retry_takes_the_current_one(tmp_path):
             [done.stdout, done.stderr, *stored]
         )
 
-        keyless = retry_outbox(tmp_path / "box", Sending({}))
+        keyless = retry_outbox(tmp_path / "box", SendOptions({}))
         assert keyless.failed == 1 and "set DD_API_KEY" in keyless.errors[0]
         done = cli("export", "retry", "--outbox=box", cwd=tmp_path, env={"DD_API_KEY": API_KEY})
     assert done.stdout == "1 row sent, 0 failed, 0 invalid.\n"
@@ -132,22 +130,22 @@ def test_bad_usage_is_refused(tmp_path, arguments, says):
 def test_an_empty_file_is_done_with_a_warning(tmp_path):
     with Intake() as intake:
         job = job_for(tmp_path, intake, [""])
-        outcome = export_file(job, Sending({}))
+        outcome = export_file(job, SendOptions({}))
     assert outcome.ok and outcome.warnings == ["There are no rows."] and not job.path.exists()
 
 
 def test_discard_gives_up(tmp_path):
     with Intake(400) as intake:
-        export_file(job_for(tmp_path, intake, spans(3)), Sending({}))
+        export_file(job_for(tmp_path, intake, spans(3)), SendOptions({}))
         done = cli("export", "retry", "--discard", "--outbox=outbox", cwd=tmp_path)
         assert done.stdout == "Discarded 3 undelivered rows.\n"
-        assert not retry_outbox(tmp_path / "outbox", Sending({})).requests
+        assert not retry_outbox(tmp_path / "outbox", SendOptions({})).requests
 
 
 def test_the_same_export_started_again_goes_on_where_it_stopped(tmp_path):
     with Intake(400) as intake:
-        export_file(job_for(tmp_path, intake, spans(150)), Sending({}))
-        again = export_file(job_for(tmp_path, intake, spans(150)), Sending({}))
+        export_file(job_for(tmp_path, intake, spans(150)), SendOptions({}))
+        again = export_file(job_for(tmp_path, intake, spans(150)), SendOptions({}))
     assert (again.sent, len(again.requests)) == (150, 1) and "100 rows" in again.warnings[0]
     assert intake.span_ids == ids_of(spans(150))
 
@@ -160,7 +158,7 @@ def test_an_export_that_was_killed_while_queueing_is_read_again(tmp_path, is_cha
         (job.path / ".requests.jsonl.1.1.tmp").write_text("half")
         if is_changed:
             write_rows(tmp_path / "rows.jsonl", spans(9))
-        outcome = retry_outbox(tmp_path / "outbox", Sending({}))
+        outcome = retry_outbox(tmp_path / "outbox", SendOptions({}))
     if is_changed:
         assert "Export it again" in outcome.errors[0] and not intake.arrivals
     else:
@@ -180,10 +178,10 @@ def test_an_export_that_was_killed_while_queueing_is_read_again(tmp_path, is_cha
 def test_a_job_that_cannot_be_read_is_kept_and_holds_up_no_other(tmp_path, name, text, says):
     with Intake(400, 400) as intake:
         unreadable = job_for(tmp_path, intake, spans(3))
-        export_file(unreadable, Sending({}))
-        export_file(job_for(tmp_path, intake, spans(2)), Sending({}))
+        export_file(unreadable, SendOptions({}))
+        export_file(job_for(tmp_path, intake, spans(2)), SendOptions({}))
         (unreadable.path / name).write_text(text)
-        outcome = retry_outbox(tmp_path / "outbox", Sending({}))
+        outcome = retry_outbox(tmp_path / "outbox", SendOptions({}))
     assert outcome.sent == 2 and not outcome.ok and says in outcome.errors[0]
     assert (unreadable.path / name).read_text() == text
 
@@ -193,13 +191,13 @@ def test_after_a_split_only_the_rows_that_each_destination_lacks_go_again(tmp_pa
     source, outbox = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "outbox"
     with Intake(max_bytes=10_000) as narrow, Intake() as wide:
         both = resolve_destinations([Destination(agent_url=e.url) for e in (narrow, wide)], {})
-        first = export_file(file_job(outbox, source, SPANS, Stamp("desk"), both), Sending({}))
+        first = export_file(file_job(outbox, source, SPANS, Stamp("desk"), both), SendOptions({}))
         log = RequestLog([outbox])
         log.refresh()
         assert (first.sent, first.failed, log.waiting_rows()) == (59, 1, 1)
         assert [each.receipt.rows for each in log.requests() if each.is_undelivered] == [1]
         narrow.max_bytes = None
-        again = retry_outbox(outbox, Sending({}))
+        again = retry_outbox(outbox, SendOptions({}))
     log.refresh()
     assert (again.sent, again.failed, [list(each.lines) for each in again.requests]) == (
         1,

@@ -1,5 +1,5 @@
 from llmobs_tui.engine.datadog.export.batches import SPANS, InvalidRow
-from llmobs_tui.engine.datadog.export.delivery import DeliveryResult, Sending, deliver
+from llmobs_tui.engine.datadog.export.delivery import ExportResult, SendOptions, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
 from llmobs_tui.engine.datadog.export.file_export import export_file, file_job
 from llmobs_tui.engine.datadog.outbox import Receipt, Stamp, append_receipt
@@ -43,12 +43,12 @@ def app_with_receipts(outbox):
             receipt(4, kind="dataset", destination="mcp", rows=0, ok=False, error="no such tool"),
         ):
             append_receipt(outbox, each)
-        return DeliveryResult(
+        return ExportResult(
             sent=1050, failed=2, invalid=[InvalidRow(7, "missing_kind", "kind is missing")]
         )
 
     append_receipt(outbox, receipt(0, destination="of an earlier export"))
-    return LlmobsApp(lambda: ExportScreen([outbox], work, DeliveryResult))
+    return LlmobsApp(lambda: ExportScreen([outbox], work, ExportResult))
 
 
 def test_requests_are_listed_with_the_undelivered_first(snap_compare, tmp_path):
@@ -83,8 +83,8 @@ def test_a_key_retries_the_failed_requests(tmp_path):
     with Intake(400) as intake:
         destinations = resolve_destinations([], {"DD_TRACE_AGENT_URL": intake.url})
         source, outbox = write_rows(tmp_path / "rows.jsonl", spans(150)), tmp_path / "outbox"
-        job, sending = file_job(outbox, source, SPANS, Stamp("desk"), destinations), Sending({})
-        work, retry = lambda: export_file(job, sending), lambda: deliver([job], sending)
+        job, options = file_job(outbox, source, SPANS, Stamp("desk"), destinations), SendOptions({})
+        work, retry = lambda: export_file(job, options), lambda: deliver([job], options)
         use(LlmobsApp(lambda: ExportScreen([outbox], work, retry)), steps)
 
     assert intake.span_ids == ids_of(spans(150))

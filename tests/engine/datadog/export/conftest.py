@@ -1,6 +1,5 @@
 import pytest
 
-from llmobs_tui.engine.datadog import calls
 from llmobs_tui.engine.export import ExportClient
 from tests.fakes.intake import Intake
 
@@ -14,8 +13,3 @@ def intake():
 @pytest.fixture
 def client(intake):
     return ExportClient("desk", agent_url=intake.url)
-
-
-@pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(calls, "backoff", lambda failures, first_s: 0.0)

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx2
+import httpx
 import pytest
 
 from llmobs_tui.engine.core.config.datadog import Destination
@@ -151,7 +151,7 @@ def test_agent(socket_path):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         subprocess.Popen(command, env={}, cwd=socket_path.parent, **quiet) as agent,
-        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
     ):
         try:
             deadline = time.monotonic() + 120
@@ -167,7 +167,7 @@ def test_agent(socket_path):
 def _answers(http):
     try:
         return http.get("/info").is_success
-    except httpx2.TransportError:
+    except httpx.TransportError:
         return False
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from llmobs_tui.engine.datadog.connection import exporter_version
+from llmobs_tui.engine.datadog.calls import exporter_version
 from tests.engine.datadog.export.rows import evaluation
 
 

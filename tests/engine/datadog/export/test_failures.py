@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llmobs_tui.engine import export
 from llmobs_tui.engine.datadog.calls import ATTEMPTS
-from llmobs_tui.engine.datadog.export.dispatch import FAILURES_BEFORE_HALT, LANES
+from llmobs_tui.engine.datadog.export.delivery import FAILURES_BEFORE_HALT, MAX_IN_FLIGHT
 from llmobs_tui.engine.export import ExportClient
 from tests.engine.datadog.export.rows import evaluation, ids_of, span, spans
 from tests.fakes.intake import API_KEY, HANG_UP, STALL, HttpResponse, Intake
@@ -68,7 +68,7 @@ def test_retry_after_is_obeyed():
 def test_a_long_retry_after_stops_the_export_and_says_why():
     with Intake(otherwise=HttpResponse(429, headers={"Retry-After": 86400})) as intake:
         result = send(intake, spans(1000))
-    assert result.failed == 1000 and len(intake.arrivals) <= LANES
+    assert result.failed == 1000 and len(intake.arrivals) <= MAX_IN_FLIGHT
     assert all(each.retriable and "86,400 s" in each.error for each in result.requests)
 
 
@@ -76,7 +76,7 @@ def test_a_dead_destination_is_not_tried_for_every_request(no_backoff):
     with Intake(otherwise=503) as intake:
         result = send(intake, [*spans(3000), {}])
     assert (result.failed, len(result.invalid)) == (3000, 1)
-    assert len(intake.arrivals) <= (FAILURES_BEFORE_HALT + LANES) * ATTEMPTS
+    assert len(intake.arrivals) <= (FAILURES_BEFORE_HALT + MAX_IN_FLIGHT) * ATTEMPTS
     assert result.requests[-1].attempts == 0 and "in a row failed" in result.requests[-1].error
 
 

@@ -88,7 +88,7 @@ def test_a_table_of_evaluations_keeps_types_and_refuses_a_rounded_id(tmp_path):
         ('{"span_id": "1", "tags": [', "not valid JSON"),
         ("{", "not valid JSON"),
         ("Spans of May", "not valid JSON"),
-        ("[1, 2]", "must be an object"),
+        ("[1, 2]", "expected a JSON object"),
         ('{"metrics": {"a": NaN}}', "NaN"),
         ("[" * 100_000, "100 levels"),
         ('{"input": "%s"}' % ("x" * 32_000_000), "32 MB"),

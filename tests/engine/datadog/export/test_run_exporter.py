@@ -178,7 +178,7 @@ def test_failures_carry_the_bucket_that_the_runs_own_census_gave_them(tmp_path):
         key = (tag(span, "iteration"), tag(span, "split"), span["meta"]["metadata"]["case_id"])
         buckets[span["span_id"]] = tag(span, "bucket")
         assert tag(span, "bucket") == expected.get(key)
-    assert sum(map(bool, buckets.values())) == 3 * len(expected)
+    assert sum(map(bool, buckets.values())) == len(expected)
     tagged = {e["join_on"]["span"]["span_id"]: tag(e, "bucket") for e in intake.evaluations}
     assert tagged == buckets
 

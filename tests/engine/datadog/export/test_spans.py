@@ -4,8 +4,8 @@ from decimal import Decimal
 
 import pytest
 
-from llmobs_tui.engine.datadog.connection import exporter_version
-from llmobs_tui.engine.datadog.export.spans import DROPPED_IO
+from llmobs_tui.engine.datadog.calls import exporter_version
+from llmobs_tui.engine.datadog.export.rows import DROPPED_IO
 from llmobs_tui.engine.export import ExportClient
 from tests.engine.datadog.export.rows import NOW_NS, ids_of, span, spans
 
@@ -147,7 +147,7 @@ def test_any_output_survives(client, intake, kind, given, expected):
         ({"metadata": {"a": [math.inf]}}, "not_encodable", "Infinity"),
         ({"output": [math.nan]}, "not_encodable", "NaN"),
         ({"metadata": {"a": object()}}, "not_encodable", "object"),
-        ({"metadata": circular()}, "not_encodable", "itself"),
+        ({"metadata": circular()}, "not_encodable", "Circular"),
         ({"metadata": nested(101)}, "not_encodable", "100 levels"),
         ({"output": "half \ud83d"}, "not_encodable", "surrogate"),
         ({"metadata": {"a": "x" * 5_000_000}}, "too_large", "5,000,000"),

@@ -132,7 +132,7 @@ def test_files_past_a_limit_are_refused(tmp_path):
     with pytest.raises(InputError, match="limit of 256 MB"):
         open_run(tmp_path / "census.json")
     sample = put(samples.pr_87(), "eval_results.jsonl/1/output", "x" * MAX_ROW_BYTES)
-    with pytest.raises(InputError, match="line 2 is longer than the limit of 32 MB"):
+    with pytest.raises(InputError, match=r"line 2: .* longer than the limit of 32 MB"):
         open_run(write(tmp_path, sample))
 
 
