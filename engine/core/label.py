@@ -108,7 +108,7 @@ def by_author(rows: Iterable[Label]) -> dict[str, dict[str, Label]]:
 
 
 def settle(labels: Collection[Label]) -> Label:
-    """Of several authors' labels for one id, the one that stands.
+    """Of several authors' labels for one id, the one that counts.
 
     The majority decides, and a tie is a failure, since one of them saw something that the other
     may have missed. The order of the rows, which a merge can change, decides nothing. The id is
@@ -145,14 +145,18 @@ class PassRate:
     def rate(self) -> float:
         return self.passed / self.n
 
+    def __str__(self) -> str:
+        return f"{percent(self.rate)} of {self.n:,} ({percent_interval(self.ci95)})"
+
+
+def share_of(count: int, n: int) -> PassRate | None:
+    return PassRate(count, n, wilson_interval(count, n)) if n else None
+
 
 def pass_rate(labels: Iterable[Label]) -> PassRate | None:
-    """Of standing labels. Only the random ones count, and with none there is no rate."""
+    """Of current labels. Only the random ones count, and with none there is no rate."""
     grades = [each.label for each in labels if each.random]
-    if not grades:
-        return None
-    passed = grades.count("pass")
-    return PassRate(passed, len(grades), wilson_interval(passed, len(grades)))
+    return share_of(grades.count("pass"), len(grades))
 
 
 def percent(share: float) -> str:

@@ -1,33 +1,46 @@
 """The census of logs or results: a folder like a run's, with one evaluation and no iterations."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
+from llmobs_tui.engine.core.buckets import Census
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.models import Role
-from llmobs_tui.engine.core.config.rubrics import Rubric
-from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed
+from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
+from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.notes import Request, check_note_text
+from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
-from llmobs_tui.engine.core.score import Objective, Score
-from llmobs_tui.engine.core.values import Json, counted, listed, storable
+from llmobs_tui.engine.core.score import Objective, Score, Unscored
+from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
 from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.data.logs.rows import RESULTS
-from llmobs_tui.engine.data.results import Result, ResultsFile
+from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
+from llmobs_tui.engine.evaluation.scorers.text import exact
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.job import Job
 from llmobs_tui.engine.jobs.on_logs import (
     begin_folder,
-    check_model,
     check_named_labels,
-    environment_of,
+    check_settings,
+    current_settings,
     open_models,
     record_budget,
-    stored_settings,
 )
+from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.review.judge import LogJudge, judge_cases
+from llmobs_tui.engine.reports import document as doc
+from llmobs_tui.engine.reports.summary import failures_section, no_verdict
+from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
+from llmobs_tui.engine.review.judge import (
+    EVALUATION,
+    LogJudge,
+    judge_cases,
+    output_events,
+    score_event,
+)
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,
@@ -37,14 +50,13 @@ from llmobs_tui.engine.review.settings import (
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
-EVALUATION = 0
-_NOT_JUDGED = "A person labelled it, so the judge was not asked."
-_NO_MODEL = (
-    "A census needs a model. Give --model NAME, or --provider local for the embedded one, or a "
-    "[model] table in experiment.toml or in --config FILE."
-)
+_NOT_JUDGED = Unscored("A person labelled it, so the judge was not asked.")
+_EXAMPLES = 5
+_NO_VERDICT = "This is a census alone. It says how cases fail, not whether a change helped."
 
 
 @dataclass(frozen=True)
@@ -62,22 +74,18 @@ class Source:
             "follows_review": self.follows_review,
         }
 
-    def read_labels(self) -> dict[str, Label]:
-        check_named_labels(self.labels)
-        return open_labels(self.logs, self.labels).current_labels
-
 
 @dataclass(frozen=True)
 class CensusPlan:
     source: Source
     file: ResultsFile
-    objective: Objective
-    evaluators: str
     settings: CensusSettings
     config_path: Path | None
     model_flags: Mapping[str, str]
+    objective: Objective = field(default_factory=Objective)
+    evaluators: str = ""
     labels: Mapping[str, Label] = field(default_factory=dict)
-    rubric: Rubric | None = None  # with one, a judge's scores stand in place of the file's
+    rubric: Rubric | None = None  # with one, a judge's scores replace the file's
 
     @property
     def model_roles(self) -> tuple[Role, ...]:
@@ -94,10 +102,50 @@ class CensusPlan:
         return isinstance(result.score, Score) and self.objective.fails(result.score.value)
 
 
-def objective_for(
+def plan_census(
+    logs: Sequence[Path],
+    options: LogOptions | None = None,
+    *,
+    config_path: Path | None = None,
+    model_flags: Mapping[str, str] | None = None,
+    rubric_path: Path | None = None,
+    maximize: bool = True,
+    pass_at: float | None = None,
+    goal: str = "",
+    evaluators: str = "",
+    notes: Sequence[str] = (),
+    max_described: int | None = None,
+) -> CensusPlan:
+    """Writes nothing, and raises `InputError` for what can be known before anything is paid for."""
+    options, flags = options or LogOptions(), model_flags or {}
+    settings = load_census_settings(config_path, flags)
+    limit = {} if max_described is None else {"max_described": max_described}
+    overrides = {
+        "census": settings.census.model_copy(update=limit),
+        "domain_notes": [*settings.domain_notes, *map(storable, notes)],
+        "goal": storable(goal.strip()) or settings.goal,
+    }
+    settings = settings.model_copy(update=overrides)
+    rubric = Rubric(text=read_rubric(rubric_path)) if rubric_path else None
+    if rubric and (pass_at is not None or not maximize):
+        raise InputError("A judge passes or fails, so --rubric takes no --pass-at or --direction.")
+    file = read_results(logs, options, exact)
+    check_named_labels(options.labels)
+    labels = open_labels(logs, options.labels).current_labels
+    objective = Objective() if rubric else _objective(file, labels, maximize, pass_at)
+    evaluators = storable(evaluators) or (rubric.text if rubric else "")
+    source = Source(logs, options.labels)
+    plan = CensusPlan(
+        source, file, settings, config_path, flags, objective, evaluators, labels, rubric
+    )
+    check_settings(settings, plan.model_roles)
+    return plan
+
+
+def _objective(
     file: ResultsFile, labels: Mapping[str, Label], maximize: bool, pass_at: float | None
 ) -> Objective:
-    """Where failure begins is assumed only for scores from 0 to 1, of which more is better."""
+    """The passing score is assumed only for scores from 0 to 1, of which more is better."""
     if not (scores := file.scores) and not any(each.case.id in labels for each in file.results):
         strays = f" The labels are for other ids, such as {listed([*labels], 3)}." if labels else ""
         raise InputError(
@@ -111,15 +159,6 @@ def objective_for(
             "Give the worst one that passes with --pass-at."
         )
     return Objective(maximize, 1.0 if pass_at is None else pass_at)
-
-
-def check_settings(settings: CensusSettings, roles: Iterable[Role]) -> None:
-    """Raises `InputError` for what can be known before anything is written or paid for."""
-    environment_of(settings)  # a missing env_file is refused even where no model is called
-    for text in settings.domain_notes:
-        check_note_text(text)
-    for role in roles:
-        check_model(settings, role, _NO_MODEL)
 
 
 def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> RunFolder:
@@ -143,10 +182,9 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
         val_count=len(file.results),
     )
     notices = [] if plan.source.follows_review else _notices(plan)
-    events = results_as_events(file.results, len(file.results))
-    begin_log(
-        folder, created, *notices, *(e for e in events if not (plan.rubric and e.type == "score"))
-    )
+    outputs = {each.case.id: (each.output, each.trace) for each in file.results}
+    scores = [] if plan.rubric else [score_event(e.case.id, e.score) for e in file.results]
+    begin_log(folder, created, *notices, *output_events(outputs, len(outputs)), *scores)
     return folder
 
 
@@ -192,77 +230,79 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
         yield ev.Noticed(key="unscored", message=message)
 
 
-def results_as_events(results: Iterable[Result], case_count: int) -> Iterator[ev.Event]:
-    """`case_count` includes those that the census holds already."""
-    yield ev.EvaluationOpened(
-        number=EVALUATION, sha="", split="val", iteration=0, case_count=case_count, passes=1
-    )
-    for result in results:
-        case, score = result.case.id, result.score
-        yield ev.OutputRecorded(
-            evaluation=EVALUATION, case=case, rep=0, output=result.output, trace=result.trace
+def drive_census(journal: Journal, watcher: Watcher | None) -> None:
+    raise NotImplementedError
+
+
+class CensusJob(Job):
+    kind = noun = "census"
+    pages = ("Overview", "Iterations", "Cases", "Details", "Checks")
+
+    def __init__(self, settings: CensusSettings | None = None) -> None:
+        """`settings` replace those that the folder has stored."""
+        self._given = settings
+
+    def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
+        self._settings = self._given or current_settings(journal.state)
+        record_budget(journal, self._settings.budget)
+        return self._settings.budget
+
+    def downloads(self, state: RunState) -> list[HubModel]:
+        settings = current_settings(state)
+        return embedded_models(settings.model, settings.model_roles)
+
+    async def run(self, driver: Driver) -> None:
+        """Finishes the census, takes in new labels, and serves the requests that wait."""
+        state, settings = driver.journal.state, self._settings
+        async with open_models(settings, driver) as models:
+            taker, labels = driver.census_taker(models, settings), OutputLabels(driver.journal.view)
+            labels.keep_copy()
+            if state.created.judged and not state.censuses:
+                await _judge_unlabelled(settings, driver.journal, models, labels)
+            if not state.is_done:
+                await taker.take(0, state.evaluations[EVALUATION], 0)
+            elif labels.file.rows or state.censuses[-1].opened.labels:
+                await taker.handle(Request(action="use_labels"))
+            await driver.serve(taker)
+        census = state.censuses[-1]
+        if census.failing_total and settings.census.max_described and not census.descriptions:
+            raise RunFailed("No failure could be described.")
+
+    def summary(self, view: RunView) -> doc.Document:
+        census = view.census()
+        saved = f"Saved in {view.path}\nOpen it with `llmobs-tui audit` and that path."
+        return doc.Document(
+            [
+                doc.Paragraph(_failure_count(view, census) if census else ""),
+                doc.in_terminal(*(_buckets(view, census) if census else ()), doc.Paragraph(saved)),
+                doc.Only(
+                    doc.REPORTS, lambda: [failures_section(view), no_verdict(view, _NO_VERDICT)]
+                ),
+            ]
         )
-        if isinstance(score, Score):
-            yield ev.ScoreRecorded(
-                evaluation=EVALUATION,
-                case=case,
-                rep=0,
-                score=score.value,
-                justification=score.justification,
-            )
-        else:
-            yield ev.ScoreRecorded(evaluation=EVALUATION, case=case, rep=0, error=score.cause)
 
-
-def census_settings(state: RunState) -> CensusSettings:
-    """The connection and the budget are read afresh, since they may have been fixed."""
-    settings = stored_settings(state)
-    if (path := state.created.config_path) is None or not Path(path).is_file():
-        return settings
-    fresh = load_census_settings(Path(path), state.settings.model_flags)
-    return settings.model_copy(
-        update={"model": fresh.model, "env_file": fresh.env_file, "budget": fresh.budget}
-    )
-
-
-def drive_census(
-    journal: Journal, watcher: Watcher | None, settings: CensusSettings | None = None
-) -> ExpectedError | None:
-    """Finishes the census, takes in new labels, and serves the requests that wait. Blocks."""
-    settings = settings or census_settings(journal.state)
-    record_budget(journal, settings.budget)
-    return Driver(journal, settings.budget, watcher=watcher).run(partial(_take_and_serve, settings))
-
-
-async def _take_and_serve(settings: CensusSettings, driver: Driver) -> None:
-    state = driver.journal.state
-    async with open_models(settings, driver) as models:
-        taker, labels = driver.census_taker(models, settings), OutputLabels(driver.journal.view)
-        labels.keep_copy()
-        if state.created.judged and not state.censuses:
-            await _judge_unlabelled(settings, driver, models, labels)
-        if not state.is_done:
-            await taker.take(0, state.evaluations[EVALUATION], 0)
-        elif labels.file.rows or state.censuses[-1].opened.labels:
-            await taker.handle(Request(action="use_labels"))
-        await driver.serve(taker)
-    census = state.censuses[-1]
-    if census.failing_total and settings.census.max_described and not census.descriptions:
-        raise RunFailed("No failure could be described.")
+    def to_json(self, view: RunView) -> dict[str, Json]:
+        state = view.state
+        notices = [each.model_dump(include={"level", "message"}) for each in state.notices.values()]
+        about = {"status": state.status, "notices": notices, "run_dir": str(view.path)}
+        document, shares = census_document(view, excerpts=False), bucket_shares(view)
+        for bucket in document.get("buckets", []):
+            s = shares.get(bucket["key"])
+            bucket["share"] = s and {"rate": s.rate, "ci95": s.ci95, "labels": s.labels}
+        return document | _counts(view) | about
 
 
 async def _judge_unlabelled(
-    settings: CensusSettings, driver: Driver, models: Models, labels: OutputLabels
+    settings: CensusSettings, journal: Journal, models: Models, labels: OutputLabels
 ) -> None:
-    journal, state = driver.journal, driver.journal.state
-    evaluation = state.evaluations[EVALUATION]
-    rows, labelled = evaluation.passes[0], labels.on(evaluation.passes[0])
+    state = journal.state
+    rows = state.evaluations[EVALUATION].passes[0]
+    labelled = labels.on(rows)
     if rows.errors:  # a resumed census tries these again
         journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
-    unjudged = ev.ScoreRecorded(evaluation=EVALUATION, case="", rep=0, error=_NOT_JUDGED)
     for case in labelled:
         if not rows.is_finished(case):
-            journal.record(unjudged.replace(case=case))
+            journal.record(score_event(case, _NOT_JUDGED))
     if not (unlabelled := [case for case in journal.view.cases() if case not in labelled]):
         return
     model = models.for_role("judge")
@@ -272,9 +312,39 @@ async def _judge_unlabelled(
     assert settings.model is not None
     rubric, notes = Rubric.model_validate(state.config["rubric"]), journal.notes_for("judge")[0]
     judge = LogJudge(model, settings.model.for_role("judge"), rubric, notes, make_home(Path.cwd()))
-    await judge_cases(journal, judge, evaluation, unlabelled, settings.concurrency)
+    await judge_cases(journal, judge, unlabelled, settings.concurrency)
     if causes := [cause for case in unlabelled if (cause := rows.error(case))]:
         message = f"No judgement for {len(causes):,} of {len(unlabelled):,} rows. {causes[-1]}"
         if not rows.scored:
             raise RunFailed(message)
         journal.notice("unscored", message)
+
+
+def _counts(view: RunView) -> dict[str, int]:
+    rows, census = view.state.evaluations[EVALUATION].passes[0], view.census()
+    labels = census.labels if census else {}
+    known = len(rows.scores().keys() | labels.keys())
+    return {"scored": rows.scored, "errors": rows.errors, "labelled": len(labels), "known": known}
+
+
+def _failure_count(view: RunView, census: Census) -> str:
+    counts = _counts(view)
+    kinds = " or ".join(kind for kind in ("labelled", "scored") if counts[kind])
+    unknown = view.state.created.val_count - counts["known"]
+    lacking = "with no label or score" if census.labels else "unscored"
+    apart = f", {unknown:,} {lacking}" if unknown else ""
+    return f"{census.failing_total:,} of {counts['known']:,} {kinds or 'scored'} rows fail{apart}."
+
+
+def _buckets(view: RunView, census: Census) -> Iterator[doc.Block]:
+    shares = {key: share_in_words(share) for key, share in bucket_shares(view).items()}
+    sample = "; the counts cover only those" if census.is_sample and census.buckets else ""
+    yield doc.Paragraph(f"{census.coverage}{sample}.")
+    for bucket in (each for each in census.buckets if each.count):
+        mark = doc.Span("not the app's fault" if bucket.not_apps_fault else "", "tag")
+        lines = (bucket.definition, shares.get(bucket.key), listed(bucket.members, _EXAMPLES))
+        about = doc.Bullets([on_one_line(line) for line in lines if line])
+        yield doc.Section([f"{bucket.count:,}", on_one_line(bucket.tag), mark], [about])
+    if doubted := sorted(census.doubted_references):
+        ids = on_one_line(listed(doubted))
+        yield doc.Paragraph(f"The describer suspects the reference of {ids}.")

@@ -1,48 +1,55 @@
 """The check of a judge: a folder like a census's, whose one evaluation the judge scores."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.rubrics import Example, JudgeTask
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
+from llmobs_tui.engine.core.config.rubrics import Example, JudgeTask, Rubric, read_rubric
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.notes import check_note_text
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
-from llmobs_tui.engine.core.values import Json, counted, listed
+from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
 from llmobs_tui.engine.data.logs import LogOptions, Skip, read_logs
 from llmobs_tui.engine.evaluation.scorers.judge import example_transcript, is_abstention
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.job import Brief, Job
 from llmobs_tui.engine.jobs.on_logs import (
     begin_folder,
     check_model,
     check_named_labels,
+    check_settings,
+    current_settings,
     open_models,
     record_budget,
     stored_settings,
 )
+from llmobs_tui.engine.reports import document as doc
+from llmobs_tui.engine.reports.wording import spending_of
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
+    JudgeCheck,
     LogJudge,
     judge_cases,
     judging_order,
     labels_of,
+    output_events,
     task_of,
 )
-from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.engine.review.settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import HOME, RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.labels import LabelFile
+from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.rubrics import tuned_in
 from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 SUBFOLDER = "judges"
+_DISAGREEMENTS_SHOWN = 5
+_LONGEST_LINE = 300
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,28 @@ class JudgePlan:
     notes: list[str]  # on how the logs were read
 
 
+def read_task(
+    logs: Sequence[Path],
+    rubric: Path,
+    labels: Path | None = None,
+    *,
+    is_graded: bool = False,
+    pass_at: float | None = None,
+    max_unlabelled: int | None = None,
+) -> JudgeTask:
+    """A rubric that has labels beside it is checked by those, and not by the logs' own."""
+    if labels is None and labels_path(rubric).is_file():
+        labels = labels_path(rubric)
+    yes_no = pass_at is None and not is_graded
+    return JudgeTask(
+        rubric=Rubric(text=read_rubric(rubric), yes_no=yes_no, pass_at=pass_at or 1.0),
+        rubric_path=storable(str(rubric.absolute())),
+        logs=[storable(str(log.absolute())) for log in logs],
+        labels=storable(str(labels.absolute())) if labels else None,
+        max_unlabelled=max_unlabelled,
+    )
+
+
 def plan_judge(
     task: JudgeTask,
     options: LogOptions | None = None,
@@ -66,33 +95,22 @@ def plan_judge(
     examples: int = 0,
 ) -> JudgePlan:
     """Writes nothing, and raises `InputError` for what can be known before anything is paid for."""
-    settings = _load_settings(config_path, model_flags or {})
-    check_model(settings, "judge")
-    for text in settings.domain_notes:
-        check_note_text(text)
+    settings = load_census_settings(config_path, model_flags or {})
+    check_settings(settings, ["judge"])
     check_named_labels(task.labels)
     logs = read_logs([Path(log) for log in task.logs], options)
     conversations = {each.id: each for each in logs.conversations()}
-    standing = labels_of(task).current_labels
-    labels = {case: label for case, label in standing.items() if case in conversations}
-    if standing and not labels:
+    in_file = labels_of(task).current_labels
+    labels = {case: label for case, label in in_file.items() if case in conversations}
+    if in_file and not labels:
         raise InputError(
-            f"No label is of these logs. The labels have ids such as {listed([*standing], 3)}, and "
+            f"No label is of these logs. The labels have ids such as {listed([*in_file], 3)}, and "
             f"the logs {listed([*conversations], 3)}. Name the logs' column of ids with --id."
         )
     shown = _examples(conversations, labels, examples)
     task = task.replace(rubric=task.rubric.replace(examples=shown))
     given = (config_path, model_flags or {})
     return JudgePlan(task, settings, *given, conversations, labels, logs.skipped, logs.notes)
-
-
-def _load_settings(path: Path | None, model_flags: Mapping[str, str]) -> CensusSettings:
-    """As for a census, but the flags name the proposer too."""
-    settings = load_census_settings(path, model_flags)
-    if not (model_flags and settings.model):
-        return settings
-    model = settings.model.model_copy(update={"proposer": settings.model.describer})
-    return settings.model_copy(update={"model": model})
 
 
 def _examples(
@@ -138,15 +156,8 @@ def create_check(plan: JudgePlan, start: Path) -> RunFolder:
         models={"judge": plan.settings.model.for_role("judge").label},
         val_count=len(conversations),
     )
-    opened = ev.EvaluationOpened(
-        number=EVALUATION, sha="", split="val", iteration=0, case_count=len(conversations), passes=1
-    )
-    outputs = (
-        ev.OutputRecorded(evaluation=EVALUATION, case=c.id, rep=0, output=c.output, trace=c.trace)
-        for c in conversations
-    )
-    notices = [*reading_notices(plan), *_tuning_notice(plan, folder)]
-    begin_log(folder, created, *notices, opened, *outputs)
+    outputs = output_events({c.id: (c.output, c.trace) for c in conversations}, len(conversations))
+    begin_log(folder, created, *reading_notices(plan), *_tuning_notice(plan, folder), *outputs)
     return folder
 
 
@@ -171,20 +182,16 @@ def _tuning_notice(plan: JudgePlan, folder: RunFolder) -> Iterator[ev.Noticed]:
 
 def judge_settings(state: RunState) -> CensusSettings:
     """Budget and connection are read afresh, as long as the judge stays the same model."""
-    stored = stored_settings(state)
     if state.created.judge_prompt != JUDGE_PROMPT_VERSION:
         raise InputError("The judge's prompt has changed since this began. Run `judge` again.")
-    if (path := state.created.config_path) is None or not Path(path).is_file():
-        return stored
-    fresh = _load_settings(Path(path), state.settings.model_flags)
-    was, now = (each.model and each.model.for_role("judge") for each in (stored, fresh))
-    if not (was and now) or (was.label, was.params) != (now.label, now.params):
+    stored, settings = stored_settings(state), current_settings(state)
+    was, now = (each.model and each.model.for_role("judge") for each in (stored, settings))
+    if was and not (now and (was.label, was.params) == (now.label, now.params)):
         raise InputError(
-            f"The judge's model in {path} has changed since this began, and two judges' scores "
-            "must not be mixed. Change it back, or run `judge` again."
+            f"The judge's model in {state.created.config_path} has changed since this began, and "
+            "two judges' scores must not be mixed. Change it back, or run `judge` again."
         )
-    followed = ("model", "env_file", "budget", "concurrency")
-    return stored.model_copy(update={key: getattr(fresh, key) for key in followed})
+    return settings
 
 
 def take_up_judge_settings(journal: Journal) -> CensusSettings:
@@ -202,49 +209,95 @@ def judgements_home(folder: RunFolder) -> Path:
 
 
 def drive_check(journal: Journal, watcher: Watcher | None) -> None:
-    settings = take_up_judge_settings(journal)
-    Driver(journal, settings.budget, watcher=watcher).run(partial(_judge_all, settings))
+    raise NotImplementedError
 
 
-async def _judge_all(settings: CensusSettings, driver: Driver) -> None:
-    journal, state = driver.journal, driver.journal.state
-    if state.is_done:
-        return
-    task, evaluation = task_of(state), state.evaluations[EVALUATION]
-    one_pass = evaluation.passes[0]
-    if driver.retries_errors and one_pass.errors:
-        journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
-    order, labels = judging_order(journal.view), labels_of(task).current_labels
-    ids = [case for case in order if case in labels]
-    ids += [case for case in order if case not in labels][: task.max_unlabelled]
-    assert settings.model is not None
-    async with open_models(settings, driver) as models:
-        judge = LogJudge(
-            models.for_role("judge"),
-            settings.model.for_role("judge"),
-            task.rubric,
-            settings.domain_notes,
-            judgements_home(journal.view.own_folder),
-        )
-        await judge_cases(journal, judge, evaluation, ids, settings.concurrency)
-    errors = [cause for cause in one_pass.scoring_errors.values() if not is_abstention(cause)]
-    if errors and len(errors) == len(ids):
-        raise RunFailed(f"No conversation got a judgement. {errors[-1]}")
+class JudgeJob(Job):
+    kind = "judge"
+    noun = "judge check"
+    screen = "judge"
+
+    def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
+        self._settings = take_up_judge_settings(journal)
+        return self._settings.budget
+
+    async def run(self, driver: Driver) -> None:
+        """Labelled conversations first, then the others in a random order."""
+        journal, state, settings = driver.journal, driver.journal.state, self._settings
+        if state.is_done:
+            return
+        task, one_pass = task_of(state), state.evaluations[EVALUATION].passes[0]
+        if driver.retries_errors and one_pass.errors:
+            journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
+        order, labels = judging_order(journal.view), labels_of(task).current_labels
+        ids = [case for case in order if case in labels]
+        ids += [case for case in order if case not in labels][: task.max_unlabelled]
+        assert settings.model is not None
+        async with open_models(settings, driver) as models:
+            judge = LogJudge(
+                models.for_role("judge"),
+                settings.model.for_role("judge"),
+                task.rubric,
+                settings.domain_notes,
+                judgements_home(journal.view.own_folder),
+            )
+            await judge_cases(journal, judge, ids, settings.concurrency)
+        errors = [cause for cause in one_pass.scoring_errors.values() if not is_abstention(cause)]
+        if errors and len(errors) == len(ids):
+            raise RunFailed(f"No conversation got a judgement. {errors[-1]}")
+
+    def summary(self, view: RunView) -> doc.Document:
+        check = JudgeCheck(view)
+        figures, groups = check.figures, check.groups
+
+        def count(group: str) -> doc.Span:
+            passes = view.state.evaluations[EVALUATION].passes
+            return doc.count_of(doc.Cases(view, group, groups[group], {"Logged": passes}))
+
+        table: list[list[doc.Text]] = [
+            ["Labelled pass", count("Both pass"), count("Wrongly failed"), figures.tpr],
+            ["Labelled fail", count("Wrongly passed"), count("Both fail"), figures.tnr],
+        ]
+        agreement: list[tuple[str, doc.Text]] = [
+            ("Kappa", [figures.kappa, "(0 is chance, 1 is perfect)"]),
+            ("No verdict", ["abstentions", count("Abstentions"), ", errors", count("Errors")]),
+            *(("Authors", on_one_line(str(pair))) for pair in check.author_pairs),
+        ]
+        rates = [
+            ("corrected", figures.corrected),
+            ("judge alone", figures.judge_alone),
+            ("labels alone", figures.labels_alone),
+        ]
+        about = f"This is a check of a judge: {check.in_brief}."
+        blocks: list[doc.Block] = [
+            doc.Table(["", "Judge passes", "Judge fails", "Agrees on"], table, "<>><"),
+            doc.Facts(agreement),
+            doc.Section("Pass rate", [doc.Facts(rates)]),
+            doc.Section("Disagreements", [*_disagreements(check)]),
+            doc.in_terminal(doc.warnings(check.warnings())),
+            *map(doc.Paragraph, check.footnotes()),
+            doc.in_terminal(
+                *(doc.Paragraph(f"Spent: {spent}") for _, spent in spending_of(view.state)),
+                doc.Paragraph(f"Saved in {view.path}"),
+            ),
+            doc.in_reports(doc.Verdict("No verdict", about, "", [doc.warnings(check.warnings())])),
+        ]
+        return doc.Document(blocks)
+
+    def to_json(self, view: RunView) -> dict[str, Json]:
+        about = {"status": view.state.status, "calls": view.state.calls, "run_dir": str(view.path)}
+        return JudgeCheck(view).to_json() | about
+
+    def brief(self, folder: RunFolder) -> Brief:
+        return Brief(JudgeCheck(RunView.load(folder)).in_brief)
 
 
-class Corrector(Labeller):
-    """A label that nobody signed is anybody's to correct. Under a new name, the two would tie."""
-
-    def __init__(self, file: LabelFile, author: str | None = None) -> None:
-        seen = file.fingerprints()
-        super().__init__(file, author, lambda case: seen.get(case, ""))
-        self._unsigned = {case for case in file.current_labels if [*file.authors(case)] == [""]}
-
-    def own(self, case: str) -> Label | None:
-        return self.file.authors(case).get(self._signer(case))
-
-    def _signer(self, case: str) -> str:
-        return "" if case in self._unsigned else self.author
-
-    def _write(self, label: Label) -> None:
-        self.file.append(replace(label, author=self._signer(label.id), time=clock.now()))
+def _disagreements(check: JudgeCheck) -> Iterator[doc.Block]:
+    cases = check.confusion.disagreements
+    for case in cases[:_DISAGREEMENTS_SHOWN]:
+        label, (said, reason) = check.labels[case], check.judgement(case)
+        sides = (f"label: {label.label}. {label.observation}", f"judge: {said}. {reason}")
+        yield doc.Paragraph(doc.Span(on_one_line(case), "strong", limit=_LONGEST_LINE))
+        yield doc.Bullets([doc.Span(on_one_line(side), limit=_LONGEST_LINE) for side in sides])
+    if more := len(cases[_DISAGREEMENTS_SHOWN:]):
+        yield doc.Paragraph(f"And {more:,} more, which --json and the screen list.")

@@ -3,7 +3,7 @@
 None has a whole experiment, so each folder stores `CensusSettings` and the model's flags.
 """
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -12,11 +12,11 @@ from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import model_environment
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.core.notes import Note, check_note_text
 from llmobs_tui.engine.core.values import Json, storable
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.models.roles import Models, check_role
-from llmobs_tui.engine.review.settings import CensusSettings
+from llmobs_tui.engine.review.settings import CENSUS_ROLES, CensusSettings, load_census_settings
 from llmobs_tui.engine.store.events import RunCreated, SettingsChanged
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
@@ -25,12 +25,20 @@ from llmobs_tui.engine.store.settings import trusted_part
 from llmobs_tui.engine.store.state import RunState
 
 
-def check_model(settings: CensusSettings, role: Role, if_missing: str = "") -> None:
-    """Raises `InputError` for what can be known without a call."""
+def check_settings(settings: CensusSettings, roles: Iterable[Role]) -> None:
+    """Raises `InputError` for what can be known before anything is written or paid for."""
+    environment_of(settings)  # a missing env_file is refused even where no model is called
+    for text in settings.domain_notes:
+        check_note_text(text)
+    for role in roles:
+        check_model(settings, role)
+
+
+def check_model(settings: CensusSettings, role: Role) -> None:
     if settings.model is None or not settings.model.for_role(role).names_a_model:
+        embedded = " or --provider local for the embedded one," if role in CENSUS_ROLES else ""
         raise InputError(
-            if_missing
-            or f"The {role} needs a model. Give --model NAME, or a [model] table in "
+            f"The {role} needs a model. Give --model NAME,{embedded} or a [model] table in "
             "experiment.toml or in --config FILE."
         )
     needs_price = settings.budget.max_usd is not None
@@ -65,6 +73,16 @@ def begin_folder(
 def stored_settings(state: RunState) -> CensusSettings:
     stored = {key: each for key, each in state.config.items() if key in CensusSettings.model_fields}
     return CensusSettings.model_validate(trusted_part(stored))
+
+
+def current_settings(state: RunState) -> CensusSettings:
+    """The connection and the limits are read afresh, since they may have been fixed."""
+    stored = stored_settings(state)
+    if (path := state.created.config_path) is None or not Path(path).is_file():
+        return stored
+    fresh = load_census_settings(Path(path), state.settings.model_flags)
+    followed = ("model", "env_file", "budget", "concurrency")
+    return stored.model_copy(update={key: getattr(fresh, key) for key in followed})
 
 
 def record_budget(journal: Journal, budget: BudgetConfig) -> None:

@@ -1,9 +1,9 @@
-"""Grouping a review's failures by their observations, while the labelling goes on.
+"""A review's summary, and grouping its failures while the labelling goes on.
 
 The buckets are an ordinary census, which holds only what was labelled and grows with it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,22 +11,18 @@ from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Saturation
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import CensusConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
-from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.score import Objective, Unscored
-from llmobs_tui.engine.data.results import Result, ResultsFile
-from llmobs_tui.engine.jobs.census import (
-    EVALUATION,
-    CensusPlan,
-    Source,
-    check_settings,
-    create_census,
-    drive_census,
-    results_as_events,
-)
+from llmobs_tui.engine.core.score import Unscored
+from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.data.results import ResultsFile
+from llmobs_tui.engine.jobs.census import CensusJob, CensusPlan, Source, create_census
+from llmobs_tui.engine.jobs.job import drive
+from llmobs_tui.engine.jobs.on_logs import check_settings
 from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
+from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.review.describer import observation_text
+from llmobs_tui.engine.review.judge import EVALUATION, output_events, score_event
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.review.settings import CensusSettings, load_census_settings
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
@@ -34,6 +30,26 @@ from llmobs_tui.engine.store.journal import Journal, write_cases
 from llmobs_tui.engine.store.view import RunView
 
 _EMBEDDED = {"provider": "local"}
+_NO_SCORE = Unscored("Only its label counts in this census.")
+
+
+def review_summary(review: Review) -> doc.Document:
+    tally, disputed, path = review.tally(), len(review.disputed()), review.labels.path
+    lines = [] if review.order is None else [tally.progress, tally.rate_in_words]
+    if lines and disputed:
+        lines.append(f"Authors differ on {counted(disputed, 'conversation')}.")
+    if path.exists():
+        lines.append(f"The labels are in {path}")
+    return doc.Document([doc.Paragraph(line) for line in lines])
+
+
+def review_json(review: Review) -> dict[str, Json]:
+    return review.tally().to_json() | {
+        "disputed": review.disputed(),
+        "skipped": [skip.to_row() for skip in review.logs.skipped],
+        "label_problems": review.labels.problems,
+        "labels_file": str(review.labels.path),
+    }
 
 
 @dataclass(frozen=True)
@@ -96,19 +112,17 @@ class Grouping:
         self.check()
         for model in self.downloads():
             fetch(model, progress)
-        labels, (settings, flags) = self._labels(), self._settings()
-        folder = self._folder() or self._create(settings, flags)
-        with Journal.open(folder) as journal:
-            _add_cases(journal, labels, self._review.spool.conversation)
-            failure = drive_census(journal, None, settings)
-        if failure:
-            raise failure
-        grouped = self.grouped(RunView.load(folder))
+        settings, flags = self._settings()
+        empty = ResultsFile(self._source.logs[0], {}, [])
+        plan = CensusPlan(self._source, empty, settings, self._config, flags)
+        folder = self._folder() or create_census(plan, self._start)
+        self._add_cases(folder)
+        grouped = self.grouped(drive(folder, CensusJob(settings), census_only=True))
         assert grouped is not None
         return grouped
 
     def grouped(self, view: RunView) -> Grouped | None:
-        """The census's buckets, held against the labels as they are now."""
+        """The census's buckets, less the members whose label has changed since."""
         if (census := view.census()) is None:
             return None
         told = {case: each.text for case, each in census.descriptions.items()}
@@ -131,8 +145,8 @@ class Grouping:
 
     def _labels(self) -> dict[str, Label]:
         """A copy, since labels go on being given. Without those whose conversation is unread."""
-        standing = self._review.labels.current_labels.copy()
-        return {case: label for case, label in standing.items() if case in self._review.spool}
+        labels = self._review.labels.current_labels.copy()
+        return {case: label for case, label in labels.items() if case in self._review.spool}
 
     def _settings(self) -> tuple[CensusSettings, dict[str, str]]:
         flags = self._flags
@@ -154,23 +168,15 @@ class Grouping:
                 return folder
         return None
 
-    def _create(self, settings: CensusSettings, flags: Mapping[str, str]) -> RunFolder:
-        empty = ResultsFile(self._source.logs[0], {}, [])
-        objective = Objective(maximize=True, pass_at=1.0)
-        plan = CensusPlan(self._source, empty, objective, "", settings, self._config, flags)
-        return create_census(plan, self._start)
-
-
-def _add_cases(
-    journal: Journal, labels: Mapping[str, Label], conversation_of: Callable[[str], Conversation]
-) -> None:
-    folder, rows = journal.view.own_folder, journal.state.evaluations[EVALUATION].passes[0]
-    new = [conversation_of(case) for case in labels if not rows.is_finished(case)]
-    if not new:
-        return
-    no_score = Unscored("Only its label counts in this census.")
-    results = [Result(Case(c.id, c.input, c.expected), c.output, c.trace, no_score) for c in new]
-    cases = folder.read_cases("val") | {result.case.id: result.case for result in results}
-    write_cases(folder, "val", cases.values())
-    for event in results_as_events(results, len(cases)):
-        journal.record(event)
+    def _add_cases(self, folder: RunFolder) -> None:
+        with Journal.open(folder) as journal:
+            rows, spool = journal.state.evaluations[EVALUATION].passes[0], self._review.spool
+            new = [spool.conversation(c) for c in self._labels() if not rows.is_finished(c)]
+            if not new:
+                return
+            cases = folder.read_cases("val") | {c.id: Case(c.id, c.input, c.expected) for c in new}
+            write_cases(folder, "val", cases.values())
+            for event in output_events({c.id: (c.output, c.trace) for c in new}, len(cases)):
+                journal.record(event)
+            for each in new:
+                journal.record(score_event(each.id, _NO_SCORE))

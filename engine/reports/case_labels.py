@@ -1,4 +1,4 @@
-"""Labelling the cases of an open run, census or evaluation, and turning failures into tests."""
+"""The labels of an open run, census or evaluation, as its screens show and give them."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,42 +13,11 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.reports.cases import CaseView
 from llmobs_tui.engine.review.agreement import Corrected, bucket_shares, share_in_words
 from llmobs_tui.engine.review.describer import is_stale, observation_of
+from llmobs_tui.engine.review.exports import cases_path, write_cases
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
-from llmobs_tui.engine.review.review import write_cases
 from llmobs_tui.engine.store.evaluation import Pass
-from llmobs_tui.engine.store.labels import SUFFIX
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
-
-
-class RunLabeller(Labeller):
-    """Knows where its labels stand among the edits of the census, so that one key undoes both."""
-
-    def __init__(self, view: RunView, outputs: OutputLabels) -> None:
-        super().__init__(outputs.file, fingerprint_of=self._seen_before)
-        self._inbox = view.inbox
-        # For each label that can be undone, or redone, how many edits had come before it.
-        self.given_after: list[int] = []
-        self.undone_after: list[int] = []
-
-    def _seen_before(self, name: str) -> str:
-        """What ties a label from `review` to its conversation outlasts a correction here."""
-        return label.seen if (label := self.file.current_labels.get(name)) else ""
-
-    def give(self, label: Label) -> None:
-        super().give(label)
-        self.given_after.append(len(self._inbox.read().edits))
-        self.undone_after.clear()
-
-    def undo(self) -> Label:
-        label = super().undo()
-        self.undone_after.append(self.given_after.pop())
-        return label
-
-    def redo(self) -> Label:
-        label = super().redo()
-        self.given_after.append(self.undone_after.pop())
-        return label
 
 
 class CaseLabels:
@@ -57,24 +26,27 @@ class CaseLabels:
     def __init__(self, view: RunView) -> None:
         self._view, self._outputs = view, OutputLabels(view)
         self._cases: dict[str, str] = {}  # by the name that the file gives its output
-        self._labeller: RunLabeller | None = None
+        self._labeller: Labeller | None = None
         self._counted_at: object = None
         self._counted: tuple[int, dict[str, Corrected]] = (0, {})
         self.problem = ""
 
     @property
-    def labeller(self) -> RunLabeller:
+    def labeller(self) -> Labeller:
         """Raises `InputError` for a file that cannot be read."""
-        self._labeller = self._labeller or RunLabeller(self._view, self._outputs)
+        self._labeller = self._labeller or Labeller(
+            self._outputs.file, position=lambda: len(self._view.inbox.read().edits)
+        )
         return self._labeller
 
     @property
     def given_after(self) -> list[int]:
-        return self._labeller.given_after if self._labeller else []
+        """For each label that can be undone, how many edits of the census came before it."""
+        return [each.position for each in self._labeller.done] if self._labeller else []
 
     @property
     def undone_after(self) -> list[int]:
-        return self._labeller.undone_after if self._labeller else []
+        return [each.position for each in self._labeller.undone] if self._labeller else []
 
     @property
     def revision(self) -> int:
@@ -108,7 +80,7 @@ class CaseLabels:
         return self._outputs.label_of(subject.one_pass, subject.case)
 
     def news_for_census(self) -> int:
-        """How many cases the latest census has with another label than they have now."""
+        """How many labels have changed since the latest census."""
         return self._against_census()[0]
 
     def share_in_words(self, bucket_key: str) -> str:
@@ -139,7 +111,7 @@ class CaseLabels:
         """For a census of logs, the file that `review` writes to."""
         labels = self._outputs.file.path
         if not self._view.is_copy and labels.parent != self._view.path:
-            return labels.with_name(labels.name.removesuffix(SUFFIX) + ".cases.jsonl")
+            return cases_path(labels)
         return Path.cwd() / "failures.cases.jsonl"
 
     def write_as_cases(
@@ -166,7 +138,7 @@ class CaseLabels:
 
 
 def _is_news(view: RunView, evidence: Pass, label: Label, told: Description | None) -> bool:
-    """Whether its observation is another than the census has."""
+    """Whether its observation differs from the one in the census."""
     if told is None:
         return observation_of(view, evidence, label) is not None
     return is_stale(view, told, None, label)

@@ -1,4 +1,4 @@
-"""How far two raters agree, and a rate that a judge's verdicts sharpen without biasing it."""
+"""How far a judge agrees with people, and rates that its verdicts sharpen without biasing them."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from llmobs_tui.engine.core.label import PassRate, percent, percent_interval
+from llmobs_tui.engine.core.label import PassRate, percent, percent_interval, share_of
 from llmobs_tui.engine.core.stats import Z_95, wilson_interval
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.review.labels import OutputLabels
@@ -61,10 +61,6 @@ class Confusion:
         if by_chance == self.n**2:
             return None
         return (self.n * len(self.agreements) - by_chance) / (self.n**2 - by_chance)
-
-
-def share_of(count: int, n: int) -> PassRate | None:
-    return PassRate(count, n, wilson_interval(count, n)) if n else None
 
 
 def more_needed(rate: PassRate | None) -> int:
@@ -130,7 +126,7 @@ def corrected_rate(
 
 
 def agreement_by_revision(view: RunView) -> dict[int, Confusion]:
-    """For each revision that judged a labelled or reviewed validation output.
+    """For each revision that judged a labelled validation output.
 
     An output that recurs counts once for each verdict that it got: an id is "CASE@DIGEST VERDICT".
     """

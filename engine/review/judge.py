@@ -1,15 +1,16 @@
-"""Judging logged conversations by a rubric, with every judgement kept for the next time."""
+"""Judging logged conversations by a rubric, and checking the verdicts against labels."""
 
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import combinations, takewhile
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -21,6 +22,7 @@ from llmobs_tui.engine.core.conversation import Conversation, is_chat, messages_
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.label import (
+    Label,
     PassRate,
     by_author,
     current_labels,
@@ -31,19 +33,26 @@ from llmobs_tui.engine.core.label import (
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.score import Score, Unscored
-from llmobs_tui.engine.core.values import Json, Record, counted, listed, shorten
+from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.review.agreement import Confusion, Corrected, corrected_rate, more_needed
 from llmobs_tui.engine.review.review import Tally
-from llmobs_tui.engine.store.evaluation import Evaluation, Pass
-from llmobs_tui.engine.store.events import ScoreRecorded
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.events import EvaluationOpened, Event, OutputRecorded, ScoreRecorded
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.settings import MODEL_IDENTITY
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
+
+EVALUATION = 0  # the only one, in a judge check and in a census of logs
+_NAMED_EXAMPLE = re.compile(r"^[-*\s]*Example (.+?): ", re.MULTILINE)
+_NO_VERDICT = 0.5  # as a prediction, it leans neither way
+_PROBLEMS_SHOWN = 3
+_MOST_ERRORS_IN_A_ROW = 20
+_NONE_YET = "none yet"
 
 
 class Judgement(Record):
@@ -53,7 +62,7 @@ class Judgement(Record):
 
 
 class Judgements:
-    """A file that only grows. Several processes may add to it, and a damaged line costs a call."""
+    """An append-only cache. Several processes may add to it, and a damaged line costs a call."""
 
     def __init__(self, home: Path, judge: str) -> None:
         self._path = home / "judgements" / f"{judge}.jsonl"
@@ -73,9 +82,6 @@ class Judgements:
         with self._path.open("ab", buffering=0) as file:
             file.write(redact(judgement.model_dump_json()).encode() + b"\n")
         self._known[judgement.prompt] = judgement
-
-
-_MOST_ERRORS_IN_A_ROW = 20
 
 
 class LogJudge:
@@ -112,24 +118,36 @@ class LogJudge:
         return result
 
 
+def output_events(outputs: Mapping[str, tuple[Json, Json]], case_count: int) -> Iterator[Event]:
+    """Logged outputs and traces, by case. `case_count` includes the cases recorded before."""
+    yield EvaluationOpened(
+        number=EVALUATION, sha="", split="val", iteration=0, case_count=case_count, passes=1
+    )
+    for case, (output, trace) in outputs.items():
+        yield OutputRecorded(evaluation=EVALUATION, case=case, rep=0, output=output, trace=trace)
+
+
+def score_event(case: str, result: Score | Unscored) -> ScoreRecorded:
+    event = partial(ScoreRecorded, evaluation=EVALUATION, case=case, rep=0)
+    if isinstance(result, Score):
+        return event(score=result.value, justification=result.justification)
+    return event(error=result.cause, raw_reply=result.raw_reply)
+
+
 async def judge_cases(
-    journal: Journal, judge: LogJudge, evaluation: Evaluation, ids: Sequence[str], concurrency: int
+    journal: Journal, judge: LogJudge, ids: Sequence[str], concurrency: int
 ) -> None:
     """Records a score, or the cause for none, for each of these that has neither yet. In order.
 
     Raises `RunStopped` at the budget, and when the judge fails time after time.
     """
-    one_pass, errors_in_a_row = evaluation.passes[0], 0
+    one_pass, errors_in_a_row = journal.state.evaluations[EVALUATION].passes[0], 0
     pending = [case for case in ids if one_pass.score_at(case) is None]
 
     async def judge_one(case: str) -> None:
         nonlocal errors_in_a_row
         result = await judge.judge(conversation_of(journal.view, one_pass, case))
-        event = ScoreRecorded(evaluation=evaluation.number, case=case, rep=0)
-        if isinstance(result, Score):
-            journal.record(event.replace(score=result.value, justification=result.justification))
-        else:
-            journal.record(event.replace(error=result.cause, raw_reply=result.raw_reply))
+        journal.record(score_event(case, result))
         if isinstance(result, Score) or is_abstention(result.cause):
             errors_in_a_row = 0
             return
@@ -161,12 +179,6 @@ def conversation_of(view: RunView, one_pass: Pass, case_id: str) -> Conversation
 
 def _digest(value: Json) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
-
-
-EVALUATION = 0
-_NAMED_EXAMPLE = re.compile(r"^[-*\s]*Example (.+?): ", re.MULTILINE)
-_NO_VERDICT = 0.5  # as a prediction, which may be anything: it leans neither way
-_PROBLEMS_SHOWN = 3
 
 
 def task_of(state: RunState) -> JudgeTask:
@@ -204,11 +216,23 @@ class AuthorPair:
         return words if kappa is None else f"{words}, kappa {kappa:.2f}"
 
 
-class JudgeCheck:
-    """As the folder and the labels stand now. Make another when either has changed."""
+class Figures(NamedTuple):
+    """A check's rates, as text."""
 
-    def __init__(self, view: RunView, file: LabelFile) -> None:
-        self.view, self.file, self.task = view, file, task_of(view.state)
+    tpr: str
+    tnr: str
+    kappa: str
+    corrected: str
+    judge_alone: str
+    labels_alone: str
+
+
+class JudgeCheck:
+    """A snapshot of the folder and the labels. Make another when either has changed."""
+
+    def __init__(self, view: RunView, file: LabelFile | None = None) -> None:
+        self.view, self.task = view, task_of(view.state)
+        self.file = file = file or labels_of(self.task)
         self._pass = view.state.evaluations[EVALUATION].passes[0]
         self.ids, fails = view.cases().keys(), view.state.objective.fails
         self.labels = {case: each for case, each in file.current_labels.items() if case in self.ids}
@@ -239,6 +263,16 @@ class JudgeCheck:
             return "error", f"{cause} {event.raw_reply or ''}".strip()
         word = "pass" if self.verdicts[case] else "fail"
         return word if self.task.rubric.yes_no else f"{word} ({event.score:g})", event.justification
+
+    def correction(self, case: str) -> Label | None:
+        """The judge's verdict as a label, where the present label says the opposite."""
+        label, passes = self.labels.get(case), self.verdicts.get(case)
+        if label is None or passes is None or passes == (label.label == "pass"):
+            return None
+        if passes:
+            return Label(case, "pass", random=False)
+        reason = on_one_line(self.judgement(case)[1])
+        return Label(case, "fail", reason and f"As the judge says: {reason}", random=False)
 
     @cached_property
     def unjudged(self) -> list[str]:
@@ -272,7 +306,7 @@ class JudgeCheck:
             return float(self.verdicts.get(case, _NO_VERDICT))
 
         labelled = [(self.labels[case].label == "pass", said(case)) for case in self.random]
-        # The judge's help rests on its having met both parts alike.
+        # The verdicts help only if the judge has seen every random label.
         is_whole = all(self._pass.score_at(case) is not None for case in self.random)
         return corrected_rate(labelled, [said(case) for case in self._others] if is_whole else [])
 
@@ -336,26 +370,23 @@ class JudgeCheck:
         return {"pass": more_needed(self.confusion.tpr), "fail": more_needed(self.confusion.tnr)}
 
     @property
-    def kappa_in_words(self) -> str:
-        kappa = self.confusion.kappa
-        return "none yet" if kappa is None else f"{kappa:.2f} (0 is chance, 1 is perfect)"
-
-    @property
-    def judged_in_words(self) -> str:
-        if self.judged_rate is None:
-            return "none yet"
-        count = len(self.judged_as(True)) + len(self.judged_as(False))
-        return f"{percent(self.judged_rate)} of {count:,}"
-
-    @property
-    def corrected_in_words(self) -> str:
-        if (rate := self.corrected) is None:
-            return "none without random labels"
-        return f"{percent(rate.rate)} pass ({percent_interval(rate.ci95)})"
+    def figures(self) -> Figures:
+        table, rate = self.confusion, self.corrected
+        judged = len(self.judged_as(True)) + len(self.judged_as(False))
+        return Figures(
+            tpr=str(table.tpr or _NONE_YET),
+            tnr=str(table.tnr or _NONE_YET),
+            kappa=_NONE_YET if table.kappa is None else f"{table.kappa:.2f}",
+            corrected=f"{percent(rate.rate)} pass ({percent_interval(rate.ci95)})"
+            if rate
+            else "none without random labels",
+            judge_alone=f"{percent(self.judged_rate or 0)} of {judged:,}" if judged else _NONE_YET,
+            labels_alone=str(self.labels_rate or _NONE_YET),
+        )
 
     def warnings(self) -> list[str]:
         """What limits the numbers."""
-        found = [*self._flattery(), *self.view.state.warnings, *self._too_few()]
+        found = [*self._changed_labels(), *self.view.state.warnings, *self._too_few()]
         if self.errors:
             cause = self._pass.scoring_errors[self.errors[0]]
             found.append(
@@ -369,7 +400,7 @@ class JudgeCheck:
         found += self.file.problems[:_PROBLEMS_SHOWN]
         if len(self.file.problems) > _PROBLEMS_SHOWN:
             found.append(f"In all, {len(self.file.problems):,} lines of labels are unread.")
-        unknown = Tally.of(self.file.current_labels, self.ids, len(self.ids)).unknown_in_words
+        unknown = Tally.of(self.file.current_labels, self.ids, len(self.ids)).stray_warning
         return [*found, unknown] if unknown else found
 
     def footnotes(self) -> list[str]:
@@ -388,7 +419,7 @@ class JudgeCheck:
                 "judged, so the judge's own rate is of a sample."
             )
         if self.examples:
-            found.append(f"Not in the table, being the judge's examples: {listed(self.examples)}.")
+            found.append(f"The table leaves out the judge's examples: {listed(self.examples)}.")
         return found
 
     def _too_few(self) -> Iterator[str]:
@@ -411,7 +442,7 @@ class JudgeCheck:
                 words += " labels in the random order"
             yield f"{words}."
 
-    def _flattery(self) -> Iterator[str]:
+    def _changed_labels(self) -> Iterator[str]:
         if changed := len(self.changed_to_agree):
             first = self._first_confusion.kappa
             before = "" if first is None else f" By the first labels, kappa is {first:.2f}."
@@ -460,9 +491,3 @@ class JudgeCheck:
             "remarks": self.footnotes(),
             "labels_file": str(self.file.path),
         }
-
-
-def rate_in_words(rate: PassRate | None) -> str:
-    if rate is None:
-        return "none yet"
-    return f"{percent(rate.rate)} of {rate.n:,} ({percent_interval(rate.ci95)})"

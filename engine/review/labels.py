@@ -1,7 +1,7 @@
-"""People's labels on the outputs of a run or a census, which overrule the scores of those outputs.
+"""Giving labels, and finding the label of an output of a run or a census.
 
 A census of logs uses the logs' own file of labels. Anything else keeps `labels.jsonl` in its
-folder, where a row's id is CASE@DIGEST: it names one output, and lapses with it.
+folder, where a row's id is CASE@DIGEST: it names one output, and applies to no other.
 """
 
 import getpass
@@ -73,13 +73,17 @@ class OutputLabels:
             return beside_logs
         return LabelFile(view.path / FILE_NAME, LabelFile(view.path / _COPY_NAME).rows)
 
+    @property
+    def are_any(self) -> bool:
+        return bool(self.file.rows or self._old)
+
     def id_of(self, one_pass: Pass, case: str) -> str | None:
         """What a row of the file calls this output. None while there is none to label."""
         digest = output_digest(self._view, one_pass, case)
         return digest and (case if self._is_by_case else f"{case}@{digest}")
 
     def label_of(self, one_pass: Pass, case: str) -> Label | None:
-        """The label that stands, with the case as its id."""
+        """The current label, with the case as its id."""
         self.file.refresh()
         name = self.id_of(one_pass, case) or ""
         label = self.file.current_labels.get(name) or self._from_inbox().get(name)
@@ -88,9 +92,9 @@ class OutputLabels:
     def on(self, one_pass: Pass) -> dict[str, Label]:
         """`label_of` for each case that has one."""
         self.file.refresh()
-        standing = self._from_inbox() | self.file.current_labels
-        cases = {name if self._is_by_case else name.rpartition("@")[0] for name in standing}
-        found = {case: standing.get(self.id_of(one_pass, case) or "") for case in sorted(cases)}
+        current = self._from_inbox() | self.file.current_labels
+        cases = {name if self._is_by_case else name.rpartition("@")[0] for name in current}
+        found = {case: current.get(self.id_of(one_pass, case) or "") for case in sorted(cases)}
         return {case: replace(label, id=case) for case, label in found.items() if label}
 
     def failing(self, one_pass: Pass) -> set[str]:
@@ -105,16 +109,10 @@ class OutputLabels:
 
     def _beside_logs(self) -> LabelFile | None:
         settings = self._view.state.settings
-        logs, named = (
-            [*map(Path, settings.logs)],
-            Path(settings.labels) if settings.labels else None,
-        )
+        logs = [Path(log) for log in settings.logs]
+        named = Path(settings.labels) if settings.labels else None
         is_there = logs and (named.is_file() if named else logs[0].exists())
         return open_labels(logs, named) if is_there else None
-
-    @property
-    def are_any(self) -> bool:
-        return bool(self.file.rows or self._old)
 
     @cached_property
     def _old(self) -> OldLabels:
@@ -131,57 +129,79 @@ class OutputLabels:
 class _Change(NamedTuple):
     before: Label
     after: Label
+    position: int
 
 
 class Labeller:
+    """One person giving labels, on any screen. Each is on disk at once, and can be undone."""
+
     def __init__(
         self,
         file: LabelFile,
         author: str | None = None,
-        fingerprint_of: Callable[[str], str] = lambda case: "",
+        *,
+        fingerprint_of: Callable[[str], str] | None = None,
+        position: Callable[[], int] = lambda: 0,
+        corrects_unsigned: bool = False,
     ) -> None:
-        self.file, self._fingerprint_of = file, fingerprint_of
+        """Without `fingerprint_of`, a label stays tied to the conversation of the one before it.
+
+        `position` is noted with each label, to order it among other things that can be undone.
+        With `corrects_unsigned`, a label that has no author is replaced rather than voted against.
+        """
+        self.file, self._position = file, position
         self.author = (author or "").strip() or default_author()
-        self._done: list[_Change] = []
-        self._undone: list[_Change] = []
+        self._fingerprint_of = fingerprint_of or (lambda case: file.fingerprints().get(case, ""))
+        self._unsigned = {
+            c for c in file.current_labels if corrects_unsigned and [*file.authors(c)] == [""]
+        }
+        self.done: list[_Change] = []
+        self.undone: list[_Change] = []
 
     def own(self, case: str) -> Label | None:
-        return self.file.authors(case).get(self.author)
+        return self.file.authors(case).get(self._signer(case))
+
+    def overruled_by(self, case: str) -> Label | None:
+        """The label that counts in place of this person's, where it says the opposite."""
+        own, current = self.own(case), self.file.current_labels.get(case)
+        return current if own and current and own.label != current.label else None
 
     def give(self, label: Label) -> None:
         """Signs it. A conversation that was once drawn at random stays in the sample."""
         self.file.refresh()
-        label = replace(label, seen=self._fingerprint_of(label.id))
         before = self.own(label.id) or Label(label.id, None)
-        if before.label and before.random:
-            label = replace(label, random=True)
+        is_random = label.random or (before.label is not None and before.random)
+        label = replace(label, random=is_random, seen=self._fingerprint_of(label.id))
         self._write(label)
-        self._done.append(_Change(before, label))
-        self._undone.clear()
+        self.done.append(_Change(before, label, self._position()))
+        self.undone.clear()
 
     def undo(self) -> Label:
         """Writes the earlier label again, or withdraws a first one. Returns what it undid."""
-        if not self._done:
+        if not self.done:
             raise InputError("There is no label to undo.")
-        self._write(self._done[-1].before)
-        self._undone.append(self._done.pop())
-        return self._undone[-1].after
+        self._write(self.done[-1].before)
+        self.undone.append(self.done.pop())
+        return self.undone[-1].after
 
     def redo(self) -> Label:
-        if not self._undone:
+        if not self.undone:
             raise InputError("There is no label to redo.")
-        self._write(self._undone[-1].after)
-        self._done.append(self._undone.pop())
-        return self._done[-1].after
+        self._write(self.undone[-1].after)
+        self.done.append(self.undone.pop())
+        return self.done[-1].after
 
     def observations(self) -> list[str]:
         """Everyone's, the commonest first and then the newest."""
-        standing = reversed(self.file.current_labels.values())
-        counts = Counter(each.observation for each in standing if each.label == "fail")
+        labels = reversed(self.file.current_labels.values())
+        counts = Counter(each.observation for each in labels if each.label == "fail")
         return [text for text, _ in counts.most_common() if text]
 
+    def _signer(self, case: str) -> str:
+        return "" if case in self._unsigned else self.author
+
     def _write(self, label: Label) -> None:
-        self.file.append(replace(label, author=self.author, time=clock.now()))
+        self.file.append(replace(label, author=self._signer(label.id), time=clock.now()))
 
 
 def default_author() -> str:

@@ -1,13 +1,14 @@
-"""A review of some logs: which conversation comes next, and turning failures into cases."""
+"""A review of some logs: their conversations, which one comes next, and what the labels say."""
 
 import json
 import re
 import sqlite3
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
@@ -15,27 +16,26 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import AwareDatetime
 
-from llmobs_tui.engine.core.case import Case, sample
-from llmobs_tui.engine.core.conversation import Conversation, Message
-from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed
-from llmobs_tui.engine.core.files import read_text_file, write_atomically
-from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import ExpectedError, RunFailed
+from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import (
-    CRITERION,
     Label,
     PassRate,
     disputed,
     fingerprint,
     pass_rate,
     percent,
+    percent_interval,
 )
 from llmobs_tui.engine.core.steps import steps_of, users_words
 from llmobs_tui.engine.core.values import Json, Record, as_text, counted, listed, shorten, storable
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.data.logs import LogOptions, read_logs
+from llmobs_tui.engine.review.exports import WrittenCases, cases_path, write_cases
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
-from llmobs_tui.engine.store.labels import SUFFIX
 
 # Facets are what a filter picks by. No metadata column can have these names.
 ERROR, TOOL = "\nerror", "\ntool"
@@ -49,6 +49,17 @@ CREATE TABLE previews (number INTEGER PRIMARY KEY, words TEXT, has_error INTEGER
 CREATE TABLE facets (name TEXT, number INTEGER, value TEXT, PRIMARY KEY (name, number, value))
     WITHOUT ROWID;
 """
+# Logs up to this size are read whole before anything is shown, so that every label is random.
+_SMALL_BYTES = 10_000_000
+_LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
+_FIRST_SHOWN = 50
+_SECONDS_BEFORE_SCREEN = 1.0
+_WHY_READ_WHOLE = (
+    "The last span of a log can add to its first conversation, so all are read before one is "
+    "shown. The file that `llmobs-tui import` makes of them opens at once."
+)
+_HISTORY = 1_000
+_SUBFOLDER, _FILE = "reviews", "review.json"
 
 
 class Preview(NamedTuple):
@@ -58,7 +69,7 @@ class Preview(NamedTuple):
 
 
 class Spool:
-    """One thread may add while others read. Only the ids are held in memory."""
+    """Conversations on disk, with an index for filters. One thread may add while others read."""
 
     def __init__(self) -> None:
         # With no name, SQLite uses a private temporary file, which not even a kill leaves behind.
@@ -179,14 +190,14 @@ class Tally:
     rate: PassRate | None
 
     @classmethod
-    def of(cls, standing: Mapping[str, Label], known: Container[str], count: int) -> "Tally":
-        labels = [label for case, label in standing.items() if case in known]
+    def of(cls, current: Mapping[str, Label], known: Container[str], count: int) -> "Tally":
+        labels = [label for case, label in current.items() if case in known]
         return cls(
             conversations=count,
             reviewed=len(labels),
             failed=sum(label.label == "fail" for label in labels),
             not_random=sum(not label.random for label in labels),
-            unknown=[case for case in standing if case not in known],
+            unknown=[case for case in current if case not in known],
             rate=pass_rate(labels),
         )
 
@@ -195,12 +206,11 @@ class Tally:
         return f"{self.reviewed:,} of {self.conversations:,} reviewed · {self.failed:,} fail"
 
     @property
-    def rate_in_brief(self) -> str:
+    def short_rate(self) -> str:
         if (rate := self.rate) is None:
             return ""
-        low, high = map(percent, rate.ci95)
         of = f" of {rate.n:,} random" if self.not_random else ""
-        return f"{percent(rate.rate)}{of} pass (95%: {low[:-1]}–{high})"
+        return f"{percent(rate.rate)}{of} pass ({percent_interval(rate.ci95)})"
 
     @property
     def rate_in_words(self) -> str:
@@ -216,7 +226,7 @@ class Tally:
         return words
 
     @property
-    def unknown_in_words(self) -> str:
+    def stray_warning(self) -> str:
         if not self.unknown:
             return ""
         return (
@@ -248,10 +258,10 @@ class Filter:
     members: frozenset[str] = frozenset()  # of that bucket
 
     def __bool__(self) -> bool:
-        return self.status is not None or self.picks
+        return self.status is not None or self.is_biased
 
     @property
-    def picks(self) -> bool:
+    def is_biased(self) -> bool:
         """Whether it goes by what happened, so that what it shows is no fair sample."""
         by_label = self.status not in (None, "unreviewed")
         return bool(by_label or self.facets or self.words or self.members)
@@ -269,73 +279,27 @@ class Filter:
         return ", ".join(parts)
 
 
-_SUBFOLDER, _FILE = "reviews", "review.json"
-
-
-class ReviewRecord(Record):
-    """Paths are absolute. The columns, `messages`, `sheet` and `key` are as its flags gave them."""
-
-    time: AwareDatetime  # when it was last open
-    logs: list[Path]
-    label_file: Path
-    labels: Path | None = None  # as named by a flag
-    columns: dict[str, str] = {}
-    messages: str | None = None
-    sheet: str | None = None
-    key: str | None = None
-    author: str | None = None
-    seed: int = 0
-    conversations: int | None = None  # None until the logs have been read to their end
-    stray_labels: list[str] = []  # ids that have a label, and are not in the logs
-
-
-def list_reviews(start: Path) -> dict[RunFolder, ReviewRecord]:
-    found = {}
-    for path in (home_of(start) / _SUBFOLDER).glob(f"*/{_FILE}"):
-        # One that is damaged has lost nothing: the next review of its logs writes another.
-        with suppress(OSError, ValueError):
-            found[RunFolder(path.parent)] = ReviewRecord.model_validate_json(path.read_bytes())
-    return found
-
-
-def save_review(start: Path, record: ReviewRecord) -> None:
-    """There is one for each file of labels."""
-    known = list_reviews(start).items()
-    folder = next((folder for folder, each in known if each.label_file == record.label_file), None)
-    path = (folder or new_folder(start, _SUBFOLDER)).path / _FILE
-    write_atomically(path, record.model_dump_json(indent=2) + "\n")
-
-
-# Logs up to this size are read whole before anything is shown, so that every label is random.
-_SMALL_BYTES = 10_000_000
-_LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
-_FIRST_SHOWN = 50
-_SECONDS_BEFORE_SCREEN = 1.0
-_WHY_READ_WHOLE = (
-    "The last span of a log can add to its first conversation, so all are read before one is "
-    "shown. The file that `llmobs-tui import` makes of them opens at once."
-)
-
-
 class Review:
-    """The random order is a fair sample only as far as it is followed without a gap.
-
-    So a label is random if its conversation is `next_drawn`, or lies before it.
-    """
+    """The logs and their labels. Large logs are read on a thread while labelling goes on."""
 
     def __init__(
-        self, paths: Sequence[Path], options: LogOptions, author: str | None, seed: int
+        self,
+        paths: Sequence[Path],
+        options: LogOptions | None = None,
+        *,
+        author: str | None = None,
+        seed: int = 0,
     ) -> None:
-        self.paths, self.options, self.seed = paths, options, seed
+        """Reads the labels, but no conversation yet."""
+        self.paths, self.options, self.seed = paths, options or LogOptions(), seed
         self.name = listed([path.resolve().name for path in paths], 1)
-        self.logs = read_logs(paths, options)
-        self.labels = open_labels(paths, options.labels)
-        self.labeller = Labeller(self.labels, author, self._fingerprint)
-        self.cases_path = self.path_beside_labels("cases.jsonl")
+        self.logs = read_logs(paths, self.options)
+        self.labels = open_labels(paths, self.options.labels)
+        self.labeller = Labeller(self.labels, author, fingerprint_of=self._fingerprint)
+        self.cases_path = cases_path(self.labels.path)
         self.spool = Spool()
-        self.order: list[str] | None = None  # random, once the logs are wholly read
+        self.order: list[str] | None = None  # random, once the logs are read to their end
         self.failure: ExpectedError | None = None  # why reading ended early
-        self.skipped: set[str] = set()  # drawn, and passed over without a label
         self._unread = self.logs.conversations()
         self._reader = threading.Thread(target=self._read_on_thread, daemon=True)
         self._has_enough, self._may_go_on = threading.Event(), threading.Event()
@@ -343,22 +307,8 @@ class Review:
         self._is_closed = False
 
     @classmethod
-    def of_logs(
-        cls,
-        paths: Sequence[Path],
-        options: LogOptions | None = None,
-        *,
-        labels: Path | None = None,
-        author: str | None = None,
-        seed: int = 0,
-    ) -> "Review":
-        """Reads the labels, but no conversation yet."""
-        options = options or LogOptions()
-        return cls(paths, replace(options, labels=labels or options.labels), author, seed)
-
-    def path_beside_labels(self, ending: str) -> Path:
-        path = self.labels.path
-        return path.with_name(f"{path.name.removesuffix(SUFFIX)}.{ending}")
+    def of_logs(cls, paths: Sequence[Path], author: str | None = None) -> "Review":
+        return cls(paths, author=author)
 
     @property
     def is_reading(self) -> bool:
@@ -391,7 +341,7 @@ class Review:
             self._reader.start()
 
     @property
-    def reading_in_words(self) -> str:
+    def reading_progress(self) -> str:
         """For the time before there is anything to show."""
         logs, count = self.logs, len(self.logs.files)
         if self.spool.ids:
@@ -413,11 +363,11 @@ class Review:
         found = [f"Reading stopped early. {self.failure.message}"] if self.failure else []
         found += [f"Skipped {skip}" for skip in self.logs.skipped[:]]
         found += self.labels.problems
-        if self.order is not None and (unknown := self.tally().unknown_in_words):
+        if self.order is not None and (unknown := self.tally().stray_warning):
             found.append(unknown)
         return found
 
-    def problems_in_brief(self) -> str:
+    def problem_counts(self) -> str:
         unknown = [] if self.order is None else self.tally().unknown
         counts = {
             "skipped line": len(self.logs.skipped),
@@ -427,29 +377,14 @@ class Review:
         found = ["reading stopped early"] if self.failure else []
         return ", ".join(found + [counted(n, noun) for noun, n in counts.items() if n])
 
-    def next_drawn(self) -> int | None:
-        """The place in the order of the first conversation that the sample still lacks.
-
-        One that was labelled out of turn is asked about again. To pass over it would drain the
-        sample of whatever was searched for, which is mostly failures.
-        """
-        for place, case in enumerate(self.order or ()):
-            label = self.labels.current_labels.get(case)
-            if not (label and label.random) and case not in self.skipped:
-                return place
-        return None
-
-    def is_drawn(self, case: str) -> bool:
-        if self.order is None:
-            return False
-        place = self.next_drawn()
-        return place is None or case in self.order[: place + 1]
+    def disputed(self) -> list[str]:
+        return [case for case in disputed(self.labels.rows) if case in self.spool]
 
     def select(self, wanted: Filter, is_wanted: Callable[[], bool] = lambda: True) -> list[str]:
         """In the random order, or while the logs are being read, in theirs."""
         ids = self.order or self.spool.ids[:]
         if wanted.status == "disputed":
-            ids = _among(ids, set(disputed(self.labels.rows)))
+            ids = _among(ids, set(self.disputed()))
         elif wanted.status:
             grades = {
                 case: label.label for case, label in self.labels.current_labels.copy().items()
@@ -462,10 +397,10 @@ class Review:
         return _among(ids, self.spool.containing(wanted.words, is_wanted)) if wanted.words else ids
 
     def failures(self, ids: Iterable[str]) -> list[str]:
-        standing = self.labels.current_labels
-        return [case for case in ids if case in standing and standing[case].label == "fail"]
+        labels = self.labels.current_labels
+        return [case for case in ids if case in labels and labels[case].label == "fail"]
 
-    def write_cases(self, ids: Iterable[str]) -> "WrittenCases":
+    def write_cases(self, ids: Iterable[str]) -> WrittenCases:
         conversations = map(self.spool.conversation, ids)
         return write_cases(conversations, self.labels.current_labels, self.cases_path)
 
@@ -497,102 +432,159 @@ def _among(ids: list[str], chosen: Container[str]) -> list[str]:
     return [case for case in ids if case in chosen]
 
 
-@dataclass
-class WrittenCases:
-    path: Path
-    written: list[str] = field(default_factory=list)
-    unmarked: list[str] = field(default_factory=list)  # written, though no message was marked
-    already_there: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
+class Queue:
+    """The list that a person works through, and the rule for which of their labels are random.
+
+    The random order is a fair sample only as far as it is followed without a gap. So a label is
+    random if its conversation is the next that the sample lacks, or lies before that one, and was
+    not found by a search or opened before the order was known.
+    """
+
+    def __init__(self, review: Review) -> None:
+        self._review = review
+        self.rows: Sequence[str] = ()
+        self.place = 0
+        self.current: str | None = None  # None past the end, so that an extra key labels nothing
+        self.filter = Filter()
+        self.is_searching = False  # the rows are not yet those of the filter
+        self.is_complete = False  # the rows were listed after the logs were read to their end
+        self._opened_early: str | None = None
+        self._skipped: set[str] = set()
+        self._history: deque[str] = deque(maxlen=_HISTORY)
 
     @property
-    def is_nothing(self) -> bool:
-        return not (self.written or self.already_there)
+    def skipped(self) -> set[str]:
+        """Drawn, and passed over without a label."""
+        return {case for case in self._skipped if not self.is_in_sample(case)}
 
-    def __str__(self) -> str:
-        asides = (
-            (self.unmarked, "No message is marked, so cut before the last reply"),
-            (self.already_there, "Already there, and left as they are"),
-            (self.left_out, "Left out, for want of a failure with an observation and an input"),
-        )
-        first = f"Wrote {counted(len(self.written), 'case')} to {self.path}."
-        return " ".join([first, *(f"{why}: {listed(ids, 3)}." for ids, why in asides if ids)])
+    def is_in_sample(self, case: str) -> bool:
+        return (label := self._review.labels.current_labels.get(case)) is not None and label.random
 
+    def is_random(self, case: str) -> bool:
+        """Whether a label given to it now would count towards the pass rate."""
+        order = self._review.order
+        if not (order and self.is_complete) or self.filter.is_biased or case == self._opened_early:
+            return False
+        place = self._next_drawn()
+        return place is None or case in order[: place + 1]
 
-def case_of(conversation: Conversation, label: Label | None) -> Case | None:
-    """What the app was given just before it went wrong, and what it must not do this time."""
-    if label is None or label.label != "fail" or not label.observation:
-        return None
-    messages = conversation.messages
-    before = messages[: _cut(messages, label.message)]
-    return Case(conversation.id, before, CRITERION + label.observation) if before else None
+    def open(self, place: int | None) -> None:
+        case = None if place is None else self.rows[place]
+        if self.current not in (None, case):
+            self._history.append(self.current)
+        self.current, self._opened_early = case, None
+        self.place = self.place if place is None else place
 
+    def go_to(self, case: str) -> None:
+        if case not in self.rows:
+            self._list_all()
+        self.open(self.rows.index(case))
 
-def _cut(messages: list[Message], wrong: int | None) -> int:
-    """Always before something that the app said, since that is all it can say differently."""
-    roles = [message.get("role") for message in messages]
-    replies = [place for place, role in enumerate(roles) if role == "assistant"]
-    if wrong is None or wrong >= len(messages):
-        # Before the last turn that was answered. A log often ends with the user's goodbye.
-        turns = [place for place in replies if place and roles[place - 1] == "user"]
-        return (turns or replies or [len(messages)])[-1]
-    if roles[wrong] in ("tool", "function"):
-        return max((place for place in replies if place < wrong), default=wrong)
-    return next((place for place in replies if place >= wrong), len(messages))
+    def step(self, by: int) -> None:
+        """From past the end, either way returns to the last one that was open."""
+        place = self.place + (by if self.current else 0)
+        if 0 <= place < len(self.rows):
+            self.open(place)
 
+    def back(self) -> None:
+        if self._history:
+            self.current = None  # so that leaving it adds nothing to the history
+            self.go_to(self._history.pop())
 
-def write_cases(
-    conversations: Iterable[Conversation], labels: Mapping[str, Label], path: Path
-) -> WrittenCases:
-    """Adds to the file. The cases in it stay as they are, since a person may have edited them."""
-    result = WrittenCases(path)
-    text, known = _cases_in(path)
-    lines = []
-    for conversation in conversations:
-        case = case_of(conversation, label := labels.get(conversation.id))
-        if case is None or label is None:
-            result.left_out.append(conversation.id)
-        elif case.id in known:
-            result.already_there.append(case.id)
+    def advance(self) -> None:
+        """To the next one to label."""
+        after = self.place + 1
+        if self.filter.is_biased:
+            self.open(after if after < len(self.rows) else None)
+        elif self.is_complete and not self.filter:
+            self.open(self._next_drawn())
         else:
-            lines.append(_line(case.to_row()))
-            result.written.append(case.id)
-            if label.message is None or label.message >= len(conversation.messages):
-                result.unmarked.append(case.id)
-    if lines:
-        _write(path, [text.rstrip("\n") + "\n", *lines] if text.strip() else lines)
-    return result
+            self.open(self._next_unlabelled(after))
+
+    def skip(self) -> None:
+        if self.current and self.is_random(self.current):
+            self._skipped.add(self.current)
+        self.advance()
+
+    def clear_filter(self) -> None:
+        self._list_all()
+        self.open(self._next_drawn() if self.is_complete else self._next_unlabelled(0))
+
+    def resume(self) -> None:
+        """Returns to the random order. At its end, the skipped ones come up again."""
+        if self._next_drawn() is None:
+            self._skipped.clear()
+        self.clear_filter()
+
+    def begin_search(self, wanted: Filter) -> None:
+        """`Review.select` may take long, so its rows come later, to `end_search`."""
+        self.filter, self.is_searching = wanted, True
+        self.is_complete = self._review.order is not None
+        self.open(None)
+
+    def end_search(self, rows: Sequence[str]) -> None:
+        self.rows, self.place, self.is_searching = rows, 0, False
+        self.open(0 if rows else None)
+
+    def follow_reading(self) -> None:
+        """Lists what has been read so far, and changes to the random order once there is one."""
+        if self.is_complete or self.filter or not self._review.can_show:
+            return
+        if not self.rows:
+            self.clear_filter()
+            return
+        self._list_all()
+        if self.is_complete:
+            self._opened_early = self.current
+
+    def _list_all(self) -> None:
+        order = self._review.order
+        rows = self._review.spool.ids if order is None else order
+        self.filter, self.is_searching, self.is_complete = Filter(), False, order is not None
+        if rows is not self.rows:
+            self.rows = rows
+            self.place = rows.index(self.current) if self.current else 0
+
+    def _next_drawn(self) -> int | None:
+        """The place in the order of the first conversation that the sample still lacks.
+
+        One that was labelled out of turn is asked about again. Passing over it would drain the
+        sample of whatever was searched for, which is mostly failures.
+        """
+        for place, case in enumerate(self._review.order or ()):
+            if not self.is_in_sample(case) and case not in self._skipped:
+                return place
+        return None
+
+    def _next_unlabelled(self, start: int) -> int | None:
+        rows, labels = self.rows, self._review.labels.current_labels
+        return next((i for i in range(start, len(rows)) if rows[i] not in labels), None)
 
 
-def save_as_log(conversations: Iterable[Conversation], path: Path) -> None:
-    _write(path, [_line(each.to_row()) for each in conversations])
+class ReviewRecord(Record):
+    """What it takes to open a review again, with absolute paths. One for each file of labels."""
+
+    time: AwareDatetime  # when it was last open
+    logs: list[Path]
+    label_file: Path
+    labels: Path | None = None  # as named by a flag
+    columns: dict[str, str] = {}
+    messages: str | None = None
+    sheet: str | None = None
+    key: str | None = None
+    author: str | None = None
+    seed: int = 0
+    conversations: int | None = None  # None until the logs have been read to their end
+    stray_labels: list[str] = []  # ids that have a label, and are not in the logs
 
 
-def _cases_in(path: Path) -> tuple[str, set[str]]:
-    refusal = f"{path} is not a JSONL file of cases. Name another file."
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
-        raise InputError(refusal)
-    try:
-        if (text := read_text_file(path) if path.exists() else "") is None:
-            raise InputError(refusal)
-        lines = text.removeprefix("\ufeff").split("\n")
-        rows = [parse_json(line) for line in lines if line.strip()]
-    except (ValueError, OSError):
-        raise InputError(refusal) from None
-    if not all(isinstance(row, dict) and "input" in row and "output" not in row for row in rows):
-        raise InputError(refusal)
-    return text, {str(row.get("id")) for row in rows}
-
-
-def _line(row: Json) -> str:
-    return json.dumps(row, ensure_ascii=False) + "\n"
-
-
-def _write(path: Path, lines: list[str]) -> None:
-    try:
-        write_atomically(path, lines)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+def list_reviews(start: Path) -> dict[RunFolder, ReviewRecord]:
+    found = {}
+    for path in (home_of(start) / _SUBFOLDER).glob(f"*/{_FILE}"):
+        # A damaged record loses nothing: the next review of its logs writes another.
+        with suppress(OSError, ValueError):
+            found[RunFolder(path.parent)] = ReviewRecord.model_validate_json(path.read_bytes())
+    return found
 
 
 def remember_review(review: Review, start: Path) -> None:
@@ -614,13 +606,13 @@ def remember_review(review: Review, start: Path) -> None:
         conversations=len(review.spool.ids) if is_read else None,
         stray_labels=review.tally().unknown if is_read else [],
     )
-    # A read-only folder costs a row of that list, and no label.
+    # In a read-only folder, only the row in that list is lost.
     with suppress(OSError, ValueError):
-        save_review(start, record)
+        known = {each.label_file: folder for folder, each in list_reviews(start).items()}
+        folder = known.get(record.label_file) or new_folder(start, _SUBFOLDER)
+        write_atomically(folder.path / _FILE, record.model_dump_json(indent=2) + "\n")
 
 
 def reopen_review(record: ReviewRecord) -> Review:
-    options = LogOptions(record.columns, record.messages, record.sheet, record.key)
-    return Review.of_logs(
-        record.logs, options, labels=record.labels, author=record.author, seed=record.seed
-    )
+    options = LogOptions(record.columns, record.messages, record.sheet, record.key, record.labels)
+    return Review(record.logs, options, author=record.author, seed=record.seed)

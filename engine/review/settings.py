@@ -49,7 +49,7 @@ def load_census_settings(path: Path | None, model_flags: Mapping[str, str]) -> C
         flag = {"name": "model"}.get(key := str(details["loc"][0]), key).replace("_", "-")
         raise InputError(f"--{flag} {details['msg'].removeprefix('Value error, ')}.") from None
     # As overrides, the flags get the rule that keeps one server's key from going to another.
-    model, roles = settings.model or ModelConfig(), list(CENSUS_ROLES)
+    model, roles = settings.model or ModelConfig(), [*CENSUS_ROLES, "proposer"]
     # The embedded model cannot judge, so it leaves the file's judge in place.
     if override.provider != "local" or not model.for_role("judge").names_a_model:
         roles.append("judge")

@@ -1,19 +1,17 @@
 """`llmobs-tui review`."""
 
 import os
-import re
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import click
 
 from llmobs_tui.engine.core.errors import InputError, RunFailed
-from llmobs_tui.engine.core.label import disputed
 from llmobs_tui.engine.core.redaction import protect_named
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.review import Grouping
-from llmobs_tui.engine.review.review import Review, remember_review, save_as_log
+from llmobs_tui.engine.jobs.review import Grouping, review_json, review_summary
+from llmobs_tui.engine.review.exports import save_traces
+from llmobs_tui.engine.review.review import Review, remember_review
 from llmobs_tui.tui.cli.logs import (
     log_flags,
     log_options,
@@ -21,7 +19,13 @@ from llmobs_tui.tui.cli.logs import (
     model_options,
     say_skips,
 )
-from llmobs_tui.tui.cli.output import opens_screen, output_options, print_json, print_text, say
+from llmobs_tui.tui.cli.output import (
+    opens_screen,
+    output_options,
+    print_document,
+    print_json,
+    say,
+)
 
 _PATH = click.Path(path_type=Path)
 _PROBLEMS_SHOWN = 10
@@ -68,19 +72,25 @@ def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any
     if bool(logs) == bool(options["ml_app"]):
         raise click.UsageError("Give either LOGS or --ml-app NAME.")
     protect_named(os.environ)
-    opened = Review.of_logs(
-        logs or [_pull(options)],
-        log_options(options),
-        author=options["author"],
-        seed=options["seed"],
-    )
+    paths = logs or [_pull(options)]
+    opened = Review(paths, log_options(options), author=options["author"], seed=options["seed"])
     opened.cases_path = options["cases"] or opened.cases_path
     if opens_screen(headless, as_json):
         flags = model_flags(options)
         _show(opened, Grouping(opened, Path.cwd(), config=options["config"], model_flags=flags))
     else:
         opened.read()
-        _print(opened, as_json, writes_cases=options["cases"] is not None)
+    if opened.order is not None:
+        _say_problems(opened)
+    cases = {}
+    if options["cases"] and not opens_screen(headless, as_json):
+        written = opened.write_cases(opened.failures(opened.spool.ids))
+        say(str(written))
+        cases = {"cases": len(written.written)}
+    if as_json:
+        print_json(review_json(opened) | cases)
+    else:
+        print_document(review_summary(opened))
 
 
 def _show(opened: Review, grouping: Grouping) -> None:
@@ -96,35 +106,15 @@ def _show(opened: Review, grouping: Grouping) -> None:
         raise RunFailed(f"The screen failed. Every label so far is in {opened.labels.path}")
     if opened.failure:
         raise opened.failure
-    if opened.order is not None:
-        _print(opened, as_json=False, writes_cases=False)
-    elif opened.labels.path.exists():
-        print_text(f"The labels are in {opened.labels.path}")
 
 
-def _print(opened: Review, as_json: bool, *, writes_cases: bool) -> None:
-    tally, labels = opened.tally(), opened.labels
-    differing = [case for case in disputed(labels.rows) if case in opened.spool]
+def _say_problems(opened: Review) -> None:
     say_skips(opened.logs.skipped)
-    problems = labels.problems[:_PROBLEMS_SHOWN]
-    if more := len(labels.problems) - len(problems):
+    problems = opened.labels.problems[:_PROBLEMS_SHOWN]
+    if more := len(opened.labels.problems) - len(problems):
         problems.append(f"And {counted(more, 'more line')} of labels, which --json lists.")
-    for each in filter(None, [*opened.logs.notes, *problems, tally.unknown_in_words]):
+    for each in filter(None, [*opened.logs.notes, *problems, opened.tally().stray_warning]):
         say(each)
-    written = opened.write_cases(opened.failures(opened.spool.ids)) if writes_cases else None
-    if written:
-        say(str(written))
-    if as_json:
-        skips = [{"file": s.file, "line": s.line, "reason": s.reason} for s in opened.logs.skipped]
-        about = {"disputed": differing, "skipped": skips, "label_problems": labels.problems}
-        cases = {"cases": len(written.written)} if written else {}
-        print_json(tally.to_json() | about | {"labels_file": str(labels.path)} | cases)
-        return
-    print_text(f"{tally.progress}\n{tally.rate_in_words}")
-    if differing:
-        print_text(f"Authors differ on {counted(len(differing), 'conversation')}.")
-    if labels.path.exists():
-        print_text(f"The labels are in {labels.path}")
 
 
 def _pull(options: dict[str, Any]) -> Path:
@@ -138,8 +128,6 @@ def _pull(options: dict[str, Any]) -> Path:
         say(notice)
     if not recent.conversations:
         raise InputError(f"{ml_app} has no conversations in the last {options['window']}.")
-    name = re.sub(r"[^\w-]+", "-", ml_app).strip("-")[:80] or "traces"
-    path = Path(f"{name}-{datetime.now():%Y%m%d-%H%M%S}.jsonl")
-    save_as_log(recent.conversations, path)
+    path = save_traces(ml_app, recent.conversations)
     say(f"Saved {counted(len(recent.conversations), 'conversation')} in {path}")
     return path

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import partial
 
 from textual.app import ComposeResult
@@ -12,10 +11,10 @@ from textual.screen import Screen
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.values import counted, on_one_line
-from llmobs_tui.engine.jobs.judge import Corrector
+from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, rate_in_words, task_of
+from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
+from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
 from llmobs_tui.tui.text.bars import KeyBar
@@ -41,6 +40,7 @@ from llmobs_tui.tui.widgets.frame import StatusBar
 from llmobs_tui.tui.widgets.labelling import Labelling, label_line, label_mark
 
 _POLL_SECONDS = 1.0
+_VERDICTS: dict[bool | None, tuple[str, str]] = {True: ("✓", GOOD), False: ("✗", BAD)}
 
 
 class JudgedList(RowList[str]):
@@ -49,8 +49,7 @@ class JudgedList(RowList[str]):
 
     def draw(self, row: str, width: int) -> Content:
         assert self.check is not None
-        passes = self.check.verdicts.get(row)
-        said = ("–", MUTED) if passes is None else ("✓", GOOD) if passes else ("✗", BAD)
+        said = _VERDICTS.get(self.check.verdicts.get(row), ("–", MUTED))
         words = line(self.check.conversation(row).first_user_text)
         return Content.assemble(label_mark(self.check.labels.get(row)), " ", said, " ", words)
 
@@ -82,7 +81,7 @@ class JudgeScreen(Screen[None]):
         """Raises `InputError` where the labels cannot be read."""
         super().__init__()
         self.session, self._drives = session, drive
-        self._labeller = Corrector(labels_of(task_of(session.state)), author)
+        self._labeller = Labeller(labels_of(task_of(session.state)), author, corrects_unsigned=True)
         self._status, self._summary = StatusBar(), Text(id="summary")
         self._list, self._view = JudgedList(), ConversationView()
         self._label_panel, self._judge_panel = Document("The label"), Document("The judge")
@@ -178,7 +177,7 @@ class JudgeScreen(Screen[None]):
     def action_about(self) -> None:
         if check := self._check:
             spoken = [*check.warnings(), *check.footnotes(), *map(str, check.author_pairs)]
-            spoken.append(f"The labels alone: {rate_in_words(check.labels_rate)} pass.")
+            spoken.append(f"The labels alone: {check.figures.labels_alone} pass.")
             text = "\n\n".join([*spoken, f"The rubric:\n{check.task.rubric.text}"])
             self.app.push_screen(Pager("About these numbers", text))
 
@@ -236,24 +235,13 @@ class JudgeScreen(Screen[None]):
         return self._view.conversation.id if self._view.conversation else None
 
     def _correction(self) -> Label | None:
-        """The judge's verdict as a label, where the conversation on show has the other one."""
-        if (check := self._check) is None or (case := self._case) is None:
-            return None
-        label, passes = check.labels.get(case), check.verdicts.get(case)
-        if label is None or passes is None or passes == (label.label == "pass"):
-            return None
-        if passes:
-            return Label(case, "pass", random=False)
-        reason = on_one_line(check.judgement(case)[1])
-        why = f"As the judge says: {reason}" if reason else ""
-        return replace(label, label="fail", observation=why, message=None, random=False)
+        return self._check.correction(self._case) if self._check and self._case else None
 
     def _after_label(self, case: str) -> None:
-        own, stands = self._labeller.own(case), self._labeller.file.current_labels.get(case)
-        if own and stands and own.label != stands.label:
+        if other := self._labeller.overruled_by(case):
             toast(
                 self,
-                f"Your label is saved, but {stands.author or 'another author'}'s stands: the "
+                f"Your label is saved, but {other.author or 'another author'}'s stands: the "
                 "majority decides, and a tie fails. --author NAME changes whose label you give.",
             )
         self._sync()
@@ -282,7 +270,7 @@ class JudgeScreen(Screen[None]):
         self._draw()
 
     def _show(self, place: int | None) -> None:
-        """With no place, nothing is on show, so that a key too many labels nothing."""
+        """With no place, nothing is on show, so that an extra key labels nothing."""
         self._is_past_end = place is None and bool(self._list.rows)
         if place is None or self._check is None:
             first = "That was the last." if self._list.rows else f"{self._group}: none."
@@ -309,8 +297,7 @@ class JudgeScreen(Screen[None]):
             authors = check.file.authors(case).values()
             labelled = stacked(map(label_line, authors)) or Content.styled("None.", MUTED)
             said, reason = check.judgement(case)
-            passes = check.verdicts.get(case)
-            mark, style = ("–", WARN) if passes is None else ("✓", GOOD) if passes else ("✗", BAD)
+            mark, style = _VERDICTS.get(check.verdicts.get(case), ("–", WARN))
             judged = joined([Content.styled(f"{mark} {said}", f"bold {style}"), plain(reason)])
             self._view.transcript.mark_wrong(self._labelling.mark_of(case))
         self._label_panel.show(labelled)
@@ -343,9 +330,8 @@ def _numbers(check: JudgeCheck) -> list[Content]:
         number = leads_to(f"{count:,}", group, style if count else "")
         return number.pad_left(14 - number.cell_length)
 
-    table, wrong = check.confusion, f"bold {BAD}"
-    kappa = "none yet" if table.kappa is None else f"{table.kappa:.2f}"
-    aside = [leads_to(f"kappa {kappa}", "Disagreements")]
+    figures, wrong = check.figures, f"bold {BAD}"
+    aside = [leads_to(f"kappa {figures.kappa}", "Disagreements")]
     for group, noun in (("Abstentions", "abstention"), ("Errors", "error")):
         if ids := check.groups[group]:
             aside.append(leads_to(counted(len(ids), noun), group, WARN))
@@ -355,19 +341,19 @@ def _numbers(check: JudgeCheck) -> list[Content]:
         Content.assemble(
             ("Labelled pass", MUTED),
             *(cell("Both pass"), cell("Wrongly failed", wrong), "   "),
-            leads_to(rate_in_words(table.tpr), "Labelled pass"),
+            leads_to(figures.tpr, "Labelled pass"),
         ),
         Content.assemble(
             ("Labelled fail", MUTED),
             *(cell("Wrongly passed", wrong), cell("Both fail"), "   "),
-            leads_to(rate_in_words(table.tnr), "Labelled fail"),
+            leads_to(figures.tnr, "Labelled fail"),
         ),
         Content.styled("Agreement      ", MUTED) + joined(aside),
         Content.styled("Corrected rate ", MUTED)
         + joined(
             [
-                leads_to(check.corrected_in_words, "Random labels", "bold"),
-                leads_to(f"judge alone {check.judged_in_words}", "The judge passes"),
+                leads_to(figures.corrected, "Random labels", "bold"),
+                leads_to(f"judge alone {figures.judge_alone}", "The judge passes"),
             ]
         ),
     ]

@@ -1,7 +1,6 @@
 """Reading and labelling logs: a list of conversations, and the one under its cursor."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,11 +14,10 @@ from textual.widget import Widget
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.review import Grouping
-from llmobs_tui.engine.review.review import Filter, Review
+from llmobs_tui.engine.review.review import Filter, Queue, Review
 from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm
-from llmobs_tui.tui.screens.review_buckets import BucketPanel
-from llmobs_tui.tui.screens.review_list import ConversationList, ask_filter
+from llmobs_tui.tui.screens.review_panels import BucketPanel, ConversationList, ask_filter
 from llmobs_tui.tui.text.bars import Bar, KeyBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -41,7 +39,6 @@ from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.labelling import Labelling
 
 _POLL_SECONDS = 0.4
-_HISTORY = 1_000
 
 
 class ReviewScreen(Screen[None]):
@@ -80,17 +77,12 @@ class ReviewScreen(Screen[None]):
 
     def __init__(self, review: Review, grouping: Grouping | None = None) -> None:
         super().__init__()
-        self.review = review
+        self.review, self._queue = review, Queue(review)
         self._list, self._view = ConversationList(review), ConversationView()
         self._buckets = BucketPanel(review, grouping or Grouping(review, Path.cwd()))
         body = Horizontal(Vertical(self._list, self._buckets, id="side"), self._view)
-        self._labelling = Labelling(body, self._view, review.labeller, self._is_random)
+        self._labelling = Labelling(body, self._view, review.labeller, self._queue.is_random)
         self._progress, self._notice = Bar(id="progress"), Bar(id="notice")
-        self._filter = Filter()
-        self._is_selecting = False
-        self._is_whole = False  # whether the list was made after the logs were wholly read
-        self._history: list[str] = []
-        self._came_early: str | None = None  # on show since before the order was known
 
     def compose(self) -> ComposeResult:
         yield self._progress
@@ -127,58 +119,60 @@ class ReviewScreen(Screen[None]):
         act(self, self._apply(Filter(bucket=bucket.tag, members=frozenset(bucket.members))))
 
     def on_row_list_highlighted(self) -> None:
-        if not self._is_selecting and self._list.current != self._case:
-            self._show(self._list.cursor)
+        if not self._queue.is_searching and self._list.current != self._queue.current:
+            self._queue.open(self._list.cursor)
+            self._show()
 
     def on_row_list_chosen(self) -> None:
-        self._show(self._list.cursor)
+        self._queue.open(self._list.cursor)
+        self._show()
         self.action_other_panel()
 
     def on_labelling_labelled(self) -> None:
-        self._move_on()
+        self._queue.advance()
+        self._show()
 
     def on_labelling_changed(self, event: Labelling.Changed) -> None:
-        self._go_to(event.case)
+        if event.case == self._queue.current:
+            self._sync()
+        else:
+            self._queue.go_to(event.case)
+            self._show()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self._labelling.is_asking:
             return False
         if action in ("skip", "choose", "show_metadata"):
-            return self._case is not None
+            return self._queue.current is not None
         if action == "clear":
-            return bool(self._filter)
+            return bool(self._queue.filter)
         if action in ("show_buckets", "open_census"):
             return self._buckets.grouped is not None
-        return action == "leave" or (self.review.can_show and not self._is_selecting)
+        return action == "leave" or (self.review.can_show and not self._queue.is_searching)
 
     def action_skip(self) -> None:
-        if (case := self._case) and self._is_random(case):
-            self.review.skipped.add(case)
-        self._move_on()
+        self._queue.skip()
+        self._show()
 
     def action_back(self) -> None:
-        if self._history:
-            *earlier, case = self._history
-            self._go_to(case)
-            self._history = earlier
+        self._queue.back()
+        self._follow_queue()
 
     def action_neighbour(self, step: int) -> None:
-        place = self._list.cursor + (step if self._case else 0)
-        if 0 <= place < len(self._list.rows):
-            self._show(place)
+        self._queue.step(step)
+        self._follow_queue()
 
     def action_resume(self) -> None:
-        if self.review.next_drawn() is None:
-            self.review.skipped.clear()
-        self.action_clear()
+        self._queue.resume()
+        self._show()
 
     def action_clear(self) -> None:
-        self._list_everything()
-        self._show(self.review.next_drawn() if self._is_whole else self._next_unlabelled(0))
+        self._queue.clear_filter()
+        self._show()
 
     def action_filter(self) -> None:
         async def choose() -> None:
-            wanted = await ask_filter(self.app, self.review.spool, self._filter)
+            wanted = await ask_filter(self.app, self.review.spool, self._queue.filter)
             if wanted is not None:
                 await self._apply(wanted)
 
@@ -187,14 +181,14 @@ class ReviewScreen(Screen[None]):
     def action_search(self) -> None:
         async def search() -> None:
             about = "In messages, tool calls and their results, ids, outcomes and metadata."
-            question = Ask("Search all conversations", about, self._filter.words)
+            question = Ask("Search all conversations", about, self._queue.filter.words)
             if words := await self.app.push_screen_wait(question):
-                await self._apply(replace(self._filter, words=words))
+                await self._apply(replace(self._queue.filter, words=words))
 
         act(self, search())
 
     def action_choose(self) -> None:
-        if (case := self._case) in self._list.chosen:
+        if (case := self._queue.current) in self._list.chosen:
             del self._list.chosen[case]
         elif case:
             self._list.chosen[case] = None
@@ -254,10 +248,6 @@ class ReviewScreen(Screen[None]):
         else:
             self.app.exit()
 
-    @property
-    def _case(self) -> str | None:
-        return self._view.conversation.id if self._view.conversation else None
-
     def _focus(self, panel: Widget) -> None:
         self._set_classes(panel)  # a narrow screen hides a panel until then
         self.set_focus(panel)
@@ -268,131 +258,91 @@ class ReviewScreen(Screen[None]):
             self.toggle_class("-buckets")
             self._sync()
 
-    def _is_random(self, case: str) -> bool:
-        is_fair = self._is_whole and not self._filter.picks and case != self._came_early
-        return is_fair and self.review.is_drawn(case)
-
     def _poll(self) -> None:
         """Follows the reading of the logs, and other people's labels."""
-        if self.review.can_show and not self._is_whole and not self._filter:
-            was_empty = not self._list.rows
-            self._list_everything()
-            if was_empty and self._list.rows:
-                self.action_clear()
-            elif self._is_whole:
-                self._came_early = self._case
-        if (failure := self.review.failure) and not self._list.rows:
-            self._view.show_nothing(plain(failure.message, BAD))
-        elif not self.review.can_show:
-            self._view.show_nothing(self.review.reading_in_words)
+        review, was_complete = self.review, self._queue.is_complete
+        self._queue.follow_reading()
+        if review.failure and not self._queue.rows:
+            self._view.show_nothing(plain(review.failure.message, BAD))
+        elif not review.can_show:
+            self._view.show_nothing(review.reading_progress)
         try:
-            is_changed = self.review.labels.refresh()
+            is_changed = review.labels.refresh()
         except ExpectedError:
             is_changed = False  # the next label meets the same error, and shows it
-        if is_changed or self.review.order is None or self._came_early or not self._is_whole:
-            self._sync()
-
-    def _list_everything(self) -> None:
-        self._filter, self._is_selecting = Filter(), False
-        order = self.review.order
-        self._set_rows(self.review.spool.ids if order is None else order, order is not None)
-
-    def _set_rows(self, rows: Sequence[str], is_whole: bool) -> None:
-        """Keeps the cursor on the conversation on show, where that is listed."""
-        is_other = rows is not self._list.rows
-        self._list.rows, self._is_whole = rows, is_whole
-        if not is_other:
-            self._list.fit_rows()  # it has only grown
-        else:
-            self._list.redraw()
-            with self._list.prevent(RowList.Highlighted):
-                self._list.move_to(rows.index(case) if (case := self._case) and case in rows else 0)
+        if is_changed or not was_complete:
+            self._follow_queue()
 
     async def _apply(self, wanted: Filter) -> None:
+        def is_wanted() -> bool:
+            return self._queue.filter is wanted and self.is_running
+
         if not wanted:
             self.action_clear()
             return
-        is_whole = self.review.order is not None
-        self._filter, self._is_selecting = wanted, True
-        self._remember()
-        self._view.show_nothing("Searching… Escape gives up.")
-        self._sync()
-
-        def is_wanted() -> bool:
-            return self._filter is wanted and self.is_running
-
+        self._queue.begin_search(wanted)
+        self._show()
         rows = await asyncio.to_thread(self.review.select, wanted, is_wanted)
         if is_wanted():
-            self._is_selecting = False
-            self._set_rows(rows, is_whole)
-            self._show(0 if rows else None)
+            self._queue.end_search(rows)
+            self._show()
 
-    def _move_on(self) -> None:
-        after = self._list.cursor + 1
-        if self._filter.picks:
-            self._show(after if after < len(self._list.rows) else None)
-        elif self._is_whole and not self._filter:
-            self._show(self.review.next_drawn())
-        else:
-            self._show(self._next_unlabelled(after))
-
-    def _next_unlabelled(self, start: int) -> int | None:
-        rows, standing = self._list.rows, self.review.labels.current_labels
-        return next((i for i in range(start, len(rows)) if rows[i] not in standing), None)
-
-    def _go_to(self, case: str) -> None:
-        if case == self._case:
+    def _follow_queue(self) -> None:
+        """Keeps the place in the messages if the conversation is still the same."""
+        shown = self._view.conversation
+        if self._queue.current == (shown.id if shown else None):
             self._sync()
-            return
-        if case not in self._list.rows:
-            self._list_everything()
-        self._show(self._list.rows.index(case))
-
-    def _remember(self) -> None:
-        if case := self._case:
-            self._history = [*self._history[-_HISTORY:], case]
-
-    def _show(self, place: int | None) -> None:
-        """With no place, nothing is on show, so that a key too many labels nothing."""
-        case = None if place is None else self._list.rows[place]
-        if case != self._case:
-            self._remember()
-        self._came_early = None
-        if place is None or case is None:
-            self._view.show_nothing(self._end_in_words())
         else:
-            with self._list.prevent(RowList.Highlighted):
-                self._list.move_to(place)
+            self._show()
+
+    def _show(self) -> None:
+        queue, words = self._queue, self._queue.filter.words
+        self._sync_list(moves_cursor=True)
+        if (case := queue.current) is None:
+            self._view.show_nothing(self._why_nothing())
+        else:
             self._view.show(
                 self.review.spool.conversation(case),
-                title=joined([f"{place + 1:,}", line(case)]),
-                message=None if self._filter.words else self._labelling.mark_of(case),
-                words=self._filter.words,
+                title=joined([f"{queue.place + 1:,}", line(case)]),
+                message=None if words else self._labelling.mark_of(case),
+                words=words,
             )
         self._sync()
         self.refresh_bindings()
 
-    def _end_in_words(self) -> str:
-        if self._filter:
-            found = "That was the last of this list." if self._list.rows else "Nothing matches."
+    def _why_nothing(self) -> str:
+        queue = self._queue
+        if queue.is_searching:
+            return "Searching… Escape gives up."
+        if queue.filter:
+            found = "That was the last of this list." if queue.rows else "Nothing matches."
             return f"{found} Escape lists everything again."
-        if not self._is_whole:
+        if not queue.is_complete:
             return "That was the last that has been read. r goes on when there are more."
         tally = self.review.tally()
-        rest = "r shows those that you skipped. " if self.review.skipped else ""
+        rest = "r shows those that you skipped. " if queue.skipped else ""
         return (
             f"That was the last. {tally.progress}.\n\n{tally.rate_in_words}\n\n"
             f"{rest}b goes back, B groups the failures, and w writes them as cases."
         )
 
+    def _sync_list(self, *, moves_cursor: bool = False) -> None:
+        if is_new := self._list.rows is not self._queue.rows:
+            self._list.rows = self._queue.rows
+            self._list.redraw()
+        self._list.fit_rows()  # the same list grows while the logs are read
+        if is_new or moves_cursor:
+            with self._list.prevent(RowList.Highlighted):
+                self._list.move_to(self._queue.place)
+
     def _sync(self) -> None:
         review, tally = self.review, self.review.tally()
-        review.skipped -= {case for case in review.skipped if self._has_random_label(case)}
+        self._sync_list()
         is_wide = self.app.size.width >= WIDE
-        skipped = f"{len(review.skipped):,} skipped" if review.skipped else None
+        skipped = f"{count:,} skipped" if (count := len(self._queue.skipped)) else None
         name = line(review.name, "bold $accent") if is_wide else None
         left = joined([name, Content.styled(tally.progress, "bold"), skipped])
-        rate = tally.rate_in_brief if review.order is not None else ""
+        rate = tally.short_rate if review.order is not None else ""
         self._progress.show(left, Content(f"{rate} "))
         self._buckets.sync()
         notice = joined(self._notices())
@@ -400,18 +350,14 @@ class ReviewScreen(Screen[None]):
         self._notice.show(notice)
         hints = keys(("F", "filter"), ("S", "search"), ("w", "cases"))
         entitle(self._list, counted(len(self._list.rows), "conversation"), hints)
-        self._list.refresh()
         self._labelling.sync(*self._notes())
-
-    def _has_random_label(self, case: str) -> bool:
-        return (label := self.review.labels.current_labels.get(case)) is not None and label.random
 
     def _notices(self) -> list[Content]:
         review, notices = self.review, []
-        if self._filter:
-            count = "…" if self._is_selecting else f"{len(self._list.rows):,}"
-            part = "" if self._is_whole else " (of those read by then)"
-            notices.append(line(f"Only {self._filter}: {count}{part}", KEY))
+        if self._queue.filter:
+            count = "…" if self._queue.is_searching else f"{len(self._list.rows):,}"
+            part = "" if self._queue.is_complete else " (of those read by then)"
+            notices.append(line(f"Only {self._queue.filter}: {count}{part}", KEY))
             notices.append(keys(("esc", "everything")))
         if review.is_reading:
             notices.append(Content.styled("Still reading the logs", WARN))
@@ -419,16 +365,16 @@ class ReviewScreen(Screen[None]):
         notices.append(self._buckets.notice(is_in_sight=is_in_sight))
         if self._list.chosen:
             notices.append(Content.styled(f"{len(self._list.chosen):,} chosen; w writes them", KEY))
-        if left_out := review.problems_in_brief():
+        if left_out := review.problem_counts():
             words = Content.styled(f"▲ {left_out}; ! lists them", WARN)
             notices.append(link(words, "screen.show_problems"))
         return notices
 
     def _notes(self) -> list[Content]:
         """Says beforehand when a label would not count towards the pass rate."""
-        if (case := self._case) is None or self._has_random_label(case):
+        if (case := self._queue.current) is None or self._queue.is_in_sample(case):
             return []
-        if not self._is_random(case):
+        if not self._queue.is_random(case):
             way = " r returns to the random order." if self.review.order else ""
             return [Content.styled(f"A label here is not random.{way}", MUTED)]
         if case in self.review.labels.current_labels:

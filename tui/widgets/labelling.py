@@ -225,7 +225,7 @@ class Labelling(Vertical):
             if again:
                 self._forget_draft(label.id)
             elif label.label == "fail" and self._labeller.own(label.id) is None:
-                # Most often it is undone to fix a word.
+                # It is most often undone to fix a word.
                 self._drafts[label.id], self._marks[label.id] = label.observation, label.message
             self.post_message(self.Changed(label.id))
 

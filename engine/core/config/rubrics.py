@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.core.config.section import KeyProblem
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import bounded_lines
+from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.label import Grade
 from llmobs_tui.engine.core.values import Json, Record
 
@@ -37,7 +37,7 @@ def read_rubric(path: Path) -> str:
         raise InputError(f"The rubric {path} is not a file. Write the criteria there, in words.")
     if path.stat().st_size > MAX_RUBRIC_BYTES:
         raise InputError(f"The rubric {path} is over the limit of {MAX_RUBRIC_BYTES:,} bytes.")
-    text = "\n".join("".join(bounded_lines(path)).splitlines()).strip()
+    text = "\n".join(read_text(path).splitlines()).strip()
     if not text:
         raise InputError(f"The rubric {path} is empty. Say in it what passes and what fails.")
     return text

@@ -48,7 +48,7 @@ def order_of(count=20, seed=0):
 
 
 def read_review(path, **options):
-    review = Review.of_logs([path], **{"author": "ann"} | options)
+    review = Review([path], **{"author": "ann"} | options)
     review.read()
     return review
 

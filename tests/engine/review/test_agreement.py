@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmobs_tui.engine.core.label import share_of
 from llmobs_tui.engine.core.stats import wilson_interval
-from llmobs_tui.engine.review.agreement import Confusion, corrected_rate, more_needed, share_of
+from llmobs_tui.engine.review.agreement import Confusion, corrected_rate, more_needed
 
 
 def table(*counts):

@@ -6,9 +6,10 @@ from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.steps import in_brief, step_at, steps_of
+from llmobs_tui.engine.review.exports import case_of, write_cases
 from llmobs_tui.engine.review.labels import default_author
-from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Tally, case_of, write_cases
-from tests.engine.review.logs import called, chat, order_of, read_review, rows_of, said, write_log
+from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Queue, Tally
+from tests.engine.review.logs import called, chat, read_review, rows_of, said, write_log
 from tests.support import REPOSITORY, git
 
 
@@ -73,14 +74,6 @@ def test_a_place_in_the_order_depends_on_the_seed_and_not_on_the_others(tmp_path
     assert read_review(log, seed=1).order != many
 
 
-def test_nothing_is_drawn_before_the_log_is_wholly_read(tmp_path):
-    review = Review.of_logs([write_log(tmp_path)], author="ann")
-    review.read(lambda: len(review.spool.ids) == 5)
-    assert not any(map(review.is_drawn, review.spool.ids))
-    review.read()
-    assert [case for case in review.spool.ids if review.is_drawn(case)] == order_of()[:1]
-
-
 def test_filters_and_search(tmp_path):
     review = read_review(write_log(tmp_path))
     review.labeller.give(Label("c5", "fail"))
@@ -124,7 +117,7 @@ def test_the_author_is_gits_user_or_else_the_login(tmp_path, monkeypatch):
 
 def test_one_failure_in_thousands_is_not_shown_as_all_passing():
     labels = {str(n): Label(str(n), "pass" if n else "fail") for n in range(3000)}
-    assert Tally.of(labels, labels, 3000).rate_in_brief.startswith("99.9% pass")
+    assert Tally.of(labels, labels, 3000).short_rate.startswith("99.9% pass")
 
 
 @pytest.mark.parametrize(("wrong", "kept"), [(4, 4), (2, 2), (3, 2), (1, 2), (None, 2), (99, 2)])
@@ -146,7 +139,9 @@ def test_writing_cases_keeps_those_there_and_names_those_left_out(tmp_path):
 
 def test_the_examples_labels_are_the_start_of_its_random_order():
     review = read_review(REPOSITORY / "examples" / "support-logs" / "logs.jsonl")
-    assert (len(review.order), review.next_drawn(), review.problems()) == (60, 24, [])
+    queue = Queue(review)
+    queue.follow_reading()
+    assert (len(review.order), queue.place, review.problems()) == (60, 24, [])
     for label in review.labels.current_labels.values():
         if label.message is not None:
             assert (

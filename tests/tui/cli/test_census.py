@@ -10,7 +10,6 @@ from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
-from llmobs_tui.tui.cli.census import show_census
 from tests.fakes.model_server import ModelServer, Refusal
 from tests.support import COMMAND, cli, cli_json
 
@@ -75,7 +74,7 @@ def test_a_model_that_refuses_fails_the_census(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_an_interrupted_census_is_finished_later(project, capsys, number):
+def test_an_interrupted_census_is_finished_later(project, number):
     asked, released = threading.Event(), threading.Event()
 
     def describe(_):
@@ -89,8 +88,7 @@ def test_an_interrupted_census_is_finished_later(project, capsys, number):
         process.send_signal(number)
         assert process.wait(60) == 1
         released.set()
-        assert show_census(RunFolder(project / "out"), headless=True, as_json=True) == 0
-    document = json.loads(capsys.readouterr().out)
+        document = cli_json("resume", project / "out", cwd=project)
     assert (document["status"], document["coverage"]) == ("completed", "6 of 6 inspected")
 
 

@@ -173,7 +173,7 @@ def test_bad_input_is_refused_before_anything_is_spent(server, tmp_path, files, 
 
 def test_improving_stops_resumes_audits_and_writes_only_when_asked(server, tmp_path):
     write_logs(tmp_path, 70, 70)
-    configure(server, "[budget]\nmax_calls = 130\n")
+    configure(server, "[budget]\nmax_calls = 100\n")
     assert call(*JUDGE, "--improve", expect=1)["status"] == "stopped"
     configure(server)
     result = call("resume")

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.data.logs.span_spool import SpanSpool
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.tui.screens import review as review_screen
@@ -121,14 +122,16 @@ def test_a_colleagues_labels_arrive_and_are_not_asked_again(tmp_path):
             colleague.give(Label(case, "fail", "Curt."))
         await user.sees("1 of 20 reviewed", "1 skipped line, 1 stray label")
         burst(user.app, "pp!")
-        await user.sees("line 21", "(gone)")
+        await user.sees("21:", "(gone)")
 
     reviewing(review, steps)
     assert [case for case, _, _ in given(review)[2:]] == [ORDER[0], ORDER[2]]
 
 
 def test_a_label_that_cannot_be_saved_stays_on_the_screen(tmp_path):
-    review = read_review(write_log(tmp_path), labels=tmp_path / "absent" / "labels.jsonl")
+    review = read_review(
+        write_log(tmp_path), options=LogOptions(labels=tmp_path / "absent" / "l.jsonl")
+    )
 
     async def steps(user):
         burst(user.app, "fTyped with care.\r")
@@ -142,7 +145,7 @@ def test_a_label_that_cannot_be_saved_stays_on_the_screen(tmp_path):
 
 
 def test_labels_given_while_a_log_is_being_read_are_not_random(tmp_path, monkeypatch):
-    review, may_go_on = Review.of_logs([write_log(tmp_path, 60)], author="ann"), threading.Event()
+    review, may_go_on = Review([write_log(tmp_path, 60)], author="ann"), threading.Event()
     monkeypatch.setattr("llmobs_tui.engine.review.review._SMALL_BYTES", 0)
     monkeypatch.setattr(review_screen, "giving_way_in_thread", lambda: may_go_on.wait)
 
@@ -166,12 +169,12 @@ def test_labels_given_while_a_log_is_being_read_are_not_random(tmp_path, monkeyp
 def test_a_log_of_calls_says_how_far_it_is_read(tmp_path, monkeypatch):
     call = {"request": {"messages": chat(1)[:2]}, "response": said("assistant", "Sent.")}
     (log := tmp_path / "calls.jsonl").write_text(f"{json.dumps(call)}\n" * 5)
-    review, may_go_on, add = Review.of_logs([log], author="ann"), threading.Event(), SpanSpool.add
+    review, may_go_on, add = Review([log], author="ann"), threading.Event(), SpanSpool.add
 
-    def add_slowly(spool, span, file, line):
-        if line == 3:
+    def add_slowly(spool, place, span):
+        if place.line == 3:
             may_go_on.wait()
-        add(spool, span, file, line)
+        add(spool, place, span)
 
     monkeypatch.setattr(SpanSpool, "add", add_slowly)
 

@@ -8,7 +8,7 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.jobs import review as grouping
 from llmobs_tui.engine.models.local.files import DownloadFailed
 from tests.engine.review.logs import order_of, read_review, rows_of, write_log
-from tests.fakes.model_server import ModelServer
+from tests.fakes.model_server import ModelServer, group_by_wanted
 from tests.tui.screens.test_key_order import burst
 from tests.tui.screens.test_review import given, reviewing
 from tests.tui.screens.user import LARGE, SMALL
@@ -48,11 +48,9 @@ def test_buckets_are_shown_with_what_waits(log, server, looks, size):
     reviewing(failed(log, LIED, RUDE, LIED), steps, size)
 
 
-def test_labelling_goes_on_while_a_model_groups(log, server, monkeypatch):
-    review, may_answer, drive = failed(log, LIED), threading.Event(), grouping.drive_census
-    monkeypatch.setattr(
-        grouping, "drive_census", lambda *given: may_answer.wait() and drive(*given)
-    )
+def test_labelling_goes_on_while_a_model_groups(log, server):
+    review, may_answer, answer = failed(log, LIED), threading.Event(), group_by_wanted
+    server.answers["synthesizer"] = lambda asked: may_answer.wait(60) and answer(asked)
 
     async def steps(user):
         burst(user.app, "B")

@@ -25,7 +25,7 @@ def opened(folder):
         for n in range(8)
     )
     log.write_text("\n".join(map(json.dumps, rows)))
-    review = Review.of_logs([log], author="ana")
+    review = Review([log], author="ana")
     review.read()
     return review.labeller, Grouping(review, folder)
 
