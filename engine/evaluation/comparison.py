@@ -26,6 +26,10 @@ class Comparison:
         return paired_test(list(self.measured.values())) if self.measured else None
 
     @property
+    def at_worst(self) -> Paired | None:
+        return paired_test(list(self.worst_case.values())) if self.worst_case else None
+
+    @property
     def with_crashes(self) -> Paired | None:
         """None unless an assumed score is part of the decision."""
         is_assumed = len(self.pairs) > len(self.measured)

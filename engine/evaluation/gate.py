@@ -1,12 +1,130 @@
 """The limits that a version must keep: `[gate]`, and the bounds on metrics."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
-from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Config, GateConfig, NamedMetric
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import BoundResult
-from llmobs_tui.engine.evaluation.results import metric_means
+from llmobs_tui.engine.core.values import as_text, counted, listed, shorten
+from llmobs_tui.engine.core.wording import breach_in_words, told_apart
+from llmobs_tui.engine.evaluation.comparison import worst_score
+from llmobs_tui.engine.evaluation.results import Outcome, VersionResults, metric_means
 from llmobs_tui.engine.store.evaluation import Pass
+
+# Spreadsheets write their booleans in the user's language, and pandas writes a blank as nan.
+_FALSE = re.compile(
+    r"(?i)|false|falsch|faux|falso|onwaar|no?|nein|non|f|off|0([.,]0+)?|[-–—☐]|none|null|nan?|n/a"
+)
+_TRUE = re.compile(r"(?i)true|wahr|vrai|vero|verdadero|waar|yes|ja|oui|[ytx✓✔☑✅]|on|1([.,]0+)?")
+_NOT_PASSING: dict[Outcome, str] = {
+    "fails": "failed",
+    "unscored": "got no score",
+    "flaky": "passed in some passes only, and so may be flaky",
+}
+
+
+@dataclass(frozen=True)
+class Breach:
+    results: VersionResults
+    reason: str
+    cases: Sequence[str] = ()
+
+
+def check_gate(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
+    """Of a version whose results are complete. It passes if there is no breach."""
+    if results.score is None:
+        unscored = results.cases_that("unscored")
+        yield Breach(results, f"no case got a score: {_named(unscored)}.", unscored)
+        return
+    yield from _score_limit(results, results.score, gate)
+    yield from _must_pass(results, gate)
+    yield from _max_broken(results, gate)
+    yield from bound_breaches(results)
+
+
+def _score_limit(results: VersionResults, score: float, gate: GateConfig) -> Iterator[Breach]:
+    objective, unscored = results.view.state.objective, results.cases_that("unscored")
+    bound = gate.min_score if objective.maximize else gate.max_score
+    if bound is None:
+        return
+    limit = f"below min_score = {bound:g}" if objective.maximize else f"above max_score = {bound:g}"
+    # Errors never help: the limit must hold whatever the unscored cases would have scored.
+    worst = worst_score(set(results.means.values()), objective)
+    at_worst = fmean([*results.means.values(), *[worst] * len(unscored)])
+    if objective.improves(bound - score):
+        cases = results.not_passing
+        which = f" The worst cases are {_named(cases)}." if cases else ""
+        yield Breach(results, f"the score is {told_apart(score, bound)}, {limit}.{which}", cases)
+    elif objective.improves(bound - at_worst):
+        reason = (
+            f"the score is {score:.4g}, but could be {limit}, since "
+            f"{counted(len(unscored), 'case')} got none: {_named(unscored)}."
+        )
+        yield Breach(results, reason, unscored)
+
+
+def _must_pass(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
+    if not (column := gate.must_pass):
+        return
+    marked = _marks(results.view.cases().values(), column)
+    if not marked:  # the gate was edited before a resume
+        yield Breach(results, f'the cases were stored without must_pass = "{column}". Start anew.')
+    for outcome, did in _NOT_PASSING.items():
+        if cases := [case for case in results.cases_that(outcome) if case in marked]:
+            reason = f"{counted(len(cases), 'must-pass case')} {did}: {_named(cases)}."
+            yield Breach(results, reason, cases)
+
+
+def _max_broken(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
+    broken = results.newly_failing if results.view.state.compares_commits else []
+    if gate.max_broken is not None and len(broken) > gate.max_broken:
+        reason = (
+            f"{counted(len(broken), 'case')} passed before and no longer, and max_broken is "
+            f"{gate.max_broken}: {_named(broken)}."
+        )
+        yield Breach(results, reason, broken)
+
+
+def bound_breaches(results: VersionResults) -> Iterator[Breach]:
+    metrics = [each for each in results.view.state.settings.metrics if each.is_bounded]
+    for metric, bound in zip(metrics, check_bounds(metrics, results.passes), strict=True):
+        if not bound.holds:
+            cases = _outside(results, metric)
+            which = f" Furthest outside are {_named(cases)}." if cases else ""
+            yield Breach(results, f"{breach_in_words(bound)}.{which}", cases)
+        elif unknown := _unmeasured(results, metric):
+            reason = (
+                f"the metric {metric.name} is unknown for {counted(len(unknown), 'answered case')},"
+                f" so its bound may not hold: {_named(unknown)}."
+            )
+            yield Breach(results, reason, unknown)
+
+
+def _outside(results: VersionResults, metric: NamedMetric) -> list[str]:
+    view = results.view
+    excess: dict[str, float] = {}
+    for one_pass in results.passes:
+        for case in view.cases():
+            if (value := view.attempt(one_pass, case).metric(metric)) is not None:
+                excess[case] = max(excess.get(case, 0.0), metric.excess(value))
+    return sorted((case for case in excess if excess[case]), key=lambda case: -excess[case])
+
+
+def _unmeasured(results: VersionResults, metric: NamedMetric) -> list[str]:
+    """An app may report its cost for some answers only. Other metrics leave those unscored."""
+    if (kind := metric.usage) is None or kind == "latency":
+        return []
+
+    def is_unknown(one_pass: Pass, case: str) -> bool:
+        output = results.view.output(one_pass, case)
+        return output is not None and not output.error and output.usage(kind) is None
+
+    return [c for c in results.view.cases() if any(is_unknown(p, c) for p in results.passes)]
 
 
 def check_bounds(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[BoundResult]:
@@ -35,3 +153,41 @@ def new_breaches(
 
     both = zip(check_bounds(metrics, before), check_bounds(metrics, after), strict=True)
     return [now for was, now in both if excess(now) > excess(was)]
+
+
+def check_gate_settings(
+    config: Config, cases: Sequence[Case], everything: Sequence[Case], *, compares_commits: bool
+) -> Iterator[str]:
+    """Before `cases` are scored. Yields warnings, and refuses a check that could not fail."""
+    if (gate := config.gate) is None:
+        return
+    limits = [gate.min_score, gate.max_score, gate.must_pass]
+    limits += [gate.max_broken] if compares_commits else []
+    if all(each is None for each in limits) and not any(m.is_bounded for m in config.metrics):
+        only = " `max_broken` holds only in `compare`." if gate.max_broken is not None else ""
+        yield f"[gate] sets no limit here: give it a `min_score` or a `must_pass`.{only}"
+    if (column := gate.must_pass) is None:
+        return
+    if not (marked := _marks(everything, column)):
+        raise InputError(f'[gate] must_pass: no case has a true value in the column "{column}".')
+    if not (scored := _marks(cases, column)):
+        raise InputError(
+            "[gate] must_pass: each marked case is held out, so --val-only would check none."
+        )
+    if left_out := len(marked) - len(scored):
+        yield f"--val-only leaves out {left_out:,} of {counted(len(marked), 'must-pass case')}."
+    if len(words := sorted({each for each in marked.values() if not _TRUE.fullmatch(each)})) > 1:
+        yield (
+            f'In the column "{column}", each of {listed([shorten(w, 40) for w in words])} marks a '
+            "must-pass case. Only a blank or a plain no does not."
+        )
+
+
+def _marks(cases: Iterable[Case], column: str) -> dict[str, str]:
+    """By case, the word that marks it. A table holds only text, so any but a plain no does."""
+    texts = {case.id: as_text((case.metadata or {}).get(column) or "").strip() for case in cases}
+    return {case: text for case, text in texts.items() if not _FALSE.fullmatch(text)}
+
+
+def _named(cases: Sequence[str]) -> str:
+    return listed(cases, 20)

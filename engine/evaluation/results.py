@@ -1,15 +1,159 @@
 """What one version's passes come to: its score, its metrics, its cost and its slices."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
+from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.config.experiment import NamedMetric, UsageKind
 from llmobs_tui.engine.core.results import MetricMean
-from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.core.stats import mean_interval
+from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.data.columns import decoded
+from llmobs_tui.engine.evaluation.comparison import Comparison, compare, unit_of
+from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
+from llmobs_tui.engine.store.view import RunView
+
+# What a case did over all the passes of one version.
+Outcome: TypeAlias = Literal["passes", "fails", "flaky", "unscored"]
 
 COST = NamedMetric(name="cost_usd", cost=True)
 TOKENS = NamedMetric(name="tokens", tokens=True)
 LATENCY = NamedMetric(name="latency", latency=True)
+
+
+@dataclass(frozen=True)
+class Slice:
+    score: float | None
+    cases: list[str]
+    n: int  # of those, how many have a score
+
+
+class VersionResults:
+    """Until every case is finished, it has no score, metrics or slices."""
+
+    def __init__(
+        self, view: RunView, evaluation: Evaluation, first: "VersionResults | None"
+    ) -> None:
+        """`first` is the version that it is compared with."""
+        self.view, self.version, self.passes = view, evaluation.version, evaluation.passes
+        self.name = self.version.name or self.version.sha[:10]
+        self._objective, self._cases, self._first = view.state.objective, view.cases(), first
+        self.calls = sum(each.scored + each.errors for each in self.passes)
+        self.is_complete = self.calls == len(self._cases) * len(self.passes)
+        means = ((case, case_mean(self.passes, case)) for case in self._cases)
+        self.means = {case: mean for case, mean in means if mean is not None}
+
+    @property
+    def score(self) -> float | None:
+        return fmean(self.means.values()) if self.means and self.is_complete else None
+
+    @property
+    def ci95(self) -> tuple[float, float] | None:
+        units = [(unit_of(self._cases[case]), mean) for case, mean in self.means.items()]
+        return mean_interval(units) if self.score is not None else None
+
+    @cached_property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Of the cases that have been tried."""
+        outcomes: dict[str, Outcome] = {}
+        for case in self._cases:
+            scores = [each.score(case) for each in self.passes if each.is_finished(case)]
+            passed = [score is not None and not self._objective.fails(score) for score in scores]
+            if any(passed):
+                outcomes[case] = "passes" if all(passed) else "flaky"
+            elif scores:
+                outcomes[case] = "fails" if case in self.means else "unscored"
+        return outcomes
+
+    def cases_that(self, *outcomes: Outcome) -> list[str]:
+        return [case for case, outcome in self.outcomes.items() if outcome in outcomes]
+
+    def worst_first(self, cases: Iterable[str]) -> list[str]:
+        return sorted(cases, key=lambda case: self._rank(self.means.get(case)))
+
+    @property
+    def not_passing(self) -> list[str]:
+        """Every case that does not pass each time, worst first."""
+        return self.worst_first(self.cases_that("unscored", "fails", "flaky"))
+
+    def worst_pass(self, case: str) -> Pass:
+        finished = [each for each in self.passes if each.is_finished(case)] or self.passes
+        return min(finished, key=lambda each: self._rank(each.score(case)))
+
+    @cached_property
+    def metrics(self) -> list[MetricMean]:
+        named = self.view.state.settings.metrics
+        return metric_means(named, self.passes) if self.is_complete else []
+
+    def usage(self, kind: UsageKind) -> list[float]:
+        return [value for each in self.passes for value in each.usage[kind]]
+
+    def total(self, kind: UsageKind) -> float | None:
+        return math.fsum(values) if (values := self.usage(kind)) else None
+
+    def latency(self, share: float) -> float | None:
+        """By nearest rank."""
+        ranked = sorted(self.usage("latency"))
+        return ranked[math.ceil(share * len(ranked)) - 1] if ranked else None
+
+    @cached_property
+    def slices(self) -> dict[str, dict[str, Slice]]:
+        columns = self.view.state.settings.data.slices if self.is_complete else []
+        return {column: self._sliced_by(column) for column in columns}
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """With the first version."""
+        if self._first is None or not (self._first.is_complete and self.is_complete):
+            return None
+        return compare(self._first.passes, self.passes, self._cases.values(), self._objective)
+
+    @property
+    def newly_failing(self) -> list[str]:
+        """These passed every time in the first version, and never do in this one."""
+        before = self._first.outcomes if self._first else {}
+        return [c for c in self.cases_that("fails", "unscored") if before.get(c) == "passes"]
+
+    @property
+    def flaky_in_either(self) -> list[str]:
+        """In this version, or in the first."""
+        before = self._first.cases_that("flaky") if self._first else []
+        return list(dict.fromkeys([*self.cases_that("flaky"), *before]))
+
+    def _rank(self, score: float | None) -> float:
+        return -math.inf if score is None else self._objective.gain(score)
+
+    def _sliced_by(self, column: str) -> dict[str, Slice]:
+        members: dict[str, list[str]] = {}
+        for case in self._cases.values():
+            value = decoded((case.metadata or {}).get(column))
+            # A case with several tags is in the slice of each.
+            tags = value if value and isinstance(value, list) else [value]
+            for name in set(map(_slice_name, tags)):
+                members.setdefault(name, []).append(case.id)
+        slices = {}
+        for name in sorted(members, key=_in_natural_order):
+            means = [self.means[case] for case in members[name] if case in self.means]
+            slices[name] = Slice(fmean(means) if means else None, members[name], len(means))
+        return slices
+
+
+def _slice_name(value: Json) -> str:
+    """The same for a value from JSON, a workbook or a CSV file."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = "" if value in (None, []) else as_text(value).strip()
+    return text.lower() if text.lower() in ("true", "false") else text or "(none)"
+
+
+def _in_natural_order(name: str) -> list[tuple[int, str]]:
+    """So that 2 comes before 10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
 
 
 def implied_metrics(named: Sequence[NamedMetric]) -> list[NamedMetric]:

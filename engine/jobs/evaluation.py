@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,20 +13,24 @@ from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.git import Git, Repository
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app
 from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.config.loading import Experiment, read_config_text
-from llmobs_tui.engine.core.config.variants import (
-    DEFAULT,
-    app_settings_in,
-    variant_names,
-    with_app_of,
-    with_variant,
+from llmobs_tui.engine.core.config.loading import (
+    Experiment,
+    located_problems,
+    parse_toml,
+    read_config_text,
+    read_environment,
 )
+from llmobs_tui.engine.core.config.models import ModelConfig
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
+from llmobs_tui.engine.core.json_input import encoding_of
 from llmobs_tui.engine.core.results import Version
-from llmobs_tui.engine.core.values import counted, listed, shorten
+from llmobs_tui.engine.core.values import Json, listed
+from llmobs_tui.engine.core.wording import number_in_words
 from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.evaluation.evaluate import (
     OnErrors,
     all_zero_warning,
@@ -36,21 +40,138 @@ from llmobs_tui.engine.evaluation.evaluate import (
     scoring_calls,
     snapshot_judge_notes,
 )
+from llmobs_tui.engine.evaluation.gate import check_gate_settings
 from llmobs_tui.engine.evaluation.openings import record_opening
-from llmobs_tui.engine.jobs.assembly import assemble_scoring
+from llmobs_tui.engine.evaluation.scorecard import Scorecard
+from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble_scoring
 from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.job import Brief
 from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
 from llmobs_tui.engine.models.roles import check_models
-from llmobs_tui.engine.reports.scorecard import must_pass_cases, unusual_marks
+from llmobs_tui.engine.reports.document import Document
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json
+from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import Noticed, VersionAdded
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 from llmobs_tui.engine.store.journal import begin_log
 from llmobs_tui.engine.store.view import RunView
 
+_DEFAULT = "default"
 _STAMPS = "files.json"
 _CODE = {".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".go", ".rs", ".rb", ".java", ".sh"}
 _TEXT = {".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".toml"}
 _NOT_THE_APPS = {"node_modules", "venv", "env", "__pycache__", "build", "dist", "target"}
+_ONLY_TO_A_MODEL = "A prompt app is varied with `model` and `prompt`."
+_ONLY_TO_A_SERVER = (
+    "A server that is already running gets only the variables of `api_key_env` and `headers_env`. "
+    "Give [app] a `serve`, or send the choice in a header."
+)
+_CLOUD_VARIABLES = {
+    "azure": ("AZURE_", "OPENAI_API_VERSION"),
+    "bedrock": ("AWS_", "ANTHROPIC_"),
+    "vertex": ("GOOGLE_", "CLOUD_ML_", "ANTHROPIC_"),
+}
+
+
+class EvaluationJob(ExperimentJob):
+    kind = noun = "evaluation"
+    pages = ("Scorecard", "Failures", "Cases", "Details", "Checks")
+
+    def check_code(self, view: RunView, experiment: Experiment) -> None:
+        """A working folder is no commit, and one score must not be made of two versions of it."""
+        if edited := [*_edited_files(view, experiment), *_code_edited_elsewhere(view, experiment)]:
+            raise InputError(
+                f"{listed(edited)} changed since this evaluation began, so the rest of it would be "
+                "of another app. Start again with `llmobs-tui eval`."
+            )
+
+    async def run(self, driver: Driver) -> None:
+        journal, state = driver.journal, driver.journal.state
+        if state.is_done:
+            return
+        journal.enter("setup")
+        settings_of = partial(_settings_of, self.experiment, state.versions)
+        parts = assemble_scoring(self.experiment, driver, settings_of)
+        async with parts as (run, census), driver.serving(census):
+            evaluations = await _evaluate_each(run, driver)
+            main = await self._finish(run, evaluations)
+            if warning := all_zero_warning(journal.view, evaluations[0].passes):
+                journal.notice("all-zero", warning)
+            # Its failures are counted now, and described only when a person asks.
+            await census.count(main.version.number, main, len(main.passes) - 1)
+
+    async def _finish(self, run: Scoring, evaluations: list[Evaluation]) -> Evaluation:
+        """Returns the one whose failures matter."""
+        if evaluations[1:] and (edited := _edited_files(run.journal.view, self.experiment)):
+            message = f"{listed(edited)} changed meanwhile, so the variants may differ in that too."
+            run.journal.notice("edited", message)
+        return evaluations[0]
+
+    def summary(self, view: RunView) -> Document:
+        return ScorecardSummary(view).document
+
+    def to_json(self, view: RunView) -> dict[str, Json]:
+        return as_json(Scorecard(view))
+
+    def conclusion(self, view: RunView) -> list[str]:
+        summary = ScorecardSummary(view)
+        return [*(each.text for each in summary.breaches), summary.conclusion]
+
+    def passed(self, view: RunView) -> bool:
+        return Scorecard(view).passed
+
+    def brief(self, folder: RunFolder) -> Brief:
+        summary = ScorecardSummary(RunView.load(folder))
+        card, compares = summary.card, summary.card.state.compares_commits
+        shown = card.columns if compares else card.columns[:1]
+        return Brief(
+            " → ".join(number_in_words(each.score) for each in shown),
+            card.passed if card.gate or compares else None,
+            " ".join([summary.conclusion, *(each.text for each in summary.breaches)]),
+        )
+
+
+class ComparisonJob(EvaluationJob):
+    kind = noun = "comparison"
+
+    def check_code(self, view: RunView, experiment: Experiment) -> None:
+        Repository.of_run(view.state)
+
+    async def _finish(self, run: Scoring, evaluations: list[Evaluation]) -> Evaluation:
+        cases = run.journal.view.cases().values()
+        await retry_unscored(run, evaluations, cases, "trying errors again")
+        return evaluations[-1]
+
+
+async def _evaluate_each(run: Scoring, driver: Driver) -> list[Evaluation]:
+    state, cases = run.state, run.journal.view.cases().values()
+    if not state.evaluations:
+        snapshot_judge_notes(run)
+    passes = state.created.passes or state.evaluations[0].opened.passes
+    # All are opened first, so that a live scorecard has a column for each.
+    evaluations = [
+        open_evaluation(run, version, cases, passes, iteration=version.number)
+        for version in state.versions
+    ]
+    for version in state.versions:
+        name = version.name or version.sha[:10]
+        errors: OnErrors = "stop" if version.number == 0 else "keep"
+        try:
+            await evaluate(run, version, cases, passes, phase=f"scoring {name}", on_errors=errors)
+        except AppUnusable as error:
+            raise AppUnusable(f"{name}: {error.message}") from error
+        driver.step_done()
+    return evaluations
+
+
+def check_unchanged(view: RunView, experiment: Experiment) -> None:
+    EvaluationJob().check_code(view, experiment)
+
+
+async def score_versions(experiment: Experiment, driver: Driver) -> None:
+    job = ComparisonJob() if driver.journal.state.compares_commits else EvaluationJob()
+    job.experiment = experiment
+    await job.run(driver)
 
 
 @dataclass(frozen=True)
@@ -62,6 +183,10 @@ class EvaluationPlan:
     opened: list[Case]  # the test cases among them
     passes: int
     notices: list[Noticed]
+
+    @property
+    def job(self) -> EvaluationJob:
+        return (ComparisonJob if self.repo else EvaluationJob)(self.experiment)
 
     @property
     def settings(self) -> list[Experiment]:
@@ -78,7 +203,12 @@ def plan_evaluation(
     experiment: Experiment, variants: Sequence[str] = (), *, passes: int = 1, val_only: bool = False
 ) -> EvaluationPlan:
     """Writes nothing. Raises `InputError`."""
-    names = variant_names(experiment.config, variants)
+    known = [_DEFAULT, *experiment.config.variants]
+    for name in variants:
+        if name not in (*known, "all"):
+            raise InputError(f'There is no variant "{name}". The config has: {", ".join(known)}.')
+    # The default comes first, since each of the others is compared with it.
+    names = known if "all" in variants else dict.fromkeys([_DEFAULT, *variants])
     versions = [Version(number=number, sha="", name=name) for number, name in enumerate(names)]
     return _plan(experiment, None, versions, passes, val_only)
 
@@ -117,53 +247,6 @@ def create_evaluation(plan: EvaluationPlan, outputs: Sequence[Path] = ()) -> Run
     return folder
 
 
-def check_unchanged(view: RunView, experiment: Experiment) -> None:
-    """A working folder is no commit, and one score must not be made of two versions of it."""
-    if edited := [*_edited_files(view, experiment), *_code_edited_elsewhere(view, experiment)]:
-        raise InputError(
-            f"{listed(edited)} changed since this evaluation began, so the rest of it would be of "
-            "another app. Start again with `llmobs-tui eval`."
-        )
-
-
-async def score_versions(experiment: Experiment, driver: Driver) -> None:
-    journal, state = driver.journal, driver.journal.state
-    cases = journal.view.cases().values()
-    if state.is_done:
-        return
-    journal.enter("setup")
-    parts = assemble_scoring(experiment, driver, partial(_settings_of, experiment, state.versions))
-    async with parts as (run, census), driver.serving(census):
-        if not state.evaluations:
-            snapshot_judge_notes(run)
-        passes = state.created.passes or state.evaluations[0].opened.passes
-        # All are opened first, so that a live scorecard has a column for each.
-        evaluations = [
-            open_evaluation(run, version, cases, passes, iteration=version.number)
-            for version in state.versions
-        ]
-        for version in state.versions:
-            name = version.name or version.sha[:10]
-            on_errors: OnErrors = "stop" if version.number == 0 else "keep"
-            try:
-                await evaluate(
-                    run, version, cases, passes, phase=f"scoring {name}", on_errors=on_errors
-                )
-            except AppUnusable as error:
-                raise AppUnusable(f"{name}: {error.message}") from error
-            driver.step_done()
-        if state.compares_commits:
-            await retry_unscored(run, evaluations, cases, "trying errors again")
-        elif len(evaluations) > 1 and (edited := _edited_files(journal.view, experiment)):
-            message = f"{listed(edited)} changed meanwhile, so the variants may differ in that too."
-            journal.notice("edited", message)
-        if warning := all_zero_warning(journal.view, evaluations[0].passes):
-            journal.notice("all-zero", warning)
-        # Its failures are counted now, and described only when a person asks.
-        shown = evaluations[-1 if state.compares_commits else 0]
-        await census.count(shown.version.number, shown, passes - 1)
-
-
 def _plan(
     experiment: Experiment,
     repo: Repository | None,
@@ -175,21 +258,23 @@ def _plan(
     config = experiment.config
     check_models(config, experiment.env, experiment.model_roles)
     for version in versions:
-        with _naming(version):
+        with _errors_named_for(version):
             own = _settings_of(experiment, versions, version)
             if repo is None:
                 check_app(own)
             else:
                 check_edits_reach_app(own)
             check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
-    cases, test = _chosen(corpus.cases, config, val_only)
+    cases, test = _cases_to_score(corpus.cases, config, val_only)
     notices = [*setup_notices(experiment, cases), *corpus.notices]
-    warnings = _check_gate(config, cases, corpus.cases, compares_commits=repo is not None)
+    warnings = check_gate_settings(config, cases, corpus.cases, compares_commits=repo is not None)
     notices += (Noticed(key=f"gate-{n}", message=text) for n, text in enumerate(warnings))
     return EvaluationPlan(experiment, repo, versions, cases, test, passes, notices)
 
 
-def _chosen(cases: list[Case], config: Config, val_only: bool) -> tuple[list[Case], list[Case]]:
+def _cases_to_score(
+    cases: list[Case], config: Config, val_only: bool
+) -> tuple[list[Case], list[Case]]:
     """The cases to score, in their file's order, and the test cases among them."""
     try:
         val, test = split_cases(cases, config.data.test_fraction, config.seed)
@@ -203,42 +288,14 @@ def _chosen(cases: list[Case], config: Config, val_only: bool) -> tuple[list[Cas
     return [grouped[case.id] for case in cases if case.id in grouped], opened
 
 
-def _check_gate(
-    config: Config, cases: list[Case], everything: list[Case], *, compares_commits: bool
-) -> Iterator[str]:
-    """Yields warnings, and raises `InputError` for a check that could not fail."""
-    if (gate := config.gate) is None:
-        return
-    limits = [gate.min_score, gate.max_score, gate.must_pass]
-    limits += [gate.max_broken] if compares_commits else []
-    if all(each is None for each in limits) and not any(m.is_bounded for m in config.metrics):
-        only = " `max_broken` holds only in `compare`." if gate.max_broken is not None else ""
-        yield f"[gate] sets no limit here: give it a `min_score` or a `must_pass`.{only}"
-    if (column := gate.must_pass) is None:
-        return
-    if not (marked := must_pass_cases(everything, column)):
-        raise InputError(f'[gate] must_pass: no case has a true value in the column "{column}".')
-    if not (scored := must_pass_cases(cases, column)):
-        raise InputError(
-            "[gate] must_pass: each marked case is held out, so --val-only would check none."
-        )
-    if left_out := len(marked) - len(scored):
-        yield f"--val-only leaves out {left_out:,} of {counted(len(marked), 'must-pass case')}."
-    if len(words := unusual_marks(everything, column)) > 1:
-        yield (
-            f'In the column "{column}", each of {listed([shorten(w, 40) for w in words])} marks a '
-            "must-pass case. Only a blank or a plain no does not."
-        )
-
-
 @contextmanager
-def _naming(version: Version) -> Iterator[None]:
+def _errors_named_for(version: Version) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         if version.sha:
             raise InputError(f"At {version.name}: {error.message}") from error
-        if version.name != DEFAULT:
+        if version.name != _DEFAULT:
             raise InputError(f"[variants.{version.name}]: {error.message}") from error
         raise
 
@@ -246,25 +303,80 @@ def _naming(version: Version) -> Iterator[None]:
 def _settings_of(
     experiment: Experiment, versions: Sequence[Version], version: Version
 ) -> Experiment:
+    if version.sha:
+        return _at_commit(experiment, version.sha, [each.sha for each in versions])
+    return experiment if version.name == _DEFAULT else _with_variant(experiment, version.name)
+
+
+def _at_commit(experiment: Experiment, sha: str, compared: Sequence[str]) -> Experiment:
     """A commit's own app settings. Where two agree, uncommitted edits to them hold for both."""
-    if not version.sha:
-        return with_variant(experiment, version.name)
-    git = Git(experiment.folder)
+    git, path = Git(experiment.folder), experiment.path
 
     def config_at(commit: str) -> str | None:
         # `git show` would give the text of a symbolic link, not that of the file behind it.
-        asked = os.fsencode(f"{commit}:./{experiment.path.name}\n")
+        asked = os.fsencode(f"{commit}:./{path.name}\n")
         found = git.run("cat-file", "--batch=%(objecttype)", "--follow-symlinks", stdin=asked)
-        kind, _, text = found.partition(b"\n")
-        return text.decode("utf-8-sig", errors="replace") if kind == b"blob" else None
+        kind, _, data = found.partition(b"\n")
+        data = data[:-1]  # git ends it with a newline of its own
+        return data.decode(encoding_of(data, path)) if kind == b"blob" else None
 
-    own, head = config_at(version.sha), config_at("HEAD")
+    own, head, today = config_at(sha), config_at("HEAD"), read_config_text(path)
     if own is None:
         return experiment
-    path, today = experiment.path, read_config_text(experiment.path)
-    settings = [app_settings_in(config_at(each.sha) or today, path) for each in versions]
-    is_edited = head is None or app_settings_in(head, path) != app_settings_in(today, path)
-    return experiment if is_edited and settings[0] == settings[-1] else with_app_of(experiment, own)
+    first, second = (_app_settings(config_at(each) or today, path) for each in compared)
+    is_edited = head is None or _app_settings(head, path) != _app_settings(today, path)
+    if is_edited and first == second:
+        return experiment
+    return _with_app(experiment, *_app_settings(own, path))
+
+
+def _app_settings(text: str, path: Path) -> tuple[AppConfig, ModelConfig | None]:
+    """Of a config at some commit, whose other tables need not be valid today."""
+    table = parse_toml(text, path)
+    with located_problems(text, path):
+        config = Config.model_validate({"app": table.get("app", {}), "model": table.get("model")})
+    return config.app, config.model if config.app.prompt else None
+
+
+def _with_variant(experiment: Experiment, name: str) -> Experiment:
+    config, variant = experiment.config, experiment.config.variants[name]
+    app, model = config.app, config.model
+    if app.prompt is None and (variant.model or variant.prompt):
+        raise InputError(
+            f"`{'model' if variant.model else 'prompt'}` has no effect, as [app] is no `prompt`. "
+            "Tell the app with a variable under `env`."
+        )
+    if variant.prompt:
+        app = app.model_copy(update={"prompt": variant.prompt})
+    if variant.model and model:
+        own = model.for_role("app").model_dump(exclude_unset=True)
+        model = ModelConfig.model_validate(own | {"app": variant.model})
+    if unused := _unused_variables(variant.env, app, model):
+        raise InputError(
+            f"`env` sets {listed(unused)}, which would never reach the app. "
+            + (_ONLY_TO_A_MODEL if app.prompt else _ONLY_TO_A_SERVER)
+        )
+    changed = _with_app(experiment, app, model)
+    return replace(changed, env=changed.env | variant.env)
+
+
+def _unused_variables(names: Iterable[str], app: AppConfig, model: ModelConfig | None) -> list[str]:
+    """Where no program is started, a variable counts only if a request is made from it."""
+    if app.setup or app.serve or not (app.url or app.prompt):
+        return []
+    settings = model.for_role("app") if model and app.prompt else None
+    if settings is None:
+        return [name for name in names if name not in (app.api_key_env, *app.headers_env.values())]
+    used = (settings.api_key_env, *settings.headers_env.values())
+    of_provider = _CLOUD_VARIABLES.get(settings.provider, f"{settings.provider.upper()}_")
+    unused = [name for name in names if name not in used and not name.startswith(of_provider)]
+    return [] if settings.api_key_command else unused
+
+
+def _with_app(experiment: Experiment, app: AppConfig, model: ModelConfig | None) -> Experiment:
+    """For running the app alone: the judge stays that of the experiment as it was."""
+    config = experiment.config.model_copy(update={"app": app, "model": model})
+    return replace(experiment, config=config, env=read_environment(config, experiment.folder))
 
 
 def _stamps(experiment: Experiment, outputs: Sequence[Path] = ()) -> dict[str, int]:

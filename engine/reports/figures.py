@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from llmobs_tui.engine.reports.metrics import COST, LATENCY, TOKENS, worst_in
+from llmobs_tui.engine.evaluation.results import COST, LATENCY, TOKENS
+from llmobs_tui.engine.reports.metrics import worst_in
 from llmobs_tui.engine.reports.scorecard import Column, Scorecard, main_column
 from llmobs_tui.engine.reports.scorecard_text import quality_table, slice_tables
 

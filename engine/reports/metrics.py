@@ -7,13 +7,10 @@ from statistics import fmean
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.results import BoundResult, MetricMean
 from llmobs_tui.engine.core.wording import metric_in_words, number_in_words
+from llmobs_tui.engine.evaluation.results import implied_metrics
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import Attempt, RunView
-
-COST = NamedMetric(name="cost_usd", cost=True)
-TOKENS = NamedMetric(name="tokens", tokens=True)
-LATENCY = NamedMetric(name="latency", latency=True)
 
 
 @dataclass(frozen=True)
@@ -66,11 +63,7 @@ class CaseMetric:
 def metrics_of(state: RunState) -> list[NamedMetric]:
     """Those that the config names, and then cost and tokens unless it has them."""
     named = state.settings.metrics
-    return named + [
-        each
-        for each in (COST, TOKENS)
-        if all(each.usage != other.usage and each.name != other.name for other in named)
-    ]
+    return named + implied_metrics(named)
 
 
 def case_metrics(state: RunState, attempt: Attempt) -> list[CaseMetric]:

@@ -4,10 +4,10 @@ import pytest
 
 from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_comparison
-from llmobs_tui.engine.jobs.run import drive
-from llmobs_tui.engine.reports.scorecard import Scorecard
-from llmobs_tui.engine.reports.scorecard_text import conclusion
+from llmobs_tui.engine.jobs.job import drive
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from tests.fakes.model_server import ModelServer
 from tests.projects import ROUTER, configure, proposer, router_project, run_here, tickets
 from tests.support import cli, cli_json, git, make_repository, write_files
@@ -50,7 +50,11 @@ def test_an_unknown_ref_is_bad_usage(project):
 def compared(project, passes=1):
     experiment = load_experiment(project, searches=False)
     plan = plan_comparison(experiment, ("HEAD~", "HEAD"), passes=passes, val_only=False)
-    return Scorecard(drive(create_evaluation(plan), experiment=experiment))
+    return Scorecard(drive(create_evaluation(plan), plan.job))
+
+
+def conclusion(card):
+    return ScorecardSummary(card.view).conclusion
 
 
 def commit(project, files):
@@ -122,7 +126,10 @@ def test_with_repeats_a_flaky_case_is_told_from_a_broken_one(project):
     commit(project, {"router.py": breaking(0, flaky=(5, 10))})
     configure(project, gate={"max_broken": 1}, concurrency=1)
     card = compared(project, passes=3)
-    assert (card.columns[1].newly_failing, card.columns[1].flaky) == (["t-0"], ["t-5", "t-10"])
+    assert (card.columns[1].newly_failing, card.columns[1].flaky_in_either) == (
+        ["t-0"],
+        ["t-5", "t-10"],
+    )
     assert card.passed and "2 flaky" in conclusion(card)
 
 

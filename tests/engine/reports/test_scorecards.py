@@ -6,11 +6,9 @@ import pytest
 from llmobs_tui.engine.core.buckets import Bucket, Description
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.reports.figures import figure_tables
-from llmobs_tui.engine.reports.report import rendering
-from llmobs_tui.engine.reports.report.content import report_of
-from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown
-from llmobs_tui.engine.reports.scorecard import Scorecard
+from llmobs_tui.engine.jobs.job import job_of
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary
+from llmobs_tui.engine.reports.full_report import report_text
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import find_run
@@ -32,6 +30,10 @@ TRACE = [
 @pytest.fixture
 def view(tmp_path):
     return RunView.load(Evaluation(tmp_path).whole().folder)
+
+
+def report(view, kind="html"):
+    return report_text(view, job_of(view).summary(view), [], kind)
 
 
 def chats(parent):
@@ -62,8 +64,8 @@ def chats(parent):
 
 
 def test_each_row_of_the_table_finds_its_own_cases(view):
-    quality, channel = figure_tables(Scorecard(view))
-    small = {row.label: row.figures[1] for row in quality.rows + channel.rows}
+    quality, channel = ScorecardSummary(view).tables
+    small = {label: figures[1] for label, figures in quality.rows + channel.rows}
     for label in ("price (mean)", "cost", "tokens"):
         assert small[label].cases()[0] == DEAREST
     assert small["polite (mean)"].cases()[0] == "t-106"
@@ -74,7 +76,7 @@ def test_each_row_of_the_table_finds_its_own_cases(view):
 
 
 def test_the_page_has_the_scorecard_and_outputs_side_by_side(view):
-    html = as_html(report_of(view, []))
+    html = report(view)
     main = Page(html.split("<main>")[1].split("</main>")[0]).text
     facts = ["Not passed", "must-pass case failed", "beaten", "0.00042", "0.550 (n = 20)", "Input"]
     places = [main.index(each) for each in facts]
@@ -91,8 +93,8 @@ def test_the_page_has_the_scorecard_and_outputs_side_by_side(view):
 
 def test_an_unfinished_evaluation_has_passed_nothing(tmp_path):
     story = Evaluation(tmp_path).score("default", slice(5)).ended("stopped")
-    text = Page(as_html(report_of(RunView.load(story.folder), []))).text
-    assert "Unfinished, so nothing has passed." in text and "5 of 40" in text
+    text = Page(report(RunView.load(story.folder))).text
+    assert "Unfinished" in text and "Nothing has passed." in text and "5 of 40" in text
 
 
 def test_the_csv_ends_with_usage_and_metrics(view):
@@ -113,8 +115,8 @@ def test_the_csv_ends_with_usage_and_metrics(view):
 
 
 def test_a_conversation_is_drawn_as_one_and_nothing_in_it_acts(tmp_path):
-    report = report_of(chats(tmp_path), [])
-    html = as_html(report)
+    view = chats(tmp_path)
+    html = report(view)
     page = Page(html)
     assert "img" not in page.tags and LURE in page.text and '"role"' not in page.text
     assert all(attributes["href"][0] == "#" for tag, attributes in page.elements if tag == "a")
@@ -132,14 +134,14 @@ def test_a_conversation_is_drawn_as_one_and_nothing_in_it_acts(tmp_path):
     assert "<strong>Wait.</strong> [click](https://example.com) &lt;img" in html
     assert "refund(order=4417) → Error: too late." in page.text
     assert "Labelled fail by reviewer: It hid the refusal." in page.text
-    for text in (page.text, as_markdown(report)):
+    for text in (page.text, report(view, "md")):
         assert "Not the app's fault, says the model" in text
         assert "It hid the refusal. (Observed by reviewer.)" in text
 
 
 def test_a_page_says_which_conversations_it_has_no_room_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(rendering, "_CONVERSATIONS_CHARS", 1)
-    html = as_html(report_of(chats(tmp_path), []))
+    monkeypatch.setattr("llmobs_tui.engine.reports.html._CONVERSATIONS_CHARS", 1)
+    html = report(chats(tmp_path))
     assert html.count(" popover>") == 1 and "no room for this conversation" in html
 
 
@@ -153,6 +155,6 @@ def test_a_census_of_labelled_logs_gives_each_buckets_share(tmp_path):
     for name, rows in (("log.jsonl", logs), ("log.jsonl.labels.jsonl", labels)):
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     cli("census", "log.jsonl", "--max-described", "0", cwd=tmp_path)
-    report = report_of(RunView.load(find_run(None, tmp_path, of_any_kind=True)), [])
-    for render in (as_html, as_markdown):
-        assert "25% of all conversations" in render(report)
+    view = RunView.load(find_run(None, tmp_path, of_any_kind=True))
+    for kind in ("html", "md"):
+        assert "25% of all conversations" in report(view, kind)

@@ -17,15 +17,10 @@ from llmobs_tui.engine.api import check_run, run_experiment
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note
+from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
-from llmobs_tui.engine.jobs.run import drive
-from llmobs_tui.engine.reports.scorecard import Scorecard
-from llmobs_tui.engine.reports.scorecard_text import (
-    as_document,
-    as_junit,
-    conclusion,
-    quality_table,
-)
+from llmobs_tui.engine.jobs.job import drive
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json, as_junit
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.settings import current_experiment
@@ -91,8 +86,17 @@ def project(folder, app_code=APP, **settings):
 def scored(folder, *variants, **options):
     """In this process, which is quicker where the command is not the point."""
     experiment = load_experiment(folder, searches=False)
-    run = create_evaluation(plan_evaluation(experiment, variants, **options))
-    return Scorecard(drive(run, experiment=experiment))
+    plan = plan_evaluation(experiment, variants, **options)
+    return Scorecard(drive(create_evaluation(plan), plan.job))
+
+
+def table_of(card):
+    rows = ScorecardSummary(card.view).tables[0].rows
+    return {label: [each.text for each in figures] for label, figures in rows}
+
+
+def breaches(card):
+    return list(map(card.sentence, card.breaches))
 
 
 def test_a_folder_with_no_repository_goal_or_model_is_scored_and_left_as_it_was(tmp_path):
@@ -137,11 +141,11 @@ def test_uncommitted_edits_are_what_is_scored(tmp_path):
 def test_variants_stand_side_by_side(tmp_path):
     variants = {"small": {"env": {"MODEL": "small"}}, "twin": {"env": {"MODEL": "twin"}}}
     card = scored(project(tmp_path, variants=variants), "all")
-    default, small, twin = as_document(card)["variants"]
+    default, small, twin = as_json(card)["variants"]
     assert [each["score"] for each in (default, small, twin)] == [0.9, 0.5, 0.9]
     assert small["p_adjusted"] == pytest.approx(2 * small["paired"]["p_value"])
     assert [each["beaten_by"] for each in (default, small, twin)] == [[], [], ["default"]]
-    table = {row[0]: row[1:] for row in quality_table(card)}
+    table = table_of(card)
     assert table["cost"] == ["$0.400", "$0.040", "$0.800"]
     assert table["against default"][1].startswith("-0.400, worse (p < 0.001, allowing for 2")
 
@@ -191,7 +195,7 @@ def test_a_variant_lays_its_model_and_prompt_over_the_apps(tmp_path):
 def test_each_breach_names_its_cases(tmp_path, monkeypatch, settings, crash, said):
     monkeypatch.setenv("CRASH", crash)
     card = scored(project(tmp_path, **settings))
-    assert [said in each.sentence for each in card.breaches] == ([True] if said else [])
+    assert [said in each for each in breaches(card)] == ([True] if said else [])
     assert card.passed == (said is None)
 
 
@@ -200,14 +204,14 @@ def test_a_breach_exits_1_and_is_in_junit_and_markdown(tmp_path):
     project(tmp_path, hostile, gate={"min_score": 0.95})
     arguments = ("--junit", "out/junit.xml", "--markdown", "out/pr.md")
     done = cli("eval", *arguments, cwd=tmp_path, env={"CRASH": "2"}, expect=1)
-    assert "Worst cases (5 of 5 that do not pass)" in done.stdout and "\x1b" not in done.stdout
+    assert "5 cases did not pass." in done.stdout and "\x1b" not in done.stdout
     assert done.stdout.endswith(
         "35 of 40 cases passed, and 1 got no score. The gate is not passed.\n"
     )
     cases, gate = ElementTree.parse(tmp_path / "out/junit.xml").getroot()
     assert [cases.get(key) for key in ("tests", "failures", "errors")] == ["40", "4", "1"]
     assert "min_score" in gate.find("testcase/failure").get("message")
-    assert "`` ␛]]> `@all` | <b> ``" in (tmp_path / "out/pr.md").read_text()
+    assert r"`` ␛]]> `@all` \| <b> ``" in (tmp_path / "out/pr.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -290,7 +294,7 @@ def test_its_own_summary_is_no_edit_and_a_new_must_pass_cannot_pass_unchecked(tm
     config = tmp_path / "experiment.toml"
     config.write_text(config.read_text().replace("25", "40") + 'gate = { must_pass = "critical" }')
     card = Scorecard(drive(RunFolder(Path(stopped["run_dir"]))))
-    assert card.is_whole and "stored without must_pass" in card.breaches[0].sentence
+    assert card.is_complete and "stored without must_pass" in breaches(card)[0]
 
 
 def test_after_a_kill_it_is_resumed_to_the_same_score(tmp_path):
@@ -345,11 +349,11 @@ def test_a_gate_that_checks_less_than_it_seems_says_so(tmp_path):
 
 def test_one_case_is_scored_and_an_app_that_always_crashes_is_not(tmp_path, monkeypatch):
     write_files(project(tmp_path), {"cases.jsonl": json.dumps(CASES[0])})
-    assert as_document(scored(tmp_path))["variants"][0]["score"] == 1
+    assert as_json(scored(tmp_path))["variants"][0]["score"] == 1
     monkeypatch.setenv("CRASH", "0")
     card = scored(tmp_path)
     assert not card.passed and "ValueError: no answer" in card.state.status_reason
-    assert 'errors="1"' in as_junit(card)
+    assert 'errors="1"' in as_junit(card.view)
 
 
 def test_a_variant_gains_nothing_by_crashing_or_by_hiding_its_cost(tmp_path):
@@ -366,11 +370,11 @@ def answer(number):
     variants = {way: {"env": {"WAY": way}} for way in ("picky", "quiet", "broken")}
     metrics = [{"name": "price", "cost": True, "max": 0.02}]
     card = scored(project(tmp_path, app, variants=variants, metrics=metrics, gate={}), "all")
-    table = {row[0]: row[1:] for row in quality_table(card)}
+    table = table_of(card)
     assert "unclear" in table["against default"][1]
     assert table["against default"][1].endswith("new errors on 10 cases")
     assert table["cost"][2] == "$0.010 for 1 of 40 calls" and not card.beaten_by(card.columns[0])
-    quiet, broken = (each.sentence for each in card.breaches)
+    quiet, broken = breaches(card)
     assert quiet.startswith("quiet: the metric price is unknown for 39 answered cases")
     assert broken.startswith("broken: no case got a score")
     assert "picky: 10 cases got no score" in card.warnings[0]
@@ -419,7 +423,7 @@ def promptfoo_project(folder, **settings):
 def test_promptfoo_tests_are_cases_and_their_metadata_are_columns(tmp_path):
     card = scored(promptfoo_project(tmp_path, gate={"must_pass": "critical"}))
     assert card.columns[0].score == 10 / 12
-    assert "1 must-pass case failed" in card.breaches[0].sentence
+    assert "1 must-pass case failed" in breaches(card)[0]
 
 
 def test_what_promptfoo_pulls_in_is_hidden_from_a_proposer_and_is_in_the_digest(tmp_path):
@@ -477,8 +481,10 @@ def test_the_manuals_github_job_passes_actionlint():
 def test_a_score_that_is_a_cost_has_a_ceiling_and_no_passing_cases(tmp_path):
     settings = {"direction": "minimize", "scorer": {"cost": True}, "gate": {"max_score": 0.005}}
     card = scored(project(tmp_path, **settings))
-    assert card.breaches[0].sentence == "The score is 0.01, above max_score = 0.005."
-    assert conclusion(card) == "The mean cost is 0.010. The gate is not passed."
+    assert breaches(card)[0] == "The score is 0.01, above max_score = 0.005."
+    assert (
+        ScorecardSummary(card.view).conclusion == "The mean cost is 0.010. The gate is not passed."
+    )
 
 
 def test_a_run_can_seek_the_same_quality_for_less(tmp_path):
@@ -503,11 +509,8 @@ def test_a_run_can_seek_the_same_quality_for_less(tmp_path):
         )
         result = run_experiment(make_repository(folder, {}))
         assert result["final_result"]["verdict"] == verdict
-        assert [each["name"] for each in result["iteration_results"][1]["metrics"]] == [
-            "quality",
-            "cost_usd",
-            "tokens",
-        ]
+        names = [each["name"] for each in result["iteration_results"][0]["metrics"]]
+        assert names == ["quality", "cost_usd", "tokens"]
         assert check_run(result["run_dir"]) == []
 
 

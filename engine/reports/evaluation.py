@@ -1,0 +1,423 @@
+"""A scorecard as tables and sentences, with the cases behind each figure; and as JSON or JUnit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from xml.etree import ElementTree
+
+from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.conversation import is_chat, text_of
+from llmobs_tui.engine.core.stats import Paired
+from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.core.wording import (
+    cases_in_words,
+    crashes_in_words,
+    evidence_in_words,
+    metric_in_words,
+    number_in_words,
+    p_in_words,
+    places_for,
+)
+from llmobs_tui.engine.evaluation.gate import check_bounds
+from llmobs_tui.engine.evaluation.results import COST, LATENCY, TOKENS, VersionResults
+from llmobs_tui.engine.evaluation.scorecard import Scorecard
+from llmobs_tui.engine.reports import document as doc
+from llmobs_tui.engine.reports.escaping import visible
+from llmobs_tui.engine.reports.metrics import worst_in
+from llmobs_tui.engine.reports.summary import failures_section
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.view import RunView
+
+_SLICES_SHOWN = 30
+_JUNIT_COUNTS = {
+    "tests": "testcase",
+    "failures": "failure",
+    "errors": "error",
+    "skipped": "skipped",
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    results: VersionResults
+    text: str
+    title: str = ""  # of its list of cases
+    cases: Callable[[], Sequence[str]] = list  # may read every result of the version
+
+
+@dataclass(frozen=True)
+class FigureTable:
+    heading: str
+    rows: list[tuple[str, list[Figure]]]  # a label, and a figure for each version
+
+
+class ScorecardSummary:
+    """What the scorecard's page, the terminal and the reports show."""
+
+    def __init__(self, view: RunView) -> None:
+        self.card = Scorecard(view)
+
+    @property
+    def document(self) -> doc.Document:
+        card = self.card
+        hint = ", with the versions' outputs side by side" if card.columns[1:] else ""
+        scorecard: list[doc.Block] = [
+            doc.Only(["html"], [doc.Paragraph(f"Each figure opens its cases{hint}.", "quiet")]),
+            *map(self._table_block, self.tables),
+            doc.Bullets(list(self.differences), "quiet"),
+        ]
+        blocks = [doc.Section("Scorecard", scorecard), self._worst_block()] if card.columns else []
+        failures = doc.Only(doc.REPORTS, lambda: [failures_section(card.view, needs_buckets=True)])
+        saved = doc.in_terminal(doc.Paragraph(f"Every output and score: {card.view.path}"))
+        return doc.Document([*blocks, failures, saved, self._verdict_block()])
+
+    @property
+    def conclusion(self) -> str:
+        card = self.card
+        if not card.is_complete:
+            return f"Unfinished, so nothing has passed. {self._why_unfinished}".strip()
+        counts = _commit_counts(card) if card.state.compares_commits else _case_counts(card)
+        if card.gate is None:
+            return counts
+        return f"{counts} The gate is {'passed' if card.passed else 'not passed'}."
+
+    @cached_property
+    def tables(self) -> list[FigureTable]:
+        """Quality, cost and latency, and then a table for each column of slices."""
+        if not self.card.columns:
+            return []
+        rows = [row for row in _main_rows(self.card) if any(figure.text for figure in row[1])]
+        sliced = (_slice_table(self.card, name) for name in self.card.columns[0].slices)
+        return [FigureTable("", rows), *sliced]
+
+    @property
+    def breaches(self) -> list[Figure]:
+        return [
+            Figure(each.results, self.card.sentence(each), f"Breach {n}", partial(list, each.cases))
+            for n, each in enumerate(self.card.breaches, 1)
+        ]
+
+    @property
+    def worst_cases(self) -> list[str]:
+        """The main version's cases that do not pass, with those that used to ahead."""
+        broken = set(self.card.main.newly_failing)
+        return sorted(self.card.main.not_passing, key=lambda case: case not in broken)
+
+    @property
+    def differences(self) -> Iterator[str]:
+        """Between two commits."""
+        if not (self.card.state.compares_commits and self.card.columns):
+            return
+        if (comparison := self.card.main.comparison) is None:
+            return
+        if comparison.paired:
+            yield f"Difference by case: {evidence_in_words(comparison.paired)}"
+        fixed, broken = cases_in_words(comparison.fixed), cases_in_words(comparison.broken)
+        yield f"Fixed {fixed}; broke {broken}."
+        if flaky := self.card.main.flaky_in_either:
+            yield f"Flaky, as their passes disagree: {cases_in_words(flaky)}."
+        if comparison.crashes_fixed:
+            yield crashes_in_words(comparison.crashes_fixed, comparison.with_crashes)
+        if comparison.newly_unscored and (at_worst := comparison.at_worst):
+            lost, evidence = cases_in_words(comparison.newly_unscored), evidence_in_words(at_worst)
+            yield f"New errors on {lost}. With each as the worst score: {evidence}"
+
+    def is_beaten(self, results: VersionResults) -> bool:
+        return not self.card.state.compares_commits and bool(self.card.beaten_by(results))
+
+    @property
+    def _why_unfinished(self) -> str:
+        lacks_results = self.card.state.status == "completed"
+        reason = self.card.state.status_reason
+        return "Its folder lacks cases or results." if lacks_results else reason
+
+    @cached_property
+    def _versions(self) -> dict[str, VersionResults]:
+        by_name = {each.name: each for each in self.card.columns}
+        if len(by_name) == len(self.card.columns):
+            return by_name
+        # A commit may be compared with itself.
+        return {f"{n}. {each.name}": each for n, each in enumerate(self.card.columns, 1)}
+
+    def _title(self, title: str, results: VersionResults) -> str:
+        return f"{title}: {results.name}" if self.card.columns[1:] else title
+
+    def _span(self, figure: Figure, *, is_minor: bool = True) -> doc.Span:
+        title = self._title(figure.title, figure.results)
+        passes = {label: each.passes for label, each in self._versions.items()}
+        cases = doc.Cases(self.card.view, title, figure.cases, passes, is_minor=is_minor)
+        return doc.Span(figure.text, cases=cases)
+
+    def _table_block(self, table: FigureTable) -> doc.Table:
+        names: Iterator[doc.Text] = (
+            [each.name, doc.Span("beaten" if self.is_beaten(each) else "", "tag", "warning")]
+            for each in self.card.columns
+        )
+        rows: list[list[doc.Text]] = [
+            [label, *map(self._span, figures)] for label, figures in table.rows
+        ]
+        return doc.Table([table.heading, *names], rows)
+
+    def _worst_block(self) -> doc.Section:
+        ids, title = self.worst_cases, self._title("Worst cases", self.card.main)
+        # A flaky case is shown with the output that failed.
+        passes = {
+            label: [Pass.drawn_from({case: each.worst_pass(case) for case in ids})]
+            for label, each in self._versions.items()
+        }
+        worst = doc.CaseList(doc.Cases(self.card.view, title, ids, passes))
+        first = f"These are the first {worst.most}." if ids[worst.most :] else ""
+        count = doc.Span(counted(len(ids), "case"), cases=worst.cases)
+        said = doc.Paragraph([count, "did not pass.", first], "quiet")
+        return doc.Section(title, [said, worst] if ids else [])
+
+    def _verdict_block(self) -> doc.Verdict:
+        card = self.card
+        breaches = [self._span(each, is_minor=False) for each in self.breaches]
+        callouts = [
+            doc.warnings(card.warnings),
+            doc.Callout("Breaches of the gate", breaches, "bad", prefix="Breach"),
+        ]
+        verdict = partial(doc.Verdict, blocks=callouts, label=card.state.created.kind)
+        if not card.is_complete:
+            return verdict("Unfinished", ["Nothing has passed.", self._why_unfinished])
+        if not card.passed:
+            return verdict("Not passed", self.conclusion, "bad")
+        if card.gate is None:
+            return verdict("Scored", self.conclusion, "note")
+        return verdict("Passed", self.conclusion, "good")
+
+
+def _commit_counts(card: Scorecard) -> str:
+    """It always gives the counts, since a few broken cases are seldom significant."""
+    comparison = card.main.comparison
+    assert comparison is not None
+    counts = f"{len(comparison.broken) or 'None'} broken, {len(comparison.fixed) or 'none'} fixed"
+    if comparison.newly_unscored:
+        counts += f", {len(comparison.newly_unscored):,} with new errors"
+    if flaky := card.main.flaky_in_either:
+        counts += f", {len(flaky):,} flaky"
+    return f"{counts}. {'Significant' if card.is_regression else 'No significant'} regression."
+
+
+def _case_counts(card: Scorecard) -> str:
+    main = card.main
+    # No case passes or fails by what its answer costs.
+    if kind := card.state.settings.scorer.usage:
+        whose = f" of {main.name}" if card.columns[1:] else ""
+        return f"The mean {kind}{whose} is {number_in_words(main.score)}."
+    whose = f" under {main.name}" if card.columns[1:] else ""
+    passing, unscored = len(main.cases_that("passes")), len(main.cases_that("unscored"))
+    words = f"{passing:,} of {counted(len(main.outcomes), 'case')} passed{whose}"
+    return f"{words}, and {unscored:,} got no score." if unscored else f"{words}."
+
+
+def _main_rows(card: Scorecard) -> Iterator[tuple[str, list[Figure]]]:
+    columns = card.columns
+    yield "score (95% interval)", [_over_all_cases(each, _score_text(each)) for each in columns]
+    yield "scored", [_scored_figure(each) for each in columns]
+    yield "flaky", [_flaky_figure(each) for each in columns]
+    for index, metric in enumerate(card.state.settings.metrics):
+        text = partial(_metric_text, index)
+        yield f"{metric.name} (mean)", [_by_metric(each, text(each), metric) for each in columns]
+    yield "cost", [_total_figure(each, COST) for each in columns]
+    yield "tokens", [_total_figure(each, TOKENS) for each in columns]
+    yield "latency p50, p95", [_by_metric(each, _latency_text(each), LATENCY) for each in columns]
+    yield f"against {columns[0].name}", [_difference_figure(card, each) for each in columns]
+    if not card.state.compares_commits:
+        figures = [_over_all_cases(each, ", ".join(card.beaten_by(each))) for each in columns]
+        yield "beaten on every count by", figures
+
+
+def _over_all_cases(results: VersionResults, text: str) -> Figure:
+    return Figure(results, text, "Worst first", partial(results.worst_first, results.outcomes))
+
+
+def _by_metric(results: VersionResults, text: str, metric: NamedMetric) -> Figure:
+    ranked = partial(worst_in, results.view, metric, results.passes, results.view.cases())
+    return Figure(results, text, f"Worst first in {metric.name}", ranked)
+
+
+def _score_text(results: VersionResults) -> str:
+    if (interval := results.ci95) is None:
+        return "no score" if results.is_complete else "unfinished"
+    low, high = map(number_in_words, interval)
+    return f"{number_in_words(results.score)} ({low} to {high})"
+
+
+def _scored_figure(results: VersionResults) -> Figure:
+    text = f"{len(results.means):,} of {results.view.state.created.val_count:,}"
+    if unscored := results.cases_that("unscored"):
+        return Figure(results, text, "Unscored", unscored.copy)
+    return _over_all_cases(results, text)
+
+
+def _flaky_figure(results: VersionResults) -> Figure:
+    flaky = results.cases_that("flaky")
+    return Figure(results, f"{len(flaky):,}" if flaky else "", "Flaky", flaky.copy)
+
+
+def _metric_text(index: int, results: VersionResults) -> str:
+    return metric_in_words(results.metrics[index]) if results.is_complete else ""
+
+
+def _total_figure(results: VersionResults, metric: NamedMetric) -> Figure:
+    assert metric.usage is not None
+    if (total := results.total(metric.usage)) is None:
+        return Figure(results, "")
+    places = places_for(total) if total < 1 else 2
+    text = f"${total:,.{places}f}" if metric.cost else f"{total:,.0f}"
+    if (known := len(results.usage(metric.usage))) < results.calls:
+        text += f" for {known:,} of {results.calls:,} calls"
+    return _by_metric(results, text, metric)
+
+
+def _latency_text(results: VersionResults) -> str:
+    seconds = [each for share in (0.5, 0.95) if (each := results.latency(share)) is not None]
+    return ", ".join(f"{each:,.2f} s" if each >= 1 else f"{1000 * each:.3g} ms" for each in seconds)
+
+
+def _difference_figure(card: Scorecard, results: VersionResults) -> Figure:
+    if (comparison := results.comparison) is None or (paired := comparison.paired) is None:
+        return Figure(results, "")
+    test = p_in_words(card.adjusted_p[results.name])
+    if len(card.adjusted_p) > 1:
+        test += f", allowing for {len(card.adjusted_p)}"
+    places = places_for(paired.baseline, paired.best)
+    text = f"{paired.delta:+.{places}f}, {card.against_first(results)} ({test})"
+    if comparison.newly_unscored:
+        text += f"; new errors on {counted(len(comparison.newly_unscored), 'case')}"
+    moved = dict.fromkeys([*comparison.broken, *comparison.newly_unscored, *comparison.fixed])
+    title = f"Worse, then better, against {card.columns[0].name}"
+    return Figure(results, text, title, partial(list, moved))
+
+
+def _slice_table(card: Scorecard, name: str) -> FigureTable:
+    def figure(results: VersionResults, value: str) -> Figure:
+        if not results.is_complete:
+            return Figure(results, "")
+        part = results.slices[name][value]
+        count = f"{part.n:,}" if part.n == len(part.cases) else f"{part.n:,} of {len(part.cases):,}"
+        text = f"{number_in_words(part.score)} (n = {count})"
+        return Figure(results, text, f"{name} = {value}", partial(results.worst_first, part.cases))
+
+    columns, slices = card.columns, card.columns[0].slices[name]
+    largest = sorted(slices, key=lambda value: -len(slices[value].cases))[:_SLICES_SHOWN]
+    rows = [(each, [figure(c, each) for c in columns]) for each in slices if each in largest]
+    if rest := len(slices) - len(largest):
+        rows.append((f"and {rest:,} more, none larger", [Figure(c, "") for c in columns]))
+    return FigureTable(name, rows)
+
+
+def as_json(card: Scorecard) -> dict[str, Json]:
+    document = {
+        "passed": card.passed,
+        "breaches": list(map(card.sentence, card.breaches)),
+        "status": card.state.status,
+        "status_reason": card.state.status_reason,
+        "warnings": card.warnings,
+        "run_dir": str(card.view.path),
+        "variants": [_version_json(card, column) for column in card.columns],
+    }
+    if not card.is_complete:
+        return document | {"error": card.state.status_reason}
+    if (comparison := card.main.comparison) is None:
+        return document
+    bounds = check_bounds(card.state.settings.metrics, card.main.passes)
+    return document | {
+        "sha_a": card.columns[0].version.sha,
+        "sha_b": card.main.version.sha,
+        "regression": card.is_regression,
+        "paired": _dumped(comparison.paired),
+        "worst_case": _dumped(comparison.at_worst),
+        "fixed": comparison.fixed,
+        "broken": comparison.broken,
+        "newly_failing": card.main.newly_failing,
+        "flaky": card.main.flaky_in_either,
+        "newly_unscored": comparison.newly_unscored,
+        "guardrails": [each.model_dump() for each in bounds],
+    }
+
+
+def _version_json(card: Scorecard, results: VersionResults) -> dict[str, Json]:
+    return {
+        "name": results.name,
+        "score": results.score,
+        "ci95": results.ci95,
+        "scored": len(results.means),
+        "errors": len(results.cases_that("unscored")),
+        "metrics": {each.name: each.value for each in results.metrics},
+        "metrics_measured": {each.name: each.measured for each in results.metrics},
+        "cost_usd": results.total("cost"),
+        "calls": results.calls,
+        "calls_priced": len(results.usage("cost")),
+        "tokens": results.total("tokens"),
+        "latency_p50": results.latency(0.5),
+        "latency_p95": results.latency(0.95),
+        "slices": {
+            name: {value: {"score": each.score, "n": each.n} for value, each in values.items()}
+            for name, values in results.slices.items()
+        },
+        "failing": results.cases_that("fails"),
+        "flaky": results.cases_that("flaky"),
+        "unscored": results.cases_that("unscored"),
+        "paired": _dumped(results.comparison.paired if results.comparison else None),
+        "p_adjusted": card.adjusted_p.get(results.name),
+        "beaten_by": card.beaten_by(results),
+    }
+
+
+def _dumped(paired: Paired | None) -> Json:
+    return paired and paired.model_dump(mode="json")
+
+
+def as_junit(view: RunView) -> str:
+    """A suite for each version and a test for each case. Breaches are a suite of their own."""
+    summary = ScorecardSummary(view)
+    card, root = summary.card, ElementTree.Element("testsuites", name="llmobs-tui")
+    for results in card.under_test:
+        suite = ElementTree.SubElement(root, "testsuite", name=_xml(results.name))
+        for case in view.cases():
+            _add_test(suite, results, case)
+    reasons = [each.text for each in summary.breaches]
+    if card.is_regression or not card.is_complete:
+        reasons.append(summary.conclusion)
+    if reasons:
+        suite = ElementTree.SubElement(root, "testsuite", name="gate")
+        for n, reason in enumerate(reasons, 1):
+            test = ElementTree.SubElement(suite, "testcase", classname="gate", name=f"breach {n}")
+            ElementTree.SubElement(test, "failure", message=_xml(reason))
+    for element in (root, *root):
+        for key, tag in _JUNIT_COUNTS.items():
+            element.set(key, str(sum(1 for _ in element.iter(tag))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _add_test(suite: ElementTree.Element, results: VersionResults, case: str) -> None:
+    test = ElementTree.SubElement(suite, "testcase", classname=_xml(results.name), name=_xml(case))
+    if (outcome := results.outcomes.get(case)) is None:
+        ElementTree.SubElement(test, "skipped", message="It was not reached.")
+        return
+    one_pass = results.worst_pass(case)
+    if output := results.view.output(one_pass, case):
+        test.set("time", f"{output.seconds:.3f}")
+    if outcome == "passes":
+        return
+    failure = results.view.failure(one_pass, case)
+    is_turn = is_chat(failure.input) and failure.input[-1].get("role") == "user"
+    facts = [
+        ("last turn", text_of(failure.input[-1])) if is_turn else ("input", failure.input),
+        ("expected", failure.expected),
+        ("output", failure.output),
+        ("error" if failure.score is None else "reason", failure.justification or None),
+    ]
+    tag = "error" if outcome == "unscored" else "failure"
+    lead = "Flaky: it passed in some passes. " if outcome == "flaky" else ""
+    message = _xml(lead + (failure.justification or f"It scored {failure.score}."))
+    element = ElementTree.SubElement(test, tag, type=outcome, message=message)
+    element.text = "\n".join(f"{name}: {_xml(value)}" for name, value in facts if value is not None)
+
+
+def _xml(value: Json) -> str:
+    return visible(value, 2000).translate({0xFFFE: 0xFFFD, 0xFFFF: 0xFFFD})
