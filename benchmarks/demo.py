@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.demo_banking77 import kept_shas, scratch_branch_shas
 from llmobs_tui.engine.api import run_experiment
 from llmobs_tui.engine.core.results import FinalResult
-from llmobs_tui.engine.core.wording import verdict_in_words
+from llmobs_tui.engine.core.wording import describe_verdict
 from llmobs_tui.engine.jobs.demo.project import shipped_tickets, write_project
 from tests.support import git
 
@@ -32,7 +32,7 @@ def main(seeds: list[int]) -> None:
             trials = sum(len(row.get("trials", ())) for row in result["iteration_results"])
             kept = kept_shas(result)
             print(f"seed {seed}: {calls:,} calls, {len(kept)} of {trials} trials kept")
-            print(f"  {verdict_in_words(FinalResult(**result['final_result']))}")
+            print(f"  {describe_verdict(FinalResult(**result['final_result']))}")
             is_exact = scratch_branch_shas(project, result) == kept
             print(f"  the branch holds exactly the kept trials: {is_exact}", flush=True)
 

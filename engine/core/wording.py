@@ -33,7 +33,7 @@ _DROPS: dict[DropCause, str] = {
 }
 
 
-def trial_outcome_in_words(trial: Trial, row: IterationRow | None = None) -> str:
+def trial_outcome(trial: Trial, row: IterationRow | None = None) -> str:
     """`row` is that of its iteration, once that is decided."""
     if trial.cause:
         return f"Dropped: {_DROPS[trial.cause]}"
@@ -44,25 +44,25 @@ def trial_outcome_in_words(trial: Trial, row: IterationRow | None = None) -> str
     return "Kept" if row.decision == "kept" else "Accepted, but its stack was not kept"
 
 
-def trial_in_words(trial: Trial, row: IterationRow | None = None) -> str:
+def describe_trial(trial: Trial, row: IterationRow | None = None) -> str:
     """Its outcome, and the evidence for that."""
-    found, parts = trial.findings, [f"{trial_outcome_in_words(trial, row)}."]
+    found, parts = trial.findings, [f"{trial_outcome(trial, row)}."]
     if trial.target:
         parts.append(f"Aimed at {trial.target}.")
     if found.probed:
         parts.append(
-            f"Probed on {counted(found.probed, 'case')}, it fixed {cases_in_words(found.fixed)} "
-            f"and broke {cases_in_words(found.broken)}."
+            f"Probed on {counted(found.probed, 'case')}, it fixed {count_with_ids(found.fixed)} "
+            f"and broke {count_with_ids(found.broken)}."
         )
     if trial.traced:
         parts.append(
             f"In a sample of the cases that its stack changed, it fixed "
-            f"{cases_in_words(trial.traced.fixed)} and broke {cases_in_words(trial.traced.broken)}."
+            f"{count_with_ids(trial.traced.fixed)} and broke {count_with_ids(trial.traced.broken)}."
         )
     return " ".join(filter(None, [*parts, found.detail, trial.error]))
 
 
-def round_in_words(trials: Sequence[Trial]) -> str:
+def describe_round(trials: Sequence[Trial]) -> str:
     stacked = sum(each.outcome == "accepted" for each in trials)
     words = f"Its stack holds {stacked} of {counted(len(trials), 'trial')}."
     if traced := [str(each.number) for each in trials if each.cause == "traced"]:
@@ -70,7 +70,7 @@ def round_in_words(trials: Sequence[Trial]) -> str:
     return words if stacked else f"It tried {counted(len(trials), 'trial')}."
 
 
-def decision_in_words(row: IterationRow) -> str:
+def decision_label(row: IterationRow) -> str:
     """By the paired evidence where there is any, since `basis` goes by whole-pass means."""
     if row.decision == "baseline":
         return "Baseline"
@@ -90,7 +90,7 @@ def decision_in_words(row: IterationRow) -> str:
     return _DECISIONS.get((row.decision, row.basis or ""), fallback)
 
 
-def cases_in_words(cases: Sequence[str]) -> str:
+def count_with_ids(cases: Sequence[str]) -> str:
     """The count, and the first few ids."""
     if not cases:
         return "none"
@@ -104,17 +104,17 @@ def places_for(*scores: float) -> int:
     return min(9, max(3, 1 - math.floor(math.log10(largest)))) if largest else 3
 
 
-def crashes_in_words(fixed: Sequence[str], with_crashes: Paired | None) -> str:
+def describe_fixed_crashes(fixed: Sequence[str], with_crashes: Paired | None) -> str:
     words = f"It no longer crashes on {counted(len(fixed), 'case')}"
     if with_crashes is None:
         return f"{words}, which earns nothing on this metric."
     return (
         f"{words}. With the worst score assumed for each such crash, the difference is "
-        f"{evidence_in_words(with_crashes)}."
+        f"{format_difference(with_crashes)}."
     )
 
 
-def p_in_words(p_value: float) -> str:
+def format_p(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
@@ -127,22 +127,22 @@ def signed_interval(paired: Paired) -> str:
     return " to ".join(f"{edge:+.{places}f}" for edge in paired.ci95)
 
 
-def evidence_in_words(paired: Paired) -> str:
+def format_difference(paired: Paired) -> str:
     cases = counted(paired.n, "case")
     if paired.units != paired.n:
         cases += f" in {counted(paired.units, 'group')}"
     return (
         f"{signed_difference(paired)} (95% interval {signed_interval(paired)}, "
-        f"{p_in_words(paired.p_value)}, {cases})"
+        f"{format_p(paired.p_value)}, {cases})"
     )
 
 
-def movement_in_words(paired: Paired) -> str:
+def format_movement(paired: Paired) -> str:
     places = places_for(paired.baseline, paired.best)
     return f"from {paired.baseline:.{places}f} to {paired.best:.{places}f}"
 
 
-def verdict_in_words(final: FinalResult) -> str:
+def describe_verdict(final: FinalResult) -> str:
     held_out = final.held_out
     if final.verdict is None:
         return "This run records no held-out verdict."
@@ -156,16 +156,18 @@ def verdict_in_words(final: FinalResult) -> str:
     if held_out is not None:
         which = " that both versions scored" if final.held_out_crashes_fixed else ""
         scores = (
-            f"On the held-out cases{which} the score went {movement_in_words(held_out)}: "
-            f"{evidence_in_words(held_out)}."
+            f"On the held-out cases{which} the score went {format_movement(held_out)}: "
+            f"{format_difference(held_out)}."
         )
     if final.held_out_crashes_fixed:
-        scores += f" {crashes_in_words(final.held_out_crashes_fixed, final.held_out_with_crashes)}"
+        scores += (
+            f" {describe_fixed_crashes(final.held_out_crashes_fixed, final.held_out_with_crashes)}"
+        )
     if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
         scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
     doubt = "That may be chance."
     if final.held_out_guardrails:
-        doubt = f"But there {' and '.join(map(breach_in_words, final.held_out_guardrails))}."
+        doubt = f"But there {' and '.join(map(describe_breach, final.held_out_guardrails))}."
     return {
         "improved": f"Improved. {scores}",
         "inconclusive": f"Inconclusive. {scores} {doubt}",
@@ -173,22 +175,22 @@ def verdict_in_words(final: FinalResult) -> str:
     }[final.verdict]
 
 
-def breach_in_words(result: BoundResult) -> str:
+def describe_breach(result: BoundResult) -> str:
     subject = f"the metric {result.name}"
     if result.value is None:
         return f"{subject} could not be measured"
     too_low = result.min is not None and result.value < result.min
     side, bound = ("below its min", result.min) if too_low else ("above its max", result.max)
-    return f"{subject} is {told_apart(result.value, bound)}, {side} of {bound:g}"
+    return f"{subject} is {format_near_bound(result.value, bound)}, {side} of {bound:g}"
 
 
-def told_apart(value: float, bound: float | None) -> str:
+def format_near_bound(value: float, bound: float | None) -> str:
     """Four digits, or as many more as show that it is not the bound."""
     shown = (f"{value:.{digits}g}" for digits in range(4, 17))
     return next((each for each in shown if float(each) != bound), repr(value))
 
 
-def number_in_words(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     return "–" if value is None else f"{value:,.{0 if abs(value) >= 1000 else places_for(value)}f}"
 
 
@@ -196,22 +198,22 @@ def short_score(score: float | None) -> str:
     """One case's score, without trailing zeros."""
     if score is None:
         return "unscored"
-    digits = number_in_words(score)
+    digits = format_number(score)
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
-def metric_in_words(mean: MetricMean) -> str:
+def format_mean(mean: MetricMean) -> str:
     if mean.value is None:
         return "not measured"
     part = f" over {mean.measured:,} of {mean.outputs:,}" if mean.measured < mean.outputs else ""
-    return number_in_words(mean.value) + part
+    return format_number(mean.value) + part
 
 
-def bound_in_words(result: BoundResult) -> str:
+def describe_bound(result: BoundResult) -> str:
     bounds = [
         f"{words} {bound:g}"
         for words, bound in (("at least", result.min), ("at most", result.max))
         if bound is not None
     ]
-    now = number_in_words(result.value)
+    now = format_number(result.value)
     return f"The mean of {result.name} must be {' and '.join(bounds)}; it is now {now}."

@@ -18,7 +18,7 @@ from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.results import IterationRow, Version
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, shorten
-from llmobs_tui.engine.core.wording import number_in_words
+from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
@@ -396,7 +396,7 @@ async def under_current_revision(run: Scoring, row: IterationRow) -> Evaluation:
     run.journal.notice(
         f"rejudged-{row.iteration}-{revision}",
         f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
-        f"were judged again: {number_in_words(before)} became {number_in_words(after)}. "
+        f"were judged again: {format_number(before)} became {format_number(after)}. "
         "Earlier scores do not compare "
         "with later ones.",
         "info",

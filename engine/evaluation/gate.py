@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.config.experiment import Config, GateConfig, NamedMe
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import BoundResult
 from llmobs_tui.engine.core.values import as_text, counted, listed, shorten
-from llmobs_tui.engine.core.wording import breach_in_words, told_apart
+from llmobs_tui.engine.core.wording import describe_breach, format_near_bound
 from llmobs_tui.engine.evaluation.comparison import worst_score
 from llmobs_tui.engine.evaluation.results import Outcome, VersionResults, metric_means
 from llmobs_tui.engine.store.evaluation import Pass
@@ -59,7 +59,9 @@ def _score_limit(results: VersionResults, score: float, gate: GateConfig) -> Ite
     if objective.improves(bound - score):
         cases = results.not_passing
         which = f" The worst cases are {_named(cases)}." if cases else ""
-        yield Breach(results, f"the score is {told_apart(score, bound)}, {limit}.{which}", cases)
+        yield Breach(
+            results, f"the score is {format_near_bound(score, bound)}, {limit}.{which}", cases
+        )
     elif objective.improves(bound - at_worst):
         reason = (
             f"the score is {score:.4g}, but could be {limit}, since "
@@ -96,7 +98,7 @@ def bound_breaches(results: VersionResults) -> Iterator[Breach]:
         if not bound.holds:
             cases = _outside(results, metric)
             which = f" Furthest outside are {_named(cases)}." if cases else ""
-            yield Breach(results, f"{breach_in_words(bound)}.{which}", cases)
+            yield Breach(results, f"{describe_breach(bound)}.{which}", cases)
         elif unknown := _unmeasured(results, metric):
             reason = (
                 f"the metric {metric.name} is unknown for {counted(len(unknown), 'answered case')},"

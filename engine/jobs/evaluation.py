@@ -28,7 +28,7 @@ from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import encoding_of
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.core.values import Json, listed
-from llmobs_tui.engine.core.wording import number_in_words
+from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.evaluation.evaluate import (
@@ -125,7 +125,7 @@ class EvaluationJob(ExperimentJob):
         card, compares = summary.card, summary.card.state.compares_commits
         shown = card.columns if compares else card.columns[:1]
         return Brief(
-            " → ".join(number_in_words(each.score) for each in shown),
+            " → ".join(format_number(each.score) for each in shown),
             card.passed if card.gate or compares else None,
             " ".join([summary.conclusion, *(each.text for each in summary.breaches)]),
         )

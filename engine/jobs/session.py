@@ -14,7 +14,7 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
 from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
 from llmobs_tui.engine.reports.case_labels import CaseLabels
-from llmobs_tui.engine.reports.census import edits_in_words
+from llmobs_tui.engine.reports.census import describe_edits
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
 from llmobs_tui.engine.store.settings import current_experiment
@@ -187,7 +187,7 @@ class RunSession:
             return self._label_changed("Undone", self.labels.labeller.undo())
         last = in_force(self.entries.edits)[-1]
         self.add(Edit(action="undo", undoes=last.number))
-        return Change(f"Undone: {edits_in_words(self.view)[last.number]}.")
+        return Change(f"Undone: {describe_edits(self.view)[last.number]}.")
 
     def redo(self) -> Change:
         if self.is_label_next(again=True):
@@ -195,7 +195,7 @@ class RunSession:
         if (undo := last_undo(self.entries.edits)) is None or undo.undoes is None:
             raise InputError("There is nothing to redo.")
         self.add(Edit(action="undo", undoes=undo.number))
-        return Change(f"Redone: {edits_in_words(self.view)[undo.undoes]}.")
+        return Change(f"Redone: {describe_edits(self.view)[undo.undoes]}.")
 
     def _label_changed(self, verb: str, label: Label) -> Change:
         self.note_labels()

@@ -1,21 +1,22 @@
 """One case as a person reads it, and which cases to list. All text is still unescaped."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from llmobs_tui.engine.core.buckets import Bucket, Description
 from llmobs_tui.engine.core.case import Case, Split
-from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
+from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat, messages_of
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS
-from llmobs_tui.engine.core.steps import Step, steps_of, users_words
+from llmobs_tui.engine.core.steps import Step, step_at, steps_of, users_words
 from llmobs_tui.engine.core.values import Json, as_text, counted
+from llmobs_tui.engine.reports.document import Cases
+from llmobs_tui.engine.reports.iterations import VersionScores, version_name, versions
 from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
-from llmobs_tui.engine.reports.versions import VersionScores, version_name, versions
 from llmobs_tui.engine.reports.wording import dollars
-from llmobs_tui.engine.review.labels import output_digest
-from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.review.labels import OutputLabels, output_digest
+from llmobs_tui.engine.store.evaluation import Pass, case_mean
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import Attempt, RunView
 
@@ -46,7 +47,7 @@ class CaseView:
     pass_index: int = 0
 
     @classmethod
-    def telling(cls, view: RunView, case: str, version: VersionScores | None) -> Self:
+    def in_worst_pass(cls, view: RunView, case: str, version: VersionScores | None) -> Self:
         """In the pass that shows most of what went wrong."""
         index = version.telling_pass(case, view.state.objective) if version else 0
         return cls(view, case, version, index)
@@ -105,7 +106,7 @@ class CaseView:
         return self.view.state.objective.fails(self.score) != (label.label == "fail")
 
     @property
-    def overruling_in_words(self) -> str:
+    def label_effect(self) -> str:
         """What a label that goes against the score does, and what it leaves alone."""
         state = self.view.state
         scorer = "judge" if state.created.judged else "scorer"
@@ -137,14 +138,14 @@ class CaseView:
         if (version := self.version) and self.view.state.has_scorecard:
             sides = self.in_each_version()
         elif version and any(each.is_finished(self.case) for each in version.before):
-            sides = [CaseView.telling(self.view, self.case, version.compared_with), self]
+            sides = [CaseView.in_worst_pass(self.view, self.case, version.compared_with), self]
         else:
             sides = []
         return sides if len(sides) > 1 else []
 
     def _in(self, version: VersionScores) -> "CaseView":
         is_own = self.version is not None and self.version.key == version.key
-        return self if is_own else CaseView.telling(self.view, self.case, version)
+        return self if is_own else CaseView.in_worst_pass(self.view, self.case, version)
 
     def replies(self) -> list[Message]:
         """What the app did and said, as messages. A trace that is no chat is left out."""
@@ -263,7 +264,7 @@ class CaseQuery:
         scored_failing = filters.get("failing", lambda case: False)
 
         def shown(case_id: str) -> CaseView:
-            return CaseView.telling(view, case_id, version)
+            return CaseView.in_worst_pass(view, case_id, version)
 
         def is_failing(case_id: str) -> bool:
             label = label_of(subject := shown(case_id))
@@ -299,3 +300,119 @@ class CaseQuery:
         if wanted:
             tests.append(mentions)
         return tests
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    step: Step
+    mark: str  # who says that it is the first that went wrong
+
+
+@dataclass(frozen=True)
+class ShownOutput:
+    label: str  # whose it is
+    score: float | None
+    output: Json
+    reason: str
+    metrics: list[CaseMetric]
+    opinion: str  # a person's label of it
+    steps: list[ShownStep]  # the whole conversation, where the case is one
+    offset: int | None  # of the output in the log, which tells it from any other
+
+
+@dataclass(frozen=True)
+class ShownCase:
+    id: str
+    input: Json  # of a conversation, the user's words
+    expected: Json
+    description: str
+    answers: list[ShownOutput]
+    opening: list[ShownStep]  # of a conversation, the part that every answer follows
+
+    @property
+    def identity(self) -> Hashable:
+        """The same in every list that shows the same conversation."""
+        marks = tuple(each.mark for answer in self.answers for each in answer.steps)
+        return self.id, self.description, marks, *((a.label, a.offset) for a in self.answers)
+
+    @property
+    def steps(self) -> list[Step]:
+        own = (each for answer in self.answers for each in answer.steps[len(self.opening) :])
+        return [each.step for each in (*self.opening, *own)]
+
+
+def read_cases(cases: Cases, most: int, labels: OutputLabels | None = None) -> list[ShownCase]:
+    """Outputs are read only here, so a long list costs no more than a short one."""
+    return [_read_case(cases, case_id, labels) for case_id in cases.ids[:most]]
+
+
+def _read_case(cases: Cases, case_id: str, labels: OutputLabels | None) -> ShownCase:
+    case = cases.view.cases(cases.split).get(case_id) or Case(case_id, None, None)
+    found = (_read_output(cases, version, case, labels) for version in cases.versions)
+    answers = [answer for answer in found if answer]
+    opening = steps_of(Conversation(case_id, case.input)) if is_chat(case.input) else []
+    # A call that ends the input has its result in each answer.
+    while opening and opening[-1].kind == "tool" and opening[-1].result_message is None:
+        opening.pop()
+    marks = [
+        " ".join(dict.fromkeys(a.steps[index].mark for a in answers if a.steps[index].mark))
+        for index in range(len(opening))
+    ]
+    description = cases.descriptions.get(case_id)
+    return ShownCase(
+        id=case_id,
+        input=users_words(opening) if opening else case.input,
+        expected=case.expected,
+        description=description.text if description else "",
+        answers=answers,
+        opening=list(map(ShownStep, opening, marks)),
+    )
+
+
+def _read_output(
+    cases: Cases, version: str, case: Case, labels: OutputLabels | None
+) -> ShownOutput | None:
+    """The case's mean score, with the output of the pass that comes closest to it."""
+    view, passes = cases.view, cases.versions[version]
+    mean = case_mean(passes, case.id)
+    finished = [each for each in reversed(passes) if each.is_finished(case.id)]
+    if not finished:
+        return None
+    scored = [each for each in finished if each.score(case.id) is not None] or finished
+    typical = min(scored, key=lambda each: abs((each.score(case.id) or 0.0) - (mean or 0.0)))
+    attempt = view.attempt(typical, case.id)
+    reason = typical.error(case.id) or (attempt.score.justification if attempt.score else "")
+    recorded, person = attempt.output, labels.label_of(typical, case.id) if labels else None
+    output = recorded and recorded.output
+    messages = messages_of(case.input, recorded and recorded.trace, output)
+    steps = steps_of(Conversation(case.id, messages or []))
+    description = cases.descriptions.get(case.id)
+    return ShownOutput(
+        version,
+        mean,
+        steps[-1].whole.strip() if steps and is_chat([output]) else output,
+        reason,
+        case_metrics(view.state, attempt),
+        _opinion(person, description),
+        _marked(steps, person, description),
+        typical.output_at(case.id),
+    )
+
+
+def _opinion(label: Label | None, description: Description | None) -> str:
+    if label is None:
+        return ""
+    is_said = description is not None and description.is_observation
+    observation = f": {label.observation}" if label.observation and not is_said else "."
+    return f"Labelled {label.label} by {label.author or 'a person'}{observation}"
+
+
+def _marked(
+    steps: list[Step], label: Label | None, description: Description | None
+) -> list[ShownStep]:
+    marks = {}
+    if description and description.message is not None:
+        marks[step_at(steps, description.message)] = f"First wrong, says {description.author}."
+    if label and label.message is not None:
+        marks[step_at(steps, label.message)] = f"First wrong, says {label.author or 'a person'}."
+    return [ShownStep(step, marks.get(index, "")) for index, step in enumerate(steps)]

@@ -25,13 +25,13 @@ class BucketRow:
     not_apps_fault: Marker | None = None  # who says so
 
     @property
-    def blame_in_words(self) -> str:
+    def blame(self) -> str:
         marker = {"person": "a person", "synthesizer": "the model that grouped it"}
         by = self.not_apps_fault
         return f"Not the app's fault, says {marker[by]}." if by else ""
 
     @property
-    def count_in_words(self) -> str:
+    def count_text(self) -> str:
         if self.out_of is None:
             return counted(self.count, "case")
         return f"{self.count:,} of {self.out_of:,} inspected"
@@ -84,7 +84,7 @@ def targets_of(view: RunView) -> tuple[str | None, str | None]:
     return (census.key_now(now), census.key_now(later)) if census else (now, later)
 
 
-def failures_in_words(view: RunView) -> str:
+def largest_buckets(view: RunView) -> str:
     """The largest buckets in one line. Empty where nothing was described."""
     state, census = view.state, view.census()
     if census is None or not census.descriptions:
@@ -98,7 +98,7 @@ def failures_in_words(view: RunView) -> str:
     return f"{title} ({census.coverage}): {', '.join(named) or 'none is in a bucket yet'}"
 
 
-def edits_in_words(view: RunView) -> dict[int, str]:
+def describe_edits(view: RunView) -> dict[int, str]:
     """By number. A bucket goes by the name that it was first given."""
     edits = view.inbox.read().edits
     names: dict[str | None, str] = {

@@ -10,12 +10,12 @@ from llmobs_tui.engine.core.conversation import is_chat, text_of
 from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import (
-    cases_in_words,
-    crashes_in_words,
-    evidence_in_words,
-    metric_in_words,
-    number_in_words,
-    p_in_words,
+    count_with_ids,
+    describe_fixed_crashes,
+    format_difference,
+    format_mean,
+    format_number,
+    format_p,
     places_for,
 )
 from llmobs_tui.engine.evaluation.gate import check_bounds
@@ -111,15 +111,15 @@ class ScorecardSummary:
         if (comparison := self.card.main.comparison) is None:
             return
         if comparison.paired:
-            yield f"Difference by case: {evidence_in_words(comparison.paired)}"
-        fixed, broken = cases_in_words(comparison.fixed), cases_in_words(comparison.broken)
+            yield f"Difference by case: {format_difference(comparison.paired)}"
+        fixed, broken = count_with_ids(comparison.fixed), count_with_ids(comparison.broken)
         yield f"Fixed {fixed}; broke {broken}."
         if flaky := self.card.main.flaky_in_either:
-            yield f"Flaky, as their passes disagree: {cases_in_words(flaky)}."
+            yield f"Flaky, as their passes disagree: {count_with_ids(flaky)}."
         if comparison.crashes_fixed:
-            yield crashes_in_words(comparison.crashes_fixed, comparison.with_crashes)
+            yield describe_fixed_crashes(comparison.crashes_fixed, comparison.with_crashes)
         if comparison.newly_unscored and (at_worst := comparison.at_worst):
-            lost, evidence = cases_in_words(comparison.newly_unscored), evidence_in_words(at_worst)
+            lost, evidence = count_with_ids(comparison.newly_unscored), format_difference(at_worst)
             yield f"New errors on {lost}. With each as the worst score: {evidence}"
 
     def is_beaten(self, results: VersionResults) -> bool:
@@ -205,7 +205,7 @@ def _case_counts(card: Scorecard) -> str:
     # No case passes or fails by what its answer costs.
     if kind := card.state.settings.scorer.usage:
         whose = f" of {main.name}" if card.columns[1:] else ""
-        return f"The mean {kind}{whose} is {number_in_words(main.score)}."
+        return f"The mean {kind}{whose} is {format_number(main.score)}."
     whose = f" under {main.name}" if card.columns[1:] else ""
     passing, unscored = len(main.cases_that("passes")), len(main.cases_that("unscored"))
     words = f"{passing:,} of {counted(len(main.outcomes), 'case')} passed{whose}"
@@ -241,8 +241,8 @@ def _by_metric(results: VersionResults, text: str, metric: NamedMetric) -> Figur
 def _score_text(results: VersionResults) -> str:
     if (interval := results.ci95) is None:
         return "no score" if results.is_complete else "unfinished"
-    low, high = map(number_in_words, interval)
-    return f"{number_in_words(results.score)} ({low} to {high})"
+    low, high = map(format_number, interval)
+    return f"{format_number(results.score)} ({low} to {high})"
 
 
 def _scored_figure(results: VersionResults) -> Figure:
@@ -258,7 +258,7 @@ def _flaky_figure(results: VersionResults) -> Figure:
 
 
 def _metric_text(index: int, results: VersionResults) -> str:
-    return metric_in_words(results.metrics[index]) if results.is_complete else ""
+    return format_mean(results.metrics[index]) if results.is_complete else ""
 
 
 def _total_figure(results: VersionResults, metric: NamedMetric) -> Figure:
@@ -280,7 +280,7 @@ def _latency_text(results: VersionResults) -> str:
 def _difference_figure(card: Scorecard, results: VersionResults) -> Figure:
     if (comparison := results.comparison) is None or (paired := comparison.paired) is None:
         return Figure(results, "")
-    test = p_in_words(card.adjusted_p[results.name])
+    test = format_p(card.adjusted_p[results.name])
     if len(card.adjusted_p) > 1:
         test += f", allowing for {len(card.adjusted_p)}"
     places = places_for(paired.baseline, paired.best)
@@ -298,7 +298,7 @@ def _slice_table(card: Scorecard, name: str) -> FigureTable:
             return Figure(results, "")
         part = results.slices[name][value]
         count = f"{part.n:,}" if part.n == len(part.cases) else f"{part.n:,} of {len(part.cases):,}"
-        text = f"{number_in_words(part.score)} (n = {count})"
+        text = f"{format_number(part.score)} (n = {count})"
         return Figure(results, text, f"{name} = {value}", partial(results.worst_first, part.cases))
 
     columns, slices = card.columns, card.columns[0].slices[name]

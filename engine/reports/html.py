@@ -14,15 +14,15 @@ from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.steps import in_brief, laid_out
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import (
-    evidence_in_words,
-    number_in_words,
+    format_difference,
+    format_number,
     places_for,
     short_score,
     signed_difference,
 )
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports import escaping
-from llmobs_tui.engine.reports.evidence import ShownCase, read_cases
+from llmobs_tui.engine.reports.cases import ShownCase, read_cases
 from llmobs_tui.engine.review.labels import OutputLabels
 
 # How much of each long thing a page shows. It says what it leaves out.
@@ -177,9 +177,9 @@ def _templates() -> Environment:
         "spans": doc.spans_of,
         "counted": counted,
         "count": "{:,}".format,
-        "evidence": evidence_in_words,
+        "evidence": format_difference,
         "difference": signed_difference,
-        "score": number_in_words,
+        "score": format_number,
         "short_score": short_score,
         "tick": lambda tick: f"{tick:.12f}".rstrip("0").rstrip("."),
         "drawn": _MARKDOWN_IN_CASES.render,

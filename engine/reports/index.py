@@ -11,14 +11,13 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.stats import Paired, paired_test
 from llmobs_tui.engine.core.values import Json, listed
-from llmobs_tui.engine.core.wording import number_in_words, places_for, verdict_in_words
+from llmobs_tui.engine.core.wording import describe_verdict, format_number, places_for
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.evaluation.comparison import compare
-from llmobs_tui.engine.reports.census import failures_in_words
-from llmobs_tui.engine.reports.iterations import iterations_of
+from llmobs_tui.engine.reports.census import largest_buckets
+from llmobs_tui.engine.reports.iterations import best_scores, iterations_of, versions
 from llmobs_tui.engine.reports.scorecard import Scorecard, main_column
 from llmobs_tui.engine.reports.scorecard_text import conclusion
-from llmobs_tui.engine.reports.versions import best_scores, versions
 from llmobs_tui.engine.reports.wording import provenance_of, spending_of
 from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews
@@ -101,7 +100,7 @@ def _with_scorecard(run: RunSummary, card: Scorecard) -> RunSummary:
     scores = [card.columns[0].score] if card.state.compares_commits else []
     return replace(
         run,
-        brief=" → ".join(map(number_in_words, [*scores, main_column(card).score])),
+        brief=" → ".join(map(format_number, [*scores, main_column(card).score])),
         passed=card.passed if is_judged else None,
         reason=" ".join([conclusion(card), *(each.sentence for each in card.breaches)]),
     )
@@ -264,9 +263,9 @@ def _facts(view: RunView) -> dict[str, str]:
     return {
         "Run": state.created.id,
         "Goal": state.created.goal,
-        "Verdict": verdict_in_words(state.final) if state.final else "",
-        "Best score": f"{number_in_words(scores[-1])} on validation" if scores else "",
+        "Verdict": describe_verdict(state.final) if state.final else "",
+        "Best score": f"{format_number(scores[-1])} on validation" if scores else "",
         "Changes": f"{len(iterations) - 1} tried, {len(scores) - 1} kept" if scores else "",
-        "Failures": failures_in_words(view),
+        "Failures": largest_buckets(view),
         "Spent": "\n".join(f"{role} {spent}" for role, spent in spending_of(state)),
     } | dict(provenance_of(state))

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import short_score
 from llmobs_tui.engine.reports import document as doc
+from llmobs_tui.engine.reports.cases import ShownCase, ShownOutput, read_cases
 from llmobs_tui.engine.reports.escaping import code, fenced, first_lines, in_table, prose
-from llmobs_tui.engine.reports.evidence import ShownCase, ShownOutput, read_cases
 
 PULL_REQUEST_CHARS = 65_536  # the longest description or comment that GitHub takes
 _OPEN_FOLD_LINES = 80

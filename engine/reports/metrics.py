@@ -6,7 +6,7 @@ from statistics import fmean
 
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.results import BoundResult, MetricMean
-from llmobs_tui.engine.core.wording import metric_in_words, number_in_words
+from llmobs_tui.engine.core.wording import format_mean, format_number
 from llmobs_tui.engine.evaluation.results import implied_metrics
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import RunState
@@ -27,7 +27,7 @@ class MetricChange:
         return f"{self.before} → {self.after}" if self.before else self.after
 
     @property
-    def bound_in_words(self) -> str:
+    def bound_status(self) -> str:
         if (bound := self.bound) is None:
             return ""
         limits = (("at least", bound.min), ("at most", bound.max))
@@ -35,14 +35,14 @@ class MetricChange:
         return f"{said}: {'holds' if bound.holds else 'does not hold'}"
 
     def __str__(self) -> str:
-        bound = f" ({self.bound_in_words})" if self.bound else ""
+        bound = f" ({self.bound_status})" if self.bound else ""
         return f"{self.name} {self.values}{bound}"
 
 
 def metric_changes(
     before: Sequence[MetricMean], after: Sequence[MetricMean], bounds: Sequence[BoundResult]
 ) -> list[MetricChange]:
-    old, new = ({each.name: metric_in_words(each) for each in side} for side in (before, after))
+    old, new = ({each.name: format_mean(each) for each in side} for side in (before, after))
     for each in bounds:
         new.setdefault(each.name, _value_in_words(each.value))
     bound_of = {each.name: each for each in bounds}
@@ -92,4 +92,4 @@ def worst_in(
 def _value_in_words(value: float | None) -> str:
     if value is None:
         return "not measured"
-    return f"{value:,.0f}" if float(value).is_integer() else number_in_words(value)
+    return f"{value:,.0f}" if float(value).is_integer() else format_number(value)

@@ -13,7 +13,7 @@ from llmobs_tui.engine.core.config.experiment import GateConfig, NamedMetric, Us
 from llmobs_tui.engine.core.results import BoundResult, MetricMean
 from llmobs_tui.engine.core.stats import ALPHA, holm, mean_interval, paired_test
 from llmobs_tui.engine.core.values import Json, as_text, counted, listed, shorten
-from llmobs_tui.engine.core.wording import breach_in_words, told_apart
+from llmobs_tui.engine.core.wording import describe_breach, format_near_bound
 from llmobs_tui.engine.data.columns import decoded
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, unit_of, worst_score
 from llmobs_tui.engine.evaluation.gate import check_bounds
@@ -306,7 +306,7 @@ class Scorecard:
         unscored = column.cases_that("unscored")
         if objective.improves(bound - score):
             which = f" The worst cases are {_named(short)}." if short else ""
-            words = f"the score is {told_apart(score, bound)}, {limit}.{which}"
+            words = f"the score is {format_near_bound(score, bound)}, {limit}.{which}"
             yield self._breach(column, words, short)
         elif unscored:
             # Errors never help: the floor must hold whatever those cases would have scored.
@@ -326,7 +326,7 @@ class Scorecard:
             if not result.holds:
                 cases = self._outside(column, metrics[result.name])
                 which = f" Furthest outside are {_named(cases)}." if cases else ""
-                yield self._breach(column, f"{breach_in_words(result)}.{which}", cases)
+                yield self._breach(column, f"{describe_breach(result)}.{which}", cases)
             elif unknown := self._unmeasured(column, metrics[result.name]):
                 words = (
                     f"the metric {result.name} is unknown for "

@@ -10,12 +10,12 @@ from llmobs_tui.engine.core.conversation import is_chat, text_of
 from llmobs_tui.engine.core.stats import ALPHA, Paired, paired_test
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import (
-    cases_in_words,
-    crashes_in_words,
-    evidence_in_words,
-    metric_in_words,
-    number_in_words,
-    p_in_words,
+    count_with_ids,
+    describe_fixed_crashes,
+    format_difference,
+    format_mean,
+    format_number,
+    format_p,
     places_for,
 )
 from llmobs_tui.engine.reports.escaping import code, in_table, prose, visible
@@ -33,8 +33,8 @@ def score_in_words(column: Column) -> str:
         return "unfinished"
     if (interval := column.ci95) is None:
         return "no score"
-    low, high = map(number_in_words, interval)
-    return f"{number_in_words(column.score)} ({low} to {high})"
+    low, high = map(format_number, interval)
+    return f"{format_number(column.score)} ({low} to {high})"
 
 
 def quality_table(card: Scorecard) -> Table:
@@ -120,7 +120,7 @@ def conclusion(card: Scorecard) -> str:
         # Nobody passes or fails by what an answer costs.
         column, kind = card.columns[0], card.state.settings.scorer.usage
         whose = f" of {column.name}" if len(card.columns) > 1 else ""
-        parts.append(f"The mean {kind}{whose} is {number_in_words(column.score)}.")
+        parts.append(f"The mean {kind}{whose} is {format_number(column.score)}.")
     else:
         column = card.columns[0]
         whose = f" under {column.name}" if len(card.columns) > 1 else ""
@@ -138,16 +138,16 @@ def moved_cases(card: Scorecard) -> Iterator[str]:
     column = card.columns[-1]
     if comparison := column.comparison if card.state.compares_commits else None:
         if comparison.paired:
-            yield f"Difference by case: {evidence_in_words(comparison.paired)}"
-        fixed, broken = cases_in_words(comparison.fixed), cases_in_words(comparison.broken)
+            yield f"Difference by case: {format_difference(comparison.paired)}"
+        fixed, broken = count_with_ids(comparison.fixed), count_with_ids(comparison.broken)
         yield f"Fixed {fixed}; broke {broken}."
         if column.flaky:
-            yield f"Flaky, as their passes disagree: {cases_in_words(column.flaky)}."
+            yield f"Flaky, as their passes disagree: {count_with_ids(column.flaky)}."
         if comparison.crashes_fixed:
-            yield crashes_in_words(comparison.crashes_fixed, comparison.with_crashes)
+            yield describe_fixed_crashes(comparison.crashes_fixed, comparison.with_crashes)
         if comparison.newly_unscored:
-            worst_case = evidence_in_words(paired_test(list(comparison.worst_case.values())))
-            lost = cases_in_words(comparison.newly_unscored)
+            worst_case = format_difference(paired_test(list(comparison.worst_case.values())))
+            lost = count_with_ids(comparison.newly_unscored)
             yield f"New errors on {lost}. With each as the worst score: {worst_case}"
 
 
@@ -290,7 +290,7 @@ def _column_document(card: Scorecard, column: Column) -> dict[str, Json]:
 
 
 def _metric_cell(index: int, column: Column) -> str:
-    return metric_in_words(column.metrics[index]) if column.is_whole else ""
+    return format_mean(column.metrics[index]) if column.is_whole else ""
 
 
 def _total_cell(kind: UsageKind, column: Column) -> str:
@@ -324,9 +324,9 @@ def _difference_cell(card: Scorecard, column: Column) -> str:
             word = "unclear"
     word = word if p_value < ALPHA else "unclear"
     errors = f"; new errors on {counted(lost, 'case')}" if lost else ""
-    return f"{paired.delta:+.{places}f}, {word} ({p_in_words(p_value)}{among}){errors}"
+    return f"{paired.delta:+.{places}f}, {word} ({format_p(p_value)}{among}){errors}"
 
 
 def _slice_cell(part: Slice) -> str:
     count = f"{part.n:,}" if part.n == len(part.cases) else f"{part.n:,} of {len(part.cases):,}"
-    return f"{number_in_words(part.score)} (n = {count})"
+    return f"{format_number(part.score)} (n = {count})"

@@ -7,35 +7,34 @@ from functools import partial
 from llmobs_tui.engine.core.buckets import Census, Description
 from llmobs_tui.engine.core.results import FinalResult
 from llmobs_tui.engine.core.wording import (
-    number_in_words,
+    describe_verdict,
+    format_number,
     signed_difference,
     signed_interval,
-    verdict_in_words,
 )
 from llmobs_tui.engine.reports import document as doc
-from llmobs_tui.engine.reports.census import BucketRow, bucket_rows, failures_in_words
+from llmobs_tui.engine.reports.census import BucketRow, bucket_rows, largest_buckets
 from llmobs_tui.engine.reports.iterations import (
+    SAMPLES,
     Iteration,
+    TrialRow,
     has_winner,
     held_out_metrics,
+    held_out_scores,
     iterations_of,
-    judge_in_words,
-)
-from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
-from llmobs_tui.engine.reports.trials import (
-    SAMPLES,
-    TrialRow,
+    judge_agreement,
     probed_cases,
     round_in_lines,
-    tally_in_words,
+    trial_counts,
     trial_rows,
+    trial_scores,
 )
-from llmobs_tui.engine.reports.versions import held_out_scores, trial_scores
+from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.wording import (
     FROM_PROPOSER,
+    iteration_name,
     remarks_of,
     spending_of,
-    version_in_words,
     warnings_of,
 )
 from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
@@ -64,7 +63,7 @@ def run_summary(view: RunView, apply_hint: str = "") -> doc.Document:
     spent = "; ".join(f"{role} {spent}" for role, spent in spending_of(state))
     hint = apply_hint or f"The change is on {state.created.branch}. Take it with: llmobs-tui apply"
     lines = [
-        failures_in_words(view),
+        largest_buckets(view),
         spent and f"Spent: {spent}",
         f"Run: {view.path}",
         f"Ended by: {final.stop_reason}" if final else "",
@@ -92,7 +91,7 @@ def no_verdict(view: RunView, why: str, *blocks: doc.Block) -> doc.Verdict:
 
 def _caveats(view: RunView) -> list[doc.Block]:
     return [
-        doc.Paragraph(judge_in_words(view), "quiet"),
+        doc.Paragraph(judge_agreement(view), "quiet"),
         _remarks(view),
         doc.warnings(warnings_of(view.state)),
     ]
@@ -108,7 +107,7 @@ def _verdict(view: RunView) -> list[doc.Block]:
         verdict = no_verdict(view, _why_no_verdict(view), lacks)
         return [doc.in_reports(verdict), doc.in_terminal(_remarks(view))]
     headline, tone = _VERDICTS.get(final.verdict or "", ("No verdict", ""))
-    sentence = verdict_in_words(final).removeprefix(f"{headline}. ")
+    sentence = describe_verdict(final).removeprefix(f"{headline}. ")
     if final.verdict is None and final.held_out:
         sentence += " The test figures here are as its files state them."
     blocks = [*_held_out(view, final), *_caveats(view), lacks]
@@ -149,7 +148,7 @@ def _held_out(view: RunView, final: FinalResult) -> list[doc.Block]:
     figures: dict[str, doc.Text] = {}
     if test := final.held_out:
         figures = {
-            "Baseline → changed": " → ".join(map(number_in_words, (test.baseline, test.best))),
+            "Baseline → changed": " → ".join(map(format_number, (test.baseline, test.best))),
             "95% interval": signed_interval(test),
             "Test cases": f"{test.n:,}",
         }
@@ -200,7 +199,7 @@ def _metrics(name: str, changes: Sequence[MetricChange], like: doc.Cases) -> doc
         title, find = f"{name}: worst first in {each.name}", partial(worst, each.name)
         cases = replace(like, title=title, find=find, is_minor=True)
         tone: doc.Tone = "good" if each.bound and each.bound.holds else "bad"
-        value = [doc.Span(each.values, cases=cases), doc.Span(each.bound_in_words, "small", tone)]
+        value = [doc.Span(each.values, cases=cases), doc.Span(each.bound_status, "small", tone)]
         pairs.append((f"{each.name}, mean", value))
     return doc.Facts(pairs)
 
@@ -290,7 +289,7 @@ def _validation_row(index: int, cases: _IterationCases) -> list[doc.Cell]:
     tone: doc.Tone = "good" if row.decision == "kept" else ""
     decision = doc.Span(each.decision, "strong" if tone else "", tone, limit=100)
     aim = doc.Span(f"Aimed at {row.target}" if row.target else "", "small", limit=_TITLE_CHARS)
-    score = "" if each.score is None else number_in_words(each.score)
+    score = "" if each.score is None else format_number(each.score)
     difference: doc.Cell = ""
     if row.paired:
         figures: doc.Text = [
@@ -314,13 +313,13 @@ def _validation_row(index: int, cases: _IterationCases) -> list[doc.Cell]:
 
 def _rounds_in_brief(view: RunView, iterations: list[_IterationCases]) -> Iterator[doc.Block]:
     for each in (cases.iteration for cases in iterations):
-        yield _means(f"{version_in_words(each.number).capitalize()}, means", each.metrics)
+        yield _means(f"{iteration_name(each.number).capitalize()}, means", each.metrics)
     for number in dict.fromkeys(trial.iteration for trial in view.state.trials):
         trials = trial_rows(view.state, number)
         if len(trials) == 1:
             yield doc.Paragraph(trials[0].line(f"Iteration {number}"))
         else:
-            yield doc.Paragraph(f"Iteration {number}, {tally_in_words(trials)}")
+            yield doc.Paragraph(f"Iteration {number}, {trial_counts(trials)}")
             yield doc.Bullets([*round_in_lines(trials)])
 
 
@@ -343,7 +342,7 @@ def _iteration_fold(index: int, cases: _IterationCases, trials: list[TrialRow]) 
     """A round of one trial is shown as that trial."""
     each, row, view = cases.iteration, cases.iteration.row, cases.scored.view
     only = trials[0] if len(trials) == 1 else None
-    title = tally_in_words(trials) if trials[1:] else row.change or each.decision
+    title = trial_counts(trials) if trials[1:] else row.change or each.decision
     is_kept = row.decision == "kept"
     blocks: list[doc.Block] = [
         doc.Paragraph(title if len(title) > _TITLE_CHARS else ""),
@@ -400,7 +399,7 @@ def _facts(*facts: doc.Text) -> doc.Paragraph:
 
 def _trials(view: RunView, trials: list[TrialRow]) -> doc.Section:
     folds = [_trial_fold(view, each) for each in trials]
-    return doc.Section(tally_in_words(trials), [doc.Paragraph(SAMPLES, "quiet"), *folds])
+    return doc.Section(trial_counts(trials), [doc.Paragraph(SAMPLES, "quiet"), *folds])
 
 
 def _trial_fold(view: RunView, row: TrialRow) -> doc.Fold:

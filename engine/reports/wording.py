@@ -7,7 +7,7 @@ from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.stats import Calibration
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import number_in_words, places_for
+from llmobs_tui.engine.core.wording import format_number, places_for
 from llmobs_tui.engine.store.events import JudgeChecked, Noticed
 from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
@@ -23,11 +23,11 @@ _SANITY_CHECKS = {
 }
 
 
-def version_in_words(iteration: int) -> str:
+def iteration_name(iteration: int) -> str:
     return f"iteration {iteration}" if iteration else "baseline"
 
 
-def moment_in_words(timestamp: str) -> str:
+def format_time(timestamp: str) -> str:
     """A stored time, to the second, in UTC as it was stored."""
     return f"{timestamp[:19].replace('T', ' ')} UTC" if timestamp else ""
 
@@ -53,7 +53,7 @@ def footnotes_of(state: RunState) -> list[str]:
     return [notice.message for notice in state.notices.values() if notice.level == "info"]
 
 
-def eta_in_words(state: RunState) -> str:
+def eta(state: RunState) -> str:
     """For the present phase, at the rate that it has kept so far."""
     phase = state.phase
     if phase is None or not phase.done < state.phase_done < phase.total:
@@ -70,7 +70,7 @@ def dollars(usd: float) -> str:
     return f"${usd:.{max(4, places_for(usd))}f}" if 0 < usd < 0.01 else f"${usd:,.2f}"
 
 
-def cost_in_words(state: RunState) -> str:
+def total_cost(state: RunState) -> str:
     """Of all roles together. Empty where no call has used tokens."""
     is_priced = any(spend.priced for spend in state.spend.values())
     if any(spend.unpriced for spend in state.spend.values()):
@@ -96,7 +96,7 @@ def spending_of(state: RunState) -> list[tuple[str, str]]:
     return [(role, spend_in_words(spend)) for role, spend in state.spend.items()]
 
 
-def budget_in_words(state: RunState) -> str:
+def budget_used(state: RunState) -> str:
     budget, caps = state.settings.budget, []
     if budget.max_calls is not None:
         caps.append(f"{state.calls:,} of {budget.max_calls:,} calls")
@@ -177,7 +177,7 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
     has_scores = bool(state.rows) or state.is_ours
     facts = [
         ("Run", run.id),
-        ("Started", moment_in_words(run.time)),
+        ("Started", format_time(run.time)),
         ("Ended by", state.stop_reason),
         ("Cases", _cases_in_words(state)),
         ("Scored by", run.evaluators),
@@ -208,7 +208,7 @@ def _cases_in_words(state: RunState) -> str:
 
 def _passes_in_words(pilot: Calibration) -> str:
     if pilot.repeated is None:
-        return f"{pilot.runs} of each version; pilot spread {number_in_words(pilot.pilot_stdev)}"
+        return f"{pilot.runs} of each version; pilot spread {format_number(pilot.pilot_stdev)}"
     words = f"{pilot.runs} in the search, {pilot.final_runs} in the final test"
     noise = f"{pilot.differed or 0:,} of {counted(pilot.repeated, 'repeated case')} changed score"
     return f"{words}; in the pilot, {noise}" if pilot.repeated else words

@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.conversation import is_chat, prompt_text, text_of
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.trial import BrokenCase, EarlierAttempt, Trial
 from llmobs_tui.engine.core.values import Json, on_one_line, shorten
-from llmobs_tui.engine.core.wording import bound_in_words, trial_in_words
+from llmobs_tui.engine.core.wording import describe_bound, describe_trial
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.probing import CaseScores, case_scores, failing_cases, probe_results
@@ -65,7 +65,7 @@ def write_briefing(run: Context, files: list[str]) -> Briefing:
         case_count=len(view.cases()),
         failing_count=len(failing),
         bucket_count=len(buckets),
-        bounds=[bound_in_words(each) for each in state.best_row.guardrails],
+        bounds=[describe_bound(each) for each in state.best_row.guardrails],
         examples=examples,
         passing=_most_similar(view, now, aimed, now.passing().difference(failing)),
     )
@@ -246,7 +246,7 @@ def _of_trial(state: RunState, trial: Trial, row: IterationRow | None, is_recent
         decision=decision if trial.probes else "no_change",
         basis=row.basis if row and is_stacked else None,
         delta=None,
-        reasoning=trial_in_words(trial, row),
+        reasoning=describe_trial(trial, row),
         error=trial.error,
         fixed=len(trial.findings.fixed),
         broken=len(trial.findings.broken),

@@ -19,12 +19,12 @@ from llmobs_tui.engine.core.stats import MIN_DELTA, distribution_of, is_signific
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import (
-    breach_in_words,
-    cases_in_words,
-    crashes_in_words,
-    decision_in_words,
-    evidence_in_words,
-    number_in_words,
+    count_with_ids,
+    decision_label,
+    describe_breach,
+    describe_fixed_crashes,
+    format_difference,
+    format_number,
 )
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import errors_in_words, pass_with_too_many_errors
@@ -46,7 +46,7 @@ Phrase = tuple[str, ...]
 def baseline_row(run: Context, evaluation: Evaluation) -> IterationRow:
     row = _measured(run, evaluation, _new_row(run.state, "baseline"))
     reasoning = (
-        f"Baseline: {number_in_words(row.after_score)} over 1 pass of the unchanged code, with "
+        f"Baseline: {format_number(row.after_score)} over 1 pass of the unchanged code, with "
         f"{row.scored:,} of {row.scored + row.errors:,} scored."
     )
     return row.replace(best_score=row.after_score, reasoning=reasoning)
@@ -152,19 +152,19 @@ def _measured(run: Context, evaluation: Evaluation, row: IterationRow) -> Iterat
 
 
 def _reasoning(row: IterationRow, comparison: Comparison, target_cases: set[str]) -> str:
-    parts = [f"{decision_in_words(row)}."]
+    parts = [f"{decision_label(row)}."]
     if row.paired:
-        parts.append(f"Provisional difference by case: {evidence_in_words(row.paired)}.")
-    parts.append(f"Fixed {cases_in_words(row.fixed)}; broke {cases_in_words(row.broken)}.")
+        parts.append(f"Provisional difference by case: {format_difference(row.paired)}.")
+    parts.append(f"Fixed {count_with_ids(row.fixed)}; broke {count_with_ids(row.broken)}.")
     if row.target:
         hits = len(target_cases.intersection(row.fixed))
         parts.append(f"Aimed at {row.target}, and fixed {hits} of its {len(target_cases)}.")
         if row.fixed and not hits:
             parts.append("The gain lies outside its target, which is a warning sign.")
     if comparison.crashes_fixed:
-        parts.append(crashes_in_words(row.crashes_fixed, row.with_crashes))
+        parts.append(describe_fixed_crashes(row.crashes_fixed, row.with_crashes))
     if comparison.newly_unscored:
-        parts.append(f"New errors on {cases_in_words(comparison.newly_unscored)}.")
+        parts.append(f"New errors on {count_with_ids(comparison.newly_unscored)}.")
     if row.audit_failure:
         parts.append(f"Vetoed: {row.audit_failure}.")
     elif row.quoted and row.is_best:
@@ -195,7 +195,7 @@ def find_veto(
         return (
             f"it quotes {counted(len(quoted), 'validation case')} and gains nothing on the others"
         )
-    breaches = [breach_in_words(result) for result in guardrails if not result.holds]
+    breaches = [describe_breach(result) for result in guardrails if not result.holds]
     return " and ".join(breaches) or None
 
 

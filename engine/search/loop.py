@@ -13,7 +13,7 @@ from llmobs_tui.engine.core.stats import (
     units_needed,
 )
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import breach_in_words
+from llmobs_tui.engine.core.wording import describe_breach
 from llmobs_tui.engine.evaluation.evaluate import (
     all_zero_warning,
     errors_in_words,
@@ -226,7 +226,7 @@ def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation
         if not result.holds:
             journal.notice(
                 f"guardrail-{result.name}",
-                f"Already in the baseline, {breach_in_words(result)}. "
+                f"Already in the baseline, {describe_breach(result)}. "
                 "A change is kept only if it fixes that.",
             )
 

@@ -14,7 +14,7 @@ from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.results import IterationRow, Version
 from llmobs_tui.engine.core.trial import DropCause, Findings, TracedEffect, Trial
-from llmobs_tui.engine.core.wording import round_in_words, trial_in_words
+from llmobs_tui.engine.core.wording import describe_round, describe_trial
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
     evaluate,
@@ -103,7 +103,7 @@ async def continue_round(run: Context) -> None:
     else:
         row = await _decide(run)
         if len(trials) > 1:
-            summary = round_in_words(state.trials_of(state.iteration))
+            summary = describe_round(state.trials_of(state.iteration))
             row = row.replace(reasoning=f"{row.reasoning} {summary}")
         run.journal.record(IterationDecided(row=row))
 
@@ -208,7 +208,7 @@ def _nothing_stacked(run: Context, trials: Sequence[Trial]) -> IterationRow:
         return no_change_row(run, trials[-1].error or "", was_tried=False)
     if len(trials) != 1:
         return no_change_row(run, "No trial passed its probes.", was_tried=True)
-    state, why = run.state, trial_in_words(trials[0])
+    state, why = run.state, describe_trial(trials[0])
     probes = [state.evaluations[number] for number in trials[0].probes]
     if probes and all(has_same_outputs(run, each, state.best_evaluation) for each in probes):
         why += " Every output was the same."

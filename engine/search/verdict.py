@@ -7,7 +7,7 @@ from llmobs_tui.engine.core.results import VERDICT_RULES, FinalResult, Verdict
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import ALPHA, needs_more_cases, paired_test
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import verdict_in_words
+from llmobs_tui.engine.core.wording import describe_verdict
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
     evaluate,
@@ -46,7 +46,7 @@ async def conclude(run: Context) -> None:
         stop_reason=state.stop_reason,
         warnings=state.warnings,
     )
-    run.journal.record(RunConcluded(result=result.replace(reasoning=verdict_in_words(result))))
+    run.journal.record(RunConcluded(result=result.replace(reasoning=describe_verdict(result))))
 
 
 def held_out_result(

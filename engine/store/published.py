@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.notes import active_note_texts
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.values import Json, as_text, shorten
-from llmobs_tui.engine.core.wording import trial_in_words
+from llmobs_tui.engine.core.wording import describe_trial
 from llmobs_tui.engine.store.state import RunState, Spend, pass_of
 from llmobs_tui.engine.store.view import RunView
 
@@ -206,7 +206,7 @@ def _row_document(state: RunState, row: IterationRow) -> dict[str, Json]:
     if trials := state.trials_of(row.iteration):
         document["trials"] = [
             each.model_dump(mode="json", exclude={"edits_seen", "evaluations_seen"})
-            | {"reasoning": trial_in_words(each, row)}
+            | {"reasoning": describe_trial(each, row)}
             for each in trials
         ]
     if row.score_distribution is None:

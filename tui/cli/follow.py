@@ -13,24 +13,26 @@ from rich.table import Table
 
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import RunFailed
-from llmobs_tui.engine.core.wording import decision_in_words, number_in_words
+from llmobs_tui.engine.core.wording import decision_label, format_number
 from llmobs_tui.engine.jobs.job import Job
 from llmobs_tui.engine.jobs.run import drive, known_job
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.census import failures_in_words
+from llmobs_tui.engine.reports.census import largest_buckets
 from llmobs_tui.engine.reports.iterations import (
     Iteration,
     has_winner,
     held_out_metrics,
     iterations_of,
-    judge_in_words,
+    judge_agreement,
+    round_in_lines,
+    trial_counts,
+    trial_rows,
 )
-from llmobs_tui.engine.reports.trials import round_in_lines, tally_in_words, trial_rows
 from llmobs_tui.engine.reports.wording import (
     is_remark,
+    iteration_name,
     remarks_of,
     spending_of,
-    version_in_words,
     warnings_of,
 )
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
@@ -77,8 +79,8 @@ class HeadlessProgress:
                 self._say(notice.message if is_remark(notice) else f"{kind}: {notice.message}")
         self._say_trials(state)
         for row in state.rows[len(state.rows) if self._rows is None else self._rows :]:
-            score = "" if row.evaluation is None else f", {number_in_words(row.after_score)}"
-            self._say(f"Iteration {row.iteration}: {decision_in_words(row)}{score}")
+            score = "" if row.evaluation is None else f", {format_number(row.after_score)}"
+            self._say(f"Iteration {row.iteration}: {decision_label(row)}{score}")
         self._rows = len(state.rows)
 
     def _say_trials(self, state: RunState) -> None:
@@ -220,10 +222,10 @@ def print_summary(view: RunView) -> None:
             line(said)
     for number in dict.fromkeys(trial.iteration for trial in state.trials):
         trials = trial_rows(state, number)
-        line(f"Iteration {number}, {tally_in_words(trials)}")
+        line(f"Iteration {number}, {trial_counts(trials)}")
         for said in round_in_lines(trials):
             line(f"  {said}")
-    if failures := failures_in_words(view):
+    if failures := largest_buckets(view):
         line(failures)
     if spending := spending_of(state):
         line(f"Spent: {'; '.join(f'{role} {spent}' for role, spent in spending)}")
@@ -233,7 +235,7 @@ def print_summary(view: RunView) -> None:
     if final := state.final:
         line(f"Ended by: {final.stop_reason}\n")
         line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
-        if judge := judge_in_words(view):
+        if judge := judge_agreement(view):
             line(judge)
         if metrics := held_out_metrics(final):
             line(f"Held-out means: {'; '.join(map(str, metrics))}")
@@ -246,7 +248,7 @@ def print_summary(view: RunView) -> None:
 
 
 def _beyond_the_table(iteration: Iteration) -> Iterator[str]:
-    name = version_in_words(iteration.number).capitalize()
+    name = iteration_name(iteration.number).capitalize()
     if iteration.new_judge:
         yield iteration.new_judge
     if iteration.metrics:
@@ -264,7 +266,7 @@ def _table(iterations: list[Iteration]) -> Table:
     table.add_column("Decision")
     table.add_column("Aimed at", overflow="fold")
     for each in iterations:
-        row, score = each.row, "" if each.score is None else number_in_words(each.score)
+        row, score = each.row, "" if each.score is None else format_number(each.score)
         if each.coverage:
             score += f" ({each.coverage})"
         evidence = ["", "", ""]

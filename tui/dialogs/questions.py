@@ -11,9 +11,8 @@ from textual.widgets import Button, Input, Static, TextArea
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.tui.text.content import failure, keys, line
-from llmobs_tui.tui.text.panel import Text, entitle
+from llmobs_tui.tui.text.panel import Text, key, set_title
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 
 Result = TypeVar("Result")
 
@@ -28,7 +27,7 @@ class Dialog(ModalScreen[Result | None]):
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as box:
-            entitle(box, self._title, keys(*self.HINTS))
+            set_title(box, self._title, keys(*self.HINTS))
             if self._message:
                 yield Static(self._message)
             yield from self.compose_answer()

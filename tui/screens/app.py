@@ -15,11 +15,9 @@ from textual.binding import Binding
 from textual.screen import Screen
 
 from llmobs_tui.themes.palettes import DARK, STYLESHEETS, THEMES
-from llmobs_tui.tui.dialogs.help import HelpScreen
+from llmobs_tui.tui.dialogs.reading import HelpScreen
 from llmobs_tui.tui.text.content import TALL, WIDE, safe_text
-from llmobs_tui.tui.text.key_queue import KeyQueue
-from llmobs_tui.tui.text.panel import note_input
-from llmobs_tui.tui.text.shortcuts import key, shortcuts
+from llmobs_tui.tui.text.panel import KeyQueue, key, note_input, shortcuts
 
 
 class LlmobsApp(App[None]):

@@ -15,7 +15,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import as_text
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import CaseQuery, chat_in, output_words
-from llmobs_tui.engine.reports.versions import (
+from llmobs_tui.engine.reports.iterations import (
     CaseSelection,
     VersionScores,
     best_scores,
@@ -23,10 +23,9 @@ from llmobs_tui.engine.reports.versions import (
 )
 from llmobs_tui.tui.dialogs.questions import Choose
 from llmobs_tui.tui.text.content import BAD, MUTED, WARN, failure, fit, joined, line, link
-from llmobs_tui.tui.text.panel import SLICE_SECONDS, entitle, give_way, load
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import SLICE_SECONDS, key, load, set_title, yield_to_input
+from llmobs_tui.tui.widgets.case_pane import input_line, score_mark
 from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
-from llmobs_tui.tui.widgets.evidence import input_line, score_mark
 from llmobs_tui.tui.widgets.frame import Page
 
 _SAMPLE = 30  # rows that are looked at to size the columns
@@ -252,12 +251,12 @@ class CasesPage(Page):
         if not table.rows:
             table.show([], "Reading the cases…")
         if is_new:
-            entitle(table, "Cases", "looking…")
+            set_title(table, "Cases", "looking…")
         try:
             cases = await self.session.cases(version.split if version else "val")
         except InputError as error:
             table.show([], failure(error.message))
-            entitle(table, "Cases")
+            set_title(table, "Cases")
             return
         # A foreign run may have scores for cases that it does not carry.
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
@@ -281,7 +280,7 @@ class CasesPage(Page):
         sealed = 0 if self.session.state.final else self.session.state.created.test_count
         name = line(self._selection.title) if self._selection else "Cases"
         title = joined([name, line(version.label) if version else None, bucket, count])
-        entitle(table, title, f"{sealed:,} held-out cases are sealed" if sealed else "")
+        set_title(table, title, f"{sealed:,} held-out cases are sealed" if sealed else "")
         self.refresh_bindings()
         self._evidence.sync()
 
@@ -294,6 +293,6 @@ async def _matching(cases: list[str], tests: list[Callable[[str], bool]]) -> lis
         if all(test(case) for test in tests):
             found.append(case)
         if time.monotonic() > deadline:
-            await give_way()
+            await yield_to_input()
             deadline = time.monotonic() + SLICE_SECONDS
     return found

@@ -10,14 +10,14 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.audit.check import check_run
-from llmobs_tui.engine.reports.census import edits_in_words
-from llmobs_tui.engine.reports.iterations import judge_in_words
+from llmobs_tui.engine.reports.census import describe_edits
+from llmobs_tui.engine.reports.iterations import judge_agreement
 from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.wording import (
     FROM_PROPOSER,
-    budget_in_words,
+    budget_used,
     footnotes_of,
-    moment_in_words,
+    format_time,
     provenance_of,
     remarks_of,
     sanity_checks_of,
@@ -39,8 +39,7 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.panel import Document, entitle, load
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import TextPanel, key, load, set_title
 from llmobs_tui.tui.widgets.frame import Page, remark
 
 _MARKS = {"error": ("✗ error    ", BAD), "warning": ("▲ warning  ", WARN)}
@@ -53,7 +52,7 @@ class DetailsPage(Page):
 
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
-        self._record, self._setup = Document("Record"), Document("Setup")
+        self._record, self._setup = TextPanel("Record"), TextPanel("Setup")
 
     def compose(self) -> ComposeResult:
         yield self._record
@@ -64,7 +63,7 @@ class DetailsPage(Page):
 
     def sync(self) -> None:
         session, state = self.session, self.session.state
-        spending = [*spending_of(state), ("budget", budget_in_words(state))]
+        spending = [*spending_of(state), ("budget", budget_used(state))]
         is_scored = state.has_scorecard and state.is_done
         warnings = Scorecard(session.view).warnings if is_scored else warnings_of(state)
         record = [
@@ -93,16 +92,16 @@ def _judge(session: RunSession) -> list[Content | str]:
     for result, failed in sanity_checks_of(session.state):
         mark = Content.styled("✗ ", BAD) if failed else Content.styled("✓ ", GOOD)
         lines += [hang(mark, result), *(hang("  ", line(each, MUTED)) for each in failed)]
-    return [*lines, plain(judge_in_words(session.view))]
+    return [*lines, plain(judge_agreement(session.view))]
 
 
 def _edits(session: RunSession) -> list[Content]:
-    edits, words = session.entries.edits, edits_in_words(session.view)
+    edits, words = session.entries.edits, describe_edits(session.view)
     standing = {edit.number for edit in in_force(edits)}
     lines = []
     for edit in edits:
         undone = "" if edit.action == "undo" or edit.number in standing else " (undone)"
-        text = line(words[edit.number] + undone) + " " + line(moment_in_words(edit.time), MUTED)
+        text = line(words[edit.number] + undone) + " " + line(format_time(edit.time), MUTED)
         lines.append(hang(Content.styled(f"{edit.number} ", MUTED), text))
     return lines
 
@@ -129,7 +128,7 @@ class ChecksPage(Page):
 
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
-        self._document = Document("Checks")
+        self._document = TextPanel("Checks")
         self._checked_at = 0
         self._summary = Content()
 
@@ -145,7 +144,7 @@ class ChecksPage(Page):
     def sync(self) -> None:
         is_stale = self._checked_at != self.session.events_read
         title = joined(["Checks", self._summary])
-        entitle(
+        set_title(
             self._document, title, "the run has gone on since: r checks again" if is_stale else ""
         )
 

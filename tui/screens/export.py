@@ -13,15 +13,14 @@ from llmobs_tui.engine.jobs.export import ExportResult, RequestLog, export_summa
 from llmobs_tui.tui.text.bars import KeyBar
 from llmobs_tui.tui.text.content import MUTED, line
 from llmobs_tui.tui.text.document import render
-from llmobs_tui.tui.text.panel import Document
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import TextPanel, key
 from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
 
 
 class ExportScreen(Screen[None]):
     """Runs `work` on a thread. Afterwards, `wait` gives the result, retries included."""
 
-    DEFAULT_CSS = "ExportScreen Document.panel { height: auto; max-height: 40%; }"
+    DEFAULT_CSS = "ExportScreen TextPanel.panel { height: auto; max-height: 40%; }"
     BINDINGS = [key("q,escape", "app.quit", "quit", "Quit. What is unsent stays in the outbox.")]
 
     @dataclass
@@ -39,7 +38,7 @@ class ExportScreen(Screen[None]):
         self._result = ExportResult()
         self._crash: Exception | None = None
         self._busy = threading.Lock()
-        self._summary = Document("Result")
+        self._summary = TextPanel("Result")
         self._panel = ExportsPanel(RequestLog(outboxes, only_new=True), self._try_again)
 
     def compose(self) -> ComposeResult:

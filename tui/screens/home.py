@@ -11,7 +11,7 @@ from textual.widgets import Input
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.wording import evidence_in_words, number_in_words
+from llmobs_tui.engine.core.wording import format_difference, format_number
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
 from llmobs_tui.engine.reports.index import (
@@ -46,9 +46,8 @@ from llmobs_tui.tui.text.content import (
     stacked,
     wrapped,
 )
-from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
+from llmobs_tui.tui.text.panel import TextPanel, act, key, load, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 
 _POLL_SECONDS = 1
 _CASES_LISTED, _LABEL_WIDTH = 20, 13
@@ -88,11 +87,11 @@ class RunList(RowList[RunSummary]):
 
 
 def _result_of_search(run: RunSummary) -> Content:
-    scores = Content("" if run.baseline is None else number_in_words(run.baseline))
+    scores = Content("" if run.baseline is None else format_number(run.baseline))
     if run.has_two_judges:
-        scores = Content.assemble(("    ↻   ", WARN), number_in_words(run.best))
+        scores = Content.assemble(("    ↻   ", WARN), format_number(run.best))
     elif run.best != run.baseline:
-        scores += Content.assemble((" → ", MUTED), number_in_words(run.best))
+        scores += Content.assemble((" → ", MUTED), format_number(run.best))
     if run.verdict not in VERDICT_MARKS:
         return scores
     mark, style = VERDICT_MARKS[run.verdict]
@@ -135,7 +134,7 @@ class HomeScreen(Screen[None]):
         self._all: list[RunSummary] = []
         self._read: dict[Path, tuple[RunSummary, RunSummary]] = {}  # as listed, and with its result
         self._is_reading = False
-        self._runs, self._about = RunList(), Document("About", id="about")
+        self._runs, self._about = RunList(), TextPanel("About", id="about")
         self._filter = Input(placeholder="id, kind, status, verdict, project or goal", compact=True)
 
     def compose(self) -> ComposeResult:
@@ -176,7 +175,7 @@ class HomeScreen(Screen[None]):
     def on_row_list_highlighted(self) -> None:
         self._about.display = (run := self._runs.current) is not None
         if run:
-            entitle(self._about, line(run.name or run.id))
+            set_title(self._about, line(run.name or run.id))
             about: list[Fact] = [
                 ("Goal", plain(run.goal)),
                 ("Iterations", f"{run.iterations}") if run.searches else ("Kind", run.noun),
@@ -258,7 +257,7 @@ class HomeScreen(Screen[None]):
         self._runs.show(runs, "No run matches. Escape clears." if self._all else nothing)
         count = f"{len(runs):,}" if runs == self._all else f"{len(runs):,} of {len(self._all):,}"
         marked = "c on another run compares the two" if self._runs.marked else ""
-        entitle(self._runs, f"Runs · {count}", marked)
+        set_title(self._runs, f"Runs · {count}", marked)
         self.on_row_list_highlighted()
         self.refresh_bindings()
 
@@ -283,7 +282,7 @@ class ComparisonScreen(ModalScreen[None]):
         super().__init__()
         self._runs = first, second
         self._comparison: RunComparison | None = None
-        self._document = Document("Two runs")
+        self._document = TextPanel("Two runs")
 
     def compose(self) -> ComposeResult:
         self._document.show(Content.styled("Reading both runs…", MUTED))
@@ -308,8 +307,8 @@ class ComparisonScreen(ModalScreen[None]):
         same = [(name, plain(text)) for name, text, other in comparison.facts if text == other]
         evidence: Content | str = comparison.why_unpaired
         if paired := comparison.paired:
-            scores = f"{number_in_words(paired.baseline)} → {number_in_words(paired.best)}"
-            evidence = facts([("Score", scores), ("Change", evidence_in_words(paired))])
+            scores = f"{format_number(paired.baseline)} → {format_number(paired.best)}"
+            evidence = facts([("Score", scores), ("Change", format_difference(paired))])
         first, second = self._runs
         parts = [
             section("Case by case", evidence, aside=line(f"{first.id} → {second.id}")),

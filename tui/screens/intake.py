@@ -29,9 +29,8 @@ from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.screens.review import ReviewScreen
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, safe_text, stacked
-from llmobs_tui.tui.text.panel import Text, act, entitle, load
+from llmobs_tui.tui.text.panel import Text, act, key, load, set_title
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4
 _COLUMN_FIELDS = [name for name, field in FIELDS.items() if field.choices == ()]
@@ -79,7 +78,7 @@ class StartScreen(Screen[RunSession | None]):
         yield KeyBar()
 
     def on_mount(self) -> None:
-        entitle(self._options, "Where do you want to start?", "`llmobs-tui demo` needs no key")
+        set_title(self._options, "Where do you want to start?", "`llmobs-tui demo` needs no key")
         self._looking = asyncio.ensure_future(asyncio.to_thread(scan_folder, self._folder))
         self._options.show(_start_options(None))
         load(self, self._show_findings)
@@ -180,7 +179,7 @@ class IntakeScreen(Screen[RunSession | None]):
         yield TitleBar(line(self._form.path.parent.name))
         with VerticalScroll(id="form", classes="panel", can_focus=False) as panel:
             saved = f"from {self._form.path.name}" if self._form.is_saved else ""
-            entitle(panel, "New run" if self._form.searches else "Score the app", saved)
+            set_title(panel, "New run" if self._form.searches else "Score the app", saved)
             for heading, fields in self._form.sections.items():
                 yield Label(heading, classes="heading")
                 for field in fields:
@@ -415,7 +414,7 @@ class FilePicker(ModalScreen[str | None]):
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog -large") as box:
-            entitle(box, self._title, keys(("enter", "choose"), ("esc", "cancel")))
+            set_title(box, self._title, keys(("enter", "choose"), ("esc", "cancel")))
             yield _Files(self._folder, self._suffixes)
 
     def on_directory_tree_file_selected(self, event: DirectoryTree.FileSelected) -> None:

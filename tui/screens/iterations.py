@@ -10,30 +10,33 @@ from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.wording import (
-    cases_in_words,
-    crashes_in_words,
-    evidence_in_words,
-    number_in_words,
+    count_with_ids,
+    describe_fixed_crashes,
+    format_difference,
+    format_number,
 )
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.iterations import (
+    HELD_OUT_BASELINE,
+    HELD_OUT_BEST,
+    SAMPLES,
+    CaseSelection,
     Iteration,
+    TrialRow,
     held_out_metrics,
     iterations_of,
     moved_cases,
-    validation_in_words,
-)
-from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
-from llmobs_tui.engine.reports.trials import TrialRow, tally_in_words, trial_rows
-from llmobs_tui.engine.reports.versions import (
-    HELD_OUT_BASELINE,
-    HELD_OUT_BEST,
-    CaseSelection,
+    probed_cases,
+    trial_counts,
+    trial_rows,
+    trial_scores,
+    validation_change,
     versions,
 )
+from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
-from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -42,6 +45,7 @@ from llmobs_tui.tui.text.content import (
     WARN,
     decision_mark,
     facts,
+    fit,
     hang,
     joined,
     line,
@@ -51,9 +55,8 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.panel import Document, act, entitle
+from llmobs_tui.tui.text.panel import TextPanel, act, key, set_title
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.frame import Page, how_to_take, judge_text, remark, verdict_text
 from llmobs_tui.tui.widgets.iterations import (
     IterationList,
@@ -77,7 +80,7 @@ class IterationsPage(Page):
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
         self._chart, self._steps = ScoreChart(), IterationList(session)
-        self._moved, self._detail = MovedCases(session), Document()
+        self._moved, self._detail = MovedCases(session), TextPanel()
         self._shown: object = None
 
     def compose(self) -> ComposeResult:
@@ -93,10 +96,10 @@ class IterationsPage(Page):
         step = self._steps.current
         self._show_moved(step.key if step else None)
         if step is None:
-            entitle(self._detail, "Iteration")
+            set_title(self._detail, "Iteration")
             self._detail.show(Content.styled("No change was tried.", MUTED))
             return
-        entitle(self._detail, "Verdict" if step.key == HELD_OUT_BEST else f"Iteration {step.key}")
+        set_title(self._detail, "Verdict" if step.key == HELD_OUT_BEST else f"Iteration {step.key}")
         self._detail.show(_step_text(self.session, step.key))
 
     def _show_moved(self, step_key: int | None) -> None:
@@ -201,7 +204,7 @@ def _trials(rows: list[TrialRow]) -> Content:
         name = link(f"{number}", f"screen.show_trial({number})")
         said = joined([row.outcome, line(row.trial.target or "", "$secondary")])
         lines.append(hang(Content.assemble((f"{mark} ", style), name, " "), said))
-    return section("Trials", *lines, aside=tally_in_words(rows).partition(": ")[2])
+    return section("Trials", *lines, aside=trial_counts(rows).partition(": ")[2])
 
 
 def _cases(text: str, key: int, case_filter: str) -> Content:
@@ -230,7 +233,7 @@ def _decided(objective: Objective, iteration: Iteration) -> list[Content | None]
             ("Aimed at", line(row.target or "", "$secondary")),
             ("Summary", plain(row.change, limit=1500)),
             ("By", line(row.author or "")),
-            ("Cases quoted", line(cases_in_words(row.quoted)) if row.quoted else None),
+            ("Cases quoted", line(count_with_ids(row.quoted)) if row.quoted else None),
         ]
     )
     return [
@@ -251,16 +254,16 @@ def _evidence(objective: Objective, row: IterationRow) -> Content | None:
         before = (
             ""
             if row.before_score is None or row.crashes_fixed
-            else f"{number_in_words(row.before_score)} → "
+            else f"{format_number(row.before_score)} → "
         )
-        score = _cases(number_in_words(row.after_score), row.iteration, "all")
+        score = _cases(format_number(row.after_score), row.iteration, "all")
         unpaired = "no case has a score in both versions" if row.crashes_fixed else "not recorded"
         return facts(
             [("Score", before + score + passes), ("Paired", unpaired if row.iteration else "")]
         )
     moved = len(row.fixed), len(row.broken)
     body = _paired(
-        objective, row.paired, row.iteration, moved, number_in_words(row.paired.baseline), passes
+        objective, row.paired, row.iteration, moved, format_number(row.paired.baseline), passes
     )
     return section("Paired evidence", body, aside="provisional")
 
@@ -281,12 +284,12 @@ def _paired(
     )
     return facts(
         [
-            ("Change", evidence_in_words(paired)),
+            ("Change", format_difference(paired)),
             ("", _interval(objective, paired)),
             (
                 "Score",
                 Content.assemble(
-                    before, " → ", _cases(number_in_words(paired.best), key, "all"), passes
+                    before, " → ", _cases(format_number(paired.best), key, "all"), passes
                 ),
             ),
             ("Cases", cases),
@@ -336,7 +339,7 @@ def _metrics(metrics: list[MetricChange], key: int) -> Content:
         text = link(each.values, f"screen.show_metric({key}, {index})")
         if each.bound:
             mark, style = ("✓", GOOD) if each.bound.holds else ("✗", BAD)
-            text += Content.styled(f"  {mark} {each.bound_in_words}", style)
+            text += Content.styled(f"  {mark} {each.bound_status}", style)
         rows.append((each.name, text))
     return section("Metrics", facts(rows), aside="means")
 
@@ -354,12 +357,12 @@ def _verdict(session: RunSession) -> list[Content | None]:
     held_out, no_crash = None, final.held_out_crashes_fixed
     if paired := final.held_out:
         moved = len(final.held_out_fixed), len(final.held_out_broken)
-        baseline = _cases(number_in_words(paired.baseline), HELD_OUT_BASELINE, "all")
+        baseline = _cases(format_number(paired.baseline), HELD_OUT_BASELINE, "all")
         held_out = _paired(state.objective, paired, HELD_OUT_BEST, moved, baseline, "")
     best = final.best_sha and line(f"iteration {final.best_iteration}, {final.best_sha[:10]}")
     branch = final.best_sha and line(state.created.branch or "")
     about = [
-        ("Validation", validation_in_words(state)),
+        ("Validation", validation_change(state)),
         ("Best", best),
         ("Branch", branch),
         ("Ended", plain(final.stop_reason)),
@@ -369,8 +372,157 @@ def _verdict(session: RunSession) -> list[Content | None]:
         stacked(map(remark, remarks_of(state))),
         how_to_take(session),
         section("Paired evidence", held_out, aside="held-out cases"),
-        _crashes(crashes_in_words(no_crash, final.held_out_with_crashes) if no_crash else ""),
+        _crashes(describe_fixed_crashes(no_crash, final.held_out_with_crashes) if no_crash else ""),
         _metrics(held_out_metrics(final), HELD_OUT_BEST),
         section("The run", facts(about)),
         section("Reasoning", plain(final.reasoning, limit=3000)),
     ]
+
+
+_ROOM_FOR_TARGET = 56
+
+
+class TrialList(RowList[TrialRow]):
+    HELP = """A trial is one proposed change. It is probed on a sample: a few failing cases and, if
+    it fixes any, some that could get worse. ↑ counts the cases fixed and ↓ those broken, of that
+    sample. Accepted trials are stacked, and the stack is scored on all validation cases as the
+    iteration's change. Only that scoring can keep it."""
+    heading_height = 1
+
+    def identity(self, row: TrialRow) -> int:
+        return row.trial.number
+
+    def state_of(self, row: TrialRow) -> str:
+        return row.word
+
+    def copy_text(self, row: TrialRow) -> str:
+        return str(row)
+
+    def heading(self, width: int) -> Content:
+        target = "  aimed at" if width >= _ROOM_FOR_TARGET else ""
+        return Content(f"  # it.{'':<12}of a sample    {target}")
+
+    def draw(self, row: TrialRow, width: int) -> Content:
+        trial, found = row.trial, row.trial.findings
+        mark, style = trial_mark(row)
+        counts = Content()
+        if found.probed:
+            counts = Content.assemble(
+                (f"↑{len(found.fixed):<3}", GOOD if found.fixed else MUTED),
+                (f"↓{len(found.broken):<3}", BAD if found.broken else MUTED),
+                (f"of {found.probed:,}", MUTED),
+            )
+        return Content.assemble(
+            f"{trial.number:>3} ",
+            (f"{trial.iteration:>3} ", MUTED),
+            (f"{mark} ", style),
+            fit(row.word, 9),
+            fit(counts, 17),
+            line(trial.target or "", "$secondary") if width >= _ROOM_FOR_TARGET else "",
+        )
+
+
+class TrialsPage(Page):
+    BINDINGS = [
+        key("c", "cases", "sample", "List the cases that this trial was probed on."),
+        key("o", "open_diff", "whole diff", "Open this trial's diff, uncut."),
+    ]
+
+    def __init__(self, session: RunSession) -> None:
+        super().__init__(session)
+        self._trials, self._moved, self._detail = TrialList(), MovedCases(session), TextPanel()
+        self._shown: TrialRow | None = None
+
+    def compose(self) -> ComposeResult:
+        yield Vertical(self._trials, self._moved, id="left")
+        yield self._detail
+
+    def take_focus(self) -> None:
+        self._trials.focus()
+
+    def go_to(self, number: int) -> None:
+        self._trials.move_to(number - 1)
+
+    def sync(self) -> None:
+        state, trials = self.session.state, self._trials
+        rows = trial_rows(state)
+        follows = len(rows) > len(trials.rows) and trials.cursor >= len(trials.rows) - 1
+        trials.show(rows, "No trial yet. They begin once the baseline's failures are grouped.")
+        if follows and self.session.is_going_on:
+            trials.move_to(len(rows) - 1)
+        set_title(trials, trial_counts(rows) or "Trials", "counts are of samples" if rows else "")
+        if (row := trials.current) is None:
+            set_title(self._detail, "Trial")
+            set_title(self._moved, "Cases moved")
+            return
+        trial, found = row.trial, row.trial.findings
+        if row != self._shown:
+            self._shown = row
+            scores = trial_scores(state, trial) if found.probed else None
+            self._moved.show_moved(scores, found.fixed, found.broken, " in the sample")
+            self.refresh_bindings()
+        set_title(self._detail, f"Trial {trial.number} · iteration {trial.iteration}")
+        self._detail.show(_trial_text(row, self.session))
+
+    def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
+        if event.source is self._trials:
+            self._detail.scroll_home(animate=False, immediate=True)
+            self.sync()
+
+    def on_row_list_chosen(self) -> None:
+        self._detail.focus()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        row = self._trials.current
+        if action == "cases":
+            return row is not None and bool(row.trial.probes)
+        return action != "open_diff" or (row is not None and bool(row.diff))
+
+    def action_cases(self) -> None:
+        self.list_part("sample")
+
+    def list_part(self, part: str) -> None:
+        if (row := self._trials.current) is None:
+            return
+        state, trial = self.session.state, row.trial
+        if part == "target":
+            title = f"The target of trial {trial.number}"
+            best = state.best_before(trial.iteration).iteration
+            self.list_cases(CaseSelection(title, trial.target_cases, best))
+        elif part == "traced" and trial.traced:
+            title = f"Broken, then fixed, by trial {trial.number}"
+            cases = [*trial.traced.broken, *trial.traced.fixed]
+            self.list_cases(CaseSelection(title, cases, trial.iteration))
+        else:
+            cases = probed_cases(state, trial)
+            self.list_cases(CaseSelection("Probed", cases, trial_scores(state, trial)))
+
+    def action_open_diff(self) -> None:
+        if row := self._trials.current:
+            self.app.push_screen(Pager(f"Diff of trial {row.trial.number}", row.diff))
+
+
+def _trial_text(row: TrialRow, session: RunSession) -> Content:
+    trial, (mark, style) = row.trial, trial_mark(row)
+    outcome = row.outcome
+    if trial.outcome == "open" and session.is_going_on:
+        outcome = "Being proposed" if trial.version is None else "Being probed"
+    evidence = [
+        row.sample and link(f"It {row.sample}.", "screen.show_trial_part('sample')"),
+        row.traced and link(row.traced, "screen.show_trial_part('traced')"),
+        row.sample and Content.styled(SAMPLES, MUTED),
+    ]
+    target = line(trial.target or "", "$secondary")
+    change = [
+        ("Aimed at", target and link(target, "screen.show_trial_part('target')")),
+        ("Summary", plain(trial.summary, limit=1500)),
+        ("By", line(trial.author or "")),
+        ("Cases quoted", line(count_with_ids(trial.quoted)) if trial.quoted else None),
+    ]
+    parts = [
+        stacked([line(f"{mark} {outcome}", f"bold {style}"), *map(warning, row.caveats)]),
+        section("Evidence", *evidence, aside="a sample"),
+        section("The change", facts(change)),
+        section("Diff", row.diff and coloured_diff(row.diff), aside=line((trial.sha or "")[:10])),
+    ]
+    return stacked(parts, gap=1)

@@ -15,8 +15,8 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.review.labels import Labeller
-from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.text.bars import KeyBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -32,9 +32,8 @@ from llmobs_tui.tui.text.content import (
     plain,
     stacked,
 )
-from llmobs_tui.tui.text.panel import Document, Text, act, entitle, give_way, toast
+from llmobs_tui.tui.text.panel import Text, TextPanel, act, key, set_title, toast, yield_to_input
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.frame import StatusBar
 from llmobs_tui.tui.widgets.labelling import Labelling, label_line, label_mark
@@ -84,7 +83,7 @@ class JudgeScreen(Screen[None]):
         self._labeller = Labeller(labels_of(task_of(session.state)), author, corrects_unsigned=True)
         self._status, self._summary = StatusBar(), Text(id="summary")
         self._list, self._view = JudgedList(), ConversationView()
-        self._label_panel, self._judge_panel = Document("The label"), Document("The judge")
+        self._label_panel, self._judge_panel = TextPanel("The label"), TextPanel("The judge")
         reasons = Horizontal(self._label_panel, self._judge_panel, id="reasons")
         body = Horizontal(self._list, Vertical(reasons, self._view, id="case"), id="body")
         self._labelling = Labelling(body, self._view, self._labeller)
@@ -219,7 +218,7 @@ class JudgeScreen(Screen[None]):
             if self._drives:
                 self.session.launch()
             await self.session.cases()
-            following = asyncio.ensure_future(self.session.follow(give_way))
+            following = asyncio.ensure_future(self.session.follow(yield_to_input))
             try:
                 while not (self.session.is_loaded or following.done()):
                     await asyncio.sleep(0.02)
@@ -291,7 +290,7 @@ class JudgeScreen(Screen[None]):
             return
         self._status.sync(self.session)
         self._summary.show(stacked([*_numbers(check), *self._news(check)]))
-        entitle(self._list, self._group, keys(("v", "view")))
+        set_title(self._list, self._group, keys(("v", "view")))
         labelled = judged = Content()
         if case := self._case:
             authors = check.file.authors(case).values()

@@ -12,8 +12,7 @@ from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import MUTED, line
-from llmobs_tui.tui.text.panel import Text
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import Text, key
 
 # Does its importing and reading on a thread, and gives back what makes the screen.
 Loader: TypeAlias = Callable[[], Callable[[], Screen[None]]]

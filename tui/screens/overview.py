@@ -4,17 +4,101 @@ from functools import partial
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
+from textual.content import Content
 
+from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.jobs.export import retry_run
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.reports.wording import NoteStatus, format_time, notes_of
+from llmobs_tui.tui.dialogs.questions import Confirm, NoteEditor
+from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line, printable
+from llmobs_tui.tui.text.panel import act, key, set_title
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.widgets.buckets import BucketList
 from llmobs_tui.tui.widgets.cases import EvidencePanel
-from llmobs_tui.tui.widgets.descriptions import DescriptionList
+from llmobs_tui.tui.widgets.census import BucketList, DescriptionList
 from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
 from llmobs_tui.tui.widgets.frame import Banner, Page
 from llmobs_tui.tui.widgets.iterations import IterationList, ScoreChart
-from llmobs_tui.tui.widgets.notes import NoteList
+
+
+class NoteList(RowList[NoteStatus]):
+    HELP = """Facts about the domain, given to the describer, the proposer and the judge. The list
+    only grows: amending or retracting a note adds an entry. After a new note, a judge scores the
+    best version's stored outputs again, so that old and new scores are never compared."""
+    BINDINGS = [
+        key("a", "change('amend')", "amend", "Replace this note with a new entry."),
+        key("x", "change('retract')", "retract", "Stop giving this note to the models."),
+    ]
+
+    def __init__(self, session: RunSession) -> None:
+        super().__init__()
+        self.session = session
+
+    def sync(self) -> None:
+        rows = notes_of(self.session.view)
+        follows = len(rows) > len(self.rows) > 0
+        self.show(rows, "No notes yet. Press n to tell the models a fact about your domain.")
+        if follows:
+            self.move_to(len(rows) - 1)
+        standing = sum(row.stands for row in rows)
+        set_title(self, f"Domain notes · {standing}" if rows else "Domain notes")
+
+    def identity(self, row: NoteStatus) -> int:
+        return row.note.number
+
+    def copy_text(self, row: NoteStatus) -> str:
+        return row.note.text
+
+    def draw(self, row: NoteStatus, width: int) -> Content:
+        note, words = row.note, row.status if width >= 64 else row.brief_status
+        if row.fate or row.is_given:
+            status = Content.styled(f" {words}", MUTED)
+        elif row.is_used:
+            status = Content.styled(f" ✓ {words}", GOOD)
+        else:
+            status = Content.styled(f" ◌ {words}", WARN)
+        text = line(note.text, "" if row.stands else f"strike {MUTED}")
+        if note.action == "retract":
+            text = line(f"Retracts note {note.replaces}", f"italic {MUTED}")
+        number = Content.styled(
+            f"{'·' if row.is_given else note.number:>{len(str(len(self.rows)))}} ", MUTED
+        )
+        return fit(number + text, width - status.cell_length) + status
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "change" or bool((row := self.current) and row.stands and not row.is_given)
+
+    def action_choose(self) -> None:
+        if row := self.current:
+            note = row.note
+            about = [
+                "Note" if row.is_given else f"Note {note.number}",
+                format_time(note.time),
+                note.case and f"on {note.case}",
+                row.status,
+            ]
+            self.app.push_screen(Pager(line(" · ".join(filter(None, about))), note.text))
+
+    def action_change(self, how: str) -> None:
+        if row := self.current:
+            act(self, self._amend(row.note) if how == "amend" else self._retract(row.note))
+
+    async def _amend(self, old: Note) -> None:
+
+        def save(text: str) -> None:
+            self.session.add(Note(text=text, action="amend", replaces=old.number, case=old.case))
+
+        about = Content.styled("This adds an entry. The old text stays on record.", MUTED)
+        await self.app.push_screen(
+            NoteEditor(f"Amend note {old.number}", about, printable(old.text), save)
+        )
+
+    async def _retract(self, old: Note) -> None:
+        if await self.app.push_screen_wait(
+            Confirm(f"Retract note {old.number}?", line(old.text), "Retract")
+        ):
+            self.session.add(Note(action="retract", replaces=old.number))
 
 
 class OverviewPage(Page):

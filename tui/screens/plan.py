@@ -27,8 +27,7 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.panel import Document, act, load, toast
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import TextPanel, act, key, load, toast
 
 
 class PlanScreen(Screen[RunSession | None]):
@@ -50,7 +49,7 @@ class PlanScreen(Screen[RunSession | None]):
         self._plan: Plan | None = None
         self._is_busy = False
         self._case_was_scored: bool | None = None  # None until one is tried
-        self._summary, self._settings = Document("Plan"), Document("Resolved config")
+        self._summary, self._settings = TextPanel("Plan"), TextPanel("Resolved config")
 
     def compose(self) -> ComposeResult:
         yield TitleBar(line(self._path.parent.name))

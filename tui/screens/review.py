@@ -15,8 +15,8 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.review.review import Filter, Queue, Review
-from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.screens.review_panels import BucketPanel, ConversationList, ask_filter
 from llmobs_tui.tui.text.bars import Bar, KeyBar
 from llmobs_tui.tui.text.content import (
@@ -32,9 +32,8 @@ from llmobs_tui.tui.text.content import (
     link,
     plain,
 )
-from llmobs_tui.tui.text.panel import act, entitle, giving_way_in_thread, toast
+from llmobs_tui.tui.text.panel import act, key, set_title, thread_yielder, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.labelling import Labelling
 
@@ -91,7 +90,7 @@ class ReviewScreen(Screen[None]):
         yield KeyBar()
 
     def on_mount(self) -> None:
-        self.review.read_in_background(giving_way_in_thread())
+        self.review.read_in_background(thread_yielder())
         self._poll()
         self.set_interval(_POLL_SECONDS, self._poll)
 
@@ -349,7 +348,7 @@ class ReviewScreen(Screen[None]):
         self._notice.display = bool(notice)
         self._notice.show(notice)
         hints = keys(("F", "filter"), ("S", "search"), ("w", "cases"))
-        entitle(self._list, counted(len(self._list.rows), "conversation"), hints)
+        set_title(self._list, counted(len(self._list.rows), "conversation"), hints)
         self._labelling.sync(*self._notes())
 
     def _notices(self) -> list[Content]:

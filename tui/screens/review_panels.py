@@ -20,8 +20,8 @@ from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.review import Grouped, Grouping
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Spool, Status
-from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Choose, Confirm
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -37,9 +37,8 @@ from llmobs_tui.tui.text.content import (
     stacked,
     wrapped,
 )
-from llmobs_tui.tui.text.panel import Text, act, entitle, load, toast
+from llmobs_tui.tui.text.panel import Text, act, key, load, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 from llmobs_tui.tui.widgets.labelling import label_mark
 
 _STATUSES: dict[Status, str] = {
@@ -190,7 +189,7 @@ class BucketPanel(Vertical):
             self.rows.show(self.grouped.buckets, "No failure is in a bucket.")
             self._draw_about()
             hints = keys(("v", "buckets"), ("B", "group"), ("C", "census"))
-            entitle(self, self._count(), hints)
+            set_title(self, self._count(), hints)
 
     def notice(self, *, is_in_sight: bool) -> Content:
         """For the line above the conversation."""

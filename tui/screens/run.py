@@ -23,15 +23,14 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import open_session, report_format, save_report
 from llmobs_tui.engine.reports.iterations import has_winner
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
-from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm, Dialog
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.screens.cases import CasesPage
 from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
-from llmobs_tui.tui.screens.iterations import IterationsPage
+from llmobs_tui.tui.screens.iterations import IterationsPage, TrialsPage
 from llmobs_tui.tui.screens.judge import JudgeScreen
 from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.screens.scorecard import ScorecardPage
-from llmobs_tui.tui.screens.trials import TrialsPage
 from llmobs_tui.tui.text.bars import KeyBar, TabBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -45,10 +44,9 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.diff import diff_text
-from llmobs_tui.tui.text.panel import Document, Text, act, entitle, give_way, toast
-from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.case_actions import write_note
+from llmobs_tui.tui.text.markup import diff_text
+from llmobs_tui.tui.text.panel import Text, TextPanel, act, key, set_title, toast, yield_to_input
+from llmobs_tui.tui.widgets.cases import write_note
 from llmobs_tui.tui.widgets.frame import Page, StatusBar, spending
 
 _PAGES: dict[str, type[Page]] = {
@@ -135,7 +133,7 @@ class RunScreen(Screen[None]):
         try:
             if self._launch is not None:
                 self.session.launch(**self._launch)
-            await self.session.follow(give_way)
+            await self.session.follow(yield_to_input)
         except InputError as error:
             self._is_damaged = True
             await self.query(Page).remove()
@@ -352,7 +350,7 @@ class _ConfirmDiff(ModalScreen[bool | None]):
     def compose(self) -> ComposeResult:
         document = _Diff(classes="dialog -large")
         hints = keys(("y", "apply"), ("o", "whole diff"), ("n", "cancel"))
-        entitle(document, "Apply this change?", hints)
+        set_title(document, "Apply this change?", hints)
         document.show(stacked([self._about, diff_text(self._diff)], gap=1))
         yield document
 
@@ -360,7 +358,7 @@ class _ConfirmDiff(ModalScreen[bool | None]):
         self.app.push_screen(Pager("The winning change", self._diff))
 
 
-class _Diff(Document):
+class _Diff(TextPanel):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         # Here y says yes.
         return action != "copy" and super().check_action(action, parameters)

@@ -22,9 +22,9 @@ from llmobs_tui.engine.reports.figures import (
     is_beaten,
     worst_figure,
 )
+from llmobs_tui.engine.reports.iterations import CaseSelection, versions
 from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.scorecard_text import moved_cases
-from llmobs_tui.engine.reports.versions import CaseSelection, versions
 from llmobs_tui.tui.text.content import (
     BAD,
     KEY,
@@ -37,11 +37,10 @@ from llmobs_tui.tui.text.content import (
     plain,
     wrapped,
 )
-from llmobs_tui.tui.text.panel import Document, act, entitle, load, toast
+from llmobs_tui.tui.text.panel import TextPanel, act, key, load, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.widgets.case_pane import input_line, mean_mark
 from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
-from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
 from llmobs_tui.tui.widgets.frame import Banner, Page
 
 _WIDEST_LABEL, _NARROWEST_CELL = 26, 18
@@ -49,7 +48,7 @@ _WIDEST_LABEL, _NARROWEST_CELL = 26, 18
 _SHARE_OF_TIME = 0.1
 
 
-class Figures(Document):
+class Figures(TextPanel):
     HELP = """Each version is a column, and Enter on any figure or breach lists the cases behind it.
     A difference from the first version is paired case by case, and its p-value allows for how many
     versions are compared. A version marked ▽ is beaten: another is no worse in quality, cost and
@@ -146,7 +145,7 @@ class Figures(Document):
         if self._moved:
             self._lines += [Content(), *map(plain, self._moved)]
         part = f"versions {first + 1} to {first + count} of {len(self._names)}: ← →"
-        entitle(self, "Scorecard", part if count < len(self._names) else "")
+        set_title(self, "Scorecard", part if count < len(self._names) else "")
         self.show(Content("\n").join(self._lines))
 
     def _width_of(self, column: int) -> int:
@@ -202,7 +201,7 @@ class WorstCases(CaseList):
     def show_card(self, card: Scorecard, cases: Mapping[str, Case]) -> None:
         if not card.columns:
             self.show([], "No case has been scored yet.")
-            entitle(self, "Worst cases")
+            set_title(self, "Worst cases")
             return
         worst, self._cases = worst_figure(card), cases
         column = worst.column
@@ -211,7 +210,7 @@ class WorstCases(CaseList):
         self.redraw()
         count = f"{worst.text} of {len(column.standings):,}{'' if column.is_whole else ' so far'}"
         whose = line(column.name) if len(card.columns) > 1 else None
-        entitle(self, joined([worst.title, whose, count]))
+        set_title(self, joined([worst.title, whose, count]))
 
     def draw(self, row: str, width: int) -> Content:
         assert self.version is not None

@@ -6,7 +6,7 @@ from textual.content import Content
 from textual.widget import Widget
 
 from llmobs_tui.tui.text.content import KEY, MUTED, fit, joined, keys, link
-from llmobs_tui.tui.text.shortcuts import shortcuts
+from llmobs_tui.tui.text.panel import shortcuts
 
 
 class Bar(Widget):

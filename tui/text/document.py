@@ -8,7 +8,7 @@ from textual.content import Content
 
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.reports import document as doc
-from llmobs_tui.engine.reports.evidence import ShownCase, read_cases
+from llmobs_tui.engine.reports.cases import ShownCase, read_cases
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,

@@ -4,6 +4,7 @@ import asyncio
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,16 +13,57 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from textual.app import App, ComposeResult
+from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.content import Content
+from textual.dom import DOMNode
+from textual.events import Event, Key
 from textual.geometry import Size
+from textual.screen import Screen
 from textual.widget import Widget
 from textual.worker import Worker
 
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.tui.text.content import flow, printable, unstyled
-from llmobs_tui.tui.text.shortcuts import key
+
+
+def key(keys: str, action: str, label: str, tooltip: str, *, show: bool = True) -> Binding:
+    """With `show` off, the key is left to the help screen and the command palette."""
+    return Binding(keys, action, label, id=label.replace(" ", "-"), tooltip=tooltip, show=show)
+
+
+@dataclass
+class Shortcut:
+    node: DOMNode
+    action: str
+    label: str
+    tooltip: str
+    shown: bool
+    key: str  # as Textual names it
+    keys: list[str]  # as a person reads them
+
+    @property
+    def is_move(self) -> bool:
+        return self.action.startswith(("step(", "page(", "jump(", "scroll_", "cursor_"))
+
+
+def shortcuts(screen: Screen[Any]) -> list[Shortcut]:
+    """Ours that would work now, those of the focused widget first."""
+    found: dict[tuple[int, str], Shortcut] = {}
+    for node, binding, enabled, tooltip in screen.active_bindings.values():
+        if enabled and binding.id and tooltip:
+            new = Shortcut(
+                node, binding.action, binding.description, tooltip, binding.show, binding.key, []
+            )
+            each = found.setdefault((id(node), binding.action), new)
+            each.keys.append(screen.app.get_key_display(binding))
+    if screen.is_modal:
+        # It hides the app's keys from that list, but help works there too.
+        help_key = Shortcut(screen.app, "help", "help", "List the keys.", False, "f1", ["?", "f1"])
+        found[id(screen.app), "help"] = help_key
+    return list(found.values())
+
 
 SLICE_SECONDS = 0.002
 # A key passes through a dozen queues before it is painted, and each would wait out a slice.
@@ -44,13 +86,13 @@ def note_input() -> None:
     _last_input = time.monotonic()
 
 
-async def give_way() -> None:
+async def yield_to_input() -> None:
     """Call between slices. A key that is held down slows the work, but cannot stop it."""
     await asyncio.sleep(0)
     await asyncio.sleep(max(0.0, _last_input + _QUIET_AFTER_INPUT - time.monotonic()))
 
 
-def giving_way_in_thread() -> Callable[[], None]:
+def thread_yielder() -> Callable[[], None]:
     """The same for work on another thread, which would halve the screen's share of Python.
 
     The thread calls the result often. After each slice, that waits until the screen is idle.
@@ -70,7 +112,7 @@ def giving_way_in_thread() -> Callable[[], None]:
     return wait
 
 
-def entitle(panel: Widget, title: Content | str, subtitle: Content | str = "") -> None:
+def set_title(panel: Widget, title: Content | str, subtitle: Content | str = "") -> None:
     """Titles are plain text, and setting the same ones again repaints nothing."""
     title, subtitle = Content.assemble(title), Content.assemble(subtitle)
     if (panel.border_title or "") != title.markup:
@@ -143,7 +185,7 @@ class Text(Widget):
         return flow(self.shown, self.size.width)
 
 
-class Document(VerticalScroll):
+class TextPanel(VerticalScroll):
     ALLOW_MAXIMIZE = True
     BINDINGS = [
         key("up,k", "scroll_up", "up", "Scroll up.", show=False),
@@ -156,7 +198,7 @@ class Document(VerticalScroll):
     def __init__(self, title: str = "", *, id: str | None = None, classes: str = "panel") -> None:
         super().__init__(id=id, classes=classes)
         self.text = Text()
-        entitle(self, title)
+        set_title(self, title)
 
     def compose(self) -> ComposeResult:
         yield self.text
@@ -170,3 +212,94 @@ class Document(VerticalScroll):
 
     def action_copy(self) -> None:
         copy(self, unstyled(self.text.shown))
+
+
+# Keys that arrive together keep their order and their target.
+#
+# Textual hands each key to the focused widget as it arrives, but runs its binding only once it has
+# bubbled up to the app. So the keys behind it would be handed out before the dialog that it opens
+# exists. Here a key waits until all that the one before it set off has come to rest.
+
+
+# A mount or a dialog's answer passes through a few futures, which show in no queue.
+_QUIET_TURNS = 8
+# Slow work must not lock the keyboard.
+_PATIENCE_SECONDS = 5.0
+_UNPAINTED_SECONDS = 0.25
+
+
+class KeyQueue:
+    def __init__(self, app: App[Any], deliver: Callable[[Event], Awaitable[None]]) -> None:
+        self._app, self._deliver = app, deliver
+        self._waiting: deque[Event] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def open(self) -> None:
+        """Until the first screen is drawn its focus is not settled, so keys typed ahead wait."""
+        self._task = asyncio.create_task(self._drain())
+
+    async def put(self, event: Event) -> None:
+        """A key that comes alone is delivered at once."""
+        if self._task is None or not self._task.done():
+            self._waiting.append(event)
+        else:
+            await self._deliver(event)
+            self._task = asyncio.create_task(self._drain())
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _drain(self) -> None:
+        await self._rest()
+        while self._waiting:
+            # Painting costs more than a key does, and nobody could read every frame of a burst.
+            until = time.monotonic() + _UNPAINTED_SECONDS
+            if len(self._waiting) > 1:
+                with self._app.batch_update():
+                    while len(self._waiting) > 1 and time.monotonic() < until:
+                        await self._release()
+            if self._waiting:
+                await self._release()
+
+    async def _release(self) -> None:
+        if not self._type_ahead():
+            self._app.call_later(self._deliver, self._waiting.popleft())
+        await self._rest()
+
+    def _type_ahead(self) -> bool:
+        """Letters for a text field open nothing, so a run of them need not rest in between."""
+        field, before = self._app.focused, len(self._waiting)
+        while field and self._waiting and isinstance(event := self._waiting[0], Key):
+            if not (event.is_printable and field.check_consume_key(event.key, event.character)):
+                break
+            field.post_message(self._waiting.popleft())
+        return len(self._waiting) < before
+
+    async def _rest(self) -> None:
+        since = time.monotonic()
+        while True:
+            # Actions run in the app's own queue, so this waits out one that is under way.
+            reached = asyncio.Event()
+            self._app.call_later(reached.set)
+            await reached.wait()
+            if await self._stays_quiet():
+                if not is_acting(self._app):
+                    return
+                await asyncio.sleep(0.002)
+            if time.monotonic() > since + _PATIENCE_SECONDS:
+                return
+
+    async def _stays_quiet(self) -> bool:
+        nodes: list[DOMNode] = []
+        for screen in self._app.screen_stack[-2:]:
+            nodes += screen.walk_children(DOMNode, with_self=True)
+        for _ in range(_QUIET_TURNS):
+            await asyncio.sleep(0)
+            if self._app.message_queue_size or any(map(_is_busy, nodes)):
+                return False
+        return True
+
+
+def _is_busy(node: DOMNode) -> bool:
+    return node.is_running and node.message_queue_size > 0

@@ -15,8 +15,7 @@ from textual.visual import Visual
 
 from llmobs_tui.engine.core.values import on_one_line
 from llmobs_tui.tui.text.content import KEY, MUTED, fit
-from llmobs_tui.tui.text.panel import copy
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import copy, key
 
 Row = TypeVar("Row")
 _CACHED_ROWS = 400

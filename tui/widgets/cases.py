@@ -1,31 +1,133 @@
 """Any list of cases, its preview, and one case on its own screen, all with the same keys."""
 
 import asyncio
-from collections.abc import Hashable, Mapping
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from textual.app import ComposeResult
 from textual.content import Content
 from textual.screen import ModalScreen
+from textual.widget import Widget
 
 from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.notes import Note, Request
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.cases import CaseView
-from llmobs_tui.engine.reports.versions import VersionScores
-from llmobs_tui.tui.dialogs.pager import Pager
-from llmobs_tui.tui.dialogs.questions import Choose
+from llmobs_tui.engine.reports.cases import CaseView, Described
+from llmobs_tui.engine.reports.iterations import VersionScores
+from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm, NoteEditor
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.text.bars import KeyBar
-from llmobs_tui.tui.text.content import KEY, MUTED, WARN, failure, fit, joined, line
-from llmobs_tui.tui.text.panel import act, load, toast
+from llmobs_tui.tui.text.content import KEY, MUTED, WARN, failure, fit, joined, line, plain, stacked
+from llmobs_tui.tui.text.panel import act, key, load, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
-from llmobs_tui.tui.widgets.case_actions import CASE_KEYS, act_on, can_act
 from llmobs_tui.tui.widgets.case_pane import CasePane, Wish, case_title
 from llmobs_tui.tui.widgets.labelling import Labelling, label_mark
+
+CASE_KEYS = [
+    key("n", "case('note')", "note", "Append a domain note about this case."),
+    key(
+        "w",
+        "case('write')",
+        "write cases",
+        "Write the chosen conversations, or this one, as cases for a test.",
+        show=False,
+    ),
+    key(
+        "X",
+        "case('wrong')",
+        "wrong reference",
+        "Mark this case's reference as wrong, or take the mark off.",
+        show=False,
+    ),
+]
+
+
+def can_act(subject: CaseView | None, name: object) -> bool:
+    """A held-out case stays out of the census, and out of any file that a search may read."""
+    return subject is not None and (name == "note" or subject.split == "val")
+
+
+async def act_on(
+    widget: Widget, session: RunSession, subjects: Sequence[CaseView], name: str
+) -> None:
+    if name == "write":
+        await write_as_cases(widget, session, subjects)
+    elif name == "note":
+        await write_note(widget, session, subjects[0])
+    elif session.toggle_wrong_reference(case := subjects[0].case):
+        toast(widget, f"The reference of {case} is marked as wrong. Its score stays as it is.")
+    else:
+        toast(widget, f"The reference of {case} is no longer marked.")
+
+
+async def write_note(widget: Widget, session: RunSession, subject: CaseView | None) -> None:
+    told = subject.described if subject else Described()
+    score = subject.attempt.score if subject else None
+    about = stacked(
+        [
+            line(told.description.text) if told.description else None,
+            line(f"Judge: {score.justification}")
+            if score and score.justification and session.state.created.judged
+            else None,
+            Content.styled(
+                "A fact about the domain. The describer, the proposer and the judge get it from "
+                "their next step on. It cannot change the criteria.",
+                MUTED,
+            ),
+        ],
+        gap=1,
+    )
+    case, bucket = subject.case if subject else None, told.bucket
+    title = line(f"Note on {case}" if case else "New domain note")
+    editor = NoteEditor(title, about, "", lambda text: session.add(Note(text=text, case=case)))
+    if not await widget.app.push_screen_wait(editor):
+        return
+    members = _still_failing(session, bucket.key) if bucket else []
+    if bucket and members and session.state.is_ours:
+        question = line(
+            f"The note is saved. Describe the {counted(len(members), 'case')} of {bucket.tag} "
+            "again with it? That is one describer call a case."
+        )
+        offer = Confirm("Describe again?", question, "Describe again", "Not now")
+        if await widget.app.push_screen_wait(offer):
+            session.ask_census(Request(action="describe_again", cases=members))
+
+
+def _still_failing(session: RunSession, bucket_key: str) -> list[str]:
+    census = session.view.census()
+    return next((b.members for b in census.buckets if b.key == bucket_key), []) if census else []
+
+
+async def write_as_cases(widget: Widget, session: RunSession, subjects: Sequence[CaseView]) -> None:
+    cases = await session.cases()
+    if not any(is_chat(cases[each.case].input) for each in subjects if each.case in cases):
+        raise InputError("Only a case whose input is a conversation can be cut into a test.")
+    about = (
+        "Each is cut before its first wrong message, with its description as what must not "
+        "happen. They are added to this file:"
+    )
+    title = f"Write {counted(len(subjects), 'conversation')} as cases"
+    if path := await ask_path(widget, title, about, session.labels.cases_path):
+        toast(widget, await asyncio.to_thread(session.labels.write_as_cases, subjects, cases, path))
+
+
+class LongAsk(Ask):
+    LONGEST = 1_000
+
+
+async def ask_path(widget: Widget, title: str, about: str, offered: Path) -> Path | None:
+    here = Path.cwd()
+    name = offered.relative_to(here) if offered.is_relative_to(here) else offered
+    typed = await widget.app.push_screen_wait(LongAsk(title, plain(about), str(name)))
+    return Path(os.path.expanduser(typed)) if typed else None
+
 
 _PATIENCE_SECONDS = 0.5
 _LAST = "That was the last of this list. u undoes its label."
@@ -57,7 +159,7 @@ class CaseList(RowList[str]):
         self._labels_drawn = 0
 
     def subject_of(self, case: str) -> CaseView:
-        return CaseView.telling(self.session.view, case, self.version)
+        return CaseView.in_worst_pass(self.session.view, case, self.version)
 
     @property
     def subject(self) -> CaseView | None:
@@ -110,7 +212,7 @@ class CaseList(RowList[str]):
             labelled.split == "test" or labelled.is_overruled_by(label)
         ):
             self._has_explained = True
-            toast(self, labelled.overruling_in_words)
+            toast(self, labelled.label_effect)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "undo":
@@ -375,7 +477,9 @@ class CaseScreen(ModalScreen[None]):
         self._source.go_to(case := self._rows[self._place])
         subject, version = self._source.subject_of(case), self._subject.version
         if version and subject.version and version.key != subject.version.key:
-            subject = CaseView.telling(subject.view, case, version)  # the one that was turned to
+            subject = CaseView.in_worst_pass(
+                subject.view, case, version
+            )  # the one that was turned to
         self._to_fail = False
         self._show(subject)
 

@@ -12,11 +12,10 @@ from textual.message import Message
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.export import ExportResult, LoggedRequest, RequestLog
-from llmobs_tui.tui.dialogs.pager import Pager
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, fit, joined, line
-from llmobs_tui.tui.text.panel import entitle, toast
+from llmobs_tui.tui.text.panel import key, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 
 _POLL_S = 0.25
 _WIDE = 76
@@ -62,7 +61,7 @@ class ExportsPanel(RowList[LoggedRequest]):
         self.show(requests, "Nothing has been sent to Datadog.")
         if stays_on_top:
             self.move_to(0)
-        entitle(self, "Exports", self._counts())
+        set_title(self, "Exports", self._counts())
         self.refresh_bindings()
 
     def _counts(self) -> Content:

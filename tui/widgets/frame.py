@@ -8,13 +8,12 @@ from textual.widget import Widget
 
 from llmobs_tui.engine.core.results import FinalResult
 from llmobs_tui.engine.core.values import counted, on_one_line
-from llmobs_tui.engine.core.wording import verdict_in_words
+from llmobs_tui.engine.core.wording import describe_verdict
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.iterations import has_winner, judge_in_words
+from llmobs_tui.engine.reports.iterations import CaseSelection, has_winner, judge_agreement
 from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.scorecard_text import conclusion
-from llmobs_tui.engine.reports.versions import CaseSelection
-from llmobs_tui.engine.reports.wording import cost_in_words, eta_in_words, remarks_of, warnings_of
+from llmobs_tui.engine.reports.wording import eta, remarks_of, total_cost, warnings_of
 from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -105,24 +104,24 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
             text += f" {done:,}/{phase.total:,}"
             if is_wide:
                 text += " " + bar(done / phase.total, 16, "$primary")
-        parts += [text, eta_in_words(state) if is_at_work else ""]
+        parts += [text, eta(state) if is_at_work else ""]
     return parts
 
 
 def spending(session: RunSession, *, is_wide: bool) -> Content:
-    calls, cost = session.state.calls, cost_in_words(session.state)
+    calls, cost = session.state.calls, total_cost(session.state)
     return joined([counted(calls, "call") if calls and (is_wide or not cost) else "", cost])
 
 
 def verdict_text(final: FinalResult) -> Content:
     mark, style = VERDICT_MARKS.get(final.verdict or "", ("·", MUTED))
-    words = verdict_in_words(final)
+    words = describe_verdict(final)
     headline = words.find(".") + 1
     return Content.assemble((f"{mark} {words[:headline]}", f"bold {style}"), words[headline:])
 
 
 def judge_text(session: RunSession) -> Content:
-    return plain(judge_in_words(session.view), MUTED)
+    return plain(judge_agreement(session.view), MUTED)
 
 
 def how_to_take(session: RunSession) -> Content | None:

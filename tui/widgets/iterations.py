@@ -8,11 +8,18 @@ from textual.content import Content
 from textual.widget import Widget
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.wording import number_in_words, places_for
+from llmobs_tui.engine.core.wording import format_number, places_for
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.iterations import Iteration, iterations_of, open_iteration
-from llmobs_tui.engine.reports.trials import TrialRow, tally_in_words, trial_rows
-from llmobs_tui.engine.reports.versions import HELD_OUT_BEST, VersionScores
+from llmobs_tui.engine.reports.iterations import (
+    HELD_OUT_BEST,
+    Iteration,
+    TrialRow,
+    VersionScores,
+    iterations_of,
+    open_iteration,
+    trial_counts,
+    trial_rows,
+)
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -24,11 +31,11 @@ from llmobs_tui.tui.text.content import (
     fit,
     line,
 )
-from llmobs_tui.tui.text.diff import diff_text
-from llmobs_tui.tui.text.panel import entitle, load
+from llmobs_tui.tui.text.markup import diff_text
+from llmobs_tui.tui.text.panel import load, set_title
 from llmobs_tui.tui.text.row_list import RowList
+from llmobs_tui.tui.widgets.case_pane import input_line, mean_mark
 from llmobs_tui.tui.widgets.cases import CaseList
-from llmobs_tui.tui.widgets.evidence import input_line, mean_mark
 
 _ROOM_FOR_COLUMNS, _ROOM_FOR_INTERVAL, _ROOM_FOR_IDS = 40, 58, 58
 _NEW_JUDGE = "↻ new judge"
@@ -67,7 +74,7 @@ def steps_of(session: RunSession) -> list[TimelineStep]:
     steps = [_decided(each) for each in iterations_of(state)]
     if (number := open_iteration(state)) is not None:
         word = "under way" if session.is_going_on else "unfinished"
-        tally = tally_in_words(trial_rows(state, number))
+        tally = trial_counts(trial_rows(state, number))
         steps.append(TimelineStep(number, ("◌", "$primary"), word, comment=tally))
     if (final := state.final) and final.verdict:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
@@ -140,7 +147,7 @@ class IterationList(RowList[TimelineStep]):
             self.move_to(len(steps) - 1)
         state = self.session.state
         title = f"Iterations · {_NEW_JUDGE}" if state.judge_changes else "Iterations"
-        entitle(self, title, "validation gains are provisional" if len(state.kept) > 1 else "")
+        set_title(self, title, "validation gains are provisional" if len(state.kept) > 1 else "")
 
     def identity(self, row: TimelineStep) -> int:
         return row.key
@@ -165,7 +172,7 @@ class IterationList(RowList[TimelineStep]):
         )
         if row.score is None:
             return text + line(row.comment, MUTED)
-        score, places = number_in_words(row.score).rjust(5 + self._more), 3 + self._more
+        score, places = format_number(row.score).rjust(5 + self._more), 3 + self._more
         text += Content.assemble((score, "bold"), (f"{row.flag:<2}", WARN))
         if row.delta is not None:
             gain = self.session.state.objective.gain(row.delta)
@@ -206,7 +213,7 @@ class MovedCases(CaseList):
         is_compared = bool(fixed or broken) or (has_before and self.session.state.is_ours)
         self.show([*broken, *fixed], "No case moved." if is_compared else "Nothing to compare.")
         counts = f"Broke {len(broken):,} · fixed {len(fixed):,}{where}"
-        entitle(self, counts if is_compared else "Cases moved")
+        set_title(self, counts if is_compared else "Cases moved")
         load(self, self._read_cases)
 
     async def _read_cases(self) -> None:
@@ -255,7 +262,7 @@ class ScoreChart(Widget):
             "" if state.created.maximize else "lower is better",
             _NEW_JUDGE if state.judge_changes else "",
         ]
-        entitle(self, " · ".join(filter(None, title)), "● kept  ✗ discarded  ○ no change")
+        set_title(self, " · ".join(filter(None, title)), "● kept  ✗ discarded  ○ no change")
 
     def render(self) -> Content:
         plotted = (s for each in self._iterations for s in (each.best_before, each.row.after_score))
@@ -271,7 +278,7 @@ class ScoreChart(Widget):
             else height // 2
             for score in scores
         }
-        labels = {levels[score]: number_in_words(score) for score in (*scores, high, low)}
+        labels = {levels[score]: format_number(score) for score in (*scores, high, low)}
         margin = max(map(len, labels.values())) + 1
         width = self.size.width - margin - 2
         spots = [1 + round(i * (width - 4) / self._last) for i in range(self._last + 1)]

@@ -17,8 +17,7 @@ from llmobs_tui.engine.core.label import Grade, Label
 from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, printable, stacked
-from llmobs_tui.tui.text.panel import Text, entitle, toast
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import Text, key, set_title, toast
 from llmobs_tui.tui.widgets.conversation import ConversationView
 
 _MARKS = {"pass": ("✓", GOOD), "fail": ("✗", BAD)}
@@ -75,7 +74,7 @@ class ObservationPrompt(Vertical):
         yield self._list
 
     def open(self, title: Content, text: str, earlier: list[str]) -> None:
-        entitle(self, title)
+        set_title(self, title)
         self.display = True
         self._earlier = [printable(each, one_line=True) for each in earlier]
         self._fill(printable(text, one_line=True))

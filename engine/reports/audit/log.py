@@ -22,7 +22,7 @@ from llmobs_tui.engine.core.stats import (
 )
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import Json, Record, as_text, shorten
-from llmobs_tui.engine.core.wording import movement_in_words
+from llmobs_tui.engine.core.wording import format_movement
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.gate import check_bounds
 from llmobs_tui.engine.evaluation.results import metrics_with_usage
@@ -312,5 +312,5 @@ def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
 
 
 def _check_stated_scores(final: FinalResult) -> Iterator[Finding]:
-    if final.held_out and (went := movement_in_words(final.held_out)) not in final.reasoning:
+    if final.held_out and (went := format_movement(final.held_out)) not in final.reasoning:
         yield error(f"The verdict's words do not give its scores, which went {went}.")

@@ -8,7 +8,7 @@ from llmobs_tui.engine.core.case import Split
 from llmobs_tui.engine.core.results import FinalResult, Finding
 from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import verdict_in_words
+from llmobs_tui.engine.core.wording import describe_verdict
 from llmobs_tui.engine.reports.figures import (
     Figure,
     breach_figures,
@@ -18,16 +18,19 @@ from llmobs_tui.engine.reports.figures import (
 )
 from llmobs_tui.engine.reports.iterations import (
     Iteration,
+    TrialRow,
     held_out_metrics,
+    held_out_scores,
     iterations_of,
-    judge_in_words,
+    judge_agreement,
+    probed_cases,
+    trial_rows,
+    trial_scores,
 )
 from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.report.evidence import Evidence, Failures, ListedCases, failures_of
 from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.scorecard_text import conclusion, moved_cases
-from llmobs_tui.engine.reports.trials import TrialRow, probed_cases, trial_rows
-from llmobs_tui.engine.reports.versions import held_out_scores, trial_scores
 from llmobs_tui.engine.reports.wording import (
     footnotes_of,
     notes_of,
@@ -252,7 +255,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
     state, final = view.state, view.state.final
     if final is not None and final.verdict is not None:
         headline = _HEADLINES[final.verdict]
-        sentence = verdict_in_words(final).removeprefix(f"{headline}. ")
+        sentence = describe_verdict(final).removeprefix(f"{headline}. ")
     else:
         headline, sentence = "No verdict", _why_no_verdict(view)
     lacks = list(_lacks(view))
@@ -267,7 +270,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
         contradictions=[each.message for each in findings if each.level == "error"],
         warnings=warnings_of(state),
         lacks=lacks,
-        judge="" if state.kind.checks_judge else judge_in_words(view),
+        judge="" if state.kind.checks_judge else judge_agreement(view),
         remarks=remarks_of(state),
     )
 
@@ -278,7 +281,7 @@ def _why_no_verdict(view: RunView) -> str:
         stated = (
             " The test figures here are as its files state them." if state.final.held_out else ""
         )
-        return verdict_in_words(state.final) + stated
+        return describe_verdict(state.final) + stated
     if state.kind.checks_judge:
         result = JudgeCheck(view, labels_of(task_of(state))).in_brief
         return f"This is a check of a judge: {result}. `llmobs-tui audit` opens its evidence."

@@ -14,16 +14,15 @@ from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.steps import in_brief, laid_out
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import (
-    evidence_in_words,
-    number_in_words,
-    p_in_words,
+    format_difference,
+    format_number,
+    format_p,
     places_for,
 )
 from llmobs_tui.engine.reports import escaping
-from llmobs_tui.engine.reports.iterations import Iteration
+from llmobs_tui.engine.reports.iterations import SAMPLES, Iteration, trial_counts
 from llmobs_tui.engine.reports.report.content import Report
 from llmobs_tui.engine.reports.report.evidence import ListedCases, ShownCase
-from llmobs_tui.engine.reports.trials import SAMPLES, tally_in_words
 from llmobs_tui.engine.reports.wording import FROM_PROPOSER
 
 PULL_REQUEST_CHARS = 65_536  # the longest description or comment that GitHub takes
@@ -196,7 +195,7 @@ def _places(paired: Paired) -> int:
 
 
 def _in_few_digits(value: float) -> str:
-    words = number_in_words(value)
+    words = format_number(value)
     return words.rstrip("0").rstrip(".") if "." in words else words
 
 
@@ -218,14 +217,14 @@ def _templates() -> Environment:
         "fenced": escaping.fenced,
         "diff_lines": _diff_lines,
         "counted": counted,
-        "evidence": evidence_in_words,
-        "p_value": p_in_words,
-        "score": number_in_words,
+        "evidence": format_difference,
+        "p_value": format_p,
+        "score": format_number,
         "case_score": lambda score: "unscored" if score is None else _in_few_digits(score),
         "tick": lambda tick: f"{tick:.12f}".rstrip("0").rstrip("."),
         "signed": lambda value, places: f"{value:+.{places}f}",
         "places": _places,
-        "tally": tally_in_words,
+        "tally": trial_counts,
         "drawn": _MARKDOWN_IN_CASES.render,
         "in_brief": in_brief,
         "laid_out": laid_out,

@@ -22,7 +22,7 @@ from llmobs_tui.engine.core.values import (
     shorten,
     storable,
 )
-from llmobs_tui.engine.core.wording import number_in_words
+from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.models.prompts import Sealer
 from llmobs_tui.engine.models.transcript import HOW_TO_READ, fitted, transcript
 
@@ -200,7 +200,7 @@ def _situation(briefing: Briefing) -> Iterator[str]:
     yield f"{'Higher' if briefing.direction == 'maximize' else 'Lower'} scores are better."
     if briefing.score is not None:
         yield (
-            f"The best version scores {number_in_words(briefing.score)}, and "
+            f"The best version scores {format_number(briefing.score)}, and "
             f"{briefing.failing_count:,} of {counted(briefing.case_count, 'case')} fail."
         )
     yield from briefing.bounds

@@ -13,7 +13,7 @@ from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.stats import Pair, Paired, needs_more_cases, paired_test
-from llmobs_tui.engine.core.wording import decision_in_words
+from llmobs_tui.engine.core.wording import decision_label
 from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.search import verdict
 from tests.projects import ROUTER, decisions, router_project, run_here, tickets
@@ -170,7 +170,7 @@ def test_questions_on_shared_documents_get_a_warning(documents, grouped, warns):
 def test_the_words_follow_the_paired_evidence(basis, p_value, hedges):
     paired = Paired(n=40, units=40, baseline=0.5, best=0.6, delta=0.1, ci95=(0, 1), p_value=p_value)
     row = IterationRow(iteration=1, decision="kept", basis=basis, paired=paired)
-    assert ("may be noise" in decision_in_words(row)) == hedges
+    assert ("may be noise" in decision_label(row)) == hedges
 
 
 def test_a_change_that_the_probe_dropped_is_scored_in_full_when_proposed_again(tmp_path):

@@ -10,12 +10,11 @@ from textual.content import Content
 from textual.keys import _character_to_key
 from textual.screen import Screen
 
-from llmobs_tui.tui.dialogs.pager import Pager
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm, NoteEditor
+from llmobs_tui.tui.dialogs.reading import Pager
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.text.content import row_spans, wrapped
-from llmobs_tui.tui.text.panel import act
-from llmobs_tui.tui.text.shortcuts import key
+from llmobs_tui.tui.text.panel import act, key
 from tests.tui.screens.user import run_app, use
 
 _NAMED = {"\r": "enter", "\x1b": "escape", "\x13": "ctrl+s", "\t": "tab", "\x06": "ctrl+f"}

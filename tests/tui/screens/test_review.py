@@ -147,7 +147,7 @@ def test_a_label_that_cannot_be_saved_stays_on_the_screen(tmp_path):
 def test_labels_given_while_a_log_is_being_read_are_not_random(tmp_path, monkeypatch):
     review, may_go_on = Review([write_log(tmp_path, 60)], author="ann"), threading.Event()
     monkeypatch.setattr("llmobs_tui.engine.review.review._SMALL_BYTES", 0)
-    monkeypatch.setattr(review_screen, "giving_way_in_thread", lambda: may_go_on.wait)
+    monkeypatch.setattr(review_screen, "thread_yielder", lambda: may_go_on.wait)
 
     async def steps(user):
         await user.sees("Still reading", "order 0?")

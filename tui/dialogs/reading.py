@@ -1,19 +1,28 @@
 """A whole text, however long."""
 
+import inspect
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from textual.app import ComposeResult
 from textual.content import Content
-from textual.screen import ModalScreen
+from textual.screen import ModalScreen, Screen
 
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.tui.text.bars import KeyBar
-from llmobs_tui.tui.text.content import printable, row_spans
-from llmobs_tui.tui.text.panel import entitle, give_way, load
+from llmobs_tui.tui.text.content import KEY, fit, hang, keys, printable, row_spans, section, stacked
+from llmobs_tui.tui.text.panel import (
+    Shortcut,
+    TextPanel,
+    key,
+    load,
+    set_title,
+    shortcuts,
+    yield_to_input,
+)
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.text.shortcuts import key
 
 _ROWS_A_SLICE = 2_000
 
@@ -66,7 +75,7 @@ class _Lines(RowList[int]):
 
     async def _wrap_the_rest(self) -> None:
         while self._wrap(_ROWS_A_SLICE):
-            await give_way()
+            await yield_to_input()
 
 
 class Pager(ModalScreen[None]):
@@ -75,8 +84,55 @@ class Pager(ModalScreen[None]):
     def __init__(self, title: Content | str, text: str) -> None:
         super().__init__()
         self._lines = _Lines(printable(text))
-        entitle(self._lines, title, counted(len(text), "character"))
+        set_title(self._lines, title, counted(len(text), "character"))
 
     def compose(self) -> ComposeResult:
         yield self._lines
         yield KeyBar()
+
+
+_EVERYWHERE = {
+    "tab": "Go to the next panel.",
+    "^p": "Open the command palette, which also has the themes.",
+    "mouse": "Click rows, tabs, keys and underlined numbers. Select text, and ^c copies it.",
+}
+
+
+class HelpScreen(ModalScreen[None]):
+    BINDINGS = [key("escape,q", "dismiss", "back", "Close the help.")]
+
+    def __init__(self, about: Screen[Any]) -> None:
+        super().__init__()
+        nodes = (about.focused or about).ancestors_with_self
+        explanation = next((text for node in nodes if (text := getattr(node, "HELP", ""))), "")
+        found = shortcuts(about)
+        moves = [each for each in found if each.is_move]
+        general = [each for each in found if each.node in (about, about.app) and each not in moves]
+        own = [each for each in found if each not in moves and each not in general]
+        self._text = stacked(
+            [
+                inspect.cleandoc(explanation).replace("\n", " "),
+                section("This panel", *map(_described, own)),
+                section("This screen", *map(_described, general)),
+                section(
+                    "Getting around",
+                    *map(_described, moves),
+                    *(_row(name, does) for name, does in _EVERYWHERE.items()),
+                ),
+            ],
+            gap=1,
+        )
+
+    def compose(self) -> ComposeResult:
+        document = TextPanel(classes="dialog -large")
+        set_title(document, "Help", keys(("esc", "close")))
+        document.show(self._text)
+        yield document
+
+
+def _described(shortcut: Shortcut) -> Content:
+    return _row(" ".join(shortcut.keys), shortcut.tooltip)
+
+
+def _row(name: str, does: str) -> Content:
+    return hang(fit(Content.styled(name, KEY), 9), does)
