@@ -10,9 +10,9 @@ import pytest
 
 from llmobs_tui.engine.api import check_run, read_run, resume_run
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.evaluation.scorecard import Scorecard
+from llmobs_tui.engine.reports.evaluation import as_json
 from llmobs_tui.engine.reports.index import summarize_runs, with_result
-from llmobs_tui.engine.reports.scorecard import Scorecard
-from llmobs_tui.engine.reports.scorecard_text import as_document
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.view import RunView
@@ -192,7 +192,7 @@ def test_a_judge_and_an_evaluation_come_to_what_they_printed(desk):
     check = cli_json("resume", printed["judge"]["run_dir"], cwd=desk)
     assert holds(check, without_wording(printed["judge"]))
     card = Scorecard(RunView.load(RunFolder(Path(printed["eval"]["run_dir"]))))
-    assert holds(as_document(card), without_wording(printed["eval"]))
+    assert holds(as_json(card), without_wording(printed["eval"]))
 
 
 LOOPS = STORED / "version-1-loops"

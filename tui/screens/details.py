@@ -11,8 +11,8 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.audit.check import check_run
 from llmobs_tui.engine.reports.census import describe_edits
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.iterations import judge_agreement
-from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.wording import (
     FROM_PROPOSER,
     budget_used,
@@ -65,7 +65,7 @@ class DetailsPage(Page):
         session, state = self.session, self.session.state
         spending = [*spending_of(state), ("budget", budget_used(state))]
         is_scored = state.has_scorecard and state.is_done
-        warnings = Scorecard(session.view).warnings if is_scored else warnings_of(state)
+        warnings = ScorecardSummary(session.view).card.warnings if is_scored else warnings_of(state)
         record = [
             section(FROM_PROPOSER, *map(remark, remarks_of(state))),
             section("Warnings", *map(warning, warnings)),

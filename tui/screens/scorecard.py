@@ -14,17 +14,8 @@ from textual.message import Message
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.figures import (
-    Figure,
-    FigureTable,
-    breach_figures,
-    figure_tables,
-    is_beaten,
-    worst_figure,
-)
+from llmobs_tui.engine.reports.evaluation import Figure, FigureTable, ScorecardSummary
 from llmobs_tui.engine.reports.iterations import CaseSelection, versions
-from llmobs_tui.engine.reports.scorecard import Scorecard
-from llmobs_tui.engine.reports.scorecard_text import moved_cases
 from llmobs_tui.tui.text.content import (
     BAD,
     KEY,
@@ -44,7 +35,7 @@ from llmobs_tui.tui.widgets.cases import CaseList, EvidencePanel
 from llmobs_tui.tui.widgets.frame import Banner, Page
 
 _WIDEST_LABEL, _NARROWEST_CELL = 26, 18
-# Adding up a large evaluation is slow, so a live one gets at most this share of the time.
+# A large scorecard is slow to compute, so a live one gets at most this share of the time.
 _SHARE_OF_TIME = 0.1
 
 
@@ -71,25 +62,25 @@ class Figures(TextPanel):
         self._names: list[Content] = []
         self._breaches: list[Figure] = []
         self._tables: list[FigureTable] = []
-        self._moved: list[str] = []
+        self._differences: list[str] = []
         self._row = self._column = 0
         self._lines: list[Content] = []
         self._places: list[Region] = []  # of each row
 
     @property
     def _rows(self) -> list[list[Figure]]:
-        rows = (row.figures for table in self._tables for row in table.rows)
+        rows = (figures for table in self._tables for _, figures in table.rows)
         return [*([each] for each in self._breaches), *rows]
 
-    def show_card(self, card: Scorecard) -> None:
+    def show_summary(self, summary: ScorecardSummary) -> None:
         self._names = [
             line(column.name, "bold") + Content.styled(" ▽ beaten", WARN)
-            if is_beaten(card, column)
+            if summary.is_beaten(column)
             else line(column.name, "bold")
-            for column in card.columns
+            for column in summary.card.columns
         ]
-        self._breaches, self._tables = breach_figures(card), figure_tables(card)
-        self._moved = list(moved_cases(card)) if card.columns else []
+        self._breaches, self._tables = summary.breaches, summary.tables
+        self._differences = list(summary.differences)
         self._draw()
 
     def on_resize(self) -> None:
@@ -132,7 +123,7 @@ class Figures(TextPanel):
             # Its end names cases, which Enter lists.
             text = line(f"✗ {figure.text}", BAD).truncate(max(width - 2, 110), ellipsis=True)
             self._add(self._cell(text, 0, width, spans_all=True))
-        labels = (line(row.label).cell_length for table in self._tables for row in table.rows)
+        labels = (line(label).cell_length for table in self._tables for label, _ in table.rows)
         label_width = min(max(labels), _WIDEST_LABEL, width // 4 + 2) + 1
         room = width - label_width
         count = max(1, min(len(self._names), room // _NARROWEST_CELL))
@@ -142,14 +133,14 @@ class Figures(TextPanel):
             widths = dict.fromkeys(widths, room // count)
         for table in self._tables:
             self._draw_table(table, label_width, widths)
-        if self._moved:
-            self._lines += [Content(), *map(plain, self._moved)]
+        if self._differences:
+            self._lines += [Content(), *map(plain, self._differences)]
         part = f"versions {first + 1} to {first + count} of {len(self._names)}: ← →"
         set_title(self, "Scorecard", part if count < len(self._names) else "")
         self.show(Content("\n").join(self._lines))
 
     def _width_of(self, column: int) -> int:
-        texts = (line(row.figures[column].text) for table in self._tables for row in table.rows)
+        texts = (line(row[column].text) for table in self._tables for _, row in table.rows)
         return max(each.cell_length for each in (self._names[column], *texts)) + 3
 
     def _draw_table(self, table: FigureTable, label_width: int, widths: dict[int, int]) -> None:
@@ -158,10 +149,10 @@ class Figures(TextPanel):
         names = (" " + fit(self._names[index], width - 1) for index, width in widths.items())
         heading = fit(line(table.heading, "bold $accent"), label_width)
         self._lines.append(heading + Content().join(names))
-        for row in table.rows:
-            label = wrapped(line(row.label, MUTED), label_width - 1)
+        for name, figures in table.rows:
+            label = wrapped(line(name, MUTED), label_width - 1)
             cells = [
-                self._cell(_parted(row.figures[index].text, width), index, width)
+                self._cell(_broken_in_two(figures[index].text, width), index, width)
                 for index, width in widths.items()
             ]
             self._add(
@@ -188,7 +179,7 @@ class Figures(TextPanel):
         self._lines += lines
 
 
-def _parted(figure: str, width: int) -> Content:
+def _broken_in_two(figure: str, width: int) -> Content:
     """A figure that needs two lines has its interval or its test on the second."""
     return plain(figure if len(figure) < width else figure.replace(" (", "\n(", 1))
 
@@ -198,19 +189,21 @@ class WorstCases(CaseList):
     that passed before come ahead."""
     _cases: Mapping[str, Case] = {}
 
-    def show_card(self, card: Scorecard, cases: Mapping[str, Case]) -> None:
+    def show_summary(self, summary: ScorecardSummary, cases: Mapping[str, Case]) -> None:
+        card = summary.card
         if not card.columns:
             self.show([], "No case has been scored yet.")
             set_title(self, "Worst cases")
             return
-        worst, self._cases = worst_figure(card), cases
-        column = worst.column
+        column, worst, self._cases = card.main, summary.worst_cases, cases
         self.version = next(v for v in versions(card.state) if v.key == column.version.number)
-        self.show(worst.cases(), "Every case passes." if column.is_whole else "None so far.")
+        self.show(worst, "Every case passes." if column.is_complete else "None so far.")
         self.redraw()
-        count = f"{worst.text} of {len(column.standings):,}{'' if column.is_whole else ' so far'}"
+        count = (
+            f"{len(worst):,} of {len(column.outcomes):,}{'' if column.is_complete else ' so far'}"
+        )
         whose = line(column.name) if len(card.columns) > 1 else None
-        set_title(self, joined([worst.title, whose, count]))
+        set_title(self, joined(["Worst cases", whose, count]))
 
     def draw(self, row: str, width: int) -> Content:
         assert self.version is not None
@@ -224,8 +217,8 @@ class ScorecardPage(Page):
         super().__init__(session)
         self._banner, self.figures, self._worst = Banner(), Figures(), WorstCases(session)
         self._evidence = EvidencePanel(self._worst)
-        self._card: Scorecard | None = None
-        self._added_up_at, self._next_time = -1, 0.0
+        self._summary: ScorecardSummary | None = None
+        self._computed_at, self._next_time = -1, 0.0
 
     def compose(self) -> ComposeResult:
         yield self._banner
@@ -236,19 +229,19 @@ class ScorecardPage(Page):
 
     def sync(self) -> None:
         session = self.session
-        self._banner.sync(session, self._card)
+        self._banner.sync(session, self._summary)
         is_due = time.monotonic() >= self._next_time or not session.is_live
-        if is_due and self._added_up_at != session.events_read:
-            self._added_up_at = session.events_read
-            load(self, self._add_up)
+        if is_due and self._computed_at != session.events_read:
+            self._computed_at = session.events_read
+            load(self, self._compute)
 
-    async def _add_up(self) -> None:
+    async def _compute(self) -> None:
         cases = await self.session.cases()
         began = time.monotonic()
-        self._card = card = Scorecard(self.session.view)
-        self._banner.sync(self.session, card)
-        self.figures.show_card(card)
-        self._worst.show_card(card, cases)
+        self._summary = summary = ScorecardSummary(self.session.view)
+        self._banner.sync(self.session, summary)
+        self.figures.show_summary(summary)
+        self._worst.show_summary(summary, cases)
         self._evidence.sync()
         self.refresh_bindings()
         self._next_time = began + (time.monotonic() - began) / _SHARE_OF_TIME
@@ -261,6 +254,6 @@ class ScorecardPage(Page):
 
     async def _list_cases(self, figure: Figure) -> None:
         if figure.text and (cases := await asyncio.to_thread(figure.cases)):
-            self.list_cases(CaseSelection(figure.title, cases, figure.column.version.number))
+            self.list_cases(CaseSelection(figure.title, cases, figure.results.version.number))
         else:
-            toast(self, "No case stands behind this.")
+            toast(self, "This figure has no cases.")

@@ -10,9 +10,8 @@ from llmobs_tui.engine.core.results import FinalResult
 from llmobs_tui.engine.core.values import counted, on_one_line
 from llmobs_tui.engine.core.wording import describe_verdict
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.iterations import CaseSelection, has_winner, judge_agreement
-from llmobs_tui.engine.reports.scorecard import Scorecard
-from llmobs_tui.engine.reports.scorecard_text import conclusion
 from llmobs_tui.engine.reports.wording import eta, remarks_of, total_cost, warnings_of
 from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
@@ -138,9 +137,9 @@ def how_to_take(session: RunSession) -> Content | None:
 class Banner(Text):
     """What a person must not miss: the verdict with its warnings, or why the run has halted."""
 
-    def sync(self, session: RunSession, card: Scorecard | None = None) -> None:
-        tone, lines = _news(session, card)
-        warnings = card.warnings if card else warnings_of(session.state)
+    def sync(self, session: RunSession, summary: ScorecardSummary | None = None) -> None:
+        tone, lines = _news(session, summary)
+        warnings = summary.card.warnings if summary else warnings_of(session.state)
         most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
         remarks = [remark(on_one_line(each)) for each in reversed(remarks_of(session.state))]
@@ -170,7 +169,9 @@ def _review_size(session: RunSession) -> int:
     return len(entries.notes) + len(entries.edits)
 
 
-def _news(session: RunSession, card: Scorecard | None) -> tuple[str, list[Content | None]]:
+def _news(
+    session: RunSession, summary: ScorecardSummary | None
+) -> tuple[str, list[Content | None]]:
     state, activity = session.state, session.activity
     ways = [("R", "resume")] if session.can_resume else []
     if session.can_finish:
@@ -181,12 +182,12 @@ def _news(session: RunSession, card: Scorecard | None) -> tuple[str, list[Conten
     if state.final:
         tone = "success" if state.final.verdict == "improved" else ""
         return tone, [verdict_text(state.final), judge_text(session), how_to_take(session)]
-    if card and state.status == "completed":
-        if not card.passed:
-            return "error", [_headed("✗", BAD, conclusion(card)), judge_text(session)]
-        mark = ("✓", GOOD) if card.has_gate else ("◆", "$primary")
-        tone = "success" if card.has_gate else "plain"
-        return tone, [_headed(*mark, conclusion(card)), judge_text(session)]
+    if summary and state.status == "completed":
+        if not summary.card.passed:
+            return "error", [_headed("✗", BAD, summary.conclusion), judge_text(session)]
+        mark = ("✓", GOOD) if summary.card.gate else ("◆", "$primary")
+        tone = "success" if summary.card.gate else "plain"
+        return tone, [_headed(*mark, summary.conclusion), judge_text(session)]
     if activity == "interrupted":
         why = "Its process ended before the run did. Every finished call is kept."
         return "warning", [_headed("▲ Interrupted.", WARN, why), go_on]
