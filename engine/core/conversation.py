@@ -22,6 +22,14 @@ SAYS_ERROR = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
+# Attachments: images, sound and files as base64, which a prompt would pay for as text.
+_BASE64 = r"(?:[A-Za-z0-9+/_-]++|\\/)++={0,2}"
+_LEAST_CHARS = 200
+_DATA_URL = re.compile(rf"data:([\w.+-]++/[\w.+-]++)(?:;[\w.=-]+?){{0,3}};base64,({_BASE64})")
+# Anthropic's, Gemini's and Ollama's parts hold the bare encoding.
+_BARE = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{2000,}+={0,2}")
+_DATA_KEYS = ('"data": "', '"b64_json": "', '"file_data": "', '"bytes": "', '"images": ["')
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -98,7 +106,7 @@ class Conversation:
 
 
 def text_of(message: Message) -> str:
-    """Its words. A part that is no text stands as its kind, such as "[image_url]"."""
+    """A part that is not text is shown as its type, such as "[image_url]"."""
     content = message.get("content")
     if isinstance(content, list):
         return "\n".join(map(_text_of_part, content))
@@ -112,7 +120,6 @@ def _text_of_part(part: Json) -> str:
 
 
 def reports_error(message: Message) -> bool:
-    """Most logs do not mark a tool that failed, and only its result says so."""
     says_so = message.get("role") == "tool" and SAYS_ERROR.match(text_of(message))
     return bool(message.get("is_error") or says_so)
 
@@ -159,14 +166,6 @@ def messages_of(case_input: Json, trace: Json, output: Json) -> list[Message] | 
     if is_chat([output]):
         return [*messages, output]
     return messages if output is None else [*messages, {"role": "assistant", "content": output}]
-
-
-_BASE64 = r"(?:[A-Za-z0-9+/_-]++|\\/)++={0,2}"
-_LEAST_CHARS = 200
-_DATA_URL = re.compile(rf"data:([\w.+-]++/[\w.+-]++)(?:;[\w.=-]+?){{0,3}};base64,({_BASE64})")
-# Anthropic's, Gemini's and Ollama's parts hold the bare encoding.
-_BARE = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{2000,}+={0,2}")
-_DATA_KEYS = ('"data": "', '"b64_json": "', '"file_data": "', '"bytes": "', '"images": ["')
 
 
 def prompt_text(value: Json) -> str:

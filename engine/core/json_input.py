@@ -1,4 +1,4 @@
-"""Text and JSON that come from outside, held to the limits. Reading streams."""
+"""Text and JSON from outside: opening and decoding users' files, and parsing within the limits."""
 
 import gzip
 import io
@@ -26,13 +26,12 @@ _GZIP = b"\x1f\x8b"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _BYTE_ORDER_MARK = "\ufeff"
 _SAMPLE_BYTES = 262_144
-_LOG_BLOCKS_SAMPLED = MAX_ROW_BYTES // _SAMPLE_BYTES + 2  # enough to show an archive that inflates
+_BLOCKS_SAMPLED = 4
+_LOG_BLOCKS_SEARCHED = MAX_ROW_BYTES // _SAMPLE_BYTES + 2  # enough to show an archive that inflates
 # Given every code page to choose from, the library takes "€5" or "mañana" for another one.
 _WINDOWS = "cp1252"
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", _WINDOWS]
 _MOST_CHAOS = 0.2  # the library's own default for text that makes sense
-# What a log that was cut or rotated keeps of a character, before the next record or at an end.
-_TORN_CHARACTER = re.compile(rb'\A[\x80-\xbf]+|[\xc2-\xf4][\x80-\xbf]*(?=\s*(?:\{"|\Z))')
 
 
 class Place(NamedTuple):
@@ -201,15 +200,20 @@ def encoding_of(data: bytes, file: Path) -> str:
 
 
 def _sample(path: Path, is_log: bool) -> bytes:
-    """The first block that is not plain ASCII. Only the start of a log is searched, to be quick."""
+    """The first blocks that are not plain ASCII. To be quick, only a log's start is searched."""
+    sample = bytearray()
     with opened_bytes(path) as file, suppress(DamagedArchive):
         blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
-        searched = islice(blocks, _LOG_BLOCKS_SAMPLED if is_log else None)
-        sample = bytearray(next((block for block in searched if not block.isascii()), b""))
+        searched = islice(blocks, _LOG_BLOCKS_SEARCHED if is_log else None)
+        for block in islice((each for each in searched if not each.isascii()), _BLOCKS_SAMPLED):
+            sample += block
         while not sample[-1:].isascii() and (more := file.read(4)):  # end on a whole character
             sample += more
-        return _TORN_CHARACTER.sub(b"", sample) if is_log else bytes(sample)
-    return b""
+    # The library decodes strictly, so one broken byte would turn all of a UTF-8 file into cp1252.
+    text = sample.decode(errors="replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    is_mostly_utf8 = b"\0" not in sample[:4] and 2 * text.count("\ufffd") <= beyond_ascii
+    return text.encode() if is_mostly_utf8 else bytes(sample)
 
 
 @contextmanager
@@ -226,9 +230,11 @@ def opened_text(path: Path, *, is_log: bool = False) -> Iterator[TextIO]:
         raise Unreadable(path, "it mixes text encodings. Save it as UTF-8") from None
 
 
-def read_text(path: Path, limit: int = MAX_ROW_BYTES, advice: str = "") -> str:
+def read_text(
+    path: Path, limit: int = MAX_ROW_BYTES, advice: str = "", *, is_log: bool = False
+) -> str:
     """A user's file, whole. Past the limit it is refused, and `advice` ends the message."""
-    with opened_text(path) as file:
+    with opened_text(path, is_log=is_log) as file:
         if path.stat().st_size <= limit and len(text := file.read(limit + 1)) <= limit:
             return text
     raise Unreadable(path, f"it is larger than the limit of {limit / 1e6:g} MB{advice}")

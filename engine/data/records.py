@@ -69,14 +69,6 @@ class Skip:
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
 
-    @property
-    def file(self) -> str:
-        return str(self.place.file)
-
-    @property
-    def line(self) -> int | None:
-        return self.place.number
-
     def to_row(self) -> Fields:
         return {"file": str(self.place.file), "line": self.place.number, "reason": self.reason}
 
@@ -273,7 +265,7 @@ def _json_values(path: Path, nan_is_null: bool, is_log: bool) -> _Values:
         return _line_values(path, nan_is_null, is_log)
     if opens_array or _head_has(_NEXT_OBJECT, path):
         return _streamed_values(path, nan_is_null, is_log)
-    return _document_value(path, nan_is_null)
+    return _document_value(path, nan_is_null, is_log)
 
 
 def _has_a_value_a_line(path: Path, opens_array: bool, is_log: bool) -> bool:
@@ -342,8 +334,8 @@ def _streamed_values(path: Path, nan_is_null: bool, is_log: bool) -> _Values:
             raise Unreadable(Place(path, reader.line), json_fault(error)) from None
 
 
-def _document_value(path: Path, nan_is_null: bool) -> _Values:
-    text = read_text(path, MAX_DOCUMENT_BYTES, _SAVE_AS_LINES)
+def _document_value(path: Path, nan_is_null: bool, is_log: bool) -> _Values:
+    text = read_text(path, MAX_DOCUMENT_BYTES, _SAVE_AS_LINES, is_log=is_log)
     start = len(text) - len(text.lstrip())
     place = Place(path, text.count("\n", 0, start) + 1)
     text = text.rstrip(_AFTER_RECORD)

@@ -37,7 +37,7 @@ class Field(NamedTuple):
     hint: str
     example: str = ""
     choices: tuple[str, ...] | None = None  # empty: the data file's columns
-    is_for_search: bool = False  # scoring the app does without it
+    is_for_search: bool = False  # not asked when the app is only scored
     suffixes: tuple[str, ...] | None = None  # of the files to pick from; empty: any file
 
 
@@ -82,7 +82,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "expected",
             "data.expected",
             "Expected",
-            "The reference. A judge can do without one.",
+            "The reference. Optional for a judge.",
             choices=(),
         ),
         Field(
@@ -162,14 +162,14 @@ _SECTIONS: dict[str, list[Field]] = {
         Field(
             "max_usd",
             "budget.max_usd",
-            "Most dollars",
+            "Max dollars",
             "It stops before it would spend more. Only calls with a known price count.",
             "optional: no cap",
         ),
         Field(
             "max_calls",
             "budget.max_calls",
-            "Most calls",
+            "Max calls",
             "It stops before it would make more calls, of the app and the models together.",
             "optional: no cap",
         ),
@@ -212,7 +212,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Form:
-    """It starts from the saved file, or else from the folder. What it does not ask stays."""
+    """Filled from the saved config, or else from the folder. Other settings are kept."""
 
     path: Path
     searches: bool  # otherwise the app is only scored
@@ -276,7 +276,7 @@ class Form:
         likely, saved = suggest_columns(columns, records), self.saved_answers
         if name == saved["data"]:
             if self.is_saved:
-                # A guess must not add to a file that does without that column.
+                # A guess must not add a column that the saved config does not use.
                 likely = {r: c for r, c in likely.items() if r == "input" or _is_default(r, c)}
             likely |= {role: saved[role] for role in _COLUMNS if saved[role]}
         return Sample(columns, records, likely)

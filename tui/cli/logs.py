@@ -1,4 +1,4 @@
-"""The LOGS argument, its flags and the model's, which the commands that read logs share."""
+"""`llmobs-tui import`, and the arguments that all commands that read logs share."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -95,9 +95,11 @@ def say_skips(skips: Sequence[Skip]) -> None:
 
 _HELP = f"""Turn another tool's logs into one file of conversations.
 
-LOGS are files or folders, whose format is found by content: {", ".join(f.title for f in FORMATS)},
-or any table with a column of messages. The file that is written is both a data set for `run` and a
-results file for `census`.
+LOGS are files or folders. The file that is written is both a data set for `run` and a results file
+for `census`.
+
+The format is found by content: {", ".join(each.title for each in FORMATS)}, or any table with a
+column of messages.
 """
 
 

@@ -107,7 +107,7 @@ class StartScreen(Screen[RunSession | None]):
                 return
             name = logs[index] if index < len(logs) else None
         if name := name or await self.app.push_screen_wait(FilePicker("Logs", self._folder)):
-            review = await asyncio.to_thread(Review.of_logs, [self._folder / name])
+            review = await asyncio.to_thread(Review, [self._folder / name])
             await show_review(self, review, self._folder)
 
 

@@ -123,4 +123,4 @@ def _usage(usage: Json) -> dict[str, float]:
 
 
 CALLS = LogFormat("calls", "calls to OpenAI or Anthropic", _is_call, _read_call)
-MESSAGES = LogFormat("message-rows", "a message a row", _is_lone_message, _read_message)
+MESSAGES = LogFormat("message-rows", "one message per row", _is_lone_message, _read_message)

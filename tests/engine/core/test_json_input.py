@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import bounded_lines, parse_json, text_lines
+from llmobs_tui.engine.core.json_input import parse_json, read_text, text_lines
 
 
 @pytest.mark.parametrize("text", ["NaN", '{"a": [Infinity]}', "-Infinity", "1e999"])
@@ -35,11 +35,13 @@ def test_half_an_emoji_is_replaced_and_a_whole_one_kept():
 def read_back(folder, content):
     path = folder / "file.txt"
     path.write_bytes(content)
-    return "".join(bounded_lines(path))
+    return read_text(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("words", ["I was charged €5 extra", "mañana señor", "It’s “late”", "abc"])
+@pytest.mark.parametrize(
+    "words", ["£5", "I was charged €5 extra", "mañana señor", "It’s “late”", "abc"]
+)
 def test_text_is_the_same_in_each_encoding(tmp_path, encoding, words):
     text = f"input,expected\n{words},fee\n"
     assert read_back(tmp_path, text.encode(encoding)) == text
@@ -59,6 +61,21 @@ def test_the_first_accent_may_come_late_in_a_large_file(tmp_path, encoding):
 def test_another_code_page_is_refused_and_not_garbled(tmp_path):
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read_back(tmp_path, "input\nГде моя карта? Я жду её уже неделю\n".encode("cp1251"))
+
+
+@pytest.mark.parametrize("gap", [0, 600_000])
+def test_a_broken_byte_does_not_garble_the_rest_of_a_utf8_file(tmp_path, gap):
+    content = b"caf\xc3 a\n" + b" " * gap + "\nmañana señor\n".encode()
+    with pytest.raises(InputError, match="mixes text encodings"):
+        read_back(tmp_path, content)
+    first, _, last = text_lines(tmp_path / "file.txt", is_log=True)
+    assert (first, last) == ((1, "caf\ufffd a\n"), (3, "mañana señor\n"))
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    (path := tmp_path / "a.txt").write_text("x" * 2001)
+    with pytest.raises(InputError, match=r"a.txt is larger than the limit of 0.002 MB"):
+        read_text(path, 2000)
 
 
 def test_a_line_past_the_limit_is_marked_and_the_next_keeps_its_number(tmp_path):

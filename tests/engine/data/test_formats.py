@@ -11,6 +11,7 @@ from openpyxl import Workbook
 
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.json_input import Place
 from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.data import records
 from llmobs_tui.engine.data.load import load_cases
@@ -67,6 +68,8 @@ SAME_CASES = {
     "commas.jsonl": JSONL.replace("\n", ",\n"),
     "array.json": json.dumps(RECORDS),
     "array.jsonl": "\ufeff" + json.dumps(RECORDS, indent=2),
+    "jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "keyed-rows.jsonl": '{"cases": [\n' + ",\n".join(map(json.dumps, RECORDS)) + "\n]}",
     "utf16.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-16"),
     "keyed.json": json.dumps({"id": 1, "tags": [{"a": 1}], "data": {"cases": RECORDS}}, indent=2),
     "keyed-by-hand.json": '{"about": {"v": 1},\n"cases": ' + json.dumps(RECORDS) + "}",
@@ -101,6 +104,7 @@ REFUSED = {
     "cut.json": (json.dumps(RECORDS, indent=1)[:-2], "line 9: not valid JSON .it ends too early"),
     "python.jsonl": (JSONL + str(RECORDS[0]), "line 3: .*straight double quotes"),
     "comment.json": ("[\n// first\n{}]", "line 2: .*no comments"),
+    "no-comma.json": ("[\n" + JSONL + "]", "line 3: .*Expecting ',' delimiter"),
     "two-arrays.json": (json.dumps(RECORDS) + "\n[]", "line 2: more follows"),
     "nan.jsonl": (JSONL + '{"input": [NaN]}', "line 3: NaN is not a finite number"),
     "deep.json": ("[\n" + "[" * 100_000, "line 2: JSON is nested deeper than the limit of 100"),
@@ -118,6 +122,29 @@ def test_the_message_names_file_place_and_cause_for(tmp_path, name):
     content, message = REFUSED[name]
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         load(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "shown"),
+    [
+        ("hint.csv", {"line": 4}, "line 4"),
+        ("lines.jsonl", {"line": 4}, "line 4"),
+        ("array.jsonl", {"line": 6, "item": 2}, "line 6 (item 2)"),
+        ("keyed.json", {"item": 2, "key": "data.cases"}, 'item 2 of "data.cases"'),
+        ("book.xlsx", {"row": 5, "sheet": "Cases"}, "sheet Cases, row 5"),
+    ],
+)
+def test_a_record_says_where_it_is(tmp_path, name, place, shown):
+    load(tmp_path, name, SAME_CASES[name])
+    _, second = records.read_records(tmp_path / name, ["input"])
+    assert second.place == Place(tmp_path / name, **place)
+    assert str(second.place) == f"{tmp_path / name}, {shown}"
+
+
+def test_a_bad_line_is_a_skip_and_the_rest_is_read(tmp_path):
+    (path := tmp_path / "a.txt").write_text('{"input": [\n' + JSONL + "7\n")
+    found = [(each.place.line, getattr(each, "kind", None)) for each in records.read_records(path)]
+    assert found == [(1, "syntax"), (2, None), (3, None), (4, "not_object")]
 
 
 def test_a_setting_chooses_among_sheets_and_lists(tmp_path):
@@ -162,7 +189,7 @@ VALUES = st.recursive(
 @given(
     st.lists(st.fixed_dictionaries({"v": VALUES})), st.sampled_from([None, 1]), st.integers(1, 9)
 )
-def test_an_array_is_cut_rightly_wherever_its_blocks_end(items, indent, block):
+def test_an_array_is_cut_correctly_wherever_its_blocks_end(items, indent, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(records, "_BLOCK", block)
         reader = records.ArrayReader(io.StringIO(json.dumps(items, indent=indent)))

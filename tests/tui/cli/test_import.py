@@ -4,7 +4,8 @@ import pytest
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.data.logs import LogOptions
-from llmobs_tui.engine.data.logs.reading import read_logs, write_rows
+from llmobs_tui.engine.data.logs.reading import FORMATS, read_logs, write_rows
+from llmobs_tui.tui.cli.logs import import_logs
 from tests.engine.data.logs.written import BYE, CHAT, ROW, lines, said, write
 from tests.support import cli_json
 
@@ -42,3 +43,7 @@ def test_an_import_that_fails_leaves_the_old_file(tmp_path):
         write_rows(logs, tmp_path / "out.jsonl")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.jsonl", "out.jsonl"]
     assert (tmp_path / "out.jsonl").read_text() == "old"
+
+
+def test_the_help_names_every_format():
+    assert all(each.title in import_logs.help for each in FORMATS)

@@ -1,4 +1,4 @@
-"""The three ways in, and the form."""
+"""The start screen, and the form."""
 
 import json
 import tomllib
@@ -22,6 +22,12 @@ LOG = {"logs/chats.log": json.dumps({"id": "conv-1", "messages": CHAT}) + "\n"}
 
 def form_of(folder):
     return Form.of(folder, scan_folder(folder), searches=True)
+
+
+async def focus(user, name):
+    """Quicker than a key for each field on the way."""
+    user.app.screen.query_one(f"#{name}").focus()
+    await user.until(lambda: user.app.focused.id == name)
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x48"])
@@ -55,6 +61,10 @@ def test_the_app_is_scored_with_no_goal_no_model_and_no_git(tmp_path, looks):
         await user.press("j", "enter")
         await user.sees("Id ticket_id", "App bot:answer", without=["Goal", "Iterations"])
         await user.type("1 if equal.")
+        await user.press("down", "ctrl+o")
+        await user.until(lambda: getattr(user.app.focused, "cursor_line", None) == 0)
+        await user.press("enter")
+        await user.sees("Data file cases.csv", without=["enter choose"])
         fill(user, app="bot:answr")
         await user.press("ctrl+s")
         await user.sees("scored 4, in one pass")
@@ -107,16 +117,18 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
     async def steps(user):
         await improve(user)
         await user.sees("billing")
-        await user.press(*["down"] * 9, "right")
+        await focus(user, "app")
+        await user.press("down", "right")
         await user.sees("Scorer contains")
-        await user.press("left", *["down"] * 4)
+        await user.press("left")
+        await focus(user, "key_variable")
         await user.type("sk-pasted-by-mistake")
         await user.press("ctrl+s")
         await looks(user, "error", "Scorer exact", "✗ Key variable must be a variable's name")
         await user.press("ctrl+u")
         await user.type("DESK_KEY")
         await user.sees("never the key itself", without=["✗"])
-        await user.press(*["down"] * 4)
+        await focus(user, "max_calls")
         await user.type("9,000")
         await user.press("up")
         await user.type("$2.50")

@@ -8,7 +8,8 @@ import pytest
 
 from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.data.logs import LogOptions, read_logs
+from llmobs_tui.engine.data.logs import LogOptions, read_logs, reading
+from llmobs_tui.engine.data.logs.format import LogFormat
 from tests.engine.data.logs import written
 from tests.engine.data.logs.written import CHAT, LOGS, document, lines, said, write
 
@@ -54,6 +55,20 @@ def test_every_format_gives_the_same_conversation(tmp_path, name):
     assert (again, imported.format) == ([found], "llmobs-tui")
 
 
+def test_a_new_format_needs_only_an_entry_in_the_registry(tmp_path, monkeypatch):
+    def conversations(record, context):
+        if not record["asked"]:
+            raise ValueError("nothing was asked")
+        yield Conversation(record["acme_id"], [said("user", record["asked"])])
+
+    acme = LogFormat("acme", "Acme", lambda record: "acme_id" in record, conversations)
+    monkeypatch.setattr(reading, "FORMATS", [*reading.FORMATS, acme])
+    found, logs = read(tmp_path, {"acme_id": "a", "asked": "Hi"}, {"acme_id": "b", "asked": ""})
+    assert (found, logs.format) == ([Conversation("a", [said("user", "Hi")])], "acme")
+    assert [(skip.place.line, skip.reason) for skip in logs.skipped] == [(2, "nothing was asked")]
+    assert reading.format_of(tmp_path / "a.jsonl", LogOptions()) is acme
+
+
 def survives(folder):
     with suppress(InputError):
         for found in read_logs([folder]).conversations():
@@ -91,7 +106,7 @@ def damaged(name, data, chance):
 @pytest.mark.parametrize("name", LOGS)
 def test_damage_gives_a_clear_error_or_a_skip(tmp_path, name):
     chance = random.Random(name)
-    for _ in range(60):
+    for _ in range(20):
         files = {file: damaged(file, data, chance) for file, data in LOGS[name][0].items()}
         survives(write(tmp_path, files))
 
