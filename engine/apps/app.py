@@ -1,4 +1,4 @@
-"""One version of the app under test, whatever its form, and what a call of it comes to."""
+"""One version of the app under test, whatever its form, and the result of calling it."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
-Loss: TypeAlias = Literal["alone", "in_company", "unexplained"]
+Loss: TypeAlias = Literal["alone", "shared", "unexplained"]
 _LONGEST_ERROR = 4_000
 _TRACEBACK_HEADING = re.compile(r"[ |+]*(Exception Group )?Traceback \(most recent call last\):?")
 _Amount = TypeVar("_Amount", int, float)
@@ -56,7 +56,7 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
     if not _is_amount(seconds):
         seconds = measured_seconds
     if cost is not None and not _is_amount(cost):
-        shown = shorten(fit_to_show(repr(cost)), 40)
+        shown = shorten(clean_for_display(repr(cost)), 40)
         return Reply(error=f"cost_usd must be a number of 0 or more, not {shown}.", seconds=seconds)
     reply = Reply(
         seconds=seconds,
@@ -65,14 +65,14 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
         output_tokens=_tokens(message.get("output_tokens")),
     )
     if (error := message.get("error")) or "output" not in message:
-        cause = fit_to_show(as_text(error)) or "An error with no message."
+        cause = clean_for_display(as_text(error)) or "An error with no message."
         reply.error = shorten(cause, _LONGEST_ERROR)
     else:
         reply.output, reply.trace = message["output"], message.get("trace")
     return reply
 
 
-def fit_to_show(text: str) -> str:
+def clean_for_display(text: str) -> str:
     """Masks keys before a cut can halve one. An app's crash must not look like one of ours."""
     return _TRACEBACK_HEADING.sub("", redact(text)).strip()
 

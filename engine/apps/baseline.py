@@ -26,77 +26,11 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json, listed
 from llmobs_tui.engine.store.events import Noticed
 
-_MOST_SOUGHT = 40  # git's search slows with each text, and a copy of the data shows in any sample
+_MOST_SEARCHED = 40  # git's search slows with each text, and a copy of the data shows in any sample
 _SHORTEST_QUOTE = 12  # shorter texts turn up by chance
 _LONGEST_QUOTE = 200
 # Between these characters, CSV and JSON both spell a text as it is.
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
-
-
-def find_leaks(
-    repo: Repository, experiment: Experiment, sha: str, test_cases: Sequence[Case]
-) -> list[Noticed]:
-    """The notice names files and counts, and no case."""
-    sample = test_cases[:: -(-len(test_cases) // _MOST_SOUGHT) or 1]
-    quotes = _quotes(sample)
-    scope = Scope(repo.root, experiment)
-    found: dict[str, set[str]] = defaultdict(set)
-    for path, quote in _search(repo, sha, quotes, skipped=scope.data_paths):
-        if path not in scope.hidden:
-            found[path].add(quote)
-    if not found:
-        return []
-    paths = sorted(found, key=lambda path: -len(found[path]))
-    counts = [
-        f"{shown} ({len(found[path])} of {len(sample)} looked for)"
-        for path, shown in zip(paths, scope.from_config(paths), strict=True)
-    ]
-    message = (
-        f"Test cases are quoted in files that a proposer can read: {listed(counts)}. "
-        "Add such a file to [data] hide, or take the cases out of it."
-    )
-    return [Noticed(key="leak", message=message)]
-
-
-def _quotes(cases: Sequence[Case]) -> set[str]:
-    """For each case, the longest stretch of its input that no other sampled case shares."""
-    stretches = [set(_stretches(case.input)) for case in cases]
-    quotes = set()
-    for own in stretches:
-        others = [each for each in stretches if each != own]
-        if distinct := own.difference(*others):
-            quotes.add(max(sorted(distinct), key=len))
-    return quotes
-
-
-def _stretches(value: Json) -> Iterator[str]:
-    if isinstance(value, str):
-        for part in map(str.strip, _ESCAPED.split(value[:10_000])):
-            if len(part) >= _SHORTEST_QUOTE:
-                yield part[-_LONGEST_QUOTE:]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _stretches(item)
-
-
-def _search(
-    repo: Repository, sha: str, quotes: set[str], skipped: list[str]
-) -> Iterator[tuple[str, str]]:
-    if not quotes:
-        return
-    options = ("-I", "-F", "-o", "-z", "--no-color", "--no-line-number", "--no-column", "-f", "-")
-    excluded = [f":(exclude,literal){path}" for path in skipped]
-    sought = "\n".join(quotes).encode(errors="replace")
-    try:
-        output = repo.git.run("grep", *options, sha, "--", *excluded, stdin=sought)
-    except GitFailed:
-        return  # how `git grep` says that it found nothing
-    for line in output.decode(errors="replace").split("\n")[:-1]:
-        path, _, quote = line.removeprefix(f"{sha}:").partition("\0")
-        yield path, quote
-
-
-__all__ = ["BaselinePlan", "find_leaks", "plan_baseline"]
 
 _LARGEST_NEW_FILE = 1_000_000
 _MOST_NEW_FILES = 1_000
@@ -152,7 +86,7 @@ def plan_baseline(repo: Repository, experiment: Experiment) -> BaselinePlan:
     files = scope.files(modes)
     _check_patterns(repo, scope, modes, files)
     _check_prompt(scope, experiment, modes)
-    notices = [*_notices(scope, taken, left_out), *_ways_back(scope, modes)]
+    notices = [*_notices(scope, taken, left_out), *_link_and_submodule_notices(scope, modes)]
     return BaselinePlan(repo, head, taken, scope.from_config(files), notices)
 
 
@@ -231,22 +165,22 @@ def _notices(scope: Scope, taken: list[str], left_out: dict[str, list[str]]) -> 
             f"Uncommitted, and not in the baseline: {named}. "
             "If the app needs one, commit it or add it to [app] link."
         )
-        is_grave = _HOLDS_KEY in left_out
+        has_key = _HOLDS_KEY in left_out
         notices.append(
-            Noticed(key="left_out", level="warning" if is_grave else "info", message=message)
+            Noticed(key="left_out", level="warning" if has_key else "info", message=message)
         )
     return notices
 
 
-def _ways_back(scope: Scope, modes: dict[str, str]) -> list[Noticed]:
-    """What the checkout reaches through a link or a submodule, and a worktree reaches otherwise."""
+def _link_and_submodule_notices(scope: Scope, modes: dict[str, str]) -> list[Noticed]:
+    """For symbolic links and submodules that differ between the checkout and a worktree."""
     links, edited = [], []
     for path, mode in modes.items():
         if mode in FILE_MODES:
             continue
         place = scope.root / path
         if mode == SYMLINK_MODE and place.is_symlink():
-            if scope.way_back(path, os.readlink(place)) is not None:
+            if scope.link_into_checkout(path, os.readlink(place)) is not None:
                 links.append(path)
         elif mode == SUBMODULE_MODE and (place / ".git").exists():
             options = ("--porcelain", "--untracked-files=no")
@@ -304,3 +238,66 @@ def _why_absent(repo: Repository, path: str, modes: dict[str, str]) -> str:
         return "is ignored by git, so no commit can hold it. Add it with `git add --force`."
     nearest = difflib.get_close_matches(path, modes, n=1)
     return "matches no file." + "".join(f" Did you mean {repo.root / each}?" for each in nearest)
+
+
+def find_leaks(
+    repo: Repository, experiment: Experiment, sha: str, test_cases: Sequence[Case]
+) -> list[Noticed]:
+    """Test cases quoted in files that a proposer can read. The notice names no case."""
+    sample = test_cases[:: -(-len(test_cases) // _MOST_SEARCHED) or 1]
+    quotes = _quotes(sample)
+    scope = Scope(repo.root, experiment)
+    found: dict[str, set[str]] = defaultdict(set)
+    for path, quote in _search(repo, sha, quotes, skipped=scope.data_paths):
+        if path not in scope.hidden:
+            found[path].add(quote)
+    if not found:
+        return []
+    paths = sorted(found, key=lambda path: -len(found[path]))
+    counts = [
+        f"{shown} ({len(found[path])} of {len(sample)} looked for)"
+        for path, shown in zip(paths, scope.from_config(paths), strict=True)
+    ]
+    message = (
+        f"Test cases are quoted in files that a proposer can read: {listed(counts)}. "
+        "Add such a file to [data] hide, or take the cases out of it."
+    )
+    return [Noticed(key="leak", message=message)]
+
+
+def _quotes(cases: Sequence[Case]) -> set[str]:
+    """For each case, the longest fragment of its input that no other sampled case shares."""
+    fragments = [set(_fragments(case.input)) for case in cases]
+    quotes = set()
+    for own in fragments:
+        others = [each for each in fragments if each != own]
+        if distinct := own.difference(*others):
+            quotes.add(max(sorted(distinct), key=len))
+    return quotes
+
+
+def _fragments(value: Json) -> Iterator[str]:
+    if isinstance(value, str):
+        for part in map(str.strip, _ESCAPED.split(value[:10_000])):
+            if len(part) >= _SHORTEST_QUOTE:
+                yield part[-_LONGEST_QUOTE:]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _fragments(item)
+
+
+def _search(
+    repo: Repository, sha: str, quotes: set[str], skipped: list[str]
+) -> Iterator[tuple[str, str]]:
+    if not quotes:
+        return
+    options = ("-I", "-F", "-o", "-z", "--no-color", "--no-line-number", "--no-column", "-f", "-")
+    excluded = [f":(exclude,literal){path}" for path in skipped]
+    patterns = "\n".join(quotes).encode(errors="replace")
+    try:
+        output = repo.git.run("grep", *options, sha, "--", *excluded, stdin=patterns)
+    except GitFailed:
+        return  # how `git grep` says that it found nothing
+    for line in output.decode(errors="replace").split("\n")[:-1]:
+        path, _, quote = line.removeprefix(f"{sha}:").partition("\0")
+        yield path, quote

@@ -1,27 +1,85 @@
 """Runs the app's calls on dask.distributed workers. Metering and retries stay in the engine."""
 
 import asyncio
+import io
 import logging
+import os
+import tarfile
+import tempfile
 import time
 import warnings
 from collections.abc import AsyncIterator
 from concurrent.futures import CancelledError
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import distributed
 
-from llmobs_tui.engine.apps import hosting
 from llmobs_tui.engine.apps.app import AppUnusable, Reply
-from llmobs_tui.engine.apps.hosting import Bundle
+from llmobs_tui.engine.apps.pool import Pool, open_app_pool
+from llmobs_tui.engine.apps.process import Site
+from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.store.folder import HOME
 
 CONNECT_LIMIT_S = 10
 WORKER_WAIT_S = 120
-_ROLL_CALL_S = 0.5
+_POLL_WORKERS_S = 0.5
 _LOSSES = (distributed.KilledWorker, CancelledError, OSError)
+_MOST_BYTES = 512_000_000
+# An engine that was killed releases nothing. A version that is wanted again starts again.
+_IDLE_LIMIT_S = 120
+
+
+@dataclass(frozen=True, repr=False)  # dask logs the arguments of a failed task, and these hold keys
+class Bundle:
+    archive: bytes
+    app: AppConfig
+    site: Site  # with only those variables that the experiment adds to the environment
+    concurrency: int
+
+    @classmethod
+    def pack(cls, app: AppConfig, site: Site, concurrency: int) -> "Bundle":
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as archive:
+            for name in sorted(set(os.listdir(site.root)) - {".git", HOME}):
+                _add(archive, site.root / name, name, site)
+        added = {name: value for name, value in site.env.items() if name not in os.environ}
+        return cls(buffer.getvalue(), app, replace(site, env=added), concurrency)
+
+    def unpack(self, root: Path) -> Site:
+        with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
+            archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # from Python 3.11.4
+            archive.extractall(root)
+        return replace(self.site, root=root, env={**self.site.env, **os.environ})
+
+
+def _add(archive: tarfile.TarFile, source: Path, name: str, site: Site) -> None:
+    """What the worktree links from the checkout travels as files. Other links stay links."""
+    is_ours = source.is_relative_to(site.root) and source.is_symlink()
+    if is_ours and source.readlink().is_relative_to(site.checkout) and source.exists():
+        source = source.resolve()
+    entry = archive.gettarinfo(source, name)
+    if entry is None or source.name == ".git":
+        return
+    if archive.offset + entry.size > _MOST_BYTES:
+        raise AppUnusable(
+            f"Its files, with [app] link, are over the limit of {_MOST_BYTES // 1_000_000} MB for "
+            "a cluster. Let [app] setup fetch the large ones on each machine."
+        )
+    if entry.issym() and Path(entry.linkname).is_relative_to(site.root):
+        entry.linkname = os.path.relpath(entry.linkname, (site.root / name).parent)
+    if entry.isfile():
+        with source.open("rb") as file:
+            archive.addfile(entry, file)
+        return
+    archive.addfile(entry)
+    for child in sorted(os.listdir(source)) if entry.isdir() else ():
+        _add(archive, source / child, f"{name}/{child}", site)
 
 
 class ClusterLost(RunStopped):
@@ -39,7 +97,7 @@ class Cluster:
         self._key = f"llmobs-tui-{uuid4().hex}"
         self._numbers = count()
         # A task rather than scattered data, so that it outlives any worker that holds it.
-        self._bundle = client.submit(hosting.deliver, bundle, key=f"{self._key}-files")
+        self._bundle = client.submit(_deliver, bundle, key=f"{self._key}-files")
         self._threads: dict[str, int] = {}  # by worker
         self._calls: dict[str, set[asyncio.Future[Any]]] = {}
         self._failure: str | None = None
@@ -47,7 +105,7 @@ class Cluster:
     async def attempt(self, case_input: bytes | None, *, alone: bool) -> Reply:
         worker = await self._least_busy()
         task = self._client.submit(
-            hosting.attempt,
+            _attempt,
             *(self._key, self._bundle, case_input, alone),
             key=f"{self._key}-{next(self._numbers)}",
             workers=[worker],
@@ -73,12 +131,12 @@ class Cluster:
             for worker in self._calls.keys() - self._threads.keys():
                 for result in self._calls.pop(worker):
                     result.cancel()
-            await asyncio.sleep(_ROLL_CALL_S)
+            await asyncio.sleep(_POLL_WORKERS_S)
 
     async def release(self) -> None:
         if self._failure is None:
             with suppress(Exception):  # a version that is not released expires by itself
-                releasing = self._client.run(hosting.release, self._key, on_error="ignore")
+                releasing = self._client.run(_release, self._key, on_error="ignore")
                 await asyncio.wait_for(releasing, CONNECT_LIMIT_S)
 
     async def _least_busy(self) -> str:
@@ -137,3 +195,63 @@ async def _connect(address: str) -> Any:
             f"[cluster] scheduler: cannot connect to {address}: {error}. "
             "Start the scheduler or fix the address, and resume the run."
         ) from None
+
+
+class _HostedVersion:
+    """This class and the functions below run inside each dask worker."""
+
+    def __init__(self, key: str, bundle: Bundle, parent: str) -> None:
+        self.pool: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
+        self.calls = 0
+        self.last_used = time.monotonic()
+        self.task = asyncio.create_task(self._host(key, bundle, parent))
+
+    async def _host(self, key: str, bundle: Bundle, parent: str) -> None:
+        try:
+            with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+                site = await asyncio.to_thread(bundle.unpack, Path(folder).resolve())
+                async with open_app_pool(bundle.app, site, bundle.concurrency) as pool:
+                    self.pool.set_result(pool)
+                    while self.calls or time.monotonic() - self.last_used < _IDLE_LIMIT_S:
+                        await asyncio.sleep(1)
+                    self._withdraw(key)
+        except Exception as failure:
+            if not self.pool.done():
+                self.pool.set_exception(AppUnusable(str(failure)))
+        finally:
+            self._withdraw(key)
+            self.pool.cancel()
+
+    def _withdraw(self, key: str) -> None:
+        if _versions.get(key) is self:
+            del _versions[key]
+
+
+_versions: dict[str, _HostedVersion] = {}
+
+
+def _deliver(bundle: Bundle) -> Bundle:
+    return bundle
+
+
+async def _attempt(key: str, bundle: Bundle, case_input: bytes | None, alone: bool) -> Reply | str:
+    """With no input it only starts the version. A text says why that cannot be used."""
+    if key not in _versions:
+        # Dask clears this folder, also for a worker that was killed.
+        _versions[key] = _HostedVersion(key, bundle, distributed.get_worker().local_directory)
+    version = _versions[key]
+    version.calls += 1
+    try:
+        pool = await asyncio.shield(version.pool)
+        return Reply() if case_input is None else await pool.attempt(case_input, alone=alone)
+    except AppUnusable as failure:
+        return failure.message
+    finally:
+        version.calls -= 1
+        version.last_used = time.monotonic()
+
+
+async def _release(key: str) -> None:
+    if version := _versions.get(key):
+        version.task.cancel()
+        await asyncio.wait([version.task])

@@ -1,4 +1,7 @@
-"""Running git so that hooks, signing, identity and inherited variables cannot interfere."""
+"""The user's repository: reading it, keeping a run's commits in it, and applying a change to it.
+
+Git runs so that hooks, signing, identity and inherited variables cannot interfere.
+"""
 
 import os
 import re
@@ -20,6 +23,8 @@ from llmobs_tui.engine.store.state import RunState
 FILE_MODES = ("100644", "100755")
 SYMLINK_MODE = "120000"
 SUBMODULE_MODE = "160000"
+_ABSENT = "000000"
+_EXECUTABLE = FILE_MODES[1]
 
 # A hook or an alias that starts us sets these, and they would aim git at the user's own index.
 _LOCATION_VARIABLES = frozenset(
@@ -56,7 +61,7 @@ _ENVIRONMENT = {
     "LC_ALL": "C",
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded|\bENOSPC\b", re.IGNORECASE)
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|\bENOSPC\b", re.IGNORECASE)
 _KEY_FILE = re.compile(
     r"\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx)|\.(netrc|npmrc|pypirc)|id_(rsa|ecdsa|ed25519)"
     r"|\.?(secrets?|credentials?)(\.(json|toml|ya?ml|ini|txt))?",
@@ -69,12 +74,17 @@ _KEY_SHAPE = re.compile(
 )
 
 
+_OUR_REFS = "refs/auto-experiment"
+_FIRST_COMMIT = 'git add -A && git commit -m "Start"'
+_IGNORE_FIRST = "List .env and other private or large files in .gitignore, then run"
+
+
 class GitFailed(RunFailed):
     title = "Git failed"
 
 
 def tells_of_a_full_disk(text: str) -> bool:
-    return _NO_ROOM.search(text) is not None
+    return _DISK_FULL.search(text) is not None
 
 
 def without_git_location(env: Mapping[str, str]) -> dict[str, str]:
@@ -193,11 +203,6 @@ def _count_keys(text: str) -> int:
     return _KEY_SHAPE.sub(MASK, redact(text)).count(MASK) - text.count(MASK)
 
 
-_OUR_REFS = "refs/auto-experiment"
-_FIRST_COMMIT = 'git add -A && git commit -m "Start"'
-_IGNORE_FIRST = "List .env and other private or large files in .gitignore, then run"
-
-
 @dataclass(frozen=True)
 class Repository:
     root: Path
@@ -228,10 +233,8 @@ class Repository:
                 f"go on in another clone, put the run's folder in that clone's {HOME}/runs."
             )
         repo = cls.around(root)
-        needed = dict.fromkeys([state.versions[0].sha, state.best.sha])
-        if change := state.changes.get(len(state.rows)):
-            needed[change.sha] = None
-        for sha in needed:
+        undecided = [trial.sha for trial in state.trials if trial.iteration == len(state.rows)]
+        for sha in dict.fromkeys([state.versions[0].sha, state.best.sha, *filter(None, undecided)]):
             repo.require(sha, created.id)
         return repo
 
@@ -296,10 +299,6 @@ class Repository:
         return self.git.text_or_none("rev-parse", "--verify", "--quiet", "--end-of-options", name)
 
 
-_ABSENT = "000000"
-_EXECUTABLE = FILE_MODES[1]
-
-
 class NotApplied(ExpectedError):
     title = "Not applied"
 
@@ -315,7 +314,7 @@ class _Content:
 
 
 def apply_change(repo: Repository, start: str, best: str) -> list[str]:
-    """Merges with what the user has edited since. Gives the paths that it wrote or removed."""
+    """Writes every file or none, merged with the user's edits. Returns the paths that changed."""
     fields = repo.git.records("diff-tree", "-r", "-z", "--no-renames", start, best)
     edits: dict[str, tuple[_Content, _Content]] = {}
     conflicts = []
@@ -324,7 +323,9 @@ def apply_change(repo: Repository, start: str, best: str) -> list[str]:
         try:
             now = _read(repo.root / path)
             old, new = _stored(repo, start, path, old_mode), _stored(repo, best, path, new_mode)
-            merged = _Content(_merge(repo, now.data, old, new), _permit(now, old_mode, new_mode))
+            merged = _Content(
+                _merge(repo, now.data, old, new), _permissions(now, old_mode, new_mode)
+            )
         except _Conflict:
             conflicts.append(path)
             continue
@@ -379,7 +380,7 @@ def _merge(
             raise _Conflict from None
 
 
-def _permit(now: _Content, old_mode: str, new_mode: str) -> int | None:
+def _permissions(now: _Content, old_mode: str, new_mode: str) -> int | None:
     if (old_mode == _EXECUTABLE) == (new_mode == _EXECUTABLE):
         return now.permissions
     permissions = now.permissions or 0o644

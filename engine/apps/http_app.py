@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from llmobs_tui.engine.apps.app import AppResult, AppUnusable, Reply, fit_to_show, read_reply
+from llmobs_tui.engine.apps.app import AppResult, AppUnusable, Reply, clean_for_display, read_reply
 from llmobs_tui.engine.apps.http_replies import read_answer
 from llmobs_tui.engine.apps.pool import Caller
 from llmobs_tui.engine.apps.process import Child, Site, run_setup
@@ -41,7 +41,7 @@ from llmobs_tui.engine.models.meter import Meter
 
 _POLL_S = 0.02
 _EXIT_GRACE_S = 2.0  # for its own clean-up, such as flushing its traces
-_SIGN_OF_LIFE_S = 2.0
+_HEALTH_CHECK_S = 2.0
 _LAST_OUTPUT_S = 0.5  # how long a process that has died may take to be seen as ended
 _LOGGED_EXCEPTION = re.compile(r"^[ |]*([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
 
@@ -73,7 +73,7 @@ class ServerProcess(Child):
         self._parts = urlsplit(self.url)
 
     async def is_listening(self) -> bool:
-        """No request is sent: not every app outlives one that it does not expect."""
+        """No request is sent: an unexpected one crashes some apps."""
         try:
             _, writer = await asyncio.open_connection(self._parts.hostname, self.port)
         except OSError:
@@ -84,7 +84,7 @@ class ServerProcess(Child):
     async def is_responsive(self) -> bool:
         """Any reply counts, also a refusal."""
         with suppress(OSError):  # a time-out is one
-            async with asyncio.timeout(_SIGN_OF_LIFE_S):
+            async with asyncio.timeout(_HEALTH_CHECK_S):
                 reader, writer = await asyncio.open_connection(self._parts.hostname, self.port)
                 try:
                     writer.write(b"OPTIONS / HTTP/1.0\r\nHost: localhost\r\n\r\n")
@@ -140,18 +140,18 @@ class AppServer:
         deadline = time.monotonic() + limit
         while not await process.is_listening():
             if process.ended.done():
-                return f"{process.how_it_ended()} before it listened.{process.last_words()}"
+                return f"{process.how_it_ended()} before it listened.{process.last_output()}"
             if time.monotonic() > deadline:
                 await process.stop()
                 return (
                     f"did not listen on its port within {limit:g} s. Pass it $PORT, or read the "
-                    f"variable PORT. For a slow start, set setup_timeout_s.{process.last_words()}"
+                    f"variable PORT. For a slow start, set setup_timeout_s.{process.last_output()}"
                 )
             await asyncio.wait([process.ended], timeout=_POLL_S)
         return None
 
 
-class _Broken(ModelError):
+class _NoReply(ModelError):
     """A call that got no whole reply."""
 
 
@@ -202,7 +202,7 @@ class _Poster:
                 data = await aread_body(response)
         except TimeoutError:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
-            raise _Broken(message, "transient") from None
+            raise _NoReply(message, "transient") from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             message = f"Cannot connect to {self._address}: {cause_of(error)}."
             raise Unreachable(message, "transient") from None
@@ -210,7 +210,7 @@ class _Poster:
             raise ModelError(f"[app] url is unusable: {cause_of(error)}.", "access") from None
         except (httpx.HTTPError, OSError) as error:
             message = f"The connection to {self._address} broke: {cause_of(error)}."
-            raise _Broken(message, "transient") from None
+            raise _NoReply(message, "transient") from None
         except UnreadableReply as error:
             raise ModelError(error.message) from None
         finally:
@@ -250,12 +250,12 @@ class _ServedPoster(_Poster):
     def __init__(self, app: AppConfig, env: Mapping[str, str], server: AppServer) -> None:
         super().__init__(app, env)
         self._server = server
-        self._door = asyncio.Lock()  # held by a call that runs alone
+        self._exclusive = asyncio.Lock()  # held by a call that runs alone
         self._all_done = asyncio.Event()
         self._in_flight = self._begun = 0
 
     async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
-        async with self._door:
+        async with self._exclusive:
             if alone:
                 while self._in_flight:
                     self._all_done.clear()
@@ -266,30 +266,30 @@ class _ServedPoster(_Poster):
     async def explain(self) -> str:
         """A framework answers a crash with a bare 500, and then logs the cause."""
         await asyncio.sleep(0.05)
-        log = fit_to_show((await self._server.running()).stderr.decode(errors="replace"))
+        log = clean_for_display((await self._server.running()).stderr.decode(errors="replace"))
         logged = _LOGGED_EXCEPTION.findall(log)
         return f" The server's latest exception: {shorten(logged[-1], 300)}" if logged else ""
 
     async def _post_to_server(self, body: bytes) -> Reply:
         self._in_flight += 1
         self._begun += 1
-        had_company, begun = self._in_flight > 1, self._begun
+        was_shared, begun = self._in_flight > 1, self._begun
         try:
             process = await self._server.running()
             try:
                 return await self._post(process.url, body)
-            except (_Broken, Unreachable) as error:
-                if (fate := await self._fate_of(process)) is None:
+            except (_NoReply, Unreachable) as error:
+                if (failure := await self._failure_of(process)) is None:
                     raise ModelError(error.message, "transient") from None
-                is_alone = not had_company and self._begun == begun
-                cause = f"{self._server.name} {fate}.{process.last_words()}"
-                return Reply(error=cause, loss="alone" if is_alone else "in_company")
+                is_alone = not was_shared and self._begun == begun
+                cause = f"{self._server.name} {failure}.{process.last_output()}"
+                return Reply(error=cause, loss="alone" if is_alone else "shared")
         finally:
             self._in_flight -= 1
             self._all_done.set()
 
-    async def _fate_of(self, process: ServerProcess) -> str | None:
-        """None if it is well."""
+    async def _failure_of(self, process: ServerProcess) -> str | None:
+        """None if it is healthy."""
         if not process.ended.done() and await process.is_responsive():
             return None
         await asyncio.wait([process.ended], timeout=_LAST_OUTPUT_S)

@@ -16,7 +16,7 @@ from llmobs_tui.engine.core.values import Json, as_text, listed, on_one_line, sh
 _DEFAULT_ANSWER = "output"
 _LINE_END = re.compile(r"\r\n|\n|\r")  # `splitlines` would also cut at characters inside a text
 _JSON_LINES = re.compile(r"nd-?json|jsonl|json-?lines")
-_BESIDE_THE_ANSWER = ("trace", "cost_usd", "input_tokens", "output_tokens")
+_METADATA_KEYS = ("trace", "cost_usd", "input_tokens", "output_tokens")
 _USAGE = {
     "input_tokens": "input_tokens",
     "prompt_tokens": "input_tokens",
@@ -62,14 +62,14 @@ def read_answer(body: str, content_type: str, answer: str | None) -> Message:
 def _from_document(document: Json, answer: str | None) -> Message:
     if answer is None and not isinstance(document, dict):
         return {"output": document}
-    beside = _beside(document)
+    metadata = _metadata(document)
     output = _at(document, answer or _DEFAULT_ANSWER)
     # As from a command, an error wins over an output, which may be a placeholder beside it.
     if answer != "." and (error := _error_in(document)):
-        return beside | {"error": error}
+        return metadata | {"error": error}
     if output is _MISSING:
-        return beside | _no_answer([document], answer)
-    return beside | {"output": output}
+        return metadata | _no_answer([document], answer)
+    return metadata | {"output": output}
 
 
 def _from_events(body: str, answer: str | None) -> Message:
@@ -106,25 +106,25 @@ def _events(body: str) -> Iterator[tuple[str, str]]:
 
 
 def _from_stream(objects: list[Message], answer: str | None, *, has_ended: bool) -> Message:
-    beside = {key: value for each in objects for key, value in _beside(each).items()}
+    metadata = {key: value for each in objects for key, value in _metadata(each).items()}
     if error := next(filter(None, map(_error_in, objects)), None):
-        return beside | {"error": error}
+        return metadata | {"error": error}
     chat = _ChatStream()
     for each in objects:
         chat.take(each)
-    if chat.awaits_its_end and not (chat.has_ended or has_ended):
-        return beside | {"error": "The stream broke off before its end."}
+    if chat.expects_end and not (chat.has_ended or has_ended):
+        return metadata | {"error": "The stream broke off before its end."}
     pieces = [_at(each, answer or _DEFAULT_ANSWER) for each in objects]
     pieces = [piece for piece in pieces if piece is not _MISSING and piece is not None]
     if len(pieces) == 1:
-        return beside | {"output": pieces[0]}
+        return metadata | {"output": pieces[0]}
     if pieces and all(isinstance(piece, str) for piece in pieces):
-        return beside | {"output": "".join(pieces)}
+        return metadata | {"output": "".join(pieces)}
     if pieces:
-        return beside | {"error": "The stream has several answers that are no text to join."}
+        return metadata | {"error": "The stream has several answers that are no text to join."}
     if chat.texts or chat.calls:
-        return chat.message() | beside
-    return beside | _no_answer(objects, answer)
+        return chat.message() | metadata
+    return metadata | _no_answer(objects, answer)
 
 
 @dataclass
@@ -133,7 +133,7 @@ class _ChatStream:
 
     texts: list[str] = field(default_factory=list)
     calls: list[Message] = field(default_factory=list)
-    awaits_its_end: bool = False
+    expects_end: bool = False
     has_ended: bool = False
     _calls_by_index: dict[int, Message] = field(default_factory=dict)
 
@@ -142,7 +142,7 @@ class _ChatStream:
             case {"choices": [dict(choice), *_]} if not choice.get("index"):
                 self._take_choice(choice)
             case {"type": "message_start" | "response.created"}:
-                self.awaits_its_end, self.has_ended = True, False
+                self.expects_end, self.has_ended = True, False
             case {"type": "message_stop" | "response.completed"}:
                 self.has_ended = True
             case {"type": "content_block_delta", "delta": {"text": str(text)}} | {
@@ -162,7 +162,7 @@ class _ChatStream:
                 "response": str(text),
             }:
                 self.texts.append(text)
-                self.awaits_its_end, self.has_ended = True, done
+                self.expects_end, self.has_ended = True, done
 
     def message(self) -> Message:
         """An agent's calls on the way to its answer are its trace. With no text they are all."""
@@ -173,7 +173,7 @@ class _ChatStream:
         return {"output": text, "trace": [calling]} if text.strip() else {"output": calling}
 
     def _take_choice(self, choice: Message) -> None:
-        self.awaits_its_end |= "finish_reason" in choice
+        self.expects_end |= "finish_reason" in choice
         self.has_ended |= bool(choice.get("finish_reason"))
         match choice:
             case {"delta": {"content": str(text)}} | {"text": str(text)}:
@@ -195,7 +195,7 @@ class _ChatStream:
         call["function"]["arguments"] += as_text(arguments or "")
 
 
-def _beside(document: Json) -> Message:
+def _metadata(document: Json) -> Message:
     if not isinstance(document, dict):
         return {}
     usages = [_at(document, path) for path in ("message.usage", "response.usage", "usage")]
@@ -206,7 +206,7 @@ def _beside(document: Json) -> Message:
         for theirs, ours in _USAGE.items()
         if usage.get(theirs) is not None
     }
-    return tokens | {key: document[key] for key in _BESIDE_THE_ANSWER if key in document}
+    return tokens | {key: document[key] for key in _METADATA_KEYS if key in document}
 
 
 def _error_in(document: Json) -> Json:

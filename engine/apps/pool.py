@@ -20,7 +20,7 @@ from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.models.meter import Meter
 
-# Ids say nothing of the case, and no other text looks like one.
+# Ids reveal nothing about the case, and no other output looks like one.
 _ID_PREFIX = f"{os.urandom(4).hex()}-"
 _ID = re.compile(rb'"id"\s*:\s*"(%b\d+)"' % _ID_PREFIX.encode())
 _ANSWER_KEY = re.compile(rb'"(?:output|error)"\s*:')
@@ -36,11 +36,18 @@ _PROTOCOL_HINT = (
 _call_numbers = count()
 
 
+MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect call
+_MOST_SHARED = 4
+_MOST_UNSHARED = 8
+_EXIT_GRACE_S = 2.0  # for an app's own clean-up, such as flushing its traces
+_MOST_FREE_RETRIES = 8
+
+
 @dataclass(slots=True)
 class _Call:
     reply: asyncio.Future[Reply]
     sent: float
-    had_company: bool
+    was_shared: bool
 
 
 class WorkerConnection(Child):
@@ -53,7 +60,7 @@ class WorkerConnection(Child):
         self.is_retired = False  # a call hangs in it; the others may still finish
         self.is_reserved = False  # for one call, which is to run alone
         self.has_started = False  # as far as we know: a command does not say so
-        self.born = time.monotonic()
+        self.started = time.monotonic()
         self._timeout_s = timeout_s
         self._is_ours = is_ours
         self._on_change = on_change
@@ -70,7 +77,7 @@ class WorkerConnection(Child):
     def send(self, case_input: bytes) -> asyncio.Future[Reply]:
         call_id = f"{_ID_PREFIX}{next(_call_numbers)}"
         if len(self.calls) == 1:
-            next(iter(self.calls.values())).had_company = True
+            next(iter(self.calls.values())).was_shared = True
         call = _Call(self._loop.create_future(), time.monotonic(), bool(self.calls))
         self.calls[call_id] = call
         if not self._outgoing:
@@ -101,7 +108,7 @@ class WorkerConnection(Child):
         if self._timer is not None:
             self._timer.cancel()
         for call_id in list(self.calls):
-            cause = f"The process {self.how_it_ended()} during this call.{self.last_words()}"
+            cause = f"The process {self.how_it_ended()} during this call.{self.last_output()}"
             self._lose(call_id, cause, None if self.has_started else "unexplained")
         self._on_change()
 
@@ -162,11 +169,11 @@ class WorkerConnection(Child):
 
     def _check_time(self) -> None:
         """One timer serves all calls, since the oldest is always the first to run out."""
-        was_held_up = (
+        was_suspended = (
             self._timer is not None and self._loop.time() > self._timer.when() + _CATCH_UP_S
         )
         self._timer = None
-        if was_held_up:  # by Ctrl-Z, say: answers that came in time are still in the pipe
+        if was_suspended:  # by Ctrl-Z, say: answers that came in time are still in the pipe
             self._timer = self._loop.call_later(_CATCH_UP_S, self._check_time)
             return
         for call_id, call in list(self.calls.items()):
@@ -177,13 +184,13 @@ class WorkerConnection(Child):
             cause = f"No answer within {self._timeout_s:g} s (timeout_s)."
             if not self._is_ours:
                 cause += "" if self.has_started else _PROTOCOL_HINT
-                cause += self.last_words()
+                cause += self.last_output()
             self.is_retired = True
             self._lose(call_id, cause)
 
     def _lose(self, call_id: str, cause: str, loss: Loss | None = None) -> None:
         call = self.calls[call_id]
-        loss = loss or ("in_company" if call.had_company else "alone")
+        loss = loss or ("shared" if call.was_shared else "alone")
         self._finish(call_id, Reply(error=cause, seconds=time.monotonic() - call.sent, loss=loss))
 
     def _finish(self, call_id: str, reply: Reply) -> None:
@@ -207,23 +214,17 @@ def _parse(line: bytes) -> Json:
         return parse_json(line[start.start() :])
 
 
-MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect call
-_MOST_SHARED = 4
-_MOST_UNSHARED = 8
-_EXIT_GRACE_S = 2.0  # for an app's own clean-up, such as flushing its traces
-_MOST_FREE_RETRIES = 8
-
-
 class Pool:
     def __init__(self, launch: Launch, concurrency: int) -> None:
         self._launch = launch
+        self._env = launch.site.environment(launch.app)
         self._is_ours = launch.settings is not None
-        if not launch.thread_safe:
+        if not launch.app.thread_safe:
             most = _MOST_UNSHARED
         else:
             most = min(_MOST_SHARED, os.cpu_count() or 1) if self._is_ours else _MOST_SHARED
         self._size = min(most, concurrency)
-        self.capacity = None if launch.thread_safe else self._size
+        self.capacity = None if launch.app.thread_safe else self._size
         self._workers: list[WorkerConnection] = []
         self._spawned: list[WorkerConnection] = []
         self._starting: asyncio.Task[None] | None = None
@@ -231,7 +232,7 @@ class Pool:
         self._start_failure: str | None = None
         self._is_full = False
         self._is_known_to_start = False
-        self._trial_s = 0.0  # how long a new command must stay up before it is given a call
+        self._probation_s = 0.0  # how long a new command must stay up before it is given a call
 
     @classmethod
     @asynccontextmanager
@@ -254,16 +255,16 @@ class Pool:
             raise AppUnusable(f"{self._launch.name} cannot be used. {worker.fatal}")
         if reply.loss == "unexplained" and not self._is_known_to_start:
             # Did this call kill the command, or does it die anyway? The next is left idle, to see.
-            self._trial_s = 1 + 2 * (time.monotonic() - worker.born)
+            self._probation_s = 1 + 2 * (time.monotonic() - worker.started)
         return reply
 
     async def _worker_for(self, *, alone: bool) -> WorkerConnection:
-        needs_idle = alone or not self._launch.thread_safe
+        needs_idle = alone or not self._launch.app.thread_safe
         while True:
             self._workers[:] = [worker for worker in self._workers if not worker.is_retired]
             free = [worker for worker in self._workers if not worker.is_reserved]
             choices = free[::-1] if alone else free[: self._size]
-            best = min(choices, key=_load, default=None)
+            best = min(choices, key=lambda worker: len(worker.calls), default=None)
             if best is not None and not best.calls:
                 return best
             if alone or len(free) < self._size:
@@ -282,14 +283,14 @@ class Pool:
             self._starting = asyncio.create_task(self._add_worker())
 
     async def _add_worker(self) -> None:
-        has_rivals, self._is_full = bool(self._alive()), False
+        has_others, self._is_full = bool(self._alive()), False
         try:
             self._workers.append(await self._start_worker())
         except AppUnusable as failure:
             # An app that holds a port or a lock starts only once. That one worker then does it all.
-            self._is_full = has_rivals
-            if not has_rivals:
-                self._start_failure = f"{self._launch.name} {failure}{self._launch.hint}"
+            self._is_full = has_others
+            if not has_others:
+                self._start_failure = f"{self._launch.name} {failure}{self._launch.site.hint}"
         self._changed.set()
 
     def _alive(self) -> list[WorkerConnection]:
@@ -298,35 +299,35 @@ class Pool:
     async def _start_worker(self) -> WorkerConnection:
         launch = self._launch
         worker = WorkerConnection(
-            launch.timeout_s, is_ours=self._is_ours, on_change=self._changed.set
+            launch.app.timeout_s, is_ours=self._is_ours, on_change=self._changed.set
         )
         try:
-            await worker.start(launch.command, launch.folder, launch.env)
+            await worker.start(launch.command, launch.site.folder, self._env)
         except OSError as error:
             raise AppUnusable(f"cannot be run: {error.strerror}.") from None
         self._spawned = [*self._alive(), worker]
         if launch.settings is not None:
             await self._await_ready(worker, launch.settings)
-        elif self._trial_s and not self._is_known_to_start:
-            await asyncio.wait([worker.ended], timeout=self._trial_s)
+        elif self._probation_s and not self._is_known_to_start:
+            await asyncio.wait([worker.ended], timeout=self._probation_s)
             self._is_known_to_start = not worker.ended.done()
         if worker.fatal is not None:
             raise AppUnusable(f"cannot be loaded. {worker.fatal}")
         if worker.ended.done():
-            raise AppUnusable(f"{worker.how_it_ended()} as it started.{worker.last_words()}")
+            raise AppUnusable(f"{worker.how_it_ended()} as it started.{worker.last_output()}")
         worker.has_started |= self._is_known_to_start
         return worker
 
     async def _await_ready(self, worker: WorkerConnection, settings: bytes) -> None:
         worker.stdin.write(settings)
-        limit = self._launch.start_timeout_s
+        limit = self._launch.app.setup_timeout_s
         done, _ = await asyncio.wait(
             [worker.ready, worker.ended], timeout=limit, return_when=asyncio.FIRST_COMPLETED
         )
         if not done:
             worker.kill()
             raise AppUnusable(
-                f"was not imported within {limit:g} s (setup_timeout_s).{worker.last_words()}"
+                f"was not imported within {limit:g} s (setup_timeout_s).{worker.last_output()}"
             )
 
     async def _close(self) -> None:
@@ -350,10 +351,6 @@ async def open_app_pool(app: AppConfig, site: Site, concurrency: int) -> AsyncIt
     await run_setup(app, site)
     async with Pool.open(launch_of_app(app, site, concurrency), concurrency) as pool:
         yield pool
-
-
-def _load(worker: WorkerConnection) -> int:
-    return len(worker.calls)
 
 
 class Workers(Protocol):
@@ -392,7 +389,7 @@ class Caller:
             earlier = reply
             if reply.loss == "unexplained" and free_retries:
                 free_retries -= 1
-            elif reply.loss == "in_company" and not alone:
+            elif reply.loss == "shared" and not alone:
                 is_suspect = True  # this try counts only if the call also fails by itself
             else:
                 tries_left -= 2 if is_suspect and reply.loss else 1

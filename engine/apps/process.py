@@ -1,4 +1,7 @@
-"""Child processes that die with the engine, and that a terminal's Ctrl-C does not reach."""
+"""One version's processes: their command line, interpreter and environment, and running them.
+
+They die with the engine, and a terminal's Ctrl-C does not reach them.
+"""
 
 import asyncio
 import errno
@@ -15,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, cast
 
-from llmobs_tui.engine.apps.app import AppUnusable, fit_to_show
+from llmobs_tui.engine.apps.app import AppUnusable, clean_for_display
 from llmobs_tui.engine.apps.git import without_git_location
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.config.app import AppConfig
@@ -29,6 +32,17 @@ _GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM TTIN TTOU; read line; kill -s K
 _KEPT_BYTES = 16_384
 _LAST_LINES = 12
 _DRAIN_SECONDS = 0.25
+
+
+_HINT = (
+    "It runs in a git worktree, which has none of your ignored files. [app] python names its "
+    "interpreter, env_file gives it variables, and [app] link brings in ignored files and folders."
+)
+_WORKER = (
+    "import sys; own = [p for p in sys.path if p]; sys.path[:] = own + [sys.argv.pop()]; "
+    "from llmobs_worker import main; sys.path[:] = own; main()"
+)
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 class Child(asyncio.SubprocessProtocol):
@@ -83,10 +97,10 @@ class Child(asyncio.SubprocessProtocol):
                 os.kill(self._transport.get_pid(), signal.SIGKILL)
         await asyncio.wait([self.ended])
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         """The end of what it printed, to follow a sentence."""
         streams = (
-            fit_to_show(each.decode(errors="replace")) for each in (self.stdout, self.stderr)
+            clean_for_display(each.decode(errors="replace")) for each in (self.stdout, self.stderr)
         )
         lines = [line for text in streams for line in text.splitlines()[-_LAST_LINES:]]
         text = "\n".join(shorten(line, 300) for line in lines)
@@ -120,7 +134,7 @@ class Child(asyncio.SubprocessProtocol):
 
 
 class CommandFailed(Exception):
-    """The message goes on from the command's name: 'exited with status 1. It last printed: …'."""
+    """The message follows the command's name: 'exited with status 1. It last printed: …'."""
 
 
 async def run_to_end(
@@ -142,21 +156,10 @@ async def run_to_end(
     finally:
         await child.stop()
     if not in_time:
-        raise CommandFailed(f"did not end within {timeout_s:g} s.{child.last_words()}")
+        raise CommandFailed(f"did not end within {timeout_s:g} s.{child.last_output()}")
     if child.ended.result():
-        raise CommandFailed(f"{child.how_it_ended()}.{child.last_words()}")
+        raise CommandFailed(f"{child.how_it_ended()}.{child.last_output()}")
     return child.stdout.decode(errors="replace")
-
-
-_HINT = (
-    "It runs in a git worktree, which has none of your ignored files. [app] python names its "
-    "interpreter, env_file gives it variables, and [app] link brings in ignored files and folders."
-)
-_WORKER = (
-    "import sys; own = [p for p in sys.path if p]; sys.path[:] = own + [sys.argv.pop()]; "
-    "from llmobs_worker.serving import main; sys.path[:] = own; main()"
-)
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 @dataclass(frozen=True)
@@ -265,13 +268,9 @@ class Site:
 class Launch:
     name: str  # for messages
     command: Sequence[str]
-    folder: Path
-    env: Mapping[str, str] = field(repr=False)  # holds keys
     settings: bytes | None  # the first line for our Python worker; None for a user's command
-    timeout_s: float
-    start_timeout_s: float
-    thread_safe: bool
-    hint: str
+    app: AppConfig
+    site: Site
 
 
 def find_python(app: AppConfig, folder: Path, checkout: Path, env: Mapping[str, str]) -> str:
@@ -294,7 +293,7 @@ def launch_of_app(app: AppConfig, site: Site, concurrency: int) -> Launch:
     if app.callable is not None:
         return launch_of_function(app.callable, app, site, concurrency, is_scorer=False)
     written = app.command or []
-    return _launch(f"`{shlex.join(written)}`", site.command(written), None, app, site)
+    return Launch(f"`{shlex.join(written)}`", site.command(written), None, app, site)
 
 
 def launch_of_function(
@@ -314,24 +313,7 @@ def launch_of_function(
     python = site.python(app)
     command = [python, "-c", _WORKER, str(Path(__file__).parent)]
     line = json.dumps(settings).encode() + b"\n"
-    return _launch(f"{name}, in {python},", command, line, app, site)
-
-
-def _launch(
-    name: str, command: list[str], settings: bytes | None, app: AppConfig, site: Site
-) -> Launch:
-    env = site.environment(app)
-    return Launch(
-        name,
-        command,
-        site.folder,
-        env,
-        settings,
-        app.timeout_s,
-        app.setup_timeout_s,
-        app.thread_safe,
-        site.hint,
-    )
+    return Launch(f"{name}, in {python},", command, line, app, site)
 
 
 async def run_setup(app: AppConfig, site: Site) -> None:

@@ -47,13 +47,18 @@ class Scope:
         }
         self.links = [self._inside("[app] link", written) for written in config.app.link]
         data_files = (config.local_dataset_path, *experiment.data_files)
-        data = [path for each in data_files for path in self._spellings(each)]
-        self.data_globs = [path for each in config.data.hide for path in self._spellings(each)]
+        data = [path for each in data_files for path in self._with_link_target(each)]
+        self.data_globs = [
+            path for each in config.data.hide for path in self._with_link_target(each)
+        ]
         self.data_paths = data
         self.hidden = PathSet(data, [*self.data_globs, *_NEVER_CHECKED_OUT])
         self.linked = PathSet(self.links)
         self.settings = PathSet(
-            [*self._spellings(experiment.path.name), *self._spellings(config.env_file)]
+            [
+                *self._with_link_target(experiment.path.name),
+                *self._with_link_target(config.env_file),
+            ]
         )
         self.wanted = PathSet(globs=self.patterns.values())
         scorers = {
@@ -104,7 +109,7 @@ class Scope:
             path = path.resolve()
         return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else None
 
-    def way_back(self, link: str, text: str) -> str | None:
+    def link_into_checkout(self, link: str, text: str) -> str | None:
         """Where in the checkout a symbolic link leads, if it gets there from outside of it."""
         if not posixpath.isabs(text):
             steps = posixpath.normpath(posixpath.join(posixpath.dirname(link), text))
@@ -117,7 +122,7 @@ class Scope:
             raise InputError(f"{setting}: {written} lies outside the repository {self.root}.")
         return path
 
-    def _spellings(self, written: str | None) -> list[str]:
+    def _with_link_target(self, written: str | None) -> list[str]:
         """A path, and the file behind it where it is a symbolic link."""
         if written is None:
             return []
@@ -130,13 +135,13 @@ class Scope:
             return []
         module = callable_name.rpartition(":")[0]
         if module.endswith(".py"):
-            return self._spellings(module)
+            return self._with_link_target(module)
         stem = module.replace(".", "/")
         return [
             path
             for base in (self._folder, self._folder / "src", self.root, self.root / "src")
             for name in (f"{stem}.py", f"{stem}/__init__.py")
-            for path in self._spellings(str(base / name))
+            for path in self._with_link_target(str(base / name))
         ]
 
 

@@ -1,26 +1,38 @@
-"""Checks and starts the app under test, in any of its forms."""
+"""Checks and starts the app under test in any of its forms, the simplest being a prompt file."""
 
 import asyncio
 import os
+import re
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
-from llmobs_tui.engine.apps.app import App
-from llmobs_tui.engine.apps.hosting import Bundle
+from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
 from llmobs_tui.engine.apps.http_app import open_http_app, request_headers
 from llmobs_tui.engine.apps.pool import Caller, open_app_pool
 from llmobs_tui.engine.apps.process import Site, find_python, run_setup
-from llmobs_tui.engine.apps.prompt import PromptApp
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.http import tls_context
-from llmobs_tui.engine.models.chat import Model
+from llmobs_tui.engine.core.json_input import read_text
+from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.models.chat import (
+    CallTally,
+    ChatReply,
+    ChatRequest,
+    Model,
+    ModelError,
+    Usage,
+)
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.folder import home_of
+
+_PLACEHOLDER = re.compile(r"\{\{ *+(\w[\w .-]{0,200})\}\}")
 
 
 def check_app(experiment: Experiment) -> None:
@@ -76,7 +88,7 @@ async def start_app(
 ) -> AsyncIterator[App]:
     """The version that lies at `site`, after its setup. Raises `AppUnusable`."""
     config = experiment.config
-    app = _as_it_runs(config)
+    app = _effective_config(config)
     if app.prompt is not None:
         assert model is not None
         await run_setup(app, site)
@@ -85,7 +97,7 @@ async def start_app(
         async with open_http_app(app, site, meter, config.concurrency) as served:
             yield served
     elif config.cluster is not None:
-        from llmobs_tui.engine.apps.cluster import open_cluster
+        from llmobs_tui.engine.apps.cluster import Bundle, open_cluster  # needs an extra
 
         bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency)
         async with open_cluster(config.cluster.scheduler, bundle) as cluster:
@@ -100,7 +112,7 @@ def _python_of(experiment: Experiment) -> str:
     return find_python(experiment.config.app, folder, checkout, experiment.env)
 
 
-def _as_it_runs(config: Config) -> AppConfig:
+def _effective_config(config: Config) -> AppConfig:
     """A command's own time is known for sure only while it has one call at a time."""
     if config.app.command and any(each.latency for each in (config.scorer, *config.metrics)):
         return config.app.model_copy(update={"thread_safe": False})
@@ -116,3 +128,74 @@ def _check_cluster(app: AppConfig) -> None:
         raise InputError(
             "[cluster] needs an extra. In a clone of llmobs-tui, run: pip install '.[cluster]'"
         )
+
+
+class PromptApp:
+    """The model meters, times out and retries each call."""
+
+    def __init__(self, file: Path, model: Model) -> None:
+        try:
+            self._template = read_text(file)
+        except InputError as error:
+            raise AppUnusable(error.message) from None
+        self._file_name = file.name
+        self._model = model
+        model.expect_new_cost()
+
+    async def answer(self, case_input: Json) -> AppResult:
+        system = _PLACEHOLDER.sub(lambda found: self._filled(found, case_input), self._template)
+        if is_chat(case_input):
+            request = ChatRequest(system, case_input)
+        else:
+            request = ChatRequest.of(as_text(case_input), system)
+        tally = CallTally()
+        try:
+            result = _result_of(await self._model.complete(request, tally))
+        except ModelError as error:
+            result = AppResult(error=error.message)
+        result.seconds = tally.seconds
+        _add_spending(result, tally.usages)
+        return result
+
+    def _filled(self, placeholder: re.Match[str], case_input: Json) -> str:
+        name = placeholder[1].rstrip()
+        try:
+            value = _field(case_input, name)
+        except (LookupError, TypeError):
+            self._model.warn(
+                f"placeholder:{name}",
+                f"{self._file_name} holds {placeholder[0]}, but a case's input has no field of "
+                "that name, so it is sent as it stands. To give an input fields, list its columns "
+                "as `input = [...]` under [data].",
+            )
+            return placeholder[0]
+        return "" if value is None else as_text(value)
+
+
+def _field(value: Json, name: str) -> Json:
+    """A dot goes into a nested object, unless a field has the whole name."""
+    if isinstance(value, dict) and name in value:
+        return value[name]
+    outer, _, inner = name.partition(".")
+    return _field(value[outer], inner)
+
+
+def _result_of(reply: ChatReply) -> AppResult:
+    output: Json = reply.text
+    if reply.tool_calls:
+        calls = list(reply.tool_calls)
+        output = {"role": "assistant", "content": reply.text or None, "tool_calls": calls}
+    if not reply.thoughts:
+        return AppResult(output)
+    return AppResult(output, [{"role": "assistant", "content": "", "reasoning": reply.thoughts}])
+
+
+def _add_spending(result: AppResult, usages: Sequence[Usage]) -> None:
+    """A case's figures can be scored, so they are measured in full or else unknown."""
+    if not usages or any(each.is_estimate or each == Usage() for each in usages):
+        return
+    result.input_tokens = sum(each.input_tokens for each in usages)
+    result.output_tokens = sum(each.output_tokens for each in usages)
+    costs = [each.usd for each in usages if each.usd is not None]
+    if len(costs) == len(usages):
+        result.cost_usd = sum(costs)

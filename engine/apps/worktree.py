@@ -1,4 +1,4 @@
-"""The scratch copy in which each version is edited and run, with ignored files linked in."""
+"""The temporary checkout in which each version is edited and run, and its removal after a kill."""
 
 import fcntl
 import os
@@ -32,12 +32,13 @@ from llmobs_tui.engine.core.values import listed
 _PREFIX = "llmobs-tui-"
 # Marks a worktree as ours, whatever a user's own may be named.
 _MARK = "made-by-llmobs-tui"
-_LEAST_ROOM_BYTES = 65_536
+_MIN_FREE_BYTES = 65_536
+_MOST_WATCHED = 20
 
 
 @dataclass(frozen=True)
 class Watch:
-    """Tells a fault of the temporary folder from one of the version that lies in it.
+    """Tells a deleted or full temporary folder from a fault of the version in it.
 
     Each check raises `RunStopped`. A resumed run makes a new worktree.
     """
@@ -52,11 +53,11 @@ class Watch:
             raise self._deleted(f"The worktree {self.root}")
 
     def check_room(self, failure: str = "") -> None:
-        """`failure` is what the version or its proposer said. It may have cleaned up since."""
+        """`failure` is the app's or proposer's error, which may have freed the space again."""
         self.check()
         try:
             with tempfile.TemporaryFile(dir=self.root) as probe:
-                probe.write(bytes(_LEAST_ROOM_BYTES))
+                probe.write(bytes(_MIN_FREE_BYTES))
         except OSError as error:
             raise self._full(f"{error.strerror}.") from None
         if tells_of_a_full_disk(failure):
@@ -258,9 +259,6 @@ def _name_of(parent: Submodule, path: str) -> str:
     return path
 
 
-_MOST_WATCHED = 20
-
-
 class Linker:
     """A folder is linked whole, unless something in it must not lead back to the checkout."""
 
@@ -345,7 +343,7 @@ class Worktree:
         self._linker = Linker(scope, root, with_data=with_data)
         self._copier = SubmoduleCopier(repo, root, self._record, scope.hidden)
         self._submodules: list[Submodule] = []
-        self._turned: dict[str, Path] = {}  # each link that we changed, and where it leads
+        self._redirected: dict[str, Path] = {}  # each link that we changed, and its target
         self._sha = ""
         self._indexed: str | None = None  # the commit that our index holds
         self._skipped: list[str] = []  # the paths that it marks as left out
@@ -379,7 +377,7 @@ class Worktree:
             self._remove(path)
         self._submodules = self._copier.copy(sha, self._modes)
         self._linker.link()
-        self._turn_links()
+        self._redirect_links()
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def watch(self) -> Watch:
@@ -419,7 +417,7 @@ class Worktree:
             edited_there, new_there = submodule.changed_files()
             edited += edited_there
             new += new_there
-        edited = [path for path in edited if not self._is_as_turned(path)]
+        edited = [path for path in edited if not self._is_our_redirect(path)]
         if outside := [path for path in edited if not self._may_change(path)]:
             raise OutOfScope(
                 "The change was rejected, because it touches files outside files_to_optimize: "
@@ -468,14 +466,18 @@ class Worktree:
     def _with_mode(self, wanted: str) -> list[str]:
         return [path for path, mode in self._modes.items() if mode == wanted]
 
-    def _turn_links(self) -> None:
+    def _redirect_links(self) -> None:
         """A committed link into the checkout would read the user's files, and write to them."""
         own = self._with_mode(SYMLINK_MODE)
         inner = [path for each in self._submodules for path in each.paths_with(SYMLINK_MODE)]
-        self._turned = {}
+        self._redirected = {}
         for link in (*own, *inner):
             place = self.root / link
-            target = self.scope.way_back(link, os.readlink(place)) if place.is_symlink() else None
+            target = (
+                self.scope.link_into_checkout(link, os.readlink(place))
+                if place.is_symlink()
+                else None
+            )
             # One to an ignored file stays: only the checkout has that.
             if target is not None and (
                 os.path.lexists(self.root / target)
@@ -484,16 +486,16 @@ class Worktree:
             ):
                 place.unlink()
                 place.symlink_to(self.root / target)
-                self._turned[link] = self.root / target
-        # Or a proposer's `git restore` would turn them back.
+                self._redirected[link] = self.root / target
+        # Or a proposer's `git restore` would undo that.
         proposers_git = self._git.using(GIT_INDEX_FILE=str(self._record / "index"))
         proposers_git.update_index(
-            (link for link in own if link in self._turned), "--skip-worktree"
+            (link for link in own if link in self._redirected), "--skip-worktree"
         )
 
-    def _is_as_turned(self, path: str) -> bool:
+    def _is_our_redirect(self, path: str) -> bool:
         place = self.root / path
-        return place.is_symlink() and place.readlink() == self._turned.get(path)
+        return place.is_symlink() and place.readlink() == self._redirected.get(path)
 
     def _leads_to_data(self, link: str) -> bool:
         target = self.scope.locate(os.path.realpath(self._repo.root / link))

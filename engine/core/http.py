@@ -1,4 +1,4 @@
-"""What every HTTP client shares: addresses, trusted certificates, and replies of bounded size."""
+"""What every HTTP client shares: addresses, certificates, replies of bounded size, and waits."""
 
 import math
 import os
@@ -31,8 +31,13 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
+# No server asks for a wait of decades, so a larger number is a moment, counted from 1970.
+_EARLIEST_MOMENT_S = 1e9
+_EARLIEST_MOMENT_MS = 1e12
+
+
 class UnreadableReply(ExpectedError):
-    """The body cannot be unpacked."""
+    """The body cannot be decompressed."""
 
 
 class ReplyTooLarge(UnreadableReply):
@@ -93,11 +98,13 @@ def error_text(body: str) -> str:
 
 def tls_context(env: Mapping[str, str]) -> ssl.SSLContext:
     """Trusts the system's store, and what `env` names. Raises `InputError` for a bad name."""
-    return _trusting(tuple((name, env[name]) for name in _CERTIFICATE_VARIABLES if env.get(name)))
+    return _tls_context(
+        tuple((name, env[name]) for name in _CERTIFICATE_VARIABLES if env.get(name))
+    )
 
 
 @cache  # loading certificates takes longer than most calls
-def _trusting(named: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
+def _tls_context(named: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for variable, written in named:
         path = os.path.expanduser(written)
@@ -116,8 +123,8 @@ def _trusting(named: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
 
 def read_body(response: StreamedResponse) -> bytes:
     """The unpacked body. Raises `UnreadableReply`, and httpx's errors of the connection."""
-    unpacker = _Unpacker(response.headers)
-    return b"".join(map(unpacker.feed, response.iter_raw()))
+    decompressor = _Decompressor(response.headers)
+    return b"".join(map(decompressor.feed, response.iter_raw()))
 
 
 async def aread_body(response: StreamedResponse) -> bytes:
@@ -127,42 +134,37 @@ async def aread_body(response: StreamedResponse) -> bytes:
 
 async def aiter_body(response: StreamedResponse) -> AsyncIterator[bytes]:
     """As `read_body`, piece by piece as it arrives."""
-    unpacker = _Unpacker(response.headers)
+    decompressor = _Decompressor(response.headers)
     async for chunk in response.aiter_raw():
-        yield unpacker.feed(chunk)
+        yield decompressor.feed(chunk)
 
 
-class _Unpacker:
+class _Decompressor:
     """httpx inflates each chunk whole, and a small one can hold gigabytes."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
         encoding = headers.get("content-encoding", "").strip().lower()
-        is_packed = encoding in ("gzip", "x-gzip", "deflate")
-        if not is_packed and encoding not in ("", "identity"):
+        is_compressed = encoding in ("gzip", "x-gzip", "deflate")
+        if not is_compressed and encoding not in ("", "identity"):
             raise UnreadableReply(f"The reply is packed as {encoding[:40]!r}, not as gzip.")
-        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_packed else None
-        self._received = self._unpacked = 0
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
+        self._received = self._decompressed = 0
 
     def feed(self, chunk: bytes) -> bytes:
         self._received += len(chunk)
         if self._inflater is not None:
             try:
-                chunk = self._inflater.decompress(chunk, MAX_ROW_BYTES - self._unpacked + 1)
+                chunk = self._inflater.decompress(chunk, MAX_ROW_BYTES - self._decompressed + 1)
             except zlib.error as error:
                 raise UnreadableReply(f"The reply cannot be unpacked: {error}.") from None
-        self._unpacked += len(chunk)
-        if max(self._received, self._unpacked) > MAX_ROW_BYTES:
+        self._decompressed += len(chunk)
+        if max(self._received, self._decompressed) > MAX_ROW_BYTES:
             raise ReplyTooLarge
         return chunk
 
 
-# No server asks for a wait of decades, so a larger number is a moment, counted from 1970.
-_EARLIEST_MOMENT_S = 1e9
-_EARLIEST_MOMENT_MS = 1e12
-
-
 def backoff(failures: int, *, first_s: float = 0.5, longest_s: float = 30.0) -> float:
-    """Seconds to wait after so many failures in a row: twice as long each time, give or take."""
+    """Seconds to wait after so many failures in a row: exponential, with jitter."""
     doublings = min(failures - 1, 64)
     return min(first_s * 2.0**doublings, longest_s) * random.uniform(0.75, 1)
 

@@ -1,4 +1,4 @@
-"""A client as a role uses it: paced, each attempt metered, failures retried, paid replies kept."""
+"""Calling a role's model: throttled, metered and retried, with paid replies kept for a resume."""
 
 import asyncio
 import hashlib
@@ -49,14 +49,14 @@ _Result = TypeVar("_Result")
 
 
 def wait_after(error: ModelError, failures: int) -> float:
-    """What the server asked for, or else twice as long as the last time, give or take."""
+    """What the server asked for, or else exponential backoff with jitter."""
     if error.retry_after is not None:
         return error.retry_after
     return backoff(failures, first_s=FIRST_BACKOFF_S, longest_s=_LONGEST_BACKOFF_S)
 
 
 class LastingRateLimit(ModelError):
-    """Waiting is no use, or not for as long as a person would sit there."""
+    """A rate limit that lasts longer than a run waits."""
 
 
 class Throttle:
@@ -70,11 +70,11 @@ class Throttle:
         self._round = 0
         self._rounds_refused = 0  # since the last success
         self._hold_until = 0.0
-        self._given_up = ""  # why, for as long as the hold lasts
+        self._gave_up_because = ""  # why, for as long as the hold lasts
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
-        """Wraps one attempt. Raises `LastingRateLimit` in place of waiting in vain."""
+        """Wraps one attempt. Raises `LastingRateLimit` instead of waiting too long."""
         try:
             await self._take_turn()
             self._in_flight += 1
@@ -95,15 +95,15 @@ class Throttle:
     async def _take_turn(self) -> None:
         while True:
             if (hold := self._hold_until - time.monotonic()) > 0:
-                if self._given_up:
-                    raise LastingRateLimit(self._given_up, "rate_limit")
+                if self._gave_up_because:
+                    raise LastingRateLimit(self._gave_up_because, "rate_limit")
                 await asyncio.sleep(hold)
             elif self._in_flight >= int(self._limit):
                 self._waiting.append(asyncio.get_running_loop().create_future())
                 await self._waiting[-1]
             else:
-                if self._given_up:
-                    self._given_up, self._rounds_refused = "", 0
+                if self._gave_up_because:
+                    self._gave_up_because, self._rounds_refused = "", 0
                 return
 
     def _wake(self) -> None:
@@ -125,13 +125,13 @@ class Throttle:
             self._limit = max(1.0, self._limit / 2)
         wait = wait_after(error, max(1, self._rounds_refused))
         if wait > LONGEST_WAIT_S:
-            self._given_up = (
+            self._gave_up_because = (
                 f"{error.message} Its Retry-After asks for a wait of {wait:,.0f} seconds, "
                 f"and a run waits out a rate limit for {LONGEST_WAIT_S} at most."
             )
         elif self._rounds_refused >= MOST_ROUNDS_REFUSED:
             wait = max(wait, _LONGEST_BACKOFF_S)
-            self._given_up = f"{error.message} The rate limit held through every retry."
+            self._gave_up_because = f"{error.message} The rate limit held through every retry."
         self._hold_until = max(self._hold_until, time.monotonic() + wait)
 
 
@@ -282,7 +282,7 @@ class MeteredModel:
         )
 
     def _warn_of_cut_prompt(self, request: ChatRequest, usage: Usage) -> None:
-        """Ollama drops what does not fit its context, and tells of it only by this count."""
+        """Ollama drops what does not fit its context, and only this count shows it."""
         sent = fewest_tokens(request)
         if sent >= _SHORTEST_CUT_PROMPT and 0 < usage.input_tokens < 0.8 * sent:
             self.warn(

@@ -51,7 +51,7 @@ class ChatReply:
 
 @dataclass
 class CallTally:
-    """What the attempts at one request came to."""
+    """The time and usage of the attempts at one request."""
 
     seconds: float = 0.0  # of the last. Pauses and waits between attempts are no latency
     usages: list[Usage] = field(default_factory=list)
@@ -83,7 +83,7 @@ class ModelError(ExpectedError):
 
     @property
     def fails_every_call(self) -> bool:
-        """Once the retries are used up, other requests would fare no better than this one."""
+        """Once the retries are used up, other requests would fail too."""
         return self.kind in ("access", "rate_limit")
 
 
@@ -154,7 +154,7 @@ def tool_call(call_id: Json, name: Json, arguments: Json) -> dict[str, Json]:
 
 
 def rough_tokens(request: ChatRequest) -> int:
-    """About what the request's text comes to, without the model's own tokeniser."""
+    """An estimate of the request's tokens, without the model's own tokeniser."""
     return 1 + len(_all_text(request)) // 4
 
 

@@ -39,14 +39,13 @@ class Meter:
         self._paused = False
         self._closed_because: str | None = None
         self._changed = asyncio.Event()
-        self._started: dict[str, CallStarted] = {}
 
     @property
     def has_calls_in_flight(self) -> bool:
         return self._in_flight.total() > 0
 
     def reserve(self, calls_by_role: dict[str, int]) -> None:
-        """Keep enough of the budget back for these calls."""
+        """Reserve enough of the budget for these calls."""
         self._reserve = calls_by_role
 
     def expect_new_cost(self, role: str) -> None:
@@ -79,8 +78,7 @@ class Meter:
         while (self._paused and pausable) or not self._admits(role):
             self._changed.clear()
             await self._changed.wait()
-        started = self._started.get(role) or self._started.setdefault(role, CallStarted(role=role))
-        self._journal.record(started)
+        self._journal.record(CallStarted(role=role))
         self._in_flight[role] += 1
 
     def leave(self, role: str, usage: Usage | None = None, *, failed: bool = False) -> None:
@@ -117,24 +115,24 @@ class Meter:
             raise RunStopped(self._stopped_roles[role])
         state, budget = self._journal.state, self._budget
         if budget.max_calls is not None:
-            kept_back = sum(self._reserve.values())
-            if state.calls + kept_back >= budget.max_calls:
+            reserved = sum(self._reserve.values())
+            if state.calls + reserved >= budget.max_calls:
                 spent = f"{state.calls:,} of max_calls = {budget.max_calls:,} are spent"
-                raise self._reached(spent, f"{kept_back:,}" if kept_back else None)
+                raise self._reached(spent, f"{reserved:,}" if reserved else None)
         if budget.max_usd is None:
             return True
-        if not self._knows_enough(role):
+        if not self._has_cost_estimate(role):
             return False
-        kept_back_usd = self._cost(self._reserve, at_most=False)
+        reserved_usd = self._cost(self._reserve, at_most=False)
         pending = self._cost(self._in_flight + Counter([role]), at_most=True)
-        if state.usd + pending + kept_back_usd <= budget.max_usd:
+        if state.usd + pending + reserved_usd <= budget.max_usd:
             return True
         if self._in_flight.total():
             return False
         spent = f"${state.usd:.4f} of max_usd = {budget.max_usd:g} is spent"
-        raise self._reached(spent, f"about ${kept_back_usd:.4f}" if kept_back_usd else None)
+        raise self._reached(spent, f"about ${reserved_usd:.4f}" if reserved_usd else None)
 
-    def _knows_enough(self, role: str) -> bool:
+    def _has_cost_estimate(self, role: str) -> bool:
         """A role has no more calls in flight than it has had answers, so they double each round."""
         if self._answered[role]:
             return self._in_flight[role] < self._answered[role]
@@ -149,10 +147,10 @@ class Meter:
             if (spend := self._journal.state.spend.get(role)) and spend.priced
         )
 
-    def _reached(self, spent: str, kept_back: str | None) -> BudgetReached:
-        reserve = f", with {kept_back} kept back for the final test" if kept_back else ""
+    def _reached(self, spent: str, reserved: str | None) -> BudgetReached:
+        reserve = f", with {reserved} kept back for the final test" if reserved else ""
         # Before there is a baseline, finishing would leave nothing to show.
-        finish = ", or use `resume --finish`" if kept_back and self._journal.state.rows else ""
+        finish = ", or use `resume --finish`" if reserved and self._journal.state.rows else ""
         return BudgetReached(
             f"The budget is reached: {spent}{reserve}. "
             f"Raise the cap under [budget] and resume{finish}."

@@ -31,7 +31,7 @@ def check_role(
     config: ModelConfig | None, env: Mapping[str, str], role: Role, *, needs_price: bool = False
 ) -> None:
     settings = _settings_of(config, role)
-    with _naming_the_table(config, role):
+    with _errors_name_the_table(config, role):
         if settings.provider == "local":
             _check_embedded(role, settings)
             return
@@ -93,7 +93,7 @@ class Models:
         # A prompt is an app like any other, so the limits under [app] hold for it.
         if role == "app" and (app := self._app):
             most_attempts = app.retries + 1
-            if _sets_the_time_out(app, settings):
+            if _app_timeout_wins(app, settings):
                 settings = settings.model_copy(update={"timeout_s": app.timeout_s})
         return MeteredModel(
             role,
@@ -111,8 +111,8 @@ class Models:
         return SdkClient(settings, self._env)
 
 
-def _sets_the_time_out(app: AppConfig, model: ModelSettings) -> bool:
-    """The default, written out under [app], gives way to a time-out that the model names."""
+def _app_timeout_wins(app: AppConfig, model: ModelSettings) -> bool:
+    """The default, written out under [app], does not replace a timeout set for the model."""
     if app.timeout_s != AppConfig.model_fields["timeout_s"].default:
         return True
     return "timeout_s" in app.model_fields_set - model.model_fields_set
@@ -127,7 +127,7 @@ def _settings_of(config: ModelConfig | None, role: Role) -> ModelSettings:
 
 
 @contextmanager
-def _naming_the_table(config: ModelConfig | None, role: Role) -> Iterator[None]:
+def _errors_name_the_table(config: ModelConfig | None, role: Role) -> Iterator[None]:
     try:
         yield
     except InputError as error:

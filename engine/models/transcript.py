@@ -1,4 +1,4 @@
-"""A conversation as a model reads it: numbered messages, cut with care to a given size.
+"""A conversation as a model reads it: numbered messages, cut to a given size.
 
     [0] user
     | Cancel my order.
@@ -8,7 +8,7 @@
     [2] tool cancel_order, FAILED
     | No such order.
 
-The numbers are places in `domain.conversation.messages_of`, as a label's `message` is. Every line
+The numbers are places in `core.conversation.messages_of`, as a label's `message` is. Every line
 of a case's own text begins with a bar, so none can pass for another message.
 """
 
@@ -34,7 +34,7 @@ HOW_TO_READ = (
 )
 
 _Kind: TypeAlias = Literal["system", "result", "talk", "call", "key"]
-# What gives way, in this order, and to how many characters at the least.
+# What is cut, in this order, and to how many characters at the least.
 _CUTS: tuple[tuple[_Kind, int], ...] = (
     ("result", 2_000),
     ("system", 300),
@@ -75,7 +75,7 @@ def transcript(messages: Sequence[Message], limit: int) -> str:
             return len(_render(parts, longest | {kind: cap}, everything))
 
         longest[kind] = _largest(range(min(least, longest[kind]), longest[kind] + 1), size, limit)
-    ranked = _by_worth(parts)
+    ranked = _by_priority(parts)
     count = _largest(
         range(1, len(parts) + 1), lambda n: len(_render(parts, longest, ranked[:n])), limit
     )
@@ -144,14 +144,14 @@ def _render(
     return "\n".join(lines)
 
 
-def _by_worth(parts: Sequence[list[_Part]]) -> list[int]:
+def _by_priority(parts: Sequence[list[_Part]]) -> list[int]:
     """The places, from the last to be left out. Of one kind, the middle goes first."""
 
-    def worth(place: int) -> tuple[int, int, int]:
+    def priority(place: int) -> tuple[int, int, int]:
         kind = max(_LEFT_OUT_FIRST.index(part.kind) for part in parts[place])
         return kind, abs(2 * place - len(parts) + 1), place
 
-    return sorted(range(len(parts)), key=worth, reverse=True)
+    return sorted(range(len(parts)), key=priority, reverse=True)
 
 
 def _largest(choices: range, size: Callable[[int], int], limit: int) -> int:

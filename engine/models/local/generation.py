@@ -1,4 +1,4 @@
-"""Running the embedded chat model, also as the `ChatClient` of an app that is a prompt file."""
+"""Running the embedded models: as a `ChatClient`, and metered for the census and the proposer."""
 
 import asyncio
 import threading
@@ -28,6 +28,7 @@ Turn: TypeAlias = tuple[str, str]  # role and text
 _CONTEXT_TOKENS = 8192
 # No token of the vocabulary is longer, so a longer prompt can be refused without tokenising it.
 _MAX_CHARS_PER_TOKEN = 100
+_FREE = Usage(usd=0.0)
 _loading = threading.Lock()
 _DEFAULT_PARAMS = {"max_tokens": 256, "temperature": 0}
 
@@ -171,10 +172,12 @@ def _as_turn(message: Message) -> Turn:
 
 def _read_params(settings: ModelSettings) -> tuple[int, float]:
     match _DEFAULT_PARAMS | settings.params:
-        case {"max_tokens": int(tokens), "temperature": int(heat) | float(heat), **others} if (
-            tokens > 0 and heat >= 0 and not others
-        ):
-            return tokens, heat
+        case {
+            "max_tokens": int(tokens),
+            "temperature": int(temperature) | float(temperature),
+            **others,
+        } if tokens > 0 and temperature >= 0 and not others:
+            return tokens, temperature
     raise InputError(
         'With provider = "local", `params` may hold only max_tokens (a whole number above 0) '
         f"and temperature (0 or more), not {as_text(settings.params)}."
@@ -183,8 +186,6 @@ def _read_params(settings: ModelSettings) -> tuple[int, float]:
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.models.local.embeddings import Vectors
-
-_FREE = Usage(usd=0.0)
 
 
 @dataclass(frozen=True)

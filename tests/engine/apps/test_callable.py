@@ -92,8 +92,8 @@ def test_a_passing_error_is_retried(tmp_path):
     [
         ("os._exit(3)", "exited with status 3"),
         ("ctypes.string_at(0)", "signal 11"),
-        ("time.sleep(600)", "No answer within 1 s"),
-        ("ctypes.PyDLL(None).sleep(600)", "No answer within 1 s"),  # holds the GIL
+        ("time.sleep(600)", "No answer within 0.4 s"),
+        ("ctypes.PyDLL(None).sleep(600)", "No answer within 0.4 s"),  # holds the GIL
         ("sys.exit(2)", "SystemExit: 2"),
     ],
 )
@@ -102,17 +102,17 @@ def test_a_crash_or_hang_costs_only_its_own_case(tmp_path, fault, cause):
         import ctypes, os, sys, time
         def run(n):
             if n == 3: {fault}
-            time.sleep(0.05)
+            time.sleep(0.02)
             return n
     """
-    outcome = ask(project(tmp_path, source), range(7), app={"retries": 0, "timeout_s": 1})
+    outcome = ask(project(tmp_path, source), range(7), app={"retries": 0, "timeout_s": 0.4})
     assert outcome.outputs == [0, 1, 2, None, 4, 5, 6]
     assert cause in outcome.errors[3]
 
 
 def test_a_hang_repeats_no_other_call_that_can_finish(tmp_path):
     source = "import time\ndef run(n): time.sleep(600 if n == 0 else 0.01); return n"
-    outcome = ask(project(tmp_path, source), range(6), app={"timeout_s": 1})
+    outcome = ask(project(tmp_path, source), range(6), app={"timeout_s": 0.4})
     assert (list(outcome.errors), outcome.state.calls) == ([0], 5 + 2)
 
 
@@ -164,9 +164,9 @@ def test_a_record_gives_trace_and_cost(tmp_path):
 
 
 def test_seconds_are_the_apps_own(tmp_path):
-    source = "import time\ntime.sleep(0.5)\ndef run(n): time.sleep(n)"
-    quick, slow = ask(project(tmp_path, source), [0, 0.5], app={"thread_safe": False}).answers
-    assert quick.seconds < 0.5 <= slow.seconds
+    source = "import time\ntime.sleep(0.25)\ndef run(n): time.sleep(n)"
+    quick, slow = ask(project(tmp_path, source), [0, 0.25], app={"thread_safe": False}).answers
+    assert quick.seconds < 0.25 <= slow.seconds
 
 
 def test_retries_are_held_to_the_budget(tmp_path):
@@ -201,7 +201,7 @@ def test_an_app_that_can_start_only_once_runs_in_that_one_worker(tmp_path):
     source = """
         import fcntl, os, time
         lock = open("lock", "w"); fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        def run(n): time.sleep(0.1); return os._exit(1) if n == 4 else n
+        def run(n): time.sleep(0.04); return os._exit(1) if n == 4 else n
     """
     outcome = ask(project(tmp_path, source), range(6), app={"thread_safe": False})
     assert outcome.outputs == [0, 1, 2, 3, None, 5]
@@ -220,11 +220,14 @@ def test_setup_links_and_env_file_reach_the_app(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "cause"),
-    [("1 / 0", r"(?s)status 1.*ZeroDivisionError"), ("import time; time.sleep(60)", "within 1 s")],
+    ("code", "limit", "cause"),
+    [
+        ("1 / 0", 60, r"(?s)status 1.*ZeroDivisionError"),
+        ("import time; time.sleep(60)", 0.05, "within 0.05 s"),
+    ],
 )
-def test_a_failed_setup_says_why(tmp_path, code, cause):
-    app = {"setup": [sys.executable, "-c", code], "setup_timeout_s": 1}
+def test_a_failed_setup_says_why(tmp_path, code, limit, cause):
+    app = {"setup": [sys.executable, "-c", code], "setup_timeout_s": limit}
     with pytest.raises(AppUnusable, match=cause) as raised:
         ask(project(tmp_path, ECHO), [], app=app)
     assert "Traceback" not in raised.value.message
@@ -258,11 +261,11 @@ def test_workers_clean_up_and_take_their_children_with_them(tmp_path):
 
 
 def test_the_worker_needs_only_python_3_9_and_its_standard_library():
-    for file in Path(llmobs_worker.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 9))):
-            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                name = getattr(node, "module", node.names[0].name)
-                assert name.split(".")[0] in sys.stdlib_module_names
+    source = Path(llmobs_worker.__file__).read_text()
+    for node in ast.walk(ast.parse(source, feature_version=(3, 9))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            name = getattr(node, "module", node.names[0].name)
+            assert name.split(".")[0] in sys.stdlib_module_names
 
 
 def test_errors_that_a_setting_fixes_name_it(tmp_path):
@@ -283,12 +286,12 @@ def test_errors_that_a_setting_fixes_name_it(tmp_path):
     assert "link" not in plain
 
 
-def test_an_engine_that_was_held_up_calls_no_answer_late(tmp_path):
+def test_a_suspended_engine_times_out_no_answer_that_came_in_time(tmp_path):
     async def run():
-        app_settings = {"timeout_s": 1, "retries": 0}
+        app_settings = {"timeout_s": 0.2, "retries": 0}
         async with running(project(tmp_path, ECHO), app=app_settings) as (app, _):
             asyncio.get_running_loop().call_soon(
-                asyncio.get_running_loop().call_soon, time.sleep, 1.5
+                asyncio.get_running_loop().call_soon, time.sleep, 0.5
             )
             return await app.answer("in time")
 

@@ -11,7 +11,7 @@ import pytest
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.core.errors import RunStopped
 from tests.engine.apps.rig import ask, is_gone, project, running
-from tests.projects import decisions, router_project, run_project, tickets
+from tests.projects import decisions, router_project, run_here, tickets
 from tests.support import wait_until, write_files
 
 pytest.importorskip("distributed")
@@ -65,9 +65,17 @@ def loopback_cluster(folder):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def shared_cluster(tmp_path_factory):
     with loopback_cluster(tmp_path_factory.mktemp("cluster")) as started:
         yield started
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """With any worker that an earlier test killed."""
+    ended = [name for name, each in shared_cluster.processes.items() if each.poll() is not None]
+    shared_cluster.add_workers(*ended)
+    return shared_cluster
 
 
 @pytest.fixture
@@ -90,18 +98,12 @@ def test_results_equal_the_local_ones_and_nothing_is_left_on_the_workers(cluster
     assert all(map(is_gone, pids))
 
 
-def test_a_whole_run_ends_as_the_local_one_does(cluster, tmp_path):
-    def run(name, **settings):
-        folder = tmp_path / name
-        result = run_project(
-            router_project(folder, cases=tickets(40), max_iterations=1, **settings)
-        )
-        rows = [(row["after_score"], row["fixed"]) for row in result["iteration_results"]]
-        return decisions(result), rows, result["final_result"]["held_out"]
-
-    local = run("here")
-    assert local[0][1][0] == "kept"
-    assert run("there", cluster={"scheduler": cluster.address}) == local
+def test_a_whole_run_scores_each_version_there(cluster, tmp_path):
+    settings = {"max_iterations": 1, "cluster": {"scheduler": cluster.address}}
+    result = run_here(router_project(tmp_path, cases=tickets(20), **settings))
+    assert [decision for decision, _ in decisions(result)] == ["baseline", "kept"]
+    assert [row["after_score"] for row in result["iteration_results"]] == [4 / 16, 7 / 16]
+    assert result["final_result"]["held_out"]["delta"] == 1 / 4
 
 
 def test_an_app_that_does_not_start_there_says_why(cluster, tmp_path):
@@ -112,7 +114,7 @@ def test_an_app_that_does_not_start_there_says_why(cluster, tmp_path):
 def test_a_killed_worker_changes_no_result_and_its_calls_are_counted_again(cluster, desk):
     root, settings = desk
     settings["app"]["retries"] = 0
-    cases = range(10, 70)
+    cases = range(10, 40)
 
     async def run():
         async with running(root, **settings, cluster={"scheduler": cluster.address}) as (
@@ -127,10 +129,9 @@ def test_a_killed_worker_changes_no_result_and_its_calls_are_counted_again(clust
             return await asyncio.gather(*calls), state.calls, trace[2]
 
     answers, calls, pid = asyncio.run(run())
-    cluster.add_workers("south")
     assert [answer.output for answer in answers] == [[n, "new", "vectors", "eu"] for n in cases]
     assert calls > len(cases)
-    assert is_gone(pid)
+    wait_until(lambda: is_gone(pid))
 
 
 def test_an_unreachable_scheduler_stops_the_run(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ SERIAL = """
         def answer(**fields): print(json.dumps({"id": call["id"], **fields}))
         exec(call["input"])
 """
-PYTHON = [sys.executable, "app.py"]
+PYTHON = [sys.executable, "-S", "app.py"]  # without site-packages, it starts sooner
 needs_node = pytest.mark.skipif(not shutil.which("node"), reason="node is not installed")
 
 
@@ -62,9 +62,9 @@ def test_a_command_may_give_a_trace_a_cost_its_time_or_an_error(tmp_path):
 
 def test_waiting_in_a_commands_queue_is_neither_time_out_nor_latency(tmp_path):
     outcome = serve(
-        tmp_path, ["time.sleep(0.25); answer(output=1)"] * 8, timeout_s=1.2, concurrency=1
+        tmp_path, ["time.sleep(0.06); answer(output=1)"] * 12, timeout_s=0.6, concurrency=1
     )
-    assert (outcome.outputs, outcome.state.calls) == ([1] * 8, 8)
+    assert (outcome.outputs, outcome.state.calls) == ([1] * 12, 12)
 
 
 @pytest.mark.parametrize(
@@ -73,13 +73,13 @@ def test_waiting_in_a_commands_queue_is_neither_time_out_nor_latency(tmp_path):
 @pytest.mark.parametrize("place", [0, 5])
 def test_a_crash_or_hang_costs_only_its_own_case(tmp_path, fault, cause, place):
     snippets = [fault if n == place else f"answer(output={n})" for n in range(12)]
-    outcome = serve(tmp_path, snippets, timeout_s=1)
+    outcome = serve(tmp_path, snippets, timeout_s=0.5)
     assert outcome.outputs == [None if n == place else n for n in range(12)]
     assert cause in outcome.errors[place] and "Traceback" not in outcome.errors[place]
 
 
 def test_a_command_that_never_answers_is_told_the_protocol(tmp_path):
-    outcome = serve(tmp_path, ["print('billing')"], timeout_s=1)
+    outcome = serve(tmp_path, ["print('billing')"], timeout_s=0.5)
     assert "flush" in outcome.errors[0] and "billing" in outcome.errors[0]
 
 
@@ -120,10 +120,10 @@ def test_a_node_app_answers_out_of_order_with_the_candidates_workspace_package(t
     (root / "node_modules/@desk/rules").symlink_to("../../packages/rules")
     outcome = ask(
         root,
-        [400, 100, 300],
+        [200, 50, 120],
         app={"command": ["node", "app.js"], "link": ["node_modules"]},
         candidate={"packages/rules/index.js": "module.exports = 'new'"},
         concurrency=1,
     )
-    assert outcome.outputs == [[ms, "new", "pad"] for ms in (400, 100, 300)]
+    assert outcome.outputs == [[ms, "new", "pad"] for ms in (200, 50, 120)]
     assert all(answer.seconds > 0.9 * answer.output[0] / 1000 for answer in outcome.answers)

@@ -67,7 +67,8 @@ server.serve_forever()
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(calling, "wait_after", lambda error, failures: error.retry_after or 0)
-    monkeypatch.setattr(http_app, "_SIGN_OF_LIFE_S", 0.5)
+    monkeypatch.setattr(http_app, "_HEALTH_CHECK_S", 0.3)
+    monkeypatch.setattr(http_app, "_LAST_OUTPUT_S", 0.1)
 
 
 @pytest.fixture
@@ -109,15 +110,15 @@ def test_transient_errors_are_retried_and_a_rate_limit_uses_no_retry(root):
     ],
 )
 def test_a_crash_or_a_hang_costs_only_its_own_case(root, order, said):
-    limits = {"retries": 0, "timeout_s": 1, "setup_timeout_s": 60}
-    outcome = ask(root, [{"sleep": 0.2}, order, "a", "b"], app=SERVED | limits)
+    limits = {"retries": 0, "timeout_s": 0.4, "setup_timeout_s": 60}
+    outcome = ask(root, [{"sleep": 0.1}, order, "a", "b"], app=SERVED | limits)
     assert list(outcome.errors) == [1] and said in outcome.errors[1]
 
 
 def test_a_slow_call_times_out_and_the_server_stays(root):
-    limits = {"retries": 0, "timeout_s": 0.5, "setup_timeout_s": 60}
+    limits = {"retries": 0, "timeout_s": 0.3, "setup_timeout_s": 60}
     outcome = ask(root, ["a", {"sleep": 60}, "b"], in_turn=True, app=SERVED | limits)
-    assert list(outcome.errors) == [1] and "within 0.5 s" in outcome.errors[1]
+    assert list(outcome.errors) == [1] and "within 0.3 s" in outcome.errors[1]
     assert outcome.outputs[0]["pids"] == outcome.outputs[2]["pids"]
 
 
@@ -198,30 +199,31 @@ def test_a_running_server_can_be_scored_but_no_versions_compared_through_it(tmp_
         assert cli_json("eval", cwd=root)["variants"][0]["score"] == 0.5
 
 
-FASTAPI = """
-from fastapi import FastAPI
-from fastapi.responses import StreamingResponse
+STREAMING_APP = """
+from starlette.applications import Starlette
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
 from router import route
 
-app = FastAPI()
-
-@app.post("/chat")
-def chat(body: dict):
+async def chat(request):
+    body = await request.json()
     if "R00001X" in body["question"]:
         raise LookupError("No such order.")
     events = (f"data: {letter}\\n\\n" for letter in route(body["question"]))
     return StreamingResponse(events, media_type="text/event-stream")
+
+app = Starlette(routes=[Route("/chat", chat, methods=["POST"])])
 """
 
 
-def test_a_whole_run_of_a_fastapi_app_that_streams(tmp_path):
+def test_a_whole_run_of_a_uvicorn_app_that_streams(tmp_path):
     app = {
         "url": URL,
         "serve": ["uvicorn", "api:app", "--port", "$PORT"],
         "body": {"question": "$input"},
         "python": sys.executable,
     }
-    files = {"api.py": FASTAPI}
+    files = {"api.py": STREAMING_APP}
     root = router_project(tmp_path, cases=tickets(10), files=files, app=app, max_iterations=1)
     result = run_here(root)
     assert decisions(result) == [("baseline", "baseline"), ("kept", "significant")]

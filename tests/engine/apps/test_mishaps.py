@@ -1,4 +1,4 @@
-"""What befalls a run's repository or worktree is never held against a version."""
+"""A fault of a run's repository or worktree never counts against a version."""
 
 import json
 import os
@@ -127,9 +127,10 @@ def test_a_snapshot_baseline_outlives_garbage_collection(tmp_path):
 
 
 def test_another_clone_is_told_how_to_get_the_runs_commits(tmp_path):
-    first = small_project(tmp_path / "first", budget={"max_calls": 100})
+    files = {"router.py": once(tmp_path / "happened", WIPE) + STRICT_APP}
+    first = small_project(tmp_path / "first", files=files)
     stopped = run_here(first)
-    assert len(view_of(stopped).state.changes) == 1
+    assert stopped["status"] == "stopped" and view_of(stopped).state.trials[0].sha
     git(tmp_path, "clone", "-q", "--no-local", first, second := tmp_path / "second")
     shutil.copytree(first / ".auto_experiment", second / ".auto_experiment")
     folder = find_run(None, second)
@@ -137,7 +138,6 @@ def test_another_clone_is_told_how_to_get_the_runs_commits(tmp_path):
         Repository.of_run(view_of({"run_dir": folder.path}).state)
 
     git(second, "fetch", first, refusal.value.message.split()[-1].strip("'"))
-    configure(second, **SMALL)
     assert decisions(resume_run(folder.path)) == KEPT
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.apps.prompt import PromptApp
+from llmobs_tui.engine.apps.start import PromptApp
 from llmobs_tui.engine.models import calling
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import ModelServer, Refusal, Reply

@@ -26,6 +26,10 @@ KEY = "not-a-real-key-0123456789"
 APP = {"callable": "router:route", "python": sys.executable}
 
 
+def small_project(folder, **options):
+    return router_project(folder, cases=tickets(40), **options)
+
+
 def gains(root, *arguments, cwd=None):
     """Runs one iteration, and checks that the candidate was scored and the user left alone."""
     before = users_state(root)
@@ -41,7 +45,7 @@ def notices(result):
 
 
 def test_uncommitted_edits_are_the_baseline_and_apply_goes_on_top_of_them(tmp_path):
-    root = router_project(tmp_path / "désk with spaces", max_iterations=1)
+    root = small_project(tmp_path / "désk with spaces", max_iterations=1)
     write_files(root, {"rules.txt": "invoice billing\nparcel shipping\n", "helper.py": ""})
     git(root, "add", "rules.txt")
     write_files(root, {"router.py": "import helper\n" + ROUTER})
@@ -53,7 +57,7 @@ def test_uncommitted_edits_are_the_baseline_and_apply_goes_on_top_of_them(tmp_pa
 
 
 def test_hooks_signing_and_no_identity(tmp_path):
-    root = router_project(tmp_path / "desk", max_iterations=1)
+    root = small_project(tmp_path / "desk", max_iterations=1)
     for hook in ("pre-commit", "commit-msg", "post-checkout", "reference-transaction"):
         write_files(root, {f".husky/{hook}": f"#!/bin/sh\ntouch {tmp_path}/ran; exit 1"})
         (root / ".husky" / hook).chmod(0o755)
@@ -65,7 +69,7 @@ def test_hooks_signing_and_no_identity(tmp_path):
 
 
 def test_an_editable_src_layout_in_its_own_environment_with_the_config_in_a_subfolder(tmp_path):
-    flat = router_project(tmp_path / "flat")
+    flat = small_project(tmp_path / "flat")
     router = ROUTER.replace('Path("rules.txt")', 'Path(__file__).with_name("rules.txt")')
     files = {
         ".gitignore": ".venv/\n",
@@ -96,7 +100,7 @@ def test_an_ignored_env_file_an_ignored_index_and_a_build_step(tmp_path):
         ".gitignore": ".env\nindex/\n",
         "router.py": needs + ROUTER.replace("rules.txt", "built.txt"),
     }
-    root = router_project(tmp_path / "desk", files=files)
+    root = small_project(tmp_path / "desk", files=files)
     write_files(root, {".env": f"DESK_API_KEY={KEY}", "index/vectors": "0" * 5_000_000})
 
     failed = run_project(root, expect=1)
@@ -114,7 +118,7 @@ def test_an_ignored_env_file_an_ignored_index_and_a_build_step(tmp_path):
 
 @pytest.mark.parametrize("initialised", [False, True])
 def test_a_folder_without_a_commit_is_told_what_to_run(tmp_path, initialised):
-    root = router_project(tmp_path / "desk")
+    root = small_project(tmp_path / "desk")
     (root / ".git").rename(tmp_path / "gone")
     if initialised:
         git(root, "init")
@@ -128,7 +132,7 @@ found = [open(os.path.join(at, name), errors="replace").read()
          for at, _, names in os.walk(".", followlinks=True) for name in names]
 json.dump([found, briefing, dict(os.environ)], open({str(tmp_path / "seen")!r}, "w"))
 """
-    root = router_project(
+    root = small_project(
         tmp_path / "desk",
         files={"propose.py": proposer(search + ADD_A_RULE), "raw/all.json": json.dumps(tickets())},
         files_to_optimize=["**/*"],

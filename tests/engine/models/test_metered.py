@@ -44,7 +44,7 @@ def test_a_lasting_server_error_fails_only_that_call(tmp_path):
     assert len(server.requests) == MOST_ATTEMPTS
 
 
-@pytest.mark.parametrize(("status", "wait"), [(429, 1), (503, 0.2)])
+@pytest.mark.parametrize(("status", "wait"), [(429, 0.2), (503, 0.1)])
 def test_retry_after_is_waited_for(tmp_path, status, wait):
     with staged(tmp_path) as (server, rig):
         server.script(Refusal(status, retry_after=wait))

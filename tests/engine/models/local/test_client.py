@@ -16,6 +16,7 @@ def ask(prompt, **settings):
     return asyncio.run(client.send(ChatRequest.of(prompt, "Be brief.")))
 
 
+@pytest.mark.slow
 def test_the_converted_model_answers_for_free():
     reply = ask("What is the capital of France?")
     assert "Paris" in reply.text
@@ -23,6 +24,7 @@ def test_the_converted_model_answers_for_free():
     assert reply.usage.output_tokens > 0
 
 
+@pytest.mark.slow
 def test_a_reply_that_is_cut_off_names_the_setting_and_markers_stay_text():
     def prompt_tokens(prompt):
         with pytest.raises(ModelError, match=r"params\.max_tokens") as raised:
@@ -34,11 +36,13 @@ def test_a_reply_that_is_cut_off_names_the_setting_and_markers_stay_text():
 
 
 @pytest.mark.parametrize("words", [9_000, 5_000_000])
+@pytest.mark.slow
 def test_a_prompt_past_the_context_is_refused(words):
     with pytest.raises(ModelError, match="8,192 tokens"):
         ask("word " * words)
 
 
+@pytest.mark.slow
 def test_a_slow_reply_times_out():
     with pytest.raises(ModelError, match="timeout_s"):
         ask("Tell a long story.", timeout_s=0.01)
@@ -52,6 +56,7 @@ def test_settings_that_cannot_be_honoured_are_refused(settings):
         EmbeddedClient(ModelSettings(provider="local", **settings))
 
 
+@pytest.mark.slow
 def test_embeddings_keep_their_order_and_follow_meaning():
     download()
     texts = ["My kitten has not eaten for two days", "invoice", "a sick cat", "", "x\ud800" * 10**6]

@@ -1,0 +1,325 @@
+"""The process that calls a user's function. It runs in their interpreter, as a top-level module.
+
+So it imports only the standard library, and stays valid for Python 3.9. It reads its settings from
+the first line of standard input, says when it is ready, and then speaks as a command app does.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from _queue import SimpleQueue  # not through `queue`, a name that apps use for their own modules
+from collections.abc import Awaitable
+from contextlib import suppress
+from enum import Enum
+from importlib import import_module
+from importlib.util import spec_from_file_location
+
+TYPE_CHECKING = False  # importing `typing` would slow every start
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+    from collections.abc import Callable, Iterable, Sequence
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+_COROUTINE_FLAG = 0x80  # inspect.CO_COROUTINE, without the slow import
+_LONGEST_MESSAGE = 20_000  # the engine cuts it shorter, once it has masked any key
+
+
+def main() -> None:
+    requests, send = _take_over_standard_streams()
+    settings = json.loads(next(iter(requests)))
+
+    def give_up(cause: str) -> None:
+        send(encode({"fatal": cause}))
+        os._exit(1)
+
+    try:
+        function = load(settings, give_up)
+    except BaseException as error:
+        give_up(describe(error, settings))
+    else:
+        Server(function, settings, send).serve(requests)
+
+
+def _take_over_standard_streams() -> tuple[Iterable[bytes], Callable[[bytes], None]]:
+    """From here on, whatever the app, its C code or its children print goes to standard error."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    lock = threading.Lock()
+
+    def send(line: bytes) -> None:
+        with lock:
+            while line:
+                line = line[os.write(answers, line) :]
+
+    return requests, send
+
+
+class Server:
+    """Reads calls, and runs many at once: on threads, or on an event loop."""
+
+    def __init__(
+        self, function: Callable[..., Any], settings: dict[str, Any], send: Callable[[bytes], None]
+    ) -> None:
+        self._function = function
+        self._settings = settings
+        self._send = send
+        self._calls: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._idle_threads: list[None] = []
+        self._loop: AbstractEventLoop | None = None
+        self._loop_lock = threading.Lock()
+        self._tasks: dict[str, Any] = {}  # the loop itself holds its tasks only weakly
+
+    def serve(self, requests: Iterable[bytes]) -> None:
+        code = getattr(self._function, "__code__", None)
+        if code is not None and code.co_flags & _COROUTINE_FLAG:
+            self._event_loop()
+            take = self._call  # only makes the coroutine, and so returns at once
+        else:
+            # An app that is not thread-safe stays on the thread that imported it.
+            take = self._call_on_a_thread if self._settings["thread_safe"] else self._call
+        self._send(encode({"ready": True}))
+        for line in requests:
+            take(json.loads(line))
+
+    def _call_on_a_thread(self, call: dict[str, Any]) -> None:
+        if self._idle_threads:
+            self._idle_threads.pop()
+        else:
+            threading.Thread(target=self._take_calls, daemon=True).start()
+        self._calls.put(call)
+
+    def _take_calls(self) -> None:
+        while True:
+            self._call(self._calls.get())
+            self._idle_threads.append(None)
+
+    def _call(self, call: dict[str, Any]) -> None:
+        arguments = call["input"] if self._settings["spread"] else [call["input"]]
+        started = time.perf_counter()
+        try:
+            result = self._function(*arguments)
+        except BaseException as error:
+            self._fail(call["id"], error, started)
+            return
+        if isinstance(result, Awaitable):
+            self._event_loop().call_soon_threadsafe(self._begin_task, call["id"], result)
+        else:
+            self._answer(call["id"], result, started)
+
+    def _begin_task(self, call_id: str, awaited: Awaitable[Any]) -> None:
+        self._tasks[call_id] = self._event_loop().create_task(self._await(call_id, awaited))
+
+    async def _await(self, call_id: str, awaited: Awaitable[Any]) -> None:
+        started = time.perf_counter()
+        try:
+            result = await awaited
+        except BaseException as error:
+            self._fail(call_id, error, started)
+        else:
+            self._answer(call_id, result, started)
+        self._tasks.pop(call_id, None)
+
+    def _answer(self, call_id: str, result: Any, started: float) -> None:
+        self._send(encode_result(call_id, result, time.perf_counter() - started, self._settings))
+
+    def _fail(self, call_id: str, error: BaseException, started: float) -> None:
+        seconds = time.perf_counter() - started
+        cause = describe(error, self._settings)
+        self._send(encode({"id": call_id, "error": cause, "seconds": seconds}))
+
+    def _event_loop(self) -> AbstractEventLoop:
+        """One for all calls, since an app's clients and locks belong to the loop that made them."""
+        with self._loop_lock:
+            if self._loop is None:
+                import asyncio
+                from concurrent.futures import ThreadPoolExecutor
+
+                self._loop = asyncio.new_event_loop()
+                threads = max(32, self._settings["concurrency"])
+                self._loop.set_default_executor(ThreadPoolExecutor(threads))
+                threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            return self._loop
+
+
+def load(settings: dict[str, Any], give_up: Callable[[str], None]) -> Callable[..., Any]:
+    """Imports the function, and makes sure that the code which runs is the worktree's."""
+    finder = WorktreeFinder(settings["checkout"], settings["root"], settings["in_scope"])
+    moved = [finder.counterpart(entry) or entry for entry in sys.path]
+    sys.path[:] = dict.fromkeys([*settings["import_paths"], *moved])
+    sys.meta_path.insert(0, finder)
+
+    def refuse(path: str) -> None:
+        give_up(
+            f"It reads {path} from your checkout, so no change to that file would be scored. "
+            "Find the file by a path relative to the app's own code or working folder."
+        )
+
+    def watch(event: str, arguments: tuple[Any, ...]) -> None:
+        is_open = event == "open" and isinstance(arguments[0], (str, os.PathLike))
+        if is_open and (path := os.path.normpath(arguments[0])) in finder.originals:
+            refuse(path)
+
+    sys.addaudithook(watch)
+    function = _import(settings["callable"])
+    for path in finder.originals.intersection(_loaded_files()):
+        refuse(path)
+    return function
+
+
+def _loaded_files() -> list[str]:
+    # Read from `__dict__`, since asking a lazy module for an attribute would load it.
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), type(sys))]
+    files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules]
+    return [os.path.normpath(file) for file in files if isinstance(file, str)]
+
+
+def _import(name: str) -> Callable[..., Any]:
+    module, _, attributes = name.rpartition(":")
+    if module.endswith(".py"):
+        folder, module = os.path.split(os.path.abspath(module[: -len(".py")]))
+        sys.path.insert(0, folder)
+        while os.path.exists(os.path.join(folder, "__init__.py")):
+            folder, package = os.path.split(folder)
+            module = f"{package}.{module}"
+        sys.path.insert(0, folder)
+    found: Any = import_module(module)
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise TypeError(f"{name} is a {type(found).__name__}, not a function")
+    return found  # type: ignore[no-any-return]
+
+
+class WorktreeFinder:
+    """However an editable install points at the checkout, the import lands in the worktree."""
+
+    def __init__(self, checkout: str, root: str, in_scope: list[str]) -> None:
+        self._checkout = os.path.join(checkout, "")
+        self._root = os.path.join(root, "")
+        self.originals = {self._checkout + path for path in in_scope}
+
+    def counterpart(self, path: str) -> str | None:
+        """The worktree's own copy of a path of the checkout."""
+        if self._root == self._checkout:  # the app runs in place
+            return None
+        real = os.path.join(os.path.realpath(path), "")
+        if not real.startswith(self._checkout):
+            return None
+        copy = os.path.normpath(self._root + real[len(self._checkout) :])
+        return copy if os.path.exists(copy) and os.path.realpath(copy) == copy else None
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: Any = None
+    ) -> ModuleSpec | None:
+        if self not in sys.meta_path:
+            return None
+        # Only those after us: one put in front may be the caller.
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                return self._moved(spec)
+        return None
+
+    def _moved(self, spec: ModuleSpec) -> ModuleSpec:
+        if spec.origin and spec.has_location:
+            if copy := self.counterpart(spec.origin):
+                return spec_from_file_location(spec.name, copy) or spec
+            if os.path.realpath(spec.origin) in self.originals:
+                raise ModuleNotFoundError(f"No module named {spec.name!r}", name=spec.name)
+        return spec
+
+
+def _plain(value: Any) -> Any:
+    """The JSON form of a value that has an obvious one."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "__fields__") and hasattr(value, "dict"):  # pydantic 1
+        return value.dict()
+    if hasattr(value, "__dataclass_fields__"):
+        from dataclasses import fields
+
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if hasattr(value, "tolist"):  # NumPy and its like
+        return value.tolist()
+    if isinstance(value, Enum):
+        return value.value
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if isinstance(value, os.PathLike) or type(value).__name__ in ("UUID", "Decimal"):
+        return str(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain)
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    # Half a surrogate pair leaves as the escape that JSON has for it.
+    return _ENCODER.encode(message).encode("utf-8", "backslashreplace") + b"\n"
+
+
+def encode_result(call_id: str, result: Any, seconds: float, settings: dict[str, Any]) -> bytes:
+    reply = {"id": call_id, "seconds": seconds}
+    try:
+        if settings["returns"] == "output":
+            return encode({**reply, "output": result})
+        if (record := _as_record(result)) is not None:
+            reply["cost_usd"] = json.loads(_ENCODER.encode(record.get("cost_usd")))
+            for name in ("input_tokens", "output_tokens"):
+                with suppress(TypeError, ValueError, OverflowError):  # then it is unknown
+                    reply[name] = int(record[name]) if name in record else None
+            return encode({**reply, "output": record["output"], "trace": record.get("trace")})
+        cause = 'With returns = "record", the function must return a dict that has "output".'
+    except Exception as error:
+        why = "it holds NaN or infinity" if "Out of range float" in str(error) else error
+        cause = f"The result is not JSON: {why}."
+    return encode({**reply, "error": cause})
+
+
+def _as_record(result: Any) -> dict[str, Any] | None:
+    record = _plain(result) if hasattr(result, "output") else result
+    return record if isinstance(record, dict) and "output" in record else None
+
+
+def describe(error: BaseException, settings: dict[str, Any]) -> str:
+    """Type, message, and the last frame that is the app's own."""
+    root = os.path.join(settings["root"], "")
+    try:
+        message = str(error).replace(root, "")[:_LONGEST_MESSAGE]
+    except Exception:
+        message = ""
+    where, raised_in, trace = "", None, error.__traceback__
+    while trace is not None:
+        code, raised_in = trace.tb_frame.f_code, trace.tb_frame.f_globals.get("__name__")
+        if code.co_filename.startswith(root):
+            where = f" ({code.co_filename[len(root) :]}, line {trace.tb_lineno}, in {code.co_name})"
+        trace = trace.tb_next
+    hint = _hint(error, message, raised_in, settings)
+    return f"{type(error).__name__}{': ' if message else ''}{message}{where}{hint}"
+
+
+def _hint(
+    error: BaseException, message: str, raised_in: str | None, settings: dict[str, Any]
+) -> str:
+    if isinstance(error, KeyError) and raised_in == "os":
+        return ". Set this variable, or name your .env file in env_file."
+    if "same thread" in message or "only works in main thread" in message:
+        return ". Set [app] thread_safe = false."
+    if isinstance(error, FileNotFoundError) and isinstance(error.filename, (str, os.PathLike)):
+        try:
+            path = os.path.relpath(error.filename or ".", settings["root"])
+        except OSError:  # the working folder itself is gone
+            return ""
+        if os.path.exists(os.path.join(settings["checkout"], path)):
+            return (
+                ". Your checkout has this file, but the worktree has no ignored files and no "
+                "cases. Add an ignored file to [app] link."
+            )
+    return ""
