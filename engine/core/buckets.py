@@ -1,4 +1,4 @@
-"""What a census is made of. A person's edits are laid over the model's grouping, which stays."""
+"""Descriptions, buckets, and a person's edits, which are applied over the model's grouping."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.values import Record, counted, shorten
 Marker: TypeAlias = Literal["synthesizer", "person"]
 
 UNGROUPED = "ungrouped"
-ASSORTED = "assorted"  # the embedded model's bucket for what is like too little else
+ASSORTED = "assorted"  # the embedded model's bucket for failures that match no others
 LONGEST_DEFINITION = 600
 # A kind that makes up a fifth of the failures shows among this many 96 times in 100.
 SATURATED_AFTER = 15
@@ -39,7 +39,7 @@ class Bucket(Record):
     tag: str
     definition: str = ""
     members: list[str] = []
-    upstream_count: int | None = None  # a foreign census may list only some of its members
+    upstream_count: int | None = None  # an upstream census may list only some of its members
     not_apps_fault: Marker | None = None  # who says so
     merged: list[str] = []  # the keys of the buckets that went into it
 
@@ -49,13 +49,13 @@ class Bucket(Record):
 
     @property
     def is_split_off(self) -> bool:
-        """By a person. No tag of a model's has the mark that `Edit.new_key` puts in."""
+        """By a person. Only `Edit.new_key` puts an @ in a key."""
         return "@" in self.key
 
     def joined_by(self, other: "Bucket") -> "Bucket":
         merged = [*self.merged, other.key, *other.merged]
         joined = _resized(self, self.members + other.members, other.count)
-        return joined.model_copy(update={"merged": merged})
+        return joined.replace(merged=merged)
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Census:
     """One version's failures as a person sees them: the model's grouping, with edits applied."""
 
     iteration: int
-    failing_total: int | None  # None where a foreign census does not say
+    failing_total: int | None  # None where an upstream census does not say
     described: int | None
     descriptions: Mapping[str, Description]
     buckets: Sequence[Bucket]  # largest first; emptied ones stay, with no members
     wrong_references: frozenset[str] = frozenset()
-    labels: Mapping[str, LabelUsed] = field(default_factory=dict)  # these beat the cases' scores
+    labels: Mapping[str, LabelUsed] = field(default_factory=dict)  # these override the scores
 
     @property
     def coverage(self) -> str:
@@ -104,8 +104,8 @@ class Census:
 
     def carried_over(self) -> list[Bucket]:
         """For another run to begin with: names, definitions and marks, and no members."""
-        emptied: dict[str, object] = {"members": [], "upstream_count": None}
-        return [each.model_copy(update=emptied) for each in self.buckets if each.key != UNGROUPED]
+        named = (each for each in self.buckets if each.key != UNGROUPED)
+        return [each.replace(members=[], upstream_count=None) for each in named]
 
 
 class Edit(Record):
@@ -172,7 +172,7 @@ def in_force(edits: Sequence[Edit]) -> list[Edit]:
 
 
 def last_undo(edits: Sequence[Edit]) -> Edit | None:
-    """The undo that a redo would take back. As in an editor, a new edit ends the chance."""
+    """The undo that a redo would take back. As in an editor, a new edit clears it."""
     undos: list[Edit] = []
     for edit in edits:
         if edit.action != "undo":
@@ -199,7 +199,7 @@ def merged_like(earlier: Iterable[Bucket], later: Iterable[Bucket]) -> list[Buck
     into = {gone: bucket for bucket in later for gone in bucket.merged}
     by_key = {bucket.key: bucket for bucket in earlier}
     for key in [key for key in by_key if key in into]:
-        empty = into[key].model_copy(update={"members": [], "upstream_count": None, "merged": []})
+        empty = into[key].replace(members=[], upstream_count=None, merged=[])
         by_key[empty.key] = by_key.get(empty.key, empty).joined_by(by_key.pop(key))
     return list(by_key.values())
 
@@ -216,18 +216,18 @@ def apply_edits(buckets: Iterable[Bucket], edits: Iterable[Edit]) -> list[Bucket
         into = now.get(edit.into, edit.into)
         defined = {} if edit.text is None else {"definition": edit.text}
         if edit.action == "rename" and source and edit.tag:
-            by_key[source.key] = source.model_copy(update={"tag": edit.tag})
+            by_key[source.key] = source.replace(tag=edit.tag)
         elif edit.action == "define" and source:
-            by_key[source.key] = source.model_copy(update=defined)
+            by_key[source.key] = source.replace(**defined)
         elif edit.action in ("not_apps_fault", "apps_fault") and source:
             mark = "person" if edit.action == "not_apps_fault" else None
-            by_key[source.key] = source.model_copy(update={"not_apps_fault": mark})
+            by_key[source.key] = source.replace(not_apps_fault=mark)
         elif edit.action == "merge" and source and into in by_key and into != source.key:
-            by_key[into] = by_key[into].joined_by(by_key.pop(source.key)).model_copy(update=defined)
+            by_key[into] = by_key[into].joined_by(by_key.pop(source.key)).replace(**defined)
         elif edit.action == "split" and source and edit.tag:
             new = Bucket(key=edit.new_key, tag=edit.tag, definition=f"Split from {source.tag}.")
             # It is there already once the model has put later failures into it.
-            by_key.setdefault(new.key, new.model_copy(update=defined))
+            by_key.setdefault(new.key, new.replace(**defined))
             _move(by_key, set(edit.cases), new.key)
         elif edit.action == "move" and into in by_key:
             _move(by_key, set(edit.cases), into)
@@ -246,8 +246,7 @@ def _move(by_key: dict[str, Bucket], cases: Collection[str], into: str) -> None:
 
 def _resized(bucket: Bucket, members: list[str], change: int) -> Bucket:
     count = bucket.count + change
-    stated = None if count == len(members) else count
-    return bucket.model_copy(update={"members": members, "upstream_count": stated})
+    return bucket.replace(members=members, upstream_count=None if count == len(members) else count)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from llmobs_tui.engine.review.describer import (
     is_stale,
     observation_of,
 )
-from llmobs_tui.engine.review.embedded import EmbeddedDescriber, EmbeddedSynthesizer
 from llmobs_tui.engine.review.labels import OutputLabels, failing_with
 from llmobs_tui.engine.review.synthesizer import (
     ModelSynthesizer,
@@ -35,14 +34,14 @@ from llmobs_tui.engine.store.events import CaseDescribed, CensusGrouped, CensusO
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.state import RunState, pass_of
 
-# How many more a request describes in a run that describes none by itself.
-_MORE_WITHOUT_A_CAP = 20
-_FAILURES_IN_A_ROW_TO_GIVE_UP = 10
+# How many failures a request describes where `max_described` is 0.
+_DEFAULT_BATCH = 20
+_MOST_ERRORS_IN_A_ROW = 10
 _NO_MODEL = "A census with --model NAME or --provider local groups them."
 
 
 class CensusTaker:
-    """A model that fails here leaves a notice and a thinner census, and never ends the run."""
+    """A model that fails here leaves a notice and a partial census, and never ends the run."""
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class CensusTaker:
             if self._round.opened is self._taken and self._round.is_finished:
                 return
             described = len(self._round.descriptions)
-            if cases := self._undescribed(self._room):
+            if cases := self._undescribed(self._calls_left):
                 self._journal.enter("describing", described + len(cases), described)
                 await self._describe(cases)
             if not self._round.is_finished:
@@ -98,14 +97,14 @@ class CensusTaker:
                 self._journal.notice("census_request", f"The census was not updated. {stop}")
                 self._record(self._round.buckets)
             else:
-                self._withdraw("census_request", "The census was updated as asked.")
+                self._resolve_notice("census_request", "The census was updated as asked.")
 
     @property
     def _round(self) -> CensusRound:
         return self._journal.state.censuses[-1]
 
     @property
-    def _room(self) -> int:
+    def _calls_left(self) -> int:
         """People's observations cost nothing, and do not count against `max_described`."""
         return self._max_described - (len(self._round.descriptions) - len(self._observed()))
 
@@ -117,12 +116,12 @@ class CensusTaker:
         if request.action == "regroup":
             await self._regroup()
         elif request.action == "describe_more":
-            await self._describe(self._undescribed(self._max_described or _MORE_WITHOUT_A_CAP))
+            await self._describe(self._undescribed(self._max_described or _DEFAULT_BATCH))
         elif request.action == "describe_again":
             wanted = set(self._round.opened.failing) - self._observed()
             await self._describe([case for case in dict.fromkeys(request.cases) if case in wanted])
-        elif not self._journal.state.has_scorecard:  # that describes only when asked to
-            await self._describe(self._undescribed(self._room))
+        elif not self._journal.state.has_scorecard:  # an evaluation describes only on request
+            await self._describe(self._undescribed(self._calls_left))
         if not self._round.is_finished or (request.action == "use_labels" and self._unsorted()):
             await self._group()
 
@@ -168,10 +167,10 @@ class CensusTaker:
                 )
             )
         if self._round.opened is not self._taken:
-            self._describe_for_free(evidence, labels)
+            self._reuse_descriptions(evidence, labels)
 
-    def _describe_for_free(self, evidence: Pass, labels: Mapping[str, Label]) -> None:
-        """With people's observations, and with what a model once said of the very same output."""
+    def _reuse_descriptions(self, evidence: Pass, labels: Mapping[str, Label]) -> None:
+        """People's observations, and a model's earlier descriptions of the same output."""
         view, census = self._journal.view, self._round
 
         def record(found: Description | None) -> None:
@@ -183,7 +182,7 @@ class CensusTaker:
         for case, label in labels.items():
             if case not in census.descriptions:
                 record(observation_of(view, evidence, label))
-        for case in self._undescribed(self._room):
+        for case in self._undescribed(self._calls_left):
             record(described_before(view, evidence, case))
 
     def _undescribed(self, most: int) -> list[str]:
@@ -200,8 +199,7 @@ class CensusTaker:
                 await self._describe_one(describer, case)
             except ModelError as error:
                 in_a_row += 1
-                is_hopeless = error.fails_every_call
-                if is_hopeless or in_a_row >= _FAILURES_IN_A_ROW_TO_GIVE_UP:
+                if error.fails_every_call or in_a_row >= _MOST_ERRORS_IN_A_ROW:
                     raise
                 causes.append(error.message)
             else:
@@ -219,7 +217,7 @@ class CensusTaker:
             how_many = f"{len(missed):,} of {counted(len(cases), 'failure')}"
             self._journal.notice("describer", f"{how_many} could not be described. {causes[-1]}")
         else:
-            self._withdraw("describer", "The describer failed earlier, and works again.")
+            self._resolve_notice("describer", "The describer failed earlier, and works again.")
 
     async def _describe_one(self, describer: Describer, case: str) -> None:
         if (evidence := pass_of(self._journal.state, self._round)) is None:
@@ -229,8 +227,10 @@ class CensusTaker:
         notes, notes_seen = self._journal.notes_for("describer")
         label = self._labels.label_of(evidence, case) if case in self._round.opened.labels else None
         if label:
-            failure = failure.replace(justification=_why(failure, label, self._journal.state))
-        # A log's own error is no part of its messages, and may be the whole story.
+            failure = failure.replace(
+                justification=_reason_by_label(failure, label, self._journal.state)
+            )
+        # A log's own error is not among its messages, and may explain the failure.
         error = (view.cases()[case].metadata or {}).get("error")
         if error and view.state.is_census:
             why = f"{failure.justification} It ended in an error: {error}"
@@ -257,11 +257,11 @@ class CensusTaker:
         placed = {case for bucket in self._named_buckets() for case in bucket.members}
         return self._round.descriptions.keys() - placed
 
-    def _as_people_see_them(self, unsorted: Collection[str]) -> list[Bucket]:
+    def _edited_buckets(self, unsorted: Collection[str]) -> list[Bucket]:
         """With their names, definitions, merges and splits, for new failures to be sorted by."""
         edits = self._round.edits_in_force(self._journal.view.inbox.read().edits)
         return [
-            bucket.model_copy(update={"members": [m for m in bucket.members if m not in unsorted]})
+            bucket.replace(members=[m for m in bucket.members if m not in unsorted])
             for bucket in apply_edits(self._round.buckets, edits)
             if bucket.key != UNGROUPED
         ]
@@ -269,7 +269,7 @@ class CensusTaker:
     async def _group(self) -> None:
         buckets, author, cause = self._named_buckets(), None, "The synthesizer left them out."
         if unsorted := self._unsorted():
-            shown = self._as_people_see_them(unsorted)
+            shown = self._edited_buckets(unsorted)
             try:
                 grouped, author = await self._synthesize(shown, unsorted)
                 buckets = _without_edits(buckets, shown, grouped)
@@ -291,7 +291,7 @@ class CensusTaker:
         self._report_ungrouped(cause)
 
     async def _regroup(self) -> None:
-        """A person's edits lapse with the buckets they were made on, so all or nothing changes."""
+        """All or nothing, since a person's edits are discarded with the old buckets."""
         if not self._round.descriptions:
             return
         edits = len(self._journal.view.inbox.read().edits)
@@ -331,28 +331,35 @@ class CensusTaker:
             how_many = f"{left:,} of {counted(len(self._round.descriptions), 'description')}"
             self._journal.notice("synthesizer", f"{how_many} stayed ungrouped. {cause}")
         else:
-            self._withdraw("synthesizer", "Grouping failed earlier; nothing is ungrouped now.")
+            self._resolve_notice(
+                "synthesizer", "Grouping failed earlier; nothing is ungrouped now."
+            )
 
-    def _withdraw(self, key: str, message: str) -> None:
+    def _resolve_notice(self, key: str, message: str) -> None:
         if key in self._journal.state.notices:
             self._journal.notice(key, message, "info")
 
     def _describer(self) -> Describer:
         created = self._journal.state.created
         if self._models.is_embedded("describer"):
+            # It imports NumPy, which comes with the `local` extra.
+            from llmobs_tui.engine.review.embedded import EmbeddedDescriber
+
             name = self._models.name("describer")
             return EmbeddedDescriber(self._meter, name=name, evaluators=created.evaluators)
         return ModelDescriber(self._models.for_role("describer"), created.evaluators, created.goal)
 
     def _synthesizer(self) -> Synthesizer:
         if self._models.is_embedded("synthesizer"):
+            from llmobs_tui.engine.review.embedded import EmbeddedSynthesizer
+
             return EmbeddedSynthesizer(self._meter, self._observed())
         return ModelSynthesizer(
             self._models.for_role("synthesizer"), self._journal.state.created.goal
         )
 
 
-def _why(failure: Failure, label: Label, state: RunState) -> str:
+def _reason_by_label(failure: Failure, label: Label, state: RunState) -> str:
     """For an output that a person failed. A scorer that passed it would mislead the describer."""
     agrees = failure.score is not None and state.objective.fails(failure.score)
     where = "" if label.message is None else f", first at message {label.message}"
@@ -388,7 +395,7 @@ def _partition(buckets: Sequence[Bucket], described: Collection[str]) -> list[Bu
         if bucket.key != UNGROUPED:
             members = unplaced.intersection(bucket.members)
             unplaced -= members
-            checked.append(bucket.model_copy(update={"members": sorted(members)}))
+            checked.append(bucket.replace(members=sorted(members)))
     if unplaced:
         definition = "Described, but not sorted into a bucket. These need have nothing in common."
         checked.append(

@@ -1,8 +1,9 @@
-"""The first phase: a model says what happened in one case. It is shown no kinds to choose from."""
+"""A census's first phase: a model describes one failure, with no categories to choose from."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Protocol
 
 from llmobs_tui.engine.core.buckets import Description
@@ -79,7 +80,7 @@ class ModelDescriber:
         if not (reply := without_thinking(reply)):
             raise ModelError(f"The reply of {self._model.label} holds only its thinking.")
         answer = _answer_in(reply)
-        if not (text := _one_line(answer["description"])):
+        if not (text := clean_line(answer["description"])):
             raise ModelError(f"The reply of {self._model.label} holds no description.")
         doubt = "" if failure.expected is None else _doubt(answer.get("reference_doubt"))
         return DescriberReply(
@@ -88,8 +89,8 @@ class ModelDescriber:
 
     def _prompt(self, failure: Failure, messages: list[Message], notes: Sequence[str]) -> str:
         has_reference = failure.expected is not None
-        told = {"app_goal": self._goal, "evaluators": "" if has_reference else self._evaluators}
-        trusted = [_SEALER.block(name, text) for name, text in told.items() if text]
+        context = {"app_goal": self._goal, "evaluators": "" if has_reference else self._evaluators}
+        trusted = [_SEALER.block(name, text) for name, text in context.items() if text]
         data = [
             _SEALER.block(f"datapoint_{name}", text)
             for name, text in _parts_of(failure, messages).items()
@@ -142,15 +143,12 @@ def _place(cited: Json, messages: list[Message]) -> int | None:
 def _doubt(said: Json) -> str:
     if said is True:
         return "The describer gave no reason."
-    return "" if _NO_DOUBT.fullmatch(text := _one_line(said)) else text
+    return "" if _NO_DOUBT.fullmatch(text := clean_line(said)) else text
 
 
-def _one_line(said: Json) -> str:
-    text = "" if said is None else on_one_line(redact(as_text(said)))
-    return storable(shorten(text, LONGEST_DESCRIPTION))
-
-
-_UNSIGNED = "a person"
+def clean_line(said: Json, limit: int = LONGEST_DESCRIPTION) -> str:
+    """A model's words as they are stored: on one line, with any key masked."""
+    return "" if said is None else storable(shorten(on_one_line(redact(as_text(said))), limit))
 
 
 def is_stale(
@@ -160,10 +158,8 @@ def is_stale(
     case, evidence = description.id, new_pass or pass_of(view.state, view.state.censuses[-1])
     observed = evidence and observation_of(view, evidence, label)
     if observed or description.is_observation:
-        told = {"text", "author", "message", "is_observation"}
-        if not observed or observed.model_dump(include=told) != description.model_dump(
-            include=told
-        ):
+        fields = attrgetter("text", "author", "message", "is_observation")
+        if not observed or fields(observed) != fields(description):
             return True
     if new_pass is None:
         return False
@@ -181,7 +177,7 @@ def observation_of(view: RunView, evidence: Pass, label: Label | None) -> Descri
     return Description(
         id=label.id,
         text=observation_text(label),
-        author=storable(redact(label.author)) or _UNSIGNED,
+        author=storable(redact(label.author)) or "a person",
         message=place,
         is_labelled=True,
         is_observation=True,

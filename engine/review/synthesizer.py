@@ -1,4 +1,4 @@
-"""The second phase: a model names buckets from the descriptions alone, and code checks them."""
+"""A census's second phase: a model groups the descriptions into buckets, and code checks them."""
 
 import math
 import re
@@ -9,97 +9,19 @@ from itertools import chain, count, zip_longest
 from typing import Protocol
 
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, either
-from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.values import Json, listed, on_one_line, shorten, storable
+from llmobs_tui.engine.core.values import Json, listed, on_one_line
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
 from llmobs_tui.engine.models.prompts import Sealer, json_objects
+from llmobs_tui.engine.review.describer import clean_line
 
-# The buckets so far, as a synthesizer is shown them: in bounded room, however many there are.
-#
-# A bucket that it is not shown is one that it will name again. So those most like the descriptions
-# in hand come first and in full, and the others follow by tag alone.
-
-
-ROOM_IN_FULL = 30_000
-ROOM_FOR_TAGS = 12_000
+_CHARS_IN_FULL = 30_000
+_CHARS_FOR_TAGS = 12_000
 _EXAMPLES = 2
 _DEFINITION_CHARS = 200
 _EXAMPLE_CHARS = 120
 _MEMBERS_COMPARED = 8
 _NEAREST = 5
 _STEM = 5  # enough of a word to know its other forms by
-
-
-def known_buckets(
-    buckets: Sequence[Bucket], descriptions: Mapping[str, str], in_hand: Sequence[str]
-) -> str:
-    """`descriptions` holds those of the buckets' members."""
-    texts = {
-        bucket.key: [
-            descriptions[c] for c in bucket.members[:_MEMBERS_COMPARED] if c in descriptions
-        ]
-        for bucket in buckets
-    }
-    ranked = _by_relevance(buckets, texts, in_hand)
-    for examples in range(_EXAMPLES, 0, -1):
-        in_full = [_in_full(bucket, texts[bucket.key], examples) for bucket in ranked]
-        if len(shown := list(_within(ROOM_IN_FULL, in_full))) == len(ranked):
-            break
-    rest = [_heading(bucket) for bucket in ranked[len(shown) :]]
-    return "\n".join([*shown, *_within(ROOM_FOR_TAGS, rest)])
-
-
-def _heading(bucket: Bucket) -> str:
-    mark = ", not the app's fault" if bucket.not_apps_fault else ""
-    return f"({bucket.count}{mark}) {_line(bucket.tag, 80)}"
-
-
-def _in_full(bucket: Bucket, texts: Sequence[str], examples: int) -> str:
-    lines = [f"{_heading(bucket)}: {_line(bucket.definition, _DEFINITION_CHARS)}"]
-    unlike = list(dict.fromkeys(texts))[:examples]
-    return "\n".join(lines + [f"  e.g. {_line(text, _EXAMPLE_CHARS)}" for text in unlike])
-
-
-def _line(text: str, limit: int) -> str:
-    return shorten(on_one_line(text), limit)
-
-
-def _within(room: int, entries: Sequence[str]) -> Iterator[str]:
-    for entry in entries:
-        if (room := room - len(entry) - 1) < 0:
-            return
-        yield entry
-
-
-def _by_relevance(
-    buckets: Sequence[Bucket], texts: Mapping[str, Sequence[str]], in_hand: Sequence[str]
-) -> list[Bucket]:
-    """Each description's nearest by shared rare words, then each one's next; then the largest."""
-    largest = sorted(buckets, key=lambda bucket: -bucket.count)
-    stems = [_stems(" ".join([b.tag, b.definition, *texts[b.key]])) for b in largest]
-    having: dict[str, list[int]] = defaultdict(list)
-    for place, its_stems in enumerate(stems):
-        for stem in its_stems:
-            having[stem].append(place)
-
-    def nearest(text: str) -> list[int]:
-        likeness: dict[int, float] = defaultdict(float)
-        for stem in sorted(_stems(text) & having.keys()):
-            rarity = math.log(1 + len(largest) / len(having[stem])) ** 2
-            for place in having[stem]:
-                likeness[place] += rarity / math.sqrt(len(stems[place]))
-        return [place for place, _ in Counter(likeness).most_common(_NEAREST)]
-
-    by_turns = (p for each in zip_longest(*map(nearest, in_hand)) for p in each if p is not None)
-    return [largest[place] for place in dict.fromkeys([*by_turns, *range(len(largest))])]
-
-
-def _stems(text: str) -> set[str]:
-    """Scripts that put no space between words go by pairs of characters."""
-    words = re.findall(r"[^\W_]+", text.casefold())
-    pairs = {w[at : at + 2] for w in words if max(w) >= "\u0e00" for at in range(len(w) - 1)}
-    return pairs | {word if word.isdigit() else word[:_STEM] for word in words}
-
 
 _TAG = ("tag", "name", "label", "title", "bucket", "category")
 _DEFINITION = ("definition", "description", "summary")
@@ -131,8 +53,9 @@ _ANSWER = (
 _SEALER = Sealer(["app_goal", "buckets", "descriptions"])
 BATCH_DESCRIPTIONS = 80
 BATCH_CHARACTERS = 20_000
-_MOST_ASKS = 2
+_MOST_ATTEMPTS = 2
 _TAG_WORDS = 5
+_LONGEST_LINE = 300
 
 
 class Synthesizer(Protocol):
@@ -154,66 +77,6 @@ class NamedBucket:
     numbers: list[str]  # of descriptions, unchecked
     merges: list[str] = field(default_factory=list)  # tags, unchecked
     not_apps_fault: bool = False
-
-
-def read_buckets(reply: str) -> list[NamedBucket]:
-    """From the last list of buckets in the reply, or else from the buckets that stand alone."""
-    objects = json_objects(reply)
-    answers = [found for each in objects if (found := list(_listed_in(each)))]
-    named = answers[-1] if answers else filter(None, map(_bucket, objects))
-    return [each for each in named if each.tag != UNGROUPED]
-
-
-def as_tag(words: str) -> str:
-    """`Refund read as card` and `refund_read_as_card` are one bucket: refund-read-as-card."""
-    return re.sub(r"[\s_!-/:-@\[-`{-~]+", "-", _one_line(words).lower())[:60].strip("-")
-
-
-def _listed_in(answer: dict[str, Json]) -> Iterator[NamedBucket]:
-    entries = _first(answer, _LISTS)
-    if isinstance(entries, dict):  # by tag
-        entries = [
-            {"tag": tag} | (rest if isinstance(rest, dict) else {"members": rest})
-            for tag, rest in entries.items()
-        ]
-    return filter(None, map(_bucket, entries if isinstance(entries, list) else []))
-
-
-def _bucket(entry: Json) -> NamedBucket | None:
-    if not isinstance(entry, dict):
-        return None
-    entry = {name.lower(): value for name, value in entry.items()}
-    words, members = _first(entry, _TAG), _first(entry, _MEMBERS)
-    merges = entry.get("merges") or []
-    if members is None and merges:
-        members = []
-    if not isinstance(words, str) or not (tag := as_tag(words)) or members is None:
-        return None
-    if not isinstance(members, list):
-        members = str(members).split(",")
-    return NamedBucket(
-        tag,
-        _one_line(_first(entry, _DEFINITION) or ""),
-        [*map(_number, members)],
-        [as_tag(str(each)) for each in (merges if isinstance(merges, list) else [merges])],
-        str(entry.get("not_apps_fault")).lower() == "true",
-    )
-
-
-def _number(member: Json) -> str:
-    """3, "3", "#3", "description 3", "3. Its text" and {"id": 3} are all description 3."""
-    if isinstance(member, dict):
-        member = _first(member, ("number", "id"))
-    found = _NUMBER.fullmatch(str(member))
-    return str(int(found[1])) if found else shorten(_one_line(member), 40)
-
-
-def _first(entry: dict[str, Json], names: tuple[str, ...]) -> Json:
-    return next((entry[name] for name in names if entry.get(name) is not None), None)
-
-
-def _one_line(value: Json) -> str:
-    return storable(shorten(on_one_line(redact(str(value))), 300))
 
 
 class PartlyGrouped(ModelError):
@@ -244,7 +107,7 @@ class ModelSynthesizer:
         for texts in _batches(list(cases_by_text)):
             unplaced = {str(number): text for number, text in enumerate(texts, 1)}
             try:
-                shown = known_buckets(list(buckets.values()), descriptions, texts)
+                shown = _known_buckets(list(buckets.values()), descriptions, texts)
                 named = await self._ask(unplaced, shown)
             except ModelError as error:
                 raise PartlyGrouped(error.message, list(buckets.values())) from error
@@ -259,7 +122,7 @@ class ModelSynthesizer:
         """A faulty grouping is sent back once. The one that places more is then used."""
         request = ChatRequest.of(_prompt(numbered, known, self._goal))
         best: list[NamedBucket] = []
-        for _ in range(_MOST_ASKS):
+        for _ in range(_MOST_ATTEMPTS):
             try:
                 reply = await self._model.ask(request)
             except ModelError:
@@ -267,12 +130,12 @@ class ModelSynthesizer:
                     break
                 raise
             named = read_buckets(reply)
-            if not (faults := _faults(named, numbered)):
+            if not (problems := _problems(named, numbered)):
                 return named
             best = max(best, named, key=lambda each: len(_counts(each).keys() & numbered))
-            request = request.followed_by(reply, " ".join([*faults, _ANSWER]))
+            request = request.followed_by(reply, " ".join([*problems, _ANSWER]))
         if not best:
-            raise ModelError(f"{self.author} gave no readable buckets in {_MOST_ASKS} replies.")
+            raise ModelError(f"{self.author} gave no readable buckets in {_MOST_ATTEMPTS} replies.")
         return best
 
 
@@ -294,7 +157,7 @@ def group_same_words(
             stem = as_tag(" ".join(text.split()[:_TAG_WORDS])) or "failure"
             tags = chain([stem], (f"{stem}-{number}" for number in count(2)))
             key = next(tag for tag in tags if tag != UNGROUPED and not _find(buckets, tag))
-            buckets[key] = Bucket(key=key, tag=key, definition=_one_line(text))
+            buckets[key] = Bucket(key=key, tag=key, definition=clean_line(text, _LONGEST_LINE))
         buckets[key] = buckets[key].replace(members=buckets[key].members + new)
     return list(buckets.values())
 
@@ -325,18 +188,18 @@ def _counts(named: list[NamedBucket]) -> Counter[str]:
     return Counter(number for each in named for number in each.numbers)
 
 
-def _faults(named: list[NamedBucket], numbered: dict[str, str]) -> list[str]:
+def _problems(named: list[NamedBucket], numbered: dict[str, str]) -> list[str]:
     if not named:
         return ["That held no readable buckets."]
     counts = _counts(named)
-    numbers_by_fault = {
+    numbers_by_problem = {
         "are in no bucket": [number for number in numbered if number not in counts],
         "are listed more than once": [number for number in numbered if counts[number] > 1],
         "belong to no description": [number for number in counts if number not in numbered],
     }
     return [
-        f"These numbers {fault}: {listed(numbers, BATCH_DESCRIPTIONS)}."
-        for fault, numbers in numbers_by_fault.items()
+        f"These numbers {problem}: {listed(numbers, BATCH_DESCRIPTIONS)}."
+        for problem, numbers in numbers_by_problem.items()
         if numbers
     ]
 
@@ -357,7 +220,7 @@ def _add(buckets: dict[str, Bucket], named: NamedBucket, cases: list[str]) -> No
         definition=named.definition,
         not_apps_fault="synthesizer" if named.not_apps_fault else None,
     )
-    buckets[bucket.key] = bucket.model_copy(update={"members": bucket.members + cases})
+    buckets[bucket.key] = bucket.replace(members=bucket.members + cases)
 
 
 def _merge(buckets: dict[str, Bucket], named: NamedBucket) -> None:
@@ -371,3 +234,132 @@ def _merge(buckets: dict[str, Bucket], named: NamedBucket) -> None:
             definition = named.definition or either(kept.definition, other.definition)
             joined = kept.joined_by(buckets.pop(other.key))
             buckets[kept.key] = joined.replace(definition=definition)
+
+
+def _known_buckets(
+    buckets: Sequence[Bucket], descriptions: Mapping[str, str], batch: Sequence[str]
+) -> str:
+    """The buckets so far for a prompt, in bounded space. `descriptions` are of their members.
+
+    A bucket that the model is not shown gets named again. So those most like the descriptions
+    in the `batch` come first and in full, and the others follow by tag alone.
+    """
+    texts = {
+        bucket.key: [
+            descriptions[c] for c in bucket.members[:_MEMBERS_COMPARED] if c in descriptions
+        ]
+        for bucket in buckets
+    }
+    ranked = _by_relevance(buckets, texts, batch)
+    for examples in range(_EXAMPLES, 0, -1):
+        in_full = [_in_full(bucket, texts[bucket.key], examples) for bucket in ranked]
+        if len(shown := list(_within(_CHARS_IN_FULL, in_full))) == len(ranked):
+            break
+    rest = [_heading(bucket) for bucket in ranked[len(shown) :]]
+    return "\n".join([*shown, *_within(_CHARS_FOR_TAGS, rest)])
+
+
+def _heading(bucket: Bucket) -> str:
+    mark = ", not the app's fault" if bucket.not_apps_fault else ""
+    return f"({bucket.count}{mark}) {clean_line(bucket.tag, 80)}"
+
+
+def _in_full(bucket: Bucket, texts: Sequence[str], examples: int) -> str:
+    lines = [f"{_heading(bucket)}: {clean_line(bucket.definition, _DEFINITION_CHARS)}"]
+    unlike = list(dict.fromkeys(texts))[:examples]
+    return "\n".join(lines + [f"  e.g. {clean_line(text, _EXAMPLE_CHARS)}" for text in unlike])
+
+
+def _within(room: int, entries: Sequence[str]) -> Iterator[str]:
+    for entry in entries:
+        if (room := room - len(entry) - 1) < 0:
+            return
+        yield entry
+
+
+def _by_relevance(
+    buckets: Sequence[Bucket], texts: Mapping[str, Sequence[str]], batch: Sequence[str]
+) -> list[Bucket]:
+    """Each description's nearest by shared rare words, then each one's next; then the largest."""
+    largest = sorted(buckets, key=lambda bucket: -bucket.count)
+    stems = [_stems(" ".join([b.tag, b.definition, *texts[b.key]])) for b in largest]
+    having: dict[str, list[int]] = defaultdict(list)
+    for place, its_stems in enumerate(stems):
+        for stem in its_stems:
+            having[stem].append(place)
+
+    def nearest(text: str) -> list[int]:
+        likeness: dict[int, float] = defaultdict(float)
+        for stem in sorted(_stems(text) & having.keys()):
+            rarity = math.log(1 + len(largest) / len(having[stem])) ** 2
+            for place in having[stem]:
+                likeness[place] += rarity / math.sqrt(len(stems[place]))
+        return [place for place, _ in Counter(likeness).most_common(_NEAREST)]
+
+    by_turns = (p for each in zip_longest(*map(nearest, batch)) for p in each if p is not None)
+    return [largest[place] for place in dict.fromkeys([*by_turns, *range(len(largest))])]
+
+
+def _stems(text: str) -> set[str]:
+    """Scripts that put no space between words go by pairs of characters."""
+    words = re.findall(r"[^\W_]+", text.casefold())
+    pairs = {w[at : at + 2] for w in words if max(w) >= "\u0e00" for at in range(len(w) - 1)}
+    return pairs | {word if word.isdigit() else word[:_STEM] for word in words}
+
+
+def read_buckets(reply: str) -> list[NamedBucket]:
+    """From the last list of buckets in the reply, or else from the buckets that stand alone."""
+    objects = json_objects(reply)
+    answers = [found for each in objects if (found := list(_listed_in(each)))]
+    named = answers[-1] if answers else filter(None, map(_bucket, objects))
+    return [each for each in named if each.tag != UNGROUPED]
+
+
+def as_tag(words: str) -> str:
+    """`Refund read as card` and `refund_read_as_card` are one bucket: refund-read-as-card."""
+    return re.sub(r"[\s_!-/:-@\[-`{-~]+", "-", clean_line(words, _LONGEST_LINE).lower())[:60].strip(
+        "-"
+    )
+
+
+def _listed_in(answer: dict[str, Json]) -> Iterator[NamedBucket]:
+    entries = _first(answer, _LISTS)
+    if isinstance(entries, dict):  # by tag
+        entries = [
+            {"tag": tag} | (rest if isinstance(rest, dict) else {"members": rest})
+            for tag, rest in entries.items()
+        ]
+    return filter(None, map(_bucket, entries if isinstance(entries, list) else []))
+
+
+def _bucket(entry: Json) -> NamedBucket | None:
+    if not isinstance(entry, dict):
+        return None
+    entry = {name.lower(): value for name, value in entry.items()}
+    words, members = _first(entry, _TAG), _first(entry, _MEMBERS)
+    merges = entry.get("merges") or []
+    if members is None and merges:
+        members = []
+    if not isinstance(words, str) or not (tag := as_tag(words)) or members is None:
+        return None
+    if not isinstance(members, list):
+        members = str(members).split(",")
+    return NamedBucket(
+        tag,
+        clean_line(_first(entry, _DEFINITION) or "", _LONGEST_LINE),
+        [*map(_number, members)],
+        [as_tag(str(each)) for each in (merges if isinstance(merges, list) else [merges])],
+        str(entry.get("not_apps_fault")).lower() == "true",
+    )
+
+
+def _number(member: Json) -> str:
+    """3, "3", "#3", "description 3", "3. Its text" and {"id": 3} are all description 3."""
+    if isinstance(member, dict):
+        member = _first(member, ("number", "id"))
+    found = _NUMBER.fullmatch(str(member))
+    return str(int(found[1])) if found else clean_line(str(member), 40)
+
+
+def _first(entry: dict[str, Json], names: tuple[str, ...]) -> Json:
+    return next((entry[name] for name in names if entry.get(name) is not None), None)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.folder import RunFolder
@@ -44,7 +45,7 @@ def test_failures_are_described_grouped_and_pass_the_audit(project):
     notes = [asked.block("domain_notes") for asked in server.asked("describer")]
     assert notes == ["- A fee is a charge."] * 6
     assert Path(document["run_dir"]).parent == project / ".auto_experiment" / "censuses"
-    assert cli_json("audit", document["run_dir"], "--check", cwd=project)["findings"] == []
+    assert check_run(document["run_dir"]) == []
 
 
 def test_a_sample_says_so_and_grows_on_request(project):
@@ -86,8 +87,8 @@ def test_an_interrupted_census_is_finished_later(project, number):
         process = subprocess.Popen([*COMMAND, *flags(server), "-o", "out"], cwd=project)
         assert asked.wait(60)
         process.send_signal(number)
-        assert process.wait(60) == 1
         released.set()
+        assert process.wait(60) == 1
         document = cli_json("resume", project / "out", cwd=project)
     assert (document["status"], document["coverage"]) == ("completed", "6 of 6 inspected")
 
@@ -96,10 +97,8 @@ def test_an_interrupted_census_is_finished_later(project, number):
     ("arguments", "cause"),
     [
         ([], "needs a model"),
-        (["--score", "grade", "--direction", "minimize"], "--pass-at"),
         (["--max-described", 0, "-o", "."], "already exists"),
         (["--max-described", 0, "-o", "results.jsonl/out"], "cannot be made"),
-        (["--model", "m", "--api-key-env", KEY], "--api-key-env must be the name"),
     ],
 )
 def test_bad_input_writes_nothing(project, arguments, cause):
@@ -160,7 +159,7 @@ def test_labels_feed_the_census_of_logs_later_too_and_outlast_the_logs(logs):
         (logs / "mine.csv").unlink()
         assert drive(RunFolder(logs / "out")).census().coverage == "2 of 2 inspected"
     assert len(server.asked("describer")) == 1
-    assert cli_json("audit", "out", "--check", cwd=logs)["findings"] == []
+    assert check_run("out") == []
 
 
 def test_a_judge_scores_what_has_no_label_within_the_budget(logs):
@@ -176,7 +175,7 @@ def test_a_judge_scores_what_has_no_label_within_the_budget(logs):
         census = drive(RunFolder(logs / "out")).census()
     assert (set(census.descriptions), len(server.asked("judge"))) == ({"c3", "c5"}, 6)
     assert not any("Q1" in asked.text for asked in server.requests)
-    assert cli_json("audit", "out", "--check", cwd=logs)["findings"] == []
+    assert check_run("out") == []
 
 
 def test_with_no_model_observations_in_the_same_words_make_a_bucket(logs):

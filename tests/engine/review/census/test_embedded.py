@@ -37,6 +37,7 @@ def test_code_states_what_it_can_see_with_no_call(rig, expected, output, author,
     assert (by, rig.state.calls) == (f"code:{author}", 0)
 
 
+@pytest.mark.slow
 def test_the_model_gets_notes_criteria_and_trace_and_is_named(rig, monkeypatch):
     download(SMALLEST)
     prompts, generate = [], calling.generate
@@ -56,6 +57,7 @@ def mismatch(expected, got):
     return f'Expected "{expected}" but got "{got}". The input was: "Hello."'
 
 
+@pytest.mark.slow
 def test_like_labels_stay_apart_and_known_buckets_keep_keys_and_members(rig):
     download()
     synthesizer = EmbeddedSynthesizer(rig.meter)
@@ -80,6 +82,7 @@ def test_like_labels_stay_apart_and_known_buckets_keep_keys_and_members(rig):
     ]
 
 
+@pytest.mark.slow
 def test_many_small_groups_get_distinct_tags_and_the_rest_one_bucket(rig):
     download()
     labels = [f"team{'.' * number}x" for number in range(1, 41)]

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.jobs.review import Grouping
@@ -9,7 +10,6 @@ from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.folder import list_runs
 from tests.engine.models.local.hub import download
 from tests.fakes.model_server import ModelServer
-from tests.support import cli_json
 
 
 def opened(folder):
@@ -57,9 +57,10 @@ def test_buckets_grow_with_the_labels_and_are_there_the_next_time(tmp_path):
     ]
     assert (grouped.saturation.since_new, grouped.census.descriptions["c1"].message) == (1, 1)
     [folder] = list_runs(tmp_path, "censuses")
-    assert cli_json("audit", folder.path, "--check", cwd=tmp_path)["findings"] == []
+    assert check_run(folder.path) == []
 
 
+@pytest.mark.slow
 def test_with_no_model_the_embedded_one_groups_short_notes(tmp_path):
     download()
     labeller, grouping = opened(tmp_path)

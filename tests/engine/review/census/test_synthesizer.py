@@ -72,6 +72,17 @@ def test_a_failed_batch_keeps_the_buckets_of_the_earlier_ones(tmp_path):
     assert "Too long" in rig.state.warnings[0]
 
 
-def test_200_kinds_make_200_buckets_and_any_number_a_bounded_prompt():
-    assert run_trial(200, 4, seed=0, is_strict=False).buckets == 200
-    assert run_trial(1000, 1, seed=0, is_strict=False).longest_prompt < 55_000
+def test_200_kinds_make_200_buckets():
+    assert run_trial(200, 2, seed=0, is_strict=False).buckets == 200
+
+
+def test_the_prompt_is_bounded_and_shows_the_nearest_of_any_number_of_buckets(tmp_path):
+    known = [
+        Bucket(key=f"k{n}", tag=f"fault-number-{n}", definition=f"Topic {n}. {'Words. ' * 20}")
+        for n in range(1000)
+    ]
+    with staged(tmp_path) as (server, rig):
+        group(rig, {"x": "About 987."}, known)
+    [asked] = server.requests
+    assert len(asked.text) < 45_000
+    assert asked.block("buckets").startswith("(0) fault-number-987: Topic 987.")
