@@ -1,4 +1,7 @@
-"""Running a version on cases and scoring it. Only what the log does not hold yet is done."""
+"""Running a version on cases and scoring it. Only what the log does not hold yet is done.
+
+An error is a version's own only if it comes again just after easy cases have succeeded.
+"""
 
 import asyncio
 import json
@@ -61,13 +64,13 @@ async def evaluate(
     evaluation = open_evaluation(
         run, version, cases, passes, split=split, purpose=purpose, iteration=iteration
     )
-    await _Runner(run, evaluation, cases, stops_early=on_errors == "stop").finish(phase)
+    await _fill(run, evaluation, cases, phase, stops_early=on_errors == "stop")
     if on_errors == "keep" or (overrun := pass_with_too_many_errors(run, evaluation)) is None:
         return evaluation
     validation = run.journal.view.cases().values()
     if on_errors == "stop" or await _is_down(run, run.state.best_evaluation, validation, phase):
         raise stop_for_errors(overrun, evaluation)
-    allowed = allowed_errors(run, evaluation)
+    allowed = _allowed_errors(run, evaluation)
     due = [i for i, one in enumerate(evaluation.passes) if one.errors > allowed and not one.retried]
     await _retry(run, evaluation, due, cases, phase)
     return evaluation
@@ -99,8 +102,6 @@ def open_evaluation(
     )
     for earlier in state.evaluations.values():
         if earlier.version == version and _is_same_work(earlier.opened, opened):
-            if passes > earlier.opened.passes:
-                run.journal.record(earlier.opened.replace(passes=passes))
             return earlier
     run.journal.record(opened)
     return state.evaluations[opened.number]
@@ -156,7 +157,7 @@ async def _retry(
 ) -> None:
     for index in passes:
         run.journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index, after_check=True))
-    await _Runner(run, evaluation, cases).finish(phase)
+    await _fill(run, evaluation, cases, phase)
 
 
 async def _is_down(run: Scoring, known: Evaluation, cases: Collection[Case], phase: str) -> bool:
@@ -167,7 +168,7 @@ async def _is_down(run: Scoring, known: Evaluation, cases: Collection[Case], pha
     passing = [case for case in ranked if not objective.fails(scores[case])]
     easy = [by_id[case] for case in (passing or ranked)[:_EASY_CASES]]
     check = open_evaluation(run, known.version, easy, split=known.opened.split, purpose="check")
-    await _Runner(run, check, easy).finish(phase)
+    await _fill(run, check, easy, phase)
     return 2 * check.passes[0].scored < len(easy)
 
 
@@ -176,45 +177,8 @@ def scoring_calls(config: Config, outputs: int) -> dict[str, int]:
     return {"app": outputs, "judge": outputs * config.judges_per_case}
 
 
-def add_evaluation(
-    run: Scoring,
-    version: Version,
-    cases: Collection[Case],
-    passes: int,
-    *,
-    split: Split = "val",
-    purpose: Purpose = "score",
-    iteration: int | None = None,
-) -> Evaluation:
-    state, number = run.state, len(run.state.evaluations)
-    run.journal.record(
-        EvaluationOpened(
-            number=number,
-            version=version.number,
-            sha=version.sha,
-            split=split,
-            purpose=purpose,
-            cases=None if purpose == "score" else [case.id for case in cases],
-            iteration=state.iteration if iteration is None else iteration,
-            case_count=len(cases),
-            passes=passes,
-            scoring_revision=state.scoring_revision.number,
-        )
-    )
-    return state.evaluations[number]
-
-
-async def measure(
-    run: Scoring, evaluation: Evaluation, cases: Collection[Case], phase: str, *, trusted: bool
-) -> None:
-    """Finish the evaluation. Too many errors of a `trusted` version stop the run at once."""
-    await _Runner(run, evaluation, cases, stops_early=trusted).finish(phase)
-    if trusted and (overrun := pass_with_too_many_errors(run, evaluation)):
-        raise stop_for_errors(overrun, evaluation)
-
-
 def pass_with_too_many_errors(run: Scoring, evaluation: Evaluation) -> Pass | None:
-    allowed = allowed_errors(run, evaluation)
+    allowed = _allowed_errors(run, evaluation)
     return next((each for each in evaluation.passes if each.errors > allowed), None)
 
 
@@ -238,122 +202,111 @@ def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
     )
 
 
-def allowed_errors(run: Scoring, evaluation: Evaluation) -> float:
+def _allowed_errors(run: Scoring, evaluation: Evaluation) -> float:
     count = evaluation.opened.case_count
     # A validation pass needs one score at least, to have a mean.
     return min(run.config.max_error_rate * count, count - (evaluation.opened.split == "val"))
 
 
-class _Runner:
-    """Calls the app and the scorers for each result that an evaluation lacks."""
+async def _fill(
+    run: Scoring,
+    evaluation: Evaluation,
+    cases: Collection[Case],
+    phase: str,
+    *,
+    stops_early: bool = False,
+) -> None:
+    """Call the app and the scorers for each result that the evaluation lacks."""
+    journal, passes, allowed = run.journal, evaluation.passes, _allowed_errors(run, evaluation)
+    for index, each in enumerate(passes):
+        if run.retries_errors and each.errors > allowed:
+            journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index))
+    total, done = len(cases) * len(passes), sum(each.scored + each.errors for each in passes)
+    if done == total:
+        return
+    journal.enter(phase, total, done)
 
-    def __init__(
-        self,
-        run: Scoring,
-        evaluation: Evaluation,
-        cases: Collection[Case],
-        *,
-        stops_early: bool = False,
-    ) -> None:
-        self._run = run
-        self._evaluation = evaluation
-        self._cases = cases
-        self._allowed_errors = allowed_errors(run, evaluation)
-        self._stops_early = stops_early
-        self._app: App | None = None
-
-    async def finish(self, phase: str) -> None:
-        journal, evaluation = self._run.journal, self._evaluation
-        for index, each in enumerate(evaluation.passes):
-            if self._run.retries_errors and each.errors > self._allowed_errors:
-                journal.record(ErrorsCleared(evaluation=evaluation.number, rep=index))
-        total = len(self._cases) * len(evaluation.passes)
-        done = sum(each.scored + each.errors for each in evaluation.passes)
-        if done == total:
-            return
-        journal.enter(phase, total, done)
-        if any(each.output_at(case.id) is None for _, each, case in self._jobs()):
-            self._app = await self._run.app_of(evaluation.version)
-        try:
-            await for_each(self._jobs(), self._finish_case, self._run.config.concurrency)
-        except RunStopped as stop:
-            raise type(stop)(f"{stop.message}\n{self._how_far()}") from stop
-        journal.sync()
-
-    def _how_far(self) -> str:
-        passes, count = self._evaluation.passes, len(self._cases)
-        index = next((i for i, each in enumerate(passes) if each.scored + each.errors < count), 0)
-        return (
-            f"Pass {index + 1} of {len(passes)} has {passes[index].scored:,} of {count:,} scored. "
-            "No decision rests on it until it is whole."
-        )
-
-    def _jobs(self) -> Iterator[tuple[int, Pass, Case]]:
-        for index, each in enumerate(self._evaluation.passes):
-            for case in self._cases:
-                if self._stops_early and each.errors > self._allowed_errors:
+    def pending() -> Iterator[tuple[int, Case]]:
+        for index, each in enumerate(passes):
+            for case in cases:
+                if stops_early and each.errors > allowed:
                     return
                 if not each.is_finished(case.id):
-                    yield index, each, case
+                    yield index, case
 
-    async def _finish_case(self, job: tuple[int, Pass, Case]) -> None:
-        index, one_pass, case = job
-        journal = self._run.journal
-        output = journal.view.output(one_pass, case.id)
-        if output is None:
-            assert self._app is not None
-            answer = await self._app.answer(case.input)
-            output = OutputRecorded(
-                evaluation=self._evaluation.number,
-                case=case.id,
-                rep=index,
-                output=answer.output,
-                trace=answer.trace,
-                error=answer.error,
-                seconds=round(answer.seconds, 6),
-                ended_ms=time.time_ns() // 1_000_000,
-                cost_usd=answer.cost_usd,
-                input_tokens=answer.input_tokens,
-                output_tokens=answer.output_tokens,
-            )
-            output = journal.record(output)
+    async def finish(item: tuple[int, Case]) -> None:
+        index, case = item
+        if (output := journal.view.output(passes[index], case.id)) is None:
+            assert app is not None
+            output = journal.record(await _call(app, evaluation, case, index))
         if output.error is None:
-            journal.record(await self._score(case, output))
+            journal.record(await _score(run, evaluation, case, output))
 
-    async def _score(self, case: Case, output: OutputRecorded) -> ScoreRecorded:
-        run = self._run
-        given = (case, output.output, output.trace, run.state.scoring_revision.notes)
-        score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
-        values: dict[str, float] = {}
-        reasons: dict[str, str] = {}
-        for metric in run.config.metrics:
-            if metric.size and run.size_of:
-                values[metric.name] = run.size_of(self._evaluation.version)
-            if not metric.reads_output or isinstance(score, Unscored):
-                continue
-            result = await run.metric_scorers[metric.name].score(*given)
-            if isinstance(result, Score):
-                values[metric.name], reasons[metric.name] = result.value, result.justification
-            elif metric.is_bounded:
-                # An output that cannot be held to a bound must not slip past it.
-                score = Unscored(f"metric {metric.name}: {result.cause}", result.raw_reply)
-            else:
-                reasons[metric.name] = result.cause
-        recorded = partial(
-            ScoreRecorded,
-            evaluation=output.evaluation,
-            case=case.id,
-            rep=output.rep,
-            scoring_revision=self._evaluation.opened.scoring_revision,
-        )
-        if isinstance(score, Unscored):
-            return recorded(error=score.cause, raw_reply=score.raw_reply)
-        return recorded(
-            score=score.value,
-            justification=score.justification,
-            metrics=values or None,
-            reasons=reasons or None,
-        )
+    needs_app = any(passes[index].output_at(case.id) is None for index, case in pending())
+    app = await run.app_of(evaluation.version) if needs_app else None
+    try:
+        await for_each(pending(), finish, run.config.concurrency)
+    except RunStopped as stop:
+        index = next((i for i, one in enumerate(passes) if one.scored + one.errors < len(cases)), 0)
+        raise type(stop)(
+            f"{stop.message}\nPass {index + 1} of {len(passes)} has {passes[index].scored:,} of "
+            f"{len(cases):,} scored. No decision rests on it until it is complete."
+        ) from stop
+    journal.sync()
+
+
+async def _call(app: App, evaluation: Evaluation, case: Case, rep: int) -> OutputRecorded:
+    answer = await app.answer(case.input)
+    return OutputRecorded(
+        evaluation=evaluation.number,
+        case=case.id,
+        rep=rep,
+        output=answer.output,
+        trace=answer.trace,
+        error=answer.error,
+        seconds=round(answer.seconds, 6),
+        ended_ms=time.time_ns() // 1_000_000,
+        cost_usd=answer.cost_usd,
+        input_tokens=answer.input_tokens,
+        output_tokens=answer.output_tokens,
+    )
+
+
+async def _score(
+    run: Scoring, evaluation: Evaluation, case: Case, output: OutputRecorded
+) -> ScoreRecorded:
+    given = (case, output.output, output.trace, run.state.scoring_revision.notes)
+    score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
+    values: dict[str, float] = {}
+    reasons: dict[str, str] = {}
+    for metric in run.config.metrics:
+        if metric.size and run.size_of:
+            values[metric.name] = run.size_of(evaluation.version)
+        if not metric.reads_output or isinstance(score, Unscored):
+            continue
+        result = await run.metric_scorers[metric.name].score(*given)
+        if isinstance(result, Score):
+            values[metric.name], reasons[metric.name] = result.value, result.justification
+        elif metric.is_bounded:
+            # An output that cannot be held to a bound must not slip past it.
+            score = Unscored(f"metric {metric.name}: {result.cause}", result.raw_reply)
+        else:
+            reasons[metric.name] = result.cause
+    recorded = partial(
+        ScoreRecorded,
+        evaluation=output.evaluation,
+        case=case.id,
+        rep=output.rep,
+        scoring_revision=evaluation.opened.scoring_revision,
+    )
+    if isinstance(score, Unscored):
+        return recorded(error=score.cause, raw_reply=score.raw_reply)
+    return recorded(
+        score=score.value,
+        justification=score.justification,
+        metrics=values or None,
+        reasons=reasons or None,
+    )
 
 
 def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:
@@ -370,11 +323,9 @@ def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:
 def snapshot_judge_notes(run: Scoring) -> None:
     """Give the judge the notes as they stand now. Never call this inside an evaluation."""
     if run.config.judges_per_case:
-        notes, _ = run.journal.notes_for("judge")
-        if notes != run.state.scoring_revision.notes:
-            run.journal.record(
-                ScoringRevised(number=run.state.scoring_revision.number + 1, notes=notes)
-            )
+        (notes, _), revision = run.journal.notes_for("judge"), run.state.scoring_revision
+        if notes != revision.notes:
+            run.journal.record(ScoringRevised(number=revision.number + 1, notes=notes))
 
 
 async def under_current_revision(run: Scoring, row: IterationRow) -> Evaluation:
@@ -397,8 +348,7 @@ async def under_current_revision(run: Scoring, row: IterationRow) -> Evaluation:
         f"rejudged-{row.iteration}-{revision}",
         f"The domain notes changed the judge, so the stored outputs of iteration {row.iteration} "
         f"were judged again: {format_number(before)} became {format_number(after)}. "
-        "Earlier scores do not compare "
-        "with later ones.",
+        "Earlier scores do not compare with later ones.",
         "info",
     )
     run.journal.record(
@@ -423,8 +373,8 @@ def has_same_outputs(run: Scoring, evaluation: Evaluation, other: Evaluation) ->
 
 def all_zero_warning(view: RunView, passes: list[Pass]) -> str | None:
     """A scorer that does not fit the outputs is likelier than an app that is never right."""
-    scores = {case: score for each in passes for case, score in each.scores().items() if score}
-    if scores or not view.state.objective.maximize or not passes[-1].scored:
+    has_points = any(any(each.scores().values()) for each in passes)
+    if has_points or not view.state.objective.maximize or not passes[-1].scored:
         return None
     shown = view.failure(passes[-1], next(iter(passes[-1].scores())))
     reference = (
