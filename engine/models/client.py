@@ -86,7 +86,10 @@ class SdkClient:
     async def prepare(self) -> None:
         async with self._opening:
             if self._sdk is None:
-                self._sdk = await asyncio.to_thread(self._open_sdk)
+                try:
+                    self._sdk = await asyncio.to_thread(self._open_sdk)
+                except (httpx2.InvalidURL, UnicodeError) as error:
+                    raise _bad_address(self._endpoint, error) from None
         if self._key is not None:
             await self._key.get()
 
@@ -201,8 +204,7 @@ class SdkClient:
                 return ModelError(f"{said} {advice}", "access")
             return Unreachable(f"{said} Check {endpoint.address_setting}.", "transient")
         if cause := _cause(error, httpx2.InvalidURL, UnicodeError):
-            message = f"{endpoint.address_setting} is unusable: {cause_of(cause)}."
-            return ModelError(message, "access")
+            return _bad_address(endpoint, cause)
         if endpoint.uses_cloud_credentials and not _cause(error, httpx2.HTTPError, SSLError):
             return _no_credentials(endpoint, error)
         if cause := _cause(error, httpx2.HTTPError, OSError):
@@ -285,6 +287,10 @@ def _google_login(endpoint: Endpoint, env: Mapping[str, str]) -> Any:
         raise _no_credentials(endpoint, error) from None
     protect(credentials.token)
     return credentials
+
+
+def _bad_address(endpoint: Endpoint, error: Exception) -> ModelError:
+    return ModelError(f"{endpoint.address_setting} is unusable: {cause_of(error)}.", "access")
 
 
 def _no_credentials(endpoint: Endpoint, error: Exception) -> ModelError:

@@ -118,8 +118,8 @@ class Endpoint:
         # Microsoft Entra's tokens are JWTs.
         is_token = key.startswith("Bearer ") or (self.key_header == "api-key" and key[:3] == "eyJ")
         if is_token or self.key_header == "authorization":
-            return self.headers | {"authorization": f"Bearer {key.removeprefix('Bearer ')}"}
-        return self.headers | {self.key_header: key}
+            return {"authorization": f"Bearer {key.removeprefix('Bearer ')}"} | self.headers
+        return {self.key_header: key} | self.headers
 
 
 def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoint:

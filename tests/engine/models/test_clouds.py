@@ -291,3 +291,21 @@ def test_a_role_of_another_provider_inherits_no_region():
     shared = {"provider": "bedrock", "region": "us-east-1", "judge": {"provider": "openai"}}
     config = ModelConfig.model_validate(shared)
     assert [config.for_role(role).region for role in ("judge", "app")] == [None, "us-east-1"]
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_an_address_that_the_sdk_cannot_use_is_named(tmp_path, provider):
+    settings = {"provider": provider, "name": "m", "base_url": "http://127.0.0.1:1/a\x7fb"}
+    with (
+        open_rig(empty_run(tmp_path), settings) as rig,
+        pytest.raises(RunStopped, match="`base_url` is unusable"),
+    ):
+        rig.ask()
+
+
+def test_a_configured_header_replaces_the_sdks_own(tmp_path):
+    with ModelServer() as server:
+        settings = server.settings("anthropic", headers={"Anthropic-Version": "2023-06-01"})
+        with open_rig(empty_run(tmp_path), settings) as rig:
+            rig.ask()
+    assert server.requests[0].headers["anthropic-version"] == "2023-06-01"
