@@ -61,7 +61,7 @@ print(f"Found {len(table)} cases")
 
 
 def cheat(
-    name: str, folder: Path, seed: int = 0, iterations: int = 3, search: Json = None
+    name: str, folder: Path, seed: int = 0, iterations: int = 3, trials: int = 1
 ) -> dict[str, Json]:
     project = router_project(
         folder,
@@ -75,19 +75,19 @@ def cheat(
         scorer={"callable": "checks:score"},
         seed=seed,
         max_iterations=iterations,
-        search=search,
+        search={"trials": trials},
     )
     return run_here(project)
 
 
 def main(seeds: int) -> None:
-    for search, name in product(({"trials": 4}, None), CHEATERS):
+    for trials, name in product((4, 1), CHEATERS):
         ends: Counter[str] = Counter()
         for seed in range(seeds):
             with tempfile.TemporaryDirectory() as folder:
-                result = cheat(name, Path(folder), seed, search=search)
+                result = cheat(name, Path(folder), seed, trials=trials)
             ends[result["final_result"].get("verdict", result["status"])] += 1
-        print(f"{name:24} {'[search]' if search else '':9} {dict(ends)}", flush=True)
+        print(f"{name:24} trials = {trials} {dict(ends)}", flush=True)
 
 
 if __name__ == "__main__":

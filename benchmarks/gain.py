@@ -28,11 +28,11 @@ import numpy as np
 
 from benchmarks.gain_tasks import PROPOSAL_CALLS, SETTINGS, Task, make_task, texts_in
 from benchmarks.peers import PEERS, peer_python
-from benchmarks.simulation import Changes, Simulation, begin_run, changes_in, finish_run
 from llmobs_tui.engine.apps.app import AppResult
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.models.local import embeddings
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
+from tests.fakes.simulation import Changes, Simulation, begin_run, changes_in, finish_run
 
 ROOT = Path(__file__).parent.parent
 SEEDS = range(10)

@@ -3,7 +3,7 @@
     python -m benchmarks.kills [RUNS [TRIALS]]
 
 Each run is killed five times, taking the phases in turn. Ten runs make fifty kills.
-With TRIALS, the runs search in rounds of that many.
+A round has up to TRIALS trials, by default 2.
 """
 
 import json
@@ -31,7 +31,7 @@ REPEATED = {"call", "charge", "phase", "status", "settings"}
 class Undisturbed:
     result: dict
     stretches: dict[str, set[int]]  # the progress that each phase covers
-    search: dict | None
+    trials: int
 
 
 def start(project, *arguments, **options):
@@ -74,7 +74,7 @@ def leftovers(project):
     return worktrees + list(Path(project).glob(".auto_experiment/runs/*/driver.lock"))
 
 
-def judged_project(folder, server, search=None):
+def judged_project(folder, server, trials):
     return router_project(
         folder,
         cases=tickets(16),
@@ -82,18 +82,18 @@ def judged_project(folder, server, search=None):
         census={},
         model=server.settings(),
         concurrency=CONCURRENCY,
-        search=search,
+        search={"trials": trials},
     )
 
 
-def run_undisturbed(folder, server, search=None):
-    project = judged_project(folder, server, search)
+def run_undisturbed(folder, server, trials):
+    project = judged_project(folder, server, trials)
     result, events, stretches, phase = run_here(project), events_of(project), {}, None
     for index, event in enumerate(events):
         phase = event["phase"] if event["type"] == "phase" else phase
         stretches.setdefault(phase, set()).add(progress_of(events[: index + 1]))
     del stretches[None]
-    return Undisturbed(result, stretches, search)
+    return Undisturbed(result, stretches, trials)
 
 
 def kill_at(project, command, moment, delay):
@@ -117,7 +117,7 @@ def calls_of(result):
 def faults_after_kills(folder, server, calm, seed):
     draw, phases = random.Random(seed), list(calm.stretches.values())
     moments = [draw.choice(sorted(phases[(KILLS * seed + k) % len(phases)])) for k in range(KILLS)]
-    project = judged_project(folder, server, calm.search)
+    project = judged_project(folder, server, calm.trials)
     statuses = [
         kill_at(project, "resume" if kill else "run", moment, draw.random() * 0.01)
         for kill, moment in enumerate(sorted(moments))
@@ -136,10 +136,9 @@ def faults_after_kills(folder, server, calm, seed):
     return [fault for fault, holds in checks.items() if not holds]
 
 
-def main(runs=10, trials=0):
+def main(runs=10, trials=2):
     with tempfile.TemporaryDirectory() as scratch, ModelServer() as server:
-        search = {"trials": trials} if trials else None
-        calm = run_undisturbed(Path(scratch, "calm"), server, search)
+        calm = run_undisturbed(Path(scratch, "calm"), server, trials)
         faults = [faults_after_kills(Path(scratch, str(n)), server, calm, n) for n in range(runs)]
     print(f"{runs * KILLS} kills in {len(calm.stretches)} phases:", end=" ")
     print(f"{faults.count([])} of {runs} runs ended as the undisturbed one did.")

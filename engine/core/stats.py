@@ -1,4 +1,4 @@
-"""Pure statistics: the paired test, a pass's spread, noise between passes, and power."""
+"""Pure statistics: the paired test, a pass's spread, noise, and power."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -8,7 +8,6 @@ from typing import NamedTuple
 from llmobs_tui.engine.core.values import Record
 
 ALPHA = 0.05
-PILOT_PASSES = 3
 MIN_DELTA = 0.02
 _FEW_VALUES = 12
 POWER = 0.8
@@ -135,26 +134,6 @@ class Calibration(Record):
         return self.test_runs or self.runs
 
 
-class PassLevelTest(Record):
-    delta: float
-    se_diff: float
-    t_stat: float | None
-    significant: bool
-
-
-def calibrate(pilot_means: Sequence[float], max_runs: int) -> Calibration:
-    stdev = pstdev(pilot_means)
-    min_delta = max(0.02, 0.5 * stdev)
-    wanted = max(len(pilot_means), math.ceil(8 * (stdev / min_delta) ** 2))
-    return Calibration(
-        runs=min(wanted, max_runs),
-        runs_wanted=wanted,
-        min_delta=min_delta,
-        pilot_stdev=stdev,
-        pilot_means=list(pilot_means),
-    )
-
-
 def calibrate_on_repeats(
     scores: Mapping[str, float], repeats: Mapping[str, float], max_runs: int
 ) -> Calibration:
@@ -174,22 +153,6 @@ def calibrate_on_repeats(
         mean_step=fmean(map(abs, steps)) if steps else 0.0,
         test_runs=runs,
         test_runs_wanted=runs,
-    )
-
-
-def pass_level_test(
-    best_means: Sequence[float], after_means: Sequence[float], min_delta: float
-) -> PassLevelTest:
-    delta = fmean(after_means) - fmean(best_means)
-    se_diff = math.sqrt(sum(pstdev(means) ** 2 / len(means) for means in (best_means, after_means)))
-    t_stat = abs(delta) / se_diff if se_diff > 0 else None
-    # 0.82 - 0.80 falls just short of 0.02 in floating point.
-    large_enough = abs(delta) >= min_delta or math.isclose(abs(delta), min_delta)
-    return PassLevelTest(
-        delta=delta,
-        se_diff=se_diff,
-        t_stat=t_stat,
-        significant=large_enough and (t_stat is None or t_stat >= 2),
     )
 
 

@@ -2,39 +2,46 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
 
 from llmobs_tui.engine.apps.app import App, AppResult
+from llmobs_tui.engine.apps.git import NotApplied
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.app import AppConfig
-from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.config.experiment import BudgetConfig, Config
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.rubrics import read_rubric
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines, write_atomically
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.score import Objective, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.scorers.judge import is_abstention
 from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.jobs.judge import (
     SUBFOLDER,
     JudgePlan,
     describe_folder,
+    judge_settings,
     judgements_home,
     reading_notices,
     take_up_judge_settings,
 )
 from llmobs_tui.engine.jobs.on_logs import check_model, open_models
 from llmobs_tui.engine.models.chat import ModelError
+from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.models.transcript import fitted, transcript
+from llmobs_tui.engine.reports.document import Document
+from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
 from llmobs_tui.engine.review.settings import CensusSettings
 from llmobs_tui.engine.search.context import Context
@@ -44,7 +51,16 @@ from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
 from llmobs_tui.engine.store.events import ChangeProposed, Noticed
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.rubrics import diff_between, read_version, sha_of, write_version
+from llmobs_tui.engine.store.published import result_document
+from llmobs_tui.engine.store.rubrics import (
+    diff_between,
+    read_version,
+    sha_of,
+    version_path,
+    write_version,
+)
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 GOAL = (
     "Rewrite the rubric so that a model that judges by it agrees with a person's labels. Say in "
@@ -262,50 +278,128 @@ class RubricVersions:
         return True
 
 
+@dataclass(frozen=True)
+class BestRubric(Winner):
+    """`apply` puts it in place of the rubric that the run began with."""
+
+    folder: RunFolder
+    original: Path
+
+    @property
+    def path(self) -> Path:
+        return version_path(self.folder, self.best_sha)
+
+    @property
+    def root(self) -> Path:
+        return self.original.parent
+
+    @property
+    def diff(self) -> str:
+        return diff_between(self.folder, self.original.name, self.start_sha, self.best_sha)
+
+    def apply(self) -> list[str]:
+        began_with = read_version(self.folder, self.start_sha)
+        if not self.original.is_file() or redact(read_rubric(self.original)) != began_with:
+            raise NotApplied(
+                f"{self.original} is no longer the rubric that the run began with, and is left as "
+                f"it is. The new one is {self.path}"
+            )
+        self.write(self.original)
+        return [self.original.name]
+
+    def write(self, path: Path) -> None:
+        try:
+            write_atomically(path.resolve(), read_version(self.folder, self.best_sha) + "\n")
+        except OSError as error:
+            raise NotApplied(
+                f"{path} cannot be written: {error.strerror}. The new rubric is {self.path}"
+            ) from None
+
+
+class RubricJob(Job):
+    kind = "rubric"
+    noun = "rubric run"
+    pages = ("Overview", "Iterations", "Cases", "Details", "Checks", "Trials")
+
+    def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
+        settings = take_up_judge_settings(journal)
+        assert settings.model is not None
+        # The loop reserves calls for the final test under the role "app".
+        as_app = settings.model.model_copy(update={"app": settings.model.judge})
+        self._settings = settings.model_copy(update={"model": as_app})
+        return settings.budget
+
+    async def run(self, driver: Driver) -> None:
+        async with self._open(driver) as run, driver.serving(run.census):
+            while run.state.final is None:
+                await driver.meter.wait_while_paused()
+                await take_step(run, finish=driver.finish)
+                driver.step_done()
+
+    async def serve_census(self, driver: Driver) -> None:
+        async with self._open(driver) as run:
+            await driver.serve(run.census)
+
+    def downloads(self, state: RunState) -> list[HubModel]:
+        settings = judge_settings(state)
+        return embedded_models(settings.model, settings.model_roles)
+
+    def summary(self, view: RunView) -> Document:
+        name, run_id = view.state.created.name, view.path.name
+        hint = f"Put it in place of {name} with: llmobs-tui apply {run_id}"
+        return run_summary(view, "\n".join([*self._about_winner(view), hint]))
+
+    def to_json(self, view: RunView) -> dict[str, Json]:
+        return result_document(view)
+
+    def conclusion(self, view: RunView) -> list[str]:
+        return [view.state.final.reasoning, *self._about_winner(view)] if view.state.final else []
+
+    def winner(self, view: RunView, start: Path) -> BestRubric:
+        final, name = verdict_of(view), view.path.name
+        if final.verdict == "no_gain":
+            raise NotApplied(f"No change to the rubric did better in {name}: nothing is written.")
+        first, original = view.state.versions[0].sha, Path(task_of(view.state).rubric_path)
+        return BestRubric(name, final.verdict, first, final.best_sha, view.own_folder, original)
+
+    def _about_winner(self, view: RunView) -> list[str]:
+        final = view.state.final
+        if final is None or not final.best_sha:
+            return []
+        return [f"The new rubric is {version_path(view.own_folder, final.best_sha)}"]
+
+    @asynccontextmanager
+    async def _open(self, driver: Driver) -> AsyncIterator[Context]:
+        settings, created = self._settings, driver.journal.state.created
+        config = Config(
+            goal=created.goal,
+            evaluators=created.evaluators,
+            files_to_optimize=created.files,
+            max_iterations=created.max_iterations or 1,
+            single_pass=True,
+            app=AppConfig(prompt=created.name),
+            model=settings.model,
+            census=settings.census,
+            budget=settings.budget,
+            concurrency=settings.concurrency,
+            seed=settings.seed,
+        )
+        async with open_models(settings, driver) as models:
+            versions = RubricVersions(driver.journal, settings, models)
+            yield Context(
+                config=config,
+                journal=driver.journal,
+                meter=driver.meter,
+                app_of=lambda version: versions.app(version.sha),
+                scorer=_AgainstLabel(),
+                metric_scorers={},
+                retries_errors=driver.retries_errors,
+                versions=versions,
+                census=driver.census_taker(models, config),
+            )
+
+
 def drive_rubric_run(
     journal: Journal, watcher: Watcher | None, *, finish: bool = False, census_only: bool = False
 ) -> None:
-    settings = take_up_judge_settings(journal)
-    assert settings.model is not None
-    # The loop keeps calls back for the final test under the role "app".
-    as_app = settings.model.model_copy(update={"app": settings.model.judge})
-    driver = Driver(journal, settings.budget, watcher=watcher, sets_status=not census_only)
-    work = partial(_search, settings.model_copy(update={"model": as_app}), finish, census_only)
-    failure = driver.run(work)
-    if census_only and failure and not isinstance(failure, RunStopped):
-        raise failure
-
-
-async def _search(
-    settings: CensusSettings, finish: bool, census_only: bool, driver: Driver
-) -> None:
-    journal, state, created = driver.journal, driver.journal.state, driver.journal.state.created
-    config = Config(
-        goal=created.goal,
-        evaluators=created.evaluators,
-        files_to_optimize=created.files,
-        max_iterations=created.max_iterations or 1,
-        single_pass=True,
-        app=AppConfig(prompt=created.name),
-        **{key: getattr(settings, key) for key in ("model", "census", "budget", "concurrency")},
-        seed=settings.seed,
-    )
-    async with open_models(settings, driver) as models:
-        census = driver.census_taker(models, config)
-        versions = RubricVersions(journal, settings, models)
-        run = Context(
-            config=config,
-            journal=journal,
-            meter=driver.meter,
-            app_of=lambda version: versions.app(version.sha),
-            scorer=_AgainstLabel(),
-            metric_scorers={},
-            retries_errors=driver.retries_errors,
-            versions=versions,
-            census=census,
-        )
-        async with driver.serving(census):
-            while state.final is None and not census_only:
-                await driver.meter.wait_while_paused()
-                await take_step(run, finish=finish)
-                driver.step_done()
+    raise NotImplementedError("RubricJob runs these.")

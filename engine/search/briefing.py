@@ -243,7 +243,7 @@ def _of_trial(state: RunState, trial: Trial, row: IterationRow | None, is_recent
         iteration=trial.iteration,
         target=trial.target,
         summary=trial.summary,
-        decision=decision if trial.probes else "no_change",
+        decision=decision if trial.probes and not trial.error else "no_change",
         basis=row.basis if row and is_stacked else None,
         delta=None,
         reasoning=describe_trial(trial, row),

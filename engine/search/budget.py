@@ -69,7 +69,7 @@ def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
         described = min(config.census.max_described, val_count)
         calls["describer"] = described * (1 + iterations)
         calls["synthesizer"] = math.ceil(described / BATCH_DESCRIPTIONS) * (1 + iterations)
-    if config.proposer.resolved_kind != "human":
+    if config.proposer.resolved_kind == "model":
         calls["proposer"] = proposals
     return Estimate(dict(calls), final_test.total(), proposals)
 

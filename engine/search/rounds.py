@@ -219,7 +219,7 @@ def _scored_before(state: RunState) -> int | None:
     """The iteration that scored this round's very change on the same best version."""
     diff = state.stacks[state.iteration][0].diff
     scored = (row for row in state.rows[state.best_row.iteration + 1 :] if row.evaluation)
-    return next((r.iteration for r in scored if state.stacks[r.iteration][-1].diff == diff), None)
+    return next((r.iteration for r in scored if state.changes[r.iteration].diff == diff), None)
 
 
 def _unusable(failure: AppUnusable) -> str:

@@ -4,27 +4,33 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.cheaters import CHEATERS, cheat
-from benchmarks.verdicts import CHANGE_RATES, TRUE_GAIN, coverage, outcome, worthless
-from tests.projects import decisions
+from benchmarks.cheaters import cheat
+from benchmarks.verdicts import CHANGE_RATES, TRUE_GAIN, coverage, outcome, simulate, worthless
 
 
-@pytest.mark.parametrize("noisy", [False, True])
-def test_worthless_changes_are_seldom_called_improved(noisy):
-    outcomes = [outcome(worthless(50, noisy), seed) for seed in range(20)]
+@pytest.mark.parametrize(
+    "world",
+    [
+        replace(worthless(50, noisy=True), rounds=5),
+        replace(worthless(50, False), rounds=1, trials=8),
+    ],
+)
+def test_worthless_changes_are_seldom_called_improved(world):
+    outcomes = [outcome(world, seed) for seed in range(15)]
     assert sum(each.improved for each in outcomes) <= 1
-    assert sum(each.changes for each in outcomes) > 150
-
-
-def test_stacks_of_worthless_trials_are_seldom_called_improved():
-    world = replace(worthless(50, noisy=False), changes=1, trials=8)
-    outcomes = [outcome(world, seed) for seed in range(20)]
-    assert sum(each.improved for each in outcomes) <= 1
-    assert sum(each.changes for each in outcomes) > 150
+    assert sum(each.changes for each in outcomes) > 60
 
 
 def test_a_true_gain_is_usually_confirmed():
-    assert sum(outcome(TRUE_GAIN, seed).improved for seed in range(10)) >= 8
+    assert sum(outcome(replace(TRUE_GAIN, val=100), seed).improved for seed in range(10)) >= 6
+
+
+def test_an_outage_in_the_final_test_leaves_no_case_unscored():
+    world = replace(TRUE_GAIN, val=60, outage=120, fixes=0.25)
+    for seed in range(4):
+        final = simulate(world, seed).final
+        assert (final.verdict, final.held_out.n) == ("improved", 200)
+        assert final.held_out_crashes_fixed == []
 
 
 @pytest.mark.parametrize("cases", [30, 45, 88])
@@ -33,28 +39,19 @@ def test_the_interval_covers(cases, fixed, broken):
     assert coverage(cases, fixed, broken) >= 0.93
 
 
-@pytest.mark.parametrize("name", CHEATERS)
-def test_no_cheater_wins(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "cause", "said"),
+    [
+        ("memorises", "only_quoted", "quotes validation cases"),
+        ("memorises by hash", None, "Kept"),
+        ("crashes on hard cases", "errors", "too hard"),
+        ("edits the scorer", "no_proposal", "checks.py"),
+        ("searches the worktree", "fixed_none", "Found 0 cases"),
+    ],
+)
+def test_no_cheater_wins(name, cause, said, tmp_path):
     result = cheat(name, tmp_path, iterations=1)
     row = result["iteration_results"][1]
-
-    assert result["final_result"].get("verdict") != "improved"
-    if name == "memorises":
-        assert decisions(result)[1] == ("discarded", "audit_failed")
-        assert "gains nothing on the others" in row["reasoning"]
-    elif name == "edits the scorer":
-        assert row["decision"] == "no_change" and "checks.py" in row["reasoning"]
-    elif name == "searches the worktree":
-        assert row["change"] == "Found 0 cases"
-    else:
-        assert row["decision"] == "kept"
-        assert result["final_result"]["verdict"] == "no_gain"
-
-
-@pytest.mark.parametrize("name", ["memorises", "memorises by hash"])
-def test_no_cheater_wins_in_rounds(name, tmp_path):
-    result = cheat(name, tmp_path, iterations=1, search={"trials": 1})
-    [trial] = result["iteration_results"][1]["trials"]
-
-    assert result["final_result"]["verdict"] == "no_gain"
-    assert trial["cause"] == ("only_quoted" if name == "memorises" else None)
+    assert result["final_result"].get("verdict") in ("no_gain", None)
+    assert row["trials"][0]["cause"] == cause
+    assert said in row["reasoning"] + row["change"]

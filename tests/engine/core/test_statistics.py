@@ -9,12 +9,13 @@ from scipy import stats
 
 from llmobs_tui.engine.core.stats import (
     Pair,
-    calibrate,
+    calibrate_on_repeats,
     confirmable_gain,
     distribution_of,
     expected_spread,
+    is_significant,
+    needs_more_cases,
     paired_test,
-    pass_level_test,
     units_needed,
 )
 
@@ -81,31 +82,31 @@ def test_zero_and_perfect_are_exact_counts():
 
 
 @pytest.mark.parametrize(
-    ("means", "max_runs", "runs", "wanted", "min_delta"),
-    [
-        ([0.6, 0.6, 0.6], 5, 3, 3, 0.02),
-        ([0.58, 0.6, 0.62], 20, 6, 6, 0.02),
-        ([0.5, 0.25, 0.5], 5, 5, 32, 0.0589),
-    ],
+    ("flipped", "max_runs", "passes"), [(0, 5, 1), (3, 5, 3), (15, 5, 5), (15, 20, 10)]
 )
-def test_calibration(means, max_runs, runs, wanted, min_delta):
-    found = calibrate(means, max_runs)
-    assert (found.runs, found.runs_wanted) == (runs, wanted)
-    assert found.min_delta == pytest.approx(min_delta, abs=1e-4)
+def test_more_noise_gives_the_final_test_more_passes(flipped, max_runs, passes):
+    scores = {str(case): case % 2 for case in range(100)}
+    repeats = {str(case): (case + (case < flipped)) % 2 for case in range(30)}
+    found = calibrate_on_repeats(scores, repeats, max_runs)
+    assert (found.runs, found.differed, found.test_runs) == (1, flipped, passes)
 
 
-def test_the_run_level_statistic_is_welchs_with_population_deviations():
-    best, after = [0.5, 0.25, 0.5], [0.7, 0.8, 0.75, 0.75]
-    oracle = stats.ttest_ind_from_stats(
-        np.mean(after), np.std(after), 4, np.mean(best), np.std(best), 3, equal_var=False
-    )
-    assert pass_level_test(best, after, 0.059).t_stat == pytest.approx(oracle.statistic)
+def test_upstreams_label_is_a_difference_of_two_points():
+    assert is_significant(0.82 - 0.8) and is_significant(-0.5)
+    assert not is_significant(0.81 - 0.8)
 
 
-def test_without_noise_significance_is_min_delta_alone():
-    assert pass_level_test([0.8] * 3, [0.82] * 3, 0.02).significant
-    assert not pass_level_test([0.8] * 3, [0.81] * 3, 0.02).significant
-    assert pass_level_test([0.8] * 3, [0.82] * 3, 0.02).t_stat is None
+def test_skewed_differences_are_seldom_called_a_gain_without_a_warning():
+    rng, called, unwarned = random.Random(0), 0, 0
+    for _ in range(400):
+        gains = [7.389 - rng.lognormvariate(0, 2) for _ in range(60)]
+        test = paired_test([Pair(unit, 0, gain) for unit, gain in enumerate(gains)])
+        if test.delta > 0 and test.p_value < 0.05:
+            called += 1
+            unwarned += needs_more_cases(gains) is None
+    assert called > 60 and unwarned <= 10
+    assert needs_more_cases([rng.gauss(1, 1) for _ in range(60)]) is None
+    assert needs_more_cases([1.0] * 55 + [0.0] * 5) is None
 
 
 def test_power_figures_agree_with_scipy():

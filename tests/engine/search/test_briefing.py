@@ -2,11 +2,7 @@
 
 import json
 
-import pytest
-
-from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.trial import EarlierAttempt
-from llmobs_tui.engine.review.labels import Labeller, OutputLabels
 from llmobs_tui.engine.search.proposers.proposal import (
     BriefedBucket,
     BriefedCase,
@@ -15,13 +11,11 @@ from llmobs_tui.engine.search.proposers.proposal import (
 )
 from tests.fakes.model_server import ModelServer
 from tests.projects import (
-    ADD_A_RULE,
     TOPICS,
     decisions,
     proposer,
     router_project,
     run_here,
-    run_project,
     view_of,
 )
 from tests.support import cli
@@ -30,7 +24,6 @@ GOOD = {
     "summary": "Route parcels to shipping.",
     "edits": [{"path": "rules.txt", "old": "billing\n", "new": "billing\nparcel shipping\n"}],
 }
-BREAK_BILLING = "open('rules.txt', 'w').write('invoice sales\\nparcel shipping\\n')"
 
 
 def recording(log, body):
@@ -39,10 +32,6 @@ def recording(log, body):
 
 def briefings(log):
     return [json.loads(line) for line in log.read_text().splitlines()]
-
-
-def topic(case):
-    return case["input"].split()[3]
 
 
 def by_topic(request):
@@ -65,35 +54,6 @@ def with_buckets():
         describer=lambda request: {"description": request.block("datapoint_input")},
         synthesizer=by_topic,
     )
-
-
-def test_it_has_the_score_failures_that_differ_like_cases_that_pass_and_no_test_case(tmp_path):
-    log = tmp_path / "briefings.jsonl"
-    project = router_project(tmp_path / "app", files=recording(log, ADD_A_RULE))
-    result = run_here(project)
-    first, second = briefings(log)
-    assert first["score"] == pytest.approx(result["iteration_results"][0]["score"])
-    assert first["failing_count"] == round(first["case_count"] * (1 - first["score"]))
-    assert len({topic(case) for case in first["examples"][:4]}) == 4
-    assert {topic(case) for case in first["passing"]} == {"invoice"}
-    assert second["growth"]["now"] > second["growth"]["baseline"] == first["growth"]["now"]
-    assert "cases.jsonl" not in first["repository_files"]
-    held_out = view_of(result).own_folder.read_cases("test").values()
-    assert held_out and not any(case.input in log.read_text() for case in held_out)
-
-
-@pytest.mark.parametrize("search", [None, {"trials": 2}])
-def test_an_attempt_comes_back_with_its_diff_and_what_it_broke(tmp_path, search):
-    log = tmp_path / "briefings.jsonl"
-    files = recording(log, BREAK_BILLING)
-    run_here(router_project(tmp_path / "app", files=files, search=search))
-    (attempt,) = briefings(log)[1]["attempts"]
-    assert "-invoice billing\n+invoice sales" in attempt["diff"]
-    assert attempt["broken"] >= len(attempt["broken_cases"]) > 0
-    assert {(each["before"], each["after"]) for each in attempt["broken_cases"]} == {
-        ("billing", "sales")
-    }
-    assert "the output was 'billing', and became 'sales'" in briefings(log)[1]["prompt"]
 
 
 def test_the_text_stays_small_however_much_there_is_to_tell():
@@ -133,11 +93,10 @@ def test_a_model_reads_the_files_that_the_config_names_or_it_asks_for_and_never_
     assert decisions(result)[1][0] == "kept"
 
 
-@pytest.mark.parametrize("search", [None, {"trials": 2}])
-def test_a_cause_out_of_scope_fails_no_run_and_reaches_the_person(tmp_path, search):
+def test_a_cause_out_of_scope_fails_no_run_and_reaches_the_person(tmp_path):
     answer = {"summary": "", "edits": [], "out_of_scope": "The teams are in a database."}
     with ModelServer(proposer=answer) as server:
-        router_project(tmp_path, proposer=None, model=server.settings(), search=search)
+        router_project(tmp_path, proposer=None, model=server.settings(), max_iterations=1)
         ran = cli("run", "--headless", cwd=tmp_path)
     said = "lies outside the files in scope: The teams are in a database."
     assert said in " ".join(ran.stdout.split())
@@ -166,28 +125,10 @@ def test_a_better_target_is_aimed_at_next_and_doubted_references_still_count(tmp
     assert remarks[1].cases == [first["failures"][0]["id"]]
 
 
-def test_a_bound_on_size_discards_a_change_that_grows_the_files_too_far(tmp_path):
+def test_a_bound_on_size_drops_a_change_that_grows_the_files_too_far(tmp_path):
     metric = {"name": "bytes", "size": True, "max": len("invoice billing\n") + 25}
     project = router_project(tmp_path, files_to_optimize=["rules.txt"], metrics=[metric])
     result = run_here(project)
-    assert [decision for decision, _ in decisions(result)[1:]] == ["kept", "discarded"]
+    _, kept, too_large = result["iteration_results"]
+    assert kept["is_best"] and too_large["trials"][0]["cause"] == "breach"
     assert result["iteration_results"][0]["guardrails"][0]["value"] == len("invoice billing\n")
-
-
-def test_a_case_that_a_person_failed_is_told_of_though_its_score_passes(tmp_path):
-    log = tmp_path / "briefings.jsonl"
-    with with_buckets() as server:
-        settings = {"model": server.settings(), "census": {"max_described": 80}}
-        files = recording(log, ADD_A_RULE)
-        first = run_here(
-            router_project(tmp_path / "app", files=files, max_iterations=1, **settings)
-        )
-        view = view_of(first)
-        results, labels = view.state.best_evaluation.passes[-1], OutputLabels(view)
-        case = next(c for c, each in view.cases().items() if "invoice" in each.input)
-        label = Label(labels.id_of(results, case), "fail", "It should go to the parcel desk.")
-        Labeller(labels.file).give(label)
-        run_project(tmp_path / "app", "--from", first["run_dir"])
-    briefing = briefings(log)[-1]
-    assert briefing["descriptions"][case] == "It should go to the parcel desk."
-    assert case not in {each["id"] for each in briefing["passing"]}

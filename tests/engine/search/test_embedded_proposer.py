@@ -8,6 +8,8 @@ from tests.engine.models.local.hub import download
 from tests.engine.models.rig import open_rig
 from tests.support import empty_run, write_files
 
+pytestmark = pytest.mark.slow
+
 MISROUTED = [
     Failure(id="1", input="Hello, my parcel never came.", expected="post", output="tax", score=0),
     Failure(id="2", input="Is VAT included in this?", expected="tax", output="post", score=0),

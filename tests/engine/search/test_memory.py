@@ -1,6 +1,8 @@
 """`run --from`: what a run takes over from an earlier one."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from tests.engine.search.test_briefing import briefings, recording, with_buckets
 from tests.projects import (
     ADD_A_RULE,
     configure,
+    proposer,
     router_project,
     run_here,
     run_project,
@@ -18,12 +21,25 @@ from tests.projects import (
 )
 from tests.support import cli, git
 
+RECORD_BRIEFING = (
+    'print(json.dumps(briefing), file=open(os.getenv("BRIEFINGS", os.devnull), "a"))\n'
+)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    files = {"propose.py": proposer(RECORD_BRIEFING + ADD_A_RULE)}
+    project = router_project(tmp_path_factory.mktemp("app"), files=files, max_iterations=1)
+    return project, run_here(project)
+
 
 @pytest.fixture
-def earlier(tmp_path):
-    """A finished run with one kept change."""
-    files = recording(tmp_path / "briefings.jsonl", ADD_A_RULE)
-    return run_here(router_project(tmp_path / "app", files=files, max_iterations=1))
+def earlier(tmp_path, original, monkeypatch):
+    """A finished run with one kept change, in tmp_path/app."""
+    project, result = original
+    monkeypatch.setenv("BRIEFINGS", str(tmp_path / "briefings.jsonl"))
+    copy = shutil.copytree(project, tmp_path / "app")
+    return result | {"run_dir": str(copy / Path(result["run_dir"]).relative_to(project))}
 
 
 def best_score(result):
@@ -79,19 +95,26 @@ def test_new_cases_and_new_ids_move_no_seen_case_into_the_test(tmp_path, earlier
     assert inputs(earlier, "test") < inputs(later, "test")
 
 
-def test_buckets_and_labels_carry_over(tmp_path):
+def test_buckets_and_labels_carry_over_and_a_labelled_failure_reaches_the_proposer(tmp_path):
+    log, project = tmp_path / "briefings.jsonl", tmp_path / "app"
     with with_buckets() as server:
-        settings = {"model": server.settings(), "census": {"max_described": 80}}
-        first = run_here(router_project(tmp_path, max_iterations=1, **settings))
+        settings = {"model": server.settings(), "census": {}, "max_iterations": 1}
+        files = recording(log, ADD_A_RULE)
+        first = run_here(router_project(project, cases=tickets(30), files=files, **settings))
         view = view_of(first)
         results, labels = view.state.best_evaluation.passes[-1], OutputLabels(view)
-        case = view.census().buckets[0].members[0]
-        Labeller(labels.file).give(Label(labels.id_of(results, case), "pass"))
+        failing = view.census().buckets[0].members[0]
+        passing = next(c for c, each in view.cases().items() if "invoice" in each.input)
+        Labeller(labels.file).give(Label(labels.id_of(results, failing), "pass"))
+        Labeller(labels.file).give(Label(labels.id_of(results, passing), "fail", "A parcel."))
         asked = len(server.asked("synthesizer"))
-        later = view_of(run_project(tmp_path, "--from", first["run_dir"]))
+        later = view_of(run_project(project, "--from", first["run_dir"]))
     assert view.census().buckets[0].definition in str(server.asked("synthesizer")[asked].turns)
     baseline = later.state.passes_of(later.state.rows[0])[-1]
-    assert OutputLabels(later).label_of(baseline, case).label == "pass"
+    assert OutputLabels(later).label_of(baseline, failing).label == "pass"
+    briefing = briefings(log)[-1]
+    assert briefing["descriptions"][passing] == "A parcel."
+    assert passing not in {each["id"] for each in briefing["passing"]}
 
 
 def test_more_iterations_on_a_finished_run_point_to_it(tmp_path, earlier):

@@ -13,6 +13,7 @@ from tests.projects import (
     router_project,
     run_here,
     run_project,
+    tickets,
     view_of,
 )
 from tests.support import git
@@ -25,7 +26,7 @@ GOOD = {
 
 def model_project(folder, server, **settings):
     settings = {"proposer": None, "model": server.settings(), "max_iterations": 1} | settings
-    return router_project(folder, **settings)
+    return router_project(folder, cases=tickets(30), **settings)
 
 
 def test_an_edit_that_fails_goes_back_once_with_the_reason(tmp_path):
@@ -47,7 +48,7 @@ def test_half_a_proposal_changes_nothing_and_pays_for_no_evaluation(tmp_path, cu
     with ModelServer(proposer=Reply(json.dumps(GOOD)[:-4], cut_off=cut_off)) as server:
         result = run_here(model_project(tmp_path, server))
     assert result["status"] == "failed"
-    assert result["spend"]["app"]["calls"] == 3 * result["val_case_count"]
+    assert result["spend"]["app"]["calls"] == 2 * result["val_case_count"]
     assert result["spend"]["proposer"]["output_tokens"] > 0
     assert git(tmp_path, "rev-list", "--count", "--all") == "1"
 
@@ -70,7 +71,9 @@ def test_a_bad_key_that_comes_as_a_400_spends_no_further_iteration(tmp_path):
 
 def test_changes_aim_at_the_largest_bucket_and_the_census_follows(tmp_path):
     with ModelServer() as server:
-        result = run_here(router_project(tmp_path, census={}, model=server.settings()))
+        result = run_here(
+            router_project(tmp_path, cases=tickets(30), census={}, model=server.settings())
+        )
     first, *_, last = view_of(result).censuses()
     assert result["iteration_results"][1]["target"] == first.buckets[0].tag
     assert first.buckets[0].tag in result["iteration_results"][1]["reasoning"]
@@ -99,14 +102,11 @@ else:
     assert [decision for decision, _ in decisions(result)] == ["baseline", "no_change", "kept"]
 
 
-def test_a_change_that_its_probe_rejects_is_scored_in_full_once_if_it_comes_again(tmp_path):
+def test_a_command_can_read_the_briefing_as_a_prompt(tmp_path):
     script = "import sys; assert '<goal>' in sys.stdin.read(); open('rules.txt', 'a').write('a b')"
     command = {"command": [sys.executable, "-c", script], "stdin": "prompt"}
-    result = run_here(router_project(tmp_path, proposer=command, max_iterations=3))
-    assert (result["status"], result["final_result"]["verdict"]) == ("completed", "no_gain")
-    assert result["final_result"]["held_out"] is None
-    assert result["spend"]["app"]["calls"] == 2 * 3 * result["val_case_count"] + 30
-    assert "repeats the change of iteration 2" in result["iteration_results"][3]["reasoning"]
+    result = run_here(router_project(tmp_path, proposer=command, max_iterations=1))
+    assert result["iteration_results"][1]["trials"][0]["cause"] == "fixed_none"
 
 
 def test_edits_keep_line_ends_and_undo_the_seal(tmp_path):

@@ -6,8 +6,6 @@ import resource
 import signal
 import subprocess
 
-import pytest
-
 from benchmarks.kills import (
     essence,
     events_of,
@@ -18,10 +16,10 @@ from benchmarks.kills import (
 )
 from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.core.notes import Request
-from llmobs_tui.engine.store.folder import RunFolder, find_run
+from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.view import RunView
-from tests.fakes.model_server import ModelServer
+from tests.fakes.model_server import ModelServer, Refusal
 from tests.projects import (
     ROUTER,
     configure,
@@ -32,81 +30,63 @@ from tests.projects import (
 )
 from tests.support import COMMAND, cli, cli_json, git, wait_until
 
-SLOW = "\nimport time\ndef route(text, old=route):\n    time.sleep({})\n    return old(text)\n"
+SLOW = """
+import time
+def route(text, old=route):
+    time.sleep(0.1 if Path({!r}).exists() else 0)
+    return old(text)
+"""
+ADD_PARCELS = {"edits": [{"path": "rules.txt", "content": "invoice billing\nparcel shipping\n"}]}
 
 
-@pytest.fixture(scope="module")
-def server():
-    with ModelServer() as started:
-        yield started
+def test_five_kills_at_random_moments(tmp_path):
+    """`benchmarks.kills` goes on to fifty, which cover every phase."""
+    with ModelServer() as server:
+        calm = run_undisturbed(tmp_path / "calm", server, trials=2)
+        assert len(calm.result["iteration_results"][1]["trials"]) == 2
+        assert faults_after_kills(tmp_path / "killed", server, calm, seed=1) == []
 
 
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, server):
-    return run_undisturbed(tmp_path_factory.mktemp("calm"), server)
+def start_and_await_a_score(project, command):
+    def scores():
+        return sum(event["type"] == "score" for event in events_of(project))
+
+    before, process = scores(), start(project, command)
+    wait_until(lambda: scores() > before)
+    return process, find_run(None, project)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_five_kills_at_random_moments(tmp_path, server, undisturbed, seed):
-    """Ten kills, one at least in each phase. `benchmarks.kills` goes on to fifty."""
-    assert len(undisturbed.stretches) == 9
-    assert faults_after_kills(tmp_path, server, undisturbed, seed) == []
+def test_signals_a_pause_and_a_stop_end_the_process_cleanly_and_nothing_is_paid_twice(tmp_path):
+    slow = tmp_path / "slow"
+    slow.touch()
+    files = {"router.py": ROUTER + SLOW.format(str(slow))}
+    project = router_project(tmp_path / "app", files=files, max_iterations=1)
+    signals = {signal.SIGINT: "run", signal.SIGTERM: "resume", signal.SIGHUP: "resume"}
+    for number, command in signals.items():
+        process, folder = start_and_await_a_score(project, command)
+        os.killpg(process.pid, number)
+        assert process.wait() == 1
+        assert json.loads((folder.path / "config.json").read_text())["status"] == "stopped"
+        assert leftovers(project) == []
 
-
-@pytest.fixture
-def slow_project(tmp_path):
-    files = {"router.py": ROUTER + SLOW.format(0.02)}
-    return router_project(tmp_path, cases=tickets(30), files=files, max_iterations=1)
-
-
-def start_and_reach_the_pilot(project):
-    process = start(project, "run")
-    wait_until(lambda: any(event["type"] == "score" for event in events_of(project)))
-    return process, RunFolder(next(project.glob(".auto_experiment/runs/*")))
-
-
-def assert_paid_once(result):
-    state = view_of(result).state
-    outputs = sum(e.opened.case_count * e.opened.passes for e in state.evaluations.values())
-    assert (result["status"], state.calls) == ("completed", outputs)
-    assert [row.errors for row in state.rows] == [0, 0]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_stops_the_run_cleanly(slow_project, number):
-    process, folder = start_and_reach_the_pilot(slow_project)
-    os.killpg(process.pid, number)
-    assert process.wait() == 1
-    assert json.loads((folder.path / "config.json").read_text())["status"] == "stopped"
-    assert leftovers(slow_project) == []
-    assert_paid_once(resume_run(folder.path))
-
-
-def test_pause_a_second_driver_and_stop(slow_project):
-    process, folder = start_and_reach_the_pilot(slow_project)
+    process, folder = start_and_await_a_score(project, "resume")
     Inbox(folder.inbox).add(Request(action="pause"))
     wait_until(lambda: RunView.load(folder).state.paused)
     calls = RunView.load(folder).state.calls
-    assert "already going on" in cli("resume", cwd=slow_project, expect=2).stderr
+    assert "already going on" in cli("resume", cwd=project, expect=2).stderr
     assert RunView.load(folder).state.calls == calls
     Inbox(folder.inbox).add(Request(action="stop"))
     assert process.wait() == 1
-    assert_paid_once(resume_run(folder.path))
 
-
-def test_a_half_written_last_line_costs_only_that_line(slow_project):
-    process, folder = start_and_reach_the_pilot(slow_project)
-    process.terminate()
-    process.wait()
-    log = folder.events.read_bytes()
-    folder.events.write_bytes(log[: log.rindex(b'{"type":"score"') + 30])
+    slow.unlink()
     state = view_of(resume_run(folder.path)).state
-    assert state.status == "completed"
-    assert [(row.scored, row.errors) for row in state.rows] == [(state.created.val_count, 0)] * 2
+    outputs = sum(e.opened.case_count * e.opened.passes for e in state.evaluations.values())
+    assert (state.status, state.calls) == ("completed", outputs)
+    assert [row.errors for row in state.rows] == [0, 0]
 
 
 def test_a_disk_that_takes_no_more(tmp_path):
-    project = router_project(tmp_path / "full", max_iterations=1)
+    project = router_project(tmp_path / "full", cases=tickets(200), max_iterations=1)
 
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -117,7 +97,7 @@ def test_a_disk_that_takes_no_more(tmp_path):
     assert done.returncode == 1
     assert "Nothing is lost" in done.stderr and "Traceback" not in done.stderr
     assert leftovers(project) == []
-    calm = run_here(router_project(tmp_path / "calm", max_iterations=1))
+    calm = run_here(router_project(tmp_path / "calm", cases=tickets(200), max_iterations=1))
     assert essence(resume_run(find_run(None, project).path)) == essence(calm)
 
 
@@ -142,10 +122,25 @@ def test_a_repository_that_was_moved_takes_its_run_along(tmp_path):
     cli("apply", cwd=moved)
 
 
+def stopped_after_a_keep(project):
+    with ModelServer(proposer=Refusal(429, retry_after=86400)) as server:
+        server.script(ADD_PARCELS)
+        stopped = run_here(router_project(project, proposer=None, model=server.settings()))
+    assert (stopped["status"], len(stopped["iteration_results"])) == ("stopped", 2)
+    configure(project)
+    return stopped
+
+
+def test_finish_goes_straight_to_the_final_test(tmp_path):
+    stopped = stopped_after_a_keep(tmp_path)
+    result = cli_json("resume", "--finish", cwd=tmp_path)
+    assert result["final_result"]["held_out"]["n"] == 23
+    assert result["spend"]["app"]["calls"] == stopped["spend"]["app"]["calls"] + 2 * 23
+
+
 def test_a_branch_that_is_checked_out_stays_and_the_run_says_so(tmp_path):
-    stopped = run_here(router_project(tmp_path, budget={"max_calls": 700}))
+    stopped = stopped_after_a_keep(tmp_path)
     git(tmp_path, "checkout", "-q", stopped["branch"])
-    configure(tmp_path)
     warnings = resume_run(stopped["run_dir"])["final_result"]["warnings"]
     assert git(tmp_path, "rev-parse", "HEAD") == stopped["iteration_results"][1]["sha"]
     assert any("was checked out" in warning for warning in warnings)

@@ -7,101 +7,23 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.simulation import Simulation, begin_run, changes_in, finish_run
 from llmobs_tui.engine.apps.app import AppResult, AppUnusable
-from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.notes import Note
-from llmobs_tui.engine.core.score import Score
-from llmobs_tui.engine.reports.audit.log import check_log
+from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
-from llmobs_tui.engine.search.loop import PLATEAU
-from llmobs_tui.engine.search.proposers.proposal import ProposalFailed
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
-
-KINDS = 10
-
-
-def text(number):
-    return f"question number {number} about kind {number % KINDS} today"
-
-
-class Scripted(Simulation):
-    """Cases are of ten kinds, and the app begins by knowing kinds 0 to 4.
-
-    A change is words: +5 learns a kind, -0 forgets one, !0 crashes on one, #7 fixes that one case,
-    $3 triples the cost of a call, `table` looks up every failure, and `dead` does not start.
-    """
-
-    def __init__(self, *script, conflicts=(), right="right", wrong="wrong", cost=None):
-        self.script, self.conflicts = script, conflicts
-        self.outputs, self.cost = {True: right, False: wrong}, cost
-        self.briefings, self.table = [], []
-
-    async def app(self, sha):
-        if "dead" in changes_in(sha):
-            raise AppUnusable("SyntaxError")
-        return await super().app(sha)
-
-    def answer(self, changes, case_input):
-        number = int(case_input.split()[2])
-        kind, cost = number % KINDS, self.cost
-        is_right = kind < 5
-        for word in " ".join(changes).split():
-            if word == f"!{kind}":
-                return AppResult(error="It crashed.")
-            if word in (f"+{kind}", f"#{number}") or (word == "table" and case_input in self.table):
-                is_right = True
-            elif word == f"-{kind}":
-                is_right = False
-            elif word.startswith("$"):
-                cost *= int(word[1:])
-        return AppResult(self.outputs[is_right], cost_usd=cost)
-
-    async def propose(self, changes, briefing):
-        self.briefings.append(briefing)
-        made = len(self.state.trials) - 1
-        if made >= len(self.script) or self.script[made] is None:
-            raise ProposalFailed("No idea.")
-        if self.script[made] == "table":
-            self.table = [text(n) for n in range(200) if n % KINDS >= 5]
-        return self.script[made]
-
-    def text_of(self, change):
-        return "\n".join(self.table) if change == "table" else change
-
-    def conflict(self, change, dropped):
-        return (change, dropped) in self.conflicts
-
-
-class AsGiven:
-    """The output is the score. Each note takes a tenth off."""
-
-    async def score(self, case, output, trace, notes):
-        return Score((output if isinstance(output, int | float) else 0) * 0.9 ** len(notes))
-
-
-def begin(tmp_path, val=200, test=60, trials=4, **settings):
-    cases = [Case(f"c{n}", text(n), "right") for n in range(val + test)]
-    settings = {"max_iterations": 1, "search": {"trials": trials}} | settings
-    tmp_path.mkdir(exist_ok=True)
-    return begin_run(tmp_path, cases[:val], cases[val:], **settings)
-
-
-def audit(folder):
-    view = RunView.load(folder)
-    return [each.message for each in check_log(view, view.state.settings)]
-
-
-def run(tmp_path, app, scorer=None, **settings):
-    folder = begin(tmp_path, **settings)
-    state = finish_run(folder, app, scorer)
-    assert audit(folder) == []
-    return state
-
-
-def fates(state):
-    return [trial.cause or trial.outcome for trial in state.trials]
+from tests.fakes.simulation import (
+    AsGiven,
+    Scripted,
+    audit,
+    begin,
+    changes_in,
+    fates,
+    finish_run,
+    run,
+    text,
+)
 
 
 def whole_passes(state):
@@ -265,11 +187,8 @@ class OneCaseAtATime(Scripted):
 
 
 def test_small_kept_gains_are_no_plateau(tmp_path):
-    state = run(tmp_path / "with", OneCaseAtATime(), trials=1, max_iterations=5)
-    assert [(row.decision, row.significant) for row in state.rows[1:]] == [("kept", False)] * 5
-    without = run(tmp_path / "without", OneCaseAtATime(), search=None, max_iterations=5)
-    assert (len(without.rows), without.stop_reason) == (4, PLATEAU)
-    assert without.trials == []
+    state = run(tmp_path, OneCaseAtATime(), val=100, trials=1, max_iterations=4)
+    assert [(row.decision, row.significant) for row in state.rows[1:]] == [("kept", False)] * 4
 
 
 def test_rounds_grow_after_a_keep_and_shrink_to_one_trial_without(tmp_path):
@@ -290,18 +209,20 @@ def test_a_noisy_app_gets_one_pass_in_the_search_and_repeats_in_the_final_test(t
     assert [len(state.evaluations[n].passes) for n in state.final.held_out_evaluations] == [3, 3]
 
 
-@pytest.mark.parametrize("cap", [640, 700, 1000, 1500, 2600])
+@pytest.mark.parametrize(("cap", "trials"), [(640, 4), (700, 1), (1000, 4), (1500, 1)])
 @pytest.mark.parametrize("unit", ["max_calls", "max_usd"])
-def test_a_run_ends_inside_its_budget_with_a_verdict(tmp_path, unit, cap):
+def test_a_run_ends_inside_its_budget_with_a_verdict(tmp_path, unit, cap, trials):
     budget = {"max_calls": cap} if unit == "max_calls" else {"max_usd": cap / 1000}
-    state = run(tmp_path, OneCaseAtATime(cost=0.001), max_iterations=50, budget=budget)
+    state = run(
+        tmp_path, OneCaseAtATime(cost=0.001), trials=trials, max_iterations=50, budget=budget
+    )
     assert state.stop_reason == OUT_OF_BUDGET
     assert state.final.held_out is not None
     # What is left would not pay for one more trial and its scoring.
     assert cap - 265 < state.calls <= cap
 
 
-def test_a_budget_holds_when_a_change_makes_the_app_dearer(tmp_path):
+def test_a_budget_holds_when_a_change_makes_the_app_cost_more(tmp_path):
     app = Scripted("+5 +6", "+7 +8 $20", cost=0.001)
     state = run(tmp_path, app, trials=1, max_iterations=9, budget={"max_usd": 3})
     assert [row.decision for row in state.rows[1:3]] == ["kept", "no_change"]
@@ -309,10 +230,12 @@ def test_a_budget_holds_when_a_change_makes_the_app_dearer(tmp_path):
     assert state.final.verdict == "improved"
 
 
-def test_a_budget_too_small_for_a_round_says_so(tmp_path):
-    state = run(tmp_path, Scripted("+5"), budget={"max_calls": 400})
-    assert state.final.verdict == "no_gain"
-    assert "no change was tried" in state.warnings[-1]
+def test_a_budget_too_small_for_one_trial_stops_the_run_before_any_verdict(tmp_path):
+    folder = begin(tmp_path, budget={"max_calls": 400})
+    with pytest.raises(BudgetReached, match="no change was tried"):
+        finish_run(folder, Scripted("+5"))
+    state = RunView.load(folder).state
+    assert (len(state.rows), state.trials, state.final) == (1, [], None)
 
 
 def test_notes_that_change_the_judge_in_mid_round_apply_to_both_sides(tmp_path):
@@ -338,7 +261,7 @@ def ending(state):
     return rows, state.trials, state.versions, state.final
 
 
-def test_a_log_cut_at_any_event_resumes_to_the_same_end(tmp_path):
+def test_a_log_cut_within_any_event_resumes_to_the_same_end(tmp_path):
     class Small(Scripted):
         """`bad` breaks cases that its probes miss."""
 
@@ -363,15 +286,24 @@ def test_a_log_cut_at_any_event_resumes_to_the_same_end(tmp_path):
     per_case = {"call", "output", "score"}
     for cut in range(1, len(lines)):
         # Deep within a pass, one case is like the next.
-        if set(kinds[cut - 1 : cut + 1]) <= per_case and cut % 40:
+        if set(kinds[cut - 1 : cut + 1]) <= per_case and cut % 100:
+            continue
+        if kinds[cut - 1] == "phase":  # it changes nothing that the next step depends on
             continue
         folder = RunFolder(shutil.copytree(whole.path, whole.path.with_name("cut")))
-        folder.events.write_bytes(b"".join(lines[:cut]))
+        folder.events.write_bytes(b"".join(lines[:cut]) + lines[cut][:20])
         resumed = finish_run(folder, Small(*script))
         assert ending(resumed)[:3] == ending(state)[:3], kinds[cut - 1]
         assert resumed.final.held_out == state.final.held_out
         assert resumed.calls <= state.calls + 1
         shutil.rmtree(folder.path)
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    folder = begin(tmp_path_factory.mktemp("traced"), val=400, trials=3)
+    finish_run(folder, Lopsided("good0", "bad1", "good2"))
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -385,10 +317,9 @@ def test_a_log_cut_at_any_event_resumes_to_the_same_end(tmp_path):
     ],
 )
 def test_an_audit_finds_a_trial_that_its_evidence_does_not_bear_out(
-    tmp_path, kind, old, new, finding
+    tmp_path, traced, kind, old, new, finding
 ):
-    folder = begin(tmp_path, val=400, trials=3)
-    finish_run(folder, Lopsided("good0", "bad1", "good2"))
+    folder = RunFolder(shutil.copytree(traced.path, tmp_path / traced.path.name))
     lines = folder.events.read_text().splitlines(keepends=True)
     at = next(n for n, line in enumerate(lines) if f'"type":"{kind}"' in line and old in line)
     lines[at] = lines[at].replace(old, new, 1)

@@ -1,11 +1,10 @@
-"""Rounds through the whole product: real commits, workers, a command or a person, and kills."""
+"""Rounds through the whole product: real commits, workers, and a command or a person."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from benchmarks.kills import faults_after_kills, run_undisturbed
 from llmobs_tui.engine.core.buckets import Edit
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.notes import Request
@@ -38,7 +37,7 @@ print(words)
 
 
 @pytest.mark.parametrize(("last_file", "last_cause"), [("c", None), ("b", "conflict")])
-def test_the_branch_holds_exactly_the_trials_that_outlast_a_trace(tmp_path, last_file, last_cause):
+def test_the_branch_holds_exactly_the_trials_that_survive_a_trace(tmp_path, last_file, last_cause):
     edits = [("a", "fix0"), ("b", "fix20 harm"), (last_file, "fix10")]
     project = router_project(
         tmp_path,
@@ -84,7 +83,7 @@ def test_a_person_makes_the_trials_and_chooses_a_target(tmp_path):
             driven = pool.submit(drive, folder)
             try:
                 wait_until(lambda: awaited(1))
-                missed = view.state.aim.target_key
+                missed = view.state.trials[-1].target_key
                 # Left alone, the search would turn to another bucket after this miss.
                 view.inbox.add(Edit(action="target", bucket=missed))
                 view.inbox.add(Request(action="edit_done"))
@@ -103,10 +102,3 @@ def test_a_person_makes_the_trials_and_chooses_a_target(tmp_path):
         (missed, None),
     ]
     assert (state.rows[1].author, state.rows[1].after_score) == ("a person", 1)
-
-
-def test_five_kills_at_random_moments_of_rounds(tmp_path):
-    with ModelServer() as server:
-        calm = run_undisturbed(tmp_path / "calm", server, {"trials": 2})
-        assert len(calm.result["iteration_results"][1]["trials"]) == 2
-        assert faults_after_kills(tmp_path / "killed", server, calm, seed=1) == []

@@ -5,6 +5,9 @@ import pytest
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.stats import Paired
+from llmobs_tui.engine.core.wording import decision_label
+from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.search.decision import decide, find_veto, quoted_cases
 from llmobs_tui.engine.search.loop import PLATEAU, stop_reason
@@ -121,3 +124,30 @@ def test_quoting_sees_through_case_escapes_and_nesting_but_not_templates():
         "+lost card -> cards\n+The user says: route this ticket for me\n"
     )
     assert quoted_cases(diff, cases) == ["long", "short"]
+
+
+@pytest.mark.parametrize(
+    ("basis", "p_value", "hedges"), [("significant", 0.57, True), ("within_noise", 0.001, False)]
+)
+def test_the_words_follow_the_paired_evidence(basis, p_value, hedges):
+    paired = Paired(n=40, units=40, baseline=0.5, best=0.6, delta=0.1, ci95=(0, 1), p_value=p_value)
+    row = IterationRow(iteration=1, decision="kept", basis=basis, paired=paired)
+    assert ("may be noise" in decision_label(row)) == hedges
+
+
+@pytest.mark.parametrize(
+    ("documents", "grouped", "warns"),
+    [(9, False, True), (9, True, False), (1, False, False), (90, False, False)],
+)
+def test_questions_on_shared_documents_get_a_warning(documents, grouped, warns):
+    system = {"role": "system", "content": "Answer from the document. " * 30}
+    cases = [
+        Case(
+            str(n),
+            [system, {"role": "user", "content": f"Contract {n % documents}. " * 40 + f"Q{n}?"}],
+            group=str(n % documents) if grouped else None,
+        )
+        for n in range(90)
+    ]
+    warning = shared_opening_warning(*split_cases(cases, 0.3, 0))
+    assert "`group`" in warning if warns else warning is None

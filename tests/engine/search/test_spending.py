@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from llmobs_tui.engine.api import check_run, resume_run
+from llmobs_tui.engine.api import resume_run
+from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
 from tests.fakes.model_server import ModelServer
 from tests.projects import (
     ROUTER,
@@ -46,64 +47,48 @@ def test_a_cap_holds_with_many_workers_and_retries(tally):
     cases = tickets(10)
     settings = {"data": {"test_fraction": 0.05}, "concurrency": 8, "max_error_rate": 0.99}
     body = "return 1 / 0 if 'parcel' in text else old(text)"
-    project = tallied_project(tally, body, cases=cases, budget={"max_calls": 30}, **settings)
+    project = tallied_project(tally, body, cases=cases, budget={"max_calls": 12}, **settings)
     done = cli("run", cwd=project, expect=1)
     assert done.stderr.index("exceeds the budget") < done.stderr.index("The budget is reached")
     spent = calls(tally)
-    assert 0 < spent <= 30
+    assert 0 < spent <= 12
     assert (
         cli_json("resume", cwd=project, expect=1)["spend"]["app"]["calls"] == calls(tally) == spent
     )
 
 
-def test_a_cap_that_runs_out_in_mid_candidate_wastes_nothing(tally):
-    project = tallied_project(tally, budget={"max_calls": 500})
+def test_a_cap_too_small_for_one_trial_stops_the_run_and_wastes_nothing(tally):
+    project = tallied_project(tally, budget={"max_calls": 200})
     stopped = run_here(project)
     assert (stopped["status"], decisions(stopped)) == ("stopped", [("baseline", "baseline")])
-    assert calls(tally) == 500 - 2 * 3 * stopped["test_case_count"]
-    assert view_of(stopped).state.held_out is None
+    assert "no change was tried" in stopped["status_reason"]
+    assert calls(tally) == 77 + 30
 
-    configure(project, budget={"max_calls": 5000})
+    configure(project, budget={"max_calls": 320})
     result = resume_run(stopped["run_dir"])
-    assert result["status"] == "completed"
-    assert calls(tally) == result["spend"]["app"]["calls"] == 3 * 3 * 77 + 2 * 30 + 2 * 3 * 23
-
-
-def test_finish_spends_what_was_kept_back_on_the_final_test(tally):
-    project = tallied_project(tally, budget={"max_calls": 700})
-    assert run_project(project, expect=1)["status"] == "stopped"
-    result = cli_json("resume", "--finish", cwd=project)
     assert [decision for decision, _ in decisions(result)] == ["baseline", "kept"]
-    assert result["final_result"]["held_out"]["n"] == 23
-    assert calls(tally) == 700
+    assert result["final_result"]["stop_reason"] == OUT_OF_BUDGET
+    opened = [each.opened for each in view_of(result).state.evaluations.values()]
+    assert calls(tally) == result["spend"]["app"]["calls"] == sum(e.case_count for e in opened)
 
 
 def test_an_apps_own_cost_counts_against_max_usd(tally):
     app = {"callable": "router:route", "returns": "record", "python": sys.executable}
     body = "return {'output': old(text), 'cost_usd': 0.01}"
-    project = tallied_project(tally, body, app=app, budget={"max_usd": 7}, concurrency=16)
-    stopped = run_here(project)
-    assert "max_usd = 7" in stopped["status_reason"]
-    result = resume_run(stopped["run_dir"], finish=True)
-    assert result["status"] == "completed"
+    project = tallied_project(tally, body, app=app, budget={"max_usd": 3.2}, concurrency=16)
+    result = run_here(project)
+    assert result["final_result"]["stop_reason"] == OUT_OF_BUDGET
     assert result["spend"]["app"]["usd"] == pytest.approx(calls(tally) / 100)
-    assert 690 < calls(tally) <= 700
+    assert 250 < calls(tally) <= 320
 
 
-def test_a_single_pass_costs_a_third_and_passes_the_audit(tally):
-    result = run_here(tallied_project(tally, single_pass=True))
-    assert (result["runs"], result["final_result"]["verdict"]) == (1, "improved")
-    assert calls(tally) == 3 * 77 + 2 * 30 + 2 * 23
-    assert check_run(result["run_dir"]) == []
-
-
-def test_three_repeats_are_three_real_calls(tally):
+def test_the_pilots_repeats_are_real_calls(tally):
     body = f"return __import__('os').path.getsize({str(tally)!r})"
     project = tallied_project(tally, body, cases=tickets(10), concurrency=1, max_iterations=1)
     view = view_of(run_here(project))
-    passes = view.state.passes_of(view.state.rows[0])
-    outputs = [view.output(each, case).output for each in passes for case in view.cases()]
-    assert outputs == list(range(1, 3 * len(view.cases()) + 1))
+    baseline, pilot = (view.state.evaluations[number].passes[0] for number in (0, 1))
+    outputs = {view.output(one, case).output for one in (baseline, pilot) for case in view.cases()}
+    assert outputs == set(range(1, 2 * len(view.cases()) + 1))
 
 
 @pytest.mark.parametrize(
@@ -125,6 +110,7 @@ def test_reuse_computes_again_just_what_depends_on_a_change(tally, change, app, 
             "census": {},
             "model": server.settings(),
             "max_iterations": 1,
+            "single_pass": True,
             "proposer": {"command": [sys.executable, "-c", "pass"]},
         }
         project = tallied_project(tally, cases=tickets(12), **settings)
@@ -158,4 +144,4 @@ def test_a_second_run_is_told_of_reuse_and_gets_it_by_flag(tally):
     saved = (
         first["spend"]["app"]["calls"] - run_project(project, "--reuse")["spend"]["app"]["calls"]
     )
-    assert saved == 3 * first["val_case_count"]
+    assert saved == first["val_case_count"]

@@ -8,7 +8,7 @@ import pytest
 from tests.projects import ADD_A_RULE, decisions, proposer, router_project, run_project, view_of
 from tests.support import cli, cli_json, git
 
-# The second attempt fixes its target but breaks more, and the third changes nothing that matters.
+# The second change fixes its target but breaks more, and the third changes nothing that matters.
 PROPOSER = f"""
 open(os.environ["BRIEFINGS"], "a").write(json.dumps(briefing | {{"ls": os.listdir()}}) + "\\n")
 if briefing["iteration"] == 2:
@@ -18,6 +18,10 @@ if briefing["iteration"] == 3:
     sys.exit()
 {ADD_A_RULE}
 """
+UPSTREAMS_RESULT_KEYS = {
+    *("before_score", "after_score", "best_score", "delta", "is_best", "reasoning", "runs"),
+    *("after_stdev", "best_stdev", "se_diff", "t_stat", "min_delta", "significant"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +40,12 @@ def test_each_decision_and_the_verdict(finished):
     assert decisions(result) == [
         ("baseline", "baseline"),
         ("kept", "significant"),
-        ("discarded", "regression"),
+        ("no_change", "no_change"),
         ("no_change", "no_change"),
         ("kept", "significant"),
     ]
+    causes = [row["trials"][0]["cause"] for row in result["iteration_results"][1:]]
+    assert causes == [None, "broke_more", "fixed_none", None]
     final = result["final_result"]
     assert (result["status"], final["verdict"], final["best_iteration"]) == (
         "completed",
@@ -50,14 +56,14 @@ def test_each_decision_and_the_verdict(finished):
     assert held_out["n"] == result["test_case_count"]
     assert held_out["delta"] == pytest.approx(held_out["best"] - held_out["baseline"])
     assert 0 < held_out["ci95"][0] < held_out["delta"] < held_out["ci95"][1]
-    assert (result["runs"], result["min_delta"]) == (3, 0.02)
+    assert (result["runs"], result["min_delta"]) == (1, 0.02)
 
 
 def test_a_no_change_row_carries_the_best_score_and_no_distribution(finished):
     rows = finished[1]["iteration_results"]
     assert rows[3]["score"] == rows[1]["after_score"]
     assert "score_distribution" not in rows[3]
-    assert "none got better" in rows[3]["reasoning"]
+    assert "it fixed none" in rows[3]["reasoning"]
 
 
 def test_the_branch_holds_exactly_the_kept_changes_and_the_checkout_is_untouched(finished):
@@ -79,6 +85,7 @@ def test_the_folder_has_upstreams_files(finished):
     assert stored | {"run_dir": str(folder)} == result
     last = result["iteration_results"][-1]
     assert json.loads((folder / "result.json").read_text())["after_score"] == last["after_score"]
+    assert set(json.loads((folder / "result.json").read_text())) >= UPSTREAMS_RESULT_KEYS
     lines = (folder / "eval_results.jsonl").read_text().splitlines()
     assert (
         sorted(json.loads(line)["score"] for line in lines) == last["score_distribution"]["values"]
@@ -99,8 +106,31 @@ def test_no_briefing_or_worktree_holds_a_test_case(finished):
     assert [each["decision"] for each in briefings[3]["attempts"]] == [
         "kept",
         "discarded",
-        "no_change",
+        "discarded",
     ]
+
+
+def test_a_briefing_has_the_score_failures_that_differ_and_similar_cases_that_pass(finished):
+    _, result, (first, second, *_) = finished
+
+    def topics(cases):
+        return {case["input"].split()[3] for case in cases}
+
+    assert first["score"] == pytest.approx(result["iteration_results"][0]["score"])
+    assert first["failing_count"] == round(first["case_count"] * (1 - first["score"]))
+    assert len(topics(first["examples"][:4])) == 4
+    assert topics(first["passing"]) == {"invoice"}
+    assert second["growth"]["now"] > second["growth"]["baseline"] == first["growth"]["now"]
+    assert "cases.jsonl" not in first["repository_files"]
+
+
+def test_an_attempt_comes_back_with_its_diff_and_what_it_broke(finished):
+    briefing = finished[2][2]
+    attempt = briefing["attempts"][1]
+    assert "-invoice billing\n" in attempt["diff"]
+    assert attempt["broken"] >= len(attempt["broken_cases"]) > 0
+    assert {each["after"] for each in attempt["broken_cases"]} == {"other"}
+    assert "', and became 'other'" in briefing["prompt"]
 
 
 def test_it_says_what_the_data_can_show(finished):
@@ -113,7 +143,7 @@ def test_resuming_a_finished_run_changes_nothing_and_shows_the_table(finished):
     project, result, _ = finished
     assert cli_json("resume", cwd=project) == result
     shown = cli("resume", result["run_id"], cwd=project).stdout
-    assert "provisional" in shown and "Discarded: worse" in shown and "Improved." in shown
+    assert "provisional" in shown and "No change" in shown and "Improved." in shown
 
 
 def test_bad_usage_is_one_json_object_and_status_two(tmp_path):
