@@ -1,5 +1,6 @@
 """Text and JSON from outside: opening and decoding users' files, and parsing within the limits."""
 
+import codecs
 import gzip
 import io
 import json
@@ -212,7 +213,8 @@ def _sample(path: Path, is_log: bool) -> bytes:
     # The library decodes strictly, so one broken byte would turn all of a UTF-8 file into cp1252.
     text = sample.decode(errors="replace")
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    is_mostly_utf8 = b"\0" not in sample[:4] and 2 * text.count("\ufffd") <= beyond_ascii
+    is_wide = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    is_mostly_utf8 = not is_wide and 2 * text.count("\ufffd") <= beyond_ascii
     return text.encode() if is_mostly_utf8 else bytes(sample)
 
 
@@ -260,12 +262,3 @@ def text_lines(
 def is_longer(text: str, limit: int) -> bool:
     """In bytes of UTF-8, which short texts need not be turned into."""
     return len(text) > limit // 4 and len(text.encode()) > limit
-
-
-def bounded_lines(path: Path, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
-    """The lines of `text_lines`, where one past the limit refuses the whole file."""
-    for number, line in text_lines(path, limit):
-        if line is None:
-            reason = f"it is longer than the limit of {limit / 1e6:g} MB"
-            raise Unreadable(Place(path, number), reason)
-        yield line

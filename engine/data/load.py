@@ -73,13 +73,11 @@ def load_cases_or_logs(
 
 
 def _without_system(cases: list[Case], warnings: list[str]) -> tuple[list[Case], list[str]]:
-    """Else the old prompt would follow the one under test, and overrule every change to it."""
+    """A logged prompt would follow the one under test, and overrule every change to it."""
     kept = [replace(case, input=_after_prompt(case.input)) for case in cases]
     if count := sum(old != new for old, new in zip(cases, kept, strict=True)):
-        warning = (
-            f"In {counted(count, 'case')}, the app's prompt replaces the logged system prompt."
-        )
-        warnings = [*warnings, warning]
+        where = f"In {counted(count, 'case')}"
+        warnings = [*warnings, f"{where}, the app's prompt replaces the logged system prompt."]
     return kept, warnings
 
 
@@ -167,7 +165,7 @@ class CaseReader:
             if isinstance(expected, str) and type(record) is Cells:
                 expected = expected.strip()
             if expected is None and self._needs_reference:
-                raise ValueError(self._absence(record, data.expected, "expected"))
+                raise ValueError(self._why_missing(record, data.expected, "expected"))
             group = _label(record, data.group) if data.group else None
             given = _label(record, data.id)
             metadata = self._metadata(record)
@@ -201,15 +199,15 @@ class CaseReader:
         columns = self._data.input
         if isinstance(columns, str):
             if (value := lookup_optional(record, columns)) is None:
-                raise ValueError(self._absence(record, columns, "input"))
+                raise ValueError(self._why_missing(record, columns, "input"))
             return _chat_or_text(value) if type(record) is Cells else value
         fields = {column: lookup(record, column) for column in columns}
         for column, value in fields.items():
             if value is MISSING:
-                raise ValueError(self._absence(record, column, "input"))
+                raise ValueError(self._why_missing(record, column, "input"))
         return fields
 
-    def _absence(self, record: Fields, column: str, key: str) -> str:
+    def _why_missing(self, record: Fields, column: str, key: str) -> str:
         if lookup(record, column) is MISSING:
             return no_such_column(column, record, self._setting.format(key))
         reason = ", and the scorer compares with it" if key == "expected" else ""
@@ -223,11 +221,7 @@ def _path_of(record: Fields, carried: str) -> str:
 
 def _chat_or_text(cell: Json) -> Json:
     """A table can hold a conversation only as JSON text."""
-    if not (isinstance(cell, str) and cell.startswith("[")):
-        return cell
-    turns = decoded(cell)
-    is_chat = isinstance(turns, list) and all(isinstance(t, dict) and "role" in t for t in turns)
-    return turns if turns and is_chat else cell
+    return turns if is_chat(turns := decoded(cell)) else cell
 
 
 def _label(record: Fields, column: str) -> str | None:

@@ -13,8 +13,9 @@ from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.limits import MAX_CASES
+from llmobs_tui.engine.core.messages import to_str
 from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS, Score, Unscored
-from llmobs_tui.engine.core.values import Fields, Json, as_text
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
@@ -149,8 +150,7 @@ def _find_columns(records: list[Fields], options: LogOptions) -> dict[str, str]:
 
 
 def _given_score(value: Json, justification: Json) -> Score | Unscored:
-    reason = "" if justification is None else as_text(justification)
-    number = score_of(value)
+    number, reason = score_of(value), to_str(justification)
     if number is None:
         return Unscored(f"The file gives no score. {reason}".strip())
     return Score(number, reason)

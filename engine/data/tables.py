@@ -15,7 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable, bounded_lines
+from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable, text_lines
 from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.columns import Cells, plain_name, steps_of
@@ -24,6 +24,8 @@ _NumberedRow: TypeAlias = tuple[int, list[str]]
 
 _HEAD_ROWS = 50  # the header is looked for among these
 _SEPARATORS = ",;\t|"
+_PERCENT = re.compile(r"(?:\.([0#]+))?\s*%")
+_LITERAL = re.compile(r'"[^"]*"|[\\_].')  # a % in quotes is only a sign, and multiplies nothing
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _table_records(
 
 def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[Place, Cells]]:
     csv.field_size_limit(MAX_ROW_BYTES)
-    lines = bounded_lines(path)
+    lines = _lines(path)
     head = list(islice(lines, _HEAD_ROWS))
     separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
     headers = {
@@ -103,6 +105,13 @@ def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[Place, Cell
     _, cells = next(rows)
     header = replace(header, cells=cells)
     yield from _table_records(rows, header, wanted, partial(Place, path))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    for number, line in text_lines(path):
+        if line is None:
+            raise Unreadable(Place(path, number), ROW_TOO_LONG)
+        yield line
 
 
 def _fit(header: _Header) -> tuple[int, bool, int]:
@@ -153,10 +162,6 @@ def _width_fault(row: list[str], header: _Header) -> str:
         else "Complete the row, or remove it if it is a comment or a total"
     )
     return f"this row has {counted(len(row), 'cell')} and the header {len(header.cells)}. {advice}"
-
-
-_PERCENT = re.compile(r"(?:\.([0#]+))?\s*%")
-_LITERAL = re.compile(r'"[^"]*"|[\\_].')  # a % in quotes is only a sign, and multiplies nothing
 
 
 class _Percent(str):

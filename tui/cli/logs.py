@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
+from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.logs import LogOptions, Skip
 from llmobs_tui.engine.data.logs.reading import FORMATS, read_logs, write_rows
@@ -22,6 +23,7 @@ COLUMNS = {
     "justification": "the reason for the score",
     "trace": "the app's trace",
 }
+_PROVIDERS = get_args(ModelSettings.model_fields["provider"].annotation)
 _MODEL_KEYS = ("provider", "name", "base_url", "api_key_env")
 _SKIPS_SHOWN = 10
 
@@ -63,7 +65,7 @@ def model_options(command: Command) -> Command:
         ),
         click.option(
             "--provider",
-            type=click.Choice(["openai", "anthropic", "local"], case_sensitive=False),
+            type=click.Choice(_PROVIDERS, case_sensitive=False),
             help="openai is any compatible server, and local the embedded model.",
         ),
         click.option("--model", "name", metavar="NAME", help="The model, over the config's."),

@@ -58,6 +58,10 @@ def test_the_first_accent_may_come_late_in_a_large_file(tmp_path, encoding):
     assert read_back(tmp_path, text.encode(encoding)) == text
 
 
+def test_utf16_whose_bytes_look_like_utf8_is_still_utf16(tmp_path):
+    assert read_back(tmp_path, "꧃꧃꧃\n".encode("utf-16")) == "꧃꧃꧃\n"
+
+
 def test_another_code_page_is_refused_and_not_garbled(tmp_path):
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read_back(tmp_path, "input\nГде моя карта? Я жду её уже неделю\n".encode("cp1251"))

@@ -19,14 +19,14 @@ def save(path, *answers):
 
 
 def label_all(logs, **options):
-    review = read_review(logs, **options)
+    review = read_review(logs, options=LogOptions(**options))
     for case in review.spool.ids:
         review.labeller.give(Label(case, "fail", review.spool.conversation(case).output))
 
 
 def labelled(logs, **options):
     """Each answer, with the observation that a review finds for it. A census must agree."""
-    review = read_review(logs, **options)
+    review = read_review(logs, options=LogOptions(**options))
     answers = {case: review.spool.conversation(case).output for case in review.spool.ids}
     assert {
         r.case.id: r.output for r in read_results([logs], LogOptions(**options), exact).results
@@ -74,4 +74,4 @@ def test_an_undone_label_stays_undone_when_the_file_is_made_a_table(tmp_path):
     review.labeller.give(Label("1", "pass"))
     review.labeller.undo()
     (table := tmp_path / "t.json").write_text(json.dumps([r.to_row() for r in review.labels.rows]))
-    assert read_review(log, labels=table).tally().reviewed == 0
+    assert read_review(log, options=LogOptions(labels=table)).tally().reviewed == 0
