@@ -319,3 +319,5 @@ class _TimedStream(httpx.SyncByteStream):
 
     def close(self) -> None:
         self._stream.close()
+        # httpx's stream refers to its response: a cycle that would keep the request's body alive.
+        self._stream = httpx.ByteStream(b"")

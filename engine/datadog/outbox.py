@@ -1,4 +1,4 @@
-"""The outbox: whatever is bound for Datadog, on disk from before it is first sent.
+"""The outbox: everything for Datadog is stored here before it is sent.
 
     receipts.jsonl        the result of each request
     jobs/NAME/            one export, or one report to an experiment
@@ -89,7 +89,7 @@ class QueuedRequest:
 
 
 def compact(lines: Sequence[int]) -> Sequence[int]:
-    """Rising positions. A range takes no memory for each row, and results outlive their rows."""
+    """Sorted positions as a range where possible, so that results take no memory for each row."""
     if lines[-1] - lines[0] + 1 == len(lines):
         return range(lines[0], lines[-1] + 1)
     return tuple(lines)

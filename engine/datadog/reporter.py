@@ -285,7 +285,7 @@ class _ReportSender:
             return
         if job.manifest.status != "sending":
             self._settle(job, "unknown", f"It cannot be read back: {failure.message}")
-        elif in_doubt or failure.may_have_landed:  # a failed retry settles no earlier doubt
+        elif in_doubt or failure.may_have_landed:  # an earlier attempt may have arrived
             job.save(status="unknown")
         else:
             job.save(status="refused" if failure.is_refusal else "waiting")

@@ -139,7 +139,7 @@ class RequestLog:
         lines = read_lines(outbox / RECEIPTS_FILE, self._read_up_to[outbox])
         for offset, text in islice(lines, _RECEIPTS_PER_READ):
             self._read_up_to[outbox] = offset + len(text)
-            with suppress(ValueError):  # a damaged line costs its own row only
+            with suppress(ValueError):  # a damaged line is skipped
                 receipt = Receipt.model_validate_json(text).replace(row_summaries=[])
                 self._latest.pop((outbox, receipt.key), None)
                 self._latest[outbox, receipt.key] = LoggedRequest(receipt, outbox, offset)

@@ -55,7 +55,7 @@ class ExportResult:
     invalid: list[InvalidRow] = field(default_factory=list)
     requests: list[RequestResult] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # each kept a whole job of an outbox back
+    errors: list[str] = field(default_factory=list)  # why a whole job could not be sent
 
     @property
     def ok(self) -> bool:
@@ -99,7 +99,7 @@ class Sender:
         """Each request, or part of one, as it ends. `requests` is read as fast as it is sent."""
         unread, halves = iter(requests), deque[QueuedRequest]()
         in_flight: dict[Future[RequestResult], _InFlight] = {}
-        idle: list[httpx.Client] = []  # a client for each request in flight: no pool is shared
+        idle: list[httpx.Client] = []  # one for each request in flight, so threads share none
         with ExitStack() as clients:
             while True:
                 while len(in_flight) < MAX_IN_FLIGHT and (
@@ -140,7 +140,7 @@ class Sender:
     def _collect(
         self, route: Route, in_flight: dict[Future[RequestResult], _InFlight]
     ) -> Iterator[tuple[_InFlight, RequestResult]]:
-        """Takes the requests that have ended out of `in_flight`. After a cancel, that is all."""
+        """Takes the finished requests out of `in_flight`, and after a cancel all of them."""
         if is_cancelled := self._cancel.is_set():
             done, stalled = wait(in_flight, _GRACE_S)
         else:
@@ -160,7 +160,7 @@ class Sender:
             try:
                 return route.post(flight.client, request.body)
             except CallFailed as failure:
-                # A request to wait is about the whole destination, so it holds every request.
+                # A request to wait is about the whole destination, so it pauses every request.
                 if failure.transient and failure.wait_s > longest_wait_s:
                     self._halted = f"the destination asked for a wait of {failure.wait_s:,.0f} s"
                     failure.args = (f"{failure.message} ({self._halted})",)
@@ -231,7 +231,7 @@ def _deliver_to(
 ) -> ExportResult:
     result, sender, concerns = ExportResult(), Sender(options.cancel), Concerns()
     for job in jobs:
-        if destination in job.manifest.destinations:
+        if destination in job.manifest.destinations and not job.is_done:
             requests: list[RequestResult] = []
             try:
                 requests.extend(_deliver_job(job, destination, sender, options, concerns))

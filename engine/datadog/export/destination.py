@@ -160,7 +160,7 @@ class Route:
             raise InputError(f"Nothing can go to {self.name}: {failure.message}.") from None
 
     def open(self) -> httpx.Client:
-        # Plain http leads to an Agent nearby, which a company's proxy could not reach.
+        # Plain http is for a local Agent, which a company's proxy could not reach.
         parts = urlsplit(self._url)
         return http_client(
             self._headers,

@@ -60,7 +60,7 @@ def finish_queueing(job: OutboxJob, cancel: threading.Event) -> list[InvalidRow]
     """For an export that was killed while its file was being checked, before anything was sent."""
     with _queue_lock(job, cancel):
         stored = OutboxJob.load(job.path)
-        if stored is None or stored.is_queued:  # it was alive after all, and sends its own rows
+        if stored is None or stored.is_queued:  # its process is still running, and sends it
             return []
         manifest, source = job.manifest, Path(job.manifest.source or "")
         settings = (KINDS[job.manifest.kind], manifest.stamp, manifest.destinations)
@@ -119,7 +119,7 @@ def _stop_if(cancel: threading.Event) -> None:
 
 
 def _read_rows(path: Path, kind: ExportKind) -> Iterator[tuple[int, Json]]:
-    """With their positions. A line that cannot be read comes as a `BadRow`, and spoils no other."""
+    """With their positions. A line that cannot be read comes as a `BadRow`."""
     wanted = _SPAN_COLUMNS if kind is SPANS else _EVALUATION_COLUMNS
     for count, row in enumerate(read_records(path, wanted, setting="a file with only that {}"), 1):
         position = row.place.item or row.place.number or count

@@ -148,7 +148,7 @@ def check_cases(run: UpstreamRun) -> Iterator[Finding]:
 
 
 def _ids(data: DataFile | None) -> set[str] | None:
-    """None where there is no complete list to hold an id against."""
+    """None where there is no complete list to check an id against."""
     is_whole = data is not None and data.has_ids and not data.unreadable
     return {case.id for case in data.cases} if data and is_whole else None
 

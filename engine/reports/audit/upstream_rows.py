@@ -61,7 +61,7 @@ def _check_numbering(run: UpstreamRun) -> Iterator[Finding]:
 
 
 def _was_rescored(best: UpstreamRow, stated: UpstreamRow) -> bool:
-    """After a new rubric or more passes, the best going in has another score than in its row."""
+    """After a new rubric or more passes, the best version's score differs from its row's."""
     versions = [each.fields.whole("grader_version", "rubric") for each in (best, stated)]
     return versions[0] != versions[1] or best.row.basis == "promoted"
 
@@ -414,7 +414,7 @@ def _check_summary(name: str, spread: LenientObject) -> Iterator[Finding]:
 def _check_mean(
     name: str, stated: UpstreamRow, values: list[float], rounding: Rounding
 ) -> Iterator[Finding]:
-    """The values are of the last pass, so they need average to the score only without noise."""
+    """The values are of the last pass, so with noise their mean may differ from the score."""
     row, mean = stated.row, fmean(values)
     if split := stated.distribution.text("basis"):
         expected = (stated.on_split(split.removeprefix("case_means_")) or row).after_score

@@ -1,5 +1,6 @@
 """Replies past the limit, and a company's own certificate, on every way to Datadog."""
 
+import gc
 import gzip
 import json
 import shutil
@@ -7,6 +8,7 @@ import ssl
 import subprocess
 import tracemalloc
 import zlib
+from collections import deque
 from functools import cache
 
 import pytest
@@ -61,6 +63,18 @@ def test_an_export_is_sent_although_its_reply_inflates(peak_mb):
     assert (request.ok, request.attempts, request.reply) == (True, 1, "") and peak_mb() < 150
 
 
+def test_a_request_is_freed_once_it_is_sent_without_the_garbage_collector(peak_mb):
+    with Intake() as intake:
+        intake.spans = deque(maxlen=0)
+        client, large = ExportClient("desk", agent_url=intake.url), span(output="x" * 3_000_000)
+        gc.disable()
+        try:
+            assert client.send_spans([large] * 40).sent == 40
+        finally:
+            gc.enable()
+    assert peak_mb() < 100
+
+
 def test_an_intake_may_pack_its_refusal():
     body = gzip.compress(json.dumps({"errors": ["Not this one"]}).encode())
     with Intake(HttpResponse(400, body, {"Content-Encoding": "gzip"})) as intake:
@@ -93,7 +107,7 @@ def test_a_backend_trusts_the_certificate_in_env_file(certificate, tmp_path, mon
         assert check_datadog(rig.experiment(client, env_file=".env")).backend_used == client
 
 
-def test_an_export_trusts_the_certificate_in_the_runs_environment(certificate):
+def test_an_export_trusts_only_a_certificate_that_its_environment_names(certificate, monkeypatch):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*certificate)
     with Intake(tls=tls) as intake:
@@ -103,3 +117,5 @@ def test_an_export_trusts_the_certificate_in_the_runs_environment(certificate):
         # The fake refuses the empty batch, as the intake may.
         assert len(intake.arrivals) == 1
         intake.faults.clear()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate[0]))
+        assert ExportClient("desk", agent_url=intake.url).send_spans([span()]).ok

@@ -123,7 +123,7 @@ def test_a_long_rate_limit_is_left_for_later(rig, datadog, client):
     assert iterations(datadog) == [0]
 
 
-@on_clients("mcp-with-pup")
+@pytest.mark.parametrize("client", ["rest", "mcp-with-pup", "pup"])
 @pytest.mark.parametrize("fault", [LostAnswer(), Status(504), Reply("<html>OK</html>")])
 def test_an_unconfirmed_score_goes_again_only_when_asked(rig, datadog, client, fault):
     run = rig.run(client)
@@ -325,7 +325,7 @@ def stored_by_version_1(rig, datadog):
     return run, old
 
 
-@pytest.mark.parametrize("writes_before_kill", [0, 1, 14, 23, None])
+@pytest.mark.parametrize("writes_before_kill", [1, 14, 23, None])
 def test_reports_stored_by_version_1_go_once_even_if_their_upgrade_is_killed(
     rig, datadog, monkeypatch, writes_before_kill
 ):

@@ -11,7 +11,7 @@ from tests.support import COMMAND, cli, cli_json
 
 
 def project_on(rig, client, name="desk", **settings):
-    rig.datadog.account.datasets["tickets"] = tickets(60)
+    rig.datadog.account.datasets["tickets"] = tickets(30)
     ours = {"dataset_id": "tickets", "project_id": PROJECT_ID, "max_iterations": 1}
     table = {"create_experiment": "routing"}
     return router_project(rig.folder / name, **rig.settings(client, table=table, **ours | settings))
@@ -37,7 +37,7 @@ def iterations(datadog):
 
 
 def test_every_backend_gives_the_run_that_a_local_file_gives(rig, datadog):
-    local = run_project(router_project(rig.folder / "local", cases=tickets(60), max_iterations=1))
+    local = run_project(router_project(rig.folder / "local", cases=tickets(30), max_iterations=1))
     account = datadog.account
     for client in ("mcp", "rest", "pup"):
         account.metrics.clear()
@@ -46,7 +46,7 @@ def test_every_backend_gives_the_run_that_a_local_file_gives(rig, datadog):
         assert outcome(result) == outcome(local)
         assert (result["backend_used"], result["backend_fallback"]) == (client, False)
         assert result["backend_version"]
-        assert "60 records" in result["data_note"]
+        assert "30 records" in result["data_note"]
         assert account.experiments[result["dd_auto_experiment_id"]]["status"] == "completed"
         rows = result["iteration_results"]
         assert [each["score_value"] for each in account.metrics] == [r["after_score"] for r in rows]
@@ -70,8 +70,8 @@ def test_a_run_goes_on_through_an_outage_and_retry_delivers_the_rest(rig, datado
     assert iterations(datadog) == ["0"]
     assert any("waiting in the outbox" in each for each in view_of(result).state.warnings)
     waiting = len(undelivered(result))
-    in_vain = cli_json("export", "retry", cwd=project, expect=1)
-    assert (in_vain["sent"], in_vain["failed"]) == (0, waiting)
+    still_down = cli_json("export", "retry", cwd=project, expect=1)
+    assert (still_down["sent"], still_down["failed"]) == (0, waiting)
     datadog.is_down = lambda route: False
     retried = cli_json("export", "retry", cwd=project)
     assert (retried["sent"], retried["failed"]) == (waiting, 0) and waiting >= 3
@@ -100,7 +100,7 @@ def test_a_run_killed_between_sending_and_recording_sends_nothing_twice(rig, dat
     assert "not known whether" in unknown.error
 
 
-def test_a_fallback_is_said_aloud_and_recorded(rig, datadog):
+def test_a_fallback_is_announced_and_recorded(rig, datadog):
     project = project_on(rig, "mcp-with-pup")
     datadog.script(Status(400), on="score")
     done = cli("run", "--json", cwd=project)

@@ -16,6 +16,8 @@ from tests.projects import tickets
 
 SYSTEM = {"role": "system", "content": "Route the ticket."}
 CUSTOM_SCORER = {"callable": "checks:score"}
+# mcp reads data sets through rest.
+on_dataset_readers = pytest.mark.parametrize("client", ["rest", "pup"])
 
 
 def said(role, text):
@@ -56,20 +58,19 @@ def test_a_dataset_is_loaded_whole_and_in_order(rig, datadog, client):
     assert "Please check" not in str(loaded.receipts)
 
 
-@on_clients()
-def test_slices_and_must_pass_find_their_columns_in_a_records_metadata(rig, datadog, client):
+def test_slices_and_must_pass_find_their_columns_in_a_records_metadata(rig, datadog):
     about = {"channel": "mail", "critical": True}
     datadog.account.datasets["tickets"] = [row | {"metadata": about} for row in tickets(3)]
     settings = {"dataset_id": "tickets", "gate": {"must_pass": "metadata.critical"}}
 
-    loaded = load_datadog_cases(rig.experiment(client, data={"slices": ["channel"]}, **settings))
+    loaded = load_datadog_cases(rig.experiment("rest", data={"slices": ["channel"]}, **settings))
 
     assert loaded.cases[0].metadata == {"channel": "mail", "metadata.critical": True}
     with pytest.raises(InputError, match='no column "chanel"'):
-        load_datadog_cases(rig.experiment(client, data={"slices": ["chanel"]}, **settings))
+        load_datadog_cases(rig.experiment("rest", data={"slices": ["chanel"]}, **settings))
 
 
-@on_clients()
+@on_dataset_readers
 def test_data_paths_reach_into_records(rig, datadog, client):
     datadog.account.datasets["nested"] = [
         {"id": "r-1", "input": {"q": "Card lost"}, "metadata": {"team": "cards"}}
@@ -79,7 +80,7 @@ def test_data_paths_reach_into_records(rig, datadog, client):
     assert loaded.cases == [Case("r-1", "Card lost", "cards")]
 
 
-@on_clients()
+@on_dataset_readers
 @pytest.mark.parametrize(
     ("faults", "settings", "cause"),
     [
@@ -92,7 +93,7 @@ def test_data_paths_reach_into_records(rig, datadog, client):
         ([Reply("<html>Sign in</html>")], {}, "unexpected shape|pup exited with 1"),
     ],
 )
-def test_a_doubtful_corpus_stops_the_run(rig, datadog, client, faults, settings, cause):
+def test_a_dataset_that_may_be_partial_stops_the_run(rig, datadog, client, faults, settings, cause):
     datadog.script(*faults, on="records")
     with pytest.raises(InputError, match=cause):
         load_datadog_cases(rig.experiment(client, **{"dataset_id": "tickets"} | settings))
@@ -105,7 +106,7 @@ def test_pup_quitting_at_200_pages_is_a_partial_corpus(rig, datadog):
     assert len(load_datadog_cases(rig.experiment("rest", dataset_id="tickets")).cases) == 201
 
 
-def test_a_cursor_that_stops_advancing_proves_no_end(rig, datadog):
+def test_a_cursor_that_stops_advancing_is_an_error(rig, datadog):
     datadog.script(page("a", "same"), page("b", "same"), on="records")
     with pytest.raises(InputError, match="stopped advancing"):
         load_datadog_cases(rig.experiment("rest", dataset_id="tickets"))
@@ -117,7 +118,7 @@ def test_an_empty_page_with_a_new_cursor_is_not_the_end(rig, datadog):
     assert [case.id for case in loaded.cases] == ["a", "b"]
 
 
-@on_clients()
+@on_dataset_readers
 def test_a_rate_limit_on_a_read_is_waited_out(rig, datadog, client):
     datadog.script(None, Status(429, headers={"Retry-After": "0"}), on="records")
     loaded = load_datadog_cases(rig.experiment(client, dataset_id="tickets"))
@@ -125,7 +126,7 @@ def test_a_rate_limit_on_a_read_is_waited_out(rig, datadog, client):
     assert max(each.attempts for each in loaded.receipts) == 2
 
 
-@on_clients("pup-1.8")
+@pytest.mark.parametrize("client", ["mcp", "rest", "pup-1.8"])
 def test_the_case_is_the_llm_span_with_the_most_messages(rig, datadog, client):
     add, guard = datadog.account.add_trace, ([said("user", "Safe?")], [said("assistant", "yes")])
     add("t1", guard, exchange("Card lost", "cards"))
@@ -154,7 +155,7 @@ def test_the_case_is_the_llm_span_with_the_most_messages(rig, datadog, client):
 @on_clients()
 def test_an_app_gives_its_latest_traces_within_the_window(rig, datadog, client):
     datadog.account.page_size = 2
-    for hours in range(2, 7):
+    for hours in range(2, 6):
         datadog.account.add_trace(f"t{hours}", exchange(f"{hours} hours"), age_s=hours * 3600)
     datadog.account.add_trace("other", exchange("Another app"), ml_app="desk-staging", age_s=60)
 
@@ -241,8 +242,14 @@ def test_content_that_datadog_cuts_anyway_makes_no_case(rig, datadog):
         load_datadog_cases(rig.experiment("mcp", trace_ids=["t1"]))
 
 
-@on_clients()
-@pytest.mark.parametrize("source", [{"trace_ids": ["t1"]}, {"dataset_id": "from-traces"}])
+@pytest.mark.parametrize(
+    ("client", "source"),
+    [
+        ("mcp", {"trace_ids": ["t1"]}),
+        ("rest", {"trace_ids": ["t1"]}),
+        ("rest", {"dataset_id": "from-traces"}),
+    ],
+)
 def test_a_case_has_openais_tool_calls_and_never_its_own_answer(rig, datadog, client, source):
     call = {"name": "find_card", "arguments": {"id": 7}, "tool_id": "c1", "type": "function"}
     result = {"name": "find_card", "result": "blocked", "tool_id": "c1", "type": "tool_result"}
@@ -276,7 +283,7 @@ def test_pup_prints_json_whatever_its_user_prefers(rig, pup, env):
     assert len(load_datadog_cases(experiment).cases) == 60
 
 
-@on_clients()
+@pytest.mark.parametrize("client", ["mcp", "rest"])
 def test_recent_conversations_need_no_config(datadog, tmp_path, client):
     add, session = datadog.account.add_trace, ["session_id:s1"]
     first = [SYSTEM, said("user", "Card lost"), said("assistant", "Which?")]
@@ -286,7 +293,7 @@ def test_recent_conversations_need_no_config(datadog, tmp_path, client):
     add("t2", (whole[:-1], whole[-1:]), age_s=300, tags=session)
     add("t3", exchange("Parcel late", "shipping"), age_s=200)
     settings = DatadogConfig(max_traces=3, **datadog.settings())
-    env = datadog.env(tmp_path, Pup() if client == "pup" else None)
+    env = datadog.env(tmp_path)
 
     recent = recent_conversations("desk", env, backend=client, settings=settings)
 

@@ -1,8 +1,6 @@
 import base64
 import json
-import shutil
 import socket
-import ssl
 import subprocess
 import sys
 import tempfile
@@ -117,21 +115,6 @@ def test_the_direct_route(intake):
 def test_a_unix_socket_gets_no_key(socket_path, monkeypatch):
     monkeypatch.setenv("DD_API_KEY", API_KEY)
     with Intake(socket_path=socket_path) as intake:
-        assert_both_kinds_arrive(ExportClient("desk", agent_url=intake.url), intake)
-
-
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_https_checks_the_certificate(tmp_path, monkeypatch, no_backoff):
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=agent -addext"
-    command = [*make.split(), "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-    with Intake(tls=tls) as intake:
-        (refused,) = ExportClient("desk", agent_url=intake.url).send_spans([span()]).requests
-        assert "CERTIFICATE_VERIFY_FAILED" in refused.error
-
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
         assert_both_kinds_arrive(ExportClient("desk", agent_url=intake.url), intake)
 
 

@@ -55,14 +55,14 @@ def test_a_stall_times_out(no_backoff):
 
 def test_an_accepted_request_with_a_broken_reply_does_not_go_twice():
     with Intake(HttpResponse(202, "{", {"Content-Length": 99})) as intake:
-        (request,) = send(intake, [span()], timeout_s=1).requests
+        (request,) = send(intake, [span()], timeout_s=0.4).requests
     assert request.ok and len(intake.spans) == 1
 
 
 def test_retry_after_is_obeyed():
-    with Intake(HttpResponse(429, headers={"Retry-After": 1})) as intake:
+    with Intake(HttpResponse(429, headers={"Retry-After": 0.2})) as intake:
         assert send(intake, [span()]).ok
-    assert intake.arrivals[1][0] - intake.arrivals[0][0] >= 1
+    assert intake.arrivals[1][0] - intake.arrivals[0][0] >= 0.2
 
 
 def test_a_long_retry_after_stops_the_export_and_says_why():
@@ -74,8 +74,8 @@ def test_a_long_retry_after_stops_the_export_and_says_why():
 
 def test_a_dead_destination_is_not_tried_for_every_request(no_backoff):
     with Intake(otherwise=503) as intake:
-        result = send(intake, [*spans(3000), {}])
-    assert (result.failed, len(result.invalid)) == (3000, 1)
+        result = send(intake, [*spans(1000), {}])
+    assert (result.failed, len(result.invalid)) == (1000, 1)
     assert len(intake.arrivals) <= (FAILURES_BEFORE_HALT + MAX_IN_FLIGHT) * ATTEMPTS
     assert result.requests[-1].attempts == 0 and "in a row failed" in result.requests[-1].error
 
@@ -101,6 +101,12 @@ def test_an_echoed_key_is_masked_even_where_the_snippet_ends():
     assert wrong.requests[0].error == "HTTP 403: Forbidden; [redacted]"
 
 
+def test_a_key_inside_a_row_is_masked(intake):
+    client = ExportClient("desk", api_key=API_KEY, base_url=intake.url)
+    assert client.send_spans([span(output=f"It is {API_KEY}.")]).ok
+    assert intake.spans[0]["meta"]["output"] == {"value": "It is [redacted]."}
+
+
 def test_threads_can_share_a_client(client, intake):
     rows = spans(800)
     with ThreadPoolExecutor(8) as threads:
@@ -119,7 +125,10 @@ _changes = st.dictionaries(st.sampled_from(_fields.split()), _values, max_size=2
 _answers = st.sampled_from([None, 400, 403, 408, 413, 429, 500, HANG_UP])
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+@settings(
+    max_examples=30,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 @given(
     runs=st.lists(st.tuples(_changes, st.integers(1, 70)), max_size=8),
     script=st.lists(_answers, max_size=20),

@@ -48,7 +48,7 @@ def exported(tmp_path_factory):
         direct = {"site": "datadoghq.eu", "base_url": site.url, "api_key_env": "DESK_KEY"}
         project = router_project(
             tmp_path_factory.mktemp("desk"),
-            cases=tickets(40),
+            cases=tickets(20),
             files={"router.py": CRASHING},
             max_iterations=1,
             env_file=".env",

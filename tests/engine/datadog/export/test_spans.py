@@ -1,5 +1,6 @@
 import copy
 import math
+from datetime import date
 from decimal import Decimal
 
 import pytest
@@ -116,6 +117,7 @@ def test_the_usual_variables_are_defaults(intake, monkeypatch):
         ("tool", {"value": 3}, {"value": '{"value":3}'}),
         ("task", {"value": "ready"}, {"value": "ready"}),
         ("task", {"cost": Decimal("0.25")}, {"value": '{"cost":0.25}'}),
+        ("task", {"day": date(2026, 5, 1)}, {"value": '{"day":"2026-05-01"}'}),
         ("task", 0, {"value": "0"}),
         ("task", "", {"value": ""}),
     ],
@@ -143,6 +145,7 @@ def test_any_output_survives(client, intake, kind, given, expected):
         ({"duration": 8}, "invalid_value", "twice"),
         ({"span_links": [{"trace_id": "1"}]}, "invalid_link", "span_id"),
         ({"metrics": {"cost": math.nan}}, "not_encodable", "NaN"),
+        ({"metrics": {"cost": True}}, "invalid_value", "boolean"),
         ({"metrics": {"cost": "high"}}, "invalid_value", "metrics"),
         ({"metadata": {"a": [math.inf]}}, "not_encodable", "Infinity"),
         ({"output": [math.nan]}, "not_encodable", "NaN"),
