@@ -19,9 +19,9 @@ import numpy as np
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
 from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.evaluation.scorers.judge import TASK
+from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.judge import plan_judge
 from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
-from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, Usage
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.review.agreement import corrected_rate

@@ -5,7 +5,7 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
-from tests.engine.search.test_rounds import Scripted, begin
+from tests.fakes.simulation import Scripted, begin
 from tests.tui.screens.story import KINDS, Story, ids, tickets
 
 # By variant: the cases that it gets wrong, and the dollars and seconds of a call.

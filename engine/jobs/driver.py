@@ -1,10 +1,10 @@
-"""The one driver. Whatever the work is, it gets the same budget, pause, stop and signals."""
+"""The driver gives every job the same budget, pause, stop, signals and reporting."""
 
 import asyncio
 import signal
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 from llmobs_tui.engine.core import clock
@@ -39,8 +39,6 @@ class Reporter(Protocol):
     def cancel(self) -> None:
         """From another thread: make `catch_up` return soon, leaving the rest in the outbox."""
 
-    def close(self) -> None: ...
-
 
 class Reporting:
     def __init__(self, reporters: Sequence[Reporter], journal: Journal) -> None:
@@ -70,13 +68,12 @@ class Reporting:
 
     async def _serve(self, reporter: Reporter, due: asyncio.Event) -> None:
         view, was_last = RunView.attach(self._journal.view.own_folder), False
-        with closing(reporter):
-            while not was_last:
-                await due.wait()
-                due.clear()
-                was_last = self._is_last
-                for event in await asyncio.to_thread(_catch_up, reporter, view):
-                    self._journal.record(event)
+        while not was_last:
+            await due.wait()
+            due.clear()
+            was_last = self._is_last
+            for event in await asyncio.to_thread(_catch_up, reporter, view):
+                self._journal.record(event)
 
 
 def _catch_up(reporter: Reporter, view: RunView) -> list[Event]:

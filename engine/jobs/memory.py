@@ -12,6 +12,7 @@ from llmobs_tui.engine.core.notes import Note, active_note_texts, active_notes
 from llmobs_tui.engine.data.ids import content_of
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.comparison import unit_of
+from llmobs_tui.engine.jobs.job import job_of
 from llmobs_tui.engine.review.labels import FILE_NAME
 from llmobs_tui.engine.search.briefing import attempts_of
 from llmobs_tui.engine.store.events import AttemptsRemembered, Event, Noticed
@@ -27,9 +28,9 @@ class Memory:
     @classmethod
     def of(cls, folder: RunFolder) -> "Memory":
         view = RunView.load(folder)
-        if not view.state.searches or view.state.kind.has_rubric_as_app:
+        if view.state.created.kind != "experiment":
             raise InputError(
-                f"--from takes a run, and {folder.path.name} is a {view.state.kind.noun}."
+                f"--from takes a run, and {folder.path.name} is a {job_of(view).noun}."
             )
         if view.is_live:
             raise InputError(f"Run {folder.path.name} is still going on. Stop it, or let it end.")

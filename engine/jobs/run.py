@@ -1,167 +1,123 @@
-"""Taking a folder of any kind from wherever its log ends to its end, a stop or a failure.
+"""The job of a run, which searches for a better version of the app, and that of upstream's runs."""
 
-A screen has this done in a child process, so that it stays quick and only ever reads the log.
-"""
-
-import subprocess
-import sys
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
-from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.git import NotApplied, Repository, apply_change
 from llmobs_tui.engine.core.config.loading import Experiment
-from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.datadog.export.run_exporter import RunExporter
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
-from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble, open_census
-from llmobs_tui.engine.jobs.census import drive_census
-from llmobs_tui.engine.jobs.driver import Driver, Reporter, Watcher
-from llmobs_tui.engine.jobs.evaluation import check_unchanged, score_versions
-from llmobs_tui.engine.jobs.job import Job, job_of
-from llmobs_tui.engine.jobs.job import drive as drive_job
-from llmobs_tui.engine.jobs.judge import drive_check
-from llmobs_tui.engine.jobs.prepare import check_services
-from llmobs_tui.engine.jobs.rubric_run import drive_rubric_run
+from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble
+from llmobs_tui.engine.jobs.driver import Driver, Reporter
+from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
+from llmobs_tui.engine.reports.document import Document
+from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.search.loop import take_step
-from llmobs_tui.engine.store.events import SettingsChanged
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.journal import Journal
-from llmobs_tui.engine.store.settings import check_same_scoring, current_experiment, dump_config
+from llmobs_tui.engine.store.published import result_document
+from llmobs_tui.engine.store.settings import current_experiment
+from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
-_ERROR_FILE = "driver.log"
 
+class RunJob(ExperimentJob):
+    kind = "experiment"
+    noun = "run"
+    pages = ("Overview", "Iterations", "Cases", "Details", "Checks", "Trials")
 
-def drive(
-    folder: RunFolder,
-    job: Job | None = None,
-    *,
-    finish: bool = False,
-    watcher: Watcher | None = None,
-    experiment: Experiment | None = None,
-) -> RunView:
-    """Blocks. `experiment` saves reading and checking the settings of a run that was just made."""
-    if job := job or known_job(folder, experiment):
-        return drive_job(folder, job, finish=finish, watcher=watcher)
-    with Journal.open(folder) as journal:
-        if journal.state.kind.checks_judge:
-            drive_check(journal, watcher)
-        elif journal.state.kind.has_rubric_as_app:
-            drive_rubric_run(journal, watcher, finish=finish)
-        elif journal.state.calls_app:
-            experiment = experiment or _take_up_settings(journal)
-            searches = journal.state.searches
-            reporters = _reporters_of(experiment, journal) if searches else []
-            driver = Driver(journal, experiment.config.budget, watcher=watcher, reporters=reporters)
-            driver.run(
-                partial(_search, experiment, finish)
-                if searches
-                else partial(score_versions, experiment)
-            )
-        else:
-            drive_census(journal, watcher)
-    return journal.view
+    def check_code(self, view: RunView, experiment: Experiment) -> None:
+        Repository.of_run(view.state)
 
+    def check_resume(self, state: RunState, *, has_screen: bool, finish: bool) -> list[str]:
+        config = current_experiment(state).config
+        if not (has_screen or finish):
+            refuse_without_screen(config)
+        if state.final and config.max_iterations > (state.max_iterations or 0):
+            return [
+                "This run has its verdict, so a higher max_iterations does not reopen it. To go on "
+                f"from what it learned: llmobs-tui run --from {state.created.id}"
+            ]
+        return []
 
-def known_job(folder: RunFolder, experiment: Experiment | None = None) -> Job | None:
-    try:
-        job = job_of(RunView.attach(folder))
-    except InputError:
-        return None
-    return type(job)(experiment) if isinstance(job, ExperimentJob) else job
+    def reporters(self, journal: Journal) -> list[Reporter]:
+        folder, backend = journal.view.own_folder, journal.state.backend
+        reporters: list[Reporter] = []
+        if backend and backend.experiment_id:
+            reporters.append(ExperimentReporter(self.experiment, folder))
+        if self.experiment.config.export:
+            reporters.append(RunExporter(self.experiment, folder))
+        return reporters
 
-
-def launch_driver(
-    folder: RunFolder, *, finish: bool = False, census_only: bool = False
-) -> "subprocess.Popen[bytes]":
-    """`census_only` serves the waiting describe and regroup requests, and takes no other step."""
-    mode = "census" if census_only else "finish" if finish else "run"
-    with (folder.path / _ERROR_FILE).open("wb") as errors:
-        return subprocess.Popen(
-            # -P keeps modules in the user's folder from standing in for ours.
-            [sys.executable, "-P", "-m", __name__, str(folder.path), mode],
-            stdin=subprocess.DEVNULL,
-            stdout=errors,
-            stderr=errors,
-        )
-
-
-def launch_failure(folder: RunFolder) -> str:
-    """Why the last child exited with an error."""
-    lines = (folder.path / _ERROR_FILE).read_text(errors="replace").strip().splitlines()
-    return "\n".join(lines[-12:]) or "The process that drove the run was killed."
-
-
-def _take_up_settings(journal: Journal) -> Experiment:
-    experiment = current_experiment(journal.state)
-    if not journal.state.is_done:
-        check_same_scoring(journal.state, experiment.config)
-        check_services(experiment)
-        if journal.state.versions[0].sha:
-            Repository.of_run(journal.state)
-        else:
-            check_unchanged(journal.view, experiment)
-        for warning in experiment.warnings:
-            journal.notice(warning, warning)
-        config = experiment.config
-        journal.record(
-            SettingsChanged(config=dump_config(config), max_iterations=config.max_iterations)
-        )
-    return experiment
-
-
-def _reporters_of(experiment: Experiment, journal: Journal) -> list[Reporter]:
-    folder = journal.view.own_folder
-    reporters: list[Reporter] = []
-    if journal.state.backend and journal.state.backend.experiment_id:
-        reporters.append(ExperimentReporter(experiment, folder))
-    if experiment.config.export:
-        reporters.append(RunExporter(experiment, folder))
-    return reporters
-
-
-async def _search(experiment: Experiment, finish: bool, driver: Driver) -> None:
-    state = driver.journal.state
-    # A run killed just after its verdict goes on, to clear its worktree away.
-    if state.status == "completed":
-        return
-    driver.journal.enter("setup")
-    async with assemble(experiment, driver) as run, driver.serving(run.census):
-        while state.final is None:
-            await driver.meter.wait_while_paused()
-            await take_step(run, finish=finish)
-            driver.step_done()
-
-
-def _serve_idle_run(folder: RunFolder) -> None:
-    async def serve(driver: Driver) -> None:
-        async with open_census(experiment, driver) as (census, _):
-            await driver.serve(census)
-
-    with Journal.open(folder) as journal:
-        if journal.state.kind.has_rubric_as_app:
-            drive_rubric_run(journal, None, census_only=True)
+    async def run(self, driver: Driver) -> None:
+        state = driver.journal.state
+        # A run killed just after its verdict goes on, to clear its worktree away.
+        if state.status == "completed":
             return
-        experiment = current_experiment(journal.state)
-        failure = Driver(journal, experiment.config.budget, sets_status=False).run(serve)
-    if failure and not isinstance(failure, RunStopped):
-        raise failure
+        driver.journal.enter("setup")
+        async with assemble(self.experiment, driver) as run, driver.serving(run.census):
+            while state.final is None:
+                await driver.meter.wait_while_paused()
+                await take_step(run, finish=driver.finish)
+                driver.step_done()
+
+    def summary(self, view: RunView) -> Document:
+        return run_summary(view)
+
+    def to_json(self, view: RunView) -> dict[str, Json]:
+        return result_document(view)
+
+    def conclusion(self, view: RunView) -> list[str]:
+        return [view.state.final.reasoning] if view.state.final else []
+
+    def winner(self, view: RunView, start: Path) -> Winner:
+        """It goes to the repository around `start`, or else to the run's own."""
+        name, created, final = view.path.name, view.state.created, verdict_of(view)
+        if final.verdict == "no_gain" or final.best_sha == created.start_sha:
+            earlier = " The winner that it began with is applied from the run that made it."
+            raise NotApplied(
+                f"The baseline is still the best version of run {name}: nothing to apply."
+                + (earlier if created.checkout_sha else "")
+            )
+        for place in (start, view.path):
+            with suppress(InputError):
+                repo = Repository.around(place)
+                before, best = repo.resolve(view.state.checkout_sha), repo.resolve(final.best_sha)
+                return _BestCommit(name, final.verdict, before, best, repo)
+        raise InputError(
+            f"The winning commit, {final.best_sha[:12]}, is not in this repository. Run `apply` in "
+            "the repository where the run was made, or fetch the run's branch from there."
+        )
 
 
-def _child(folder: RunFolder, mode: str) -> None:
-    if mode == "census" and known_job(folder):
-        with suppress(RunStopped):
-            drive_job(folder, census_only=True)
-    elif mode == "census" and RunView.attach(folder).state.calls_app:
-        _serve_idle_run(folder)
-    else:
-        drive(folder, finish=mode == "finish")
+@dataclass(frozen=True)
+class _BestCommit(Winner):
+    repo: Repository
+
+    @property
+    def root(self) -> Path:
+        return self.repo.root
+
+    @property
+    def diff(self) -> str:
+        return self.repo.diff(self.start_sha, self.best_sha)
+
+    def apply(self) -> list[str]:
+        return apply_change(self.repo, self.start_sha, self.best_sha)
 
 
-if __name__ == "__main__":
-    try:
-        _child(RunFolder(Path(sys.argv[1])), sys.argv[2])
-    except ExpectedError as error:
-        sys.exit(redact(error.message))
+class UpstreamJob(Job):
+    """A run that was read from upstream's files. It has no event log, and is only shown."""
+
+    kind = "foreign"
+    noun = "foreign run"
+    pages = ("Overview", "Iterations", "Cases", "Details", "Checks")
+
+    async def run(self, driver: Driver) -> None:
+        raise InputError("A run of the upstream skill cannot be resumed here.")
+
+    def summary(self, view: RunView) -> Document:
+        return run_summary(view)

@@ -1,27 +1,34 @@
-"""One open run: follows its log, adds to its inbox, and minds a driver started from here."""
+"""A job that is open on a screen: follow its log, add to its inbox, and start or stop its driver.
+
+The driver is a child process, so that the screen stays quick and only ever reads the log.
+"""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from subprocess import Popen
+from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import Literal, NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.buckets import Edit, in_force, last_undo, with_definition
 from llmobs_tui.engine.core.case import Case, Split
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
-from llmobs_tui.engine.jobs.run import launch_driver, launch_failure
+from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.jobs.job import drive, job_of
 from llmobs_tui.engine.reports.case_labels import CaseLabels
 from llmobs_tui.engine.reports.census import describe_edits
+from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
-from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
 
 REPAINT_SECONDS = 0.2
 _EVENTS_PER_SLICE = 150
+_ERROR_FILE = "driver.log"
 Activity: TypeAlias = Literal[
     "reading",
     "starting",
@@ -48,6 +55,7 @@ class RunSession:
     def __init__(self, view: RunView) -> None:
         self.view = view
         self.state = view.state
+        self.job = job_of(view)
         self.entries = Entries()
         self.labels = CaseLabels(view)
         self.labels_seen = 0  # changes with every label
@@ -215,11 +223,7 @@ class RunSession:
         return not marks
 
     def describe_more(self) -> None:
-        if self.state.has_scorecard and current_experiment(self.state).config.model is None:
-            raise InputError(
-                "Describing failures needs a model. Add a [model] table to "
-                f"{self.state.created.config_path}, and press d again."
-            )
+        self.job.check_can_describe(self.state)
         if not self.is_pending("describe_more") or not self.is_busy:
             self.ask_census(Request(action="describe_more"))
 
@@ -234,9 +238,9 @@ class RunSession:
             self.launch(census_only=not is_resumed)
 
     def launch(self, *, finish: bool = False, census_only: bool = False) -> None:
-
         self.launch_error, self.is_census_only, self._asked_meanwhile = "", census_only, False
-        self._driver = launch_driver(self.view.own_folder, finish=finish, census_only=census_only)
+        mode = "census" if census_only else "finish" if finish else "run"
+        self._driver = start_driver(self.view.own_folder, mode)
         self.on_change()
 
     def stop_driver(self) -> None:
@@ -294,8 +298,7 @@ class RunSession:
         return False
 
     def _driver_ended(self, exit_status: int) -> None:
-
-        failure = launch_failure(self.view.own_folder) if exit_status > 0 else ""
+        failure = _driver_error(self.view.own_folder) if exit_status > 0 else ""
         was_census_only, self._driver, self.is_census_only = self.is_census_only, None, False
         if not was_census_only:
             self.launch_error = failure
@@ -306,8 +309,32 @@ class RunSession:
             self.launch(census_only=True)
 
     def _publish(self) -> None:
-
         self._unpublished = False
         # The entry is safe in the inbox, and the next driver publishes it.
         with suppress(OSError):
             publish_if_idle(self.view)
+
+
+def start_driver(folder: RunFolder, mode: str) -> "Popen[bytes]":
+    # -P keeps modules in the user's folder from standing in for ours.
+    command = [sys.executable, "-P", "-m", __name__, str(folder.path), mode]
+    with (folder.path / _ERROR_FILE).open("wb") as errors:
+        return Popen(command, stdin=DEVNULL, stdout=errors, stderr=errors)
+
+
+def _driver_error(folder: RunFolder) -> str:
+    lines = (folder.path / _ERROR_FILE).read_text(errors="replace").strip().splitlines()
+    return "\n".join(lines[-12:]) or "The process that drove the run was killed."
+
+
+def driver_main(path: str, mode: str) -> None:
+    try:
+        drive(RunFolder(Path(path)), finish=mode == "finish", census_only=mode == "census")
+    except ExpectedError as error:
+        # Census work that was stopped stays waiting, which the screen shows.
+        if not (mode == "census" and isinstance(error, RunStopped)):
+            sys.exit(redact(error.message))
+
+
+if __name__ == "__main__":
+    driver_main(*sys.argv[1:])

@@ -1,31 +1,264 @@
-"""What a person does with a stored run as a whole: open it, report on it, delete it."""
+"""Stored jobs as a whole: list, compare, report on and delete them."""
 
+import json
+import mmap
 import shutil
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TextIO
 
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.stats import Paired, paired_test
+from llmobs_tui.engine.core.values import Json, counted, listed
+from llmobs_tui.engine.core.wording import describe_verdict, format_number, places_for
+from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.datadog.outbox import waiting_rows
-from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports import scorecard_text
+from llmobs_tui.engine.evaluation.comparison import compare
+from llmobs_tui.engine.jobs.job import Brief, job_of
 from llmobs_tui.engine.reports.audit.check import audit_run
-from llmobs_tui.engine.reports.index import RunSummary
+from llmobs_tui.engine.reports.census import largest_buckets
+from llmobs_tui.engine.reports.full_report import report_text
+from llmobs_tui.engine.reports.iterations import best_scores, iterations_of, versions
 from llmobs_tui.engine.reports.opening import open_run
-from llmobs_tui.engine.reports.report.content import report_of
-from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.reports.report.results_csv import write_results
-from llmobs_tui.engine.reports.scorecard import Scorecard
 from llmobs_tui.engine.reports.upstream.documents import locate
+from llmobs_tui.engine.reports.wording import provenance_of, spending_of
+from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews
+from llmobs_tui.engine.store.folder import ANY_KIND, RunFolder, list_runs
+from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
+_STATUS_EVENT = b'\n{"type":"status"'
 
 
-def open_session(path: Path) -> RunSession:
-    """Of anything that `audit` opens."""
-    return RunSession(open_run(path))
+@dataclass(frozen=True)
+class RunSummary:
+    folder: RunFolder
+    status: str  # as stored, or "interrupted", or "unreadable"
+    noun: str = "run"  # what kind of folder it is
+    searches: bool = True
+    name: str = ""
+    goal: str = ""
+    branch: str = ""
+    reason: str = ""
+    iterations: int = 0
+    baseline: float | None = None  # this and `best` are validation scores
+    best: float | None = None
+    has_two_judges: bool = False  # notes changed the judge between them, so they do not compare
+    verdict: str | None = None
+    held_out: str = ""  # the measured difference, with a † where fixed crashes counted too
+    changed_at: int = 0
+    needs_reading: bool = False  # its result is only in its log: see `with_result`
+    brief: Brief = field(default_factory=Brief)  # its result, where it is no search
+    review: ReviewRecord | None = None
+
+    @property
+    def time(self) -> datetime:
+        return self.review.time if self.review else self.folder.began
+
+    @property
+    def outcome(self) -> str:
+        passed = {True: "passed", False: "not passed", None: ""}[self.brief.passed]
+        return (self.verdict or passed).replace("_", " ")
+
+    @property
+    def id(self) -> str:
+        return self.folder.path.name
+
+    def matches(self, words: str) -> bool:
+        """Whether it has each of the words, in any order and any case."""
+        parts = [self.id, self.noun, self.status, self.name, self.goal, self.outcome]
+        text = " ".join(parts).casefold()
+        return all(word in text for word in words.casefold().split())
+
+
+def summarize_runs(start: Path) -> list[RunSummary]:
+    """Every kind of folder in the repository around `start`, newest first. No log is folded."""
+    folders = list_runs(start, ANY_KIND)
+    runs = [_summary(each, _last_change(each), each.is_driven()) for each in folders]
+    reviews = [_review(*each) for each in list_reviews(start).items()]
+    return sorted(runs + reviews, key=lambda run: run.time, reverse=True) if reviews else runs
+
+
+def with_result(run: RunSummary) -> RunSummary:
+    """Reads the whole log, or the labels, of one that needs it."""
+    if not run.needs_reading:
+        return run
+    run = replace(run, needs_reading=False)
+    try:
+        if run.review:
+            return _with_progress(run, run.review)
+        brief = job_of(RunView.attach(run.folder)).brief(run.folder)
+        return replace(run, brief=brief, reason=brief.reason or run.reason)
+    except (InputError, OSError) as error:
+        return replace(run, reason=f"Its result cannot be read: {error}")
+
+
+def _review(folder: RunFolder, record: ReviewRecord) -> RunSummary:
+    name = listed([log.name for log in record.logs], 1)
+    return RunSummary(
+        folder,
+        "saved",
+        "review",
+        searches=False,
+        name=name,
+        changed_at=_changed_at(record.label_file),
+        needs_reading=True,
+        review=record,
+    )
+
+
+def _with_progress(run: RunSummary, record: ReviewRecord) -> RunSummary:
+    labels = open_labels(record.logs, record.labels)
+    known = labels.current_labels.keys() - set(record.stray_labels)
+    # The logs may have grown since, and somebody else may have labelled the rest.
+    total = record.conversations if (record.conversations or 0) >= len(known) else None
+    tally = Tally.of(labels.current_labels, known, total or 0)
+    progress = tally.progress if total else f"{tally.reviewed:,} reviewed · {tally.failed:,} fail"
+    reason = f"{tally.rate_in_words} The labels are in {labels.path}"
+    return replace(run, brief=Brief(progress), reason=reason)
+
+
+def _last_change(folder: RunFolder) -> int:
+    return _changed_at(folder.path / "config.json", folder.events)
+
+
+def _changed_at(*paths: Path) -> int:
+    """Of the first that exists."""
+    for path in paths:
+        if path.exists():
+            return path.stat().st_mtime_ns
+    return 0
+
+
+@lru_cache(maxsize=4096)
+def _summary(folder: RunFolder, changed_at: int, is_live: bool) -> RunSummary:
+    try:
+        view = RunView.attach(folder)
+        created, searches = view.state.created, view.state.searches
+        result = _published(folder, is_live)
+        status = result.get("status", "running")
+        summary = RunSummary(
+            folder,
+            status="interrupted" if status == "running" and not is_live else status,
+            noun=job_of(view).noun,
+            searches=searches,
+            name=created.name,
+            goal=created.goal,
+            branch=created.branch or "",
+            reason=result.get("status_reason") or "",
+            changed_at=changed_at,
+            needs_reading=status == "completed" and not searches,
+        )
+        return _with_scores(summary, result) if searches else summary
+    except (InputError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        return RunSummary(folder, "unreadable", reason=f"Its files cannot be read: {error}")
+
+
+def _published(folder: RunFolder, is_live: bool) -> Json:
+    """Only a search writes a config.json. The status of any other is the last in its log."""
+    if (path := folder.path / "config.json").exists():
+        return json.loads(path.read_bytes())
+    if is_live:
+        return {}
+    with (
+        folder.events.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log,
+    ):
+        # A kill may have cut the last line short.
+        start = log.rfind(_STATUS_EVENT, 0, max(log.rfind(b"\n"), 0))
+        event = json.loads(log[start : log.find(b"\n", start + 1)]) if start >= 0 else {}
+    return {"status": event.get("status", "running"), "status_reason": event.get("reason")}
+
+
+def _with_scores(summary: RunSummary, result: Json) -> RunSummary:
+    rows, final = result.get("iteration_results", []), result.get("final_result") or {}
+    kept = [row for row in rows if row["decision"] in ("baseline", "kept")]
+    scores = [float(row["after_score"]) for row in kept]
+    return replace(
+        summary,
+        reason=final.get("reasoning") or summary.reason,
+        iterations=max(0, len(rows) - 1),
+        baseline=scores[0] if scores else None,
+        best=scores[-1] if scores else None,
+        has_two_judges=len({row.get("rubric") for row in kept}) > 1,
+        verdict=final.get("verdict"),
+        held_out=_held_out(final),
+    )
+
+
+def _held_out(final: Json) -> str:
+    mark = "†" if final.get("held_out_with_crashes") else ""
+    if not (paired := final.get("held_out")):
+        return mark
+    return f"{paired['delta']:+.{places_for(paired['baseline'], paired['best'])}f}{mark}"
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    """The best version of a second run against that of a first, on the cases that they share."""
+
+    facts: list[tuple[str, str, str]]  # a name, and its value in each run
+    why_unpaired: str = ""
+    paired: Paired | None = None
+    fixed: list[Case] = field(default_factory=list)
+    broken: list[Case] = field(default_factory=list)
+
+
+def compare_runs(first: RunSummary, second: RunSummary) -> RunComparison:
+    """Reads both logs whole. Held-out cases take no part."""
+    old, new = RunView.load(first.folder), RunView.load(second.folder)
+    left, right = _facts(old), _facts(new)
+    facts = [(name, left.get(name, ""), right.get(name, "")) for name in left | right]
+    facts = [fact for fact in facts if any(fact[1:])]
+    before, after = (best_scores(view.state, versions(view.state)) for view in (old, new))
+    if not (before and after and before.is_finished and after.is_finished):
+        return RunComparison(facts, "One of the two has no finished scores.")
+    if _scoring(old.state) != _scoring(new.state):
+        return RunComparison(facts, "The two were scored in different ways.")
+    known = old.cases()
+    shared = {
+        case.id: case
+        for case in new.cases().values()
+        if (twin := known.get(case.id))
+        and (twin.input, twin.expected) == (case.input, case.expected)
+    }
+    result = compare(before.passes, after.passes, shared.values(), new.state.objective)
+    if not result.pairs:
+        return RunComparison(facts, "No case has a score in both.")
+    fixed, broken = ([shared[case] for case in ids] for ids in (result.fixed, result.broken))
+    return RunComparison(facts, "", paired_test(list(result.pairs.values())), fixed, broken)
+
+
+def _scoring(state: RunState) -> object:
+    """All that is recorded of how an output becomes a score."""
+    run = state.created
+    notes = state.scoring_revisions[state.best_row.scoring_revision if state.kept else 0].notes
+    judge = (
+        (run.evaluators, run.models.get("judge"), run.judge_prompt, notes) if run.judged else None
+    )
+    # A results file brings its own scores, and only its name says what they are.
+    scorer = state.settings.scorer if state.calls_app else (run.name, run.evaluators)
+    return run.maximize, scorer, judge
+
+
+def _facts(view: RunView) -> dict[str, str]:
+    state, iterations = view.state, iterations_of(view.state)
+    scores = [each.score for each in iterations if each.becomes_best]
+    return {
+        "Run": state.created.id,
+        "Goal": state.created.goal,
+        "Verdict": describe_verdict(state.final) if state.final else "",
+        "Best score": f"{format_number(scores[-1])} on validation" if scores else "",
+        "Changes": f"{len(iterations) - 1} tried, {len(scores) - 1} kept" if scores else "",
+        "Failures": largest_buckets(view),
+        "Spent": "\n".join(f"{role} {spent}" for role, spent in spending_of(state)),
+    } | dict(provenance_of(state))
 
 
 def report_format(output: Path | None) -> str:
@@ -39,11 +272,7 @@ def report_writer(run: Path, kind: str) -> Callable[[TextIO], object]:
         view.refresh()
         return partial(write_results, view)
     audit = audit_run(run)
-    if kind == "md" and audit.view.state.has_scorecard:
-        text = scorecard_text.as_markdown(Scorecard(audit.view))
-    else:
-        report = report_of(audit.view, audit.findings, ranks_by_metric=kind == "html")
-        text = (as_html if kind == "html" else as_markdown)(report)
+    text = report_text(audit.view, job_of(audit.view).summary(audit.view), audit.findings, kind)
     return lambda file: file.write(text)
 
 
@@ -63,7 +292,7 @@ def save_report(run: Path, output: Path, kind: str) -> None:
         write(file)
 
 
-def deletion_in_words(run: RunSummary) -> list[str]:
+def what_deleting_loses(run: RunSummary) -> list[str]:
     """What would be lost, and what stays. Raises `InputError` for a run that is going on."""
     if run.folder.is_driven():
         raise _going_on(run)

@@ -20,7 +20,6 @@ from llmobs_tui.engine.core.values import Json
 
 HOME = ".auto_experiment"
 ANY_KIND = "*"  # in place of a subfolder
-SUBFOLDERS = (ANY_KIND,)
 _IGNORE_ALL = "*\n"
 
 

@@ -70,8 +70,6 @@ def trusted_part(stored: Json) -> Json:
 
 def current_experiment(state: RunState) -> Experiment:
     """`warnings` explains each change on disk that the run does not follow."""
-    if not state.calls_app or state.kind.has_rubric_as_app:
-        raise InputError(f"{state.created.id} is a {state.kind.noun}, and not a run.")
     stored, searches = Config.model_validate(trusted_part(state.config)), state.searches
     path = Path(state.created.config_path or "experiment.toml")
     if not path.is_file():

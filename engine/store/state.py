@@ -5,16 +5,47 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from llmobs_tui.engine.core.case import Split
+from llmobs_tui.engine.core.config.experiment import (
+    BudgetConfig,
+    CensusConfig,
+    Config,
+    DataConfig,
+    GateConfig,
+    NamedMetric,
+    ScorerConfig,
+)
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import FinalResult, IterationRow, Version
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Calibration
 from llmobs_tui.engine.core.trial import EarlierAttempt, Remark, Trial
-from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.core.values import Json, Record
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.census import CensusRound, fold_census
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, Slots
-from llmobs_tui.engine.store.kinds import KINDS, Kind, StoredSettings
+
+
+class StoredSettings(Record):
+    """Of a stored config, what is read back. Each kind of folder stores only some of these."""
+
+    local_dataset_path: str | None = None
+    dataset_id: str | None = None
+    ml_app: str | None = None
+    datadog_backend: str = Config.model_fields["datadog_backend"].default
+    max_runs: int = Config.model_fields["max_runs"].default
+    single_pass: bool = False
+    seed: int = 0
+    domain_notes: list[str] = []
+    metrics: list[NamedMetric] = []
+    gate: GateConfig | None = None
+    data: DataConfig = DataConfig()
+    scorer: ScorerConfig = ScorerConfig()
+    budget: BudgetConfig = BudgetConfig()
+    census: CensusConfig = CensusConfig()
+    model_flags: dict[str, str] = {}  # of a census, as given on its command line
+    logs: list[str] = []  # of a census: what it read, and the file that --labels named
+    labels: str | None = None
+    follows_review: bool = False  # it holds only what was labelled, and grows with that
 
 
 @dataclass
@@ -84,10 +115,6 @@ class RunState:
     def begin(cls, created: ev.RunCreated) -> "RunState":
         baseline = Version(number=0, sha=created.start_sha or "")
         return cls(created, created.config, created.max_iterations, versions=[baseline])
-
-    @property
-    def kind(self) -> Kind:
-        return KINDS[self.created.kind]
 
     @property
     def searches(self) -> bool:

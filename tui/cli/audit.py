@@ -24,7 +24,7 @@ def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
         from llmobs_tui.tui.cli.report import print_audit
 
         return print_audit(path, as_json=as_json)
-    from llmobs_tui.tui.screens.opening import show_when_loaded
+    from llmobs_tui.tui.screens.app import show_when_loaded
 
     show_when_loaded(path.name, "Reading the run…", partial(load_run, path))
     return Exit.DONE

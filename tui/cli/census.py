@@ -8,8 +8,7 @@ import click
 
 from llmobs_tui.engine.jobs.census import create_census, plan_census
 from llmobs_tui.engine.store.folder import RunFolder
-from llmobs_tui.tui.cli.download import fetch_for_roles
-from llmobs_tui.tui.cli.follow import run_and_show
+from llmobs_tui.tui.cli.follow import fetch_for_roles, run_and_show
 from llmobs_tui.tui.cli.logs import (
     config_path,
     log_flags,

@@ -17,8 +17,7 @@ from llmobs_tui.engine.jobs.evaluation import (
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_junit
 from llmobs_tui.engine.reports.markdown import as_markdown
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.download import fetch_for_roles
-from llmobs_tui.tui.cli.follow import follow, show_outcome
+from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, show_outcome
 from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options, say
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -1,43 +1,33 @@
-"""Showing a run for a command: on a screen, or headless with a summary at its end."""
+"""Running a job for a command: its downloads, its screen or progress lines, and its result."""
 
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
-from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
-from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.config.models import ModelConfig, Role
 from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.core.wording import decision_label, format_number
-from llmobs_tui.engine.jobs.job import Job
-from llmobs_tui.engine.jobs.run import drive, known_job
+from llmobs_tui.engine.jobs.job import Job, drive, job_of
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.census import largest_buckets
-from llmobs_tui.engine.reports.iterations import (
-    Iteration,
-    has_winner,
-    held_out_metrics,
-    iterations_of,
-    judge_agreement,
-    round_in_lines,
-    trial_counts,
-    trial_rows,
-)
+from llmobs_tui.engine.models.local.files import HubModel, check_installed, embedded_models, fetch
+from llmobs_tui.engine.reports.iterations import trial_rows
 from llmobs_tui.engine.reports.wording import (
     is_remark,
-    iteration_name,
-    remarks_of,
-    spending_of,
-    warnings_of,
 )
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
 from llmobs_tui.engine.store.folder import HOME, RunFolder
-from llmobs_tui.engine.store.published import result_document
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import Exit, opens_screen, print_document, print_json, say
@@ -133,9 +123,6 @@ def _start_bar() -> Progress:
     return bar
 
 
-_VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "no_gain": "bold"}
-
-
 def run_and_show(
     folder: RunFolder,
     job: Job | None = None,
@@ -144,12 +131,9 @@ def run_and_show(
     as_json: bool,
     finish: bool = False,
     author: str | None = None,
-    experiment: Experiment | None = None,
 ) -> Exit:
     on_screen = opens_screen(headless, as_json)
-    view = follow(
-        folder, job, on_screen=on_screen, finish=finish, author=author, experiment=experiment
-    )
+    view = follow(folder, job, on_screen=on_screen, finish=finish, author=author)
     return show_outcome(view, as_json=as_json)
 
 
@@ -160,12 +144,11 @@ def follow(
     on_screen: bool,
     finish: bool = False,
     author: str | None = None,
-    experiment: Experiment | None = None,
 ) -> RunView:
     """Run a job, on its screen or with progress lines. `author` signs labels given there."""
     if not on_screen:
         with HeadlessProgress() as progress:
-            return drive(folder, job, finish=finish, watcher=progress.update, experiment=experiment)
+            return drive(folder, job, finish=finish, watcher=progress.update)
     # A headless command never loads Textual's app.
     from llmobs_tui.tui.screens.app import LlmobsApp
     from llmobs_tui.tui.screens.run import screen_for
@@ -180,19 +163,16 @@ def follow(
 
 def show_outcome(view: RunView, *, as_json: bool) -> Exit:
     """Print a job's result, and how to resume one that is unfinished."""
-    state, job = view.state, known_job(view.own_folder)
+    job = job_of(view)
     if as_json:
-        print_json(job.to_json(view) if job else result_document(view))
-        for line in job.conclusion(view) if job else [state.final.reasoning] if state.final else []:
+        print_json(job.to_json(view))
+        for line in job.conclusion(view):
             say(line)
-    elif job:
-        print_document(job.summary(view))
     else:
-        print_summary(view)
-    if state.status != "completed":
+        print_document(job.summary(view))
+    if view.state.status != "completed":
         _say_unfinished(view)
-    passed = job.passed(view) if job else state.status == "completed"
-    return Exit.DONE if passed else Exit.FELL_SHORT
+    return Exit.DONE if job.passed(view) else Exit.FELL_SHORT
 
 
 def _say_unfinished(view: RunView) -> None:
@@ -207,73 +187,29 @@ def _say_unfinished(view: RunView) -> None:
         say(f"Go on with: llmobs-tui resume {shlex.quote(name)}")
 
 
-def print_summary(view: RunView) -> None:
-    """The iterations, the buckets and the verdict."""
-    state = view.state
-    console = Console(width=None if sys.stdout.isatty() else 140)
-
-    def line(text: str, style: str = "") -> None:
-        console.print(safe_text(text, style), soft_wrap=True)
-
-    if iterations := iterations_of(state):
-        console.print(_table(iterations))
-    for each in iterations:
-        for said in _beyond_the_table(each):
-            line(said)
-    for number in dict.fromkeys(trial.iteration for trial in state.trials):
-        trials = trial_rows(state, number)
-        line(f"Iteration {number}, {trial_counts(trials)}")
-        for said in round_in_lines(trials):
-            line(f"  {said}")
-    if failures := largest_buckets(view):
-        line(failures)
-    if spending := spending_of(state):
-        line(f"Spent: {'; '.join(f'{role} {spent}' for role, spent in spending)}")
-    line(f"Run: {view.path}")
-    for remark in remarks_of(state):
-        line(remark, "magenta")
-    if final := state.final:
-        line(f"Ended by: {final.stop_reason}\n")
-        line(final.reasoning, _VERDICT_STYLES[final.verdict or "no_gain"])
-        if judge := judge_agreement(view):
-            line(judge)
-        if metrics := held_out_metrics(final):
-            line(f"Held-out means: {'; '.join(map(str, metrics))}")
-        for warning in warnings_of(state):
-            line(f"Warning: {warning}", "yellow")
-        if has_winner(state) and state.kind.has_rubric_as_app:
-            line(f"Put it in place of {state.created.name} with: llmobs-tui apply {view.path.name}")
-        elif has_winner(state):
-            line(f"The change is on {state.created.branch}. Take it with: llmobs-tui apply")
+def fetch_for_roles(model: ModelConfig | None, roles: Iterable[Role]) -> None:
+    fetch_with_progress(embedded_models(model, roles))
 
 
-def _beyond_the_table(iteration: Iteration) -> Iterator[str]:
-    name = iteration_name(iteration.number).capitalize()
-    if iteration.new_judge:
-        yield iteration.new_judge
-    if iteration.metrics:
-        yield f"{name}, means: {'; '.join(map(str, iteration.metrics))}"
-    if iteration.crashes:
-        yield f"{name}: {iteration.crashes}"
+def fetch_with_progress(models: Iterable[HubModel]) -> None:
+    for model in models:
+        check_installed()
+        if not model.folder.is_dir():
+            say(f"Downloading {model.repository} into {model.folder.parent}. This happens once.")
+            _fetch_with_bar(model)
 
 
-def _table(iterations: list[Iteration]) -> Table:
-    table = Table(
-        title="Validation (gains here are provisional)", title_justify="left", box=box.SIMPLE_HEAD
-    )
-    for heading in ("#", "Score", "By case (95% interval)", "Fixed", "Broke"):
-        table.add_column(heading, justify="right")
-    table.add_column("Decision")
-    table.add_column("Aimed at", overflow="fold")
-    for each in iterations:
-        row, score = each.row, "" if each.score is None else format_number(each.score)
-        if each.coverage:
-            score += f" ({each.coverage})"
-        evidence = ["", "", ""]
-        if paired := row.paired:
-            delta, low, high = (f"{n:+.{each.places}f}" for n in (paired.delta, *paired.ci95))
-            interval = f"{delta} ({low}, {high})"
-            evidence = [interval, f"{len(row.fixed):,}", f"{len(row.broken):,}"]
-        cells = [str(row.iteration), score, *evidence, each.decision, row.target or ""]
-        table.add_row(*(safe_text(cell, one_line=True) for cell in cells))
-    return table
+def _fetch_with_bar(model: HubModel) -> None:
+    columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        tasks = {}
+
+        def show(step: str, done: int, total: int | None) -> None:
+            if step not in tasks:
+                tasks[step] = bar.add_task(step, total=total)
+            bar.update(tasks[step], completed=done)
+
+        fetch(model, show)

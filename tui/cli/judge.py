@@ -6,14 +6,12 @@ from typing import Any
 import click
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.jobs.apply import BestRubric
 from llmobs_tui.engine.jobs.judge import create_check, judge_settings, plan_judge, read_task
-from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
+from llmobs_tui.engine.jobs.rubric_run import RubricJob, create_rubric_run
 from llmobs_tui.engine.reports.iterations import has_winner
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.download import fetch_for_roles
-from llmobs_tui.tui.cli.follow import follow, run_and_show, show_outcome
+from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, run_and_show, show_outcome
 from llmobs_tui.tui.cli.logs import (
     config_path,
     log_flags,
@@ -136,7 +134,7 @@ def show_rubric_run(
         if out:
             say(f"{out} is not written, since there is no better rubric.")
         return status
-    best = BestRubric.of(view)
+    best = RubricJob().winner(view, Path.cwd())
     if out:
         best.write(out)
     say(f"The new rubric is {out or best.path}")

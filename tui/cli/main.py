@@ -79,7 +79,7 @@ def cli(ctx: click.Context) -> None:
     if ctx.invoked_subcommand is not None:
         return
     if opens_screen(headless=False, as_json=False):
-        from llmobs_tui.tui.screens.opening import show_when_loaded
+        from llmobs_tui.tui.screens.app import show_when_loaded
 
         show_when_loaded(Path.cwd().name, "Looking for runs…", _load_home)
     else:

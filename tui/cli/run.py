@@ -8,20 +8,15 @@ import click
 from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.apply import plan_apply
+from llmobs_tui.engine.jobs.job import job_of
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.jobs.planning import diagnose
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
-from llmobs_tui.engine.jobs.run import known_job
+from llmobs_tui.engine.jobs.run import RunJob
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.folder import find_run
-from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.census import show_census
-from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_for_roles, fetch_with_progress
-from llmobs_tui.tui.cli.evaluate import show_scorecard
-from llmobs_tui.tui.cli.follow import follow, run_and_show
-from llmobs_tui.tui.cli.judge import show_check, show_rubric_run
+from llmobs_tui.tui.cli.follow import fetch_for_roles, fetch_with_progress, run_and_show
 from llmobs_tui.tui.cli.output import (
     Exit,
     opens_screen,
@@ -45,7 +40,7 @@ def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
     It runs one case end to end, and makes one small call to each service.
     """
     experiment = _load_for_doctor(config_path)
-    fetch_embedded_models(experiment.config)
+    fetch_for_roles(experiment.config.model, experiment.model_roles)
     found = diagnose(experiment)
     estimate = found.estimate
     if as_json:
@@ -114,11 +109,11 @@ def run(config_path: Path, reuse: bool, earlier: str | None, headless: bool, as_
         say(over.message)
         click.confirm("Start anyway?", abort=True, err=True)
     experiment = plan.experiment
-    fetch_embedded_models(experiment.config)
+    fetch_for_roles(experiment.config.model, experiment.model_roles)
     folder = create_run(plan)
     # The driver reads the cases from the run folder, and two copies of a large set add up.
     del plan
-    return run_and_show(folder, headless=headless, as_json=as_json, experiment=experiment)
+    return run_and_show(folder, RunJob(experiment), headless=headless, as_json=as_json)
 
 
 @click.command(epilog="Example: llmobs-tui resume --finish")
@@ -131,35 +126,12 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
     RUN is an id or folder, and defaults to the newest. Budgets, limits and connections are read
     from experiment.toml again.
     """
-    folder = find_run(run, Path.cwd(), of_any_kind=True)
-    state = RunView.load(folder).state
-    if job := known_job(folder):
-        has_screen = opens_screen(headless, as_json)
-        for warning in job.check_resume(state, has_screen=has_screen, finish=finish):
-            say(warning)
-        fetch_with_progress(job.downloads(state))
-        return run_and_show(folder, headless=headless, as_json=as_json, finish=finish)
-    if state.kind.checks_judge:
-        return show_check(folder, headless=headless, as_json=as_json)
-    if state.kind.has_rubric_as_app:
-        return show_rubric_run(folder, headless=headless, as_json=as_json, finish=finish)
-    if not state.calls_app:
-        return show_census(folder, headless=headless, as_json=as_json)
-    experiment = current_experiment(state)
-    config = experiment.config
-    if state.has_scorecard:
-        fetch_for_roles(config.model, experiment.model_roles)
-        on_screen = opens_screen(headless, as_json)
-        return show_scorecard(follow(folder, on_screen=on_screen), as_json=as_json)
-    if state.final and config.max_iterations > (state.max_iterations or 0):
-        say(
-            "This run has its verdict, so a higher max_iterations does not reopen it. To go on "
-            f"from what it learned: llmobs-tui run --from {state.created.id}"
-        )
-    if not (opens_screen(headless, as_json) or finish):
-        refuse_without_screen(config)
-    fetch_embedded_models(config)
-    return run_and_show(folder, headless=headless, as_json=as_json, finish=finish)
+    view = RunView.load(find_run(run, Path.cwd(), of_any_kind=True))
+    job, has_screen = job_of(view), opens_screen(headless, as_json)
+    for warning in job.check_resume(view.state, has_screen=has_screen, finish=finish):
+        say(warning)
+    fetch_with_progress(job.downloads(view.state))
+    return run_and_show(view.own_folder, job, headless=headless, as_json=as_json, finish=finish)
 
 
 @click.command(epilog="Example: llmobs-tui apply && git diff")
@@ -171,7 +143,8 @@ def apply(run: str | None, headless: bool, as_json: bool) -> None:
     RUN is a run id or folder, and defaults to this folder's newest run. Nothing is staged or
     committed, and on a conflict with your own edits no file is touched.
     """
-    winner = plan_apply(RunView.load(find_run(run, Path.cwd())), Path.cwd())
+    view = RunView.load(find_run(run, Path.cwd()))
+    winner = job_of(view).winner(view, Path.cwd())
     name, files = winner.run_id, winner.apply()
     if winner.warning:
         say(winner.warning)

@@ -18,11 +18,11 @@ from llmobs_tui.engine.jobs.demo.project import (
     write_project,
 )
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
+from llmobs_tui.engine.jobs.run import RunJob
+from llmobs_tui.engine.jobs.stored import summarize_runs, with_result
 from llmobs_tui.engine.jobs.suggest import likely_data_files, likely_functions, suggest_settings
 from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
-from llmobs_tui.engine.reports.index import summarize_runs, with_result
-from llmobs_tui.tui.cli.download import fetch_embedded_models, fetch_with_progress
-from llmobs_tui.tui.cli.follow import run_and_show
+from llmobs_tui.tui.cli.follow import fetch_for_roles, fetch_with_progress, run_and_show
 from llmobs_tui.tui.cli.output import Exit, output_options, print_text, say
 from llmobs_tui.tui.text.content import printable
 
@@ -33,7 +33,7 @@ def print_runs() -> None:
     for run in map(with_result, runs):
         about = f"{run.verdict or '-':<12}  {printable(run.name, one_line=True)}"
         if not run.searches:
-            about += f"  ({', '.join(filter(None, [run.noun, run.brief, run.outcome]))})"
+            about += f"  ({', '.join(filter(None, [run.noun, run.brief.text, run.outcome]))})"
         print_text(f"{run.id}  {run.status:<11}  {about}".rstrip())
     if not runs:
         say(
@@ -102,9 +102,9 @@ def demo(folder: Path, data: Path | None, headless: bool, as_json: bool) -> Exit
     )
     # The router needs this one, whatever [model] has been changed to.
     fetch_with_progress([EMBEDDER])
-    fetch_embedded_models(experiment.config)
+    fetch_for_roles(experiment.config.model, experiment.model_roles)
     run = create_run(plan)
-    status = run_and_show(run, headless=headless, as_json=as_json, experiment=experiment)
+    status = run_and_show(run, RunJob(experiment), headless=headless, as_json=as_json)
     say(f"To look through the evidence: cd {shlex.quote(str(folder))} && llmobs-tui")
     logs = shlex.quote(str(write_logs(folder).absolute()))
     say("Most teams begin a step earlier, with logs. To read and label a model-written example:")

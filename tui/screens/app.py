@@ -1,23 +1,30 @@
-"""The Textual app: themes, the command palette, and the first screen."""
+"""The Textual app: themes, the command palette, and the frame shown while a screen loads."""
 
+import asyncio
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from platformdirs import user_config_path
 from textual import events
-from textual.app import App, SystemCommand
+from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding
+from textual.content import Content
 from textual.screen import Screen
 
+from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.themes.palettes import DARK, STYLESHEETS, THEMES
 from llmobs_tui.tui.dialogs.reading import HelpScreen
-from llmobs_tui.tui.text.content import TALL, WIDE, safe_text
-from llmobs_tui.tui.text.panel import KeyQueue, key, note_input, shortcuts
+from llmobs_tui.tui.text.bars import KeyBar, TitleBar
+from llmobs_tui.tui.text.content import MUTED, TALL, WIDE, line, safe_text
+from llmobs_tui.tui.text.panel import KeyQueue, Text, key, note_input, shortcuts
+
+# Imports and reads on a thread, and returns what makes the screen.
+Loader: TypeAlias = Callable[[], Callable[[], Screen[None]]]
 
 
 class LlmobsApp(App[None]):
@@ -116,3 +123,40 @@ def remember_theme(name: str) -> None:
 
 def _theme_file() -> Path:
     return user_config_path("llmobs-tui") / "theme"
+
+
+class OpeningScreen(Screen[None]):
+    BINDINGS = [key("q", "app.quit", "quit", "Quit.")]
+
+    def __init__(self, place: str, doing: str, load: Loader) -> None:
+        super().__init__()
+        self._place, self._doing, self._load = place, doing, load
+        self.failure: ExpectedError | OSError | None = None
+
+    def compose(self) -> ComposeResult:
+        waiting = Text(id="waiting")
+        waiting.show(Content.styled(self._doing, MUTED))
+        yield TitleBar(line(self._place))
+        yield waiting
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        self.call_after_refresh(self.run_worker, self._open)
+
+    async def _open(self) -> None:
+        try:
+            make_screen = await asyncio.to_thread(self._load)
+            screen = make_screen()
+        except (ExpectedError, OSError) as error:
+            self.failure = error
+            self.app.exit()
+        else:
+            await self.app.push_screen(screen, lambda _: self.app.exit())
+
+
+def show_when_loaded(place: str, doing: str, load: Loader) -> None:
+    """Until the person quits. What cannot be opened ends the app, and is raised."""
+    opening = OpeningScreen(place, doing, load)
+    LlmobsApp(lambda: opening).run()
+    if opening.failure:
+        raise opening.failure

@@ -13,19 +13,20 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.wording import format_difference, format_number
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import delete_run, deletion_in_words, open_session
-from llmobs_tui.engine.reports.index import (
+from llmobs_tui.engine.jobs.stored import (
     RunComparison,
     RunSummary,
     compare_runs,
+    delete_run,
     summarize_runs,
+    what_deleting_loses,
     with_result,
 )
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.engine.review.review import reopen_review
 from llmobs_tui.tui.dialogs.questions import Confirm
 from llmobs_tui.tui.screens.intake import StartScreen, show_review
-from llmobs_tui.tui.screens.run import RunScreen, screen_for
+from llmobs_tui.tui.screens.run import screen_for, screen_of
 from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -100,12 +101,12 @@ def _result_of_search(run: RunSummary) -> Content:
 
 def _result_of_other(run: RunSummary, has_project: bool) -> Content:
     if run.review:
-        return line(run.brief)
-    result = Content.assemble((run.noun, MUTED), " ", line(run.brief))
-    if run.passed is not None:
-        mark, style = ("✓", GOOD) if run.passed else ("✗", BAD)
+        return line(run.brief.text)
+    result = Content.assemble((run.noun, MUTED), " ", line(run.brief.text))
+    if run.brief.passed is not None:
+        mark, style = ("✓", GOOD) if run.brief.passed else ("✗", BAD)
         return _padded(result) + Content.styled(f"{mark} {run.outcome}", style)
-    return result if has_project or run.brief else _padded(result) + line(run.name, MUTED)
+    return result if has_project or run.brief.text else _padded(result) + line(run.name, MUTED)
 
 
 def _padded(text: Content) -> Content:
@@ -191,7 +192,7 @@ class HomeScreen(Screen[None]):
     def action_new(self) -> None:
         def start(session: RunSession | None) -> None:
             if session:
-                self.app.push_screen(RunScreen(session, drive=True, from_list=True))
+                self.app.push_screen(screen_for(session, drive=True, from_list=True))
 
         self.app.push_screen(StartScreen(self._start), start)
 
@@ -215,7 +216,7 @@ class HomeScreen(Screen[None]):
             act(self, self._delete(run))
 
     async def _delete(self, run: RunSummary) -> None:
-        question = stacked([line(run.id, KEY), *map(plain, deletion_in_words(run))], gap=1)
+        question = stacked([line(run.id, KEY), *map(plain, what_deleting_loses(run))], gap=1)
         confirm = Confirm(f"Delete this {run.noun}?", question, "Delete")
         if await self.app.push_screen_wait(confirm):
             await asyncio.to_thread(delete_run, run)
@@ -267,7 +268,7 @@ class HomeScreen(Screen[None]):
                 review = await asyncio.to_thread(reopen_review, run.review)
                 await show_review(self, review, self._start)
             else:
-                self.app.push_screen(screen_for(open_session(run.folder.path), from_list=True))
+                self.app.push_screen(screen_of(run.folder.path, from_list=True)())
 
         act(self, show())
 

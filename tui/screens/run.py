@@ -18,10 +18,10 @@ from textual.widget import Widget
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.values import counted, listed
-from llmobs_tui.engine.jobs.apply import plan_apply
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import open_session, report_format, save_report
+from llmobs_tui.engine.jobs.stored import report_format, save_report
 from llmobs_tui.engine.reports.iterations import has_winner
+from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
 from llmobs_tui.tui.dialogs.questions import Ask, Confirm, Dialog
 from llmobs_tui.tui.dialogs.reading import Pager
@@ -51,18 +51,16 @@ from llmobs_tui.tui.widgets.frame import Page, StatusBar, spending
 
 _PAGES: dict[str, type[Page]] = {
     "Overview": OverviewPage,
+    "Failures": OverviewPage,
+    "Scorecard": ScorecardPage,
     "Iterations": IterationsPage,
     "Cases": CasesPage,
     "Details": DetailsPage,
     "Checks": ChecksPage,
+    "Trials": TrialsPage,
 }
-_SCORECARD_PAGES: dict[str, type[Page]] = {
-    "Scorecard": ScorecardPage,
-    "Failures": OverviewPage,
-    "Cases": CasesPage,
-    "Details": DetailsPage,
-    "Checks": ChecksPage,
-}
+_TABS_BESIDE_COST = 5
+_KEPT = "Calls in flight finish first, and every result is kept."
 _SomePage = TypeVar("_SomePage", bound=Page)
 
 
@@ -99,8 +97,7 @@ class RunScreen(Screen[None]):
         self.session = session
         session.on_change, session.on_refusal = self.sync, partial(toast, self, is_error=True)
         self._from_list = from_list
-        self._kinds = _pages_of(session)
-        for index, name in enumerate(self._kinds):
+        for index, name in enumerate(session.job.pages):
             tab = key(
                 f"{index + 1}", f"show_page({index})", name.lower(), f"Show {name}.", show=False
             )
@@ -112,6 +109,13 @@ class RunScreen(Screen[None]):
         self._current = 0
         self._keys_depend_on: object = None
         self._is_damaged = False
+
+    @property
+    def _tabs_shown(self) -> list[str]:
+        """Trials, the last page, waits for a first trial unless [search] asks for many."""
+        state = self.session.state
+        has_trials = bool(state.trials) or state.config.get("search") is not None
+        return [name for name in self.session.job.pages if name != "Trials" or has_trials]
 
     def compose(self) -> ComposeResult:
         yield self._status
@@ -147,9 +151,9 @@ class RunScreen(Screen[None]):
         session, state = self.session, self.session.state
         if self._is_damaged:
             return
-        has_many_tabs = len(self._kinds) > len(_PAGES)
+        has_many_tabs = len(self._tabs_shown) > _TABS_BESIDE_COST
         self._status.sync(session, with_cost=has_many_tabs)
-        labels = [Content(name) for name in self._kinds]
+        labels = [Content(name) for name in self._tabs_shown]
         if warnings := len(warnings_of(state)) + len(remarks_of(state)):
             labels[self._index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
         aside = line(state.created.id, MUTED)
@@ -179,8 +183,10 @@ class RunScreen(Screen[None]):
         session = self.session
         if action == "leave":
             return self._from_list
+        if action == "show_page":
+            return not self._is_damaged and parameters[0] in range(len(self._tabs_shown))
         if self._is_damaged or not session.is_loaded:
-            return action == "show_page" and not self._is_damaged
+            return False
         is_running = session.activity == "running" and session.is_going_on
         is_paused = session.activity == "paused"
         return {
@@ -201,7 +207,7 @@ class RunScreen(Screen[None]):
             self.sync()  # which shows the page once the run is read
             return
         if index not in self._pages:
-            self._pages[index] = list(self._kinds.values())[index](self.session)
+            self._pages[index] = _PAGES[self.session.job.pages[index]](self.session)
         page = self._pages[index]
         with self.app.batch_update():
             for each in self.query_one("#pages").children:
@@ -295,7 +301,7 @@ class RunScreen(Screen[None]):
         return self.query_one(kind)
 
     def _index_of(self, kind: type[Page]) -> int:
-        return list(self._kinds.values()).index(kind)
+        return [_PAGES[name] for name in self.session.job.pages].index(kind)
 
 
 def screen_for(
@@ -307,25 +313,14 @@ def screen_for(
     author: str | None = None,
 ) -> Screen[None]:
     """May raise `InputError`."""
-    if session.state.kind.checks_judge:
+    if session.job.screen == "judge":
         return JudgeScreen(session, drive=drive, author=author)
     return RunScreen(session, drive=drive, finish=finish, from_list=from_list)
 
 
 def screen_of(path: Path, *, from_list: bool = False) -> Callable[[], Screen[None]]:
     """Reads anything that `audit` opens, which may take a while, and makes no widget yet."""
-    return partial(screen_for, open_session(path), from_list=from_list)
-
-
-def _pages_of(session: RunSession) -> dict[str, type[Page]]:
-    state = session.state
-    if state.has_scorecard:
-        return _SCORECARD_PAGES
-    has_trials = state.searches and state.config.get("search") is not None
-    return _PAGES | {"Trials": TrialsPage} if has_trials else _PAGES
-
-
-_KEPT = "Calls in flight finish first, and every result is kept."
+    return partial(screen_for, RunSession(open_run(path)), from_list=from_list)
 
 
 class _Leave(Confirm):
@@ -365,7 +360,7 @@ class _Diff(TextPanel):
 
 
 async def apply_winner(widget: Widget, session: RunSession) -> None:
-    winner = await asyncio.to_thread(plan_apply, session.view, Path.cwd())
+    winner = await asyncio.to_thread(session.job.winner, session.view, Path.cwd())
     where = plain(f"It goes into {winner.root}. Nothing is staged or committed.")
     about = stacked([warning(winner.warning) if winner.warning else None, where])
     if await widget.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):

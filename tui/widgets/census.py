@@ -225,7 +225,7 @@ class BucketList(RowList[BucketRow]):
             scored = "baseline is" if self.session.state.searches else "cases are"
             verb = "counted" if self.session.state.has_scorecard else "described"
             return f"Failures are {verb} once the {scored} scored."
-        return f"This {self.session.state.kind.noun} has no census."
+        return f"This {self.session.job.noun} has no census."
 
 
 def _count(row: BucketRow) -> str:

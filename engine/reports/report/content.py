@@ -270,7 +270,7 @@ def _lead(view: RunView, findings: Sequence[Finding], evidence: Evidence) -> Lea
         contradictions=[each.message for each in findings if each.level == "error"],
         warnings=warnings_of(state),
         lacks=lacks,
-        judge="" if state.kind.checks_judge else judge_agreement(view),
+        judge="" if state.created.kind == "judge" else judge_agreement(view),
         remarks=remarks_of(state),
     )
 
@@ -282,7 +282,7 @@ def _why_no_verdict(view: RunView) -> str:
             " The test figures here are as its files state them." if state.final.held_out else ""
         )
         return describe_verdict(state.final) + stated
-    if state.kind.checks_judge:
+    if state.created.kind == "judge":
         result = JudgeCheck(view, labels_of(task_of(state))).in_brief
         return f"This is a check of a judge: {result}. `llmobs-tui audit` opens its evidence."
     if state.status == "completed" or (state.is_ours and not state.searches):

@@ -8,8 +8,8 @@ import pytest
 from llmobs_tui.engine.core.buckets import Edit
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.notes import Request
+from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
-from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
 from tests.projects import proposer, router_project, run_here, tickets

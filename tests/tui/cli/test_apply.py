@@ -5,7 +5,7 @@ import pytest
 from llmobs_tui.engine.apps.git import NotApplied, Repository, apply_change
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import FinalResult
-from llmobs_tui.engine.jobs.apply import plan_apply
+from llmobs_tui.engine.jobs.run import RunJob
 from llmobs_tui.engine.store.events import RunConcluded
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.view import RunView
@@ -60,18 +60,17 @@ def test_an_inconclusive_change_is_applied_with_a_warning_from_any_folder(root, 
 
 def test_there_is_nothing_to_apply_without_a_winner(root):
     with pytest.raises(InputError, match="no verdict"):
-        plan_apply(RunView.load(empty_run(root, start_sha="0")), root)
+        RunJob().winner(RunView.load(empty_run(root, start_sha="0")), root)
     lost = conclude(root, "no_gain", best="main").path
     assert "baseline" in cli_json("apply", lost, cwd=root, expect=1)["error"]
 
 
 def test_the_change_can_be_seen_before_it_is_applied(root):
     view, before = RunView.load(conclude(root, "improved")), users_state(root)
-    winner = plan_apply(view, root)
+    winner = RunJob().winner(view, root)
     assert "+five" in winner.diff and winner.warning is None
-    files = winner.files
     assert users_state(root) == before
-    assert winner.apply() == files
+    assert "rules.txt" in winner.apply()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])

@@ -8,7 +8,7 @@ import pytest
 
 from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.notes import Request
-from llmobs_tui.engine.jobs.run import drive
+from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
 from tests.fakes.model_server import ModelServer, Refusal

@@ -10,8 +10,8 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
+from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.review_import import import_review
-from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.reports.cases import input_words, output_words
 from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.store import events as ev
@@ -347,7 +347,7 @@ def evaluated(folder):
     )
     experiment = load_experiment(folder, searches=False)
     run = create_evaluation(plan_evaluation(experiment, ["all"]))
-    drive(run, experiment=experiment)
+    drive(run)
     return run
 
 

@@ -8,7 +8,9 @@ from contextlib import nullcontext
 import pytest
 
 from llmobs_tui.engine.core.config.template import render_config
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.jobs import form
+from llmobs_tui.engine.jobs.planning import make_plan
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import list_runs
 from llmobs_tui.engine.store.published import publish
@@ -18,10 +20,12 @@ from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.model_server import ModelServer
 from tests.projects import router_project, tickets
 from tests.support import cli
+from tests.tui.screens.forked_driver import forked_driver  # noqa: F401
 from tests.tui.screens.story import EDIT, NOW, RUN_ID, SECRET, Story
 from tests.tui.screens.story import tickets as story_tickets
-from tests.tui.screens.user import LARGE, SMALL, home_app, improve, use
+from tests.tui.screens.user import LARGE, SMALL, home_app, improve, run_app, use
 
+pytestmark = pytest.mark.usefixtures("forked_driver")
 UNREADABLE = "20260104-080000-0000"
 CENSUS = {"kind": "census", "mode": "read", "name": "results.csv", "goal": "", "branch": None}
 
@@ -233,10 +237,6 @@ def test_the_form_creates_a_datadog_experiment(tmp_path, monkeypatch):
         await user.sees("Project id is needed.")
         await user.type(PROJECT_ID)
         await user.press("ctrl+s")
-        await user.sees("This cannot start.", "DD_API_KEY")
-        for name, value in datadog.env(tmp_path).items():
-            monkeypatch.setenv(name, value)
-        await user.press("escape", "ctrl+s")
         await user.sees("Creates the experiment routing.")
         assert not datadog.account.experiments
         await user.press("enter")
@@ -244,15 +244,21 @@ def test_the_form_creates_a_datadog_experiment(tmp_path, monkeypatch):
         await user.until(lambda: not user.app.screen.session.is_busy)
 
     monkeypatch.setattr(form, "render_config", aimed_at_the_fake)
-    with FakeDatadog() as datadog, ModelServer(proposer=EDIT) as models:
+    with FakeDatadog() as datadog, ModelServer(proposer=EDIT) as models, monkeypatch.context() as m:
+        for name, value in datadog.env(tmp_path).items():
+            m.setenv(name, value)
         use(home_app(project), steps, LARGE)
     (experiment,) = datadog.account.experiments.values()
     assert (experiment["name"], experiment["status"]) == ("routing", "completed")
     assert [tags["iteration"] for tags in datadog.account.tags()] == ["0", "1"]
+    with pytest.raises(InputError, match="DD_API_KEY"):
+        make_plan(project / "experiment.toml", None, searches=True)
 
 
-def test_an_existing_config_runs_with_a_person_as_proposer(tmp_path, monkeypatch):
-    project = router_project(tmp_path, proposer={"kind": "human"})
+def test_a_person_proposes_and_later_finishes_the_run(tmp_path, monkeypatch):
+    project = router_project(tmp_path, cases=tickets(20), proposer={"kind": "human"})
+    plan = make_plan(project / "experiment.toml", None, searches=True)
+    assert plan.proposals.endswith("each made by you.")
     monkeypatch.delenv("VISUAL", raising=False)
     script = "import sys; open(max(sys.argv[1:]), 'a').write('parcel shipping')"
     monkeypatch.setenv("EDITOR", f'{sys.executable} -c "{script}"')
@@ -260,12 +266,6 @@ def test_an_existing_config_runs_with_a_person_as_proposer(tmp_path, monkeypatch
     async def steps(user):
         # A headless app has no terminal to hand over.
         monkeypatch.setattr(user.app, "suspend", nullcontext)
-        await improve(user)
-        await user.press("ctrl+s")
-        await user.sees("Files that may change")
-        await user.press("G")
-        await user.sees("each made by you")
-        await user.press("enter")
         await user.sees("Your turn.", "e edit")
         await user.press("e")
         await user.sees("Your change")
@@ -277,7 +277,7 @@ def test_an_existing_config_runs_with_a_person_as_proposer(tmp_path, monkeypatch
         await user.press("y")
         await user.until(lambda: user.app.return_code == 0)
 
-    use(home_app(project), steps)
+    use(run_app(plan.create().view, drive=True), steps)
     view = RunView.load(list_runs(project)[0])
     assert (view.state.status, view.is_live) == ("stopped", False)
     assert (view.state.rows[1].decision, view.state.rows[1].change) == ("kept", "Route parcels")

@@ -13,7 +13,10 @@ from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer, describe_mismatch, group_by_wanted
 from tests.projects import configure, router_project, run_here, tickets
 from tests.support import COMMAND
+from tests.tui.screens.forked_driver import ForkedDriver, forked_driver  # noqa: F401
 from tests.tui.screens.user import LARGE, run_app, use
+
+pytestmark = pytest.mark.usefixtures("forked_driver")
 
 
 def errors_in(folder):
@@ -36,10 +39,10 @@ class HeldGrouping:
         self.go_on.wait(90)
         return group_by_wanted(request)
 
-    def kill_when_asked(self, *arguments, cwd):
-        with subprocess.Popen([*COMMAND, *arguments], cwd=cwd) as driver:
-            was_asked = self._asked.wait(90)
-            driver.kill()
+    def kill_when_asked(self, driver):
+        was_asked = self._asked.wait(90)
+        driver.kill()
+        driver.wait()
         assert was_asked
 
 
@@ -73,9 +76,9 @@ def test_a_killed_run_goes_on(tmp_path, keys, iterations):
     with ModelServer(synthesizer=grouping) as server:
         settings = {"model": server.settings(), "census": {"max_described": 3}}
         project = router_project(tmp_path, cases=tickets(20), max_iterations=1, **settings)
-        grouping.kill_when_asked("run", "--headless", cwd=project)
+        folder = create_run(plan_run(load_experiment(project)))
+        grouping.kill_when_asked(ForkedDriver(folder, "run"))
         grouping.go_on.set()
-        (folder,) = list_runs(project)
         use(run_app(RunView.attach(folder)), steps, LARGE)
     assert RunView.load(folder).state.final.iterations_run == iterations
     assert not errors_in(folder)
@@ -135,7 +138,8 @@ def test_describing_more_finishes_the_census_of_a_results_file(tmp_path):
     )
     with ModelServer(synthesizer=grouping) as server:
         model = ["--model", "fake", "--base-url", server.url, "--max-described", "2"]
-        grouping.kill_when_asked("census", "r.csv", *model, "-o", "out", cwd=tmp_path)
+        command = [*COMMAND, "census", "r.csv", *model, "-o", "out"]
+        grouping.kill_when_asked(subprocess.Popen(command, cwd=tmp_path))
         use(run_app(RunView.attach(RunFolder(tmp_path / "out"))), steps, LARGE)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from llmobs_tui.engine.jobs.form import Form, InvalidAnswer
 from llmobs_tui.engine.jobs.suggest import scan_folder, suggest_columns
-from llmobs_tui.engine.store.folder import SUBFOLDERS, list_runs
+from llmobs_tui.engine.store.folder import ANY_KIND, list_runs
 from tests.projects import router_project, tickets
 from tests.support import write_files
 from tests.tui.screens.test_home import fill
@@ -70,7 +70,7 @@ def test_the_app_is_scored_with_no_goal_no_model_and_no_git(tmp_path, looks):
         await user.sees("scored 4, in one pass")
         await user.press("enter")
         await user.sees("This cannot start", "answr")
-        assert not list_runs(project, *SUBFOLDERS)
+        assert not list_runs(project, ANY_KIND)
         await user.press("escape")
         fill(user, app="bot:answer")
         await user.press("ctrl+s")

@@ -1,8 +1,8 @@
 import pytest
 
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
+from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.judge import create_check, plan_judge
-from llmobs_tui.engine.jobs.run import drive
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.view import RunView

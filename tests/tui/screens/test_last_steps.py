@@ -1,18 +1,35 @@
 """Taking the winner, writing the report, and what the terminal says on leaving."""
 
+import pytest
+
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.follow import print_summary
+from llmobs_tui.tui.cli.follow import show_outcome
+from llmobs_tui.tui.screens.iterations import TrialsPage
 from tests.projects import router_project, run_here, tickets, view_of
 from tests.support import git
 from tests.tui.screens.story import BETTER_FAILS, RUN_ID
 from tests.tui.screens.user import LARGE, run_app, use
 
 
-def test_the_winner_is_applied_after_its_diff_is_shown(tmp_path, monkeypatch):
-    project = router_project(tmp_path, cases=tickets(20), max_iterations=1)
-    view = view_of(run_here(project))
-    monkeypatch.chdir(project)
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project = router_project(tmp_path_factory.mktemp("desk"), cases=tickets(20), max_iterations=1)
+    return project, run_here(project)
+
+
+@pytest.fixture
+def project(finished, monkeypatch):
+    monkeypatch.chdir(finished[0])
+    return finished[0]
+
+
+@pytest.fixture
+def view(finished):
+    return view_of(finished[1])
+
+
+def test_the_winner_is_applied_after_its_diff_is_shown(project, view):
     rules = project / "rules.txt"
     before, won = rules.read_text(), git(project, "show", f"{view.state.final.best_sha}:rules.txt")
 
@@ -32,6 +49,15 @@ def test_the_winner_is_applied_after_its_diff_is_shown(tmp_path, monkeypatch):
     assert rules.read_text().strip() == won != before.strip()
 
 
+def test_a_run_with_no_search_table_shows_its_trials(view):
+    async def steps(user):
+        await user.sees("✓ completed", "Trials")
+        await user.press("2", "G", "t")
+        await user.until(lambda: user.app.screen.query(TrialsPage))
+
+    use(run_app(view), steps, LARGE)
+
+
 def test_a_run_without_a_verdict_offers_nothing_to_apply(story):
     async def steps(user):
         await user.sees("Interrupted.")
@@ -40,10 +66,7 @@ def test_a_run_without_a_verdict_offers_nothing_to_apply(story):
     use(run_app(story.with_iterations().view()), steps)
 
 
-def test_a_key_writes_the_report_and_asks_before_replacing_a_file(tmp_path, monkeypatch):
-    project = router_project(tmp_path, cases=tickets(20), max_iterations=1)
-    view = view_of(run_here(project))
-    monkeypatch.chdir(project)
+def test_a_key_writes_the_report_and_asks_before_replacing_a_file(project, view):
     (mine := project / "mine.md").write_text("Mine.")
 
     async def write(user, name):
@@ -72,11 +95,11 @@ def test_a_key_writes_the_report_and_asks_before_replacing_a_file(tmp_path, monk
 
 def test_failures_of_an_earlier_version_are_not_called_left(story, capsys):
     story.with_census().decide(1, story.evaluate(1, BETTER_FAILS), "kept", "significant", 1)
-    print_summary(RunView.load(story.folder))
+    show_outcome(RunView.load(story.folder), as_json=False)
     said = capsys.readouterr().out
     assert "Failures before iteration 1 was kept (12 of 25 inspected)" in said
     assert "Failures left" not in said and RUN_ID in said
 
     story.tell(ev.CensusOpened(iteration=1, evaluation=2, rep=1, failing=sorted(BETTER_FAILS)))
-    print_summary(RunView.load(story.folder))
+    show_outcome(RunView.load(story.folder), as_json=False)
     assert "Failures left (7 of 15 inspected): two-requests-in-one 4" in capsys.readouterr().out

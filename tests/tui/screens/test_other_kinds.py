@@ -3,7 +3,7 @@
 import json
 
 from llmobs_tui.engine.data.logs import LogOptions
-from llmobs_tui.engine.reports.index import summarize_runs, with_result
+from llmobs_tui.engine.jobs.stored import summarize_runs, with_result
 from llmobs_tui.engine.review.review import Review, remember_review
 from tests.fakes.judge import ROLES
 from tests.fakes.model_server import ModelServer
@@ -18,7 +18,7 @@ def read_review(folder):
         for n in range(5)
     ]
     (folder / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    review = Review.of_logs([folder / "log.jsonl"], LogOptions(messages="b"), author="me")
+    review = Review([folder / "log.jsonl"], LogOptions(messages="b"), author="me")
     review.read()
     return review
 
@@ -65,10 +65,10 @@ def test_a_judge_check_is_listed_with_its_kappa_and_opens_on_its_own_screen(tmp_
     with ModelServer(**ROLES) as server:
         judge_app(tmp_path, server)
     (check,) = map(with_result, summarize_runs(tmp_path))
-    assert check.brief.startswith("kappa 0.")
+    assert check.brief.text.startswith("kappa 0.")
 
     async def steps(user):
-        await user.sees(f"judge check {check.brief}")
+        await user.sees(f"judge check {check.brief.text}")
         await user.press("enter")
         await user.sees("The label", "The judge")
         await user.press("q")

@@ -7,7 +7,7 @@ from llmobs_tui.engine.reports.report.content import report_of
 from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.follow import HeadlessProgress, print_summary
+from llmobs_tui.tui.cli.follow import HeadlessProgress, show_outcome
 from tests.told import run_of_trials
 from tests.tui.screens.story import DIFF, START, Story, ids
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
@@ -111,7 +111,7 @@ def test_an_iteration_leads_to_its_trials_and_its_metrics(finished):
 
 
 def test_the_summary_and_the_reports_have_trials_and_metrics(finished, capsys):
-    print_summary(finished)
+    show_outcome(finished, as_json=False)
     report = report_of(finished, [])
     for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
         assert "4 trials: 2 accepted, 2 dropped" in text and "in a sample of" in text
@@ -130,7 +130,7 @@ def test_what_the_proposer_says_and_the_judges_standing_are_beside_the_verdict(s
         await user.sees("From the proposer", "Details ▲2")
 
     use(run_app(story.view()), steps, LARGE)
-    print_summary(view := RunView.load(story.folder))
+    show_outcome(view := RunView.load(story.folder), as_json=False)
     report = report_of(view, [])
     for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
         assert text.count("look wrong") == 1 and "The judge is unchecked" in text
@@ -157,7 +157,7 @@ def test_small_scores_and_crashes_fixed_with_nothing_measured_do_not_mislead(sto
         await user.sees(*facts, "held-out † fixed crashes: 8", without=["no gain", "0.250"])
 
     use(run_app(story.view()), steps, LARGE)
-    print_summary(view := RunView.load(story.folder))
+    show_outcome(view := RunView.load(story.folder), as_json=False)
     report = report_of(view, [])
     for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
         assert "0.00090" in text and "worst score assumed" in text and "0.250" not in text

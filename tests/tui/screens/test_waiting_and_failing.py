@@ -13,8 +13,7 @@ from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli import audit
 from llmobs_tui.tui.screens import details
-from llmobs_tui.tui.screens.app import LlmobsApp
-from llmobs_tui.tui.screens.opening import OpeningScreen
+from llmobs_tui.tui.screens.app import LlmobsApp, OpeningScreen
 from tests.projects import router_project
 from tests.tui.screens.story import RUN_ID
 from tests.tui.screens.user import home_app, improve, run_app, use

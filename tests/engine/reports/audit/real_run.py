@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
-from llmobs_tui.engine.jobs.run import drive
 from tests.engine.reports.audit.samples import put
 from tests.fakes.model_server import ModelServer
 from tests.projects import ADD_A_RULE, ROUTER, proposer, router_project, tickets
