@@ -57,7 +57,6 @@ class Job:
 
 @contextmanager
 def job(tool: str, app: str, calls: int) -> Iterator[Job]:
-    """A run scores a case three times, so it gets a third of the cases for the same calls."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if tool in PEERS:
@@ -65,7 +64,7 @@ def job(tool: str, app: str, calls: int) -> Iterator[Job]:
             yield Job([str(python), str(HERE / "speed_peer.py"), tool, app, str(calls)], folder)
             return
         # A run holds one case out, and since every other passes, it ends after its baseline.
-        count = calls // 3 + 1 if tool == RUN else calls
+        count = calls + 1 if tool == RUN else calls
         cases = [{"input": f"case {n}", "expected_output": "ok"} for n in range(count)]
         router_project(
             folder,
@@ -74,6 +73,7 @@ def job(tool: str, app: str, calls: int) -> Iterator[Job]:
             app={"callable": f"speed_app:{app}", "python": sys.executable},
             data={"test_fraction": 1e-9},
             concurrency=CONCURRENCY,
+            single_pass=True,
         )
         yield Job([*COMMAND, tool, "--json"], folder)
 

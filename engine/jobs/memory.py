@@ -29,9 +29,7 @@ class Memory:
     def of(cls, folder: RunFolder) -> "Memory":
         view = RunView.load(folder)
         if view.state.created.kind != "experiment":
-            raise InputError(
-                f"--from takes a run, and {folder.path.name} is a {job_of(view).noun}."
-            )
+            raise InputError(f"--from takes a run, and {view.path.name} is a {job_of(view).noun}.")
         if view.is_live:
             raise InputError(f"Run {folder.path.name} is still going on. Stop it, or let it end.")
         return cls(view)
@@ -42,7 +40,7 @@ class Memory:
 
     @property
     def winner(self) -> str | None:
-        """The commit that its verdict left best, or else its best so far. None: the checkout's."""
+        """Its best commit, by its verdict if it has one. None if that is the user's own files."""
         state = self.view.state
         sha = (state.final.best_sha or state.versions[0].sha) if state.final else state.best.sha
         return None if sha == state.checkout_sha else sha
@@ -52,7 +50,7 @@ class Memory:
         return census.carried_over() if (census := self.view.census()) else []
 
     def split(self, cases: Sequence[Case], test_fraction: float) -> tuple[list[Case], list[Case]]:
-        """As it was, whatever the config now says: a case that a change saw is no test."""
+        """The earlier split, whatever the config says: a case that a change saw is no test."""
         settings, folder = self.view.state.settings, self.view.own_folder
         seen = {content_of(case.input) for case in self.view.cases().values()}
         sealed = {content_of(case.input) for case in folder.read_cases("test").values()}

@@ -1,4 +1,4 @@
-"""Improving a rubric by the loop that improves apps: it is the app, and labels are references."""
+"""`judge --improve`: a search in which the judge is the app, and labels are the references."""
 
 import json
 from collections import Counter
@@ -24,7 +24,7 @@ from llmobs_tui.engine.core.score import Objective, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.scorers.judge import is_abstention
-from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.jobs.judge import (
     SUBFOLDER,
@@ -397,9 +397,3 @@ class RubricJob(Job):
                 versions=versions,
                 census=driver.census_taker(models, config),
             )
-
-
-def drive_rubric_run(
-    journal: Journal, watcher: Watcher | None, *, finish: bool = False, census_only: bool = False
-) -> None:
-    raise NotImplementedError("RubricJob runs these.")

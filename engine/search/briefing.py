@@ -83,7 +83,7 @@ def attempts_of(view: RunView) -> list[EarlierAttempt]:
 
 
 def _failing(run: Context, now: CaseScores, target_cases: Sequence[str]) -> list[str]:
-    """With those that a person failed and the scorer passed, which no probe could see fixed."""
+    """Including those that a person failed and the scorer passed."""
     view, failing = run.journal.view, failing_cases(run, target_cases)
     census, labels = view.census(), OutputLabels(view).on(now.best)
     grouped = {case for each in (census.targets if census else ()) for case in each.members}
@@ -132,7 +132,7 @@ def _briefed(
 
 
 def _varied(cases: list[BriefedCase], count: int) -> list[BriefedCase]:
-    """Each next one is the least like any before it."""
+    """Each next one is the least similar to any before it."""
     words = {case.id: _words(_gist(case.input), case.output, case.description) for case in cases}
     nearest = dict.fromkeys(words, 0.0)
     chosen: list[str] = []
@@ -202,7 +202,7 @@ def _in_detail(
 
 
 def _attempts(state: RunState) -> Iterator[Made]:
-    """A round of one scored change is told of by its row, which covers every case."""
+    """A round of one scored change is described by its row, which covers every case."""
     ended = [trial for trial in state.trials if trial.outcome != "open"]
     for iteration in range(1, state.iteration + 1):
         row = state.rows[iteration] if iteration < len(state.rows) else None

@@ -1,10 +1,9 @@
-"""What the phases of a run work with."""
+"""What the search works with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.review.census import CensusTaker
 from llmobs_tui.engine.search.proposers.proposal import Briefing
@@ -12,10 +11,7 @@ from llmobs_tui.engine.store.events import ChangeProposed
 
 
 class Versions(Protocol):
-    """The versions of the app: running one, and making a new one."""
-
-    async def app(self, sha: str) -> App:
-        """This version, started. It serves until another is asked for."""
+    """Makes new versions of the app: commits, or a rubric's files."""
 
     async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
         """Have the proposer change `parent`. `brief` takes the files in scope.
@@ -29,12 +25,10 @@ class Versions(Protocol):
     def diff(self, before: str, after: str) -> str: ...
 
     def mark_best(self, sha: str) -> bool:
-        """Move the run's branch. False when that is not ours to do."""
+        """Move the run's branch. False while the user has it checked out."""
 
 
 @dataclass(frozen=True)
 class Context(Scoring):
-    """What it takes to search."""
-
     versions: Versions
     census: CensusTaker

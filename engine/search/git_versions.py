@@ -29,7 +29,7 @@ _MOST_FILES_LISTED = 2000
 
 
 class WatchedApp:
-    """Lets no answer through that a fault of the worktree may have caused."""
+    """Raises in place of an answer that a fault of the worktree may have caused."""
 
     def __init__(self, app: App, watch: Watch) -> None:
         self._app = app
@@ -39,14 +39,14 @@ class WatchedApp:
         try:
             result = await self._app.answer(case_input)
         except AppUnusable as failure:
-            self._examine(failure.message, case_input)
+            self._check_error(failure.message, case_input)
             raise
         self._watch.check()
         if result.error is not None:
-            self._examine(result.error, case_input)
+            self._check_error(result.error, case_input)
         return result
 
-    def _examine(self, error: str, case_input: Json) -> None:
+    def _check_error(self, error: str, case_input: Json) -> None:
         # An error may quote its case, and a case may be about a full disk.
         self._watch.check_room("" if tells_of_a_full_disk(as_text(case_input)) else error)
         self._watch.check_each_file()
@@ -83,7 +83,7 @@ class GitVersions:
         if self._running is None or self._running[0] != sha:
             await self._check_out(sha)
             site = Site.of(self._worktree, self._experiment)
-            async with self._blaming_fairly():
+            async with self._checking_faults():
                 starting = start_app(self._experiment, site, self._meter, self._app_model)
                 app = await self._app_stack.enter_async_context(starting)
             self._running = sha, WatchedApp(app, self._worktree.watch())
@@ -94,9 +94,9 @@ class GitVersions:
         briefing = self._with_files(brief(self._worktree.files_in_scope()), parent)
         remarks: Sequence[Remark] = ()
         try:
-            async with self._blaming_fairly() as watch:
+            async with self._checking_faults() as watch:
                 proposal = await self._proposer().propose(briefing, self._worktree.folder)
-                self._hear(remarks := proposal.remarks)
+                self._record_remarks(remarks := proposal.remarks)
                 watch.check_room()  # a program may write half a file, and still report success
                 summary = proposal.stored_summary
                 commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
@@ -150,12 +150,12 @@ class GitVersions:
             growth=Growth(baseline=size_at(self._journal.state.checkout_sha), now=size_at(parent)),
         )
 
-    def _hear(self, remarks: Sequence[Remark]) -> None:
+    def _record_remarks(self, remarks: Sequence[Remark]) -> None:
         """As a warning, each reaches the summary, the screen and the top of the report."""
         journal = self._journal
         for remark in remarks:
             numbered = remark.replace(proposal=journal.state.proposals)
-            if numbered not in journal.state.remarks:  # a resumed run hears it again
+            if numbered not in journal.state.remarks:  # a resumed run may get it again
                 journal.record(ProposerRemarked(remark=numbered))
             about = remark.better_target or ",".join(remark.cases) or remark.target
             journal.notice(f"proposer-{remark.kind}-{about}", remark.in_words())
@@ -170,7 +170,7 @@ class GitVersions:
             raise
 
     @asynccontextmanager
-    async def _blaming_fairly(self) -> AsyncIterator[Watch]:
+    async def _checking_faults(self) -> AsyncIterator[Watch]:
         """A failure inside counts against the version only if nothing else explains it."""
         watch = self._worktree.watch()
         try:
@@ -185,7 +185,7 @@ class GitVersions:
 
 
 def _is_outage(error: ModelError, briefing: Briefing) -> bool:
-    """A model that worked earlier in the run is worth waiting for, not spending iterations on."""
+    """Whether to stop the run rather than spend its trials on a model that may come back."""
     has_worked = any(each.error is None and not each.run for each in briefing.attempts)
     return error.kind == "rate_limit" or (error.kind == "access" and has_worked)
 

@@ -36,18 +36,13 @@ from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import baseline_row
 from llmobs_tui.engine.search.probing import failing_cases
 from llmobs_tui.engine.search.reuse import Earlier
-from llmobs_tui.engine.search.rounds import (
-    can_afford_a_trial,
-    continue_round,
-    outputs_of_a_trial,
-)
+from llmobs_tui.engine.search.rounds import can_afford_a_trial, continue_round, outputs_of_a_trial
 from llmobs_tui.engine.search.verdict import conclude
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import Calibrated, IterationDecided, IterationStarted, LoopEnded
 
 PLATEAU = "plateau (deltas within noise)"
 _MOST_NO_CHANGE = 5
-
 _SMALL_GAIN = 0.05
 
 
@@ -80,11 +75,6 @@ async def _start_round_or_end(run: Context) -> None:
     if reason is None and can_afford_a_trial(run):
         snapshot_judge_notes(run)
     best = await under_current_revision(run, state.best_row)
-    if len(state.rows) == 1 and failing_cases(run) and not can_afford_a_trial(run):
-        raise BudgetReached(
-            "The budget is reached: what the baseline left cannot pay for one trial and the final "
-            "test, so no change was tried. Raise the cap under [budget] and resume."
-        )
     # Also after the last iteration, to show whether the last change emptied its bucket.
     await _take_census(run, best)
     if reason is None and not failing_cases(run):
@@ -101,7 +91,7 @@ async def _start_round_or_end(run: Context) -> None:
 async def _take_census(run: Context, best: Evaluation) -> None:
     of_best = (run.state.best_row.iteration, best, 0)
     if can_afford_a_trial(run):
-        # A thinner census is better than one that leaves too little to act on it.
+        # A partial census is better than one that leaves no budget for a trial.
         reserve_budget(run, outputs_of_a_trial(run), proposals=1, with_margin=True)
     try:
         await run.census.take(*of_best)
@@ -115,6 +105,11 @@ def _end_loop(run: Context, reason: str) -> None:
         raise RunFailed(
             f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
             "Fix it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
+        )
+    if reason == OUT_OF_BUDGET and not attempts:
+        raise BudgetReached(
+            "The budget is reached: what is left cannot pay for one trial and the final test, so "
+            "no change was tried. Raise the cap under [budget] and resume."
         )
     _warn_if_edits_do_nothing(run)
     run.journal.record(LoopEnded(stop_reason=reason))
@@ -169,8 +164,7 @@ async def _measure_baseline(run: Context) -> None:
         await check_judge(journal, run.scorer, evaluation.passes[0], run.config.concurrency)
     row = baseline_row(run, evaluation)
     _warn_about_baseline(run, row, evaluation)
-    if state.created.test_units:
-        _report_power(run, list(evaluation.passes[0].scores().values()))
+    _report_power(run, list(evaluation.passes[0].scores().values()))
     if earlier:
         earlier.copy_census(evaluation)
     journal.record(IterationDecided(row=row))

@@ -1,7 +1,4 @@
-"""Taking over an earlier run's baseline, as far as nothing that it depends on has changed.
-
-Each pass is copied to the pass of the same number, so repeats stay independent.
-"""
+"""Taking over an earlier run's baseline, as far as nothing that it depends on has changed."""
 
 import hashlib
 import json
@@ -13,6 +10,7 @@ from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import active_note_texts
+from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION, SCORERS_VERSION
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.store.evaluation import Evaluation
@@ -23,7 +21,7 @@ from llmobs_tui.engine.store.view import RunView
 
 
 def fingerprints(experiment: Experiment, tree: str, folder: RunFolder) -> dict[str, str]:
-    """Each one covers the one before. Notes can change in mid-run, so they are compared apart."""
+    """Each one includes the one before. Notes can change in mid-run, so they are compared apart."""
     config = experiment.config
 
     def model(role: Role) -> Json:
@@ -41,7 +39,8 @@ def fingerprints(experiment: Experiment, tree: str, folder: RunFolder) -> dict[s
         [stamp for path in outside_git for stamp in _stamps(path)],
     )
     metrics = [metric.model_dump() for metric in (config.scorer, *config.metrics)]
-    scores = _digest(outputs, metrics, config.evaluators, config.direction, model("judge"))
+    scoring = [config.evaluators, config.direction, SCORERS_VERSION, JUDGE_PROMPT_VERSION]
+    scores = _digest(outputs, metrics, scoring, model("judge"))
     return {
         "outputs": outputs,
         "scores": scores,
@@ -84,46 +83,38 @@ class Earlier:
         return None
 
     def copy_results(self, into: Evaluation) -> None:
-        journal, with_scores = self.run.journal, self._scores_hold()
-        old_passes = self.view.state.passes_of(self.view.state.rows[0])
-        for old, new in zip(old_passes, into.passes, strict=False):
-            for case in journal.view.cases():
-                if new.is_finished(case) or case in old.app_errors:
-                    continue
-                attempt, moved = self.view.attempt(old, case), {"evaluation": into.number}
-                if attempt.output and new.output_at(case) is None:
-                    journal.record(attempt.output.replace(**moved))
-                if with_scores and attempt.score and attempt.score.score is not None:
-                    moved["scoring_revision"] = into.opened.scoring_revision
-                    journal.record(attempt.score.replace(**moved))
+        journal, with_scores = self.run.journal, self._can_reuse("scores")
+        old, new = self.view.state.passes_of(self.view.state.rows[0])[0], into.passes[0]
+        for case in journal.view.cases():
+            if new.is_finished(case) or case in old.app_errors:
+                continue
+            attempt, revision = self.view.attempt(old, case), into.opened.scoring_revision
+            if attempt.output and new.output_at(case) is None:
+                journal.record(attempt.output.replace(evaluation=into.number))
+            if with_scores and attempt.score and attempt.score.score is not None:
+                score = attempt.score.replace(evaluation=into.number, scoring_revision=revision)
+                journal.record(score)
         what = "outputs and scores" if with_scores else "outputs, scored afresh,"
         message = f"The baseline's {what} are reused from run {self.view.state.created.id}."
         journal.notice("reuse", message, "info")
 
     def copy_census(self, into: Evaluation) -> None:
         journal, old_state, state = self.run.journal, self.view.state, self.run.state
-        index = len(into.passes) - 1
-        if not (old_state.censuses and self._scores_hold() and self._agrees("descriptions")):
+        if not (old_state.censuses and self._can_reuse("descriptions")):
             return
         old, old_notes = old_state.censuses[0], self.view.inbox.read().notes
-        if (
-            old.opened.rep != index
-            or old.opened.scoring_revision != old_state.rows[0].scoring_revision
-        ):
+        if old.opened.scoring_revision != old_state.rows[0].scoring_revision:
             return
-        scores = into.passes[index].scores()
-        failing = [
-            c for c in journal.view.cases() if c in scores and state.objective.fails(scores[c])
-        ]
         if not state.censuses:
-            revision = into.opened.scoring_revision
+            scores = into.passes[0].scores()
+            scored = (case for case in journal.view.cases() if case in scores)
             journal.record(
                 CensusOpened(
                     iteration=0,
                     evaluation=into.number,
-                    rep=index,
-                    scoring_revision=revision,
-                    failing=failing,
+                    rep=0,
+                    scoring_revision=into.opened.scoring_revision,
+                    failing=[case for case in scored if state.objective.fails(scores[case])],
                 )
             )
         notes, seen = journal.notes_for("describer")
@@ -137,21 +128,10 @@ class Earlier:
             message = f"{len(copied):,} descriptions are reused from run {old_state.created.id}."
             journal.notice("reuse-descriptions", message, "info")
 
-    def _scores_hold(self) -> bool:
-        old = self.view.state
-        if old.created.scorers != self.run.state.created.scorers:
-            return False
-        same_prompt = old.created.judge_prompt == self.run.state.created.judge_prompt
-        if self.run.config.judges_per_case and not same_prompt:
-            return False
-        same_notes = (
-            old.scoring_revisions[old.rows[0].scoring_revision].notes
-            == self.run.state.scoring_revision.notes
-        )
-        return same_notes and self._agrees("scores")
-
-    def _agrees(self, part: str) -> bool:
-        return _agree(self.view.state.created, self.run.state.created, part)
+    def _can_reuse(self, part: str) -> bool:
+        old, new = self.view.state, self.run.state
+        notes = old.scoring_revisions[old.rows[0].scoring_revision].notes
+        return notes == new.scoring_revision.notes and _agree(old.created, new.created, part)
 
 
 def _agree(one: RunCreated, other: RunCreated, part: str) -> bool:

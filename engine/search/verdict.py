@@ -50,10 +50,7 @@ async def conclude(run: Context) -> None:
 
 
 def held_out_result(
-    state: RunState,
-    before: Evaluation,
-    after: Evaluation,
-    cases: Iterable[Case],
+    state: RunState, before: Evaluation, after: Evaluation, cases: Iterable[Case]
 ) -> FinalResult:
     """The part of the final result that follows from the test cases' scores."""
     comparison = compare(before.passes, after.passes, cases, state.objective)

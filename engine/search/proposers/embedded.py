@@ -1,4 +1,8 @@
-"""A proposer with no key. The small model writes a line, and code puts it into a file."""
+"""A proposer that needs no key.
+
+The small model cannot rewrite a file without losing text, so it writes one line, and code puts
+that into a file.
+"""
 
 import re
 from collections import Counter
@@ -14,9 +18,6 @@ from llmobs_tui.engine.models.local.files import chat_model
 from llmobs_tui.engine.models.local.generation import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.search.proposers.proposal import Briefing, Proposal, ProposalFailed
-
-# The small model cannot rewrite a file without losing text, so it only supplies a line's words.
-
 
 _PROSE_SUFFIXES = ("", ".txt", ".md", ".prompt", ".rst", ".j2", ".jinja", ".jinja2")
 _LONGEST_PATTERN = 1000

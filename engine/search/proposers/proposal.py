@@ -96,7 +96,7 @@ class Briefing(Record):
     bucket_count: int = 0
     bounds: list[str] = []  # on further metrics, in words
     examples: list[BriefedCase] = []  # varied failures of the target, then a few of each other
-    passing: list[BriefedCase] = []  # like the target's failures, and not to be broken
+    passing: list[BriefedCase] = []  # similar to the target's failures, and not to be broken
     repository_files: list[str] = []  # that can be read, relative to the same folder
     read_only: list[str] = []  # those of them that the config asks to have read
     growth: Growth | None = None
@@ -118,7 +118,7 @@ class ProposalFailed(ExpectedError):
 
 
 class ProposalDeclined(ProposalFailed):
-    """The proposer edited nothing, and said why. That is an answer, and no fault."""
+    """The proposer edited nothing, and said why. This does not count as an error."""
 
 
 class Proposer(Protocol):

@@ -8,6 +8,9 @@ import pytest
 
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
+from llmobs_tui.engine.search.briefing import attempts_of
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.search.test_briefing import briefings, recording, with_buckets
 from tests.projects import (
     ADD_A_RULE,
@@ -19,7 +22,7 @@ from tests.projects import (
     tickets,
     view_of,
 )
-from tests.support import cli, git
+from tests.support import REPOSITORY, cli, git
 
 RECORD_BRIEFING = (
     'print(json.dumps(briefing), file=open(os.getenv("BRIEFINGS", os.devnull), "a"))\n'
@@ -128,3 +131,11 @@ def test_a_run_of_another_repository_is_refused(tmp_path, earlier):
     refused = cli("run", "--headless", "--from", earlier["run_dir"], cwd=other, expect=2)
     assert "git fetch" in refused.stderr
     assert not list(other.glob(".auto_experiment/runs/*"))
+
+
+def test_iterations_without_trials_are_remembered_too():
+    view = RunView.load(RunFolder(REPOSITORY / "tests/stored/version-1"))
+    attempts = attempts_of(view)
+    assert view.state.trials == []
+    assert [each.decision for each in attempts] == [row.decision for row in view.state.rows[1:]]
+    assert attempts[0].diff and attempts[0].summary == view.state.rows[1].change

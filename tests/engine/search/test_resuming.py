@@ -144,3 +144,9 @@ def test_a_branch_that_is_checked_out_stays_and_the_run_says_so(tmp_path):
     warnings = resume_run(stopped["run_dir"])["final_result"]["warnings"]
     assert git(tmp_path, "rev-parse", "HEAD") == stopped["iteration_results"][1]["sha"]
     assert any("was checked out" in warning for warning in warnings)
+
+
+def test_a_new_run_goes_on_from_the_best_version_of_an_unfinished_one(tmp_path):
+    stopped = stopped_after_a_keep(tmp_path)
+    later = cli_json("run", "--from", stopped["run_dir"], cwd=tmp_path)
+    assert later["iteration_results"][0]["score"] == stopped["iteration_results"][1]["score"]
