@@ -7,7 +7,8 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Literal, TypeAlias
@@ -22,7 +23,8 @@ from llmobs_tui.engine.core.results import IterationRow, Version
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, shorten
 from llmobs_tui.engine.core.wording import format_number
-from llmobs_tui.engine.evaluation.context import Scoring
+from llmobs_tui.engine.evaluation.scorers.build import Scorer
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
     ErrorsCleared,
@@ -33,7 +35,29 @@ from llmobs_tui.engine.store.events import (
     ScoreRecorded,
     ScoringRevised,
 )
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What it takes to evaluate a version."""
+
+    config: Config
+    journal: Journal
+    meter: Meter
+    app_of: Callable[[Version], Awaitable[App]]  # it serves until another is asked for
+    scorer: Scorer | None  # None where the score is the cost, latency or tokens
+    metric_scorers: dict[str, Scorer]
+    # After a stop, but not after a kill, a person may have fixed what caused the errors.
+    retries_errors: bool
+    size_of: Callable[[Version], int] | None = field(default=None, kw_only=True)  # of the scope
+
+    @property
+    def state(self) -> RunState:
+        return self.journal.state
+
 
 # What too many errors in a pass lead to.
 #   "stop": the run stops at once. For a version that should work, such as the baseline.

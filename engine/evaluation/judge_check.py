@@ -9,8 +9,8 @@ from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.label import is_criterion
 from llmobs_tui.engine.core.score import Unscored
 from llmobs_tui.engine.core.values import Json, as_text
-from llmobs_tui.engine.evaluation.scorers.assertions import holds_assertions
 from llmobs_tui.engine.evaluation.scorers.build import Scorer
+from llmobs_tui.engine.evaluation.scorers.reading import holds_assertions
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.events import JudgeChecked
 from llmobs_tui.engine.store.journal import Journal

@@ -15,9 +15,8 @@ from llmobs_tui.engine.core.config.experiment import BudgetConfig, Metric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import Version
-from llmobs_tui.engine.evaluation.context import Scoring
-from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer
-from llmobs_tui.engine.evaluation.scorers.custom import start_custom_scorer
+from llmobs_tui.engine.evaluation.evaluate import Scoring
+from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer, start_custom_scorer
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.job import Job
 from llmobs_tui.engine.jobs.prepare import check_services

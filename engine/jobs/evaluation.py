@@ -30,9 +30,9 @@ from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.core.values import Json, listed
 from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.data.split import split_cases
-from llmobs_tui.engine.evaluation.context import Scoring
 from llmobs_tui.engine.evaluation.evaluate import (
     OnErrors,
+    Scoring,
     all_zero_warning,
     evaluate,
     open_evaluation,

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple, Self
 
-from llmobs_tui.engine.core.config.experiment import DataConfig, ScorerKind
+from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME, parse_toml, read_config_text
+from llmobs_tui.engine.core.config.scorers import SCORERS
 from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.messages import at
@@ -114,7 +115,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "scorer.kind",
             "Scorer",
             "How an output is compared with its reference. A judge is a model.",
-            choices=get_args(ScorerKind),
+            choices=tuple(SCORERS),
         ),
     ],
     "Model": [

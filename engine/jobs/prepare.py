@@ -24,11 +24,8 @@ from llmobs_tui.engine.datadog.export.run_exporter import check_export
 from llmobs_tui.engine.datadog.outbox import Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.evaluation.openings import count_openings, overuse_warning
-from llmobs_tui.engine.evaluation.scorers.build import (
-    check_references,
-    with_rubrics_counted,
-)
-from llmobs_tui.engine.evaluation.scorers.misuse import scoring_warnings
+from llmobs_tui.engine.evaluation.scorers.assertions import with_rubrics_counted
+from llmobs_tui.engine.evaluation.scorers.build import check_references, scoring_warnings
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmobs_tui.engine.evaluation.context import Scoring
+from llmobs_tui.engine.evaluation.evaluate import Scoring
 from llmobs_tui.engine.review.census import CensusTaker
 from llmobs_tui.engine.search.proposers.proposal import Briefing
 from llmobs_tui.engine.store.events import ChangeProposed

@@ -101,7 +101,7 @@ def check_same_scoring(state: RunState, config: Config) -> None:
     if created.judge_prompt != JUDGE_PROMPT_VERSION and any(each.is_judge for each in metrics):
         changed = "the judge's prompt has"
     elif created.scorers != SCORERS_VERSION and any(
-        each.callable is None and each.kind != "judge" for each in metrics
+        each.callable is None and not each.needs_evaluators for each in metrics
     ):
         changed = "the built-in scorers have"
     elif (

@@ -242,11 +242,6 @@ class RunState:
             raise LookupError(f"Trial {trial.number} has no proposal.")
         return self.versions[trial.version]
 
-    def diff_of(self, version: Version) -> str:
-        """From the best, of a version that the current iteration scores."""
-        stacks = (each for each in self.stacks.get(self.iteration, ()) if each.version == version)
-        return next((each.diff for each in stacks), self.changes[self.iteration].diff)
-
     def evaluation_of(self, row: IterationRow) -> Evaluation:
         if row.evaluation is None:
             raise LookupError(f"Iteration {row.iteration} measured nothing.")

@@ -16,24 +16,12 @@ from pydantic import (
 from llmobs_tui.engine.core.config.app import AppConfig, CallableName, Command
 from llmobs_tui.engine.core.config.datadog import DatadogConfig, ExportConfig
 from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Role
+from llmobs_tui.engine.core.config.scorers import SCORERS, ScorerName, kinds_by_key
 from llmobs_tui.engine.core.config.section import KeyProblem, Section, parse_notes
 from llmobs_tui.engine.core.values import Json
 
 Direction: TypeAlias = Literal["maximize", "minimize"]
 UsageKind: TypeAlias = Literal["latency", "cost", "tokens"]
-ScorerKind: TypeAlias = Literal[
-    "exact", "contains", "regex", "numeric", "f1", "json", "judge", "choice", "assertions"
-]
-_KIND_OF_KEY = {
-    "pattern": "regex",
-    "tolerance": "numeric",
-    "decimal_comma": "numeric",
-    "percent": "numeric",
-    "ignore": "json",
-    "rubrics": "assertions",
-    "rubric": "judge",
-    "yes_no": "judge",
-}
 
 _ROUNDING = 1e-12
 
@@ -80,7 +68,7 @@ class DataConfig(Section):
 class Metric(Section):
     """How one output becomes a number."""
 
-    kind: ScorerKind = "exact"
+    kind: ScorerName = "exact"
     callable: CallableName | None = None
     ignore: list[str] = []
     see_trace: bool = False
@@ -105,9 +93,10 @@ class Metric(Section):
             raise KeyProblem(
                 f"{self._title} has both `{ways[0]}` and `{ways[1]}`. Keep one.", ways[1]
             )
-        for key, kind in _KIND_OF_KEY.items():
-            if getattr(self, key) and (self.callable or self.kind != kind):
-                raise KeyProblem(f'`{key}` has no effect without `kind = "{kind}"`.', key)
+        for key, kinds in kinds_by_key().items():
+            if getattr(self, key) and (self.callable or self.kind not in kinds):
+                needed = " or ".join(f'`kind = "{kind}"`' for kind in kinds)
+                raise KeyProblem(f"`{key}` has no effect without {needed}.", key)
         if self.extract and not self._uses_kind:
             raise KeyProblem("`extract` has no effect without a `kind`.", "extract")
         return self
@@ -142,9 +131,13 @@ class Metric(Section):
         return self.usage is None
 
     @property
+    def needs_evaluators(self) -> bool:
+        return SCORERS[self.kind].needs_judge
+
+    @property
     def judge_calls(self) -> int:
         """At most, for one output."""
-        return 1 if self.kind == "judge" else self.rubrics
+        return 1 if self.needs_evaluators else self.rubrics
 
     @property
     def is_judge(self) -> bool:
@@ -152,7 +145,7 @@ class Metric(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self._uses_kind and self.kind != "judge" and self.pattern is None
+        return self._uses_kind and SCORERS[self.kind].needs_reference and self.pattern is None
 
 
 class ScorerConfig(Metric):
@@ -185,7 +178,7 @@ class NamedMetric(Metric):
                 f"{self._title} needs exactly one of `kind`, `callable`, `latency = true`, "
                 "`cost = true`, `tokens = true` and `size = true`."
             )
-        if self.kind == "judge" and not self.evaluators:
+        if self.needs_evaluators and not self.evaluators:
             raise KeyProblem(f"{self._title} needs `evaluators` for its judge.")
         return self
 

@@ -1,6 +1,8 @@
 """The assertions scorer: a case passes or fails as its promptfoo test would."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -8,31 +10,34 @@ from typing import TYPE_CHECKING
 import yaml
 
 from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
-from llmobs_tui.engine.data.promptfoo import assertion_of, is_assertion_cell, unsupported
-from llmobs_tui.engine.evaluation.scorers import text
+from llmobs_tui.engine.data.promptfoo import assertion_of, unsupported
+from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer, CaseSample
 from llmobs_tui.engine.evaluation.scorers.judge import Judge
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     as_list,
+    compiled,
     composed,
     output_text,
     quoted,
     reference_text,
     same,
+    search,
     spelled,
     tidy,
+    too_slow,
 )
-from llmobs_tui.engine.models.chat import Model
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
 _RUBRIC = "llm-rubric"
 _RUBRIC_PASSES_AT = 0.5
-_KEYS = {"type", "value", "weight", "threshold", "metric"}
+_ANSWER = re.compile(r"(?i)answer|expect|refer|truth|label|target|gold")
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Assertion:
         return name if self.value is None else f"{name} {quoted(self.value)}"
 
 
-def assertions_of(expected: Json) -> tuple[list[Assertion], float | None]:
+def _assertions_of(expected: Json) -> tuple[list[Assertion], float | None]:
     """A case's assertions and its threshold, from a cell, a list, or an object with `assert`."""
     threshold, items = None, expected
     if isinstance(expected, dict) and "assert" in expected:
@@ -60,43 +65,36 @@ def assertions_of(expected: Json) -> tuple[list[Assertion], float | None]:
     return assertions, threshold
 
 
-def holds_assertions(expected: Json) -> bool:
-    """Whether a reference is written as assertions, and not as an answer."""
-    items = expected.get("assert") if isinstance(expected, dict) else expected
-    items = items if isinstance(items, list) else [items]
-    return bool(items) and all(
-        is_assertion_cell(item)
-        if isinstance(item, str)
-        else isinstance(item, dict) and item.keys() <= _KEYS and not unsupported(item)
-        for item in items
-    )
-
-
-def most_rubrics(cases: Iterable[Case]) -> int:
-    """The most judge's calls that one case needs. A reference that is unusable needs none."""
+def with_rubrics_counted(config: Config, cases: Iterable[Case]) -> Config:
+    """Whether assertions need the judge, and how often, shows only in the cases."""
+    if config.rubrics is None:
+        return config
     most = 0
     for case in cases:
-        try:
-            most = max(most, sum(each.kind == _RUBRIC for each in assertions_of(case.expected)[0]))
-        except UnusableReference:
-            continue
-    return most
+        with suppress(UnusableReference):
+            most = max(most, sum(each.kind == _RUBRIC for each in _assertions_of(case.expected)[0]))
+    return config.with_rubrics(most)
 
 
-class Assertions:
-    def __init__(self, judge: Model | None, *, see_trace: bool = False) -> None:
-        self._judge = judge
-        self._see_trace = see_trace
+class Assertions(BuiltInScorer):
+    reference_is_answer = False
 
-    async def score(
+    def check_reference(self, case: Case) -> None:
+        _assertions_of(case.expected)
+
+    def warnings(self, sample: CaseSample) -> Iterator[str]:
+        if some := sample.where(_gives_its_answer_away):
+            yield (
+                f"{some}, an assertion's value is one of the variables that the app receives. If "
+                "it is the answer, name only the other variables in `input` under [data]."
+            )
+
+    async def grade(
         self, case: Case, output: Json, trace: Json, notes: Sequence[str]
     ) -> Score | Unscored:
         if case.expected is None:
             return Unscored("The case has no assertions.")
-        try:
-            assertions, threshold = assertions_of(case.expected)
-        except UnusableReference as fault:
-            return Unscored(f"The reference {quoted(case.expected)} {fault}.")
+        assertions, threshold = _assertions_of(case.expected)
         earned = 0.0
         failures: list[str] = []
         for assertion in sorted(assertions, key=lambda each: each.kind == _RUBRIC):
@@ -123,15 +121,23 @@ class Assertions:
     async def _judged(
         self, rubric: Assertion, case: Case, output: Json, trace: Json, notes: Sequence[str]
     ) -> Score | Unscored:
-        if self._judge is None:
+        if self.judge is None:
             return Unscored("The case has an llm-rubric, and the run has no judge.")
         criteria = (
             f"Score 1 if the output meets this rubric, and 0 if not:\n{as_text(rubric.value)}"
         )
         if rubric.threshold:
             criteria = f"Score how well the output meets this rubric:\n{as_text(rubric.value)}"
-        judge = Judge(self._judge, criteria, see_trace=self._see_trace)
+        judge = Judge(self.judge, criteria, see_trace=self.metric.see_trace)
         return await judge.score(Case(case.id, case.input), output, trace, notes)
+
+
+def _gives_its_answer_away(case: Case) -> bool:
+    if not isinstance(case.input, dict) or len(case.input) < 2 or case.expected is None:
+        return False
+    answers = [as_text(value) for key, value in case.input.items() if value and _ANSWER.search(key)]
+    values = [as_text(each.value) for each in _assertions_of(case.expected)[0]]
+    return any(answer in value for answer in answers for value in values)
 
 
 def _assertion(item: dict[str, Json]) -> Assertion:
@@ -146,7 +152,7 @@ def _assertion(item: dict[str, Json]) -> Assertion:
     elif isinstance(value, dict | list) and kind not in ("equals", _RUBRIC):
         raise UnusableReference(f"has an assertion {kind} whose value is no text")
     elif kind == "regex":
-        text.compiled(reference_text(value))
+        compiled(reference_text(value))
     weight = _amount(item, "weight")
     threshold = _amount(item, "threshold") if kind == _RUBRIC else None
     return Assertion(kind, kind != item["type"], value, 1 if weight is None else weight, threshold)
@@ -176,9 +182,9 @@ def _checked(assertion: Assertion, output: Json) -> Score | Unscored:
             holds = wanted.casefold() in composed(said).casefold()
         case "regex":
             try:
-                holds = text.search(text.compiled(wanted), said) is not None
+                holds = search(compiled(wanted), said) is not None
             except TimeoutError:
-                return text.too_slow(wanted)
+                return too_slow(wanted)
         case _:
             return _is_json(as_text(output), value)
     return Score(float(holds))

@@ -1,12 +1,15 @@
 """The choice scorer: the option that an output settles on."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from string import ascii_uppercase
 
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, listed
-from llmobs_tui.engine.evaluation.scorers.numbers import plain
+from llmobs_tui.engine.evaluation.scorers.build import CaseSample, ReferenceScorer, reference_of
+from llmobs_tui.engine.evaluation.scorers.numeric import plain
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     acceptable,
@@ -52,7 +55,7 @@ _DENIAL = re.compile(
 
 
 @dataclass(frozen=True)
-class Choices:
+class Options:
     texts: list[str]  # empty where the case does not show them
     labels: list[str]  # the case's own, if it has any
     is_shown: bool = True  # options that only the reference gives have no letters or numbers
@@ -76,26 +79,60 @@ class Choices:
         return f"{label} ({quoted(self.texts[place])})" if self.texts else label
 
 
-def options_of(question: Json) -> Choices:
+class Choice(ReferenceScorer):
+    def compare(self, case: Case, output: Json) -> Score | Unscored:
+        options, wanted = _wanted(case.input, case.expected)
+        if type(output) is int and 0 <= output < 100:  # a program's index, never an option's text
+            chosen = {options.place_of(str(output))}
+        else:
+            text = output_text(output)[-_READ_CHARS:]
+            chosen = set(_settled(text, options))
+            if not chosen and (other_words := _SAME_PAIR.get(tuple(map(_key, options.texts)))):
+                chosen = set(_settled(text, Options(other_words, [], is_shown=False)))
+        places = sorted(place for place in chosen if place is not None)
+        names = listed([options.name(place) for place in places])
+        right = " or ".join(options.name(place) for place in sorted(wanted))
+        if not places:
+            return Score(0.0, f"Expected {right}, but {quoted(output)} chooses no option.")
+        if wanted.issuperset(places):
+            return Score(1.0, f"Chose {names}.")
+        if wanted.isdisjoint(places):
+            return Score(0.0, f"Expected {right} but chose {names}.")
+        return Unscored(f"The output names {names}, and settles on none of them.")
+
+    def check_reference(self, case: Case) -> None:
+        _wanted(case.input, case.expected)
+
+    def warnings(self, sample: CaseSample) -> Iterator[str]:
+        indexes = [c for c in sample.cases if reference_of(c).isdigit()]
+        indexes = [case for case in indexes if not options_of(case.input).labels]
+        if len(indexes) >= 20 and all(reference_of(case) != "0" for case in indexes):
+            yield (
+                "The references are numbers, which count from 0 for option A, but none is 0. "
+                "If they count from 1, write them as letters, or number the options in the input."
+            )
+
+
+def options_of(question: Json) -> Options:
     """From the fields that public data sets use, or from lines such as `(A) Lisbon`."""
     if isinstance(question, list):  # a chat: the last turn holds the question
-        return options_of(question[-1]) if question else Choices([], [])
+        return options_of(question[-1]) if question else Options([], [])
     if isinstance(question, dict):
         fields = {key.rpartition(".")[2].lower(): value for key, value in question.items()}
         for key in _LIST_KEYS:
             if (options := _listed(as_list(fields.get(key)) or spelled(fields.get(key)))).texts:
                 return options
         found = (_listed(fields), *map(options_of, fields.values()))
-        return next((options for options in found if options.texts), Choices([], []))
+        return next((options for options in found if options.texts), Options([], []))
     text = question[-_READ_CHARS:] if isinstance(question, str) else ""
     for lines in (text, re.sub(r" (?=\(?[A-J]\) )", "\n", text)):
         if (options := _in_lines(lines)).texts:
             return options
     dashed = re.findall(r"^- (.+)$", text.partition("Options:")[2], re.MULTILINE)
-    return Choices(dashed[: len(ascii_uppercase)], [])
+    return Options(dashed[: len(ascii_uppercase)], [])
 
 
-def _listed(value: Json) -> Choices:
+def _listed(value: Json) -> Options:
     pairs: list[tuple[Json, Json]] = []
     if isinstance(value, dict):
         labels, texts = value.get("label"), value.get("text")
@@ -111,13 +148,13 @@ def _listed(value: Json) -> Choices:
             texts = [as_text(each) for each in value]
             labelled = _in_lines("\n".join(texts))
             # A list is indexed from 0, even where its items repeat their letters.
-            return Choices(labelled.texts if len(labelled.texts) == len(texts) else texts, [])
+            return Options(labelled.texts if len(labelled.texts) == len(texts) else texts, [])
     if len(pairs) < 2:
-        return Choices([], [])
-    return Choices([as_text(text) for _, text in pairs], [as_text(x).upper() for x, _ in pairs])
+        return Options([], [])
+    return Options([as_text(text) for _, text in pairs], [as_text(x).upper() for x, _ in pairs])
 
 
-def _in_lines(text: str) -> Choices:
+def _in_lines(text: str) -> Options:
     """The last run of lines that are labelled A, B, C or 1, 2, 3."""
     lines = _LABELLED_LINE.findall(text)
     for order in (list(ascii_uppercase), [str(number) for number in range(1, 27)]):
@@ -128,11 +165,11 @@ def _in_lines(text: str) -> Choices:
             elif run and order[len(run) : len(run) + 1] == [label.upper()]:
                 run.append(rest.strip())
         if len(run) > 1:
-            return Choices(run, order[: len(run)])
-    return Choices([], [])
+            return Options(run, order[: len(run)])
+    return Options([], [])
 
 
-def wanted_of(question: Json, expected: Json) -> tuple[Choices, set[int]]:
+def _wanted(question: Json, expected: Json) -> tuple[Options, set[int]]:
     """The options, and the places of those that are right."""
     options = options_of(question)
     places: set[int] = set()
@@ -156,39 +193,20 @@ def wanted_of(question: Json, expected: Json) -> tuple[Choices, set[int]]:
                 known = options.texts if places else []
                 pair = next((pair for pair in _OPPOSITES if text.lower() in pair), (text,))
                 is_shown = bool(places) and options.is_shown
-                options = Choices([*known, *pair][: len(ascii_uppercase)], [], is_shown)
+                options = Options([*known, *pair][: len(ascii_uppercase)], [], is_shown)
                 place = _by_text(text, options) or 0
         places.add(place)
+    if options.texts and max(places) >= len(options.texts):
+        raise UnusableReference("mixes labels and words, and the input shows no options")
     return options, places
 
 
-def _names_several(text: str, options: Choices) -> bool:
+def _names_several(text: str, options: Options) -> bool:
     letters = re.sub(r"[(), ]|\band\b", "", text)
     return len(letters) > 1 and set(letters) <= set(ascii_uppercase[: len(options.texts)])
 
 
-def choice(question: Json, output: Json, expected: Json) -> Score | Unscored:
-    options, wanted = wanted_of(question, expected)
-    if type(output) is int and 0 <= output < 100:  # a program's index, never an option's text
-        chosen = {options.place_of(str(output))}
-    else:
-        text = output_text(output)[-_READ_CHARS:]
-        chosen = set(_settled(text, options))
-        if not chosen and (other_words := _SAME_PAIR.get(tuple(map(_key, options.texts)))):
-            chosen = set(_settled(text, Choices(other_words, [], is_shown=False)))
-    places = sorted(place for place in chosen if place is not None)
-    names = listed([options.name(place) for place in places])
-    right = " or ".join(options.name(place) for place in sorted(wanted))
-    if not places:
-        return Score(0.0, f"Expected {right}, but {quoted(output)} chooses no option.")
-    if wanted.issuperset(places):
-        return Score(1.0, f"Chose {names}.")
-    if wanted.isdisjoint(places):
-        return Score(0.0, f"Expected {right} but chose {names}.")
-    return Unscored(f"The output names {names}, and settles on none of them.")
-
-
-def _settled(text: str, options: Choices) -> set[int]:
+def _settled(text: str, options: Options) -> set[int]:
     marks = [mark.text for mark in marked_answers(text)]
     text = _clean(text)
     for answer in (*map(_clean, marks), *reversed(_CHOSEN.findall(text))):
@@ -210,7 +228,7 @@ def _settled(text: str, options: Choices) -> set[int]:
     return {place for _, place in labels} or {place for _, place in _mentions(text, options)}
 
 
-def _opening(text: str, options: Choices, *, firm: bool = True) -> set[int]:
+def _opening(text: str, options: Options, *, firm: bool = True) -> set[int]:
     """The option that a text begins with, and those that "or" joins to it."""
     if not re.fullmatch("[A-Z]", text) and (place := _by_text(text, options)) is not None:
         return {place}
@@ -229,7 +247,7 @@ def _opening(text: str, options: Choices, *, firm: bool = True) -> set[int]:
     return set()
 
 
-def _labels(text: str, options: Choices) -> list[tuple[re.Match[str], int]]:
+def _labels(text: str, options: Options) -> list[tuple[re.Match[str], int]]:
     named = (
         (found, options.place_of(found[found.lastindex or 0])) for found in _LABEL.finditer(text)
     )
@@ -243,7 +261,7 @@ def _labels(text: str, options: Choices) -> list[tuple[re.Match[str], int]]:
     return [(m, place) for m, place in named if place is not None and m.start() not in worded]
 
 
-def _mentions(text: str, options: Choices) -> list[tuple[re.Match[str], int]]:
+def _mentions(text: str, options: Options) -> list[tuple[re.Match[str], int]]:
     """The options whose own words stand in the text. The longest wins where they overlap."""
     places = {_key(option): place for place, option in enumerate(options.texts) if _key(option)}
     if not places:
@@ -260,7 +278,7 @@ def _denied(found: re.Match[str]) -> bool:
     return bool(_DENIAL.search(before) or _CALLED_WRONG.match(found.string, found.end()))
 
 
-def _by_text(text: str, options: Choices) -> int | None:
+def _by_text(text: str, options: Options) -> int | None:
     """Letter case counts only where it tells two options apart, as in genotypes."""
     for key in (_clean, _key):
         keys = [key(option) for option in options.texts]

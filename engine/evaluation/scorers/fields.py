@@ -3,10 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, listed
+from llmobs_tui.engine.evaluation.scorers.build import ReferenceScorer
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     as_list,
@@ -27,24 +30,12 @@ _SKIMMER = json.JSONDecoder(strict=False)
 _MOST_OPENINGS = 100
 
 
-class FieldScorer:
-    def __init__(self, ignore: Sequence[str]) -> None:
-        # items[0].id and items.0.id are one path; so are items[].id, items[*].id and items.*.id.
-        steps = (re.sub(r"\[(\d+|\*)\]", r".\1", path.replace("[]", "[*]")) for path in ignore)
-        either = "|".join(re.escape(path.lstrip(".")).replace(r"\*", "[^.]*") for path in steps)
-        self._ignored = re.compile(rf"(?:{either})(?:\.|$)") if ignore else None
+class JsonFields(ReferenceScorer):
+    def check_reference(self, case: Case) -> None:
+        self._reference(case)
 
-    def fields_of(self, expected: Json) -> dict[FieldPath, Json]:
-        document = as_list(expected) or spelled(expected)
-        if not isinstance(document, dict | list):
-            raise UnusableReference("is no JSON object or list")
-        if not (fields := self._fields(document)):
-            raise UnusableReference("has no field left once `ignore` is applied")
-        return fields
-
-    def compare(self, output: Json, expected: Json) -> Score | Unscored:
-        self.fields_of(expected)
-        reference = as_list(expected) or spelled(expected)
+    def compare(self, case: Case, output: Json) -> Score | Unscored:
+        reference = self._reference(case)
         if tool_calls(output):
             return self._compare(*calls_shaped_like(output, reference))
         scores = [self._compare(each, reference) for each in _documents(output, type(reference))]
@@ -53,6 +44,14 @@ class FieldScorer:
         if any(score.value != scores[0].value for score in scores):
             return Unscored(f"The output holds {len(scores)} JSON values, which score differently.")
         return scores[-1]
+
+    def _reference(self, case: Case) -> Json:
+        document = as_list(case.expected) or spelled(case.expected)
+        if not isinstance(document, dict | list):
+            raise UnusableReference("is no JSON object or list")
+        if not self._fields(document):
+            raise UnusableReference("has no field left once `ignore` is applied")
+        return document
 
     def _compare(self, document: Json, reference: Json) -> Score:
         """A field that only one side has counts against the output."""
@@ -72,6 +71,14 @@ class FieldScorer:
 
     def _fields(self, document: Json) -> dict[FieldPath, Json]:
         return {path: leaf for path, leaf in _leaves(document, ()) if not self._ignores(path)}
+
+    @cached_property
+    def _ignored(self) -> re.Pattern[str] | None:
+        # items[0].id and items.0.id are one path; so are items[].id, items[*].id and items.*.id.
+        paths = (path.replace("[]", "[*]") for path in self.metric.ignore)
+        steps = (re.sub(r"\[(\d+|\*)\]", r".\1", path) for path in paths)
+        either = "|".join(re.escape(path.lstrip(".")).replace(r"\*", "[^.]*") for path in steps)
+        return re.compile(rf"(?:{either})(?:\.|$)") if self.metric.ignore else None
 
     def _ignores(self, path: FieldPath) -> bool:
         """A path without list positions stands for that field of every item."""

@@ -8,6 +8,7 @@ from llmobs_tui.engine.core.conversation import Conversation, ends_in_answer, is
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten, storable
+from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
 from llmobs_tui.engine.models.prompts import Sealer, objects_with
 from llmobs_tui.engine.models.transcript import HOW_TO_READ, transcript
@@ -46,6 +47,16 @@ _MOST_ASKS = 2
 _LONGEST_KEPT_TEXT = 20_000
 _CONVERSATION_CHARS = 200_000
 _EXAMPLE_CHARS = 6_000
+
+
+class JudgeScorer(BuiltInScorer):
+    async def grade(
+        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> Score | Unscored:
+        assert self.judge is not None
+        see_trace, yes_no = self.metric.see_trace, self.metric.yes_no
+        judge = Judge(self.judge, self.evaluators, see_trace=see_trace, yes_no=yes_no)
+        return await judge.score(case, output, trace, notes)
 
 
 class Judge:

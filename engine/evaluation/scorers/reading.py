@@ -1,16 +1,23 @@
-"""What an output or a reference stands for, however it is spelled. All plain scorers share this."""
+"""Reading outputs and references: lists, JSON, tool calls, patterns and marked answers."""
 
 import ast
 import re
 import warnings
 from collections import deque
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 from unicodedata import normalize
 
+import regex
+
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.score import Unscored
 from llmobs_tui.engine.core.values import Json, as_text, shorten
+from llmobs_tui.engine.data.promptfoo import is_assertion_cell, unsupported
+
+PATTERN_TIMEOUT_S = 1.0
 
 _FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
 _LONGEST_PYTHON_LIST = 100_000
@@ -18,6 +25,7 @@ _STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 # Python puts commas between the items, and NumPy, through which data sets are saved, only spaces.
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:{_STRING}[,\s]*+)++\]")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+_ASSERTION_KEYS = {"type", "value", "weight", "threshold", "metric"}
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*+")
 _LONGEST_ANSWER = 1_000
@@ -160,6 +168,48 @@ def calls_shaped_like(message: dict[str, Json], wanted: Json) -> tuple[Json, Jso
     else:
         got = [call["arguments"] for call in calls]
     return (got[0], items[0]) if len(got) == len(items) == 1 else (got, items)
+
+
+def holds_assertions(expected: Json) -> bool:
+    """Whether a reference is written as assertions, and not as an answer."""
+    items = expected.get("assert") if isinstance(expected, dict) else expected
+    items = items if isinstance(items, list) else [items]
+    return bool(items) and all(
+        is_assertion_cell(item)
+        if isinstance(item, str)
+        else isinstance(item, dict) and item.keys() <= _ASSERTION_KEYS and not unsupported(item)
+        for item in items
+    )
+
+
+@lru_cache(maxsize=4096)
+def compiled(pattern: str) -> regex.Pattern[str]:
+    # Unlike `re`, this library can give up on a pattern that backtracks without end.
+    if not pattern:
+        raise UnusableReference("is blank, which every output matches")
+    try:
+        return regex.compile(normalize("NFC", pattern))
+    except (regex.error, RecursionError) as error:
+        raise UnusableReference(f"is no regular expression: {error}") from None
+
+
+def search(pattern: regex.Pattern[str], text: str) -> regex.Match[str] | None:
+    """Raises `TimeoutError`."""
+    names_returns = r"\r" in pattern.pattern or "\r" in pattern.pattern
+    text = normalize("NFC", text) if names_returns else composed(text)
+    return pattern.search(text, timeout=PATTERN_TIMEOUT_S)
+
+
+def too_slow(pattern: Json) -> Unscored:
+    return Unscored(f"The pattern {quoted(pattern)} ran for over {PATTERN_TIMEOUT_S:g} s.")
+
+
+def extracted(pattern: str, value: Json) -> Json:
+    """The last match's first group, or all of a value with no match. Raises `TimeoutError`."""
+    matches = compiled(pattern).finditer(composed(output_text(value)), timeout=PATTERN_TIMEOUT_S)
+    for found in deque(matches, maxlen=1):
+        return next((group for group in found.groups() if group is not None), found[0]).strip()
+    return value
 
 
 class Marked(NamedTuple):

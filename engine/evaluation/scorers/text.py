@@ -1,30 +1,34 @@
-"""The exact, contains, regex and f1 scorers, and the `extract` setting."""
+"""The exact, contains, regex and f1 scorers."""
 
-from collections import Counter, deque
-from functools import lru_cache
-from unicodedata import normalize
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import regex
 
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, listed
-from llmobs_tui.engine.evaluation.scorers.numbers import folded
+from llmobs_tui.engine.evaluation.scorers.build import CaseSample, ReferenceScorer, reference_of
+from llmobs_tui.engine.evaluation.scorers.choice import options_of
+from llmobs_tui.engine.evaluation.scorers.numeric import folded
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     acceptable,
     as_list,
     calls_shaped_like,
-    composed,
+    compiled,
+    marked_answers,
     output_text,
     quoted,
     reference_text,
     same,
+    search,
     spelled,
     tidy,
+    too_slow,
     tool_calls,
 )
-
-PATTERN_TIMEOUT_S = 1.0
 
 # Chinese and Japanese have no spaces, so each sign is a word.
 _UNSPACED = r"[\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff]"
@@ -41,6 +45,108 @@ _WORD = regex.compile(
 _LOOSE_LIST = regex.compile(r"""\[(?:[ "'“”‘’]*+\w\w[\w "'“”‘’]*+[,\]]){2,}(?<=\])""")
 _GROUPED = regex.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _DECIMAL = regex.compile(r"(-?)(\d*)\.(\d+)")
+_OPTION_LABEL = regex.compile(r"\(?[A-J]\)?\.?|\([a-j]\)|\\\([A-J]\\\)")
+_NUMBER = regex.compile(r"-?[\d,]*\.?\d+")
+
+
+class _TextScorer(ReferenceScorer):
+    finds_parts = False  # it passes an output that holds the reference anywhere
+
+    def warnings(self, sample: CaseSample) -> Iterator[str]:
+        kind, finds_parts = self.metric.kind, self.finds_parts
+        if some := sample.where(lambda case: _is_option(case, bare=finds_parts), 0.5):
+            risk = (
+                'finds "A" in "Answer: B"' if finds_parts else 'does not take "Answer: A" for "A"'
+            )
+            if finds_parts or not self.metric.extract:
+                yield (
+                    f"{some}, the reference is an option's label, and {kind} {risk}. "
+                    'Use `kind = "choice"`.'
+                )
+        elif finds_parts and (some := sample.references(_NUMBER.fullmatch, 0.5)):
+            yield (
+                f"{some}, the reference is a number, and {kind} finds 5 in 15 and in -5. "
+                'Use `kind = "numeric"`.'
+            )
+        if some := sample.references(_is_worked_answer, 0.5):
+            yield (
+                f"{some}, the reference is a worked answer, and {kind} compares all of it. "
+                'Use `kind = "numeric"`, or set `extract`.'
+            )
+
+
+class Exact(_TextScorer):
+    def compare(self, case: Case, output: Json) -> Score:
+        return exact(output, case.expected)
+
+
+class Contains(_TextScorer):
+    finds_parts = True
+
+    def compare(self, case: Case, output: Json) -> Score:
+        text = tidy(output_text(output))
+        if missing := [
+            quoted(each) for each in _required_phrases(case.expected) if each not in text
+        ]:
+            return Score(0.0, f"The output lacks {listed(missing)}.")
+        return Score(1.0, "Contains the reference.")
+
+    def check_reference(self, case: Case) -> None:
+        _required_phrases(case.expected)
+
+    def warnings(self, sample: CaseSample) -> Iterator[str]:
+        yield from super().warnings(sample)
+        labels = {case.expected for case in sample.cases if isinstance(case.expected, str)}
+        # With few distinct references, they are the labels of a classification.
+        if len(labels) <= min(100, len(sample.cases) // 2):
+            pairs = ((a, b) for a in sorted(labels) for b in sorted(labels) if a != b and a in b)
+            if pair := next(pairs, None):
+                yield (
+                    f"The reference {quoted(pair[0])} is part of the reference {quoted(pair[1])}, "
+                    'so contains passes that wrong answer. Use `kind = "exact"` or "choice".'
+                )
+
+
+class Regex(_TextScorer):
+    finds_parts = True
+    reference_is_answer = False
+
+    async def grade(
+        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> Score | Unscored:
+        if self.metric.pattern is not None:
+            case = replace(case, expected=self.metric.pattern)
+        return await super().grade(case, output, trace, notes)
+
+    def compare(self, case: Case, output: Json) -> Score | Unscored:
+        text = output_text(output)
+        for pattern in _patterns_of(case.expected):
+            try:
+                if found := search(pattern, text):
+                    return Score(1.0, f"The pattern matches {quoted(found[0])}.")
+            except TimeoutError:
+                return too_slow(pattern.pattern)
+        return Score(0.0, f"Nothing in the output matches {quoted(case.expected)}.")
+
+    def check_reference(self, case: Case) -> None:
+        _patterns_of(case.expected)
+
+    def warnings(self, sample: CaseSample) -> Iterator[str]:
+        yield from super().warnings(sample)
+        if some := sample.where(_matches_anything):
+            yield f"{some}, the pattern matches every output, since it can match nothing at all."
+
+
+class F1(_TextScorer):
+    def compare(self, case: Case, output: Json) -> Score:
+        """Over the items of two lists, or else over words, against the best-fitting answer."""
+        got, wanted = as_list(output), as_list(case.expected)
+        if got is not None and wanted is not None:
+            sides = ([tidy(reference_text(i)).casefold() for i in side] for side in (got, wanted))
+            return _overlap(*sides)
+        words = _words(output_text(output))
+        scores = (_overlap(words, _words(as_text(each))) for each in acceptable(case.expected))
+        return max(scores, key=lambda score: score.value)
 
 
 def exact(output: Json, expected: Json) -> Score:
@@ -73,7 +179,7 @@ def _value(value: Json) -> Json:
     return as_list(value) or spelled(value)
 
 
-def required_phrases(expected: Json) -> list[str]:
+def _required_phrases(expected: Json) -> list[str]:
     items = as_list(expected)
     # A citation such as [1] is wanted with its brackets.
     if items is None or (isinstance(expected, str) and not any(c in expected for c in "\"',")):
@@ -84,26 +190,7 @@ def required_phrases(expected: Json) -> list[str]:
     return phrases
 
 
-def contains(output: Json, expected: Json) -> Score:
-    text = tidy(output_text(output))
-    missing = [quoted(phrase) for phrase in required_phrases(expected) if phrase not in text]
-    if missing:
-        return Score(0.0, f"The output lacks {listed(missing)}.")
-    return Score(1.0, "Contains the reference.")
-
-
-@lru_cache(maxsize=4096)
-def compiled(pattern: str) -> regex.Pattern[str]:
-    # Unlike `re`, this library can give up on a pattern that backtracks without end.
-    if not pattern:
-        raise UnusableReference("is blank, which every output matches")
-    try:
-        return regex.compile(normalize("NFC", pattern))
-    except (regex.error, RecursionError) as error:
-        raise UnusableReference(f"is no regular expression: {error}") from None
-
-
-def patterns_of(expected: Json) -> list[regex.Pattern[str]]:
+def _patterns_of(expected: Json) -> list[regex.Pattern[str]]:
     if isinstance(expected, dict) or expected == []:
         raise UnusableReference("is no pattern or list of patterns")
     items = as_list(expected)
@@ -118,46 +205,6 @@ def patterns_of(expected: Json) -> list[regex.Pattern[str]]:
         )
     # In a cell that spells a list, the \b of a word's edge has been read as a backspace.
     return [compiled(reference_text(item).replace("\b", r"\b")) for item in items]
-
-
-def search(pattern: regex.Pattern[str], text: str) -> regex.Match[str] | None:
-    """Raises `TimeoutError`."""
-    names_returns = r"\r" in pattern.pattern or "\r" in pattern.pattern
-    text = normalize("NFC", text) if names_returns else composed(text)
-    return pattern.search(text, timeout=PATTERN_TIMEOUT_S)
-
-
-def too_slow(pattern: Json) -> Unscored:
-    return Unscored(f"The pattern {quoted(pattern)} ran for over {PATTERN_TIMEOUT_S:g} s.")
-
-
-def matches_pattern(output: Json, expected: Json) -> Score | Unscored:
-    text = output_text(output)
-    for pattern in patterns_of(expected):
-        try:
-            if found := search(pattern, text):
-                return Score(1.0, f"The pattern matches {quoted(found[0])}.")
-        except TimeoutError:
-            return too_slow(pattern.pattern)
-    return Score(0.0, f"Nothing in the output matches {quoted(expected)}.")
-
-
-def extracted(pattern: str, value: Json) -> Json:
-    """The last match's first group, or all of a value with no match. Raises `TimeoutError`."""
-    matches = compiled(pattern).finditer(composed(output_text(value)), timeout=PATTERN_TIMEOUT_S)
-    for found in deque(matches, maxlen=1):
-        return next((group for group in found.groups() if group is not None), found[0]).strip()
-    return value
-
-
-def f1(output: Json, expected: Json) -> Score:
-    """Over the items of two lists, and otherwise over words, against the best-fitting answer."""
-    got, wanted = as_list(output), as_list(expected)
-    if got is not None and wanted is not None:
-        return _overlap(*([tidy(reference_text(i)).casefold() for i in s] for s in (got, wanted)))
-    words = _words(output_text(output))
-    scores = (_overlap(words, _words(as_text(answer))) for answer in acceptable(expected))
-    return max(scores, key=lambda score: score.value)
 
 
 def _overlap(given: list[str], asked: list[str]) -> Score:
@@ -185,3 +232,28 @@ def _number_words(number: str) -> list[str]:
         sign, whole, part = decimal.groups()
         return [f"{sign}{whole or 0}.{part.rstrip('0')}".rstrip(".")]
     return number.split(",") if number.count(",") > 1 else [number]
+
+
+def _is_option(case: Case, *, bare: bool) -> bool:
+    """`bare`: a letter counts even where the input shows no options."""
+    reference = reference_of(case)
+    if _OPTION_LABEL.fullmatch(reference):
+        return bare or bool(options_of(case.input).texts)
+    is_index = len(reference) == 1 and reference.isdigit() and isinstance(case.input, dict)
+    return is_index and bool(options_of(case.input).texts)
+
+
+def _is_worked_answer(reference: str) -> bool:
+    return any(
+        mark.how == "box" or (mark.how == "hashes" and _NUMBER.fullmatch(mark.text))
+        for mark in marked_answers(reference)
+    )
+
+
+def _matches_anything(case: Case) -> bool:
+    unrelated = ("", "\0", "\0 \n\0")
+    patterns = [] if case.expected is None else _patterns_of(case.expected)
+    return any(
+        "(?!" not in pattern.pattern and all(search(pattern, each) for each in unrelated)
+        for pattern in patterns
+    )

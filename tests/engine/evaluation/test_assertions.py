@@ -7,10 +7,10 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import Config, DataConfig, Metric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.data.load import load_cases
+from llmobs_tui.engine.evaluation.scorers.assertions import with_rubrics_counted
 from llmobs_tui.engine.evaluation.scorers.build import (
     build_scorer,
     check_references,
-    with_rubrics_counted,
 )
 from tests.engine.models.rig import staged
 from tests.support import write_files
@@ -160,8 +160,6 @@ def test_a_rubric_goes_to_the_judge_and_is_counted(tmp_path):
     settings = {"goal": "g", "evaluators": "e", "files_to_optimize": ["a"], "app": {"prompt": "a"}}
     config = Config.model_validate(settings | {"scorer": {"kind": "assertions"}})
     assert "judge" not in with_rubrics_counted(config, [Case("2", "", "is-json")]).model_roles
-    with pytest.raises(InputError, match="rubrics = 2"):
-        check_references(config.scorer, [case])
     config = with_rubrics_counted(config, [case])
     assert (config.judges_per_case, "judge" in config.model_roles) == (2, True)
 

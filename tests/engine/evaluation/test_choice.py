@@ -5,8 +5,11 @@ import pytest
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.evaluation.scorers.build import build_scorer, check_references
-from llmobs_tui.engine.evaluation.scorers.misuse import scoring_warnings
+from llmobs_tui.engine.evaluation.scorers.build import (
+    build_scorer,
+    check_references,
+    scoring_warnings,
+)
 
 CITIES = ["Rome", "Lisbon", "Paris", "New Lisbon"]
 LINES = "Which?\nOptions:\n(A) Rome\n(B) Lisbon\n(C) Paris\n(D) New Lisbon"
@@ -85,6 +88,8 @@ def test_other_references(question, output, expected, right):
 def test_a_reference_that_is_no_option_is_refused():
     with pytest.raises(InputError, match=r"case q7.*none of the 4 options"):
         check_references(Metric(kind="choice"), [Case("q7", {"choices": CITIES}, 4)])
+    with pytest.raises(InputError, match=r"case q8.*mixes labels and words"):
+        check_references(Metric(kind="choice"), [Case("q8", "Where?", ["C", "Lisbon"])])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import protect
 from llmobs_tui.engine.core.score import Score, Unscored
-from llmobs_tui.engine.evaluation.scorers import text
+from llmobs_tui.engine.evaluation.scorers import reading
 from llmobs_tui.engine.evaluation.scorers.build import build_scorer, check_references
 
 KINDS = ["exact", "contains", "regex", "numeric", "f1", "json"]
@@ -144,7 +144,7 @@ def test_an_unusable_reference_is_refused_and_never_scored(kind, expected, cause
 
 
 def test_a_pattern_that_never_ends_gives_no_score(monkeypatch):
-    monkeypatch.setattr(text, "PATTERN_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(reading, "PATTERN_TIMEOUT_S", 0.02)
     assert "ran for over" in score("regex", "a" * 80 + "!", r"^(a|aa)+$").cause
 
 
