@@ -172,9 +172,6 @@ class ExperimentReporter:
     def cancel(self) -> None:
         self._log.cancelled.set()
 
-    def close(self) -> None:
-        """Nothing stays open between two calls of `catch_up`."""
-
 
 def retry_reports(folder: RunFolder, cancel: threading.Event | None = None) -> list[Receipt]:
     """Sends what is undelivered, unconfirmed scores included. Gives each report's last receipt."""

@@ -61,9 +61,6 @@ class RunExporter:
     def cancel(self) -> None:
         self._options.cancel.set()
 
-    def close(self) -> None:
-        """Nothing stays open between calls."""
-
     def _queue(self, view: RunView, config: ExportConfig) -> Iterator[Noticed]:
         """A job's name follows from the run, and a job is queued whole, so no row goes in twice."""
         for each in _finished_passes(view, include_content=config.include_content):
