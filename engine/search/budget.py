@@ -42,6 +42,14 @@ def most_trials(config: Config) -> int:
     return config.search.trials if config.search else 1
 
 
+def fewest_others(config: Config) -> int:
+    """The probe for harm protects the rest of a stack, and may drop a good trial by chance.
+
+    So where rounds have one trial, the whole pass decides.
+    """
+    return FEWEST_OTHERS if most_trials(config) > 1 else 0
+
+
 def final_test_calls(config: Config, test_count: int) -> dict[str, int]:
     """For one pass of the baseline and one of the best version."""
     return scoring_calls(config, 2 * test_count)
@@ -49,7 +57,7 @@ def final_test_calls(config: Config, test_count: int) -> dict[str, int]:
 
 def least_calls(config: Config, val_count: int) -> int:
     """For the baseline and a round of one trial, without the final test."""
-    few = min(PILOT_CASES, val_count) + min(AIMED_CASES + FEWEST_OTHERS, val_count)
+    few = min(PILOT_CASES, val_count) + min(AIMED_CASES + fewest_others(config), val_count)
     return sum(scoring_calls(config, 2 * val_count + few).values())
 
 
@@ -58,7 +66,7 @@ def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
     iterations, trials = config.max_iterations, most_trials(config)
     proposals = sum(min(trials, FIRST_TRIALS * 2**n) for n in range(iterations))
     rechecked = AIMED_CASES if trials > 1 else 0
-    probed = min(rechecked + AIMED_CASES + FEWEST_OTHERS, val_count)
+    probed = min(rechecked + AIMED_CASES + fewest_others(config), val_count)
     piloted = 0 if config.single_pass else min(PILOT_CASES, val_count)
     outputs = (1 + iterations) * val_count + proposals * probed + piloted
     final_test = Counter(final_test_calls(config, test_count))

@@ -30,6 +30,7 @@ from llmobs_tui.engine.search.budget import (
     FEWEST_OTHERS,
     FIRST_TRIALS,
     can_afford,
+    fewest_others,
     most_trials,
     reserve_budget,
 )
@@ -71,14 +72,14 @@ def _pace(run: Context) -> tuple[int, int]:
 
     Success makes rounds longer and probes smaller. Harm leads back towards one well-probed trial.
     """
-    state, most = run.state, most_trials(run.config)
-    trials, others = min(FIRST_TRIALS, most), FEWEST_OTHERS
+    state, most, fewest = run.state, most_trials(run.config), fewest_others(run.config)
+    trials, others = min(FIRST_TRIALS, most), fewest
     for row in state.rows[1:]:
         trials = min(most, 2 * trials) if row.decision == "kept" else max(1, trials // 2)
         if row.decision == "discarded" or len(state.stacks.get(row.iteration, ())) > 1:
             others = min(_MOST_OTHERS, 2 * others)
         elif row.decision == "kept" and 2 * len(row.broken) <= len(row.fixed):
-            others = max(FEWEST_OTHERS, others // 2)
+            others = max(fewest, others // 2)
     return trials, others
 
 

@@ -22,7 +22,7 @@ def test_worthless_changes_are_seldom_called_improved(world):
 
 
 def test_a_true_gain_is_usually_confirmed():
-    assert sum(outcome(replace(TRUE_GAIN, val=100), seed).improved for seed in range(10)) >= 6
+    assert sum(outcome(replace(TRUE_GAIN, val=100), seed).improved for seed in range(10)) >= 8
 
 
 def test_an_outage_in_the_final_test_leaves_no_case_unscored():

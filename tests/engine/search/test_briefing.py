@@ -125,10 +125,10 @@ def test_a_better_target_is_aimed_at_next_and_doubted_references_still_count(tmp
     assert remarks[1].cases == [first["failures"][0]["id"]]
 
 
-def test_a_bound_on_size_drops_a_change_that_grows_the_files_too_far(tmp_path):
+def test_a_bound_on_size_discards_a_change_that_grows_the_files_too_far(tmp_path):
     metric = {"name": "bytes", "size": True, "max": len("invoice billing\n") + 25}
     project = router_project(tmp_path, files_to_optimize=["rules.txt"], metrics=[metric])
     result = run_here(project)
     _, kept, too_large = result["iteration_results"]
-    assert kept["is_best"] and too_large["trials"][0]["cause"] == "breach"
+    assert kept["is_best"] and too_large["basis"] == "audit_failed"
     assert result["iteration_results"][0]["guardrails"][0]["value"] == len("invoice billing\n")

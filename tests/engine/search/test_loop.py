@@ -29,18 +29,18 @@ def test_without_a_search_table_each_iteration_is_one_change(tmp_path):
     app = Scripted("+5 +6", "+7 +8 -0 -1 -2 -3", "idle", "dead", "+7 +8")
     state = one_at_a_time(tmp_path, app)
     assert [trial.iteration for trial in state.trials] == [1, 2, 3, 4, 5]
-    assert fates(state) == ["accepted", "broke_more", "fixed_none", "unusable", "accepted"]
+    assert fates(state) == ["accepted", "accepted", "fixed_none", "unusable", "accepted"]
     assert [row.change for row in state.rows[1:]] == list(app.script)
-    assert [row.after_score for row in state.rows] == [0.5, 0.7, 0.7, 0.7, 0.7, 0.9]
+    assert [row.after_score for row in state.rows] == [0.5, 0.7, 0.5, 0.7, 0.7, 0.9]
     _, kept, harmful, idle, dead, _ = state.rows
     assert (kept.runs, kept.se_diff, kept.t_stat, kept.significant) == (1, 0, None, True)
-    assert harmful.decision == "no_change" and "broke at least as much" in harmful.reasoning
-    assert "Every output was the same" in idle.reasoning
+    assert (harmful.decision, harmful.basis) == ("discarded", "regression")
+    assert idle.decision == "no_change" and "Every output was the same" in idle.reasoning
     assert "does not start: SyntaxError" in dead.error
 
-    scored, dropped, _, failed = app.briefings[-1].attempts
+    scored, _, dropped, failed = app.briefings[-1].attempts
     assert (scored.decision, scored.fixed, scored.delta) == ("kept", 20, pytest.approx(0.2))
-    assert (dropped.decision, dropped.delta) == ("discarded", None) and dropped.broken_cases
+    assert (dropped.decision, dropped.delta) == ("discarded", None)
     assert (failed.decision, failed.error) == ("no_change", dead.error)
 
 
@@ -50,43 +50,29 @@ def test_a_handful_of_cases_still_gets_a_search_and_a_verdict(tmp_path):
     assert (state.stop_reason, state.final.held_out.n) == ("no validation case fails", 3)
 
 
-class HarmsUnseen(Scripted):
-    """Each change fixes kind 5, and does `harm` to a few passing cases that its probe missed."""
-
-    def __init__(self, *script, harm, count):
-        super().__init__(*script)
-        self.harm, self.count = harm, count
-
-    def answer(self, changes, case_input):
-        latest = next(reversed(self.state.evaluations.values())).opened
-        number = number_of(case_input)
-        if changes and latest.purpose == "score" and number % 10 < 5 and number < 2 * self.count:
-            return self.harm
-        return super().answer(("+5",) if changes else (), case_input)
-
-
 def test_a_scored_change_that_does_harm_is_discarded_and_not_scored_twice(tmp_path):
-    app = HarmsUnseen("a", "a", "b", harm=AppResult("wrong"), count=20)
+    app = Scripted("+5 +6 -0 -1 -2", "+5 +6 -0 -1 -2", "+7 +8 -0 -1 -2")
     state = one_at_a_time(tmp_path, app)
     worse = ("discarded", "regression")
     assert decisions(state) == [worse, ("no_change", "no_change"), worse]
     assert "repeats the change of iteration 1" in state.rows[2].reasoning
     attempt = app.briefings[1].attempts[0]
-    assert (attempt.diff, attempt.broken, attempt.broken_cases[0].after) == ("+a", 20, "wrong")
+    assert attempt.diff == f"+{app.script[0]}"
+    assert (attempt.broken, attempt.broken_cases[0].after) == (30, "wrong")
     assert (state.final.verdict, state.final.held_out, state.held_out) == ("no_gain", None, None)
 
 
 def test_scored_changes_that_gain_nothing_are_a_plateau(tmp_path):
-    app = HarmsUnseen("a", "b", "c", harm=AppResult("wrong"), count=10)
+    app = Scripted("+5 +6 -0 -1", "+7 +8 -0 -1", "+9")
     state = one_at_a_time(tmp_path, app, plateau=2)
     assert (decisions(state), state.stop_reason) == ([("discarded", "within_noise")] * 2, PLATEAU)
 
 
 def test_a_gain_that_new_errors_could_explain_is_vetoed(tmp_path):
-    state = one_at_a_time(tmp_path, HarmsUnseen("a", harm=AppResult(error="No."), count=20))
+    state = one_at_a_time(tmp_path, Scripted("+5 +6 !0 !1 !2"))
     row = state.rows[1]
     assert decisions(state) == [("discarded", "audit_failed")]
-    assert (row.scored, row.errors, len(row.fixed)) == (80, 20, 10)
+    assert (row.scored, row.errors, len(row.fixed)) == (70, 30, 20)
 
 
 def test_a_change_that_crashes_everywhere_is_not_scored(tmp_path):

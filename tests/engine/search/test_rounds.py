@@ -66,6 +66,14 @@ def test_a_briefing_starts_from_the_stack_and_tells_of_its_trials(tmp_path):
     assert fixed and fixed.isdisjoint(each.id for each in last.failures)
 
 
+def test_a_dropped_trial_comes_back_with_what_its_probe_saw_it_break(tmp_path):
+    app = Scripted("+5 +6 -0 -1 -2", None)
+    run(tmp_path, app, trials=2)
+    (attempt,) = app.briefings[1].attempts
+    assert attempt.broken > len(attempt.broken_cases) == 3
+    assert {(each.before, each.after) for each in attempt.broken_cases} == {("right", "wrong")}
+
+
 def test_a_trial_that_cannot_be_tried_costs_only_itself(tmp_path):
     state = run(tmp_path, Scripted(None, "dead", "+5 !6 !7 !8 !9", "+5 +6 +7"))
     assert fates(state) == ["no_proposal", "unusable", "errors", "accepted"]

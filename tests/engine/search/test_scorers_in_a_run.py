@@ -41,7 +41,7 @@ def test_a_secret_that_also_stands_in_the_cases_spoils_no_score(tmp_path, secret
         ({"latency": True, "max": 0.02}, "__import__('time').sleep(0.04); return old(text)"),
     ],
 )
-def test_a_gain_that_breaks_a_metrics_bound_is_not_kept(tmp_path, metric, code):
+def test_a_gain_that_breaks_a_metrics_bound_is_discarded(tmp_path, metric, code):
     code = f"\ndef route(text, old=route):\n    {code}\n"
     files = {
         "propose.py": proposer(f"open('router.py', 'a').write({code!r})\n{ADD_A_RULE}"),
@@ -50,8 +50,8 @@ def test_a_gain_that_breaks_a_metrics_bound_is_not_kept(tmp_path, metric, code):
     settings = {"metrics": [metric | {"name": "lean"}], "max_iterations": 1, "concurrency": 16}
     result = run_here(router_project(tmp_path, cases=tickets(30), files=files, **settings))
     row = result["iteration_results"][1]
-    assert row["trials"][0]["findings"]["fixed"] and not row["is_best"]
-    assert "the metric lean is" in row["reasoning"] or "it moved lean by" in row["reasoning"]
+    assert row["delta"] > 0 and row["basis"] == "audit_failed"
+    assert "the metric lean is" in row["reasoning"]
 
 
 def judged_project(folder, server, **settings):

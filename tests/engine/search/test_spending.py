@@ -64,7 +64,7 @@ def test_a_cap_too_small_for_one_trial_stops_the_run_and_wastes_nothing(tally):
     assert "no change was tried" in stopped["status_reason"]
     assert calls(tally) == 77 + 30
 
-    configure(project, budget={"max_calls": 320})
+    configure(project, budget={"max_calls": 300})
     result = resume_run(stopped["run_dir"])
     assert [decision for decision, _ in decisions(result)] == ["baseline", "kept"]
     assert result["final_result"]["stop_reason"] == OUT_OF_BUDGET
@@ -75,11 +75,11 @@ def test_a_cap_too_small_for_one_trial_stops_the_run_and_wastes_nothing(tally):
 def test_an_apps_own_cost_counts_against_max_usd(tally):
     app = {"callable": "router:route", "returns": "record", "python": sys.executable}
     body = "return {'output': old(text), 'cost_usd': 0.01}"
-    project = tallied_project(tally, body, app=app, budget={"max_usd": 3.2}, concurrency=16)
+    project = tallied_project(tally, body, app=app, budget={"max_usd": 3}, concurrency=16)
     result = run_here(project)
     assert result["final_result"]["stop_reason"] == OUT_OF_BUDGET
     assert result["spend"]["app"]["usd"] == pytest.approx(calls(tally) / 100)
-    assert 250 < calls(tally) <= 320
+    assert 200 < calls(tally) <= 300
 
 
 def test_the_pilots_repeats_are_real_calls(tally):

@@ -40,12 +40,12 @@ def test_each_decision_and_the_verdict(finished):
     assert decisions(result) == [
         ("baseline", "baseline"),
         ("kept", "significant"),
-        ("no_change", "no_change"),
+        ("discarded", "regression"),
         ("no_change", "no_change"),
         ("kept", "significant"),
     ]
     causes = [row["trials"][0]["cause"] for row in result["iteration_results"][1:]]
-    assert causes == [None, "broke_more", "fixed_none", None]
+    assert causes == [None, None, "fixed_none", None]
     final = result["final_result"]
     assert (result["status"], final["verdict"], final["best_iteration"]) == (
         "completed",
@@ -143,7 +143,7 @@ def test_resuming_a_finished_run_changes_nothing_and_shows_the_table(finished):
     project, result, _ = finished
     assert cli_json("resume", cwd=project) == result
     shown = cli("resume", result["run_id"], cwd=project).stdout
-    assert "provisional" in shown and "No change" in shown and "Improved." in shown
+    assert "provisional" in shown and "Discarded: worse" in shown and "Improved." in shown
 
 
 def test_bad_usage_is_one_json_object_and_status_two(tmp_path):
