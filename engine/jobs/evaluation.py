@@ -164,16 +164,6 @@ async def _evaluate_each(run: Scoring, driver: Driver) -> list[Evaluation]:
     return evaluations
 
 
-def check_unchanged(view: RunView, experiment: Experiment) -> None:
-    EvaluationJob().check_code(view, experiment)
-
-
-async def score_versions(experiment: Experiment, driver: Driver) -> None:
-    job = ComparisonJob() if driver.journal.state.compares_commits else EvaluationJob()
-    job.experiment = experiment
-    await job.run(driver)
-
-
 @dataclass(frozen=True)
 class EvaluationPlan:
     experiment: Experiment

@@ -97,10 +97,6 @@ def compare(
     return _score(plan, junit, markdown, on_screen=False, as_json=as_json)
 
 
-def show_scorecard(view: RunView, *, as_json: bool) -> Exit:
-    return show_outcome(view, as_json=as_json)
-
-
 def _score(
     plan: EvaluationPlan,
     junit: Path | None,

@@ -22,7 +22,7 @@ def scores(root, outputs, name="checks:score", sha="HEAD"):
         with Worktree.open(repo, experiment, "1-scorer", with_data=True) as copy:
             copy.check_out(repo.resolve(sha))
             arguments = (name, experiment, Site.of(copy, experiment))
-            # A guardrail may name the same function as the scorer.
+            # A metric may name the same function as the scorer.
             async with start_custom_scorer(*arguments) as scorer, start_custom_scorer(*arguments):
                 return [await scorer.score(case, output, None, []) for output in outputs]
 

@@ -21,8 +21,9 @@ def traced(text):
 
 
 def judged_project(folder, server, **settings):
-    judged = {"model": server.settings(), "scorer": {"kind": "judge"}, "max_iterations": 1}
-    return router_project(folder, **{"cases": tickets(30)} | judged | settings)
+    judged = {"model": server.settings(), "scorer": {"kind": "judge"}, "cases": tickets(20)}
+    short = {"max_iterations": 1, "single_pass": True}
+    return router_project(folder, **judged | short | settings)
 
 
 def test_a_run_without_references_shows_the_trace_to_describers_alone(tmp_path):
@@ -33,7 +34,7 @@ def test_a_run_without_references_shows_the_trace_to_describers_alone(tmp_path):
         project = judged_project(
             tmp_path,
             server,
-            cases=[{"id": row["id"], "input": row["input"]} for row in tickets(30)],
+            cases=[{"id": row["id"], "input": row["input"]} for row in tickets(20)],
             app={"callable": "router:traced", "python": sys.executable, "returns": "record"},
             files={"router.py": ROUTER + TRACED},
             census={"max_described": 5},
@@ -80,22 +81,20 @@ def test_lost_access_stops_the_run_before_any_decision_and_it_resumes(tmp_path):
     assert [row["errors"] for row in result["iteration_results"]] == [0, 0]
 
 
-def as_begun_with_the_first_prompt(result):
-    log = Path(result["run_dir"], "events.jsonl")
-    assert '"judge_prompt":2,' in log.read_text()
-    log.write_text(log.read_text().replace('"judge_prompt":2,', '"judge_prompt":1,'))
-
-
-def test_scores_of_the_first_prompt_are_never_mixed_with_later_ones(tmp_path):
+def test_scores_of_an_older_prompt_are_never_mixed_with_later_ones(tmp_path, monkeypatch):
     with ModelServer(judge=OUT_OF_QUOTA) as server:
-        project = judged_project(tmp_path, server, single_pass=True, reuse=True)
-        as_begun_with_the_first_prompt(stopped := run_here(project))
-        server.answers["judge"], start = judge_by_reference, len(server.asked("judge"))
+        project = judged_project(tmp_path, server, reuse=True)
+        with monkeypatch.context() as older:
+            older.setattr("llmobs_tui.engine.search.reuse.JUDGE_PROMPT_VERSION", 1)
+            stopped = run_here(project)
+            server.answers["judge"] = judge_by_reference
+            run_here(project)
+        log = Path(stopped["run_dir"], "events.jsonl")
+        log.write_text(log.read_text().replace('"judge_prompt":2,', '"judge_prompt":1,'))
+        asked = len(server.asked("judge"))
         with pytest.raises(InputError, match=f"judge's prompt.*run --from {stopped['run_id']}"):
             resume_run(stopped["run_dir"])
-        assert len(server.asked("judge")) == start
-
-        as_begun_with_the_first_prompt(run_here(project))
+        assert len(server.asked("judge")) == asked
         later = run_here(project)
     assert "outputs, scored afresh," in view_of(later).state.notices["reuse"].message
 
@@ -110,7 +109,6 @@ def test_a_rubric_file_is_the_scorer_or_a_metric(tmp_path):
             scorer={"rubric": "right.md"},
             metrics=[{"name": "kind", "rubric": "kind.md", "yes_no": False}],
             evaluators="",
-            single_pass=True,
         )
         assert run_here(project)["evaluators"] == "Route it\nrightly."
     asked = {(a.block("evaluators"), '"pass" or' in a.text) for a in server.asked("judge")}

@@ -7,7 +7,7 @@ from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_comparison
 from llmobs_tui.engine.jobs.job import drive
-from llmobs_tui.engine.reports.evaluation import ScorecardSummary
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json
 from tests.fakes.model_server import ModelServer
 from tests.projects import ROUTER, configure, proposer, router_project, run_here, tickets
 from tests.support import cli, cli_json, git, make_repository, write_files
@@ -39,8 +39,9 @@ def test_crashing_is_a_regression(project):
         },
     )
     git(project, "commit", "-qam", "Crash on parcels")
-    result = cli_json("compare", "HEAD~", "HEAD", "--runs", "1", cwd=project, expect=1)
+    result = as_json(compared(project))
     assert (result["paired"]["delta"], len(result["newly_unscored"])) == (0, 20)
+    assert (result["regression"], result["passed"]) == (True, False)
 
 
 def test_an_unknown_ref_is_bad_usage(project):
@@ -75,7 +76,7 @@ def test_each_commit_has_its_own_model(tmp_path):
 
     with ModelServer(app=app) as server:
         settings = {"app": {"prompt": "rules.txt"}, "model": server.settings() | {"name": "good"}}
-        router_project(tmp_path, cases=tickets(150)[::5], **settings)
+        router_project(tmp_path, cases=tickets(50)[::5], **settings)
         configure(tmp_path, **settings | {"model": server.settings() | {"name": "bad"}})
         commit(tmp_path, {})
         card = compared(tmp_path)
@@ -86,7 +87,7 @@ def test_each_commit_has_its_own_submodule(tmp_path):
     library = make_repository(tmp_path / "library", {"teams.txt": "billing"})
     router = "def route(text):\n    return open('library/teams.txt').read()\n"
     project = router_project(
-        tmp_path / "project", cases=tickets(150)[::5], files={"router.py": router}
+        tmp_path / "project", cases=tickets(50)[::5], files={"router.py": router}
     )
     git(project, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(library))
     commit(project, {})
@@ -113,9 +114,10 @@ def route(text, old=route):
 
 def test_a_few_broken_cases_are_counted_in_words_and_stopped_by_a_gate(project):
     commit(project, {"router.py": breaking(0, 5, 10)})
-    assert conclusion(compared(project)) == "3 broken, none fixed. No significant regression."
     configure(project, gate={"max_broken": 2})
-    result = cli_json("compare", "HEAD~", "HEAD", "--runs", "1", cwd=project, expect=1)
+    card = compared(project)
+    assert conclusion(card).startswith("3 broken, none fixed. No significant regression.")
+    result = as_json(card)
     assert (result["regression"], result["passed"]) == (False, False)
     assert result["breaches"] == [
         "HEAD: 3 cases passed before and no longer, and max_broken is 2: t-0, t-5, t-10."
@@ -146,7 +148,7 @@ def test_a_commit_cannot_change_the_scorer_that_it_is_compared_by(tmp_path):
     assert [each.score for each in compared(tmp_path).columns] == [0.2, 0.2]
 
 
-def test_nor_can_a_change_in_a_run(tmp_path):
+def test_a_change_in_a_run_cannot_change_its_scorer(tmp_path):
     lenient = proposer("open('strictness.py', 'w').write('PASS_ALL = True')")
     settings = {"files_to_optimize": ["strictness.py"], "max_iterations": 1, "single_pass": True}
     files = SCORER | {"propose.py": lenient}

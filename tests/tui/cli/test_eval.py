@@ -2,11 +2,13 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -71,13 +73,14 @@ CASES = [
 
 def project(folder, app_code=APP, **settings):
     app = {"callable": "app:answer", "returns": "record", "python": sys.executable, "retries": 0}
+    defaults = {"local_dataset_path": "cases.jsonl", "app": app, "concurrency": 1}
     write_files(
         folder,
         {
             "app.py": app_code,
             "checks.py": CHECKS,
             "cases.jsonl": "".join(json.dumps(case) + "\n" for case in CASES),
-            "experiment.toml": toml({"local_dataset_path": "cases.jsonl", "app": app} | settings),
+            "experiment.toml": toml(defaults | settings),
         },
     )
     return folder
@@ -162,41 +165,43 @@ def test_a_variant_lays_its_model_and_prompt_over_the_apps(tmp_path):
     assert asked == {(server.settings()["name"], "Be thorough."), ("small", "Be brief.")}
 
 
+SHORT, PRICE = {"name": "short", "callable": "checks:short"}, {"name": "price", "cost": True}
+
+
+@pytest.fixture(scope="module")
+def crashing_on(tmp_path_factory):
+    """By the case that its app crashes on, a finished evaluation with the metrics and the marks."""
+
+    @cache
+    def evaluation(case):
+        app = APP.replace('os.environ.get("CRASH")', repr(case))
+        settings = {"gate": {"must_pass": "critical"}, "metrics": [SHORT, PRICE]}
+        return scored(project(tmp_path_factory.mktemp("gate"), app, **settings)).view.own_folder
+
+    return evaluation
+
+
 @pytest.mark.parametrize(
-    ("settings", "crash", "said"),
+    ("gate", "metrics", "crash", "said"),
     [
-        ({"gate": {"min_score": 0.9, "must_pass": "critical"}}, "", None),
-        (
-            {"gate": {"min_score": 0.95}},
-            "",
-            "0.9, below min_score = 0.95. The worst cases are c9, c19",
-        ),
-        ({"gate": {"must_pass": "critical"}}, "1", "1 must-pass case got no score: c1."),
-        ({"gate": {"min_score": 0.90001}}, "", "The score is 0.9, below min_score = 0.90001."),
-        ({"gate": {}, "metrics": [{"name": "price", "cost": True, "max": 0.01}]}, "", None),
-        (
-            {"gate": {}, "metrics": [{"name": "short", "callable": "checks:short", "min": 1}]},
-            "",
-            "The metric short is 0.1, below its min of 1.",
-        ),
-        (
-            {"gate": {"min_score": 0.92}},
-            "9",
-            "could be below min_score = 0.92, since 1 case got none: c9",
-        ),
-        (
-            {"gate": {}, "metrics": [{"name": "price", "cost": True, "max": 0.005}]},
-            "",
-            "The metric price is 0.01, above its max of 0.005. Furthest outside are c0",
-        ),
-        ({"metrics": [{"name": "price", "cost": True, "max": 0.005}]}, "", None),
+        ({"min_score": 0.9, "must_pass": "critical"}, [], "", None),
+        ({"min_score": 0.95}, [], "", "0.9, below min_score = 0.95. The worst cases are c9, c19"),
+        ({"must_pass": "critical"}, [], "1", "1 must-pass case got no score: c1."),
+        ({"min_score": 0.90001}, [], "", "The score is 0.9, below min_score = 0.90001."),
+        ({"min_score": 0.88}, [], "1", "could be below min_score = 0.88, since 1 case got none"),
+        ({}, [PRICE | {"max": 0.01}], "", None),
+        ({}, [SHORT | {"min": 1}], "", "The metric short is 0.1, below its min of 1."),
+        ({}, [PRICE | {"max": 0.005}], "", "above its max of 0.005. Furthest outside are c0"),
+        (None, [PRICE | {"max": 0.005}], "", None),
     ],
 )
-def test_each_breach_names_its_cases(tmp_path, monkeypatch, settings, crash, said):
-    monkeypatch.setenv("CRASH", crash)
-    card = scored(project(tmp_path, **settings))
+def test_each_breach_names_its_cases(crashing_on, gate, metrics, crash, said):
+    view = RunView.load(crashing_on(crash))
+    view.state.config |= {"gate": gate, "metrics": metrics}
+    card = Scorecard(view)
     assert [said in each for each in breaches(card)] == ([True] if said else [])
     assert card.passed == (said is None)
+    assert any("above its max" in each for each in card.warnings) == (gate is None)
 
 
 def test_a_breach_exits_1_and_is_in_junit_and_markdown(tmp_path):
@@ -278,7 +283,7 @@ def test_it_is_not_resumed_on_an_app_that_was_edited(tmp_path):
         drive(folder)
 
 
-def test_nor_on_a_library_elsewhere_in_the_repository_that_was_edited(tmp_path):
+def test_it_is_not_resumed_after_an_edit_elsewhere_in_the_repository(tmp_path):
     service = project(tmp_path / "services/desk", budget={"max_calls": 25})
     make_repository(tmp_path, {"shared/text.py": "A = 1\n"})
     folder = scored(service).view.own_folder
@@ -298,9 +303,10 @@ def test_its_own_summary_is_no_edit_and_a_new_must_pass_cannot_pass_unchecked(tm
 
 
 def test_after_a_kill_it_is_resumed_to_the_same_score(tmp_path):
-    slow = APP.replace("    size =", "    __import__('time').sleep(0.02)\n    size =")
-    project(tmp_path, slow, concurrency=1)
-    with subprocess.Popen([*COMMAND, "eval"], cwd=tmp_path, stderr=subprocess.DEVNULL) as child:
+    nap = "    __import__('time').sleep(float(os.environ.get('NAP', 0)))\n"
+    project(tmp_path, APP.replace("    size =", f"{nap}    size ="))
+    slowly = {"env": os.environ | {"NAP": "0.05"}, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*COMMAND, "eval"], cwd=tmp_path, **slowly) as child:
         wait_until(lambda: list_runs(tmp_path, "evaluations"))
         (folder,) = list_runs(tmp_path, "evaluations")
         wait_until(lambda: '"type":"score"' in folder.events.read_text())
@@ -460,8 +466,8 @@ def test_a_bad_place_for_junit_is_refused_before_anything_is_spent(tmp_path, pla
     ("kind", "said"),
     [("score", "default has no result for c9"), ("output", "without an output: c9")],
 )
-def test_an_audit_misses_no_result_that_was_taken_out(tmp_path, kind, said):
-    folder = scored(project(tmp_path, gate={"min_score": 0.5})).view.own_folder
+def test_an_audit_finds_a_result_that_was_taken_out(crashing_on, tmp_path, kind, said):
+    folder = RunFolder(shutil.copytree(crashing_on("").path, tmp_path / "copy"))
     assert check_run(folder.path) == []
     start = f'{{"type":"{kind}","evaluation":0,"case":"c9"'
     lines = folder.events.read_text().splitlines(keepends=True)
@@ -518,7 +524,7 @@ def test_a_run_can_seek_the_same_quality_for_less(tmp_path):
 def test_a_closed_terminal_stops_it_and_leaves_no_worktree(tmp_path, command):
     began = str(tmp_path / "began")
     slow = f"import time\n\ndef answer(n):\n    open({began!r}, 'w')\n    time.sleep(0.3)\n"
-    run = {"goal": "G", "evaluators": "E", "files_to_optimize": ["app.py"], "concurrency": 1}
+    run = {"goal": "G", "evaluators": "E", "files_to_optimize": ["app.py"]}
     quiet = {"census": {"max_described": 0}, "proposer": {"kind": "human"}}
     folder = make_repository(project(tmp_path / "project", slow, **run, **quiet), {})
     with subprocess.Popen(

@@ -22,14 +22,22 @@ def test_an_evaluation_opens_on_its_scorecard(evaluation, looks, size):
     use(run_app(evaluation.whole().view()), steps, size)
 
 
+def burst(user, *keys):
+    """Without waiting for the screen after each."""
+    for key in keys:
+        user.app.simulate_key(key)
+
+
 def test_each_breach_figure_and_slice_leads_to_its_cases(evaluation):
     async def steps(user):
         await user.sees("must-pass")
-        await user.press("down", "enter")
+        burst(user, "down", "enter")
         await user.sees("Breach 2 · small · 1 of 40", "t-101")
-        await user.press("1", *["down"] * 5, "enter")
+        await user.press("1")
+        burst(user, *["down"] * 5, "enter")
         await user.sees("Worst first in cost_usd · default", f"▸ {DEAREST}")
-        await user.press("1", *["down"] * 3, "right", "enter")
+        await user.press("1")
+        burst(user, *["down"] * 3, "right", "enter")
         await user.sees("against default · small · 9 of 40")
         await user.press("1", "down", "down")
         await user.sees("▸0.550 (n = 20)")
@@ -60,7 +68,7 @@ def test_more_versions_than_fit_are_reached_with_the_arrows(tmp_path):
 
     async def steps(user):
         await user.sees("versions 1 to 3 of 6", "[b]model-0", without=["[b]model-5"])
-        await user.press(*["right"] * 5)
+        burst(user, *["right"] * 5)
         await user.sees("versions 4 to 6 of 6", "[b]model-5")
 
     use(run_app(Evaluation(tmp_path, variants=variants, config={}).whole().view()), steps)
