@@ -27,7 +27,7 @@ class Datadog:
 
     def __init__(self, connection: Connection, log: CallLog, recorded: BackendRecorded) -> None:
         """Makes no call. `recorded` names the backend to start with."""
-        self.log = log
+        self._log = log
         self._connection = connection
         self._recorded = recorded
         self._for_dataset = False
@@ -77,13 +77,13 @@ class Datadog:
         return work(self.backend)
 
     def write(self, call: Call, attempt: Callable[[Backend], Success[Value]]) -> Value:
-        return self.do(lambda each: self.log.make(each.name, call, partial(attempt, each)))
+        return self.do(lambda each: self._log.make(each.name, call, partial(attempt, each)))
 
     def _fall_back(self, failure: CallFailed) -> None:
         """Raises the failure where there is nothing to fall back to."""
-        if self.backend.name != "mcp" or self.log.cancelled.is_set():
+        if self.backend.name != "mcp" or self._log.cancelled.is_set():
             raise failure
-        pup = PupBackend(self._connection, self.log)
+        pup = PupBackend(self._connection, self._log)
         try:
             pup.check(for_dataset=self._for_dataset)
         except CallFailed as unusable:
@@ -92,7 +92,7 @@ class Datadog:
         self.backend = pup
         self._recorded = self._recorded.replace(backend_used="pup", backend_fallback=True)
         message = f"The mcp backend failed, so Datadog is now reached through pup: {failure}."
-        self.log.notices.append(Noticed(key="datadog_fallback", message=message))
+        self._log.notices.append(Noticed(key="datadog_fallback", message=message))
 
 
 def _backend_class(name: str) -> type[Backend]:
@@ -104,25 +104,18 @@ def _backend_class(name: str) -> type[Backend]:
     return McpBackend
 
 
-def check_datadog(experiment: Experiment, log: CallLog | None = None) -> BackendRecorded | None:
-    """None when nothing needs Datadog. `log` collects the receipts and a fallback's notice."""
-    config = experiment.config
-    gives_cases = not config.local_dataset_path and (
-        config.dataset_id or config.trace_ids or config.ml_app
-    )
-    if not (gives_cases or config.experiment_id or config.datadog.create_experiment):
-        return None
-    return connect(experiment, log or CallLog()).provenance
+def check_datadog(experiment: Experiment, log: CallLog) -> BackendRecorded:
+    """`log` collects the receipts, and a fallback's notice. Raises `InputError`."""
+    return connect(experiment, log).provenance
 
 
 def connect(experiment: Experiment, log: CallLog) -> Datadog:
     """A client whose access has been checked. Raises `InputError`."""
     config = experiment.config
     _check_names(config)
-    for_dataset = bool(config.dataset_id and not config.local_dataset_path)
     datadog = Datadog.of(experiment, log)
     try:
-        datadog.check(for_dataset=for_dataset)
+        datadog.check(for_dataset=bool(config.dataset_id and not config.local_dataset_path))
         # Only REST can look an experiment up by its id.
         wanted = config.experiment_id if datadog.backend.name == "rest" else None
         if wanted and datadog.backend.read_experiment(wanted, None) is None:
@@ -159,13 +152,12 @@ def check_name(key: str, name: str | None) -> None:
 
 
 def create_experiment(
-    experiment: Experiment, backend: BackendRecorded, log: CallLog | None = None
+    experiment: Experiment, backend: BackendRecorded, log: CallLog
 ) -> BackendRecorded:
-    """`backend` with the new experiment's id. `log` collects receipts and a fallback's notice."""
+    """`backend`, which `check_datadog` gave, with the new experiment's id."""
     name, project_id = experiment.config.datadog.create_experiment, experiment.config.project_id
-    if not (name and project_id):
-        raise InputError("A new experiment needs project_id and, under [datadog], its name.")
-    datadog = Datadog.of(experiment, log or CallLog(), backend)
+    assert name and project_id
+    datadog = Datadog.of(experiment, log, backend)
     call = Call("experiment", f"create experiment {name}", {"name": name})
     try:
         created = datadog.write(call, lambda each: each.create_experiment(redact(name), project_id))

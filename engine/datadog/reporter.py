@@ -5,10 +5,9 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from llmobs_tui.engine.core.clock import epoch_ms
 from llmobs_tui.engine.core.config.loading import Experiment
@@ -26,7 +25,7 @@ from llmobs_tui.engine.datadog.outbox import (
     ReportStatus,
     open_reports,
 )
-from llmobs_tui.engine.store.events import Event, Noticed
+from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.published import publish
@@ -51,8 +50,7 @@ _UNDELIVERED = {
 }
 
 
-@dataclass(frozen=True)
-class _Report:
+class _Report(NamedTuple):
     name: str  # of its job. It follows from the run, so no report is queued twice
     kind: Literal["score", "experiment"]
     title: str
@@ -149,64 +147,42 @@ def _decimal(number: float) -> str:
 
 
 class ExperimentReporter:
-    def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
-        self._experiment = experiment
-        self._outbox = folder.outbox
-        self._log = CallLog(folder.outbox)
-        self._sender: _ReportSender | None = None
-
-    def catch_up(self, view: RunView) -> list[Event]:
-        state = view.state
-        if state.backend is None or state.backend.experiment_id is None:
-            return []
-        try:
-            if self._sender is None:
-                datadog = Datadog.of(self._experiment, self._log, state.backend)
-                self._sender = _ReportSender(datadog, self._outbox, is_manual=False)
-            with open_reports(self._outbox, self._log.cancelled) as reports:
-                return self._sender.send(reports, state)
-        except (ExpectedError, OSError) as error:
-            notice = Noticed(key=_NOTICE, message=f"Reports to Datadog are held up: {error}")
-            return [*new_notices(state, [notice])]
-
-    def cancel(self) -> None:
-        self._log.cancelled.set()
-
-
-def retry_reports(folder: RunFolder, cancel: threading.Event | None = None) -> list[Receipt]:
-    """Sends what is undelivered, unconfirmed scores included. Gives each report's last receipt."""
-    log = CallLog(folder.outbox, cancel or threading.Event())
-    with open_reports(folder.outbox, log.cancelled) as reports:
-        if not reports:
-            return []
-        state = RunView.load(folder).state
-        datadog = Datadog.of(current_experiment(state), log, state.backend)
-        events = _ReportSender(datadog, folder.outbox, is_manual=True).send(reports, state)
-    record_if_idle(folder, events)
-    latest = {receipt.key: receipt for receipt in log.receipts}
-    return [latest[job.path.name] for job in reports if job.path.name in latest]
-
-
-class _ReportSender:
     """Sends a run's reports in order, and none of them twice.
 
     Only a manual retry sends a refused report or an unconfirmed score again.
     """
 
-    def __init__(self, datadog: Datadog, outbox: Path, *, is_manual: bool) -> None:
-        self._datadog, self._outbox, self._is_manual = datadog, outbox, is_manual
-        self._experiment_id = datadog.provenance.experiment_id or ""
-        self._project_id = datadog.provenance.project_id
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder, log: CallLog | None = None
+    ) -> None:
+        self._experiment = experiment
+        self._outbox = folder.outbox
+        self._log = log or CallLog(folder.outbox)
+        self._backend: BackendRecorded | None = None  # ahead of the state until it is recorded
         self._last_error = ""
         self._paused_until = 0.0
 
-    def send(self, reports: list[OutboxJob], state: RunState) -> list[Event]:
+    def catch_up(self, view: RunView) -> list[Event]:
+        try:
+            with open_reports(self._outbox, self._log.cancelled) as reports:
+                return self.send(reports, view.state, is_manual=False)
+        except (ExpectedError, OSError) as error:
+            notice = Noticed(key=_NOTICE, message=f"Reports to Datadog are held up: {error}")
+            return [*new_notices(view.state, [notice])]
+
+    def cancel(self) -> None:
+        self._log.cancelled.set()
+
+    def send(self, reports: list[OutboxJob], state: RunState, *, is_manual: bool) -> list[Event]:
         """Adds what is due to `reports`, and sends. Returns the events for the run to record."""
+        self._datadog = Datadog.of(self._experiment, self._log, self._backend or state.backend)
         due = {report.name: report for report in _reports_due(state)}
         queued = {job.path.name for job in reports}
-        for name, report in due.items():
+        for name, kind, title, body in due.values():
             if name not in queued:
-                reports.append(self._queue(report, len(reports)))
+                manifest = Manifest(kind=kind, title=title, order=len(reports), status="queued")
+                reports.append(job := OutboxJob(self._outbox / "jobs" / name, manifest))
+                job.queue([QueuedRequest(0, [1], json.dumps(body).encode())])
         # While Datadog is down, every step would otherwise wait for it. The run's end tries again.
         if state.status != "running":
             self._paused_until = 0.0
@@ -217,44 +193,36 @@ class _ReportSender:
                     (later.manifest.kind, later.manifest.status) == ("experiment", "delivered")
                     for later in reports[index + 1 :]
                 )
-                self._advance(job, is_stale)
-        backend = self._datadog.provenance
-        notices = new_notices(state, [*self._datadog.log.notices, self._backlog_notice(reports)])
+                self._advance(job, is_stale, is_manual)
+        backend = self._backend = self._datadog.provenance
+        notices = new_notices(state, [*self._log.notices, self._backlog_notice(reports)])
         return [*([] if backend == state.backend else [backend]), *notices]
 
-    def _queue(self, report: _Report, order: int) -> OutboxJob:
-        manifest = Manifest(kind=report.kind, title=report.title, order=order, status="queued")
-        job = OutboxJob(self._outbox / "jobs" / report.name, manifest)
-        job.queue([QueuedRequest(0, [1], json.dumps(report.body).encode())])
-        return job
-
-    def _advance(self, job: OutboxJob, is_stale: bool) -> None:
+    def _advance(self, job: OutboxJob, is_stale: bool, is_manual: bool) -> None:
         if job.manifest.status == "sending":
             self._settle(job, "unknown", _CUT_OFF)
-        status, body, is_score = (
-            job.manifest.status,
-            job.report_body(),
-            job.manifest.kind == "score",
-        )
+        status, body = job.manifest.status, job.report_body()
+        is_score = job.manifest.kind == "score"
         if is_score and time.time() - body["timestamp_ms"] / 1000 > _MAX_SCORE_AGE_S:
             doubt = " It may have arrived earlier." if status == "unknown" else ""
             self._settle(job, "expired", _EXPIRED + doubt)
         elif is_stale and not is_score:
             self._settle(job, "replaced", "Not sent: a later update has replaced it.")
-        elif not self._is_manual and (status == "refused" or (status == "unknown" and is_score)):
+        elif not is_manual and (status == "refused" or (status == "unknown" and is_score)):
             return
         elif (hold := self._reason_to_wait()) is None:
             self._deliver(job, body)
-        elif status and (status == "queued" or self._is_manual):
+        elif status and (status == "queued" or is_manual):
             self._settle(job, "waiting" if status == "queued" else status, f"Waiting: {hold}")
 
     def _reason_to_wait(self) -> str | None:
         if time.monotonic() < self._paused_until:
             return f"an earlier report failed. {self._last_error}"
-        return "the run was stopped" if self._datadog.log.cancelled.is_set() else None
+        return "the run was stopped" if self._log.cancelled.is_set() else None
 
     def _deliver(self, job: OutboxJob, body: Fields) -> None:
-        experiment, project = self._experiment_id, self._project_id
+        recorded = self._datadog.provenance
+        experiment, project = recorded.experiment_id or "", recorded.project_id
         is_score, in_doubt = job.manifest.kind == "score", job.manifest.status == "unknown"
         summary = " ".join(body["tags"]) if is_score else json.dumps(body)
 
@@ -293,7 +261,7 @@ class _ReportSender:
     def _settle(self, job: OutboxJob, status: ReportStatus, reason: str) -> None:
         """A status that no call decided gets a receipt too, so that the Exports panel shows it."""
         ok = status in ("delivered", "replaced")
-        self._datadog.log.record(
+        self._log.record(
             self._datadog.backend.name,
             Call(job.manifest.kind, job.manifest.title, job.report_body(), job.path.name),
             ok=ok,
@@ -319,6 +287,20 @@ class _ReportSender:
             message += " Send again with `llmobs-tui export retry`."
             message += f" Last error: {self._last_error}." if self._last_error else ""
         return Noticed(key=_NOTICE, message=message)
+
+
+def retry_reports(folder: RunFolder, cancel: threading.Event | None = None) -> list[Receipt]:
+    """Sends what is undelivered, unconfirmed scores included. Gives each report's last receipt."""
+    log = CallLog(folder.outbox, cancel or threading.Event())
+    with open_reports(folder.outbox, log.cancelled) as reports:
+        if not reports:
+            return []
+        state = RunView.load(folder).state
+        reporter = ExperimentReporter(current_experiment(state), folder, log)
+        events = reporter.send(reports, state, is_manual=True)
+    record_if_idle(folder, events)
+    latest = {receipt.key: receipt for receipt in log.receipts}
+    return [latest[job.path.name] for job in reports if job.path.name in latest]
 
 
 def new_notices(state: RunState, notices: Iterable[Noticed]) -> list[Noticed]:

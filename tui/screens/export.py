@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from textual.app import ComposeResult
@@ -23,9 +22,8 @@ class ExportScreen(Screen[None]):
     DEFAULT_CSS = "ExportScreen TextPanel.panel { height: auto; max-height: 40%; }"
     BINDINGS = [key("q,escape", "app.quit", "quit", "Quit. What is unsent stays in the outbox.")]
 
-    @dataclass
     class Ended(Message):
-        crashed: bool
+        pass
 
     def __init__(
         self,
@@ -65,7 +63,7 @@ class ExportScreen(Screen[None]):
             self._crash = error
         finally:
             self._busy.release()
-        self.post_message(self.Ended(crashed=self._crash is not None))
+        self.post_message(self.Ended())
 
     def _try_again(self) -> ExportResult:
         with self._busy:
@@ -73,11 +71,11 @@ class ExportScreen(Screen[None]):
             delivered = [request for request in self._result.requests if request.ok]
             self._result.failed, self._result.errors, self._result.requests = 0, [], delivered
             self._result.add(again)
-        self.post_message(self.Ended(crashed=False))
+        self.post_message(self.Ended())
         return again
 
-    def on_export_screen_ended(self, message: Ended) -> None:
-        if message.crashed:
+    def on_export_screen_ended(self) -> None:
+        if self._crash:
             self.app.exit()
             return
         self._summary.show(render(export_summary(self._result).blocks, self.size.width))

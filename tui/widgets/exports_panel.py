@@ -30,14 +30,12 @@ class ExportsPanel(RowList[LoggedRequest]):
     class Retried(Message, bubble=False):
         error: str | None
 
-    def __init__(self, source: Path | RequestLog, retry: Callable[[], ExportResult] | None) -> None:
+    def __init__(self, source: Path | RequestLog, retry: Callable[[], ExportResult]) -> None:
         """`source` is an outbox, or a log of several. `retry` may block: it runs on a thread."""
         super().__init__()
         self._retry = retry
         self._request_log = RequestLog([source]) if isinstance(source, Path) else source
-        self._requests = 0
-        self._waiting = 0
-        self._undelivered = 0
+        self._has_work = False
         self._is_retrying = False
         self._shown: tuple[object, ...] | None = None
 
@@ -54,25 +52,21 @@ class ExportsPanel(RowList[LoggedRequest]):
 
     def _show(self) -> None:
         requests = self._request_log.requests()
-        self._requests = len(requests)
-        self._undelivered = sum(each.is_undelivered for each in requests)
-        self._waiting = self._request_log.waiting_rows()
+        failed = sum(each.is_undelivered for each in requests)
+        waiting = self._request_log.waiting_rows()
+        self._has_work = bool(failed or waiting)
         stays_on_top = self.cursor == 0
         self.show(requests, "Nothing has been sent to Datadog.")
         if stays_on_top:
             self.move_to(0)
-        set_title(self, "Exports", self._counts())
+        counts = [
+            "retrying…" if self._is_retrying else None,
+            counted(len(requests), "request") if requests else None,
+            line(f"{failed:,} failed", BAD) if failed else None,
+            line(f"{counted(waiting, 'row')} waiting", WARN) if waiting else None,
+        ]
+        set_title(self, "Exports", joined(counts))
         self.refresh_bindings()
-
-    def _counts(self) -> Content:
-        return joined(
-            [
-                "retrying…" if self._is_retrying else None,
-                counted(self._requests, "request") if self._requests else None,
-                line(f"{self._undelivered:,} failed", BAD) if self._undelivered else None,
-                line(f"{counted(self._waiting, 'row')} waiting", WARN) if self._waiting else None,
-            ]
-        )
 
     def identity(self, row: LoggedRequest) -> tuple[Path, str]:
         return row.outbox, row.receipt.key
@@ -99,8 +93,7 @@ class ExportsPanel(RowList[LoggedRequest]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "retry":
-            has_work = bool(self._undelivered or self._waiting)
-            return self._retry is not None and has_work and not self._is_retrying
+            return self._has_work and not self._is_retrying
         return action != "choose" or self.current is not None
 
     def action_retry(self) -> None:
@@ -111,7 +104,6 @@ class ExportsPanel(RowList[LoggedRequest]):
     def _run_retry(self) -> None:
         error = None
         try:
-            assert self._retry is not None
             error = "\n".join(self._retry().errors) or None
         except (ExpectedError, OSError) as failure:
             error = str(failure)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from llmobs_tui.engine.core.config.datadog import ExportConfig
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
@@ -39,6 +38,7 @@ def check_export(experiment: Experiment) -> None:
 
 class RunExporter:
     def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
+        assert experiment.config.export is not None
         self._config = experiment.config.export
         self._outbox = folder.outbox
         self._options = SendOptions(experiment.env)
@@ -46,11 +46,9 @@ class RunExporter:
         self._last_failure = ""
 
     def catch_up(self, view: RunView) -> list[Event]:
-        if self._config is None:
-            return []
         notices: list[Noticed] = []
         try:
-            notices.extend(self._queue(view, self._config))
+            notices.extend(self._queue(view))
             notices.extend(self._send())
             message = "The export failed earlier, and works again."
             notices.append(Noticed(key=_FAILURE, level="info", message=message))
@@ -61,9 +59,9 @@ class RunExporter:
     def cancel(self) -> None:
         self._options.cancel.set()
 
-    def _queue(self, view: RunView, config: ExportConfig) -> Iterator[Noticed]:
+    def _queue(self, view: RunView) -> Iterator[Noticed]:
         """A job's name follows from the run, and a job is queued whole, so no row goes in twice."""
-        for each in _finished_passes(view, include_content=config.include_content):
+        for each in _finished_passes(view, include_content=self._config.include_content):
             number = f"{each.evaluation.number}-{each.rep}"
             for kind, name, rows in (
                 (SPANS, f"spans-{number}", each.spans()),
@@ -71,8 +69,8 @@ class RunExporter:
             ):
                 if name in self._tried or OutboxJob.load(path := self._outbox / "jobs" / name):
                     continue
-                stamp = resolve_stamp(config.ml_app, self._options.env)
-                destinations = resolve_destinations(config.destinations, self._options.env)
+                stamp = resolve_stamp(self._config.ml_app, self._options.env)
+                destinations = resolve_destinations(self._config.destinations, self._options.env)
                 packer = Packer(kind, stamp)
                 manifest = Manifest(kind=kind.name, destinations=destinations, stamp=stamp)
                 OutboxJob(path, manifest).queue(packer.pack(enumerate(rows, 1)))
@@ -268,9 +266,6 @@ def _may_retry(state: RunState, evaluation: Evaluation, revision: int, rep: int)
 
 
 def _census_index(state: RunState, evaluation: Evaluation) -> int | None:
-    of_version = [
-        index
-        for index, census in enumerate(state.censuses)
-        if census.opened.evaluation == evaluation.number
-    ]
-    return of_version[-1] if of_version else None
+    """Of the latest census of that evaluation."""
+    latest = {each.opened.evaluation: index for index, each in enumerate(state.censuses)}
+    return latest.get(evaluation.number)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -94,14 +94,6 @@ _NEW_KEYS = {
     Generation.T_TEST: ("runs", "t_stat"),
     Generation.NOISE_BAND: ("reps", "noise_band"),
 }
-
-
-def _generation_of(objects: Sequence[LenientObject]) -> Generation:
-    """No file has a format version, so the newest key in any of `objects` decides."""
-    found = [kind for kind, keys in _NEW_KEYS.items() if any(each.has(*keys) for each in objects)]
-    if any(each.child("goal") or each.child("val").has("after") for each in objects):
-        found.append(Generation.NEWEST)
-    return max(found, default=Generation.FIRST_DRAFT)
 
 
 def objective_of(settings: LenientObject) -> Objective:
@@ -352,12 +344,15 @@ class UpstreamRun:
 
     @cached_property
     def generation(self) -> Generation:
+        """Upstream's files have no format version, so their newest key decides."""
         objects = [self.config, self.result, self.result.child("score_distribution")]
         objects += [part for each in self.rows for part in (each.fields, each.distribution)]
         objects += [self.census.fields] if self.census else []
-        found = _generation_of(objects)
-        has_reps = any(file.has_reps for file in self.results)
-        return max(found, Generation.NEWEST) if has_reps else found
+        found = [name for name, keys in _NEW_KEYS.items() if any(o.has(*keys) for o in objects)]
+        has_blocks = any(each.child("goal") or each.child("val").has("after") for each in objects)
+        if has_blocks or any(file.has_reps for file in self.results):
+            found.append(Generation.NEWEST)
+        return max(found, default=Generation.FIRST_DRAFT)
 
     @property
     def rounding(self) -> Rounding:

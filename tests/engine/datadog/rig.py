@@ -10,6 +10,7 @@ from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.stats import distribution_of
+from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog
 from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt
 from llmobs_tui.engine.datadog.reporter import ExperimentReporter
@@ -36,6 +37,10 @@ CLIENTS = {
 
 def on_clients(*extra):
     return pytest.mark.parametrize("client", ["mcp", "rest", "pup", *extra])
+
+
+def checked(experiment):
+    return check_datadog(experiment, CallLog())
 
 
 def receipts_in(outbox):
@@ -115,7 +120,7 @@ class ReportedRun:
             branch="auto-experiment/routing",
             models={"proposer": "openai:m-large"},
         )
-        self.record(check_datadog(experiment))
+        self.record(checked(experiment))
         self.resume()
 
     def resume(self):

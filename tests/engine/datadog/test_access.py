@@ -7,21 +7,26 @@ import sys
 
 import pytest
 
+from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.backend import Connection
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
-from tests.engine.datadog.rig import on_clients
+from llmobs_tui.engine.jobs.prepare import load_corpus
+from tests.engine.datadog.rig import checked, on_clients
 from tests.fakes.datadog.account import PROJECT_ID
 from tests.fakes.datadog.server import LostAnswer, Pup
+from tests.projects import router_project
 
 NO_KEYS = {"DD_API_KEY": "", "DD_APP_KEY": ""}
 NEW = {"project_id": PROJECT_ID, "table": {"create_experiment": "routing"}}
 
 
 def test_a_local_file_needs_no_datadog(rig, datadog):
-    experiment = rig.experiment("pup", local_dataset_path="cases.jsonl", dataset_id="tickets")
-    assert check_datadog(experiment) is None
+    settings = rig.settings("pup", local_dataset_path="cases.jsonl", dataset_id="tickets")
+    project = router_project(rig.folder / "desk", **settings)
+    _, corpus = load_corpus(load_experiment(project / "experiment.toml"))
+    assert corpus.cases and corpus.backend is None
     assert datadog.requests == rig.pup_calls() == []
 
 
@@ -38,7 +43,7 @@ def test_a_local_file_needs_no_datadog(rig, datadog):
 )
 def test_an_unusable_pup_stops_the_run_and_never_falls_back(rig, datadog, pup, env, advice):
     with pytest.raises(InputError, match=advice):
-        check_datadog(rig.experiment("pup", pup=pup, env=env, dataset_id="tickets"))
+        checked(rig.experiment("pup", pup=pup, env=env, dataset_id="tickets"))
     assert {route for route, _ in datadog.requests} <= {"pup"}
     assert not any("--help" in call for call in rig.pup_calls())
 
@@ -48,14 +53,14 @@ def test_pup_bin_comes_before_path(rig, datadog, tmp_path):
     datadog.env(tmp_path / "bin", Pup("1.7.0"))
     on_path = {"PATH": str(tmp_path / "bin")}
     both = rig.experiment("pup", env=on_path)
-    assert check_datadog(both).backend_version == "1.9.0"
+    assert checked(both).backend_version == "1.9.0"
     path_alone = rig.experiment("pup", env=on_path | {"PUP_BIN": ""})
-    assert check_datadog(path_alone).backend_version == "1.7.0"
+    assert checked(path_alone).backend_version == "1.7.0"
 
 
 def test_working_keys_count_as_a_sign_in(rig):
     experiment = rig.experiment("pup", pup=Pup(sign_in="no token"))
-    assert check_datadog(experiment).backend_used == "pup"
+    assert checked(experiment).backend_used == "pup"
 
 
 @pytest.mark.parametrize("client", ["mcp", "rest"])
@@ -69,7 +74,7 @@ def test_working_keys_count_as_a_sign_in(rig):
 )
 def test_bad_keys_are_named_and_not_shown(rig, client, env, cause):
     with pytest.raises(InputError, match=cause) as refusal:
-        check_datadog(rig.experiment(client, env=env))
+        checked(rig.experiment(client, env=env))
     assert "-key" not in refusal.value.message
     assert ("cannot fall back to pup" in refusal.value.message) == (client == "mcp")
 
@@ -103,19 +108,19 @@ def test_an_unreachable_mcp_server_falls_back_to_pup(rig):
 )
 def test_bad_settings_are_refused_before_any_call(rig, datadog, settings, cause):
     with pytest.raises(InputError, match=cause):
-        check_datadog(rig.experiment("rest", **settings))
+        checked(rig.experiment("rest", **settings))
     assert datadog.requests == []
 
 
 def test_an_unusable_proxy_setting_is_named(rig):
     proxy = {"http_proxy": f"gopher{rig.datadog.url[4:]}", "no_proxy": "", "NO_PROXY": ""}
     with pytest.raises(InputError, match="proxy or certificate settings"):
-        check_datadog(rig.experiment("rest", env=proxy))
+        checked(rig.experiment("rest", env=proxy))
 
 
 def test_rest_notices_an_experiment_that_does_not_exist(rig):
     with pytest.raises(InputError, match="has no experiment"):
-        check_datadog(rig.experiment("rest", experiment_id=PROJECT_ID))
+        checked(rig.experiment("rest", experiment_id=PROJECT_ID))
 
 
 def test_the_site_gives_the_addresses_and_is_passed_to_pup(rig):
@@ -130,7 +135,7 @@ def test_the_site_gives_the_addresses_and_is_passed_to_pup(rig):
 def test_an_experiment_is_created_once_beside_a_namesake(rig, datadog, client):
     namesake = datadog.account.create_experiment("routing")
     experiment = rig.experiment(client, **NEW)
-    backend = create_experiment(experiment, check_datadog(experiment))
+    backend = create_experiment(experiment, checked(experiment), CallLog())
     assert list(datadog.account.experiments) == [namesake, backend.experiment_id]
     assert backend.project_id == PROJECT_ID
 
@@ -140,7 +145,7 @@ def test_a_creation_with_no_answer_is_not_repeated(rig, datadog, client):
     datadog.script(LostAnswer(), on="create")
     experiment = rig.experiment(client, **NEW)
     with pytest.raises(InputError, match=r"not known whether.*set experiment_id"):
-        create_experiment(experiment, check_datadog(experiment))
+        create_experiment(experiment, checked(experiment), CallLog())
     assert len(datadog.account.experiments) == 1
 
 

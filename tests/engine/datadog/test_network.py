@@ -15,12 +15,11 @@ import pytest
 
 from llmobs_tui.engine.core.config.datadog import Destination
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.datadog.client import check_datadog
 from llmobs_tui.engine.datadog.export.destination import try_destination
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.export import ExportClient
 from tests.engine.datadog.export.rows import span
-from tests.engine.datadog.rig import Rig
+from tests.engine.datadog.rig import Rig, checked
 from tests.fakes.datadog.server import FakeDatadog, Gzipped, Pup
 from tests.fakes.intake import HttpResponse, Intake
 
@@ -54,7 +53,7 @@ def test_a_reply_that_inflates_is_refused_at_the_limit(rig, datadog, client, med
 @pytest.mark.parametrize("pipe", ["stdout", "stderr"])
 def test_a_pup_that_prints_without_end_is_stopped_at_the_limit(rig, pipe):
     with pytest.raises(InputError, match="limit of 32 MB"):
-        check_datadog(rig.experiment("pup", pup=Pup(floods=pipe)))
+        checked(rig.experiment("pup", pup=Pup(floods=pipe)))
 
 
 def test_an_export_is_sent_although_its_reply_inflates(peak_mb):
@@ -99,12 +98,12 @@ def test_a_backend_trusts_the_certificate_in_env_file(certificate, tmp_path, mon
     with FakeDatadog(certificate) as datadog:
         rig = Rig(datadog, tmp_path, monkeypatch)
         with pytest.raises(InputError, match=r"company's certificate.*SSL_CERT_FILE"):
-            check_datadog(rig.experiment(client))
+            checked(rig.experiment(client))
         (tmp_path / ".env").write_text("SSL_CERT_FILE=absent.pem\n")
         with pytest.raises(InputError, match=r"absent\.pem cannot be read"):
-            check_datadog(rig.experiment(client, env_file=".env"))
+            checked(rig.experiment(client, env_file=".env"))
         (tmp_path / ".env").write_text(f"SSL_CERT_FILE={certificate[0]}\n")
-        assert check_datadog(rig.experiment(client, env_file=".env")).backend_used == client
+        assert checked(rig.experiment(client, env_file=".env")).backend_used == client
 
 
 def test_an_export_trusts_only_a_certificate_that_its_environment_names(certificate, monkeypatch):
