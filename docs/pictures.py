@@ -39,7 +39,7 @@ async def save(name: str, app: LlmobsApp, rows: int, *keys: str) -> None:
 
 def review_picture(folder: Path) -> None:
     shutil.copytree(DOCS.parent / "examples" / "support-logs", folder)
-    review = Review.of_logs([folder / "logs.jsonl"], author="you")
+    review = Review([folder / "logs.jsonl"], author="you")
     review.read()
     grouping = Grouping(review, folder, model_flags={"provider": "local"})
     grouping.group()

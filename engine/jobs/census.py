@@ -19,21 +19,13 @@ from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.data.logs.rows import RESULTS
 from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
 from llmobs_tui.engine.evaluation.scorers.text import exact
-from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.job import Job
-from llmobs_tui.engine.jobs.on_logs import (
-    begin_folder,
-    check_named_labels,
-    check_settings,
-    current_settings,
-    open_models,
-    record_budget,
-)
 from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.summary import failures_section, no_verdict
-from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
+from llmobs_tui.engine.review.agreement import bucket_shares
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
     LogJudge,
@@ -45,7 +37,13 @@ from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,
     CensusSettings,
+    begin_folder,
+    check_named_labels,
+    check_settings,
+    current_settings,
     load_census_settings,
+    open_models,
+    record_budget,
 )
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
@@ -80,8 +78,6 @@ class CensusPlan:
     source: Source
     file: ResultsFile
     settings: CensusSettings
-    config_path: Path | None
-    model_flags: Mapping[str, str]
     objective: Objective = field(default_factory=Objective)
     evaluators: str = ""
     labels: Mapping[str, Label] = field(default_factory=dict)
@@ -117,8 +113,8 @@ def plan_census(
     max_described: int | None = None,
 ) -> CensusPlan:
     """Writes nothing, and raises `InputError` for what can be known before anything is paid for."""
-    options, flags = options or LogOptions(), model_flags or {}
-    settings = load_census_settings(config_path, flags)
+    options = options or LogOptions()
+    settings = load_census_settings(config_path, model_flags or {})
     limit = {} if max_described is None else {"max_described": max_described}
     overrides = {
         "census": settings.census.model_copy(update=limit),
@@ -134,9 +130,8 @@ def plan_census(
     labels = open_labels(logs, options.labels).current_labels
     objective = Objective() if rubric else _objective(file, labels, maximize, pass_at)
     evaluators = storable(evaluators) or (rubric.text if rubric else "")
-    source = Source(logs, options.labels)
     plan = CensusPlan(
-        source, file, settings, config_path, flags, objective, evaluators, labels, rubric
+        Source(logs, options.labels), file, settings, objective, evaluators, labels, rubric
     )
     check_settings(settings, plan.model_roles)
     return plan
@@ -167,11 +162,10 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     file, settings = plan.file, plan.settings
     write_cases(folder, "val", (result.case for result in file.results))
     name = listed([log.resolve().name if log.is_dir() else log.name for log in plan.source.logs], 1)
-    beside = {"model_flags": dict(plan.model_flags)} | plan.source.stored()
     judge = {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
     roles: tuple[Role, ...] = ("judge", *CENSUS_ROLES) if plan.rubric else CENSUS_ROLES
     name = f"labels of {name}" if plan.source.follows_review else name
-    created = begin_folder(folder, name, settings, plan.config_path, beside | judge).replace(
+    created = begin_folder(folder, name, settings, plan.source.stored() | judge).replace(
         kind="census",
         goal=settings.goal or "",
         evaluators=plan.evaluators,
@@ -230,10 +224,6 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
         yield ev.Noticed(key="unscored", message=message)
 
 
-def drive_census(journal: Journal, watcher: Watcher | None) -> None:
-    raise NotImplementedError
-
-
 class CensusJob(Job):
     kind = noun = "census"
     pages = ("Overview", "Iterations", "Cases", "Details", "Checks")
@@ -254,7 +244,7 @@ class CensusJob(Job):
     async def run(self, driver: Driver) -> None:
         """Finishes the census, takes in new labels, and serves the requests that wait."""
         state, settings = driver.journal.state, self._settings
-        async with open_models(settings, driver) as models:
+        async with open_models(settings, driver.journal, driver.meter) as models:
             taker, labels = driver.census_taker(models, settings), OutputLabels(driver.journal.view)
             labels.keep_copy()
             if state.created.judged and not state.censuses:
@@ -271,15 +261,13 @@ class CensusJob(Job):
     def summary(self, view: RunView) -> doc.Document:
         census = view.census()
         saved = f"Saved in {view.path}\nOpen it with `llmobs-tui audit` and that path."
-        return doc.Document(
-            [
-                doc.Paragraph(_failure_count(view, census) if census else ""),
-                doc.in_terminal(*(_buckets(view, census) if census else ()), doc.Paragraph(saved)),
-                doc.Only(
-                    doc.REPORTS, lambda: [failures_section(view), no_verdict(view, _NO_VERDICT)]
-                ),
-            ]
-        )
+        buckets = _buckets(view, census) if census else ()
+        blocks: list[doc.Block] = [
+            doc.Paragraph(_failure_count(view, census) if census else ""),
+            doc.in_terminal(*buckets, doc.Paragraph(saved)),
+            doc.Only(doc.REPORTS, lambda: [failures_section(view), no_verdict(view, _NO_VERDICT)]),
+        ]
+        return doc.Document(blocks)
 
     def to_json(self, view: RunView) -> dict[str, Json]:
         state = view.state
@@ -337,13 +325,13 @@ def _failure_count(view: RunView, census: Census) -> str:
 
 
 def _buckets(view: RunView, census: Census) -> Iterator[doc.Block]:
-    shares = {key: share_in_words(share) for key, share in bucket_shares(view).items()}
+    shares = bucket_shares(view)
     sample = "; the counts cover only those" if census.is_sample and census.buckets else ""
     yield doc.Paragraph(f"{census.coverage}{sample}.")
     for bucket in (each for each in census.buckets if each.count):
         mark = doc.Span("not the app's fault" if bucket.not_apps_fault else "", "tag")
         lines = (bucket.definition, shares.get(bucket.key), listed(bucket.members, _EXAMPLES))
-        about = doc.Bullets([on_one_line(line) for line in lines if line])
+        about = doc.Bullets([on_one_line(str(line)) for line in lines if line])
         yield doc.Section([f"{bucket.count:,}", on_one_line(bucket.tag), mark], [about])
     if doubted := sorted(census.doubted_references):
         ids = on_one_line(listed(doubted))

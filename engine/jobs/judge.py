@@ -12,20 +12,11 @@ from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
+from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.data.logs import LogOptions, Skip, read_logs
 from llmobs_tui.engine.evaluation.scorers.judge import example_transcript, is_abstention
-from llmobs_tui.engine.jobs.driver import Driver, Watcher
+from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.job import Brief, Job
-from llmobs_tui.engine.jobs.on_logs import (
-    begin_folder,
-    check_model,
-    check_named_labels,
-    check_settings,
-    current_settings,
-    open_models,
-    record_budget,
-    stored_settings,
-)
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.wording import spending_of
 from llmobs_tui.engine.review.judge import (
@@ -38,11 +29,21 @@ from llmobs_tui.engine.review.judge import (
     output_events,
     task_of,
 )
-from llmobs_tui.engine.review.settings import CensusSettings, load_census_settings
+from llmobs_tui.engine.review.settings import (
+    CensusSettings,
+    begin_folder,
+    check_model,
+    check_named_labels,
+    check_settings,
+    current_settings,
+    load_census_settings,
+    open_models,
+    record_budget,
+    stored_settings,
+)
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import HOME, RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
-from llmobs_tui.engine.store.labels import labels_path
 from llmobs_tui.engine.store.rubrics import tuned_in
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
@@ -56,8 +57,6 @@ _LONGEST_LINE = 300
 class JudgePlan:
     task: JudgeTask
     settings: CensusSettings
-    config_path: Path | None
-    model_flags: Mapping[str, str]
     conversations: dict[str, Conversation]
     labels: dict[str, Label]  # those of the conversations
     skipped: list[Skip]
@@ -109,8 +108,7 @@ def plan_judge(
         )
     shown = _examples(conversations, labels, examples)
     task = task.replace(rubric=task.rubric.replace(examples=shown))
-    given = (config_path, model_flags or {})
-    return JudgePlan(task, settings, *given, conversations, labels, logs.skipped, logs.notes)
+    return JudgePlan(task, settings, conversations, labels, logs.skipped, logs.notes)
 
 
 def _examples(
@@ -137,18 +135,17 @@ def _examples(
     return [each for pair in zip_longest(*kinds) for each in pair if each][:count]
 
 
-def describe_folder(folder: RunFolder, plan: JudgePlan, **settings: Json) -> ev.RunCreated:
+def first_event(folder: RunFolder, plan: JudgePlan, **settings: Json) -> ev.RunCreated:
     """What the first events of a check and of a rubric's run share. Also stores the notes."""
-    beside = {"judge": plan.task.model_dump(), "model_flags": dict(plan.model_flags)} | settings
-    name = Path(plan.task.rubric_path).name
-    return begin_folder(folder, name, plan.settings, plan.config_path, beside)
+    name, extra = Path(plan.task.rubric_path).name, {"judge": plan.task.model_dump()} | settings
+    return begin_folder(folder, name, plan.settings, extra)
 
 
 def create_check(plan: JudgePlan, start: Path) -> RunFolder:
     folder, conversations = new_folder(start, SUBFOLDER), plan.conversations.values()
     write_cases(folder, "val", map(Conversation.to_case, conversations))
     assert plan.settings.model is not None
-    created = describe_folder(folder, plan).replace(
+    created = first_event(folder, plan).replace(
         kind="judge",
         evaluators=plan.task.rubric.text,
         pass_at=plan.task.rubric.pass_at,
@@ -194,7 +191,7 @@ def judge_settings(state: RunState) -> CensusSettings:
     return settings
 
 
-def take_up_judge_settings(journal: Journal) -> CensusSettings:
+def prepare_judge(journal: Journal) -> CensusSettings:
     state, settings = journal.state, judge_settings(journal.state)
     if not state.is_done:
         check_model(settings, "judge")
@@ -208,17 +205,13 @@ def judgements_home(folder: RunFolder) -> Path:
     return home if home.name == HOME else folder.path
 
 
-def drive_check(journal: Journal, watcher: Watcher | None) -> None:
-    raise NotImplementedError
-
-
 class JudgeJob(Job):
     kind = "judge"
     noun = "judge check"
     screen = "judge"
 
     def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
-        self._settings = take_up_judge_settings(journal)
+        self._settings = prepare_judge(journal)
         return self._settings.budget
 
     async def run(self, driver: Driver) -> None:
@@ -233,7 +226,7 @@ class JudgeJob(Job):
         ids = [case for case in order if case in labels]
         ids += [case for case in order if case not in labels][: task.max_unlabelled]
         assert settings.model is not None
-        async with open_models(settings, driver) as models:
+        async with open_models(settings, journal, driver.meter) as models:
             judge = LogJudge(
                 models.for_role("judge"),
                 settings.model.for_role("judge"),

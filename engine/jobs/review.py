@@ -18,13 +18,12 @@ from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.data.results import ResultsFile
 from llmobs_tui.engine.jobs.census import CensusJob, CensusPlan, Source, create_census
 from llmobs_tui.engine.jobs.job import drive
-from llmobs_tui.engine.jobs.on_logs import check_settings
 from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.review.describer import observation_text
 from llmobs_tui.engine.review.judge import EVALUATION, output_events, score_event
 from llmobs_tui.engine.review.review import Review
-from llmobs_tui.engine.review.settings import CensusSettings, load_census_settings
+from llmobs_tui.engine.review.settings import CensusSettings, check_settings, load_census_settings
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.journal import Journal, write_cases
 from llmobs_tui.engine.store.view import RunView
@@ -35,7 +34,7 @@ _NO_SCORE = Unscored("Only its label counts in this census.")
 
 def review_summary(review: Review) -> doc.Document:
     tally, disputed, path = review.tally(), len(review.disputed()), review.labels.path
-    lines = [] if review.order is None else [tally.progress, tally.rate_in_words]
+    lines = [] if review.order is None else [tally.progress, tally.rate_sentence]
     if lines and disputed:
         lines.append(f"Authors differ on {counted(disputed, 'conversation')}.")
     if path.exists():
@@ -88,21 +87,21 @@ class Grouping:
         return len(self._observed()) - sum(b.count for b in (grouped.buckets if grouped else ()))
 
     def model_label(self) -> str:
-        model = self._settings()[0].model
+        model = self._settings().model
         assert model is not None
         role = model.for_role("synthesizer")
         return "the embedded model" if role.provider == "local" else role.label
 
     def downloads(self) -> list[HubModel]:
         """What `group` would have to fetch first."""
-        needed = embedded_models(self._settings()[0].model, ["synthesizer"])
+        needed = embedded_models(self._settings().model, ["synthesizer"])
         return [model for model in needed if not model.folder.is_dir()]
 
     def check(self) -> None:
         """Raises `InputError` for what can be known before a download or a call."""
         if not self._observed():
             raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
-        check_settings(self._settings()[0], ["synthesizer"])
+        check_settings(self._settings(), ["synthesizer"])
 
     def group(self, progress: Progress = lambda step, done, total: None) -> Grouped:
         """Sorts the new observations into the buckets so far. Blocks, so call it on a thread.
@@ -112,9 +111,8 @@ class Grouping:
         self.check()
         for model in self.downloads():
             fetch(model, progress)
-        settings, flags = self._settings()
-        empty = ResultsFile(self._source.logs[0], {}, [])
-        plan = CensusPlan(self._source, empty, settings, self._config, flags)
+        settings = self._settings()
+        plan = CensusPlan(self._source, ResultsFile(self._source.logs[0], {}, []), settings)
         folder = self._folder() or create_census(plan, self._start)
         self._add_cases(folder)
         grouped = self.grouped(drive(folder, CensusJob(settings), census_only=True))
@@ -148,21 +146,19 @@ class Grouping:
         labels = self._review.labels.current_labels.copy()
         return {case: label for case, label in labels.items() if case in self._review.spool}
 
-    def _settings(self) -> tuple[CensusSettings, dict[str, str]]:
-        flags = self._flags
-        settings = load_census_settings(self._config, flags)
+    def _settings(self) -> CensusSettings:
+        settings = load_census_settings(self._config, self._flags)
         if settings.model is None or not settings.model.for_role("synthesizer").names_a_model:
-            flags = flags or _EMBEDDED
-            settings = load_census_settings(self._config, flags)
+            settings = load_census_settings(self._config, self._flags or _EMBEDDED)
         only_observations = CensusConfig(max_described=0, excerpts=settings.census.excerpts)
-        return settings.model_copy(update={"census": only_observations}), flags
+        return settings.model_copy(update={"census": only_observations})
 
     def _folder(self) -> RunFolder | None:
         wanted = self._source.stored()
         for folder in list_runs(self._start, "censuses"):
             try:
                 config = RunView.attach(folder).state.config
-            except InputError:  # another census's damage is for whoever opens that one
+            except InputError:  # reported when that census is opened
                 continue
             if wanted.items() <= config.items():
                 return folder

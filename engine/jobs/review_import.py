@@ -13,11 +13,11 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import Note, check_note_text
 from llmobs_tui.engine.core.results import some
 from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.data.labels import SUFFIX, LabelFile, labels_path
 from llmobs_tui.engine.reports.upstream.documents import read_document
 from llmobs_tui.engine.review.labels import OutputLabels, output_digest
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
-from llmobs_tui.engine.store.labels import SUFFIX, LabelFile, labels_path
 from llmobs_tui.engine.store.upgrade import OldLabels
 from llmobs_tui.engine.store.view import RunView
 

@@ -29,13 +29,12 @@ from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.jobs.judge import (
     SUBFOLDER,
     JudgePlan,
-    describe_folder,
+    first_event,
     judge_settings,
     judgements_home,
+    prepare_judge,
     reading_notices,
-    take_up_judge_settings,
 )
-from llmobs_tui.engine.jobs.on_logs import check_model, open_models
 from llmobs_tui.engine.models.chat import ModelError
 from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.roles import Models
@@ -43,7 +42,7 @@ from llmobs_tui.engine.models.transcript import fitted, transcript
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
-from llmobs_tui.engine.review.settings import CensusSettings
+from llmobs_tui.engine.review.settings import CensusSettings, check_model, open_models
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.loop import take_step
 from llmobs_tui.engine.search.proposers.model import ModelProposer
@@ -97,7 +96,7 @@ def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolde
     rows = (as_text(plan.conversations[case.id].to_row()) + "\n" for case in (*val, *test))
     write_atomically(folder.path / _CONVERSATIONS, rows)
     # A judgement is stored, so a second pass would only repeat the first.
-    created = describe_folder(folder, plan, single_pass=True)
+    created = first_event(folder, plan, single_pass=True)
     created = created.replace(
         kind="rubric",
         mode="search",
@@ -322,7 +321,7 @@ class RubricJob(Job):
     pages = ("Overview", "Iterations", "Cases", "Details", "Checks", "Trials")
 
     def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
-        settings = take_up_judge_settings(journal)
+        settings = prepare_judge(journal)
         assert settings.model is not None
         # The loop reserves calls for the final test under the role "app".
         as_app = settings.model.model_copy(update={"app": settings.model.judge})
@@ -384,7 +383,7 @@ class RubricJob(Job):
             concurrency=settings.concurrency,
             seed=settings.seed,
         )
-        async with open_models(settings, driver) as models:
+        async with open_models(settings, driver.journal, driver.meter) as models:
             versions = RubricVersions(driver.journal, settings, models)
             yield Context(
                 config=config,

@@ -120,7 +120,7 @@ def _with_progress(run: RunSummary, record: ReviewRecord) -> RunSummary:
     total = record.conversations if (record.conversations or 0) >= len(known) else None
     tally = Tally.of(labels.current_labels, known, total or 0)
     progress = tally.progress if total else f"{tally.reviewed:,} reviewed · {tally.failed:,} fail"
-    reason = f"{tally.rate_in_words} The labels are in {labels.path}"
+    reason = f"{tally.rate_sentence} The labels are in {labels.path}"
     return replace(run, brief=Brief(progress), reason=reason)
 
 

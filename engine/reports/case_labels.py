@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.reports.cases import CaseView
-from llmobs_tui.engine.review.agreement import Corrected, bucket_shares, share_in_words
+from llmobs_tui.engine.review.agreement import Corrected, bucket_shares
 from llmobs_tui.engine.review.describer import is_stale, observation_of
 from llmobs_tui.engine.review.exports import cases_path, write_cases
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
@@ -83,10 +83,9 @@ class CaseLabels:
         """How many labels have changed since the latest census."""
         return self._against_census()[0]
 
-    def share_in_words(self, bucket_key: str) -> str:
+    def bucket_share(self, key: str) -> str:
         """The bucket's share of all traffic. Empty where random labels do not give one."""
-        share = self._against_census()[1].get(bucket_key)
-        return share_in_words(share) if share else ""
+        return str(self._against_census()[1].get(key, ""))
 
     def _against_census(self) -> tuple[int, dict[str, Corrected]]:
         view, state = self._view, self._view.state

@@ -37,7 +37,7 @@ from llmobs_tui.engine.reports.wording import (
     spending_of,
     warnings_of,
 )
-from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
+from llmobs_tui.engine.review.agreement import bucket_shares
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
 from llmobs_tui.engine.store.state import pass_of
@@ -530,7 +530,7 @@ def _with_source(description: Description, census: Census) -> Description:
 def _bucket_table(
     view: RunView, columns: list[_CensusColumn], buckets: list[tuple[BucketRow, list[doc.Cases]]]
 ) -> doc.Table:
-    shares = {key: f"{share_in_words(share)}." for key, share in bucket_shares(view).items()}
+    shares = {key: f"{share}." for key, share in bucket_shares(view).items()}
     blame = {each.key: each.not_apps_fault for each in columns[-1].census.buckets}
     largest = max([1, *(cases.count for _, lists in buckets for cases in lists)])
     rows: list[list[doc.Cell]] = []

@@ -68,7 +68,7 @@ def more_needed(rate: PassRate | None) -> int:
     if rate and rate.ci95[1] - rate.ci95[0] <= WIDEST_USEFUL:
         return 0
     right, n = (rate.passed, rate.n) if rate else (0, 0)
-    likely = (right + 1) / (n + 2)  # three right of three is no promise of a perfect judge
+    likely = (right + 1) / (n + 2)  # three right of three does not mean a perfect judge
     total = n + 1
     while _wilson_width(likely, total) > WIDEST_USEFUL:
         total += 1
@@ -85,6 +85,12 @@ class Corrected:
     ci95: tuple[float, float]
     weight: float  # of the judge: 0 is the labels alone
     labels: int
+
+    def __str__(self) -> str:
+        return (
+            f"{percent(self.rate)} of all conversations ({percent_interval(self.ci95)}), "
+            f"by {counted(self.labels, 'random label')}"
+        )
 
 
 def corrected_rate(
@@ -119,9 +125,9 @@ def corrected_rate(
     variance_left = 1 - (2 * weight * shared - weight**2 * noise) / covariance(truths, truths)
     # The paper's normal interval is too narrow for few labels or a rate near an end. This is
     # Agresti and Coull's, for as many labels as would give that variance, less one for the weight.
-    worth = (n - 1) / variance_left
-    centre = (rate * worth + Z_95**2 / 2) / (worth + Z_95**2)
-    margin = Z_95 * math.sqrt(centre * (1 - centre) / (worth + Z_95**2))
+    effective_n = (n - 1) / variance_left
+    centre = (rate * effective_n + Z_95**2 / 2) / (effective_n + Z_95**2)
+    margin = Z_95 * math.sqrt(centre * (1 - centre) / (effective_n + Z_95**2))
     return Corrected(rate, (max(centre - margin, 0.0), min(centre + margin, 1.0)), weight, n)
 
 
@@ -208,10 +214,3 @@ def bucket_shares(view: RunView) -> dict[str, Corrected]:
         if bucket.members
     }
     return {key: share for key, share in shares.items() if share}
-
-
-def share_in_words(share: Corrected) -> str:
-    return (
-        f"{percent(share.rate)} of all conversations ({percent_interval(share.ci95)}), "
-        f"by {counted(share.labels, 'random label')}"
-    )

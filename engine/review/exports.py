@@ -16,8 +16,8 @@ from llmobs_tui.engine.core.files import read_text_file, write_atomically
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.label import CRITERION, Label
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, shorten
+from llmobs_tui.engine.data.labels import SUFFIX, labels_path
 from llmobs_tui.engine.review.labels import OutputLabels
-from llmobs_tui.engine.store.labels import SUFFIX, labels_path
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 

@@ -34,7 +34,7 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
-from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.labels import LabelFile, open_labels
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.review.agreement import Confusion, Corrected, corrected_rate, more_needed
@@ -42,7 +42,6 @@ from llmobs_tui.engine.review.review import Tally
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.events import EvaluationOpened, Event, OutputRecorded, ScoreRecorded
 from llmobs_tui.engine.store.journal import Journal
-from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.settings import MODEL_IDENTITY
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView

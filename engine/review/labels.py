@@ -23,9 +23,8 @@ from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.labels import LabelFile, labels_path, open_labels
 from llmobs_tui.engine.store.evaluation import Pass
-from llmobs_tui.engine.store.labels import LabelFile, labels_path
 from llmobs_tui.engine.store.upgrade import OldLabels
 from llmobs_tui.engine.store.view import RunView
 

@@ -37,6 +37,8 @@ from llmobs_tui.engine.review.exports import WrittenCases, cases_path, write_cas
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 
+Status: TypeAlias = Literal["unreviewed", "fail", "pass", "disputed"]
+
 # Facets are what a filter picks by. No metadata column can have these names.
 ERROR, TOOL = "\nerror", "\ntool"
 _MOST_FACETS = 200  # of one conversation's metadata
@@ -44,8 +46,7 @@ _LONGEST_VALUE = 200
 _SCANNED_AT_ONCE = 100
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE bodies (number INTEGER PRIMARY KEY, json BLOB);
-CREATE TABLE previews (number INTEGER PRIMARY KEY, words TEXT, has_error INTEGER, score REAL);
+CREATE TABLE logs (number INTEGER PRIMARY KEY, words TEXT, has_error INT, score REAL, json BLOB);
 CREATE TABLE facets (name TEXT, number INTEGER, value TEXT, PRIMARY KEY (name, number, value))
     WITHOUT ROWID;
 """
@@ -94,12 +95,11 @@ class Spool:
         facets += islice(_columns(conversation.metadata), _MOST_FACETS)
         body = [getattr(conversation, field.name) for field in fields(Conversation)]
         data = json.dumps(body, ensure_ascii=False).encode("utf-8", "replace")
-        preview = (number, storable(users_words(steps)), has_error, conversation.score)
+        row = (number, storable(users_words(steps)), has_error, conversation.score, data)
         rows = [(name, number, storable(shorten(value, _LONGEST_VALUE))) for name, value in facets]
         try:
             with self._lock:
-                self._database.execute("INSERT INTO bodies VALUES (?, ?)", (number, data))
-                self._database.execute("INSERT INTO previews VALUES (?, ?, ?, ?)", preview)
+                self._database.execute("INSERT INTO logs VALUES (?, ?, ?, ?, ?)", row)
                 self._database.executemany("INSERT OR IGNORE INTO facets VALUES (?, ?, ?)", rows)
         except sqlite3.OperationalError as error:
             raise RunFailed(
@@ -111,11 +111,11 @@ class Spool:
         self.ids.append(conversation.id)
 
     def conversation(self, case: str) -> Conversation:
-        [(data,)] = self._ask("SELECT json FROM bodies WHERE number = ?", self._numbers[case])
+        [(data,)] = self._ask("SELECT json FROM logs WHERE number = ?", self._numbers[case])
         return Conversation(*json.loads(data))
 
     def preview(self, case: str) -> Preview:
-        query = "SELECT words, has_error, score FROM previews WHERE number = ?"
+        query = "SELECT words, has_error, score FROM logs WHERE number = ?"
         [(words, has_error, score)] = self._ask(query, self._numbers[case])
         return Preview(words, bool(has_error), score)
 
@@ -133,13 +133,13 @@ class Spool:
 
         System prompts count only if nothing else has the words, as all conversations share them.
         """
-        # Stored JSON may escape the rest, but a run of letters and digits stands there as it is.
+        # Stored JSON may escape the rest, but never a run of letters and digits.
         clue = max(re.findall("[a-z0-9]+", words.lower()), key=len, default="").encode()
         found, in_prompts, count = set(), set(), len(self.ids)
         for start in range(0, count, _SCANNED_AT_ONCE):
             if not is_wanted():
                 break
-            query = "SELECT json FROM bodies WHERE number >= ? AND number < ?"
+            query = "SELECT json FROM logs WHERE number >= ? AND number < ?"
             for (data,) in self._ask(query, start, min(start + _SCANNED_AT_ONCE, count)):
                 if clue not in data.lower():
                     continue
@@ -177,9 +177,6 @@ def _columns(metadata: dict[str, Json], above: str = "") -> Iterator[tuple[str, 
             yield from ((name, as_text(v)) for v in (value if isinstance(value, list) else [value]))
 
 
-Status: TypeAlias = Literal["unreviewed", "fail", "pass", "disputed"]
-
-
 @dataclass(frozen=True)
 class Tally:
     conversations: int
@@ -213,7 +210,7 @@ class Tally:
         return f"{percent(rate.rate)}{of} pass ({percent_interval(rate.ci95)})"
 
     @property
-    def rate_in_words(self) -> str:
+    def rate_sentence(self) -> str:
         words = "There is no pass rate until a conversation is labelled in the random order."
         if rate := self.rate:
             low, high = map(percent, rate.ci95)
@@ -262,7 +259,7 @@ class Filter:
 
     @property
     def is_biased(self) -> bool:
-        """Whether it goes by what happened, so that what it shows is no fair sample."""
+        """Whether it selects by content or outcome, so that its list is not a fair sample."""
         by_label = self.status not in (None, "unreviewed")
         return bool(by_label or self.facets or self.words or self.members)
 
@@ -305,10 +302,6 @@ class Review:
         self._has_enough, self._may_go_on = threading.Event(), threading.Event()
         self._give_way: Callable[[], object] = lambda: None
         self._is_closed = False
-
-    @classmethod
-    def of_logs(cls, paths: Sequence[Path], author: str | None = None) -> "Review":
-        return cls(paths, author=author)
 
     @property
     def is_reading(self) -> bool:
@@ -386,9 +379,8 @@ class Review:
         if wanted.status == "disputed":
             ids = _among(ids, set(self.disputed()))
         elif wanted.status:
-            grades = {
-                case: label.label for case, label in self.labels.current_labels.copy().items()
-            }
+            labels = self.labels.current_labels.copy()
+            grades = {case: label.label for case, label in labels.items()}
             ids = [case for case in ids if grades.get(case, "unreviewed") == wanted.status]
         if wanted.members:
             ids = _among(ids, wanted.members)

@@ -1,14 +1,20 @@
-"""The settings of a census of logs. Its experiment.toml need not be a whole experiment."""
+"""The settings of a job on logs: a census, the check of a judge, or a rubric's run.
 
-from collections.abc import Mapping
+None needs a whole experiment.toml, so each folder stores these and the model's flags.
+"""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, ValidationError
 
+from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.config.experiment import BudgetConfig, CensusConfig, Config
 from llmobs_tui.engine.core.config.loading import (
     located_problems,
+    model_environment,
     notes_from_environment,
     parse_toml,
     read_config_text,
@@ -16,6 +22,16 @@ from llmobs_tui.engine.core.config.loading import (
 from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.core.config.section import Section, parse_notes
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.notes import Note, check_note_text
+from llmobs_tui.engine.core.values import Json, storable
+from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.models.roles import Models, check_role
+from llmobs_tui.engine.store.events import RunCreated, SettingsChanged
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.inbox import Inbox
+from llmobs_tui.engine.store.journal import Journal
+from llmobs_tui.engine.store.settings import trusted_part
+from llmobs_tui.engine.store.state import RunState
 
 CENSUS_ROLES: tuple[Role, ...] = ("describer", "synthesizer")
 
@@ -29,6 +45,9 @@ class CensusSettings(Section):
     seed: int = 0
     env_file: str | None = None
     domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
+    # Where these came from, so that a resumed job can read them again.
+    _path: Path | None = None
+    _flags: Mapping[str, str] = {}
 
     @property
     def model_roles(self) -> tuple[Role, ...]:
@@ -38,6 +57,7 @@ class CensusSettings(Section):
 def load_census_settings(path: Path | None, model_flags: Mapping[str, str]) -> CensusSettings:
     """`model_flags` are keys of [model], and win over the file's. `env_file` becomes absolute."""
     settings = _from_file(path) if path else CensusSettings()
+    settings._path, settings._flags = path, model_flags
     if (notes := notes_from_environment()) is not None:
         settings = settings.model_copy(update={"domain_notes": notes})
     if not model_flags:
@@ -61,10 +81,88 @@ def _from_file(path: Path) -> CensusSettings:
     text = read_config_text(path)
     unused = Config.model_fields.keys() - CensusSettings.model_fields.keys()
     table = {key: value for key, value in parse_toml(text, path).items() if key not in unused}
-    # A goal that is still to be written is no reason to refuse a census.
+    # A blank goal is no reason to refuse a census.
     if not isinstance(goal := table.get("goal"), str) or not goal.strip():
         table.pop("goal", None)
     with located_problems(text, path):
         settings = CensusSettings.model_validate(table)
     env_file = settings.env_file and str(path.resolve().parent / settings.env_file)
     return settings.model_copy(update={"env_file": env_file})
+
+
+def check_settings(settings: CensusSettings, roles: Iterable[Role]) -> None:
+    """Raises `InputError` for what can be known before anything is written or paid for."""
+    _environment(settings)  # a missing env_file is refused even where no model is called
+    for text in settings.domain_notes:
+        check_note_text(text)
+    for role in roles:
+        check_model(settings, role)
+
+
+def check_model(settings: CensusSettings, role: Role) -> None:
+    if settings.model is None or not settings.model.for_role(role).names_a_model:
+        embedded = " or --provider local for the embedded one," if role in CENSUS_ROLES else ""
+        raise InputError(
+            f"The {role} needs a model. Give --model NAME,{embedded} or a [model] table in "
+            "experiment.toml or in --config FILE."
+        )
+    needs_price = settings.budget.max_usd is not None
+    check_role(settings.model, _environment(settings), role, needs_price=needs_price)
+
+
+def check_named_labels(path: Path | str | None) -> None:
+    if path and not Path(path).exists():
+        raise InputError(f"{path}, which --labels names, does not exist.")
+
+
+def begin_folder(
+    folder: RunFolder, name: str, settings: CensusSettings, extra: Mapping[str, Json]
+) -> RunCreated:
+    """Stores the notes, and gives the part of the first event that is the same for each job."""
+    for text in settings.domain_notes:
+        Inbox(folder.inbox).add(Note(text=text))
+    return RunCreated(
+        id=folder.path.name,
+        time=clock.now(),
+        name=storable(name),
+        config=settings.model_dump(mode="json") | {"model_flags": dict(settings._flags), **extra},
+        config_path=settings._path and str(settings._path.resolve()),
+        mode="read",
+    )
+
+
+def stored_settings(state: RunState) -> CensusSettings:
+    stored = {key: each for key, each in state.config.items() if key in CensusSettings.model_fields}
+    return CensusSettings.model_validate(trusted_part(stored))
+
+
+def current_settings(state: RunState) -> CensusSettings:
+    """The connection and the limits are read afresh, since they may have been fixed."""
+    stored = stored_settings(state)
+    if (path := state.created.config_path) is None or not Path(path).is_file():
+        return stored
+    fresh = load_census_settings(Path(path), state.settings.model_flags)
+    followed = ("model", "env_file", "budget", "concurrency")
+    return stored.model_copy(update={key: getattr(fresh, key) for key in followed})
+
+
+def record_budget(journal: Journal, budget: BudgetConfig) -> None:
+    state = journal.state
+    if budget != state.settings.budget:
+        config = state.config | {"budget": budget.model_dump()}
+        journal.record(SettingsChanged(config=config, max_iterations=state.max_iterations or 0))
+
+
+def _environment(settings: CensusSettings) -> dict[str, str]:
+    return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
+
+
+@asynccontextmanager
+async def open_models(
+    settings: CensusSettings, journal: Journal, meter: Meter
+) -> AsyncIterator[Models]:
+    models = Models(settings.model, _environment(settings), meter, journal, settings.concurrency)
+    try:
+        yield models
+    finally:
+        await models.close()

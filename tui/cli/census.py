@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from llmobs_tui.engine.jobs.census import create_census, plan_census
-from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.tui.cli.follow import fetch_for_roles, run_and_show
 from llmobs_tui.tui.cli.logs import (
     config_path,
@@ -17,10 +16,7 @@ from llmobs_tui.tui.cli.logs import (
     model_flags,
     model_options,
 )
-from llmobs_tui.tui.cli.output import (
-    Exit,
-    output_options,
-)
+from llmobs_tui.tui.cli.output import Exit, output_options
 
 
 def _finite(_: click.Context, __: click.Parameter, number: float | None) -> float | None:
@@ -93,7 +89,3 @@ def census(
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
     return run_and_show(folder, headless=headless, as_json=as_json)
-
-
-def show_census(folder: RunFolder, *, headless: bool, as_json: bool) -> Exit:
-    raise NotImplementedError

@@ -6,10 +6,9 @@ from typing import Any
 import click
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.jobs.judge import create_check, judge_settings, plan_judge, read_task
+from llmobs_tui.engine.jobs.judge import create_check, plan_judge, read_task
 from llmobs_tui.engine.jobs.rubric_run import RubricJob, create_rubric_run
 from llmobs_tui.engine.reports.iterations import has_winner
-from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, run_and_show, show_outcome
 from llmobs_tui.tui.cli.logs import (
@@ -20,12 +19,7 @@ from llmobs_tui.tui.cli.logs import (
     model_flags,
     model_options,
 )
-from llmobs_tui.tui.cli.output import (
-    Exit,
-    opens_screen,
-    output_options,
-    say,
-)
+from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 
 _PATH = click.Path(path_type=Path)
 _ITERATIONS = 5
@@ -95,7 +89,11 @@ def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any)
     )
     if options["improve"]:
         folder = create_rubric_run(plan, Path.cwd(), options["iterations"] or _ITERATIONS)
-        return show_rubric_run(folder, headless=headless, as_json=as_json, out=options["out"])
+        fetch_for_roles(plan.settings.model, plan.settings.model_roles)
+        view = follow(folder, on_screen=opens_screen(headless, as_json))
+        status = show_outcome(view, as_json=as_json)
+        _write_winner(view, options["out"])
+        return status
     folder = create_check(plan, Path.cwd())
     del plan  # the conversations are in the folder now
     return run_and_show(folder, headless=headless, as_json=as_json, author=options["author"])
@@ -118,32 +116,13 @@ def _check_flags(options: dict[str, Any]) -> None:
         )
 
 
-def show_rubric_run(
-    folder: RunFolder,
-    *,
-    headless: bool,
-    as_json: bool,
-    finish: bool = False,
-    out: Path | None = None,
-) -> Exit:
-    settings = judge_settings(RunView.attach(folder).state)
-    fetch_for_roles(settings.model, settings.model_roles)
-    view = follow(folder, on_screen=opens_screen(headless, as_json), finish=finish)
-    status = show_outcome(view, as_json=as_json)
-    if not has_winner(view.state):
+def _write_winner(view: RunView, out: Path | None) -> None:
+    if has_winner(view.state):
+        best = RubricJob().winner(view, Path.cwd())
         if out:
-            say(f"{out} is not written, since there is no better rubric.")
-        return status
-    best = RubricJob().winner(view, Path.cwd())
-    if out:
-        best.write(out)
-    say(f"The new rubric is {out or best.path}")
-    if best.warning:
-        say(best.warning)
-    return status
-
-
-def show_check(
-    folder: RunFolder, *, headless: bool, as_json: bool, author: str | None = None
-) -> Exit:
-    raise NotImplementedError
+            best.write(out)
+            say(f"Wrote the new rubric to {out}")
+        if best.warning:
+            say(best.warning)
+    elif out:
+        say(f"{out} is not written, since there is no better rubric.")

@@ -12,20 +12,8 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.review import Grouping, review_json, review_summary
 from llmobs_tui.engine.review.exports import save_traces
 from llmobs_tui.engine.review.review import Review, remember_review
-from llmobs_tui.tui.cli.logs import (
-    log_flags,
-    log_options,
-    model_flags,
-    model_options,
-    say_skips,
-)
-from llmobs_tui.tui.cli.output import (
-    opens_screen,
-    output_options,
-    print_document,
-    print_json,
-    say,
-)
+from llmobs_tui.tui.cli.logs import log_flags, log_options, model_flags, model_options, say_skips
+from llmobs_tui.tui.cli.output import opens_screen, output_options, print_document, print_json, say
 
 _PATH = click.Path(path_type=Path)
 _PROBLEMS_SHOWN = 10

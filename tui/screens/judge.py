@@ -1,8 +1,6 @@
 """A judge beside the labels: the table, and each conversation with both sides' reasons."""
 
-import asyncio
 from collections.abc import Hashable
-from functools import partial
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
@@ -101,7 +99,7 @@ class JudgeScreen(Screen[None]):
     def on_mount(self) -> None:
         self._summary.auto_links = False  # a link keeps its own colour
         self._view.show_nothing("Reading the conversations…")
-        self.session.on_change = partial(self._status.sync, self.session)
+        self.session.on_change = self._session_changed
         self.run_worker(self._follow())
         self.set_interval(_POLL_SECONDS, self._sync)
 
@@ -218,16 +216,15 @@ class JudgeScreen(Screen[None]):
             if self._drives:
                 self.session.launch()
             await self.session.cases()
-            following = asyncio.ensure_future(self.session.follow(yield_to_input))
-            try:
-                while not (self.session.is_loaded or following.done()):
-                    await asyncio.sleep(0.02)
-                self._sync()
-                await following
-            finally:
-                following.cancel()
+            await self.session.follow(yield_to_input)
         except InputError as error:
             self._view.show_nothing(plain(error.message, BAD))
+
+    def _session_changed(self) -> None:
+        """Only the first check is made at once. It is slow, so the timer makes the others."""
+        self._status.sync(self.session)
+        if self._check is None:
+            self._sync()
 
     @property
     def _case(self) -> str | None:
@@ -248,7 +245,7 @@ class JudgeScreen(Screen[None]):
         self._show(after if after < len(self._list.rows) else None)
 
     def _sync(self) -> None:
-        """The list only grows, so that a corrected conversation does not slip from under a key."""
+        """The list only grows, so that a correction does not move the cursor."""
         session, file = self.session, self._labeller.file
         if not session.is_loaded:
             return

@@ -321,7 +321,7 @@ class ReviewScreen(Screen[None]):
         tally = self.review.tally()
         rest = "r shows those that you skipped. " if queue.skipped else ""
         return (
-            f"That was the last. {tally.progress}.\n\n{tally.rate_in_words}\n\n"
+            f"That was the last. {tally.progress}.\n\n{tally.rate_sentence}\n\n"
             f"{rest}b goes back, B groups the failures, and w writes them as cases."
         )
 

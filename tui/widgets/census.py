@@ -422,7 +422,7 @@ class DescriptionList(CaseList):
         self._bucket, self._described, self._flagged = bucket, described, census.wrong_references
         about = [line(bucket.blame, WARN)]
         if self._buckets.is_editable:
-            about.append(line(self.session.labels.share_in_words(bucket.key)))
+            about.append(line(self.session.labels.bucket_share(bucket.key)))
         was_about, self._about = self._about, [each for each in about if each]
         is_emptied = bucket.kind == "bucket" and not bucket.count
         why = "No case is left in it." if is_emptied else "These cases are not listed."

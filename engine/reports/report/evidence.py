@@ -12,7 +12,7 @@ from llmobs_tui.engine.core.steps import Step, step_at, steps_of, users_words
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.reports.census import BucketRow, bucket_rows
 from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
-from llmobs_tui.engine.review.agreement import bucket_shares, share_in_words
+from llmobs_tui.engine.review.agreement import bucket_shares
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.census import CensusRound
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
@@ -235,7 +235,7 @@ def failures_of(view: RunView, evidence: Evidence) -> Failures | None:
         for bucket in censuses[-1].buckets
         if bucket.not_apps_fault
     }
-    shares = {key: share_in_words(share) for key, share in bucket_shares(view).items()}
+    shares = {key: str(share) for key, share in bucket_shares(view).items()}
     buckets = [
         BucketCases(
             row,

@@ -9,8 +9,7 @@ from scipy.stats import binomtest
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label, current_labels, disputed, pass_rate
 from llmobs_tui.engine.core.stats import wilson_interval
-from llmobs_tui.engine.data.labels import open_labels
-from llmobs_tui.engine.store.labels import LabelFile
+from llmobs_tui.engine.data.labels import LabelFile, open_labels
 
 
 def grades(labels):
@@ -79,7 +78,7 @@ def test_a_file_that_a_checkout_replaced_is_read_again(tmp_path):
 WRITER = """
 import pathlib, sys
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.store.labels import LabelFile
+from llmobs_tui.engine.data.labels import LabelFile
 file = LabelFile(pathlib.Path(sys.argv[1]))
 for n in range(60):
     file.append(Label(str(n), "fail", "x" * 9000, author=sys.argv[2]))

@@ -9,6 +9,7 @@ from llmobs_tui.engine.core.buckets import Bucket, Description
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.data.labels import LabelFile
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.review_import import import_review
@@ -16,7 +17,6 @@ from llmobs_tui.engine.reports.cases import input_words, output_words
 from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder
-from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer

@@ -1,10 +1,10 @@
 import pytest
 
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
+from llmobs_tui.engine.data.labels import LabelFile
 from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.judge import create_check, plan_judge
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.store.labels import LabelFile
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.judge import JudgeScreen
