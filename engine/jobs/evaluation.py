@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -60,9 +59,9 @@ _DEFAULT = "default"
 _STAMPS = "files.json"
 _CODE = {".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".go", ".rs", ".rb", ".java", ".sh"}
 _TEXT = {".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".toml"}
-_NOT_THE_APPS = {"node_modules", "venv", "env", "__pycache__", "build", "dist", "target"}
-_ONLY_TO_A_MODEL = "A prompt app is varied with `model` and `prompt`."
-_ONLY_TO_A_SERVER = (
+_SKIPPED_FOLDERS = {"node_modules", "venv", "env", "__pycache__", "build", "dist", "target"}
+_HOW_TO_VARY_A_PROMPT = "A prompt app is varied with `model` and `prompt`."
+_HOW_TO_VARY_A_SERVER = (
     "A server that is already running gets only the variables of `api_key_env` and `headers_env`. "
     "Give [app] a `serve`, or send the choice in a header."
 )
@@ -219,7 +218,7 @@ def create_evaluation(plan: EvaluationPlan, outputs: Sequence[Path] = ()) -> Run
     try:
         masked = store_cases(folder, {"val": plan.cases}, experiment)
         created = describe_run(folder, experiment, plan.repo, sha).replace(
-            kind="comparison" if plan.repo else "evaluation",
+            kind=plan.job.kind,
             mode="evaluate",
             repo_root=str(home_of(experiment.folder).parent),
             val_count=len(plan.cases),
@@ -248,13 +247,7 @@ def _plan(
     config = experiment.config
     check_models(config, experiment.env, experiment.model_roles)
     for version in versions:
-        with _errors_named_for(version):
-            own = _settings_of(experiment, versions, version)
-            if repo is None:
-                check_app(own)
-            else:
-                check_edits_reach_app(own)
-            check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
+        _check_version(experiment, versions, version)
     cases, test = _cases_to_score(corpus.cases, config, val_only)
     notices = [*setup_notices(experiment, cases), *corpus.notices]
     warnings = check_gate_settings(config, cases, corpus.cases, compares_commits=repo is not None)
@@ -278,16 +271,16 @@ def _cases_to_score(
     return [grouped[case.id] for case in cases if case.id in grouped], opened
 
 
-@contextmanager
-def _errors_named_for(version: Version) -> Iterator[None]:
+def _check_version(experiment: Experiment, versions: Sequence[Version], version: Version) -> None:
     try:
-        yield
+        own = _settings_of(experiment, versions, version)
+        (check_edits_reach_app if version.sha else check_app)(own)
+        check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
     except InputError as error:
-        if version.sha:
-            raise InputError(f"At {version.name}: {error.message}") from error
-        if version.name != _DEFAULT:
-            raise InputError(f"[variants.{version.name}]: {error.message}") from error
-        raise
+        if version.name == _DEFAULT and not version.sha:
+            raise
+        place = f"At {version.name}" if version.sha else f"[variants.{version.name}]"
+        raise InputError(f"{place}: {error.message}") from error
 
 
 def _settings_of(
@@ -344,7 +337,7 @@ def _with_variant(experiment: Experiment, name: str) -> Experiment:
     if unused := _unused_variables(variant.env, app, model):
         raise InputError(
             f"`env` sets {listed(unused)}, which would never reach the app. "
-            + (_ONLY_TO_A_MODEL if app.prompt else _ONLY_TO_A_SERVER)
+            + (_HOW_TO_VARY_A_PROMPT if app.prompt else _HOW_TO_VARY_A_SERVER)
         )
     changed = _with_app(experiment, app, model)
     return replace(changed, env=changed.env | variant.env)
@@ -407,5 +400,5 @@ def _code_edited_elsewhere(view: RunView, experiment: Experiment) -> list[str]:
 
 def _files_below(top: Path, suffixes: set[str]) -> Iterator[Path]:
     for parent, folders, names in os.walk(top):
-        folders[:] = [name for name in folders if name[0] != "." and name not in _NOT_THE_APPS]
+        folders[:] = [name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS]
         yield from (Path(parent, name) for name in names if os.path.splitext(name)[1] in suffixes)

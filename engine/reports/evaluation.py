@@ -64,7 +64,7 @@ class ScorecardSummary:
         scorecard: list[doc.Block] = [
             doc.Only(["html"], [doc.Paragraph(f"Each figure opens its cases{hint}.", "quiet")]),
             *map(self._table_block, self.tables),
-            doc.Bullets(list(self.differences), "quiet"),
+            *map(doc.Paragraph, self.differences),
         ]
         blocks = [doc.Section("Scorecard", scorecard), self._worst_block()] if card.columns else []
         failures = doc.Only(doc.REPORTS, lambda: [failures_section(card.view, needs_buckets=True)])

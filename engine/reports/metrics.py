@@ -43,8 +43,8 @@ def metric_changes(
     before: Sequence[MetricMean], after: Sequence[MetricMean], bounds: Sequence[BoundResult]
 ) -> list[MetricChange]:
     old, new = ({each.name: format_mean(each) for each in side} for side in (before, after))
-    for each in bounds:
-        new.setdefault(each.name, _value_in_words(each.value))
+    for each in bounds:  # a stored row may have a bound and no mean
+        new.setdefault(each.name, _format_value(each.value))
     bound_of = {each.name: each for each in bounds}
     return [MetricChange(name, old.get(name, ""), new[name], bound_of.get(name)) for name in new]
 
@@ -57,7 +57,7 @@ class CaseMetric:
 
     @property
     def words(self) -> str:
-        return _value_in_words(self.value)
+        return _format_value(self.value)
 
 
 def metrics_of(state: RunState) -> list[NamedMetric]:
@@ -89,7 +89,7 @@ def worst_in(
     return sorted(means, key=means.__getitem__, reverse=is_high_bad)
 
 
-def _value_in_words(value: float | None) -> str:
+def _format_value(value: float | None) -> str:
     if value is None:
         return "not measured"
     return f"{value:,.0f}" if float(value).is_integer() else format_number(value)

@@ -152,7 +152,7 @@ class Figures(TextPanel):
         for name, figures in table.rows:
             label = wrapped(line(name, MUTED), label_width - 1)
             cells = [
-                self._cell(_broken_in_two(figures[index].text, width), index, width)
+                self._cell(_on_two_lines(figures[index].text, width), index, width)
                 for index, width in widths.items()
             ]
             self._add(
@@ -179,7 +179,7 @@ class Figures(TextPanel):
         self._lines += lines
 
 
-def _broken_in_two(figure: str, width: int) -> Content:
+def _on_two_lines(figure: str, width: int) -> Content:
     """A figure that needs two lines has its interval or its test on the second."""
     return plain(figure if len(figure) < width else figure.replace(" (", "\n(", 1))
 

@@ -54,10 +54,8 @@ class _TextScorer(ReferenceScorer):
 
     def warnings(self, sample: CaseSample) -> Iterator[str]:
         kind, finds_parts = self.metric.kind, self.finds_parts
+        risk = 'finds "A" in "Answer: B"' if finds_parts else 'does not take "Answer: A" for "A"'
         if some := sample.where(lambda case: _is_option(case, bare=finds_parts), 0.5):
-            risk = (
-                'finds "A" in "Answer: B"' if finds_parts else 'does not take "Answer: A" for "A"'
-            )
             if finds_parts or not self.metric.extract:
                 yield (
                     f"{some}, the reference is an option's label, and {kind} {risk}. "
@@ -84,10 +82,8 @@ class Contains(_TextScorer):
     finds_parts = True
 
     def compare(self, case: Case, output: Json) -> Score:
-        text = tidy(output_text(output))
-        if missing := [
-            quoted(each) for each in _required_phrases(case.expected) if each not in text
-        ]:
+        text, phrases = tidy(output_text(output)), _required_phrases(case.expected)
+        if missing := [quoted(phrase) for phrase in phrases if phrase not in text]:
             return Score(0.0, f"The output lacks {listed(missing)}.")
         return Score(1.0, "Contains the reference.")
 

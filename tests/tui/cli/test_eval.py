@@ -23,6 +23,7 @@ from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json, as_junit
+from llmobs_tui.engine.reports.markdown import as_markdown
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.inbox import Inbox
 from llmobs_tui.engine.store.settings import current_experiment
@@ -360,6 +361,14 @@ def test_one_case_is_scored_and_an_app_that_always_crashes_is_not(tmp_path, monk
     card = scored(tmp_path)
     assert not card.passed and "ValueError: no answer" in card.state.status_reason
     assert 'errors="1"' in as_junit(card.view)
+
+
+def test_a_flaky_case_is_shown_with_the_output_that_failed(tmp_path):
+    app = "SAID = ['yes', 'maybe', 'yes']\n\ndef answer(_):\n    return {'output': SAID.pop()}\n"
+    write_files(project(tmp_path, app), {"cases.jsonl": json.dumps(CASES[0])})
+    view = scored(tmp_path, passes=3).view
+    assert "| `maybe` (0)" in as_markdown(ScorecardSummary(view).document)
+    assert 'type="flaky"' in as_junit(view) and "output: maybe" in as_junit(view)
 
 
 def test_a_variant_gains_nothing_by_crashing_or_by_hiding_its_cost(tmp_path):
