@@ -1,11 +1,10 @@
 """An evaluation and a run of trials for screens and reports to show, the same each time."""
 
-from benchmarks.simulation import finish_run
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
-from tests.fakes.simulation import Scripted, begin
+from tests.fakes.simulation import Scripted, begin, finish_run
 from tests.tui.screens.story import KINDS, Story, ids, tickets
 
 # By variant: the cases that it gets wrong, and the dollars and seconds of a call.

@@ -71,23 +71,19 @@ def describe_round(trials: Sequence[Trial]) -> str:
 
 
 def decision_label(row: IterationRow) -> str:
-    """By the paired evidence where there is any, since `basis` goes by whole-pass means."""
+    """By the paired evidence where there is any, since `basis` is the label for dashboards."""
     if row.decision == "baseline":
         return "Baseline"
     if row.decision == "no_change":
         return "No change: nothing could be tried" if row.error else "No change"
     if row.upstream_decision:
         return row.upstream_decision
-    if row.deciding_test and row.decision == "kept" and row.basis != "promoted":
-        return _DECISIONS[
-            "kept", "significant" if row.deciding_test.p_value < ALPHA else "within_noise"
-        ]
-    if row.deciding_test and row.decision == "discarded" and row.basis != "audit_failed":
-        return _DECISIONS[
-            "discarded", "regression" if row.deciding_test.p_value < ALPHA else "within_noise"
-        ]
-    fallback = row.decision.capitalize() + (f": {row.basis}" if row.basis else "")
-    return _DECISIONS.get((row.decision, row.basis or ""), fallback)
+    basis: str = row.basis or ""
+    if row.deciding_test and basis not in ("promoted", "audit_failed"):
+        clear = "significant" if row.decision == "kept" else "regression"
+        basis = clear if row.deciding_test.p_value < ALPHA else "within_noise"
+    fallback = row.decision.capitalize() + (f": {basis}" if basis else "")
+    return _DECISIONS.get((row.decision, basis), fallback)
 
 
 def count_with_ids(cases: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""One case as a person reads it, and which cases to list. All text is still unescaped."""
+"""One case as screens and reports show it, and which cases to list. Its text is unescaped."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -48,8 +48,7 @@ class CaseView:
 
     @classmethod
     def in_worst_pass(cls, view: RunView, case: str, version: VersionScores | None) -> Self:
-        """In the pass that shows most of what went wrong."""
-        index = version.telling_pass(case, view.state.objective) if version else 0
+        index = version.worst_pass(case, view.state.objective) if version else 0
         return cls(view, case, version, index)
 
     @property
@@ -350,7 +349,7 @@ def _read_case(cases: Cases, case_id: str, labels: OutputLabels | None) -> Shown
     case = cases.view.cases(cases.split).get(case_id) or Case(case_id, None, None)
     found = (_read_output(cases, version, case, labels) for version in cases.versions)
     answers = [answer for answer in found if answer]
-    opening = steps_of(Conversation(case_id, case.input)) if is_chat(case.input) else []
+    opening = steps_in(case.input) if is_chat(case.input) else []
     # A call that ends the input has its result in each answer.
     while opening and opening[-1].kind == "tool" and opening[-1].result_message is None:
         opening.pop()
@@ -384,8 +383,7 @@ def _read_output(
     reason = typical.error(case.id) or (attempt.score.justification if attempt.score else "")
     recorded, person = attempt.output, labels.label_of(typical, case.id) if labels else None
     output = recorded and recorded.output
-    messages = messages_of(case.input, recorded and recorded.trace, output)
-    steps = steps_of(Conversation(case.id, messages or []))
+    steps = steps_in(messages_of(case.input, recorded and recorded.trace, output) or [])
     description = cases.descriptions.get(case.id)
     return ShownOutput(
         version,

@@ -51,7 +51,7 @@ class Span:
     style: Literal["", "strong", "name", "code", "small", "tag"] = ""
     tone: Tone = ""
     _: KW_ONLY
-    cases: Cases | None = None  # what it opens, where there are links
+    cases: Cases | None = None  # what it opens on a page
     fold: str = ""  # or the anchor of the fold that it leads to
     limit: int | None = None  # characters; a renderer cuts it after redacting
 
@@ -260,6 +260,6 @@ def spans_of(text: Text) -> list[tuple[str, Span]]:
     spans = [Span(part) if isinstance(part, str) else part for part in parts]
     spans = [span for span in spans if span.text]
     return [
-        (" " if index and not _PUNCTUATION.match(span.text) else "", span)
+        (" " if index and (span.style or not _PUNCTUATION.match(span.text)) else "", span)
         for index, span in enumerate(spans)
     ]

@@ -25,7 +25,7 @@ def report_text(
     notes: list[doc.Text] = [
         [
             each.note.text,
-            doc.Span(f"{each.use}; later {each.fate}" if each.fate else each.use, "small"),
+            doc.Span(f"{each.use}; later {each.ended_by}" if each.ended_by else each.use, "small"),
         ]
         for each in notes_of(view)
         if each.note.action != "retract"

@@ -1,4 +1,4 @@
-"""Each iteration and the verdict, as screens, the terminal's summary and reports show them."""
+"""A run's versions, iterations and trials, as screens, the terminal and reports show them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,10 +22,12 @@ from llmobs_tui.engine.reports.wording import NEW_JUDGE, iteration_name
 from llmobs_tui.engine.review.agreement import judge_beside_verdict
 from llmobs_tui.engine.search.probing import case_scores, probe_results
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, case_mean
-from llmobs_tui.engine.store.events import CensusOpened
+from llmobs_tui.engine.store.events import CensusOpened, ChangeProposed
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
+SAMPLES = "A trial is probed on a sample of the cases, so its counts are no score."
+_SUMMARY_CHARS = 100
 HELD_OUT_BASELINE, HELD_OUT_BEST = -1, -2
 _TRIAL, _BEFORE = -3, -4
 
@@ -61,7 +63,7 @@ class VersionScores:
         is_done = bool(self.before) and self.passes[-1].is_finished(case)
         return is_done and self.mean(case) != case_mean(self.before, case)
 
-    def telling_pass(self, case: str, objective: Objective) -> int:
+    def worst_pass(self, case: str, objective: Objective) -> int:
         """The last pass in which the case failed, or else the last that it finished."""
         scores = {
             index: each.score(case)
@@ -134,7 +136,7 @@ def held_out_scores(state: RunState) -> list[VersionScores]:
 
 
 def trial_scores(state: RunState, trial: Trial) -> VersionScores:
-    """What its probes gave, beside how those cases stood when it began. It is only a sample."""
+    """What its probes gave, beside those cases' scores before it. It is only a sample."""
     after = {case: each for cases, each in probe_results(state, trial) for case in cases}
     stood = case_scores(state, before=trial)
     before = {case: stood.pass_of(case) for case in after}
@@ -263,13 +265,20 @@ def iterations_of(state: RunState) -> list[Iteration]:
                 f"Judged again, the best so far went from {format_number(event.before)} to "
                 f"{format_number(event.after)}."
             )
-        change = state.changes.get(row.iteration)
+        change = change_of(state, row.iteration)
         diff = change.diff if change else ""
         metrics = metric_changes(best_metrics, row.metrics, row.guardrails)
         found.append(Iteration(row, scores_of(state, row), diff, best, new_judge, metrics))
         if found[-1].becomes_best:
             best_metrics = row.metrics
     return found
+
+
+def change_of(state: RunState, iteration: int) -> ChangeProposed | None:
+    """Its stack, or else its only trial, which may have been dropped."""
+    trials = state.trials_of(iteration)
+    only = state.trial_changes.get(trials[0].number) if len(trials) == 1 else None
+    return state.changes.get(iteration) or only
 
 
 def open_iteration(state: RunState) -> int | None:
@@ -314,10 +323,6 @@ def judge_agreement(view: RunView) -> str:
         return judge_beside_verdict(view)
     except InputError as error:
         return f"The judge's agreement with labels is unknown. {error.message}"
-
-
-SAMPLES = "A trial is probed on a sample of the cases, so its counts are no score."
-_SUMMARY_CHARS = 100
 
 
 @dataclass(frozen=True)
@@ -391,8 +396,8 @@ def trial_rows(state: RunState, iteration: int | None = None) -> list[TrialRow]:
 
 def trial_counts(trials: Sequence[TrialRow]) -> str:
     counts = Counter(each.trial.outcome for each in trials)
-    fates = f"{counts['accepted']:,} accepted, {counts['dropped']:,} dropped"
-    return f"{counted(len(trials), 'trial')}: {fates}" if trials else ""
+    outcomes = f"{counts['accepted']:,} accepted, {counts['dropped']:,} dropped"
+    return f"{counted(len(trials), 'trial')}: {outcomes}" if trials else ""
 
 
 def round_in_lines(trials: Sequence[TrialRow]) -> Iterator[str]:

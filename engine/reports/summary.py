@@ -158,7 +158,6 @@ def _held_out(view: RunView, final: FinalResult) -> list[doc.Block]:
     cases = partial(doc.Cases, view, versions={"Baseline": before, "Changed": after}, split="test")
 
     def compared() -> list[str]:
-        # An older run may have counted a fixed crash among the measured cases.
         moved = {*final.held_out_fixed, *final.held_out_broken}.difference(
             final.held_out_crashes_fixed
         )
@@ -341,20 +340,19 @@ def _what_was_tried(view: RunView, iterations: list[_IterationCases]) -> doc.Sec
 def _iteration_fold(index: int, cases: _IterationCases, trials: list[TrialRow]) -> doc.Fold:
     """A round of one trial is shown as that trial."""
     each, row, view = cases.iteration, cases.iteration.row, cases.scored.view
-    only = trials[0] if len(trials) == 1 else None
     title = trial_counts(trials) if trials[1:] else row.change or each.decision
     is_kept = row.decision == "kept"
     blocks: list[doc.Block] = [
         doc.Paragraph(title if len(title) > _TITLE_CHARS else ""),
         doc.Paragraph(row.reasoning),
         _metrics(f"Iteration {each.number}", each.metrics, like=cases.fixed),
-        doc.Code(each.diff or (only.diff if only else ""), "diff"),
+        doc.Code(each.diff, "diff"),
         _facts(*_spread(cases), *_authorship(row.author, row.sha)),
     ]
-    if only:
-        blocks.append(_facts(only.outcome if only.trial.cause else "", _sample(view, only)))
-    elif trials:
+    if trials[1:]:
         blocks.append(_trials(view, trials))
+    elif trials:
+        blocks.append(_facts(trials[0].outcome, _sample(view, trials[0])))
     blocks += _in_markdown(Broke=cases.broken, Fixed=cases.fixed, Unscored=cases.unscored)
     return doc.Fold(
         doc.Span(title, limit=_TITLE_CHARS),

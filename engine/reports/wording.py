@@ -33,10 +33,10 @@ def format_time(timestamp: str) -> str:
 
 
 def warnings_of(state: RunState) -> list[str]:
-    """The verdict's own are frozen, while a log also says which have been settled since."""
-    stated = state.final.warnings if state.final and not state.is_ours else []
+    """Only a log says which warnings were settled after the verdict."""
+    frozen = state.final.warnings if state.final and not state.is_ours else []
     remarks = remarks_of(state)
-    return [each for each in dict.fromkeys([*stated, *state.warnings]) if each not in remarks]
+    return [each for each in dict.fromkeys([*frozen, *state.warnings]) if each not in remarks]
 
 
 def is_remark(notice: Noticed) -> bool:
@@ -78,7 +78,7 @@ def total_cost(state: RunState) -> str:
     return dollars(state.usd) if is_priced else ""
 
 
-def spend_in_words(spend: Spend) -> str:
+def _spend(spend: Spend) -> str:
     parts = [counted(spend.calls, "call")]
     if tokens := spend.input_tokens + spend.output_tokens:
         parts.append(counted(tokens, "token"))
@@ -93,7 +93,7 @@ def spend_in_words(spend: Spend) -> str:
 
 def spending_of(state: RunState) -> list[tuple[str, str]]:
     """By role."""
-    return [(role, spend_in_words(spend)) for role, spend in state.spend.items()]
+    return [(role, _spend(spend)) for role, spend in state.spend.items()]
 
 
 def budget_used(state: RunState) -> str:
@@ -126,23 +126,23 @@ class NoteStatus:
     use: str  # whether models have been given it
     brief_use: str
     is_used: bool = False
-    fate: str = ""  # of one that a later entry replaced or retracted
+    ended_by: str = ""  # of one that a later entry replaced or retracted
 
     @property
     def is_given(self) -> bool:
         return self.note.number < 0
 
     @property
-    def stands(self) -> bool:
-        return not self.fate and self.note.action != "retract"
+    def is_active(self) -> bool:
+        return not self.ended_by and self.note.action != "retract"
 
     @property
     def status(self) -> str:
-        return self.fate or self.use
+        return self.ended_by or self.use
 
     @property
     def brief_status(self) -> str:
-        return self.fate.partition(" ")[0] or self.brief_use
+        return self.ended_by.partition(" ")[0] or self.brief_use
 
 
 def notes_of(view: RunView) -> list[NoteStatus]:
@@ -154,7 +154,7 @@ def notes_of(view: RunView) -> list[NoteStatus]:
         NoteStatus(Note(text=text, number=-index), "the run's own", "the run's own")
         for index, text in enumerate(given, 1)
     ]
-    fates = {
+    endings = {
         note.replaces: "retracted" if note.action == "retract" else f"replaced by {note.number}"
         for note in notes
     }
@@ -165,7 +165,7 @@ def notes_of(view: RunView) -> list[NoteStatus]:
             words = "not used yet", "not used"
         else:
             words = "a reviewer's, to import", "to import"
-        found.append(NoteStatus(note, *words, use is not None, fates.get(note.number, "")))
+        found.append(NoteStatus(note, *words, use is not None, endings.get(note.number, "")))
     return found
 
 
@@ -179,10 +179,10 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
         ("Run", run.id),
         ("Started", format_time(run.time)),
         ("Ended by", state.stop_reason),
-        ("Cases", _cases_in_words(state)),
+        ("Cases", _case_counts(state)),
         ("Scored by", run.evaluators),
         ("Score", f"{direction} is better; passes at {run.pass_at:g}" if has_scores else ""),
-        ("Passes", calibration and _passes_in_words(calibration)),
+        ("Passes", calibration and _pass_counts(calibration)),
         *((role.capitalize(), model) for role, model in run.models.items()),
         ("Grouped by", state.censuses[-1].grouped_by if state.censuses else ""),
         ("Files", ", ".join(run.files)),
@@ -198,7 +198,7 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
     return [(name, value) for name, value in facts if value]
 
 
-def _cases_in_words(state: RunState) -> str:
+def _case_counts(state: RunState) -> str:
     run = state.created
     if not run.test_count:
         return f"{run.val_count:,}" if run.val_count else ""
@@ -206,7 +206,7 @@ def _cases_in_words(state: RunState) -> str:
     return f"{run.val_count:,} for validation, {run.test_count:,} held out{sealed}"
 
 
-def _passes_in_words(pilot: Calibration) -> str:
+def _pass_counts(pilot: Calibration) -> str:
     if pilot.repeated is None:
         return f"{pilot.runs} of each version; pilot spread {format_number(pilot.pilot_stdev)}"
     words = f"{pilot.runs} in the search, {pilot.final_runs} in the final test"

@@ -1,4 +1,4 @@
-"""A whole text, however long."""
+"""Screens for reading: a whole text, however long, and the help for the focused panel."""
 
 import inspect
 from bisect import bisect_right
@@ -24,6 +24,11 @@ from llmobs_tui.tui.text.panel import (
 )
 from llmobs_tui.tui.text.row_list import RowList
 
+_EVERYWHERE = {
+    "tab": "Go to the next panel.",
+    "^p": "Open the command palette, which also has the themes.",
+    "mouse": "Click rows, tabs, keys and underlined numbers. Select text, and ^c copies it.",
+}
 _ROWS_A_SLICE = 2_000
 
 
@@ -89,13 +94,6 @@ class Pager(ModalScreen[None]):
     def compose(self) -> ComposeResult:
         yield self._lines
         yield KeyBar()
-
-
-_EVERYWHERE = {
-    "tab": "Go to the next panel.",
-    "^p": "Open the command palette, which also has the themes.",
-    "mouse": "Click rows, tabs, keys and underlined numbers. Select text, and ^c copies it.",
-}
 
 
 class HelpScreen(ModalScreen[None]):

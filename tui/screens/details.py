@@ -97,10 +97,10 @@ def _judge(session: RunSession) -> list[Content | str]:
 
 def _edits(session: RunSession) -> list[Content]:
     edits, words = session.entries.edits, describe_edits(session.view)
-    standing = {edit.number for edit in in_force(edits)}
+    active = {edit.number for edit in in_force(edits)}
     lines = []
     for edit in edits:
-        undone = "" if edit.action == "undo" or edit.number in standing else " (undone)"
+        undone = "" if edit.action == "undo" or edit.number in active else " (undone)"
         text = line(words[edit.number] + undone) + " " + line(format_time(edit.time), MUTED)
         lines.append(hang(Content.styled(f"{edit.number} ", MUTED), text))
     return lines

@@ -1,10 +1,13 @@
-"""The score over time, and the case for each decision."""
+"""The pages of iterations and of trials: what each changed, and the evidence for its outcome."""
 
 import asyncio
+from collections.abc import Sequence
+from typing import Any
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.content import Content
+from textual.widget import Widget
 
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.score import Objective
@@ -23,6 +26,7 @@ from llmobs_tui.engine.reports.iterations import (
     CaseSelection,
     Iteration,
     TrialRow,
+    change_of,
     held_out_metrics,
     iterations_of,
     moved_cases,
@@ -55,6 +59,7 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
+from llmobs_tui.tui.text.markup import diff_text
 from llmobs_tui.tui.text.panel import TextPanel, act, key, set_title
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.frame import Page, how_to_take, judge_text, remark, verdict_text
@@ -62,14 +67,40 @@ from llmobs_tui.tui.widgets.iterations import (
     IterationList,
     MovedCases,
     ScoreChart,
-    coloured_diff,
     trial_mark,
 )
 
+_ROOM_FOR_TARGET = 56
 _PLOT_WIDTH = 25
 
 
-class IterationsPage(Page):
+class _ListAndDetail(Page):
+    """A list above the cases that its current row moved, beside that row in full."""
+
+    def __init__(self, session: RunSession, rows: RowList[Any], *above: Widget) -> None:
+        super().__init__(session)
+        self._list, self._above = rows, above
+        self._moved, self._detail = MovedCases(session), TextPanel()
+        self._shown: object = None
+
+    def compose(self) -> ComposeResult:
+        yield Vertical(*self._above, self._list, self._moved, id="left")
+        yield self._detail
+
+    def take_focus(self) -> None:
+        self._list.focus()
+
+    def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
+        if event.source is self._list:
+            self._detail.scroll_home(animate=False, immediate=True)
+            self.sync()
+            self.refresh_bindings()
+
+    def on_row_list_chosen(self) -> None:
+        self._detail.focus()
+
+
+class IterationsPage(_ListAndDetail):
     BINDINGS = [
         key("c", "cases", "cases", "List all cases of this version."),
         key("t", "trials", "trials", "Show this iteration's trials."),
@@ -78,17 +109,8 @@ class IterationsPage(Page):
     ]
 
     def __init__(self, session: RunSession) -> None:
-        super().__init__(session)
         self._chart, self._steps = ScoreChart(), IterationList(session)
-        self._moved, self._detail = MovedCases(session), TextPanel()
-        self._shown: object = None
-
-    def compose(self) -> ComposeResult:
-        yield Vertical(self._chart, self._steps, self._moved, id="left")
-        yield self._detail
-
-    def take_focus(self) -> None:
-        self._steps.focus()
+        super().__init__(session, self._steps, self._chart)
 
     def sync(self) -> None:
         self._chart.sync(self.session)
@@ -116,15 +138,6 @@ class IterationsPage(Page):
             next((i for i, s in enumerate(self._steps.rows) if s.key == step_key), 0)
         )
 
-    def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
-        if event.source is self._steps:
-            self._detail.scroll_home(animate=False, immediate=True)
-            self.sync()
-            self.refresh_bindings()
-
-    def on_row_list_chosen(self) -> None:
-        self._detail.focus()
-
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         step, state = self._steps.current, self.session.state
         if action == "trials":
@@ -132,7 +145,7 @@ class IterationsPage(Page):
         if action == "metric":
             return step is not None and bool(_metrics_at(self.session, step.key))
         if action == "open_diff":
-            return step is not None and step.key in state.changes
+            return step is not None and change_of(state, step.key) is not None
         return action != "cases" or any(step and v.key == step.key for v in versions(state))
 
     async def action_cases(self) -> None:
@@ -169,9 +182,8 @@ class IterationsPage(Page):
         act(self, rank())
 
     def action_open_diff(self) -> None:
-        if step := self._steps.current:
-            diff = self.session.state.changes[step.key].diff
-            self.app.push_screen(Pager(f"Diff of iteration {step.key}", diff))
+        if (step := self._steps.current) and (change := change_of(self.session.state, step.key)):
+            self.app.push_screen(Pager(f"Diff of iteration {step.key}", change.diff))
 
 
 def _metrics_at(session: RunSession, key: int) -> list[MetricChange]:
@@ -189,15 +201,20 @@ def _step_text(session: RunSession, key: int) -> Content:
     iteration = next((each for each in iterations_of(state) if each.number == key), None)
     parts = _decided(state.objective, iteration) if iteration else [_undecided(session, key)]
     parts.append(_trials(trial_rows(state, key)))
-    if change := state.changes.get(key):
-        parts.append(section("Diff", coloured_diff(change.diff), aside=line(change.sha[:10])))
+    if change := change_of(state, key):
+        parts.append(section("Diff", diff_text(change.diff), aside=line(change.sha[:10])))
     if iteration:
         row = iteration.row
-        parts.append(section("Reasoning", plain(row.reasoning, limit=3000), _pass_level(row)))
+        parts.append(section("Reasoning", plain(row.reasoning, limit=3000), _dashboard_label(row)))
     return stacked(parts, gap=1)
 
 
 def _trials(rows: list[TrialRow]) -> Content:
+    """An only trial is the iteration's change, so just its probe is left to tell."""
+    if len(rows) == 1:
+        (row,) = rows
+        outcome = f"{row.outcome}." if row.trial.cause else ""
+        return section("Probe", outcome, row.sample and f"It {row.sample}.", aside="a sample")
     lines = []
     for row in rows:
         (mark, style), number = trial_mark(row), row.trial.number
@@ -212,36 +229,36 @@ def _cases(text: str, key: int, case_filter: str) -> Content:
 
 
 def _undecided(session: RunSession, iteration: int) -> Content:
-    state = session.state
-    started, change = state.aim, state.changes.get(iteration)
-    about = facts(
+    trial = next(reversed(session.state.trials_of(iteration)), None)
+    about = _change(trial.target, trial.summary, trial.author, trial.quoted) if trial else None
+    return stacked([Content.styled("◌ Not decided yet.", "bold $primary"), about], gap=1)
+
+
+def _change(
+    target: str | None, summary: str, author: str | None, quoted: Sequence[str], action: str = ""
+) -> Content:
+    """A click on the target runs `action`."""
+    aim = line(target or "", "$secondary")
+    return facts(
         [
-            ("Aimed at", line(started.target or "", "$secondary") if started else None),
-            ("Summary", plain(change.summary, limit=1500) if change else None),
-            ("By", line(change.author) if change else None),
+            ("Aimed at", link(aim, action) if action else aim),
+            ("Summary", plain(summary, limit=1500)),
+            ("By", line(author or "")),
+            ("Cases quoted", line(count_with_ids(quoted)) if quoted else None),
         ]
     )
-    return stacked([Content.styled("◌ Not decided yet.", "bold $primary"), about], gap=1)
 
 
 def _decided(objective: Objective, iteration: Iteration) -> list[Content | None]:
     row = iteration.row
     mark, style = decision_mark(row.decision)
     headline = hang(Content.styled(f"{mark} ", style), line(iteration.decision, f"bold {style}"))
-    change = facts(
-        [
-            ("Aimed at", line(row.target or "", "$secondary")),
-            ("Summary", plain(row.change, limit=1500)),
-            ("By", line(row.author or "")),
-            ("Cases quoted", line(count_with_ids(row.quoted)) if row.quoted else None),
-        ]
-    )
     return [
         stacked([headline, *map(warning, iteration.caveats)]),
         _evidence(objective, row),
         _crashes(iteration.crashes),
         _metrics(iteration.metrics, row.iteration),
-        section("The change", change),
+        section("The change", _change(row.target, row.change, row.author, row.quoted)),
         section("Distribution", _distribution(row), aside="last pass"),
     ]
 
@@ -344,11 +361,11 @@ def _metrics(metrics: list[MetricChange], key: int) -> Content:
     return section("Metrics", facts(rows), aside="means")
 
 
-def _pass_level(row: IterationRow) -> Content | None:
+def _dashboard_label(row: IterationRow) -> Content | None:
     if row.significant is None or row.basis is None:
         return None
-    t_stat = "" if row.t_stat is None else f", t = {row.t_stat:.2f}"
-    return line(f"Label for dashboards, from whole-pass means: {row.basis}{t_stat}.", MUTED)
+    t_stat = "" if row.t_stat is None else f", t = {row.t_stat:.2f} over whole-pass means"
+    return line(f"Label for dashboards: {row.basis}{t_stat}.", MUTED)
 
 
 def _verdict(session: RunSession) -> list[Content | None]:
@@ -377,9 +394,6 @@ def _verdict(session: RunSession) -> list[Content | None]:
         section("The run", facts(about)),
         section("Reasoning", plain(final.reasoning, limit=3000)),
     ]
-
-
-_ROOM_FOR_TARGET = 56
 
 
 class TrialList(RowList[TrialRow]):
@@ -422,23 +436,15 @@ class TrialList(RowList[TrialRow]):
         )
 
 
-class TrialsPage(Page):
+class TrialsPage(_ListAndDetail):
     BINDINGS = [
         key("c", "cases", "sample", "List the cases that this trial was probed on."),
         key("o", "open_diff", "whole diff", "Open this trial's diff, uncut."),
     ]
 
     def __init__(self, session: RunSession) -> None:
-        super().__init__(session)
-        self._trials, self._moved, self._detail = TrialList(), MovedCases(session), TextPanel()
-        self._shown: TrialRow | None = None
-
-    def compose(self) -> ComposeResult:
-        yield Vertical(self._trials, self._moved, id="left")
-        yield self._detail
-
-    def take_focus(self) -> None:
-        self._trials.focus()
+        self._trials = TrialList()
+        super().__init__(session, self._trials)
 
     def go_to(self, number: int) -> None:
         self._trials.move_to(number - 1)
@@ -463,14 +469,6 @@ class TrialsPage(Page):
             self.refresh_bindings()
         set_title(self._detail, f"Trial {trial.number} · iteration {trial.iteration}")
         self._detail.show(_trial_text(row, self.session))
-
-    def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
-        if event.source is self._trials:
-            self._detail.scroll_home(animate=False, immediate=True)
-            self.sync()
-
-    def on_row_list_chosen(self) -> None:
-        self._detail.focus()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         row = self._trials.current
@@ -512,17 +510,12 @@ def _trial_text(row: TrialRow, session: RunSession) -> Content:
         row.traced and link(row.traced, "screen.show_trial_part('traced')"),
         row.sample and Content.styled(SAMPLES, MUTED),
     ]
-    target = line(trial.target or "", "$secondary")
-    change = [
-        ("Aimed at", target and link(target, "screen.show_trial_part('target')")),
-        ("Summary", plain(trial.summary, limit=1500)),
-        ("By", line(trial.author or "")),
-        ("Cases quoted", line(count_with_ids(trial.quoted)) if trial.quoted else None),
-    ]
+    to_target = "screen.show_trial_part('target')"
+    change = _change(trial.target, trial.summary, trial.author, trial.quoted, to_target)
     parts = [
         stacked([line(f"{mark} {outcome}", f"bold {style}"), *map(warning, row.caveats)]),
         section("Evidence", *evidence, aside="a sample"),
-        section("The change", facts(change)),
-        section("Diff", row.diff and coloured_diff(row.diff), aside=line((trial.sha or "")[:10])),
+        section("The change", change),
+        section("Diff", row.diff and diff_text(row.diff), aside=line((trial.sha or "")[:10])),
     ]
     return stacked(parts, gap=1)

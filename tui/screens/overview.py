@@ -41,8 +41,8 @@ class NoteList(RowList[NoteStatus]):
         self.show(rows, "No notes yet. Press n to tell the models a fact about your domain.")
         if follows:
             self.move_to(len(rows) - 1)
-        standing = sum(row.stands for row in rows)
-        set_title(self, f"Domain notes · {standing}" if rows else "Domain notes")
+        active = sum(row.is_active for row in rows)
+        set_title(self, f"Domain notes · {active}" if rows else "Domain notes")
 
     def identity(self, row: NoteStatus) -> int:
         return row.note.number
@@ -52,13 +52,13 @@ class NoteList(RowList[NoteStatus]):
 
     def draw(self, row: NoteStatus, width: int) -> Content:
         note, words = row.note, row.status if width >= 64 else row.brief_status
-        if row.fate or row.is_given:
+        if row.ended_by or row.is_given:
             status = Content.styled(f" {words}", MUTED)
         elif row.is_used:
             status = Content.styled(f" ✓ {words}", GOOD)
         else:
             status = Content.styled(f" ◌ {words}", WARN)
-        text = line(note.text, "" if row.stands else f"strike {MUTED}")
+        text = line(note.text, "" if row.is_active else f"strike {MUTED}")
         if note.action == "retract":
             text = line(f"Retracts note {note.replaces}", f"italic {MUTED}")
         number = Content.styled(
@@ -67,7 +67,9 @@ class NoteList(RowList[NoteStatus]):
         return fit(number + text, width - status.cell_length) + status
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "change" or bool((row := self.current) and row.stands and not row.is_given)
+        return action != "change" or bool(
+            (row := self.current) and row.is_active and not row.is_given
+        )
 
     def action_choose(self) -> None:
         if row := self.current:
@@ -85,7 +87,6 @@ class NoteList(RowList[NoteStatus]):
             act(self, self._amend(row.note) if how == "amend" else self._retract(row.note))
 
     async def _amend(self, old: Note) -> None:
-
         def save(text: str) -> None:
             self.session.add(Note(text=text, action="amend", replaces=old.number, case=old.case))
 

@@ -1,7 +1,6 @@
 """A Document as text for the terminal, on a screen or from a command."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from textual.content import Content
@@ -18,105 +17,94 @@ from llmobs_tui.tui.text.content import (
     facts,
     hang,
     line,
-    link,
     plain,
     printable,
     stacked,
     wrapped,
 )
 
-TONES = {"": "", "good": GOOD, "bad": BAD, "warning": WARN, "note": "$accent", "quiet": MUTED}
+_TONES = {"": "", "good": GOOD, "bad": BAD, "warning": WARN, "note": "$accent", "quiet": MUTED}
 _EXCERPT_CHARS = 200
 _GAP = "  "
 _NARROWEST_COLUMN = 8
 
 
-def render(
-    blocks: Iterable[doc.Block], width: int, action: Callable[[doc.Cases], str] | None = None
-) -> Content:
-    """Tables fit `width`. `action` names what a click on a figure with evidence runs."""
-    return _Writer(width, action).blocks(blocks)
+def render(blocks: Iterable[doc.Block], width: int) -> Content:
+    """Tables fit `width`. A blank line sets any block apart that is not running text."""
+    parts: list[Content] = []
+    was_text = True
+    for block in doc.blocks_for("terminal", blocks):
+        if content := _block(block, width):
+            is_text = isinstance(block, doc.Paragraph | doc.Bullets | doc.Callout)
+            if parts and not (is_text and was_text):
+                parts.append(Content())
+            parts.append(content)
+            was_text = is_text
+    return Content("\n").join(parts)
 
 
-@dataclass(frozen=True)
-class _Writer:
-    width: int
-    action: Callable[[doc.Cases], str] | None
+def _block(block: doc.Block, width: int) -> Content | None:
+    match block:
+        case doc.Paragraph():
+            return _text(block.text, block.tone)
+        case doc.Bullets():
+            return stacked(hang("  ", _text(each, block.tone)) for each in block.items)
+        case doc.Callout():
+            prefix = Content.styled(block.prefix and f"{block.prefix}: ", _TONES[block.tone])
+            return stacked(prefix + _text(each, block.tone) for each in block.items)
+        case doc.Facts():
+            return facts((label, _text(value)) for label, value in block.pairs)
+        case doc.Table() if block.rows:
+            return _table(block, width)
+        case doc.Code():
+            return plain(block.text)
+        case doc.CaseList():
+            return stacked(map(_case, read_cases(block.cases, block.most)))
+        case doc.Section() if body := render(block.blocks, width):
+            return stacked([_text(block.heading).stylize_before("bold"), body])
+        case doc.Verdict():
+            said = line(f"{block.headline}.") + " " + _text(block.sentence)
+            style = f"bold {_TONES[block.tone]}".strip()
+            return stacked([render(block.blocks, width), said.stylize_before(style)])
+    return None
 
-    def blocks(self, blocks: Iterable[doc.Block]) -> Content:
-        """Running text stays together, and a blank line sets any other block apart."""
-        parts: list[Content] = []
-        was_text = True
-        for block in doc.blocks_for("terminal", blocks):
-            if content := self._block(block):
-                is_text = isinstance(block, doc.Paragraph | doc.Bullets | doc.Callout)
-                if parts and not (is_text and was_text):
-                    parts.append(Content())
-                parts.append(content)
-                was_text = is_text
-        return Content("\n").join(parts)
 
-    def _block(self, block: doc.Block) -> Content | None:
-        match block:
-            case doc.Paragraph():
-                return self._text(block.text, block.tone)
-            case doc.Bullets():
-                return stacked(hang("  ", self._text(each, block.tone)) for each in block.items)
-            case doc.Callout():
-                prefix = Content.styled(block.prefix and f"{block.prefix}: ", TONES[block.tone])
-                return stacked(prefix + self._text(each, block.tone) for each in block.items)
-            case doc.Facts():
-                return facts((label, self._text(value)) for label, value in block.pairs)
-            case doc.Table() if block.rows:
-                return self._table(block)
-            case doc.Code():
-                return plain(block.text)
-            case doc.CaseList():
-                return stacked(map(_case, read_cases(block.cases, block.most)))
-            case doc.Section() if body := self.blocks(block.blocks):
-                return stacked([self._text(block.heading).stylize_before("bold"), body])
-            case doc.Verdict():
-                said = line(f"{block.headline}.") + " " + self._text(block.sentence)
-                style = f"bold {TONES[block.tone]}".strip()
-                return stacked([self.blocks(block.blocks), said.stylize_before(style)])
-        return None
+def _text(text: doc.Text, tone: doc.Tone = "", *, one_line: bool = False) -> Content:
+    parts: list[Content | str] = []
+    for gap, span in doc.spans_of(text):
+        words = printable(span.text, limit=span.limit, one_line=one_line)
+        part = Content.styled(
+            f"({words})" if span.style in ("small", "tag") else words, _TONES[span.tone or tone]
+        )
+        if span.style in ("strong", "name"):
+            part = part.stylize("bold")
+        parts += [gap, part]
+    return Content.assemble(*parts)
 
-    def _text(self, text: doc.Text, tone: doc.Tone = "", *, one_line: bool = False) -> Content:
-        parts: list[Content | str] = []
-        for gap, span in doc.spans_of(text):
-            words = printable(span.text, limit=span.limit, one_line=one_line)
-            part = Content.styled(
-                f"({words})" if span.style in ("small", "tag") else words, TONES[span.tone or tone]
-            )
-            if span.style in ("strong", "name"):
-                part = part.stylize("bold")
-            if span.cases and self.action:
-                part = link(part, self.action(span.cases))
-            parts += [gap, part]
-        return Content.assemble(*parts)
 
-    def _table(self, table: doc.Table) -> Content:
-        headings = [self._cell(each).stylize("bold") for each in table.headings]
-        rows = [[self._cell(cell) for cell in row] for row in table.rows]
-        columns = zip(headings, *rows, strict=True)
-        widths = [max(map(_width, column)) for column in columns]
-        room = self.width - len(_GAP) * (len(widths) - 1)
-        widths = [min(width, max(room, _NARROWEST_COLUMN)) for width in widths]
-        while sum(widths) > room and max(widths) > _NARROWEST_COLUMN:
-            widths[widths.index(max(widths))] -= 1
-        rule = Content.styled("─" * (sum(widths) + len(_GAP) * (len(widths) - 1)), RULE)
-        heading, *body = (_row(row, widths, table.align) for row in (headings, *rows))
-        return stacked([heading, rule, *body])
+def _table(table: doc.Table, width: int) -> Content:
+    headings = [_cell(each).stylize("bold") for each in table.headings]
+    rows = [[_cell(cell) for cell in row] for row in table.rows]
+    columns = zip(headings, *rows, strict=True)
+    widths = [max(map(_width, column)) for column in columns]
+    room = width - len(_GAP) * (len(widths) - 1)
+    widths = [min(each, max(room, _NARROWEST_COLUMN)) for each in widths]
+    while sum(widths) > room and max(widths) > _NARROWEST_COLUMN:
+        widths[widths.index(max(widths))] -= 1
+    rule = Content.styled("─" * (sum(widths) + len(_GAP) * (len(widths) - 1)), RULE)
+    heading, *body = (_row(row, widths, table.align) for row in (headings, *rows))
+    return stacked([heading, rule, *body])
 
-    def _cell(self, cell: doc.Cell) -> Content:
-        match cell:
-            case doc.Stack():
-                shown = doc.blocks_for("terminal", cell.blocks)
-                paragraphs = (each for each in shown if isinstance(each, doc.Paragraph))
-                return stacked(self._text(p.text, p.tone, one_line=True) for p in paragraphs)
-            case doc.Bar() | doc.Interval():
-                return self._text(cell.text, one_line=True)
-        return self._text(cell, one_line=True)
+
+def _cell(cell: doc.Cell) -> Content:
+    match cell:
+        case doc.Stack():
+            shown = doc.blocks_for("terminal", cell.blocks)
+            paragraphs = (each for each in shown if isinstance(each, doc.Paragraph))
+            return stacked(_text(p.text, p.tone, one_line=True) for p in paragraphs)
+        case doc.Bar() | doc.Interval():
+            return _text(cell.text, one_line=True)
+    return _text(cell, one_line=True)
 
 
 def _width(cell: Content) -> int:

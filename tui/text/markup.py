@@ -1,7 +1,8 @@
-"""Markdown, drawn as rows. Links, pictures and HTML stay as they were typed, and do nothing."""
+"""Markdown and diffs, drawn in colour. Links, pictures and HTML stay text, and do nothing."""
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
@@ -19,6 +20,9 @@ _PARSER = (
     .enable(["table", "strikethrough"])
     .disable(["link", "image", "autolink", "reference", "entity", "lheading"])
 )
+_MOST_LINES = 200
+_MOST_COLUMNS = 400
+_SIGNS = {"+": (f"bold {GOOD}", "on $success 14%"), "-": (f"bold {BAD}", "on $error 14%")}
 _DEEPEST = 12
 
 
@@ -104,11 +108,6 @@ def _inline(node: SyntaxTreeNode) -> Content:
     return text.stylize_before(_STYLES[node.type]) if node.type in _STYLES else text
 
 
-MOST_LINES = 200
-_MOST_COLUMNS = 400
-_SIGNS = {"+": (f"bold {GOOD}", "on $success 14%"), "-": (f"bold {BAD}", "on $error 14%")}
-
-
 class _Colours(HighlightTheme):
     # A line is coloured alone, so what a lexer calls an error is often only half of a string.
     STYLES = {
@@ -118,8 +117,9 @@ class _Colours(HighlightTheme):
     }
 
 
+@lru_cache(maxsize=64)  # colouring is slow, and a live run repaints several times a second
 def diff_text(diff: str) -> Content:
-    *lines, rest = [*diff.rstrip("\n").split("\n", MOST_LINES), ""][: MOST_LINES + 1]
+    *lines, rest = [*diff.rstrip("\n").split("\n", _MOST_LINES), ""][: _MOST_LINES + 1]
     shown, language, in_hunk = [], "text", False
     for text in (printable(each.rstrip("\r"), limit=_MOST_COLUMNS) for each in lines):
         if text.startswith("diff --git "):
@@ -137,6 +137,6 @@ def diff_text(diff: str) -> Content:
             shown.append(Content.styled(text, MUTED))
     if rest:
         shown.append(
-            Content.styled(f"The first {MOST_LINES} lines. o opens the whole diff.", MUTED)
+            Content.styled(f"The first {_MOST_LINES} lines. o opens the whole diff.", MUTED)
         )
     return Content("\n").join(shown)

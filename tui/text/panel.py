@@ -1,4 +1,4 @@
-"""What all panels share, the panel that holds running text, and long work in short slices."""
+"""What all panels share: keys and their order, titles, running text, and work in slices."""
 
 import asyncio
 import math
@@ -26,6 +26,16 @@ from textual.worker import Worker
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.tui.text.content import flow, printable, unstyled
+
+SLICE_SECONDS = 0.002
+# A key passes through a dozen queues before it is painted, and each would wait out a slice.
+_QUIET_AFTER_INPUT = 0.06
+_THREAD_SLICE, _THREAD_QUIET = 0.008, 0.1
+_last_input = 0.0
+# A mount or a dialog's answer passes through a few futures, which show in no queue.
+_QUIET_TURNS = 8
+_PATIENCE_SECONDS = 5.0  # slow work must not lock the keyboard
+_UNPAINTED_SECONDS = 0.25
 
 
 def key(keys: str, action: str, label: str, tooltip: str, *, show: bool = True) -> Binding:
@@ -63,13 +73,6 @@ def shortcuts(screen: Screen[Any]) -> list[Shortcut]:
         help_key = Shortcut(screen.app, "help", "help", "List the keys.", False, "f1", ["?", "f1"])
         found[id(screen.app), "help"] = help_key
     return list(found.values())
-
-
-SLICE_SECONDS = 0.002
-# A key passes through a dozen queues before it is painted, and each would wait out a slice.
-_QUIET_AFTER_INPUT = 0.06
-_THREAD_SLICE, _THREAD_QUIET = 0.008, 0.1
-_last_input = 0.0
 
 
 @dataclass
@@ -135,7 +138,7 @@ def act(widget: Widget, steps: Awaitable[object]) -> None:
     _acts[worker] = _Act(len(widget.app.screen_stack), time.monotonic())
 
 
-def is_acting(app: App[Any]) -> bool:
+def _is_acting(app: App[Any]) -> bool:
     """Whether steps that the last key began, or gave an answer to, are still at work."""
     depth = len(app.screen_stack)
     at_work = False
@@ -221,14 +224,14 @@ class TextPanel(VerticalScroll):
 # exists. Here a key waits until all that the one before it set off has come to rest.
 
 
-# A mount or a dialog's answer passes through a few futures, which show in no queue.
-_QUIET_TURNS = 8
-# Slow work must not lock the keyboard.
-_PATIENCE_SECONDS = 5.0
-_UNPAINTED_SECONDS = 0.25
-
-
 class KeyQueue:
+    """Keys that arrive together keep their order and their target.
+
+    Textual hands each key to the focused widget as it arrives, but runs its binding only once it
+    has bubbled up to the app. So the keys behind it would be handed out before the dialog that it
+    opens exists. Here a key waits until the one before it has had all its effects.
+    """
+
     def __init__(self, app: App[Any], deliver: Callable[[Event], Awaitable[None]]) -> None:
         self._app, self._deliver = app, deliver
         self._waiting: deque[Event] = deque()
@@ -238,9 +241,13 @@ class KeyQueue:
         """Until the first screen is drawn its focus is not settled, so keys typed ahead wait."""
         self._task = asyncio.create_task(self._drain())
 
+    @property
+    def is_idle(self) -> bool:
+        return self._task is not None and self._task.done()
+
     async def put(self, event: Event) -> None:
         """A key that comes alone is delivered at once."""
-        if self._task is None or not self._task.done():
+        if not self.is_idle:
             self._waiting.append(event)
         else:
             await self._deliver(event)
@@ -251,7 +258,7 @@ class KeyQueue:
             self._task.cancel()
 
     async def _drain(self) -> None:
-        await self._rest()
+        await self._wait_until_idle()
         while self._waiting:
             # Painting costs more than a key does, and nobody could read every frame of a burst.
             until = time.monotonic() + _UNPAINTED_SECONDS
@@ -265,7 +272,7 @@ class KeyQueue:
     async def _release(self) -> None:
         if not self._type_ahead():
             self._app.call_later(self._deliver, self._waiting.popleft())
-        await self._rest()
+        await self._wait_until_idle()
 
     def _type_ahead(self) -> bool:
         """Letters for a text field open nothing, so a run of them need not rest in between."""
@@ -276,7 +283,7 @@ class KeyQueue:
             field.post_message(self._waiting.popleft())
         return len(self._waiting) < before
 
-    async def _rest(self) -> None:
+    async def _wait_until_idle(self) -> None:
         since = time.monotonic()
         while True:
             # Actions run in the app's own queue, so this waits out one that is under way.
@@ -284,7 +291,7 @@ class KeyQueue:
             self._app.call_later(reached.set)
             await reached.wait()
             if await self._stays_quiet():
-                if not is_acting(self._app):
+                if not _is_acting(self._app):
                     return
                 await asyncio.sleep(0.002)
             if time.monotonic() > since + _PATIENCE_SECONDS:

@@ -45,8 +45,13 @@ from llmobs_tui.tui.text.panel import TextPanel
 from llmobs_tui.tui.widgets.conversation import ROLE_WIDTH, ConversationView, role_label, step_rows
 from llmobs_tui.tui.widgets.labelling import label_line
 
-PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
+Mode: TypeAlias = Literal["messages", "parts", "sides"]
+Layout: TypeAlias = Literal["alone"] | Mode
+_PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
 _IN_SIGHT_CHARS = 100  # a reason up to this long is whole in the outcome, at any size
+_NARROWEST = 40
+_GAP = Content.styled(" │ ", RULE)
+_MOST_ROWS = 60  # of one output
 _TOKEN = re.compile(r"[^\W_]+|\s+|.")
 
 
@@ -83,24 +88,24 @@ def judgement(subject: CaseView) -> Content | None:
     )
 
 
-def measures(subject: CaseView) -> Content:
+def _measures(subject: CaseView) -> Content:
     """Each metric's value, then the cost, tokens and latency, on one line."""
     named = [line(each.name, MUTED) + " " + line(each.words) for each in subject.metrics()]
     return joined([*named, *(Content.styled(each, MUTED) for each in subject.usage())])
 
 
-def metric_reasons(subject: CaseView) -> Content:
+def _metric_reasons(subject: CaseView) -> Content:
     return facts(
-        (each.name, joined([line(each.words, "bold"), plain(each.reason, limit=PREVIEW_CHARS)]))
+        (each.name, joined([line(each.words, "bold"), plain(each.reason, limit=_PREVIEW_CHARS)]))
         for each in subject.metrics()
     )
 
 
-def case_facts(
+def _case_facts(
     subject: CaseView, texts: Mapping[str, str], *, brief: int | None = None, words: str = ""
 ) -> Content:
     """`brief` is how many characters a preview has room for. The long parts share them."""
-    limit = PREVIEW_CHARS
+    limit = _PREVIEW_CHARS
     if brief is not None:
         long_parts = sum(len(text) > _SHORT_CHARS for text in texts.values())
         limit = max(brief // max(long_parts, 1), _SHORT_CHARS)
@@ -142,36 +147,38 @@ def _underlined(tokens: list[str], runs: list[tuple[int, int]], colour: str) -> 
     return Content("".join(tokens), spans)
 
 
-def author_of(description: Description) -> str:
+def _author_of(description: Description) -> str:
     verb = "observed" if description.is_observation else "described"
     return f"{verb} by {description.author}"
 
 
-def doubt_line(description: Description | None) -> Content | None:
+def _doubt_line(description: Description | None) -> Content | None:
     if description is None or not description.reference_doubt:
         return None
     return line(f"⚐ The describer suspects the reference: {description.reference_doubt}", WARN)
 
 
-def description_line(told: Described) -> Content | None:
+def _description_line(described: Described) -> Content | None:
     """For above a conversation. Its author comes first, where no cut reaches."""
-    if (description := told.description) is None or told.of_other:
+    if (description := described.description) is None or described.of_other:
         return None
-    at = "" if told.message is None else f" at {told.message}"
-    return line(f"{author_of(description)}{at}:", MUTED) + " " + line(description.text)
+    at = "" if described.message is None else f" at {described.message}"
+    return line(f"{_author_of(description)}{at}:", MUTED) + " " + line(description.text)
 
 
-def description_text(told: Described) -> Content | None:
-    tag = line(told.bucket.tag, "$secondary") if told.bucket else None
-    if (description := told.description) is None:
+def _description_text(described: Described) -> Content | None:
+    tag = line(described.bucket.tag, "$secondary") if described.bucket else None
+    if (description := described.description) is None:
         return tag
-    other = line(f"of another output, in {told.of_other}", WARN) if told.of_other else None
-    at = None if told.message is None else line(f"cites message {told.message}", MUTED)
-    about = joined([tag, line(author_of(description), MUTED), at, other])
-    return stacked([plain(description.text, limit=PREVIEW_CHARS), about, doubt_line(description)])
+    other = (
+        line(f"of another output, in {described.of_other}", WARN) if described.of_other else None
+    )
+    at = None if described.message is None else line(f"cites message {described.message}", MUTED)
+    about = joined([tag, line(_author_of(description), MUTED), at, other])
+    return stacked([plain(description.text, limit=_PREVIEW_CHARS), about, _doubt_line(description)])
 
 
-def scores_by_version(subject: CaseView) -> Content:
+def _scores_by_version(subject: CaseView) -> Content:
     """A row for each version, with a score for each pass that a click shows."""
     state, case, rows = subject.view.state, subject.case, []
     for place, each in enumerate(subject.in_each_version()):
@@ -189,11 +196,6 @@ def scores_by_version(subject: CaseView) -> Content:
             rows.append(Content.styled(f"↻ {NEW_JUDGE} here.", WARN))
         rows.append(Content().join(cells))
     return stacked(rows)
-
-
-_NARROWEST = 40
-_GAP = Content.styled(" │ ", RULE)
-_MOST_ROWS = 60  # of one output
 
 
 def side_by_side(
@@ -228,7 +230,7 @@ def _asked(subject: CaseView, case: Case | None) -> Content:
         earlier = f"(after {counted(last.message, 'message')}) " if last.message else ""
         texts["Input"] = earlier + last.text
     # Kept short, so that the outputs are in sight from the start.
-    return case_facts(subject, texts, brief=0)
+    return _case_facts(subject, texts, brief=0)
 
 
 def _heading(side: CaseView, is_chosen: bool, width: int) -> Content:
@@ -245,7 +247,7 @@ def _column(
 ) -> list[Content]:
     usage = joined(Content.styled(each, MUTED) for each in side.usage())
     head = stacked([judgement(side), label_line(label) if label else None])
-    foot = stacked([flow(metric_reasons(side), width), usage])
+    foot = stacked([flow(_metric_reasons(side), width), usage])
     if side.messages(case):
         body = [row for step in steps_in(side.replies()) for row in _step_rows(step, width)]
     else:
@@ -265,17 +267,13 @@ def _output(side: CaseView, first: CaseView) -> Content:
     own, base = (each.texts(None).get("Output") for each in (side, first))
     if not own:
         return Content.styled("(no output)" if own is None else "(empty)", MUTED)
-    text = plain(own.expandtabs(4), limit=PREVIEW_CHARS)
+    text = plain(own.expandtabs(4), limit=_PREVIEW_CHARS)
     if not base:
         return text
-    changes = marked(plain(base.expandtabs(4), limit=PREVIEW_CHARS).plain, text.plain)[1]
+    changes = marked(plain(base.expandtabs(4), limit=_PREVIEW_CHARS).plain, text.plain)[1]
     for span in changes.spans:  # a difference between versions is neither good nor bad
         text = text.stylize("bold underline", span.start, span.end)
     return text
-
-
-Mode: TypeAlias = Literal["messages", "parts", "sides"]
-Wish: TypeAlias = Literal["alone"] | Mode
 
 
 class CasePane(ConversationView):
@@ -309,15 +307,15 @@ class CasePane(ConversationView):
         return self.mode == "messages" and self._case is not None and is_chat(self._case.input)
 
     def show_case(
-        self, subject: CaseView, case: Case | None, wish: Wish, title: Content, words: str = ""
+        self, subject: CaseView, case: Case | None, layout: Layout, title: Content, words: str = ""
     ) -> None:
         """The same case in the same way again keeps its place, and only its outcome is renewed."""
         messages, name = subject.messages(case), self._session.labels.name_of(subject)
         self.subject, self._case, self._words, self.is_chat = subject, case, words, bool(messages)
-        if wish == "sides" and subject.side_by_side():
+        if layout == "sides" and subject.side_by_side():
             self.mode = "sides"
         else:
-            self.mode = "messages" if messages and wish != "parts" else "parts"
+            self.mode = "messages" if messages and layout != "parts" else "parts"
         self.transcript.display = self.mode == "messages"
         self._document.display = self.mode != "messages"
         if (shown := (subject.case, name, self.mode, title.plain, words)) != self._shown:
@@ -336,11 +334,11 @@ class CasePane(ConversationView):
         super().show_nothing(why)
 
     def annotate(self, lines: Sequence[Content]) -> None:
-        """`lines` begin with the labels, where they are given. Otherwise the one that stands."""
+        """`lines` begin with the labels, where they are given. Otherwise the current label."""
         if (subject := self.subject) is None:
             return
         label = self._session.labels.label_of(subject)
-        own = [judgement(subject), measures(subject)]
+        own = [judgement(subject), _measures(subject)]
         if self.mode == "sides" and subject.version:
             own = [joined([line(subject.version.label, "bold"), judgement(subject)])]
         if self.mode == "messages":
@@ -373,14 +371,14 @@ class CasePane(ConversationView):
         return next((place for place in places if place is not None), None)
 
     def _beside_messages(self, subject: CaseView) -> list[Content | None]:
-        told, expected = subject.described, self._case and self._case.expected
-        label, description = self._session.labels.label_of(subject), told.description
+        described, expected = subject.described, self._case and self._case.expected
+        label, description = self._session.labels.label_of(subject), described.description
         # The label's own line has an observation, and the list beside a preview a description.
         is_said = bool(description and description.is_observation and label and label.observation)
         return [
             None if expected is None else Content.styled("expected ", MUTED) + line(expected),
-            None if is_said else description_line(told),
-            None if told.of_other or subject.has_wrong_reference else doubt_line(description),
+            None if is_said else _description_line(described),
+            None if described.of_other or subject.has_wrong_reference else _doubt_line(description),
         ]
 
     def _draw(self) -> None:
@@ -396,16 +394,16 @@ class CasePane(ConversationView):
         if self._is_preview:
             self._document.show(evidence)
             return
-        described = section("Description", description_text(subject.described))
+        described = section("Description", _description_text(subject.described))
         metadata = (self._case and self._case.metadata) or {}
-        columns = ((k, plain(as_text(v), limit=PREVIEW_CHARS)) for k, v in metadata.items())
+        columns = ((k, plain(as_text(v), limit=_PREVIEW_CHARS)) for k, v in metadata.items())
         has_versions = subject.view.state.calls_app or subject.view.state.rows
         parts = [
             *([evidence, described] if self.mode == "sides" else [described]),
             section("Evidence", evidence) if self.mode == "parts" else None,
-            section("Metrics", metric_reasons(subject)) if self.mode == "parts" else None,
+            section("Metrics", _metric_reasons(subject)) if self.mode == "parts" else None,
             section("Metadata", facts(columns)),
-            section("Score in each version", scores_by_version(subject)) if has_versions else None,
+            section("Score in each version", _scores_by_version(subject)) if has_versions else None,
         ]
         self._document.show(stacked(parts, gap=1))
 
@@ -416,7 +414,7 @@ class CasePane(ConversationView):
             texts = {"Input": "This run's files do not have it."} | texts
         # Labels, short parts and ragged ends take the rest.
         room = self.size.area * 3 // 5 if self._is_preview else None
-        return case_facts(subject, texts, brief=room, words=self._words)
+        return _case_facts(subject, texts, brief=room, words=self._words)
 
 
 def case_title(subject: CaseView) -> Content:

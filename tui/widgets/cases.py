@@ -27,10 +27,12 @@ from llmobs_tui.tui.text.bars import KeyBar
 from llmobs_tui.tui.text.content import KEY, MUTED, WARN, failure, fit, joined, line, plain, stacked
 from llmobs_tui.tui.text.panel import act, key, load, toast
 from llmobs_tui.tui.text.row_list import RowList
-from llmobs_tui.tui.widgets.case_pane import CasePane, Wish, case_title
+from llmobs_tui.tui.widgets.case_pane import CasePane, Layout, case_title
 from llmobs_tui.tui.widgets.labelling import Labelling, label_mark
 
-CASE_KEYS = [
+_PATIENCE_SECONDS = 0.5
+_LAST = "That was the last of this list. u undoes its label."
+_CASE_KEYS = [
     key("n", "case('note')", "note", "Append a domain note about this case."),
     key(
         "w",
@@ -49,12 +51,12 @@ CASE_KEYS = [
 ]
 
 
-def can_act(subject: CaseView | None, name: object) -> bool:
+def _can_act(subject: CaseView | None, name: object) -> bool:
     """A held-out case stays out of the census, and out of any file that a search may read."""
     return subject is not None and (name == "note" or subject.split == "val")
 
 
-async def act_on(
+async def _act_on(
     widget: Widget, session: RunSession, subjects: Sequence[CaseView], name: str
 ) -> None:
     if name == "write":
@@ -68,11 +70,11 @@ async def act_on(
 
 
 async def write_note(widget: Widget, session: RunSession, subject: CaseView | None) -> None:
-    told = subject.described if subject else Described()
+    described = subject.described if subject else Described()
     score = subject.attempt.score if subject else None
     about = stacked(
         [
-            line(told.description.text) if told.description else None,
+            line(described.description.text) if described.description else None,
             line(f"Judge: {score.justification}")
             if score and score.justification and session.state.created.judged
             else None,
@@ -84,7 +86,7 @@ async def write_note(widget: Widget, session: RunSession, subject: CaseView | No
         ],
         gap=1,
     )
-    case, bucket = subject.case if subject else None, told.bucket
+    case, bucket = subject.case if subject else None, described.bucket
     title = line(f"Note on {case}" if case else "New domain note")
     editor = NoteEditor(title, about, "", lambda text: session.add(Note(text=text, case=case)))
     if not await widget.app.push_screen_wait(editor):
@@ -118,19 +120,15 @@ async def write_as_cases(widget: Widget, session: RunSession, subjects: Sequence
         toast(widget, await asyncio.to_thread(session.labels.write_as_cases, subjects, cases, path))
 
 
-class LongAsk(Ask):
+class _LongAsk(Ask):
     LONGEST = 1_000
 
 
 async def ask_path(widget: Widget, title: str, about: str, offered: Path) -> Path | None:
     here = Path.cwd()
     name = offered.relative_to(here) if offered.is_relative_to(here) else offered
-    typed = await widget.app.push_screen_wait(LongAsk(title, plain(about), str(name)))
+    typed = await widget.app.push_screen_wait(_LongAsk(title, plain(about), str(name)))
     return Path(os.path.expanduser(typed)) if typed else None
-
-
-_PATIENCE_SECONDS = 0.5
-_LAST = "That was the last of this list. u undoes its label."
 
 
 class CaseList(RowList[str]):
@@ -139,7 +137,7 @@ class CaseList(RowList[str]):
     BINDINGS = [
         key("p", "label_pass", "pass", "Pass this output, and move on."),
         key("f", "label_fail", "fail", "Fail it, say why in a line, and move on."),
-        *CASE_KEYS,
+        *_CASE_KEYS,
         key("x,space", "choose_row", "choose", "Choose this case, to act on several.", show=False),
         key("u", "undo(False)", "undo", "Take back your last label or edit."),
         key("U", "undo(True)", "redo", "Bring back what you last undid.", show=False),
@@ -154,7 +152,7 @@ class CaseList(RowList[str]):
         self.chosen: set[str] = set()
         self.drafts: dict[str, str] = {}  # of observations, which outlast a case's screen
         # The last row, once it is labelled, so that a key too many labels nothing.
-        self._spent: CaseView | None = None
+        self._last_labelled: CaseView | None = None
         self._has_explained = False
         self._labels_drawn = 0
 
@@ -191,7 +189,7 @@ class CaseList(RowList[str]):
             self.refresh_bindings()
 
     def move_to(self, index: int) -> None:
-        self._spent = None
+        self._last_labelled = None
         super().move_to(index)
 
     def go_to(self, case: str) -> None:
@@ -203,7 +201,7 @@ class CaseList(RowList[str]):
         if self.current == labelled.case:
             is_last = self.cursor == len(self.rows) - 1
             self.action_step(1)
-            self._spent = labelled if is_last else None
+            self._last_labelled = labelled if is_last else None
         self.session.note_labels()
         self.refresh()
         self.refresh_bindings()
@@ -221,11 +219,11 @@ class CaseList(RowList[str]):
             return self.current is not None and self.version is not None
         if action == "choose_row":
             return self.current is not None
-        return action != "case" or can_act(self.subject, parameters[0])
+        return action != "case" or _can_act(self.subject, parameters[0])
 
     def action_case(self, name: str) -> None:
         cases = self.chosen_or_current if name == "write" else [self.rows[self.cursor]]
-        act(self, act_on(self, self.session, [*map(self.subject_of, cases)], name))
+        act(self, _act_on(self, self.session, [*map(self.subject_of, cases)], name))
 
     def action_choose_row(self) -> None:
         if self.current is not None:
@@ -262,7 +260,7 @@ class CaseList(RowList[str]):
 
     def action_choose(self) -> None:
         if subject := self.subject:
-            self._spent = None
+            self._last_labelled = None
             act(self, self._open(subject))
 
     def _to_label(self) -> tuple[CaseView, str]:
@@ -270,7 +268,7 @@ class CaseList(RowList[str]):
         subject, name_of = self.subject_of(self.rows[self.cursor]), self.session.labels.name_of
         if (name := name_of(subject)) is None:
             raise InputError(f"{subject.case} has no output here to label.")
-        if self._spent and name_of(self._spent) == name:
+        if self._last_labelled and name_of(self._last_labelled) == name:
             raise InputError(_LAST)
         _ = self.session.labels.labeller  # a file that cannot be read says so now
         return subject, name
@@ -283,7 +281,7 @@ class CaseList(RowList[str]):
             cases = await asyncio.wait_for(reading, None if to_fail else _PATIENCE_SECONDS)
         await self.app.push_screen(CaseScreen(self, subject, cases, to_fail=to_fail))
 
-    def wish_for(self, subject: CaseView) -> Wish:
+    def layout_for(self, subject: CaseView) -> Layout:
         """Variants always stand side by side, and before and after where they differ."""
         sides = subject.side_by_side() if self.opens_side_by_side and not self.words else []
         differ = len({(each.digest, each.score) for each in sides}) > 1
@@ -315,7 +313,7 @@ class EvidencePanel(CasePane):
         except InputError as error:
             self.show_nothing(failure(error.message))
             return
-        self.show_case(subject, case, source.wish_for(subject), case_title(subject), source.words)
+        self.show_case(subject, case, source.layout_for(subject), case_title(subject), source.words)
 
 
 class _CaseLabelling(Labelling):
@@ -330,14 +328,14 @@ class _CaseLabelling(Labelling):
     def __init__(self, pane: CasePane, source: CaseList) -> None:
         super().__init__(pane, pane, source.session.labels.labeller)
         self._pane, self._session, self._drafts = pane, source.session, source.drafts
-        self.is_spent = False
+        self.is_at_end = False
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         shown = self._pane.conversation
         if action == "undo":
             is_possible = self._session.can_redo if parameters[0] else self._session.can_undo
         else:
-            is_possible = bool(shown and shown.id) and not self.is_spent
+            is_possible = bool(shown and shown.id) and not self.is_at_end
         is_possible = is_possible and (action != "mark" or self._pane.can_mark)
         return is_possible and super().check_action(action, parameters)
 
@@ -360,14 +358,14 @@ class CaseScreen(ModalScreen[None]):
     BINDINGS = [
         key("right,l,s", "neighbour(1)", "next", "Show the next case of the list."),
         key("left,h,b", "neighbour(-1)", "previous", "Show the previous case.", show=False),
-        key("vertical_line", "wish('sides')", "side by side", "Set the versions side by side."),
-        key("vertical_line,enter", "wish('alone')", "alone", "Show this version alone."),
-        key("i", "wish('parts')", "details", "Show its description, metrics and scores."),
-        key("i", "wish('messages')", "messages", "Show the conversation again."),
+        key("vertical_line", "layout('sides')", "side by side", "Set the versions side by side."),
+        key("vertical_line,enter", "layout('alone')", "alone", "Show this version alone."),
+        key("i", "layout('parts')", "details", "Show its description, metrics and scores."),
+        key("i", "layout('messages')", "messages", "Show the conversation again."),
         key("right_square_bracket", "turn(1)", "later", "Go to the next version."),
         key("left_square_bracket", "turn(-1)", "earlier", "Go to the one before.", show=False),
         key("full_stop", "next_pass", "next pass", "Show its next pass.", show=False),
-        *CASE_KEYS,
+        *_CASE_KEYS,
         key("o", "open_whole", "whole text", "Open a part of the case, uncut.", show=False),
         key("escape,q", "back", "back", "End a search, or else close the case."),
     ]
@@ -385,7 +383,7 @@ class CaseScreen(ModalScreen[None]):
         self._is_read = cases is not None
         self._subject, self._to_fail = subject, to_fail
         self._rows, self._place = list(source.rows), source.cursor
-        self._wish: Wish | None = None  # None leaves it to the list, case by case
+        self._chosen_layout: Layout | None = None  # None leaves it to the list, case by case
         self._pane = CasePane(self._session)
         can_label = self._session.labels.revision >= 0  # else the pane says why not
         self._labelling = _CaseLabelling(self._pane, source) if can_label else None
@@ -424,7 +422,7 @@ class CaseScreen(ModalScreen[None]):
             self.action_neighbour(1)
         else:
             self._show(self._subject)
-            self._labelling.is_spent = True
+            self._labelling.is_at_end = True
             self.refresh_bindings()
             toast(self, _LAST)
 
@@ -446,10 +444,10 @@ class CaseScreen(ModalScreen[None]):
         if not self._is_read:
             return action == "back"
         if action == "case":
-            return can_act(subject, parameters[0])
+            return _can_act(subject, parameters[0])
         if action == "next_pass":
             return subject.version is not None and len(subject.version.passes) > 1
-        if action == "wish":
+        if action == "layout":
             return {
                 "sides": pane.mode != "sides" and bool(subject.side_by_side()),
                 "alone": pane.mode == "sides",
@@ -467,7 +465,7 @@ class CaseScreen(ModalScreen[None]):
 
     def action_case(self, name: str) -> None:
         async def act_and_show() -> None:
-            await act_on(self, self._session, [self._subject], name)
+            await _act_on(self, self._session, [self._subject], name)
             self._show(self._subject)
 
         act(self, act_and_show())
@@ -483,8 +481,8 @@ class CaseScreen(ModalScreen[None]):
         self._to_fail = False
         self._show(subject)
 
-    def action_wish(self, wish: Wish) -> None:
-        self._wish = wish
+    def action_layout(self, layout: Layout) -> None:
+        self._chosen_layout = layout
         self._show(self._subject)
 
     def action_turn(self, step: int) -> None:
@@ -523,10 +521,10 @@ class CaseScreen(ModalScreen[None]):
     def _show(self, subject: CaseView) -> None:
         self._subject, source = subject, self._source
         title = joined([case_title(subject), f"{self._place + 1:,} of {len(self._rows):,}"])
-        wish = self._wish or source.wish_for(subject)
-        self._pane.show_case(subject, self._cases.get(subject.case), wish, title, source.words)
+        layout = self._chosen_layout or source.layout_for(subject)
+        self._pane.show_case(subject, self._cases.get(subject.case), layout, title, source.words)
         if self._labelling:
-            self._labelling.is_spent = False
+            self._labelling.is_at_end = False
             self._labelling.sync()
         self.set_focus(self._pane.body)
         self.refresh_bindings()

@@ -1,4 +1,4 @@
-"""The census: buckets with their counts across versions, and the keys that correct it."""
+"""The census: its buckets, the descriptions behind each, and the keys that correct it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -37,6 +37,7 @@ from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.case_pane import input_line
 from llmobs_tui.tui.widgets.cases import CaseList, ask_path, write_as_cases
 
+_SAMPLE = 50  # rows that are looked at to size the columns
 _OF_A_BUCKET = (
     "rename",
     "define",
@@ -343,7 +344,6 @@ class CensusEditor:
         self.session.ask_census(Request(action="describe_again", cases=self._bucket.members))
 
     async def regroup(self) -> None:
-
         question = (
             "The descriptions stay, and the model groups them afresh. Your renames, merges, "
             "splits and moves stay on record, but no longer apply."
@@ -355,7 +355,6 @@ class CensusEditor:
         self.session.ask_census(Request(action="regroup"))
 
     async def _ask_name(self, title: str, about: Content, old: str) -> str | None:
-
         tag = await self.widget.app.push_screen_wait(
             Ask(title, about, printable(old, one_line=True))
         )
@@ -364,16 +363,12 @@ class CensusEditor:
         return tag
 
     async def _choose_other(self, title: str, question: str) -> str | None:
-
         others = [bucket for bucket in self.census.buckets if bucket.key != self.bucket_key]
         if not others:
             raise InputError("There is no other bucket.")
         options = [line(b.tag) + "  " + line(b.definition, MUTED) for b in others]
         index = await self.widget.app.push_screen_wait(Choose(title, line(question), options))
         return None if index is None else others[index].key
-
-
-_SAMPLE = 50  # rows that are looked at to size the columns
 
 
 class DescriptionList(CaseList):
@@ -442,7 +437,7 @@ class DescriptionList(CaseList):
         # The descriptions are what is read here, so ids get a sixth of the width at most.
         most = max(self.content_size.width // 6, 5) if self._described else 24
         self._id_width = min(most, max(map(len, sample), default=0)) + 2
-        lengths = sorted(self._told(c).cell_length for c in sample if c in self._described)
+        lengths = sorted(self._text_of(c).cell_length for c in sample if c in self._described)
         typical = lengths[len(lengths) * 9 // 10] if lengths else 1
         room = max(self.content_size.width - 3 - self._id_width, 8)
         self.row_height = max(
@@ -467,7 +462,7 @@ class DescriptionList(CaseList):
 
     def draw(self, row: str, width: int) -> Content:
         description, room = self._described.get(row), max(width - self._id_width, 2)
-        text = self._told(row)
+        text = self._text_of(row)
         if row in self._flagged:
             text = Content.styled("⚑ ", WARN) + text
         elif description and description.reference_doubt:
@@ -504,7 +499,7 @@ class DescriptionList(CaseList):
             editor = CensusEditor(self, self.session, census, self._bucket.key)
             act(self, getattr(editor, name)(self.chosen_or_current))
 
-    def _told(self, row: str) -> Content:
+    def _text_of(self, row: str) -> Content:
         if (description := self._described.get(row)) is None:
             case = self._cases.get(row)
             return input_line(case).stylize_before(MUTED) if case else line("not described", MUTED)

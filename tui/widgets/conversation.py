@@ -24,6 +24,10 @@ from llmobs_tui.tui.text.markup import FOUND, highlighted, markdown_rows
 from llmobs_tui.tui.text.panel import copy, key, set_title, toast
 
 ROLE_WIDTH = 7
+Place = tuple[int, int]  # a step, and a row of it
+_WIDEST_TEXT = 120
+_WHEEL_ROWS = 3
+_CACHED_ROWS = 1_000
 _MOST_DRAWN = 20_000  # characters of one text; the pager has the rest
 _TOOL = "$secondary"
 _ROLES = {
@@ -71,7 +75,7 @@ def step_rows(step: Step, width: int, *, is_open: bool, words: str = "") -> list
     return [name, *result, *arguments] if step.is_error else [name, *arguments, *result]
 
 
-def outcome_lines(conversation: Conversation) -> list[Content]:
+def _outcome_lines(conversation: Conversation) -> list[Content]:
     """What the source says of it."""
     score = conversation.score
     judged = joined(
@@ -125,12 +129,6 @@ def _left_out(count: int, width: int) -> list[Content]:
         return []
     words = f"… {counted(count, 'more character')}. o opens the whole text."
     return wrapped(Content.styled(words, "italic $warning"), width)
-
-
-Place = tuple[int, int]  # a step, and a row of it
-_WIDEST_TEXT = 120
-_WHEEL_ROWS = 3
-_CACHED_ROWS = 1_000
 
 
 class Transcript(Widget, can_focus=True):
@@ -237,7 +235,7 @@ class Transcript(Widget, can_focus=True):
         self._go_to(self.cursor)
 
     def action_next_error(self) -> None:
-        index = next(i for i in self._round(self.cursor + 1, 1) if self.steps[i].is_error)
+        index = next(i for i in self._cycle(self.cursor + 1, 1) if self.steps[i].is_error)
         self._opened.add(index)
         self._go_to(index, context=3)
 
@@ -424,7 +422,7 @@ class Transcript(Widget, can_focus=True):
         else:
             self._wanted = go
 
-    def _round(self, start: int, direction: int) -> Iterator[int]:
+    def _cycle(self, start: int, direction: int) -> Iterator[int]:
         return ((start + direction * n) % len(self.steps) for n in range(len(self.steps)))
 
     def _past_prompt(self, index: int) -> int:
@@ -437,7 +435,7 @@ class Transcript(Widget, can_focus=True):
         return [at for at, row in rows if any(span.style == FOUND for span in row.spans)]
 
     def _go_to_match(self, direction: int, start: int) -> None:
-        found = (i for i in self._round(start, direction) if self.steps[i].has(self.words))
+        found = (i for i in self._cycle(start, direction) if self.steps[i].has(self.words))
         if (index := next(found, None)) is None:
             toast(self, f'"{self.words}" is not in these messages.')
             return
@@ -523,7 +521,7 @@ class ConversationView(Vertical):
     def annotate(self, lines: Sequence[Content]) -> None:
         """Puts lines of the screen's own, such as a label, under the outcome."""
         if self.conversation:
-            self._outcome.show([*outcome_lines(self.conversation), *lines])
+            self._outcome.show([*_outcome_lines(self.conversation), *lines])
 
     def _entitle(self) -> None:
         transcript, about = self.transcript, []

@@ -77,6 +77,8 @@ class StatusBar(Bar):
             fallback = " (fallback)" if is_wide else " ▲"
             used = backend.backend_used + (fallback if backend.backend_fallback else "")
             right.append(line(used, WARN if backend.backend_fallback else ""))
+            if backend.backend_fallback:
+                fewest = len(right)
         right.append(joined(map(line, dict.fromkeys(state.created.models.values())), ", "))
         while len(right) > fewest and (left + joined(right)).cell_length + 4 > self.app.size.width:
             right.pop()
@@ -92,8 +94,9 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
     if state.iteration and state.final is None and state.stop_reason is None:
         of = f" of {state.max_iterations}" if state.max_iterations else ""
         parts.append(f"iteration {state.iteration}{of}")
-        if is_wide and state.trials and state.trials[-1].outcome == "open":
-            parts.append(f"trial {state.trials[-1].number}")
+        trial = state.trials[-1] if state.trials else None
+        if is_wide and trial and trial.outcome == "open" and len(state.trials) > state.iteration:
+            parts.append(f"trial {trial.number}")
     elif state.iteration:
         parts.append(counted(state.iteration, "iteration"))
     if session.is_going_on and (phase := state.phase) and activity != "starting":

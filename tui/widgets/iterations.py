@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from textual.content import Content
 from textual.widget import Widget
@@ -31,7 +30,6 @@ from llmobs_tui.tui.text.content import (
     fit,
     line,
 )
-from llmobs_tui.tui.text.markup import diff_text
 from llmobs_tui.tui.text.panel import load, set_title
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.case_pane import input_line, mean_mark
@@ -45,8 +43,6 @@ _TRIAL_MARKS = {
     "kept": decision_mark("kept"),
     "dropped": decision_mark("discarded"),
 }
-# Colouring is slow, and a live run repaints several times a second.
-coloured_diff = lru_cache(maxsize=64)(diff_text)
 
 
 def trial_mark(row: TrialRow) -> tuple[str, str]:
@@ -74,7 +70,8 @@ def steps_of(session: RunSession) -> list[TimelineStep]:
     steps = [_decided(each) for each in iterations_of(state)]
     if (number := open_iteration(state)) is not None:
         word = "under way" if session.is_going_on else "unfinished"
-        tally = trial_counts(trial_rows(state, number))
+        trials = trial_rows(state, number)
+        tally = trial_counts(trials) if len(trials) > 1 else ""
         steps.append(TimelineStep(number, ("◌", "$primary"), word, comment=tally))
     if (final := state.final) and final.verdict:
         mark, paired = VERDICT_MARKS[final.verdict], final.held_out
@@ -124,7 +121,7 @@ def _crashes_fixed(cases: list[str]) -> str:
 
 
 class IterationList(RowList[TimelineStep]):
-    HELP = """Each iteration makes one change and scores it on the validation cases. The change is
+    HELP = """Each iteration scores a change on the validation cases. The change shown here is
     the mean difference from the best version so far, case by case, with its 95% interval; ↑ counts
     the cases fixed and ↓ those broken. A ! after a score means that some cases got none. A † means
     that fixed crashes counted too, at an assumed score that these figures leave out. A ↻ means

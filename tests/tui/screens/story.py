@@ -90,6 +90,12 @@ class Story:
         begin_log(self.folder, ev.RunCreated(id=run_id, time=START, **fields | created))
         self.inbox = Inbox(self.folder.inbox)
         self._evaluations = self._revision = 0
+        self._own_view = self.view()
+
+    @property
+    def state(self):
+        self._own_view.refresh()
+        return self._own_view.state
 
     def view(self):
         return RunView.attach(self.folder)
@@ -132,14 +138,14 @@ class Story:
         return number
 
     def compare(self, before, after, split="val"):
-        passes = [RunView.load(self.folder).state.evaluations[n].passes for n in (before, after)]
+        passes = [self.state.evaluations[n].passes for n in (before, after)]
         means = ((c.id, *(case_mean(each, c.id) for each in passes)) for c in self.cases[split])
         pairs = [Pair(*each) for each in means if None not in each]
         fixed = [pair.unit for pair in pairs if pair.before < 1 <= pair.after]
         return paired_test(pairs), fixed, [p.unit for p in pairs if p.after < 1 <= p.before]
 
     def decide(self, iteration, evaluation, decision, basis, against=None, **fields):
-        passes = RunView.load(self.folder).state.evaluations[evaluation].passes
+        passes = self.state.evaluations[evaluation].passes
         if against:
             paired, fixed, broken = self.compare(against, evaluation)
             fields |= {"paired": paired, "fixed": fixed, "broken": broken, "delta": paired.delta}
@@ -182,9 +188,8 @@ class Story:
         return self.tell(ev.CensusGrouped(buckets=buckets, author="openai:small"))
 
     def begin(self, iteration, target, summary=None):
-        self.tell(
-            ev.IterationStarted(iteration=iteration, time=START, target=target, target_key=target)
-        )
+        """An iteration that has no trials, as an upstream run's has none."""
+        self.tell(ev.IterationStarted(iteration=iteration, time=START))
         change = {"sha": f"b{iteration}" * 20, "author": "openai:small", "diff": DIFF}
         if summary:
             self.tell(ev.ChangeProposed(iteration=iteration, summary=summary, **change))
@@ -219,7 +224,7 @@ class Story:
         """A note lifts the baseline by 0.2. Then one change is kept and one discarded."""
         self.with_census()
         self._revision, fails = 1, BASELINE_FAILS - ids(0, 12)
-        opened = RunView.load(self.folder).state.evaluations[1].opened
+        opened = self.state.evaluations[1].opened
         self.tell(
             ev.ScoringRevised(number=1, notes=["Refunds arrive on the card."]),
             opened.model_copy(update={"scoring_revision": 1}),
@@ -238,7 +243,13 @@ class Story:
         return self.decide(2, self.evaluate(2, fails), "discarded", "within_noise", 2, **about)
 
     def midway(self):
-        self.with_iterations().begin(4, "top-up-read-as-fee", "Treat top-ups as deposits.")
+        aim = dict.fromkeys(("target", "target_key"), "top-up-read-as-fee")
+        change = {"sha": "b4" * 20, "author": "openai:small", "diff": DIFF}
+        self.with_iterations().tell(
+            ev.IterationStarted(iteration=4, time=START),
+            ev.TrialStarted(number=1, iteration=4, time=START, parent=1, **aim),
+            ev.ChangeProposed(iteration=4, trial=1, summary="Treat top-ups as deposits.", **change),
+        )
         self.inbox.add(Note(text="A frozen card is not a lost card.", time=NOW))
         self.tell(ev.PhaseEntered(time=START, phase="scoring", total=120))
         self.evaluate(4, BETTER_FAILS - ids(2, 5), done=50)

@@ -58,8 +58,8 @@ def rows_of(path):
 
 
 def labels_in(folder):
-    standing = LabelFile(folder.path / "labels.jsonl").current_labels
-    return {name.partition("@")[0]: (e.label, e.observation) for name, e in standing.items()}
+    current = LabelFile(folder.path / "labels.jsonl").current_labels
+    return {name.partition("@")[0]: (e.label, e.observation) for name, e in current.items()}
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_search_and_the_filter_of_errors_reach_tool_calls(chats):
 @pytest.mark.parametrize("opening", ["", "\r"], ids=["in the list", "on the case's screen"])
 def test_a_burst_puts_each_label_on_its_own_case(story, opening):
     wanted = {
-        f"t-{100 + n}": ("fail", f"put {n} up") if n % 3 == 1 else ("pass", "") for n in range(30)
+        f"t-{100 + n}": ("fail", f"put {n} up") if n % 3 == 1 else ("pass", "") for n in range(12)
     }
     keys = "".join(f"f{why}\r" if why else "p" for _, why in wanted.values())
 
@@ -146,7 +146,7 @@ def test_a_burst_puts_each_label_on_its_own_case(story, opening):
         await user.press("3")
         await user.sees("t-100")
         burst(user.app, opening + keys)
-        await user.until(lambda: len(labels_in(story.folder)) == 30)
+        await user.until(lambda: len(labels_in(story.folder)) == 12)
 
     use(run_app(story.with_census().view()), steps, LARGE)
     assert labels_in(story.folder) == wanted

@@ -1,13 +1,17 @@
+import re
+
 import pytest
 
 from llmobs_tui.engine.core.results import FinalResult, IterationRow
 from llmobs_tui.engine.core.stats import Pair, paired_test
 from llmobs_tui.engine.core.trial import Findings
-from llmobs_tui.engine.reports.report.content import report_of
-from llmobs_tui.engine.reports.report.rendering import as_html, as_markdown
+from llmobs_tui.engine.reports.full_report import report_text
+from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.follow import HeadlessProgress, show_outcome
+from llmobs_tui.tui.cli.follow import HeadlessProgress
+from llmobs_tui.tui.cli.output import print_document
+from tests.engine.reports.test_reports import Page
 from tests.told import run_of_trials
 from tests.tui.screens.story import DIFF, START, Story, ids
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
@@ -25,6 +29,13 @@ def in_a_round(story, tmp_path):
     told = Story(tmp_path / "rounds", config={"search": {"trials": 4}}).with_census()
     told.begin(1, "refund-read-as-card")
     return told
+
+
+def in_each_medium(view, capsys):
+    print_document(summary := run_summary(view))
+    html = report_text(view, summary, [], "html")
+    main = Page(html.split("<main>")[1].split("</main>")[0]).text
+    return capsys.readouterr().out, main, report_text(view, summary, [], "md")
 
 
 def begin_trial(story, number, summary):
@@ -93,8 +104,28 @@ def test_progress_says_each_trial_once_and_the_proposers_answer_apart(in_a_round
         "Trial 1: Dropped: it fixed no case that it was probed on. It fixed 0 and broke 0 in a "
         "sample of 12. Aimed at refund-read-as-card: Lower-case the text.",
     ]
-    for render in (as_html, as_markdown):
-        assert "1 trial: 0 accepted, 1 dropped" in render(report_of(view, []))
+    for text in in_each_medium(view, capsys):
+        assert "Dropped: it fixed no case" in text
+
+
+def test_a_round_of_one_trial_is_shown_as_that_trial(story, capsys):
+    story.with_census().begin(1, "refund-read-as-card")
+    begin_trial(story, 1, "Lower-case the text.")
+    end_trial(story, 1, [], "fixed_none")
+    row = IterationRow(iteration=1, decision="no_change", change="Lower-case the text.", trials=[1])
+    story.tell(ev.IterationDecided(row=row))
+
+    async def steps(user):
+        await user.sees("Census")
+        await user.press("2", "G")
+        await user.sees("Dropped: it fixed no case", "in a sample of 12", "router.py")
+        await user.press("o")
+        await user.sees("Diff of iteration 1")
+
+    use(run_app(story.view()), steps, LARGE)
+    for text in (texts := in_each_medium(RunView.load(story.folder), capsys)):
+        assert "Dropped: it fixed no case" in text and "1 trial" not in text
+    assert all('if "refund" in words' in text for text in texts[1:])
 
 
 def test_an_iteration_leads_to_its_trials_and_its_metrics(finished):
@@ -111,17 +142,16 @@ def test_an_iteration_leads_to_its_trials_and_its_metrics(finished):
 
 
 def test_the_summary_and_the_reports_have_trials_and_metrics(finished, capsys):
-    show_outcome(finished, as_json=False)
-    report = report_of(finished, [])
-    for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
+    for text in in_each_medium(finished, capsys):
         assert "4 trials: 2 accepted, 2 dropped" in text and "in a sample of" in text
         assert "Dropped: it broke at least as much as it fixed" in text
         assert text.count("0.00020 → 0.00040") == 2  # the iteration's, and the held-out cases'
-    broken = report.trials[1][2].broken.first(1)[0]
-    assert [(each.label, each.score) for each in broken.answers] == [("Before", 1), ("After", 0)]
+    html = report_text(finished, run_summary(finished), [], "html")
+    drawer = Page(html.split('aria-label="Trial 3: cases broken in its sample"')[1]).text
+    assert re.findall(r"(\w+) score (\d)", drawer)[:2] == [("Before", "1"), ("After", "0")]
 
 
-def test_what_the_proposer_says_and_the_judges_standing_are_beside_the_verdict(story, capsys):
+def test_what_the_proposer_says_and_the_judges_agreement_are_beside_the_verdict(story, capsys):
     story.concluded().tell(ev.Noticed(key="proposer-references", message=ANSWER))
 
     async def steps(user):
@@ -130,9 +160,7 @@ def test_what_the_proposer_says_and_the_judges_standing_are_beside_the_verdict(s
         await user.sees("From the proposer", "Details ▲2")
 
     use(run_app(story.view()), steps, LARGE)
-    show_outcome(view := RunView.load(story.folder), as_json=False)
-    report = report_of(view, [])
-    for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
+    for text in in_each_medium(RunView.load(story.folder), capsys):
         assert text.count("look wrong") == 1 and "The judge is unchecked" in text
         assert f"Warning: {ANSWER}" not in text and text.index(ANSWER) < text.index(
             "The judge passed 1 of 2"
@@ -157,7 +185,5 @@ def test_small_scores_and_crashes_fixed_with_nothing_measured_do_not_mislead(sto
         await user.sees(*facts, "held-out † fixed crashes: 8", without=["no gain", "0.250"])
 
     use(run_app(story.view()), steps, LARGE)
-    show_outcome(view := RunView.load(story.folder), as_json=False)
-    report = report_of(view, [])
-    for text in (capsys.readouterr().out, as_html(report), as_markdown(report)):
+    for text in in_each_medium(RunView.load(story.folder), capsys):
         assert "0.00090" in text and "worst score assumed" in text and "0.250" not in text

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.jobs import planning, stored
+from llmobs_tui.engine.jobs import planning
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli import audit
-from llmobs_tui.tui.screens import details
+from llmobs_tui.tui.screens import details, run
 from llmobs_tui.tui.screens.app import LlmobsApp, OpeningScreen
 from tests.projects import router_project
 from tests.tui.screens.story import RUN_ID
@@ -119,7 +119,7 @@ def test_audit_paints_before_it_reads(story, looks, slow):
 
     load = partial(audit.load_run, story.with_census().folder.path)
     with ExitStack() as waiting:
-        waiting.enter_context(slow(stored, "open_run"))
+        waiting.enter_context(slow(run, "open_run"))
         use(LlmobsApp(lambda: OpeningScreen(RUN_ID, "Reading the run…", load)), steps)
 
 
