@@ -15,7 +15,7 @@ from llmobs_tui.tui.cli.main import COMMANDS, main
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [f"llmobs_tui.tui.cli.{place.partition(':')[0]}" for place in ["main", *COMMANDS.values()]]
-    + ["openai", "scipy.special", "genai_prices.data", "llmobs_tui.engine.datadog.mcp_session"]
+    + ["openai", "scipy.special", "genai_prices.data", "llmobs_tui.engine.datadog.mcp_backend"]
 )
 
 
