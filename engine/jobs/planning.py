@@ -63,7 +63,9 @@ class Plan:
     @property
     def settings(self) -> list[tuple[str, str]]:
         """Defaults included: each key with its value in TOML, and each table with none."""
-        return list(_settings(self.work.experiment.config.model_dump(mode="json")))
+        return list(
+            _settings(self.work.experiment.config.model_dump(mode="json", exclude_none=True))
+        )
 
     def fetch_models(self, progress: Progress) -> None:
         experiment = self.work.experiment
@@ -136,21 +138,15 @@ def _priced(experiment: Experiment, calls: dict[str, int]) -> dict[str, float]:
 
 
 def _settings(values: dict[str, Json], table: str = "") -> Iterator[tuple[str, str]]:
-    given = {name: value for name, value in values.items() if value not in (None, [], {})}
+    given = {name: value for name, value in values.items() if value not in ([], {})}
     if table and given:
         yield table, ""
     for name, value in given.items():
         if table or not isinstance(value, dict):
-            yield name, toml_value(_present(value))
+            yield name, toml_value(value)
     for name, value in given.items():
         if not table and isinstance(value, dict):
             yield from _settings(value, name)
-
-
-def _present(value: Json) -> Json:
-    if isinstance(value, dict):
-        return {name: _present(each) for name, each in value.items() if each is not None}
-    return [_present(each) for each in value] if isinstance(value, list) else value
 
 
 class Check(Record):

@@ -10,15 +10,20 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TextIO
 
-from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.stats import Paired, paired_test
-from llmobs_tui.engine.core.values import Json, counted, listed
-from llmobs_tui.engine.core.wording import describe_verdict, format_number, places_for
+from llmobs_tui.engine.core.stats import paired_test
+from llmobs_tui.engine.core.values import Json, as_text, counted, listed, on_one_line
+from llmobs_tui.engine.core.wording import (
+    describe_verdict,
+    format_difference,
+    format_number,
+    places_for,
+)
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.datadog.outbox import waiting_rows
 from llmobs_tui.engine.evaluation.comparison import compare
 from llmobs_tui.engine.jobs.job import Brief, job_of
+from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.audit.check import audit_run
 from llmobs_tui.engine.reports.census import largest_buckets
 from llmobs_tui.engine.reports.full_report import report_text
@@ -33,6 +38,7 @@ from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
+_CASES_LISTED, _INPUT_CHARS = 20, 60
 _STATUS_EVENT = b'\n{"type":"status"'
 
 
@@ -199,28 +205,28 @@ def _held_out(final: Json) -> str:
     return f"{paired['delta']:+.{places_for(paired['baseline'], paired['best'])}f}{mark}"
 
 
-@dataclass(frozen=True)
-class RunComparison:
-    """The best version of a second run against that of a first, on the cases that they share."""
-
-    facts: list[tuple[str, str, str]]  # a name, and its value in each run
-    why_unpaired: str = ""
-    paired: Paired | None = None
-    fixed: list[Case] = field(default_factory=list)
-    broken: list[Case] = field(default_factory=list)
-
-
-def compare_runs(first: RunSummary, second: RunSummary) -> RunComparison:
+def compare_runs(first: RunSummary, second: RunSummary) -> doc.Document:
     """Reads both logs whole. Held-out cases take no part."""
     old, new = RunView.load(first.folder), RunView.load(second.folder)
     left, right = _facts(old), _facts(new)
     facts = [(name, left.get(name, ""), right.get(name, "")) for name in left | right]
-    facts = [fact for fact in facts if any(fact[1:])]
+    different = [(name, a or "–", b or "–") for name, a, b in facts if a != b and name != "Run"]
+    return doc.Document(
+        [
+            doc.Section(f"Case by case, {first.id} → {second.id}", _case_by_case(old, new)),
+            doc.Section("What differs", [doc.Table(["", first.id, second.id], different)]),
+            doc.Section("The same in both", [doc.Facts([(n, a) for n, a, b in facts if a == b])]),
+        ]
+    )
+
+
+def _case_by_case(old: RunView, new: RunView) -> list[doc.Block]:
+    """The best version of each, on the validation cases that they share."""
     before, after = (best_scores(view.state, versions(view.state)) for view in (old, new))
     if not (before and after and before.is_finished and after.is_finished):
-        return RunComparison(facts, "One of the two has no finished scores.")
+        return [doc.Paragraph("One of the two has no finished scores.")]
     if _scoring(old.state) != _scoring(new.state):
-        return RunComparison(facts, "The two were scored in different ways.")
+        return [doc.Paragraph("The two were scored in different ways.")]
     known = old.cases()
     shared = {
         case.id: case
@@ -230,9 +236,23 @@ def compare_runs(first: RunSummary, second: RunSummary) -> RunComparison:
     }
     result = compare(before.passes, after.passes, shared.values(), new.state.objective)
     if not result.pairs:
-        return RunComparison(facts, "No case has a score in both.")
-    fixed, broken = ([shared[case] for case in ids] for ids in (result.fixed, result.broken))
-    return RunComparison(facts, "", paired_test(list(result.pairs.values())), fixed, broken)
+        return [doc.Paragraph("No case has a score in both.")]
+    paired = paired_test(list(result.pairs.values()))
+    scores = f"{format_number(paired.baseline)} → {format_number(paired.best)}"
+    blocks: list[doc.Block] = [
+        doc.Facts([("Score", scores), ("Change", format_difference(paired))])
+    ]
+    for title, ids in (("Broke", result.broken), ("Fixed", result.fixed)):
+        shown = [shared[case] for case in ids[:_CASES_LISTED]]
+        count = (
+            f"{len(ids):,}" if len(shown) == len(ids) else f"the first {len(shown)} of {len(ids):,}"
+        )
+        lines: list[doc.Text] = [
+            [case.id, doc.Span(on_one_line(as_text(case.input)), limit=_INPUT_CHARS)]
+            for case in shown
+        ]
+        blocks.append(doc.Section([title, doc.Span(count, tone="quiet")], [doc.Bullets(lines)]))
+    return blocks
 
 
 def _scoring(state: RunState) -> object:
@@ -251,13 +271,12 @@ def _facts(view: RunView) -> dict[str, str]:
     state, iterations = view.state, iterations_of(view.state)
     scores = [each.score for each in iterations if each.becomes_best]
     return {
-        "Run": state.created.id,
         "Goal": state.created.goal,
         "Verdict": describe_verdict(state.final) if state.final else "",
         "Best score": f"{format_number(scores[-1])} on validation" if scores else "",
         "Changes": f"{len(iterations) - 1} tried, {len(scores) - 1} kept" if scores else "",
         "Failures": largest_buckets(view),
-        "Spent": "\n".join(f"{role} {spent}" for role, spent in spending_of(state)),
+        "Spent": "; ".join(f"{role} {spent}" for role, spent in spending_of(state)),
     } | dict(provenance_of(state))
 
 

@@ -1,7 +1,6 @@
 """This repository's runs."""
 
 import asyncio
-from itertools import zip_longest
 from pathlib import Path
 
 from textual.app import ComposeResult
@@ -9,12 +8,10 @@ from textual.content import Content
 from textual.screen import ModalScreen, Screen
 from textual.widgets import Input
 
-from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.wording import format_difference, format_number
+from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.stored import (
-    RunComparison,
     RunSummary,
     compare_runs,
     delete_run,
@@ -22,6 +19,7 @@ from llmobs_tui.engine.jobs.stored import (
     what_deleting_loses,
     with_result,
 )
+from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.engine.review.review import reopen_review
 from llmobs_tui.tui.dialogs.questions import Confirm
@@ -40,18 +38,15 @@ from llmobs_tui.tui.text.content import (
     facts,
     failure,
     fit,
-    hang,
     line,
     plain,
-    section,
     stacked,
-    wrapped,
 )
+from llmobs_tui.tui.text.document import render
 from llmobs_tui.tui.text.panel import TextPanel, act, key, load, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
 
 _POLL_SECONDS = 1
-_CASES_LISTED, _LABEL_WIDTH = 20, 13
 _SCORES_WIDTH, _ROOM_FOR_PROJECT = 17, 90
 _TWO_JUDGES = f"↻ {NEW_JUDGE}, so the baseline does not compare."
 
@@ -282,7 +277,7 @@ class ComparisonScreen(ModalScreen[None]):
     def __init__(self, first: RunSummary, second: RunSummary) -> None:
         super().__init__()
         self._runs = first, second
-        self._comparison: RunComparison | None = None
+        self._comparison: Document | None = None
         self._document = TextPanel("Two runs")
 
     def compose(self) -> ComposeResult:
@@ -301,35 +296,5 @@ class ComparisonScreen(ModalScreen[None]):
         self.on_resize()
 
     def on_resize(self) -> None:
-        if (comparison := self._comparison) is None:
-            return
-        width = self.size.width - 5
-        different = [_side_by_side(*fact, width) for fact in comparison.facts if fact[1] != fact[2]]
-        same = [(name, plain(text)) for name, text, other in comparison.facts if text == other]
-        evidence: Content | str = comparison.why_unpaired
-        if paired := comparison.paired:
-            scores = f"{format_number(paired.baseline)} → {format_number(paired.best)}"
-            evidence = facts([("Score", scores), ("Change", format_difference(paired))])
-        first, second = self._runs
-        parts = [
-            section("Case by case", evidence, aside=line(f"{first.id} → {second.id}")),
-            _cases("Broke", comparison.broken, width),
-            _cases("Fixed", comparison.fixed, width),
-            section("What differs", *different),
-            section("The same in both", facts(same)),
-        ]
-        self._document.show(stacked(parts, gap=1))
-
-
-def _side_by_side(name: str, left: str, right: str, width: int) -> Content:
-    half = (width - _LABEL_WIDTH - 2) // 2
-    columns = (wrapped(plain(text or "–"), half) for text in (left, right))
-    rows = (fit(a, half) + "  " + b for a, b in zip_longest(*columns, fillvalue=Content()))
-    return hang(fit(line(name, MUTED), _LABEL_WIDTH), stacked(rows))
-
-
-def _cases(title: str, cases: list[Case], width: int) -> Content:
-    shown = cases[:_CASES_LISTED]
-    lines = (fit(line(case.id, "$primary") + " " + line(case.input), width) for case in shown)
-    count = f"{len(cases):,}" if shown == cases else f"the first {len(shown)} of {len(cases):,}"
-    return section(title, *lines, aside=count)
+        if self._comparison:
+            self._document.show(render(self._comparison.blocks, self.size.width - 5))

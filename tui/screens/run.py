@@ -4,8 +4,8 @@ import asyncio
 import os
 import shlex
 import subprocess
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
+from functools import partial, wraps
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,6 +64,11 @@ _KEPT = "Calls in flight finish first, and every result is kept."
 _SomePage = TypeVar("_SomePage", bound=Page)
 
 
+def _acting(steps: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Run a method through `act`, so that it may ask questions."""
+    return wraps(steps)(lambda screen, *given: act(screen, steps(screen, *given)))
+
+
 class RunScreen(Screen[None]):
     AUTO_FOCUS = ""
     ALLOW_IN_MAXIMIZED_VIEW = "Bar"
@@ -111,8 +116,8 @@ class RunScreen(Screen[None]):
         self._is_damaged = False
 
     @property
-    def _tabs_shown(self) -> list[str]:
-        """Trials, the last page, waits for a first trial unless [search] asks for many."""
+    def _names(self) -> list[str]:
+        """Of the pages. Without [search], the last one, Trials, appears with the first trial."""
         state = self.session.state
         has_trials = bool(state.trials) or state.config.get("search") is not None
         return [name for name in self.session.job.pages if name != "Trials" or has_trials]
@@ -151,9 +156,9 @@ class RunScreen(Screen[None]):
         session, state = self.session, self.session.state
         if self._is_damaged:
             return
-        has_many_tabs = len(self._tabs_shown) > _TABS_BESIDE_COST
+        has_many_tabs = len(self._names) > _TABS_BESIDE_COST
         self._status.sync(session, with_cost=has_many_tabs)
-        labels = [Content(name) for name in self._tabs_shown]
+        labels = [Content(name) for name in self._names]
         if warnings := len(warnings_of(state)) + len(remarks_of(state)):
             labels[self._index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
         aside = line(state.created.id, MUTED)
@@ -184,7 +189,7 @@ class RunScreen(Screen[None]):
         if action == "leave":
             return self._from_list
         if action == "show_page":
-            return not self._is_damaged and parameters[0] in range(len(self._tabs_shown))
+            return not self._is_damaged and parameters[0] in range(len(self._names))
         if self._is_damaged or not session.is_loaded:
             return False
         is_running = session.activity == "running" and session.is_going_on
@@ -207,7 +212,7 @@ class RunScreen(Screen[None]):
             self.sync()  # which shows the page once the run is read
             return
         if index not in self._pages:
-            self._pages[index] = _PAGES[self.session.job.pages[index]](self.session)
+            self._pages[index] = _PAGES[self._names[index]](self.session)
         page = self._pages[index]
         with self.app.batch_update():
             for each in self.query_one("#pages").children:
@@ -250,12 +255,10 @@ class RunScreen(Screen[None]):
     async def action_search(self) -> None:
         (await self._show(CasesPage)).search()
 
-    def action_census(self) -> None:
-        async def take() -> None:
-            self.session.describe_more()
-            await self._show(OverviewPage)
-
-        act(self, take())
+    @_acting
+    async def action_census(self) -> None:
+        self.session.describe_more()
+        await self._show(OverviewPage)
 
     def action_zoom(self) -> None:
         if self.maximized:
@@ -266,42 +269,110 @@ class RunScreen(Screen[None]):
     def action_note(self) -> None:
         act(self, write_note(self, self.session, None))
 
-    def action_request(self, action: str) -> None:
-        async def send() -> None:
-            self.session.add(Request.model_validate({"action": action}))
-
-        act(self, send())
-
-    def action_stop(self) -> None:
-        act(self, stop_run(self, self.session))
+    @_acting
+    async def action_request(self, action: str) -> None:
+        self.session.add(Request.model_validate({"action": action}))
 
     def action_resume(self) -> None:
         self.session.launch()
 
-    def action_finish(self) -> None:
-        act(self, finish_run(self, self.session))
-
-    def action_apply(self) -> None:
-        act(self, apply_winner(self, self.session))
-
-    def action_report(self) -> None:
-        act(self, write_report(self, self.session))
-
-    def action_edit(self, opens_editor: bool) -> None:
-        act(self, score_edit(self, self.session, opens_editor=opens_editor))
-
     def action_leave(self) -> None:
-        act(self, leave_run(self, self.session, self.app.pop_screen))
+        self._leave(self.app.pop_screen)
 
     def ask_to_quit(self) -> None:
-        act(self, leave_run(self, self.session, self.app.exit))
+        self._leave(self.app.exit)
+
+    @_acting
+    async def action_apply(self) -> None:
+        winner = await asyncio.to_thread(self.session.job.winner, self.session.view, Path.cwd())
+        where = plain(f"It goes into {winner.root}. Nothing is staged or committed.")
+        about = stacked([warning(winner.warning) if winner.warning else None, where])
+        if await self.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):
+            files = await asyncio.to_thread(winner.apply)
+            toast(self, f"Applied to {counted(len(files), 'file')}: {listed(files)}")
+
+    @_acting
+    async def action_stop(self) -> None:
+        confirm = Confirm("Stop the run?", f"{_KEPT} You can resume it later.", "Stop")
+        if await self.app.push_screen_wait(confirm) and self.session.is_live:
+            self.session.add(Request(action="stop"))
+
+    @_acting
+    async def action_finish(self) -> None:
+        question = (
+            "No more changes are tried. The best version so far and the baseline are scored on the "
+            "held-out cases, which ends the run for good."
+        )
+        confirm = Confirm("Finish the run?", question, "Finish")
+        if await self.app.push_screen_wait(confirm) and self.session.can_resume:
+            self.session.launch(finish=True)
+
+    @_acting
+    async def _leave(self, go: Callable[[], object]) -> None:
+        """A run that another terminal drives simply goes on."""
+        app, session = self.app, self.session
+        if isinstance(app.screen, _Leave | _Stopping):
+            return
+        if session.is_driving:
+            title = "Stop the run and leave?"
+            question = f"{_KEPT} Go on later with\n\n  llmobs-tui resume {session.state.created.id}"
+            if session.is_census_only:
+                title = "Stop the census work and leave?"
+                question = "Every finished description is kept, and your request stays waiting."
+            if not await app.push_screen_wait(
+                _Leave(title, plain(question), "Stop and leave", "Stay")
+            ):
+                return
+            session.stop_driver()
+            await app.push_screen(
+                waiting := _Stopping("Stopping", "Waiting for the calls in flight…")
+            )
+            while session.is_driving and app.screen is waiting:
+                await asyncio.sleep(0.05)
+            if app.screen is not waiting:
+                return
+            await app.pop_screen()
+        go()
+
+    @_acting
+    async def action_edit(self, opens_editor: bool) -> None:
+        if (awaited := self.session.state.awaited_edit) is None:
+            return
+        if opens_editor:
+            _run_editor(self, awaited.folder, awaited.files)
+        question = "Say in one line what you changed, and it is scored. The files are in"
+        about = plain(f"{question}\n{awaited.folder}")
+        summary = await self.app.push_screen_wait(Ask("Your change", about))
+        if summary and self.session.state.awaited_edit is awaited:
+            self.session.add(Request(action="edit_done", text=summary))
+
+    @_acting
+    async def action_report(self) -> None:
+        about = plain(
+            "End the name with .html for one page to share, .md for a pull request, or .csv for "
+            f"every result. It is relative to\n{Path.cwd()}"
+        )
+        suggested = f"report-{self.session.view.path.stem.lstrip('.')}.html"
+        if not (name := await self.app.push_screen_wait(Ask("Write a report", about, suggested))):
+            return
+        output = Path(os.path.expanduser(name))
+        confirm = Confirm("Replace the file?", plain(f"{output} exists."), "Replace")
+        if os.path.exists(output) and not await self.app.push_screen_wait(confirm):
+            return
+        try:
+            await asyncio.to_thread(
+                save_report, self.session.view.path, output, report_format(output)
+            )
+        except OSError as error:
+            raise InputError(f"{output} cannot be written: {error}") from error
+        toast(self, f"Wrote {output}")
 
     async def _show(self, kind: type[_SomePage]) -> _SomePage:
         await self.action_show_page(self._index_of(kind))
         return self.query_one(kind)
 
     def _index_of(self, kind: type[Page]) -> int:
-        return [_PAGES[name] for name in self.session.job.pages].index(kind)
+        return [_PAGES[name] for name in self._names].index(kind)
 
 
 def screen_for(
@@ -359,67 +430,6 @@ class _Diff(TextPanel):
         return action != "copy" and super().check_action(action, parameters)
 
 
-async def apply_winner(widget: Widget, session: RunSession) -> None:
-    winner = await asyncio.to_thread(session.job.winner, session.view, Path.cwd())
-    where = plain(f"It goes into {winner.root}. Nothing is staged or committed.")
-    about = stacked([warning(winner.warning) if winner.warning else None, where])
-    if await widget.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):
-        files = await asyncio.to_thread(winner.apply)
-        toast(widget, f"Applied to {counted(len(files), 'file')}: {listed(files)}")
-
-
-async def stop_run(widget: Widget, session: RunSession) -> None:
-    confirm = Confirm("Stop the run?", f"{_KEPT} You can resume it later.", "Stop")
-    if await widget.app.push_screen_wait(confirm) and session.is_live:
-        session.add(Request(action="stop"))
-
-
-async def finish_run(widget: Widget, session: RunSession) -> None:
-    question = (
-        "No more changes are tried. The best version so far and the baseline are scored on the "
-        "held-out cases, which ends the run for good."
-    )
-    confirm = Confirm("Finish the run?", question, "Finish")
-    if await widget.app.push_screen_wait(confirm) and session.can_resume:
-        session.launch(finish=True)
-
-
-async def leave_run(widget: Widget, session: RunSession, go: Callable[[], object]) -> None:
-    """A run that another terminal drives simply goes on."""
-    app = widget.app
-    if isinstance(app.screen, _Leave | _Stopping):
-        return
-    if session.is_driving:
-        title = "Stop the run and leave?"
-        question = f"{_KEPT} Go on later with\n\n  llmobs-tui resume {session.state.created.id}"
-        if session.is_census_only:
-            title = "Stop the census work and leave?"
-            question = "Every finished description is kept, and your request stays waiting."
-        if not await app.push_screen_wait(_Leave(title, plain(question), "Stop and leave", "Stay")):
-            return
-        session.stop_driver()
-        await app.push_screen(waiting := _Stopping("Stopping", "Waiting for the calls in flight…"))
-        while session.is_driving and app.screen is waiting:
-            await asyncio.sleep(0.05)
-        if app.screen is not waiting:
-            return
-        await app.pop_screen()
-    go()
-
-
-async def score_edit(widget: Widget, session: RunSession, *, opens_editor: bool) -> None:
-    if (awaited := session.state.awaited_edit) is None:
-        return
-    if opens_editor:
-        _run_editor(widget, awaited.folder, awaited.files)
-    about = plain(
-        f"Say in one line what you changed, and it is scored. The files are in\n{awaited.folder}"
-    )
-    summary = await widget.app.push_screen_wait(Ask("Your change", about))
-    if summary and session.state.awaited_edit is awaited:
-        session.add(Request(action="edit_done", text=summary))
-
-
 def _run_editor(widget: Widget, folder: str, names: list[str]) -> None:
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
     # "./" keeps an editor from reading a file's name as an option.
@@ -439,22 +449,3 @@ def _run_editor(widget: Widget, folder: str, names: list[str]) -> None:
             f"The editor `{editor}` failed: {failure} Set $EDITOR, or change the files in "
             f"{folder} from another window and press E."
         )
-
-
-async def write_report(widget: Widget, session: RunSession) -> None:
-    about = plain(
-        "End the name with .html for one page to share, .md for a pull request, or .csv for "
-        f"every result. It is relative to\n{Path.cwd()}"
-    )
-    suggested = f"report-{session.view.path.stem.lstrip('.')}.html"
-    if not (name := await widget.app.push_screen_wait(Ask("Write a report", about, suggested))):
-        return
-    output = Path(os.path.expanduser(name))
-    confirm = Confirm("Replace the file?", plain(f"{output} exists."), "Replace")
-    if os.path.exists(output) and not await widget.app.push_screen_wait(confirm):
-        return
-    try:
-        await asyncio.to_thread(save_report, session.view.path, output, report_format(output))
-    except OSError as error:
-        raise InputError(f"{output} cannot be written: {error}") from error
-    toast(widget, f"Wrote {output}")

@@ -27,10 +27,9 @@ def test_a_sound_setup_passes_and_leaves_nothing_behind(tmp_path):
     assert len(git(tmp_path, "for-each-ref").splitlines()) == 1
 
 
-def test_a_run_spends_a_little_less_than_the_estimate(tmp_path):
-    estimate = diagnose(load_experiment(router_project(tmp_path))).estimate.by_role["app"]
-    # The estimate counts each probe at its largest.
-    assert 0.9 * estimate < run_here(tmp_path)["spend"]["app"]["calls"] <= estimate
+def test_the_estimate_is_what_a_run_then_spends(tmp_path):
+    estimate = diagnose(load_experiment(router_project(tmp_path))).estimate
+    assert estimate.by_role == {"app": run_here(tmp_path)["spend"]["app"]["calls"]}
 
 
 def test_each_fault_is_named_and_no_key_is_shown(tmp_path):

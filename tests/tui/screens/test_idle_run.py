@@ -109,7 +109,7 @@ def test_the_census_of_a_finished_run_is_described_and_grouped_again(tmp_path):
         assert len(server.asked("describer")) == described
 
         (project / "experiment.toml").write_text("goal = ")
-        await user.press("d")
+        await user.press("ctrl+r", "y")
         await user.sees("The census was not updated.", "Take the change")
 
     with ModelServer() as server:

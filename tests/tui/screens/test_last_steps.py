@@ -49,10 +49,10 @@ def test_the_winner_is_applied_after_its_diff_is_shown(project, view):
     assert rules.read_text().strip() == won != before.strip()
 
 
-def test_a_run_with_no_search_table_shows_its_trials(view):
+def test_a_run_with_no_search_table_has_its_trials_page(view):
     async def steps(user):
-        await user.sees("✓ completed", "Trials")
-        await user.press("2", "G", "t")
+        await user.sees("✓ completed", "6 Trials")
+        await user.press("6")
         await user.until(lambda: user.app.screen.query(TrialsPage))
 
     use(run_app(view), steps, LARGE)
