@@ -161,7 +161,7 @@ async def retry_unscored(
             if not await _is_down(run, scored, cases, phase):
                 await _retry(run, evaluation, due, cases, phase)
             elif (failed_checks := failed_checks + 1) == _MOST_FAILED_CHECKS:
-                errors = errors_in_words(evaluation.passes[due[0]], evaluation)
+                errors = describe_errors(evaluation.passes[due[0]], evaluation)
                 raise RunStopped(
                     f"Something is down, as cases that had a score now fail too: {errors}\n"
                     "Resume once it is back: the unscored cases are tried again."
@@ -206,7 +206,7 @@ def pass_with_too_many_errors(run: Scoring, evaluation: Evaluation) -> Pass | No
     return next((each for each in evaluation.passes if each.errors > allowed), None)
 
 
-def errors_in_words(one_pass: Pass, evaluation: Evaluation) -> str:
+def describe_errors(one_pass: Pass, evaluation: Evaluation) -> str:
     counts = f"{one_pass.scored:,} of {evaluation.opened.case_count:,} scored"
     causes = Counter([*one_pass.app_errors.values(), *one_pass.scoring_errors.values()])
     cause, times = causes.most_common(1)[0]
@@ -220,7 +220,7 @@ def errors_in_words(one_pass: Pass, evaluation: Evaluation) -> str:
 
 def stop_for_errors(one_pass: Pass, evaluation: Evaluation) -> RunStopped:
     return RunStopped(
-        f"Too many errors: {errors_in_words(one_pass, evaluation)}\n"
+        f"Too many errors: {describe_errors(one_pass, evaluation)}\n"
         "Fix the cause, or raise max_error_rate, and resume: the unscored cases are tried again. "
         "A change to the app's own code needs a new run."
     )

@@ -26,10 +26,9 @@ from llmobs_tui.engine.jobs.job import Brief, job_of
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.audit.check import audit_run
 from llmobs_tui.engine.reports.census import largest_buckets
-from llmobs_tui.engine.reports.full_report import report_text
 from llmobs_tui.engine.reports.iterations import best_scores, iterations_of, versions
 from llmobs_tui.engine.reports.opening import open_run
-from llmobs_tui.engine.reports.report.results_csv import write_results
+from llmobs_tui.engine.reports.report import report_text, write_results
 from llmobs_tui.engine.reports.upstream.documents import locate
 from llmobs_tui.engine.reports.wording import provenance_of, spending_of
 from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews

@@ -8,7 +8,7 @@ from statistics import fmean
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.evaluation.evaluate import scoring_calls
-from llmobs_tui.engine.evaluation.judge_check import MAX_CHECK_CALLS
+from llmobs_tui.engine.evaluation.scorers.judge import MAX_CHECK_CALLS
 from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 from llmobs_tui.engine.search.context import Context
 

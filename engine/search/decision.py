@@ -27,7 +27,7 @@ from llmobs_tui.engine.core.wording import (
     format_number,
 )
 from llmobs_tui.engine.evaluation.comparison import Comparison, compare, mean_delta
-from llmobs_tui.engine.evaluation.evaluate import errors_in_words, pass_with_too_many_errors
+from llmobs_tui.engine.evaluation.evaluate import describe_errors, pass_with_too_many_errors
 from llmobs_tui.engine.evaluation.gate import check_bounds
 from llmobs_tui.engine.evaluation.results import metrics_with_usage
 from llmobs_tui.engine.search.context import Context
@@ -71,7 +71,7 @@ def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
     """Upstream's keys on the spread of passes are all 0, since a version gets one pass."""
     state, best = run.state, run.state.best_evaluation
     if not pass_means(candidate.passes):
-        errors = errors_in_words(candidate.passes[0], candidate)
+        errors = describe_errors(candidate.passes[0], candidate)
         return no_change_row(run, f"It got no score: {errors}", was_tried=True)
     row = _measured(run, candidate, _new_row(run.state, "no_change"))
     before = fmean(pass_means(best.passes))
@@ -82,7 +82,7 @@ def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
     quoted = quoted_cases(stack.diff, cases)
     comparison = compare(best.passes, candidate.passes, cases, state.objective)
     if overrun := pass_with_too_many_errors(run, candidate):
-        veto: str | None = f"it has too many errors: {errors_in_words(overrun, candidate)}"
+        veto: str | None = f"it has too many errors: {describe_errors(overrun, candidate)}"
     else:
         veto = find_veto(comparison, delta, quoted, row.guardrails, state.objective)
     decision, basis = decide(mean_delta(comparison.pairs), significant, veto, state.objective)

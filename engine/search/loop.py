@@ -16,14 +16,14 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import describe_breach
 from llmobs_tui.engine.evaluation.evaluate import (
     all_zero_warning,
-    errors_in_words,
+    describe_errors,
     evaluate,
     has_same_outputs,
     open_evaluation,
     snapshot_judge_notes,
     under_current_revision,
 )
-from llmobs_tui.engine.evaluation.judge_check import check_judge
+from llmobs_tui.engine.evaluation.scorers.judge import check_judge
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.budget import (
     OUT_OF_BUDGET,
@@ -214,7 +214,7 @@ def _warn_about_baseline(run: Context, row: IterationRow, evaluation: Evaluation
     if warning := all_zero_warning(journal.view, evaluation.passes):
         journal.notice("all-zero", warning)
     if row.errors:
-        errors = errors_in_words(evaluation.passes[0], evaluation)
+        errors = describe_errors(evaluation.passes[0], evaluation)
         journal.notice("baseline-errors", f"The baseline has errors: {errors}")
     for result in row.guardrails:
         if not result.holds:

@@ -17,7 +17,7 @@ from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
 from llmobs_tui.engine.evaluation.comparison import worst_score
-from llmobs_tui.engine.evaluation.evaluate import errors_in_words, evaluate, resume_sample
+from llmobs_tui.engine.evaluation.evaluate import describe_errors, evaluate, resume_sample
 from llmobs_tui.engine.evaluation.results import metric_means
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.budget import AIMED_CASES, FEWEST_OTHERS
@@ -308,7 +308,7 @@ def _noise_allowance(view: RunView, before: CaseScores, probed: Collection[str])
 def _errors(view: RunView, trial: Trial) -> Iterator[str]:
     for probe in (view.state.evaluations[number] for number in trial.probes):
         if probe.passes[0].errors:
-            yield f"It had errors: {errors_in_words(probe.passes[0], probe)}"
+            yield f"It had errors: {describe_errors(probe.passes[0], probe)}"
 
 
 def _breaches(view: RunView, trial: Trial, before: CaseScores) -> Iterator[str]:

@@ -245,10 +245,6 @@ class IterationStarted(Record):
     type: Literal["iteration"] = "iteration"
     iteration: int
     time: str
-    target_key: str | None = None
-    target: str | None = None
-    target_cases: list[str] = []
-    edits_seen: int = 0
 
 
 class EditAwaited(Record):

@@ -200,11 +200,9 @@ class RunState:
         return self.evaluation_of(self.best_row)
 
     @property
-    def aim(self) -> Trial | ev.IterationStarted | None:
-        """What holds the latest target: the iteration's last trial, or else the iteration."""
-        if self.trials and self.trials[-1].iteration == self.iteration:
-            return self.trials[-1]
-        return self.started.get(self.iteration)
+    def aim(self) -> Trial | None:
+        """What holds the latest target: the last trial of the current iteration."""
+        return next(reversed(self.trials_of(self.iteration)), None)
 
     @property
     def usd(self) -> float:

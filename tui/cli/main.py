@@ -30,7 +30,7 @@ COMMANDS = {
     "report": "report:report",
     "apply": "run:apply",
     "compare": "evaluate:compare",
-    "audit": "audit:audit",
+    "audit": "report:audit",
     "export": "export:export",
 }
 

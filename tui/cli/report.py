@@ -1,9 +1,12 @@
 """`llmobs-tui report`, and what `audit` prints when it opens no screen."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,6 +17,7 @@ from llmobs_tui.engine.reports.audit.check import Audit, audit_run
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.tui.cli.output import (
     Exit,
+    opens_screen,
     output_options,
     print_json,
     print_text,
@@ -100,3 +104,27 @@ def _print_as_text(result: Audit, census: Census | None) -> None:
         f"{counted(errors, 'error')}, {counted(len(result.findings) - errors, 'warning')}.",
     ]
     print_text("\n".join(lines))
+
+
+@click.command(epilog="Example: llmobs-tui audit .auto_experiment/census.json --check")
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option("--check", is_flag=True, help="Print the findings and open no screen.")
+@output_options
+def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
+    """Open a census.json or a run folder, or check its numbers.
+
+    PATH may be ours or the upstream skill's. It is never written to, and no model, git or account
+    is needed. A check exits with 1 when it finds a contradiction.
+    """
+    if check or not opens_screen(headless, as_json):
+        return print_audit(path, as_json=as_json)
+    from llmobs_tui.tui.screens.app import show_when_loaded
+
+    show_when_loaded(path.name, "Reading the run…", partial(load_run, path))
+    return Exit.DONE
+
+
+def load_run(path: Path) -> Callable[[], Any]:
+    from llmobs_tui.tui.screens.run import screen_of
+
+    return screen_of(path)

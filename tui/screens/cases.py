@@ -21,7 +21,7 @@ from llmobs_tui.engine.reports.iterations import (
     best_scores,
     versions,
 )
-from llmobs_tui.tui.dialogs.questions import Choose
+from llmobs_tui.tui.dialogs.common import Choose
 from llmobs_tui.tui.text.content import BAD, MUTED, WARN, failure, fit, joined, line, link
 from llmobs_tui.tui.text.panel import SLICE_SECONDS, key, load, set_title, yield_to_input
 from llmobs_tui.tui.widgets.case_pane import input_line, score_mark

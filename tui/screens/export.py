@@ -9,10 +9,9 @@ from textual.message import Message
 from textual.screen import Screen
 
 from llmobs_tui.engine.jobs.export import ExportResult, RequestLog, export_summary
-from llmobs_tui.tui.text.bars import KeyBar
 from llmobs_tui.tui.text.content import MUTED, line
 from llmobs_tui.tui.text.document import render
-from llmobs_tui.tui.text.panel import TextPanel, key
+from llmobs_tui.tui.text.panel import KeyBar, TextPanel, key
 from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
 
 

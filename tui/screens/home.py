@@ -22,10 +22,9 @@ from llmobs_tui.engine.jobs.stored import (
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.engine.review.review import reopen_review
-from llmobs_tui.tui.dialogs.questions import Confirm
+from llmobs_tui.tui.dialogs.common import Confirm
 from llmobs_tui.tui.screens.intake import StartScreen, show_review
 from llmobs_tui.tui.screens.run import screen_for, screen_of
-from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -43,7 +42,7 @@ from llmobs_tui.tui.text.content import (
     stacked,
 )
 from llmobs_tui.tui.text.document import render
-from llmobs_tui.tui.text.panel import TextPanel, act, key, load, set_title, toast
+from llmobs_tui.tui.text.panel import KeyBar, TextPanel, TitleBar, act, key, load, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
 
 _POLL_SECONDS = 1

@@ -24,12 +24,11 @@ from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.suggest import Suggestions, scan_folder
 from llmobs_tui.engine.review.review import Review, remember_review
-from llmobs_tui.tui.dialogs.questions import Choose, Confirm
+from llmobs_tui.tui.dialogs.common import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.screens.review import ReviewScreen
-from llmobs_tui.tui.text.bars import KeyBar, TitleBar
 from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, safe_text, stacked
-from llmobs_tui.tui.text.panel import Text, act, key, load, set_title
+from llmobs_tui.tui.text.panel import KeyBar, Text, TitleBar, act, key, load, set_title
 from llmobs_tui.tui.text.row_list import RowList
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4

@@ -39,8 +39,7 @@ from llmobs_tui.engine.reports.iterations import (
 )
 from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
-from llmobs_tui.tui.dialogs.questions import Choose
-from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.dialogs.common import Choose, Pager
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,

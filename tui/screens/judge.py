@@ -13,9 +13,7 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
 from llmobs_tui.engine.review.labels import Labeller
-from llmobs_tui.tui.dialogs.questions import Choose, Confirm
-from llmobs_tui.tui.dialogs.reading import Pager
-from llmobs_tui.tui.text.bars import KeyBar
+from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -30,7 +28,16 @@ from llmobs_tui.tui.text.content import (
     plain,
     stacked,
 )
-from llmobs_tui.tui.text.panel import Text, TextPanel, act, key, set_title, toast, yield_to_input
+from llmobs_tui.tui.text.panel import (
+    KeyBar,
+    Text,
+    TextPanel,
+    act,
+    key,
+    set_title,
+    toast,
+    yield_to_input,
+)
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.frame import StatusBar

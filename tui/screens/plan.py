@@ -13,8 +13,7 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.jobs.planning import Plan, make_plan, save_config
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.wording import dollars
-from llmobs_tui.tui.dialogs.questions import Confirm
-from llmobs_tui.tui.text.bars import KeyBar, TitleBar
+from llmobs_tui.tui.dialogs.common import Confirm
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -27,7 +26,7 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.panel import TextPanel, act, key, load, toast
+from llmobs_tui.tui.text.panel import KeyBar, TextPanel, TitleBar, act, key, load, toast
 
 
 class PlanScreen(Screen[RunSession | None]):

@@ -15,10 +15,8 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.review import Grouping
 from llmobs_tui.engine.review.review import Filter, Queue, Review
-from llmobs_tui.tui.dialogs.questions import Ask, Confirm
-from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.dialogs.common import Ask, Confirm, Pager
 from llmobs_tui.tui.screens.review_panels import BucketPanel, ConversationList, ask_filter
-from llmobs_tui.tui.text.bars import Bar, KeyBar
 from llmobs_tui.tui.text.content import (
     BAD,
     KEY,
@@ -32,7 +30,7 @@ from llmobs_tui.tui.text.content import (
     link,
     plain,
 )
-from llmobs_tui.tui.text.panel import act, key, set_title, thread_yielder, toast
+from llmobs_tui.tui.text.panel import Bar, KeyBar, act, key, set_title, thread_yielder, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.labelling import Labelling

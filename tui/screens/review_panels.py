@@ -20,8 +20,7 @@ from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.review import Grouped, Grouping
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Spool, Status
-from llmobs_tui.tui.dialogs.questions import Choose, Confirm
-from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,

@@ -23,15 +23,13 @@ from llmobs_tui.engine.jobs.stored import report_format, save_report
 from llmobs_tui.engine.reports.iterations import has_winner
 from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
-from llmobs_tui.tui.dialogs.questions import Ask, Confirm, Dialog
-from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.dialogs.common import Ask, Confirm, Dialog, Pager
 from llmobs_tui.tui.screens.cases import CasesPage
 from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
 from llmobs_tui.tui.screens.iterations import IterationsPage, TrialsPage
 from llmobs_tui.tui.screens.judge import JudgeScreen
 from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.screens.scorecard import ScorecardPage
-from llmobs_tui.tui.text.bars import KeyBar, TabBar
 from llmobs_tui.tui.text.content import (
     BAD,
     MUTED,
@@ -45,7 +43,17 @@ from llmobs_tui.tui.text.content import (
     warning,
 )
 from llmobs_tui.tui.text.markup import diff_text
-from llmobs_tui.tui.text.panel import Text, TextPanel, act, key, set_title, toast, yield_to_input
+from llmobs_tui.tui.text.panel import (
+    KeyBar,
+    TabBar,
+    Text,
+    TextPanel,
+    act,
+    key,
+    set_title,
+    toast,
+    yield_to_input,
+)
 from llmobs_tui.tui.widgets.cases import write_note
 from llmobs_tui.tui.widgets.frame import Page, StatusBar, spending
 

@@ -21,11 +21,9 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import CaseView, Described
 from llmobs_tui.engine.reports.iterations import VersionScores
-from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm, NoteEditor
-from llmobs_tui.tui.dialogs.reading import Pager
-from llmobs_tui.tui.text.bars import KeyBar
+from llmobs_tui.tui.dialogs.common import Ask, Choose, Confirm, NoteEditor, Pager
 from llmobs_tui.tui.text.content import KEY, MUTED, WARN, failure, fit, joined, line, plain, stacked
-from llmobs_tui.tui.text.panel import act, key, load, toast
+from llmobs_tui.tui.text.panel import KeyBar, act, key, load, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.case_pane import CasePane, Layout, case_title
 from llmobs_tui.tui.widgets.labelling import Labelling, label_mark

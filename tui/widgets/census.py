@@ -18,7 +18,7 @@ from llmobs_tui.engine.reports.cases import CaseView
 from llmobs_tui.engine.reports.census import BucketRow, bucket_rows, other_rows, targets_of
 from llmobs_tui.engine.reports.iterations import census_scores, version_name
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
-from llmobs_tui.tui.dialogs.questions import Ask, Choose, Confirm, Dialog
+from llmobs_tui.tui.dialogs.common import Ask, Choose, Confirm, Dialog
 from llmobs_tui.tui.text.content import (
     GOOD,
     MUTED,

@@ -12,7 +12,7 @@ from textual.message import Message
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.export import ExportResult, LoggedRequest, RequestLog
-from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.dialogs.common import Pager
 from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, WARN, fit, joined, line
 from llmobs_tui.tui.text.panel import key, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList

@@ -13,7 +13,6 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.iterations import CaseSelection, has_winner, judge_agreement
 from llmobs_tui.engine.reports.wording import eta, remarks_of, total_cost, warnings_of
-from llmobs_tui.tui.text.bars import Bar
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -34,7 +33,7 @@ from llmobs_tui.tui.text.content import (
     stacked,
     warning,
 )
-from llmobs_tui.tui.text.panel import Text
+from llmobs_tui.tui.text.panel import Bar, Text
 
 
 class Page(Widget):

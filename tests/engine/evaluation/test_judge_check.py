@@ -5,8 +5,7 @@ import pytest
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import RunStopped
-from llmobs_tui.engine.evaluation.judge_check import MAX_CHECK_CALLS, check_judge
-from llmobs_tui.engine.evaluation.scorers.judge import Judge
+from llmobs_tui.engine.evaluation.scorers.judge import MAX_CHECK_CALLS, Judge, check_judge
 from llmobs_tui.engine.store.events import ScoringRevised
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import OUT_OF_QUOTA, judge_by_reference

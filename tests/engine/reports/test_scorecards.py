@@ -8,7 +8,7 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.jobs.job import job_of
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary
-from llmobs_tui.engine.reports.full_report import report_text
+from llmobs_tui.engine.reports.report import report_text
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import find_run

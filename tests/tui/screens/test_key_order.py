@@ -10,8 +10,7 @@ from textual.content import Content
 from textual.keys import _character_to_key
 from textual.screen import Screen
 
-from llmobs_tui.tui.dialogs.questions import Ask, Confirm, NoteEditor
-from llmobs_tui.tui.dialogs.reading import Pager
+from llmobs_tui.tui.dialogs.common import Ask, Confirm, NoteEditor, Pager
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.text.content import row_spans, wrapped
 from llmobs_tui.tui.text.panel import act, key

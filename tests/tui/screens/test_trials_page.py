@@ -5,7 +5,7 @@ import pytest
 from llmobs_tui.engine.core.results import FinalResult, IterationRow
 from llmobs_tui.engine.core.stats import Pair, paired_test
 from llmobs_tui.engine.core.trial import Findings
-from llmobs_tui.engine.reports.full_report import report_text
+from llmobs_tui.engine.reports.report import report_text
 from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.view import RunView

@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.jobs import planning
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli import audit
+from llmobs_tui.tui.cli import report as audit
 from llmobs_tui.tui.screens import details, run
 from llmobs_tui.tui.screens.app import LlmobsApp, OpeningScreen
 from tests.projects import router_project

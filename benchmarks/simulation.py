@@ -1,1 +1,0 @@
-from tests.fakes.simulation import finish_run as finish_run

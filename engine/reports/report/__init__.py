@@ -1,1 +1,0 @@
-"""Reports to share: Markdown, one HTML page, and results as CSV."""
