@@ -1,6 +1,6 @@
 """A screen's driver, forked from a process that has done the imports, which take a second."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 
 import pytest
@@ -35,4 +35,5 @@ def _drive(path, mode, cwd, env):
 
 @pytest.fixture
 def forked_driver(monkeypatch):
+    multiprocessing.forkserver.ensure_running()  # it cannot start once an app holds stderr
     monkeypatch.setattr(session, "start_driver", ForkedDriver)

@@ -22,6 +22,7 @@ from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
 from tests.projects import toml
 from tests.support import add_version_1_review, cli_json, write_files
+from tests.tui.screens.forked_driver import forked_driver  # noqa: F401
 from tests.tui.screens.story import Story
 from tests.tui.screens.test_key_order import burst
 from tests.tui.screens.user import LARGE, SMALL, run_app, use
@@ -351,6 +352,7 @@ def evaluated(folder):
     return run
 
 
+@pytest.mark.usefixtures("forked_driver")
 def test_variants_stand_side_by_side_are_labelled_and_get_a_census(tmp_path):
     run = evaluated(tmp_path)
 
@@ -381,6 +383,7 @@ def test_variants_stand_side_by_side_are_labelled_and_get_a_census(tmp_path):
     assert labels_in(run) == {"e0": ("pass", "")}
 
 
+@pytest.mark.usefixtures("forked_driver")
 def test_labels_on_a_census_of_logs_lie_beside_the_logs_and_enter_it_on_a_key(tmp_path):
     def lines(rows):
         return "".join(json.dumps(row) + "\n" for row in rows)
