@@ -115,7 +115,7 @@ def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolde
 
 
 def _split(plan: JudgePlan) -> tuple[list[Case], list[Case]]:
-    """Each kind of label is split by itself. A later label moves no conversation across."""
+    """Each kind of label is split by itself. New labels move no conversation across."""
     examples = examples_of(plan.task.rubric)
     val, test = [], []
     for grade in ("pass", "fail"):
@@ -181,7 +181,7 @@ def _split_notices(test: list[Case]) -> Iterator[Noticed]:
         yield Noticed(key="tiny-split", message=message)
 
 
-class _AgainstLabel:
+class _LabelScorer:
     async def score(
         self, case: Case, output: Json, trace: Json, notes: Sequence[str]
     ) -> Score | Unscored:
@@ -390,7 +390,7 @@ class RubricJob(Job):
                 journal=driver.journal,
                 meter=driver.meter,
                 app_of=lambda version: versions.app(version.sha),
-                scorer=_AgainstLabel(),
+                scorer=_LabelScorer(),
                 metric_scorers={},
                 retries_errors=driver.retries_errors,
                 versions=versions,

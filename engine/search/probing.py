@@ -63,9 +63,6 @@ class CaseScores:
     def pass_of(self, case: str) -> Pass:
         return self._newest.get(case, self.best)
 
-    def score(self, case: str) -> float | None:
-        return self._scores.get(case)
-
     def failing(self) -> set[str]:
         """Crashing cases included."""
         unscored = (case for case, score in self._scores.items() if score is None)
@@ -86,13 +83,14 @@ class CaseScores:
         return worst_score({score for score in seen if score is not None}, self.objective)
 
     def _whose_score(self, holds: Callable[[float], bool]) -> set[str]:
-        fitting = {s for s in set(self._scores.values()) if s is not None and holds(s)}
-        return {case for case, score in self._scores.items() if score in fitting}
+        return {case for case, score in self._scores.items() if score is not None and holds(score)}
 
     def gains(self, after: Pass, cases: Iterable[str], worst: float) -> dict[str, float]:
         """By case, where more is better. An error counts as `worst`."""
         return {
-            case: self.objective.gain(_or(after.score(case), worst) - _or(self.score(case), worst))
+            case: self.objective.gain(
+                _or(after.score(case), worst) - _or(self._scores.get(case), worst)
+            )
             for case in cases
             # A judge's error says nothing of what the app did before.
             if case not in self.pass_of(case).scoring_errors
@@ -108,7 +106,7 @@ def case_scores(state: RunState, before: Trial | None = None) -> CaseScores:
         best = state.evaluation_of(state.best_before(before.iteration))
         trials = [each for each in state.trials_of(before.iteration) if each.number < before.number]
         last_pass = best.by_revision[before.scoring_revision][-1]
-    stack = [trial for trial in trials if _passed_its_probes(trial)]
+    stack = [each for each in trials if each.outcome != "open" and each.findings.cause is None]
     if not stack:
         return CaseScores(best.version, state.objective, last_pass)
     versions = {trial.version for trial in stack}
@@ -137,10 +135,6 @@ def probe_results(state: RunState, trial: Trial) -> Iterator[tuple[list[str], Pa
     for number in trial.probes:
         probe = state.evaluations[number]
         yield probe.opened.cases or [], probe.passes[0]
-
-
-def _passed_its_probes(trial: Trial) -> bool:
-    return trial.outcome != "open" and trial.findings.cause is None
 
 
 def _or(score: float | None, worst: float) -> float:
@@ -172,17 +166,10 @@ def choose_target(view: RunView) -> Bucket | None:
     suggested = {each.better_target for each in state.remarks if each.proposal == state.proposals}
     if better := [each for each in buckets.values() if each.tag in suggested]:
         return better[0]
-    misses = Counter(map(census.key_now, _missed_targets(state)))
-    return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)
-
-
-def _missed_targets(state: RunState) -> list[str | None]:
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}
-    return [
-        trial.target_key
-        for trial in state.trials
-        if trial.outcome == "dropped" or trial.iteration in not_kept
-    ]
+    missed = (t for t in state.trials if t.outcome == "dropped" or t.iteration in not_kept)
+    misses = Counter(census.key_now(trial.target_key) for trial in missed)
+    return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)
 
 
 def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:
@@ -210,7 +197,7 @@ async def recheck_next_target(run: Context) -> None:
         leading = failing_cases(run, target.members if target else ())[:AIMED_CASES]
         if not (stale := now.stale(leading)):
             return
-        await _run_sample(run, now.version, stale, "recheck")
+        await evaluate_sample(run, now.version, stale, "recheck")
 
 
 async def probe_trial(run: Context, others: int | None) -> Findings:
@@ -220,22 +207,24 @@ async def probe_trial(run: Context, others: int | None) -> Findings:
         await resume_sample(run, "probe", "probing")
         await resume_sample(run, "recheck", "probing")
     elif aimed := _aimed(run, state.trials[-1], takes_all=others is None):
-        await _run_sample(run, state.version_of(state.trials[-1]), aimed, "probe")
+        await evaluate_sample(run, state.version_of(state.trials[-1]), aimed, "probe")
     while True:
         trial = state.trials[-1]
         findings, before = findings_of(run.journal.view, trial), case_scores(state, trial)
         if not findings.cause and (due := _others(run, trial, others)):
-            await _run_sample(run, state.version_of(trial), due, "probe")
+            await evaluate_sample(run, state.version_of(trial), due, "probe")
         elif stale := before.stale([*findings.fixed, *findings.broken]):
             # A trial is blamed or credited only for what it changed itself.
-            await _run_sample(run, before.version, stale, "recheck")
+            await evaluate_sample(run, before.version, stale, "recheck")
         else:
             return findings
 
 
-async def _run_sample(run: Context, version: Version, ids: list[str], purpose: Purpose) -> None:
+async def evaluate_sample(
+    run: Context, version: Version, ids: list[str], purpose: Purpose, phase: str = "probing"
+) -> None:
     cases = run.journal.view.cases()
-    await evaluate(run, version, [cases[case] for case in ids], purpose=purpose, phase="probing")
+    await evaluate(run, version, [cases[case] for case in ids], purpose=purpose, phase=phase)
 
 
 def _aimed(run: Context, trial: Trial, *, takes_all: bool) -> list[str]:
@@ -271,7 +260,9 @@ def findings_of(view: RunView, trial: Trial) -> Findings:
         gains |= before.gains(each, cases, worst)
         new_crashes += sum(case not in before.pass_of(case).app_errors for case in each.app_errors)
     fixed = [case for case, gain in gains.items() if GAINS.improves(gain)]
-    detail = next(_errors(view, trial), "")
+    probes = (view.state.evaluations[number] for number in trial.probes)
+    failed = next((each for each in probes if each.passes[0].errors), None)
+    detail = f"It had errors: {describe_errors(failed.passes[0], failed)}" if failed else ""
     cause: DropCause | None = None
     if new_crashes > len(fixed):
         cause = "errors"
@@ -303,12 +294,6 @@ def _noise_allowance(view: RunView, before: CaseScores, probed: Collection[str])
         for cases in (before.at_risk(), before.failing())
     )
     return step * len(view.cases()) / 2 * max(0.0, losing - gaining)
-
-
-def _errors(view: RunView, trial: Trial) -> Iterator[str]:
-    for probe in (view.state.evaluations[number] for number in trial.probes):
-        if probe.passes[0].errors:
-            yield f"It had errors: {describe_errors(probe.passes[0], probe)}"
 
 
 def _breaches(view: RunView, trial: Trial, before: CaseScores) -> Iterator[str]:

@@ -6,7 +6,6 @@ Each part is skipped if the log already has it.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from llmobs_tui.engine.apps.app import AppUnusable
@@ -41,6 +40,7 @@ from llmobs_tui.engine.search.probing import (
     CaseScores,
     case_scores,
     choose_target,
+    evaluate_sample,
     failing_cases,
     probe_trial,
     recheck_next_target,
@@ -65,6 +65,9 @@ _TRACED_EACH_WAY = 20
 _HARM_WORTH_TRACING = 0.5
 # Dropping trials costs another pass, so it has to add this share to the stack's net gain.
 _WORTH_A_PASS = 0.3
+
+# The stack up to one of its trials, and the cases to run on that.
+Midpoint = tuple[Version, list[str]]
 
 
 def _pace(run: Context) -> tuple[int, int]:
@@ -166,16 +169,15 @@ async def _try(run: Context) -> Findings:
         run.journal.record(change.replace(trial=trial.number, quoted=quoted))
     diffs = {number: change.diff for number, change in state.trial_changes.items()}
     diff = diffs.pop(trial.number)
-    earlier = [
-        state.trial(n)
-        for n, other in diffs.items()
-        if _changed_lines(other) == _changed_lines(diff)
-    ]
+    lines = _changed_lines(diff)
+    earlier = [state.trial(n) for n, other in diffs.items() if _changed_lines(other) == lines]
     missed = [each for each in earlier if each.cause not in (None, "budget", "conflict")]
     best = state.best_row.iteration
     on_same_files = [t for t in missed if diffs[t.number] == diff and t.iteration > best]
     if on_same_files and len(missed) > 1:
-        return Findings(cause="repeat", detail=f"It is that of trial {on_same_files[0].number}.")
+        return Findings(
+            cause="repeat", detail=f"It is the same as trial {on_same_files[0].number}."
+        )
     # A probe sees few cases, so a change that is proposed again is run on them all.
     return await probe_trial(run, None if missed else _pace(run)[1])
 
@@ -262,8 +264,7 @@ async def _drop_harmful(run: Context, scoring: Evaluation) -> None:
             return
         await resume_sample(run, "trace", "tracing")
         while step := trace.next_step():
-            cases = [view.cases()[case] for case in step.cases]
-            await evaluate(run, step.version, cases, purpose="trace", phase="tracing")
+            await evaluate_sample(run, *step, "trace", "tracing")
         run.journal.record(HarmTraced(iteration=state.iteration, effects=trace.effects()))
     effects = state.traces[state.iteration].effects
     harmful = {each.trial for each in effects if each.net < 0}
@@ -326,14 +327,6 @@ def _stack(
     )
 
 
-@dataclass(frozen=True)
-class Midpoint:
-    """The stack up to one of its trials, and the cases to run on that."""
-
-    version: Version
-    cases: list[str]
-
-
 class HarmTrace:
     """Finds which trial changed each case of a sample, by bisecting a scored stack's commits.
 
@@ -371,16 +364,13 @@ class HarmTrace:
         return sum(map(len, self._samples)) * math.ceil(math.log2(len(self._trials)))
 
     def next_step(self) -> Midpoint | None:
-        return next((each for each in self._walk() if isinstance(each, Midpoint)), None)
+        return next((each for each in self._walk() if isinstance(each, tuple)), None)
 
     def effects(self) -> list[TracedEffect]:
         """Raises `LookupError` while a step is left."""
-        effects = []
-        for each in self._walk():
-            if isinstance(each, Midpoint):
-                raise LookupError("The trace is not finished.")
-            effects.append(each)
-        return effects
+        if self.next_step():
+            raise LookupError("The trace is not finished.")
+        return [each for each in self._walk() if isinstance(each, TracedEffect)]
 
     def is_worth_dropping(self, effects: Sequence[TracedEffect]) -> bool:
         relief = -math.fsum(each.net for each in effects)
@@ -400,7 +390,7 @@ class HarmTrace:
         version = self._state.version_of(self._trials[middle - 1])
         found = self._state.find_evaluation(version, purpose="trace")
         if found is None or not all(map(found.passes[0].is_finished, cases)):
-            yield Midpoint(version, cases)
+            yield version, cases
             return
         so_far = self._before.gains(found.passes[0], cases, self._worst)
         changed = [case for case in cases if so_far[case] / self._gains[case] >= 0.5]
