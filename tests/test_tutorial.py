@@ -86,7 +86,7 @@ def test_the_tutorial_from_logs_to_a_gate(tmp_path):
                     reader.types(line)
 
     buckets = reader.saw("llmobs-tui census conversations.jsonl --config")
-    assert len(re.findall(r"^ +\d+  \S", buckets, re.M)) == 3
+    assert len(re.findall(r"^\d+ \S+$", buckets, re.M)) == 3
     assert re.search(
         r"Labelled pass +42 +0 .*\nLabelled fail +0 +38", reader.saw("llmobs-tui judge")
     )

@@ -1,4 +1,4 @@
-"""Wires a run's real parts together, and takes them apart again however the run ends."""
+"""What runs and evaluations share: their settings, and starting and stopping their parts."""
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable

@@ -27,6 +27,14 @@ from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.published import publish
 from llmobs_tui.engine.store.view import RunView
 
+_TICK_SECONDS = 0.1
+_TICKS_BETWEEN_SYNCS = 20
+# After a stop, calls in flight get this long to finish, since they are paid for.
+_GRACE_SECONDS = 3
+_CONTROLS = ("pause", "continue", "stop")
+
+Watcher = Callable[[RunView], None]
+
 
 class Reporter(Protocol):
     def catch_up(self, view: RunView) -> list[Event]:
@@ -40,13 +48,14 @@ class Reporter(Protocol):
         """From another thread: make `catch_up` return soon, leaving the rest in the outbox."""
 
 
-class Reporting:
+class _Reporting:
+    """Runs each reporter beside the work, so that a slow one delays nothing."""
+
     def __init__(self, reporters: Sequence[Reporter], journal: Journal) -> None:
         self._reporters = reporters
         self._journal = journal
         self._due = [asyncio.Event() for _ in reporters]
         self._is_last = False
-        self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
         self._tasks = list(map(asyncio.create_task, map(self._serve, self._reporters, self._due)))
@@ -84,15 +93,6 @@ def _catch_up(reporter: Reporter, view: RunView) -> list[Event]:
         return [Noticed(key="reporting", message=f"Reporting to Datadog failed: {error}")]
 
 
-_TICK_SECONDS = 0.1
-_TICKS_BETWEEN_SYNCS = 20
-# After a stop, calls in flight get this long to finish, since they are paid for.
-_GRACE_SECONDS = 3
-_CONTROLS = ("pause", "continue", "stop")
-
-Watcher = Callable[[RunView], None]
-
-
 class Driver:
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Driver:
         # After a stop, but not after a kill, a person may have fixed what caused the errors.
         self.retries_errors = journal.state.status != "running"
         self._watcher = watcher or (lambda view: None)
-        self._reporting = Reporting(reporters, journal)
+        self._reporting = _Reporting(reporters, journal)
         self._sets_status = sets_status
         self._stop_reason: str | None = None
         self._published: object = None
@@ -122,7 +122,7 @@ class Driver:
         try:
             return asyncio.run(self._run(work))
         except OSError as error:
-            raise _refused(error) from error
+            raise _os_stop(error) from error
 
     def step_done(self) -> None:
         """Lets the disk, Datadog and the watcher catch up."""
@@ -210,7 +210,7 @@ class Driver:
                 supervisor.result()
             self._work.result()
         except OSError as error:
-            return _refused(error)
+            return _os_stop(error)
         except asyncio.CancelledError:
             return RunStopped(self._stop_reason or "Interrupted.")
         except ExpectedError as error:
@@ -231,7 +231,7 @@ class Driver:
         while True:
             for _ in range(_TICKS_BETWEEN_SYNCS):
                 self._obey_controls()
-                self._publish_what_people_changed()
+                self._publish_edits()
                 self._watcher(self.journal.view)
                 await asyncio.sleep(_TICK_SECONDS)
             self.journal.sync()
@@ -250,7 +250,7 @@ class Driver:
         requests = self.journal.view.inbox.read().requests
         return [each for each in requests if each.action in actions and each.number not in handled]
 
-    def _publish_what_people_changed(self) -> None:
+    def _publish_edits(self) -> None:
         view = self.journal.view
         seen = (view.inbox.read(), len(view.state.handled_requests))
         if seen != self._published:
@@ -258,7 +258,7 @@ class Driver:
             publish(view, results=False)
 
     def _stop(self, reason: str) -> None:
-        """Asked a second time, it does not wait."""
+        """A second stop does not wait for the calls in flight."""
         waits = self._stop_reason is None and self.meter.has_calls_in_flight
         self._stop_reason = reason
         self.meter.close(reason)
@@ -278,5 +278,5 @@ class Driver:
         self.journal.record(StatusChanged(time=clock.now(), status=status, reason=reason))
 
 
-def _refused(error: OSError) -> RunStopped:
+def _os_stop(error: OSError) -> RunStopped:
     return RunStopped(f"The system refused: {error}. Nothing is lost: fix that, and resume.")

@@ -84,7 +84,7 @@ class Job(ABC):
 
     @abstractmethod
     def summary(self, view: RunView) -> Document:
-        """The result so far. The driver's status and how to resume are said by the caller."""
+        """The result so far. The caller says why it is unfinished, and how to resume."""
 
     def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
         """Read and check today's settings. An `InputError` leaves the job's status as it was."""

@@ -1,4 +1,4 @@
-"""Everything that can be checked before money is spent, and then the new run's folder."""
+"""Setting up a run: every check that costs nothing, and then its folder."""
 
 import os
 import shutil
@@ -117,7 +117,7 @@ def _budget_plan(config: Config, estimate: Estimate, val_count: int) -> Noticed:
 
 
 def setup_notices(experiment: Experiment, cases: Sequence[Case]) -> list[Noticed]:
-    """What is likely a mistake, and shows before anything is spent."""
+    """Likely mistakes that can be seen before anything is spent."""
     config = experiment.config
     misuse = [text for metric in config.output_metrics for text in scoring_warnings(metric, cases)]
     warnings = dict.fromkeys([*experiment.warnings, *misuse])
@@ -136,14 +136,14 @@ def store_cases(
     rows = (as_text(case.to_row()) for cases in splits.values() for case in cases)
     names = masking_variables("\n".join(row for row in rows if redact(row) != row), experiment.env)
     message = (
-        f"The value of {listed(names) or 'a key'} stands in {counted(masked, 'case')}. "
+        f"The value of {listed(names) or 'a key'} appears in {counted(masked, 'case')}. "
         f"Keys are never stored, so the app gets {MASK} in its place."
     )
     return [Noticed(key="masked", message=message)]
 
 
 def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
-    """Also the experiment, with what only the cases show: how often assertions need a judge."""
+    """Also returns the experiment, updated with its data files and its count of judged rubrics."""
     config = experiment.config
     metrics = config.output_metrics
     if config.local_dataset_path:
@@ -179,7 +179,7 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
 def create_run(plan: RunPlan) -> RunFolder:
     folder = new_folder(plan.repo.root)
     try:
-        _fill(folder, plan)
+        _write_run(folder, plan)
     except BaseException:
         shutil.rmtree(folder.path, ignore_errors=True)
         raise
@@ -214,7 +214,7 @@ def describe_run(
     )
 
 
-def _fill(folder: RunFolder, plan: RunPlan) -> None:
+def _write_run(folder: RunFolder, plan: RunPlan) -> None:
     experiment, config = plan.experiment, plan.experiment.config
     masked = store_cases(folder, {"val": plan.val, "test": plan.test}, experiment)
     with (folder.path / "data.jsonl").open("wb") as whole:
@@ -264,6 +264,7 @@ def _connect_datadog(folder: RunFolder, plan: RunPlan, backend: BackendRecorded)
 
 
 def _units(cases: list[Case]) -> int:
+    """A group of cases counts as one."""
     groups = [case.group for case in cases]
     return len(set(groups) - {None}) + groups.count(None)
 

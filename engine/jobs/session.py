@@ -130,8 +130,8 @@ class RunSession:
         if again:
             undone, undo = self.labels.undone_after, last_undo(edits)
             return bool(undone) and (undo is None or undone[-1] < (undo.undoes or 0))
-        given, standing = self.labels.given_after, in_force(edits)
-        return bool(given) and (not standing or given[-1] >= standing[-1].number)
+        given, active = self.labels.given_after, in_force(edits)
+        return bool(given) and (not active or given[-1] >= active[-1].number)
 
     @property
     def awaits_census(self) -> bool:

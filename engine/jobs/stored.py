@@ -84,8 +84,10 @@ class RunSummary:
 
 def summarize_runs(start: Path) -> list[RunSummary]:
     """Every kind of folder in the repository around `start`, newest first. No log is folded."""
-    folders = list_runs(start, ANY_KIND)
-    runs = [_summary(each, _last_change(each), each.is_driven()) for each in folders]
+    runs = [
+        _summary(each, _changed_at(each.path / "config.json", each.events), each.is_driven())
+        for each in list_runs(start, ANY_KIND)
+    ]
     reviews = [_review(*each) for each in list_reviews(start).items()]
     return sorted(runs + reviews, key=lambda run: run.time, reverse=True) if reviews else runs
 
@@ -129,16 +131,9 @@ def _with_progress(run: RunSummary, record: ReviewRecord) -> RunSummary:
     return replace(run, brief=Brief(progress), reason=reason)
 
 
-def _last_change(folder: RunFolder) -> int:
-    return _changed_at(folder.path / "config.json", folder.events)
-
-
 def _changed_at(*paths: Path) -> int:
     """Of the first that exists."""
-    for path in paths:
-        if path.exists():
-            return path.stat().st_mtime_ns
-    return 0
+    return next((path.stat().st_mtime_ns for path in paths if path.exists()), 0)
 
 
 @lru_cache(maxsize=4096)
@@ -316,7 +311,7 @@ def what_deleting_loses(run: RunSummary) -> list[str]:
         raise _going_on(run)
     if run.review:
         return [f"It only leaves this list. The labels stay in {run.review.label_file}"]
-    said = ["Its folder goes for good, with every output, score, description and note in it."]
+    said = ["Its folder is deleted, with every output, score, description and note in it."]
     if waiting := waiting_rows(run.folder.outbox):
         said.append(f"{counted(waiting, 'row')} still to be sent to Datadog will be lost.")
     if run.branch:

@@ -23,9 +23,7 @@ from llmobs_tui.engine.jobs.job import Job, drive, job_of
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.models.local.files import HubModel, check_installed, embedded_models, fetch
 from llmobs_tui.engine.reports.iterations import trial_rows
-from llmobs_tui.engine.reports.wording import (
-    is_remark,
-)
+from llmobs_tui.engine.reports.wording import is_remark
 from llmobs_tui.engine.store.events import Noticed, PhaseEntered
 from llmobs_tui.engine.store.folder import HOME, RunFolder
 from llmobs_tui.engine.store.state import RunState

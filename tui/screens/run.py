@@ -309,7 +309,7 @@ class RunScreen(Screen[None]):
     async def action_finish(self) -> None:
         question = (
             "No more changes are tried. The best version so far and the baseline are scored on the "
-            "held-out cases, which ends the run for good."
+            "held-out cases, and the run cannot be resumed after that."
         )
         confirm = Confirm("Finish the run?", question, "Finish")
         if await self.app.push_screen_wait(confirm) and self.session.can_resume:

@@ -1,4 +1,4 @@
-"""The demo's git project: labelled tickets, parted into starting phrases and cases."""
+"""The demo's git project: labelled tickets, split into starting phrases and cases."""
 
 import csv
 import io
@@ -49,7 +49,7 @@ def shipped_tickets() -> Tickets:
     for team, phrase in (line.split(SEPARATOR) for line in lines):
         examples.setdefault(team, []).append(phrase)
     origin = "The tickets, from tenants to a letting agent, are model-written and model-labelled."
-    return _parted(_read(_HERE / "tickets.csv"), examples, origin)
+    return _split(_read(_HERE / "tickets.csv"), examples, origin)
 
 
 def own_tickets(path: Path) -> Tickets:
@@ -63,13 +63,13 @@ def own_tickets(path: Path) -> Tickets:
     # A team with few tickets keeps at least half of them as cases.
     examples = {team: own[: min(_STARTING_ROWS, len(own) // 2)] for team, own in texts.items()}
     origin = f"The tickets come from {path.name}, less the rows that became starting phrases."
-    tickets = _parted(rows, examples, origin)
+    tickets = _split(rows, examples, origin)
     if len({case.text for case in tickets.cases}) < 2:
         raise InputError(f"{path} has too few tickets: the starting phrases would use them up.")
     return tickets
 
 
-def _parted(rows: list[Ticket], examples: dict[str, list[str]], origin: str) -> Tickets:
+def _split(rows: list[Ticket], examples: dict[str, list[str]], origin: str) -> Tickets:
     phrases = [
         Ticket(on_one_line(text), team)
         for team, texts in examples.items()
@@ -97,8 +97,8 @@ def _read(path: Path) -> list[Ticket]:
         team = on_one_line(as_text(case.expected))
         if SEPARATOR in f"{team} ":
             raise InputError(
-                f'{path}: the category "{shorten(team, 80)}" holds "{SEPARATOR}", which parts a '
-                "team from its phrase in phrases.txt. Rename that category."
+                f'{path}: the category "{shorten(team, 80)}" holds "{SEPARATOR}", which is the '
+                "separator in phrases.txt. Rename that category."
             )
         tickets.append(Ticket(as_text(case.input), spellings.setdefault(team.casefold(), team)))
     return tickets
