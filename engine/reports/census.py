@@ -1,4 +1,4 @@
-"""A census as rows, each bucket with its count in every version, and a person's edits in words."""
+"""A census as rows, each bucket with its count in every version, and a person's edits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,9 +26,8 @@ class BucketRow:
 
     @property
     def blame(self) -> str:
-        marker = {"person": "a person", "synthesizer": "the model that grouped it"}
-        by = self.not_apps_fault
-        return f"Not the app's fault, says {marker[by]}." if by else ""
+        who = "a person" if self.not_apps_fault == "person" else "the model that grouped it"
+        return f"Not the app's fault, says {who}." if self.not_apps_fault else ""
 
     @property
     def count_text(self) -> str:
@@ -109,12 +108,12 @@ def describe_edits(view: RunView) -> dict[int, str]:
     return {
         edit.number: f"redid edit {undone[edit.undoes]}"
         if edit.undoes in undone
-        else _edit_in_words(edit, names)
+        else _describe_edit(edit, names)
         for edit in edits
     }
 
 
-def _edit_in_words(edit: Edit, names: Mapping[str | None, str]) -> str:
+def _describe_edit(edit: Edit, names: Mapping[str | None, str]) -> str:
     bucket, into = names.get(edit.bucket, edit.bucket), names.get(edit.into, edit.into)
     cases = ", ".join(edit.cases) if len(edit.cases) <= 3 else counted(len(edit.cases), "case")
     return {

@@ -330,9 +330,12 @@ class TrialRow:
     trial: Trial
     row: IterationRow | None  # of its iteration, once that is decided
     diff: str
+    is_alone: bool  # in its round
 
     @property
     def outcome(self) -> str:
+        if self.row and self.is_alone and self.is_accepted:
+            return decision_label(self.row)
         return trial_outcome(self.trial, self.row)
 
     @property
@@ -384,11 +387,13 @@ class TrialRow:
 def trial_rows(state: RunState, iteration: int | None = None) -> list[TrialRow]:
     """Of one iteration, or of all."""
     rows, changes = {row.iteration: row for row in state.rows}, state.trial_changes
+    sizes = Counter(trial.iteration for trial in state.trials)
     return [
         TrialRow(
             trial,
             rows.get(trial.iteration),
             changes[trial.number].diff if trial.number in changes else "",
+            sizes[trial.iteration] == 1,
         )
         for trial in (state.trials if iteration is None else state.trials_of(iteration))
     ]

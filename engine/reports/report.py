@@ -1,4 +1,4 @@
-"""A report to share: a job's summary, with its audit, notes, spending and provenance."""
+"""A report to share: a job's summary with its audit and provenance, or every result as CSV."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,11 @@ from llmobs_tui.engine.reports.wording import footnotes_of, notes_of, provenance
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.view import Attempt, RunView
 
+_COLUMNS = (
+    "iteration sha decision split rubric pass id score error "
+    "input expected output justification bucket version seconds cost_usd input_tokens output_tokens"
+)
+_USAGE = {"seconds", "cost_usd", "input_tokens", "output_tokens"}
 _MORE = "`llmobs-tui report --format html` shows more cases, and `--format csv` gives every result."
 
 
@@ -73,14 +78,8 @@ def _footnotes(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
         yield f"The judge passed {passed} of {counted(len(checks), 'sanity check')}."
 
 
-_COLUMNS = (
-    "iteration sha decision split rubric pass id score error "
-    "input expected output justification bucket version seconds cost_usd input_tokens output_tokens"
-)
-_USAGE = {"seconds", "cost_usd", "input_tokens", "output_tokens"}
-
-
 def write_results(view: RunView, file: TextIO) -> None:
+    """A row for each case in each pass of each version."""
     metrics = (name for each in view.state.settings.metrics for name in _columns_of(each))
     writer = csv.DictWriter(file, [*_COLUMNS.split(), *metrics])
     writer.writeheader()

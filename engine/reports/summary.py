@@ -49,10 +49,6 @@ _VERDICTS: dict[str, tuple[str, doc.Tone]] = {
     "no_gain": ("No gain", "bad"),
 }
 _LABEL = "Held-out verdict"
-_NOT_APPS_FAULT = {
-    "person": "Not the app's fault, says a person",
-    "synthesizer": "Not the app's fault, says the model",
-}
 _TITLE_CHARS = 120
 
 
@@ -158,14 +154,9 @@ def _held_out(view: RunView, final: FinalResult) -> list[doc.Block]:
     cases = partial(doc.Cases, view, versions={"Baseline": before, "Changed": after}, split="test")
 
     def compared() -> list[str]:
-        moved = {*final.held_out_fixed, *final.held_out_broken}.difference(
-            final.held_out_crashes_fixed
-        )
+        ids = view.cases("test")
         return [
-            case
-            for case in view.cases("test")
-            if case_mean(after, case) is not None
-            and (case in moved or case_mean(before, case) is not None)
+            case for case in ids if None not in (case_mean(before, case), case_mean(after, case))
         ]
 
     if test:
@@ -352,7 +343,9 @@ def _iteration_fold(index: int, cases: _IterationCases, trials: list[TrialRow]) 
     if trials[1:]:
         blocks.append(_trials(view, trials))
     elif trials:
-        blocks.append(_facts(trials[0].outcome, _sample(view, trials[0])))
+        blocks.append(
+            _facts(trials[0].outcome if trials[0].trial.cause else "", _sample(view, trials[0]))
+        )
     blocks += _in_markdown(Broke=cases.broken, Fixed=cases.fixed, Unscored=cases.unscored)
     return doc.Fold(
         doc.Span(title, limit=_TITLE_CHARS),
@@ -529,11 +522,10 @@ def _bucket_table(
     view: RunView, columns: list[_CensusColumn], buckets: list[tuple[BucketRow, list[doc.Cases]]]
 ) -> doc.Table:
     shares = {key: f"{share}." for key, share in bucket_shares(view).items()}
-    blame = {each.key: each.not_apps_fault for each in columns[-1].census.buckets}
     largest = max([1, *(cases.count for _, lists in buckets for cases in lists)])
     rows: list[list[doc.Cell]] = []
     for row, lists in buckets:
-        tag = doc.Span(_NOT_APPS_FAULT.get(blame.get(row.key) or "", ""), "tag", "warning")
+        tag = doc.Span(row.blame.removesuffix("."), "tag", "warning")
         about = [
             doc.Paragraph([doc.Span(row.tag, "name", limit=_TITLE_CHARS), tag]),
             doc.Paragraph(doc.Span(row.definition, limit=1000)),
@@ -558,10 +550,9 @@ def _bucket_table(
 def _examples(lists: list[doc.Cases]) -> doc.Bullets:
     """What still fails, or else what used to."""
     cases = next((each for each in reversed(lists) if each.ids), lists[-1])
-    described = [
-        (case, each.text) for case in cases.ids[:2] if (each := cases.descriptions.get(case))
+    examples: list[doc.Text] = [
+        [doc.Span(case, "code", limit=24), doc.Span(description.text, limit=220)]
+        for case in cases.ids[:2]
+        if (description := cases.descriptions.get(case))
     ]
-    items = [
-        [doc.Span(case, "code", limit=24), doc.Span(text, limit=220)] for case, text in described
-    ]
-    return doc.Bullets(items, "quiet")
+    return doc.Bullets(examples, "quiet")

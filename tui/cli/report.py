@@ -1,4 +1,7 @@
-"""`llmobs-tui report`, and what `audit` prints when it opens no screen."""
+"""`llmobs-tui report` and `audit`.
+
+The engine takes a second to import, so it is imported on use, and `audit` paints before that.
+"""
 
 import sys
 from collections.abc import Callable
@@ -10,11 +13,7 @@ from typing import Any
 
 import click
 
-from llmobs_tui.engine.core.buckets import Census
-from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.stored import report_format, report_writer, save_report
-from llmobs_tui.engine.reports.audit.check import Audit, audit_run
-from llmobs_tui.engine.store.folder import find_run
+from llmobs_tui.engine.core.values import counted, on_one_line
 from llmobs_tui.tui.cli.output import (
     Exit,
     opens_screen,
@@ -23,7 +22,6 @@ from llmobs_tui.tui.cli.output import (
     print_text,
     say,
 )
-from llmobs_tui.tui.text.content import printable
 
 
 @click.command(epilog="Example: llmobs-tui report --format html -o report.html")
@@ -49,6 +47,9 @@ def report(
     md fits a pull request, html is one self-contained page, and csv has every result. RUN is a
     run's id or folder, or anything that `audit` opens. Default: the newest run.
     """
+    from llmobs_tui.engine.jobs.stored import report_format, report_writer, save_report
+    from llmobs_tui.engine.store.folder import find_run
+
     kind = kind or report_format(output)
     source = run or find_run(None, Path.cwd(), of_any_kind=True).path
     if output is not None:
@@ -64,48 +65,6 @@ def report(
             report_writer(source, kind)(file)
 
 
-def print_audit(path: Path, *, as_json: bool) -> Exit:
-    result = audit_run(path)
-    # A reviewer's edits are no part of what is checked until the run's owner imports them.
-    census = result.view.census(edited=result.view.state.is_ours)
-    (_print_as_json if as_json else _print_as_text)(result, census)
-    return Exit.FELL_SHORT if result.errors else Exit.DONE
-
-
-def _coverage(census: Census | None) -> str:
-    return census.coverage if census else "no census"
-
-
-def _counts(census: Census | None) -> list[tuple[str, int]]:
-    return [(each.tag, each.count) for each in census.buckets if each.count] if census else []
-
-
-def _print_as_json(result: Audit, census: Census | None) -> None:
-    print_json(
-        {
-            "coverage": _coverage(census),
-            "buckets": [{"tag": tag, "count": count} for tag, count in _counts(census)],
-            "findings": [asdict(finding) for finding in result.findings],
-        }
-    )
-
-
-def _print_as_text(result: Audit, census: Census | None) -> None:
-    lines = [f"Census: {_coverage(census)}"]
-    lines += [f"{count:>7,}  {printable(tag, one_line=True)}" for tag, count in _counts(census)]
-    if result.findings:
-        lines.append("")
-    lines += [
-        f"{each.level:<7}  {printable(each.message, one_line=True)}" for each in result.findings
-    ]
-    errors = len(result.errors)
-    lines += [
-        "",
-        f"{counted(errors, 'error')}, {counted(len(result.findings) - errors, 'warning')}.",
-    ]
-    print_text("\n".join(lines))
-
-
 @click.command(epilog="Example: llmobs-tui audit .auto_experiment/census.json --check")
 @click.argument("path", type=click.Path(path_type=Path))
 @click.option("--check", is_flag=True, help="Print the findings and open no screen.")
@@ -117,7 +76,7 @@ def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
     is needed. A check exits with 1 when it finds a contradiction.
     """
     if check or not opens_screen(headless, as_json):
-        return print_audit(path, as_json=as_json)
+        return _print_audit(path, as_json=as_json)
     from llmobs_tui.tui.screens.app import show_when_loaded
 
     show_when_loaded(path.name, "Reading the run…", partial(load_run, path))
@@ -128,3 +87,24 @@ def load_run(path: Path) -> Callable[[], Any]:
     from llmobs_tui.tui.screens.run import screen_of
 
     return screen_of(path)
+
+
+def _print_audit(path: Path, *, as_json: bool) -> Exit:
+    from llmobs_tui.engine.reports.audit.check import audit_run
+
+    result = audit_run(path)
+    findings, errors = result.findings, len(result.errors)
+    # A reviewer's edits are no part of what is checked until the run's owner imports them.
+    census = result.view.census(edited=result.view.state.is_ours)
+    coverage = census.coverage if census else "no census"
+    buckets = [each for each in census.buckets if each.count] if census else []
+    if as_json:
+        counts = [{"tag": each.tag, "count": each.count} for each in buckets]
+        print_json({"coverage": coverage, "buckets": counts, "findings": [*map(asdict, findings)]})
+    else:
+        tags = (f"{each.count:>7,}  {on_one_line(each.tag)}" for each in buckets)
+        found = (f"{each.level:<7}  {on_one_line(each.message)}" for each in findings)
+        total = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}."
+        parts = ["\n".join([f"Census: {coverage}", *tags]), "\n".join(found), total]
+        print_text("\n\n".join(filter(None, parts)))
+    return Exit.FELL_SHORT if errors else Exit.DONE

@@ -1,4 +1,4 @@
-"""Small questions. Escape always declines."""
+"""Small questions, which Escape always declines; the pager; and the help screen."""
 
 import inspect
 from bisect import bisect_right
@@ -39,6 +39,12 @@ from llmobs_tui.tui.text.panel import (
 )
 from llmobs_tui.tui.text.row_list import RowList
 
+_EVERYWHERE = {
+    "tab": "Go to the next panel.",
+    "^p": "Open the command palette, which also has the themes.",
+    "mouse": "Click rows, tabs, keys and underlined numbers. Select text, and ^c copies it.",
+}
+_ROWS_A_SLICE = 2_000
 Result = TypeVar("Result")
 
 
@@ -172,14 +178,6 @@ class NoteEditor(Dialog[bool]):
             self._problem.show(failure(error.message))
         else:
             self.dismiss(True)
-
-
-_EVERYWHERE = {
-    "tab": "Go to the next panel.",
-    "^p": "Open the command palette, which also has the themes.",
-    "mouse": "Click rows, tabs, keys and underlined numbers. Select text, and ^c copies it.",
-}
-_ROWS_A_SLICE = 2_000
 
 
 class _Lines(RowList[int]):

@@ -1,4 +1,4 @@
-"""What all panels share: keys and their order, titles, running text, and work in slices."""
+"""What all screens share: keys and their order, bars, text panels, and work in slices."""
 
 import asyncio
 import math

@@ -112,7 +112,7 @@ def test_a_round_of_one_trial_is_shown_as_that_trial(story, capsys):
     story.with_census().begin(1, "refund-read-as-card")
     begin_trial(story, 1, "Lower-case the text.")
     end_trial(story, 1, [], "fixed_none")
-    row = IterationRow(iteration=1, decision="no_change", change="Lower-case the text.", trials=[1])
+    row = IterationRow(iteration=1, decision="no_change", change="Lower-case the text.")
     story.tell(ev.IterationDecided(row=row))
 
     async def steps(user):

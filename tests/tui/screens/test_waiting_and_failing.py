@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.jobs import planning
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli import report as audit
+from llmobs_tui.tui.cli import report
 from llmobs_tui.tui.screens import details, run
 from llmobs_tui.tui.screens.app import LlmobsApp, OpeningScreen
 from tests.projects import router_project
@@ -117,7 +117,7 @@ def test_audit_paints_before_it_reads(story, looks, slow):
         await user.press("escape")
         await user.sees("12 of 25 inspected", without=["Reading"])
 
-    load = partial(audit.load_run, story.with_census().folder.path)
+    load = partial(report.load_run, story.with_census().folder.path)
     with ExitStack() as waiting:
         waiting.enter_context(slow(run, "open_run"))
         use(LlmobsApp(lambda: OpeningScreen(RUN_ID, "Reading the run…", load)), steps)
@@ -125,6 +125,6 @@ def test_audit_paints_before_it_reads(story, looks, slow):
 
 def test_audit_of_what_is_no_run_ends_with_the_reason(tmp_path, monkeypatch):
     monkeypatch.setattr(LlmobsApp, "run", partialmethod(LlmobsApp.run, headless=True))
-    monkeypatch.setattr(audit, "opens_screen", lambda headless, as_json: True)
+    monkeypatch.setattr(report, "opens_screen", lambda headless, as_json: True)
     with pytest.raises(InputError, match="holds no run"):
-        audit.audit.main([str(tmp_path)], standalone_mode=False)
+        report.audit.main([str(tmp_path)], standalone_mode=False)
