@@ -56,6 +56,7 @@ class Grouped:
     view: RunView  # to open as any census
     census: Census
     buckets: list[Bucket]  # largest first, with the members whose label is still as it was grouped
+    waiting: int  # failures with an observation that are in no bucket yet
     saturation: Saturation
 
 
@@ -81,10 +82,6 @@ class Grouping:
         """The buckets as they were last grouped. It makes no call and writes nothing."""
         folder = self._folder()
         return self.grouped(RunView.load(folder)) if folder else None
-
-    def waiting(self, grouped: Grouped | None) -> int:
-        """How many failures have an observation that is in no bucket yet."""
-        return len(self._observed()) - sum(b.count for b in (grouped.buckets if grouped else ()))
 
     def model_label(self) -> str:
         model = self._settings().model
@@ -123,28 +120,28 @@ class Grouping:
         """The census's buckets, less the members whose label has changed since."""
         if (census := view.census()) is None:
             return None
-        told = {case: each.text for case, each in census.descriptions.items()}
-        labels = [each for each in self._observed() if told.get(each.id) == observation_text(each)]
+        texts = {case: each.text for case, each in census.descriptions.items()}
+        observed = self._observed()
+        labels = [each for each in observed if texts.get(each.id) == observation_text(each)]
         ids = {each.id for each in labels}
         buckets = [
-            bucket.model_copy(update={"members": members})
+            bucket.replace(members=members)
             for bucket in census.buckets
             if bucket.key != UNGROUPED and (members := [c for c in bucket.members if c in ids])
         ]
         # A failure that was searched for says nothing of what is left to find.
         drawn = [each.id for each in sorted(labels, key=lambda each: each.time) if each.random]
         buckets.sort(key=lambda bucket: -bucket.count)
-        return Grouped(view, census, buckets, saturation(buckets, drawn))
+        waiting = len(observed) - sum(bucket.count for bucket in buckets)
+        return Grouped(view, census, buckets, waiting, saturation(buckets, drawn))
 
     def _observed(self) -> list[Label]:
-        return [
-            each for each in self._labels().values() if each.label == "fail" and each.observation
-        ]
+        return [each for each in self._labels() if each.label == "fail" and each.observation]
 
-    def _labels(self) -> dict[str, Label]:
+    def _labels(self) -> list[Label]:
         """A copy, since labels go on being given. Without those whose conversation is unread."""
         labels = self._review.labels.current_labels.copy()
-        return {case: label for case, label in labels.items() if case in self._review.spool}
+        return [label for case, label in labels.items() if case in self._review.spool]
 
     def _settings(self) -> CensusSettings:
         settings = load_census_settings(self._config, self._flags)
@@ -167,7 +164,7 @@ class Grouping:
     def _add_cases(self, folder: RunFolder) -> None:
         with Journal.open(folder) as journal:
             rows, spool = journal.state.evaluations[EVALUATION].passes[0], self._review.spool
-            new = [spool.conversation(c) for c in self._labels() if not rows.is_finished(c)]
+            new = [spool.conversation(e.id) for e in self._labels() if not rows.is_finished(e.id)]
             if not new:
                 return
             cases = folder.read_cases("val") | {c.id: Case(c.id, c.input, c.expected) for c in new}

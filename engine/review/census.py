@@ -235,16 +235,10 @@ class CensusTaker:
         if error and view.state.is_census:
             why = f"{failure.justification} It ended in an error: {error}"
             failure = failure.replace(justification=why.strip())
-        described = await describer.describe(failure, notes)
-        description = Description(
-            id=case,
-            text=described.text,
-            author=described.author,
+        description = (await describer.describe(failure, notes)).replace(
             score=failure.score,
             iteration=self._round.opened.iteration,
             notes_seen=notes_seen,
-            message=described.message,
-            reference_doubt=described.reference_doubt,
             is_labelled=case in self._round.opened.labels,
         )
         self._journal.record(CaseDescribed(description=description))

@@ -55,41 +55,34 @@ LONGEST_DESCRIPTION = 1_000
 _LONGEST_REPEAT = 1_000  # of an answer that the conversation holds already
 
 
-@dataclass(frozen=True)
-class DescriberReply:
-    text: str
-    author: str
-    message: int | None = None
-    reference_doubt: str = ""
-
-
 class Describer(Protocol):
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> DescriberReply:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> Description:
         """Raises `ModelError` when there is no description."""
 
 
+@dataclass(frozen=True)
 class ModelDescriber:
-    def __init__(self, model: Model, evaluators: str, goal: str = "") -> None:
-        self._model = model
-        self._evaluators = evaluators
-        self._goal = goal
+    model: Model
+    evaluators: str
+    goal: str = ""
 
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> DescriberReply:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> Description:
         messages = messages_of(failure.input, failure.trace, failure.output) or []
-        reply = await self._model.ask(ChatRequest.of(self._prompt(failure, messages, notes)))
+        reply = await self.model.ask(ChatRequest.of(self._prompt(failure, messages, notes)))
         if not (reply := without_thinking(reply)):
-            raise ModelError(f"The reply of {self._model.label} holds only its thinking.")
+            raise ModelError(f"The reply of {self.model.label} holds only its thinking.")
         answer = _answer_in(reply)
         if not (text := clean_line(answer["description"])):
-            raise ModelError(f"The reply of {self._model.label} holds no description.")
+            raise ModelError(f"The reply of {self.model.label} holds no description.")
         doubt = "" if failure.expected is None else _doubt(answer.get("reference_doubt"))
-        return DescriberReply(
-            text, self._model.label, _place(answer.get("message"), messages), doubt
+        place, author = _place(answer.get("message"), messages), self.model.label
+        return Description(
+            id=failure.id, text=text, author=author, message=place, reference_doubt=doubt
         )
 
     def _prompt(self, failure: Failure, messages: list[Message], notes: Sequence[str]) -> str:
         has_reference = failure.expected is not None
-        context = {"app_goal": self._goal, "evaluators": "" if has_reference else self._evaluators}
+        context = {"app_goal": self.goal, "evaluators": "" if has_reference else self.evaluators}
         trusted = [_SEALER.block(name, text) for name, text in context.items() if text]
         data = [
             _SEALER.block(f"datapoint_{name}", text)

@@ -8,11 +8,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from llmobs_tui.engine.core.buckets import ASSORTED, UNGROUPED, Bucket
+from llmobs_tui.engine.core.buckets import ASSORTED, UNGROUPED, Bucket, Description
 from llmobs_tui.engine.core.case import Failure
 from llmobs_tui.engine.core.conversation import (
     is_chat,
@@ -26,7 +25,6 @@ from llmobs_tui.engine.models.local.embeddings import Vectors
 from llmobs_tui.engine.models.local.files import EMBEDDER, chat_model
 from llmobs_tui.engine.models.local.generation import LineTask, LineWriter, embed_through, excerpt
 from llmobs_tui.engine.models.meter import Meter
-from llmobs_tui.engine.review.describer import DescriberReply
 
 # The model reads about 150 tokens a second, and loses the thread in a long case.
 _PART_CHARS = 400
@@ -52,7 +50,7 @@ _EXAMPLES = [
 _LABEL = re.compile(r'[^\s"]+|(?:[^\s"]+ ){1,7}[^\s"]*[^\s".!?]')
 _LABEL_CHARS = 80
 _NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+")
-_STATED_LABELS = re.compile(r'Expected "([^"]+)" but got (?:"([^"]+)"|another label)')
+_MISMATCH = re.compile(r'Expected "(?P<expected>[^"]+)" but got (?:"(?P<got>[^"]+)"|another label)')
 _QUOTE_CHARS = 160
 _FIELDS_NAMED = 3
 
@@ -80,12 +78,13 @@ class EmbeddedDescriber:
         self._writer = LineWriter(chat_model(name), meter, "describer")
         self._evaluators = evaluators
 
-    async def describe(self, failure: Failure, notes: Sequence[str]) -> DescriberReply:
+    async def describe(self, failure: Failure, notes: Sequence[str]) -> Description:
         failure = _end_of_conversation(failure)
         for name, compare in _COMPARISONS.items():
             if finding := compare(failure):
                 quote = excerpt(failure.input, _QUOTE_CHARS)
-                return DescriberReply(f'{finding} The input was: "{quote}"', f"code:{name}")
+                text = f'{finding} The input was: "{quote}"'
+                return Description(id=failure.id, text=text, author=f"code:{name}")
         has_reference = failure.expected is not None
         parts = {
             "Input": failure.input,
@@ -99,7 +98,7 @@ class EmbeddedDescriber:
         examples = [(_question({h: each[h] for h in shown}), each["answer"]) for each in _EXAMPLES]
         task = LineTask(_INSTRUCTION, examples, max_tokens=40)
         line = await self._writer.write(task, _question(parts), notes)
-        return DescriberReply(line, self._writer.label)
+        return Description(id=failure.id, text=line, author=self._writer.label)
 
 
 def _question(parts: Mapping[str, Json]) -> str:
@@ -134,23 +133,12 @@ def _end_of_conversation(failure: Failure) -> Failure:
     )
 
 
-class _Classes(NamedTuple):
-    expected: str
-    got: str | None
-
-
 def _as_label(value: Json) -> str | None:
     """A few words that are no sentence, such as the name of a class."""
     if value is None or isinstance(value, dict | list):
         return None
     text = as_text(value).strip()
     return text if len(text) <= _LABEL_CHARS and _LABEL.fullmatch(text) else None
-
-
-def _labels_in(description: str) -> _Classes | None:
-    """The labels that a description or a bucket's definition opens with."""
-    stated = _STATED_LABELS.match(description)
-    return _Classes(stated[1], stated[2]) if stated else None
 
 
 def _empty(failure: Failure) -> str | None:
@@ -341,13 +329,13 @@ def _place(
 
 def _name(texts: Sequence[str], others: Iterable[Bucket]) -> Bucket:
     """`texts` are the members' descriptions, the most typical first."""
-    stated = [labels for text in texts if (labels := _labels_in(text))]
-    if len(stated) == len(texts) and len({labels.expected for labels in stated}) == 1:
-        commonest = Counter(labels.got for labels in stated).most_common(2)
+    stated = [labels for text in texts if (labels := _MISMATCH.match(text))]
+    if len(stated) == len(texts) and len({labels["expected"] for labels in stated}) == 1:
+        expected = stated[0]["expected"]
+        commonest = Counter(labels["got"] for labels in stated).most_common(2)
         given = " or ".join(f'"{label}"' for label, _ in commonest)
-        definition = f'Expected "{stated[0].expected}" but got another label, such as {given}.'
-        tags = [_slug(f"missed {stated[0].expected}")]
-        tags.append(_slug(f"{stated[0].expected} as {commonest[0][0]}"))
+        definition = f'Expected "{expected}" but got another label, such as {given}.'
+        tags = [_slug(f"missed {expected}"), _slug(f"{expected} as {commonest[0][0]}")]
     else:
         # Members differ in their details, so the definition claims only a similarity.
         definition = _first_sentence(texts[0])
@@ -369,8 +357,7 @@ def _shared_words(texts: Sequence[str]) -> list[str]:
 
 
 def _expected_label(text: str) -> str | None:
-    labels = _labels_in(text)
-    return labels.expected if labels else None
+    return found["expected"] if (found := _MISMATCH.match(text)) else None
 
 
 def _first_sentence(text: str) -> str:

@@ -126,20 +126,6 @@ def _cases_in(path: Path) -> tuple[str, set[str]]:
     return text, {str(row.get("id")) for row in rows}
 
 
-@dataclass(frozen=True)
-class Draft:
-    path: Path
-    labels: int  # how many were written beside it
-    logs: list[str]
-
-    def __str__(self) -> str:
-        words = f"Wrote {self.path}. Read it, since a model's words may be in it."
-        if not self.logs:
-            return f'{words} Then name it as `rubric = "{self.path.name}"` in a config.'
-        command = shlex.join(["llmobs-tui", "judge", *self.logs, "--rubric", str(self.path)])
-        return f"{words} Beside it: {counted(self.labels, 'label')}. Check it with: {command}"
-
-
 def rubric_path(bucket: Bucket, folder: Path) -> Path:
     """A name to offer, which no file has yet."""
     stem = _file_stem(bucket.tag, 60) or "failure"
@@ -150,8 +136,8 @@ def rubric_path(bucket: Bucket, folder: Path) -> Path:
     return path
 
 
-def draft_rubric(view: RunView, key: str, path: Path) -> Draft:
-    """For a bucket of the latest census. Calls no model, and replaces no file."""
+def draft_rubric(view: RunView, key: str, path: Path) -> str:
+    """For a bucket of the latest census. Calls no model, replaces no file, and says what next."""
     census = view.census()
     bucket = next((each for each in census.buckets if each.key == key), None) if census else None
     if census is None or bucket is None or not bucket.members:
@@ -163,10 +149,13 @@ def draft_rubric(view: RunView, key: str, path: Path) -> Draft:
         labels = OutputLabels(view).on(one_pass)
     rows = [_line(label.to_row()) for label in _labels_for(bucket, census, labels)]
     _write(path, [_text(bucket, census, labels)])
+    wrote = f"Wrote {path}. Read it, since a model's words may be in it."
+    if not logs:
+        return f'{wrote} Then name it as `rubric = "{path.name}"` in a config.'
     # Also with no rows, so that `judge` never takes the logs' labels for this failure's.
-    if logs:
-        _write(labels_path(path), rows)
-    return Draft(path, len(rows), logs)
+    _write(labels_path(path), rows)
+    command = shlex.join(["llmobs-tui", "judge", *logs, "--rubric", str(path)])
+    return f"{wrote} Beside it: {counted(len(rows), 'label')}. Check it with: {command}"
 
 
 def _text(bucket: Bucket, census: Census, labels: Mapping[str, Label]) -> str:

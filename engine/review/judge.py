@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import combinations, takewhile
 from pathlib import Path
@@ -23,7 +23,6 @@ from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.label import (
     Label,
-    PassRate,
     by_author,
     current_labels,
     pass_rate,
@@ -60,31 +59,12 @@ class Judgement(Record):
     reason: str
 
 
-class Judgements:
-    """An append-only cache. Several processes may add to it, and a damaged line costs a call."""
-
-    def __init__(self, home: Path, judge: str) -> None:
-        self._path = home / "judgements" / f"{judge}.jsonl"
-        self._known: dict[str, Judgement] = {}
-        for _, line in read_lines(self._path):
-            try:
-                judgement = Judgement.model_validate_json(line)
-            except ValidationError:
-                continue
-            self._known[judgement.prompt] = judgement
-
-    def get(self, prompt: str) -> Judgement | None:
-        return self._known.get(prompt)
-
-    def add(self, judgement: Judgement) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("ab", buffering=0) as file:
-            file.write(redact(judgement.model_dump_json()).encode() + b"\n")
-        self._known[judgement.prompt] = judgement
-
-
 class LogJudge:
-    """`settings` are those of `model`, and `home` is a `.auto_experiment` folder."""
+    """`settings` are those of `model`, and `home` is a `.auto_experiment` folder.
+
+    Judgements are appended to a file there. Several processes may add to it, and a damaged line
+    costs a call.
+    """
 
     def __init__(
         self,
@@ -97,7 +77,13 @@ class LogJudge:
         self._judge = Judge(model, rubric.text, yes_no=rubric.yes_no, examples=rubric.examples)
         self._notes = notes
         identity = settings.model_dump(include=MODEL_IDENTITY | {"base_url"})
-        self._stored = Judgements(home, _digest([identity, rubric.text, JUDGE_PROMPT_VERSION]))
+        name = _digest([identity, rubric.text, JUDGE_PROMPT_VERSION])
+        self._path = home / "judgements" / f"{name}.jsonl"
+        self._stored: dict[str, Judgement] = {}
+        for _, line in read_lines(self._path):
+            with suppress(ValidationError):
+                judgement = Judgement.model_validate_json(line)
+                self._stored[judgement.prompt] = judgement
         self.reused = 0
 
     async def judge(self, conversation: Conversation, *, afresh: bool = False) -> Score | Unscored:
@@ -111,10 +97,16 @@ class LogJudge:
             return Score(known.score, known.reason)
         result = await self._judge.ask(prompt)
         if isinstance(result, Score):
-            self._stored.add(Judgement(prompt=key, score=result.value, reason=result.justification))
+            self._store(Judgement(prompt=key, score=result.value, reason=result.justification))
         elif is_abstention(result.cause):
-            self._stored.add(Judgement(prompt=key, score=None, reason=result.cause))
+            self._store(Judgement(prompt=key, score=None, reason=result.cause))
         return result
+
+    def _store(self, judgement: Judgement) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("ab", buffering=0) as file:
+            file.write(redact(judgement.model_dump_json()).encode() + b"\n")
+        self._stored[judgement.prompt] = judgement
 
 
 def output_events(outputs: Mapping[str, tuple[Json, Json]], case_count: int) -> Iterator[Event]:
@@ -202,8 +194,7 @@ def examples_of(rubric: Rubric) -> set[str]:
     return {each.id for each in rubric.examples} | set(_NAMED_EXAMPLE.findall(rubric.text))
 
 
-@dataclass(frozen=True)
-class AuthorPair:
+class AuthorPair(NamedTuple):
     first: str
     second: str
     confusion: Confusion
@@ -239,6 +230,7 @@ class JudgeCheck:
         causes = self._pass.scoring_errors
         self.abstained = [case for case, cause in causes.items() if is_abstention(cause)]
         self.errors = [case for case, cause in causes.items() if not is_abstention(cause)]
+        self.unjudged = [case for case in self.ids if self._pass.score_at(case) is None]
         self.examples = sorted(examples_of(self.task.rubric) & self.labels.keys())
         self._truth = {
             case: self.labels[case].label == "pass"
@@ -247,6 +239,11 @@ class JudgeCheck:
         }
         self.confusion = Confusion.of(self._truth, self.verdicts)
         self.random = [case for case, label in self.labels.items() if label.random]
+        self.labels_rate = pass_rate(self.labels.values())
+        self.more_needed = {
+            "pass": more_needed(self.confusion.tpr),
+            "fail": more_needed(self.confusion.tnr),
+        }
 
     def conversation(self, case: str) -> Conversation:
         return conversation_of(self.view, self._pass, case)
@@ -274,10 +271,6 @@ class JudgeCheck:
         return Label(case, "fail", reason and f"As the judge says: {reason}", random=False)
 
     @cached_property
-    def unjudged(self) -> list[str]:
-        return [case for case in self.ids if self._pass.score_at(case) is None]
-
-    @cached_property
     def _others(self) -> list[str]:
         """Outside the random labels, as far as the judging order has no gap: a fair sample."""
         others = self.ids - set(self.random)
@@ -294,10 +287,6 @@ class JudgeCheck:
     def judged_rate(self) -> float | None:
         votes = [passes for passes in (True, False) for _ in self.judged_as(passes)]
         return fmean(votes) if votes else None
-
-    @cached_property
-    def labels_rate(self) -> PassRate | None:
-        return pass_rate(self.labels.values())
 
     @cached_property
     def corrected(self) -> Corrected | None:
@@ -365,10 +354,6 @@ class JudgeCheck:
         return f"kappa {kappa:.2f} on {counted(self.confusion.n, 'label')}"
 
     @property
-    def more_needed(self) -> dict[str, int]:
-        return {"pass": more_needed(self.confusion.tpr), "fail": more_needed(self.confusion.tnr)}
-
-    @property
     def figures(self) -> Figures:
         table, rate = self.confusion, self.corrected
         judged = len(self.judged_as(True)) + len(self.judged_as(False))
@@ -428,8 +413,8 @@ class JudgeCheck:
         if waiting := sum(self._pass.score_at(case) is None for case in self._truth):
             yield f"The judge has yet to see {waiting:,} of {counted(len(self._truth), 'label')}."
             return
-        for grade, noun in (("pass", "passes"), ("fail", "failures")):
-            rate = self.confusion.tpr if grade == "pass" else self.confusion.tnr
+        table = self.confusion
+        for grade, noun, rate in (("pass", "passes", table.tpr), ("fail", "failures", table.tnr)):
             if not (more := self.more_needed[grade]):
                 continue
             words = (

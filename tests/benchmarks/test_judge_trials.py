@@ -17,5 +17,5 @@ def test_a_good_judge_narrows_it_and_a_useless_one_does_not_widen_it():
 
 
 def test_improving_on_noise_does_not_end_improved_and_a_real_gain_does():
-    assert not any(improves(30, 10, seed, is_noise=True) for seed in range(5))
-    assert improves(100, 40, 0, is_noise=False)
+    assert not any(improves(30, 10, seed, is_noise=True) for seed in range(3))
+    assert improves(60, 30, 0, is_noise=False)

@@ -159,7 +159,6 @@ class BucketPanel(Vertical):
         self.rows = _BucketRows(classes="")
         self._definition, self._state = Text(classes="definition"), Text()
         self.grouped: Grouped | None = None
-        self._waiting = 0
         self._counted_at: tuple[int, int] | None = None  # how many labels and conversations
         self._doing = ""  # blank unless a grouping is under way
 
@@ -184,11 +183,10 @@ class BucketPanel(Vertical):
             return
         self.grouped, self._counted_at = self._grouping.grouped(self.grouped.view), now
         if self.grouped:
-            self._waiting = self._grouping.waiting(self.grouped)
             self.rows.show(self.grouped.buckets, "No failure is in a bucket.")
             self._draw_about()
             hints = keys(("v", "buckets"), ("B", "group"), ("C", "census"))
-            set_title(self, self._count(), hints)
+            set_title(self, _count(self.grouped), hints)
 
     def notice(self, *, is_in_sight: bool) -> Content:
         """For the line above the conversation."""
@@ -197,9 +195,9 @@ class BucketPanel(Vertical):
         if self.grouped is None or is_in_sight:
             return Content()
         saturation, enough = self.grouped.saturation, None
-        if saturation.is_reached and not self._waiting:
+        if saturation.is_reached and not self.grouped.waiting:
             enough = plain(f"none new in the last {saturation.since_new} failures", GOOD)
-        return joined([self._count(), enough, keys(("v", "shows them"))])
+        return joined([_count(self.grouped), enough, keys(("v", "shows them"))])
 
     async def group(self) -> None:
         """Asks before a download, and returns once the grouping is under way."""
@@ -276,21 +274,22 @@ class BucketPanel(Vertical):
         self._doing = doing
         self.post_message(self.Changed())
 
-    def _count(self) -> Content:
-        waiting = Content.styled(f"{self._waiting:,} to group", WARN) if self._waiting else None
-        return joined([counted(len(self.rows.rows), "bucket"), waiting])
-
     def _draw_about(self) -> None:
         if self.grouped is None:
             return
         bucket, saturation = self.rows.current, self.grouped.saturation
         self._definition.show(line(bucket.definition if bucket else "", MUTED))
-        if self._waiting:
+        if self.grouped.waiting:
             # Those may be of a new kind, so nothing can be said of the latest failures.
-            state = plain(f"B groups {counted(self._waiting, 'more failure')}.", WARN)
+            state = plain(f"B groups {counted(self.grouped.waiting, 'more failure')}.", WARN)
         else:
             state = plain(str(saturation), GOOD if saturation.is_reached else "")
         self._state.show(state)
+
+
+def _count(grouped: Grouped) -> Content:
+    waiting = Content.styled(f"{grouped.waiting:,} to group", WARN) if grouped.waiting else None
+    return joined([counted(len(grouped.buckets), "bucket"), waiting])
 
 
 def _load_census(path: Path) -> Callable[[], Screen[None]]:

@@ -6,8 +6,9 @@ from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.steps import in_brief, step_at, steps_of
+from llmobs_tui.engine.data.labels import LabelFile
 from llmobs_tui.engine.review.exports import case_of, write_cases
-from llmobs_tui.engine.review.labels import default_author
+from llmobs_tui.engine.review.labels import Labeller, default_author
 from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Queue, Tally
 from tests.engine.review.logs import called, chat, read_review, rows_of, said, write_log
 from tests.support import REPOSITORY, git
@@ -102,6 +103,17 @@ def test_undo_adds_rows_that_a_reader_of_last_rows_gets_right(tmp_path):
         last = rows_of(review.labels.path)[-1]
         seen.append((last["id"], last["label"], last.get("message"), review.tally().reviewed))
     assert seen == [("c1", "fail", 4, 1), ("c1", None, None, 0), ("c1", "fail", 4, 1)]
+
+
+@pytest.mark.parametrize(("corrects", "grade"), [(True, "pass"), (False, "fail")])
+def test_an_unsigned_label_is_corrected_or_else_voted_against(tmp_path, corrects, grade):
+    file = LabelFile(tmp_path / "labels.jsonl")
+    file.append(Label("a", "fail", seen="2:0123456789ab"))
+    labeller = Labeller(file, "ann", corrects_unsigned=corrects)
+    labeller.give(Label("a", "pass", random=False))
+    assert (file.current_labels["a"].label, file.current_labels["a"].random) == (grade, True)
+    assert (labeller.overruled_by("a") is None) == corrects
+    assert file.rows[-1].seen == "2:0123456789ab"
 
 
 def test_the_author_is_gits_user_or_else_the_login(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 import json
+import multiprocessing
+import os
 import signal
-import subprocess
 import threading
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Inbox
 from tests.fakes.model_server import ModelServer, Refusal
-from tests.support import COMMAND, cli, cli_json
+from tests.support import cli, cli_json
 
 KEY = "secret-value-1234"
 
@@ -63,6 +64,17 @@ def test_a_sample_says_so_and_grows_on_request(project):
     assert not any(KEY in path.read_text() for path in folder.path.iterdir())
 
 
+def test_the_summary_keeps_a_models_words_on_their_line_and_leads_the_report(project):
+    bucket = {"tag": "fees", "definition": "[b]Wrong\x1b[2J fee.", "not_apps_fault": True}
+    with ModelServer(synthesizer={"buckets": [bucket | {"members": [1, 2]}]}) as server:
+        text = cli(*flags(server), "--score", "grade", "-o", "out", cwd=project).stdout
+    assert "6 fees (not the app's fault)\n  [b]Wrong" in text and "\x1b" not in text
+    assert "  t3, t4, t5, t6, t7 and 1 more\n" in text
+    report = cli("report", "out", cwd=project).stdout
+    assert "This is a census alone" in report and "6 of 9 scored rows fail" in report
+    assert str(project) not in report
+
+
 def test_direction_and_threshold_choose_the_failures(project):
     more = ["--score", "grade", "--direction", "minimize", "--pass-at", 0, "--max-described", 0]
     assert cli_json("census", "results.jsonl", *more, cwd=project)["coverage"] == "0 of 5 inspected"
@@ -76,19 +88,19 @@ def test_a_model_that_refuses_fails_the_census(project):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_an_interrupted_census_is_finished_later(project, number):
-    asked, released = threading.Event(), threading.Event()
+    others, first_call = set(multiprocessing.active_children()), threading.Lock()
 
     def describe(_):
-        asked.set()
-        released.wait(60)
+        if first_call.acquire(blocking=False):
+            [command] = set(multiprocessing.active_children()) - others
+            os.kill(command.pid, number)
         return "Gave a; wanted b."
 
+    (project / "experiment.toml").write_text("concurrency = 1")
     with ModelServer(describer=describe) as server:
-        process = subprocess.Popen([*COMMAND, *flags(server), "-o", "out"], cwd=project)
-        assert asked.wait(60)
-        process.send_signal(number)
-        released.set()
-        assert process.wait(60) == 1
+        stopped = cli(*flags(server), "-o", "out", cwd=project, expect=1)
+        assert f"Interrupted by {number.name}" in stopped.stderr
+        assert len(server.requests) < 6
         document = cli_json("resume", project / "out", cwd=project)
     assert (document["status"], document["coverage"]) == ("completed", "6 of 6 inspected")
 

@@ -81,6 +81,11 @@ def test_the_command_needs_only_flags_and_says_what_the_rate_rests_on(server, tm
     assert "Labelled fail 2 1 33% of 3" in " ".join(text.split())
     assert "label: fail. A wrong date.\n  judge: pass. Nothing is wrong." in text
     assert "A label counts as random unless it is marked" in text
+    [folder] = Path(".auto_experiment/judges").iterdir()
+    for kind in ("md", "html"):
+        report = cli("report", folder, "--format", kind, cwd=tmp_path).stdout
+        assert all(each in report for each in ("check of a judge", "33% of 3", "A wrong date."))
+        assert "Saved in" not in report
 
 
 def test_the_budget_holds_with_labelled_ones_first_and_it_resumes(server, tmp_path):

@@ -10,6 +10,7 @@ from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.judge import JudgeScreen
 from tests.fakes.judge import BLIND, ROLES, write_logs
 from tests.fakes.model_server import ModelServer
+from tests.tui.screens.forked_driver import forked_driver  # noqa: F401
 from tests.tui.screens.test_key_order import burst
 from tests.tui.screens.user import LARGE, SMALL, use
 
@@ -33,7 +34,7 @@ def server():
         yield server
 
 
-def standing(folder):
+def current(folder):
     return LabelFile(folder / "logs.jsonl.labels.jsonl").current_labels
 
 
@@ -51,19 +52,19 @@ def test_one_key_corrects_a_label_and_a_burst_keeps_its_order(tmp_path, server):
         await user.sees("Disagreements 1/6")
         burst(user.app, "cscsc")
         await user.sees("Disagreements 6/6", "3 labels changed to agree with the judge")
-        labels = standing(tmp_path)
+        labels = current(tmp_path)
         grades = [labels[case].label for case in ("c-001", "c-002", "c-011", "c-012", "c-009")]
         assert grades == ["pass", "fail", "pass", "fail", "fail"]
         assert labels["c-009"].observation == "As the judge says: It has a cold reply fault."
         assert all(each.random for each in labels.values())
         await user.press("u")
         await user.sees("Disagreements 5/6", "2 labels changed")
-        assert standing(tmp_path)["c-009"].label == "pass"
+        assert current(tmp_path)["c-009"].label == "pass"
 
     use(judge_app(tmp_path, server), steps)
 
 
-def test_it_says_so_when_another_authors_label_still_stands(tmp_path, server):
+def test_it_says_so_when_another_authors_label_still_counts(tmp_path, server):
     async def steps(user):
         await user.sees("Disagreements 1/6")
         await user.press("c")
@@ -72,6 +73,7 @@ def test_it_says_so_when_another_authors_label_still_stands(tmp_path, server):
     use(judge_app(tmp_path, server, author="a"), steps, LARGE)
 
 
+@pytest.mark.usefixtures("forked_driver")
 def test_it_judges_while_it_is_open_and_each_number_leads_to_its_cases(tmp_path, server):
     async def steps(user):
         await user.sees("completed", "Labelled pass 11 2", "Disagreements")

@@ -1,5 +1,3 @@
-from dataclasses import astuple
-
 import pytest
 
 from llmobs_tui.engine.core.case import Failure
@@ -31,7 +29,8 @@ def rig(tmp_path):
 )
 def test_code_states_what_it_can_see_with_no_call(rig, expected, output, author, finding):
     failure = Failure(id="1", input="When do\nI pay?", expected=expected, output=output, score=0)
-    text, by, *_ = astuple(rig.run(EmbeddedDescriber(rig.meter).describe(failure, [])))
+    described = rig.run(EmbeddedDescriber(rig.meter).describe(failure, []))
+    text, by = described.text, described.author
     assert finding in text
     assert text.endswith('The input was: "When do I pay?"')
     assert (by, rig.state.calls) == (f"code:{author}", 0)

@@ -48,7 +48,7 @@ def test_buckets_grow_with_the_labels_and_are_there_the_next_time(tmp_path):
         labeller.give(Label("c2", "pass"))
         labeller.give(Label("c3", "fail", "Fibbed; wanted truth."))
         grouping = opened(tmp_path)[1]
-        assert grouping.waiting(grouping.stored()) == 1
+        assert grouping.stored().waiting == 1
         grouped = grouping.group()
         assert members(grouping.group()) == {"wanted-truth": ["c1", "c3"], "wanted-manners": []}
     assert [(each.role, len(each.descriptions)) for each in server.requests] == [

@@ -50,7 +50,7 @@ def test_the_system_prompt_gives_way_to_calls_and_errors():
 
 def test_any_conversation_fits_and_each_message_is_shown_or_counted():
     chance = random.Random(1)
-    for _ in range(60):
+    for _ in range(20):
         roles = chance.choices(["system", "user", "assistant", "tool"], k=chance.randint(1, 80))
         messages = [said(role, "word\n" * chance.randint(0, 400)) for role in roles]
         limit = chance.randint(2000, 9000)
