@@ -1,11 +1,16 @@
-"""The census of logs or results: a folder like a run's, with one evaluation and no iterations."""
+"""The census of logs or results: a folder like a run's, with one evaluation and no iterations.
+
+A review's buckets are such a census too. It holds only what was labelled, and grows with that.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llmobs_tui.engine.core.buckets import Census
-from llmobs_tui.engine.core.config.experiment import BudgetConfig
+from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import BudgetConfig, CensusConfig
+from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
 from llmobs_tui.engine.core.errors import InputError, RunFailed
@@ -20,12 +25,13 @@ from llmobs_tui.engine.data.logs.rows import RESULTS
 from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
 from llmobs_tui.engine.evaluation.scorers.text import exact
 from llmobs_tui.engine.jobs.driver import Driver
-from llmobs_tui.engine.jobs.job import Job
-from llmobs_tui.engine.models.local.files import HubModel, embedded_models
+from llmobs_tui.engine.jobs.job import Job, drive
+from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.summary import failures_section, no_verdict
 from llmobs_tui.engine.review.agreement import bucket_shares
+from llmobs_tui.engine.review.describer import observation_text
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
     LogJudge,
@@ -34,6 +40,7 @@ from llmobs_tui.engine.review.judge import (
     score_event,
 )
 from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,
     CensusSettings,
@@ -46,13 +53,15 @@ from llmobs_tui.engine.review.settings import (
     record_budget,
 )
 from llmobs_tui.engine.store import events as ev
-from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
+from llmobs_tui.engine.store.folder import RunFolder, list_runs, make_home, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 _NOT_JUDGED = Unscored("A person labelled it, so the judge was not asked.")
+_EMBEDDED = {"provider": "local"}
+_NO_SCORE = Unscored("Only its label counts in this census.")
 _EXAMPLES = 5
 _NO_VERDICT = "This is a census alone. It says how cases fail, not whether a change helped."
 
@@ -336,3 +345,130 @@ def _buckets(view: RunView, census: Census) -> Iterator[doc.Block]:
     if doubted := sorted(census.doubted_references):
         ids = on_one_line(listed(doubted))
         yield doc.Paragraph(f"The describer suspects the reference of {ids}.")
+
+
+@dataclass(frozen=True)
+class Grouped:
+    view: RunView  # to open as any census
+    census: Census
+    buckets: list[Bucket]  # largest first, with the members whose label is still as it was grouped
+    waiting: int  # failures with an observation that are in no bucket yet
+    saturation: Saturation
+
+
+class Grouping:
+    """Groups a review's failures by their observations, while the labelling goes on.
+
+    It uses the model of the flags or the config, or else the embedded one, and describes nothing.
+    """
+
+    def __init__(
+        self,
+        review: Review,
+        start: Path,
+        *,
+        config: Path | None = None,
+        model_flags: Mapping[str, str] | None = None,
+    ) -> None:
+        """Reads nothing yet. `start` is the folder that the command was given in."""
+        self._review = review
+        self._source = Source(review.paths, review.options.labels, follows_review=True)
+        self._start = start
+        self._config = config or (start / CONFIG_NAME if (start / CONFIG_NAME).is_file() else None)
+        self._flags = dict(model_flags or {})
+
+    def stored(self) -> Grouped | None:
+        """The buckets as they were last grouped. It makes no call and writes nothing."""
+        folder = self._folder()
+        return self.grouped(RunView.load(folder)) if folder else None
+
+    def model_label(self) -> str:
+        model = self._settings().model
+        assert model is not None
+        role = model.for_role("synthesizer")
+        return "the embedded model" if role.provider == "local" else role.label
+
+    def downloads(self) -> list[HubModel]:
+        """What `group` would have to fetch first."""
+        needed = embedded_models(self._settings().model, ["synthesizer"])
+        return [model for model in needed if not model.folder.is_dir()]
+
+    def check(self) -> None:
+        """Raises `InputError` for what can be known before a download or a call."""
+        if not self._observed():
+            raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
+        check_settings(self._settings(), ["synthesizer"])
+
+    def group(self, progress: Progress = lambda step, done, total: None) -> Grouped:
+        """Sorts the new observations into the buckets so far. Blocks, so call it on a thread.
+
+        Raises `ExpectedError`. What a model failed on is among the warnings of the view's state.
+        """
+        self.check()
+        for model in self.downloads():
+            fetch(model, progress)
+        settings = self._settings()
+        plan = CensusPlan(self._source, ResultsFile(self._source.logs[0], {}, []), settings)
+        folder = self._folder() or create_census(plan, self._start)
+        self._add_cases(folder)
+        grouped = self.grouped(drive(folder, CensusJob(settings), census_only=True))
+        assert grouped is not None
+        return grouped
+
+    def grouped(self, view: RunView) -> Grouped | None:
+        """The census's buckets, less the members whose label has changed since."""
+        if (census := view.census()) is None:
+            return None
+        texts = {case: each.text for case, each in census.descriptions.items()}
+        observed = self._observed()
+        labels = [each for each in observed if texts.get(each.id) == observation_text(each)]
+        ids = {each.id for each in labels}
+        buckets = [
+            bucket.replace(members=members)
+            for bucket in census.buckets
+            if bucket.key != UNGROUPED and (members := [c for c in bucket.members if c in ids])
+        ]
+        # A failure that was searched for says nothing of what is left to find.
+        drawn = [each.id for each in sorted(labels, key=lambda each: each.time) if each.random]
+        buckets.sort(key=lambda bucket: -bucket.count)
+        waiting = len(observed) - sum(bucket.count for bucket in buckets)
+        return Grouped(view, census, buckets, waiting, saturation(buckets, drawn))
+
+    def _observed(self) -> list[Label]:
+        return [each for each in self._labels() if each.label == "fail" and each.observation]
+
+    def _labels(self) -> list[Label]:
+        """A copy, since labels go on being given. Without those whose conversation is unread."""
+        labels = self._review.labels.current_labels.copy()
+        return [label for case, label in labels.items() if case in self._review.spool]
+
+    def _settings(self) -> CensusSettings:
+        settings = load_census_settings(self._config, self._flags)
+        if settings.model is None or not settings.model.for_role("synthesizer").names_a_model:
+            settings = load_census_settings(self._config, self._flags or _EMBEDDED)
+        only_observations = CensusConfig(max_described=0, excerpts=settings.census.excerpts)
+        return settings.model_copy(update={"census": only_observations})
+
+    def _folder(self) -> RunFolder | None:
+        wanted = self._source.stored()
+        for folder in list_runs(self._start, "censuses"):
+            try:
+                config = RunView.attach(folder).state.config
+            except InputError:  # reported when that census is opened
+                continue
+            if wanted.items() <= config.items():
+                return folder
+        return None
+
+    def _add_cases(self, folder: RunFolder) -> None:
+        with Journal.open(folder) as journal:
+            rows, spool = journal.state.evaluations[EVALUATION].passes[0], self._review.spool
+            new = [spool.conversation(e.id) for e in self._labels() if not rows.is_finished(e.id)]
+            if not new:
+                return
+            cases = folder.read_cases("val") | {c.id: Case(c.id, c.input, c.expected) for c in new}
+            write_cases(folder, "val", cases.values())
+            for event in output_events({c.id: (c.output, c.trace) for c in new}, len(cases)):
+                journal.record(event)
+            for each in new:
+                journal.record(score_event(each.id, _NO_SCORE))

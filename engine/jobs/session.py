@@ -19,8 +19,8 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.jobs.job import drive, job_of
-from llmobs_tui.engine.reports.case_labels import CaseLabels
 from llmobs_tui.engine.reports.census import describe_edits
+from llmobs_tui.engine.reports.labels import CaseLabels
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle

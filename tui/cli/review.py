@@ -9,7 +9,8 @@ import click
 from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.redaction import protect_named
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.review import Grouping, review_json, review_summary
+from llmobs_tui.engine.jobs.census import Grouping
+from llmobs_tui.engine.reports.labels import review_json, review_summary
 from llmobs_tui.engine.review.exports import save_traces
 from llmobs_tui.engine.review.review import Review, remember_review
 from llmobs_tui.tui.cli.logs import log_flags, log_options, model_flags, model_options, say_skips

@@ -1,4 +1,4 @@
-"""The labels of an open run, census or evaluation, as its screens show and give them."""
+"""Labels as they are shown: a review's summary, and the labels of an open run or census."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -9,15 +9,36 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.cases import CaseView
 from llmobs_tui.engine.review.agreement import Corrected, bucket_shares
 from llmobs_tui.engine.review.describer import is_stale, observation_of
 from llmobs_tui.engine.review.exports import cases_path, write_cases
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
+from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
+
+
+def review_summary(review: Review) -> doc.Document:
+    tally, disputed, path = review.tally(), len(review.disputed()), review.labels.path
+    lines = [] if review.order is None else [tally.progress, tally.rate_sentence]
+    if lines and disputed:
+        lines.append(f"Authors differ on {counted(disputed, 'conversation')}.")
+    if path.exists():
+        lines.append(f"The labels are in {path}")
+    return doc.Document([doc.Paragraph(line) for line in lines])
+
+
+def review_json(review: Review) -> dict[str, Json]:
+    return review.tally().to_json() | {
+        "disputed": review.disputed(),
+        "skipped": [skip.to_row() for skip in review.logs.skipped],
+        "label_problems": review.labels.problems,
+        "labels_file": str(review.labels.path),
+    }
 
 
 class CaseLabels:
