@@ -122,7 +122,7 @@ def _failed_check(check: JudgeChecked) -> str:
 
 @dataclass(frozen=True)
 class NoteStatus:
-    note: Note  # a foreign run's own notes have numbers below 0
+    note: Note  # an upstream run's own notes have numbers below 0
     use: str  # whether models have been given it
     brief_use: str
     is_used: bool = False
@@ -148,7 +148,7 @@ class NoteStatus:
 def notes_of(view: RunView) -> list[NoteStatus]:
     """Every entry, oldest first."""
     state, notes = view.state, view.inbox.read().notes
-    # A foreign run's own notes are in its config. Its inbox holds only the reviewer's.
+    # An upstream run's own notes are in its config. Its inbox holds only the reviewer's.
     given = [] if state.is_ours else state.settings.domain_notes
     found = [
         NoteStatus(Note(text=text, number=-index), "the run's own", "the run's own")

@@ -258,7 +258,7 @@ class CasesPage(Page):
             table.show([], failure(error.message))
             set_title(table, "Cases")
             return
-        # A foreign run may have scores for cases that it does not carry.
+        # An upstream run may have scores for cases that it does not carry.
         everything = list(cases) or (list(version.passes[-1].scores()) if version else [])
         query = CaseQuery(self._filter, self._bucket, self._search.value)
         listed = list(self._selection.cases) if self._selection else everything

@@ -223,7 +223,7 @@ class MovedCases(CaseList):
         case, name, scores = self._cases.get(row), line(row, "$primary"), Content()
         if version := self.version:
             objective = self.session.state.objective
-            # A foreign run may have kept only the later results, and then there is no "before".
+            # An upstream run may have kept only the later results, and so no "before".
             before = mean_mark(version.compared_with, row, objective) if version.before else ""
             after = mean_mark(version, row, objective)
             scores = Content.assemble(" ", before, (" → ", MUTED), after)

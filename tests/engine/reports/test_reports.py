@@ -156,7 +156,7 @@ def test_a_run_that_has_only_begun_says_what_it_lacks(tmp_path_factory, kind):
 @pytest.mark.parametrize(
     "sample", [samples.first_draft, samples.pr_76, samples.pr_87, samples.newest]
 )
-def test_a_foreign_run_gets_no_verdict_and_says_what_it_lacks(tmp_path, sample, kind):
+def test_an_upstream_run_gets_no_verdict_and_says_what_it_lacks(tmp_path, sample, kind):
     folder = samples.write(tmp_path, sample())
     url = "https://ann:hunter2hunter2@example.com/desk.git"
     tamper(folder, "config.json/repo_url", url)

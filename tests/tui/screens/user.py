@@ -119,7 +119,11 @@ def use(app, steps, size=SMALL):
         async with app.run_test(size=size, notifications=True) as pilot:
             await steps(User(pilot))
 
-    with patch.object(Compositor, "render_update", _only_for_a_picture):
+    with (
+        patch.object(Compositor, "render_update", _only_for_a_picture),
+        patch("llmobs_tui.engine.jobs.session.REPAINT_SECONDS", 0.05),
+        patch("llmobs_tui.tui.text.panel._QUIET_AFTER_INPUT", 0),
+    ):
         asyncio.run(main())
 
 
