@@ -16,7 +16,7 @@ _CODE_LINE_CHARS = 500
 _BACKTICKS = re.compile(r"`+")
 _PLAIN_WORD = re.compile(
     r"""[("'“‘]*(?![0-9a-fA-F]{7,}\b|[gG][hH]-\d)  # GitHub links commit hashes and GH-12
-        (?:[^\W_]+(?:['’-][^\W_]+)*|[-+]?\d+(?:[.,]\d+)*%?|[=…→†–·]|<$)
+        (?:[^\W_]+(?:['’-][^\W_]+)*|[-+]?\d+(?:[.,–]\d+)*%?|[=…→†–·]|<$)
         [)"'”’.,;:?!。、，]*""",
     re.VERBOSE,
 )

@@ -54,7 +54,7 @@ def test_any_text_stays_text_in_a_list_and_in_a_table(value, render):
 
 
 def test_ordinary_words_stay_as_they_are():
-    sentence = "A 'top-up' (see t-104) isn't a fee: it rose 4.5%, or +0.07. Ça va?"
+    sentence = "A 'top-up' (see t-104) isn't a fee: it rose 4.5%, or +0.07 (95%: 62–94%). Ça va?"
     assert prose(sentence) == sentence
     assert prose("Ask @ann about max_runs") == "Ask `@ann` about `max_runs`"
 
