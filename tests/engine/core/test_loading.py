@@ -132,11 +132,11 @@ def test_a_file_saved_on_windows_is_the_same_config(tmp_path, encoding):
 
 
 def test_counts_are_clamped_with_a_warning():
-    experiment = parse(with_top("max_iterations = 500\nmax_runs = 1"))
-    assert (experiment.config.max_iterations, experiment.config.max_runs) == (50, 3)
+    experiment = parse(with_top("max_iterations = 500\nmax_runs = 0"))
+    assert (experiment.config.max_iterations, experiment.config.max_runs) == (50, 1)
     assert experiment.warnings == (
         "max_iterations = 500 is outside 1 to 50; using 50.",
-        "max_runs = 1 is outside 3 to 20; using 3.",
+        "max_runs = 0 is outside 1 to 20; using 1.",
     )
 
 

@@ -160,7 +160,8 @@ def test_a_failure_is_marked_offered_again_and_undone(chats, looks):
         await user.sees("c-0")
         await user.press("j", "j", "enter", "G", "m", "f", *"No refund was made.", "enter")
         await user.sees("Case c-3")
-        await user.press("f", *"ref")
+        # Where it first scrolls to depends on whether the editor has closed by then.
+        await user.press("g", "G", "k", "f", *"ref")
         await looks(user, "offer", "No refund was made.", "✗ fail")
         await user.press("tab", "enter")
         await user.sees("That was the last", "✗ fail · No refund was made. · Ada")
