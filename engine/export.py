@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, InvalidRow, Packer

@@ -13,7 +13,7 @@ VARIANTS = {
     "small": (ids(0, 2) | ids(1, 9), 0.00004, 0.2),
     "verbose": (ids(0, 3), 0.0009, 1.9),
 }
-DEAREST = "t-107"
+COSTLIEST = "t-107"
 SETTINGS = {
     "data": {"slices": ["channel"]},
     "metrics": [{"name": "polite", "callable": "checks:polite"}, {"name": "price", "cost": True}],
@@ -54,7 +54,7 @@ class Evaluation(Story):
         events = []
         for index, case in list(enumerate(self.cases["val"]))[part]:
             where = {"evaluation": list(self.variants).index(name), "case": case.id, "rep": 0}
-            is_wrong, size = case.id in fails, 3 if case.id == DEAREST else 1
+            is_wrong, size = case.id in fails, 3 if case.id == COSTLIEST else 1
             usage = {"cost_usd": usd * size, "input_tokens": 90 * size, "output_tokens": 10}
             output = KINDS[index % 4][2] if is_wrong else case.expected
             events += [

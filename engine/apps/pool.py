@@ -14,8 +14,8 @@ from typing import Protocol
 from llmobs_tui.engine.apps.app import AppUnusable, Loss, Reply, read_reply
 from llmobs_tui.engine.apps.process import Child, Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.models.chat import Usage
 from llmobs_tui.engine.models.meter import Meter

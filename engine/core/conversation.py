@@ -16,7 +16,7 @@ Message: TypeAlias = Fields
 
 INSTRUCTIONS = ("system", "developer")  # the roles of a system prompt
 # Most logs have no flag for a tool that failed. Its result only says so.
-SAYS_ERROR = re.compile(
+ERROR_TEXT = re.compile(
     r"""\s*(?: (?:\w*error|\w*exception)\s*[:\-] | error\b | traceback\ \(
     | \{\s*"error"\s*:\s*(?:"[^"]|\{\s*"|true) | \{\s*"status"\s*:\s*"error" )""",
     re.IGNORECASE | re.VERBOSE,
@@ -120,7 +120,7 @@ def _text_of_part(part: Json) -> str:
 
 
 def reports_error(message: Message) -> bool:
-    says_so = message.get("role") == "tool" and SAYS_ERROR.match(text_of(message))
+    says_so = message.get("role") == "tool" and ERROR_TEXT.match(text_of(message))
     return bool(message.get("is_error") or says_so)
 
 

@@ -17,9 +17,8 @@ from urllib.parse import SplitResult, urlsplit
 
 import truststore
 
-from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, ExpectedError, InputError
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import as_text, on_one_line, shorten
 

@@ -15,8 +15,7 @@ from typing import BinaryIO, NamedTuple, NoReturn, TextIO
 
 from charset_normalizer import from_bytes
 
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.limits import MAX_INFLATION, MAX_JSON_DEPTH, MAX_ROW_BYTES
+from llmobs_tui.engine.core.errors import MAX_INFLATION, MAX_JSON_DEPTH, MAX_ROW_BYTES, InputError
 from llmobs_tui.engine.core.values import Json
 
 ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES // 1_000_000} MB"

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
+from llmobs_tui.engine.core.errors import MAX_NOTE_CHARS, InputError
 from llmobs_tui.engine.core.values import Record
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.core.conversation import SAYS_ERROR, Conversation, Message, tool_calls_of
+from llmobs_tui.engine.core.conversation import ERROR_TEXT, Conversation, Message, tool_calls_of
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 
@@ -50,7 +50,7 @@ def steps_of(conversation: Conversation) -> list[Step]:
             if (step := _take_call(unanswered, _text(message.get("tool_call_id")))) is None:
                 steps.append(step := Step("tool", place, "", role, _text(message.get("name"))))
             step.text, step.result_message = _unescaped(text), place
-            step.is_error = bool(message.get("is_error") or SAYS_ERROR.match(text))
+            step.is_error = bool(message.get("is_error") or ERROR_TEXT.match(text))
             continue
         if reasoning := content_text(message.get("reasoning")):
             steps.append(Step("reasoning", place, reasoning, role))

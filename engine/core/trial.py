@@ -98,7 +98,7 @@ class Remark(Record):
     cases: list[str] = []
     proposal: int = 0  # how many the run had asked for by then
 
-    def in_words(self) -> str:
+    def __str__(self) -> str:
         if self.kind == "better_target":
             said = f"that {self.better_target} is the better bucket to aim at"
         elif self.kind == "wrong_references":

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache
 
+from llmobs_tui.engine.core.errors import MAX_SCORE
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_SCORE
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 MISSING: Json = object()

@@ -7,10 +7,9 @@ from hashlib import sha256
 from unicodedata import normalize
 
 from llmobs_tui.engine.core.conversation import Conversation
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_CASES, InputError
 from llmobs_tui.engine.core.json_input import Place
 from llmobs_tui.engine.core.label import was_seen
-from llmobs_tui.engine.core.limits import MAX_CASES
 from llmobs_tui.engine.core.values import Json, counted, listed, shorten
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode

@@ -6,10 +6,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, InputError
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.label import Label, by_author, settle
-from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.data.columns import MISSING, lookup, lookup_optional, no_such_column
 from llmobs_tui.engine.data.records import Skip, read_records

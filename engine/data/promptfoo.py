@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from llmobs_tui.engine.core.config.experiment import DataConfig
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_CASES, MAX_DOCUMENT_BYTES, InputError
 from llmobs_tui.engine.core.json_input import Place, parse_json, read_text, suffix_of
-from llmobs_tui.engine.core.limits import MAX_CASES, MAX_DOCUMENT_BYTES
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.columns import MISSING, Cells, lookup
 from llmobs_tui.engine.data.records import (

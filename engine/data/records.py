@@ -11,7 +11,13 @@ from typing import Literal, NamedTuple, TextIO, TypeAlias
 
 import yaml
 
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import (
+    MAX_DOCUMENT_BYTES,
+    MAX_JSON_DEPTH,
+    MAX_ROW_BYTES,
+    InputError,
+    most_unpacked,
+)
 from llmobs_tui.engine.core.json_input import (
     INFLATES,
     ROW_TOO_LONG,
@@ -28,12 +34,6 @@ from llmobs_tui.engine.core.json_input import (
     suffix_of,
     syntax_fault,
     text_lines,
-)
-from llmobs_tui.engine.core.limits import (
-    MAX_DOCUMENT_BYTES,
-    MAX_JSON_DEPTH,
-    MAX_ROW_BYTES,
-    most_unpacked,
 )
 from llmobs_tui.engine.core.messages import looks_like_chat
 from llmobs_tui.engine.core.values import Fields, Json, as_text, on_one_line, shorten

@@ -8,13 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import NO_SCORE_IN_LOGS, Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import Conversation
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.limits import MAX_CASES
+from llmobs_tui.engine.core.errors import MAX_CASES, InputError
 from llmobs_tui.engine.core.messages import to_str
-from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS, Score, Unscored
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import (
     MISSING,

@@ -15,8 +15,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable, text_lines
-from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.columns import Cells, plain_name, steps_of
 

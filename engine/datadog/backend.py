@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.config.experiment import DatadogConfig
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import protect, redact
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten

@@ -12,10 +12,9 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, InputError
 from llmobs_tui.engine.core.http import ACCEPT_GZIP, UnreadableReply, aiter_body, tls_context
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.datadog.backend import (
     Backend,

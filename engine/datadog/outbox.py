@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import LineAppender, read_lines, write_atomically
 from llmobs_tui.engine.core.values import Fields, Json, Record

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from tempfile import NamedTemporaryFile
 from typing import IO, TypeVar
 
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Fields, Json, on_one_line
 from llmobs_tui.engine.datadog.backend import (

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from llmobs_tui.engine.core.errors import MAX_CASES
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_CASES
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.datadog.backend import (
     PAGE_SIZE,

@@ -9,8 +9,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.config.datadog import DatadogConfig
-from llmobs_tui.engine.core.config.experiment import Config, DataConfig
+from llmobs_tui.engine.core.config.experiment import Config, DataConfig, DatadogConfig
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
 from llmobs_tui.engine.core.errors import InputError

@@ -5,8 +5,7 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.score import Objective
+from llmobs_tui.engine.core.case import Case, Objective
 from llmobs_tui.engine.core.stats import Pair, Paired, paired_test
 from llmobs_tui.engine.store.evaluation import Pass
 

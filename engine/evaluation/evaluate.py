@@ -14,13 +14,12 @@ from statistics import fmean
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.apps.app import App
-from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.case import Case, Score, Split, Unscored
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.results import IterationRow, Version
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, shorten
 from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.evaluation.scorers.build import Scorer

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Objective, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import BudgetConfig, CensusConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.config.models import Role
@@ -17,7 +17,6 @@ from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
-from llmobs_tui.engine.core.score import Objective, Score, Unscored
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.data.logs import LogOptions

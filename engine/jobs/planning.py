@@ -57,7 +57,7 @@ class Plan:
         return (
             f"About {dollars(sum(self.usd.values()))}, if each call reads {_ASSUMED_CALL.input:,} "
             f"tokens and writes {_ASSUMED_CALL.output:,}."
-            + (f" That leaves out, for want of a price: {', '.join(unknown)}." if unknown else "")
+            + (f" Not included, as the price is unknown: {', '.join(unknown)}." if unknown else "")
         )
 
     @property

@@ -280,5 +280,5 @@ def _split_warnings(experiment: Experiment, val: list[Case], test: list[Case]) -
     if shared := shared_opening_warning(val, test):
         notices.append(Noticed(key="shared-opening", message=shared))
     if overused := overuse_warning(count_openings(home_of(experiment.folder), test) + 1):
-        notices.append(Noticed(key="wear", message=overused))
+        notices.append(Noticed(key="overuse", message=overused))
     return notices

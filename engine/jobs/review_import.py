@@ -32,7 +32,7 @@ class ImportSummary:
     already_there: int = 0
     skipped: list[str] = field(default_factory=list)  # what no longer fits, and why
 
-    def in_words(self) -> str:
+    def __str__(self) -> str:
         added = (
             f"Imported {counted(self.notes, 'note')}, {counted(self.edits, 'bucket edit')} and "
             f"{counted(self.labels, 'label')}."
@@ -129,13 +129,13 @@ def _import_notes(notes: list[Note], inbox: Inbox, summary: ImportSummary) -> No
 
 def _import_edits(edits: list[Edit], view: RunView, summary: ImportSummary) -> None:
     numbers: dict[int | None, int] = {}
-    standing = {edit.number for edit in in_force(edits)}
+    active = {edit.number for edit in in_force(edits)}
     for edit in edits:
         renumbered = edit.model_copy(update={"undoes": numbers.get(edit.undoes)})
         if twin := _twin_of(renumbered, view.inbox.read().edits):
             numbers[edit.number] = twin.number
             summary.already_there += 1
-        elif edit.action != "undo" and edit.number not in standing:
+        elif edit.action != "undo" and edit.number not in active:
             # The reviewer took it back. Left in, it would hide buckets from the edits after it.
             continue
         elif edit.action == "undo" and renumbered.undoes is None:

@@ -11,7 +11,7 @@ from time import monotonic
 
 from llmobs_tui.engine.apps.app import App, AppResult
 from llmobs_tui.engine.apps.git import NotApplied
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Objective, Score, Unscored
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.experiment import BudgetConfig, Config
 from llmobs_tui.engine.core.config.models import Role
@@ -20,7 +20,6 @@ from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines, write_atomically
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.score import Objective, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 from llmobs_tui.engine.data.split import split_cases
 from llmobs_tui.engine.evaluation.scorers.judge import is_abstention

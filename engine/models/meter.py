@@ -148,7 +148,7 @@ class Meter:
         )
 
     def _reached(self, spent: str, reserved: str | None) -> BudgetReached:
-        reserve = f", with {reserved} kept back for the final test" if reserved else ""
+        reserve = f", with {reserved} reserved for the final test" if reserved else ""
         # Before there is a baseline, finishing would leave nothing to show.
         finish = ", or use `resume --finish`" if reserved and self._journal.state.rows else ""
         return BudgetReached(

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from typing import Self
 
 from llmobs_tui.engine.core.buckets import Bucket, Description
-from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.case import NO_SCORE_IN_LOGS, Case, Split
 from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat, messages_of
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.score import NO_SCORE_IN_LOGS
 from llmobs_tui.engine.core.steps import Step, step_at, steps_of, users_words
 from llmobs_tui.engine.core.values import Json, as_text, counted
 from llmobs_tui.engine.reports.document import Cases
-from llmobs_tui.engine.reports.iterations import VersionScores, version_name, versions
-from llmobs_tui.engine.reports.metrics import CaseMetric, case_metrics
+from llmobs_tui.engine.reports.iterations import (
+    CaseMetric,
+    VersionScores,
+    case_metrics,
+    version_name,
+    versions,
+)
 from llmobs_tui.engine.reports.wording import dollars
 from llmobs_tui.engine.review.labels import OutputLabels, output_digest
 from llmobs_tui.engine.store.evaluation import Pass, case_mean

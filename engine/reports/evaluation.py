@@ -23,7 +23,7 @@ from llmobs_tui.engine.evaluation.results import COST, LATENCY, TOKENS, VersionR
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.escaping import visible
-from llmobs_tui.engine.reports.metrics import worst_in
+from llmobs_tui.engine.reports.iterations import worst_in
 from llmobs_tui.engine.reports.summary import failures_section
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.view import RunView

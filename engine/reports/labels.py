@@ -145,10 +145,14 @@ class CaseLabels:
             conversations.append(Conversation(subject.case, messages))
             if label and (label.observation or label.label == "pass"):
                 labels[subject.case] = label
-            elif (told := subject.described).description and not told.of_other:
-                place = told.message if label is None or label.message is None else label.message
-                labels[subject.case] = Label(subject.case, "fail", told.description.text, place)
-                by_model |= set() if told.description.is_observation else {subject.case}
+            elif (described := subject.described).description and not described.of_other:
+                place = (
+                    described.message if label is None or label.message is None else label.message
+                )
+                labels[subject.case] = Label(
+                    subject.case, "fail", described.description.text, place
+                )
+                by_model |= set() if described.description.is_observation else {subject.case}
         result = write_cases(conversations, labels, path)
         if result.is_nothing:
             raise InputError("Nothing was written: a case needs a description or an observation.")
@@ -157,8 +161,8 @@ class CaseLabels:
         return f"{result}{caveat if count else ''} `run` and `eval` take the file as their data."
 
 
-def _is_news(view: RunView, evidence: Pass, label: Label, told: Description | None) -> bool:
+def _is_news(view: RunView, evidence: Pass, label: Label, described: Description | None) -> bool:
     """Whether its observation differs from the one in the census."""
-    if told is None:
+    if described is None:
         return observation_of(view, evidence, label) is not None
-    return is_stale(view, told, None, label)
+    return is_stale(view, described, None, label)

@@ -17,19 +17,21 @@ from llmobs_tui.engine.reports.census import BucketRow, bucket_rows, largest_buc
 from llmobs_tui.engine.reports.iterations import (
     SAMPLES,
     Iteration,
+    MetricChange,
     TrialRow,
     has_winner,
     held_out_metrics,
     held_out_scores,
     iterations_of,
     judge_agreement,
+    metrics_of,
     probed_cases,
     round_in_lines,
     trial_counts,
     trial_rows,
     trial_scores,
+    worst_in,
 )
-from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.wording import (
     FROM_PROPOSER,
     iteration_name,

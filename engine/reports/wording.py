@@ -1,4 +1,4 @@
-"""What a run spent, was warned of, was told and rests on, in the words of screens and reports."""
+"""A run's spending, warnings, notes and provenance, as screens and reports word them."""
 
 import re
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.case import Score, Unscored, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
@@ -31,7 +31,6 @@ from llmobs_tui.engine.core.label import (
 )
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
 from llmobs_tui.engine.data.labels import LabelFile, open_labels
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention

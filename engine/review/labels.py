@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.case import Objective
 from llmobs_tui.engine.core.conversation import Message, is_chat, text_of, tool_calls_of
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.data.labels import LabelFile, labels_path, open_labels
 from llmobs_tui.engine.store.evaluation import Pass

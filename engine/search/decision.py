@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Literal
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Objective
 from llmobs_tui.engine.core.results import (
     DECISION_RULES,
     Basis,
@@ -14,7 +14,6 @@ from llmobs_tui.engine.core.results import (
     Decision,
     IterationRow,
 )
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import MIN_DELTA, distribution_of, is_significant
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import Json, counted

@@ -104,7 +104,7 @@ class GitVersions:
             if isinstance(failure, ModelError) and _is_outage(failure, briefing):
                 raise RunStopped(f"The proposer cannot go on: {failure.message}") from failure
             if isinstance(failure, NothingChanged) and remarks:
-                raise ProposalDeclined(" ".join(each.in_words() for each in remarks)) from failure
+                raise ProposalDeclined(" ".join(str(each) for each in remarks)) from failure
             raise ProposalFailed(failure.message) from failure
         self._repo.keep_reachable(self._created.id, commit.sha, commit.sha)
         if commit.dropped:
@@ -158,7 +158,7 @@ class GitVersions:
             if numbered not in journal.state.remarks:  # a resumed run may get it again
                 journal.record(ProposerRemarked(remark=numbered))
             about = remark.better_target or ",".join(remark.cases) or remark.target
-            journal.notice(f"proposer-{remark.kind}-{about}", remark.in_words())
+            journal.notice(f"proposer-{remark.kind}-{about}", str(remark))
 
     async def _check_out(self, sha: str) -> None:
         await self.stop_app()

@@ -102,9 +102,10 @@ async def _take_census(run: Context, best: Evaluation) -> None:
 def _end_loop(run: Context, reason: str) -> None:
     attempts = run.state.rows[1:]
     if attempts and all(row.error for row in attempts):
+        reuse = "; `llmobs-tui run --reuse` takes over this run's baseline"
         raise RunFailed(
             f"No proposal could be tried. The last cause: {attempts[-1].error}\n"
-            "Fix it and start again; `llmobs-tui run --reuse` takes over this run's baseline."
+            f"Fix it and start again{reuse if run.state.created.repo_root else ''}."
         )
     if reason == OUT_OF_BUDGET and not attempts:
         raise BudgetReached(

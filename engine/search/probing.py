@@ -12,9 +12,8 @@ from itertools import islice
 from statistics import fmean, pstdev
 
 from llmobs_tui.engine.core.buckets import Bucket, in_force
-from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.case import Objective, sample
 from llmobs_tui.engine.core.results import Version
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
 from llmobs_tui.engine.evaluation.comparison import worst_score
 from llmobs_tui.engine.evaluation.evaluate import describe_errors, evaluate, resume_sample

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Objective
 from llmobs_tui.engine.core.results import VERDICT_RULES, FinalResult, Verdict
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import ALPHA, needs_more_cases, paired_test
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import describe_verdict
@@ -89,7 +88,7 @@ async def _test_held_out(run: Context) -> FinalResult:
     cases = folder.read_cases("test").values()
     openings = record_opening(folder, cases)
     if warning := overuse_warning(openings):
-        journal.notice("wear", warning)
+        journal.notice("overuse", warning)
     evaluations = []
     for row in (state.kept[0], state.best_row):
         evaluation = await evaluate(

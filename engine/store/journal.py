@@ -83,7 +83,7 @@ class Journal:
             self.record(event)
 
     def notes_for(self, role: str) -> tuple[list[str], int]:
-        """The standing notes, read afresh, and the count of entries that they come from."""
+        """The active notes, read afresh, and the count of entries that they come from."""
         notes = self.view.inbox.read().notes
         seen = max((use.seen for use in self.state.notes_used if use.role == role), default=0)
         if len(notes) > seen:

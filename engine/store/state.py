@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.core.case import Split
+from llmobs_tui.engine.core.case import Objective, Split
 from llmobs_tui.engine.core.config.experiment import (
     BudgetConfig,
     CensusConfig,
@@ -16,7 +16,6 @@ from llmobs_tui.engine.core.config.experiment import (
 )
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import FinalResult, IterationRow, Version
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Calibration
 from llmobs_tui.engine.core.trial import EarlierAttempt, Remark, Trial
 from llmobs_tui.engine.core.values import Json, Record

@@ -10,10 +10,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from llmobs_tui.engine.apps.app import AppResult, AppUnusable
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
-from llmobs_tui.engine.core.score import Score
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.evaluation import evaluate
 from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer

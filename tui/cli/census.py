@@ -1,4 +1,4 @@
-"""`llmobs-tui census`."""
+"""`census` and `judge`."""
 
 import math
 from pathlib import Path
@@ -6,8 +6,13 @@ from typing import Any
 
 import click
 
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.jobs.census import create_census, plan_census
-from llmobs_tui.tui.cli.follow import fetch_for_roles, run_and_show
+from llmobs_tui.engine.jobs.judge import create_check, plan_judge, read_task
+from llmobs_tui.engine.jobs.rubric_run import RubricJob, create_rubric_run
+from llmobs_tui.engine.reports.iterations import has_winner
+from llmobs_tui.engine.store.view import RunView
+from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, run_and_show, show_outcome
 from llmobs_tui.tui.cli.logs import (
     config_path,
     log_flags,
@@ -16,7 +21,7 @@ from llmobs_tui.tui.cli.logs import (
     model_flags,
     model_options,
 )
-from llmobs_tui.tui.cli.output import Exit, output_options
+from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 
 
 def _finite(_: click.Context, __: click.Parameter, number: float | None) -> float | None:
@@ -89,3 +94,110 @@ def census(
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
     return run_and_show(folder, headless=headless, as_json=as_json)
+
+
+_PATH = click.Path(path_type=Path)
+_ITERATIONS = 5
+
+
+@click.command(epilog="Example: llmobs-tui judge logs.jsonl --rubric rubric.md --model NAME")
+@logs_argument
+@click.option("--rubric", type=_PATH, required=True, metavar="FILE", help="The criteria, in words.")
+@click.option(
+    "--labels",
+    type=_PATH,
+    metavar="FILE",
+    help="Default: NAME.labels.jsonl beside the rubric if there is one, else beside the first log.",
+)
+@click.option(
+    "--yes-no/--graded",
+    default=None,
+    help="The judge says pass or fail, which is the default, or scores from 0 to 1.",
+)
+@click.option(
+    "--pass-at", type=float, help="A lower score is a failure. Implies --graded. Default: 1."
+)
+@click.option(
+    "--examples",
+    type=click.IntRange(0, 20),
+    default=0,
+    help="Show the judge this many labelled conversations, which it is then not measured on.",
+)
+@click.option(
+    "--max-unlabelled",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Judge only a random N of the conversations with no label. Default: all.",
+)
+@click.option("--author", metavar="NAME", help="Who corrects labels. Default: git's user.name.")
+@click.option("--improve", is_flag=True, help="Rewrite the rubric until it agrees with the labels.")
+@click.option(
+    "--iterations", type=click.IntRange(1, 50), help="The most changes to try. Default: 5."
+)
+@click.option("-o", "--out", type=_PATH, metavar="FILE", help="A new file for the improved rubric.")
+@model_options
+@log_flags
+@output_options
+def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any) -> Exit:
+    """Check a judge against your labels, or improve its rubric. Needs no git.
+
+    It shows where the two disagree, and the pass rate corrected for the judge's errors.
+    Judgements are stored, so calling it again costs nothing.
+    """
+    _check_flags(options)
+    task = read_task(
+        logs,
+        options["rubric"],
+        options["labels"],
+        is_graded=options["yes_no"] is False,
+        pass_at=options["pass_at"],
+        max_unlabelled=options["max_unlabelled"],
+    )
+    if task.labels and not options["labels"]:
+        say(f"The labels are the rubric's own, in {task.labels}")
+    plan = plan_judge(
+        task,
+        log_options(options),
+        config_path=config_path(options),
+        model_flags=model_flags(options),
+        examples=options["examples"],
+    )
+    if options["improve"]:
+        folder = create_rubric_run(plan, Path.cwd(), options["iterations"] or _ITERATIONS)
+        fetch_for_roles(plan.settings.model, plan.settings.model_roles)
+        view = follow(folder, on_screen=opens_screen(headless, as_json))
+        status = show_outcome(view, as_json=as_json)
+        _write_winner(view, options["out"])
+        return status
+    folder = create_check(plan, Path.cwd())
+    del plan  # the conversations are in the folder now
+    return run_and_show(folder, headless=headless, as_json=as_json, author=options["author"])
+
+
+def _check_flags(options: dict[str, Any]) -> None:
+    pass_at, out = options["pass_at"], options["out"]
+    if pass_at is not None and options["yes_no"]:
+        raise click.UsageError("--pass-at has no effect with --yes-no.")
+    if pass_at is not None and not 0 < pass_at <= 1:
+        raise click.UsageError("--pass-at must be above 0 and at most 1, as a judge's scores are.")
+    for name in ("max_unlabelled",) if options["improve"] else ("out", "iterations"):
+        if options[name] is not None:
+            way = "with" if options["improve"] else "without"
+            raise click.UsageError(f"--{name.replace('_', '-')} has no effect {way} --improve.")
+    if out and (out.exists() or not out.parent.is_dir()):
+        raise InputError(
+            f"--out {out} must be a new file in a folder that exists. To replace the rubric "
+            "itself, use `llmobs-tui apply` after the run."
+        )
+
+
+def _write_winner(view: RunView, out: Path | None) -> None:
+    if has_winner(view.state):
+        best = RubricJob().winner(view, Path.cwd())
+        if out:
+            best.write(out)
+            say(f"Wrote the new rubric to {out}")
+        if best.warning:
+            say(best.warning)
+    elif out:
+        say(f"{out} is not written, since there is no better rubric.")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import protect_named, redact
 from llmobs_tui.engine.core.values import Fields, Json, counted, shorten

@@ -20,7 +20,7 @@ COMMANDS = {
     "import": "logs:import_logs",
     "review": "review:review",
     "census": "census:census",
-    "judge": "judge:judge",
+    "judge": "census:judge",
     "init": "start:init",
     "doctor": "run:doctor",
     "eval": "evaluate:evaluate",

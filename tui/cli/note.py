@@ -84,7 +84,7 @@ def import_file(file: Path, run: str | None, as_json: bool) -> Exit:
     view = _attach(run)
     summary = import_review(file, view)
     _publish(view)
-    say(summary.in_words())
+    say(str(summary))
     for reason in summary.skipped:
         say(f"Skipped: {reason}")
     if as_json:

@@ -127,14 +127,14 @@ def _theme_file() -> Path:
 class OpeningScreen(Screen[None]):
     BINDINGS = [key("q", "app.quit", "quit", "Quit.")]
 
-    def __init__(self, place: str, doing: str, load: Loader) -> None:
+    def __init__(self, place: str, activity: str, load: Loader) -> None:
         super().__init__()
-        self._place, self._doing, self._load = place, doing, load
+        self._place, self._activity, self._load = place, activity, load
         self.failure: ExpectedError | OSError | None = None
 
     def compose(self) -> ComposeResult:
         waiting = Text(id="waiting")
-        waiting.show(Content.styled(self._doing, MUTED))
+        waiting.show(Content.styled(self._activity, MUTED))
         yield TitleBar(line(self._place))
         yield waiting
         yield KeyBar()
@@ -153,9 +153,9 @@ class OpeningScreen(Screen[None]):
             await self.app.push_screen(screen, lambda _: self.app.exit())
 
 
-def show_when_loaded(place: str, doing: str, load: Loader) -> None:
+def show_when_loaded(place: str, activity: str, load: Loader) -> None:
     """Until the person quits. What cannot be opened ends the app, and is raised."""
-    opening = OpeningScreen(place, doing, load)
+    opening = OpeningScreen(place, activity, load)
     LlmobsApp(lambda: opening).run()
     if opening.failure:
         raise opening.failure

@@ -9,8 +9,8 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widget import Widget
 
+from llmobs_tui.engine.core.case import Objective
 from llmobs_tui.engine.core.results import IterationRow
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.wording import (
     count_with_ids,
@@ -25,10 +25,12 @@ from llmobs_tui.engine.reports.iterations import (
     SAMPLES,
     CaseSelection,
     Iteration,
+    MetricChange,
     TrialRow,
     change_of,
     held_out_metrics,
     iterations_of,
+    metrics_of,
     moved_cases,
     probed_cases,
     trial_counts,
@@ -36,8 +38,8 @@ from llmobs_tui.engine.reports.iterations import (
     trial_scores,
     validation_change,
     versions,
+    worst_in,
 )
-from llmobs_tui.engine.reports.metrics import MetricChange, metrics_of, worst_in
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
 from llmobs_tui.tui.dialogs.common import Choose, Pager
 from llmobs_tui.tui.text.content import (

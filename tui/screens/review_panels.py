@@ -160,7 +160,7 @@ class BucketPanel(Vertical):
         self._definition, self._state = Text(classes="definition"), Text()
         self.grouped: Grouped | None = None
         self._counted_at: tuple[int, int] | None = None  # how many labels and conversations
-        self._doing = ""  # blank unless a grouping is under way
+        self._activity = ""  # blank unless a grouping is under way
 
     def compose(self) -> ComposeResult:
         yield self.rows
@@ -190,8 +190,8 @@ class BucketPanel(Vertical):
 
     def notice(self, *, is_in_sight: bool) -> Content:
         """For the line above the conversation."""
-        if self._doing:
-            return line(f"◌ {self._doing}", WARN)
+        if self._activity:
+            return line(f"◌ {self._activity}", WARN)
         if self.grouped is None or is_in_sight:
             return Content()
         saturation, enough = self.grouped.saturation, None
@@ -201,7 +201,7 @@ class BucketPanel(Vertical):
 
     async def group(self) -> None:
         """Asks before a download, and returns once the grouping is under way."""
-        if self._doing:
+        if self._activity:
             raise InputError("The failures are being grouped already.")
         await asyncio.to_thread(self._grouping.check)
         if models := self._grouping.downloads():
@@ -270,8 +270,8 @@ class BucketPanel(Vertical):
         self._say("")
         toast(self, f"The failures were not grouped. {cause}", is_error=True)
 
-    def _say(self, doing: str) -> None:
-        self._doing = doing
+    def _say(self, activity: str) -> None:
+        self._activity = activity
         self.post_message(self.Changed())
 
     def _draw_about(self) -> None:

@@ -11,10 +11,9 @@ from textual.content import Content, Span
 from textual.widget import Widget
 
 from llmobs_tui.engine.core.buckets import Description
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Objective
 from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.steps import Step
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.session import RunSession

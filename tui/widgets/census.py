@@ -427,7 +427,7 @@ class DescriptionList(CaseList):
             if len(described) < len(cases):
                 load(self, self._read_cases)
         self.follow_labels()
-        self._entitle(bucket)
+        self._update_title(bucket)
 
     def subject_of(self, case: str) -> CaseView:
         return CaseView(self.session.view, case, self.version, self._census_pass)
@@ -449,7 +449,7 @@ class DescriptionList(CaseList):
     def on_resize(self) -> None:
         """The title is cut to fit, and a panel has no width before its first layout."""
         if self._bucket and self._buckets.current:
-            self._entitle(self._bucket)
+            self._update_title(self._bucket)
 
     def heading(self, width: int) -> Content:
         return Content("\n ").join(self._heading_rows(self.content_size.width - 3))
@@ -492,7 +492,7 @@ class DescriptionList(CaseList):
     def action_choose_row(self) -> None:
         super().action_choose_row()
         if self._bucket:
-            self._entitle(self._bucket)
+            self._update_title(self._bucket)
 
     def action_regroup(self, name: str) -> None:
         if (census := self._buckets.census) and self._bucket and self.current is not None:
@@ -511,7 +511,7 @@ class DescriptionList(CaseList):
         self._cases = await self.session.cases()
         self.redraw()
 
-    def _entitle(self, bucket: BucketRow) -> None:
+    def _update_title(self, bucket: BucketRow) -> None:
         if bucket.kind != "bucket":
             set_title(self, f"{bucket.count:,} {bucket.tag}")
             return

@@ -489,7 +489,7 @@ class ConversationView(Vertical):
     def __init__(self) -> None:
         super().__init__(classes="panel")
         self.conversation: Conversation | None = None
-        self.transcript = Transcript(self._entitle)
+        self.transcript = Transcript(self._update_title)
         self._outcome = _Outcome(classes="outcome")
         self._title = Content()
 
@@ -522,7 +522,7 @@ class ConversationView(Vertical):
         if self.conversation:
             self._outcome.show([*_outcome_lines(self.conversation), *lines])
 
-    def _entitle(self) -> None:
+    def _update_title(self) -> None:
         transcript, about = self.transcript, []
         if errors := sum(step.is_error for step in transcript.steps):
             about.append(Content.styled(counted(errors, "tool error"), BAD))

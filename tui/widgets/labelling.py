@@ -12,9 +12,8 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Input
 
-from llmobs_tui.engine.core.errors import ExpectedError
+from llmobs_tui.engine.core.errors import MAX_NOTE_CHARS, ExpectedError
 from llmobs_tui.engine.core.label import Grade, Label
-from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, printable, stacked
 from llmobs_tui.tui.text.panel import Text, key, set_title, toast

@@ -6,8 +6,8 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
+from llmobs_tui.engine.core.errors import MAX_NOTE_CHARS
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_NOTE_CHARS
 from llmobs_tui.engine.core.values import Json
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

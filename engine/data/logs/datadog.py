@@ -8,8 +8,8 @@ from pathlib import Path
 import msgpack
 
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import Place, as_json, opened_bytes
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.messages import at, chat_messages, first_of, objects, to_str
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs import spans as joining

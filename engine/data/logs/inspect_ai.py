@@ -9,8 +9,8 @@ from pathlib import Path
 import zstandard
 
 from llmobs_tui.engine.core.conversation import Conversation, ends_in_answer, text_of
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, most_unpacked
 from llmobs_tui.engine.core.json_input import INFLATES, ROW_TOO_LONG, Place, Unreadable, parse_json
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES, most_unpacked
 from llmobs_tui.engine.core.messages import (
     at,
     chat_messages,

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 import httpx
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.calls import AT_LEAST_ONCE, CallFailed, Success, snippet
 from llmobs_tui.engine.datadog.export.batches import KINDS, InvalidRow, summarize

@@ -6,7 +6,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import httpx
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.http import is_loopback
 from llmobs_tui.engine.core.redaction import protect

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.data.records import Skip, read_records

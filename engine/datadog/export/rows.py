@@ -14,9 +14,8 @@ from pydantic import BaseModel, BeforeValidator, StrictInt, StrictStr, Validatio
 from pydantic_core import to_jsonable_python
 
 from llmobs_tui.engine.core.conversation import Message
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_JSON_DEPTH, InputError
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.limits import MAX_JSON_DEPTH
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Fields, Json, counted, shorten
 from llmobs_tui.engine.data.columns import Cells, decoded, plain_name

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
 from llmobs_tui.engine.data.promptfoo import assertion_of, unsupported
 from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer, CaseSample

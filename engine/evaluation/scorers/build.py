@@ -10,15 +10,13 @@ from typing import ClassVar, Protocol
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.pool import Caller, Pool
 from llmobs_tui.engine.apps.process import Site, launch_of_function
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.config.scorers import SCORERS
 from llmobs_tui.engine.core.conversation import has_attachment
-from llmobs_tui.engine.core.errors import InputError, RunFailed
-from llmobs_tui.engine.core.limits import MAX_SCORE
+from llmobs_tui.engine.core.errors import MAX_SCORE, InputError, RunFailed
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
 from llmobs_tui.engine.data.promptfoo import is_assertion_cell
 from llmobs_tui.engine.evaluation.scorers.reading import (

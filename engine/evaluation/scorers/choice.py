@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.score import Score, Unscored
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, listed
 from llmobs_tui.engine.evaluation.scorers.build import CaseSample, ReferenceScorer, reference_of
 from llmobs_tui.engine.evaluation.scorers.numeric import plain

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
-from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.score import Score, Unscored
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.values import Json, listed
 from llmobs_tui.engine.evaluation.scorers.build import ReferenceScorer
 from llmobs_tui.engine.evaluation.scorers.reading import (

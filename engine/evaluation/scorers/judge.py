@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.core.case import Case, Failure, sample
+from llmobs_tui.engine.core.case import Case, Failure, Score, Unscored, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.rubrics import Example
 from llmobs_tui.engine.core.conversation import Conversation, ends_in_answer, is_chat, prompt_text
 from llmobs_tui.engine.core.label import is_criterion
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten, storable
 from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer, Scorer
 from llmobs_tui.engine.evaluation.scorers.reading import holds_assertions

@@ -13,8 +13,7 @@ from unicodedata import normalize
 
 import regex
 
-from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.score import Score, Unscored
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.evaluation.scorers.build import CaseSample, ReferenceScorer, reference_of
 from llmobs_tui.engine.evaluation.scorers.reading import (

@@ -11,9 +11,9 @@ from unicodedata import normalize
 
 import regex
 
+from llmobs_tui.engine.core.case import Unscored
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.score import Unscored
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.data.promptfoo import is_assertion_cell, unsupported
 

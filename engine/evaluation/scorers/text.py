@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import regex
 
-from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.score import Score, Unscored
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, listed
 from llmobs_tui.engine.evaluation.scorers.build import CaseSample, ReferenceScorer, reference_of
 from llmobs_tui.engine.evaluation.scorers.choice import options_of

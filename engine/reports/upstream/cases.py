@@ -8,8 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.limits import MAX_CASES
+from llmobs_tui.engine.core.errors import MAX_CASES, InputError
 from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.reports.upstream.documents import (
     LenientObject,

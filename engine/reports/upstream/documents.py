@@ -7,9 +7,8 @@ from json import JSONDecodeError
 from pathlib import Path
 from typing import TypeVar
 
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, MAX_SCORE, InputError
 from llmobs_tui.engine.core.json_input import parse_json, read_text, syntax_fault
-from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_SCORE
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.data.records import Skip, json_lines
 from llmobs_tui.engine.store.folder import HOME, RunFolder, find_run, list_runs

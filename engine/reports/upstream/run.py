@@ -14,6 +14,7 @@ from unicodedata import normalize
 
 from pydantic import ValidationError
 
+from llmobs_tui.engine.core.case import Objective
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import (
     Basis,
@@ -24,7 +25,6 @@ from llmobs_tui.engine.core.results import (
     IterationRow,
     error,
 )
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Distribution, Paired
 from llmobs_tui.engine.reports.upstream.cases import (
     DataFile,

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmobs_tui.engine.core.case import Failure
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
 from llmobs_tui.engine.core.files import read_text_file
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.core.values import on_one_line
 from llmobs_tui.engine.models.local.files import chat_model
 from llmobs_tui.engine.models.local.generation import LineTask, LineWriter, embed_through, excerpt

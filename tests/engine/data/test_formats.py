@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from llmobs_tui.engine.core.config.experiment import DataConfig
-from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, InputError
 from llmobs_tui.engine.core.json_input import Place
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
 from llmobs_tui.engine.data import records
 from llmobs_tui.engine.data.load import load_cases
 from llmobs_tui.engine.jobs.suggest import preview

@@ -13,7 +13,7 @@ from functools import cache
 
 import pytest
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.export.destination import try_destination
 from llmobs_tui.engine.datadog.source import load_datadog_cases

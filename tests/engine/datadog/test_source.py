@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.config.experiment import DatadogConfig
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog.source import load_datadog_cases, recent_conversations
 from tests.engine.datadog.rig import on_clients

@@ -5,9 +5,8 @@ import pytest
 from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.worktree import Worktree
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.errors import RunFailed
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.evaluation.scorers.build import start_custom_scorer
 from tests.engine.apps.project import CASES, experiment_in
 from tests.support import git, make_repository, write_files

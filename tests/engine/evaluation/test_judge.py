@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.errors import RunStopped
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.evaluation.scorers.build import build_scorer
 from llmobs_tui.engine.evaluation.scorers.judge import Judge
 from llmobs_tui.engine.models.prompts import Sealer

@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import protect
-from llmobs_tui.engine.core.score import Score, Unscored
 from llmobs_tui.engine.evaluation.scorers import reading
 from llmobs_tui.engine.evaluation.scorers.build import build_scorer, check_references
 

@@ -4,12 +4,11 @@ import asyncio
 
 import pytest
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Score
 from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.config.loading import parse_experiment
 from llmobs_tui.engine.core.config.scorers import SCORERS, ScorerKind
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.score import Score
 from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer, ReferenceScorer, build_scorer
 from llmobs_tui.engine.evaluation.scorers.reading import UnusableReference
 from tests.support import write_files

@@ -4,8 +4,7 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.core.errors import RunStopped
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, RunStopped
 from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import ChatRequest, ModelError
 from tests.engine.models.rig import open_rig, staged

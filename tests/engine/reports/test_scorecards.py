@@ -15,7 +15,7 @@ from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.reports.test_reports import Page, results_of
 from tests.support import cli
-from tests.told import DEAREST, Evaluation
+from tests.told import COSTLIEST, Evaluation
 from tests.tui.screens.story import ids
 
 LURE = "[click](https://example.com) <img src=x>"
@@ -67,7 +67,7 @@ def test_each_row_of_the_table_finds_its_own_cases(view):
     quality, channel = ScorecardSummary(view).tables
     small = {label: figures[1] for label, figures in quality.rows + channel.rows}
     for label in ("price (mean)", "cost", "tokens"):
-        assert small[label].cases()[0] == DEAREST
+        assert small[label].cases()[0] == COSTLIEST
     assert small["polite (mean)"].cases()[0] == "t-106"
     assert small["latency p50, p95"].title == "Worst first in latency"
     assert set(small["against default"].cases()) == ids(1, 9)

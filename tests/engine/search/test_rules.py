@@ -2,9 +2,8 @@
 
 import pytest
 
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.case import Case, Objective
 from llmobs_tui.engine.core.results import IterationRow
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.wording import decision_label
 from llmobs_tui.engine.data.split import shared_opening_warning, split_cases

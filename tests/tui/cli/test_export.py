@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.datadog.export.batches import SPANS
 from llmobs_tui.engine.datadog.export.delivery import MAX_IN_FLIGHT, SendOptions
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations

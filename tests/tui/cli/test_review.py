@@ -5,7 +5,7 @@ from functools import partial
 from click.testing import CliRunner
 
 from benchmarks.screens import Terminal
-from llmobs_tui.engine.core.config.datadog import DatadogConfig
+from llmobs_tui.engine.core.config.experiment import DatadogConfig
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.datadog import source
 from llmobs_tui.tui.cli.review import review

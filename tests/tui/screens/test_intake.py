@@ -134,7 +134,7 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
         await user.type("$2.50")
         await user.press("ctrl+s")
         # Each call: 1,000 tokens at $1 a million, and 200 at $5.
-        await user.sees("proposer 4 about $0.0080", "for want of a price: app")
+        await user.sees("proposer 4 about $0.0080", "as the price is unknown: app")
         await user.press("w", "y")
         await user.sees("Wrote experiment.toml.")
 

@@ -8,7 +8,7 @@ import pytest
 
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.data.logs import LogOptions
-from llmobs_tui.engine.data.logs.span_spool import SpanSpool
+from llmobs_tui.engine.data.logs.reading import SpanSpool
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.tui.screens import review as review_screen
 from llmobs_tui.tui.screens.app import LlmobsApp

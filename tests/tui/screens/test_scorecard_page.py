@@ -1,7 +1,7 @@
 import pytest
 
 from llmobs_tui.engine.core import clock
-from tests.told import DEAREST, VARIANTS, Evaluation
+from tests.told import COSTLIEST, VARIANTS, Evaluation
 from tests.tui.screens.story import NOW
 from tests.tui.screens.user import LARGE, SMALL, home_app, run_app, use
 
@@ -35,7 +35,7 @@ def test_each_breach_figure_and_slice_leads_to_its_cases(evaluation):
         await user.sees("Breach 2 · small · 1 of 40", "t-101")
         await user.press("1")
         burst(user, *["down"] * 5, "enter")
-        await user.sees("Worst first in cost_usd · default", f"▸ {DEAREST}")
+        await user.sees("Worst first in cost_usd · default", f"▸ {COSTLIEST}")
         await user.press("1")
         burst(user, *["down"] * 3, "right", "enter")
         await user.sees("against default · small · 9 of 40")

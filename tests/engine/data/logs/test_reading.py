@@ -8,8 +8,7 @@ import pytest
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import Conversation
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.limits import MAX_ROW_BYTES
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, InputError
 from llmobs_tui.engine.data.load import load_cases, load_cases_or_logs
 from llmobs_tui.engine.data.logs import LogOptions, read_logs
 from llmobs_tui.engine.data.logs.reading import format_of

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from llmobs_tui.engine.core.config.datadog import Destination
+from llmobs_tui.engine.core.config.experiment import Destination
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS
 from llmobs_tui.engine.datadog.export.destination import (
     resolve_destination,

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.limits import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
+from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES, InputError
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.reports.audit.check import check_run
 from llmobs_tui.engine.reports.opening import open_run

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from llmobs_tui.engine.core.case import Objective
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.score import Objective
 from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.jobs.census import plan_census
 
