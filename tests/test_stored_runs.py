@@ -11,7 +11,7 @@ import pytest
 from llmobs_tui.engine.api import check_run, read_run, resume_run
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
-from llmobs_tui.engine.jobs.stored import summarize_runs, with_result
+from llmobs_tui.engine.jobs.stored import save_report, summarize_runs, with_result
 from llmobs_tui.engine.reports.evaluation import as_json
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
@@ -23,6 +23,7 @@ from tests.projects import configure, decisions, view_of
 from tests.support import REPOSITORY, cli, cli_json, git
 
 STORED = REPOSITORY / "tests" / "stored"
+AS_STORED = "Decided under older rules, so shown as stored and not derived again"
 WORDING = {"reasoning", "warnings", "remarks", "breaches", "noun"}  # which may improve
 
 
@@ -65,8 +66,7 @@ def without_wording(value):
 def test_the_log_still_gives_the_result_that_was_stored(run):
     assert holds(read_run(run), json.loads((run / "config.json").read_text()))
     assert [each["message"] for each in check_run(run)] == [
-        f"The {what} was made under older rules. It is shown as stored, and not derived again."
-        for what in ("decision of iteration 2, 3", "verdict")
+        f"{AS_STORED}: {what}." for what in ("iteration 2, iteration 3", "the verdict")
     ]
 
 
@@ -82,8 +82,28 @@ def test_what_people_added_is_all_there(run):
     assert (len(view.cases()), len(view.cases("test"))) == (11, 4)
 
 
-def test_it_can_be_reported(run, tmp_path):
-    assert "Inconclusive" in cli("report", run, "--format", "md", cwd=tmp_path).stdout
+def test_its_report_gives_the_verdict_and_says_that_it_is_as_stored(run, tmp_path):
+    report = cli("report", run, "--format", "md", cwd=tmp_path).stdout
+    assert "Inconclusive" in report and f"{AS_STORED}: the verdict." in report
+
+
+@pytest.mark.parametrize(
+    "folder",
+    sorted(log.parent.relative_to(STORED) for log in STORED.rglob("events.jsonl")),
+    ids=str,
+)
+def test_every_stored_folder_audits_and_reports(folder, tmp_path):
+    copy = shutil.copytree(STORED / folder, tmp_path / "copy")
+    assert [each for each in check_run(copy) if each["level"] == "error"] == []
+    view = RunView.load(RunFolder(copy))
+    case = next(iter(view.cases()))
+    for kind, said in [
+        ("md", view.state.created.id),
+        ("html", view.state.created.id),
+        ("csv", case),
+    ]:
+        save_report(copy, tmp_path / f"report.{kind}", kind)
+        assert said in (tmp_path / f"report.{kind}").read_text()
 
 
 def test_its_outbox_can_still_be_sent(run, tmp_path):
@@ -219,13 +239,17 @@ def lines_to(name, kind, count=1):
 
 
 @pytest.mark.parametrize(
-    ("name", "older"), [("three-passes", "1"), ("single-pass", "1, 2"), ("rounds", None)]
+    ("name", "older"),
+    [
+        ("three-passes", "iteration 1"),
+        ("single-pass", "iteration 1, iteration 2"),
+        ("rounds", None),
+    ],
 )
 def test_each_loop_of_the_release_opens_whole_and_an_older_decision_is_named(name, older):
     assert holds(read_run(LOOPS / name), without_wording(stored_json(LOOPS / name / "config.json")))
     said = [(each["level"], each["message"]) for each in check_run(LOOPS / name)]
-    as_stored = "was made under older rules. It is shown as stored, and not derived again."
-    assert said == [("warning", f"The decision of iteration {older} {as_stored}")] * bool(older)
+    assert said == ([("warning", f"{AS_STORED}: {older}.")] if older else [])
 
 
 def test_the_scores_under_an_older_decision_are_still_checked(tmp_path):

@@ -81,7 +81,7 @@ def _brief(value: Json) -> str:
 
 
 _SOURCE = "the recorded scores give"
-_AS_STORED = "was made under older rules. It is shown as stored, and not derived again."
+_AS_STORED = "Decided under older rules, so shown as stored and not derived again"
 _WITHOUT_RESULTS = ("no_proposal", "declined", "unusable", "repeat", "budget")
 
 
@@ -187,7 +187,7 @@ def _check_rows(view: RunView, has_cases: bool) -> Iterator[Finding]:
     measured = [row for row in state.rows if row.evaluation is not None]
     older = [row.iteration for row in measured[1:] if _is_older(state, row.rules, DECISION_RULES)]
     if older:
-        yield warning(f"The decision of iteration {some(older)} {_AS_STORED}")
+        yield warning(f"{_AS_STORED}: {some(f'iteration {each}' for each in older)}.")
     for row in measured:
         name, passes = f"events.jsonl, iteration {row.iteration}", state.passes_of(row)
         if not pass_means(passes):
@@ -289,7 +289,7 @@ def _check_census(state: RunState, census: CensusRound) -> Iterator[Finding]:
 def _check_final(view: RunView, final: FinalResult) -> Iterator[Finding]:
     state, cases = view.state, view.cases("test")
     if _is_older(state, final.rules, VERDICT_RULES):
-        yield warning(f"The verdict {_AS_STORED}")
+        yield warning(f"{_AS_STORED}: the verdict.")
         return
     derived: dict[str, Json] = {"verdict": "no_gain", "held_out": None}
     if final.held_out_evaluations is not None:
