@@ -44,7 +44,7 @@ def upgrade(line: bytes) -> bytes:
 def _created(event: Fields) -> Fields:
     mode = _MODE_OF_KIND[event.get("kind", "experiment")]
     # Without [search], it tried one change at a time and decided by the means of several passes.
-    rules = 3 if "search" in event.get("config", {}) else 2
+    rules = 2 if event.get("config", {}).get("search") is None else 3
     unstated = {"type": "created", "mode": mode, "scorers": 1, "judge_prompt": 1, "rules": rules}
     return unstated | _settings(event)
 
