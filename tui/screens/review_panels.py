@@ -19,7 +19,8 @@ from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.census import Grouped, Grouping
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
-from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Spool, Status
+from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Status
+from llmobs_tui.engine.review.spool import Spool
 from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
     BAD,
