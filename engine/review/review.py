@@ -36,6 +36,7 @@ Status: TypeAlias = Literal["unreviewed", "fail", "pass", "disputed"]
 
 # Facets are what a filter picks by. No metadata column can have these names.
 ERROR, TOOL = "\nerror", "\ntool"
+# Logs up to this size are read whole before anything is shown, so that every label is random.
 _SMALL_BYTES = 10_000_000
 _LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
 _FIRST_SHOWN = 50

@@ -27,7 +27,6 @@ CREATE TABLE logs (number INTEGER PRIMARY KEY, words TEXT, has_error INT, score 
 CREATE TABLE facets (name TEXT, number INTEGER, value TEXT, PRIMARY KEY (name, number, value))
     WITHOUT ROWID;
 """
-# Logs up to this size are read whole before anything is shown, so that every label is random.
 
 
 class Preview(NamedTuple):

@@ -143,7 +143,7 @@ def test_no_test_case_appears_before_the_end(cut_off_in_the_test):
     assert all("No verdict" in text and "stay sealed" in text for text in texts[:2])
     for case in RunFolder(run).read_cases("test").values():
         reference = re.search(r"R\d+X", case.input)[0]
-        assert not any(reference in text or re.search(rf"{case.id}\b", text) for text in texts)
+        assert not any(reference in text or re.search(rf"\b{case.id}\b", text) for text in texts)
 
 
 @both_formats
