@@ -19,7 +19,8 @@ def test_thirty_labels_in_one_write_before_the_screen_is_drawn(tmp_path):
     log = write_log(tmp_path, 40)
     notes = [None if n % 3 else f"quip {n}? pass" for n in range(30)]
     with closing(Terminal([*COMMAND, "review", str(log)], tmp_path)) as terminal:
-        terminal.seconds_until("\x1b[?1049h")  # the switch to the alternate screen
+        # Focus reports are asked for just after raw mode is set, before which Enter is a newline.
+        terminal.seconds_until("\x1b[?1004h")
         terminal.press("".join(f"f{note}\r" if note else "p" for note in notes))
         terminal.seconds_until("30 of 40 reviewed")
     rows = rows_of(tmp_path / "log.jsonl.labels.jsonl")
