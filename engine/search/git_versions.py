@@ -154,7 +154,7 @@ class GitVersions:
         """As a warning, each reaches the summary, the screen and the top of the report."""
         journal = self._journal
         for remark in remarks:
-            numbered = remark.replace(proposal=journal.state.proposals)
+            numbered = remark.replace(proposal=len(journal.state.trials))
             if numbered not in journal.state.remarks:  # a resumed run may get it again
                 journal.record(ProposerRemarked(remark=numbered))
             about = remark.better_target or ",".join(remark.cases) or remark.target

@@ -162,7 +162,7 @@ def choose_target(view: RunView) -> Bucket | None:
         if edit.action == "target" and edit.number > edits_seen and key in buckets:
             return buckets[key]
     # The proposer's choice counts for the attempt after the one in which it was made.
-    suggested = {each.better_target for each in state.remarks if each.proposal == state.proposals}
+    suggested = {each.better_target for each in state.remarks if each.proposal == len(state.trials)}
     if better := [each for each in buckets.values() if each.tag in suggested]:
         return better[0]
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}

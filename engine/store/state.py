@@ -152,11 +152,6 @@ class RunState:
             raise InputError(f"events.jsonl has no readable {key} among its settings.") from None
 
     @property
-    def proposals(self) -> int:
-        """How many have been asked for."""
-        return len(self.trials) or self.iteration
-
-    @property
     def checkout_sha(self) -> str:
         """What the user's files were, and so what `apply` takes the difference from."""
         return self.created.checkout_sha or self.versions[0].sha
