@@ -115,6 +115,15 @@ def test_its_outbox_can_still_be_sent(run, tmp_path):
     assert len(intake.spans) + len(intake.evaluations) == waiting > 0
 
 
+def test_a_reviewers_file_keeps_its_label_when_saved_as_windows_1252(run, tmp_path):
+    text = (STORED / "version-1.review.json").read_text().replace("the app", "the café app")
+    (tmp_path / "review.json").write_text(text, encoding="cp1252")
+    cli("note", "import", "review.json", cwd=tmp_path)
+    view = RunView.load(RunFolder(run))
+    assert view.inbox.read().notes[-1].text == "A crash of the café app is for engineering."
+    assert labels_of(view)["t-1"] == "pass"
+
+
 def test_a_reviewers_file_is_taken_in_whole(run, tmp_path):
     cli("note", "import", STORED / "version-1.review.json", cwd=tmp_path)
     view = RunView.load(RunFolder(run))

@@ -49,14 +49,13 @@ def import_review(review_file: Path, view: RunView) -> ImportSummary:
     is_labels = review_file.name.endswith(SUFFIX)
     review = Entries() if is_labels else _read_review(review_file)
     labels = LabelFile(review_file if is_labels else labels_path(review_file))
-    old = None if is_labels else OldLabels(review_file)
     view.refresh()
     summary = ImportSummary()
     _import_notes(review.notes, view.inbox, summary)
     _import_edits(review.edits, view, summary)
     summary.skipped += labels.problems
-    placed = [*old.placed(view.state, is_own=False)] if old else []
-    _import_labels([*placed, *_placed(labels, view)], view, summary)
+    old = review.old_labels.placed(view.state, is_own=False)
+    _import_labels([*old, *_placed(labels, view)], view, summary)
     return summary
 
 
@@ -72,9 +71,10 @@ def _read_review(path: Path) -> Entries:
         return Entries(
             notes=_entries(document, "notes", Note),
             edits=_entries(document, "edits", Edit),
+            old_labels=OldLabels.among(document),
         )
-    except InputError as error:
-        raise InputError(f"{path} is not a readable review file: {error.message}") from None
+    except (InputError, ValueError) as error:
+        raise InputError(f"{path} is not a readable review file: {error}") from None
 
 
 def _entries(document: dict[str, Json], table: str, kind: type[Entry]) -> list[Entry]:

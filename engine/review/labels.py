@@ -25,7 +25,6 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.data.labels import LabelFile, labels_path, open_labels
 from llmobs_tui.engine.store.evaluation import Pass
-from llmobs_tui.engine.store.upgrade import OldLabels
 from llmobs_tui.engine.store.view import RunView
 
 FILE_NAME = "labels.jsonl"
@@ -74,7 +73,7 @@ class OutputLabels:
 
     @property
     def are_any(self) -> bool:
-        return bool(self.file.rows or self._old)
+        return bool(self.file.rows or self._view.inbox.read().old_labels)
 
     def id_of(self, one_pass: Pass, case: str) -> str | None:
         """What a row of the file calls this output. None while there is none to label."""
@@ -85,7 +84,7 @@ class OutputLabels:
         """The current label, with the case as its id."""
         self.file.refresh()
         name = self.id_of(one_pass, case) or ""
-        label = self.file.current_labels.get(name) or self._from_inbox().get(name)
+        label = self.file.current_labels.get(name) or self._from_inbox(case).get(name)
         return label and replace(label, id=case)
 
     def on(self, one_pass: Pass) -> dict[str, Label]:
@@ -113,15 +112,12 @@ class OutputLabels:
         is_there = logs and (named.is_file() if named else logs[0].exists())
         return open_labels(logs, named) if is_there else None
 
-    @cached_property
-    def _old(self) -> OldLabels:
-        return OldLabels(self._view.inbox.path)
-
-    def _from_inbox(self) -> dict[str, Label]:
+    def _from_inbox(self, only: str | None = None) -> dict[str, Label]:
+        old = self._view.inbox.read().old_labels.placed(self._view.state, is_own=True)
         return {
             name: label
-            for one_pass, label in self._old.placed(self._view.state, is_own=True)
-            if one_pass and (name := self.id_of(one_pass, label.id))
+            for one_pass, label in old
+            if one_pass and only in (None, label.id) and (name := self.id_of(one_pass, label.id))
         }
 
 

@@ -19,6 +19,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.notes import Note, Request, active_notes, check_note_text
 from llmobs_tui.engine.core.values import Record
+from llmobs_tui.engine.store.upgrade import OldLabels
 
 Entry = TypeVar("Entry", Note, Edit, Request)
 _TABLES: dict[type[Record], str] = {
@@ -33,6 +34,7 @@ class Entries:
     notes: list[Note] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
+    old_labels: OldLabels = field(default_factory=OldLabels)
 
 
 class _AtomicStorage(Storage):
@@ -96,6 +98,7 @@ class Inbox:
                 name: [kind.model_validate(dict(row)) for row in database.table(name)]
                 for kind, name in _TABLES.items()
             }
+            old_labels = OldLabels.among(database.storage.read() or {})
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{self.path} is not a readable review file: {error}") from error
-        return Entries(**tables)
+        return Entries(**tables, old_labels=old_labels)

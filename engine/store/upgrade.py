@@ -8,9 +8,8 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.errors import InputError
@@ -75,29 +74,30 @@ class _Review(Record):
     time: str = ""
 
 
+@dataclass(frozen=True)
 class OldLabels:
     """Version 1 had no label for a judged output: an inbox held agreement with its score."""
 
     TABLE = "reviews"
 
-    def __init__(self, inbox: Path) -> None:
-        tables: Json = json.loads(inbox.read_bytes()) if inbox.is_file() else {}
-        try:
-            self._reviews = [
-                _Review.model_validate(row) for row in tables.get(self.TABLE, {}).values()
-            ]
-        except (ValidationError, AttributeError) as error:
-            raise InputError(f"{inbox} is not a readable review file: {error}") from error
+    reviews: tuple[_Review, ...] = ()
+
+    @classmethod
+    def among(cls, tables: Fields) -> "OldLabels":
+        """From the tables of an inbox or a review file. Raises `ValueError`."""
+        if not isinstance(rows := tables.get(cls.TABLE, {}), dict):
+            raise ValueError(f"{cls.TABLE} must be an object that holds its entries by number")
+        return cls(tuple(map(_Review.model_validate, rows.values())))
 
     def __len__(self) -> int:
-        return len(self._reviews)
+        return len(self.reviews)
 
     def placed(self, state: RunState, *, is_own: bool) -> Iterator[tuple[Pass | None, Label]]:
         """Each label, by case, with the pass that holds its output. None: the run has no such.
 
         A reviewer's copy numbers its evaluations afresh, so there the output is found by its score.
         """
-        for review in self._reviews:
+        for review in self.reviews:
             fails = state.objective.fails(review.score) == review.agrees
             label = Label(review.case, "fail" if fails else "pass", time=review.time, random=False)
             passes = _named_pass(review, state) if is_own else _scored_alike(review, state)

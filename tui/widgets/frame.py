@@ -168,7 +168,7 @@ def _first(said: list[Content], most: int, width: int) -> list[Content]:
 
 def _review_size(session: RunSession) -> int:
     entries = session.entries
-    return len(entries.notes) + len(entries.edits)
+    return len(entries.notes) + len(entries.edits) + len(entries.old_labels)
 
 
 def _news(
