@@ -414,9 +414,13 @@ _BY_TYPE: dict[bytes, type[Event]] = {
 _TYPE = re.compile(rb'\{\s*"type":\s*"(\w+)"')
 
 
+def type_of(line: bytes) -> bytes:
+    """Without parsing the rest of the line. Empty where it begins with none."""
+    return found[1] if (found := _TYPE.match(line)) else b""
+
+
 def parse_event(line: bytes) -> Event:
     """Raises `ValueError`."""
-    found = _TYPE.match(line)
-    if found is None or found[1] not in _BY_TYPE:
+    if (name := type_of(line)) not in _BY_TYPE:
         raise ValueError("the line does not begin with a known type of event")
-    return _BY_TYPE[found[1]].model_validate_json(line)
+    return _BY_TYPE[name].model_validate_json(line)

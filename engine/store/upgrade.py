@@ -17,6 +17,7 @@ from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import Fields, Json, Record
 from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.events import type_of
 from llmobs_tui.engine.store.state import RunState, pass_of
 
 _MODE_OF_KIND = {
@@ -31,11 +32,10 @@ _MODE_OF_KIND = {
 
 def upgrade(line: bytes) -> bytes:
     """A line of a version 1 log, as it is written today. Raises `ValueError`."""
+    if (change := _UPGRADES.get(type_of(line))) is None:
+        return line
     try:
-        event = json.loads(line)
-        if event["type"] not in _UPGRADES:
-            return line
-        return json.dumps(_UPGRADES[event["type"]](event)).encode()
+        return json.dumps(change(json.loads(line))).encode()
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("the line is no event of version 1") from error
 
@@ -62,7 +62,7 @@ def _confirmed(event: Fields) -> Fields:
     return {"type": "as_stored", "published": {"confirmation": event}, "bases": bases}
 
 
-_UPGRADES = {"created": _created, "settings": _settings, "confirmed": _confirmed}
+_UPGRADES = {b"created": _created, b"settings": _settings, b"confirmed": _confirmed}
 
 
 class _Review(Record):
