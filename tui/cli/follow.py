@@ -29,7 +29,7 @@ from llmobs_tui.engine.store.folder import HOME, RunFolder
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.output import Exit, opens_screen, print_document, print_json, say
-from llmobs_tui.tui.text.content import safe_text
+from llmobs_tui.tui.text.printable import safe_text
 
 _SECONDS_BETWEEN_LINES = 10
 _BAR_WIDTH = 20

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json
-from llmobs_tui.tui.text.content import as_rich, printable
+from llmobs_tui.tui.text.printable import printable
 
 if TYPE_CHECKING:
     from llmobs_tui.engine.reports.document import Document
@@ -36,7 +36,8 @@ def print_text(text: str) -> None:
 
 
 def print_document(document: "Document") -> None:
-    # It loads most of the engine, which `--help` should not wait for.
+    # These load Textual and most of the engine, which starting a command should not wait for.
+    from llmobs_tui.tui.text.content import as_rich
     from llmobs_tui.tui.text.document import render
 
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)

@@ -24,7 +24,7 @@ from llmobs_tui.engine.jobs.suggest import likely_data_files, likely_functions, 
 from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
 from llmobs_tui.tui.cli.follow import fetch_for_roles, fetch_with_progress, run_and_show
 from llmobs_tui.tui.cli.output import Exit, output_options, print_text, say
-from llmobs_tui.tui.text.content import printable
+from llmobs_tui.tui.text.printable import printable
 
 
 def print_runs() -> None:

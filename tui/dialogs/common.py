@@ -21,7 +21,6 @@ from llmobs_tui.tui.text.content import (
     hang,
     keys,
     line,
-    printable,
     row_spans,
     section,
     stacked,
@@ -37,6 +36,7 @@ from llmobs_tui.tui.text.panel import (
     shortcuts,
     yield_to_input,
 )
+from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 
 _EVERYWHERE = {

@@ -19,8 +19,9 @@ from textual.screen import Screen
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.themes.palettes import DARK, STYLESHEETS, THEMES
 from llmobs_tui.tui.dialogs.common import HelpScreen
-from llmobs_tui.tui.text.content import MUTED, TALL, WIDE, line, safe_text
+from llmobs_tui.tui.text.content import MUTED, TALL, WIDE, line
 from llmobs_tui.tui.text.panel import KeyBar, KeyQueue, Text, TitleBar, key, note_input, shortcuts
+from llmobs_tui.tui.text.printable import safe_text
 
 # Imports and reads on a thread, and returns what makes the screen.
 Loader: TypeAlias = Callable[[], Callable[[], Screen[None]]]

@@ -27,8 +27,9 @@ from llmobs_tui.engine.review.review import Review, remember_review
 from llmobs_tui.tui.dialogs.common import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.screens.review import ReviewScreen
-from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, safe_text, stacked
+from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, stacked
 from llmobs_tui.tui.text.panel import KeyBar, Text, TitleBar, act, key, load, set_title
+from llmobs_tui.tui.text.printable import safe_text
 from llmobs_tui.tui.text.row_list import RowList
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4

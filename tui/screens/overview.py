@@ -11,8 +11,9 @@ from llmobs_tui.engine.jobs.export import retry_run
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.wording import NoteStatus, format_time, notes_of
 from llmobs_tui.tui.dialogs.common import Confirm, NoteEditor, Pager
-from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line, printable
+from llmobs_tui.tui.text.content import GOOD, MUTED, WARN, fit, line
 from llmobs_tui.tui.text.panel import act, key, set_title
+from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.cases import EvidencePanel
 from llmobs_tui.tui.widgets.census import BucketList, DescriptionList

@@ -18,10 +18,10 @@ from llmobs_tui.tui.text.content import (
     hang,
     line,
     plain,
-    printable,
     stacked,
     wrapped,
 )
+from llmobs_tui.tui.text.printable import printable
 
 _TONES = {"": "", "good": GOOD, "bad": BAD, "warning": WARN, "note": "$accent", "quiet": MUTED}
 _EXCERPT_CHARS = 200

@@ -9,7 +9,8 @@ from markdown_it.tree import SyntaxTreeNode
 from textual.content import Content
 from textual.highlight import HighlightTheme, guess_language, highlight
 
-from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, RULE, hang, printable, wrapped
+from llmobs_tui.tui.text.content import BAD, GOOD, MUTED, RULE, hang, wrapped
+from llmobs_tui.tui.text.printable import printable
 
 FOUND = "$background on $warning"
 _CODE = "$secondary"

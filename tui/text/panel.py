@@ -25,17 +25,8 @@ from textual.worker import Worker
 
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.tui.text.content import (
-    KEY,
-    MUTED,
-    fit,
-    flow,
-    joined,
-    keys,
-    link,
-    printable,
-    unstyled,
-)
+from llmobs_tui.tui.text.content import KEY, MUTED, fit, flow, joined, keys, link, unstyled
+from llmobs_tui.tui.text.printable import printable
 
 SLICE_SECONDS = 0.002
 # A key passes through a dozen queues before it is painted, and each would wait out a slice.

@@ -34,13 +34,13 @@ from llmobs_tui.tui.text.content import (
     line,
     link,
     plain,
-    printable,
     section,
     stacked,
     wrapped,
 )
 from llmobs_tui.tui.text.markup import highlighted
 from llmobs_tui.tui.text.panel import TextPanel
+from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.widgets.conversation import ROLE_WIDTH, ConversationView, role_label, step_rows
 from llmobs_tui.tui.widgets.labelling import label_line
 

@@ -28,11 +28,11 @@ from llmobs_tui.tui.text.content import (
     joined,
     line,
     plain,
-    printable,
     stacked,
     wrapped,
 )
 from llmobs_tui.tui.text.panel import act, key, load, set_title, toast
+from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.case_pane import input_line
 from llmobs_tui.tui.widgets.cases import CaseList, ask_path, write_as_cases

@@ -18,9 +18,10 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.steps import Step, in_brief, laid_out, step_at, steps_of
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.tui.dialogs.common import Ask, Pager
-from llmobs_tui.tui.text.content import BAD, KEY, MUTED, TALL, fit, joined, line, printable, wrapped
+from llmobs_tui.tui.text.content import BAD, KEY, MUTED, TALL, fit, joined, line, wrapped
 from llmobs_tui.tui.text.markup import FOUND, highlighted, markdown_rows
 from llmobs_tui.tui.text.panel import copy, key, set_title, toast
+from llmobs_tui.tui.text.printable import printable
 
 ROLE_WIDTH = 7
 Place = tuple[int, int]  # a step, and a row of it

@@ -15,8 +15,9 @@ from textual.widgets import Input
 from llmobs_tui.engine.core.errors import MAX_NOTE_CHARS, ExpectedError
 from llmobs_tui.engine.core.label import Grade, Label
 from llmobs_tui.engine.review.labels import Labeller
-from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, printable, stacked
+from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, stacked
 from llmobs_tui.tui.text.panel import Text, key, set_title, toast
+from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.widgets.conversation import ConversationView
 
 _MARKS = {"pass": ("✓", GOOD), "fail": ("✗", BAD)}
