@@ -8,6 +8,7 @@ from llmobs_tui.engine.core.label import Grade
 from llmobs_tui.engine.core.values import Record, counted, shorten
 
 Marker: TypeAlias = Literal["synthesizer", "person"]
+Cause: TypeAlias = Literal["app", "user", "outside", "none"]
 
 UNGROUPED = "ungrouped"
 ASSORTED = "assorted"  # the embedded model's bucket for failures that match no others
@@ -24,9 +25,14 @@ class Description(Record):
     iteration: int = 0  # whose output it describes
     notes_seen: int = 0
     message: int | None = None  # the place of the first message that went wrong
+    cause: Cause | None = None  # whose doing it was; None where the describer did not say
     reference_doubt: str = ""  # why the describer suspects the reference; nobody has checked
     is_labelled: bool = False  # a person failed the output, whatever its score
     is_observation: bool = False  # the text is that person's
+
+    @property
+    def is_apps_fault(self) -> bool:
+        return self.cause in ("app", None)
 
 
 class LabelUsed(Record):

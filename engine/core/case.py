@@ -1,12 +1,12 @@
 """A case and its score, which way is better, and a fair sample of cases."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from hashlib import blake2b
 from heapq import nsmallest
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.core.values import Json, Record
+from llmobs_tui.engine.core.values import Fields, Json, Record
 
 Split: TypeAlias = Literal["val", "test"]
 
@@ -14,25 +14,31 @@ Split: TypeAlias = Literal["val", "test"]
 @dataclass(frozen=True, slots=True)
 class Case:
     id: str
-    input: Json
+    input: Json  # where its run starts
     expected: Json = None  # None: the case has no reference
     group: str | None = None  # cases of one group share a side of the split, and count as one
-    metadata: dict[str, Json] | None = None  # further columns; the app never sees them
+    metadata: Fields | None = None  # further columns; the app never sees them
+    tools: list[Fields] | None = None  # the logged definitions, in OpenAI's shape
+    system: str | None = None  # the logged system prompt, where the app's own took its place
+    log: list[Fields] | None = None  # the whole logged conversation, which `input` begins
+    scenario: str | None = None  # what the user wants and knows, for the simulator
+    logged_pass: bool | None = None  # by the log's label or score
+    row: Fields | None = None  # all of its columns, for a custom scorer
 
-    def to_row(self) -> dict[str, Json]:
+    def to_row(self) -> Fields:
         row = {"id": self.id, "input": self.input}
-        if self.expected is not None:
-            row["expected_output"] = self.expected
-        if self.group is not None:
-            row["group"] = self.group
-        if self.metadata:
-            row["metadata"] = self.metadata
+        for name, key in _OPTIONAL.items():
+            if (value := getattr(self, name)) is not None:
+                row[key] = value
         return row
 
     @classmethod
-    def from_row(cls, row: dict[str, Json]) -> "Case":
-        optional = (row.get(key) for key in ("expected_output", "group", "metadata"))
-        return cls(row["id"], row["input"], *optional)
+    def from_row(cls, row: Fields) -> "Case":
+        return cls(row["id"], row["input"], *map(row.get, _OPTIONAL.values()))
+
+
+# Each field's key in a row.
+_OPTIONAL = {each.name: each.name for each in fields(Case)[2:]} | {"expected": "expected_output"}
 
 
 class Failure(Record):

@@ -33,6 +33,23 @@ _OPENS_SOMETHING = re.compile(
 )
 _FIELD_NAME = re.compile(r"[a-z]{1,14}(?:[_.][a-z]{1,14}|[A-Z][a-z]{1,14}){1,3}")
 
+# Keys that say what they are, whoever they belong to.
+_KNOWN_KEY = re.compile(
+    r"""(?<![A-Za-z0-9])(?:
+      sk-(?=[\w-]*\d)(?:(?:ant|proj|svcacct|admin|or|lf)-[\w-]{20,}|[A-Za-z0-9]{20,})
+    | [sr]k_(?:live|test)_[A-Za-z0-9]{16,} | whsec_[A-Za-z0-9+/]{24,}
+    | (?:AKIA|ASIA)[A-Z0-9]{16}(?![A-Za-z0-9]) | AIza[\w-]{35} | ya29\.[\w-]{30,}
+    | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | glpat-[\w-]{20,}
+    | xox[abeprs]-\d[\w-]{10,} | (?:hf|gsk|npm|r8)_[A-Za-z0-9]{30,} | (?:xai|pplx)-[A-Za-z0-9]{40,}
+    | lsv2_(?:pt|sk)_\w{30,} | SG\.[\w-]{20,}\.[\w-]{40,} | pypi-AgE[\w-]{50,}
+    | eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}
+    | -----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----(?:[\w+/=\s:,]|\\[nr/])*+
+      (?:-----END\ [A-Z\ ]*PRIVATE\ KEY-----)?
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+_URL_PASSWORD = re.compile(r"""(://[^\s/:@"'\\]{0,200}:)[^\s/"'\\]{1,500}(?=@[\w\[])""")
+
 _spellings: tuple[str, ...] = ()
 
 
@@ -70,6 +87,13 @@ def masking_variables(text: str, env: Mapping[str, str]) -> list[str]:
     """The variables whose values `redact` would take out of this text."""
     found = {spelling for spelling in _spellings if spelling in text}
     return sorted(name for name, value in env.items() if found & _spellings_of(value))
+
+
+def mask_keys(text: str) -> str:
+    """For text from outside, such as a log: keys of a well-known form, and passwords in URLs."""
+    if "://" in text:
+        text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
+    return _KNOWN_KEY.sub(MASK, text)
 
 
 def redact(text: str) -> str:

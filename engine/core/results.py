@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.values import Record, listed, shorten
 
 # Raise one when it would give any output another score, or any scores another outcome. A folder
 # records them, so that two ways of scoring are never mixed, and an audit knows what it can derive.
-SCORERS_VERSION = 2
+SCORERS_VERSION = 3
 JUDGE_PROMPT_VERSION = 2
 DECISION_RULES = 3
 VERDICT_RULES = 2
@@ -34,6 +34,17 @@ class Version(Record):
     sha: str  # empty for a working folder, and for results that came from elsewhere
     parent: int | None = None
     name: str = ""  # of a variant, or the ref that a person gave
+
+
+class ConversationCounts(Record):
+    """Of one conversation that was run again."""
+
+    turns: int = 0  # of the user
+    tool_calls: int = 0
+    recorded: int = 0  # results that the log had
+    invented: int = 0  # results that the simulator made up
+    cut_short: bool = False  # it reached the limit of turns, or of tool calls in one turn
+    simulator_failed: bool = False  # so its error is not the app's
 
 
 class BoundResult(Record):

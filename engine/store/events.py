@@ -17,6 +17,7 @@ from llmobs_tui.engine.core.results import (
     JUDGE_PROMPT_VERSION,
     SCORERS_VERSION,
     Basis,
+    ConversationCounts,
     FinalResult,
     IterationRow,
     ScoringRevision,
@@ -204,6 +205,7 @@ class OutputRecorded(Record):
     cost_usd: float | None = None  # these three: None where the app does not say
     input_tokens: int | None = None
     output_tokens: int | None = None
+    conversation: ConversationCounts | None = None  # None where the app answered once
 
     def usage(self, kind: UsageKind) -> float | None:
         if kind != "tokens":

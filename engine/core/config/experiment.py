@@ -87,6 +87,7 @@ class DataConfig(Section):
     expected: str = "expected_output"
     id: str = "id"
     group: str | None = None
+    scenario: str | None = None  # the column that says what the simulated user wants and knows
     test_fraction: float = Field(default=0.3, gt=0, lt=1)
     sheet: str | None = None
     key: str | None = None
@@ -107,7 +108,8 @@ class DataConfig(Section):
 
     @property
     def columns(self) -> list[str]:
-        return [*self.input_columns, self.expected, self.id, *filter(None, [self.group])]
+        optional = filter(None, [self.group, self.scenario])
+        return [*self.input_columns, self.expected, self.id, *optional]
 
 
 class Metric(Section):
@@ -124,6 +126,10 @@ class Metric(Section):
     decimal_comma: bool = False  # for numeric: 1,5 is one and a half, and 1.500 is 1500
     percent: Literal["fraction"] | None = None  # for numeric: 50% is 0.5, and not 50
     extract: str | None = None  # a pattern for the part of output and reference to score
+    field: str | None = None  # the part of a structured output to score
+    allow: list[str] = []  # for tools: further calls that do no harm, as names or globs
+    forbid: list[str] = []  # for tools
+    ordered: bool = False  # for tools
     rubrics: int = Field(default=0, ge=0)  # for assertions: the most llm-rubrics in one case
     # In place of scoring the output: the seconds, dollars or tokens that the app took for it.
     latency: bool = False
@@ -190,7 +196,8 @@ class Metric(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self._uses_kind and SCORERS[self.kind].needs_reference and self.pattern is None
+        has_own = self.pattern is not None or bool(self.forbid)
+        return self._uses_kind and SCORERS[self.kind].needs_reference and not has_own
 
 
 class ScorerConfig(Metric):
@@ -265,6 +272,11 @@ class GateConfig(Section):
     max_broken: int | None = Field(default=None, ge=0)
 
 
+class ConversationConfig(Section):
+    replay: Literal["simulated", "logged", "last-turn"] = "simulated"
+    max_turns: int = Field(default=20, ge=1, le=1000)  # of the user
+
+
 class SearchConfig(Section):
     trials: int = Field(default=16, ge=1, le=64)  # the most in one iteration
 
@@ -281,6 +293,7 @@ class ProposerConfig(Section):
     max_failures: int = Field(default=200, ge=1)
     stdin: Literal["json", "prompt"] = "json"
     read: list[str] = []  # files, folders or globs to show, which a change may not touch
+    cost_usd: float | None = Field(default=None, ge=0)  # of one call of the command
 
     @model_validator(mode="after")
     def _kind_fits_command(self) -> Self:
@@ -337,6 +350,7 @@ class Config(Section):
     metrics: list[NamedMetric] = []
     variants: dict[str, Variant] = {}
     gate: GateConfig | None = None
+    conversation: ConversationConfig | None = None
     search: SearchConfig | None = None
     model: ModelConfig | None = None
     census: CensusConfig = Field(default_factory=CensusConfig)
@@ -366,6 +380,21 @@ class Config(Section):
     def output_metrics(self) -> list[Metric]:
         """The scorer and each further metric, as far as they look at the output."""
         return [each for each in (self.scorer, *self.metrics) if each.reads_output]
+
+    @property
+    def named_files(self) -> list[str]:
+        """Those that it names outright, from its own folder."""
+        names = [
+            self.local_dataset_path,
+            self.env_file,
+            self.app.prompt,
+            *(each.prompt for each in self.variants.values()),
+            *(each.rubric for each in (self.scorer, *self.metrics)),
+            *self.files_to_optimize,
+            *self.proposer.read,
+            *self.data.hide,
+        ]
+        return [name for name in names if name]
 
     @property
     def carried_columns(self) -> list[str]:
