@@ -2,10 +2,15 @@
 
 Two keys are added to that shape, and are taken out again before a message goes to a provider:
 `is_error` on the result of a tool that failed, and `reasoning` on an assistant's message.
+
+What no reader understood stays in its place as a part of the type `unread`, and is nobody's words.
+Where even the speaker is not known, the message's role is `unread` too.
 """
 
 import re
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import TypeAlias, TypeGuard
 
@@ -15,6 +20,7 @@ from llmobs_tui.engine.core.values import Fields, Json, as_text
 Message: TypeAlias = Fields
 
 INSTRUCTIONS = ("system", "developer")  # the roles of a system prompt
+UNREAD = "unread"  # a role, a type of part, and a key of the metadata
 # Most logs have no flag for a tool that failed. Its result only says so.
 ERROR_TEXT = re.compile(
     r"""\s*(?: (?:\w*error|\w*exception)\s*[:\-] | error\b | traceback\ \(
@@ -47,6 +53,7 @@ class Conversation:
     reason: str = ""  # the source's reason for that score
     expected: Json = None
     metadata: Fields = field(default_factory=dict)
+    tools: list[Fields] = field(default_factory=list)  # the definitions, in OpenAI's shape
 
     @property
     def input(self) -> list[Message]:
@@ -59,7 +66,7 @@ class Conversation:
     @property
     def output(self) -> str | None:
         """The final answer's text."""
-        return text_of(self.messages[-1]) if ends_in_answer(self.messages) else None
+        return words_of(self.messages[-1]) if ends_in_answer(self.messages) else None
 
     @property
     def trace(self) -> list[Message]:
@@ -70,10 +77,27 @@ class Conversation:
     def first_user_text(self) -> str:
         return next((text_of(each) for each in self.messages if each.get("role") == "user"), "")
 
+    @property
+    def unread(self) -> Counter[str]:
+        """How much of each kind held content and was not understood."""
+        listed = self.metadata.get(UNREAD)
+        counts = {
+            as_text(each["what"]): each["count"]
+            for each in (listed if isinstance(listed, list) else ())
+            if isinstance(each, dict) and "what" in each and isinstance(each.get("count"), int)
+        }
+        return Counter(unread_in(self.messages)) | Counter(counts)
+
+    def with_unread(self, more: Iterable[str] = ()) -> "Conversation":
+        """With all that is unread listed in its metadata. `more` has no place in the messages."""
+        listed = [{"what": k, "count": n} for k, n in (self.unread + Counter(more)).items()]
+        return replace(self, metadata=self.metadata | {UNREAD: listed}) if listed else self
+
     def to_case(self) -> Case:
         """Its error is no part of the messages, so the case carries it."""
         metadata = {"error": self.error} if self.error else None
-        return Case(self.id, self.input, self.expected, metadata=metadata)
+        tools = self.tools or None
+        return Case(self.id, self.input, self.expected, metadata=metadata, tools=tools)
 
     def to_row(self) -> Fields:
         """At once a case of a data set and a row of a results file."""
@@ -86,6 +110,8 @@ class Conversation:
             row["expected_output"] = self.expected
         if output is not None and self.messages[-1] != {"role": "assistant", "content": output}:
             row["output_message"] = self.messages[-1]  # it holds more than text, such as reasoning
+        if self.tools:
+            row["tools"] = self.tools
         if self.metadata:
             row["metadata"] = self.metadata
         return row
@@ -102,6 +128,7 @@ class Conversation:
             row.get("reason", ""),
             row.get("expected_output"),
             row.get("metadata", {}),
+            row.get("tools", []),
         )
 
 
@@ -116,7 +143,36 @@ def text_of(message: Message) -> str:
 def _text_of_part(part: Json) -> str:
     if not isinstance(part, dict) or "type" not in part:
         return as_text(part)
+    if is_unread(part):
+        return f"[unread: {part.get('what')}]"
     return as_text(part["text"]) if "text" in part else f"[{part['type']}]"
+
+
+def words_of(message: Message) -> str:
+    """`text_of`, without a mark for what is unread."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return "\n".join(_text_of_part(part) for part in content if not is_unread(part))
+    return text_of(message)
+
+
+def unread_part(what: str, value: Json) -> Fields:
+    """`what` names the kind, such as 'part "hologram"'. `value` is as the log has it."""
+    return {"type": UNREAD, "what": what, "value": value}
+
+
+def unread_message(what: str, value: Json) -> Message:
+    return {"role": UNREAD, "content": [unread_part(what, value)]}
+
+
+def is_unread(part: Json) -> bool:
+    return isinstance(part, dict) and part.get("type") == UNREAD
+
+
+def unread_in(messages: Iterable[Message]) -> list[str]:
+    """The kind of each unread part."""
+    contents = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return [as_text(part.get("what")) for parts in contents for part in parts if is_unread(part)]
 
 
 def reports_error(message: Message) -> bool:
@@ -146,8 +202,10 @@ def ends_in_answer(messages: list[Message]) -> bool:
     if not messages:
         return False
     last = messages[-1]
-    speaks = last.get("role") == "assistant" and last.get("content") is not None
-    return speaks and not last.get("tool_calls")
+    content = last.get("content")
+    if content and isinstance(content, list) and all(map(is_unread, content)):
+        return False
+    return last.get("role") == "assistant" and content is not None and not last.get("tool_calls")
 
 
 def is_chat(value: Json) -> TypeGuard[list[Message]]:

@@ -127,7 +127,8 @@ def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool, **options: Any
         say(note)
     if as_json:
         about = {"skipped": [skip.to_row() for skip in found.skipped], "notes": found.notes}
-        print_json({"format": found.format, **counts, **about, "file": str(out)})
+        unread = [each.to_row() for each in found.unread.values()]
+        print_json({"format": found.format, **counts, **about, "unread": unread, "file": str(out)})
         return
     print_text(
         f"Wrote {counted(counts['conversations'], 'conversation')} ({found.format}) to {out}: "

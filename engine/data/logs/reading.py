@@ -7,13 +7,13 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Literal
 
-from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.core.conversation import INSTRUCTIONS, UNREAD, Conversation, Message
 from llmobs_tui.engine.core.errors import (
     MAX_CASES,
     MAX_DOCUMENT_BYTES,
@@ -208,10 +208,23 @@ _MOST_FIRST_SKIPS = 1000  # a file that starts with this many unreadable rows is
 _RECORDS_TRIED = 5
 _SKIPS_NAMED = 3
 _KEY_NAME = re.compile(r"(api.?key|authorization|(access|auth).?token|secret(.?key)?)$", re.I)
+_NOT_UNDERSTOOD = "it has content, but in a shape that is not understood"
 _NO_INPUT = (
     "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
     "or give the file that holds them"
 )
+
+
+@dataclass(slots=True)
+class Unread:
+    """One kind of role, part or span that held content and was not understood."""
+
+    what: str
+    count: int
+    first: Place
+
+    def to_row(self) -> Fields:
+        return {"what": self.what, "count": self.count, "first": str(self.first)}
 
 
 class Logs:
@@ -225,6 +238,7 @@ class Logs:
         self.records_read = self.files_read = 0
         self.withheld_ids: list[str] = []  # those that belong to other, labelled conversations
         self.skipped: list[Skip] = []  # grows as the stream is read
+        self.unread: dict[str, Unread] = {}  # by kind; it grows too
         self.notes: list[str] = []  # what else a person should know; whole at the end
         self._options = options
         self._formats: dict[str, LogFormat | None] = {}  # None for the shapes of a row
@@ -251,6 +265,7 @@ class Logs:
 
     def __iter__(self) -> Iterator[Conversation | Skip]:
         self.skipped.clear()
+        self.unread.clear()
         self.notes.clear()
         self._rows = RowReader(self._options)
         self.records_read = self.files_read = 0
@@ -259,12 +274,17 @@ class Logs:
         for found in self._located():
             if not isinstance(found, Skip):
                 place, conversation = found
-                if any(message["role"] not in INSTRUCTIONS for message in conversation.input):
+                unread = conversation.unread
+                for what, count in unread.items():
+                    self.unread.setdefault(what, Unread(what, 0, place)).count += count
+                if any(each["role"] not in (*INSTRUCTIONS, UNREAD) for each in conversation.input):
                     if isinstance(named := conversation.metadata.get("scores"), dict):
                         scores |= dict.fromkeys(named)
+                    conversation = conversation.with_unread() if unread else conversation
                     yield _finished(conversation, ids.unique(conversation))
                     continue
-                found = Skip(place, f"{shorten(conversation.id, 60)}: {_NO_INPUT}")
+                cause = f"{_NOT_UNDERSTOOD}: {listed(list(unread))}" if unread else _NO_INPUT
+                found = Skip(place, f"{shorten(conversation.id, 60)}: {cause}")
             if len(self.skipped) == MAX_CASES:
                 raise InputError(
                     f"More than the limit of {MAX_CASES:,} rows cannot be read: {found}."
@@ -290,6 +310,9 @@ class Logs:
                 f"These logs have several scores ({listed(scores, 12)}). "
                 "Name the one that counts with --score."
             )
+        if self.unread:
+            kinds = [f"{u.what} ({u.count:,}, first in {u.first})" for u in self.unread.values()]
+            self.notes.append(f"Not understood, and marked as unread: {listed(kinds)}.")
         self.notes += ids.notes()
         self.withheld_ids = ids.withheld
 
