@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.config.section import KeyProblem, Section, json_text
 from llmobs_tui.engine.core.http import http_parts
 from llmobs_tui.engine.core.values import Json
 
-Role: TypeAlias = Literal["app", "judge", "describer", "synthesizer", "proposer"]
+Role: TypeAlias = Literal["app", "simulator", "judge", "describer", "synthesizer", "proposer"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 _SDKS = {
@@ -105,6 +105,7 @@ class ModelSettings(Section):
 
 class ModelConfig(ModelSettings):
     app: ModelSettings | None = None
+    simulator: ModelSettings | None = None
     judge: ModelSettings | None = None
     describer: ModelSettings | None = None
     synthesizer: ModelSettings | None = None
