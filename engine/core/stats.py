@@ -56,6 +56,10 @@ def paired_test(pairs: Sequence[Pair]) -> Paired:
     )
 
 
+def beyond_noise(test: Paired | None) -> bool:
+    return test is not None and test.p_value < ALPHA
+
+
 def _t_test(values: Sequence[float]) -> tuple[float, float, float]:
     """Their mean, the margin of its interval, and the p-value against a mean of 0."""
     # SciPy takes a while to import, and nothing needs it before the first comparison.
