@@ -11,7 +11,8 @@ import pytest
 from llmobs_tui.engine.api import check_run, read_run, resume_run
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
-from llmobs_tui.engine.jobs.stored import save_report, summarize_runs, with_result
+from llmobs_tui.engine.jobs.reporting import save_report
+from llmobs_tui.engine.jobs.stored import summarize_runs, with_result
 from llmobs_tui.engine.reports.evaluation import as_json
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.folder import RunFolder, list_runs

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.values import Json
 
 LABELS_SUFFIX = ".labels.jsonl"
 
@@ -27,6 +28,15 @@ def check_output(
         problem = f"cannot be written: {error.strerror}"
     if problem:
         raise InputError(f"{path} {problem}. Name another file.")
+
+
+def files_named_in(settings: Json, folder: Path) -> Iterator[Path]:
+    """Each text that is a file's name, whichever setting it stands under."""
+    if isinstance(settings, dict | list):
+        for each in settings.values() if isinstance(settings, dict) else settings:
+            yield from files_named_in(each, folder)
+    elif isinstance(settings, str) and os.path.isfile(folder / settings):
+        yield folder / settings
 
 
 def _loss(path: Path, inputs: Iterable[Path], is_own: Callable[[Path], bool]) -> str | None:

@@ -13,8 +13,8 @@ from llmobs_tui.engine.core.values import Record, listed, shorten
 # records them, so that two ways of scoring are never mixed, and an audit knows what it can derive.
 SCORERS_VERSION = 3
 JUDGE_PROMPT_VERSION = 2
-DECISION_RULES = 3
-VERDICT_RULES = 2
+DECISION_RULES = 4
+VERDICT_RULES = 3
 
 # Counts the changes to what the judge is told. Only scores of one revision are compared.
 ScoringRevision: TypeAlias = Annotated[int, Field(alias="rubric")]
@@ -53,6 +53,7 @@ class BoundResult(Record):
     min: float | None = None
     max: float | None = None
     holds: bool
+    unmeasured: int = 0  # outputs without a value, which count against the bound
 
 
 class MetricMean(Record):

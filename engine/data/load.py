@@ -1,94 +1,42 @@
-"""Loading cases from a data set, from promptfoo's tests or from logs."""
+"""Records as cases: those of a data set, of promptfoo's tests, or of any other source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import dropwhile
 from pathlib import Path
+from typing import TypeAlias
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
-from llmobs_tui.engine.core.conversation import INSTRUCTIONS, is_chat
+from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place
-from llmobs_tui.engine.core.label import is_criterion
-from llmobs_tui.engine.core.values import Fields, Json, counted
+from llmobs_tui.engine.core.messages import at
+from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
     contains,
     decoded,
+    id_text,
     lookup,
     lookup_optional,
     no_such_column,
 )
 from llmobs_tui.engine.data.ids import Ids
-from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
-from llmobs_tui.engine.data.logs.reading import format_of, read_logs, was_imported
 from llmobs_tui.engine.data.promptfoo import holds_tests, promptfoo_records
 from llmobs_tui.engine.data.records import IN_CONFIG, located, read_records, strict
 
+Finish: TypeAlias = Callable[[Case, Fields], Case]  # takes more from the case's record
+_CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id")
 
-def load_cases_or_logs(
+
+def load_cases(
     path: Path,
     data: DataConfig,
     *,
     needs_reference: bool,
     carry: Sequence[str] = (),
-    keep_system: bool = True,
-) -> tuple[list[Case], list[str]]:
-    """The cases, and warnings. A file that has the columns of `[data]` is read by those.
-
-    From logs, each conversation is a case whose input ends at the last user turn. For an app that
-    is itself the system prompt, `keep_system` is false, and a logged one is dropped.
-    """
-    named = {} if data.id == DataConfig().id else {"id": data.id}
-    options = LogOptions(named, sheet=data.sheet, key=data.key)
-    if not path.is_dir():
-        found = format_of(path, options)
-        try:
-            cases = load_cases(path, data, needs_reference=needs_reference, carry=carry)
-        except InputError:
-            if found is None or (needs_reference and holds_tests(path, data)):
-                raise
-        else:
-            warning = (
-                f"{path} has the columns of [data], so each of its rows is a case. For whole "
-                "conversations, use the file that `llmobs-tui import` makes of it."
-            )
-            warnings = [warning] if isinstance(found, LogFormat) else []
-            # In a data set that a person wrote, a system message is meant to be sent.
-            is_reviewed = any(is_criterion(case.expected) for case in cases)
-            if keep_system or not (is_reviewed or was_imported(path, options)):
-                return cases, warnings
-            return _without_system(cases, warnings)
-    logs = read_logs([path], options)
-    records = (
-        (f"{path}, conversation {each.id}", each.metadata | each.to_row())
-        for each in logs.conversations()
-    )
-    data = data.model_copy(update={"id": "id"})
-    cases = cases_from_records(records, data, needs_reference=needs_reference, carry=carry)
-    warnings = logs.skip_warnings()
-    return (cases, warnings) if keep_system else _without_system(cases, warnings)
-
-
-def _without_system(cases: list[Case], warnings: list[str]) -> tuple[list[Case], list[str]]:
-    """A logged prompt would follow the one under test, and overrule every change to it."""
-    kept = [replace(case, input=_after_prompt(case.input)) for case in cases]
-    if count := sum(old != new for old, new in zip(cases, kept, strict=True)):
-        where = f"In {counted(count, 'case')}"
-        warnings = [*warnings, f"{where}, the app's prompt replaces the logged system prompt."]
-    return kept, warnings
-
-
-def _after_prompt(value: Json) -> Json:
-    if not is_chat(value):
-        return value
-    return list(dropwhile(lambda message: message["role"] in INSTRUCTIONS, value)) or value
-
-
-def load_cases(
-    path: Path, data: DataConfig, *, needs_reference: bool, carry: Sequence[str] = ()
+    finish: Finish = lambda case, _: case,
 ) -> list[Case]:
     """The columns in `carry` go to each case's `metadata`, under the names given here."""
     records: Iterable[tuple[Place | str, Fields]]
@@ -98,7 +46,9 @@ def load_cases(
         records = strict(
             read_records(path, [*data.columns, *carry], sheet=data.sheet, key=data.key)
         )
-    if cases := cases_from_records(records, data, needs_reference=needs_reference, carry=carry):
+    if cases := cases_from_records(
+        records, data, needs_reference=needs_reference, carry=carry, finish=finish
+    ):
         return cases
     raise InputError(f"{path} holds no cases.")
 
@@ -109,6 +59,7 @@ def cases_from_records(
     *,
     needs_reference: bool,
     carry: Sequence[str] = (),
+    finish: Finish = lambda case, _: case,
 ) -> list[Case]:
     """Each record comes with where it is, for messages."""
     for column in data.input_columns:
@@ -118,9 +69,38 @@ def cases_from_records(
                 "which the app must never receive. Name only the fields that the app should get."
             )
     reader = CaseReader(data, needs_reference=needs_reference, carry=carry)
-    cases = [_as_shown(reader.read(where, record), record, data) for where, record in records]
+    cases, conversations = [], []
+    for where, record in records:
+        cases.append(finish(_as_shown(reader.read(where, record), record, data), record))
+        with located(where):
+            conversations.append([] if data.group else _conversation_ids(record))
     reader.check_columns_were_seen()
-    return cases
+    return _grouped(cases, conversations) if any(conversations) else cases
+
+
+def _conversation_ids(record: Fields) -> list[str]:
+    values = ((name, lookup_optional(record, _path_of(record, name))) for name in _CONVERSATION_IDS)
+    return [f"{name} {text}" for name, value in values if (text := id_text(value))]
+
+
+def _grouped(cases: list[Case], conversations: list[list[str]]) -> list[Case]:
+    """Cases that share any such id are one group. One that all have, like a project's, is none."""
+    common = set(conversations[0]).intersection(*conversations)
+    joined: dict[str, str] = {}
+
+    def group_of(name: str) -> str:
+        while name in joined:
+            name = joined[name]
+        return name
+
+    names = [[name for name in each if name not in common] for each in conversations]
+    for each in filter(None, names):
+        first, *others = sorted(set(map(group_of, each)))
+        joined |= dict.fromkeys(others, first)
+    return [
+        replace(case, group=group_of(each[0])) if each else case
+        for case, each in zip(cases, names, strict=True)
+    ]
 
 
 def _as_shown(case: Case, record: Fields, data: DataConfig) -> Case:
@@ -150,7 +130,7 @@ class CaseReader:
         # A column that the user named may be empty in some records, but not absent from all.
         self._unseen: dict[str, str | None] = {
             column: setting.format(key)
-            for key in ("expected", "id", "group")
+            for key in ("expected", "id", "group", "scenario")
             if (column := getattr(data, key)) and column != DataConfig.model_fields[key].default
         }
         self._unseen |= {column: None for column in carry if column not in self._unseen}
@@ -160,7 +140,10 @@ class CaseReader:
         with located(where):
             if self._unseen:
                 self._note_columns(where, record)
-            value = self._input(record)
+            scenario = lookup_optional(record, data.scenario) if data.scenario else None
+            scenario = None if scenario is None else as_text(scenario).strip() or None
+            is_unwritten = scenario and lookup_optional(record, data.input_columns[0]) is None
+            value = [] if is_unwritten else self._input(record)
             expected = lookup_optional(record, data.expected)
             if isinstance(expected, str) and type(record) is Cells:
                 expected = expected.strip()
@@ -169,10 +152,14 @@ class CaseReader:
             group = _label(record, data.group) if data.group else None
             given = _label(record, data.id)
             metadata = self._metadata(record)
+            tools = _tools(record)
         if given is None:
-            derived = self._ids.derive(where, value, expected, group)
-            return Case(derived, value, expected, group, metadata)
-        return Case(self._ids.claim(given, where), value, expected, group, metadata)
+            name = self._ids.derive(
+                where, [value, scenario] if scenario else value, expected, group
+            )
+        else:
+            name = self._ids.claim(given, where)
+        return Case(name, value, expected, group, metadata, tools=tools, scenario=scenario)
 
     def check_columns_were_seen(self) -> None:
         if self._first and self._unseen:
@@ -217,6 +204,13 @@ class CaseReader:
 def _path_of(record: Fields, carried: str) -> str:
     """Datadog and `import` keep further columns under `metadata`, where a bare name finds them."""
     return f"metadata.{carried}" if lookup(record, carried) is MISSING else carried
+
+
+def _tools(record: Fields) -> list[Fields] | None:
+    """A column of that name may as well hold the names of tools, or anything else."""
+    tools = decoded(record.get("tools"))
+    is_defined = isinstance(tools, list) and all(at(each, "function", "name") for each in tools)
+    return (tools or None) if is_defined else None
 
 
 def _chat_or_text(cell: Json) -> Json:

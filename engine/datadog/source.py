@@ -15,7 +15,7 @@ from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.messages import at, chat_messages
 from llmobs_tui.engine.core.values import Fields, Json, counted, shorten
-from llmobs_tui.engine.data.load import cases_from_records
+from llmobs_tui.engine.data.data_set import cases_of
 from llmobs_tui.engine.data.logs.datadog import conversation_of, conversations_of, record_of
 from llmobs_tui.engine.datadog.backend import Backend, Connection, flattened, text_in
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog
@@ -123,7 +123,7 @@ def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> tuple[li
     ]
     how = _MCP_DATASET_NOTE if datadog.backend.name == "mcp" else "paged to its end"
     note = f"Data set {dataset_id}: {counted(len(records), 'record')}, {how}."
-    return _cases(located, config, config.data), note
+    return cases_of(located, config, config.data, is_logged=False), note
 
 
 def _with_openai_tools(value: Json) -> Json:
@@ -147,8 +147,7 @@ def _from_traces(
 ) -> tuple[list[Case], str]:
     located, left_out = [], []
     for trace_id, spans in traces.items():
-        # A prompt app's file is the system prompt, so the recorded one is dropped.
-        if record := record_of(trace_id, spans, keep_system=config.app.prompt is None):
+        if record := record_of(trace_id, spans):
             located.append((f"Trace {trace_id}", record))
         else:
             left_out.append(trace_id)
@@ -162,14 +161,14 @@ def _from_traces(
         message = _skipped_notice(left_out, len(traces), "LLM span with an input")
         notices.append(Noticed(key="traces_left_out", message=message))
     data = config.data
-    if _needs_reference(config) and data.expected == DataConfig().expected:
+    if config.needs_reference and data.expected == DataConfig().expected:
         data = data.model_copy(update={"expected": "output"})
         message = (
             "Traces have no references, so each case is compared with the answer that was "
             "recorded. The score measures agreement with that answer, not correctness."
         )
         notices.append(Noticed(key="trace_references", message=message))
-    return _cases(located, config, data), note
+    return cases_of(located, config, data, is_logged=True), note
 
 
 def _read_traces(
@@ -201,12 +200,3 @@ def _skipped_notice(left_out: list[str], read: int, lacking: str) -> str:
         f"Left out {len(left_out):,} of {counted(read, 'trace')}, for having no {lacking}: "
         f"{shorten(', '.join(left_out), 200)}"
     )
-
-
-def _needs_reference(config: Config) -> bool:
-    return any(metric.needs_reference for metric in config.output_metrics)
-
-
-def _cases(located: list[tuple[str, Fields]], config: Config, data: DataConfig) -> list[Case]:
-    carry = config.carried_columns
-    return cases_from_records(located, data, needs_reference=_needs_reference(config), carry=carry)

@@ -15,7 +15,7 @@ from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.core.values import as_text, counted, listed
-from llmobs_tui.engine.data.load import load_cases_or_logs
+from llmobs_tui.engine.data.data_set import load_data_set
 from llmobs_tui.engine.data.promptfoo import holds_tests, pulled_in_files
 from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
 from llmobs_tui.engine.datadog.calls import CallLog
@@ -145,18 +145,10 @@ def store_cases(
 def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
     """Also returns the experiment, updated with its data files and its count of judged rubrics."""
     config = experiment.config
-    metrics = config.output_metrics
     if config.local_dataset_path:
         path = experiment.folder / config.local_dataset_path
-        needs_reference = any(metric.needs_reference for metric in metrics)
-        cases, warnings = load_cases_or_logs(
-            path,
-            config.data,
-            needs_reference=needs_reference,
-            carry=config.carried_columns,
-            keep_system=config.app.prompt is None,
-        )
-        if needs_reference and path.is_file() and holds_tests(path, config.data):
+        cases, warnings = load_data_set(path, config)
+        if config.needs_reference and path.is_file() and holds_tests(path, config.data):
             files = pulled_in_files(path, config.data)
             names = (os.path.relpath(file, experiment.folder) for file in files)
             experiment = replace(experiment, data_files=tuple(names))

@@ -1,14 +1,12 @@
-"""Stored jobs as a whole: list, compare, report on and delete them."""
+"""Stored jobs as a whole: list, compare and delete them."""
 
 import json
 import mmap
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import TextIO
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.stats import paired_test
@@ -24,19 +22,14 @@ from llmobs_tui.engine.datadog.outbox import waiting_rows
 from llmobs_tui.engine.evaluation.comparison import compare
 from llmobs_tui.engine.jobs.job import Brief, job_of
 from llmobs_tui.engine.reports import document as doc
-from llmobs_tui.engine.reports.audit.check import audit_run
 from llmobs_tui.engine.reports.census import largest_buckets
 from llmobs_tui.engine.reports.iterations import best_scores, iterations_of, versions
-from llmobs_tui.engine.reports.opening import open_run
-from llmobs_tui.engine.reports.report import report_text, write_results
-from llmobs_tui.engine.reports.upstream.documents import locate
 from llmobs_tui.engine.reports.wording import provenance_of, spending_of
 from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews
 from llmobs_tui.engine.store.folder import ANY_KIND, RunFolder, list_runs
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
-_FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 _CASES_LISTED, _INPUT_CHARS = 20, 60
 _STATUS_EVENT = b'\n{"type":"status"'
 
@@ -272,37 +265,6 @@ def _facts(view: RunView) -> dict[str, str]:
         "Failures": largest_buckets(view),
         "Spent": "; ".join(f"{role} {spent}" for role, spent in spending_of(state)),
     } | dict(provenance_of(state))
-
-
-def report_format(output: Path | None) -> str:
-    return _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "md")
-
-
-def report_writer(run: Path, kind: str) -> Callable[[TextIO], object]:
-    """Reads the run now, so that one which cannot be read leaves the output file as it was."""
-    if kind == "csv":
-        view = open_run(run)
-        view.refresh()
-        return partial(write_results, view)
-    audit = audit_run(run)
-    text = report_text(audit.view, job_of(audit.view).summary(audit.view), audit.findings, kind)
-    return lambda file: file.write(text)
-
-
-def save_report(run: Path, output: Path, kind: str) -> None:
-    write = report_writer(run, kind)
-    source, target = locate(run).resolve(), output.resolve()
-    is_run_file = target.parent == source and target.suffix in (".json", ".jsonl")
-    if target.exists() and (target == source or is_run_file):
-        raise InputError(f"{output} is part of what the report is made from. Name another file.")
-    # Without a byte-order mark, Excel reads a CSV in the system's own encoding.
-    encoding = "utf-8-sig" if kind == "csv" else "utf-8"
-    try:
-        file = output.open("w", encoding=encoding, newline="")
-    except OSError as error:
-        raise InputError(f"{output} cannot be written: {error.strerror}.") from None
-    with file:
-        write(file)
 
 
 def what_deleting_loses(run: RunSummary) -> list[str]:

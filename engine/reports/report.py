@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TextIO
 
 from llmobs_tui.engine.core.buckets import in_force
@@ -76,6 +77,11 @@ def _footnotes(view: RunView, findings: Sequence[Finding]) -> Iterator[str]:
     if checks := state.judge_checks:
         passed = sum(each.passed for each in checks)
         yield f"The judge passed {passed} of {counted(len(checks), 'sanity check')}."
+
+
+def holds_results(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(100).startswith(",".join(_COLUMNS.split()[:4]))
 
 
 def write_results(view: RunView, file: TextIO) -> None:

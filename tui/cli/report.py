@@ -47,7 +47,7 @@ def report(
     md fits a pull request, html is one self-contained page, and csv has every result. RUN is a
     run's id or folder, or anything that `audit` opens. Default: the newest run.
     """
-    from llmobs_tui.engine.jobs.stored import report_format, report_writer, save_report
+    from llmobs_tui.engine.jobs.reporting import report_format, report_writer, save_report
     from llmobs_tui.engine.store.folder import find_run
 
     kind = kind or report_format(output)

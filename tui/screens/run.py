@@ -18,8 +18,8 @@ from textual.widget import Widget
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.values import counted, listed
+from llmobs_tui.engine.jobs.reporting import report_format, save_report
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.jobs.stored import report_format, save_report
 from llmobs_tui.engine.reports.iterations import has_winner
 from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of

@@ -382,6 +382,10 @@ class Config(Section):
         return [each for each in (self.scorer, *self.metrics) if each.reads_output]
 
     @property
+    def needs_reference(self) -> bool:
+        return any(metric.needs_reference for metric in self.output_metrics)
+
+    @property
     def named_files(self) -> list[str]:
         """Those that it names outright, from its own folder."""
         names = [

@@ -94,12 +94,12 @@ def _joined(name: str, spans: list[Span]) -> Conversation | None:
     return conversation if conversation and conversation.input else None
 
 
-def record_of(trace_id: str, spans: Sequence[Fields], *, keep_system: bool) -> Fields | None:
+def record_of(trace_id: str, spans: Sequence[Fields]) -> Fields | None:
     """From the LLM span with the most messages. None when the trace holds nothing to score."""
     calls = [span for span in map(_span_of, spans) if span.kind == "llm"]
     # Ties go by id, because backends list a trace's spans in different orders.
     for call in sorted(calls, key=lambda call: (-_message_count(call), call.id)):
-        if (fields := _fields(call, keep_system)) is not None:
+        if (fields := _fields(call)) is not None:
             return {"id": trace_id} | fields
     return None
 
@@ -108,7 +108,7 @@ def _message_count(call: Span) -> int:
     return sum(len(side) for side in (call.input, call.output) if isinstance(side, list))
 
 
-def _fields(call: Span, keep_system: bool) -> Fields | None:
+def _fields(call: Span) -> Fields | None:
     """What the model was sent, and apart from it the answer, which the app must not be given."""
     output = call.output
     if isinstance(output, list):
@@ -124,7 +124,7 @@ def _fields(call: Span, keep_system: bool) -> Fields | None:
     if not turns:
         return None
     return {
-        "input": sent if keep_system else turns,
+        "input": sent,
         "last_message": _last_content(turns, "user"),
         "output": output,
     }

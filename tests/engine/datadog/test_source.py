@@ -163,7 +163,8 @@ def test_an_app_gives_its_latest_traces_within_the_window(rig, datadog, client):
         settings = {"data": {"input": "last_message"}, "scorer": CUSTOM_SCORER}
         return load_datadog_cases(rig.experiment(client, table=table, **settings))
 
-    assert load(max_traces=3).cases == [Case(f"t{hours}", f"{hours} hours") for hours in (2, 3, 4)]
+    found = [(case.id, case.input) for case in load(max_traces=3).cases]
+    assert found == [(f"t{hours}", f"{hours} hours") for hours in (2, 3, 4)]
     assert load(window="150m").trace_ids == ["t2"]
     with pytest.raises(InputError, match="desk has no traces in the last 1h"):
         load(window="1h")

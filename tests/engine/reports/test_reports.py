@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from llmobs_tui.engine.jobs.stored import report_writer
+from llmobs_tui.engine.jobs.reporting import report_writer
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.html import Scale, score_chart
 from llmobs_tui.engine.reports.markdown import PULL_REQUEST_CHARS, as_markdown

@@ -7,11 +7,9 @@ import pytest
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import DataConfig
-from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, InputError
-from llmobs_tui.engine.data.load import load_cases, load_cases_or_logs
+from llmobs_tui.engine.data.load import load_cases
 from llmobs_tui.engine.data.logs import LogOptions, read_logs
-from llmobs_tui.engine.data.logs.reading import format_of
 from llmobs_tui.engine.data.results import read_results
 from llmobs_tui.engine.evaluation.scorers.text import exact
 from tests.engine.data.logs import written
@@ -125,36 +123,6 @@ CASES = [{"id": "007", "input": "no", "expected_output": "12:30"}]
 def test_a_data_set_may_be_yaml_gzip_or_parquet(tmp_path, name, data):
     found = load_cases(saved(tmp_path, data, name), DataConfig(), needs_reference=True)
     assert found == [Case("007", "no", "12:30")]
-
-
-def test_a_case_from_logs_does_not_hold_its_answer(tmp_path):
-    path = saved(tmp_path, lines([ROW | {"channel": "web"}]) + b"{")
-    cases, [warning] = load_cases_or_logs(
-        path, DataConfig(), needs_reference=False, carry=["channel"]
-    )
-    assert cases == [Case("chat-1", CHAT[:-1], metadata={"channel": "web"})]
-    assert "a.jsonl, line 2" in warning
-    assert format_of(path, LogOptions()) == "chat"
-
-
-def test_only_a_logged_system_prompt_is_replaced_by_the_apps(tmp_path):
-    def first_role(row):
-        path = saved(tmp_path, lines([row]))
-        [case], _ = load_cases_or_logs(path, DataConfig(), needs_reference=False, keep_system=False)
-        return case.input[0]["role"]
-
-    rows = [{"messages": CHAT}, Conversation("a", CHAT).to_row(), {"input": CHAT[:2]}]
-    assert [first_role(row) for row in rows] == ["user", "user", "system"]
-
-
-def test_a_data_set_is_read_by_its_columns_and_never_as_logs(tmp_path):
-    path = saved(tmp_path, lines([{"input": "q", "messages": CHAT}]))
-    cases = load_cases(path, DataConfig(), needs_reference=False)
-    assert load_cases_or_logs(path, DataConfig(), needs_reference=False) == (cases, [])
-    path = saved(tmp_path, lines([{"question": "q"}]))
-    with pytest.raises(InputError, match='no column "input"'):
-        load_cases_or_logs(path, DataConfig(), needs_reference=False)
-    assert format_of(path, LogOptions()) is None
 
 
 @pytest.mark.parametrize("name", ["datadog", "langfuse-blob", "promptfoo", "table"])

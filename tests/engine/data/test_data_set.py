@@ -1,0 +1,131 @@
+import json
+
+import pytest
+
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.label import CRITERION
+from llmobs_tui.engine.data.data_set import load_data_set
+
+
+def said(*turns):
+    """From texts such as "user: Hi"."""
+    return [dict(zip(("role", "content"), turn.split(": ", 1), strict=True)) for turn in turns]
+
+
+ONE_TURN = said("system: Be brief.", "user: Hi", "assistant: Hello")
+CHAT = ONE_TURN + said("user: Refund 7", "assistant: Done", "user: Bye")
+TOOLS = [{"type": "function", "function": {"name": "refund", "parameters": {}}}]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(rows, replay=None, **settings):
+        path = tmp_path / "cases.jsonl"
+        path.write_text("".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in rows))
+        table = {"app": {"callable": "app:answer"}, "scorer": {"kind": "judge"}} | settings
+        if replay:
+            table["conversation"] = {"replay": replay}
+        return load_data_set(path, Config.model_validate(table))[0]
+
+    return load
+
+
+@pytest.fixture(params=["as logged", "imported"])
+def log_of(request):
+    def log_of(messages, name="a", score=None):
+        if request.param == "imported":
+            return Conversation(name, messages, score=score).to_row()
+        return {"id": name, "messages": messages, "score": score}
+
+    return log_of
+
+
+def test_a_case_from_logs_does_not_hold_its_answer(load):
+    row = {"id": "a", "messages": ONE_TURN, "channel": "web"}
+    found = load([row], data={"slices": ["channel"]})
+    assert found == [Case("a", ONE_TURN[:2], metadata={"channel": "web"})]
+
+
+def test_a_data_set_is_read_by_its_columns_and_never_as_logs(load):
+    assert [case.input for case in load([{"input": "q", "messages": CHAT}])] == ["q"]
+    with pytest.raises(InputError, match='no column "input"'):
+        load([{"question": "q"}])
+
+
+def test_logs_with_unreadable_lines_are_refused(load, log_of):
+    with pytest.raises(InputError, match=r"19 parts of .* cannot be read.*line 2"):
+        load([log_of(ONE_TURN), *['{"messages": ['] * 19])
+
+
+def test_a_conversation_with_unread_content_is_no_case_until_a_person_says_so(load):
+    row = Conversation("a", ONE_TURN).to_row()
+    with pytest.raises(InputError, match=r"1 conversation with unread content \(a\)"):
+        load([row | {"metadata": {"unread": [{"what": 'span "x"', "count": 1}]}}])
+    assert len(load([row])) == 1
+
+
+def test_logs_of_several_turns_need_a_choice_of_replay(load, log_of):
+    with pytest.raises(InputError, match=r'(?s)such as b.*"simulated".*"logged".*"last-turn"'):
+        load([log_of(ONE_TURN), log_of(CHAT, "b")])
+
+
+def test_a_chat_in_a_data_set_is_answered_once(load):
+    assert load([{"id": "a", "input": CHAT}]) == [Case("a", CHAT)]
+
+
+@pytest.mark.parametrize(("replay", "length"), [("simulated", 2), ("logged", 2), ("last-turn", 4)])
+def test_a_log_starts_at_its_first_turn_or_at_its_last_answered_one(load, log_of, replay, length):
+    [case] = load([log_of(CHAT)], replay)
+    assert (case.input, case.log) == (CHAT[:length], CHAT)
+
+
+@pytest.mark.parametrize("replay", [None, "simulated", "logged", "last-turn"])
+def test_a_case_from_a_review_starts_at_its_fault(load, replay):
+    row = {"input": CHAT[:4], "log": CHAT, "expected_output": CRITERION + "x", "tools": TOOLS}
+    [case] = load([row | {"logged_pass": False}], replay)
+    assert (case.input, case.log) == (CHAT[:4], CHAT if replay else None)
+    assert (case.tools, case.logged_pass) == (TOOLS, False)
+
+
+def test_only_a_logged_system_prompt_is_replaced_by_the_apps(load, log_of):
+    app = {"prompt": "system.md"}
+    [case] = load([log_of(CHAT)], "logged", app=app)
+    assert (case.system, case.input, case.log) == ("Be brief.", CHAT[1:2], CHAT[1:])
+    [case] = load([{"input": CHAT[:2]}], app=app)
+    assert (case.system, case.input) == (None, CHAT[:2])
+
+
+def test_a_scenario_needs_no_input_and_keeps_the_log_where_there_is_one(load):
+    data = {"scenario": "brief"}
+    cases = load([{"brief": "Wants a refund."}, {"brief": "Is lost."}], "simulated", data=data)
+    assert [(c.input, c.scenario) for c in cases] == [([], "Wants a refund."), ([], "Is lost.")]
+    [case] = load([{"messages": CHAT, "brief": "Is lost."}], "simulated", data=data)
+    assert (case.input, case.log, case.scenario) == (CHAT[:2], CHAT, "Is lost.")
+
+
+@pytest.mark.parametrize(("scores", "passes"), [((1, 0), [True, False]), ((1, 5), [None, None])])
+def test_a_logs_score_is_a_pass_only_on_a_known_scale(load, log_of, scores, passes):
+    rows = [log_of(said(f"user: {n}", "assistant: ok"), f"c{n}", n) for n in scores]
+    assert [case.logged_pass for case in load(rows)] == passes
+
+
+def test_rows_that_share_any_id_of_a_conversation_are_one_group(load):
+    rows = [
+        {"input": "a", "conversation_id": 1},
+        {"input": "b", "Thread ID": "t"},
+        {"input": "c", "conversation_id": 1.0, "metadata": {"thread_id": "t"}},
+        {"input": "d", "conversation_id": 2},
+        {"input": "e"},
+    ]
+    a, b, c, d, e = load([row | {"session_id": "the project"} for row in rows])
+    assert a.group == b.group == c.group != d.group
+    assert d.group is not None and e.group is None
+
+
+def test_a_custom_scorer_gets_the_row(load):
+    row = {"input": "q", "tier": "gold"}
+    assert load([row], scorer={"callable": "checks:score"})[0].row == row
+    assert load([row])[0].row is None
