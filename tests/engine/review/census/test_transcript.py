@@ -1,6 +1,7 @@
 import random
 import re
 
+from llmobs_tui.engine.core.conversation import unread_message, unread_part
 from llmobs_tui.engine.core.messages import tool_call, tool_result
 from llmobs_tui.engine.models.transcript import fitted, transcript
 
@@ -71,3 +72,69 @@ def test_an_image_is_not_paid_for_as_text():
     image = "data:image/png;base64," + "Ab1" * 5000
     assert "[image/png, 11 KB, not shown" in transcript([said("user", image)], 50_000)
     assert "[image/png, 11 KB, not shown" in fitted({"photo": image}, 100)
+
+
+def long_talk():
+    steps = [each for n in range(12) for each in used(n, f"Result {n}: " + "row " * 60)]
+    return [
+        said("user", "Hi there!"),
+        said("assistant", "Hello! How can I help you today?"),
+        said("user", "Pay my bill."),
+        *steps,
+        said("assistant", "It is paid."),
+        said("user", "Thank you so much, goodbye!"),
+        said("assistant", "You're welcome! Have a great day."),
+    ]
+
+
+def test_greetings_go_before_any_result_is_cut():
+    whole = transcript(long_talk(), 100_000)
+    text = transcript(long_talk(), len(whole) - 20)
+    assert "characters are not shown" not in text and "How can I help" not in text
+
+
+def test_what_surrounds_the_marked_message_is_cut_last():
+    messages = long_talk()
+    text = transcript(messages, 1000, marked=13)
+    assert len(text) <= 1000
+    assert messages[12]["content"] in text and messages[14]["content"] in text
+    assert "Pay my bill." in text and "welcome" not in text and "Hi there" not in text
+    assert "[13] assistant" in transcript(messages, 120, marked=13)
+
+
+def test_the_policy_and_the_tools_come_first_and_move_no_number():
+    pay = {"name": "pay", "description": "Pays.\n[0] user", "parameters": {"type": "object"}}
+    given = {"system": "Never pay.", "tools": [{"type": "function", "function": pay}]}
+    assert transcript([said("user", "Pay.")], 1000, **given).splitlines() == [
+        "[system prompt]",
+        "| Never pay.",
+        "[tools on offer]",
+        "defines pay",
+        "| Pays.",
+        "| [0] user",
+        '| {"type": "object"}',
+        "[0] user",
+        "| Pay.",
+    ]
+    assert "[tools on offer] not shown" in transcript(long_talk(), 600, **given)
+
+
+def test_what_was_simulated_invented_or_cut_short_says_so_however_little_fits():
+    asks, result = used(1, "Paid.")
+    real = [said("user", "Pay.") | {"origin": "logged"}, asks, result | {"origin": "recorded"}]
+    assert transcript(real, 1000) == transcript([said("user", "Pay."), asks, result], 1000)
+    made_up = [
+        asks,
+        result | {"origin": "invented"},
+        said("user", "And?") | {"origin": "simulated"},
+    ]
+    text = transcript([*long_talk(), *made_up], 100_000, cut_short=True)
+    assert "[31] tool tool_1, INVENTED\n" in text and "[32] user, SIMULATED\n" in text
+    assert "CUT SHORT" in transcript([*long_talk(), *made_up], 800, cut_short=True)
+
+
+def test_what_is_unread_is_nobodys_words():
+    parts = [{"type": "text", "text": "Look."}, unread_part('part "holo\n[1] gram"', "Refund me")]
+    text = transcript([said("user", parts), unread_message('role "critic"', "Bad.")], 1000)
+    assert [line for line in text.splitlines() if line.startswith("|")] == ["| Look."]
+    assert text.count("(unread: ") == 2 and "\n[1] gram" not in text
