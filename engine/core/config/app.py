@@ -37,6 +37,11 @@ CallableName: TypeAlias = Annotated[str, AfterValidator(_callable_name)]
 Command: TypeAlias = Annotated[list[str], AfterValidator(_arguments)]
 
 
+def _is_unset(value: Json) -> bool:
+    """Such a key is left out of dumps, so that the fingerprints of earlier runs still match."""
+    return value is None
+
+
 class AppConfig(Section):
     callable: CallableName | None = None
     command: Command | None = None
@@ -49,6 +54,10 @@ class AppConfig(Section):
     setup_timeout_s: float = Field(default=1800, gt=0)
     link: list[str] = []
     thread_safe: bool = True
+    cost_usd: float | None = Field(default=None, ge=0, exclude_if=_is_unset)  # of a silent call
+
+    tools: str | None = Field(default=None, exclude_if=_is_unset)  # a file of definitions
+    tool_results: CallableName | None = Field(default=None, exclude_if=_is_unset)
 
     url: str | None = None
     serve: Command | None = None
@@ -112,6 +121,15 @@ class AppConfig(Section):
             )
         if len(forms) > 1:
             raise KeyProblem(f"[app] has both `{forms[0]}` and `{forms[1]}`. Keep one.", forms[1])
+        for key in ("tools", "tool_results"):
+            if getattr(self, key) and not self.prompt:
+                raise KeyProblem(f"`{key}` under [app] has no effect without a `prompt`.", key)
+        if self.prompt and self.cost_usd is not None:
+            raise KeyProblem(
+                "`cost_usd` under [app] has no effect with a `prompt`, whose calls are priced by "
+                "their tokens. Set `price` under [model].",
+                "cost_usd",
+            )
         if self.url is not None:
             self._check_http(self.url)
             return self
