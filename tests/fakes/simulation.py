@@ -234,7 +234,7 @@ class Scripted(Simulation):
 class AsGiven:
     """The output is the score. Each note takes a tenth off."""
 
-    async def score(self, case, output, trace, notes):
+    async def score(self, case, output, trace, notes, *, cut_short=False):
         return Score((output if isinstance(output, int | float) else 0) * 0.9 ** len(notes))
 
 
