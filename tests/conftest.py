@@ -48,3 +48,4 @@ def isolated_environment(monkeypatch, homes):
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     monkeypatch.setattr(redaction, "_spellings", ())
+    monkeypatch.setattr(redaction, "_weak_passwords", frozenset())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias, TypeGuard, TypeVar
 
 from llmobs_tui.engine.core.errors import RunFailed
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.redaction import redact_error
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
@@ -74,7 +74,7 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
 
 def clean_for_display(text: str) -> str:
     """Masks keys before a cut can halve one. An app's crash must not look like one of ours."""
-    return _TRACEBACK_HEADING.sub("", redact(text)).strip()
+    return _TRACEBACK_HEADING.sub("", redact_error(text)).strip()
 
 
 def _tokens(value: Json) -> int | None:

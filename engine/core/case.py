@@ -51,6 +51,9 @@ class Failure(Record):
     trace: Json = None
     score: float | None = None
     justification: str = ""
+    system: str | None = None  # these two: the case's
+    tools: list[Fields] | None = None
+    cut_short: bool = False
 
 
 def sample(cases: Iterable[str], size: int, seed: int) -> list[str]:

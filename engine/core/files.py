@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from llmobs_tui.engine.core.redaction import redact
@@ -10,12 +10,14 @@ from llmobs_tui.engine.core.redaction import redact
 _TAIL_BLOCK = 65_536
 
 
-def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+def write_atomically(
+    path: Path, text: str | Iterable[str], mask: Callable[[str], str] = redact
+) -> None:
     """Replace `path`, so that a reader sees the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_native_id()}.tmp")
     try:
         with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.writelines(map(redact, [text] if isinstance(text, str) else text))
+            file.writelines(map(mask, [text] if isinstance(text, str) else text))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

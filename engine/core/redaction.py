@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 MASK = "[redacted]"
 # A shorter value is a placeholder such as "none", and masking it would mangle ordinary text.
@@ -35,7 +35,7 @@ _FIELD_NAME = re.compile(r"[a-z]{1,14}(?:[_.][a-z]{1,14}|[A-Z][a-z]{1,14}){1,3}"
 
 # Keys that say what they are, whoever they belong to.
 _KNOWN_KEY = re.compile(
-    r"""(?<![A-Za-z0-9])(?:
+    r"""(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))(?:
       sk-(?=[\w-]*\d)(?:(?:ant|proj|svcacct|admin|or|lf)-[\w-]{20,}|[A-Za-z0-9]{20,})
     | [sr]k_(?:live|test)_[A-Za-z0-9]{16,} | whsec_[A-Za-z0-9+/]{24,}
     | (?:AKIA|ASIA)[A-Z0-9]{16}(?![A-Za-z0-9]) | AIza[\w-]{35} | ya29\.[\w-]{30,}
@@ -48,9 +48,13 @@ _KNOWN_KEY = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
-_URL_PASSWORD = re.compile(r"""(://[^\s/:@"'\\]{0,200}:)[^\s/"'\\]{1,500}(?=@[\w\[])""")
+_URL_PASSWORD = re.compile(r"""(://[^\s/:@"'\\]{0,200}:)([^\s/?#"\\]{1,500})(?=@[\w\[])""")
+_PASSWORD_NAME = re.compile(r"(?:passw(?:or)?d|passphrase|_pass|_pwd|_pin|secret)$", re.IGNORECASE)
+_SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
 
 _spellings: tuple[str, ...] = ()
+# Short ones, words and numbers. They are ordinary text in a case, so only errors lose them.
+_weak_passwords: frozenset[str] = frozenset()
 
 
 def looks_secret(name: str) -> bool:
@@ -60,8 +64,12 @@ def looks_secret(name: str) -> bool:
 
 def protect(key: str) -> None:
     """Mask this value from now on, as it is and as JSON or a URL would spell it."""
+    _add(_spellings_of(key))
+
+
+def _add(spellings: set[str]) -> None:
     global _spellings
-    _spellings = tuple(sorted({*_spellings_of(key), *_spellings}, key=len, reverse=True))
+    _spellings = tuple(sorted({*spellings, *_spellings}, key=len, reverse=True))
 
 
 def _spellings_of(key: str) -> set[str]:
@@ -72,8 +80,15 @@ def _spellings_of(key: str) -> set[str]:
 
 
 def protect_named(values: Mapping[str, str]) -> None:
-    """Mask each value whose name says that it is a key."""
+    """Mask each value whose name says that it is a key, and the password in any address."""
+    global _weak_passwords
     for name, value in values.items():
+        if found := _URL_PASSWORD.search(value):
+            _add({f":{found[2]}@"})
+            _weak_passwords |= {found[2], unquote(found[2])}
+        elif _PASSWORD_NAME.search(name) and value.strip().lower() not in _SWITCHES:
+            protect(f"{name}={value}")
+            _weak_passwords |= {value.strip()}
         # A number is a setting, such as a token limit. A development password is often a plain
         # word or the project's name, and masking that would mangle cases and paths.
         is_word = _PLAIN_WORD.fullmatch(value) and not _CERTAINLY_A_KEY.search(name)
@@ -94,6 +109,14 @@ def mask_keys(text: str) -> str:
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
     return _KNOWN_KEY.sub(MASK, text)
+
+
+def redact_error(text: str) -> str:
+    """For what an app or a program said as it failed, which may quote any of its settings."""
+    text = mask_keys(redact(text))
+    for password in sorted(_weak_passwords, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(password)}(?![^\W_])", MASK, text)
+    return text
 
 
 def redact(text: str) -> str:

@@ -12,7 +12,7 @@ from llmobs_tui.engine.core.values import Record, listed, shorten
 # Raise one when it would give any output another score, or any scores another outcome. A folder
 # records them, so that two ways of scoring are never mixed, and an audit knows what it can derive.
 SCORERS_VERSION = 3
-JUDGE_PROMPT_VERSION = 2
+JUDGE_PROMPT_VERSION = 3
 DECISION_RULES = 4
 VERDICT_RULES = 3
 

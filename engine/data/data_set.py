@@ -126,6 +126,8 @@ def _started(config: Config, case: Case, record: Fields, *, is_logged: bool) -> 
     is_reviewed = log is not None or is_criterion(case.expected)
     if _is_own_log(config, case) and not is_reviewed:
         log, is_whole = case.input, True
+    if is_whole and is_criterion(case.expected):
+        _check_replayed_whole(config, case)
     start = _start_of(config, case.id, log) if log and is_whole else case.input
     case = replace(case, input=start, log=log if config.conversation else None)
     if isinstance(passed := record.get("logged_pass"), bool):
@@ -135,6 +137,15 @@ def _started(config: Config, case: Case, record: Fields, *, is_logged: bool) -> 
         case = replace(case, row={key: record[key] for key in record if key not in own})
     # In a data set that a person wrote, a system message is meant to be sent.
     return _without_system(case) if config.app.prompt and (is_logged or is_reviewed) else case
+
+
+def _check_replayed_whole(config: Config, case: Case) -> None:
+    """Its fault may lie anywhere, so a frozen history could hold it."""
+    if config.conversation is None or config.conversation.replay == "last-turn":
+        raise InputError(
+            f"Case {case.id} is a whole conversation, with no message marked as the fault. Run it "
+            'from its start: set replay to "simulated" or "logged" under [conversation].'
+        )
 
 
 def _is_own_log(config: Config, case: Case) -> bool:

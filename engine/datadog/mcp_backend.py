@@ -2,9 +2,13 @@
 
 import logging
 import re
+import threading
+import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
+from math import inf
 
 import httpx2
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -29,6 +33,7 @@ from llmobs_tui.engine.datadog.calls import (
     WRITE_TIMEOUT_S,
     Call,
     CallFailed,
+    CallLog,
     Success,
     certificate_advice,
     incomplete_reply,
@@ -41,12 +46,19 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 _TIMED_OUT = re.compile(r"time(d )?out|deadline", re.IGNORECASE)
 _INTENT = "Run and report an experiment on an LLM application with llmobs-tui"
+# Datadog allows 50 tool calls in 10 seconds. Calls may arrive closer together than they left.
+_CALLS_IN_WINDOW, _WINDOW_S = 44, 10.0
 
 
 class McpBackend(Backend):
     """Each piece of work opens its own session, since hours may pass between two reports."""
 
     name = "mcp"
+
+    def __init__(self, connection: Connection, log: CallLog) -> None:
+        super().__init__(connection, log)
+        self._recent = deque([-inf] * _CALLS_IN_WINDOW, _CALLS_IN_WINDOW)  # when each went out
+        self._pacing = threading.Lock()
 
     def check(self, *, for_dataset: bool) -> None:
         call = Call("check", "connect and list tools")
@@ -86,11 +98,26 @@ class McpBackend(Backend):
 
     def _ask(self, session: "_Session", call: Call, tool: str, arguments: Fields) -> Json:
         timed = arguments | {"from": f"now-{self._connection.window}", "to": "now"}
-        return self._log.make(self.name, call, lambda: Success(session.call(tool, timed), 200))
+        return self._log.make(
+            self.name, call, lambda: Success(self._call(session, tool, timed), 200)
+        )
 
     def _write(self, tool: str, **arguments: Json) -> Json:
         with closing(_Session(self._connection, WRITE_TIMEOUT_S)) as session:
+            return self._call(session, tool, arguments)
+
+    def _call(self, session: "_Session", tool: str, arguments: Fields) -> Json:
+        try:
+            session.version()  # connecting takes a while, and comes before the wait
+            with self._pacing:
+                self._log.cancelled.wait(max(0, self._recent[0] + _WINDOW_S - time.monotonic()))
+                self._recent.append(time.monotonic())
             return session.call(tool, arguments)
+        except CallFailed as failure:
+            # Other clients share the limit.
+            if failure.status_code == 429 and not failure.wait_s:
+                failure.wait_s = _WINDOW_S
+            raise
 
 
 class _Session:

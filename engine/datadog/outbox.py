@@ -1,6 +1,6 @@
 """The outbox: everything for Datadog is stored here before it is sent.
 
-    receipts.jsonl        the result of each request
+    receipts.jsonl        the result of each request, as far back as its size allows
     jobs/NAME/            one export, or one report to an experiment
         job.json          what it is and where it goes; `rows` is set once all is queued
         requests.jsonl    a line for each request: a header, a tab, the body
@@ -31,8 +31,11 @@ from llmobs_tui.engine.store.upgrade import upgrade_outbox
 
 FORMAT_VERSION = 1
 RECEIPTS_FILE = "receipts.jsonl"
+TRIMMED = b'{"trimmed":true}\n'  # the first line of receipts that no longer go back to the start
 
+_MOST_RECEIPT_BYTES = 4_000_000
 _REPORTS_LOCK_TIMEOUT_S = 30.0
+_WRITES = ("spans", "evals", "score", "experiment")  # a failed read leaves nothing to deliver
 
 # "sending" is written before a call goes out. One that is found later was cut off by a kill.
 ReportStatus: TypeAlias = Literal[
@@ -58,10 +61,33 @@ class Receipt(Record):
     reply: str = ""
     row_summaries: list[str] = []
 
+    @property
+    def is_undelivered(self) -> bool:
+        return not self.ok and not self.expired and self.kind in _WRITES
+
 
 def append_receipt(outbox: Path, receipt: Receipt) -> None:
-    with FileLock(outbox / "receipts.lock"), closing(LineAppender(outbox / RECEIPTS_FILE)) as log:
-        log.append(receipt.model_dump_json())
+    path = outbox / RECEIPTS_FILE
+    with FileLock(outbox / "receipts.lock"):
+        with closing(LineAppender(path)) as log:
+            log.append(receipt.model_dump_json())
+        if log.size > _MOST_RECEIPT_BYTES:
+            _trim(path)
+
+
+def _trim(path: Path) -> None:
+    """To half of the limit: the undelivered first, and then the newest."""
+    latest: dict[str, tuple[bool, int, bytes]] = {}
+    for offset, line in read_lines(path):
+        with suppress(ValueError):
+            receipt = Receipt.model_validate_json(line)
+            latest[receipt.key] = receipt.is_undelivered, offset, line
+    kept, room = {-1: TRIMMED}, _MOST_RECEIPT_BYTES // 2
+    for _, offset, line in sorted(latest.values(), reverse=True):
+        kept[offset] = line
+        if (room := room - len(line)) < 0:
+            break
+    write_atomically(path, (kept[offset].decode() for offset in sorted(kept)))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,13 @@ from llmobs_tui.engine.datadog.export.delivery import ExportResult as ExportResu
 from llmobs_tui.engine.datadog.export.delivery import RequestResult, SendOptions, deliver
 from llmobs_tui.engine.datadog.export.file_export import finish_queueing
 from llmobs_tui.engine.datadog.export.run_exporter import backlog_notice, first_failure
-from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt, open_exports, waiting_rows
+from llmobs_tui.engine.datadog.outbox import (
+    RECEIPTS_FILE,
+    TRIMMED,
+    Receipt,
+    open_exports,
+    waiting_rows,
+)
 from llmobs_tui.engine.datadog.reporter import new_notices, record_if_idle, retry_reports
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.store.folder import RunFolder
@@ -24,7 +30,6 @@ from llmobs_tui.engine.store.view import RunView
 
 _MAX_LISTED = 20
 _RECEIPTS_PER_READ = 500
-_WRITES = ("spans", "evals", "score", "experiment")  # a failed read leaves nothing to deliver
 
 
 def retry_outbox(outbox: Path, options: SendOptions) -> ExportResult:
@@ -74,7 +79,7 @@ class LoggedRequest:
 
     @property
     def is_undelivered(self) -> bool:
-        return not self.receipt.ok and not self.receipt.expired and self.receipt.kind in _WRITES
+        return self.receipt.is_undelivered
 
     def outcome(self) -> str:
         receipt = self.receipt
@@ -89,7 +94,9 @@ class LoggedRequest:
         receipt = self.receipt
         with suppress(OSError, StopIteration, ValueError):
             _, text = next(read_lines(self.outbox / RECEIPTS_FILE, self.offset))
-            receipt = Receipt.model_validate_json(text)
+            # The file may have been trimmed since.
+            if (stored := Receipt.model_validate_json(text)).key == receipt.key:
+                receipt = stored
         facts = {
             "Result": self.outcome(),
             "Destination": receipt.destination,
@@ -114,10 +121,12 @@ class RequestLog:
 
     def __init__(self, outboxes: Sequence[Path], *, only_new: bool = False) -> None:
         self._read_up_to = dict.fromkeys(outboxes, 0)
-        for outbox in outboxes:
-            if only_new and (outbox / RECEIPTS_FILE).exists():
-                self._read_up_to[outbox] = (outbox / RECEIPTS_FILE).stat().st_size
+        self._last_lines: dict[Path, bytes] = {}  # of each outbox, the last that was read
         self._latest: dict[tuple[Path, str], LoggedRequest] = {}
+        self._earlier: set[int] = set()  # the hashes of lines to pass over
+        self._only_new, self.is_trimmed = only_new, False
+        for outbox in outboxes if only_new else ():
+            self._earlier |= {hash(line) for _, line in read_lines(outbox / RECEIPTS_FILE)}
 
     def refresh(self) -> tuple[int, ...]:
         """Reads new receipts. The value changes whenever there is something new to show."""
@@ -136,9 +145,16 @@ class RequestLog:
         return sum(map(waiting_rows, self._read_up_to))
 
     def _read(self, outbox: Path) -> None:
-        lines = read_lines(outbox / RECEIPTS_FILE, self._read_up_to[outbox])
-        for offset, text in islice(lines, _RECEIPTS_PER_READ):
-            self._read_up_to[outbox] = offset + len(text)
+        path, start = outbox / RECEIPTS_FILE, self._read_up_to[outbox]
+        last = self._last_lines.get(outbox, b"")
+        # Where the last line has moved, the file was trimmed.
+        if last and next(read_lines(path, start - len(last)), (0, b""))[1] != last:
+            start = 0
+        lines = read_lines(path, start)
+        unseen = ((offset, text) for offset, text in lines if hash(text) not in self._earlier)
+        for offset, text in islice(unseen, _RECEIPTS_PER_READ):
+            self._read_up_to[outbox], self._last_lines[outbox] = offset + len(text), text
+            self.is_trimmed |= text == TRIMMED and not self._only_new
             with suppress(ValueError):  # a damaged line is skipped
                 receipt = Receipt.model_validate_json(text).replace(row_summaries=[])
                 self._latest.pop((outbox, receipt.key), None)

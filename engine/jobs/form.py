@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import tomlkit
+
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME, parse_toml, read_config_text
 from llmobs_tui.engine.core.config.scorers import SCORERS
 from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.messages import at
 from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import plain_name
@@ -283,7 +286,7 @@ class Form:
         return Sample(columns, records, likely)
 
     def config_text(self, given: Mapping[str, str]) -> str | None:
-        """None where the saved file has these answers already. Raises `InvalidAnswer`."""
+        """None where the saved file has these answers already. Raises `InputError`."""
         saved = self.saved_answers
         answers = saved | dict(given)
         for name in self._required(answers):
@@ -296,10 +299,14 @@ class Form:
         ]
         if self.is_saved and not changed:
             return None
-        settings = deepcopy(self.settings)
+        # Read again, since a person may have edited it while the form was open.
+        text = read_config_text(self.path) if self.path.is_file() else None
+        if text is not None:
+            parse_toml(text, self.path)  # for its message
+        settings = deepcopy(self.settings) if text is None else tomlkit.parse(text)
         for name in changed:
             _change(settings, name, answers)
-        return render_config(settings, adds_search=not self.is_saved)
+        return render_config(settings) if text is None else tomlkit.dumps(settings)
 
     def _required(self, answers: Mapping[str, str]) -> list[str]:
         names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]
@@ -317,6 +324,21 @@ class Form:
     def _has_other_source(self, name: str) -> bool:
         sources = ("dataset_id", "ml_app", "trace_ids")
         return name == "data" and any(key in self.settings for key in sources)
+
+
+def config_bytes(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def save_config(path: Path, text: str, replaced: bytes | None) -> None:
+    """`replaced` is what the file held when `text` was made from it."""
+    if config_bytes(path) != replaced:
+        raise InputError(
+            f"{path.name} has changed since this plan was made. Go back to the form and on again, "
+            "and both those edits and your answers are kept."
+        )
+    # The file is the user's own, so nothing in it is masked.
+    write_atomically(path.resolve(), text, mask=str)
 
 
 def _is_default(name: str, answer: str) -> bool:

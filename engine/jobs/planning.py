@@ -1,6 +1,5 @@
 """Before a job starts: what it would do and cost, and a trial of its set-up on one case."""
 
-import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from llmobs_tui.engine.core.config.loading import Experiment, parse_experiment, 
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.template import toml_value
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
-from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.values import Json, Record, as_text, counted, shorten
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
 from llmobs_tui.engine.evaluation.evaluate import evaluate, scoring_calls, snapshot_judge_notes
@@ -114,13 +112,6 @@ def _of_evaluation(plan: EvaluationPlan) -> Plan:
     if plan.opened:
         cases.append(("held out", f"{len(plan.opened):,} of them are a run's test cases"))
     return Plan(plan, cases, calls, _priced(plan.experiment, calls), f"{plan.calls:,}")
-
-
-def save_config(path: Path, text: str) -> None:
-    """An existing file is kept beside it, with .bak after its name."""
-    if path.exists():
-        os.replace(path, f"{path}.bak")
-    write_atomically(path, text)
 
 
 def _priced(experiment: Experiment, calls: dict[str, int]) -> dict[str, float]:

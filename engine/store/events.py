@@ -73,6 +73,7 @@ class RunCreated(Record):
     test_units: int = 0  # a group of cases counts as one
     data_digest: str | None = None  # of the data file's bytes, and those of `data_files`
     data_files: tuple[str, ...] = ()  # that the data file pulls in
+    hidden: list[str] = []  # further files that hold cases, from the top of the repository
     fingerprints: dict[str, str] = {}  # of what outputs, scores and descriptions depend on
     trace_ids: list[str] = []
     buckets: list[Bucket] = []  # an earlier run's, which the first census begins with

@@ -208,6 +208,9 @@ class RunView:
             trace=output.trace if output else None,
             score=score.score if score else None,
             justification=one_pass.error(case_id) or (score.justification if score else ""),
+            system=case.system,
+            tools=case.tools,
+            cut_short=bool(output and output.conversation and output.conversation.cut_short),
         )
 
     def census(self, index: int = -1, *, edited: bool = True) -> Census | None:

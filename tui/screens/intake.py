@@ -28,7 +28,7 @@ from llmobs_tui.tui.dialogs.common import Choose, Confirm
 from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.screens.review import ReviewScreen
 from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, stacked
-from llmobs_tui.tui.text.panel import KeyBar, Text, TitleBar, act, key, load, set_title
+from llmobs_tui.tui.text.panel import KeyBar, Text, TitleBar, act, key, load, set_title, toast
 from llmobs_tui.tui.text.printable import safe_text
 from llmobs_tui.tui.text.row_list import RowList
 
@@ -270,6 +270,8 @@ class IntakeScreen(Screen[RunSession | None]):
             self._problem = problem
             self._fields[problem.field].focus()
             self._show_hint()
+        except InputError as error:
+            toast(self, error.message, is_error=True)
         else:
             plan = PlanScreen(self._form.path, text, searches=self._form.searches)
             self.app.push_screen(plan, started)
@@ -309,6 +311,8 @@ class IntakeScreen(Screen[RunSession | None]):
             self._form.config_text(self._answers())
         except InvalidAnswer as problem:
             self._problem = problem if problem.field == self._problem.field else None
+        except InputError:
+            self._problem = None
         else:
             self._problem = None
         self._show_hint()

@@ -10,10 +10,10 @@ from textual.content import Content
 from textual.screen import Screen
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
-from llmobs_tui.engine.jobs.planning import Plan, make_plan, save_config
+from llmobs_tui.engine.jobs.form import config_bytes, save_config
+from llmobs_tui.engine.jobs.planning import Plan, make_plan
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.wording import dollars
-from llmobs_tui.tui.dialogs.common import Confirm
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -45,6 +45,7 @@ class PlanScreen(Screen[RunSession | None]):
         """Without `config_text`, the plan is of the file that is there."""
         super().__init__()
         self._path, self._text, self._searches = path, config_text, searches
+        self._replaced = config_bytes(path)
         self._plan: Plan | None = None
         self._is_busy = False
         self._case_was_scored: bool | None = None  # None until one is tried
@@ -135,13 +136,9 @@ class PlanScreen(Screen[RunSession | None]):
         if self._text is None:
             return True
         name = self._path.name
-        kept = f"Its other settings stay, but not its comments. The old one is kept as {name}.bak."
-        confirm = Confirm(f"Replace {name}?", kept, "Replace")
-        if self._path.exists() and not await self.app.push_screen_wait(confirm):
-            return False
         try:
-            save_config(self._path, self._text)
-        except OSError as error:
+            save_config(self._path, self._text, self._replaced)
+        except (InputError, OSError) as error:
             self._refuse(f"{name} cannot be written.", error)
             return False
         self._text = None

@@ -62,6 +62,7 @@ class ExportsPanel(RowList[LoggedRequest]):
         counts = [
             "retrying…" if self._is_retrying else None,
             counted(len(requests), "request") if requests else None,
+            "older ones not kept" if self._request_log.is_trimmed else None,
             line(f"{failed:,} failed", BAD) if failed else None,
             line(f"{counted(waiting, 'row')} waiting", WARN) if waiting else None,
         ]

@@ -33,6 +33,13 @@ def _arguments(command: list[str]) -> list[str]:
     return command
 
 
+def _path(text: str) -> str:
+    if not _PATH.fullmatch(path := text.strip().removeprefix("$")):
+        raise ValueError('must be a path into the reply, such as "choices[0].message.content"')
+    return path
+
+
+JsonPath: TypeAlias = Annotated[str, AfterValidator(_path)]
 CallableName: TypeAlias = Annotated[str, AfterValidator(_callable_name)]
 Command: TypeAlias = Annotated[list[str], AfterValidator(_arguments)]
 
@@ -62,7 +69,7 @@ class AppConfig(Section):
     url: str | None = None
     serve: Command | None = None
     body: Json = {"input": "$input"}
-    answer: str | None = None  # None: `output`, or else whatever shape the reply has
+    answer: JsonPath | None = None  # None: `output`, or else whatever shape the reply has
     api_key_env: str | None = None
     headers: dict[str, str] = {}
     headers_env: dict[str, str] = {}
@@ -94,13 +101,6 @@ class AppConfig(Section):
         if not any(found["path"] is not None for found in _PLACEHOLDER.finditer(text)):
             raise ValueError('must say where the input goes, as in { question = "$input" }')
         return body
-
-    @field_validator("answer")
-    @classmethod
-    def _is_path(cls, answer: str | None) -> str | None:
-        if answer is not None and not _PATH.fullmatch(answer := answer.strip().removeprefix("$")):
-            raise ValueError('must be a path into the reply, such as "choices[0].message.content"')
-        return answer
 
     @field_validator("headers", "headers_env")
     @classmethod

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from llmobs_tui.engine.core.config.app import AppConfig, CallableName, Command
+from llmobs_tui.engine.core.config.app import AppConfig, CallableName, Command, JsonPath
 from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.core.config.scorers import SCORERS, ScorerName, kinds_by_key
 from llmobs_tui.engine.core.config.section import KeyProblem, Section, parse_notes
@@ -126,7 +126,7 @@ class Metric(Section):
     decimal_comma: bool = False  # for numeric: 1,5 is one and a half, and 1.500 is 1500
     percent: Literal["fraction"] | None = None  # for numeric: 50% is 0.5, and not 50
     extract: str | None = None  # a pattern for the part of output and reference to score
-    field: str | None = None  # the part of a structured output to score
+    field: JsonPath | None = None  # the part of a structured output to score
     allow: list[str] = []  # for tools: further calls that do no harm, as names or globs
     forbid: list[str] = []  # for tools
     ordered: bool = False  # for tools
@@ -148,6 +148,8 @@ class Metric(Section):
             if getattr(self, key) and (self.callable or self.kind not in kinds):
                 needed = " or ".join(f'`kind = "{kind}"`' for kind in kinds)
                 raise KeyProblem(f"`{key}` has no effect without {needed}.", key)
+        if self.field and not self.reads_output:
+            raise KeyProblem("`field` has no effect where the output is not scored.", "field")
         if self.extract and not self._uses_kind:
             raise KeyProblem("`extract` has no effect without a `kind`.", "extract")
         return self
@@ -425,10 +427,19 @@ class Config(Section):
         return self.model_copy(update={k: v for k, v in update.items() if v != getattr(self, k)})
 
     @property
+    def simulates(self) -> bool:
+        """Whether a model may have to play the user, or a tool."""
+        if self.conversation is None:
+            return False
+        plays_tools = self.app.prompt is not None and self.app.tool_results is None
+        return plays_tools or self.conversation.replay == "simulated"
+
+    @property
     def model_roles(self) -> list[Role]:
         """The roles that call [model] in a run."""
         uses: dict[Role, bool] = {
             "app": self.app.prompt is not None,
+            "simulator": self.simulates,
             "judge": self.judges_per_case > 0,
             "describer": self.census.max_described > 0,
             "synthesizer": self.census.max_described > 0,

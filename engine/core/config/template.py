@@ -107,20 +107,16 @@ _FOR_EVALUATION = """\
 """
 
 
-def render_config(values: Mapping[str, Json] | None = None, *, adds_search: bool = True) -> str:
+def render_config(values: Mapping[str, Json] | None = None) -> str:
     """`values` is shaped like the file: `{"goal": "…", "app": {"callable": "app:run"}}`.
 
     Required keys without a value are left blank, and the others become commented examples.
-    Without `adds_search` there is no `[search]` unless it is given, since even an empty one
-    changes how an experiment searches.
     """
     given = {name: value for name, value in (values or {}).items() if value is not None}
-    if adds_search:
-        given.setdefault("search", {"trials": _TRIALS})
+    given.setdefault("search", {"trials": _TRIALS})
     tables = {name: value for name, value in given.items() if isinstance(value, Mapping)}
     tables[""] = {name: value for name, value in given.items() if name not in tables}
-    names = [name for name in _TABLES | tables if name != "search" or name in tables]
-    blocks = [_table(name, tables.get(name, {})) for name in names]
+    blocks = [_table(name, tables.get(name, {})) for name in _TABLES | tables]
     if not given.keys() & {"metrics", "gate", "variants"}:
         blocks.append(_FOR_EVALUATION)
     return "# Paths are relative to this file. `llmobs-tui doctor` checks it.\n\n" + "\n".join(

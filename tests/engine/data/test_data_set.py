@@ -90,6 +90,14 @@ def test_a_case_from_a_review_starts_at_its_fault(load, replay):
     assert (case.tools, case.logged_pass) == (TOOLS, False)
 
 
+def test_a_reviewed_conversation_with_no_marked_fault_is_only_run_whole(load):
+    row = {"input": CHAT[:2], "log": CHAT, "whole_log": True, "expected_output": CRITERION + "x"}
+    for replay in (None, "last-turn"):
+        with pytest.raises(InputError, match='"simulated" or "logged"'):
+            load([row], replay)
+    assert load([row], "logged")[0].input == CHAT[:2]
+
+
 def test_only_a_logged_system_prompt_is_replaced_by_the_apps(load, log_of):
     app = {"prompt": "system.md"}
     [case] = load([log_of(CHAT)], "logged", app=app)

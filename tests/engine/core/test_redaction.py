@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from llmobs_tui.engine.apps.app import clean_for_display
+from llmobs_tui.engine.core.redaction import mask_keys, protect_named, redact
+
+DIGITS = "0123456789"
+
+
+@pytest.mark.parametrize(
+    ("env", "error", "secret"),
+    [
+        ({"DATABASE_URL": "postgres://u:pw@db/shop"}, "no route to postgres://u:pw@db/shop", "pw"),
+        ({"DSN": "mysql://u:p%40ss@db"}, "access denied with p@ss", "p@ss"),
+        ({}, "redis://:hunter2@cache:6379 is down", "hunter2"),
+        ({"DB_PASSWORD": "x7!"}, "login with 'x7!' failed", "x7!"),
+        ({"DB_PASSWORD": "swordfish"}, "password=swordfish was refused", "swordfish"),
+        ({"PGPASSWORD": "4711"}, "bad password 4711.", "4711"),
+        ({"DB_PASS": "tiger"}, "scott/tiger", "tiger"),
+        ({}, f"Incorrect key sk-proj-{DIGITS * 3}", DIGITS),
+    ],
+)
+def test_an_error_quotes_no_password(env, error, secret):
+    protect_named(env)
+    assert secret not in clean_for_display(error)
+
+
+def test_a_weak_password_is_masked_in_no_case_and_no_longer_word():
+    protect_named(
+        {"DB_PASSWORD": "post", "NEEDS_PASSWORD": "true", "PWD": "/srv", "MAX_TOKEN": "9"}
+    )
+    assert redact("Where is my post?") == "Where is my post?"
+    assert clean_for_display("postgres: true, 9 in /srv") == "postgres: true, 9 in /srv"
+
+
+def test_an_output_that_quotes_our_own_password_in_its_place_is_masked():
+    protect_named({"DATABASE_URL": "postgres://u:pw@db/shop", "DB_PASSWORD": "4711"})
+    assert redact("postgres://u:pw@db/shop DB_PASSWORD=4711") == (
+        "postgres://u[redacted]db/shop [redacted]"
+    )
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        f"sk-ant-api03-{DIGITS * 3}",
+        f"sk-Ab{DIGITS * 3}",
+        "AKIA" + "ABCDEFGH" * 2,
+        f"ghp_{DIGITS * 4}",
+        f"xoxb-{DIGITS}-{DIGITS}",
+        f"AIza{DIGITS * 3}abcde",
+        f"eyJ{DIGITS}.eyJ{DIGITS}.{DIGITS}",
+        "-----BEGIN RSA PRIVATE KEY-----\nMIIE+/a=\n-----END RSA PRIVATE KEY-----",
+    ],
+)
+def test_a_key_of_a_known_form_is_masked_in_text_and_in_json(key):
+    assert mask_keys(f"Use {key}, please.") == "Use [redacted], please."
+    assert json.loads(mask_keys(json.dumps({"a": f"It is:\n{key}"}))) == {"a": "It is:\n[redacted]"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sk-learn-is-a-library-for-machine-learning",
+        f"task-{DIGITS * 3}",
+        "https://example.com:8080/a?to=me@example.com",
+        "https://example.com:8080?to=me@example.com",
+    ],
+)
+def test_what_only_looks_like_a_key_stays(text):
+    assert mask_keys(text) == text
