@@ -153,6 +153,14 @@ class ReplyRecorded(Record):
     text: str
 
 
+class ReplySimulated(Record):
+    """What the simulator said to one history in one pass, so that every version hears the same."""
+
+    type: Literal["simulated"] = "simulated"
+    key: str
+    text: str
+
+
 class NotesUsed(Record):
     type: Literal["notes_used"] = "notes_used"
     seen: int  # note entries so far
@@ -380,6 +388,7 @@ Event: TypeAlias = (
     | CallStarted
     | CallCharged
     | ReplyRecorded
+    | ReplySimulated
     | NotesUsed
     | ScoringRevised
     | JudgeChecked

@@ -9,6 +9,7 @@ from llmobs_tui.engine.core.config.experiment import (
     BudgetConfig,
     CensusConfig,
     Config,
+    ConversationConfig,
     DataConfig,
     GateConfig,
     NamedMetric,
@@ -37,6 +38,7 @@ class StoredSettings(Record):
     domain_notes: list[str] = []
     metrics: list[NamedMetric] = []
     gate: GateConfig | None = None
+    conversation: ConversationConfig | None = None
     data: DataConfig = DataConfig()
     scorer: ScorerConfig = ScorerConfig()
     budget: BudgetConfig = BudgetConfig()
@@ -81,6 +83,7 @@ class RunState:
     spend: dict[str, Spend] = field(default_factory=dict)
     calls: int = 0
     replies: dict[str, str] = field(default_factory=dict)
+    simulated: dict[str, str] = field(default_factory=dict)
     notes_used: list[ev.NotesUsed] = field(default_factory=list)
     scoring_revisions: list[ev.ScoringRevised] = field(
         default_factory=lambda: [ev.ScoringRevised(number=0, notes=[])]
@@ -295,6 +298,8 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.backend = event
         case "reply":
             state.replies[event.key] = event.text
+        case "simulated":
+            state.simulated[event.key] = event.text
         case "notes_used":
             state.notes_used.append(event)
         case "rubric":
