@@ -214,13 +214,18 @@ def is_chat(value: Json) -> TypeGuard[list[Message]]:
 
 
 def messages_of(case_input: Json, trace: Json, output: Json) -> list[Message] | None:
-    """A case's parts as one conversation, or None where its input is no chat.
+    """A case's parts as one conversation, or None where neither its input nor its trace is a chat.
 
     A label's `message` is a place in this list, counted from 0.
     """
+    steps = trace if is_chat(trace) else []
     if not is_chat(case_input):
-        return None
-    messages = [*case_input, *(trace if is_chat(trace) else [])]
+        if not any(text_of(each) or tool_calls_of(each) for each in steps):
+            return None  # thoughts alone make no chat
+        asked = as_text(case_input)
+        is_in_trace = any(each["role"] == "user" and text_of(each) == asked for each in steps[:2])
+        case_input = [] if is_in_trace or case_input == [] else [{"role": "user", "content": asked}]
+    messages = [*case_input, *steps]
     if is_chat([output]):
         return [*messages, output]
     return messages if output is None else [*messages, {"role": "assistant", "content": output}]

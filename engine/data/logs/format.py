@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from llmobs_tui.engine.core.conversation import Conversation
-from llmobs_tui.engine.core.values import Fields, as_text, shorten
+from llmobs_tui.engine.core.redaction import mask_keys
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span
 from llmobs_tui.engine.data.records import FileRecord, Skip
 
@@ -70,6 +71,15 @@ class LogFormat:
     # The records of a file in the format's own container, or None for any other file.
     unpack: Callable[[Path], Iterator[FileRecord | Skip] | None] = lambda path: None
     has_main_score: bool = False  # each record has a score, which counts unless another is named
+
+
+def masked(value: Json) -> Json:
+    """With no key of a well-known form in any of its texts."""
+    if isinstance(value, str):
+        return mask_keys(value)
+    if isinstance(value, dict):
+        return {name: masked(item) for name, item in value.items()}
+    return [masked(item) for item in value] if isinstance(value, list) else value
 
 
 def each_conversation(
