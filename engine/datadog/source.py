@@ -17,7 +17,7 @@ from llmobs_tui.engine.core.messages import at, chat_messages
 from llmobs_tui.engine.core.values import Fields, Json, counted, shorten
 from llmobs_tui.engine.data.data_set import cases_of
 from llmobs_tui.engine.data.logs.datadog import conversation_of, conversations_of, record_of
-from llmobs_tui.engine.datadog.backend import Backend, Connection, flattened, text_in
+from llmobs_tui.engine.datadog.backend import PAGE_SIZE, Backend, Connection, flattened, text_in
 from llmobs_tui.engine.datadog.calls import BadData, CallFailed, CallLog
 from llmobs_tui.engine.datadog.client import Datadog, check_name, connect
 from llmobs_tui.engine.datadog.outbox import Receipt
@@ -111,6 +111,13 @@ def _from_dataset(datadog: Datadog, config: Config, dataset_id: str) -> tuple[li
     records = [flattened(each) for each in datadog.do(lambda backend: backend.records(dataset_id))]
     if not records:
         raise BadData(f"data set {dataset_id} has no records. Check dataset_id and the site")
+    # pup takes a malformed page for the end, and nobody chose it here.
+    is_unsure = datadog.provenance.backend_fallback and len(records) % PAGE_SIZE == 0
+    if is_unsure and config.expected_count is None:
+        raise BadData(
+            f"pup stood in for MCP, and may have stopped early, as its last page was full. If the "
+            f"data set has {len(records):,} records, set expected_count = {len(records)}"
+        )
     seen: set[str] = set()
     for record in records:
         # Checked here too, because [data] may take the case's id from another field.

@@ -4,12 +4,14 @@ import time
 
 import pytest
 
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog import mcp_backend, outbox
 from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.jobs.export import RequestLog
 from tests.engine.datadog.test_source import CUSTOM_SCORER, exchange
 from tests.fakes.datadog.server import Status
+from tests.projects import tickets
 
 WINDOW_S = 0.4
 
@@ -73,3 +75,12 @@ def test_receipts_are_bounded_and_the_undelivered_stay(tmp_path, monkeypatch):
     assert (lost.receipt.key, newest.receipt.key) == ("lost", "k299")
     assert "row of lost" in lost.details()
     assert later.is_trimmed and all(each.receipt.ok for each in others)
+
+
+def test_a_fallback_to_pup_takes_no_full_last_page_for_the_end(rig, datadog):
+    datadog.is_down = lambda route: route != "pup"
+    datadog.account.datasets["tickets"] = tickets(100)
+    with pytest.raises(InputError, match="expected_count = 100"):
+        load_datadog_cases(rig.experiment("mcp-with-pup", dataset_id="tickets"))
+    counted = rig.experiment("mcp-with-pup", dataset_id="tickets", expected_count=100)
+    assert len(load_datadog_cases(counted).cases) == 100
