@@ -19,7 +19,7 @@ from statistics import fmean, pvariance
 from llmobs_tui.engine.apps.app import AppResult
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import RunStopped
-from llmobs_tui.engine.core.stats import Pair, is_significant, paired_test
+from llmobs_tui.engine.core.stats import MIN_DELTA, Pair, paired_test
 from llmobs_tui.engine.search.proposers.proposal import Briefing
 from llmobs_tui.engine.store.evaluation import pass_means
 from llmobs_tui.engine.store.state import RunState
@@ -139,7 +139,7 @@ def upstream_confirms(before: list[float], after: list[float]) -> bool:
     """By the means of whole passes."""
     delta = fmean(after) - fmean(before)
     error = math.sqrt(sum(pvariance(means) / len(means) for means in (before, after)))
-    return delta > 0 and is_significant(delta) and delta >= 2 * error
+    return delta >= max(MIN_DELTA, 2 * error)
 
 
 def coverage(cases: int, fixed: float, broken: float) -> float:

@@ -242,6 +242,11 @@ class Repository:
     def git(self) -> Git:
         return Git(self.root)
 
+    @property
+    def own_folder(self) -> Path:
+        """For what must outlive a run's folder, or never be sent along with it."""
+        return self.git_folder / "llmobs-tui"
+
     def head(self) -> str:
         if sha := self._commit_named("HEAD"):
             return sha

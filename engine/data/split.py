@@ -1,92 +1,120 @@
 """The split into validation and test cases.
 
 It depends on content alone: reordering rows or correcting a reference moves no case, and nor does
-appending rows, unless they join two groups.
+appending rows, unless they are related to others.
 """
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.data.ids import content_of
+from llmobs_tui.engine.data.relatives import Traits, families, traits_of
 
+FOUND_GROUP = "same-input-"  # begins the name of a group that the data does not state
 _LONG_OPENING = 100
 _LONGEST_TEMPLATE = 100_000
 
 
+class AllSeen(InputError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class _Unit:
+    """Related cases, by their places."""
+
+    places: list[int]
+    name: str  # its side is drawn from this
+    group: str | None
+
+
+def with_groups(cases: Sequence[Case]) -> list[Case]:
+    """Related cases get one `group`."""
+    return _grouped(cases, _units(cases, [traits_of(case) for case in cases]))
+
+
 def split_cases(
-    cases: Sequence[Case], test_fraction: float, seed: int
+    cases: Sequence[Case], test_fraction: float, seed: int, shown: Collection[Traits] = ()
 ) -> tuple[list[Case], list[Case]]:
     """Validation cases, then test cases, in their given order. Neither side is empty.
 
-    Cases that are linked by a group or an identical input come back with one `group`.
+    Related cases come back with one `group`. None that was `shown`, nor its relative, is a test.
     """
-    cases, draws = _linked(cases, seed)
-    lowest, highest = min(draws, default=0), max(draws, default=0)
-    if lowest == highest:
-        linked = ", all with one input or group" if len(cases) > 1 else ""
+    traits = [traits_of(case) for case in cases]
+    units = _units(cases, traits)
+    if len(units) < 2:
+        related = ", all with one input, group or conversation" if len(cases) > 1 else ""
         raise InputError(
-            f"The data has {counted(len(cases), 'case')}{linked}. At least two independent cases "
+            f"The data has {counted(len(cases), 'case')}{related}. At least two independent cases "
             "are needed: one to improve on, and one to test on."
         )
+    draws = [_draw(f"{seed}:{unit.name}") for unit in units]
     # Where every draw falls on one side, the one nearest to the other side crosses over.
-    bound = min(max(int(test_fraction * 2**64), lowest + 1), highest)
-    val = [case for case, draw in zip(cases, draws, strict=True) if draw >= bound]
-    test = [case for case, draw in zip(cases, draws, strict=True) if draw < bound]
-    return val, test
+    size = min(max(sum(draw < int(test_fraction * 2**64) for draw in draws), 1), len(units) - 1)
+    seen = _related_to(traits, shown)
+    # The next in line take the places of those that were seen.
+    in_line = (units[place] for place in sorted(range(len(units)), key=draws.__getitem__))
+    unseen = [unit for unit in in_line if seen.isdisjoint(unit.places)]
+    if not unseen:
+        raise AllSeen(
+            "No case is left to test on: a proposer has been shown every one, or a relative of "
+            "it, in an earlier run. Add new cases."
+        )
+    held_out = {place for unit in unseen[:size] for place in unit.places}
+    sides: tuple[list[Case], list[Case]] = ([], [])
+    for place, case in enumerate(_grouped(cases, units)):
+        sides[place in held_out].append(case)
+    return sides
 
 
-def _linked(cases: Sequence[Case], seed: int) -> tuple[list[Case], list[int]]:
-    """The cases with their final groups, and for each the draw that decides its side."""
-    draws = [_draw(seed, "input", content_of(case.input)) for case in cases]
-    groups = _Groups()
-    seen: set[int] = set()
-    repeated: set[int] = set()
-    group_of_input: dict[int, str] = {}
-    for case, draw in zip(cases, draws, strict=True):
-        (repeated if draw in seen else seen).add(draw)
-        if case.group is not None:
-            groups.join(case.group, group_of_input.setdefault(draw, case.group))
-    linked = list(cases)
-    for index, (case, draw) in enumerate(zip(cases, draws, strict=True)):
-        if draw in group_of_input:
-            name = groups.name_of(group_of_input[draw])
-            draws[index] = _draw(seed, "group", name)
-        elif draw in repeated:
-            name = f"same-input-{draw:016x}"
-        else:
+def _units(cases: Sequence[Case], traits: Sequence[Traits]) -> list[_Unit]:
+    firsts, apart = families(traits)
+    members: dict[int, list[int]] = defaultdict(list)
+    for place, first in enumerate(firsts):
+        members[first].append(place)
+    units = []
+    for places in members.values():
+        stated = (cases[place].group for place in places if place not in apart)
+        if group := min(filter(None, stated), default=None):
+            units.append(_Unit(places, f"group:{group}", group))
             continue
-        if name != case.group:
-            linked[index] = replace(case, group=name)
-    return linked, draws
+        # The shortest is a conversation's first row, which stays as that goes on.
+        _, content = min((len(text := _content(cases[place])), text) for place in places)
+        found = f"{FOUND_GROUP}{_draw(content):016x}" if len(places) > 1 else None
+        units.append(_Unit(places, f"input:{content}", found))
+    return units
 
 
-def _draw(seed: int, kind: str, content: str) -> int:
-    return int.from_bytes(sha256(f"{seed}:{kind}:{content}".encode(errors="replace")).digest()[:8])
+def _content(case: Case) -> str:
+    is_more = case.log is not None or case.scenario is not None
+    return content_of([case.log or case.input, case.scenario] if is_more else case.input)
 
 
-class _Groups:
-    """Groups that share an input become one, under the name that sorts first."""
+def _grouped(cases: Sequence[Case], units: Sequence[_Unit]) -> list[Case]:
+    grouped = list(cases)
+    for unit in units:
+        for place in unit.places:
+            if cases[place].group != unit.group:
+                grouped[place] = replace(cases[place], group=unit.group)
+    return grouped
 
-    def __init__(self) -> None:
-        self._joined_to: dict[str, str] = {}
 
-    def join(self, one: str, other: str) -> None:
-        first, last = sorted((self.name_of(one), self.name_of(other)))
-        if first != last:
-            self._joined_to[last] = first
+def _related_to(traits: Sequence[Traits], shown: Collection[Traits]) -> set[int]:
+    """The places of the cases that were shown, or are related to one that was."""
+    if not shown:
+        return set()
+    firsts, _ = families([*shown, *traits])
+    return {place for place, first in enumerate(firsts[len(shown) :]) if first < len(shown)}
 
-    def name_of(self, group: str) -> str:
-        passed = []
-        while group in self._joined_to:
-            passed.append(group)
-            group = self._joined_to[group]
-        self._joined_to.update(dict.fromkeys(passed, group))
-        return group
+
+def _draw(text: str) -> int:
+    return int.from_bytes(sha256(text.encode(errors="replace")).digest()[:8])
 
 
 def shared_opening_warning(val: Sequence[Case], test: Sequence[Case]) -> str | None:
@@ -95,7 +123,7 @@ def shared_opening_warning(val: Sequence[Case], test: Sequence[Case]) -> str | N
     template = _common_to_most(sorted(texts.values()))
 
     def opening(case: Case) -> str | None:
-        own = texts[case.id].removeprefix(template)
+        own = "" if case.log or case.scenario else texts[case.id].removeprefix(template)
         return own[:_LONG_OPENING] if len(own) > _LONG_OPENING else None
 
     seen = set(map(opening, val)) - {None}

@@ -1,7 +1,7 @@
 """What a run takes over from an earlier one: `run --from`."""
 
 import shutil
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmobs_tui.engine.apps.git import Repository, commit_change
@@ -9,9 +9,9 @@ from llmobs_tui.engine.core.buckets import Bucket, Edit, wrong_references
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note, active_note_texts, active_notes
-from llmobs_tui.engine.data.ids import content_of
+from llmobs_tui.engine.data.relatives import Traits
 from llmobs_tui.engine.data.split import split_cases
-from llmobs_tui.engine.evaluation.comparison import unit_of
+from llmobs_tui.engine.evaluation.shown import traits_of_stored
 from llmobs_tui.engine.jobs.job import job_of
 from llmobs_tui.engine.review.labels import FILE_NAME
 from llmobs_tui.engine.search.briefing import attempts_of
@@ -49,24 +49,11 @@ class Memory:
     def buckets(self) -> list[Bucket]:
         return census.carried_over() if (census := self.view.census()) else []
 
-    def split(self, cases: Sequence[Case], test_fraction: float) -> tuple[list[Case], list[Case]]:
-        """The earlier split, whatever the config says: a case that a change saw is no test."""
-        settings, folder = self.view.state.settings, self.view.own_folder
-        seen = {content_of(case.input) for case in self.view.cases().values()}
-        sealed = {content_of(case.input) for case in folder.read_cases("test").values()}
-        val, test = split_cases(cases, test_fraction, settings.seed)
-        drawn_for_test = {case.id for case in test}
-        # New cases follow their group, and one seen case makes its whole group seen.
-        sides: dict[Hashable, set[bool]] = {}
-        for case in (*val, *test):
-            if (content := content_of(case.input)) in seen or content in sealed:
-                sides.setdefault(unit_of(case), set()).add(content in sealed)
-        split: tuple[list[Case], list[Case]] = ([], [])
-        for case in (*val, *test):
-            split[all(sides.get(unit_of(case), {case.id in drawn_for_test}))].append(case)
-        if not all(split):
-            raise InputError(f"With the split of run {self.run_id}, one side would have no case.")
-        return split
+    def split(self, cases: Sequence[Case], shown: set[Traits]) -> tuple[list[Case], list[Case]]:
+        """The earlier split, whatever the config says. That run may be another clone's."""
+        settings = self.view.state.settings
+        shown = shown | traits_of_stored(self.view.cases().values())
+        return split_cases(cases, settings.data.test_fraction, settings.seed, shown)
 
     def start_on(self, repo: Repository, checkout: str) -> tuple[str, Noticed]:
         """The commit to start from: the user's files, with the winner unless they have it."""

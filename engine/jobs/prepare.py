@@ -26,6 +26,7 @@ from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.evaluation.openings import count_openings, overuse_warning
 from llmobs_tui.engine.evaluation.scorers.assertions import with_rubrics_counted
 from llmobs_tui.engine.evaluation.scorers.build import check_references, scoring_warnings
+from llmobs_tui.engine.evaluation.shown import shown_cases
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
 from llmobs_tui.engine.models.roles import check_models
@@ -73,22 +74,23 @@ def check_services(experiment: Experiment) -> None:
     if config.proposer.command and experiment.searches:
         check_program(experiment, "[proposer] command", config.proposer.command)
     check_models(config, experiment.env, experiment.model_roles)
-    if config.export and experiment.searches:
+    if config.export:
         check_export(experiment)
 
 
 def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
-    """Writes nothing. Raises `InputError`."""
+    """Makes no run yet. Raises `InputError`."""
     check_edits_reach_app(experiment)
     experiment, corpus = load_corpus(experiment)
     config = experiment.config
     repo = Repository.around(experiment.folder)
     baseline = plan_baseline(repo, experiment)
     check_services(experiment)
+    shown = shown_cases(repo.root)
     if memory is None:
-        val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed)
+        val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed, shown)
     else:
-        val, test = memory.split(corpus.cases, config.data.test_fraction)
+        val, test = memory.split(corpus.cases, shown)
     estimate = estimate_calls(config, len(val), len(test))
     notices = [
         *setup_notices(experiment, corpus.cases),

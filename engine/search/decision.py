@@ -14,7 +14,7 @@ from llmobs_tui.engine.core.results import (
     Decision,
     IterationRow,
 )
-from llmobs_tui.engine.core.stats import MIN_DELTA, distribution_of, is_significant
+from llmobs_tui.engine.core.stats import MIN_DELTA, beyond_noise, distribution_of
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import (
@@ -75,7 +75,6 @@ def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
     row = _measured(run, candidate, _new_row(run.state, "no_change"))
     before = fmean(pass_means(best.passes))
     delta = fmean(row.run_means) - before
-    significant = is_significant(delta)
     cases = run.journal.view.cases().values()
     stack = next(s for s in state.stacks[state.iteration] if s.version == candidate.version)
     quoted = quoted_cases(stack.diff, cases)
@@ -84,6 +83,7 @@ def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
         veto: str | None = f"it has too many errors: {describe_errors(overrun, candidate)}"
     else:
         veto = find_veto(comparison, delta, quoted, row.guardrails, state.objective)
+    significant = beyond_noise(comparison.with_crashes or comparison.paired)
     decision, basis = decide(mean_delta(comparison.pairs), significant, veto, state.objective)
     row = row.replace(
         decision=decision,

@@ -35,9 +35,9 @@ class WatchedApp:
         self._app = app
         self._watch = watch
 
-    async def answer(self, case_input: Json) -> AppResult:
+    async def answer(self, case_input: Json, *session: Json) -> AppResult:
         try:
-            result = await self._app.answer(case_input)
+            result = await self._app.answer(case_input, *session)
         except AppUnusable as failure:
             self._check_error(failure.message, case_input)
             raise

@@ -19,9 +19,11 @@ from llmobs_tui.engine.evaluation.evaluate import (
     evaluate,
     has_same_outputs,
     resume_sample,
+    retry_unscored,
     snapshot_judge_notes,
     under_current_revision,
 )
+from llmobs_tui.engine.evaluation.shown import record_shown
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.search.briefing import write_briefing
 from llmobs_tui.engine.search.budget import (
@@ -163,6 +165,7 @@ async def _try(run: Context) -> Findings:
     state = run.state
     if (trial := state.trials[-1]).version is None:
         run.journal.enter("proposing")
+        record_shown(run.journal.view.own_folder)
         parent = state.versions[trial.parent].sha
         change = await run.versions.change(parent, partial(write_briefing, run))
         quoted = quoted_cases(change.diff, run.journal.view.cases().values())
@@ -231,7 +234,12 @@ def _unusable(failure: AppUnusable) -> str:
 
 async def _score(run: Context, version: Version) -> IterationRow:
     """The row that the round would get with this stack."""
-    return candidate_row(run, await evaluate(run, version, run.journal.view.cases().values()))
+    cases = run.journal.view.cases().values()
+    evaluation = await evaluate(run, version, cases)
+    # What was not measured counts against a bound, and a passing outage must not veto the stack.
+    if any(each.is_bounded for each in run.config.metrics):
+        await retry_unscored(run, [evaluation], cases, "trying errors again")
+    return candidate_row(run, evaluation)
 
 
 async def _score_stacks(run: Context) -> IterationRow:

@@ -94,7 +94,7 @@ class _App:
     simulation: Simulation
     changes: Changes
 
-    async def answer(self, case_input: Json) -> AppResult:
+    async def answer(self, case_input: Json, session: object = None) -> AppResult:
         await self.simulation.meter.enter("app")
         result = self.simulation.answer(self.changes, case_input)
         usage = None if result.cost_usd is None else Usage(usd=result.cost_usd)

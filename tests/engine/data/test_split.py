@@ -1,10 +1,14 @@
+from itertools import cycle
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.data.relatives import traits_of
+from llmobs_tui.engine.data.split import split_cases, with_groups
+from llmobs_tui.engine.evaluation.comparison import unit_of
 
 CASES = [Case(str(n), f"question {n}") for n in range(2000)]
 
@@ -62,3 +66,82 @@ def test_no_input_or_group_is_on_both_sides_and_no_side_is_empty(rows, fraction)
 def test_fewer_than_two_independent_cases_are_refused(cases):
     with pytest.raises(InputError, match="At least two independent cases"):
         split_cases(cases, 0.3, 0)
+
+
+def chat(*texts, system="You are the shop's assistant."):
+    roles = cycle(["user", "assistant"])
+    return [{"role": "system", "content": system}] + [
+        {"role": role, "content": text} for text, role in zip(texts, roles, strict=False)
+    ]
+
+
+def units(*inputs, **fields):
+    """Each keyword gives one field of every case."""
+    cases = [
+        Case(str(n), value, **{name: values[n] for name, values in fields.items()})
+        for n, value in enumerate(inputs)
+    ]
+    return len({unit_of(case) for case in with_groups(cases)})
+
+
+QUESTION, DOCUMENT = "Where is my café order, no. 12?", "The tenant shall pay the rent. " * 20
+CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "find"}}]}
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        [QUESTION, QUESTION.upper(), " where  is my cafe\u0301 order no 12", f"“{QUESTION}!!”"],
+        [QUESTION, "Ｗｈｅｒｅ is\u00a0my\u200b café order – no. １２ 🙂"],
+        [{"q": QUESTION, "tags": ["A"]}, {"tags": ["a."], "q": QUESTION.lower()}],
+        [QUESTION, chat(QUESTION.lower()), chat([{"type": "text", "text": QUESTION}], system="b")],
+        [chat("Hi"), chat("Hi", "Hello.", QUESTION), chat("hi", "Hello", QUESTION, "Lost.", "Oh")],
+        [chat(QUESTION, "Lost.", "Refund it"), chat(QUESTION, "On its way.", "Refund it")],
+        [{"messages": chat(QUESTION), "n": 1}, {"messages": chat(QUESTION, "Lost", "Oh"), "n": 2}],
+        [[QUESTION], [QUESTION, "Refund it"]],
+        [chat("Fix it") + [CALL, {"role": "tool", "content": "ok"}] * n for n in range(30)],
+        [{"document": DOCUMENT, "question": question} for question in ("Who?", "When?")],
+    ],
+)
+def test_relatives_count_as_one(inputs):
+    assert units(*inputs) == 1
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ["12+3", "1+23", "12-3", "12.3", "123"],
+        ["Close these: ( [ {", "Close these: [ ( {", "???", "!!!"],
+        [{"a": 1, "b": 2}, {"a": 2, "b": 1}],
+        [chat("Hi", "Hello.", f"Order {n}") for n in range(30)] + [chat("Hi")],
+        [chat("Summarise the report for the board.", system=f"Report {n}") for n in range(30)],
+        [chat([{"type": "image_url", "image_url": {"url": f"{n}.png"}}]) for n in range(3)],
+        [f"{DOCUMENT} Question {n}" for n in range(30)],
+    ],
+)
+def test_what_is_common_to_many_or_differs_in_substance_relates_none(inputs):
+    assert units(*inputs) == len(inputs)
+
+
+def test_a_greeting_that_opens_every_conversation_stands_apart():
+    rows = [row for n in range(30) for row in (chat("Hi"), chat("Hi", "Hello.", f"Order {n}"))]
+    assert units(*rows, group=[str(n // 2) for n in range(60)]) == 31
+
+
+def test_logs_and_scenarios_that_only_open_alike_are_different_cases():
+    logs = [chat(QUESTION, "Which?", f"The {n}th", "Done.") for n in (4, 5, 6)]
+    logs.append(chat(QUESTION, "Which one?", "the 4th", "It is lost."))
+    assert units(*[chat(QUESTION)] * 4, log=logs) == 3
+    assert units([], [], QUESTION, QUESTION, scenario=["Refund", "refund.", "Cancel", "Wait"]) == 3
+
+
+def test_what_was_shown_is_no_test_and_others_take_its_place():
+    val, test = split_cases(CASES[:200], 0.3, 0)
+    shown = {traits_of(case) for case in val}
+    assert split_cases(CASES[:200], 0.3, 0, shown) == (val, test)
+    reworded = [Case(f"new-{case.id}", chat(case.input.upper(), "No.", "Why?")) for case in CASES]
+    later = split_cases(reworded[:400], 0.3, 1, shown)[1]
+    assert not {case.id for case in later} & {f"new-{case.id}" for case in val}
+    assert len(later) == len(split_cases(reworded[:400], 0.3, 1)[1])
+    with pytest.raises(InputError, match="No case is left to test on"):
+        split_cases(val, 0.3, 1, shown)

@@ -213,3 +213,9 @@ def test_a_baseline_at_the_ceiling_says_so_and_opens_no_test_case(tmp_path):
     assert (state.final.verdict, state.stop_reason) == ("no_gain", "no validation case fails")
     assert any("ceiling" in warning for warning in state.warnings)
     assert state.calls == 100
+
+
+def test_a_gain_that_the_paired_test_does_not_support_is_within_noise(tmp_path):
+    row = run(tmp_path, Scripted("+5 -0 #6"), val=50, trials=1).rows[1]
+    assert row.delta == pytest.approx(0.02) and row.paired.p_value > 0.5
+    assert (row.decision, row.basis, row.significant) == ("kept", "within_noise", False)

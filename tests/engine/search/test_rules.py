@@ -136,7 +136,7 @@ def test_the_words_follow_the_paired_evidence(basis, p_value, hedges):
 
 @pytest.mark.parametrize(
     ("documents", "grouped", "warns"),
-    [(9, False, True), (9, True, False), (1, False, False), (90, False, False)],
+    [(3, False, True), (3, True, False), (9, False, False), (1, False, False), (90, False, False)],
 )
 def test_questions_on_shared_documents_get_a_warning(documents, grouped, warns):
     system = {"role": "system", "content": "Answer from the document. " * 30}
