@@ -40,18 +40,20 @@ def paired_test(pairs: Sequence[Pair]) -> Paired:
     """A two-sided t test on the differences, padded with one largest step up and one down.
 
     Without the padding, a few fixed cases and no broken one give an interval far too narrow.
+    The interval is cut at the width of the scale, which no difference can pass.
     """
     delta = fmean(pair.after - pair.before for pair in pairs)
     differences = _unit_differences(pairs, delta)
     step = max(map(abs, differences)) or _score_range(pairs)
     centre, margin, p_value = _t_test([*differences, step, -step])
+    low, high = _scale([0.0, *(score for pair in pairs for score in (pair.before, pair.after))])
     return Paired(
         n=len(pairs),
         units=len(differences),
         baseline=fmean(pair.before for pair in pairs),
         best=fmean(pair.after for pair in pairs),
         delta=delta,
-        ci95=(centre - margin, centre + margin),
+        ci95=(max(centre - margin, low - high), min(centre + margin, high - low)),
         p_value=p_value,
     )
 
@@ -85,7 +87,14 @@ def _unit_differences(pairs: Sequence[Pair], delta: float) -> list[float]:
 def _score_range(pairs: Sequence[Pair]) -> float:
     """How far a case could have moved, for when none did."""
     scores = [pair.before for pair in pairs]
-    return (max(scores) - min(scores)) or 1.0
+    return (max(scores) - min(scores)) or abs(scores[0]) or 1.0
+
+
+def _scale(scores: Sequence[float]) -> tuple[float, float]:
+    """The ends of the scale: 0 and 1 where the scores look like shares, and else those seen."""
+    low, high = min(scores), max(scores)
+    # A cost may lie within 0 to 1 too, but is nowhere near 1.
+    return (0.0, 1.0) if low >= 0 and (high == 0 or 0.5 <= high <= 1) else (low, high)
 
 
 class Distribution(Record):
@@ -205,10 +214,7 @@ def mean_interval(scores: Sequence[tuple[Hashable, float]]) -> tuple[float, floa
     units = _unit_differences([Pair(unit, 0.0, score) for unit, score in scores], mean)
     if len(units) == len(values) and set(values) <= {0.0, 1.0}:
         return wilson_interval(int(sum(values)), len(values))
-    low, high = min(values), max(values)
-    # A cost may lie within 0 to 1 too, but is nowhere near 1.
-    if low >= 0 and 0.5 <= high <= 1:
-        low, high = 0.0, 1.0
+    low, high = _scale(values)
     _, margin, _ = _t_test([*units, low, high])
     return max(low, mean - margin), min(high, mean + margin)
 

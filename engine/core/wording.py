@@ -71,7 +71,7 @@ def describe_round(trials: Sequence[Trial]) -> str:
 
 
 def decision_label(row: IterationRow) -> str:
-    """By the paired evidence where there is any, since `basis` is the label for dashboards."""
+    """By the paired evidence where there is any, since a stored `basis` may not rest on it."""
     if row.decision == "baseline":
         return "Baseline"
     if row.decision == "no_change":
@@ -176,6 +176,10 @@ def describe_breach(result: BoundResult) -> str:
     if result.value is None:
         return f"{subject} could not be measured"
     too_low = result.min is not None and result.value < result.min
+    too_high = result.max is not None and result.value > result.max
+    if result.unmeasured and not (too_low or too_high):
+        unknown = counted(result.unmeasured, "call")
+        return f"{subject} is unknown for {unknown}, so its bound may not hold"
     side, bound = ("below its min", result.min) if too_low else ("above its max", result.max)
     return f"{subject} is {format_near_bound(result.value, bound)}, {side} of {bound:g}"
 

@@ -1,19 +1,22 @@
-"""The limits that a version must keep: `[gate]`, and the bounds on metrics."""
+"""The limits that a version must keep: `[gate]`, and the bounds on metrics.
+
+Errors never help: a limit must hold whatever the values that were not measured would have been.
+"""
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.config.experiment import Config, GateConfig, NamedMetric
+from llmobs_tui.engine.core.config.experiment import Config, GateConfig, Metric, NamedMetric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import BoundResult
 from llmobs_tui.engine.core.values import as_text, counted, listed, shorten
 from llmobs_tui.engine.core.wording import describe_breach, format_near_bound
-from llmobs_tui.engine.evaluation.comparison import worst_score
-from llmobs_tui.engine.evaluation.results import Outcome, VersionResults, metric_means
+from llmobs_tui.engine.evaluation.results import Outcome, VersionResults, metric_values, unmeasured
 from llmobs_tui.engine.store.evaluation import Pass
 
 # Spreadsheets write their booleans in the user's language, and pandas writes a blank as nan.
@@ -48,14 +51,15 @@ def check_gate(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
 
 
 def _score_limit(results: VersionResults, score: float, gate: GateConfig) -> Iterator[Breach]:
-    objective, unscored = results.view.state.objective, results.cases_that("unscored")
+    state = results.view.state
+    objective = state.objective
     bound = gate.min_score if objective.maximize else gate.max_score
     if bound is None:
         return
     limit = f"below min_score = {bound:g}" if objective.maximize else f"above max_score = {bound:g}"
-    # Errors never help: the limit must hold whatever the unscored cases would have scored.
-    worst = worst_score(set(results.means.values()), objective)
-    at_worst = fmean([*results.means.values(), *[worst] * len(unscored)])
+    scores = [score for each in results.passes for score in each.scores().values()]
+    least, most = _possible_means(state.settings.scorer, scores, results.calls - len(scores))
+    at_worst = least if objective.maximize else most
     if objective.improves(bound - score):
         cases = results.not_passing
         which = f" The worst cases are {_named(cases)}." if cases else ""
@@ -63,11 +67,27 @@ def _score_limit(results: VersionResults, score: float, gate: GateConfig) -> Ite
             results, f"the score is {format_near_bound(score, bound)}, {limit}.{which}", cases
         )
     elif objective.improves(bound - at_worst):
+        unscored = [c for c in results.outcomes if any(p.error(c) for p in results.passes)]
+        when = " in some pass" if results.passes[1:] else ""
         reason = (
             f"the score is {score:.4g}, but could be {limit}, since "
-            f"{counted(len(unscored), 'case')} got none: {_named(unscored)}."
+            f"{counted(len(unscored), 'case')} got none{when}: {_named(unscored)}."
         )
         yield Breach(results, reason, unscored)
+
+
+def _possible_means(metric: Metric, values: Sequence[float], missing: int) -> tuple[float, float]:
+    """The least and the most that the mean could be, had the missing values been measured.
+
+    Only a built-in kind is known to end at 1. Any other is taken to begin at 0, unless it has been
+    seen below that.
+    """
+    if not missing:
+        return fmean(values), fmean(values)
+    floor = 0.0 if min(values) >= 0 else -math.inf
+    ceiling = 1.0 if metric.reads_output and not metric.callable else math.inf
+    total, count = math.fsum(values), len(values) + missing
+    return (total + missing * floor) / count, (total + missing * ceiling) / count
 
 
 def _must_pass(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
@@ -85,8 +105,10 @@ def _must_pass(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
 def _max_broken(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
     broken = results.newly_failing if results.view.state.compares_commits else []
     if gate.max_broken is not None and len(broken) > gate.max_broken:
+        had_score = results.comparison.worst_case if results.comparison else {}
+        passed = "passed" if all(case in had_score for case in broken) else "may have passed"
         reason = (
-            f"{counted(len(broken), 'case')} passed before and no longer, and max_broken is "
+            f"{counted(len(broken), 'case')} {passed} before and no longer, and max_broken is "
             f"{gate.max_broken}: {_named(broken)}."
         )
         yield Breach(results, reason, broken)
@@ -95,16 +117,27 @@ def _max_broken(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
 def bound_breaches(results: VersionResults) -> Iterator[Breach]:
     metrics = [each for each in results.view.state.settings.metrics if each.is_bounded]
     for metric, bound in zip(metrics, check_bounds(metrics, results.passes), strict=True):
-        if not bound.holds:
+        if bound.holds:
+            continue
+        if bound.value is not None and metric.excess(bound.value):
             cases = _outside(results, metric)
             which = f" Furthest outside are {_named(cases)}." if cases else ""
             yield Breach(results, f"{describe_breach(bound)}.{which}", cases)
-        elif unknown := _unmeasured(results, metric):
-            reason = (
-                f"the metric {metric.name} is unknown for {counted(len(unknown), 'answered case')},"
-                f" so its bound may not hold: {_named(unknown)}."
-            )
-            yield Breach(results, reason, unknown)
+        else:
+            causes = unmeasured_cases(results, metric)
+            which = f": {_named(list(causes))}. {commonest_cause(causes)}" if causes else "."
+            yield Breach(results, describe_breach(bound) + which, list(causes))
+
+
+def unmeasured_cases(results: VersionResults, metric: NamedMetric) -> dict[str, str]:
+    """With the cause for each, in the order of the cases."""
+    causes = {c: why for each in results.passes for c, why in unmeasured(metric, each).items()}
+    return {case: causes[case] for case in results.outcomes if case in causes}
+
+
+def commonest_cause(causes: Mapping[str, str]) -> str:
+    ((cause, _),) = Counter(causes.values()).most_common(1)
+    return f"The commonest cause: {shorten(cause, 300)}"
 
 
 def _outside(results: VersionResults, metric: NamedMetric) -> list[str]:
@@ -117,31 +150,29 @@ def _outside(results: VersionResults, metric: NamedMetric) -> list[str]:
     return sorted((case for case in excess if excess[case]), key=lambda case: -excess[case])
 
 
-def _unmeasured(results: VersionResults, metric: NamedMetric) -> list[str]:
-    """An app may report its cost for some answers only. Other metrics leave those unscored."""
-    if (kind := metric.usage) is None or kind == "latency":
-        return []
-
-    def is_unknown(one_pass: Pass, case: str) -> bool:
-        output = results.view.output(one_pass, case)
-        return output is not None and not output.error and output.usage(kind) is None
-
-    return [c for c in results.view.cases() if any(is_unknown(p, c) for p in results.passes)]
-
-
 def check_bounds(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[BoundResult]:
     """One result for each metric that has a bound."""
-    bounded = [each for each in metrics if each.is_bounded]
-    return [
-        BoundResult(
-            name=metric.name,
-            value=mean.value,
-            min=metric.min,
-            max=metric.max,
-            holds=mean.value is not None and not metric.excess(mean.value),
+    return [_check_bound(metric, passes) for metric in metrics if metric.is_bounded]
+
+
+def _check_bound(metric: NamedMetric, passes: list[Pass]) -> BoundResult:
+    values = metric_values(metric, passes)
+    missing = sum(len(unmeasured(metric, each)) for each in passes)
+    holds = False
+    if values:
+        least, most = _possible_means(metric, values, missing)
+        edges = (
+            edge for edge, bound in ((least, metric.min), (most, metric.max)) if bound is not None
         )
-        for metric, mean in zip(bounded, metric_means(bounded, passes), strict=True)
-    ]
+        holds = all(math.isfinite(edge) and not metric.excess(edge) for edge in edges)
+    return BoundResult(
+        name=metric.name,
+        value=fmean(values) if values else None,
+        min=metric.min,
+        max=metric.max,
+        holds=holds,
+        unmeasured=missing,
+    )
 
 
 def new_breaches(
@@ -153,8 +184,14 @@ def new_breaches(
     def excess(result: BoundResult) -> float:
         return math.inf if result.value is None else by_name[result.name].excess(result.value)
 
-    both = zip(check_bounds(metrics, before), check_bounds(metrics, after), strict=True)
-    return [now for was, now in both if excess(now) > excess(was)]
+    return [
+        now
+        for was, now in zip(
+            check_bounds(metrics, before), check_bounds(metrics, after), strict=True
+        )
+        if not now.holds
+        and (was.holds or excess(now) > excess(was) or now.unmeasured > was.unmeasured)
+    ]
 
 
 def check_gate_settings(
@@ -167,7 +204,10 @@ def check_gate_settings(
     limits += [gate.max_broken] if compares_commits else []
     if all(each is None for each in limits) and not any(m.is_bounded for m in config.metrics):
         only = " `max_broken` holds only in `compare`." if gate.max_broken is not None else ""
-        yield f"[gate] sets no limit here: give it a `min_score` or a `must_pass`.{only}"
+        raise InputError(
+            f"[gate] sets no limit here, so it would pass any app.{only} Give it a `min_score` "
+            "or a `must_pass`, or give a metric a bound."
+        )
     if (column := gate.must_pass) is None:
         return
     if not (marked := _marks(everything, column)):

@@ -20,6 +20,8 @@ from llmobs_tui.engine.store.view import RunView
 # What a case did over all the passes of one version.
 Outcome: TypeAlias = Literal["passes", "fails", "flaky", "unscored"]
 
+MIXED = "mixed"  # the key of the notice that the app changed while it was being scored
+
 COST = NamedMetric(name="cost_usd", cost=True)
 TOKENS = NamedMetric(name="tokens", tokens=True)
 LATENCY = NamedMetric(name="latency", latency=True)
@@ -43,7 +45,8 @@ class VersionResults:
         self.name = self.version.name or self.version.sha[:10]
         self._objective, self._cases, self._first = view.state.objective, view.cases(), first
         self.calls = sum(each.scored + each.errors for each in self.passes)
-        self.is_complete = self.calls == len(self._cases) * len(self.passes)
+        has_all = self.calls == len(self._cases) * len(self.passes)
+        self.is_complete = has_all and MIXED not in view.state.notices
         means = ((case, case_mean(self.passes, case)) for case in self._cases)
         self.means = {case: mean for case, mean in means if mean is not None}
 
@@ -55,6 +58,12 @@ class VersionResults:
     def ci95(self) -> tuple[float, float] | None:
         units = [(unit_of(self._cases[case]), mean) for case, mean in self.means.items()]
         return mean_interval(units) if self.score is not None else None
+
+    @property
+    def pass_all(self) -> float | None:
+        """The share of all cases that pass in every pass."""
+        is_known = self.is_complete and self._cases
+        return len(self.cases_that("passes")) / len(self._cases) if is_known else None
 
     @cached_property
     def outcomes(self) -> dict[str, Outcome]:
@@ -114,15 +123,23 @@ class VersionResults:
 
     @property
     def newly_failing(self) -> list[str]:
-        """These passed every time in the first version, and never do in this one."""
-        before = self._first.outcomes if self._first else {}
-        return [c for c in self.cases_that("fails", "unscored") if before.get(c) == "passes"]
+        """These never pass in this version, and are not known to have failed in the first."""
+        if (first := self._first) is None:
+            return []
+        return [case for case in self.cases_that("fails", "unscored") if not first._failed(case)]
 
     @property
     def flaky_in_either(self) -> list[str]:
         """In this version, or in the first."""
         before = self._first.cases_that("flaky") if self._first else []
         return list(dict.fromkeys([*self.cases_that("flaky"), *before]))
+
+    def _failed(self, case: str) -> bool:
+        """By the app's own fault: with a failing score in any pass, or a crash in each."""
+        scores = (each.score(case) for each in self.passes)
+        return any(score is not None and self._objective.fails(score) for score in scores) or all(
+            case in each.app_errors for each in self.passes
+        )
 
     def _rank(self, score: float | None) -> float:
         return -math.inf if score is None else self._objective.gain(score)
@@ -165,15 +182,29 @@ def implied_metrics(named: Sequence[NamedMetric]) -> list[NamedMetric]:
     ]
 
 
+def metric_values(metric: NamedMetric, passes: list[Pass]) -> list[float]:
+    kind, name = metric.usage, metric.name
+    return [
+        v for each in passes for v in (each.usage[kind] if kind else each.metrics.get(name, ()))
+    ]
+
+
+def unmeasured(metric: NamedMetric, one_pass: Pass) -> dict[str, str]:
+    """By case, why it has no value."""
+    if metric.size:  # any one case gives it for all
+        return {}
+    errors = one_pass.app_errors | one_pass.simulator_errors
+    if kind := metric.usage:
+        return {c: errors.get(c, "The app reported none.") for c in one_pass.without_usage(kind)}
+    own = one_pass.metric_errors.get(metric.name, {})
+    return own | one_pass.scoring_errors | errors
+
+
 def metric_means(metrics: Sequence[NamedMetric], passes: list[Pass]) -> list[MetricMean]:
     outputs = sum(each.scored + each.errors for each in passes)
     means = []
     for metric in metrics:
-        values: list[float] = []
-        for each in passes:
-            values += (
-                each.usage[metric.usage] if metric.usage else each.metrics.get(metric.name, ())
-            )
+        values = metric_values(metric, passes)
         mean, measured = fmean(values) if values else None, min(len(values), outputs)
         means.append(MetricMean(name=metric.name, value=mean, measured=measured, outputs=outputs))
     return means

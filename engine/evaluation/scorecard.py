@@ -7,7 +7,7 @@ from typing import Literal
 
 from llmobs_tui.engine.core.stats import ALPHA, holm
 from llmobs_tui.engine.core.values import counted, shorten
-from llmobs_tui.engine.evaluation.gate import Breach, bound_breaches, check_gate
+from llmobs_tui.engine.evaluation.gate import Breach, bound_breaches, check_gate, commonest_cause
 from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.store.view import RunView
 
@@ -57,6 +57,7 @@ class Scorecard:
         complete = [column for column in self.under_test if column.is_complete]
         found = [] if self.gate else [each for c in complete for each in bound_breaches(c)]
         found += (each for column in complete for each in _unscored(column))
+        found += (each for column in complete for each in _metric_errors(column))
         return [*self.state.warnings, *map(self.sentence, found)]
 
     def sentence(self, breach: Breach) -> str:
@@ -117,3 +118,11 @@ def _unscored(results: VersionResults) -> Iterator[Breach]:
             f"The first is {cases[0]}: {shorten(cause, 300)}"
         )
         yield Breach(results, reason, cases)
+
+
+def _metric_errors(results: VersionResults) -> Iterator[Breach]:
+    for name in (each.name for each in results.view.state.settings.metrics):
+        errors = (each.metric_errors.get(name, {}) for each in results.passes)
+        if causes := {case: cause for each in errors for case, cause in each.items()}:
+            reason = f"the metric {name} was not measured on {counted(len(causes), 'case')}."
+            yield Breach(results, f"{reason} {commonest_cause(causes)}", list(causes))

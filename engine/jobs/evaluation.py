@@ -1,9 +1,9 @@
 """Scoring given versions on the same cases: the working folder's variants, or two commits."""
 
-import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,12 +23,12 @@ from llmobs_tui.engine.core.config.loading import (
 )
 from llmobs_tui.engine.core.config.models import ModelConfig
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import encoding_of
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.core.values import Json, listed
 from llmobs_tui.engine.core.wording import format_number
-from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.data.split import split_cases, with_groups
+from llmobs_tui.engine.datadog.export.run_exporter import RunExporter, check_export
 from llmobs_tui.engine.evaluation.evaluate import (
     OnErrors,
     Scoring,
@@ -42,8 +42,10 @@ from llmobs_tui.engine.evaluation.evaluate import (
 from llmobs_tui.engine.evaluation.gate import check_gate_settings
 from llmobs_tui.engine.evaluation.openings import record_opening
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
+from llmobs_tui.engine.evaluation.shown import shown_cases
+from llmobs_tui.engine.jobs.app_files import AppFiles, AppOf
 from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble_scoring
-from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.driver import Driver, Reporter
 from llmobs_tui.engine.jobs.job import Brief
 from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
 from llmobs_tui.engine.models.roles import check_models
@@ -52,14 +54,10 @@ from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import Noticed, VersionAdded
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
-from llmobs_tui.engine.store.journal import begin_log
+from llmobs_tui.engine.store.journal import Journal, begin_log
 from llmobs_tui.engine.store.view import RunView
 
 _DEFAULT = "default"
-_STAMPS = "files.json"
-_CODE = {".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".go", ".rs", ".rb", ".java", ".sh"}
-_TEXT = {".md", ".txt", ".prompt", ".j2", ".jinja", ".json", ".yaml", ".yml", ".toml"}
-_SKIPPED_FOLDERS = {"node_modules", "venv", "env", "__pycache__", "build", "dist", "target"}
 _HOW_TO_VARY_A_PROMPT = "A prompt app is varied with `model` and `prompt`."
 _HOW_TO_VARY_A_SERVER = (
     "A server that is already running gets only the variables of `api_key_env` and `headers_env`. "
@@ -78,11 +76,11 @@ class EvaluationJob(ExperimentJob):
 
     def check_code(self, view: RunView, experiment: Experiment) -> None:
         """A working folder is no commit, and one score must not be made of two versions of it."""
-        if edited := [*_edited_files(view, experiment), *_code_edited_elsewhere(view, experiment)]:
-            raise InputError(
-                f"{listed(edited)} changed since this evaluation began, so the rest of it would be "
-                "of another app. Start again with `llmobs-tui eval`."
-            )
+        AppFiles(view.own_folder, experiment).check_unchanged(view.state)
+
+    def reporters(self, journal: Journal) -> list[Reporter]:
+        exports = self.experiment.config.export is not None
+        return [RunExporter(self.experiment, journal.view.own_folder)] if exports else []
 
     async def run(self, driver: Driver) -> None:
         journal, state = driver.journal, driver.journal.state
@@ -91,19 +89,19 @@ class EvaluationJob(ExperimentJob):
         journal.enter("setup")
         settings_of = partial(_settings_of, self.experiment, state.versions)
         parts = assemble_scoring(self.experiment, driver, settings_of)
-        async with parts as (run, census), driver.serving(census):
-            evaluations = await _evaluate_each(run, driver)
+        async with self._watch(journal) as watched, parts as (run, census), driver.serving(census):
+            evaluations = await _evaluate_each(replace(run, app_of=watched(run.app_of)), driver)
             main = await self._finish(run, evaluations)
             if warning := all_zero_warning(journal.view, evaluations[0].passes):
                 journal.notice("all-zero", warning)
             # Its failures are counted now, and described only when a person asks.
             await census.count(main.version.number, main, len(main.passes) - 1)
 
+    def _watch(self, journal: Journal) -> AbstractAsyncContextManager[Callable[[AppOf], AppOf]]:
+        return AppFiles(journal.view.own_folder, self.experiment).watching(journal)
+
     async def _finish(self, run: Scoring, evaluations: list[Evaluation]) -> Evaluation:
         """Returns the one whose failures matter."""
-        if evaluations[1:] and (edited := _edited_files(run.journal.view, self.experiment)):
-            message = f"{listed(edited)} changed meanwhile, so the variants may differ in that too."
-            run.journal.notice("edited", message)
         return evaluations[0]
 
     def summary(self, view: RunView) -> Document:
@@ -135,6 +133,9 @@ class ComparisonJob(EvaluationJob):
 
     def check_code(self, view: RunView, experiment: Experiment) -> None:
         Repository.of_run(view.state)
+
+    def _watch(self, journal: Journal) -> AbstractAsyncContextManager[Callable[[AppOf], AppOf]]:
+        return nullcontext(lambda app_of: app_of)  # a commit cannot change
 
     async def _finish(self, run: Scoring, evaluations: list[Evaluation]) -> Evaluation:
         cases = run.journal.view.cases().values()
@@ -225,7 +226,7 @@ def create_evaluation(plan: EvaluationPlan, outputs: Sequence[Path] = ()) -> Run
             passes=plan.passes,
         )
         if plan.repo is None:
-            write_atomically(folder.path / _STAMPS, json.dumps(_stamps(experiment, outputs)))
+            AppFiles(folder, experiment).record(outputs)
         added = [VersionAdded(version=version) for version in plan.versions]
         begin_log(folder, created, *plan.notices, *masked, *added)
     except BaseException:
@@ -246,9 +247,10 @@ def _plan(
     experiment, corpus = load_corpus(experiment)
     config = experiment.config
     check_models(config, experiment.env, experiment.model_roles)
+    check_export(experiment)
     for version in versions:
         _check_version(experiment, versions, version)
-    cases, test = _cases_to_score(corpus.cases, config, val_only)
+    cases, test = _cases_to_score(corpus.cases, experiment, val_only)
     notices = [*setup_notices(experiment, cases), *corpus.notices]
     warnings = check_gate_settings(config, cases, corpus.cases, compares_commits=repo is not None)
     notices += (Noticed(key=f"gate-{n}", message=text) for n, text in enumerate(warnings))
@@ -256,15 +258,16 @@ def _plan(
 
 
 def _cases_to_score(
-    cases: list[Case], config: Config, val_only: bool
+    cases: list[Case], experiment: Experiment, val_only: bool
 ) -> tuple[list[Case], list[Case]]:
     """The cases to score, in their file's order, and the test cases among them."""
+    config, shown = experiment.config, shown_cases(experiment.folder)
     try:
-        val, test = split_cases(cases, config.data.test_fraction, config.seed)
+        val, test = split_cases(cases, config.data.test_fraction, config.seed, shown)
     except InputError:
         if val_only:
             raise
-        return cases, []  # too few to split, and still enough to score
+        return with_groups(cases), []  # too few to split, and still enough to score
     opened = [] if val_only else test
     # The split puts copies of one input in a group, so that they count as one.
     grouped = {case.id: case for case in (*val, *opened)}
@@ -360,45 +363,3 @@ def _with_app(experiment: Experiment, app: AppConfig, model: ModelConfig | None)
     """For running the app alone: the judge stays that of the experiment as it was."""
     config = experiment.config.model_copy(update={"app": app, "model": model})
     return replace(experiment, config=config, env=read_environment(config, experiment.folder))
-
-
-def _stamps(experiment: Experiment, outputs: Sequence[Path] = ()) -> dict[str, int]:
-    """When each source file of the app was last written. An empty one is being written."""
-    config, folder = experiment.config, experiment.folder
-    named = [config.app.prompt, *(variant.prompt for variant in config.variants.values())]
-    paths = [*_files_below(folder, _CODE | _TEXT), *(folder / name for name in named if name)]
-    # The cases and the settings are stored with the evaluation.
-    stored = filter(None, [experiment.path.name, config.local_dataset_path, *experiment.data_files])
-    others = {path.resolve() for path in (*outputs, *(folder / name for name in stored))}
-    stats = ((path, path.stat()) for path in paths if path not in others and path.is_file())
-    return {os.path.relpath(path, folder): stat.st_mtime_ns for path, stat in stats if stat.st_size}
-
-
-def _edited_files(view: RunView, experiment: Experiment) -> list[str]:
-    folder = view.own_folder
-    if not (folder.path / _STAMPS).exists():
-        return []
-    then, now = json.loads((folder.path / _STAMPS).read_bytes()), _stamps(experiment)
-    ended = folder.events.stat().st_mtime_ns
-
-    def is_edited(name: str) -> bool:
-        if name not in now:
-            return True
-        # What changed while the app ran is taken for its own writing, unless it is code.
-        return now[name] != then[name] and (Path(name).suffix in _CODE or now[name] > ended)
-
-    return list(filter(is_edited, then))
-
-
-def _code_edited_elsewhere(view: RunView, experiment: Experiment) -> list[str]:
-    """An app may import from anywhere in its repository, which is too much to stamp each time."""
-    began, top = view.own_folder.began.timestamp(), home_of(experiment.folder).parent
-    paths = (p for p in _files_below(top, _CODE) if not p.is_relative_to(experiment.folder))
-    edited = (path for path in paths if path.is_file() and path.stat().st_mtime > began)
-    return [os.path.relpath(path, experiment.folder) for path in edited]
-
-
-def _files_below(top: Path, suffixes: set[str]) -> Iterator[Path]:
-    for parent, folders, names in os.walk(top):
-        folders[:] = [name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS]
-        yield from (Path(parent, name) for name in names if os.path.splitext(name)[1] in suffixes)

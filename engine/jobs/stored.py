@@ -193,14 +193,16 @@ def _held_out(final: Json) -> str:
 
 
 def compare_runs(first: RunSummary, second: RunSummary) -> doc.Document:
-    """Reads both logs whole. Held-out cases take no part."""
+    """Reads both logs whole. The older is the baseline, and held-out cases take no part."""
+    first, second = sorted((first, second), key=lambda run: (run.time, run.id))
     old, new = RunView.load(first.folder), RunView.load(second.folder)
     left, right = _facts(old), _facts(new)
     facts = [(name, left.get(name, ""), right.get(name, "")) for name in left | right]
     different = [(name, a or "–", b or "–") for name, a, b in facts if a != b and name != "Run"]
     return doc.Document(
         [
-            doc.Section(f"Case by case, {first.id} → {second.id}", _case_by_case(old, new)),
+            doc.Facts([("Baseline", f"{first.id}, the older"), ("Newer", second.id)]),
+            doc.Section("Case by case", _case_by_case(old, new)),
             doc.Section("What differs", [doc.Table(["", first.id, second.id], different)]),
             doc.Section("The same in both", [doc.Facts([(n, a) for n, a, b in facts if a == b])]),
         ]
@@ -251,7 +253,7 @@ def _scoring(state: RunState) -> object:
     )
     # A results file brings its own scores, and only its name says what they are.
     scorer = state.settings.scorer if state.calls_app else (run.name, run.evaluators)
-    return run.maximize, scorer, judge
+    return run.maximize, scorer, judge, state.config.get("conversation")
 
 
 def _facts(view: RunView) -> dict[str, str]:

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.conversation import is_chat, text_of
+from llmobs_tui.engine.core.inert import inert
 from llmobs_tui.engine.core.stats import Paired
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import (
@@ -18,17 +19,27 @@ from llmobs_tui.engine.core.wording import (
     format_p,
     places_for,
 )
+from llmobs_tui.engine.evaluation.fidelity import cases_with, conversation_totals, simulation_note
 from llmobs_tui.engine.evaluation.gate import check_bounds
 from llmobs_tui.engine.evaluation.results import COST, LATENCY, TOKENS, VersionResults
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.escaping import visible
+from llmobs_tui.engine.reports.fidelity import fidelity_blocks, fidelity_json
 from llmobs_tui.engine.reports.iterations import worst_in
 from llmobs_tui.engine.reports.summary import failures_section
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.view import RunView
 
 _SLICES_SHOWN = 30
+_CONVERSATION_ROWS = {
+    "turns of the user": "turns",
+    "tool calls": "tool_calls",
+    "results from the log": "recorded",
+    "results invented": "invented",
+    "cut short": "cut_short",
+    "simulator's faults": "simulator_failed",
+}
 _JUNIT_COUNTS = {
     "tests": "testcase",
     "failures": "failure",
@@ -69,17 +80,24 @@ class ScorecardSummary:
         blocks = [doc.Section("Scorecard", scorecard), self._worst_block()] if card.columns else []
         failures = doc.Only(doc.REPORTS, lambda: [failures_section(card.view, needs_buckets=True)])
         saved = doc.in_terminal(doc.Paragraph(f"Every output and score: {card.view.path}"))
-        return doc.Document([*blocks, failures, saved, self._verdict_block()])
+        return doc.Document(
+            [*fidelity_blocks(card.view), *blocks, failures, saved, self._verdict_block()]
+        )
 
     @property
     def conclusion(self) -> str:
         card = self.card
         if not card.is_complete:
             return f"Unfinished, so nothing has passed. {self._why_unfinished}".strip()
-        counts = _commit_counts(card) if card.state.compares_commits else _case_counts(card)
         if card.gate is None:
-            return counts
-        return f"{counts} The gate is {'passed' if card.passed else 'not passed'}."
+            return self._counts
+        return f"{self._counts} The gate is {'passed' if card.passed else 'not passed'}."
+
+    @property
+    def _counts(self) -> str:
+        card = self.card
+        counts = _commit_counts(card) if card.state.compares_commits else _case_counts(card)
+        return f"{counts} {simulation_note(card.state)}".strip()
 
     @cached_property
     def tables(self) -> list[FigureTable]:
@@ -182,10 +200,10 @@ class ScorecardSummary:
         if not card.is_complete:
             return verdict("Unfinished", ["Nothing has passed.", self._why_unfinished])
         if not card.passed:
-            return verdict("Not passed", self.conclusion, "bad")
+            return verdict("Not passed", self._counts, "bad")
         if card.gate is None:
-            return verdict("Scored", self.conclusion, "note")
-        return verdict("Passed", self.conclusion, "good")
+            return verdict("Scored", self._counts, "note")
+        return verdict("Passed", self._counts, "good")
 
 
 def _commit_counts(card: Scorecard) -> str:
@@ -217,6 +235,10 @@ def _main_rows(card: Scorecard) -> Iterator[tuple[str, list[Figure]]]:
     yield "score (95% interval)", [_over_all_cases(each, _score_text(each)) for each in columns]
     yield "scored", [_scored_figure(each) for each in columns]
     yield "flaky", [_flaky_figure(each) for each in columns]
+    if columns[0].passes[1:] and not card.state.settings.scorer.usage:
+        yield "pass in every pass", [_pass_all_figure(each) for each in columns]
+    for label, name in _CONVERSATION_ROWS.items():
+        yield label, [_conversation_figure(each, label, name) for each in columns]
     for index, metric in enumerate(card.state.settings.metrics):
         text = partial(_metric_text, index)
         yield f"{metric.name} (mean)", [_by_metric(each, text(each), metric) for each in columns]
@@ -255,6 +277,21 @@ def _scored_figure(results: VersionResults) -> Figure:
 def _flaky_figure(results: VersionResults) -> Figure:
     flaky = results.cases_that("flaky")
     return Figure(results, f"{len(flaky):,}" if flaky else "", "Flaky", flaky.copy)
+
+
+def _pass_all_figure(results: VersionResults) -> Figure:
+    if results.pass_all is None:
+        return Figure(results, "")
+    passing = results.cases_that("passes")
+    text = f"{format_number(results.pass_all)} ({len(passing):,} of {len(results.outcomes):,})"
+    return Figure(results, text, "Pass in every pass", passing.copy)
+
+
+def _conversation_figure(results: VersionResults, label: str, name: str) -> Figure:
+    if not (totals := conversation_totals(results.passes)):
+        return Figure(results, "")
+    cases = partial(cases_with, results.view, results.passes, name)
+    return Figure(results, f"{totals[name]:,}", label.capitalize(), cases)
 
 
 def _metric_text(index: int, results: VersionResults) -> str:
@@ -317,6 +354,7 @@ def as_json(card: Scorecard) -> dict[str, Json]:
         "status_reason": card.state.status_reason,
         "warnings": card.warnings,
         "run_dir": str(card.view.path),
+        "fidelity": fidelity_json(card.view),
         "variants": [_version_json(card, column) for column in card.columns],
     }
     if not card.is_complete:
@@ -340,10 +378,15 @@ def as_json(card: Scorecard) -> dict[str, Json]:
 
 
 def _version_json(card: Scorecard, results: VersionResults) -> dict[str, Json]:
+    totals = dict(conversation_totals(results.passes))
+    faults = totals.pop("simulator_failed", 0)
     return {
         "name": results.name,
         "score": results.score,
         "ci95": results.ci95,
+        "pass_all": results.pass_all,
+        "conversations": totals or None,
+        "simulator_faults": faults,
         "scored": len(results.means),
         "errors": len(results.cases_that("unscored")),
         "metrics": {each.name: each.value for each in results.metrics},
@@ -395,7 +438,8 @@ def as_junit(view: RunView) -> str:
 
 
 def _add_test(suite: ElementTree.Element, results: VersionResults, case: str) -> None:
-    test = ElementTree.SubElement(suite, "testcase", classname=_xml(results.name), name=_xml(case))
+    name = _xml(case).replace("\n", "\N{SYMBOL FOR LINE FEED}")
+    test = ElementTree.SubElement(suite, "testcase", classname=_xml(results.name), name=name)
     if (outcome := results.outcomes.get(case)) is None:
         ElementTree.SubElement(test, "skipped", message="It was not reached.")
         return
@@ -416,8 +460,8 @@ def _add_test(suite: ElementTree.Element, results: VersionResults, case: str) ->
     lead = "Flaky: it passed in some passes. " if outcome == "flaky" else ""
     message = _xml(lead + (failure.justification or f"It scored {failure.score}."))
     element = ElementTree.SubElement(test, tag, type=outcome, message=message)
-    element.text = "\n".join(f"{name}: {_xml(value)}" for name, value in facts if value is not None)
+    element.text = "\n".join(f"{key}: {_xml(value)}" for key, value in facts if value is not None)
 
 
 def _xml(value: Json) -> str:
-    return visible(value, 2000).translate({0xFFFE: 0xFFFD, 0xFFFF: 0xFFFD})
+    return inert(visible(value, 2000)).translate({0xFFFE: 0xFFFD, 0xFFFF: 0xFFFD})

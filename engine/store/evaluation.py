@@ -6,12 +6,13 @@ arrays indexed by a slot that each case id gets when it is first seen.
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import get_args
 
 from llmobs_tui.engine.core.config.experiment import UsageKind
-from llmobs_tui.engine.core.results import Version
+from llmobs_tui.engine.core.results import ConversationCounts, Version
 from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
 
 _ABSENT = -1
@@ -53,10 +54,17 @@ class Pass:
         self._scores = _Column(math.nan)
         self.app_errors: dict[str, str] = {}
         self.scoring_errors: dict[str, str] = {}
+        self.simulator_errors: dict[str, str] = {}  # in place of an output, and not the app's
         self.scored = 0
         self.retried: list[int] = []  # how many errors it had at each retry after a check
         self.usage = {kind: array("d") for kind in _USAGE}
+        self._usage_known = _Column(0)  # a bit for each kind
         self.metrics: dict[str, array[float]] = {}
+        self.metric_errors: dict[str, dict[str, str]] = {}  # by name and case, on scored outputs
+        self.conversations: Counter[str] = Counter()  # the totals of `ConversationCounts`
+        self.cut_short: set[str] = set()
+        self._failed_conversations: dict[str, ConversationCounts] = {}
+        self.last_began_ms = 0.0  # of the calls that have ended
 
     def output_at(self, case: str) -> int | None:
         offset = self._output_at[self._slots.get(case)]
@@ -71,14 +79,28 @@ class Pass:
         return None if math.isnan(score) else score
 
     def error(self, case: str) -> str | None:
-        return self.app_errors.get(case) or self.scoring_errors.get(case)
+        return (
+            self.app_errors.get(case)
+            or self.scoring_errors.get(case)
+            or self.simulator_errors.get(case)
+        )
 
     def is_finished(self, case: str) -> bool:
-        return case in self.app_errors or self.score_at(case) is not None
+        has_no_output = case in self.app_errors or case in self.simulator_errors
+        return has_no_output or self.score_at(case) is not None
+
+    def without_usage(self, kind: UsageKind) -> list[str]:
+        """The cases that were called, and whose seconds, dollars or tokens are unknown."""
+        bit = 1 << _USAGE.index(kind)
+        return [
+            case
+            for case, slot in self._slots.items()
+            if self._output_at[slot] != _ABSENT and not int(self._usage_known[slot]) & bit
+        ]
 
     @property
     def errors(self) -> int:
-        return len(self.app_errors) + len(self.scoring_errors)
+        return len(self.app_errors) + len(self.scoring_errors) + len(self.simulator_errors)
 
     def scores(self) -> dict[str, float]:
         pairs = zip(self._slots, self._scores, strict=False)
@@ -88,13 +110,24 @@ class Pass:
         return fmean(s for s in self._scores if not math.isnan(s)) if self.scored else None
 
     def add_output(self, event: OutputRecorded, offset: int) -> None:
-        self._output_at[self._slots.of(event.case)] = offset
+        slot, known = self._slots.of(event.case), 0
+        self._output_at[slot] = offset
+        self.last_began_ms = max(self.last_began_ms, event.ended_ms - 1000 * event.seconds)
         if event.error is not None:
-            self.app_errors[event.case] = event.error
-        for kind in _USAGE:
+            is_simulators = event.conversation and event.conversation.simulator_failed
+            (self.simulator_errors if is_simulators else self.app_errors)[event.case] = event.error
+        for index, kind in enumerate(_USAGE):
             # A call that failed is paid for, but its time is no answer's.
             if (value := event.usage(kind)) is not None and (kind != "latency" or not event.error):
                 self.usage[kind].append(value)
+                known |= 1 << index
+        self._usage_known[slot] = known
+        if counts := event.conversation:
+            self.conversations.update({name: int(count) for name, count in counts})
+            if counts.cut_short:
+                self.cut_short.add(event.case)
+            if event.error is not None:
+                self._failed_conversations[event.case] = counts
 
     def add_score(self, event: ScoreRecorded, offset: int) -> None:
         slot = self._slots.of(event.case)
@@ -106,12 +139,22 @@ class Pass:
         self.scored += 1
         for name, value in (event.metrics or {}).items():
             self.metrics.setdefault(name, array("d")).append(value)
+        for name, reason in (event.reasons or {}).items():
+            if name not in (event.metrics or {}):
+                self.metric_errors.setdefault(name, {})[event.case] = reason
 
     def clear_errors(self, after_check: bool) -> None:
+        """A retry keeps the simulator's faults, lest an app that caused one get a second chance."""
+        cleared = list(self.app_errors)
         if after_check:
             self.retried.append(self.errors)
-        for case in self.app_errors:
+        else:
+            cleared += self.simulator_errors
+            self.simulator_errors = {}
+        for case in cleared:
             self._output_at[self._slots[case]] = _ABSENT
+            self.cut_short.discard(case)
+            self.conversations.subtract(dict(self._failed_conversations.pop(case, ())))
         for case in self.scoring_errors:
             self._score_at[self._slots[case]] = _ABSENT
         self.app_errors, self.scoring_errors = {}, {}
@@ -130,14 +173,21 @@ class Pass:
                 drawn.app_errors[case] = source.app_errors[case]
             if case in source.scoring_errors:
                 drawn.scoring_errors[case] = source.scoring_errors[case]
+            if case in source.simulator_errors:
+                drawn.simulator_errors[case] = source.simulator_errors[case]
+            if case in source.cut_short:
+                drawn.cut_short.add(case)
         return drawn
 
     def unscored_copy(self) -> "Pass":
         """The same outputs, to be scored under another scoring revision."""
         copy = Pass(self._slots)
-        copy._output_at = self._output_at
+        copy._output_at, copy._usage_known = self._output_at, self._usage_known
         copy.usage = {kind: array("d", values) for kind, values in self.usage.items()}
         copy.app_errors = dict(self.app_errors)
+        copy.conversations = self.conversations.copy()
+        copy.simulator_errors, copy.cut_short = dict(self.simulator_errors), set(self.cut_short)
+        copy._failed_conversations = dict(self._failed_conversations)
         return copy
 
 

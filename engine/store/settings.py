@@ -2,11 +2,17 @@
 
 import hashlib
 import json
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.config.loading import Experiment, load_experiment, read_environment
+from llmobs_tui.engine.core.config.loading import (
+    SCORING_ROLES,
+    Experiment,
+    load_experiment,
+    read_environment,
+)
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION, SCORERS_VERSION
@@ -32,8 +38,20 @@ _FIXED = (
     "scorer",
     "metrics",
     "variants",
+    "conversation",
 )
-_FIXED_IN_APP = ("callable", "command", "prompt", "returns", "url", "serve", "body", "answer")
+_FIXED_IN_APP = (
+    "callable",
+    "command",
+    "prompt",
+    "returns",
+    "url",
+    "serve",
+    "body",
+    "answer",
+    "tools",
+    "tool_results",
+)
 MODEL_IDENTITY = {"provider", "name", "params"}
 
 
@@ -77,7 +95,9 @@ def current_experiment(state: RunState) -> Experiment:
         env = read_environment(stored, path.parent)
         return Experiment(path, stored, env, (warning,), searches, state.created.data_files)
     experiment = load_experiment(path, searches=searches)
-    config, changed = _keep_fixed_settings(stored, experiment.config.with_rubrics(stored.rubrics))
+    answered = {role for role, spent in state.spend.items() if spent.output_tokens}
+    edited = experiment.config.with_rubrics(stored.rubrics)
+    config, changed = _keep_fixed_settings(stored, edited, answered)
     warnings = []
     if changed:
         warnings.append(
@@ -123,7 +143,10 @@ def check_same_scoring(state: RunState, config: Config) -> None:
     )
 
 
-def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[str]]:
+def _keep_fixed_settings(
+    stored: Config, edited: Config, answered: Container[str]
+) -> tuple[Config, list[str]]:
+    """`answered` are the roles whose model has replied. Any other's `params` may be put right."""
     # What is stored has its keys masked.
     then, today = (json.loads(redact(each.model_dump_json())) for each in (stored, edited))
     changed = [key for key in _FIXED if then[key] != today[key]]
@@ -132,10 +155,11 @@ def _keep_fixed_settings(stored: Config, edited: Config) -> tuple[Config, list[s
     update["app"] = edited.app.model_copy(update={key: getattr(stored.app, key) for key in in_app})
     changed += [f"app.{key}" for key in in_app]
     model = edited.model or stored.model
-    for role in (role for role in stored.model_roles if role in ("app", "judge")):
+    for role in (role for role in stored.model_roles if role in SCORING_ROLES):
         assert stored.model is not None and model is not None
         was, now = stored.model.for_role(role), model.for_role(role)
-        if was.model_dump(include=MODEL_IDENTITY) != now.model_dump(include=MODEL_IDENTITY):
+        identity = MODEL_IDENTITY if role in answered else MODEL_IDENTITY - {"params"}
+        if was.model_dump(include=identity) != now.model_dump(include=identity):
             model = model.model_copy(update={role: was.model_validate(was.model_dump())})
             changed.append(f"the {role}'s model")
     return edited.model_copy(update=update | {"model": model}), changed

@@ -1,12 +1,15 @@
 """`llmobs-tui eval` and `llmobs-tui compare`."""
 
-import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.inert import inert
+from llmobs_tui.engine.core.outputs import check_output, files_named_in
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.evaluation import (
     EvaluationPlan,
@@ -16,11 +19,13 @@ from llmobs_tui.engine.jobs.evaluation import (
 )
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_junit
 from llmobs_tui.engine.reports.markdown import as_markdown
+from llmobs_tui.engine.store.settings import dump_config
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, show_outcome
 from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options, say
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_OUR_OUTPUT = re.compile(rb"<\?xml.*\n<testsuites|## (Passed|Not passed|Scored|Unfinished)\n")
 
 
 def _shared_options(command: Command) -> Command:
@@ -74,14 +79,14 @@ def evaluate(
     help="The cases, the scorer and the gate. Each commit has its own app settings.",
 )
 @click.option(
-    "--runs", default=3, show_default=True, type=click.IntRange(1, 20), help="Passes a commit."
+    "--runs", type=click.IntRange(1, 20), help="Passes a commit: 3, or 1 with `single_pass`."
 )
 @_shared_options
 def compare(
     ref_a: str,
     ref_b: str,
     config_path: Path,
-    runs: int,
+    runs: int | None,
     val_only: bool,
     junit: Path | None,
     markdown: Path | None,
@@ -93,7 +98,8 @@ def compare(
     Exits 1 if REF_B is significantly worse, or breaches [gate].
     """
     experiment = load_experiment(config_path, searches=False)
-    plan = plan_comparison(experiment, (ref_a, ref_b), passes=runs, val_only=val_only)
+    passes = runs or (1 if experiment.config.single_pass else 3)
+    plan = plan_comparison(experiment, (ref_a, ref_b), passes=passes, val_only=val_only)
     return _score(plan, junit, markdown, on_screen=False, as_json=as_json)
 
 
@@ -129,25 +135,21 @@ def _score(
 
 
 def _as_markdown(view: RunView) -> str:
-    return as_markdown(ScorecardSummary(view).document)
+    return inert(as_markdown(ScorecardSummary(view).document))
 
 
 def _check_outputs(outputs: list[Path], experiment: Experiment) -> None:
-    config = experiment.config
-    inputs = filter(None, [config.local_dataset_path, config.app.prompt, config.env_file])
-    taken = {experiment.path, *((experiment.folder / name).resolve() for name in inputs)}
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise InputError(f"--junit and --markdown both name {outputs[0]}. Name another file.")
+    named = files_named_in(dump_config(experiment.config), experiment.folder)
+    pulled_in = (experiment.folder / name for name in experiment.data_files)
+    inputs = [experiment.path, *named, *pulled_in]
     for path in outputs:
-        if path.resolve() in taken:
-            raise InputError(f"{path} is already read or written here. Name another file.")
-        taken.add(path.resolve())
-        try:
+        with suppress(OSError):  # the check says what is in the way
             path.parent.mkdir(parents=True, exist_ok=True)
-            # To find out for sure, and leave it as it was.
-            is_new = not os.path.lexists(path)
-            path.open("a").close()
-            if is_new:
-                path.unlink()
-        except OSError as error:
-            is_in_the_way = isinstance(error, FileExistsError)
-            cause = f"{error.filename} is no folder" if is_in_the_way else error.strerror
-            raise InputError(f"{path} cannot be written: {cause}.") from None
+        check_output(path, inputs, _is_earlier_output)
+
+
+def _is_earlier_output(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _OUR_OUTPUT.match(file.read(200)) is not None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from rich.console import Console
 
+from llmobs_tui.engine.core.inert import inert, inert_json
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.tui.text.printable import printable
@@ -28,11 +29,11 @@ class Exit(IntEnum):
 
 def say(text: str) -> None:
     """Progress, warnings and errors."""
-    click.echo(printable(text), err=True)
+    click.echo(inert(printable(text)), err=True)
 
 
 def print_text(text: str) -> None:
-    click.echo(printable(text))
+    click.echo(inert(printable(text)))
 
 
 def print_document(document: "Document") -> None:
@@ -41,12 +42,16 @@ def print_document(document: "Document") -> None:
     from llmobs_tui.tui.text.document import render
 
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
-    if content := render(document.blocks, console.width):
-        console.print(as_rich(content), soft_wrap=True)
+    if not (content := render(document.blocks, console.width)):
+        return
+    text = as_rich(content)
+    # Of the same length, so that each style stays where it was.
+    text.plain = inert(text.plain)
+    console.print(text, soft_wrap=True)
 
 
 def print_json(value: Json) -> None:
-    click.echo(redact(json.dumps(value, indent=2, allow_nan=False)))
+    click.echo(inert_json(redact(json.dumps(value, indent=2, allow_nan=False))))
 
 
 def json_option(command: Command) -> Command:

@@ -269,8 +269,8 @@ class HomeScreen(Screen[None]):
 
 class ComparisonScreen(ModalScreen[None]):
     HELP = """Two runs side by side, with what is the same in both shown once. Where they were
-    scored in the same way, the second's best version is compared with the first's, case by case, on
-    the validation cases that both have. Changes were chosen on those, so this is no verdict."""
+    scored in the same way, the newer one's best version is compared with the older one's, case by
+    case, on the validation cases of both. Changes were chosen on those, so this is no verdict."""
     BINDINGS = [key("escape,q", "dismiss", "back", "Go back to the list of runs.")]
 
     def __init__(self, first: RunSummary, second: RunSummary) -> None:

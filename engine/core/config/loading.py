@@ -28,6 +28,7 @@ from llmobs_tui.engine.core.config.section import (
     parse_notes_variable,
 )
 from llmobs_tui.engine.core.config.template import toml_value
+from llmobs_tui.engine.core.config.unused import check_all_used, left_aside
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.redaction import looks_secret, protect, protect_named
@@ -37,8 +38,10 @@ CONFIG_NAME = "experiment.toml"
 _OF_A_RUN = ("goal", "evaluators", "files_to_optimize")
 _CLAMPS = {"max_iterations": (1, 50), "max_runs": (1, 20)}
 _NO_CENSUS = "set `max_described = 0` under [census]"
+SCORING_ROLES: tuple[Role, ...] = ("app", "simulator", "judge")  # a score rests on these
 WITHOUT_MODEL: dict[Role, str] = {
     "app": "give [app] a `callable` or a `command` in place of `prompt`",
+    "simulator": 'set `replay = "logged"` under [conversation]',
     "judge": 'score with a kind other than "judge", and with no llm-rubric assertion',
     "describer": _NO_CENSUS,
     "synthesizer": _NO_CENSUS,
@@ -227,6 +230,8 @@ def check_config(config: Config, searches: bool) -> list[str]:
     warnings = _check_sources(config)
     _check_roles(config.model, _roles(config, searches))
     _check_gate(config)
+    check_all_used(config)
+    warnings += [] if searches else left_aside(config)
     scorer = config.scorer
     if (
         config.direction == "minimize"
@@ -249,7 +254,7 @@ def check_config(config: Config, searches: bool) -> list[str]:
 
 
 def _roles(config: Config, searches: bool) -> list[Role]:
-    return [role for role in config.model_roles if searches or role in ("app", "judge")]
+    return [role for role in config.model_roles if searches or role in SCORING_ROLES]
 
 
 def _check_gate(config: Config) -> None:
@@ -271,6 +276,14 @@ def _check_gate(config: Config) -> None:
 
 def _check_roles(model: ModelConfig | None, roles: list[Role]) -> None:
     settings = model or ModelConfig()
+    if "simulator" in roles and settings.for_role("simulator").provider == "local":
+        raise KeyProblem(
+            "the embedded model cannot play a user or a tool. Give [model.simulator] another "
+            "`provider` and a `name`.",
+            "model",
+            *(["simulator"] if settings.simulator else []),
+            "provider",
+        )
     lacking = [role for role in roles if not settings.for_role(role).names_a_model]
     if not lacking:
         return
@@ -278,7 +291,8 @@ def _check_roles(model: ModelConfig | None, roles: list[Role]) -> None:
         raise KeyProblem(f"[model.{lacking[0]}] needs a `name`.", "model", lacking[0])
     need = "a [model] table with a `name`" if model is None else "a `name` under [model]"
     others = ", and ".join(dict.fromkeys(WITHOUT_MODEL[role] for role in lacking))
-    embedded = "" if "judge" in lacking else ', or `provider = "local"` for the embedded model'
+    is_too_hard = "judge" in lacking or "simulator" in lacking
+    embedded = "" if is_too_hard else ', or `provider = "local"` for the embedded model'
     raise KeyProblem(
         f"a model is needed as {', '.join(lacking)}. Add {need}{embedded}. "
         f"To do without one, {others}.",

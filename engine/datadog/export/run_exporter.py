@@ -189,7 +189,9 @@ class FinishedPass:
             f"iteration:{opened.iteration}",
             f"split:{opened.split}",
             f"pass:{self.rep}",
-            f"git.commit.sha:{opened.sha}",
+            f"git.commit.sha:{opened.sha}"
+            if opened.sha
+            else f"variant:{self.evaluation.version.name}",
         ]
         score = self.results.score(case)
         if case in self._buckets and (score is None or self.view.state.objective.fails(score)):
@@ -258,7 +260,7 @@ def _is_ready(state: RunState, evaluation: Evaluation) -> bool:
 
 def _may_retry(state: RunState, evaluation: Evaluation, revision: int, rep: int) -> bool:
     """A resumed run tries unscored cases again, unless a decision already rests on them."""
-    return state.final is None and not any(
+    return not state.is_done and not any(
         (row.evaluation, row.scoring_revision) == (evaluation.number, revision)
         and rep < (row.runs or 0)
         for row in state.rows

@@ -16,9 +16,9 @@ from llmobs_tui.engine.core.results import (
 )
 from llmobs_tui.engine.core.stats import (
     MIN_DELTA,
+    beyond_noise,
     calibrate_on_repeats,
     distribution_of,
-    is_significant,
 )
 from llmobs_tui.engine.core.trial import Trial
 from llmobs_tui.engine.core.values import Json, Record, as_text, shorten
@@ -219,7 +219,6 @@ def _measured(state: RunState, row: IterationRow, passes: list[Pass]) -> dict[st
     means, metrics = pass_means(passes), state.settings.metrics
     derived = {
         "runs": len(passes),
-        "guardrails": [each.model_dump() for each in check_bounds(metrics, passes)],
         "run_means": means,
         "after_score": fmean(means),
         "after_stdev": pstdev(means),
@@ -227,6 +226,8 @@ def _measured(state: RunState, row: IterationRow, passes: list[Pass]) -> dict[st
         "errors": passes[-1].errors,
         "score_distribution": _dumped(distribution_of(passes[-1].scores().values())),
     }
+    if not _is_older(state, row.rules, DECISION_RULES):
+        derived["guardrails"] = [each.model_dump() for each in check_bounds(metrics, passes)]
     if row.metrics:
         derived["metrics"] = [each.model_dump() for each in metrics_with_usage(metrics, passes)]
     return derived
@@ -242,7 +243,7 @@ def _compared(view: RunView, row: IterationRow, passes: list[Pass]) -> dict[str,
     veto = row.audit_failure or find_veto(
         comparison, after - before, row.quoted, bounds, state.objective
     )
-    significant = is_significant(after - before)
+    significant = beyond_noise(comparison.with_crashes or comparison.paired)
     decision, basis = decide(mean_delta(comparison.pairs), significant, veto, state.objective)
     return {
         "compared_with": best.evaluation,

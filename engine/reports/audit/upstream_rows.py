@@ -237,7 +237,8 @@ def _may_have_failed_audit(run: UpstreamRun, row: UpstreamFigures) -> bool:
 
 
 def _check_label(run: UpstreamRun, name: str, row: UpstreamFigures) -> Iterator[Finding]:
-    if row.basis == "promoted":
+    # Our label rests on the comparison by case, and is checked against the event log.
+    if row.basis == "promoted" or run.generation is Generation.OURS:
         return
     derived = _is_significant(row, run.rounding)
     if row.significant is not None and derived is not None and row.significant != derived:
@@ -247,8 +248,7 @@ def _check_label(run: UpstreamRun, name: str, row: UpstreamFigures) -> Iterator[
         )
     significant = derived if row.significant is None else row.significant
     claims = {"significant": True, "regression": True, "within_noise": False}
-    # Our basis also weighs the comparison by case, and is checked against the event log.
-    if run.generation is Generation.OURS or significant is None:
+    if significant is None:
         return
     is_contradicted = claims.get(row.basis or "", significant) != significant
     if run.generation >= Generation.SIGNIFICANCE and is_contradicted:

@@ -73,6 +73,25 @@ REFUSED = [
     (ending_in("[[metrics]] #!\nname = 'g'\nmin = 1"), "exactly one of"),
     (ending_in("[[metrics]] #!\nname = 'g'\nkind = 'judge'\nmin = 1"), "needs `evaluators`"),
     (ending_in("[metrics] #!\nname = 'g'"), "double brackets"),
+    (with_top("expected_count = 5 #!"), "no effect on a file"),
+    (with_top("trace_ids = ['a'] #!"), "no effect without `ml_app`"),
+    (with_top("project_id = 'p' #!"), "no effect without `experiment_id`"),
+    (with_top("single_pass = true\nmax_runs = 5 #!"), "no effect beside `single_pass`"),
+    (ending_in("[datadog]\nwindow = '1d' #!"), "`window` under [datadog] has no effect"),
+    (ending_in("[export]\nml_app = 'a'\n[datadog]\nsite = 'ddog-gov.com' #!"), "on [export]"),
+    (ending_in("[data]\nscenario = 'brief' #!"), 'without `replay = "simulated"`'),
+    (ending_in("[conversation]\nreplay = 'last-turn'\nmax_turns = 3 #!"), "answers once"),
+    (ending_in("[model.simulator] #!\nname = 's'"), "[model.simulator] has no effect"),
+    (ending_in("[conversation]\n[model.simulator]\nprovider = 'local' #!"), "cannot play"),
+    (f"{TOP}[app]\nprompt = 'p'\ntool_results = 'a:b' #!\n{MODEL}", "without [conversation]"),
+    (f"{TOP}[app]\nprompt = 'p'\nreturns = 'record' #!\n{MODEL}", "no effect with a `prompt`"),
+    (ending_in("[model.app] #!\nname = 'small'"), "[model.app] has no effect"),
+    (ending_in("region = 'eu-west-1' #!"), 'no effect with `provider = "openai"`'),
+    (ending_in("provider = 'local'\nbase_url = 'http://a' #!"), 'with `provider = "local"`'),
+    (ending_in("[proposer]\nstdin = 'prompt' #!"), "no effect without a `command`"),
+    (ending_in(f"{METRIC}evaluators = 'Polite.' #!"), 'no effect without `kind = "judge"`'),
+    (ending_in("[[metrics]]\nname = 'g'\nkind = 'f1'\nmax = 5 #!"), "as f1 scores are"),
+    (with_top("direction = 'minimize'\ngate.max_broken = 0 #!"), "which scores fail"),
     (with_top("env_file = “.env” #!"), "straight quotes"),
     (with_top(r'env_file = "C:\Users\me" #!'), "backslashes"),
     (with_top("reuse = True #!"), "lower case"),
@@ -117,6 +136,28 @@ def test_one_message_names_file_line_and_cause_and_no_key(text, cause):
 def test_what_is_missing_is_never_guessed(text, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
         parse(text)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "max_runs = 5",
+        "reuse = true",
+        "experiment_id = '3f2a9c1e-7b4d-4e8a-9c60-5d1e2f3a4b5c'",
+        "metrics = [{ name = 'bytes', size = true, max = 9 }]",
+    ],
+)
+def test_a_runs_setting_is_refused_only_where_the_file_serves_no_run(line):
+    path = Path("experiment.toml")
+    parse_experiment(with_top(line), path, searches=False)
+    with pytest.raises(InputError, match="no effect without `files_to_optimize`"):
+        parse_experiment(f"local_dataset_path = 'a.csv'\n{line}\n{APP}", path, searches=False)
+
+
+def test_an_evaluation_with_a_simulated_user_needs_a_model():
+    with pytest.raises(InputError, match="needed as simulator") as refusal:
+        parse_experiment(f"{TOP}{APP}[conversation]", Path("experiment.toml"), searches=False)
+    assert "embedded" not in refusal.value.message
 
 
 def test_a_run_can_do_without_a_model():

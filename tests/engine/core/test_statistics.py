@@ -13,7 +13,7 @@ from llmobs_tui.engine.core.stats import (
     confirmable_gain,
     distribution_of,
     expected_spread,
-    is_significant,
+    mean_interval,
     needs_more_cases,
     paired_test,
     units_needed,
@@ -30,14 +30,16 @@ def pairs_of(before, after, units=None):
 def test_the_paired_test_is_scipys_on_the_padded_differences(both):
     before, after = zip(*both, strict=True)
     differences = np.subtract(after, before)
-    step = np.abs(differences).max() or np.ptp(before) or 1
+    step = np.abs(differences).max() or np.ptp(before) or abs(before[0]) or 1
     oracle = stats.ttest_1samp([*differences, step, -step], 0)
 
     ours = paired_test(pairs_of(before, after))
 
     assert ours.delta == pytest.approx(differences.mean(), abs=1e-9)
     assert ours.p_value == pytest.approx(oracle.pvalue, abs=1e-9)
-    assert ours.ci95 == pytest.approx(tuple(oracle.confidence_interval()), abs=1e-7)
+    for edge, theirs in zip(ours.ci95, oracle.confidence_interval(), strict=True):
+        is_cut = np.ptp([*before, *after, 0]) <= abs(edge) < abs(theirs)
+        assert is_cut or edge == pytest.approx(theirs, abs=1e-7)
     assert ours.ci95[0] <= ours.delta <= ours.ci95[1]
     assert (ours.p_value < 0.05) == (ours.ci95[0] > 0 or ours.ci95[1] < 0)
 
@@ -91,9 +93,16 @@ def test_more_noise_gives_the_final_test_more_passes(flipped, max_runs, passes):
     assert (found.runs, found.differed, found.test_runs) == (1, flipped, passes)
 
 
-def test_upstreams_label_is_a_difference_of_two_points():
-    assert is_significant(0.82 - 0.8) and is_significant(-0.5)
-    assert not is_significant(0.81 - 0.8)
+@pytest.mark.parametrize("top", [1, 100, 0.002])
+def test_an_interval_stays_within_what_is_possible(top):
+    low, high = paired_test(pairs_of([0, 0, 0, top, 0], [top, top, top, 0, top])).ci95
+    assert -top <= low < 0 and high == top
+    assert paired_test(pairs_of([top] * 5, [top] * 5)).ci95[0] >= -top
+
+
+def test_groups_that_all_fail_still_leave_room_for_doubt():
+    low, high = mean_interval([(case // 2, 0.0) for case in range(10)])
+    assert low == 0 and 0.2 < high < 1
 
 
 def test_skewed_differences_are_seldom_called_a_gain_without_a_warning():

@@ -211,13 +211,27 @@ def test_a_breach_exits_1_and_is_in_junit_and_markdown(tmp_path):
     arguments = ("--junit", "out/junit.xml", "--markdown", "out/pr.md")
     done = cli("eval", *arguments, cwd=tmp_path, env={"CRASH": "2"}, expect=1)
     assert "5 cases did not pass." in done.stdout and "\x1b" not in done.stdout
-    assert done.stdout.endswith(
-        "35 of 40 cases passed, and 1 got no score. The gate is not passed.\n"
-    )
+    assert done.stdout.endswith("Not passed. 35 of 40 cases passed, and 1 got no score.\n")
     cases, gate = ElementTree.parse(tmp_path / "out/junit.xml").getroot()
     assert [cases.get(key) for key in ("tests", "failures", "errors")] == ["40", "4", "1"]
     assert "min_score" in gate.find("testcase/failure").get("message")
     assert r"`` ␛]]> `@all` \| <b> ``" in (tmp_path / "out/pr.md").read_text()
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_no_text_of_a_case_is_a_command_to_ci(tmp_path, flags):
+    hostile = "a\n::error::b\r::stop-commands::c ##[error]d ##vso[task.complete]\x1b[2J"
+    rows = [{"id": f"{hostile}{n}", "input": n, "expected_output": hostile} for n in range(3)]
+    app = APP.replace('"no answer"', repr(hostile))
+    project(tmp_path, app, gate={"min_score": 1})
+    write_files(tmp_path, {"cases.jsonl": "\n".join(map(json.dumps, rows))})
+    arguments = ("--junit", "junit.xml", "--markdown", "pr.md", *flags)
+    done = cli("eval", *arguments, cwd=tmp_path, env={"CRASH": "2"}, expect=1)
+    files = [(tmp_path / name).read_text() for name in ("junit.xml", "pr.md")]
+    for text in (done.stdout, done.stderr, *files):
+        assert not re.search(r"(?m)^\s*::|##\w*\[|\x1b", text)
+    if flags:
+        assert json.loads(done.stdout)["variants"][0]["unscored"] == [f"{hostile}2"]
 
 
 @pytest.mark.parametrize(
@@ -349,7 +363,8 @@ def test_a_gate_that_checks_less_than_it_seems_says_so(tmp_path):
         experiment = load_experiment(project(tmp_path, **settings), searches=False)
         return " ".join(notice.message for notice in plan_evaluation(experiment).notices)
 
-    assert "`max_broken` holds only in `compare`" in said(gate={"max_broken": 0})
+    with pytest.raises(InputError, match="`max_broken` holds only in `compare`"):
+        said(gate={"max_broken": 0})
     assert "each of chat, mail marks a must-pass case" in said(gate={"must_pass": "channel"})
     assert said(gate={"must_pass": "critical"}) == ""
 
@@ -389,8 +404,9 @@ def answer(number):
     assert "unclear" in table["against default"][1]
     assert table["against default"][1].endswith("new errors on 10 cases")
     assert table["cost"][2] == "$0.010 for 1 of 40 calls" and not card.beaten_by(card.columns[0])
-    quiet, broken = breaches(card)
-    assert quiet.startswith("quiet: the metric price is unknown for 39 answered cases")
+    picky, quiet, broken = breaches(card)
+    assert picky.startswith("picky: the metric price is unknown for 10 calls")
+    assert quiet.startswith("quiet: the metric price is unknown for 39 calls")
     assert broken.startswith("broken: no case got a score")
     assert "picky: 10 cases got no score" in card.warnings[0]
 
@@ -464,7 +480,12 @@ def test_a_linked_config_is_read_from_where_it_lies(tmp_path):
 
 @pytest.mark.parametrize(
     ("place", "said"),
-    [("app.py/junit.xml", "app.py is no folder"), ("cases.jsonl", "already read or written")],
+    [
+        ("app.py/junit.xml", "there is no folder app.py"),
+        ("cases.jsonl", "is an input"),
+        ("app.py", "no earlier output"),
+        ("cases.labels.jsonl", "labels"),
+    ],
 )
 def test_a_bad_place_for_junit_is_refused_before_anything_is_spent(tmp_path, place, said):
     assert said in cli("eval", "--junit", place, cwd=project(tmp_path), expect=2).stderr

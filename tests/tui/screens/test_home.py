@@ -139,6 +139,17 @@ def test_two_runs_are_compared_case_by_case(tmp_path, looks, size):
     use(home_app(tmp_path / "desk"), steps, size)
 
 
+def test_the_older_is_the_baseline_whichever_is_marked_first(tmp_path):
+    Story(tmp_path).with_census()
+    Story(tmp_path, run_id="20260106-100000-cd34").concluded()
+
+    async def steps(user):
+        await user.press("c", "j", "c")
+        await user.sees("0.576 → 0.737", f"Baseline {RUN_ID}", "Newer 20260106-100000-cd34")
+
+    use(home_app(tmp_path), steps, LARGE)
+
+
 @pytest.mark.parametrize(
     ("other", "why"),
     [

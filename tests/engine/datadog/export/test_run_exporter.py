@@ -234,3 +234,13 @@ def test_an_unwritable_outbox_becomes_a_notice(exported, tmp_path):
 def test_a_bad_destination_stops_the_run_before_it_starts(tmp_path):
     project = router_project(tmp_path, export=exporting({"agent_url": "localhost:8126"}))
     assert "[export]: The Agent's URL must start" in cli("run", cwd=project, expect=2).stderr
+
+
+def test_an_evaluation_exports_every_case_of_every_variant(tmp_path):
+    with Intake() as agent:
+        settings = {"export": exporting({"agent_url": agent.url})}
+        settings["variants"] = {"other": {"env": {"A": "b"}}}
+        router_project(tmp_path, cases=tickets(10), files={"router.py": CRASHING}, **settings)
+        cli("eval", "--variant", "other", cwd=tmp_path)
+    assert Counter(tag(span, "variant") for span in agent.spans) == {"default": 10, "other": 10}
+    assert len(agent.evaluations) == 18
