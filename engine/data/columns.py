@@ -69,6 +69,12 @@ def lookup_optional(record: Fields, path: str) -> Json:
     return value
 
 
+def cell_of(record: Fields, paths: Iterable[str]) -> Json:
+    """The first of these columns that has a value."""
+    cells = (lookup_optional(record, path) for path in paths)
+    return next((cell for cell in cells if cell is not None), None)
+
+
 def decoded(value: Json) -> Json:
     """The object or list that a cell holds as JSON text, or else the value as it is."""
     if isinstance(value, str) and value.startswith(("{", "[")):

@@ -104,9 +104,9 @@ def read_records(
     values: Iterable[_Value | Skip]
     match kind_of(path):
         case "zip":
-            values = starmap(_Value, workbook_records(path, wanted, sheet, setting.format("sheet")))
+            values = starmap(_row, workbook_records(path, wanted, sheet, setting.format("sheet")))
         case "csv":
-            values = starmap(_Value, csv_records(path, wanted))
+            values = starmap(_row, csv_records(path, wanted))
         case "parquet":
             values = _parquet_values(path)
         case "yaml":
@@ -186,6 +186,10 @@ def _head_has(pattern: re.Pattern[bytes], path: Path) -> bool:
     with opened_bytes(path) as file, suppress(DamagedArchive):
         return pattern.search(file.read(_HEAD_BYTES)) is not None
     return False
+
+
+def _row(place: Place, cells: Fields | str) -> _Value | Skip:
+    return Skip(place, cells, "syntax") if isinstance(cells, str) else _Value(place, cells)
 
 
 def _record(place: Place, value: Json) -> FileRecord | Skip:

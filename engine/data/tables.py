@@ -21,6 +21,7 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.columns import Cells, plain_name, steps_of
 
 _NumberedRow: TypeAlias = tuple[int, list[str]]
+_Rows: TypeAlias = Iterator[tuple[Place, Cells | str]]  # a text says why a row cannot be read
 
 _HEAD_ROWS = 50  # the header is looked for among these
 _SEPARATORS = ",;\t|"
@@ -60,7 +61,7 @@ def _table_records(
     header: _Header,
     wanted: Sequence[str],
     place: Callable[[int], Place],
-) -> Iterator[tuple[Place, Cells]]:
+) -> _Rows:
     names = [cell.strip() for cell in header.cells]
     while not names[-1]:
         names.pop()
@@ -77,14 +78,15 @@ def _table_records(
         if len(row) != width:
             overflows = len(row) > len(header.cells) and _filled(row[width:])
             if overflows or not least <= len(row) <= header.longest_row:
-                raise Unreadable(place(number), _width_fault(row, header))
+                yield place(number), _width_fault(row, header)
+                continue
             row = row + [""] * (width - len(row))
         cells = Cells(zip(names, row, strict=False))
         cells.pop("", None)
         yield place(number), cells
 
 
-def csv_records(path: Path, wanted: Sequence[str]) -> Iterator[tuple[Place, Cells]]:
+def csv_records(path: Path, wanted: Sequence[str]) -> _Rows:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = _lines(path)
     head = list(islice(lines, _HEAD_ROWS))
@@ -170,9 +172,7 @@ class _Percent(str):
     shown: str
 
 
-def workbook_records(
-    path: Path, wanted: Sequence[str], sheet: str | None, setting: str
-) -> Iterator[tuple[Place, Cells]]:
+def workbook_records(path: Path, wanted: Sequence[str], sheet: str | None, setting: str) -> _Rows:
     """`setting` is how the user names a sheet, for messages."""
     from openpyxl import load_workbook  # slow, since it imports NumPy
 
@@ -206,9 +206,7 @@ def _sheets_named(path: Path, sheets: list[Any], name: str | None) -> list[Any]:
     raise Unreadable(path, f'it has no sheet "{name}". Its sheets are: {titles}')
 
 
-def _records(
-    path: Path, sheets: list[Any], wanted: Sequence[str], setting: str
-) -> Iterator[tuple[Place, Cells]]:
+def _records(path: Path, sheets: list[Any], wanted: Sequence[str], setting: str) -> _Rows:
     tables = [
         (sheet, header)
         for sheet in sheets
@@ -228,8 +226,9 @@ def _records(
     rows = ((number, (row + [""] * width)[:width]) for number, row in _rows(sheet))
     records = _table_records(rows, header, wanted, lambda n: Place(path, row=n, sheet=sheet.title))
     for place, cells in records:
-        cells.shown = {name: c.shown for name, c in cells.items() if isinstance(c, _Percent)}
-        cells.update({name: str(cells[name]) for name in cells.shown})
+        if isinstance(cells, Cells):
+            cells.shown = {name: c.shown for name, c in cells.items() if isinstance(c, _Percent)}
+            cells.update({name: str(cells[name]) for name in cells.shown})
         yield place, cells
 
 

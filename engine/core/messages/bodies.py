@@ -22,7 +22,10 @@ _PROMPTS = (
 _CHOICES = ("choices", "generations", "candidates")
 # Tracing libraries cut a long attribute wherever their limit falls.
 _OPENS_CHAT = re.compile(
-    r"""\s*"?[\[{][^\n]{0,200}?\\?["'](role|messages|choices|candidates)\\?["']\s*:\s*\\?["'\[]"""
+    r"""\s*"?\[*\s*\{.{0,200}?["']
+    (?: role\W{1,8}(?:system|developer|user|assistant|model|tool)\b
+      | (?:messages|choices|candidates)\W{1,3}:\s*\[+\s*\{ )""",
+    re.VERBOSE | re.DOTALL,
 )
 _DATA_LINE = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
 

@@ -96,7 +96,8 @@ def has_known_role(value: Json) -> bool:
     fields = _unwrapped(value)
     if _is_item(fields):
         return bool(fields.keys() & {"call_id", "callId", "summary", "arguments"})
-    return _role_name(fields) in _ROLES and (_has_body(fields) or not _other_content(fields))
+    is_empty_answer = fields.get("role") in ("assistant", "model") and not _other_content(fields)
+    return is_empty_answer or (_role_name(fields) in _ROLES and _has_body(fields))
 
 
 def looks_like_chat(value: Json) -> bool:

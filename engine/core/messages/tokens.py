@@ -12,8 +12,11 @@ _INPUTS = ("prompttokens", "inputtokens", "prompttokencount", "requesttokens", "
 _OUTPUTS = (
     *("completiontokens", "outputtokens", "candidatestokencount", "responsetokens", "evalcount"),
 )
-# Anthropic and Bedrock count these beside `input_tokens`. Others have them inside it.
-_CACHED = ("cachereadinputtokens", "cachecreationinputtokens", "cachewriteinputtokens")
+# Anthropic, Bedrock and Inspect count these beside `input_tokens`. Others have them inside it.
+_CACHED = (
+    *("cachereadinputtokens", "cachecreationinputtokens", "cachewriteinputtokens"),
+    *("inputtokenscacheread", "inputtokenscachewrite"),
+)
 
 
 def tokens_in(value: Json) -> dict[str, int]:

@@ -1,126 +1,148 @@
-"""Logs of single calls to OpenAI or Anthropic, batch files, and logs with one message a row."""
+"""Logs with one call to a model a row: an app's own, a gateway's such as LiteLLM's, or a batch."""
 
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 
-from llmobs_tui.engine.core.messages import at, first_of, has_known_role, payload, to_str
+from llmobs_tui.engine.core.messages import (
+    at,
+    choices_in,
+    failure_in,
+    first_of,
+    looks_like_chat,
+    payload,
+    to_str,
+    tokens_in,
+)
 from llmobs_tui.engine.core.values import Fields, Json, as_text
-from llmobs_tui.engine.data.columns import Cells, id_text, lookup_optional
+from llmobs_tui.engine.data.columns import cell_of, id_text
 from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, error_text
+from llmobs_tui.engine.data.logs.rows import conversation_id, error_text, time_of
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, usage_of
 
-_REQUESTS = ("request", "request_body", "body", "params")
-_RESPONSES = ("response", "response_body", "result")
-_OF_A_MESSAGE = (
-    *("role", "from", "speaker", "sender", "type", "id", "name", "content", "text", "parts"),
-    *("reasoning", "reasoning_content", "tool_calls", "tool_call_id", "call_id", "arguments"),
-    *("output", "error", "is_error", "status"),
-)
-_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
+_REQUESTS = ["request", "request_body", "proxy_server_request", "body", "params"]
+_RESPONSES = ["response", "response_body", "result"]
+_BESIDE_MESSAGES = ("messages", "system", "tools", "model", "model_parameters")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_NO_CHAT = re.compile("embedding|moderation|rerank|transcription|speech|image")
+_REDACTED = "redacted-by-litellm"
 
 
 def _is_call(record: Fields) -> bool:
     if "custom_id" in record and ("result" in record or {"response", "error"} <= record.keys()):
         return "messages" not in record and "input" not in record
-    if not any(name in record for name in _REQUESTS):
+    if _is_litellm(record):
+        return True
+    if (request := _sent(record)) is None:
         return "messages" in record and "score" not in record and _is_response(_response(record))
-    request = _request(record)
-    return isinstance(at(request, "messages"), list) or (
-        isinstance(request, dict) and {"model", "input"} <= request.keys()
-    )
+    if looks_like_chat(request):
+        return _is_response(_response(record))
+    if not isinstance(request, dict):
+        return False
+    is_prompt = "model" in request and bool(request.keys() & {"input", "prompt", "contents"})
+    return is_prompt or isinstance(first_of(request, "messages", "contents"), list)
 
 
-def _is_lone_message(record: Fields) -> bool:
-    is_row = "call_id" not in record and record.keys() & {"messages", "input", "output"}
-    return not is_row and has_known_role(record)
+def _is_litellm(record: Fields) -> bool:
+    return "call_type" in record and ("spend" in record or "response_cost" in record)
+
+
+def _sent(record: Fields) -> Json:
+    """Bedrock's invocation logs have the body under `input`."""
+    request = payload(cell_of(record, _REQUESTS)) or at(record, "input", "inputBodyJson")
+    return payload(at(request, "body")) or request or None
 
 
 def _request(record: Fields) -> Json:
-    request = payload(first_of(record, *_REQUESTS)) or (record if "messages" in record else None)
-    return payload(at(request, "body")) or request
+    beside = {key: payload(record[key]) for key in _BESIDE_MESSAGES if key in record}
+    return _sent(record) or (beside if beside.get("messages") else None)
 
 
 def _response(record: Fields) -> Json:
-    response = payload(first_of(record, *_RESPONSES))
-    return payload(at(response, "body")) or at(response, "message") or response
+    response = payload(cell_of(record, _RESPONSES)) or at(record, "output", "outputBodyJson")
+    if at(response, "type") == "succeeded":  # in Anthropic's batches
+        return at(response, "message")
+    return payload(at(response, "body")) or response
 
 
 def _is_response(value: Json) -> bool:
+    value = value[0] if isinstance(value, list) and value else value
     return isinstance(value, dict) and ("choices" in value or value.get("type") == "message")
 
 
-def _read_call(record: Fields, context: Context) -> Iterator[Span]:
+def _read(record: Fields, context: Context) -> Iterator[Span]:
     """Each call is a trace of its own. The spool joins those that go on from one another."""
     tried = context.options.tried
     request, response = _request(record), _response(record)
-    given = record.get("custom_id") or _cell(record, tried["id"]) or at(response, "id")
-    name = id_text(given) or "c" + sha256(as_text(record).encode()).hexdigest()[:11]
+    if _NO_CHAT.search(to_str(record.get("call_type"))) or at(response, "object") == "list":
+        return
+    if _is_litellm(record) and _REDACTED in to_str(request):
+        request = response = None
+    head = response[0] if isinstance(response, list) and response else response
+    given = cell_of(record, ["custom_id", *tried["id"]]) or at(head, "id")
+    given = given or cell_of(record, ["request_id"])
+    content = sha256(as_text(record).encode()).digest()[:12]
+    name = id_text(given) or "c" + content.hex()[:11]
+    # Rotated logs overlap. With neither an id nor a time, the same call may have been made twice.
+    start = time_of(record) or time_of(head)
+    if start and given:
+        context.seen[content] += 1
+        if context.seen[content] > 1:
+            return
     # A batch's requests and responses lie in two files, and the next batch has the same ids.
     context.seen[name, request is None] += 1
     if (copy := context.seen[name, request is None]) > 1:
         name = f"{name}-{copy}"
-    error = error_text(record.get("error")) or _failure(record, response)
-    span = Span(name, name, kind="llm", input=request, error=error)
-    span.output = None if error else response
-    span.session = name if "custom_id" in record else _session(record)
-    span.call_id = to_str(at(response, "id"))
+    span = Span(name, name, kind="llm", input=request, start=start)
+    span.error = _failure(record, response)
+    span.output = None if span.error else response
+    span.session = name if "custom_id" in record else _session(record, request)
+    span.call_id = to_str(at(head, "id"))
     span.follows = to_str(at(request, "previous_response_id"))
-    span.model = to_str(at(response, "model") or at(request, "model"))
-    span.usage = _usage(at(response, "usage"))
-    taken = {*_REQUESTS, *_RESPONSES, "messages", "system", "id", "error", *tried["score"]}
-    span.metadata = {key: value for key, value in record.items() if key not in taken}
-    if (score := _cell(record, tried["score"])) is not None:
-        reason = to_str(_cell(record, tried["justification"]))
+    span.model = to_str(at(head, "model") or first_of(request, "model", "modelId"))
+    cost = cell_of(record, ["spend", "response_cost", "cost_usd"])
+    span.usage = usage_of(None, None, cost) | (tokens_in(response) or tokens_in(record))
+    span.metadata = _metadata(record, [*tried["score"]])
+    if others := choices_in(span.output)[1:] if _has_several(response) else None:
+        span.metadata["other_choices"] = others
+    if (score := cell_of(record, tried["score"])) is not None:
+        reason = to_str(cell_of(record, tried["justification"]))
         span.scores = [SourceScore(tried["score"][0], score, reason)]
     yield span
 
 
-def _read_message(record: Fields, context: Context) -> Iterator[Span]:
-    """With no column that names its conversation, the whole file is one."""
-    tried = context.options.tried
-    name = _session(record) or context.file.name
-    message = {k: v for k, v in record.items() if v != ""} if type(record) is Cells else record
-    span = Span(name, "", kind="message", input=message, session=name)
-    # The conversation keeps the first value of each further column, such as a channel.
-    taken = {*_OF_A_MESSAGE, *CONVERSATION_IDS, *tried["score"]}
-    span.metadata = {
-        key: value
-        for key, value in message.items()
-        if key not in taken and isinstance(value, str | int | float)
-    }
-    if (score := _cell(record, tried["score"])) is not None:
-        span.scores = [SourceScore(tried["score"][0], score)]
-    yield span
+def _has_several(response: Json) -> bool:
+    choices = first_of(response, "choices", "candidates")
+    return isinstance(choices, list) and len(choices) > 1
 
 
-def _cell(record: Fields, columns: list[str]) -> Json:
-    cells = (lookup_optional(record, column) for column in columns)
-    return next((cell for cell in cells if cell is not None), None)
+def _metadata(record: Fields, scores: list[str]) -> Fields:
+    taken = {*_REQUESTS, *_RESPONSES, "messages", "system", "tools", "id", "error", *scores}
+    if at(record, "input", "inputBodyJson"):
+        taken |= {"input", "output"}
+    return {key: value for key, value in record.items() if key.lower() not in taken}
 
 
-def _session(record: Fields) -> str:
-    names = (id_text(lookup_optional(record, column)) for column in CONVERSATION_IDS)
-    return next(filter(None, names), "")
+def _session(record: Fields, request: Json) -> str:
+    session = conversation_id(record) or conversation_id(at(request, "metadata"))
+    # LiteLLM makes up a session for each call whose caller named none.
+    is_made_up = _is_litellm(record) and _UUID.fullmatch(session)
+    if is_made_up and session not in to_str([request, record.get("metadata")]):
+        return "" if session == record.get("trace_id") or _sent(record) else session
+    return session
 
 
 def _failure(record: Fields, response: Json) -> str | None:
-    if error := at(response, "error"):
-        return error_text(at(error, "error") or error)
-    outcome = at(record, "result", "type")
-    return f"The request was {outcome}." if outcome in ("canceled", "expired") else None
-
-
-def _usage(usage: Json) -> dict[str, float]:
-    counts = usage_of(
-        first_of(usage, "prompt_tokens", "input_tokens"),
-        first_of(usage, "completion_tokens", "output_tokens"),
+    about = record.get("error_information") or at(
+        payload(record.get("metadata")), "error_information"
     )
-    if "input_tokens" in counts:  # Anthropic counts cached tokens apart
-        cached = (usage_of(at(usage, name), None).get("input_tokens", 0) for name in _CACHED)
-        counts["input_tokens"] += sum(cached)
-    return counts
+    error = cell_of(record, ["error", "error_str"]) or at(about, "error_message")
+    if text := error_text(error or at(response, "error", "error")) or failure_in(response):
+        return text
+    outcome = at(record, "result", "type") or record.get("status")
+    if outcome in ("canceled", "expired"):
+        return f"The request was {outcome}."
+    return "The request failed." if outcome == "failure" else None
 
 
-CALLS = LogFormat("calls", "calls to OpenAI or Anthropic", _is_call, _read_call)
-MESSAGES = LogFormat("message-rows", "one message per row", _is_lone_message, _read_message)
+FORMAT = LogFormat("calls", "calls to a model (LiteLLM's too)", _is_call, _read)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.redaction import mask_keys
@@ -13,15 +13,35 @@ from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span
 from llmobs_tui.engine.data.records import FileRecord, Skip
 
-# Spans and scores are joined into conversations once all files are read. An error becomes a skip.
-Found: TypeAlias = Conversation | Span | SourceScore | ValueError
+
+class Line(NamedTuple):
+    """A record that is a part of a conversation, such as one message."""
+
+    conversation: str
+    fields: Fields
+    join: "Join"  # makes the conversation of its id and all its lines
+    scope: str = ""  # within which that name is one conversation's; blank for all the logs
+
+
+# All but conversations are joined once all files are read. An error becomes a skip.
+Found: TypeAlias = Conversation | Span | SourceScore | Line | ValueError
+# What a reader raises for a value of a type that it did not expect. That costs only one record.
+ODD_SHAPE = (ValueError, TypeError, LookupError, AttributeError)
 
 # For each part of a result, the columns that are tried, in order, where no flag names one.
 USUAL_COLUMNS = {
     "id": ["id"],
     "input": ["input", "inputs", "question", "query", "prompt", "text"],
     "expected": ["expected_output", "expected", "reference", "ground_truth"],
-    "output": ["output", "outputs", "actual_output", "actual", "prediction", "response"],
+    "output": [
+        "output",
+        "outputs",
+        "actual_output",
+        "actual",
+        "prediction",
+        "response",
+        "completion",
+    ],
     "score": ["score"],
     "justification": ["justification", "reason", "reasoning", "explanation"],
     "trace": ["trace"],
@@ -47,10 +67,18 @@ class LogOptions:
         }
 
     @property
+    def names_columns(self) -> bool:
+        """Whether the user has said how to read it, which is then as a table."""
+        return bool(self.messages or self.columns.keys() & {"input", "output"})
+
+    @property
     def wanted(self) -> list[str]:
         """The columns by which a header, a sheet or a list of rows is known."""
         usual = [column for columns in self.tried.values() for column in columns]
-        return [self.messages or "messages", *usual]
+        return [self.messages or "messages", *usual, "role", "content"]
+
+
+Join: TypeAlias = Callable[[str, list[Fields], LogOptions], Conversation]
 
 
 @dataclass(frozen=True)
@@ -60,6 +88,7 @@ class Context:
     options: LogOptions
     file: Path
     seen: Counter[Hashable]  # shared by all files of one pass, for a reader that numbers repeats
+    notes: dict[str, None]  # what a person should know, each once
 
 
 @dataclass(frozen=True)
@@ -71,6 +100,12 @@ class LogFormat:
     # The records of a file in the format's own container, or None for any other file.
     unpack: Callable[[Path], Iterator[FileRecord | Skip] | None] = lambda path: None
     has_main_score: bool = False  # each record has a score, which counts unless another is named
+
+
+def fault_of(error: Exception) -> str:
+    return (
+        str(error) if isinstance(error, ValueError) else f"its shape is not understood ({error!r})"
+    )
 
 
 def masked(value: Json) -> Json:
@@ -89,5 +124,5 @@ def each_conversation(
     for row in rows:
         try:
             yield read(row)
-        except ValueError as error:
-            yield ValueError(f"{shorten(as_text(row.get('id')), 60)}: {error}")
+        except ODD_SHAPE as error:
+            yield ValueError(f"{shorten(as_text(row.get('id')), 60)}: {fault_of(error)}")

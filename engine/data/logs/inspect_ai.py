@@ -14,10 +14,13 @@ from llmobs_tui.engine.core.json_input import INFLATES, ROW_TOO_LONG, Place, Unr
 from llmobs_tui.engine.core.messages import (
     at,
     chat_messages,
+    items_of,
     mapping,
     objects,
     text_message,
     to_str,
+    tokens_in,
+    tool_definitions,
     without_nulls,
 )
 from llmobs_tui.engine.core.values import Fields, Json
@@ -59,7 +62,7 @@ def _conversation(sample: Fields, about: Fields, score: str | None) -> Conversat
     answer = to_str(at(sample, "output", "completion"))
     spoken = [text_of(message) for message in messages if message["role"] == "assistant"]
     if answer and not (error or ends_in_answer(messages) or spoken[-1:] == [answer]):
-        messages.append(text_message("assistant", answer))
+        messages += chat_messages([text_message("assistant", answer)])
     name, epoch = id_text(sample.get("id")), sample.get("epoch", 1)
     metadata = mapping(sample.get("metadata")) | without_nulls(
         task=about.get("task"),
@@ -70,18 +73,20 @@ def _conversation(sample: Fields, about: Fields, score: str | None) -> Conversat
         limit=sample.get("limit"),
     )
     for used in mapping(sample.get("model_usage")).values():
-        usage = usage_of(
-            *(at(used, key) for key in ("input_tokens", "output_tokens", "total_cost"))
-        )
+        usage = usage_of(None, None, at(used, "total_cost")) | tokens_in(used)
         for key, amount in usage.items():
             so_far = metadata.get(key)
             metadata[key] = amount + (so_far if isinstance(so_far, int | float) else 0)
+    offered = [
+        tool for event in items_of(sample.get("events")) for tool in items_of(at(event, "tools"))
+    ]
     conversation = Conversation(
         name if epoch == 1 else f"{name}-epoch-{epoch}",
         messages,
         error,
         expected=sample.get("target") or None,
         metadata=metadata,
+        tools=tool_definitions(_attached(offered, sample.get("attachments"))),
     )
     scores = list(_scores(mapping(sample.get("scores"))))
     # The first scorer is the one that Inspect itself shows, and the same for every sample.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from llmobs_tui.engine.core.conversation import Conversation, Message
 from llmobs_tui.engine.core.messages import (
     at,
+    chat_messages,
     mapping,
     objects,
     reply_messages,
@@ -77,9 +78,9 @@ def _reply(output: Json) -> list[Message]:
     if output is None:
         return []
     parts = [output] if at(output, "type") in ("tool_use", "function") else output
-    return (None if isinstance(output, str) else reply_messages(parts)) or [
-        text_message("assistant", output)
-    ]
+    return (None if isinstance(output, str) else reply_messages(parts)) or chat_messages(
+        [text_message("assistant", output)]
+    )
 
 
 FORMAT = LogFormat("promptfoo", "promptfoo", _recognises, _read, has_main_score=True)

@@ -23,7 +23,8 @@ from llmobs_tui.engine.core.errors import (
 )
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable
-from llmobs_tui.engine.core.messages import to_str
+from llmobs_tui.engine.core.messages import paired, to_str
+from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.core.redaction import MASK, protect_named
 from llmobs_tui.engine.core.values import Fields, as_text, counted, listed, shorten
 from llmobs_tui.engine.data.columns import score_or_none
@@ -31,14 +32,26 @@ from llmobs_tui.engine.data.ids import ConversationIds
 from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.data.logs import (
     calls,
+    claude_code,
     datadog,
     inspect_ai,
     langfuse,
     langsmith,
+    message_rows,
     otel,
     promptfoo,
 )
-from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, LogOptions
+from llmobs_tui.engine.data.logs.format import (
+    ODD_SHAPE,
+    Context,
+    Found,
+    Line,
+    LogFormat,
+    LogOptions,
+    fault_of,
+    masked,
+)
+from llmobs_tui.engine.data.logs.lines import LineSpool
 from llmobs_tui.engine.data.logs.rows import RowReader, holds_chat, is_imported
 from llmobs_tui.engine.data.logs.spans import (
     History,
@@ -198,8 +211,9 @@ FORMATS: list[LogFormat] = [
     langsmith.FORMAT,
     langfuse.FORMAT,
     datadog.FORMAT,
-    calls.CALLS,
-    calls.MESSAGES,
+    claude_code.FORMAT,
+    calls.FORMAT,
+    message_rows.FORMAT,
 ]
 
 # Files that are often beside logs, and are not logs.
@@ -235,6 +249,7 @@ class Logs:
 
     def __init__(self, files: list[Path], options: LogOptions, labelled: dict[str, str]) -> None:
         self.files, self.labelled = files, labelled
+        self.file: Path | None = None  # of the conversation that came last
         self.records_read = self.files_read = 0
         self.withheld_ids: list[str] = []  # those that belong to other, labelled conversations
         self.skipped: list[Skip] = []  # grows as the stream is read
@@ -280,7 +295,8 @@ class Logs:
                 if any(each["role"] not in (*INSTRUCTIONS, UNREAD) for each in conversation.input):
                     if isinstance(named := conversation.metadata.get("scores"), dict):
                         scores |= dict.fromkeys(named)
-                    conversation = conversation.with_unread() if unread else conversation
+                    self.file = place.file
+                    conversation = _masked(conversation.with_unread() if unread else conversation)
                     yield _finished(conversation, ids.unique(conversation))
                     continue
                 cause = f"{_NOT_UNDERSTOOD}: {listed(list(unread))}" if unread else _NO_INPUT
@@ -289,6 +305,7 @@ class Logs:
                 raise InputError(
                     f"More than the limit of {MAX_CASES:,} rows cannot be read: {found}."
                 )
+            found = replace(found, reason=masked(found.reason))
             self.skipped.append(found)
             yield found
         self._finish(ids, list(scores))
@@ -318,30 +335,34 @@ class Logs:
 
     def _located(self) -> Iterator[tuple[Place, Conversation] | Skip]:
         seen: Counter[Hashable] = Counter()
+        notes: dict[str, None] = {}
         try:
-            with closing(SpanSpool()) as spool:
+            with closing(SpanSpool()) as spool, closing(LineSpool()) as self._lines:
                 for path in self.files:
-                    yield from self._file(Context(self._options, path, seen), spool)
+                    yield from self._file(Context(self._options, path, seen, notes), spool)
                     self.files_read += 1
+                self.notes += notes
+                yield from self._lines.conversations(self._options)
                 # Scores of different names measure different things, so none is picked by chance.
                 names = spool.score_names
                 score = next(iter(names)) if len(names) == 1 else "score"
                 yield from spool.conversations(self._options.columns.get("score", score))
         except sqlite3.OperationalError as error:
             raise RunFailed(
-                f"The spans cannot be kept in a temporary file: {error}. "
+                f"The logs cannot be kept in a temporary file: {error}. "
                 "Set TMPDIR to a folder with as much room as the logs take."
             ) from None
 
     def _file(
         self, context: Context, spool: SpanSpool
     ) -> Iterator[tuple[Place, Conversation] | Skip]:
-        stream = self._contents(context)
+        before, stream = self.records_read, self._contents(context)
         skips: list[Skip] = []
         while isinstance(first := next(stream, None), Skip) and len(skips) < _MOST_FIRST_SKIPS:
             skips.append(first)
         if first is None or isinstance(first, Skip):
-            yield _file_skipped(context.file, skips, is_whole=first is None)
+            if skips or self.records_read == before:
+                yield _file_skipped(context.file, skips, is_whole=first is None)
             return
         for each in chain(skips, [first], stream):
             if isinstance(each, Skip):
@@ -350,6 +371,8 @@ class Logs:
             place, found = each
             if isinstance(found, Conversation):
                 yield place, found
+            elif isinstance(found, Line):
+                self._lines.add(place, found)
             elif isinstance(found, SourceScore) or found.trace or found.id:
                 spool.add(place, found)
             elif found.kind != "step":
@@ -357,7 +380,7 @@ class Logs:
 
     def _contents(
         self, context: Context
-    ) -> Iterator[tuple[Place, Conversation | Span | SourceScore] | Skip]:
+    ) -> Iterator[tuple[Place, Conversation | Span | SourceScore | Line] | Skip]:
         last: Place | None = None
         try:
             for record in _records(context.file, self._options):
@@ -394,8 +417,8 @@ class Logs:
                 name, conversation = self._rows.read(record)
                 self._formats[name] = None
                 yield conversation
-        except ValueError as error:
-            yield error
+        except ODD_SHAPE as error:
+            yield ValueError(fault_of(error))
 
 
 def read_logs(paths: Sequence[Path], options: LogOptions | None = None) -> Logs:
@@ -433,7 +456,7 @@ def format_of(path: Path, options: LogOptions) -> LogFormat | Literal["chat"] | 
     for a data set, plain results or anything else."""
     if (record := _first_record(path, options)) is None:
         return None
-    with suppress(ValueError):
+    with suppress(*ODD_SHAPE):
         return _known_format(record, options) or ("chat" if holds_chat(record, options) else None)
     return None
 
@@ -452,8 +475,8 @@ def _first_record(path: Path, options: LogOptions) -> Fields | None:
 
 
 def _known_format(record: Fields, options: LogOptions) -> LogFormat | None:
-    if options.messages or options.columns.keys() & {"input", "output"}:
-        return None  # the user has said how to read it
+    if options.names_columns:
+        return None
     known = next((each for each in FORMATS if each.recognises(record)), None)
     return None if known and not known.has_main_score and _is_result(record, options) else known
 
@@ -470,7 +493,7 @@ def _records(path: Path, options: LogOptions) -> Iterator[FileRecord | Skip]:
     def is_record(document: Fields) -> bool:
         try:
             return bool(_known_format(document, options) or holds_chat(document, options))
-        except ValueError:
+        except ODD_SHAPE:
             return True  # reading it as one names the fault
 
     unpacked = next(filter(None, (each.unpack(path) for each in FORMATS)), None)
@@ -498,21 +521,28 @@ def _finished(conversation: Conversation, name: str) -> Conversation:
     # Many tools write 0 where an error left nothing to score.
     is_unscored = conversation.error is not None and conversation.score == 0
     score = None if is_unscored else conversation.score
-    return replace(conversation, id=name, score=score, metadata=_masked(conversation.metadata))
+    return replace(conversation, id=name, score=score, messages=paired(conversation.messages))
 
 
-def _masked(fields: Fields) -> Fields:
+def _masked(conversation: Conversation) -> Conversation:
+    parts = ("messages", "error", "reason", "expected", "tools")
+    metadata = masked(_without_keys(conversation.metadata))
+    others = {part: masked(getattr(conversation, part)) for part in parts}
+    return replace(conversation, metadata=metadata, **others)
+
+
+def _without_keys(fields: Fields) -> Fields:
     """A logged request often has its headers or its client's settings beside it."""
-    masked = {}
+    kept = {}
     for name, value in fields.items():
         is_key = isinstance(value, str) and _KEY_NAME.search(name)
-        masked[name] = MASK if is_key else _masked(value) if isinstance(value, dict) else value
-    return masked
+        kept[name] = MASK if is_key else _without_keys(value) if isinstance(value, dict) else value
+    return kept
 
 
 def write_rows(logs: Logs, out: Path) -> dict[str, int]:
     """Replaces `out` whole or not at all. Returns the counts that `import --json` gives."""
-    _check_destination(out, logs.files)
+    check_output(out, logs.files, lambda path: was_imported(path, LogOptions()))
     protect_named(os.environ)
     counts = {"conversations": 0, "scored": 0, "errors": 0}
 
@@ -526,18 +556,3 @@ def write_rows(logs: Logs, out: Path) -> dict[str, int]:
     # Through a link, the file that it points to is replaced, and the link stays.
     write_atomically(out.resolve(), lines())
     return counts
-
-
-def _check_destination(out: Path, sources: Sequence[Path]) -> None:
-    if not out.parent.is_dir():
-        raise InputError(f"{out} cannot be written, since there is no folder {out.parent}.")
-    if out.exists() and not out.is_file():
-        raise InputError(f"{out} is not a plain file. Name a file with -o.")
-    if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
-        raise InputError(
-            f"{out} is one of the logs, which are never written. Name another with -o."
-        )
-    if out.name.endswith(".labels.jsonl"):
-        raise InputError(f"{out} has the name of a file of labels. Name another with -o.")
-    if not os.access(out.parent, os.W_OK):
-        raise InputError(f"{out} cannot be written: its folder is read-only.")

@@ -1,25 +1,39 @@
 """One conversation a row: message logs, results files, our own rows, and any table with a chat."""
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
-from llmobs_tui.engine.core.conversation import Conversation, Message, ends_in_answer, text_of
+from llmobs_tui.engine.core.conversation import (
+    Conversation,
+    Message,
+    ends_in_answer,
+    text_of,
+    unread_message,
+    words_of,
+)
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.messages import (
     at,
     chat_messages,
+    choices_in,
     first_of,
+    items_of,
     looks_like_chat,
     payload,
     reply_messages,
     request_messages,
     text_message,
     to_str,
+    tokens_in,
+    tool_definitions,
     with_instructions,
 )
 from llmobs_tui.engine.core.values import Fields, Json, as_text, listed
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
+    cell_of,
     id_text,
     lookup,
     lookup_optional,
@@ -29,12 +43,19 @@ from llmobs_tui.engine.data.columns import (
 )
 from llmobs_tui.engine.data.ids import Ids
 from llmobs_tui.engine.data.logs.format import LogOptions
+from llmobs_tui.engine.data.logs.spans import nanoseconds
 from llmobs_tui.engine.data.records import FLAG
 
 IMPORTED, RESULTS = "llmobs-tui", "results"
 
 _OWN_KEYS = frozenset(("id", "input", "trace", "output", "error", "score"))
-CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id", "custom_id")
+CONVERSATION_IDS = (
+    *("conversation_id", "session_id", "thread_id", "custom_id"),
+    *("chat_id", "conv_id", "dialogue_id", "dialog_id"),
+)
+_TIMES = ("start_time", "timestamp", "created_at", "created", "sent_at", "time", "ts", "datetime")
+_PROMPTS = ("system", "instructions", "system_prompt", "system_instruction")
+_PARENTS = ("parent_span_id", "span_parents", "parent_id")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 
 
@@ -61,7 +82,9 @@ class RowReader:
         columns = self.columns(record)
         parts = {part: lookup_optional(record, column) for part, column in columns.items()}
         is_own = is_imported(record)
-        if "messages" in parts:
+        if not self._options.names_columns and _is_inner_span(record, parts):
+            name, messages = RESULTS, [unread_message("span of an unknown format", record)]
+        elif "messages" in parts:
             name, messages = _chat_format(record, parts["messages"]), _chat(record, columns, parts)
         elif parts.get("input") is not None:
             name, messages = IMPORTED if is_own else RESULTS, _exchange(parts, is_own)
@@ -72,10 +95,15 @@ class RowReader:
             )
         if type(record) is Cells and isinstance(parts.get("expected"), str):
             parts["expected"] = parts["expected"].strip()
-        if record.get("output_message") and text_of(messages[-1]) == parts.get("output"):
+        if record.get("output_message") and words_of(messages[-1]) == parts.get("output"):
             messages[-1:] = chat_messages([record["output_message"]])
         metadata = _metadata(record, columns, parts)
         asked = parts.get("input")
+        tools = _tools(record, columns)
+        if tools:
+            metadata = {key: each for key, each in metadata.items() if plain_name(key) != "tools"}
+        if not is_own:
+            metadata = _from_the_provider(record, parts) | metadata
         identity = [_as_a_case_holds(asked, record), parts.get("expected")]
         return name, Conversation(
             id_text(parts.get("id"))
@@ -86,6 +114,7 @@ class RowReader:
             to_str(parts.get("justification")),
             parts.get("expected"),
             metadata,
+            tools,
         )
 
     def check_columns_were_seen(self) -> None:
@@ -105,7 +134,7 @@ class RowReader:
         if chat := self._options.messages or self._chat_column(record, columns):
             columns = {part: each for part, each in columns.items() if each != chat}
             columns["messages"] = chat
-            name = next(_present(record, CONVERSATION_IDS), None)
+            name = next(_present(record, CONVERSATION_IDS[:4]), None)
             if name and not columns.keys() & {"id", "input"}:
                 columns["id"] = name
         return columns
@@ -147,6 +176,46 @@ def error_text(error: Json) -> str | None:
     return as_text(at(error, "message") or error)
 
 
+def conversation_id(record: Json) -> str:
+    return id_text(cell_of(record, CONVERSATION_IDS)) if isinstance(record, dict) else ""
+
+
+def time_of(record: Json) -> int:
+    """In nanoseconds since 1970, from an ISO time or a count in any usual unit. 0 for none."""
+    given: Json = cell_of(record, _TIMES) if isinstance(record, dict) else None
+    with suppress(TypeError, ValueError, OverflowError):
+        number = float(to_str(given))
+        given = int(number * next((u for u in (1, 1e3, 1e6) if number * u > 1e17), 1e9))
+    return nanoseconds(given.removesuffix(" UTC") if isinstance(given, str) else given)
+
+
+def _is_inner_span(record: Fields, parts: Fields) -> bool:
+    """Its input may be a tool's arguments, or the prompt of a call that no user saw."""
+    is_judged = parts.get("score") is not None or parts.get("expected") is not None
+    is_span = cell_of(record, _PARENTS) and cell_of(record, ("span_id", "trace_id"))
+    return bool(is_span) and not is_judged
+
+
+def _tools(record: Fields, columns: dict[str, str]) -> list[Fields]:
+    column = columns.get("messages") or columns.get("input", "")
+    listed = {"tools": cell_of(record, ("tools", "functions"))}
+    holders = (lookup_optional(record, path) for path in (column.rpartition(".")[0], column))
+    found = (tool_definitions(each) for each in (listed, *holders) if isinstance(each, dict))
+    return next(filter(None, found), [])
+
+
+def _from_the_provider(record: Fields, parts: Fields) -> Fields:
+    """Tokens, and the choices after the first."""
+    reply = record if "choices" in record else parts.get("output")
+    tokens = Counter(tokens_in(reply) or tokens_in({"usage": payload(cell_of(record, ["usage"]))}))
+    if not tokens:
+        for message in items_of(_decoded(parts.get("messages"))):
+            if isinstance(message, dict) and len(message) > 2:
+                tokens.update(tokens_in(message))
+    others = choices_in(reply)[1:]
+    return dict(tokens) | ({"other_choices": others} if others else {})
+
+
 def _present(record: Fields, names: tuple[str, ...]) -> Iterator[str]:
     return (name for name in names if lookup_optional(record, name) is not None)
 
@@ -180,7 +249,7 @@ def _chat(record: Fields, columns: dict[str, str], parts: Fields) -> list[Messag
     if not messages:
         raise ValueError(f'"{columns["messages"]}" holds no chat messages')
     parent = columns["messages"].rpartition(".")[0]
-    prompt = first_of(lookup(record, parent) if parent else record, "system", "instructions")
+    prompt = first_of(lookup(record, parent), *_PROMPTS) if parent else cell_of(record, _PROMPTS)
     reply = record if "choices" in record else parts.get("output")
     return _answered(with_instructions(prompt, messages), reply)
 
@@ -193,21 +262,15 @@ def _exchange(parts: Fields, is_own: bool) -> list[Message]:
         is_whole = messages[-1] in trace and messages[-1]["role"] == "user"
         messages = trace if is_whole else messages + trace
         del parts["trace"]
-    if is_own and isinstance(parts.get("output"), str):
-        return [
-            *messages,
-            text_message("assistant", parts["output"]),
-        ]  # even if the model said it twice
+    if is_own and isinstance(parts.get("output"), str):  # even if the model said it twice
+        return [*messages, text_message("assistant", parts["output"])]
     return _answered(messages, parts.get("output"))
 
 
 def _answered(messages: list[Message], output: Json) -> list[Message]:
     if output is None:
         return messages
-    is_structured = isinstance(output, dict | list)
-    reply = (reply_messages(output) if is_structured else None) or [
-        text_message("assistant", output)
-    ]
+    reply = reply_messages(output) or chat_messages([text_message("assistant", output)])
     if reply[: len(messages)] == messages:
         return reply
     if ends_in_answer(messages) and text_of(messages[-1]) == text_of(reply[-1]):
@@ -221,7 +284,7 @@ def _metadata(record: Fields, columns: dict[str, str], parts: Fields) -> Fields:
     used = [c for part, c in columns.items() if part in shown or part not in ("input", "trace")]
     taken = {plain_name(name) for name in (*used, "error", "output_message", "choices")}
     if "messages" in columns:
-        taken |= {"system", "instructions", plain_name(columns["messages"].partition(".")[0])}
+        taken |= {*map(plain_name, _PROMPTS), plain_name(columns["messages"].partition(".")[0])}
     rest = {
         name: value
         for name, value in record.items()

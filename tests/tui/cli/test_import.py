@@ -31,7 +31,7 @@ def test_import_writes_rows_names_skips_and_masks_keys(tmp_path):
 def test_neither_a_log_nor_its_labels_are_written_over(tmp_path, out):
     write(tmp_path, {"logs/a.jsonl": lines([ROW])})
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "logs" / "a.jsonl")
-    with pytest.raises(InputError, match="with -o"):
+    with pytest.raises(InputError, match="Name another file"):
         write_rows(read_logs([tmp_path / "logs"]), tmp_path / out)
     assert [each.read_bytes() for each in (tmp_path / "logs").iterdir()] == [lines([ROW])]
 
