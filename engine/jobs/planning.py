@@ -22,8 +22,9 @@ from llmobs_tui.engine.jobs.prepare import RunPlan, create_run, describe_run, pl
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.dialects import Tokens
-from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
+from llmobs_tui.engine.models.endpoint import resolve_endpoint
 from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
+from llmobs_tui.engine.models.pricing import find_pricer
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports.wording import dollars
 from llmobs_tui.engine.search.budget import Estimate

@@ -20,8 +20,12 @@ from llmobs_tui.engine.models.chat import (
     ChatClient,
     ChatReply,
     ChatRequest,
+    CutOff,
     KeyExpired,
     ModelError,
+    Quote,
+    SettingRefused,
+    Unexplained,
     Unreachable,
     Usage,
     fewest_tokens,
@@ -37,12 +41,15 @@ FIRST_BACKOFF_S = 0.5
 MOST_ROUNDS_REFUSED = 9
 _LONGEST_BACKOFF_S = 30
 # Without these roles there are no scores. The others leave it to their callers how to go on.
-_MEASURING_ROLES = ("app", "judge")
+_MEASURING_ROLES = ("app", "simulator", "judge")
 # Repeats of the app and the judge must be real calls, and a description is an event already.
 _REMEMBERED_ROLES = ("synthesizer", "proposer")
 # A person pauses a run in order to work on its census.
 _UNPAUSED_ROLES = ("describer", "synthesizer")
 MOST_PARTS_OF_A_TURN = 6
+# When a role's first requests all fail in one way, a setting is at fault and not their inputs.
+_FIRST_REQUESTS = 5
+_FIRST_PROPOSALS = 2
 # A shorter prompt fits the smallest context that servers default to, which is 2,048 tokens.
 _SHORTEST_CUT_PROMPT = 1500
 _Result = TypeVar("_Result")
@@ -180,6 +187,10 @@ class MeteredModel:
         self._journal = journal
         self._throttle = Throttle(concurrency)
         self._most_attempts = most_attempts
+        self._first_requests = _FIRST_PROPOSALS if role == "proposer" else _FIRST_REQUESTS
+        self._requests = 0
+        self._first_failures: list[ModelError] = []
+        self._refused: SettingRefused | None = None
 
     @property
     def label(self) -> str:
@@ -196,9 +207,10 @@ class MeteredModel:
 
     async def complete(self, request: ChatRequest, tally: CallTally) -> ChatReply:
         try:
-            return self._without_thoughts(await self._whole_turn(request, tally))
+            return self._without_thoughts(await self._unless_all_fail(request, tally))
         except ModelError as error:
-            if self._role in _MEASURING_ROLES and error.fails_every_call:
+            ends_the_search = self._role == "proposer" and isinstance(error, SettingRefused)
+            if ends_the_search or (self._role in _MEASURING_ROLES and error.fails_every_call):
                 raise RunStopped(
                     f"The {self._role}'s model, {self.label}, cannot be used. {error.message} "
                     "Finished calls are kept: resume the run once that is fixed."
@@ -220,6 +232,25 @@ class MeteredModel:
         if not reply.text.strip():
             raise self._unusable("is a tool call with no text. Take `tools` out of `params`", reply)
         return reply.text
+
+    async def _unless_all_fail(self, request: ChatRequest, tally: CallTally) -> ChatReply:
+        """Refusals come back before answers do, so it is the first requests sent that count."""
+        self._requests += 1
+        is_among_first = self._requests <= self._first_requests
+        try:
+            return await self._whole_turn(request, tally)
+        except (CutOff, Unexplained) as error:
+            # In a search, an app that worked and now fails shows a bad change, not a bad setting.
+            if is_among_first and (self._role == "proposer" or not self._journal.state.rows):
+                self._first_failures.append(error)
+            alike = [each for each in self._first_failures if each.message == error.message]
+            if len(alike) < self._first_requests:
+                raise
+            advice = "" if isinstance(error, CutOff) else " Check the model's `name` and `params`."
+            self._refused = SettingRefused(
+                f"Each of its first {len(alike)} calls failed alike. {error.message}{advice}"
+            )
+            raise self._refused from error
 
     def _without_thoughts(self, reply: ChatReply) -> ChatReply:
         thoughts, answer = split_thoughts(reply.text, may_have_begun=not reply.thoughts)
@@ -248,20 +279,31 @@ class MeteredModel:
         raise self._unusable(f'was paused {len(parts)} times (stop_reason "pause_turn")', last)
 
     async def _attempt(self, request: ChatRequest, tally: CallTally) -> ChatReply:
+        if self._refused:
+            raise self._refused
         await self._client.prepare()
-        await self._meter.enter(self._role, pausable=self._role not in _UNPAUSED_ROLES)
+        quote = self._client.quote(request) if self._meter.caps_dollars else Quote()
+        held = await self._meter.enter(
+            self._role, quote, pausable=self._role not in _UNPAUSED_ROLES
+        )
         reply, usage, started = None, None, time.monotonic()
         try:
             reply = await self._client.send(request)
             usage = reply.usage
         except ModelError as error:
             usage = error.usage
+            if isinstance(error, SettingRefused):
+                self._refused = error
+            raise
+        except asyncio.CancelledError:
+            if likely := self._client.quote(request).likely:  # the provider finishes it
+                usage = Usage(usd=likely, is_estimate=True)
             raise
         finally:
             tally.seconds = time.monotonic() - started
             if usage is not None:
                 tally.usages.append(usage)
-            self._meter.leave(self._role, usage, failed=reply is None)
+            self._meter.leave(self._role, usage, held, failed=reply is None)
             if usage is not None and usage.is_estimate:
                 self._warn_of_estimate()
         if usage.usd is None:
@@ -276,9 +318,9 @@ class MeteredModel:
     def _warn_of_estimate(self) -> None:
         self.warn(
             f"estimated_cost:{self._role}",
-            f"A call to the {self._role}'s model, {self.label}, timed out or gave a reply that "
-            "could not be read. A provider may bill such calls, so the run's tokens and cost "
-            "include an estimate for each.",
+            f"A call to the {self._role}'s model, {self.label}, timed out, was interrupted or "
+            "gave a reply that could not be read. A provider may bill such calls, so the run's "
+            "cost includes an estimate for each.",
         )
 
     def _warn_of_cut_prompt(self, request: ChatRequest, usage: Usage) -> None:

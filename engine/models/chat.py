@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal, Protocol
+from uuid import uuid4
 
-from llmobs_tui.engine.core.conversation import Message
+from llmobs_tui.engine.core.conversation import UNREAD, Message, is_unread
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.values import Json, as_text
 
@@ -14,12 +15,16 @@ from llmobs_tui.engine.core.values import Json, as_text
 _PORTABLE_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
 _RESULT_PARTS = ("text", "image_url", "file")
 NO_RESULT = "(No result was recorded.)"
+# A message's key for what its provider wants back in the same conversation, such as signatures.
+SIGNED = "signed"
+_SENT_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal"}
 
 
 @dataclass(frozen=True)
 class ChatRequest:
     system: str | None
     messages: Sequence[Message]
+    tools: Sequence[dict[str, Json]] = ()  # definitions, in OpenAI's shape
 
     @classmethod
     def of(cls, prompt: str, system: str | None = None) -> "ChatRequest":
@@ -28,7 +33,7 @@ class ChatRequest:
     def followed_by(self, reply: str, complaint: str) -> "ChatRequest":
         """The same conversation, with an unusable reply sent back."""
         turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": complaint}]
-        return ChatRequest(self.system, [*self.messages, *turns])
+        return replace(self, messages=[*self.messages, *turns])
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,14 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Quote:
+    """The dollars that a call will probably cost, and that it could."""
+
+    likely: float = 0.0
+    most: float = 0.0
+
+
+@dataclass(frozen=True)
 class ChatReply:
     text: str
     usage: Usage
@@ -47,6 +60,17 @@ class ChatReply:
     tool_calls: Sequence[dict[str, Json]] = ()  # in OpenAI's shape
     paused_turn: Message | None = None  # to be sent back, so that the model goes on
     fault: str | None = None  # why it cannot be used. A client raises this as a `ModelError`
+    signed: Json = None  # in the dialect's own form
+
+    @property
+    def message(self) -> Message:
+        """For the history of the next request. `SIGNED` is not for storing."""
+        ids = (each["id"] or f"call_{uuid4().hex[:24]}" for each in self.tool_calls)
+        calls = [call | {"id": call_id} for call, call_id in zip(self.tool_calls, ids, strict=True)]
+        more = {"tool_calls": calls, "reasoning": self.thoughts, SIGNED: self.signed}
+        return {"role": "assistant", "content": self.text or None} | {
+            key: value for key, value in more.items() if value
+        }
 
 
 @dataclass
@@ -87,6 +111,21 @@ class ModelError(ExpectedError):
         return self.kind in ("access", "rate_limit")
 
 
+class SettingRefused(ModelError):
+    """Every call will be refused, until a person changes what the message names."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "access")
+
+
+class Unexplained(ModelError):
+    """A refusal that names neither a setting nor a fault of this input."""
+
+
+class CutOff(ModelError):
+    """The reply reached the limit of output."""
+
+
 class Unreachable(ModelError):
     """No connection. Worth another try, but when it lasts, no request can work."""
 
@@ -104,6 +143,8 @@ class ChatClient(Protocol):
 
     async def prepare(self) -> None:
         """Work that is no part of a call's time, such as an import or fetching a key."""
+
+    def quote(self, request: ChatRequest) -> Quote: ...
 
     async def send(self, request: ChatRequest) -> ChatReply: ...
 
@@ -155,7 +196,10 @@ def tool_call(call_id: Json, name: Json, arguments: Json) -> dict[str, Json]:
 
 def rough_tokens(request: ChatRequest) -> int:
     """An estimate of the request's tokens, without the model's own tokeniser."""
-    return 1 + len(_all_text(request)) // 4
+    calls = [each["tool_calls"] for each in request.messages if each.get("tool_calls")]
+    return (
+        1 + (len(_all_text(request)) + sum(map(len, map(as_text, [*request.tools, *calls])))) // 4
+    )
 
 
 def fewest_tokens(request: ChatRequest) -> int:
@@ -175,7 +219,8 @@ def _all_text(request: ChatRequest) -> bytes:
 def replayable(messages: Sequence[Message]) -> list[Message]:
     """Without thoughts, and with one result after each tool call, as every provider demands.
 
-    `is_error` stays, for the dialects that have a word for it.
+    Our own keys and what was not understood are left out. `is_error` and `SIGNED` stay, for the
+    dialects to put in their own words.
     """
     replay = _Replay()
     for message in messages:
@@ -192,9 +237,16 @@ class _Replay:
         self._spare_ids: Iterator[str] = (f"call_{number}" for number in count(1))
 
     def add(self, logged: Message) -> None:
-        message = {key: value for key, value in logged.items() if key != "reasoning"}
+        kept = _SENT_KEYS | {"is_error", SIGNED}
+        message = {key: value for key, value in logged.items() if key in kept}
         content = message.get("content")
         is_result = message.get("role") == "tool"
+        if isinstance(content, list) and any(map(is_unread, content)):
+            message["content"] = content = [each for each in content if not is_unread(each)] or None
+            if not (content or is_result or message.get("tool_calls")):
+                return
+        if message.get("role") == UNREAD:
+            return
         if _is_known_parts(content) if is_result else _is_parts(content):
             message["content"] = list(map(_in_full, message["content"]))
         elif content is not None:
@@ -223,7 +275,7 @@ class _Replay:
         self._used_ids.add(call_id)
         self._unanswered.append((call.get("id"), call_id))
         if isinstance(function := call.get("function"), dict):
-            return call | tool_call(call_id, function.get("name"), function.get("arguments"))
+            return tool_call(call_id, function.get("name"), function.get("arguments"))
         return call | {"id": call_id}
 
     def _add_result(self, message: Message) -> None:
@@ -240,7 +292,8 @@ class _Replay:
 
 
 def _in_full(part: dict[str, Json]) -> dict[str, Json]:
-    """Some libraries log an image's address bare."""
+    """Some libraries log an image's address bare, or with the marks of their own cache."""
+    part = {key: value for key, value in part.items() if key != "cache_control"}
     if part["type"] == "image_url" and isinstance(url := part.get("image_url"), str):
         return part | {"image_url": {"url": url}}
     return part

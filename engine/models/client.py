@@ -6,7 +6,6 @@ The SDKs take about a second to import, so each is imported when a role first ne
 import asyncio
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
@@ -23,7 +22,6 @@ from llmobs_tui.engine.core.http import (
     aread_body,
     cause_of,
     error_text,
-    retry_after,
 )
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import protect
@@ -31,40 +29,28 @@ from llmobs_tui.engine.core.values import Json, storable
 from llmobs_tui.engine.models.chat import (
     ChatReply,
     ChatRequest,
+    CutOff,
     KeyExpired,
     KeyRefused,
     ModelError,
+    Quote,
     Unreachable,
     Usage,
     rough_tokens,
 )
 from llmobs_tui.engine.models.dialects import Tokens, dialect_of
-from llmobs_tui.engine.models.endpoint import CommandKey, Endpoint, find_pricer, resolve_endpoint
+from llmobs_tui.engine.models.endpoint import CommandKey, Endpoint, resolve_endpoint
+from llmobs_tui.engine.models.pricing import find_pricer, tier_asked_for
+from llmobs_tui.engine.models.refusals import late_status, refusal
 
 # The estimate for an unread reply, until one has been read.
 _USUAL_OUTPUT_TOKENS = 1000
 _OTHER_SHAPE = (LookupError, TypeError, AttributeError)
 _AZURE_VERSIONS = {"/chat/completions": "2024-10-21", "/responses": "2025-04-01-preview"}
 _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-
-# Providers send these under 400 or 429, although no other request would do better.
-_OUT_OF_QUOTA = re.compile(
-    r"insufficient_quota|billing_hard_limit|credit_balance_exhausted|spend_limit"
-    r"|credit balance is too low|your specified (workspace )?API usage limits"
-)
-_BAD_SETTING = re.compile(
-    r"model_not_found|invalid model|unsupported_parameter|unsupported_value|unknown_parameter"
-    r"|model identifier is invalid|on-demand throughput",
-    re.IGNORECASE,
-)
-# OpenRouter's 403 for one input that its moderation or a guardrail rejected.
-_FLAGGED = re.compile(r"flagged|content_policy_violation|Request blocked")
-# Gemini and xAI send these under 400.
-_BAD_KEY = re.compile(r"valid API key|API key expired|Incorrect API key", re.IGNORECASE)
-_ONLY_RESPONSES = "only supported in v1/responses"
-# OpenAI's 429 for one request that is bigger than a whole minute's allowance.
-_NEVER_FITS = "Request too large for"
-_OVERLOADED = 529
+# A reply with no limit is taken to be this long at most, thinking included.
+_MOST_OUTPUT_TOKENS = 32_000
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class SdkClient:
@@ -82,6 +68,8 @@ class SdkClient:
         self._omitted: dict[str, object] = {}
         self._opening = asyncio.Lock()
         self._most_output_tokens = 0
+        self._tier = tier_asked_for(settings)  # and then that of the last reply
+        self._tokens_guessed = self._tokens_read = 0  # over the prompts so far
 
     async def prepare(self) -> None:
         async with self._opening:
@@ -92,6 +80,17 @@ class SdkClient:
                     raise _bad_address(self._endpoint, error) from None
         if self._key is not None:
             await self._key.get()
+
+    def quote(self, request: ChatRequest) -> Quote:
+        if self._pricer is None:
+            return Quote()
+        guess, longest = rough_tokens(request), self._most_output_tokens
+        likely = guess * self._tokens_read // self._tokens_guessed if self._tokens_read else guess
+        limits = filter(None, map(self._settings.params.get, _TOKEN_LIMITS))
+        limit = next((n for n in limits if isinstance(n, int)), _MOST_OUTPUT_TOKENS)
+        # No token is shorter than a byte.
+        most = Tokens(4 * max(guess, likely), max(limit, longest), tier=self._tier)
+        return Quote(self._pricer(Tokens(likely, longest, tier=self._tier)), self._pricer(most))
 
     async def send(self, request: ChatRequest) -> ChatReply:
         if self._key is None:
@@ -111,7 +110,8 @@ class SdkClient:
         """A client that holds no key: each request brings its own.
 
         Whatever an SDK is not given it takes from the environment, and sends to any address.
-        An empty key and an omitted header tell it that there is none.
+        An empty key and an omitted header tell it that there is none. The endpoint has those of
+        the environment's headers that are meant for its server.
         """
         settings, endpoint, env = self._settings, self._endpoint, self._env
         sdk = import_module(settings.sdk)
@@ -155,7 +155,7 @@ class SdkClient:
 
     async def _send(self, request: ChatRequest, key: str) -> ChatReply:
         name = {"model": self._settings.name} if self._settings.name else {}
-        payload = name | self._dialect.body(request) | self._settings.params
+        payload = name | _with_params(self._dialect.body(request), self._settings.params)
         if self._settings.provider == "bedrock":
             self._sdk.api_key = (
                 key.removeprefix("Bearer ") or None
@@ -183,7 +183,7 @@ class SdkClient:
             if (failure := self._failure(error, request)) is None:
                 raise
             raise failure from None
-        return self._read(_text_of(response))
+        return self._read(_text_of(response), request)
 
     def _failure(self, error: Exception, request: ChatRequest) -> ModelError | None:
         endpoint = self._endpoint
@@ -191,7 +191,7 @@ class SdkClient:
             if response.status_code in (401, 403):  # these may echo a token that the SDK fetched
                 for name in ("authorization", "x-amz-security-token"):
                     protect(response.request.headers.get(name, ""))
-            return _refusal(endpoint, response.status_code, response.headers, _text_of(response))
+            return self._refusal(response.status_code, response.headers, _text_of(response))
         if cause := _cause(error, UnreadableReply):
             return ModelError(str(cause), usage=self._estimate(request))
         if cause := _cause(error, httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
@@ -212,20 +212,24 @@ class SdkClient:
             return ModelError(message, "transient")
         return None
 
-    def _read(self, body: str) -> ChatReply:
+    def _refusal(self, status: int, headers: Mapping[str, str], body: str) -> ModelError:
+        untried = () if self._tokens_guessed else self._settings.params
+        return refusal(self._endpoint, untried, status, headers, body)
+
+    def _read(self, body: str, request: ChatRequest) -> ChatReply:
         document = None
         try:
             document = parse_json(body)
-            if (status := _late_status(document)) is not None:
-                raise _refusal(self._endpoint, status, {}, body)
+            if (status := late_status(document)) is not None:
+                raise self._refusal(status, {}, body)
             reply = self._dialect.read(document)
         except (ValueError, *_OTHER_SHAPE):
             message = (
                 f"{self._endpoint.address} sent no chat reply in the format of "
                 f'provider = "{self._settings.provider}", but: {error_text(body)}'
             )
-            raise ModelError(message, "transient", usage=self._usage(document)) from None
-        usage, fault = self._usage(document), reply.fault
+            raise ModelError(message, "transient", usage=self._usage(document, request)) from None
+        usage, fault = self._usage(document, request), reply.fault
         if not (fault or reply.text.strip() or reply.tool_calls or reply.paused_turn):
             fault = (
                 "is empty. A reasoning model can spend its whole token limit on thinking: "
@@ -233,15 +237,20 @@ class SdkClient:
             )
         if fault:
             message = f"The reply of {self.label} {fault}."
-            raise ModelError(message, usage=usage, raw_reply=reply.text)
+            kind = CutOff if "token limit" in fault else ModelError
+            raise kind(message, usage=usage, raw_reply=reply.text)
         return replace(reply, usage=usage)
 
-    def _usage(self, document: Json) -> Usage:
+    def _usage(self, document: Json, request: ChatRequest) -> Usage:
         try:
             tokens = self._dialect.tokens(document["usage"])
         except _OTHER_SHAPE:
             return Usage()
         self._most_output_tokens = max(self._most_output_tokens, tokens.output)
+        self._tokens_guessed += rough_tokens(request)
+        self._tokens_read += tokens.input
+        # A project's own settings may choose the tier, and a busy provider may lower it.
+        self._tier = str(document.get("service_tier") or tokens.tier or self._tier)
         return self._priced(tokens)
 
     def _estimate(self, request: ChatRequest) -> Usage:
@@ -250,7 +259,20 @@ class SdkClient:
         return replace(self._priced(Tokens(rough_tokens(request), output)), is_estimate=True)
 
     def _priced(self, tokens: Tokens) -> Usage:
-        return Usage(tokens.input, tokens.output, self._pricer(tokens) if self._pricer else None)
+        usd = self._pricer(replace(tokens, tier=self._tier)) if self._pricer else None
+        return Usage(tokens.input, tokens.output, usd)
+
+
+def _with_params(body: dict[str, Json], params: dict[str, Json]) -> dict[str, Json]:
+    """Tools in `params` join the request's, and replace those of the same name."""
+
+    def name(tool: Json) -> Json:
+        return tool.get("function", tool).get("name") if isinstance(tool, dict) else None
+
+    if not (body.get("tools") and isinstance(given := params.get("tools"), list)):
+        return body | params
+    others = [tool for tool in body["tools"] if name(tool) not in map(name, given)]
+    return body | params | {"tools": [*others, *given]}
 
 
 def _http_client(endpoint: Endpoint) -> httpx2.AsyncClient:
@@ -296,46 +318,6 @@ def _bad_address(endpoint: Endpoint, error: Exception) -> ModelError:
 def _no_credentials(endpoint: Endpoint, error: Exception) -> ModelError:
     message = f"No credentials for {endpoint.address}: {cause_of(error)}. {endpoint.key_advice}"
     return KeyRefused(message, "access")
-
-
-def _refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> ModelError:
-    words = error_text(body)
-    said = f"{endpoint.address} answered {status}: {words}"
-    # Gateways fill x-ratelimit-reset in units of their own, so only the standard header counts.
-    wait = retry_after(headers)
-    # First, because this body quotes the input, which may hold any words.
-    if status == 403 and _FLAGGED.search(body):
-        return ModelError(said, "request")
-    if status == 402 or _OUT_OF_QUOTA.search(body):
-        return ModelError(f"{said} The account is out of quota or credit.", "access")
-    if status in (401, 403) or (status == 400 and _BAD_KEY.search(words)):
-        return KeyRefused(f"{said} {endpoint.key_advice}", "access")
-    if _ONLY_RESPONSES in words:
-        return ModelError(f'{said} Set `api = "responses"` for this model.', "access")
-    if 300 <= status < 400:
-        advice = "Redirects are not followed, as the key would go along."
-        return ModelError(f"{said} {advice} Correct {endpoint.address_setting}.", "access")
-    if status in (404, 405, 501):
-        return ModelError(f"{said} Check the model's `name`, and {endpoint.place_advice}", "access")
-    if status in (429, _OVERLOADED) and _NEVER_FITS not in body:
-        return ModelError(said, "rate_limit", retry_after=wait)
-    if status in (408, 409) or status >= 500:
-        return ModelError(said, "transient", retry_after=wait)
-    if _BAD_SETTING.search(body):
-        return ModelError(f"{said} Check the model's `name` and `params`.", "access")
-    return ModelError(said, "request")
-
-
-def _late_status(document: Json) -> int | None:
-    """A server that sends its status line early puts a later error in the body."""
-    match document:
-        case {"error": {"code": int(status)}} if status >= 400 and not document.get("choices"):
-            return status
-        case {"status": "failed", "error": {"code": "server_error"}}:
-            return 500
-        case {"status": "failed", "error": {"code": "rate_limit_exceeded"}}:
-            return 429
-    return None
 
 
 def _cause(error: BaseException | None, *kinds: type[Exception]) -> Exception | None:

@@ -1,6 +1,8 @@
 """The three wire formats: OpenAI's chat completions and responses, and Anthropic's messages."""
 
+import os
 import re
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,6 +14,7 @@ from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.models.chat import (
+    SIGNED,
     ChatReply,
     ChatRequest,
     Usage,
@@ -19,11 +22,19 @@ from llmobs_tui.engine.models.chat import (
     is_text,
     parts_of,
     replayable,
+    rough_tokens,
     tool_call,
 )
 
-# Anthropic demands a limit. OpenAI-style servers get none unless it is configured.
-ANTHROPIC_MAX_TOKENS = 8192
+# Anthropic demands a limit, and thinking counts against it. Others get one only from `params`.
+ANTHROPIC_MAX_TOKENS = 32_000
+# No model caches fewer than 512 tokens.
+_SHORTEST_CACHED_CHARS = 2000
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_NEEDS_SIGNATURES = re.compile(r"gemini-(?![12][.-])")
+# Google's documented stand-in, for a call that the model did not make in this conversation.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
 # After these, what text there is may be a part of an answer. Other makers add to OpenAI's list.
 _CHAT_BROKEN_OFF = ("content_filter", "error", "abort", "insufficient_system_resource")
@@ -36,6 +47,7 @@ class Tokens:
     output: int
     cache_read: int = 0
     cache_write: int = 0
+    tier: str = ""  # of service
 
 
 class Dialect(Protocol):
@@ -55,12 +67,25 @@ class ChatDialect:
     route = "/chat/completions"
     token_limit = "max_completion_tokens"
 
+    def __init__(self, *, needs_signatures: bool = False) -> None:
+        self._needs_signatures = needs_signatures
+
     def body(self, request: ChatRequest) -> dict[str, Json]:
         messages = [{"role": "system", "content": request.system}] if request.system else []
         for are_results, group in groupby(replayable(request.messages), _is_result):
             turns = list(group)
-            messages += self._results(turns) if are_results else turns
-        return {"messages": messages}
+            messages += self._results(turns) if are_results else map(self._turn, turns)
+        return _given(messages=messages, tools=list(request.tools))
+
+    def _turn(self, message: Message) -> Message:
+        signed = message.pop(SIGNED, None) or {}
+        calls = message.get("tool_calls", [])
+        for call, extra in zip(calls, signed.get("calls", ()), strict=False):
+            call |= _given(extra_content=extra)
+        # Of calls that were made together, only the first is signed.
+        if calls and self._needs_signatures and not signed:
+            calls[0]["extra_content"] = _NO_SIGNATURE
+        return message | dict(signed.get("message", {}))
 
     def _results(self, results: list[Message]) -> list[Message]:
         """A tool's message holds only text here, so its images follow as the user's."""
@@ -89,7 +114,16 @@ class ChatDialect:
             text, fault = str(message["refusal"]), "is a refusal"
         thoughts = content_text(message.get("reasoning_content") or message.get("reasoning"))
         calls = [self._call(call) for call in message.get("tool_calls") or []]
-        return ChatReply(text, Usage(), thoughts or _thinking_in(content), calls, fault=fault)
+        thoughts, signed = thoughts or _thinking_in(content), self._signed(message)
+        return ChatReply(text, Usage(), thoughts, calls, fault=fault, signed=signed)
+
+    def _signed(self, message: Json) -> Json:
+        """Gemini, DeepSeek and OpenRouter each want their own field back with a tool's result."""
+        extras = [call.get("extra_content") for call in message.get("tool_calls") or []]
+        own = _given(
+            **{key: message.get(key) for key in ("reasoning_content", "reasoning_details")}
+        )
+        return {"calls": extras, "message": own} if extras and (own or any(extras)) else None
 
     def _call(self, call: Json) -> dict[str, Json]:
         function = call.get("function") or call.get("custom") or {}
@@ -111,7 +145,14 @@ class ResponsesDialect:
         items = [item for message in replayable(request.messages) for item in self._items(message)]
         # Left to itself, this API would keep every case on the provider's side.
         body = {"input": items, "store": False}
-        return body | {"instructions": request.system} if request.system else body
+        # Unless it is told not to, it also makes every parameter of a tool required.
+        tools = [
+            {"type": "function", "parameters": _NO_PARAMETERS, "strict": False} | each["function"]
+            if "function" in each
+            else each
+            for each in request.tools
+        ]
+        return body | _given(instructions=request.system, tools=tools)
 
     def _items(self, message: Message) -> list[dict[str, Json]]:
         role, content = message.get("role"), message.get("content")
@@ -121,7 +162,8 @@ class ResponsesDialect:
                 {"type": "function_call", "call_id": call["id"], **call.get("function", {})}
                 for call in message.get("tool_calls", [])
             ]
-            return [{"role": role, "content": text}, *calls] if text else calls
+            said = [{"role": role, "content": text}] if text else []
+            return [*message.get(SIGNED, ()), *said, *calls]
         if isinstance(content, list):
             content = [self._part(part) for part in content]
         if role == "tool":
@@ -160,7 +202,9 @@ class ResponsesDialect:
         else:
             answer = commentary
         fault = self._fault(reply) or fault
-        return ChatReply("".join(answer), Usage(), "\n\n".join(thoughts), calls, fault=fault)
+        signed = [item for item in reply["output"] if calls and item.get("encrypted_content")]
+        text, thought = "".join(answer), "\n\n".join(thoughts)
+        return ChatReply(text, Usage(), thought, calls, fault=fault, signed=signed)
 
     def _fault(self, reply: Json) -> str | None:
         if (status := reply.get("status") or "completed") == "completed":
@@ -180,6 +224,16 @@ class AnthropicDialect:
     route = "/v1/messages"
     token_limit = "max_tokens"
 
+    def __init__(self, params: dict[str, Json] | None = None) -> None:
+        params = params or {}
+        thinking = params.get("thinking")
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        room_to_answer = budget + 8192 if isinstance(budget, int) else 0
+        self._max_tokens = max(ANTHROPIC_MAX_TOKENS, room_to_answer)
+        self._marks_cache = "cache_control" not in params
+        self._systems: deque[str] = deque(maxlen=8)
+        self._openings = _Openings()
+
     def body(self, request: ChatRequest) -> dict[str, Json]:
         """A case's own system messages join the system prompt, as they cannot be turns here."""
         system = [request.system] if request.system else []
@@ -193,13 +247,47 @@ class AnthropicDialect:
                     system.append(content_text(message.get("content")))
                 else:
                     turns.append(self._turn(message))
-        body = {"max_tokens": ANTHROPIC_MAX_TOKENS, "messages": turns}
-        return body | {"system": "\n\n".join(system)} if system else body
+        tools = list(map(self._tool, request.tools))
+        body = {"max_tokens": self._max_tokens, "messages": turns}
+        body |= _given(system="\n\n".join(system), tools=tools)
+        if self._marks_cache and 4 * rough_tokens(request) >= _SHORTEST_CACHED_CHARS:
+            self._mark_cache(body, request)
+        return body
+
+    def _mark_cache(self, body: dict[str, Json], request: ChatRequest) -> None:
+        """Writing to the cache costs a quarter more, so only what will come again is marked."""
+        system, turns = body.get("system", ""), body["messages"]
+        # A prompt that is filled in from each case never comes again.
+        comes_again = not self._systems or system in self._systems
+        self._systems.append(system)
+        if system and comes_again and (request.tools or len(system) >= _SHORTEST_CACHED_CHARS):
+            body["system"] = [{"type": "text", "text": system} | _CACHED]
+        if not turns:
+            return
+        if request.tools or any("origin" in each for each in request.messages):
+            # The next request of this conversation begins with all of this one.
+            blocks = self._blocks(turns[-1]["content"])
+            if blocks and turns[-1]["role"] == "user":
+                turns[-1]["content"] = [*blocks[:-1], blocks[-1] | _CACHED]
+        elif isinstance(text := turns[0]["content"], str) and (shared := self._openings.of(text)):
+            turns[0]["content"] = [*parts_of(shared), *self._blocks(text[len(shared) :])]
+            turns[0]["content"][0] |= _CACHED
+
+    def _tool(self, tool: dict[str, Json]) -> dict[str, Json]:
+        if not isinstance(function := tool.get("function"), dict):
+            return tool
+        schema = {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS)
+        described = _given(description=function.get("description"))
+        return {"name": function.get("name"), "input_schema": schema} | described
 
     def _turn(self, message: Message) -> Message:
         content, calls = message.get("content"), message.get("tool_calls", [])
-        if calls or not isinstance(content, str):
-            content = [*self._blocks(content), *map(self._tool_use, calls)]
+        if calls or SIGNED in message or not isinstance(content, str):
+            content = [
+                *message.get(SIGNED, ()),
+                *self._blocks(content),
+                *map(self._tool_use, calls),
+            ]
         return {"role": message.get("role"), "content": content}
 
     def _result(self, message: Message) -> dict[str, Json]:
@@ -252,20 +340,49 @@ class AnthropicDialect:
         uses = [part for part in parts_of(content) if part["type"] == "tool_use"]
         calls = [tool_call(use["id"], use["name"], use["input"]) for use in uses]
         paused = {"role": "assistant", "content": content} if ending == "pause_turn" else None
-        return ChatReply(_reply_text(content), Usage(), _thinking_in(content), calls, paused, fault)
+        signed = [part for part in parts_of(content) if part.get("signature") or part.get("data")]
+        text, thoughts = _reply_text(content), _thinking_in(content)
+        return ChatReply(text, Usage(), thoughts, calls, paused, fault, signed)
 
     def tokens(self, usage: Json) -> Tokens:
         read = _count(usage.get("cache_read_input_tokens"))
         written = _count(usage.get("cache_creation_input_tokens"))
         fresh, output = _count(usage["input_tokens"]), _count(usage["output_tokens"])
-        return Tokens(fresh + read + written, output, read, written)
+        return Tokens(fresh + read + written, output, read, written, usage.get("speed") or "")
+
+
+class _Openings:
+    """Finds the text that one role's prompts begin with, such as a judge's task and a policy."""
+
+    def __init__(self) -> None:
+        self._prompts: deque[str] = deque(maxlen=8)
+        self._known: deque[str] = deque(maxlen=32)
+
+    def of(self, prompt: str) -> str:
+        """The cache is hit only by the very same opening, so the shortest one is kept to."""
+        if known := [each for each in self._known if prompt.startswith(each)]:
+            return min(known, key=len)
+        common = (os.path.commonprefix([prompt, each]) for each in self._prompts)  # noqa: RUF071
+        whole_lines = [each[: each.rfind("\n") + 1] for each in common]
+        self._prompts.append(prompt)
+        shared = [each for each in whole_lines if len(each.strip()) >= _SHORTEST_CACHED_CHARS]
+        if not shared:
+            return ""
+        self._known.append(min(shared, key=len))
+        return self._known[-1]
 
 
 def dialect_of(settings: ModelSettings) -> Dialect:
     if settings.sdk == "anthropic":
-        return AnthropicDialect()
+        return AnthropicDialect(settings.params)
     names_the_route = urlsplit(settings.base_url or "").path.rstrip("/").endswith("/responses")
-    return ResponsesDialect() if settings.api == "responses" or names_the_route else ChatDialect()
+    if settings.api == "responses" or names_the_route:
+        return ResponsesDialect()
+    return ChatDialect(needs_signatures=bool(_NEEDS_SIGNATURES.search(settings.name or "")))
+
+
+def _given(**fields: Json) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _is_result(message: Message) -> bool:

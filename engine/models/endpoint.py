@@ -1,26 +1,24 @@
-"""Where a model's requests go, with which key, and at what price. Checked before spending."""
+"""Where a model's requests go, and with which key and headers. Checked before spending."""
 
 import asyncio
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.util import find_spec
 from ssl import SSLContext
-from typing import TypeAlias
 from urllib.parse import urlsplit
 
 import anyio
 
-from llmobs_tui.engine.core.config.models import ModelSettings, Price, plain_url
+from llmobs_tui.engine.core.config.models import ModelSettings, plain_url
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.http import is_loopback, is_valid_header, tls_context
 from llmobs_tui.engine.core.redaction import looks_secret, protect, protect_named, redact
 from llmobs_tui.engine.core.values import on_one_line, shorten
 from llmobs_tui.engine.models.chat import ModelError
-from llmobs_tui.engine.models.dialects import Tokens, dialect_of
+from llmobs_tui.engine.models.dialects import dialect_of
 
 _PARAMS_WE_SET = ("model", "messages", "system", "input", "instructions", "stream")
 _KEY_COMMAND_TIMEOUT_S = 60
@@ -28,9 +26,9 @@ _KEY_COMMAND_TIMEOUT_S = 60
 _REGION = re.compile(r"[a-z0-9-]+")
 _PROJECT = re.compile(r"[\w.:-]+", re.ASCII)
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
-Pricer: TypeAlias = Callable[[Tokens], float]
-# Nobody hosts these models themselves, so behind any gateway they cost their maker's price.
-_MAKERS = {"openai": re.compile(r"gpt-(?!oss)|o\d"), "anthropic": re.compile(r"claude-")}
+_KEY_HEADERS = {"authorization", "x-api-key"}
+_OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+_PLAIN_WORDS = re.compile(r"(?!Bearer |Basic )[A-Za-z /]*")
 
 
 @dataclass(frozen=True)
@@ -149,14 +147,19 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
     is_local = _is_this_machine(base.hostname or "")
     headers = _configured_headers(settings, env)
     # The usual credentials go only where the provider's own client would send them.
-    is_trusted = is_official or from_env is not None
+    usual = urlsplit(env.get(provider.address_variable, "").strip() or official)
+    is_usual = base[:2] == usual[:2]
+    is_trusted = is_official or is_usual
+    ambient = _ambient_headers(settings.sdk, env)
+    if not (is_usual and settings.provider == settings.sdk):
+        ambient = {}
     variable = settings.api_key_env
     if settings.api_key_command:
         _check_key_command(settings.api_key_command, env)
     elif not variable and is_trusted and not any(map(looks_secret, headers)):
-        variable = _usual_key_variable(settings, env, is_official=is_official)
+        variable = _usual_key_variable(settings, env, is_usual=is_usual)
     # A cloud's client cannot go without a key: it would use the cloud's credentials instead.
-    is_optional = is_local and not provider.login_modules
+    is_optional = (is_local or bool(ambient.keys() & _KEY_HEADERS)) and not provider.login_modules
     key = _read_variable(variable, env, optional=is_optional) if variable else ""
     if key and variable == provider.token_variable and not settings.api_key_env:
         key = f"Bearer {key}"
@@ -164,6 +167,8 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
     if logs_in:
         _check_login(settings.provider, is_trusted=is_trusted)
 
+    if settings.api_key_env or settings.api_key_command:
+        ambient = {name: value for name, value in ambient.items() if name not in _KEY_HEADERS}
     protect_named(settings.query)
     base_url = f"{base.scheme}://{base.netloc}{_root(base.path, settings)}"
     is_cloud = settings.provider != settings.sdk
@@ -177,7 +182,7 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
         project=project,
         is_loopback=is_local,
         tls=tls_context(env if base.scheme == "https" else {}),
-        headers=headers,
+        headers=ambient | headers,
         key=key,
         key_header="authorization" if is_bearer else provider.key_header,
         key_advice=provider.login_advice if logs_in else _key_advice(settings, variable),
@@ -227,14 +232,14 @@ def _address_in(env: Mapping[str, str], variable: str) -> str | None:
 
 
 def _usual_key_variable(
-    settings: ModelSettings, env: Mapping[str, str], *, is_official: bool
+    settings: ModelSettings, env: Mapping[str, str], *, is_usual: bool
 ) -> str | None:
     """None where the cloud's own credentials are to be used."""
     provider = _PROVIDERS[settings.provider]
     if env.get(provider.key_variable or ""):
         return provider.key_variable
-    # ANTHROPIC_AUTH_TOKEN is a gateway's, and not meant for Anthropic.
-    takes_tokens = not (is_official and settings.provider == "anthropic")
+    # Beside ANTHROPIC_BASE_URL, ANTHROPIC_AUTH_TOKEN is a gateway's, and not meant for Anthropic.
+    takes_tokens = is_usual or settings.provider != "anthropic"
     if takes_tokens and env.get(provider.token_variable or ""):
         return provider.token_variable
     return None if provider.login_modules else provider.key_variable
@@ -321,6 +326,24 @@ def _configured_headers(settings: ModelSettings, env: Mapping[str, str]) -> dict
     headers = settings.headers | {
         name: _read_variable(variable, env) for name, variable in settings.headers_env.items()
     }
+    return _checked(headers)
+
+
+def _ambient_headers(sdk: str, env: Mapping[str, str]) -> dict[str, str]:
+    """What the SDK would take from the environment. Any of it may be a secret."""
+    account = _OPENAI_ACCOUNT if sdk == "openai" else {}
+    headers = {name: env[variable] for name, variable in account.items() if env.get(variable)}
+    for line in env.get(f"{sdk.upper()}_CUSTOM_HEADERS", "").split("\n"):
+        name, colon, value = line.partition(":")
+        if colon:
+            headers[name.strip()] = value.strip()
+    for name, value in headers.items():
+        if looks_secret(name) or not _PLAIN_WORDS.fullmatch(value):
+            protect(value)
+    return _checked(headers)
+
+
+def _checked(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not is_valid_header(name, value):
             raise InputError(f"The header {name!r} holds a character that HTTP cannot carry.")
@@ -339,48 +362,3 @@ def _read_variable(variable: str, env: Mapping[str, str], *, optional: bool = Fa
 
 def _fits_a_header(value: str) -> bool:
     return value.isascii() and value.isprintable()
-
-
-def find_pricer(settings: ModelSettings, endpoint: Endpoint) -> Pricer | None:
-    """None when the price is unknown. Nothing is fetched: the tables ship with the library."""
-    if settings.price is not None:
-        return partial(_configured, settings.price)
-    if not settings.name:
-        return None
-    own_name = settings.name.rpartition("/")[2]
-    at_this_address = partial(_listed, settings.name, address=endpoint.address)
-    pricers: list[Pricer] = [] if endpoint.is_loopback else [at_this_address]
-    pricers += [
-        partial(_listed, own_name, maker=maker)
-        for maker, names in _MAKERS.items()
-        if names.match(own_name)
-    ]
-    return next(filter(_knows_the_model, pricers), None)
-
-
-def _knows_the_model(pricer: Pricer) -> bool:
-    try:
-        pricer(Tokens(1, 1))
-    except LookupError:
-        return False
-    return True
-
-
-def _configured(price: Price, tokens: Tokens) -> float:
-    return (tokens.input * price.input + tokens.output * price.output) / 1e6
-
-
-def _listed(
-    name: str, tokens: Tokens, *, address: str | None = None, maker: str | None = None
-) -> float:
-    from genai_prices import Usage, calc_price
-
-    usage = Usage(
-        input_tokens=tokens.input,
-        output_tokens=tokens.output,
-        cache_read_tokens=tokens.cache_read,
-        cache_write_tokens=tokens.cache_write,
-    )
-    if maker is not None:
-        return float(calc_price(usage, name, provider_id=maker).total_price)
-    return float(calc_price(usage, name, provider_api_url=address).total_price)

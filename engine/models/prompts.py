@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from llmobs_tui.engine.core.messages import leading_thoughts
 from llmobs_tui.engine.core.values import Json
 
 _ZERO_WIDTH_SPACE = "\u200b"
-_THOUGHTS_BEGIN = re.compile(r"\s*<(think|thinking|thought)>")
 # In quotation marks, the tag is a word that the answer speaks of.
 _THOUGHTS_END = re.compile(r"""(?<![`"'])</think>|</think>(?![`"'])""")
 _OBJECT_START = re.compile(r'\{\s*"')
@@ -46,15 +46,9 @@ def split_thoughts(reply: str, *, may_have_begun: bool = True) -> tuple[str, str
     The answer is None where the thoughts never end. Without `may_have_begun`, a closing tag
     that nothing opens is a part of the answer.
     """
-    thoughts, position = [], 0
-    while begin := _THOUGHTS_BEGIN.match(reply, position):
-        closing = f"</{begin[1]}>"
-        if (end := reply.find(closing, begin.end())) < 0:
-            return reply[begin.end() :].strip(), None
-        thoughts.append(reply[begin.end() : end].strip())
-        position = end + len(closing)
-    if thoughts:
-        return "\n\n".join(thoughts), reply[position:].strip()
+    thoughts, answer = leading_thoughts(reply)
+    if answer != reply:
+        return thoughts, answer
     if may_have_begun and (lone := _lone_closing_tag(reply)):
         return reply[: lone.start()].strip(), reply[lone.end() :].strip()
     return "", reply

@@ -5,17 +5,18 @@ from contextlib import contextmanager
 
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.config.loading import WITHOUT_MODEL
+from llmobs_tui.engine.core.config.loading import WITHOUT_MODEL, Experiment
 from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Role
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.models.calling import MeteredModel
 from llmobs_tui.engine.models.chat import ChatClient, Model
 from llmobs_tui.engine.models.client import SdkClient
-from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
+from llmobs_tui.engine.models.endpoint import resolve_endpoint
 from llmobs_tui.engine.models.local.files import check_installed
 from llmobs_tui.engine.models.local.generation import EmbeddedClient
-from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.models.meter import HOW_TO_STATE_COST, Meter
+from llmobs_tui.engine.models.pricing import find_pricer
 from llmobs_tui.engine.store.journal import Journal
 
 MOST_ATTEMPTS = 4
@@ -25,6 +26,23 @@ def check_models(config: Config, env: Mapping[str, str], roles: Iterable[Role]) 
     """Raises `InputError` for whatever can be known to be wrong without making a call."""
     for role in roles:
         check_role(config.model, env, role, needs_price=config.budget.max_usd is not None)
+
+
+def check_cap(experiment: Experiment) -> None:
+    """Refuses a `max_usd` that would miss calls. A command or a server shows it by its answer."""
+    config, app = experiment.config, experiment.config.app
+    if config.budget.max_usd is None:
+        return
+    if app.callable and app.returns != "record" and app.cost_usd is None:
+        raise InputError(
+            "`max_usd` cannot be held, since the cost of the app is unknown. Return `cost_usd`, "
+            f'with `returns = "record"`, or {HOW_TO_STATE_COST.format("app")}.'
+        )
+    if experiment.searches and config.proposer.command and config.proposer.cost_usd is None:
+        raise InputError(
+            "`max_usd` cannot be held, since the cost of the proposer's command is unknown. "
+            f"Remove the cap, or {HOW_TO_STATE_COST.format('proposer')}."
+        )
 
 
 def check_role(

@@ -70,15 +70,37 @@ def dollars(usd: float) -> str:
     return f"${usd:.{max(4, places_for(usd))}f}" if 0 < usd < 0.01 else f"${usd:,.2f}"
 
 
+def uncounted_calls(state: RunState) -> dict[str, int]:
+    """By role, the calls whose cost is unknown."""
+    config = state.config
+    # A program that never reports a cost has no charges. A model's call without one was refused.
+    programs = {
+        "app": "app" in config and not config["app"].get("prompt"),
+        "proposer": config.get("proposer", {}).get("command"),
+    }
+    counts = {
+        role: spend.calls if programs.get(role) and not spend.priced else spend.unpriced
+        for role, spend in state.spend.items()
+    }
+    return {role: count for role, count in counts.items() if count}
+
+
+def _shows_dollars(state: RunState) -> bool:
+    return any(spend.priced for spend in state.spend.values())
+
+
+def _known_cost(state: RunState) -> str:
+    return dollars(state.usd) + (" + unknown" if uncounted_calls(state) else "")
+
+
 def total_cost(state: RunState) -> str:
     """Of all roles together. Empty where no call has used tokens."""
-    is_priced = any(spend.priced for spend in state.spend.values())
-    if any(spend.unpriced for spend in state.spend.values()):
-        return f"{dollars(state.usd)} + unknown" if is_priced else "price unknown"
-    return dollars(state.usd) if is_priced else ""
+    if _shows_dollars(state):
+        return _known_cost(state)
+    return "price unknown" if any(spend.unpriced for spend in state.spend.values()) else ""
 
 
-def _spend(spend: Spend) -> str:
+def _spend(spend: Spend, unpriced: int) -> str:
     parts = [counted(spend.calls, "call")]
     if tokens := spend.input_tokens + spend.output_tokens:
         parts.append(counted(tokens, "token"))
@@ -86,14 +108,18 @@ def _spend(spend: Spend) -> str:
         parts.append(dollars(spend.usd))
     if spend.estimated_usd:
         parts.append(f"of which {dollars(spend.estimated_usd)} estimated")
-    if spend.unpriced:
-        parts.append(f"price unknown for {spend.unpriced:,}" if spend.priced else "price unknown")
+    if unpriced:
+        parts.append(f"price unknown for {unpriced:,}" if spend.priced else "price unknown")
     return ", ".join(parts)
 
 
 def spending_of(state: RunState) -> list[tuple[str, str]]:
     """By role."""
-    return [(role, _spend(spend)) for role, spend in state.spend.items()]
+    uncounted = uncounted_calls(state) if _shows_dollars(state) else {}
+    return [
+        (role, _spend(spend, uncounted.get(role, spend.unpriced)))
+        for role, spend in state.spend.items()
+    ]
 
 
 def budget_used(state: RunState) -> str:
@@ -101,7 +127,7 @@ def budget_used(state: RunState) -> str:
     if budget.max_calls is not None:
         caps.append(f"{state.calls:,} of {budget.max_calls:,} calls")
     if budget.max_usd is not None:
-        caps.append(f"{dollars(state.usd)} of {dollars(budget.max_usd)}")
+        caps.append(f"{_known_cost(state)} of {dollars(budget.max_usd)}")
     return ", ".join(caps)
 
 

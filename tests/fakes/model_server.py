@@ -34,9 +34,10 @@ _COMMON_FIELDS = {"model", "temperature", "top_p", "stream", "tools", "tool_choi
 _FIELDS = {
     "openai": _COMMON_FIELDS
     | {"messages", "max_tokens", "max_completion_tokens", "reasoning_effort", "response_format"}
-    | {"seed", "stop"},
+    | {"seed", "stop", "service_tier"},
     "responses": _COMMON_FIELDS
-    | {"input", "instructions", "max_output_tokens", "reasoning", "store", "text"},
+    | {"input", "instructions", "max_output_tokens", "reasoning", "store", "text"}
+    | {"service_tier"},
     "anthropic": _COMMON_FIELDS
     | {"messages", "max_tokens", "system", "stop_sequences", "thinking", "top_k"},
 }
@@ -45,13 +46,19 @@ _CHAT_ROLES = {
     "system": ({"name"}, {"text"}),
     "developer": ({"name"}, {"text"}),
     "user": ({"name"}, {"text", "image_url", "input_audio", "file"}),
-    "assistant": ({"name", "tool_calls", "refusal", "function_call"}, {"text", "refusal"}),
+    "assistant": (
+        {"name", "tool_calls", "refusal", "function_call", "reasoning_content"},
+        {"text", "refusal"},
+    ),
     "tool": ({"name", "tool_call_id"}, {"text"}),
 }
 _ANTHROPIC_BLOCKS = {
     "user": {"text", "image", "document", "tool_result"},
     "assistant": {"text", "thinking", "tool_use", "server_tool_use", "web_search_tool_result"},
 }
+_STAND_INS = ("skip_thought_signature_validator", "context_engineering_is_the_way_to_go")
+_SIGNATURE = "c2ln"
+_SHORTEST_CACHED_TOKENS = 512
 _IMAGE_TYPES = {"image/jpeg", "image/png", "image/gif", "image/webp"}
 
 
@@ -62,6 +69,7 @@ class Reply:
     tokens: tuple[int, int] | None = (100, 10)  # in and out; None leaves `usage` out
     thoughts: str | None = None  # sent apart from the text, as each format does
     tool_call: tuple[str, dict] | None = None  # a name and its arguments
+    tier: str | None = None  # the `service_tier` that served it
 
 
 @dataclass(frozen=True)
@@ -95,14 +103,15 @@ class Asked:
     @property
     def turns(self):
         turns = self.body.get("messages") or self.body["input"]
-        return [turn for turn in turns if turn.get("role") != "system"]
+        return [_unmarked(turn) for turn in turns if turn.get("role") != "system"]
 
     @property
     def system(self):
         if self.provider == "responses":
             return self.body.get("instructions")
         first = self.body["messages"][0]
-        return first["content"] if first["role"] == "system" else self.body.get("system")
+        system = first if first["role"] == "system" else {"content": self.body.get("system")}
+        return _unmarked(system)["content"]
 
     @property
     def text(self):
@@ -132,6 +141,15 @@ class Asked:
         """What a synthesizer was given, by number."""
         lines = (line.split(". ", 1) for line in self.block("descriptions").split("\n"))
         return {int(number): text for number, text in lines}
+
+
+def _unmarked(turn):
+    """Text that was made into blocks for the cache, as text again."""
+    blocks = turn.get("content")
+    is_text = isinstance(blocks, list) and all(each.get("type") == "text" for each in blocks)
+    if is_text and any("cache_control" in each for each in blocks):
+        return turn | {"content": "".join(each["text"] for each in blocks)}
+    return turn
 
 
 def judge_by_reference(asked):
@@ -176,6 +194,7 @@ class ModelServer:
         self.requests = []
         self.grants = []
         self.faults = []
+        self._cached = set()
         self._scripts = {role: deque() for role in (*ROLES, None)}
         self._lock = threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
@@ -216,6 +235,22 @@ class ModelServer:
         if form["grant_type"] != "urn:ietf:params:oauth:grant-type:jwt-bearer" or not self.key:
             return Raw({"error": "invalid_grant", "error_description": "No such account."}, 400)
         return Raw({"access_token": self.key, "expires_in": 3600})
+
+    def cache(self, asked):
+        """Anthropic's counts of tokens read from its cache and written to it, and of all."""
+        system = asked.body.get("system") or []
+        blocks = [*asked.body.get("tools", [])]
+        for content in (system, *(turn["content"] for turn in asked.body["messages"])):
+            blocks += [{"type": "text", "text": content}] if isinstance(content, str) else content
+        prefix, read, marked = "", 0, []
+        for block in blocks:
+            prefix += json.dumps(block | {"cache_control": None}, sort_keys=True)
+            read = len(prefix) // 4 if prefix in self._cached else read
+            if "cache_control" in block and len(prefix) // 4 >= _SHORTEST_CACHED_TOKENS:
+                marked.append(prefix)
+        self._cached.update(marked)
+        last = len(marked[-1]) // 4 if marked else 0
+        return min(read, last), max(0, last - read), len(prefix) // 4
 
     def answer(self, asked):
         if fault := _fault_in(asked):
@@ -276,6 +311,13 @@ def _fault_in(asked):
     checks = {"openai": _check_chat, "responses": _check_items, "anthropic": _check_anthropic}
     try:
         checks[provider](turns)
+        _check_tools(provider, body.get("tools"))
+        if provider == "anthropic":
+            _check_anthropic_settings(body)
+        else:
+            _require('"cache_control"' not in json.dumps(turns), "Only Anthropic takes that.")
+        if provider == "openai":
+            _check_signatures(turns, is_gemini_3=_is_gemini_3(body))
     except (_Invalid, LookupError, TypeError, AttributeError) as fault:
         return f"{fault!r} in {str(turns)[:2000]}"
     return None
@@ -286,6 +328,48 @@ def _parts(content, types):
     parts = [] if isinstance(content, str) else content
     _require({part["type"] for part in parts} <= types, f"Parts must be of {sorted(types)}.")
     return parts
+
+
+def _check_tools(provider, tools):
+    _require(tools != [], "`tools` cannot be empty.")
+    for tool in tools or []:
+        if provider == "openai":
+            _require(tool.keys() == {"type", "function"}, "A bad tool.")
+            tool, keys = tool["function"], {"parameters", "strict"}
+        elif tool.get("type", "function") != "function":
+            continue  # one of the provider's own
+        elif provider == "responses":
+            keys = {"type", "parameters", "strict"}
+        else:
+            _require(tool["input_schema"]["type"] == "object", "A tool needs a schema.")
+            keys = {"input_schema", "strict", "cache_control"}
+        _require(tool.keys() <= {"name", "description", *keys}, "A tool has an unknown key.")
+        _require(re.fullmatch(r"[\w-]{1,64}", tool["name"]), "A tool has a bad name.")
+
+
+def _is_gemini_3(body):
+    return "gemini-3" in body.get("model", "")
+
+
+def _check_signatures(turns, *, is_gemini_3):
+    """Since the user last spoke, the first call of each step must be signed."""
+    began = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    for number, turn in enumerate(turns):
+        calls = turn.get("tool_calls", [])
+        if not is_gemini_3:
+            _require(all("extra_content" not in call for call in calls), "An unknown key.")
+        elif calls and number > began:
+            signature = calls[0]["extra_content"]["google"]["thought_signature"]
+            _require(signature in (_SIGNATURE, *_STAND_INS), "Corrupted thought signature.")
+
+
+def _check_anthropic_settings(body):
+    marks = re.findall(r'"cache_control": (\{.*?\})', json.dumps(body))
+    _require(len(marks) <= 4, "At most 4 blocks may have cache_control.")
+    _require(all(json.loads(each)["type"] == "ephemeral" for each in marks), "A bad cache_control.")
+    _parts(body.get("system", ""), {"text"})
+    budget = body.get("thinking", {}).get("budget_tokens", 0)
+    _require(budget < body["max_tokens"], "`max_tokens` must be above the thinking budget.")
 
 
 def _check_chat(turns):
@@ -311,6 +395,9 @@ def _check_items(items):
     awaited = set()
     for item in items:
         content = item.get("content")
+        if item.get("type") == "reasoning":
+            _require(item["encrypted_content"] == _SIGNATURE, "Nothing is stored under that id.")
+            continue
         if item.get("type") == "function_call":
             _require(item.keys() == {"type", "call_id", "name", "arguments"}, "A bad call.")
             _require(isinstance(item["arguments"], str), "Arguments must be text.")
@@ -351,6 +438,9 @@ def _check_anthropic(turns):
             elif block["type"] == "image" and (source := block["source"])["type"] != "url":
                 _require(source["media_type"] in _IMAGE_TYPES, "A bad type of image.")
                 _require(re.fullmatch(r"[A-Za-z0-9+/=]+", source["data"]), "Bad base64.")
+            elif block["type"] == "thinking":
+                _require(block["signature"] == _SIGNATURE, "Invalid signature.")
+                _require("cache_control" not in block, "Thinking cannot be marked.")
             elif block["type"] == "tool_use":
                 _require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), "A bad id.")
                 _require(block["id"] not in used, "An id is used twice.")
@@ -360,7 +450,8 @@ def _check_anthropic(turns):
     _require(not awaited, "Each call needs a result.")
 
 
-def _on_the_wire(answer, provider):
+def _on_the_wire(answer, asked, server):
+    provider = asked.provider
     if isinstance(answer, Raw):
         return answer
     if isinstance(answer, Refusal):
@@ -374,6 +465,18 @@ def _on_the_wire(answer, provider):
     if answer.tokens:
         kinds = ("prompt", "completion") if provider == "openai" else ("input", "output")
         body["usage"] = {f"{kind}_tokens": n for kind, n in zip(kinds, answer.tokens, strict=True)}
+    if answer.tokens and provider == "anthropic" and b"cache_control" in asked.content:
+        read, written, whole = server.cache(asked)
+        body["usage"] |= {
+            "input_tokens": whole - read - written,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
+        }
+    if answer.tier:
+        body["service_tier"] = answer.tier
+    if answer.tool_call and provider == "openai" and _is_gemini_3(asked.body):
+        first = body["choices"][0]["message"]["tool_calls"][0]
+        first["extra_content"] = {"google": {"thought_signature": _SIGNATURE}}
     return Raw(body)
 
 
@@ -393,7 +496,8 @@ def _response(answer):
     output = []
     if answer.thoughts:
         summary = [{"type": "summary_text", "text": answer.thoughts}]
-        output.append({"type": "reasoning", "id": "rs_a", "summary": summary})
+        item = {"type": "reasoning", "id": "rs_a", "summary": summary}
+        output.append(item | {"encrypted_content": _SIGNATURE})
     if answer.text is not None:
         content = [{"type": "output_text", "text": answer.text, "annotations": []}]
         output.append({"type": "message", "role": "assistant", "content": content})
@@ -412,7 +516,7 @@ def _response(answer):
 def _anthropic_reply(answer):
     content, ending = [], "end_turn"
     if answer.thoughts:
-        content.append({"type": "thinking", "thinking": answer.thoughts, "signature": "c2ln"})
+        content.append({"type": "thinking", "thinking": answer.thoughts, "signature": _SIGNATURE})
     if answer.text is not None:
         content.append({"type": "text", "text": answer.text})
     if answer.tool_call:
@@ -452,7 +556,7 @@ class _Handler(BaseHTTPRequestHandler):
         asked = Asked(provider, url.path, query, headers, body, time.monotonic(), content)
         if (answer := self.server.fake.answer(asked)) is HANG_UP:
             raise ConnectionError
-        return self._send(_on_the_wire(answer, provider))
+        return self._send(_on_the_wire(answer, asked, self.server.fake))
 
     def _send(self, raw):
         body = raw.body if isinstance(raw.body, bytes) else json.dumps(raw.body).encode()

@@ -15,6 +15,7 @@ from llmobs_tui.engine.models.chat import (
     ChatReply,
     ChatRequest,
     ModelError,
+    Quote,
     Usage,
     content_text,
     is_text,
@@ -139,6 +140,9 @@ class EmbeddedClient:
     async def prepare(self) -> None:
         """The model is loaded with the first prompt."""
 
+    def quote(self, request: ChatRequest) -> Quote:
+        return Quote()
+
     async def send(self, request: ChatRequest) -> ChatReply:
         prompt = Prompt(
             opening=[("system", request.system)] if request.system else [],
@@ -217,13 +221,13 @@ class LineWriter:
     async def write(self, form: LineTask, question: str, notes: Sequence[str]) -> str:
         """One line, ending in an ellipsis if the model had not finished."""
         async with self._turn:
-            await self._meter.enter(self._role)
+            held = await self._meter.enter(self._role, Quote())
             usage = _FREE
             try:
                 reply = await generate(self._model, form.prompt(question, notes))
                 usage = reply.usage
             finally:
-                self._meter.leave(self._role, usage)
+                self._meter.leave(self._role, usage, held)
         if not reply.text:
             raise ModelError("The embedded model's reply was empty.")
         line, more, _ = reply.text.partition("\n")
@@ -234,11 +238,11 @@ async def embed_through(meter: Meter, role: str, texts: Sequence[str]) -> "Vecto
     """However many texts there are, they count as one call."""
     from llmobs_tui.engine.models.local.embeddings import embed
 
-    await meter.enter(role)
+    held = await meter.enter(role, Quote())
     try:
         return await asyncio.to_thread(embed, texts)
     finally:
-        meter.leave(role, _FREE)
+        meter.leave(role, _FREE, held)
 
 
 def excerpt(value: Json, limit: int) -> str:

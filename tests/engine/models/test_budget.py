@@ -4,19 +4,18 @@ import asyncio
 import random
 import threading
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from llmobs_tui.engine.apps.app import Reply as AppReply
-from llmobs_tui.engine.apps.pool import Caller
 from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import ChatRequest, Usage
-from llmobs_tui.engine.models.meter import BudgetReached, budget_warnings
-from tests.engine.apps.project import experiment_in
-from tests.engine.apps.rig import ask, project
+from llmobs_tui.engine.models.meter import BudgetReached
+from llmobs_tui.engine.reports.wording import budget_used, spending_of, total_cost
 from tests.engine.models.rig import open_rig
-from tests.fakes.model_server import HANG_UP, ModelServer, Refusal
+from tests.fakes.model_server import HANG_UP, ModelServer, Refusal, Reply
 from tests.support import empty_run
 
 TEN_CENTS = {"input": 1000, "output": 0}  # for the fake's 100 tokens
@@ -34,20 +33,18 @@ async def until_the_cap(call):
             await call()
 
 
-class Workers:
-    """Each call of this app reports the same cost."""
+class Program:
+    def __init__(self, meter, reported, stated=None):
+        self.meter, self.reported, self.stated = meter, reported, stated
+        self.in_flight = self.most_in_flight = 0
 
-    capacity = None
-
-    def __init__(self, cost_usd):
-        self.cost_usd, self.in_flight, self.most_in_flight = cost_usd, 0, 0
-
-    async def attempt(self, case_input, *, alone):
-        self.in_flight += 1
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
-        await asyncio.sleep(0.002)
-        self.in_flight -= 1
-        return AppReply("Fine", cost_usd=self.cost_usd)
+    async def call(self):
+        async with self.meter.program_call("app", self.stated) as call:
+            self.in_flight += 1
+            self.most_in_flight = max(self.most_in_flight, self.in_flight)
+            await asyncio.sleep(0.002)
+            self.in_flight -= 1
+            call.report(Usage(usd=self.reported), failed=False)
 
 
 @pytest.mark.parametrize("first", [Refusal(500), Refusal(429), HANG_UP])
@@ -100,22 +97,65 @@ def test_calls_of_varying_cost_pass_the_cap_by_no_more_than_they_break_records(t
     assert spent <= 2 + surprise + ROUNDING
 
 
-@pytest.mark.parametrize("cost_usd", [0.0, None])
-def test_free_and_unpriced_calls_reach_their_full_concurrency(tmp_path, cost_usd):
-    workers = Workers(cost_usd)
-    with open_rig(empty_run(tmp_path), None, max_usd=0.5) as rig:
-        app = Caller(workers, 0, rig.meter)
-        rig.run(*(app.answer("x") for _ in range(200)))
-    assert workers.most_in_flight >= 32
+@pytest.mark.parametrize(("reported", "stated", "cap"), [(None, 0, 0.5), (0.01, None, 20)])
+def test_a_cap_with_room_leaves_an_app_its_concurrency(tmp_path, reported, stated, cap):
+    with open_rig(empty_run(tmp_path), None, max_usd=cap) as rig:
+        app = Program(rig.meter, reported, stated)
+        rig.run(*(app.call() for _ in range(200)))
+    assert app.most_in_flight >= 32
 
 
-def test_a_new_version_that_costs_far_more_is_held_too(tmp_path):
+@pytest.mark.parametrize("cheap", [0, 0.0001, 0.005])
+def test_an_app_that_suddenly_costs_far_more_is_held_too(tmp_path, cheap):
     with open_rig(empty_run(tmp_path), None, max_usd=0.5) as rig:
-        cheap = Caller(Workers(0.0001), 0, rig.meter)
-        rig.run(*(cheap.answer("x") for _ in range(200)))
-        costly = Caller(Workers(0.1), 0, rig.meter)
-        rig.run(*(until_the_cap(lambda: costly.answer("x")) for _ in range(200)))
-    assert rig.state.usd == pytest.approx(0.42)
+        app = Program(rig.meter, cheap)
+        rig.run(*(app.call() for _ in range(40)))
+        app.reported = 0.1
+        rig.run(*(until_the_cap(app.call) for _ in range(200)))
+    assert 0.4 <= rig.state.usd <= 0.6
+
+
+@pytest.mark.parametrize("grows", ["prompt", "reply"])
+@pytest.mark.parametrize("lanes", [16, 200])
+def test_long_calls_after_short_ones_pass_the_cap_by_one_call_at_most(tmp_path, grows, lanes):
+    def answer(asked):
+        return Reply("Fine", tokens=(len(asked.text) // 3, 20_000 if "essay" in asked.text else 5))
+
+    long = "word " * 12_000 if grows == "prompt" else "An essay, please."
+    with ModelServer(app=answer) as server:
+        settings = server.settings(price={"input": 2, "output": 2})
+        with open_rig(empty_run(tmp_path), settings, concurrency=lanes, max_usd=0.1) as rig:
+            model = rig.models.for_role("judge")
+            rig.run(*(model.ask(ChatRequest.of("Short")) for _ in range(40)))
+            ask = partial(model.ask, ChatRequest.of(long))
+            rig.run(*(until_the_cap(ask) for _ in range(lanes)))
+    assert 0.05 < rig.state.usd <= 0.1 + rig.state.spend["judge"].max_call_usd
+
+
+def test_an_answer_without_a_cost_stops_a_capped_job_unless_one_is_stated(tmp_path):
+    with open_rig(empty_run(tmp_path), None, max_usd=1) as rig:
+        app = Program(rig.meter, 0.01)
+        rig.run(app.call())
+        app.reported, app.stated = None, 0.02
+        rig.run(app.call())
+        assert total_cost(rig.state) == "$0.03"
+        app.stated = None
+        for _ in range(2):
+            with pytest.raises(RunStopped, match=r"`cost_usd` under \[app\]"):
+                rig.run(app.call())
+    assert (rig.state.calls, total_cost(rig.state)) == (3, "$0.03 + unknown")
+
+
+def test_a_silent_apps_calls_keep_a_total_from_looking_whole(tmp_path):
+    config = {"app": {"callable": "a:b"}, "budget": {"max_usd": 1}}
+    with ModelServer() as server:
+        folder = empty_run(tmp_path, config=config)
+        with open_rig(folder, server.settings(price=TEN_CENTS)) as rig:
+            rig.run(Program(rig.meter, None).call())
+            assert (total_cost(rig.state), spending_of(rig.state)) == ("", [("app", "1 call")])
+            rig.ask()
+    assert budget_used(rig.state) == "$0.10 + unknown of $1.00"
+    assert spending_of(rig.state)[0] == ("app", "1 call, price unknown")
 
 
 def test_calls_that_time_out_are_charged_an_estimate_and_reach_the_cap(tmp_path):
@@ -130,20 +170,3 @@ def test_calls_that_time_out_are_charged_an_estimate_and_reach_the_cap(tmp_path)
     assert rig.state.usd == rig.state.spend["judge"].estimated_usd == pytest.approx(0.2)
     (warning,) = rig.state.warnings
     assert "timed out" in warning and "an estimate" in warning
-
-
-@pytest.mark.parametrize(
-    ("returns", "budget", "count"),
-    [("output", {"max_usd": 1}, 1), ("record", {"max_usd": 1}, 0), ("output", {}, 0)],
-)
-def test_an_app_that_cannot_report_its_cost_is_warned_of_at_once(tmp_path, returns, budget, count):
-    config = experiment_in(tmp_path, app={"returns": returns}, budget=budget).config
-    assert len(budget_warnings(config)) == count
-
-
-@pytest.mark.parametrize(("cost_usd", "count"), [(None, 1), (0, 0)])
-def test_an_app_that_turns_out_to_report_no_cost_is_warned_of_once(tmp_path, cost_usd, count):
-    root = project(tmp_path, "def run(record): return record")
-    records = [{"output": "a", "cost_usd": cost_usd}] * 3
-    outcome = ask(root, records, app={"returns": "record"}, budget={"max_usd": 1})
-    assert sum("`max_usd` does not cover" in each for each in outcome.state.warnings) == count

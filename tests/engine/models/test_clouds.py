@@ -18,7 +18,8 @@ from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.models import calling, endpoint
 from llmobs_tui.engine.models.chat import ChatRequest
 from llmobs_tui.engine.models.dialects import Tokens
-from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
+from llmobs_tui.engine.models.endpoint import resolve_endpoint
+from llmobs_tui.engine.models.pricing import find_pricer
 from tests.engine.models.rig import open_rig
 from tests.fakes.model_server import ModelServer, Raw, Refusal
 from tests.support import empty_run

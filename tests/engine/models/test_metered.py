@@ -118,9 +118,11 @@ def test_lost_access_stops_measuring_roles_and_is_an_error_for_the_others(tmp_pa
         for role in ("app", "judge"):
             with pytest.raises(RunStopped, match=f"{role}.*{cause}"):
                 rig.ask(role)
-        for role in ("describer", "synthesizer", "proposer"):
+        for role in ("describer", "synthesizer"):
             with pytest.raises(ModelError, match=cause):
                 rig.ask(role)
+        with pytest.raises(ModelError if answer.status in (401, 404) else RunStopped, match=cause):
+            rig.ask("proposer")
     assert len(server.requests) == 5
 
 

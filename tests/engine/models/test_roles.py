@@ -7,7 +7,8 @@ from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.models.dialects import Tokens
-from llmobs_tui.engine.models.endpoint import find_pricer, resolve_endpoint
+from llmobs_tui.engine.models.endpoint import resolve_endpoint
+from llmobs_tui.engine.models.pricing import find_pricer
 from llmobs_tui.engine.models.roles import check_models
 
 KEYS = {"OPENAI_API_KEY": "sk-openai-key", "ANTHROPIC_API_KEY": "sk-anthropic-key"}

@@ -4,6 +4,7 @@ import shutil
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from pydantic import ValidationError
@@ -180,3 +181,103 @@ def test_a_key_command_is_checked_and_stays_with_its_server():
     config = ModelConfig.model_validate({"api_key_command": ["token"]} | roles)
     commands = [config.for_role(role).api_key_command for role in ("judge", "app", "proposer")]
     assert commands == [None, None, ["token"]]
+
+
+@pytest.mark.parametrize("role", ["judge", "simulator", "proposer"])
+@pytest.mark.parametrize(
+    ("refusal", "named"),
+    [
+        (Refusal(400, "`temperature` is deprecated for this model."), "remove `temperature`"),
+        (Refusal(400, "Function tools are not supported. Please use /v1/responses."), "`?api = "),
+        (Refusal(400, "Max budget: 0.25", "budget_exceeded"), "budget_exceeded"),
+        (Refusal(429, "Max budget: 0.25", "budget_exceeded"), "budget_exceeded"),
+    ],
+)
+def test_a_refused_setting_stops_at_once_and_is_named(tmp_path, role, refusal, named):
+    with staged(tmp_path, settings={"params": {"temperature": 0}}, app=refusal) as (server, rig):
+        for _ in range(2):
+            with pytest.raises(RunStopped, match=named):
+                rig.ask(role)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("role", "answer", "calls", "named"),
+    [
+        ("proposer", Reply("{", cut_off=True), 2, "`max_tokens`"),
+        ("judge", Reply("", cut_off=True), 5, "`max_tokens`"),
+        ("app", Refusal(422, "Tools are switched off here."), 5, "switched off"),
+    ],
+)
+def test_first_calls_that_all_fail_alike_stop_the_job(tmp_path, role, answer, calls, named):
+    with staged(tmp_path, app=answer) as (server, rig), pytest.raises(RunStopped, match=named):
+        for _ in range(9):
+            with suppress(ModelError):
+                rig.ask(role)
+    assert len(server.requests) == calls
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        [Refusal(400, "input length and `max_tokens` exceed context limit")] * 9,
+        ["Fine", *[Refusal(400, "This image is too small for max_tokens.")] * 9],
+        ["Fine", *[Reply("{", cut_off=True)] * 9],
+    ],
+)
+def test_what_is_an_inputs_fault_stops_nothing(tmp_path, script):
+    with staged(tmp_path, settings={"params": {"max_tokens": 9}}) as (server, rig):
+        server.script(*script)
+        for _ in script:
+            with suppress(ModelError):
+                rig.ask()
+        assert rig.ask() == "Hello"
+
+
+def test_reasoning_in_tags_is_thoughts(tmp_path):
+    with staged(tmp_path, app="<reasoning>Not billing.</reasoning>shipping") as (_, rig):
+        assert rig.ask("app") == "shipping"
+
+
+@pytest.mark.parametrize("provider", ["openai", "responses"])
+def test_a_reply_is_priced_by_the_tier_that_served_it(tmp_path, provider):
+    costs = {}
+    with ModelServer() as server:
+        for tier in ("flex", "default", "priority"):
+            server.script(Reply("Fine", tier=tier))
+            with open_rig(empty_run(tmp_path), server.settings(provider, name="gpt-6-luna")) as rig:
+                rig.ask()
+            costs[tier] = rig.state.usd
+    assert 4 * costs["flex"] == pytest.approx(2 * costs["default"]) == costs["priority"]
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_the_sdks_variables_reach_the_server_that_they_are_for(tmp_path, monkeypatch, provider):
+    sdk, secret = provider.upper(), f"{provider}-pass-0123"
+    with ModelServer(app=Refusal(400, f"Not {secret}, nor org-0123456789")) as server:
+        env = {f"{sdk}_BASE_URL": server.url, f"{sdk}_CUSTOM_HEADERS": f"X-Gate: {secret}\nX-A: b"}
+        env |= {"OPENAI_ORG_ID": "org-0123456789", "OPENAI_PROJECT_ID": "proj_0123456789"}
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        settings = server.settings(provider, headers={"x-a": "mine"})
+        with (
+            open_rig(empty_run(tmp_path), settings, env=env) as rig,
+            pytest.raises(ModelError) as e,
+        ):
+            rig.ask()
+    headers = server.requests[0].headers
+    assert (headers["x-gate"], headers["x-a"]) == (secret, "mine") and secret not in e.value.message
+    account = [headers.get(f"openai-{name}") for name in ("organization", "project")]
+    assert account == (
+        ["org-0123456789", "proj_0123456789"] if provider == "openai" else [None] * 2
+    )
+    official = f"https://api.{provider}.com"
+    assert not endpoint(env | {f"{sdk}_API_KEY": KEY}, provider=provider, base_url=official).headers
+
+
+def test_anthropics_token_goes_to_anthropic_unless_it_is_a_gateways():
+    env = {"ANTHROPIC_AUTH_TOKEN": KEY}
+    assert endpoint(env, provider="anthropic").key == f"Bearer {KEY}"
+    env["ANTHROPIC_BASE_URL"] = GATEWAY
+    with pytest.raises(InputError, match="ANTHROPIC_API_KEY is not set"):
+        endpoint(env, provider="anthropic", base_url="https://api.anthropic.com")
