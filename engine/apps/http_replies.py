@@ -3,26 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import httpx
 from httpx_sse import EventSource
 
 from llmobs_tui.engine.core.config.app import follow
+from llmobs_tui.engine.core.conversation import unread_in, words_of
 from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.messages import leading_thoughts, paired, reply_messages, tokens_in
+from llmobs_tui.engine.core.messages.streams import Stream, coded_events, error_in
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.values import Json, as_text, listed, on_one_line, shorten
+from llmobs_tui.engine.core.values import Json, listed, on_one_line, shorten
 
 _DEFAULT_ANSWER = "output"
 _LINE_END = re.compile(r"\r\n|\n|\r")  # `splitlines` would also cut at characters inside a text
 _JSON_LINES = re.compile(r"nd-?json|jsonl|json-?lines")
 _METADATA_KEYS = ("trace", "cost_usd", "input_tokens", "output_tokens")
-_USAGE = {
-    "input_tokens": "input_tokens",
-    "prompt_tokens": "input_tokens",
-    "output_tokens": "output_tokens",
-    "completion_tokens": "output_tokens",
-}
+_OF_A_MODEL = ("object", "choices", "candidates", "stop_reason", "stopReason", "done")
 _EVENT_FIELDS = ("data:", "event:", "id:", "retry:", ":")
 _END = "[DONE]"
 _MISSING = object()
@@ -45,6 +42,8 @@ def read_answer(body: str, content_type: str, answer: str | None) -> Message:
     has_only_fields = all(line.startswith(_EVENT_FIELDS) for line in lines)
     if has_only_fields and "data:" in body and body.endswith(("\n\n", "\r\n\r\n")):
         return _from_events(body, answer)
+    if events := coded_events(lines):
+        return _from_stream(events, answer, has_ended=False)
     objects = [_json(line) for line in lines]
     if objects and all(isinstance(each, dict) for each in objects):
         found = _from_stream(objects, answer, has_ended=False)
@@ -60,15 +59,24 @@ def read_answer(body: str, content_type: str, answer: str | None) -> Message:
 
 
 def _from_document(document: Json, answer: str | None) -> Message:
+    if answer is None and isinstance(document, list) and Stream(document).parts:
+        return _from_stream(document, answer, has_ended=False)  # Gemini's chunks, in one array
     if answer is None and not isinstance(document, dict):
         return {"output": document}
-    metadata = _metadata(document)
+    metadata = _metadata([document])
     output = _at(document, answer or _DEFAULT_ANSWER)
     # As from a command, an error wins over an output, which may be a placeholder beside it.
-    if answer != "." and (error := _error_in(document)):
+    if answer != "." and (error := error_in(document)):
         return metadata | {"error": error}
+    is_a_models = isinstance(document, dict) and not document.keys().isdisjoint(_OF_A_MODEL)
+    is_open = answer is None and (is_a_models or output is _MISSING)
+    messages = reply_messages(document) if is_open else None
+    if messages and not any(each["role"] == "user" for each in messages):
+        return _from_messages(messages) | metadata
     if output is _MISSING:
         return metadata | _no_answer([document], answer)
+    if is_a_models and isinstance(output, str):
+        output = leading_thoughts(output)[1] or ""
     return metadata | {"output": output}
 
 
@@ -79,7 +87,7 @@ def _from_events(body: str, answer: str | None) -> Message:
     for name, data in _events(body):
         value = _json(data)
         if name == "error":
-            return {"error": _error_in(value) or data or "The stream ended in an error."}
+            return {"error": error_in(value) or data or "The stream ended in an error."}
         if data.strip() == _END:
             has_ended = True
         elif name != "ping":
@@ -92,7 +100,7 @@ def _from_events(body: str, answer: str | None) -> Message:
     values = [_json(text) for text in texts]
     found = _from_stream(objects, answer, has_ended=has_ended)
     is_text = answer is None and not all(isinstance(value, dict) for value in values)
-    if not is_text or "output" in found or any(map(_error_in, objects)):
+    if not is_text or "output" in found or any(map(error_in, objects)):
         return found
     return {"output": "".join(values if all(isinstance(v, str) for v in values) else texts)}
 
@@ -106,118 +114,56 @@ def _events(body: str) -> Iterator[tuple[str, str]]:
 
 
 def _from_stream(objects: list[Message], answer: str | None, *, has_ended: bool) -> Message:
-    metadata = {key: value for each in objects for key, value in _metadata(each).items()}
-    if error := next(filter(None, map(_error_in, objects)), None):
+    metadata = _metadata(objects)
+    stream, pieces, is_its_text = Stream(), [], False
+    for event in objects:
+        gave, piece = stream.take(event), _at(event, answer or _DEFAULT_ANSWER)
+        # The path to a model's text also leads to its thoughts, and to its tools' results.
+        if piece is not _MISSING and piece is not None and gave != "other":
+            pieces.append(piece)
+            is_its_text |= gave == "text"
+    if error := stream.error or next(filter(None, map(error_in, objects)), None):
         return metadata | {"error": error}
-    chat = _ChatStream()
-    for each in objects:
-        chat.take(each)
-    if chat.expects_end and not (chat.has_ended or has_ended):
+    if stream.awaits_end and not has_ended:
         return metadata | {"error": "The stream broke off before its end."}
-    pieces = [_at(each, answer or _DEFAULT_ANSWER) for each in objects]
-    pieces = [piece for piece in pieces if piece is not _MISSING and piece is not None]
+    if is_its_text or (stream.parts and not pieces):
+        return _from_messages(stream.messages(), calls_came_first=True) | metadata
     if len(pieces) == 1:
         return metadata | {"output": pieces[0]}
     if pieces and all(isinstance(piece, str) for piece in pieces):
         return metadata | {"output": "".join(pieces)}
     if pieces:
         return metadata | {"error": "The stream has several answers that are no text to join."}
-    if chat.texts or chat.calls:
-        return chat.message() | metadata
     return metadata | _no_answer(objects, answer)
 
 
-@dataclass
-class _ChatStream:
-    """A model's reply in pieces, as OpenAI, Anthropic or Ollama stream it, less its thoughts."""
+def _from_messages(messages: list[Message], *, calls_came_first: bool = False) -> Message:
+    """What a model said last is the output, and the steps before it are the trace.
 
-    texts: list[str] = field(default_factory=list)
-    calls: list[Message] = field(default_factory=list)
-    expects_end: bool = False
-    has_ended: bool = False
-    _calls_by_index: dict[int, Message] = field(default_factory=dict)
-
-    def take(self, event: Message) -> None:
-        match event:
-            case {"choices": [dict(choice), *_]} if not choice.get("index"):
-                self._take_choice(choice)
-            case {"type": "message_start" | "response.created"}:
-                self.expects_end, self.has_ended = True, False
-            case {"type": "message_stop" | "response.completed"}:
-                self.has_ended = True
-            case {"type": "content_block_delta", "delta": {"text": str(text)}} | {
-                "type": "response.output_text.delta",
-                "delta": str(text),
-            }:
-                self.texts.append(text)
-            case {"index": int(index), "content_block": {"type": "tool_use"} as block}:
-                self._add_to_call(index, block.get("id"), block.get("name"), "")
-            case {"index": int(index), "delta": {"partial_json": str(piece)}}:
-                if index in self._calls_by_index:
-                    self._add_to_call(index, None, None, piece)
-            case {"type": "response.output_item.done", "item": {"type": "function_call"} as item}:
-                self._add_to_call(0, item.get("call_id"), item.get("name"), item.get("arguments"))
-            case {"done": bool(done), "message": {"content": str(text)}} | {
-                "done": bool(done),
-                "response": str(text),
-            }:
-                self.texts.append(text)
-                self.expects_end, self.has_ended = True, done
-
-    def message(self) -> Message:
-        """An agent's calls on the way to its answer are its trace. With no text they are all."""
-        text = "".join(self.texts)
-        calling = {"role": "assistant", "content": None, "tool_calls": self.calls}
-        if not self.calls:
-            return {"output": text}
-        return {"output": text, "trace": [calling]} if text.strip() else {"output": calling}
-
-    def _take_choice(self, choice: Message) -> None:
-        self.expects_end |= "finish_reason" in choice
-        self.has_ended |= bool(choice.get("finish_reason"))
-        match choice:
-            case {"delta": {"content": str(text)}} | {"text": str(text)}:
-                self.texts.append(text)
-        match choice:
-            case {"delta": {"tool_calls": list(calls)}}:
-                for call in calls:
-                    match call:
-                        case {"index": int(index), "function": dict(function)}:
-                            name, piece = function.get("name"), function.get("arguments")
-                            self._add_to_call(index, call.get("id"), name, piece)
-
-    def _add_to_call(self, index: int, call_id: Json, name: Json, arguments: Json) -> None:
-        call = self._calls_by_index.get(index)
-        if call is None or (call_id and call_id != call["id"]):
-            call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
-            self.calls.append(call)
-            self._calls_by_index[index] = call
-        call["function"]["arguments"] += as_text(arguments or "")
+    An agent that streams as a model would sends the calls that it made, and then its answer.
+    """
+    if unread := unread_in(messages):
+        advice = "Give the path to the output as `answer` under [app]."
+        return {"error": f"The reply holds what is not understood: {listed(unread)}. {advice}"}
+    *steps, last = [
+        {key: value for key, value in message.items() if key != "reasoning"}
+        for message in paired(messages)
+    ]
+    if last["role"] != "assistant" or (last["content"] is None and "tool_calls" not in last):
+        return {"error": "The reply ends with no answer."}
+    output: Json = words_of(last)
+    if "tool_calls" in last and calls_came_first and output.strip():
+        steps.append(last | {"content": None})
+    elif "tool_calls" in last:
+        output = last
+    return {"output": output} | ({"trace": steps} if steps else {})
 
 
-def _metadata(document: Json) -> Message:
-    if not isinstance(document, dict):
-        return {}
-    usages = [_at(document, path) for path in ("message.usage", "response.usage", "usage")]
-    tokens = {
-        ours: usage[theirs]
-        for usage in usages
-        if isinstance(usage, dict)
-        for theirs, ours in _USAGE.items()
-        if usage.get(theirs) is not None
-    }
-    return tokens | {key: document[key] for key in _METADATA_KEYS if key in document}
-
-
-def _error_in(document: Json) -> Json:
-    match document:
-        case {"error": {"message": str(message)}} | {"type": "error", "message": str(message)}:
-            return message or document
-        case {"type": "response.failed" | "response.incomplete" as outcome}:
-            return f"The stream ended with {outcome}."
-        case {"error": error}:
-            return error
-    return None
+def _metadata(documents: list[Json]) -> Message:
+    """What the app reports in our keys comes before a provider's usage."""
+    objects = [each for each in documents if isinstance(each, dict)]
+    ours = {key: each[key] for each in objects for key in _METADATA_KEYS if key in each}
+    return tokens_in(objects) | ours
 
 
 def _no_answer(documents: list[Json], answer: str | None) -> Message:

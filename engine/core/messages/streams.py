@@ -29,7 +29,7 @@ class Stream:
         self.is_known = False
         self.awaits_end = False
         self._open: dict[Hashable, Fields] = {}  # the calls whose arguments are arriving
-        self._has_ended = False
+        self._has_begun = self._has_ended = False
         for event in events:
             self.take(event)
 
@@ -148,13 +148,13 @@ class Stream:
         match event:
             case _ if kind in _BEGINS or kind in _ENDS:
                 # An app's own stream may well begin with "start", and end in its own way.
-                self.awaits_end = kind in _BEGINS[:2]
+                self.awaits_end, self._has_begun = kind in _BEGINS[:2], kind in _BEGINS
                 if kind == "response.completed" and not self.parts:
                     self._items(at(event, "response", "output"))
             case _ if kind in _FAILS:
                 self.error = f"The stream ended with {kind}."
             case _ if kind in _TEXTS:
-                self.awaits_end |= kind == "text-delta"
+                self.awaits_end |= self._has_begun
                 return self._add("text", first_of(event, "delta", "text", "textDelta"))
             case _ if kind in _THOUGHTS or kind == "reasoning-delta":
                 return self._add("reasoning", first_of(event, "delta", "text"))
@@ -233,7 +233,7 @@ def coded_events(lines: list[str]) -> list[Fields] | None:
     coded = [(each[1], payload(f"[{each[2]}]")) for each in found if each]
     if not coded or len(coded) < len(lines) or any(isinstance(value, str) for _, value in coded):
         return None
-    events: list[Fields] = []
+    events: list[Fields] = [{"type": "start"}] if coded[0][0] == "f" else []
     for code, (value, *_) in coded:
         if kind := {"0": "text-delta", "g": "reasoning-delta", "3": "error"}.get(code):
             events.append({"type": kind, "errorText" if code == "3" else "delta": value})

@@ -165,3 +165,83 @@ def test_the_input_keeps_its_type_and_its_text_is_never_a_placeholder():
     }
     with pytest.raises(LookupError, match=r"\$input\.q\[0\]"):
         request_body("$input.q[0]", given)
+
+
+FOUND = {"role": "tool", "tool_call_id": "c1", "content": "7"}
+AI_SDK = [
+    {"type": "start"},
+    {"type": "reasoning-delta", "id": "0", "delta": "Maybe Rome."},
+    {"type": "tool-input-available", "toolCallId": "c1", "toolName": "find", "input": {"q": 1}},
+    {"type": "tool-output-available", "toolCallId": "c1", "output": 7},
+    {"type": "start-step"},
+    {"type": "text-delta", "id": "1", "delta": "Lis"},
+    {"type": "data-progress", "data": {"done": 0.5}},
+    {"type": "text-delta", "id": "1", "delta": "bon"},
+    {"type": "finish"},
+]
+AI_SDK_4 = """f:{"messageId":"m"}
+9:{"toolCallId":"c1","toolName":"find","args":{"q":1}}
+a:{"toolCallId":"c1","result":7}
+0:"Lis"
+0:"bon"
+d:{"finishReason":"stop"}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "answer"),
+    [(events(*AI_SDK), SSE, None), (events(*AI_SDK), SSE, "delta"), (AI_SDK_4, TEXT, None)],
+)
+def test_neither_thoughts_nor_a_tools_result_join_the_answer(body, kind, answer):
+    assert read_answer(body, kind, answer) == {"output": "Lisbon", "trace": [CALLING, FOUND]}
+
+
+@pytest.mark.parametrize(
+    ("last", "said"),
+    [
+        ({"type": "error", "errorText": "Overloaded"}, "Overloaded"),
+        ({"type": "abort"}, "abort"),
+        ({"type": "text-end"}, "broke off"),
+    ],
+)
+def test_half_an_answer_is_no_answer(last, said):
+    assert said in read_answer(events(*AI_SDK[:6], last), SSE, "delta")["error"]
+
+
+@pytest.mark.parametrize("more", [{}, {"index": 0}, {"id": ""}])
+def test_streamed_calls_stay_apart_without_an_index_of_their_own(more):
+    calls = [CALL | {"id": name} | more for name in ("c1", "c2")]
+    body = events(*(chunk(tool_calls=[call]) for call in calls), chunk("tool_calls"))
+    made = read_answer(body, SSE, None)["output"]["tool_calls"]
+    assert [call["function"] for call in made] == [CALL["function"]] * 2
+
+
+def gemini(text, **more):
+    return {"candidates": [{"content": {"role": "model", "parts": [{"text": text}]}, **more}]}
+
+
+THINKING = {
+    "choices": [{"message": {"role": "assistant", "content": "<think>Rome?</think>Lisbon"}}]
+}
+SAID = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "Lisbon"}]}
+
+
+@pytest.mark.parametrize(
+    ("document", "answer"),
+    [
+        (THINKING, None),
+        (THINKING, CONTENT),
+        (SAID, None),
+        ({"object": "response", "output": [{"type": "reasoning", "summary": []}, SAID]}, None),
+        ({"output": {"message": SAID}, "stopReason": "end_turn"}, None),
+        (gemini("Lisbon"), None),
+        ([gemini("Lis"), gemini("bon", finishReason="STOP")], None),
+    ],
+)
+def test_a_providers_reply_needs_no_path(document, answer):
+    assert read_answer(dumps(document), JSON, answer) == {"output": "Lisbon"}
+
+
+def test_a_reply_that_is_not_understood_is_never_scored():
+    reply = SAID | {"content": [{"type": "hologram", "shape": "cube"}]}
+    assert 'part "hologram"' in read_answer(dumps(reply), JSON, None)["error"]
