@@ -1,30 +1,37 @@
 """Whether the corrected pass rate's interval holds, and how often `--improve` is fooled by noise.
 
 python -m benchmarks.judge [TRIALS] [RUNS]
+
+The real judges are those of LLMBar, whose verdicts.csv is looked for in ../shared/data/llmbar.
 """
 
+import csv
 import json
 import random
 import re
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from unittest.mock import patch
 
 import numpy as np
 
+from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
+from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.stats import wilson_interval
+from llmobs_tui.engine.data.pools import KEY_LENGTH, Pools, Sample
 from llmobs_tui.engine.evaluation.scorers.judge import TASK
 from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.jobs.judge import plan_judge
 from llmobs_tui.engine.jobs.rubric_run import create_rubric_run
 from llmobs_tui.engine.models.chat import ChatReply, ChatRequest, Usage
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.review.agreement import corrected_rate
+from llmobs_tui.engine.review.rates import corrected_rate, pass_rate
 
 CONVERSATIONS = 2_000
 LEAST_COVERAGE, MOST_WIDTH, MOST_FOOLED = 0.93, 0.75, 0.05
@@ -40,6 +47,16 @@ JUDGES = {
 }
 RATES = (0.02, 0.1, 0.5, 0.7, 0.9, 0.98)
 LABELS = (30, 50, 100, 300)
+LLMBAR = Path(__file__).resolve().parents[2] / "shared" / "data" / "llmbar" / "verdicts.csv"
+# Each step of a log's growth: the conversations that it gains, their pass rate, and new labels.
+GROWTHS = {
+    "40 good, then 400 bad; no new label": [(40, 1.0, 40), (400, 0.0, 0)],
+    "40 good, then 400 bad; 20 new labels": [(40, 0.95, 40), (400, 0.05, 20)],
+    "500 at 90%, then 500 at 50%; 5 new": [(500, 0.9, 100), (500, 0.5, 5)],
+    "500 at 90%, then 500 at 50%; 50 new": [(500, 0.9, 50), (500, 0.5, 50)],
+    "1,000 at 98%, then 100 at 50%; 3 new": [(1000, 0.98, 200), (100, 0.5, 3)],
+    "ten days of 200, from 95% to 50%": [(200, 0.95 - day / 20, 10) for day in range(10)],
+}
 _CELLS = ((True, 1.0), (True, 0.0), (False, 1.0), (False, 0.0))
 _CONFIG = (
     '[model]\nname = "simulated"\nbase_url = "http://127.0.0.1:9"\n[census]\nmax_described = 0\n'
@@ -69,6 +86,64 @@ def intervals(
 @cache
 def _verdicts(passed: int, count: int) -> list[float]:
     return [1.0] * passed + [0.0] * (count - passed)
+
+
+def real_judges(labels: int, trials: int) -> list[float]:
+    """For each judge, how often the interval holds the share of pairs whose first answer is right.
+
+    Each trial's log is 2,000 draws from the 419 pairs.
+    """
+    with LLMBAR.open() as file:
+        rows = list(csv.DictReader(file))
+    truth = np.array([row["label"] == "1" for row in rows])
+    draw, held = np.random.default_rng(labels), []
+    for judge in (name for name in rows[0] if name.endswith("/plain")):
+        said = np.array([{"1": 1.0, "2": 0.0, "": 0.5}[row[judge]] for row in rows])
+        count = 0
+        for log in draw.integers(len(rows), size=(trials, CONVERSATIONS)):
+            labelled = zip(truth[log[:labels]].tolist(), said[log[:labels]].tolist(), strict=True)
+            result = corrected_rate([*labelled], said[log[labels:]].tolist())
+            assert result is not None
+            count += result.ci95[0] <= truth.mean() <= result.ci95[1]
+        held.append(count / trials)
+    return held
+
+
+def growing_log(steps: list[tuple[int, float, int]], trials: int) -> tuple[float, float]:
+    """How often the interval holds the rate of what it says it covers, and the share covered.
+
+    Labels follow review's random order, and the judge is lenient.
+    """
+    rates = np.repeat([rate for _, rate, _ in steps], [count for count, _, _ in steps])
+    ids = [f"{number:0{KEY_LENGTH}}" for number in range(len(rates))]
+    (tpr, tnr), draw, held, covered = JUDGES["lenient"], np.random.default_rng(0), 0, 0.0
+    for trial in range(trials):
+        if trial % 10 == 0:
+            drawn = _sample_as_it_grows(ids, steps, seed=trial)
+        passes = draw.random(len(ids)) < rates
+        said = (draw.random(len(ids)) < np.where(passes, tpr, 1 - tnr)).astype(float)
+        labels = {
+            case: Label(case, "pass" if passes[int(case)] else "fail") for case in drawn.labels
+        }
+        result = pass_rate(
+            replace(drawn, labels=labels), dict(zip(ids, said.tolist(), strict=True))
+        )
+        assert result is not None
+        truth = passes[[int(case) for stratum in drawn.strata for case in stratum.ids]].mean()
+        held += result.ci95[0] <= truth <= result.ci95[1] + 1e-12
+        covered += result.covers / result.total
+    return held / trials, covered / trials
+
+
+def _sample_as_it_grows(ids: list[str], steps: list[tuple[int, float, int]], seed: int) -> Sample:
+    pools, names, size = Pools(), [], 0
+    labels: dict[str, Label] = {}
+    for gained, _, count in steps:
+        size += gained
+        order = [case for case in sample(ids[:size], size, seed) if case not in labels]
+        labels |= {case: Label(case, None) for case in order[:count]}
+        names += [pools.define(ids[:size], seed)] if count else []
+    return pools.strata(names, {case: case for case in ids}).sample(labels)
 
 
 @dataclass
@@ -145,6 +220,22 @@ def main(trials: int = 2_000, runs: int = 100) -> bool:
     print("Width over that of the labels alone, with a judge right 90% and 100 labels in 2,000")
     widths = {rate: intervals(rate, (0.9, 0.9), 100, trials)[1] for rate in (0.5, 0.7, 0.8, 0.9)}
     print("  " + ", ".join(f"{width:.2f} at a rate of {rate}" for rate, width in widths.items()))
+    means = []
+    if LLMBAR.is_file():
+        print(
+            f"The 58 real judges of LLMBar, {trials // 10:,} trials each: mean and lowest coverage"
+        )
+        for labels in LABELS:
+            means.append(fmean(by_judge := real_judges(labels, trials // 10)))
+            print(f"  {labels} labels: {means[-1]:.1%}, {min(by_judge):.1%}", flush=True)
+    else:
+        print(f"The real judges are skipped, as there is no {LLMBAR}")
+    print("A log that grows after it was labelled: coverage, and the share that the rate covers")
+    for name, steps in GROWTHS.items():
+        coverage, share = growing_log(steps, trials)
+        print(f"  {name:40}{coverage:7.1%}{share:6.0%}", flush=True)
+        means.append(coverage)
+    lowest = min(lowest, *means)
     print(f"--improve ends `improved`, of {runs} runs: on noise / where three rules are missing")
     fooled = 0.0
     for labels, failures in ((40, 20), (100, 10), (100, 30)):

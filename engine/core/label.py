@@ -1,13 +1,20 @@
 """A label: someone's verdict on one conversation, and what many of them add up to."""
 
+import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Literal, TypeAlias
 from unicodedata import normalize
 
-from llmobs_tui.engine.core.conversation import Conversation, text_of
+from llmobs_tui.engine.core.conversation import (
+    INSTRUCTIONS,
+    Conversation,
+    text_of,
+    tool_calls_of,
+)
 from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 
@@ -15,9 +22,15 @@ Grade: TypeAlias = Literal["pass", "fail"]
 
 # With an observation after it, the reference of a case that was made from a failure.
 CRITERION = "Any reply is right that serves the user and does not repeat this failure: "
+# With what the logged conversation did after it, that of a case that was made from a pass.
+PASS_CRITERION = (
+    "Any reply is right that serves the user at least as well as the logged conversation did, "
+    "which passed its review. The wording and the steps may differ. "
+)
 
 _GRADES: dict[str, Grade] = {"pass": "pass", "fail": "fail"}
-_SEEN = re.compile(r"(\d{1,9}):[0-9a-f]{12}")
+_SEEN = re.compile(r"\d{1,9}:[0-9a-f]{12}([0-9a-f]{4})?")
+_POOL_KEYS = ("pool", "earlier_pool", "pools")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -31,6 +44,15 @@ class Label:
     time: str = ""
     random: bool = True  # False where the conversation was picked, and not drawn
     seen: str = ""  # `fingerprint` of the conversation, where that is known
+    named: bool = False  # it counts only where its file is named, as by --labels
+    pool: str = ""  # the name of the conversations that a random one was drawn from
+    earlier_pool: str = ""  # that of the file's earlier rows that name none
+    pools: str = ""  # the definitions that the files beside it lacked
+
+    @property
+    def as_given(self) -> tuple[object, ...]:
+        """What makes it the same label, in whichever file."""
+        return self.id, self.label, self.observation, self.message, self.author, self.time
 
     def to_row(self) -> dict[str, Json]:
         row: dict[str, Json] = {"id": self.id, "label": self.label}
@@ -43,7 +65,9 @@ class Label:
         row |= {"author": self.author, "time": self.time}
         if self.seen:
             row["seen"] = self.seen
-        return row
+        if self.named:
+            row["named"] = True
+        return row | {key: value for key in _POOL_KEYS if (value := getattr(self, key))}
 
     @classmethod
     def from_row(cls, row: Json) -> "Label":
@@ -66,27 +90,59 @@ class Label:
         observation, author, time = (_text(row.get(k)) for k in ("observation", "author", "time"))
         seen = text if _SEEN.fullmatch(text := _text(row.get("seen"))) else ""
         message = int(place) if place else None
-        return cls(case, grade, observation, message, author, time, is_random, seen)
+        named = _TRUTHS.get(_text(row.get("named")).lower(), False)
+        pools = (_text(row.get(key)) for key in _POOL_KEYS)
+        return cls(case, grade, observation, message, author, time, is_random, seen, named, *pools)
 
 
-def fingerprint(conversation: Conversation, count: int | None = None) -> str:
-    """How many things the user and the agent said, and a digest of them, or of the first `count`.
+def fingerprint(conversation: Conversation) -> str:
+    """How many things were said and done, and a digest of them."""
+    return _counted_digest([*_happenings(conversation)], 16)
 
-    Tool calls are left out, since a span that arrives late can add one among the old messages.
-    """
-    spoken = (each for each in conversation.messages if each.get("role") in ("user", "assistant"))
-    texts = [text for each in spoken if (text := text_of(each).strip())][:count]
+
+def _happenings(conversation: Conversation) -> Iterator[str]:
+    """Without the ids of calls and the form of their JSON, which differ from export to export."""
+    for message in conversation.messages:
+        if (role := message.get("role")) in INSTRUCTIONS:
+            continue
+        if text := text_of(message).strip():
+            yield f"{role} {text}{_attachments(message.get('content'))}"
+        for call in tool_calls_of(message):
+            arguments = call.arguments
+            with suppress(ValueError, RecursionError):
+                arguments = json.dumps(json.loads(arguments), sort_keys=True)
+            yield f"call {call.name} {arguments}"
+    if trace := conversation.metadata.get("trace"):  # one that is no chat
+        yield f"trace {as_text(trace)}"
+    if conversation.error is not None:
+        yield f"error {conversation.error}"
+
+
+def _attachments(content: Json) -> str:
+    parts = content if isinstance(content, list) else ()
+    return "".join(as_text(part) for part in parts if isinstance(part, dict) and "text" not in part)
+
+
+def _counted_digest(texts: list[str], length: int) -> str:
     digest = sha256(normalize("NFC", "\0".join(texts)).encode(errors="replace"))
-    return f"{len(texts)}:{digest.hexdigest()[:12]}"
+    return f"{len(texts)}:{digest.hexdigest()[:length]}"
 
 
-def was_seen(conversation: Conversation, seen: str) -> bool:
-    """Whether it is the conversation of that fingerprint. It may have gone on since."""
-    return fingerprint(conversation, int(seen.partition(":")[0])) == seen
+def how_much_was_seen(conversation: Conversation, seen: str) -> Literal["all", "start", "none"]:
+    """By a label's fingerprint. One with a short digest is of the spoken words alone."""
+    count, _, digest = seen.partition(":")
+    if len(digest) == 16:
+        texts = [*_happenings(conversation)]
+    else:
+        spoken = (m for m in conversation.messages if m.get("role") in ("user", "assistant"))
+        texts = [text for each in spoken if (text := text_of(each).strip())]
+    if _counted_digest(texts[: int(count)], len(digest)) != seen:
+        return "none"
+    return "all" if len(texts) == int(count) else "start"
 
 
 def is_criterion(reference: Json) -> bool:
-    return isinstance(reference, str) and reference.startswith(CRITERION)
+    return isinstance(reference, str) and reference.startswith((CRITERION, PASS_CRITERION))
 
 
 def _text(value: Json) -> str:
@@ -117,8 +173,8 @@ def settle(labels: Collection[Label]) -> Label:
     failures = [each for each in labels if each.label == "fail"]
     side = failures if 2 * len(failures) >= len(labels) else set(labels) - set(failures)
     best = max(side, key=lambda each: (bool(each.observation), each.time, each.author))
-    is_random = any(each.random for each in labels)
-    return best if best.random == is_random else replace(best, random=is_random)
+    drawn = next((each for each in labels if each.random), None)
+    return best if best.random or not drawn else replace(best, random=True, pool=drawn.pool)
 
 
 def current_labels(rows: Iterable[Label]) -> dict[str, Label]:
@@ -151,12 +207,6 @@ class PassRate:
 
 def share_of(count: int, n: int) -> PassRate | None:
     return PassRate(count, n, wilson_interval(count, n)) if n else None
-
-
-def pass_rate(labels: Iterable[Label]) -> PassRate | None:
-    """Of current labels. Only the random ones count, and with none there is no rate."""
-    grades = [each.label for each in labels if each.random]
-    return share_of(grades.count("pass"), len(grades))
 
 
 def percent(share: float) -> str:

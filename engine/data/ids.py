@@ -1,18 +1,21 @@
 """Ids for cases and conversations, which stay the same as a file grows or is reordered."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from hashlib import sha256
+from pathlib import Path
 from unicodedata import normalize
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import MAX_CASES, InputError
 from llmobs_tui.engine.core.json_input import Place
-from llmobs_tui.engine.core.label import was_seen
-from llmobs_tui.engine.core.values import Json, counted, listed, shorten
+from llmobs_tui.engine.core.values import Json, counted, shorten
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
+_DERIVED = re.compile(r"(c[0-9a-f]{11})(-\d+)?")
+_SUFFIXED = re.compile(r"(.+)-([0-9a-f]{8})(-\d+)?", re.DOTALL)
 
 
 def content_of(value: Json) -> str:
@@ -50,27 +53,35 @@ class Ids:
 
 
 class ConversationIds:
-    """An id that has a label belongs to the conversation that was labelled, wherever it is.
+    """An id stays with the first conversation to have it, and a later one gets a suffix."""
 
-    Any other id stays with the first to have it, so a log that grows changes none.
-    """
-
-    def __init__(self, labelled: Mapping[str, str]) -> None:
-        """`labelled` holds fingerprints by id."""
+    def __init__(self, labelled: Mapping[str, str] | None = None) -> None:
         self.count = 0
-        self.withheld: list[str] = []  # ids that a conversation had in its log, and was not given
-        self._labelled = labelled
-        self._stems = {name.rpartition("-")[0] for name in labelled}
-        self._repeats = 0
+        self.withheld: list[str] = []
+        self._renamed = self._repeats = 0
         self._uses: Counter[str] = Counter()
+        self._copies: Counter[int] = Counter()  # of each content, in all files
+        self._file: Path | None = None
+        self._copies_here: Counter[int] = Counter()
+
+    def add(self, conversation: Conversation, file: Path) -> str | None:
+        """Its id, or None for one that was read before, as where rotated logs overlap."""
+        if self._is_repeat(conversation, file):
+            self._repeats += 1
+            return None
+        return self.unique(conversation)
 
     def unique(self, conversation: Conversation) -> str:
         if self.count == MAX_CASES:
             raise InputError(f"The logs hold more than the limit of {MAX_CASES:,} conversations.")
         self.count += 1
-        stem = name = self._preferred(conversation)
-        while self._uses[name] or self._belongs_to_another(name, conversation):
-            self._uses[stem] = max(self._uses[stem], 1) + 1
+        stem = conversation.id or f"c{_digest(conversation)[:11]}"
+        if conversation.id and self._uses[stem]:
+            self._renamed += 1
+            stem = with_suffix(conversation)
+        name = stem
+        while self._uses[name]:
+            self._uses[stem] += 1
             name = f"{stem}-{self._uses[stem]}"
         self._uses[name] = 1
         return name
@@ -78,43 +89,47 @@ class ConversationIds:
     def notes(self) -> list[str]:
         found = []
         if self._repeats:
+            found.append(f"Left out, as exact repeats: {counted(self._repeats, 'conversation')}.")
+        if self._renamed:
             found.append(
-                f"{self._repeats:,} of {self.count:,} conversations have the id of an earlier one, "
+                f"{self._renamed:,} of {self.count:,} conversations have the id of an earlier one, "
                 "so a suffix was added to it."
-            )
-        if self.withheld:
-            found.append(
-                f"A suffix was added to the id of {counted(len(self.withheld), 'conversation')} "
-                f"({listed(self.withheld, 3)}), since the label of that id was given to other "
-                'messages. If you only edited their text, remove "seen" from those labels.'
             )
         return found
 
-    def _preferred(self, conversation: Conversation) -> str:
-        own = conversation.id
-        if not own:
-            return f"c{_digest(conversation)[:11]}"
-        if self._uses[own]:
-            self._repeats += 1
-        elif self._belongs_to_another(own, conversation):
-            self.withheld.append(own)
-        elif not self._was_labelled_with_suffix(conversation):
-            return own
-        return _with_suffix(conversation)
-
-    def _was_labelled_with_suffix(self, conversation: Conversation) -> bool:
-        """Beside another of the same id, which may now be gone or come later."""
-        own = conversation.id
-        might_be = own in self._stems and own not in self._labelled
-        return might_be and _with_suffix(conversation) in self._labelled
-
-    def _belongs_to_another(self, name: str, conversation: Conversation) -> bool:
-        return name in self._labelled and not was_seen(conversation, self._labelled[name])
+    def _is_repeat(self, each: Conversation, file: Path) -> bool:
+        """With no ids, two equal rows of one file may be two people who asked the same."""
+        if file != self._file:
+            self._file, self._copies_here = file, Counter()
+        stem = logged_id(each)
+        score = None if each.score is None else float(each.score)
+        parts = [stem, each.messages, each.error, score, each.expected, each.metadata]
+        content = int.from_bytes(sha256(_canonical(parts).encode(errors="replace")).digest()[:12])
+        if not stem or _DERIVED.fullmatch(stem):
+            self._copies_here[content] += 1
+        if max(self._copies_here[content], 1) <= self._copies[content]:
+            return True
+        self._copies[content] += 1
+        return False
 
 
-def _with_suffix(conversation: Conversation) -> str:
+def logged_id(conversation: Conversation) -> str:
+    """Without what was added to set it apart, which depends on what else is read with it."""
+    suffixed = _SUFFIXED.fullmatch(conversation.id)
+    if suffixed and not _digest(conversation).startswith(suffixed[2]):
+        return conversation.id
+    return without_suffix(conversation.id)
+
+
+def without_suffix(name: str) -> str:
+    """By its form alone, which a logged id may have too."""
+    found = _DERIVED.fullmatch(name) or _SUFFIXED.fullmatch(name)
+    return found[1] if found else name
+
+
+def with_suffix(conversation: Conversation) -> str:
     return f"{conversation.id}-{_digest(conversation)[:8]}"
 
 
 def _digest(conversation: Conversation) -> str:
-    return sha256(content_of(conversation.messages).encode()).hexdigest()
+    return sha256(content_of(conversation.messages).encode(errors="replace")).hexdigest()

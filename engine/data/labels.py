@@ -1,22 +1,36 @@
-"""The labels of some logs: an append-only file that people can commit and merge, or a table."""
+"""One file of labels: an append-only one that people can commit and merge, or a table."""
 
 import codecs
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, InputError
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.label import Label, by_author, settle
+from llmobs_tui.engine.core.outputs import LABELS_SUFFIX
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.data.columns import MISSING, lookup, lookup_optional, no_such_column
 from llmobs_tui.engine.data.records import Skip, read_records
 
-SUFFIX = ".labels.jsonl"
+SUFFIX, CASES_SUFFIX = LABELS_SUFFIX, ".cases.jsonl"
+_LONGEST_FIRST_ROW = 1_000_000
 _CONFLICT_MARKERS = (b"<<<<<<<", b"|||||||", b"=======", b">>>>>>>")
 _REQUIRED = ("id", "label")
-_COLUMNS = (*_REQUIRED, "observation", "message", "author", "time", "random", "seen")
+_COLUMNS: tuple[str, ...] = (
+    *_REQUIRED,
+    "observation",
+    "message",
+    "author",
+    "time",
+    "random",
+    "seen",
+    "named",
+)
+_COLUMNS += ("pool", "earlier_pool", "pools")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -27,8 +41,56 @@ def labels_path(log: Path) -> Path:
     return log.parent / (log.name + SUFFIX)
 
 
-class LabelFile:
-    """What the file held at the last `refresh`. It need not exist before the first label.
+def is_labels(path: Path) -> bool:
+    """By its name, or by a first row that holds a label and nothing else."""
+    if path.name.endswith((SUFFIX, f"{SUFFIX}.lock")):
+        return True
+    if path.suffix.lower() not in (".jsonl", ".ndjson") or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            row = parse_json(file.readline(_LONGEST_FIRST_ROW).removeprefix(codecs.BOM_UTF8))
+    except (OSError, ValueError):
+        return False
+    return isinstance(row, dict) and set(_REQUIRED) <= row.keys() <= set(_COLUMNS)
+
+
+def without_labels(paths: Sequence[Path]) -> list[Path]:
+    """The logs among what a glob has caught, which may be their labels and cases too."""
+    logs = [path for path in paths if not is_labels(path)]
+    if paths and not logs:
+        raise InputError(f"{paths[0]} holds labels. Give the logs that they are of.")
+    return [path for path in logs if not path.name.endswith(CASES_SUFFIX)] or logs
+
+
+class Labels(ABC):
+    """What was stored at the last `refresh`."""
+
+    path: Path  # where labels go
+    rows: list[Label]
+    current_labels: dict[str, Label]
+    problems: list[str]  # each names a line that gave no label
+    _rows_of: dict[str, list[Label]]
+
+    @abstractmethod
+    def refresh(self) -> bool:
+        """Takes in what anyone has written since, and says whether there was anything."""
+
+    @abstractmethod
+    def append(self, label: Label) -> None:
+        """On disk when this returns."""
+
+    def draw(self) -> str:
+        """The `pool` of a label whose conversation is drawn at random now."""
+        return ""
+
+    def authors(self, case: str) -> dict[str, Label]:
+        """Each author's present label for one id."""
+        return by_author(self._rows_of.get(case, ())).get(case, {})
+
+
+class LabelFile(Labels):
+    """It need not exist before the first label.
 
     The `earlier` rows, such as those of a table, count as if they came before its first line.
     """
@@ -44,7 +106,6 @@ class LabelFile:
         self.refresh()
 
     def refresh(self) -> bool:
-        """Takes in what anyone has written since, and says whether there was anything."""
         try:
             status = self.path.stat()
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
@@ -68,9 +129,10 @@ class LabelFile:
         self._data, self._stamp = data, stamp
         return True
 
-    def append(self, label: Label) -> None:
-        """On disk when this returns. One write in append mode keeps two writers' lines apart."""
-        line = redact(json.dumps(label.to_row(), ensure_ascii=False)) + "\n"
+    def append(self, *labels: Label) -> None:
+        """One write in append mode keeps two writers' lines apart."""
+        rows = (replace(each, observation=redact(each.observation)).to_row() for each in labels)
+        line = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         try:
             # Opened for each label, since a merge replaces the file.
             with self.path.open("a+b") as file:
@@ -88,19 +150,12 @@ class LabelFile:
             ) from None
         self.refresh()
 
-    def authors(self, case: str) -> dict[str, Label]:
-        """Each author's present label for one id."""
-        return by_author(self._rows_of.get(case, ())).get(case, {})
-
     def fingerprints(self) -> dict[str, str]:
-        """For each id with a label, the conversation that was last seen under it."""
-        return {row.id: row.seen for row in self.rows if row.seen and row.id in self.current_labels}
+        return {}
 
     def _start_again(self) -> None:
-        self.rows: list[Label] = []
-        self.current_labels: dict[str, Label] = {}
-        self.problems = list(self._earlier_problems)  # each names a line that gave no label
-        self._rows_of: dict[str, list[Label]] = {}
+        self.rows, self.current_labels, self._rows_of = [], {}, {}
+        self.problems = list(self._earlier_problems)
         self._data, self._lines = b"", 0
         for label in self._earlier:
             self._take(label)

@@ -1,9 +1,8 @@
 """Reading the results or logs that another tool wrote: cases with their outputs and scores."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
@@ -24,12 +23,13 @@ from llmobs_tui.engine.data.columns import (
     score_of,
 )
 from llmobs_tui.engine.data.load import CaseReader
-from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
-from llmobs_tui.engine.data.logs.reading import format_of, read_logs
+from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions, masked
+from llmobs_tui.engine.data.logs.reading import Logs, format_of, read_logs, was_imported
 from llmobs_tui.engine.data.logs.rows import RESULTS
 from llmobs_tui.engine.data.records import FLAG, located, read_records, strict
 
 Compare: TypeAlias = Callable[[Json, Json], Score]  # scores an output against its reference
+Tell: TypeAlias = Callable[[Conversation, Path | None], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,34 +53,45 @@ class ResultsFile:
         return [each.score.value for each in self.results if isinstance(each.score, Score)]
 
 
-def read_results(paths: Sequence[Path], options: LogOptions, compare: Compare) -> ResultsFile:
+def read_results(
+    paths: Sequence[Path], options: LogOptions, compare: Compare, tell: Tell = lambda *_: None
+) -> ResultsFile:
     """One file with the columns of a results file is read by those, and anything else as logs.
 
-    Both give the ids that labels refer to. `compare` scores the rows of a file that has no scores.
+    `compare` scores the rows of a file that has no scores. Either way, `tell` gets each
+    conversation as `review` shows it, with its file, since that is what labels are of.
     """
-    if len(paths) == 1 and not paths[0].is_dir() and not options.messages:
-        found = format_of(paths[0], options)
-        if not isinstance(found, LogFormat) and not _differs_from_labelled(paths, options):
+    logs, first = read_logs(paths, options), paths[0]
+    if len(paths) == 1 and not (first.is_dir() or options.messages or was_imported(first, options)):
+        found = format_of(first, options)
+        if not isinstance(found, LogFormat):
             try:
-                return _read_table(paths[0], options, compare)
+                return _as_logs_too(_read_table(first, options, compare), logs, tell)
             except InputError:
                 if found is None:
                     raise
-    return _read_logs(paths, options, compare)
+    return _read_logs(logs, first, options, compare, tell)
 
 
-def _differs_from_labelled(paths: Sequence[Path], options: LogOptions) -> bool:
-    """Whether a row has the id of another that was labelled, which reading as logs renames."""
-    logs = read_logs(paths, options)
-    if logs.labelled:
-        with suppress(InputError):
-            deque(logs, maxlen=0)
-    return bool(logs.withheld_ids)
+def _as_logs_too(table: ResultsFile, logs: Logs, tell: Tell) -> ResultsFile:
+    """With the tools, and the notes on what is unread, which only a reader of logs finds."""
+    results = {each.case.id: each for each in table.results}
+    with suppress(InputError):
+        for each in logs.conversations():
+            if result := results.get(each.id):
+                tell(each, logs.file)
+                case = replace(result.case, tools=each.tools or None)
+                results[each.id] = replace(result, case=case)
+    return replace(table, results=[*results.values()], warnings=logs.notes)
 
 
-def _read_logs(paths: Sequence[Path], options: LogOptions, compare: Compare) -> ResultsFile:
-    logs = read_logs(paths, options)
-    found = list(logs.conversations())
+def _read_logs(
+    logs: Logs, path: Path, options: LogOptions, compare: Compare, tell: Tell
+) -> ResultsFile:
+    found = []
+    for conversation in logs.conversations():
+        found.append(conversation)
+        tell(conversation, logs.file)
     columns = {part: part for part in ("id", "input", "trace", "output", "score")}
     compares = "expected" in options.columns and all(each.score is None for each in found)
     if compares:
@@ -97,7 +108,7 @@ def _read_logs(paths: Sequence[Path], options: LogOptions, compare: Compare) -> 
 
     results = [Result(each.to_case(), each.output, each.trace, score(each)) for each in found]
     warnings = [*logs.skip_warnings(), *logs.notes]
-    return ResultsFile(paths[0], columns | dict(options.columns), results, logs.format, warnings)
+    return ResultsFile(path, columns | dict(options.columns), results, logs.format, warnings)
 
 
 def _compared(output: Json, expected: Json, compare: Compare) -> Score | Unscored:
@@ -123,8 +134,9 @@ def _read_table(path: Path, options: LogOptions, compare: Compare) -> ResultsFil
     reader, results = CaseReader(data, needs_reference=False, setting=FLAG), []
     for place, record in records:
         case = reader.read(place, record)
+        case = replace(case, input=masked(case.input), expected=masked(case.expected))
         with located(place):
-            parts = {part: lookup_optional(record, column) for part, column in columns.items()}
+            parts = {part: masked(lookup_optional(record, name)) for part, name in columns.items()}
             output, trace = parts["output"], parts.get("trace")
             if type(record) is Cells:
                 output, trace = "" if output is None else output, decoded(trace)

@@ -3,12 +3,13 @@
 A review's buckets are such a census too. It holds only what was labelled, and grows with that.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
-from llmobs_tui.engine.core.case import Case, Objective, Score, Unscored
+from llmobs_tui.engine.core.case import Objective, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import BudgetConfig, CensusConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.config.models import Role
@@ -18,7 +19,8 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
-from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.labels import without_labels
+from llmobs_tui.engine.data.log_labels import LogLabels, saved_in
 from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.data.logs.rows import RESULTS
 from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
@@ -29,7 +31,7 @@ from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_mo
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.summary import failures_section, no_verdict
-from llmobs_tui.engine.review.agreement import bucket_shares
+from llmobs_tui.engine.review.agreement import census_rates
 from llmobs_tui.engine.review.describer import observation_text
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
@@ -38,7 +40,7 @@ from llmobs_tui.engine.review.judge import (
     output_events,
     score_event,
 )
-from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.labels import OutputLabels, as_conversation, keep_copy
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,
@@ -70,13 +72,13 @@ class Source:
     """What a census is of, and where its labels are."""
 
     logs: Sequence[Path]
-    labels: Path | None = None  # None: beside the first log
+    labels: Path | None = None  # None: beside the logs
     follows_review: bool = False
 
     def stored(self) -> dict[str, Json]:
         return {
-            "logs": [storable(str(log.resolve())) for log in self.logs],
-            "labels": self.labels and storable(str(self.labels.resolve())),
+            "logs": [storable(os.path.abspath(log)) for log in self.logs],
+            "labels": self.labels and storable(os.path.abspath(self.labels)),
             "follows_review": self.follows_review,
         }
 
@@ -86,10 +88,14 @@ class CensusPlan:
     source: Source
     file: ResultsFile
     settings: CensusSettings
+    label_files: LogLabels
     objective: Objective = field(default_factory=Objective)
     evaluators: str = ""
-    labels: Mapping[str, Label] = field(default_factory=dict)
     rubric: Rubric | None = None  # with one, a judge's scores replace the file's
+
+    @property
+    def labels(self) -> Mapping[str, Label]:
+        return self.label_files.current_labels
 
     @property
     def model_roles(self) -> tuple[Role, ...]:
@@ -121,7 +127,7 @@ def plan_census(
     max_described: int | None = None,
 ) -> CensusPlan:
     """Writes nothing, and raises `InputError` for what can be known before anything is paid for."""
-    options = options or LogOptions()
+    logs, options = without_labels(logs), options or LogOptions()
     settings = load_census_settings(config_path, model_flags or {})
     limit = {} if max_described is None else {"max_described": max_described}
     overrides = {
@@ -133,24 +139,28 @@ def plan_census(
     rubric = Rubric(text=read_rubric(rubric_path)) if rubric_path else None
     if rubric and (pass_at is not None or not maximize):
         raise InputError("A judge passes or fails, so --rubric takes no --pass-at or --direction.")
-    file = read_results(logs, options, exact)
     check_named_labels(options.labels)
-    labels = open_labels(logs, options.labels).current_labels
+    labels = LogLabels(logs, options.labels)
+    file = read_results(logs, options, exact, labels.add)
+    for each in file.results:
+        if each.case.id not in labels.known:  # a row of a table that is no conversation
+            labels.add(as_conversation(each.case, each.output, each.trace), logs[0])
+    labels.finish()
     objective = Objective() if rubric else _objective(file, labels, maximize, pass_at)
     evaluators = storable(evaluators) or (rubric.text if rubric else "")
     plan = CensusPlan(
-        Source(logs, options.labels), file, settings, objective, evaluators, labels, rubric
+        Source(logs, options.labels), file, settings, labels, objective, evaluators, rubric
     )
     check_settings(settings, plan.model_roles)
     return plan
 
 
 def _objective(
-    file: ResultsFile, labels: Mapping[str, Label], maximize: bool, pass_at: float | None
+    file: ResultsFile, labels: LogLabels, maximize: bool, pass_at: float | None
 ) -> Objective:
     """The passing score is assumed only for scores from 0 to 1, of which more is better."""
-    if not (scores := file.scores) and not any(each.case.id in labels for each in file.results):
-        strays = f" The labels are for other ids, such as {listed([*labels], 3)}." if labels else ""
+    if not (scores := file.scores) and not labels.current_labels:
+        strays = "".join(f" {warning}" for warning in labels.warnings())
         raise InputError(
             f"No row of {file.path} has a score or a label, so none is known to fail.{strays} "
             "Label some with `llmobs-tui review`, or have a judge score them with --rubric FILE. "
@@ -169,6 +179,8 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     folder = new_folder(start, "censuses") if output is None else _empty_folder(output)
     file, settings = plan.file, plan.settings
     write_cases(folder, "val", (result.case for result in file.results))
+    if not plan.source.follows_review:
+        plan.label_files.save(folder.path)
     name = listed([log.resolve().name if log.is_dir() else log.name for log in plan.source.logs], 1)
     judge = {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
     roles: tuple[Role, ...] = ("judge", *CENSUS_ROLES) if plan.rubric else CENSUS_ROLES
@@ -207,9 +219,11 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
     yield ev.Noticed(key="columns", level="info", message=read)
     for number, warning in enumerate(file.warnings):
         yield ev.Noticed(key=f"reading-{number}", message=storable(warning))
-    if strays := sorted(labels.keys() - {each.case.id for each in file.results}):
-        message = f"The logs hold no row for {counted(len(strays), 'label')}: {listed(strays)}."
-        yield ev.Noticed(key="stray_labels", message=storable(message))
+    if strays := " ".join(plan.label_files.warnings()):
+        yield ev.Noticed(key="stray_labels", message=storable(strays))
+    if problems := plan.label_files.problems:
+        message = f"{counted(len(problems), 'line')} of labels cannot be read. {problems[0]}"
+        yield ev.Noticed(key="label_problems", message=storable(message))
     unlabelled = [each for each in file.results if each.case.id not in labels]
     if plan.rubric:
         aside = " The logs' own scores are not used." if file.scores else ""
@@ -254,7 +268,7 @@ class CensusJob(Job):
         state, settings = driver.journal.state, self._settings
         async with open_models(settings, driver.journal, driver.meter) as models:
             taker, labels = driver.census_taker(models, settings), OutputLabels(driver.journal.view)
-            labels.keep_copy()
+            keep_copy(labels.file, driver.journal.view.path)
             if state.created.judged and not state.censuses:
                 await _judge_unlabelled(settings, driver.journal, models, labels)
             if not state.is_done:
@@ -270,8 +284,10 @@ class CensusJob(Job):
         census = view.census()
         saved = f"Saved in {view.path}\nOpen it with `llmobs-tui audit` and that path."
         buckets = _buckets(view, census) if census else ()
+        rate = census_rates(view)[0]
         blocks: list[doc.Block] = [
             doc.Paragraph(_failure_count(view, census) if census else ""),
+            doc.Paragraph(f"Pass rate: {rate}. {rate.gap}".strip() if rate else ""),
             doc.in_terminal(*buckets, doc.Paragraph(saved)),
             doc.Only(doc.REPORTS, lambda: [failures_section(view), no_verdict(view, _NO_VERDICT)]),
         ]
@@ -281,11 +297,11 @@ class CensusJob(Job):
         state = view.state
         notices = [each.model_dump(include={"level", "message"}) for each in state.notices.values()]
         about = {"status": state.status, "notices": notices, "run_dir": str(view.path)}
-        document, shares = census_document(view, excerpts=False), bucket_shares(view)
+        document, (rate, shares) = census_document(view, excerpts=False), census_rates(view)
         for bucket in document.get("buckets", []):
             s = shares.get(bucket["key"])
-            bucket["share"] = s and {"rate": s.rate, "ci95": s.ci95, "labels": s.labels}
-        return document | _counts(view) | about
+            bucket["share"] = s and s.to_json() | {"labels": s.n}
+        return document | _counts(view) | {"pass_rate": rate and rate.to_json()} | about
 
 
 async def _judge_unlabelled(
@@ -333,7 +349,7 @@ def _failure_count(view: RunView, census: Census) -> str:
 
 
 def _buckets(view: RunView, census: Census) -> Iterator[doc.Block]:
-    shares = bucket_shares(view)
+    shares = census_rates(view)[1]
     sample = "; the counts cover only those" if census.is_sample and census.buckets else ""
     yield doc.Paragraph(f"{census.coverage}{sample}.")
     for bucket in (each for each in census.buckets if each.count):
@@ -407,7 +423,8 @@ class Grouping:
         for model in self.downloads():
             fetch(model, progress)
         settings = self._settings()
-        plan = CensusPlan(self._source, ResultsFile(self._source.logs[0], {}, []), settings)
+        nothing = ResultsFile(self._source.logs[0], {}, [])
+        plan = CensusPlan(self._source, nothing, settings, self._review.labels)
         folder = self._folder() or create_census(plan, self._start)
         self._add_cases(folder)
         grouped = self.grouped(drive(folder, CensusJob(settings), census_only=True))
@@ -437,9 +454,7 @@ class Grouping:
         return [each for each in self._labels() if each.label == "fail" and each.observation]
 
     def _labels(self) -> list[Label]:
-        """A copy, since labels go on being given. Without those whose conversation is unread."""
-        labels = self._review.labels.current_labels.copy()
-        return [label for case, label in labels.items() if case in self._review.spool]
+        return [*self._review.labels.current_labels.values()]
 
     def _settings(self) -> CensusSettings:
         settings = load_census_settings(self._config, self._flags)
@@ -462,10 +477,16 @@ class Grouping:
     def _add_cases(self, folder: RunFolder) -> None:
         with Journal.open(folder) as journal:
             rows, spool = journal.state.evaluations[EVALUATION].passes[0], self._review.spool
-            new = [spool.conversation(e.id) for e in self._labels() if not rows.is_finished(e.id)]
+            known, before = self._review.labels.known, saved_in(folder.path).conversations
+            # An id may be another conversation's by now, or this one may have gone on.
+            changed = {e.id for e in before if e.id in known and known[e.id].seen != e.seen}
+            ids = {e.id for e in self._labels() if not rows.is_finished(e.id)}
+            ids |= {case for case in changed if rows.is_finished(case)}
+            new = [spool.conversation(case) for case in sorted(ids)]
+            self._review.labels.save(folder.path)
             if not new:
                 return
-            cases = folder.read_cases("val") | {c.id: Case(c.id, c.input, c.expected) for c in new}
+            cases = folder.read_cases("val") | {each.id: each.to_case() for each in new}
             write_cases(folder, "val", cases.values())
             for event in output_events({c.id: (c.output, c.trace) for c in new}, len(cases)):
                 journal.record(event)

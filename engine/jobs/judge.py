@@ -12,7 +12,8 @@ from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
-from llmobs_tui.engine.data.labels import labels_path
+from llmobs_tui.engine.data.labels import labels_path, without_labels
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.data.logs import LogOptions, Skip, read_logs
 from llmobs_tui.engine.evaluation.scorers.judge import example_transcript, is_abstention
 from llmobs_tui.engine.jobs.driver import Driver
@@ -29,6 +30,7 @@ from llmobs_tui.engine.review.judge import (
     output_events,
     task_of,
 )
+from llmobs_tui.engine.review.labels import keep_copy
 from llmobs_tui.engine.review.settings import (
     CensusSettings,
     begin_folder,
@@ -58,9 +60,13 @@ class JudgePlan:
     task: JudgeTask
     settings: CensusSettings
     conversations: dict[str, Conversation]
-    labels: dict[str, Label]  # those of the conversations
+    file: LogLabels
     skipped: list[Skip]
     notes: list[str]  # on how the logs were read
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        return self.file.current_labels
 
 
 def read_task(
@@ -79,7 +85,7 @@ def read_task(
     return JudgeTask(
         rubric=Rubric(text=read_rubric(rubric), yes_no=yes_no, pass_at=pass_at or 1.0),
         rubric_path=storable(str(rubric.absolute())),
-        logs=[storable(str(log.absolute())) for log in logs],
+        logs=[storable(str(log.absolute())) for log in without_labels(logs)],
         labels=storable(str(labels.absolute())) if labels else None,
         max_unlabelled=max_unlabelled,
     )
@@ -97,18 +103,22 @@ def plan_judge(
     settings = load_census_settings(config_path, model_flags or {})
     check_settings(settings, ["judge"])
     check_named_labels(task.labels)
-    logs = read_logs([Path(log) for log in task.logs], options)
-    conversations = {each.id: each for each in logs.conversations()}
-    in_file = labels_of(task).current_labels
-    labels = {case: label for case, label in in_file.items() if case in conversations}
-    if in_file and not labels:
+    paths = [Path(log) for log in task.logs]
+    logs, conversations = read_logs(paths, options), {}
+    file = LogLabels(paths, Path(task.labels) if task.labels else None)
+    for each in logs.conversations():
+        conversations[each.id] = each
+        file.add(each, logs.file)
+    file.finish()
+    if file.strays and not file.current_labels:
         raise InputError(
-            f"No label is of these logs. The labels have ids such as {listed([*in_file], 3)}, and "
-            f"the logs {listed([*conversations], 3)}. Name the logs' column of ids with --id."
+            f"No label is of these logs. {' '.join(file.warnings())} The logs have ids such as "
+            f"{listed([*conversations], 3)}. Name another column of ids with --id, or label these "
+            "with `llmobs-tui review`."
         )
-    shown = _examples(conversations, labels, examples)
+    shown = _examples(conversations, file.current_labels, examples)
     task = task.replace(rubric=task.rubric.replace(examples=shown))
-    return JudgePlan(task, settings, conversations, labels, logs.skipped, logs.notes)
+    return JudgePlan(task, settings, conversations, file, logs.skipped, logs.notes)
 
 
 def _examples(
@@ -144,6 +154,8 @@ def first_event(folder: RunFolder, plan: JudgePlan, **settings: Json) -> ev.RunC
 def create_check(plan: JudgePlan, start: Path) -> RunFolder:
     folder, conversations = new_folder(start, SUBFOLDER), plan.conversations.values()
     write_cases(folder, "val", map(Conversation.to_case, conversations))
+    plan.file.save(folder.path)
+    keep_copy(plan.file, folder.path)
     assert plan.settings.model is not None
     created = first_event(folder, plan).replace(
         kind="judge",
@@ -160,7 +172,7 @@ def create_check(plan: JudgePlan, start: Path) -> RunFolder:
 
 def reading_notices(plan: JudgePlan) -> Iterator[ev.Noticed]:
     for number, note in enumerate(plan.notes):
-        yield ev.Noticed(key=f"logs-{number}", level="info", message=note)
+        yield ev.Noticed(key=f"logs-{number}", message=note)
     if skips := [str(skip) for skip in plan.skipped]:
         message = f"Skipped {counted(len(skips), 'part')} of the logs: {listed(skips, 3)}"
         yield ev.Noticed(key="skipped", message=message)
@@ -222,7 +234,7 @@ class JudgeJob(Job):
         task, one_pass = task_of(state), state.evaluations[EVALUATION].passes[0]
         if driver.retries_errors and one_pass.errors:
             journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
-        order, labels = judging_order(journal.view), labels_of(task).current_labels
+        order, labels = judging_order(journal.view), labels_of(journal.view).current_labels
         ids = [case for case in order if case in labels]
         ids += [case for case in order if case not in labels][: task.max_unlabelled]
         assert settings.model is not None

@@ -1,5 +1,6 @@
 """Applying a reviewer's file to the run that it is about."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,14 +15,16 @@ from llmobs_tui.engine.core.notes import Note, check_note_text
 from llmobs_tui.engine.core.results import some
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.data.labels import SUFFIX, LabelFile, labels_path
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.reports.upstream.documents import read_document
-from llmobs_tui.engine.review.labels import OutputLabels, output_digest
+from llmobs_tui.engine.review.labels import OutputLabels, label_digests
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.inbox import Entries, Entry, Inbox
 from llmobs_tui.engine.store.upgrade import OldLabels
 from llmobs_tui.engine.store.view import RunView
 
 _TABLES = {"notes", "edits", "requests", OldLabels.TABLE}
+_OF_OUTPUT = re.compile(r".+@[0-9a-f]{12}", re.DOTALL)
 
 
 @dataclass
@@ -55,7 +58,18 @@ def import_review(review_file: Path, view: RunView) -> ImportSummary:
     _import_edits(review.edits, view, summary)
     summary.skipped += labels.problems
     old = review.old_labels.placed(view.state, is_own=False)
-    _import_labels([*old, *_placed(labels, view)], view, summary)
+    ours = OutputLabels(view)
+    rows = labels.rows
+    if isinstance(ours.file, LogLabels):
+        # Those of a review of the logs name a conversation, and not an output of this folder.
+        rows = [row for row in rows if _OF_OUTPUT.fullmatch(row.id) and not row.seen]
+        summary.labels, known, strays = ours.file.take_in(labels)
+        summary.already_there += known
+        lost = sorted(set(strays) - {row.id for row in rows})
+        summary.skipped += [
+            f"Label of {case}: this census has no such conversation." for case in lost
+        ]
+    _import_labels([*old, *_placed(rows, view)], ours, summary)
     return summary
 
 
@@ -178,23 +192,23 @@ def _unbucketed(edit: Edit, view: RunView) -> list[str]:
     return [case for case in edit.cases if case not in members]
 
 
-def _placed(labels: LabelFile, view: RunView) -> Iterator[tuple[Pass | None, Label]]:
+def _placed(rows: list[Label], view: RunView) -> Iterator[tuple[Pass | None, Label]]:
     """A label names one output, so it is taken only where this run has the very same."""
     passes = [one for each in view.state.evaluations.values() for one in each.passes]
-    for label in labels.rows:
+    for label in rows:
         case, _, digest = label.id.rpartition("@")
-        same = next((one for one in passes if output_digest(view, one, case) == digest), None)
+        same = next((one for one in passes if digest in label_digests(view, one, case)), None)
         yield same, replace(label, id=case or label.id)
 
 
 def _import_labels(
-    labels: list[tuple[Pass | None, Label]], view: RunView, summary: ImportSummary
+    labels: list[tuple[Pass | None, Label]], ours: OutputLabels, summary: ImportSummary
 ) -> None:
-    ours = OutputLabels(view)
+    there = {row.as_given for row in ours.file.rows}
     for one_pass, label in labels:
         if one_pass is None or (name := ours.id_of(one_pass, label.id)) is None:
             summary.skipped.append(f"Label of {label.id}: this run has no such output.")
-        elif (placed := replace(label, id=name)) in ours.file.rows:
+        elif (placed := replace(label, id=name)).as_given in there:
             summary.already_there += 1
         else:
             ours.file.append(placed)

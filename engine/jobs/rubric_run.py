@@ -19,10 +19,12 @@ from llmobs_tui.engine.core.config.rubrics import read_rubric
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines, write_atomically
+from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
-from llmobs_tui.engine.data.split import split_cases
+from llmobs_tui.engine.data.split import split_cases, with_groups
 from llmobs_tui.engine.evaluation.scorers.judge import is_abstention
+from llmobs_tui.engine.evaluation.shown import shown_cases
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.jobs.judge import (
@@ -40,12 +42,17 @@ from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.models.transcript import fitted, transcript
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.summary import run_summary
+from llmobs_tui.engine.review.cases import shared_id
 from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
 from llmobs_tui.engine.review.settings import CensusSettings, check_model, open_models
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.loop import take_step
 from llmobs_tui.engine.search.proposers.model import ModelProposer
-from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
+from llmobs_tui.engine.search.proposers.proposal import (
+    Briefing,
+    ProposalDeclined,
+    ProposalFailed,
+)
 from llmobs_tui.engine.store.events import ChangeProposed, Noticed
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
@@ -88,7 +95,12 @@ def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolde
     assert model is not None
     if model.for_role("proposer").provider == "local":
         raise InputError("The embedded model cannot rewrite a rubric. Name a [model.proposer].")
-    val, test = _split(plan)
+    if plan.settings.passes_over_command:
+        raise InputError(
+            "A rubric is rewritten by a model, so the config's [proposer] command would have no "
+            "effect. Name that model with --model, or give a --config without the command."
+        )
+    val, test = _split(plan, start)
     folder = new_folder(start, SUBFOLDER)
     write_cases(folder, "val", val)
     write_cases(folder, "test", test)
@@ -113,29 +125,31 @@ def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolde
     return folder
 
 
-def _split(plan: JudgePlan) -> tuple[list[Case], list[Case]]:
-    """Each kind of label is split by itself. New labels move no conversation across."""
+def _split(plan: JudgePlan, start: Path) -> tuple[list[Case], list[Case]]:
+    """Each kind of label is split by itself. Relatives of a failure go with the failures."""
     examples = examples_of(plan.task.rubric)
-    val, test = [], []
+    labels = [label for case, label in plan.labels.items() if case not in examples]
     for grade in ("pass", "fail"):
-        cases = [
-            Case(
-                label.id,
-                _case_input(plan.conversations[label.id]),
-                f"{grade}: {label.observation}" if label.observation else grade,
-            )
-            for label in plan.labels.values()
-            if label.label == grade and label.id not in examples
-        ]
-        if len(cases) < _LEAST_OF_A_KIND:
+        if (count := sum(label.label == grade for label in labels)) < _LEAST_OF_A_KIND:
             raise InputError(
                 f"--improve needs {_LEAST_OF_A_KIND} labels of each kind at the very least, and "
-                f'there are {len(cases)} of "{grade}". Give more with `llmobs-tui review`.'
+                f'there are {count} of "{grade}". Give more with `llmobs-tui review`.'
             )
-        seen, held_out = split_cases(cases, _TEST_FRACTION, plan.settings.seed)
-        val += seen
-        test += held_out
+    cases = with_groups([_case(plan.conversations[label.id], label) for label in labels])
+    failing = {case.group or case.id for case in cases if _grade(case.expected) == "fail"}
+    val, test, shown = [], [], shown_cases(start)
+    for fails in (False, True):
+        if kind := [case for case in cases if ((case.group or case.id) in failing) == fails]:
+            seen, held_out = split_cases(kind, _TEST_FRACTION, plan.settings.seed, shown)
+            val += seen
+            test += held_out
     return _weighted(val), _weighted(test)
+
+
+def _case(conversation: Conversation, label: Label) -> Case:
+    expected = f"{label.label}: {label.observation}" if label.observation else label.label
+    group = None if (shared := shared_id(conversation)) == conversation.id else shared
+    return Case(label.id, _case_input(conversation), expected, group, log=conversation.messages)
 
 
 def _case_input(conversation: Conversation) -> str:
@@ -143,9 +157,11 @@ def _case_input(conversation: Conversation) -> str:
 
     The digest tells apart two conversations that differ only in what is cut here.
     """
-    whole = as_text([conversation.messages, conversation.error, conversation.expected])
+    about = [conversation.error, conversation.expected, *conversation.tools]
+    whole = as_text([conversation.messages, *about])
     opening = shorten(on_one_line(conversation.first_user_text), _OPENING_CHARS)
-    parts = [f"{opening} (#{sha_of(whole)[:12]})", transcript(conversation.messages, _CASE_CHARS)]
+    shown = transcript(conversation.messages, _CASE_CHARS, tools=conversation.tools)
+    parts = [f"{opening} (#{sha_of(whole)[:12]})", shown]
     for name, value in (("Error", conversation.error), ("Expected", conversation.expected)):
         if value is not None:
             parts.append(f"{name}: {fitted(value, _CASE_CHARS // 10)}")
@@ -182,7 +198,13 @@ def _split_notices(test: list[Case]) -> Iterator[Noticed]:
 
 class _LabelScorer:
     async def score(
-        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+        self,
+        case: Case,
+        output: Json,
+        trace: Json,
+        notes: Sequence[str],
+        *,
+        cut_short: bool = False,
     ) -> Score | Unscored:
         said, label = _grade(output), _grade(case.expected)
         if said == label:
@@ -198,7 +220,7 @@ class _JudgeAsApp:
     conversations: dict[str, Conversation]  # by a case's input
     journal: Journal
 
-    async def answer(self, case_input: Json) -> AppResult:
+    async def answer(self, case_input: Json, session: object = None) -> AppResult:
         # A check on easy cases asks whether the model is up now, which no stored reply can say.
         is_check = next(reversed(self.journal.state.evaluations.values())).opened.purpose == "check"
         began = monotonic()
@@ -254,6 +276,8 @@ class RubricVersions:
                 sha = write_version(self._folder, read_rubric(file))
             except InputError:
                 raise ProposalFailed("The change left the rubric empty or too long.") from None
+        if sha == parent and proposal.remarks:
+            raise ProposalDeclined(" ".join(map(str, proposal.remarks)))
         if sha == parent:
             raise ProposalFailed("The change left the rubric as it was.")
         return ChangeProposed(

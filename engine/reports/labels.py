@@ -9,13 +9,15 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.core.outputs import check_output
+from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.cases import CaseView
-from llmobs_tui.engine.review.agreement import Corrected, bucket_shares
+from llmobs_tui.engine.review.agreement import bucket_shares
+from llmobs_tui.engine.review.cases import cases_path, holds_cases, write_cases
 from llmobs_tui.engine.review.describer import is_stale, observation_of
-from llmobs_tui.engine.review.exports import cases_path, write_cases
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
+from llmobs_tui.engine.review.rates import Estimate
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import pass_of
@@ -23,12 +25,12 @@ from llmobs_tui.engine.store.view import RunView
 
 
 def review_summary(review: Review) -> doc.Document:
-    tally, disputed, path = review.tally(), len(review.disputed()), review.labels.path
+    tally, disputed = review.tally(), len(review.disputed())
     lines = [] if review.order is None else [tally.progress, tally.rate_sentence]
     if lines and disputed:
         lines.append(f"Authors differ on {counted(disputed, 'conversation')}.")
-    if path.exists():
-        lines.append(f"The labels are in {path}")
+    if files := review.labels.files:
+        lines.append(f"The labels are in {listed([str(file) for file in files])}")
     return doc.Document([doc.Paragraph(line) for line in lines])
 
 
@@ -38,6 +40,8 @@ def review_json(review: Review) -> dict[str, Json]:
         "skipped": [skip.to_row() for skip in review.logs.skipped],
         "label_problems": review.labels.problems,
         "labels_file": str(review.labels.path),
+        "labels_files": [str(file) for file in review.labels.files],
+        "unread": [each.to_row() for each in review.logs.unread.values()],
     }
 
 
@@ -49,7 +53,7 @@ class CaseLabels:
         self._cases: dict[str, str] = {}  # by the name that the file gives its output
         self._labeller: Labeller | None = None
         self._counted_at: object = None
-        self._counted: tuple[int, dict[str, Corrected]] = (0, {})
+        self._counted: tuple[int, dict[str, Estimate]] = (0, {})
         self.problem = ""
 
     @property
@@ -108,7 +112,7 @@ class CaseLabels:
         """The bucket's share of all traffic. Empty where random labels do not give one."""
         return str(self._against_census()[1].get(key, ""))
 
-    def _against_census(self) -> tuple[int, dict[str, Corrected]]:
+    def _against_census(self) -> tuple[int, dict[str, Estimate]]:
         view, state = self._view, self._view.state
         if not (state.is_ours and state.censuses and self.revision >= 0):
             return 0, {}
@@ -142,7 +146,9 @@ class CaseLabels:
         for subject in subjects:
             case, label = cases.get(subject.case), self.label_of(subject)
             messages = subject.messages(case) if case and is_chat(case.input) else []
-            conversations.append(Conversation(subject.case, messages))
+            about = {"conversation_id": case.group} if case and case.group else {}
+            tools = (case and case.tools) or []
+            conversations.append(Conversation(subject.case, messages, metadata=about, tools=tools))
             if label and (label.observation or label.label == "pass"):
                 labels[subject.case] = label
             elif (described := subject.described).description and not described.of_other:
@@ -153,6 +159,7 @@ class CaseLabels:
                     subject.case, "fail", described.description.text, place
                 )
                 by_model |= set() if described.description.is_observation else {subject.case}
+        check_output(path, map(Path, self._view.state.settings.logs), holds_cases)
         result = write_cases(conversations, labels, path)
         if result.is_nothing:
             raise InputError("Nothing was written: a case needs a description or an observation.")

@@ -1,15 +1,15 @@
-"""How far a judge agrees with people, and rates that its verdicts sharpen without biasing them."""
+"""How far a judge agrees with people, and the rates of a census of logs."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
-from llmobs_tui.engine.core.label import PassRate, percent, percent_interval, share_of
-from llmobs_tui.engine.core.stats import Z_95, wilson_interval
+from llmobs_tui.engine.core.label import PassRate, share_of
+from llmobs_tui.engine.core.stats import Z_95
 from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.review.labels import OutputLabels
+from llmobs_tui.engine.review.rates import Estimate, estimate, pass_rate
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 
@@ -79,58 +79,6 @@ def _wilson_width(rate: float, n: int) -> float:
     return 2 * Z_95 * math.sqrt(n * rate * (1 - rate) + Z_95**2 / 4) / (n + Z_95**2)
 
 
-@dataclass(frozen=True)
-class Corrected:
-    rate: float
-    ci95: tuple[float, float]
-    weight: float  # of the judge: 0 is the labels alone
-    labels: int
-
-    def __str__(self) -> str:
-        return (
-            f"{percent(self.rate)} of all conversations ({percent_interval(self.ci95)}), "
-            f"by {counted(self.labels, 'random label')}"
-        )
-
-
-def corrected_rate(
-    labelled: Sequence[tuple[bool, float]], unlabelled: Sequence[float]
-) -> Corrected | None:
-    """The share that is true, by prediction-powered inference with a tuned weight (PPI++).
-
-    `labelled` is a random sample of (truth, prediction), and `unlabelled` holds the predictions
-    for other cases. A prediction is from 0 to 1, and may be as poor as it likes.
-    """
-    if not (n := len(labelled)):
-        return None
-    true = sum(truth for truth, _ in labelled)
-    if not unlabelled or n == 1:
-        return Corrected(true / n, wilson_interval(true, n), 0.0, n)
-    # Half a case more in each cell, or a judge that has not yet been seen to err counts as perfect.
-    rows = [
-        (float(truth), said, float(count)) for (truth, said), count in Counter(labelled).items()
-    ]
-    rows += [(truth, said, 0.5) for truth in (0.0, 1.0) for said in (0.0, 1.0)]
-    truths, predictions, weights = zip(*rows, strict=True)
-
-    def covariance(one: Sequence[float], other: Sequence[float]) -> float:
-        products = [a * b for a, b in zip(one, other, strict=True)]
-        return fmean(products, weights) - fmean(one, weights) * fmean(other, weights)
-
-    shared = covariance(truths, predictions)
-    noise = covariance(predictions, predictions) * (1 + n / len(unlabelled))
-    weight = min(max(shared / noise, 0.0), 1.0)
-    shift = fmean(unlabelled) - fmean([said for _, said in labelled])
-    rate = min(max(true / n + weight * shift, 0.0), 1.0)
-    variance_left = 1 - (2 * weight * shared - weight**2 * noise) / covariance(truths, truths)
-    # The paper's normal interval is too narrow for few labels or a rate near an end. This is
-    # Agresti and Coull's, for as many labels as would give that variance, less one for the weight.
-    effective_n = (n - 1) / variance_left
-    centre = (rate * effective_n + Z_95**2 / 2) / (effective_n + Z_95**2)
-    margin = Z_95 * math.sqrt(centre * (1 - centre) / (effective_n + Z_95**2))
-    return Corrected(rate, (max(centre - margin, 0.0), min(centre + margin, 1.0)), weight, n)
-
-
 def agreement_by_revision(view: RunView) -> dict[int, Confusion]:
     """For each revision that judged a labelled validation output.
 
@@ -182,35 +130,32 @@ def _agreement(table: Confusion) -> str:
     return f"{len(table.agreements):,} of {counted(table.n, 'label')} ({', '.join(parts)})"
 
 
-def bucket_shares(view: RunView) -> dict[str, Corrected]:
-    """By key, the share of all conversations that a person would fail and put in that bucket.
+def census_rates(view: RunView) -> tuple[Estimate | None, dict[str, Estimate]]:
+    """The pass rate of a census of logs, and by key the share that would fail for each bucket.
 
-    Empty unless this is a census of logs with random labels, whose failures are all in buckets.
+    They take random labels, and the shares also that those failures are all in buckets.
     """
     state, census = view.state, view.census()
     if not state.is_census or census is None:
-        return {}
-    if (one_pass := pass_of(state, state.censuses[-1])) is None:
-        return {}
-    labels = OutputLabels(view).on(one_pass)
-    drawn = {case: label.label == "fail" for case, label in labels.items() if label.random}
-    bucket_of = {case: bucket.key for bucket in census.buckets for case in bucket.members}
-    if any(fails and case not in bucket_of for case, fails in drawn.items()):
-        return {}
-    scores = one_pass.scores()
-
-    def suspected(case: str) -> float:
-        return float(state.objective.fails(scores[case])) if case in scores else 0.5
-
+        return None, {}
+    file, one_pass = OutputLabels(view).file, pass_of(state, state.censuses[-1])
+    if one_pass is None or not isinstance(file, LogLabels):
+        return None, {}
+    sample, scores = file.sample(), one_pass.scores()
+    failing = {case for case, label in sample.labels.items() if label.label == "fail"}
     # Scores help only where labelled and unlabelled conversations got them alike.
-    has_help = drawn.keys() <= scores.keys() and len(scores) == len(view.cases())
-    others = [suspected(case) for case in view.cases() if has_help and case not in drawn]
+    has_help = file.known.keys() <= scores.keys()
+    suspected = {c: float(state.objective.fails(s)) for c, s in scores.items() if has_help}
+    rate = pass_rate(sample, {c: 1 - s for c, s in suspected.items()})
+    if not failing <= {case for bucket in census.buckets for case in bucket.members}:
+        return rate, {}
     shares = {
-        bucket.key: corrected_rate(
-            [(fails and bucket_of[c] == bucket.key, suspected(c)) for c, fails in drawn.items()],
-            others,
-        )
+        bucket.key: estimate(sample, failing.intersection(bucket.members).__contains__, suspected)
         for bucket in census.buckets
         if bucket.members
     }
-    return {key: share for key, share in shares.items() if share}
+    return rate, {key: share for key, share in shares.items() if share}
+
+
+def bucket_shares(view: RunView) -> dict[str, Estimate]:
+    return census_rates(view)[1]

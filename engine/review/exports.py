@@ -1,24 +1,24 @@
-"""The files that a review leads to: test cases from failures, and a rubric from a bucket."""
+"""The files that a review leads to: traces as a log, and a rubric from a bucket."""
 
 import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from llmobs_tui.engine.core.buckets import Bucket, Census
-from llmobs_tui.engine.core.case import Case, sample
-from llmobs_tui.engine.core.conversation import Conversation, Message
+from llmobs_tui.engine.core.case import sample
+from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.files import read_text_file, write_atomically
-from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.label import CRITERION, Label
-from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, shorten
-from llmobs_tui.engine.data.labels import SUFFIX, labels_path
+from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.outputs import check_output
+from llmobs_tui.engine.core.values import Json, counted, on_one_line, shorten
+from llmobs_tui.engine.data.labels import labels_path
+from llmobs_tui.engine.data.log_labels import LogLabels
+from llmobs_tui.engine.review.cases import write_lines
 from llmobs_tui.engine.review.labels import OutputLabels
-from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 
 _MOST_EXAMPLES = 3
@@ -32,98 +32,12 @@ Fail if it happens at any point. Pass if it does not, even where something else 
 """
 
 
-@dataclass
-class WrittenCases:
-    path: Path
-    written: list[str] = field(default_factory=list)
-    unmarked: list[str] = field(default_factory=list)  # written, though no message was marked
-    already_there: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-
-    @property
-    def is_nothing(self) -> bool:
-        return not (self.written or self.already_there)
-
-    def __str__(self) -> str:
-        asides = (
-            (self.unmarked, "No message is marked, so cut before the last reply"),
-            (self.already_there, "Already there, and left as they are"),
-            (self.left_out, "Skipped, as a case needs a fail label, an observation and an input"),
-        )
-        first = f"Wrote {counted(len(self.written), 'case')} to {self.path}."
-        return " ".join([first, *(f"{why}: {listed(ids, 3)}." for ids, why in asides if ids)])
-
-
-def cases_path(labels: Path) -> Path:
-    return labels.with_name(f"{labels.name.removesuffix(SUFFIX)}.cases.jsonl")
-
-
-def case_of(conversation: Conversation, label: Label | None) -> Case | None:
-    """What the app was given just before it went wrong, and what it must not do this time."""
-    if label is None or label.label != "fail" or not label.observation:
-        return None
-    messages = conversation.messages
-    before = messages[: _cut(messages, label.message)]
-    return Case(conversation.id, before, CRITERION + label.observation) if before else None
-
-
-def _cut(messages: list[Message], wrong: int | None) -> int:
-    """Always before something that the app said, since that is all it can say differently."""
-    roles = [message.get("role") for message in messages]
-    replies = [place for place, role in enumerate(roles) if role == "assistant"]
-    if wrong is None or wrong >= len(messages):
-        # Before the last turn that was answered. A log often ends with the user's goodbye.
-        turns = [place for place in replies if place and roles[place - 1] == "user"]
-        return (turns or replies or [len(messages)])[-1]
-    if roles[wrong] in ("tool", "function"):
-        return max((place for place in replies if place < wrong), default=wrong)
-    return next((place for place in replies if place >= wrong), len(messages))
-
-
-def write_cases(
-    conversations: Iterable[Conversation], labels: Mapping[str, Label], path: Path
-) -> WrittenCases:
-    """Adds to the file. The cases in it stay as they are, since a person may have edited them."""
-    result = WrittenCases(path)
-    text, known = _cases_in(path)
-    lines = []
-    for conversation in conversations:
-        case = case_of(conversation, label := labels.get(conversation.id))
-        if case is None or label is None:
-            result.left_out.append(conversation.id)
-        elif case.id in known:
-            result.already_there.append(case.id)
-        else:
-            lines.append(_line(case.to_row()))
-            result.written.append(case.id)
-            if label.message is None or label.message >= len(conversation.messages):
-                result.unmarked.append(case.id)
-    if lines:
-        _write(path, [text.rstrip("\n") + "\n", *lines] if text.strip() else lines)
-    return result
-
-
 def save_traces(ml_app: str, conversations: Iterable[Conversation]) -> Path:
     """As a new log in the current folder."""
     path = Path(f"{_file_stem(ml_app, 80) or 'traces'}-{datetime.now():%Y%m%d-%H%M%S}.jsonl")
-    _write(path, [_line(each.to_row()) for each in conversations])
+    check_output(path)
+    write_lines(path, [_line(each.to_row()) for each in conversations])
     return path
-
-
-def _cases_in(path: Path) -> tuple[str, set[str]]:
-    refusal = f"{path} is not a JSONL file of cases. Name another file."
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
-        raise InputError(refusal)
-    try:
-        if (text := read_text_file(path) if path.exists() else "") is None:
-            raise InputError(refusal)
-        lines = text.removeprefix("\ufeff").split("\n")
-        rows = [parse_json(line) for line in lines if line.strip()]
-    except (ValueError, OSError):
-        raise InputError(refusal) from None
-    if not all(isinstance(row, dict) and "input" in row and "output" not in row for row in rows):
-        raise InputError(refusal)
-    return text, {str(row.get("id")) for row in rows}
 
 
 def rubric_path(bucket: Bucket, folder: Path) -> Path:
@@ -144,16 +58,17 @@ def draft_rubric(view: RunView, key: str, path: Path) -> str:
         raise InputError("That bucket has no failures to draft a rubric from.")
     for taken in filter(Path.exists, (path, labels_path(path))):
         raise InputError(f"{taken} already exists. Name a new file.")
-    logs, labels = view.state.settings.logs, {}
-    if logs and (one_pass := pass_of(view.state, view.state.censuses[-1])):
-        labels = OutputLabels(view).on(one_pass)
-    rows = [_line(label.to_row()) for label in _labels_for(bucket, census, labels)]
-    _write(path, [_text(bucket, census, labels)])
+    check_output(path)
+    logs, labels, rows = view.state.settings.logs, {}, []
+    if logs and isinstance(file := OutputLabels(view).file, LogLabels):
+        labels = file.current_labels
+        rows = [_line(each.to_row()) for each in file.portable(_labels_for(bucket, census, labels))]
+    write_lines(path, [_text(bucket, census, labels)])
     wrote = f"Wrote {path}. Read it, since a model's words may be in it."
     if not logs:
         return f'{wrote} Then name it as `rubric = "{path.name}"` in a config.'
     # Also with no rows, so that `judge` never takes the logs' labels for this failure's.
-    _write(labels_path(path), rows)
+    write_lines(labels_path(path), rows)
     command = shlex.join(["llmobs-tui", "judge", *logs, "--rubric", str(path)])
     return f"{wrote} Beside it: {counted(len(rows), 'label')}. Check it with: {command}"
 
@@ -188,7 +103,7 @@ def _labels_for(bucket: Bucket, census: Census, labels: Mapping[str, Label]) -> 
         if case in unplaced:
             continue
         # Unsigned, since the grouping helped to decide it, and so that anybody can correct it.
-        label = replace(label, author="", random=label.random and is_fair)
+        label = replace(label, author="", random=label.random and is_fair, named=True)
         if label.label == "fail" and bucket_of[case].key != bucket.key:
             why = f"It failed for another reason: {label.observation or bucket_of[case].tag}"
             label = replace(label, label="pass", observation=why, message=None)
@@ -197,13 +112,6 @@ def _labels_for(bucket: Bucket, census: Census, labels: Mapping[str, Label]) -> 
 
 def _line(row: Json) -> str:
     return json.dumps(row, ensure_ascii=False) + "\n"
-
-
-def _write(path: Path, lines: list[str]) -> None:
-    try:
-        write_atomically(path, lines)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def _file_stem(name: str, limit: int) -> str:

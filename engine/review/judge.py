@@ -18,26 +18,25 @@ from llmobs_tui.engine.core.case import Score, Unscored, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
-from llmobs_tui.engine.core.conversation import Conversation, is_chat, messages_of
+from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.label import (
     Label,
     by_author,
     current_labels,
-    pass_rate,
     percent,
     percent_interval,
 )
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
-from llmobs_tui.engine.data.labels import LabelFile, open_labels
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention
 from llmobs_tui.engine.models.chat import Model
-from llmobs_tui.engine.review.agreement import Confusion, Corrected, corrected_rate, more_needed
-from llmobs_tui.engine.review.review import Tally
-from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.review.agreement import Confusion, more_needed
+from llmobs_tui.engine.review.labels import conversation_of, labels_in_folder
+from llmobs_tui.engine.review.rates import Estimate, pass_rate
 from llmobs_tui.engine.store.events import EvaluationOpened, Event, OutputRecorded, ScoreRecorded
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.settings import MODEL_IDENTITY
@@ -84,6 +83,11 @@ class LogJudge:
                 judgement = Judgement.model_validate_json(line)
                 self._stored[judgement.prompt] = judgement
         self.reused = 0
+
+    def unpaid_prompt(self, conversation: Conversation) -> str | None:
+        """What `judge` would send. None where its judgement is stored."""
+        prompt = self._judge.prompt_for(conversation, self._notes)
+        return None if _digest(prompt) in self._stored else prompt
 
     async def judge(self, conversation: Conversation, *, afresh: bool = False) -> Score | Unscored:
         """An error is not kept, so it is tried again the next time."""
@@ -156,17 +160,6 @@ async def judge_cases(
         journal.notice("stored-judgements", message, "info")
 
 
-def conversation_of(view: RunView, one_pass: Pass, case_id: str) -> Conversation:
-    """A case and its recorded output. Its error is the output's, or `error` in its metadata."""
-    case, recorded = view.cases()[case_id], view.output(one_pass, case_id)
-    output, trace = (recorded.output, recorded.trace) if recorded else (None, None)
-    given = case.input if is_chat(case.input) else [{"role": "user", "content": case.input}]
-    start = 1 if case.input == [] else 0  # the assistant spoke first
-    error = (recorded and recorded.error) or (case.metadata or {}).get("error")
-    messages = (messages_of(given, trace, output) or [])[start:]
-    return Conversation(case.id, messages, error, expected=case.expected)
-
-
 def _digest(value: Json) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
 
@@ -178,8 +171,9 @@ def task_of(state: RunState) -> JudgeTask:
         raise InputError("events.jsonl has no readable rubric among its settings.") from None
 
 
-def labels_of(task: JudgeTask) -> LabelFile:
-    return open_labels([Path(log) for log in task.logs], Path(task.labels) if task.labels else None)
+def labels_of(view: RunView) -> LogLabels:
+    task = task_of(view.state)
+    return labels_in_folder(view, task.logs, task.labels)
 
 
 @lru_cache(maxsize=1)
@@ -216,15 +210,20 @@ class Figures(NamedTuple):
     labels_alone: str
 
 
+def _in_words(rate: Estimate) -> str:
+    part = f" in only {rate.covers:,} of {rate.total:,}" if rate.gap else ""
+    return f"{percent(rate.rate)} pass{part} ({percent_interval(rate.ci95)})"
+
+
 class JudgeCheck:
     """A snapshot of the folder and the labels. Make another when either has changed."""
 
-    def __init__(self, view: RunView, file: LabelFile | None = None) -> None:
+    def __init__(self, view: RunView, file: LogLabels | None = None) -> None:
         self.view, self.task = view, task_of(view.state)
-        self.file = file = file or labels_of(self.task)
+        self.file = file = file or labels_of(view)
         self._pass = view.state.evaluations[EVALUATION].passes[0]
         self.ids, fails = view.cases().keys(), view.state.objective.fails
-        self.labels = {case: each for case, each in file.current_labels.items() if case in self.ids}
+        self.labels = file.current_labels
         self.verdicts = {case: not fails(score) for case, score in self._pass.scores().items()}
         causes = self._pass.scoring_errors
         self.abstained = [case for case, cause in causes.items() if is_abstention(cause)]
@@ -238,7 +237,8 @@ class JudgeCheck:
         }
         self.confusion = Confusion.of(self._truth, self.verdicts)
         self.random = [case for case, label in self.labels.items() if label.random]
-        self.labels_rate = pass_rate(self.labels.values())
+        self._sample = file.sample()
+        self.labels_rate = pass_rate(self._sample)
         self.more_needed = {
             "pass": more_needed(self.confusion.tpr),
             "fail": more_needed(self.confusion.tnr),
@@ -288,19 +288,17 @@ class JudgeCheck:
         return fmean(votes) if votes else None
 
     @cached_property
-    def corrected(self) -> Corrected | None:
-        def said(case: str) -> float:
-            return float(self.verdicts.get(case, _NO_VERDICT))
-
-        labelled = [(self.labels[case].label == "pass", said(case)) for case in self.random]
+    def corrected(self) -> Estimate | None:
         # The verdicts help only if the judge has seen every random label.
-        is_whole = all(self._pass.score_at(case) is not None for case in self.random)
-        return corrected_rate(labelled, [said(case) for case in self._others] if is_whole else [])
+        if any(self._pass.score_at(case) is None for case in self.random):
+            return self.labels_rate
+        said = {c: float(self.verdicts.get(c, _NO_VERDICT)) for c in (*self.random, *self._others)}
+        return pass_rate(self._sample, said)
 
     @cached_property
     def author_pairs(self) -> list[AuthorPair]:
         said: dict[str, dict[str, bool]] = {}
-        for case, authors in by_author(r for r in self.file.rows if r.id in self.ids).items():
+        for case, authors in by_author(self.file.rows).items():
             for author, label in authors.items():
                 said.setdefault(author, {})[case] = label.label == "pass"
         pairs = combinations(sorted(said), 2)
@@ -360,16 +358,15 @@ class JudgeCheck:
             tpr=str(table.tpr or _NONE_YET),
             tnr=str(table.tnr or _NONE_YET),
             kappa=_NONE_YET if table.kappa is None else f"{table.kappa:.2f}",
-            corrected=f"{percent(rate.rate)} pass ({percent_interval(rate.ci95)})"
-            if rate
-            else "none without random labels",
+            corrected=_in_words(rate) if rate else "none without random labels",
             judge_alone=f"{percent(self.judged_rate or 0)} of {judged:,}" if judged else _NONE_YET,
-            labels_alone=str(self.labels_rate or _NONE_YET),
+            labels_alone=_in_words(self.labels_rate) if self.labels_rate else _NONE_YET,
         )
 
     def warnings(self) -> list[str]:
         """What limits the numbers."""
-        found = [*self._changed_labels(), *self.view.state.warnings, *self._too_few()]
+        found = [self.corrected.gap] if self.corrected and self.corrected.gap else []
+        found += [*self._changed_labels(), *self.view.state.warnings, *self._too_few()]
         if self.errors:
             cause = self._pass.scoring_errors[self.errors[0]]
             found.append(
@@ -383,16 +380,16 @@ class JudgeCheck:
         found += self.file.problems[:_PROBLEMS_SHOWN]
         if len(self.file.problems) > _PROBLEMS_SHOWN:
             found.append(f"In all, {len(self.file.problems):,} lines of labels are unread.")
-        unknown = Tally.of(self.file.current_labels, self.ids, len(self.ids)).stray_warning
-        return [*found, unknown] if unknown else found
+        return found + self.file.warnings()
 
     def footnotes(self) -> list[str]:
         """What the numbers rest on."""
         found = []
-        if self.random:
+        if rate := self.corrected:
             picked = len(self.labels) - len(self.random)
             found.append(
-                f"The corrected rate rests on {counted(len(self.random), 'random label')}"
+                f"The corrected rate covers {rate.scope}. It rests on "
+                + counted(rate.n, "random label")
                 + (f", and leaves out {picked:,} not random" if picked else "")
                 + '. A label counts as random unless it is marked "random": false.'
             )
@@ -449,7 +446,8 @@ class JudgeCheck:
                 "ci95": rate and rate.ci95,
                 "weight": rate and rate.weight,
                 "random_labels": len(self.random),
-                "labels_alone": alone and {"rate": alone.rate, "ci95": alone.ci95},
+                "labels_alone": alone and alone.to_json(),
+                "covers": rate.covers if rate else 0,
             },
             "tpr_ci95": table.tpr and table.tpr.ci95,
             "tnr_ci95": table.tnr and table.tnr.ci95,

@@ -1,14 +1,15 @@
 """Giving labels, and finding the label of an output of a run or a census.
 
-A census of logs uses the logs' own file of labels. Anything else keeps `labels.jsonl` in its
+A census of logs uses the logs' own labels. Anything else keeps `labels.jsonl` in its
 folder, where a row's id is CASE@DIGEST: it names one output, and applies to no other.
 """
 
 import getpass
 import json
+import re
 import subprocess
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import ChainMap, Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -17,18 +18,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.case import Objective
-from llmobs_tui.engine.core.conversation import Message, is_chat, text_of, tool_calls_of
+from llmobs_tui.engine.core.case import Case, Objective
+from llmobs_tui.engine.core.conversation import (
+    Conversation,
+    Message,
+    is_chat,
+    messages_of,
+    text_of,
+    tool_calls_of,
+)
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.data.labels import LabelFile, labels_path, open_labels
+from llmobs_tui.engine.core.values import Json, as_text
+from llmobs_tui.engine.data.labels import LabelFile, Labels, labels_path
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.view import RunView
 
 FILE_NAME = "labels.jsonl"
 _COPY_NAME = "labels.copy.jsonl"
+# Of a step of a trace, the keys whose values differ on every call.
+_VOLATILE = re.compile(
+    r"(|.*(span|trace|parent|call|run)_?)id|.*(time|timestamp|duration|latency|_at|_ns|_ms)"
+)
 
 
 def output_digest(view: RunView, one_pass: Pass, case: str) -> str | None:
@@ -40,8 +53,33 @@ def output_digest(view: RunView, one_pass: Pass, case: str) -> str | None:
         return None
     output = _said(recorded.output) if is_chat([recorded.output]) else recorded.output
     calls = [_said(each)[1:] for each in recorded.trace] if is_chat(recorded.trace) else []
-    content = json.dumps([output, calls, recorded.error], sort_keys=True)
-    return sha256(content.encode()).hexdigest()[:12]
+    turns = [_steps(recorded.trace)] if recorded.conversation else []
+    return _digest([output, calls, recorded.error, *turns])
+
+
+def label_digests(view: RunView, one_pass: Pass, case: str) -> list[str]:
+    """Those that a label of this output may have. The first is of all that a person sees done."""
+    if (digest := output_digest(view, one_pass, case)) is None:
+        return []
+    recorded = view.output(one_pass, case)
+    steps = recorded and _steps(recorded.trace)
+    return [_digest([digest, steps]), digest] if steps else [digest]
+
+
+def _steps(trace: Json) -> list[Json]:
+    """What was said on the way, or the steps of a trace that is no chat."""
+    if is_chat(trace):
+        return [text for each in trace if each["role"] != "tool" and (text := text_of(each))]
+    return [
+        {k: v for k, v in step.items() if not _VOLATILE.fullmatch(k.lower())}
+        if isinstance(step, dict)
+        else step
+        for step in (trace if isinstance(trace, list) else [trace] if trace else [])
+    ]
+
+
+def _digest(content: Json) -> str:
+    return sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _said(message: Message) -> list[Json]:
@@ -54,6 +92,50 @@ def failing_with(labels: Mapping[str, Label], one_pass: Pass, objective: Objecti
     return (scored - labels.keys()) | {c for c, label in labels.items() if label.label == "fail"}
 
 
+def conversation_of(view: RunView, one_pass: Pass, case_id: str) -> Conversation:
+    case = view.cases()[case_id]
+    recorded = view.output(one_pass, case_id)
+    return as_conversation(case, *(recorded.output, recorded.trace) if recorded else (None, None))
+
+
+def as_conversation(case: Case, output: Json, trace: Json) -> Conversation:
+    given = case.input if is_chat(case.input) else [{"role": "user", "content": case.input}]
+    start = 1 if case.input == [] else 0  # the assistant spoke first
+    messages = (messages_of(given, trace, output) or [])[start:]
+    error = (case.metadata or {}).get("error")
+    return Conversation(case.id, messages, error, expected=case.expected, tools=case.tools or [])
+
+
+def labels_in_folder(view: RunView, logs: Sequence[str], named: str | None) -> LogLabels:
+    """Of the conversations that a census or a judge's check holds, whatever the logs hold now.
+
+    Where the labels are out of reach, as in a folder that was sent away, it has its own copy.
+    """
+    paths = [Path(log) for log in logs]
+    if Path(named).is_file() if named else any(_has_traces(path) for path in paths):
+        labels = LogLabels(paths, Path(named) if named else None)
+    else:
+        copied = LabelFile(view.path / _COPY_NAME).rows
+        labels = LogLabels([], LabelFile(view.path / FILE_NAME, copied))
+    if not labels.restore(view.path):
+        for one_pass in (each.passes[0] for each in view.state.evaluations.values()):
+            for case in view.cases():
+                labels.add(conversation_of(view, one_pass, case))
+        labels.finish()
+    return labels
+
+
+def _has_traces(log: Path) -> bool:
+    return log.exists() or labels_path(log).is_file()
+
+
+def keep_copy(labels: Labels, folder: Path) -> None:
+    """So that a folder still has its labels when the logs are gone, or it is sent away."""
+    if isinstance(labels, LogLabels) and labels.rows and labels.path != folder / FILE_NAME:
+        rows = (as_text(each.to_row()) + "\n" for each in labels.portable(labels.rows))
+        write_atomically(folder / _COPY_NAME, rows)
+
+
 class OutputLabels:
     """To add one: `Labeller(labels.file).give(Label(labels.id_of(one_pass, case), "fail"))`."""
 
@@ -62,14 +144,14 @@ class OutputLabels:
         self._is_by_case = view.state.is_census
 
     @cached_property
-    def file(self) -> LabelFile:
+    def file(self) -> Labels:
         """Raises `InputError` for one that cannot be read."""
         view = self._view
         if view.is_copy:
             return LabelFile(labels_path(view.inbox.path))
-        if beside_logs := self._beside_logs():
-            return beside_logs
-        return LabelFile(view.path / FILE_NAME, LabelFile(view.path / _COPY_NAME).rows)
+        if self._is_by_case:
+            return labels_in_folder(view, view.state.settings.logs, view.state.settings.labels)
+        return LabelFile(view.path / FILE_NAME)
 
     @property
     def are_any(self) -> bool:
@@ -77,40 +159,33 @@ class OutputLabels:
 
     def id_of(self, one_pass: Pass, case: str) -> str | None:
         """What a row of the file calls this output. None while there is none to label."""
-        digest = output_digest(self._view, one_pass, case)
-        return digest and (case if self._is_by_case else f"{case}@{digest}")
+        return next(iter(self._names_of(one_pass, case)), None)
 
     def label_of(self, one_pass: Pass, case: str) -> Label | None:
         """The current label, with the case as its id."""
         self.file.refresh()
-        name = self.id_of(one_pass, case) or ""
-        label = self.file.current_labels.get(name) or self._from_inbox(case).get(name)
-        return label and replace(label, id=case)
+        current = ChainMap(self.file.current_labels, self._from_inbox(case))
+        return self._among(current, one_pass, case)
 
     def on(self, one_pass: Pass) -> dict[str, Label]:
         """`label_of` for each case that has one."""
         self.file.refresh()
         current = self._from_inbox() | self.file.current_labels
         cases = {name if self._is_by_case else name.rpartition("@")[0] for name in current}
-        found = {case: current.get(self.id_of(one_pass, case) or "") for case in sorted(cases)}
-        return {case: replace(label, id=case) for case, label in found.items() if label}
+        return {c: label for c in sorted(cases) if (label := self._among(current, one_pass, c))}
 
     def failing(self, one_pass: Pass) -> set[str]:
         """For the census and the briefing. No score that decides anything goes by labels."""
         return failing_with(self.on(one_pass), one_pass, self._view.state.objective)
 
-    def keep_copy(self) -> None:
-        """So that a census still has its labels when the logs are gone, or it is sent away."""
-        if self.file.rows and self.file.path != self._view.path / FILE_NAME:
-            rows = (json.dumps(each.to_row(), ensure_ascii=False) + "\n" for each in self.file.rows)
-            write_atomically(self._view.path / _COPY_NAME, rows)
+    def _names_of(self, one_pass: Pass, case: str) -> list[str]:
+        if self._is_by_case:
+            return [] if one_pass.output_at(case) is None else [case]
+        return [f"{case}@{digest}" for digest in label_digests(self._view, one_pass, case)]
 
-    def _beside_logs(self) -> LabelFile | None:
-        settings = self._view.state.settings
-        logs = [Path(log) for log in settings.logs]
-        named = Path(settings.labels) if settings.labels else None
-        is_there = logs and (named.is_file() if named else logs[0].exists())
-        return open_labels(logs, named) if is_there else None
+    def _among(self, current: Mapping[str, Label], one_pass: Pass, case: str) -> Label | None:
+        names = self._names_of(one_pass, case)
+        return next((replace(current[name], id=case) for name in names if name in current), None)
 
     def _from_inbox(self, only: str | None = None) -> dict[str, Label]:
         old = self._view.inbox.read().old_labels.placed(self._view.state, is_own=True)
@@ -132,21 +207,17 @@ class Labeller:
 
     def __init__(
         self,
-        file: LabelFile,
+        file: Labels,
         author: str | None = None,
         *,
-        fingerprint_of: Callable[[str], str] | None = None,
         position: Callable[[], int] = lambda: 0,
         corrects_unsigned: bool = False,
     ) -> None:
-        """Without `fingerprint_of`, a label stays tied to the conversation of the one before it.
-
-        `position` is noted with each label, to order it among other things that can be undone.
+        """`position` is noted with each label, to order it among other things that can be undone.
         With `corrects_unsigned`, a label that has no author is replaced rather than voted against.
         """
         self.file, self._position = file, position
         self.author = (author or "").strip() or default_author()
-        self._fingerprint_of = fingerprint_of or (lambda case: file.fingerprints().get(case, ""))
         self._unsigned = {
             c for c in file.current_labels if corrects_unsigned and [*file.authors(c)] == [""]
         }
@@ -165,8 +236,10 @@ class Labeller:
         """Signs it. A conversation that was once drawn at random stays in the sample."""
         self.file.refresh()
         before = self.own(label.id) or Label(label.id, None)
-        is_random = label.random or (before.label is not None and before.random)
-        label = replace(label, random=is_random, seen=self._fingerprint_of(label.id))
+        if before.label is not None and before.random:
+            label = replace(label, random=True, pool=before.pool)
+        elif label.random:
+            label = replace(label, pool=self.file.draw())
         self._write(label)
         self.done.append(_Change(before, label, self._position()))
         self.undone.clear()

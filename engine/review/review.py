@@ -17,18 +17,24 @@ from llmobs_tui.engine.core.errors import ExpectedError, RunFailed
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import (
     Label,
-    PassRate,
     disputed,
-    fingerprint,
-    pass_rate,
     percent,
     percent_interval,
 )
+from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.core.values import Json, Record, counted, listed
-from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.labels import open_labels, without_labels
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.data.logs import LogOptions, read_logs
-from llmobs_tui.engine.review.exports import WrittenCases, cases_path, write_cases
+from llmobs_tui.engine.review.cases import (
+    WrittenCases,
+    cases_path,
+    holds_cases,
+    with_described_faults,
+    write_cases,
+)
 from llmobs_tui.engine.review.labels import Labeller
+from llmobs_tui.engine.review.rates import Estimate, pass_rate
 from llmobs_tui.engine.review.spool import Spool
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 
@@ -56,19 +62,24 @@ class Tally:
     failed: int
     not_random: int
     unknown: list[str]  # ids that have a label, and are not among the conversations
-    rate: PassRate | None
+    rate: Estimate | None
+
+    @classmethod
+    def from_labels(cls, file: LogLabels) -> "Tally":
+        labels = file.current_labels
+        return cls(
+            conversations=len(file.known),
+            reviewed=len(labels),
+            failed=sum(label.label == "fail" for label in labels.values()),
+            not_random=sum(not label.random for label in labels.values()),
+            unknown=file.strays,
+            rate=pass_rate(file.sample()),
+        )
 
     @classmethod
     def of(cls, current: Mapping[str, Label], known: Container[str], count: int) -> "Tally":
         labels = [label for case, label in current.items() if case in known]
-        return cls(
-            conversations=count,
-            reviewed=len(labels),
-            failed=sum(label.label == "fail" for label in labels),
-            not_random=sum(not label.random for label in labels),
-            unknown=[case for case in current if case not in known],
-            rate=pass_rate(labels),
-        )
+        return cls(count, len(labels), sum(e.label == "fail" for e in labels), 0, [], None)
 
     @property
     def progress(self) -> str:
@@ -79,7 +90,8 @@ class Tally:
         if (rate := self.rate) is None:
             return ""
         of = f" of {rate.n:,} random" if self.not_random else ""
-        return f"{percent(rate.rate)}{of} pass ({percent_interval(rate.ci95)})"
+        part = f" in only {rate.covers:,}" if rate.gap else ""
+        return f"{percent(rate.rate)}{of} pass{part} ({percent_interval(rate.ci95)})"
 
     @property
     def rate_sentence(self) -> str:
@@ -88,23 +100,13 @@ class Tally:
             low, high = map(percent, rate.ci95)
             words = (
                 f"{percent(rate.rate)} pass (95% interval {low} to {high}), from "
-                f"{counted(rate.n, 'random label')}."
+                f"{counted(rate.n, 'random label')}. {rate.gap or f'It covers {rate.scope}.'}"
             )
         if self.not_random:
             words += f" Left out as not random: {counted(self.not_random, 'label')}."
         return words
 
-    @property
-    def stray_warning(self) -> str:
-        if not self.unknown:
-            return ""
-        return (
-            f"Left out, as their ids are not in the logs: {counted(len(self.unknown), 'label')} "
-            f"({listed(self.unknown)})."
-        )
-
     def to_json(self) -> dict[str, Json]:
-        rate = self.rate and {"rate": self.rate.rate, "n": self.rate.n, "ci95": self.rate.ci95}
         return {
             "conversations": self.conversations,
             "reviewed": self.reviewed,
@@ -112,7 +114,7 @@ class Tally:
             "failed": self.failed,
             "not_random": self.not_random,
             "unknown_labels": len(self.unknown),
-            "pass_rate": rate,
+            "pass_rate": self.rate and self.rate.to_json(),
         }
 
 
@@ -160,11 +162,11 @@ class Review:
         seed: int = 0,
     ) -> None:
         """Reads the labels, but no conversation yet."""
-        self.paths, self.options, self.seed = paths, options or LogOptions(), seed
-        self.name = listed([path.resolve().name for path in paths], 1)
-        self.logs = read_logs(paths, self.options)
-        self.labels = open_labels(paths, self.options.labels)
-        self.labeller = Labeller(self.labels, author, fingerprint_of=self._fingerprint)
+        self.paths, self.options, self.seed = without_labels(paths), options or LogOptions(), seed
+        self.name = listed([path.resolve().name for path in self.paths], 1)
+        self.logs = read_logs(self.paths, self.options)
+        self.labels = LogLabels(self.paths, self.options.labels, seed=seed)
+        self.labeller = Labeller(self.labels, author)
         self.cases_path = cases_path(self.labels.path)
         self.spool = Spool()
         self.order: list[str] | None = None  # random, once the logs are read to their end
@@ -186,9 +188,12 @@ class Review:
     def read(self, is_enough: Callable[[], bool] = lambda: False) -> None:
         """Goes on to the end of the logs, or until `is_enough`."""
         for conversation in self._unread:
+            self.labels.add(conversation, self.logs.file)
             self.spool.add(conversation)
             if is_enough():
+                self.labels.refresh()
                 return
+        self.labels.finish()
         self.order = sample(self.spool.ids, len(self.spool.ids), self.seed)
 
     def start(self) -> None:
@@ -221,29 +226,28 @@ class Review:
         self._is_closed = True
 
     def tally(self) -> Tally:
-        return Tally.of(self.labels.current_labels, self.spool, len(self.spool.ids))
+        return Tally.from_labels(self.labels)
 
     def problems(self) -> list[str]:
         """All that was left out, each as a sentence."""
         found = [f"Reading stopped early. {self.failure.message}"] if self.failure else []
         found += [f"Skipped {skip}" for skip in self.logs.skipped[:]]
         found += self.labels.problems
-        if self.order is not None and (unknown := self.tally().stray_warning):
-            found.append(unknown)
-        return found
+        return found if self.order is None else found + self.labels.warnings()
 
     def problem_counts(self) -> str:
-        unknown = [] if self.order is None else self.tally().unknown
+        unknown = [] if self.order is None else self.labels.strays
         counts = {
             "skipped line": len(self.logs.skipped),
             "unread label line": len(self.labels.problems),
             "stray label": len(unknown),
+            "unread part": sum(each.count for each in [*self.logs.unread.values()]),
         }
         found = ["reading stopped early"] if self.failure else []
         return ", ".join(found + [counted(n, noun) for noun, n in counts.items() if n])
 
     def disputed(self) -> list[str]:
-        return [case for case in disputed(self.labels.rows) if case in self.spool]
+        return disputed(self.labels.rows)
 
     def select(self, wanted: Filter, is_wanted: Callable[[], bool] = lambda: True) -> list[str]:
         """In the random order, or while the logs are being read, in theirs."""
@@ -260,16 +264,19 @@ class Review:
             ids = _among(ids, self.spool.having(facet, value))
         return _among(ids, self.spool.containing(wanted.words, is_wanted)) if wanted.words else ids
 
-    def failures(self, ids: Iterable[str]) -> list[str]:
+    def labelled(self, ids: Iterable[str], *, passes: bool = False) -> list[str]:
+        """The failures among them, and with `passes` those too."""
         labels = self.labels.current_labels
-        return [case for case in ids if case in labels and labels[case].label == "fail"]
+        return [c for c in ids if c in labels and (passes or labels[c].label == "fail")]
 
-    def write_cases(self, ids: Iterable[str]) -> WrittenCases:
-        conversations = map(self.spool.conversation, ids)
-        return write_cases(conversations, self.labels.current_labels, self.cases_path)
+    def check_cases_path(self) -> None:
+        named = [self.options.labels] if self.options.labels else []
+        check_output(self.cases_path, [*self.logs.files, *named], holds_cases)
 
-    def _fingerprint(self, case: str) -> str:
-        return fingerprint(self.spool.conversation(case)) if case in self.spool else ""
+    def write_cases(self, ids: Sequence[str]) -> WrittenCases:
+        self.check_cases_path()
+        labels = with_described_faults(self.labels, ids, Path.cwd())
+        return write_cases(map(self.spool.conversation, ids), labels, self.cases_path)
 
     def _read_on_thread(self) -> None:
         def is_closed() -> bool:
@@ -468,13 +475,27 @@ def remember_review(review: Review, start: Path) -> None:
         author=review.labeller.author,
         seed=review.seed,
         conversations=len(review.spool.ids) if is_read else None,
-        stray_labels=review.tally().unknown if is_read else [],
+        stray_labels=review.labels.strays if is_read else [],
     )
     # In a read-only folder, only the row in that list is lost.
     with suppress(OSError, ValueError):
         known = {each.label_file: folder for folder, each in list_reviews(start).items()}
         folder = known.get(record.label_file) or new_folder(start, _SUBFOLDER)
         write_atomically(folder.path / _FILE, record.model_dump_json(indent=2) + "\n")
+        if is_read:
+            review.labels.save(folder.path)
+
+
+def review_progress(folder: RunFolder, record: ReviewRecord) -> tuple[str, str]:
+    """In brief, and in a sentence. Of the logs as they were when it was last open."""
+    labels = LogLabels(record.logs, record.labels)
+    where = f"The labels are in {labels.path}"
+    if labels.restore(folder.path):
+        tally = Tally.from_labels(labels)
+        return tally.progress, f"{tally.rate_sentence} {where}"
+    given = open_labels(record.logs, record.labels).current_labels
+    grades = [label.label for case, label in given.items() if case not in record.stray_labels]
+    return f"{len(grades):,} reviewed · {grades.count('fail'):,} fail", where
 
 
 def reopen_review(record: ReviewRecord) -> Review:

@@ -48,6 +48,12 @@ class CensusSettings(Section):
     # Where these came from, so that a resumed job can read them again.
     _path: Path | None = None
     _flags: Mapping[str, str] = {}
+    _has_proposer_command: bool = False
+
+    @property
+    def passes_over_command(self) -> bool:
+        """Whether the file has a command propose changes, and no flag names a model instead."""
+        return self._has_proposer_command and "name" not in self._flags
 
     @property
     def model_roles(self) -> tuple[Role, ...]:
@@ -80,12 +86,15 @@ def load_census_settings(path: Path | None, model_flags: Mapping[str, str]) -> C
 def _from_file(path: Path) -> CensusSettings:
     text = read_config_text(path)
     unused = Config.model_fields.keys() - CensusSettings.model_fields.keys()
-    table = {key: value for key, value in parse_toml(text, path).items() if key not in unused}
+    whole = parse_toml(text, path)
+    table = {key: value for key, value in whole.items() if key not in unused}
     # A blank goal is no reason to refuse a census.
     if not isinstance(goal := table.get("goal"), str) or not goal.strip():
         table.pop("goal", None)
     with located_problems(text, path):
         settings = CensusSettings.model_validate(table)
+    proposer = whole.get("proposer")
+    settings._has_proposer_command = isinstance(proposer, dict) and "command" in proposer
     env_file = settings.env_file and str(path.resolve().parent / settings.env_file)
     return settings.model_copy(update={"env_file": env_file})
 

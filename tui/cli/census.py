@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.jobs.census import create_census, plan_census
 from llmobs_tui.engine.jobs.judge import create_check, plan_judge, read_task
 from llmobs_tui.engine.jobs.rubric_run import RubricJob, create_rubric_run
@@ -37,7 +38,7 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     "--labels",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="People's labels. Default: NAME.labels.jsonl beside the first log.",
+    help="People's labels. Default: NAME.labels.jsonl beside each log.",
 )
 @click.option(
     "--rubric",
@@ -107,7 +108,7 @@ _ITERATIONS = 5
     "--labels",
     type=_PATH,
     metavar="FILE",
-    help="Default: NAME.labels.jsonl beside the rubric if there is one, else beside the first log.",
+    help="Default: NAME.labels.jsonl beside the rubric if there is one, else beside each log.",
 )
 @click.option(
     "--yes-no/--graded",
@@ -184,11 +185,13 @@ def _check_flags(options: dict[str, Any]) -> None:
         if options[name] is not None:
             way = "with" if options["improve"] else "without"
             raise click.UsageError(f"--{name.replace('_', '-')} has no effect {way} --improve.")
-    if out and (out.exists() or not out.parent.is_dir()):
+    if out and out.exists():
         raise InputError(
-            f"--out {out} must be a new file in a folder that exists. To replace the rubric "
-            "itself, use `llmobs-tui apply` after the run."
+            f"--out {out} must be a new file. To replace the rubric itself, use "
+            "`llmobs-tui apply` after the run."
         )
+    if out:
+        check_output(out)
 
 
 def _write_winner(view: RunView, out: Path | None) -> None:

@@ -26,7 +26,7 @@ _PROBLEMS_SHOWN = 10
     "--labels",
     type=_PATH,
     metavar="FILE",
-    help="The labels, which may be a table. Default: NAME.labels.jsonl beside the first log.",
+    help="The labels, which may be a table. Default: NAME.labels.jsonl beside each log.",
 )
 @click.option("--author", metavar="NAME", help="Default: git's user.name, or else your login.")
 @click.option("--seed", type=int, default=0, help="Sets the random order. Default: 0.")
@@ -36,6 +36,7 @@ _PROBLEMS_SHOWN = 10
     metavar="FILE",
     help="The JSONL file that w adds cases to. With no screen, every failure is written there.",
 )
+@click.option("--passes", is_flag=True, help="With no screen, --cases gets the passes too.")
 @click.option(
     "--ml-app", metavar="NAME", help="Save this app's recent traces from Datadog as LOGS."
 )
@@ -60,10 +61,14 @@ def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any
     """
     if bool(logs) == bool(options["ml_app"]):
         raise click.UsageError("Give either LOGS or --ml-app NAME.")
+    if options["passes"] and (not options["cases"] or opens_screen(headless, as_json)):
+        raise click.UsageError("--passes needs --cases and --headless. On the screen, press W.")
     protect_named(os.environ)
     paths = logs or [_pull(options)]
     opened = Review(paths, log_options(options), author=options["author"], seed=options["seed"])
-    opened.cases_path = options["cases"] or opened.cases_path
+    if options["cases"]:
+        opened.cases_path = options["cases"]
+        opened.check_cases_path()
     if opens_screen(headless, as_json):
         flags = model_flags(options)
         _show(opened, Grouping(opened, Path.cwd(), config=options["config"], model_flags=flags))
@@ -73,7 +78,7 @@ def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any
         _say_problems(opened)
     cases = {}
     if options["cases"] and not opens_screen(headless, as_json):
-        written = opened.write_cases(opened.failures(opened.spool.ids))
+        written = opened.write_cases(opened.labelled(opened.spool.ids, passes=options["passes"]))
         say(str(written))
         cases = {"cases": len(written.written)}
     if as_json:
@@ -102,7 +107,7 @@ def _say_problems(opened: Review) -> None:
     problems = opened.labels.problems[:_PROBLEMS_SHOWN]
     if more := len(opened.labels.problems) - len(problems):
         problems.append(f"And {counted(more, 'more line')} of labels, which --json lists.")
-    for each in filter(None, [*opened.logs.notes, *problems, opened.tally().stray_warning]):
+    for each in [*opened.logs.notes, *problems, *opened.labels.warnings()]:
         say(each)
 
 

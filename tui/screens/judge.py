@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.review.judge import JudgeCheck, labels_of, task_of
+from llmobs_tui.engine.review.judge import JudgeCheck, labels_of
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
@@ -85,7 +85,8 @@ class JudgeScreen(Screen[None]):
         """Raises `InputError` where the labels cannot be read."""
         super().__init__()
         self.session, self._drives = session, drive
-        self._labeller = Labeller(labels_of(task_of(session.state)), author, corrects_unsigned=True)
+        self._file = labels_of(session.view)
+        self._labeller = Labeller(self._file, author, corrects_unsigned=True)
         self._status, self._summary = StatusBar(), Text(id="summary")
         self._list, self._view = JudgedList(), ConversationView()
         self._label_panel, self._judge_panel = TextPanel("The label"), TextPanel("The judge")
@@ -181,7 +182,7 @@ class JudgeScreen(Screen[None]):
     def action_about(self) -> None:
         if check := self._check:
             spoken = [*check.warnings(), *check.footnotes(), *map(str, check.author_pairs)]
-            spoken.append(f"The labels alone: {check.figures.labels_alone} pass.")
+            spoken.append(f"The labels alone: {check.figures.labels_alone}.")
             text = "\n\n".join([*spoken, f"The rubric:\n{check.task.rubric.text}"])
             self.app.push_screen(Pager("About these numbers", text))
 
@@ -253,7 +254,7 @@ class JudgeScreen(Screen[None]):
 
     def _sync(self) -> None:
         """The list only grows, so that a correction does not move the cursor."""
-        session, file = self.session, self._labeller.file
+        session, file = self.session, self._file
         if not session.is_loaded:
             return
         try:

@@ -57,6 +57,7 @@ class ReviewScreen(Screen[None]):
             "Write the chosen conversations as cases, or else the listed failures.",
             show=False,
         ),
+        key("W", "write_cases(True)", "with passes", "Write the listed passes too.", show=False),
         key("B", "group", "group", "Sort the failures into buckets by their observations."),
         key("v", "show_buckets", "buckets", "Go to the buckets, or back to the messages."),
         key(
@@ -191,10 +192,12 @@ class ReviewScreen(Screen[None]):
             self._list.chosen[case] = None
         self._sync()
 
-    def action_write_cases(self) -> None:
+    def action_write_cases(self, passes: bool = False) -> None:
         async def write() -> None:
-            if not (ids := list(self._list.chosen) or self.review.failures(self._list.rows)):
-                raise InputError("No listed conversation is labelled as a failure yet.")
+            ids = list(self._list.chosen) or self.review.labelled(self._list.rows, passes=passes)
+            if not ids:
+                kind = "" if passes else " as a failure"
+                raise InputError(f"No listed conversation is labelled{kind} yet.")
             written = await asyncio.to_thread(self.review.write_cases, ids)
             self._list.chosen.clear()
             self._sync()
@@ -258,15 +261,15 @@ class ReviewScreen(Screen[None]):
     def _poll(self) -> None:
         """Follows the reading of the logs, and other people's labels."""
         review, was_complete = self.review, self._queue.is_complete
+        try:
+            is_changed = review.labels.refresh()
+        except ExpectedError:
+            is_changed = False  # the next label meets the same error, and shows it
         self._queue.follow_reading()
         if review.failure and not self._queue.rows:
             self._view.show_nothing(plain(review.failure.message, BAD))
         elif not review.can_show:
             self._view.show_nothing(review.reading_progress)
-        try:
-            is_changed = review.labels.refresh()
-        except ExpectedError:
-            is_changed = False  # the next label meets the same error, and shows it
         if is_changed or not was_complete:
             self._follow_queue()
 
@@ -320,7 +323,7 @@ class ReviewScreen(Screen[None]):
         rest = "r shows those that you skipped. " if queue.skipped else ""
         return (
             f"That was the last. {tally.progress}.\n\n{tally.rate_sentence}\n\n"
-            f"{rest}b goes back, B groups the failures, and w writes them as cases."
+            f"{rest}b goes back, B groups the failures, w writes them as cases, and W passes too."
         )
 
     def _sync_list(self, *, moves_cursor: bool = False) -> None:

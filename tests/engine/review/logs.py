@@ -55,3 +55,10 @@ def read_review(path, **options):
 
 def rows_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def write_rows(path, rows, mode="w"):
+    path.parent.mkdir(exist_ok=True)
+    with path.open(mode) as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path

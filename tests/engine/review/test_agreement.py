@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from llmobs_tui.engine.core.label import share_of
 from llmobs_tui.engine.core.stats import wilson_interval
-from llmobs_tui.engine.review.agreement import Confusion, corrected_rate, more_needed
+from llmobs_tui.engine.review.agreement import Confusion, more_needed
+from llmobs_tui.engine.review.rates import corrected_rate
 
 
 def table(*counts):

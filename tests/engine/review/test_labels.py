@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.label import Label, current_labels, disputed, pass_rate
+from llmobs_tui.engine.core.label import Label, current_labels, disputed
 from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.data.labels import LabelFile, open_labels
 
@@ -42,13 +42,6 @@ def test_the_interval_is_wilsons(passed, n):
     assert wilson_interval(passed, n) == pytest.approx(
         tuple(binomtest(passed, n).proportion_ci(method="wilson"))
     )
-
-
-def test_only_random_labels_make_the_rate():
-    picked = Label("c", "fail", random=False)
-    rate = pass_rate([Label("a", "pass"), Label("b", "fail"), picked])
-    assert (rate.passed, rate.n) == (1, 2)
-    assert pass_rate([picked]) is None
 
 
 def test_a_conflicted_and_torn_file_names_its_lines_and_loses_nothing(tmp_path):

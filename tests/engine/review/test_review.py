@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.conversation import Conversation, unread_message
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.label import Label, is_criterion
 from llmobs_tui.engine.core.steps import in_brief, step_at, steps_of
 from llmobs_tui.engine.data.labels import LabelFile
-from llmobs_tui.engine.review.exports import case_of, write_cases
+from llmobs_tui.engine.review.cases import case_row, write_cases
 from llmobs_tui.engine.review.labels import Labeller, default_author
-from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Queue, Tally
+from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Queue
 from tests.engine.review.logs import called, chat, read_review, rows_of, said, write_log
 from tests.support import REPOSITORY, git
 
@@ -108,12 +108,11 @@ def test_undo_adds_rows_that_a_reader_of_last_rows_gets_right(tmp_path):
 @pytest.mark.parametrize(("corrects", "grade"), [(True, "pass"), (False, "fail")])
 def test_an_unsigned_label_is_corrected_or_else_voted_against(tmp_path, corrects, grade):
     file = LabelFile(tmp_path / "labels.jsonl")
-    file.append(Label("a", "fail", seen="2:0123456789ab"))
+    file.append(Label("a", "fail"))
     labeller = Labeller(file, "ann", corrects_unsigned=corrects)
     labeller.give(Label("a", "pass", random=False))
     assert (file.current_labels["a"].label, file.current_labels["a"].random) == (grade, True)
     assert (labeller.overruled_by("a") is None) == corrects
-    assert file.rows[-1].seen == "2:0123456789ab"
 
 
 def test_the_author_is_gits_user_or_else_the_login(tmp_path, monkeypatch):
@@ -127,16 +126,38 @@ def test_the_author_is_gits_user_or_else_the_login(tmp_path, monkeypatch):
     assert default_author() == "login"
 
 
-def test_one_failure_in_thousands_is_not_shown_as_all_passing():
-    labels = {str(n): Label(str(n), "pass" if n else "fail") for n in range(3000)}
-    assert Tally.of(labels, labels, 3000).short_rate.startswith("99.9% pass")
+TWO_TURNS = [*chat(0), said("assistant", "You're welcome!"), said("user", "Bye")]
 
 
 @pytest.mark.parametrize(("wrong", "kept"), [(4, 4), (2, 2), (3, 2), (1, 2), (None, 2), (99, 2)])
 def test_a_case_ends_where_the_app_is_to_speak(wrong, kept):
-    case = case_of(Conversation("c", chat(0)), Label("c", "fail", "Lied.", wrong))
-    assert case.input == chat(0)[:kept]
-    assert case.expected.endswith("does not repeat this failure: Lied.")
+    tools = [{"type": "function", "function": {"name": "refund"}}]
+    row = case_row(Conversation("c", chat(0), tools=tools), Label("c", "fail", "Lied.", wrong))
+    assert row.pop("expected_output").endswith("does not repeat this failure: Lied.")
+    logged = {"conversation_id": "c", "logged_pass": False, "log": chat(0), "tools": tools}
+    assert row == {"id": "c", "input": chat(0)[:kept], **logged}
+
+
+@pytest.mark.parametrize("wrong", [None, 99])
+def test_a_fault_that_may_be_anywhere_is_never_left_in_the_input(wrong):
+    row = case_row(Conversation("c", TWO_TURNS), Label("c", "fail", "Lied.", wrong))
+    assert (row["input"], row["whole_log"]) == (TWO_TURNS[:2], True)
+
+
+def test_a_pass_is_replayed_whole_and_held_to_what_it_did():
+    row = case_row(Conversation("c", TWO_TURNS, metadata={"session_id": "s"}), Label("c", "pass"))
+    assert (row["logged_pass"], row["whole_log"], row["conversation_id"]) == (True, True, "s")
+    assert is_criterion(row["expected_output"])
+    assert '- called refund({"order": 0' in row["expected_output"]
+
+
+def test_unread_content_makes_no_case_and_a_reused_id_a_new_one(tmp_path):
+    labels, path = {"a": Label("a", "fail", "Lied.")}, tmp_path / "cases.jsonl"
+    odd = Conversation("a", [*chat(0), unread_message('role "oracle"', "Hm.")])
+    assert write_cases([odd], labels, path).unread == ["a"]
+    for messages in (chat(0), chat(1), chat(1), TWO_TURNS):
+        write_cases([Conversation("a", messages)], labels, path)
+    assert [row["log"] for row in rows_of(path)] == [chat(0), chat(1)]
 
 
 def test_writing_cases_keeps_those_there_and_names_those_left_out(tmp_path):

@@ -164,7 +164,7 @@ def test_labels_feed_the_census_of_logs_later_too_and_outlast_the_logs(logs):
             "census", "logs/a.jsonl", "logs/b.jsonl", "--labels", "mine.csv", "-o", "out", cwd=logs
         )
         assert "1 of 2 labelled rows fail, 4 with no label or score." in done.stdout
-        assert "b.jsonl" in done.stderr and "no row for 1 label: zz" in done.stderr
+        assert "b.jsonl" in done.stderr and "not in the logs: 1 label (zz)" in done.stderr
         assert server.asked("describer") == []
         (logs / "mine.csv.labels.jsonl").write_text('{"id": "c3", "label": "fail"}\n')
         assert set(drive(RunFolder(logs / "out")).census().descriptions) == {"c1", "c3"}

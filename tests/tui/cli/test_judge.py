@@ -237,7 +237,7 @@ def test_a_bucket_becomes_a_judge_of_that_one_failure(server, tmp_path):
     view = RunView.load(RunFolder(Path(call("census", "logs.jsonl")["run_dir"])))
     [bucket] = [each for each in view.census().buckets if each.tag == "date"]
     share = bucket_shares(view)[bucket.key]
-    assert (share.rate, share.labels) == (0.1, 60)
+    assert (share.rate, share.n) == (0.1, 60)
 
     calls, path = len(server.requests), rubric_path(bucket, tmp_path)
     assert "60 labels" in str(draft_rubric(view, bucket.key, path))
@@ -261,7 +261,7 @@ def test_conversations_that_differ_only_deep_inside_are_each_judged(server, tmp_
     def row(number):
         middle = "FAULT-refund" if fault_of(number) else "all is right"
         text = f"{'a' * 15_000} {middle} {number:03} {'z' * 15_000}"
-        return conversation(3, text) | {"id": f"c-{number:03}"}
+        return conversation(3 + number // 2 * 10, text) | {"id": f"c-{number:03}"}
 
     write_logs(tmp_path, 0, 20)
     add_rows(tmp_path / "logs.jsonl", map(row, range(20)))
