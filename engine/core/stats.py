@@ -169,12 +169,6 @@ def calibrate_on_repeats(
     )
 
 
-def is_significant(delta: float) -> bool:
-    """Upstream's label, as its rule gives it for one pass. It never decides a keep or a verdict."""
-    # 0.82 - 0.80 falls just short of 0.02 in floating point.
-    return abs(delta) >= MIN_DELTA or math.isclose(abs(delta), MIN_DELTA)
-
-
 def expected_spread(baseline_scores: Sequence[float]) -> float:
     """The standard deviation to expect of per-case differences."""
     # Equal scores say nothing of the spread, so assume the widest that a 0/1 metric has.

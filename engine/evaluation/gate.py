@@ -208,6 +208,8 @@ def check_gate_settings(
             f"[gate] sets no limit here, so it would pass any app.{only} Give it a `min_score` "
             "or a `must_pass`, or give a metric a bound."
         )
+    if gate.max_broken is not None and not compares_commits:
+        yield "`max_broken` needs two commits, so only `compare` checks it."
     if (column := gate.must_pass) is None:
         return
     if not (marked := _marks(everything, column)):

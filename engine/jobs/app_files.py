@@ -138,6 +138,12 @@ class AppFiles:
                     f"{_AGAIN} If the app writes such a file itself, have git ignore it, or keep "
                     "it in a folder named `cache` or `logs`."
                 )
+            known = {*self._known_written, *self._stored.written_before}
+            if own := [
+                n for n in self._stored.written if n in self._stored.digests and n not in known
+            ]:
+                message = f"The app seems to write {listed(own)}, so that change counts as no edit."
+                journal.notice("written", message, "info")
 
     async def _watch(self, journal: Journal, work: asyncio.Task[object]) -> None:
         wait = _SECONDS_BETWEEN_LOOKS
@@ -169,7 +175,9 @@ class AppFiles:
         known = set(self._known_written)
         own = {c.name for c in changes if c.name in known or self._is_written_by_app(c, last_call)}
         if edited := [each.name for each in changes if each.name not in own]:
-            journal.notice(MIXED, f"{listed(edited)} changed while the app was being scored.")
+            journal.notice(
+                MIXED, f"{listed(edited)} changed while the app was being scored.", "info"
+            )
         elif (written := sorted(known | own)) != self._stored.written:
             self._save(replace(self._stored, written=written))
 

@@ -48,7 +48,7 @@ from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble_scoring
 from llmobs_tui.engine.jobs.driver import Driver, Reporter
 from llmobs_tui.engine.jobs.job import Brief
 from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
-from llmobs_tui.engine.models.roles import check_models
+from llmobs_tui.engine.models.roles import check_cap, check_models
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json
 from llmobs_tui.engine.store.evaluation import Evaluation
@@ -279,6 +279,7 @@ def _check_version(experiment: Experiment, versions: Sequence[Version], version:
         own = _settings_of(experiment, versions, version)
         (check_edits_reach_app if version.sha else check_app)(own)
         check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
+        check_cap(own)
     except InputError as error:
         if version.name == _DEFAULT and not version.sha:
             raise

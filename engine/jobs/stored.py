@@ -17,7 +17,6 @@ from llmobs_tui.engine.core.wording import (
     format_number,
     places_for,
 )
-from llmobs_tui.engine.data.labels import open_labels
 from llmobs_tui.engine.datadog.outbox import waiting_rows
 from llmobs_tui.engine.evaluation.comparison import compare
 from llmobs_tui.engine.jobs.job import Brief, job_of
@@ -25,7 +24,7 @@ from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.census import largest_buckets
 from llmobs_tui.engine.reports.iterations import best_scores, iterations_of, versions
 from llmobs_tui.engine.reports.wording import provenance_of, spending_of
-from llmobs_tui.engine.review.review import ReviewRecord, Tally, list_reviews
+from llmobs_tui.engine.review.review import ReviewRecord, list_reviews, review_progress
 from llmobs_tui.engine.store.folder import ANY_KIND, RunFolder, list_runs
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
@@ -114,13 +113,7 @@ def _review(folder: RunFolder, record: ReviewRecord) -> RunSummary:
 
 
 def _with_progress(run: RunSummary, record: ReviewRecord) -> RunSummary:
-    labels = open_labels(record.logs, record.labels)
-    known = labels.current_labels.keys() - set(record.stray_labels)
-    # The logs may have grown since, and somebody else may have labelled the rest.
-    total = record.conversations if (record.conversations or 0) >= len(known) else None
-    tally = Tally.of(labels.current_labels, known, total or 0)
-    progress = tally.progress if total else f"{tally.reviewed:,} reviewed · {tally.failed:,} fail"
-    reason = f"{tally.rate_sentence} The labels are in {labels.path}"
+    progress, reason = review_progress(run.folder, record)
     return replace(run, brief=Brief(progress), reason=reason)
 
 

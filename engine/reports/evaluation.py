@@ -25,7 +25,7 @@ from llmobs_tui.engine.evaluation.results import COST, LATENCY, TOKENS, VersionR
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.escaping import visible
-from llmobs_tui.engine.reports.fidelity import fidelity_blocks, fidelity_json
+from llmobs_tui.engine.reports.fidelity import fidelity_blocks, fidelity_facts, fidelity_json
 from llmobs_tui.engine.reports.iterations import worst_in
 from llmobs_tui.engine.reports.summary import failures_section
 from llmobs_tui.engine.store.evaluation import Pass
@@ -113,6 +113,21 @@ class ScorecardSummary:
         return [
             Figure(each.results, self.card.sentence(each), f"Breach {n}", partial(list, each.cases))
             for n, each in enumerate(self.card.breaches, 1)
+        ]
+
+    @property
+    def fidelity(self) -> list[Figure]:
+        """Each count as a line of its own, for the screen."""
+        return [
+            Figure(
+                self.card.columns[0],
+                f"{label}: {span.text}",
+                cases.title,
+                partial(getattr, cases, "ids"),
+            )
+            for label, text in fidelity_facts(self.card.view)
+            for _, span in doc.spans_of(text)
+            if (cases := span.cases)
         ]
 
     @property

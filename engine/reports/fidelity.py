@@ -20,6 +20,15 @@ _UNKNOWN = "No case has a logged pass or failure, so how well a re-run reproduce
 def fidelity_blocks(view: RunView) -> list[doc.Block]:
     if (found := fidelity_of(view)) is None:
         return []
+    is_known = found.passed.total or found.failed.total
+    facts, unknown = doc.Facts(fidelity_facts(view)), doc.Paragraph("" if is_known else _UNKNOWN)
+    name = found.evaluation.version.name or "baseline"
+    return [doc.Section(f"Fidelity to the logs: {name}", [facts, unknown])]
+
+
+def fidelity_facts(view: RunView) -> list[tuple[str, doc.Text]]:
+    if (found := fidelity_of(view)) is None:
+        return []
     version, passes = found.evaluation.version, found.evaluation.passes
     name = version.name or "baseline"
 
@@ -45,9 +54,7 @@ def fidelity_blocks(view: RunView) -> list[doc.Block]:
         text = f"{totals['invented']:,} of {counted(totals['tool_calls'], 'tool result')}"
         ids = partial(cases_with, view, passes, "invented")
         pairs.append(("Invented", span(text, "With invented results", ids)))
-    is_known = found.passed.total or found.failed.total
-    blocks: list[doc.Block] = [doc.Facts(pairs), doc.Paragraph("" if is_known else _UNKNOWN)]
-    return [doc.Section(f"Fidelity to the logs: {name}", blocks)]
+    return pairs
 
 
 def fidelity_json(view: RunView) -> Json:

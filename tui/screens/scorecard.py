@@ -60,6 +60,7 @@ class Figures(TextPanel):
         super().__init__("Scorecard")
         self.text.auto_links = False
         self._names: list[Content] = []
+        self._fidelity: list[Figure] = []
         self._breaches: list[Figure] = []
         self._tables: list[FigureTable] = []
         self._differences: list[str] = []
@@ -70,7 +71,7 @@ class Figures(TextPanel):
     @property
     def _rows(self) -> list[list[Figure]]:
         rows = (figures for table in self._tables for _, figures in table.rows)
-        return [*([each] for each in self._breaches), *rows]
+        return [*([each] for each in (*self._fidelity, *self._breaches)), *rows]
 
     def show_summary(self, summary: ScorecardSummary) -> None:
         self._names = [
@@ -80,7 +81,7 @@ class Figures(TextPanel):
             for column in summary.card.columns
         ]
         self._breaches, self._tables = summary.breaches, summary.tables
-        self._differences = list(summary.differences)
+        self._fidelity, self._differences = summary.fidelity, list(summary.differences)
         self._draw()
 
     def on_resize(self) -> None:
@@ -119,6 +120,8 @@ class Figures(TextPanel):
             return
         self._row = min(self._row, len(self._rows) - 1)
         self._lines, self._places = [], []
+        for figure in self._fidelity:
+            self._add(self._cell(line(figure.text), 0, width, spans_all=True))
         for figure in self._breaches:
             # Its end names cases, which Enter lists.
             text = line(f"✗ {figure.text}", BAD).truncate(max(width - 2, 110), ellipsis=True)

@@ -7,7 +7,7 @@ that repeats its default asks for nothing, and addresses of a service that nobod
 from collections.abc import Iterator
 
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.config.models import ROLES, ModelSettings
+from llmobs_tui.engine.core.config.models import ROLES
 from llmobs_tui.engine.core.config.section import KeyProblem, Section
 
 _OF_A_SERVER = ("base_url", "api_key_env", "api_key_command", "query", "headers", "headers_env")
@@ -100,21 +100,10 @@ def _models(config: Config) -> Iterator[KeyProblem]:
             '[model.simulator] has no effect without `replay = "simulated"` under [conversation].'
         )
         yield KeyProblem(message, "model", "simulator")
-    yield from _of_provider(model, model.provider, ("model",))
-    for role in ROLES:
-        if own := getattr(model, role):
-            yield from _of_provider(own, model.for_role(role).provider, ("model", role))
-    for name, variant in config.variants.items():
-        if own := variant.model:
-            named = own if "provider" in own.model_fields_set else model.for_role("app")
-            yield from _of_provider(own, named.provider, ("variants", name, "model"))
-
-
-def _of_provider(own: ModelSettings, provider: str, table: tuple[str, ...]) -> Iterator[KeyProblem]:
-    keys: tuple[str, ...] = () if provider == "vertex" else ("project",)
-    keys += () if provider in ("vertex", "bedrock") else ("region",)
-    keys += _OF_A_SERVER if provider == "local" else ()
-    return _unused(own, table, keys, f'with `provider = "{provider}"`')
+    for role in (None, *ROLES):
+        settings, table = (getattr(model, role), ("model", role)) if role else (model, ("model",))
+        if settings and settings.provider == "local":
+            yield from _unused(settings, table, _OF_A_SERVER, 'with `provider = "local"`')
 
 
 def _scores(config: Config) -> Iterator[KeyProblem]:

@@ -86,7 +86,6 @@ REFUSED = [
     (f"{TOP}[app]\nprompt = 'p'\ntool_results = 'a:b' #!\n{MODEL}", "without [conversation]"),
     (f"{TOP}[app]\nprompt = 'p'\nreturns = 'record' #!\n{MODEL}", "no effect with a `prompt`"),
     (ending_in("[model.app] #!\nname = 'small'"), "[model.app] has no effect"),
-    (ending_in("region = 'eu-west-1' #!"), 'no effect with `provider = "openai"`'),
     (ending_in("provider = 'local'\nbase_url = 'http://a' #!"), 'with `provider = "local"`'),
     (ending_in("[proposer]\nstdin = 'prompt' #!"), "no effect without a `command`"),
     (ending_in(f"{METRIC}evaluators = 'Polite.' #!"), 'no effect without `kind = "judge"`'),
