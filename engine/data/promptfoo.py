@@ -175,7 +175,9 @@ class _Suite:
                     each | {"value": _filled(each["value"], values)} if "value" in each else each
                     for each in assertions
                 ]
-                expected = {"assert": checks, "threshold": threshold} if threshold else checks
+                expected = (
+                    checks if threshold is None else {"assert": checks, "threshold": threshold}
+                )
                 given = self._for_the_app(values, assertions)
                 whole = given["input"] if list(given) == ["input"] else given
                 # A variable that is named id is no id of a test, and may well repeat.

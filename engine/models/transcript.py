@@ -40,7 +40,7 @@ _ORIGINS = {
     "invented": "(INVENTED: a model made up this result, and the assistant took it as real.)",
 }
 _CUT_SHORT = (
-    "(CUT SHORT: the conversation was stopped here, as it had reached the limit of turns or of "
+    "(CUT SHORT: the conversation was stopped, as it had reached the limit of turns or of "
     "tool calls without coming to an end. What the assistant had not done by then stayed undone.)"
 )
 

@@ -20,16 +20,20 @@ class ScorerKind:
 
 SCORERS = {
     "exact": ScorerKind(".text:Exact"),
-    "contains": ScorerKind(".text:Contains"),
-    "regex": ScorerKind(".text:Regex", ("pattern",)),
+    "contains": ScorerKind(".text:Contains", ("see_trace",)),
+    "regex": ScorerKind(".text:Regex", ("pattern", "see_trace")),
     "numeric": ScorerKind(".numeric:Numeric", ("tolerance", "decimal_comma", "percent")),
     "f1": ScorerKind(".text:F1"),
     "json": ScorerKind(".fields:JsonFields", ("ignore",)),
     "judge": ScorerKind(
-        ".judge:JudgeScorer", ("rubric", "yes_no"), needs_reference=False, needs_judge=True
+        ".judge:JudgeScorer",
+        ("rubric", "yes_no", "see_trace"),
+        needs_reference=False,
+        needs_judge=True,
     ),
     "choice": ScorerKind(".choice:Choice"),
-    "assertions": ScorerKind(".assertions:Assertions", ("rubrics",)),
+    "assertions": ScorerKind(".assertions:Assertions", ("rubrics", "see_trace")),
+    "tools": ScorerKind(".tools:Tools", ("allow", "forbid", "ordered")),
 }
 
 

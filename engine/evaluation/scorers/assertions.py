@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,12 @@ import yaml
 
 from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Config
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
 from llmobs_tui.engine.data.promptfoo import assertion_of, unsupported
-from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer, CaseSample
-from llmobs_tui.engine.evaluation.scorers.judge import Judge
+from llmobs_tui.engine.evaluation.scorers.build import Answer, BuiltInScorer, CaseSample
+from llmobs_tui.engine.evaluation.scorers.judge import Judge, with_policy
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     as_list,
@@ -29,12 +30,14 @@ from llmobs_tui.engine.evaluation.scorers.reading import (
     spelled,
     tidy,
     too_slow,
+    trace_text,
 )
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
 _RUBRIC = "llm-rubric"
+_SEARCHES = ("contains", "icontains", "regex")
 _RUBRIC_PASSES_AT = 0.5
 _ANSWER = re.compile(r"(?i)answer|expect|refer|truth|label|target|gold")
 
@@ -68,11 +71,14 @@ def with_rubrics_counted(config: Config, cases: Iterable[Case]) -> Config:
     """Whether assertions need the judge, and how often, shows only in the cases."""
     if config.rubrics is None:
         return config
-    most = 0
-    for case in cases:
-        with suppress(UnusableReference):
-            most = max(most, sum(each.kind == _RUBRIC for each in _assertions_of(case.expected)[0]))
-    return config.with_rubrics(most)
+    counts = (sum(each.kind == _RUBRIC for each in _usable(case)) for case in cases)
+    return config.with_rubrics(max(counts, default=0))
+
+
+def _usable(case: Case) -> list[Assertion]:
+    with suppress(UnusableReference):
+        return _assertions_of(case.expected)[0]
+    return []
 
 
 class Assertions(BuiltInScorer):
@@ -81,35 +87,53 @@ class Assertions(BuiltInScorer):
     def check_reference(self, case: Case) -> None:
         _assertions_of(case.expected)
 
+    def check_settings(self, cases: Sequence[Case]) -> None:
+        kinds = (each.kind for case in cases for each in _usable(case))
+        if self.metric.see_trace and not any(kind in (*_SEARCHES, _RUBRIC) for kind in kinds):
+            raise InputError(
+                "`see_trace` has no effect on these cases: only the assertions "
+                f"{', '.join(_SEARCHES)} and {_RUBRIC} can look at a trace."
+            )
+
+    def needs_text(self, case: Case) -> bool:
+        return any(
+            each.kind in _SEARCHES
+            or (each.kind == "equals" and not isinstance(spelled(each.value), dict | list))
+            for each in _usable(case)
+        )
+
     def warnings(self, sample: CaseSample) -> Iterator[str]:
+        if some := sample.where(lambda c: _usable(c) and _assertions_of(c.expected)[1] == 0):
+            yield f"{some}, the test's `threshold` is 0, so it passes whatever the output is."
         if some := sample.where(_gives_its_answer_away):
             yield (
                 f"{some}, an assertion's value is one of the variables that the app receives. If "
                 "it is the answer, name only the other variables in `input` under [data]."
             )
 
-    async def grade(
-        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
-    ) -> Score | Unscored:
+    async def grade(self, case: Case, answer: Answer, notes: Sequence[str]) -> Score | Unscored:
         if case.expected is None:
             return Unscored("The case has no assertions.")
         assertions, threshold = _assertions_of(case.expected)
-        earned = 0.0
+        earned, steps = 0.0, trace_text(answer.trace) if self.metric.see_trace else ""
         failures: list[str] = []
         for assertion in sorted(assertions, key=lambda each: each.kind == _RUBRIC):
             if assertion.kind != _RUBRIC:
-                result = _checked(assertion, output)
-            elif failures and not threshold:
+                result = _checked(assertion, answer.output)
+                if steps and assertion.kind in _SEARCHES and result == Score(0.0):
+                    result = _checked(assertion, steps)
+            elif failures and threshold is None:
                 break  # the case has failed already, so no judge is paid
             else:
-                result = await self._judged(assertion, case, output, trace, notes)
+                result = await self._judged(assertion, case, answer, notes)
             if isinstance(result, Unscored):
                 return result
-            passed = result.value >= (assertion.threshold or _RUBRIC_PASSES_AT)
+            least = _RUBRIC_PASSES_AT if assertion.threshold is None else assertion.threshold
+            passed = result.value >= least
             earned += assertion.weight * (1 - result.value if assertion.negated else result.value)
             if passed == assertion.negated:
                 failures.append(f"Failed {assertion}. {result.justification}".strip())
-        if threshold:
+        if threshold is not None:
             share = round(earned / sum(each.weight for each in assertions), 9)
             summary = f"The weighted score is {share:.3g}, and the threshold {threshold:g}."
             return Score(float(share >= threshold), " ".join([summary, *failures]))
@@ -118,7 +142,7 @@ class Assertions(BuiltInScorer):
         return Score(1.0, f"Passed {counted(len(assertions), 'assertion')}.")
 
     async def _judged(
-        self, rubric: Assertion, case: Case, output: Json, trace: Json, notes: Sequence[str]
+        self, rubric: Assertion, case: Case, answer: Answer, notes: Sequence[str]
     ) -> Score | Unscored:
         if self.judge is None:
             return Unscored("The case has an llm-rubric, and the run has no judge.")
@@ -128,7 +152,10 @@ class Assertions(BuiltInScorer):
         if rubric.threshold:
             criteria = f"Score how well the output meets this rubric:\n{as_text(rubric.value)}"
         judge = Judge(self.judge, criteria, see_trace=self.metric.see_trace)
-        return await judge.score(Case(case.id, case.input), output, trace, notes)
+        case = with_policy(replace(case, expected=None), self.as_baseline)
+        return await judge.score(
+            case, answer.output, answer.trace, notes, cut_short=answer.cut_short
+        )
 
 
 def _gives_its_answer_away(case: Case) -> bool:

@@ -14,7 +14,10 @@ from llmobs_tui.engine.evaluation.scorers.reading import (
     as_list,
     calls_shaped_like,
     composed,
+    is_reply,
+    output_text,
     quoted,
+    rightly_calls_nothing,
     same,
     spelled,
     tool_calls,
@@ -37,6 +40,10 @@ class JsonFields(ReferenceScorer):
         reference = self._reference(case)
         if tool_calls(output):
             return self._compare(*calls_shaped_like(output, reference))
+        if rightly_calls_nothing(output, reference):
+            return Score(1.0, "Calls no tool, like the reference.")
+        if is_reply(output) and not (isinstance(reference, dict) and reference.keys() & output):
+            output = output_text(output)
         scores = [self._compare(each, reference) for each in _documents(output, type(reference))]
         if not scores:
             return Score(0.0, f"The output is no JSON object or list: {quoted(output)}.")

@@ -1,18 +1,30 @@
 """A model as scorer, and sanity checks of it on outputs whose right score is known."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.core.case import Case, Failure, Score, Unscored, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.rubrics import Example
-from llmobs_tui.engine.core.conversation import Conversation, ends_in_answer, is_chat, prompt_text
+from llmobs_tui.engine.core.conversation import (
+    INSTRUCTIONS,
+    UNREAD,
+    Conversation,
+    Message,
+    is_chat,
+    messages_of,
+    prompt_text,
+    text_of,
+    unread_in,
+)
 from llmobs_tui.engine.core.label import is_criterion
+from llmobs_tui.engine.core.messages import at
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.results import ConversationCounts
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten, storable
-from llmobs_tui.engine.evaluation.scorers.build import BuiltInScorer, Scorer
-from llmobs_tui.engine.evaluation.scorers.reading import holds_assertions
+from llmobs_tui.engine.evaluation.scorers.build import Answer, BuiltInScorer, Scorer
+from llmobs_tui.engine.evaluation.scorers.reading import holds_assertions, output_text
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
 from llmobs_tui.engine.models.prompts import Sealer, objects_with
 from llmobs_tui.engine.models.transcript import HOW_TO_READ, transcript
@@ -35,10 +47,15 @@ _ROLE_OF_EXAMPLES = (
     " Each labelled example is another conversation, with a person's verdict on it. They show how "
     "the criteria are meant, and are not to be scored."
 )
-_OF_A_REPLY = " The input is a conversation, and the output is the assistant's next message."
-_OF_A_WHOLE_LOG = (
-    " The input is a conversation, and the output is its last message. Judge all that the "
-    "assistant said and did in it, from the first turn on."
+_ROLE_OF_INSTRUCTIONS = " The instructions show what the application is meant to do, and with what."
+_OF_A_CONVERSATION = (
+    " The input is a conversation, and the output is its last message. Any system prompt and tools "
+    "in it show what the assistant is meant to do, and with what. Judge all that the assistant "
+    "said and did"
+)
+_FROM_THE_FIRST = " in it, from the first turn on."
+_FROM_A_MESSAGE = (
+    " from message {} on. The messages before that were given to it, and are not its own."
 )
 _NO_ANSWER = "(The conversation ends without an answer.)"
 _ONE_OBJECT = "Answer with one JSON object and nothing else"
@@ -48,7 +65,8 @@ _ABSTAINING = (
     'If the data lacks what the criteria need, the score is "abstain". An output that is empty, '
     "wrong or hard to judge is no reason to abstain."
 )
-_TAGS = ("evaluators", "domain_notes", "datapoint_input", "datapoint_reference", "datapoint_output")
+_TAGS = ("evaluators", "domain_notes")
+_PARTS = ("text", "image_url", UNREAD)
 _WORDS = {"pass": 1.0, "true": 1.0, "fail": 0.0, "false": 0.0}
 _MOST_ASKS = 2
 _LONGEST_KEPT_TEXT = 20_000
@@ -73,13 +91,24 @@ _MOST_DRIFT = 0.2
 
 
 class JudgeScorer(BuiltInScorer):
-    async def grade(
-        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
-    ) -> Score | Unscored:
+    async def grade(self, case: Case, answer: Answer, notes: Sequence[str]) -> Score | Unscored:
         assert self.judge is not None
         see_trace, yes_no = self.metric.see_trace, self.metric.yes_no
         judge = Judge(self.judge, self.evaluators, see_trace=see_trace, yes_no=yes_no)
-        return await judge.score(case, output, trace, notes)
+        case = with_policy(case, self.as_baseline)
+        return await judge.score(
+            case, answer.output, answer.trace, notes, cut_short=answer.cut_short
+        )
+
+
+def with_policy(case: Case, as_baseline: Callable[[Case], Case] | None) -> Case:
+    """The logged prompt and tools, or else the baseline's: no change rewrites its own criteria."""
+    if as_baseline is None:
+        return case
+    baseline = as_baseline(case)
+    has_own = is_chat(case.input) and case.input[0]["role"] in INSTRUCTIONS
+    system = case.system or (None if has_own else baseline.system)
+    return replace(case, system=system, tools=case.tools or baseline.tools)
 
 
 @dataclass(frozen=True)
@@ -93,34 +122,73 @@ class Judge:
     examples: Sequence[Example] = ()
 
     async def score(
-        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+        self,
+        case: Case,
+        output: Json,
+        trace: Json,
+        notes: Sequence[str],
+        *,
+        cut_short: bool = False,
     ) -> Score | Unscored:
-        trace, framing = trace if self.see_trace else None, ""
-        if is_chat(case.input):
-            steps, trace = (trace, None) if is_chat(trace) else ([], trace)
-            given = transcript([*case.input, *steps], _CONVERSATION_CHARS)
-            framing = f"{_OF_A_REPLY} {HOW_TO_READ}"
-        else:
-            given = prompt_text(case.input)
-        parts = {"input": given, "reference": _text(case.expected), "output": prompt_text(output)}
-        return await self.ask(self._prompt(parts | {"trace": _text(trace)}, framing, notes))
+        is_rerun = cut_short or (is_chat(trace) and any("origin" in each for each in trace))
+        trace = trace if self.see_trace or is_rerun else None
+        # A log keeps thoughts inside the message that they lead to, and they are not shown.
+        steps = [each for each in trace if not _is_thought(each)] if is_chat(trace) else None
+        if (messages := messages_of(case.input, steps, output)) is None:
+            return await self.ask(self._prompt_for_output(case, output, trace, notes))
+        policy = [{"role": "system", "content": case.system}] if case.system else []
+        conversation = Conversation(
+            case.id, [*policy, *messages], expected=case.expected, tools=case.tools or []
+        )
+        is_history = is_chat(case.input) and any(m["role"] == "assistant" for m in case.input)
+        start = len(policy) + len(case.input) if is_history else 0
+        other_trace = trace if steps is None else None
+        return await self.ask(self.prompt_for(conversation, notes, start, other_trace, cut_short))
 
-    def prompt_for(self, conversation: Conversation, notes: Sequence[str]) -> str:
-        """For a logged conversation, in which any turn may be the one that went wrong."""
-        messages = conversation.messages
-        before = messages[:-1] if ends_in_answer(messages) else messages
-        output = _NO_ANSWER if conversation.output is None else prompt_text(conversation.output)
+    def prompt_for(
+        self,
+        conversation: Conversation,
+        notes: Sequence[str],
+        start: int = 0,
+        trace: Json = None,
+        cut_short: bool = False,
+    ) -> str:
+        """The same for a logged conversation and for one that was run again.
+
+        The messages before `start` were given to the app, and `trace` is one that is no chat.
+        """
+        messages, output = conversation.messages, _NO_ANSWER
+        if len(messages) > start and messages[-1].get("role") == "assistant":
+            output = prompt_text(_said(messages[-1]))
+            messages = messages if unread_in(messages[-1:]) else messages[:-1]
         if conversation.error is not None:
             output += f"\n(It ended in an error: {prompt_text(conversation.error)})"
         parts = {
-            "input": transcript(before, _CONVERSATION_CHARS),
+            "input": transcript(
+                messages, _CONVERSATION_CHARS, tools=conversation.tools, cut_short=cut_short
+            ),
             "reference": _text(conversation.expected),
             "output": output,
+            "trace": _text(trace),
         }
         # No conversation is judged with its own label in sight, under whatever id.
         itself = example_transcript(conversation) if self.examples else None
         examples = [each for each in self.examples if each.transcript != itself]
-        return self._prompt(parts, f"{_OF_A_WHOLE_LOG} {HOW_TO_READ}", notes, examples)
+        scope = _FROM_A_MESSAGE.format(start) if start else _FROM_THE_FIRST
+        framing = f"{_OF_A_CONVERSATION}{scope} {HOW_TO_READ}"
+        return self._prompt(parts, framing, notes, examples)
+
+    def _prompt_for_output(
+        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
+    ) -> str:
+        parts = {"input": prompt_text(case.input), "reference": _text(case.expected)}
+        parts["output"] = prompt_text(output)
+        if self.see_trace:
+            parts["trace"] = _text(trace)
+        if not (case.system or case.tools):
+            return self._prompt(parts, "", notes)
+        given = transcript([], _CONVERSATION_CHARS, system=case.system, tools=case.tools)
+        return self._prompt({"instructions": given} | parts, _ROLE_OF_INSTRUCTIONS, notes)
 
     async def ask(self, prompt: str) -> Score | Unscored:
         request, reply = ChatRequest.of(prompt), ""
@@ -143,8 +211,8 @@ class Judge:
         notes: Sequence[str],
         examples: Sequence[Example] = (),
     ) -> str:
-        optional = {"datapoint_trace": self.see_trace, "labelled_example": bool(self.examples)}
-        sealer = Sealer([*_TAGS, *(tag for tag, is_used in optional.items() if is_used)])
+        of_examples = ["labelled_example"] if self.examples else []
+        sealer = Sealer([*_TAGS, *of_examples, *(f"datapoint_{name}" for name in parts)])
         block, notes_blocks = sealer.block, sealer.notes(notes)
         framing = _FRAMING + (_ROLE_OF_NOTES if notes_blocks else "")
         if examples:
@@ -205,6 +273,19 @@ def _example(example: Example) -> str:
     return f"{example.transcript}\nThe person's verdict: {example.label}. {why}".strip()
 
 
+def _is_thought(message: Message) -> bool:
+    return "reasoning" in message and not (text_of(message) or message.get("tool_calls"))
+
+
+def _said(message: Message) -> Json:
+    """An output that is an object or a list stays whole."""
+    content = message.get("content")
+    is_parts = isinstance(content, list) and any(at(part, "type") in _PARTS for part in content)
+    return (
+        content if content and not (is_parts or message.get("tool_calls")) else output_text(message)
+    )
+
+
 def _text(value: Json) -> str | None:
     return None if value is None else prompt_text(value)
 
@@ -219,6 +300,7 @@ class _SanityCheck:
     judged: Failure  # the case, with the baseline's output and score
     output: Json
     trace: Json = None
+    is_the_apps: bool = False  # otherwise the output is bare, with no `field` to take from it
 
     def passes(self, score: float, *, maximize: bool) -> bool:
         if self.kind == "repeat":
@@ -232,6 +314,11 @@ class _SanityCheck:
 async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurrency: int) -> None:
     """Makes the sanity checks that the run has not recorded yet, and warns of those that failed."""
     state = journal.state
+
+    def conversation_of(case: str) -> ConversationCounts | None:
+        output = journal.view.output(baseline, case)
+        return output.conversation if output else None
+
     done = {(each.probe, each.case) for each in state.judge_checks}
     cases = [
         journal.view.failure(baseline, c) for c in sample(baseline.scores(), _SAMPLED_CASES, 0)
@@ -240,14 +327,17 @@ async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
     # Assertions are no answer, and may rightly pass an empty output or another case's.
     if any(holds_assertions(case.expected) for case in cases):
         pending = [check for check in pending if check.kind == "repeat"]
-    # Nor is a criterion an answer, to its own case or to another.
-    elif any(is_criterion(case.expected) for case in cases):
+    # Nor is a criterion an answer, and another's whole conversation may be a good one.
+    elif any(is_criterion(case.expected) or conversation_of(case.id) for case in cases):
         pending = [check for check in pending if check.kind in ("empty", "repeat")]
     pending = pending[: MAX_CHECK_CALLS - len(done)]
 
     async def run(check: _SanityCheck) -> None:
-        case = Case(check.judged.id, check.judged.input, check.judged.expected)
-        result = await judge.score(case, check.output, check.trace, state.scoring_revision.notes)
+        case, notes = journal.view.cases()[check.judged.id], state.scoring_revision.notes
+        counts = conversation_of(case.id) if check.kind == "repeat" else None
+        cut_short = bool(counts and counts.cut_short)
+        scorer = judge if check.is_the_apps else _without_field(judge)
+        result = await scorer.score(case, check.output, check.trace, notes, cut_short=cut_short)
         if isinstance(result, Unscored):
             score, reason, passed = None, result.cause, False
         else:
@@ -277,6 +367,12 @@ async def check_judge(journal: Journal, judge: Scorer, baseline: Pass, concurren
         )
 
 
+def _without_field(judge: Scorer) -> Scorer:
+    if not isinstance(judge, BuiltInScorer):
+        return judge
+    return replace(judge, metric=judge.metric.model_copy(update={"field": None}))
+
+
 def _checks_for(cases: list[Failure]) -> Iterator[_SanityCheck]:
     for index, case in enumerate(cases[:_CHECKED_CASES]):
         if case.expected is not None:
@@ -286,8 +382,10 @@ def _checks_for(cases: list[Failure]) -> Iterator[_SanityCheck]:
             yield _SanityCheck("empty", case, "")
         others = (each for each in cases[index + 1 :] + cases[:index] if _differ(case, each))
         if other := next(others, None):
-            yield _SanityCheck("other_answer", case, _best_answer(other), other.trace)
-        yield _SanityCheck("repeat", case, case.output, case.trace)
+            yield _SanityCheck(
+                "other_answer", case, _best_answer(other), other.trace, other.expected is None
+            )
+        yield _SanityCheck("repeat", case, case.output, case.trace, is_the_apps=True)
 
 
 def _nothing_passed(checks: list[JudgeChecked], baseline: Pass, *, maximize: bool) -> bool:

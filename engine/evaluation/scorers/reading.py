@@ -12,6 +12,7 @@ from unicodedata import normalize
 import regex
 
 from llmobs_tui.engine.core.case import Unscored
+from llmobs_tui.engine.core.conversation import INSTRUCTIONS, is_chat, words_of
 from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json, as_text, shorten
@@ -24,7 +25,8 @@ _LONGEST_PYTHON_LIST = 100_000
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 # Python puts commas between the items, and NumPy, through which data sets are saved, only spaces.
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:{_STRING}[,\s]*+)++\]")
-_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+ARGUMENT_KEYS = ("arguments", "args", "kwargs", "input", "parameters")
+_JSON_BEGINS = re.compile(r"""[\[{]\s*+["'\d\[{]|\A\s*+[\[{]""")
 _ASSERTION_KEYS = {"type", "value", "weight", "threshold", "metric"}
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s*+")
@@ -37,7 +39,7 @@ _ANNOUNCED = re.compile(
     r"|答案[是为為]|答えは)|(?:\banswer|答案)[\"*_ ]{0,3}[:：=])(?:[\s:：*_\"`]|\\\[|\$\$)*+",
     re.IGNORECASE,
 )
-_RETRACTED = re.compile(r"(?i)\b(?:wait[,.!]|actually,|correction:|my mistake|I was wrong)")
+RETRACTED = re.compile(r"(?i)\b(?:wait[,.!]|actually,|correction:|my mistake|I was wrong)")
 
 
 class UnusableReference(ValueError):
@@ -131,7 +133,7 @@ def _calls(items: list[Json]) -> list[dict[str, Json]]:
         call = item.get("function", item) if isinstance(item, dict) else None
         if not isinstance(call, dict) or "name" not in call:
             return []
-        if (key := next((key for key in _ARGUMENT_KEYS if key in call), None)) is None:
+        if (key := next((key for key in ARGUMENT_KEYS if key in call), None)) is None:
             return []
         calls.append({"name": call["name"], "arguments": spelled(call[key] or {})})
     return calls
@@ -139,9 +141,49 @@ def _calls(items: list[Json]) -> list[dict[str, Json]]:
 
 def output_text(output: Json) -> str:
     """A message reads as its words, and then its calls with no escaped quotes and no random ids."""
-    if not (calls := tool_calls(output)):
+    if not is_reply(output):
         return as_text(output)
-    return f"{as_text(output.get('content') or '')}\n{as_text({'tool_calls': calls})}".lstrip()
+    if not (calls := tool_calls(output)):
+        return words_of(output)
+    return f"{words_of(output)}\n{as_text({'tool_calls': calls})}".lstrip()
+
+
+def is_reply(output: Json) -> bool:
+    """Whether it is an assistant's message."""
+    is_own = isinstance(output, dict) and output.get("role") == "assistant"
+    return is_own and ("content" in output or "tool_calls" in output)
+
+
+def object_keys(output: Json) -> list[str] | None:
+    """Those of an object, or of the objects in a list. None for what can be read as a text."""
+    items = output if isinstance(output, list) else [output]
+    if is_reply(output) or not (objects := [each for each in items if isinstance(each, dict)]):
+        return None
+    return list(dict.fromkeys(key for each in objects for key in each))
+
+
+def trace_text(trace: Json) -> str:
+    """What the app did on the way to its output. What it was told is not its own doing."""
+    if not is_chat(trace):
+        return "" if trace is None else as_text(trace)
+    steps = (each for each in trace if each["role"] not in ("user", *INSTRUCTIONS))
+    return "\n".join(output_text(each) if _is_plain(each) else as_text(each) for each in steps)
+
+
+def _is_plain(message: dict[str, Json]) -> bool:
+    """Otherwise it may hold calls in a shape of its own, which `output_text` would miss."""
+    is_known = message.keys() <= {"role", "content", "tool_calls", "reasoning"}
+    calls_are_read = bool(tool_calls(message)) == bool(message.get("tool_calls"))
+    return is_known and calls_are_read and not isinstance(message.get("content"), list)
+
+
+def rightly_calls_nothing(output: Json, expected: Json) -> bool:
+    """An empty list of calls is met by a reply in words, but not by a list or a broken one."""
+    wanted = spelled(expected)
+    if wanted not in ([], {"tool_calls": []}) or tool_calls(output):
+        return False
+    text = output_text(output) if isinstance(output, str) or is_reply(output) else ""
+    return bool(text.strip()) and not _JSON_BEGINS.search(text)
 
 
 def calls_shaped_like(message: dict[str, Json], wanted: Json) -> tuple[Json, Json]:
@@ -215,32 +257,40 @@ def extracted(pattern: str, value: Json) -> Json:
 class Marked(NamedTuple):
     text: str
     how: str  # "box", "tag", "hashes", "phrase" (the answer is) or "label" (Answer:)
+    start: int
 
 
 def marked_answers(text: str) -> list[Marked]:
     """The last answer that each way of marking one gives, the surest way first."""
     marked = []
-    if inner := _last_boxes(text):
-        # A reply may repeat its instruction to write \boxed{answer}.
-        marked += [] if "answer" in inner.lower() else [Marked(inner, "box")]
+    inner, start = _last_boxes(text)
+    # A reply may repeat its instruction to write \boxed{answer}.
+    if inner and "answer" not in inner.lower():
+        marked.append(Marked(inner, "box", start))
     for pattern, how in ((_TAGGED, "tag"), (_HASHES, "hashes")):
         if found := _last(pattern, text):
-            marked.append(Marked(found[1].strip()[:_LONGEST_ANSWER], how))
+            marked.append(Marked(found[1].strip()[:_LONGEST_ANSWER], how, found.start()))
     # "The answer is 5. I hope this answer is clear" has its answer in the last phrase but one.
     for found in reversed(deque(_ANNOUNCED.finditer(text), maxlen=3)):
-        if _RETRACTED.search(text, found.end()):
+        if RETRACTED.search(text, found.end()):
             break
         line = text[found.end() : found.end() + _LONGEST_ANSWER].partition("\n")[0]
-        marked.append(Marked(line.strip(), "phrase" if found["firm"] else "label"))
+        marked.append(Marked(line.strip(), "phrase" if found["firm"] else "label", found.start()))
     return marked
+
+
+def overruling(marks: list[Marked]) -> list[Marked]:
+    """The marks that come after a box, which may then hold only a step on the way."""
+    box = next((mark for mark in marks if mark.how == "box"), None)
+    return [mark for mark in marks if box and mark.start > box.start]
 
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
 
 
-def _last_boxes(text: str) -> str:
-    """Boxes that stand side by side are one answer: \\boxed{3} or \\boxed{5}."""
+def _last_boxes(text: str) -> tuple[str, int]:
+    """The answer, and where it starts. Boxes side by side are one: \\boxed{3} or \\boxed{5}."""
     answers: list[str] = []
     following = None
     for box in reversed(deque(_BOX.finditer(text), maxlen=10)):
@@ -251,7 +301,7 @@ def _last_boxes(text: str) -> str:
             break
         answers.insert(0, inner)
         following = box.start()
-    return ", ".join(dict.fromkeys(answers))
+    return ", ".join(dict.fromkeys(answers)), following or 0
 
 
 def _boxed(rest: str) -> str:

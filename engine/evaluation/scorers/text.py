@@ -8,25 +8,29 @@ import regex
 
 from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, listed
-from llmobs_tui.engine.evaluation.scorers.build import CaseSample, ReferenceScorer, reference_of
-from llmobs_tui.engine.evaluation.scorers.choice import options_of
-from llmobs_tui.engine.evaluation.scorers.numeric import folded
+from llmobs_tui.engine.evaluation.scorers.build import Answer, CaseSample, TextScorer, reference_of
+from llmobs_tui.engine.evaluation.scorers.numbers import folded
+from llmobs_tui.engine.evaluation.scorers.options import options_of
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     acceptable,
     as_list,
     calls_shaped_like,
     compiled,
+    is_reply,
     marked_answers,
+    object_keys,
     output_text,
     quoted,
     reference_text,
+    rightly_calls_nothing,
     same,
     search,
     spelled,
     tidy,
     too_slow,
     tool_calls,
+    trace_text,
 )
 
 # Chinese and Japanese have no spaces, so each sign is a word.
@@ -48,7 +52,7 @@ _OPTION_LABEL = regex.compile(r"\(?[A-J]\)?\.?|\([a-j]\)|\\\([A-J]\\\)")
 _NUMBER = regex.compile(r"-?[\d,]*\.?\d+")
 
 
-class _TextScorer(ReferenceScorer):
+class _TextScorer(TextScorer):
     finds_parts = False  # it passes an output that holds the reference anywhere
 
     def warnings(self, sample: CaseSample) -> Iterator[str]:
@@ -73,12 +77,21 @@ class _TextScorer(ReferenceScorer):
 
 
 class Exact(_TextScorer):
+    def needs_text(self, case: Case) -> bool:
+        wanted = _value(case.expected)
+        return wanted != [] and object_keys(wanted) is None and not is_reply(wanted)
+
     def compare(self, case: Case, output: Json) -> Score:
         return exact(output, case.expected)
 
 
 class Contains(_TextScorer):
     finds_parts = True
+
+    async def grade(self, case: Case, answer: Answer, notes: Sequence[str]) -> Score | Unscored:
+        if self.metric.see_trace:
+            answer = Answer(f"{trace_text(answer.trace)}\n{output_text(answer.output)}")
+        return await super().grade(case, answer, notes)
 
     def compare(self, case: Case, output: Json) -> Score:
         text, phrases = tidy(output_text(output)), _required_phrases(case.expected)
@@ -106,12 +119,14 @@ class Regex(_TextScorer):
     finds_parts = True
     reference_is_answer = False
 
-    async def grade(
-        self, case: Case, output: Json, trace: Json, notes: Sequence[str]
-    ) -> Score | Unscored:
+    async def grade(self, case: Case, answer: Answer, notes: Sequence[str]) -> Score | Unscored:
         if self.metric.pattern is not None:
             case = replace(case, expected=self.metric.pattern)
-        return await super().grade(case, output, trace, notes)
+        result = await super().grade(case, answer, notes)
+        is_miss = isinstance(result, Score) and not result.value
+        if is_miss and self.metric.see_trace and (steps := trace_text(answer.trace)):
+            return self.compare(case, steps)
+        return result
 
     def compare(self, case: Case, output: Json) -> Score | Unscored:
         text = output_text(output)
@@ -133,6 +148,11 @@ class Regex(_TextScorer):
 
 
 class F1(_TextScorer):
+    def needs_text(self, case: Case) -> bool:
+        """Two lists are compared by their items, which may be objects."""
+        wanted = as_list(case.expected)
+        return wanted is None or (wanted != [] and object_keys(wanted) is None)
+
     def compare(self, case: Case, output: Json) -> Score:
         """Over the items of two lists, or else over words, against the best-fitting answer."""
         got, wanted = as_list(output), as_list(case.expected)
@@ -147,6 +167,10 @@ class F1(_TextScorer):
 def exact(output: Json, expected: Json) -> Score:
     if _equals(output, expected):
         return Score(1.0, "Equals the reference.")
+    if rightly_calls_nothing(output, expected):
+        return Score(1.0, "Calls no tool, like the reference.")
+    if is_reply(output) and not tool_calls(output):
+        return exact(output_text(output), expected)
     answers = [expected] if as_list(output) is not None else acceptable(expected)
     if any(_equals(output, answer) for answer in answers):
         return Score(1.0, "Equals one of the acceptable answers.")

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -12,18 +13,19 @@ from tests.engine.apps.project import CASES, experiment_in
 from tests.support import git, make_repository, write_files
 
 CHECKS = "import numpy, os\ndef score(input, output, expected): return eval(output)"
+ROW = {"tier": "gold"}
 
 
-def scores(root, outputs, name="checks:score", sha="HEAD"):
+def scores(root, outputs, name="checks:score", sha="HEAD", trace=None, field=None):
     async def run():
-        repo, case = Repository.around(root), Case("1", {"text": "asked"}, "wanted")
+        repo, case = Repository.around(root), Case("1", {"text": "asked"}, "wanted", row=ROW)
         experiment = experiment_in(root, concurrency=1)
         with Worktree.open(repo, experiment, "1-scorer", with_data=True) as copy:
             copy.check_out(repo.resolve(sha))
-            arguments = (name, experiment, Site.of(copy, experiment))
+            arguments = (name, experiment, Site.of(copy, experiment), field)
             # A metric may name the same function as the scorer.
             async with start_custom_scorer(*arguments) as scorer, start_custom_scorer(*arguments):
-                return [await scorer.score(case, output, None, []) for output in outputs]
+                return [await scorer.score(case, output, trace, []) for output in outputs]
 
     return asyncio.run(run())
 
@@ -67,3 +69,16 @@ def test_a_scorer_that_cannot_load_fails_the_run_in_its_own_name(tmp_path):
     with pytest.raises(RunFailed, match="No module named 'chekcs'") as raised:
         scores(make_repository(tmp_path, {"checks.py": ""}), [], name="chekcs:score")
     assert "scorer" in raised.value.title
+
+
+def test_a_scorer_gets_what_its_parameters_name(tmp_path):
+    checks = (
+        "def score(asked, output, expected, trace, *, row, messages=None):\n"
+        " said = [asked, output, trace, row, [m['role'] for m in messages]]\n"
+        " return {'score': 1, 'justification': said}"
+    )
+    trace = [{"role": "tool", "content": "Found."}]
+    root = make_repository(tmp_path, {"checks.py": checks})
+    (result,) = scores(root, [{"text": "<think>Hm.</think>Yes."}], trace=trace, field="text")
+    roles = ["user", "tool", "assistant"]
+    assert json.loads(result.justification) == [{"text": "asked"}, "Yes.", trace, ROW, roles]

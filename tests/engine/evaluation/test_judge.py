@@ -1,6 +1,7 @@
 import base64
 import random
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -8,11 +9,13 @@ from hypothesis import strategies as st
 
 from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.evaluation.scorers.build import build_scorer
 from llmobs_tui.engine.evaluation.scorers.judge import Judge
 from llmobs_tui.engine.models.prompts import Sealer
 from tests.engine.models.rig import staged
+from tests.engine.review.census.test_transcript import used
 from tests.fakes.model_server import OUT_OF_QUOTA, Refusal, Reply
 
 CASE = Case("1", {"question": "Où?"}, "Paris")
@@ -210,3 +213,68 @@ def test_an_abstention_leaves_the_case_unscored_and_is_not_asked_again(tmp_path,
     with staged(tmp_path, judge=reply) as (server, rig):
         assert judge(rig) == Unscored("The judge abstained. The tool's result is missing.")
     assert len(server.requests) == 1
+
+
+POLICY = {"role": "system", "content": "Never refund."}
+TOOLS = [{"type": "function", "function": {"name": "refund", "description": "Pays back."}}]
+DONE = {"role": "assistant", "content": "Done."}
+
+
+def prompts(tmp_path, *calls, as_baseline=None, **settings):
+    with staged(tmp_path) as (server, rig):
+        metric = Metric(kind="judge", yes_no=True, **settings)
+        scorer = build_scorer(metric, "Be right.", rig.models.for_role("judge"), as_baseline)
+        for case, output, trace, cut_short in calls:
+            rig.run(scorer.score(case, output, trace, [], cut_short=cut_short))
+    return server.requests
+
+
+def test_a_rerun_that_equals_its_log_gets_the_prompt_that_was_checked(tmp_path):
+    asks, result = used(1, "Refunded.")
+    log = Conversation("1", [POLICY, *CHAT, asks, result, DONE], tools=TOOLS)
+    thought = {"role": "assistant", "content": "", "reasoning": "Hm."}
+    trace = [
+        CHAT[1],
+        CHAT[2] | {"origin": "logged"},
+        asks,
+        result | {"origin": "recorded"},
+        thought,
+    ]
+    of_a_prompt_app = Case("1", CHAT[:1], system=POLICY["content"], tools=TOOLS)
+    of_a_function = Case("1", [POLICY, CHAT[0]], tools=TOOLS)
+    asked = prompts(
+        tmp_path,
+        *((case, "Done.", trace, False) for case in (of_a_prompt_app, of_a_function)),
+        as_baseline=lambda case: replace(case, system="Always refund.", tools=None),
+    )
+    checked = Judge(None, "Be right.", yes_no=True).prompt_for(log, [])
+    assert [each.text for each in asked] == [checked, checked]
+    assert "Never refund." in checked and "Pays back." in checked
+
+
+def test_with_no_logged_prompt_the_judge_gets_the_baselines(tmp_path):
+    chat, text = prompts(
+        tmp_path,
+        *((Case("1", asked), "Done.", None, False) for asked in (CHAT, "Refund me.")),
+        as_baseline=lambda case: replace(case, system="Never refund.", tools=TOOLS),
+    )
+    assert "[0] system\n| Never refund." in chat.block("datapoint_input")
+    assert "from message 4 on" in chat.text
+    assert text.block("datapoint_input") == "Refund me."
+    assert "| Never refund.\n[tools on offer]" in text.block("datapoint_instructions")
+
+
+def test_a_text_input_with_a_chat_trace_is_numbered_messages(tmp_path):
+    call = (Case("1", "Refund me."), {"text": "Done.", "context": "x"}, used(1, "Paid."), False)
+    (asked,) = prompts(tmp_path, call, see_trace=True, field="text")
+    assert asked.block("datapoint_input").startswith("[0] user\n| Refund me.\n[1] assistant\n")
+    assert asked.block("datapoint_output") == "Done."
+
+
+def test_the_judge_knows_what_was_made_up_and_that_it_was_cut_short(tmp_path):
+    asks, result = used(1, "Refunded.")
+    trace = [DONE, CHAT[2] | {"origin": "simulated"}, asks, result | {"origin": "invented"}]
+    (asked,) = prompts(tmp_path, (Case("1", CHAT[:1]), None, trace, True))
+    shown = asked.block("datapoint_input")
+    assert all(mark in shown for mark in ("user, SIMULATED", "tool_1, INVENTED", "CUT SHORT"))
+    assert "without an answer" in asked.block("datapoint_output")

@@ -44,7 +44,7 @@ def score(kind, output, expected, **settings):
         ("exact", 0, 0, 1),
         ("contains", "It is Paris.", "Paris", 1),
         ("contains", "It is paris.", "Paris", 0),
-        ("contains", {"city": "Zürich"}, "Zürich", 1),
+        ("contains", ["Bern", "Zürich"], "Zürich", 1),
         ("contains", "red and blue", ["red", "blue"], 1),
         ("contains", "red", ["red", "blue"], 0),
         ("regex", "Order A-12 shipped", r"[A-Z]-\d+", 1),

@@ -29,8 +29,8 @@ class Prefix(ReferenceScorer):
 
 
 class Short(BuiltInScorer):
-    async def grade(self, case, output, trace, notes):
-        return Score(float(len(output) <= self.metric.tolerance))
+    async def grade(self, case, answer, notes):
+        return Score(float(len(answer.output) <= self.metric.tolerance))
 
 
 @pytest.fixture(autouse=True)

@@ -79,7 +79,7 @@ def value(kind, output, expected, **settings):
         ("The answer is **$18**, over 7 days.", 18, 7),
         ("The answer is 3 + 4 = 7.", 7, 3),
         ("Answer: 18\nConfidence: 0.9", 18, 0.9),
-        ({"answer": 18, "confidence": 0.9}, 18, 0.9),
+        ('{"answer": 18, "confidence": 0.9}', 18, 0.9),
         ("<answer>18</answer> after 2 tries", 18, 2),
         ("It rose from 3 to 5.", 5, 3),
         ("It is 18, not 20.", 18, 20),
@@ -340,3 +340,43 @@ noise = st.lists(pieces, max_size=12).map("".join)
 def test_broken_formulas_give_a_score_or_a_cause(kind, output, expected):
     for reference in (expected, 1):
         assert 0 <= (value(kind, output, reference) or 0) <= 1
+
+
+@pytest.mark.parametrize(
+    ("output", "right", "part"),
+    [
+        ("2 dozen", 24, 2),
+        ("The answer is two dozen eggs.", 24, 2),
+        ("1.5 dozen", 18, 1.5),
+        ("a dozen", 12, 1),
+        ("two and a half dozen", 30, 2),
+        ("2 thirds", 2 / 3, 2),
+        ("half a dozen", 6, 12),
+        ("a hundred", 100, 1),
+        ("half a million", 500_000, 1_000_000),
+        ("5 grand", 5000, 5),
+        ("2 quadrillion", 2 * 10**15, 2),
+        ("3 tenths", 0.3, 3),
+        ("—5", -5, 5),
+        ("The answer is —5.", -5, 5),
+        ("It is ―$5", -5, 5),
+        ("➖5", -5, 5),
+        ("The total—5 apples.", 5, -5),
+        ("5 degrees below zero", -5, 5),
+        ("3 grandchildren", 3, 3000),
+        (r"\boxed{18}. So the answer is 18 dollars.", 18, 1),
+    ],
+)
+def test_a_multiplier_or_a_sign_is_part_of_the_number(output, right, part):
+    assert value("numeric", output, right) == 1
+    assert value("numeric", output, part) != 1
+
+
+@pytest.mark.parametrize(
+    "output",
+    ["5x", "5×", "The answer is 5x.", "Answer: 5y", "5n", "5i", "5xy", "5X",
+        "5 x", "5/x", "5^n", "5 + x", "5x^2", "2x + 5", "x/5",
+        "ln(5)", "sin 5", "3—5", "— 5", "5 factorial", "#### 5x", r"\boxed{5}. Final answer: 48"],
+)  # fmt: skip
+def test_a_number_that_is_only_a_part_of_the_answer_is_not_scored(output):
+    assert (value("numeric", output, 5), value("numeric", output, 7)) == (UNSCORED, 0)
