@@ -1,16 +1,22 @@
 """One version of the app under test, whatever its form, and the result of calling it."""
 
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, TypeGuard, TypeVar
+from uuid import uuid4
 
+from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.core.redaction import redact_error
-from llmobs_tui.engine.core.values import Json, as_text, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
 Loss: TypeAlias = Literal["alone", "shared", "unexplained"]
 _LONGEST_ERROR = 4_000
+_MOST_FREE_RETRIES = 8
 _TRACEBACK_HEADING = re.compile(r"[ |+]*(Exception Group )?Traceback \(most recent call last\):?")
 _Amount = TypeVar("_Amount", int, float)
 
@@ -27,6 +33,38 @@ class AppResult:
     cost_usd: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    # Of a prompt app: its model's message, and the results that `tool_results` gave.
+    messages: list[Message] | None = None
+
+    def add_spending(self, earlier: "AppResult") -> None:
+        """An attempt that reported nothing adds nothing."""
+        self.cost_usd = _sum(self.cost_usd, earlier.cost_usd)
+        self.input_tokens = _sum(self.input_tokens, earlier.input_tokens)
+        self.output_tokens = _sum(self.output_tokens, earlier.output_tokens)
+
+
+@dataclass(slots=True)
+class Reply(AppResult):
+    loss: Loss | None = None
+
+
+Send: TypeAlias = Callable[[bytes], Awaitable[Reply]]
+_Result = TypeVar("_Result", bound=AppResult)
+
+
+@dataclass(slots=True)
+class Session:
+    """One conversation with the app, whose turns all reach the process that holds its state."""
+
+    id: str = field(default_factory=lambda: str(uuid4()))
+    alone: bool = False  # its process serves no other meanwhile
+    held: AsyncExitStack = field(default_factory=AsyncExitStack)  # until it ends
+    send: Send | None = None  # to its process, once it has one
+    answered: int = 0  # calls to that process
+    failure: Reply | None = None  # after which its state is not known
+    # For a prompt app. Where it has tools of its own, it puts them here.
+    case_input: Json = None
+    tools: Sequence[Fields] = ()
 
 
 class AppUnusable(RunFailed):
@@ -36,19 +74,45 @@ class AppUnusable(RunFailed):
 
 
 class App(Protocol):
-    async def answer(self, case_input: Json) -> AppResult:
-        """Metered, timed out and retried. Raises only `RunStopped` and `AppUnusable`."""
+    async def answer(self, case_input: Json, session: Session | None = None) -> AppResult:
+        """Metered and timed out. Raises only `RunStopped` and `AppUnusable`.
+
+        It is retried too, unless that could change a session's state twice.
+        """
 
 
-@dataclass(slots=True)
-class Reply(AppResult):
-    loss: Loss | None = None
+class Retries:
+    """Whether a failed call is made again, so that another's crash costs it nothing."""
 
-    def add_spending(self, earlier: AppResult) -> None:
-        """An attempt that reported nothing adds nothing."""
-        self.cost_usd = _sum(self.cost_usd, earlier.cost_usd)
-        self.input_tokens = _sum(self.input_tokens, earlier.input_tokens)
-        self.output_tokens = _sum(self.output_tokens, earlier.output_tokens)
+    def __init__(self, retries: int) -> None:
+        self.alone = False  # the next attempt is to have a process to itself
+        self._left, self._free = 1 + retries, _MOST_FREE_RETRIES
+        self._is_suspect = False
+
+    def allow_after(self, reply: Reply) -> bool:
+        if reply.loss == "unexplained" and self._free:
+            self._free -= 1
+        elif reply.loss == "shared" and not self.alone:
+            self._is_suspect = True  # this try counts only if the call also fails by itself
+        else:
+            self._left -= 2 if self._is_suspect and reply.loss else 1
+            self._is_suspect = False
+        self.alone = self.alone or reply.loss is not None
+        return self._left > 0
+
+
+async def in_session(play: Callable[[Session], Awaitable[_Result]], retries: int) -> _Result:
+    """After a failed turn, all starts again in a new session. Each turn has its own `retries`."""
+    by_turn: defaultdict[int, Retries] = defaultdict(lambda: Retries(retries))
+    earlier = AppResult()
+    while True:
+        session = Session(alone=any(each.alone for each in by_turn.values()))
+        async with session.held:
+            result = await play(session)
+        result.add_spending(earlier)
+        if session.failure is None or not by_turn[session.answered].allow_after(session.failure):
+            return result
+        earlier = result
 
 
 def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:

@@ -8,10 +8,12 @@ import tarfile
 import tempfile
 import time
 import warnings
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import CancelledError
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from uuid import uuid4
 
 import distributed
 
-from llmobs_tui.engine.apps.app import AppUnusable, Reply
+from llmobs_tui.engine.apps.app import AppUnusable, Reply, Send
 from llmobs_tui.engine.apps.pool import Pool, open_app_pool
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.core.config.app import AppConfig
@@ -100,17 +102,52 @@ class Cluster:
         self._bundle = client.submit(_deliver, bundle, key=f"{self._key}-files")
         self._threads: dict[str, int] = {}  # by worker
         self._calls: dict[str, set[asyncio.Future[Any]]] = {}
+        self._sessions: Counter[str] = Counter()
         self._failure: str | None = None
 
     async def attempt(self, case_input: bytes | None, *, alone: bool) -> Reply:
+        return await self._send(await self._least_busy(), alone, None, case_input)
+
+    @asynccontextmanager
+    async def session(self, name: str, *, alone: bool) -> AsyncIterator[Send]:
         worker = await self._least_busy()
+        self._sessions[worker] += 1
+        try:
+            opened = await self._send(worker, alone, None, None)
+            # Not as tasks: while these wait for a process, its session needs a thread to go on.
+            run = partial(self._client.run, workers=[worker], on_error="return")
+            if opened.error is None:
+                opened = await self._outcome(worker, _only(run(_open, self._key, name, alone)))
+
+            async def send(case_input: bytes) -> Reply:
+                return opened if opened.error else await self._send(worker, alone, name, case_input)
+
+            try:
+                yield send
+            finally:
+                if worker in self._threads:
+                    await self._outcome(worker, _only(run(_close, self._key, name)))
+        finally:
+            self._sessions[worker] -= 1
+
+    async def _send(
+        self, worker: str, alone: bool, session: str | None, case_input: bytes | None
+    ) -> Reply:
+        if worker not in self._threads:  # a task would wait for it for ever
+            return _lost(worker)
         task = self._client.submit(
             _attempt,
-            *(self._key, self._bundle, case_input, alone),
+            *(self._key, self._bundle, case_input, alone, session),
             key=f"{self._key}-{next(self._numbers)}",
             workers=[worker],
         )
-        result = asyncio.ensure_future(task)
+        try:
+            return await self._outcome(worker, task)
+        finally:
+            task.release()
+
+    async def _outcome(self, worker: str, work: Awaitable[Any]) -> Reply:
+        result = asyncio.ensure_future(work)
         calls = self._calls.setdefault(worker, set())
         calls.add(result)
         try:
@@ -118,7 +155,6 @@ class Cluster:
         finally:
             calls.discard(result)
             result.cancel()
-            task.release()
         return self._reply_of(result, worker)
 
     async def follow_workers(self) -> None:
@@ -150,12 +186,15 @@ class Cluster:
                     "Start one, and resume the run."
                 )
             await asyncio.sleep(0.02)
-        return min(self._threads, key=lambda w: len(self._calls.get(w, ())) / self._threads[w])
+        return min(self._threads, key=lambda worker: self._load(worker) / self._threads[worker])
+
+    def _load(self, worker: str) -> int:
+        return self._sessions[worker] or len(self._calls.get(worker, ()))
 
     def _reply_of(self, result: asyncio.Future[Any], worker: str) -> Reply:
         if result.cancelled() or isinstance(result.exception(), _LOSSES):
             self._threads.pop(worker, None)
-            return Reply(error=f"The cluster's worker {worker} was lost.", loss="unexplained")
+            return _lost(worker)
         if error := result.exception():
             raise ClusterLost(
                 f"The worker {worker} cannot run calls: {type(error).__name__}: {error}. "
@@ -165,6 +204,17 @@ class Cluster:
         if isinstance(reply, str):
             raise AppUnusable(f"On the cluster's worker {worker}: {reply}")
         return reply
+
+
+def _lost(worker: str) -> Reply:
+    return Reply(error=f"The cluster's worker {worker} was lost.", loss="unexplained")
+
+
+async def _only(by_worker: Awaitable[dict[str, Any]]) -> Any:
+    (result,) = (await by_worker).values()
+    if isinstance(result, BaseException):
+        raise result
+    return result
 
 
 @asynccontextmanager
@@ -203,6 +253,7 @@ class _HostedVersion:
     def __init__(self, key: str, bundle: Bundle, parent: str) -> None:
         self.pool: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
         self.calls = 0
+        self.sessions: dict[str, tuple[Send, AsyncExitStack]] = {}
         self.last_used = time.monotonic()
         self.task = asyncio.create_task(self._host(key, bundle, parent))
 
@@ -234,7 +285,9 @@ def _deliver(bundle: Bundle) -> Bundle:
     return bundle
 
 
-async def _attempt(key: str, bundle: Bundle, case_input: bytes | None, alone: bool) -> Reply | str:
+async def _attempt(
+    key: str, bundle: Bundle, case_input: bytes | None, alone: bool, session: str | None
+) -> Reply | str:
     """With no input it only starts the version. A text says why that cannot be used."""
     if key not in _versions:
         # Dask clears this folder, also for a worker that was killed.
@@ -243,12 +296,36 @@ async def _attempt(key: str, bundle: Bundle, case_input: bytes | None, alone: bo
     version.calls += 1
     try:
         pool = await asyncio.shield(version.pool)
-        return Reply() if case_input is None else await pool.attempt(case_input, alone=alone)
+        if case_input is None:
+            return Reply()
+        if session is None:
+            return await pool.attempt(case_input, alone=alone)
+        if session not in version.sessions:
+            return Reply(error="The session expired between two turns.", loss="unexplained")
+        send, _ = version.sessions[session]
+        return await send(case_input)
     except AppUnusable as failure:
         return failure.message
     finally:
         version.calls -= 1
         version.last_used = time.monotonic()
+
+
+async def _open(key: str, session: str, alone: bool) -> Reply | str:
+    if version := _versions.get(key):
+        pool, held = await asyncio.shield(version.pool), AsyncExitStack()
+        try:
+            send = await held.enter_async_context(pool.session(session, alone=alone))
+        except AppUnusable as failure:
+            return failure.message
+        version.sessions[session] = send, held
+    return Reply()
+
+
+async def _close(key: str, session: str) -> Reply:
+    if (version := _versions.get(key)) and session in version.sessions:
+        await version.sessions.pop(session)[1].aclose()
+    return Reply()
 
 
 async def _release(key: str) -> None:

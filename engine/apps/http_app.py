@@ -1,6 +1,6 @@
 """An app behind HTTP, and the server that `[app] serve` starts for each version.
 
-Each case is one POST, throttled and retried like a call to a model.
+Each case, or each turn of one, is a POST, throttled and retried like a call to a model.
 """
 
 import asyncio
@@ -9,18 +9,29 @@ import shlex
 import socket
 import ssl
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import urlsplit
 
 import httpx
 
-from llmobs_tui.engine.apps.app import AppResult, AppUnusable, Reply, clean_for_display, read_reply
+from llmobs_tui.engine.apps.app import (
+    AppResult,
+    AppUnusable,
+    Reply,
+    Send,
+    Session,
+    clean_for_display,
+    in_session,
+    read_reply,
+)
 from llmobs_tui.engine.apps.http_replies import read_answer
 from llmobs_tui.engine.apps.pool import Caller
 from llmobs_tui.engine.apps.process import Child, Site, run_setup
-from llmobs_tui.engine.core.config.app import AppConfig, request_body, with_port
+from llmobs_tui.engine.core.config.app import AppConfig, request_body, with_port, with_session
+from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import (
     ACCEPT_GZIP,
@@ -35,7 +46,7 @@ from llmobs_tui.engine.core.http import (
 )
 from llmobs_tui.engine.core.redaction import protect
 from llmobs_tui.engine.core.values import Json, shorten
-from llmobs_tui.engine.models.calling import Throttle, with_retries
+from llmobs_tui.engine.models.calling import LONGEST_WAIT_S, Throttle, wait_after, with_retries
 from llmobs_tui.engine.models.chat import ModelError, Unreachable
 from llmobs_tui.engine.models.meter import Meter
 
@@ -155,6 +166,14 @@ class _NoReply(ModelError):
     """A call that got no whole reply."""
 
 
+@dataclass(frozen=True)
+class _Visit:
+    """A session, as a server sees it. A load balancer keeps it to one process by a cookie."""
+
+    name: str
+    cookies: httpx.Cookies = field(default_factory=httpx.Cookies)
+
+
 class _Poster:
     """One attempt. A fault that waiting may fix is raised as a `ModelError`."""
 
@@ -166,9 +185,10 @@ class _Poster:
         parts = urlsplit(with_port(app.url, 1))
         # Loading certificates is slow, and plain HTTP needs none.
         is_secure = parts.scheme == "https"
+        self._headers = request_headers(app, env)
         self._new_client = partial(
             httpx.AsyncClient,
-            headers={"content-type": "application/json"} | ACCEPT_GZIP | request_headers(app, env),
+            headers={"content-type": "application/json"} | ACCEPT_GZIP | self._headers,
             timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
             verify=tls_context(env) if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             trust_env=not is_loopback(parts.hostname or ""),  # a proxy cannot reach our loopback
@@ -179,7 +199,11 @@ class _Poster:
         self.capacity = None if app.thread_safe else 1
 
     async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
-        return await self._post(self._url, case_input)
+        return await self._post(self._url, None, case_input)
+
+    @asynccontextmanager
+    async def session(self, name: str, *, alone: bool) -> AsyncIterator[Send]:
+        yield partial(self._post, self._url, _Visit(name))
 
     async def explain(self) -> str:
         """What else is known of the latest failure."""
@@ -189,16 +213,21 @@ class _Poster:
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def _post(self, url: str, body: bytes) -> Reply:
+    async def _post(self, url: str, visit: _Visit | None, body: bytes) -> Reply:
         limit = self._app.timeout_s
         try:
             client = self._idle.pop() if self._idle else self._new_client()
         except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
             message = f"The environment's proxy setting is unusable: {cause_of(error)}."
             raise ModelError(message, "access") from None
+        headers = None
+        if visit is not None:
+            url, client.cookies = with_session(url, visit.name), visit.cookies.jar
+            headers = {key: with_session(each, visit.name) for key, each in self._headers.items()}
         started = time.monotonic()
         try:
-            async with asyncio.timeout(limit), client.stream("POST", url, content=body) as response:
+            posting = client.stream("POST", url, content=body, headers=headers)
+            async with asyncio.timeout(limit), posting as response:
                 data = await aread_body(response)
         except TimeoutError:
             message = f"{self._address} did not answer within {limit:g} s (timeout_s)."
@@ -255,13 +284,13 @@ class _ServedPoster(_Poster):
         self._in_flight = self._begun = 0
 
     async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
-        async with self._exclusive:
-            if alone:
-                while self._in_flight:
-                    self._all_done.clear()
-                    await self._all_done.wait()
-                return await self._post_to_server(case_input)
-        return await self._post_to_server(case_input)
+        async with self._admitted(alone) as (process, is_alone):
+            return await self._post_to(process, is_alone, None, case_input)
+
+    @asynccontextmanager
+    async def session(self, name: str, *, alone: bool) -> AsyncIterator[Send]:
+        async with self._admitted(alone) as (process, is_alone):
+            yield partial(self._post_to, process, is_alone, _Visit(name))
 
     async def explain(self) -> str:
         """A framework answers a crash with a bare 500, and then logs the cause."""
@@ -270,23 +299,43 @@ class _ServedPoster(_Poster):
         logged = _LOGGED_EXCEPTION.findall(log)
         return f" The server's latest exception: {shorten(logged[-1], 300)}" if logged else ""
 
-    async def _post_to_server(self, body: bytes) -> Reply:
-        self._in_flight += 1
-        self._begun += 1
-        was_shared, begun = self._in_flight > 1, self._begun
-        try:
-            process = await self._server.running()
+    @asynccontextmanager
+    async def _admitted(
+        self, alone: bool
+    ) -> AsyncIterator[tuple[ServerProcess, Callable[[], bool]]]:
+        """For a call or a session: the server, and whether it has had that to itself so far."""
+        async with AsyncExitStack() as exclusive:
+            await exclusive.enter_async_context(self._exclusive)
+            while alone and self._in_flight:
+                self._all_done.clear()
+                await self._all_done.wait()
+            self._in_flight += 1
+            self._begun += 1
+            was_shared, begun = self._in_flight > 1, self._begun
             try:
-                return await self._post(process.url, body)
-            except (_NoReply, Unreachable) as error:
-                if (failure := await self._failure_of(process)) is None:
-                    raise ModelError(error.message, "transient") from None
-                is_alone = not was_shared and self._begun == begun
-                cause = f"{self._server.name} {failure}.{process.last_output()}"
-                return Reply(error=cause, loss="alone" if is_alone else "shared")
-        finally:
-            self._in_flight -= 1
-            self._all_done.set()
+                if not alone:
+                    await exclusive.aclose()
+                yield await self._server.running(), lambda: not was_shared and self._begun == begun
+            finally:
+                self._in_flight -= 1
+                self._all_done.set()
+
+    async def _post_to(
+        self,
+        process: ServerProcess,
+        is_alone: Callable[[], bool],
+        visit: _Visit | None,
+        body: bytes,
+    ) -> Reply:
+        try:
+            if process.ended.done():  # its port may be another program's by now
+                raise _NoReply("")
+            return await self._post(process.url, visit, body)
+        except (_NoReply, Unreachable) as error:
+            if (failure := await self._failure_of(process)) is None:
+                raise ModelError(error.message, "transient") from None
+            cause = f"{self._server.name} {failure}.{process.last_output()}"
+            return Reply(error=cause, loss="alone" if is_alone() else "shared")
 
     async def _failure_of(self, process: ServerProcess) -> str | None:
         """None if it is healthy."""
@@ -303,16 +352,45 @@ class HttpApp:
     def __init__(self, app: AppConfig, poster: _Poster, meter: Meter, concurrency: int) -> None:
         self._app = app
         self._poster = poster
-        self._caller = Caller(poster, app.retries, meter)
+        self._caller = Caller(poster, app.retries, meter, app.cost_usd)
         self._throttle = Throttle(concurrency)
+        self._sends_session, self._keeps_history = app.sends_session, app.keeps_history
 
-    async def answer(self, case_input: Json) -> AppResult:
+    async def answer(self, case_input: Json, session: Session | None = None) -> AppResult:
+        if not self._sends_session:
+            return await self._request(case_input, None)
+        if session is None:
+            return await in_session(partial(self.answer, case_input), self._app.retries)
+        await self._caller.open(session)  # which may wait, and so must hold no slot of the throttle
+        result = AppResult()
+        for each in self._inputs(case_input, session):
+            earlier, result = result, await self._request(each, session)
+            result.add_spending(earlier)
+            if result.error is not None:
+                break
+        return result
+
+    def _inputs(self, case_input: Json, session: Session) -> list[Json]:
+        """A server that keeps its own history is sent each user's message that it has not had."""
+        if not (self._keeps_history and is_chat(case_input)):
+            return [case_input]
+        ends = [place + 1 for place, each in enumerate(case_input) if each["role"] == "user"]
+        if session.answered:
+            had = max(place + 1 for place, each in enumerate(case_input) if each["role"] != "user")
+            ends = [end for end in ends if end > had]
+        return [case_input[:end] for end in ends] or [case_input]
+
+    async def _request(self, case_input: Json, session: Session | None) -> AppResult:
         try:
-            body = request_body(self._app.body, case_input)
+            body = request_body(self._app.body, case_input, session.id if session else "")
         except LookupError as error:
             return AppResult(error=f"[app] body asks for {error.args[0]}, which this case lacks.")
         try:
-            attempt = partial(self._caller.answer, body)
+            attempt = (
+                partial(self._turn, body, session)
+                if session
+                else partial(self._caller.answer, body)
+            )
             return await with_retries(attempt, self._throttle, 1 + self._app.retries)
         except ModelError as error:
             if error.fails_every_call:
@@ -322,6 +400,21 @@ class HttpApp:
                 ) from error
             cause = await self._poster.explain() if error.kind == "transient" else ""
             return AppResult(error=error.message + cause)
+
+    async def _turn(self, body: Json, session: Session) -> Reply:
+        """Only a turn that the server cannot have taken is sent again in the same session."""
+        try:
+            reply = await self._caller.answer(body, session)
+        except Unreachable as error:
+            if session.answered:  # if it comes back, it may have forgotten them
+                session.failure = Reply(error=error.message, loss="unexplained")
+            raise
+        except ModelError as error:
+            if error.kind != "transient":
+                raise
+            session.failure = reply = Reply(error=error.message + await self._poster.explain())
+            await asyncio.sleep(min(wait_after(error, 1), LONGEST_WAIT_S))
+        return session.failure or reply
 
 
 @asynccontextmanager

@@ -17,6 +17,7 @@ from contextlib import suppress
 from enum import Enum
 from importlib import import_module
 from importlib.util import spec_from_file_location
+from inspect import CO_COROUTINE, Parameter, signature
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-_COROUTINE_FLAG = 0x80  # inspect.CO_COROUTINE, without the slow import
+    Arguments = tuple[list[Any], dict[str, Any]]
+
+_GIVEN_TO_SCORERS = ("input", "output", "expected", "trace", "messages", "row")
 _LONGEST_MESSAGE = 20_000  # the engine cuts it shorter, once it has masked any key
 
 
@@ -38,11 +41,11 @@ def main() -> None:
         os._exit(1)
 
     try:
-        function = load(settings, give_up)
+        server = Server(load(settings, give_up), settings, send)
     except BaseException as error:
         give_up(describe(error, settings))
     else:
-        Server(function, settings, send).serve(requests)
+        server.serve(requests)
 
 
 def _take_over_standard_streams() -> tuple[Iterable[bytes], Callable[[bytes], None]]:
@@ -68,6 +71,10 @@ class Server:
         self, function: Callable[..., Any], settings: dict[str, Any], send: Callable[[bytes], None]
     ) -> None:
         self._function = function
+        self._parameters = _parameters_of(function)
+        self._arguments = _ARGUMENTS[settings["role"]]
+        if settings["role"] == "tools":
+            _check_takes_tool_calls(function, self._parameters)
         self._settings = settings
         self._send = send
         self._calls: SimpleQueue[dict[str, Any]] = SimpleQueue()
@@ -78,7 +85,7 @@ class Server:
 
     def serve(self, requests: Iterable[bytes]) -> None:
         code = getattr(self._function, "__code__", None)
-        if code is not None and code.co_flags & _COROUTINE_FLAG:
+        if code is not None and code.co_flags & CO_COROUTINE:
             self._event_loop()
             take = self._call  # only makes the coroutine, and so returns at once
         else:
@@ -101,33 +108,38 @@ class Server:
             self._idle_threads.append(None)
 
     def _call(self, call: dict[str, Any]) -> None:
-        arguments = call["input"] if self._settings["spread"] else [call["input"]]
+        arguments, keywords = self._arguments(self._parameters, call)
         started = time.perf_counter()
         try:
-            result = self._function(*arguments)
+            result = self._function(*arguments, **keywords)
         except BaseException as error:
             self._fail(call["id"], error, started)
             return
         if isinstance(result, Awaitable):
-            self._event_loop().call_soon_threadsafe(self._begin_task, call["id"], result)
+            self._event_loop().call_soon_threadsafe(self._begin_task, call, result)
         else:
-            self._answer(call["id"], result, started)
+            self._answer(call, result, started)
 
-    def _begin_task(self, call_id: str, awaited: Awaitable[Any]) -> None:
-        self._tasks[call_id] = self._event_loop().create_task(self._await(call_id, awaited))
+    def _begin_task(self, call: dict[str, Any], awaited: Awaitable[Any]) -> None:
+        self._tasks[call["id"]] = self._event_loop().create_task(self._await(call, awaited))
 
-    async def _await(self, call_id: str, awaited: Awaitable[Any]) -> None:
+    async def _await(self, call: dict[str, Any], awaited: Awaitable[Any]) -> None:
         started = time.perf_counter()
         try:
             result = await awaited
         except BaseException as error:
-            self._fail(call_id, error, started)
+            self._fail(call["id"], error, started)
         else:
-            self._answer(call_id, result, started)
-        self._tasks.pop(call_id, None)
+            self._answer(call, result, started)
+        self._tasks.pop(call["id"], None)
 
-    def _answer(self, call_id: str, result: Any, started: float) -> None:
-        self._send(encode_result(call_id, result, time.perf_counter() - started, self._settings))
+    def _answer(self, call: dict[str, Any], result: Any, started: float) -> None:
+        seconds, returns = time.perf_counter() - started, self._settings["returns"]
+        # Shown to the user as the app's words, a record would give its trace away.
+        is_turn = "session" in call and self._settings["role"] == "app"
+        if is_turn and isinstance(result, dict) and {"output", "trace"} <= result.keys():
+            returns = "record"
+        self._send(encode_result(call["id"], result, seconds, returns))
 
     def _fail(self, call_id: str, error: BaseException, started: float) -> None:
         seconds = time.perf_counter() - started
@@ -146,6 +158,63 @@ class Server:
                 self._loop.set_default_executor(ThreadPoolExecutor(threads))
                 threading.Thread(target=self._loop.run_forever, daemon=True).start()
             return self._loop
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[Parameter]:
+    try:
+        return list(signature(function).parameters.values())
+    except (TypeError, ValueError):  # as for some built-in functions
+        return []
+
+
+def _app_arguments(parameters: list[Parameter], call: dict[str, Any]) -> Arguments:
+    """Outside a conversation, a default stays: it may well be a session of another kind."""
+    for each in parameters[1:]:
+        if each.name == "session" and ("session" in call or each.default is each.empty):
+            return [call["input"]], {"session": call.get("session", call["id"])}
+    return [call["input"]], {}
+
+
+def _tool_arguments(parameters: list[Parameter], call: dict[str, Any]) -> Arguments:
+    if any(each.name == "session" for each in parameters):
+        return call["input"], {"session": call["session"]}
+    takes_third = any(each.kind <= each.VAR_POSITIONAL for each in parameters[2:3])
+    return [*call["input"], call["session"]][: 2 + takes_third], {}
+
+
+def _check_takes_tool_calls(function: Callable[..., Any], parameters: list[Parameter]) -> None:
+    """Otherwise every call would look like a tool that failed."""
+    arguments, keywords = _tool_arguments(parameters, {"input": ["", {}], "session": ""})
+    try:
+        signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        raise TypeError("it must take (name, arguments, session)") from None
+
+
+def _scorer_arguments(parameters: list[Parameter], call: dict[str, Any]) -> Arguments:
+    """The first three go by their place, and all go by their names."""
+    values = call["input"]
+    if not any(each.name in _GIVEN_TO_SCORERS[3:] for each in parameters):
+        return values[:3], {}
+    given = dict(zip(_GIVEN_TO_SCORERS, values))  # noqa: B905
+    arguments, keywords = [], {}
+    for place, each in enumerate(parameters):
+        if each.kind is each.VAR_POSITIONAL:
+            arguments += values[place:3]
+        elif each.kind is each.KEYWORD_ONLY:
+            keywords.update({each.name: given[each.name]} if each.name in given else {})
+        elif each.kind is each.VAR_KEYWORD:
+            continue
+        elif each.name in given:
+            arguments.append(given[each.name])
+        elif place < 3:
+            arguments.append(values[place])
+        elif each.default is not each.empty:
+            arguments.append(each.default)
+    return arguments, keywords
+
+
+_ARGUMENTS = {"app": _app_arguments, "tools": _tool_arguments, "scorer": _scorer_arguments}
 
 
 def load(settings: dict[str, Any], give_up: Callable[[str], None]) -> Callable[..., Any]:
@@ -265,10 +334,10 @@ def encode(message: dict[str, Any]) -> bytes:
     return _ENCODER.encode(message).encode("utf-8", "backslashreplace") + b"\n"
 
 
-def encode_result(call_id: str, result: Any, seconds: float, settings: dict[str, Any]) -> bytes:
+def encode_result(call_id: str, result: Any, seconds: float, returns: str) -> bytes:
     reply = {"id": call_id, "seconds": seconds}
     try:
-        if settings["returns"] == "output":
+        if returns == "output":
             return encode({**reply, "output": result})
         if (record := _as_record(result)) is not None:
             reply["cost_usd"] = json.loads(_ENCODER.encode(record.get("cost_usd")))

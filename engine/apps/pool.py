@@ -6,12 +6,13 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Protocol
 
-from llmobs_tui.engine.apps.app import AppUnusable, Loss, Reply, read_reply
+from llmobs_tui.engine.apps.app import AppUnusable, Loss, Reply, Retries, Send, Session, read_reply
 from llmobs_tui.engine.apps.process import Child, Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
@@ -40,7 +41,6 @@ MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect c
 _MOST_SHARED = 4
 _MOST_UNSHARED = 8
 _EXIT_GRACE_S = 2.0  # for an app's own clean-up, such as flushing its traces
-_MOST_FREE_RETRIES = 8
 
 
 @dataclass(slots=True)
@@ -55,6 +55,7 @@ class WorkerConnection(Child):
         """`is_ours`: our own Python worker, rather than a user's command."""
         super().__init__()
         self.calls: dict[str, _Call] = {}  # oldest first
+        self.sessions = 0  # whose state it holds
         self.ready = self._loop.create_future()
         self.fatal: str | None = None  # why our worker gave up
         self.is_retired = False  # a call hangs in it; the others may still finish
@@ -74,15 +75,21 @@ class WorkerConnection(Child):
         self._answered = 0
         self._last_answer = 0.0
 
-    def send(self, case_input: bytes) -> asyncio.Future[Reply]:
+    @property
+    def load(self) -> int:
+        return self.sessions or len(self.calls)
+
+    def send(self, case_input: bytes, session: str | None = None) -> asyncio.Future[Reply]:
         call_id = f"{_ID_PREFIX}{next(_call_numbers)}"
         if len(self.calls) == 1:
             next(iter(self.calls.values())).was_shared = True
-        call = _Call(self._loop.create_future(), time.monotonic(), bool(self.calls))
+        is_shared = bool(self.calls) or self.sessions > 1 or self.is_retired
+        call = _Call(self._loop.create_future(), time.monotonic(), is_shared)
         self.calls[call_id] = call
         if not self._outgoing:
             self._loop.call_soon(self._flush)
-        self._outgoing.append(b'{"id":"%b","input":%b}\n' % (call_id.encode(), case_input))
+        named = b',"session":"%b"' % session.encode() if session else b""
+        self._outgoing.append(b'{"id":"%b","input":%b%b}\n' % (call_id.encode(), case_input, named))
         if self._timer is None:
             self._timer = self._loop.call_later(self._timeout_s, self._check_time)
         return call.reply
@@ -197,10 +204,15 @@ class WorkerConnection(Child):
         waiting = self.calls.pop(call_id).reply
         if not waiting.done():
             waiting.set_result(reply)
-        if not self.calls:
+        self.settle()
+
+    def settle(self) -> None:
+        """After a call or a session has ended."""
+        # Behind a call that hangs in a queue, no session would be answered again.
+        if self.is_retired and not self.calls and (self._may_queue or not self.sessions):
+            self.kill()
+        if not self.load:
             self.is_reserved = False
-            if self.is_retired:
-                self.kill()
             self._on_change()
 
 
@@ -250,7 +262,27 @@ class Pool:
     async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
         worker = await self._worker_for(alone=alone)
         worker.is_reserved = alone
-        reply = await worker.send(case_input)
+        return await self._send(worker, None, case_input)
+
+    @asynccontextmanager
+    async def session(self, name: str, *, alone: bool) -> AsyncIterator[Send]:
+        worker = await self._worker_for(alone=alone)
+        worker.is_reserved = alone
+        worker.sessions += 1
+        try:
+            yield partial(self._send, worker, name)
+        finally:
+            worker.sessions -= 1
+            worker.settle()
+
+    async def _send(
+        self, worker: WorkerConnection, session: str | None, case_input: bytes
+    ) -> Reply:
+        if worker.ended.done():
+            cause = f"The process {worker.how_it_ended()} between two turns.{worker.last_output()}"
+            reply = Reply(error=cause, loss="shared" if worker.has_started else "unexplained")
+        else:
+            reply = await worker.send(case_input, session)
         if worker.fatal is not None:
             raise AppUnusable(f"{self._launch.name} cannot be used. {worker.fatal}")
         if reply.loss == "unexplained" and not self._is_known_to_start:
@@ -264,8 +296,8 @@ class Pool:
             self._workers[:] = [worker for worker in self._workers if not worker.is_retired]
             free = [worker for worker in self._workers if not worker.is_reserved]
             choices = free[::-1] if alone else free[: self._size]
-            best = min(choices, key=lambda worker: len(worker.calls), default=None)
-            if best is not None and not best.calls:
+            best = min(choices, key=lambda worker: worker.load, default=None)
+            if best is not None and not best.load:
                 return best
             if alone or len(free) < self._size:
                 self._grow()
@@ -359,57 +391,59 @@ class Workers(Protocol):
     async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
         """`alone`: in a worker that runs no other call meanwhile."""
 
+    def session(self, name: str, *, alone: bool) -> AbstractAsyncContextManager[Send]:
+        """Calls that all reach one process. Once that is gone, they are lost."""
+
 
 class Caller:
-    def __init__(self, workers: Workers, retries: int, meter: Meter | None) -> None:
+    def __init__(
+        self, workers: Workers, retries: int, meter: Meter | None, cost_usd: float | None = None
+    ) -> None:
+        """`cost_usd`: of a call that reports none."""
         self._workers = workers
         self._retries = retries
         self._meter = meter
+        self._cost_usd = cost_usd
         if meter is not None:
             meter.expect_new_cost("app")
         # A call waits for its turn before the meter, so that it is not counted until it goes out.
-        self._turns = asyncio.Semaphore(workers.capacity) if workers.capacity else None
+        self._turns = asyncio.Semaphore(workers.capacity) if workers.capacity else nullcontext()
         self._turns_alone = asyncio.Semaphore(MOST_ALONE)
 
-    async def answer(self, case_input: Json) -> Reply:
+    async def answer(self, case_input: Json, session: Session | None = None) -> Reply:
         request = json.dumps(case_input).encode()
-        tries_left, free_retries = 1 + self._retries, _MOST_FREE_RETRIES
-        alone = is_suspect = False
-        earlier: Reply | None = None
-        while True:
-            if turns := self._turns_alone if alone else self._turns:
-                async with turns:
-                    reply = await self._attempt(request, alone)
-            else:
-                reply = await self._attempt(request, alone)
-            if earlier is not None:
-                reply.add_spending(earlier)
+        if session is not None:
+            reply = await self._attempt(await self.open(session), request)
             if reply.error is None:
+                session.answered += 1
+            else:
+                session.failure = reply
+            return reply
+        retries, earlier = Retries(self._retries), Reply()
+        while True:
+            async with self._turns_alone if retries.alone else self._turns:
+                send = partial(self._workers.attempt, alone=retries.alone)
+                reply = await self._attempt(send, request)
+            reply.add_spending(earlier)
+            if reply.error is None or not retries.allow_after(reply):
                 return reply
             earlier = reply
-            if reply.loss == "unexplained" and free_retries:
-                free_retries -= 1
-            elif reply.loss == "shared" and not alone:
-                is_suspect = True  # this try counts only if the call also fails by itself
-            else:
-                tries_left -= 2 if is_suspect and reply.loss else 1
-                is_suspect = False
-            if tries_left <= 0:
-                return reply
-            alone = alone or reply.loss is not None
 
-    async def _attempt(self, request: bytes, alone: bool) -> Reply:
+    async def open(self, session: Session) -> Send:
+        """A process that takes one call at a time also takes one session at a time."""
+        if session.send is None:
+            hold = session.held.enter_async_context
+            await hold(self._turns_alone if session.alone else self._turns)
+            session.send = await hold(self._workers.session(session.id, alone=session.alone))
+        return session.send
+
+    async def _attempt(self, send: Send, request: bytes) -> Reply:
         if self._meter is None:
-            return await self._workers.attempt(request, alone=alone)
-        usage, failed = None, True
-        await self._meter.enter("app")
-        try:
-            reply = await self._workers.attempt(request, alone=alone)
-            if reply.cost_usd is not None or reply.input_tokens or reply.output_tokens:
-                usage = Usage(reply.input_tokens or 0, reply.output_tokens or 0, reply.cost_usd)
-            failed = reply.error is not None
-            if reply.cost_usd is None and not failed:
-                self._meter.warn_of_uncapped_app()
-            return reply
-        finally:
-            self._meter.leave("app", usage, failed=failed)
+            return await send(request)
+        async with self._meter.program_call("app", self._cost_usd) as call:
+            reply = await send(request)
+            usage = Usage(reply.input_tokens or 0, reply.output_tokens or 0, reply.cost_usd)
+            call.report(usage, failed=reply.error is not None)
+        if reply.cost_usd is None:
+            reply.cost_usd = self._cost_usd
+        return reply

@@ -299,10 +299,11 @@ def launch_of_app(app: AppConfig, site: Site, concurrency: int) -> Launch:
 def launch_of_function(
     name: str, app: AppConfig, site: Site, concurrency: int, *, is_scorer: bool
 ) -> Launch:
+    role = "scorer" if is_scorer else "tools" if app.prompt else "app"
     settings = {
         "callable": name,
-        "returns": "output" if is_scorer else app.returns,
-        "spread": is_scorer,
+        "returns": app.returns if role == "app" else "output",
+        "role": role,
         "thread_safe": app.thread_safe,
         "concurrency": concurrency,
         "root": str(site.root),

@@ -1,38 +1,27 @@
-"""Checks and starts the app under test in any of its forms, the simplest being a prompt file."""
+"""Checks and starts the app under test in any of its forms."""
 
 import asyncio
 import os
-import re
 import shutil
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
-from pathlib import Path
 
-from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
+from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.http_app import open_http_app, request_headers
-from llmobs_tui.engine.apps.pool import Caller, open_app_pool
-from llmobs_tui.engine.apps.process import Site, find_python, run_setup
+from llmobs_tui.engine.apps.pool import Caller, Pool, open_app_pool
+from llmobs_tui.engine.apps.process import Site, find_python, launch_of_function, run_setup
+from llmobs_tui.engine.apps.prompt_app import Prompt, PromptApp, read_tools
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
-from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.http import tls_context
-from llmobs_tui.engine.core.json_input import read_text
-from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.models.chat import (
-    CallTally,
-    ChatReply,
-    ChatRequest,
     Model,
-    ModelError,
-    Usage,
 )
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.folder import home_of
-
-_PLACEHOLDER = re.compile(r"\{\{ *+(\w[\w .-]{0,200})\}\}")
 
 
 def check_app(experiment: Experiment) -> None:
@@ -43,6 +32,8 @@ def check_app(experiment: Experiment) -> None:
             raise InputError(f"[app] link: {folder / written} does not exist.")
     if app.prompt is not None and not (folder / app.prompt).is_file():
         raise InputError(f"[app] prompt: {folder / app.prompt} is no file.")
+    if app.tools is not None:
+        read_tools(folder / app.tools)
     if experiment.config.cluster is not None:
         _check_cluster(app)
         return  # the programs are the cluster's
@@ -92,7 +83,13 @@ async def start_app(
     if app.prompt is not None:
         assert model is not None
         await run_setup(app, site)
-        yield PromptApp(site.file(app.prompt), model)
+        prompt, tool_results = Prompt.at(site, app), None
+        async with AsyncExitStack() as stack:
+            if name := app.tool_results:
+                launch = launch_of_function(name, app, site, config.concurrency, is_scorer=False)
+                pool = await stack.enter_async_context(Pool.open(launch, config.concurrency))
+                tool_results = Caller(pool, app.retries, meter=None)
+            yield PromptApp(prompt, model, tool_results)
     elif app.url is not None:
         async with open_http_app(app, site, meter, config.concurrency) as served:
             yield served
@@ -101,10 +98,10 @@ async def start_app(
 
         bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency)
         async with open_cluster(config.cluster.scheduler, bundle) as cluster:
-            yield Caller(cluster, app.retries, meter)
+            yield Caller(cluster, app.retries, meter, app.cost_usd)
     else:
         async with open_app_pool(app, site, config.concurrency) as pool:
-            yield Caller(pool, app.retries, meter)
+            yield Caller(pool, app.retries, meter, app.cost_usd)
 
 
 def _python_of(experiment: Experiment) -> str:
@@ -128,74 +125,3 @@ def _check_cluster(app: AppConfig) -> None:
         raise InputError(
             "[cluster] needs an extra. In a clone of llmobs-tui, run: pip install '.[cluster]'"
         )
-
-
-class PromptApp:
-    """The model meters, times out and retries each call."""
-
-    def __init__(self, file: Path, model: Model) -> None:
-        try:
-            self._template = read_text(file)
-        except InputError as error:
-            raise AppUnusable(error.message) from None
-        self._file_name = file.name
-        self._model = model
-        model.expect_new_cost()
-
-    async def answer(self, case_input: Json) -> AppResult:
-        system = _PLACEHOLDER.sub(lambda found: self._filled(found, case_input), self._template)
-        if is_chat(case_input):
-            request = ChatRequest(system, case_input)
-        else:
-            request = ChatRequest.of(as_text(case_input), system)
-        tally = CallTally()
-        try:
-            result = _result_of(await self._model.complete(request, tally))
-        except ModelError as error:
-            result = AppResult(error=error.message)
-        result.seconds = tally.seconds
-        _add_spending(result, tally.usages)
-        return result
-
-    def _filled(self, placeholder: re.Match[str], case_input: Json) -> str:
-        name = placeholder[1].rstrip()
-        try:
-            value = _field(case_input, name)
-        except (LookupError, TypeError):
-            self._model.warn(
-                f"placeholder:{name}",
-                f"{self._file_name} holds {placeholder[0]}, but a case's input has no field of "
-                "that name, so it is sent as it stands. To give an input fields, list its columns "
-                "as `input = [...]` under [data].",
-            )
-            return placeholder[0]
-        return "" if value is None else as_text(value)
-
-
-def _field(value: Json, name: str) -> Json:
-    """A dot goes into a nested object, unless a field has the whole name."""
-    if isinstance(value, dict) and name in value:
-        return value[name]
-    outer, _, inner = name.partition(".")
-    return _field(value[outer], inner)
-
-
-def _result_of(reply: ChatReply) -> AppResult:
-    output: Json = reply.text
-    if reply.tool_calls:
-        calls = list(reply.tool_calls)
-        output = {"role": "assistant", "content": reply.text or None, "tool_calls": calls}
-    if not reply.thoughts:
-        return AppResult(output)
-    return AppResult(output, [{"role": "assistant", "content": "", "reasoning": reply.thoughts}])
-
-
-def _add_spending(result: AppResult, usages: Sequence[Usage]) -> None:
-    """A case's figures can be scored, so they are measured in full or else unknown."""
-    if not usages or any(each.is_estimate or each == Usage() for each in usages):
-        return
-    result.input_tokens = sum(each.input_tokens for each in usages)
-    result.output_tokens = sum(each.output_tokens for each in usages)
-    costs = [each.usd for each in usages if each.usd is not None]
-    if len(costs) == len(usages):
-        result.cost_usd = sum(costs)

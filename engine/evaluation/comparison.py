@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from llmobs_tui.engine.core.case import Case, Objective
@@ -18,7 +18,11 @@ class Comparison:
     fixed: list[str]
     broken: list[str]
     crashes_fixed: list[str]  # the app crashed on these before, and no longer does
-    newly_unscored: list[str]  # these have more errors than before
+    newly_unscored: list[str]  # these have more errors than before, the simulator's aside
+    newly_cut_short: list[str] = field(default_factory=list)  # at worst, these are no gain
+    simulator_faults: list[str] = field(default_factory=list)  # these lost a pass, on either side
+    # `worst_case`, with every such pass at the end of the scale that leaves the change less.
+    with_simulator_faults: dict[str, Pair] = field(default_factory=dict)
 
     @property
     def paired(self) -> Paired | None:
@@ -54,34 +58,92 @@ def compare(
     old, new = _scores_by_case(before), _scores_by_case(after)
     seen = {score for scores in (*old.values(), *new.values()) for score in scores}
     worst = worst_score(seen, objective)
+    best = worst_score(seen, Objective(not objective.maximize))
     crash = _score_of_a_crash(old, new, seen, objective)
     result = Comparison({}, {}, {}, [], [], [], [])
+    at_each_end: dict[float, dict[str, Pair]] = {worst: {}, best: {}}
     for case in cases:
         unit = unit_of(case)
-        old_scores, new_scores = old.get(case.id, []), new.get(case.id, [])
+        was, now = _Side.of(case.id, before, old), _Side.of(case.id, after, new)
         # Only the app's own crash can be fixed. A judge's error says nothing about the app.
-        if new_scores and all(case.id in each.app_errors for each in before):
+        if now.scores and was.passes and all(case.id in each.app_errors for each in was.passes):
             result.crashes_fixed.append(case.id)
-            was = crash
+            start = crash
         else:
-            was = fmean(old_scores) if old_scores else None
-        if was is None:
+            start = was.mean
+        if was.lost_share or now.lost_share:
+            result.simulator_faults.append(case.id)
+        if start is None and was.lost_share < 1:
             continue
-        now = fmean(new_scores) if new_scores else worst
-        lost_share = max(0.0, len(old_scores) / len(before) - len(new_scores) / len(after))
-        result.worst_case[case.id] = Pair(unit, was, now + lost_share * (worst - now))
-        if lost_share:
-            result.newly_unscored.append(case.id)
-        if not new_scores:
-            continue
-        result.pairs[case.id] = Pair(unit, was, now)
-        if old_scores:
-            result.measured[case.id] = result.pairs[case.id]
-        if objective.improves(now - was):
-            result.fixed.append(case.id)
-        elif objective.improves(was - now):
-            result.broken.append(case.id)
+        at_worst = worst if now.mean is None else now.mean
+        if start is not None and now.passes:
+            at_worst = _add_pairs(result, case, (was, now), start, worst, objective)
+        for end, pairs in at_each_end.items():
+            ends = was.with_lost_at(end, start), now.with_lost_at(end, at_worst)
+            pairs[case.id] = Pair(unit, *ends)
+    # Faults that fall on both sides alike cancel. Those that hide one side's scores earn nothing.
+    least = min(at_each_end.values(), key=lambda pairs: objective.gain(mean_delta(pairs)))
+    result.with_simulator_faults.update(least)
     return result
+
+
+@dataclass(frozen=True, slots=True)
+class _Side:
+    """One version's results on one case."""
+
+    passes: list[Pass]  # less those that the simulator lost
+    scores: list[float]
+    lost_share: float
+    cut_short: int
+
+    @classmethod
+    def of(cls, case: str, passes: list[Pass], scores: dict[str, list[float]]) -> "_Side":
+        own = [each for each in passes if case not in each.simulator_errors]
+        lost_share = 1 - len(own) / len(passes) if passes else 0.0
+        return cls(own, scores.get(case, []), lost_share, sum(case in p.cut_short for p in own))
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.scores) if self.scores else None
+
+    def with_lost_at(self, end: float, rest: float | None) -> float:
+        return end if rest is None else rest + self.lost_share * (end - rest)
+
+
+def _add_pairs(
+    result: Comparison,
+    case: Case,
+    sides: tuple[_Side, _Side],
+    start: float,
+    worst: float,
+    objective: Objective,
+) -> float:
+    """Returns the later version's score at worst."""
+    (was, now), unit = sides, unit_of(case)
+    end = at_worst = worst if now.mean is None else now.mean
+    if now.cut_short / len(now.passes) > was.cut_short / len(was.passes):
+        result.newly_cut_short.append(case.id)
+        scored = (
+            (each, score) for each in now.passes if (score := each.score(case.id)) is not None
+        )
+        capped = [
+            min(score, start, key=objective.gain) if case.id in each.cut_short else score
+            for each, score in scored
+        ]
+        at_worst = fmean(capped or [worst])
+    if (failed := len(was.scores) / len(was.passes) - len(now.scores) / len(now.passes)) > 0:
+        result.newly_unscored.append(case.id)
+        at_worst += failed * (worst - at_worst)
+    result.worst_case[case.id] = Pair(unit, start, at_worst)
+    if now.scores:
+        result.pairs[case.id] = Pair(unit, start, end)
+        if was.scores:
+            result.measured[case.id] = result.pairs[case.id]
+        if objective.improves(end - start):
+            result.fixed.append(case.id)
+        elif objective.improves(start - end):
+            result.broken.append(case.id)
+    return at_worst
 
 
 def _scores_by_case(passes: list[Pass]) -> dict[str, list[float]]:

@@ -13,16 +13,20 @@ from functools import partial
 from statistics import fmean
 from typing import Literal, TypeAlias
 
-from llmobs_tui.engine.apps.app import App
-from llmobs_tui.engine.core.case import Case, Score, Split, Unscored
+from llmobs_tui.engine.apps.app import App, AppResult, Session
+from llmobs_tui.engine.core.case import Case, Objective, Score, Split, Unscored
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.results import IterationRow, Version
-from llmobs_tui.engine.core.values import Json, shorten
+from llmobs_tui.engine.core.values import Fields, Json, shorten
 from llmobs_tui.engine.core.wording import format_number
+from llmobs_tui.engine.evaluation.conversations.recording import inferred_tools
+from llmobs_tui.engine.evaluation.conversations.runner import Rerun, never_answered, rerun
+from llmobs_tui.engine.evaluation.conversations.simulator import Simulator
 from llmobs_tui.engine.evaluation.scorers.build import Scorer
+from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
@@ -52,6 +56,7 @@ class Scoring:
     # After a stop, but not after a kill, a person may have fixed what caused the errors.
     retries_errors: bool
     size_of: Callable[[Version], int] | None = field(default=None, kw_only=True)  # of the scope
+    simulator: Callable[[], Model] | None = field(default=None, kw_only=True)
 
     @property
     def state(self) -> RunState:
@@ -171,7 +176,9 @@ def _worth_retrying(evaluation: Evaluation) -> list[int]:
     return [
         index
         for index, each in enumerate(evaluation.passes)
-        if each.errors and len(each.retried) < _MOST_RETRIES and each.retried[-1:] != [each.errors]
+        if (each.app_errors or each.scoring_errors)
+        and len(each.retried) < _MOST_RETRIES
+        and each.retried[-1:] != [each.errors]
     ]
 
 
@@ -207,7 +214,8 @@ def pass_with_too_many_errors(run: Scoring, evaluation: Evaluation) -> Pass | No
 
 def describe_errors(one_pass: Pass, evaluation: Evaluation) -> str:
     counts = f"{one_pass.scored:,} of {evaluation.opened.case_count:,} scored"
-    causes = Counter([*one_pass.app_errors.values(), *one_pass.scoring_errors.values()])
+    errors = one_pass.app_errors | one_pass.scoring_errors | one_pass.simulator_errors
+    causes = Counter(errors.values())
     cause, times = causes.most_common(1)[0]
     if evaluation.opened.split == "test" and times == 1:
         # An error that only one case has may quote that case, which is still sealed.
@@ -261,12 +269,13 @@ async def _fill(
         index, case = item
         if (output := journal.view.output(passes[index], case.id)) is None:
             assert app is not None
-            output = journal.record(await _call(app, evaluation, case, index))
+            output = journal.record(await _call(run, app, evaluation, case, index, tools))
         if output.error is None:
             journal.record(await _score(run, evaluation, case, output))
 
     needs_app = any(passes[index].output_at(case.id) is None for index, case in pending())
     app = await run.app_of(evaluation.version) if needs_app else None
+    tools = _tools_by_default(run, cases) if needs_app else []
     try:
         await for_each(pending(), finish, run.config.concurrency)
     except RunStopped as stop:
@@ -278,8 +287,44 @@ async def _fill(
     journal.sync()
 
 
-async def _call(app: App, evaluation: Evaluation, case: Case, rep: int) -> OutputRecorded:
-    answer = await app.answer(case.input)
+def _tools_by_default(run: Scoring, cases: Collection[Case]) -> list[Fields]:
+    """For cases with no definitions. A model that is offered no tools would call none."""
+    config = run.config
+    if not (config.conversation and config.app.prompt and config.model) or config.app.tools:
+        return []
+    if "tools" in config.model.for_role("app").params or all(case.tools for case in cases):
+        return []
+    # From all cases, so that the offer does not tell which tools this one needs.
+    every = {**run.journal.view.cases(), **{case.id: case for case in cases}}
+    if tools := inferred_tools(case.log for case in every.values() if case.log):
+        run.journal.notice(
+            "inferred-tools",
+            "The logs have tool calls and no definitions, so the app is offered the names and "
+            "arguments of those calls, with no descriptions. For the real ones, set `tools` "
+            "under [app].",
+        )
+    return tools
+
+
+def _simulator_for(run: Scoring, evaluation: Evaluation, case: Case, rep: int) -> Simulator:
+    # A pilot looks for noise and a check for an outage, so neither may hear old replies.
+    apart = evaluation.number if evaluation.opened.purpose in ("pilot", "check") else None
+    return Simulator(run.simulator, run.journal, [case.id, rep, apart])
+
+
+async def _call(
+    run: Scoring, app: App, evaluation: Evaluation, case: Case, rep: int, tools: list[Fields]
+) -> OutputRecorded:
+    config, tools = run.config, case.tools or tools
+    if config.conversation is not None:
+        simulator, retries = _simulator_for(run, evaluation, case, rep), config.app.retries
+        answer: AppResult = await rerun(
+            app, case, config.conversation, simulator, tools=tools, retries=retries
+        )
+    elif tools and config.app.prompt:
+        answer = await app.answer(case.input, Session(case_input=case.input, tools=tools))
+    else:
+        answer = await app.answer(case.input)
     return OutputRecorded(
         evaluation=evaluation.number,
         case=case.id,
@@ -292,6 +337,7 @@ async def _call(app: App, evaluation: Evaluation, case: Case, rep: int) -> Outpu
         cost_usd=answer.cost_usd,
         input_tokens=answer.input_tokens,
         output_tokens=answer.output_tokens,
+        conversation=answer.counts if isinstance(answer, Rerun) else None,
     )
 
 
@@ -300,6 +346,8 @@ async def _score(
 ) -> ScoreRecorded:
     given = (case, output.output, output.trace, run.state.scoring_revision.notes)
     score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
+    if isinstance(score, Score) and never_answered(output):
+        score = _without_credit(score, run.state.objective)
     values: dict[str, float] = {}
     reasons: dict[str, str] = {}
     for metric in run.config.metrics:
@@ -330,6 +378,13 @@ async def _score(
         metrics=values or None,
         reasons=reasons or None,
     )
+
+
+def _without_credit(score: Score, objective: Objective) -> Score | Unscored:
+    """An app that does nothing breaks no rule, so many a scorer would pass it."""
+    cause = "The app called tools until it reached the limit, and never answered the user."
+    failed = min(score.value, 0.0) if objective.maximize else score.value
+    return Score(failed, cause) if objective.fails(failed) else Unscored(cause)
 
 
 def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:

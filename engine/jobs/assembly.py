@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cache
+from functools import cache, partial
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.git import Repository
@@ -111,6 +111,7 @@ async def assemble(experiment: Experiment, driver: Driver) -> AsyncIterator[Cont
             scorer=scorer,
             metric_scorers=metric_scorers,
             size_of=_size_in_scope(experiment),
+            simulator=partial(models.for_role, "simulator"),
             retries_errors=driver.retries_errors,
             versions=versions,
             census=census,
@@ -135,7 +136,8 @@ async def assemble_scoring(
         census, models = await stack.enter_async_context(open_census(experiment, driver))
         scorer, metric_scorers = await _scorers(stack, experiment, driver, models)
         parts = (experiment.config, driver.journal, driver.meter, app_of, scorer, metric_scorers)
-        yield Scoring(*parts, driver.retries_errors, size_of=_size_in_scope(experiment)), census
+        size_of, simulator = _size_in_scope(experiment), partial(models.for_role, "simulator")
+        yield Scoring(*parts, driver.retries_errors, size_of=size_of, simulator=simulator), census
 
 
 async def _start(

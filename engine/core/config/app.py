@@ -17,7 +17,11 @@ _OF_HTTP = ("serve", "body", "answer", "api_key_env", "headers", "headers_env")
 _PORT = re.compile(r"\$PORT\b|\$\{PORT\}")
 _STEP = re.compile(r"\[(-?\d+)\]|([^.\[\]]+)")
 _PATH = re.compile(r"\.|(?:\.?[^.\[\]$]+|\[-?\d+\])(?:\.[^.\[\]]+|\[-?\d+\])*")
-_PLACEHOLDER = re.compile(r"\$\$(?=input\b)|\$input\b(?P<path>(?:\.\w+|\[-?\d+\])*)")
+_SESSION = re.compile(r"\$session\b|\$\{session\}")
+_PLACEHOLDER = re.compile(
+    r"\$\$(?=(?:input|session)\b)|\$input\b(?P<path>(?:\.\w+|\[-?\d+\])*)"
+    f"|(?P<session>{_SESSION.pattern})"
+)
 
 
 def _callable_name(text: str) -> str:
@@ -86,10 +90,11 @@ class AppConfig(Section):
         if parts is None or " " in url or not url.isprintable():
             example = '"http://127.0.0.1:$PORT/chat"'
             raise ValueError(f"must be an http or https address, such as {example}{shown}")
-        if "@" in parts.netloc or any(looks_secret(name) for name, _ in parse_qsl(parts.query)):
+        given = (name for name, value in parse_qsl(parts.query) if not _SESSION.fullmatch(value))
+        if "@" in parts.netloc or any(map(looks_secret, given)):
             raise ValueError("must hold no password or key. Use `api_key_env` or `headers_env`")
-        if "$" in with_port(parts.netloc + parts.path, 1):
-            raise ValueError(f"can hold no variable but $PORT{shown}")
+        if "$" in parts.netloc + with_session(parts.path, ""):
+            raise ValueError(f"can hold no variable but $PORT, and $session after the host{shown}")
         return url
 
     @field_validator("body")
@@ -138,6 +143,17 @@ class AppConfig(Section):
                 raise KeyProblem(f"`{key}` under [app] has no effect without a `url`.", key)
         return self
 
+    @property
+    def sends_session(self) -> bool:
+        in_body = any(found["session"] for found in _PLACEHOLDER.finditer(json_text(self.body)))
+        return in_body or any(map(_SESSION.search, [self.url or "", *self.headers.values()]))
+
+    @property
+    def keeps_history(self) -> bool:
+        """The server is sent a session, and only a part of the messages."""
+        paths = (found["path"] for found in _PLACEHOLDER.finditer(json_text(self.body)))
+        return self.sends_session and "" not in paths
+
     def _check_http(self, url: str) -> None:
         parts = urlsplit(with_port(url, 1))
         has_free_port = parts.port == 1 and _PORT.search(url) is not None
@@ -149,7 +165,11 @@ class AppConfig(Section):
                 "address could be a server that no edit reaches.",
                 "url",
             )
-        if name := next(filter(looks_secret, self.headers), None):
+        for key in ("url", "body", "headers"):
+            if misspelt := re.search(r"(?<!\$)\$session_?id\b", as_text(getattr(self, key)), re.I):
+                raise KeyProblem(f"`{key}` has {misspelt[0]}. Write $session.", key)
+        fixed = (name for name, value in self.headers.items() if not _SESSION.search(value))
+        if name := next(filter(looks_secret, fixed), None):
             raise KeyProblem(
                 f"keys are never written in this file. Move the header {name} to `headers_env`, "
                 "with the name of a variable as its value.",
@@ -159,6 +179,10 @@ class AppConfig(Section):
 
 def with_port(text: str, port: int) -> str:
     return _PORT.sub(str(port), text)
+
+
+def with_session(text: str, session: str) -> str:
+    return _SESSION.sub(session, text)
 
 
 def follow(value: Json, path: str) -> Json:
@@ -173,7 +197,7 @@ def follow(value: Json, path: str) -> Json:
     return value
 
 
-def request_body(template: Json, case_input: Json) -> Json:
+def request_body(template: Json, case_input: Json, session: str = "") -> Json:
     """A lone `$input` keeps its type, and one inside a text is written out there.
 
     What is put in is never searched again. Raises `LookupError` with a placeholder that is lacking.
@@ -181,16 +205,16 @@ def request_body(template: Json, case_input: Json) -> Json:
 
     def value_of(placeholder: re.Match[str]) -> Json:
         if placeholder["path"] is None:
-            return "$"
+            return session if placeholder["session"] else "$"
         try:
             return follow(case_input, placeholder["path"])
         except LookupError:
             raise LookupError(placeholder[0]) from None
 
     if isinstance(template, dict):
-        return {key: request_body(each, case_input) for key, each in template.items()}
+        return {key: request_body(each, case_input, session) for key, each in template.items()}
     if isinstance(template, list):
-        return [request_body(each, case_input) for each in template]
+        return [request_body(each, case_input, session) for each in template]
     if not isinstance(template, str):
         return template
     if whole := _PLACEHOLDER.fullmatch(template):

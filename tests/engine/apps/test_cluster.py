@@ -11,6 +11,7 @@ import pytest
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.core.errors import RunStopped
 from tests.engine.apps.rig import ask, is_gone, project, running
+from tests.engine.apps.test_sessions import AGENT, chats, talk
 from tests.projects import decisions, router_project, run_here, tickets
 from tests.support import wait_until, write_files
 
@@ -141,3 +142,13 @@ def test_an_unreachable_scheduler_stops_the_run(tmp_path, monkeypatch):
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(RunStopped, match="cannot connect"):
             ask(project(tmp_path, "run = str"), [], cluster={"scheduler": address})
+
+
+@pytest.mark.parametrize("app", [{}, {"thread_safe": False}])
+def test_a_sessions_turns_reach_one_process_there_too(cluster, tmp_path, app):
+    settings = {"app": app, "concurrency": 2, "cluster": {"scheduler": cluster.address}}
+    conversations = chats() * 2  # more than the workers have threads
+    root = project(tmp_path, AGENT)
+    *answers, failed = talk(root, [*conversations, ["hi", "crash always"]], **settings)
+    assert answers == conversations
+    assert "exited with status 1" in failed

@@ -226,7 +226,7 @@ def test_a_whole_run_of_a_uvicorn_app_that_streams(tmp_path):
     files = {"api.py": STREAMING_APP}
     root = router_project(tmp_path, cases=tickets(10), files=files, app=app, max_iterations=1)
     result = run_here(root)
-    assert decisions(result) == [("baseline", "baseline"), ("kept", "significant")]
+    assert decisions(result) == [("baseline", "baseline"), ("kept", "within_noise")]
     log = Path(result["run_dir"], "events.jsonl").read_text().splitlines()
     (error,) = {json.loads(line).get("error") for line in log} - {None}
     assert "answered 500" in error and "LookupError: No such order." in error

@@ -30,7 +30,7 @@ from tests.projects import (
 from tests.support import empty_run, git, make_repository, write_files
 
 SMALL = {"max_iterations": 1, "concurrency": 1}
-KEPT = [("baseline", "baseline"), ("kept", "significant")]
+KEPT = [("baseline", "baseline"), ("kept", "within_noise")]
 WIPE = "shutil.rmtree(os.getcwd())"
 FULL = "raise OSError(28, os.strerror(28))"
 

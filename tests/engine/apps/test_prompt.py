@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from llmobs_tui.engine.apps.start import PromptApp
+from llmobs_tui.engine.apps.prompt_app import Prompt, PromptApp
 from llmobs_tui.engine.models import calling
 from tests.engine.models.rig import staged
 from tests.fakes.model_server import ModelServer, Refusal, Reply
@@ -15,7 +15,8 @@ every_dialect = pytest.mark.parametrize("provider", ["openai", "responses", "ant
 
 def answer_of(rig, tmp_path, case_input="Capital?", system="Be brief."):
     (tmp_path / "system.md").write_text(system)
-    return rig.run(PromptApp(tmp_path / "system.md", rig.models.for_role("app")).answer(case_input))
+    app = PromptApp(Prompt(tmp_path / "system.md"), rig.models.for_role("app"))
+    return rig.run(app.answer(case_input))
 
 
 def prompt_project(tmp_path, server, cases):

@@ -1,0 +1,1 @@
+"""Running a whole conversation again: its turns, its tools' results and a simulated user."""

@@ -1,0 +1,254 @@
+"""One case, run to the end of its conversation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from llmobs_tui.engine.apps.app import App, AppResult, Session, in_session
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import ConversationConfig
+from llmobs_tui.engine.core.conversation import (
+    INSTRUCTIONS,
+    UNREAD,
+    Message,
+    ToolCall,
+    ends_in_answer,
+    is_chat,
+    is_unread,
+    text_of,
+    tool_calls_of,
+    words_of,
+)
+from llmobs_tui.engine.core.messages import reply_messages, text_message
+from llmobs_tui.engine.core.results import ConversationCounts
+from llmobs_tui.engine.core.values import Fields, Json, as_text
+from llmobs_tui.engine.evaluation.conversations.recording import Recording, calls_with_results
+from llmobs_tui.engine.evaluation.conversations.simulator import (
+    Simulator,
+    SimulatorFailed,
+    UserTurn,
+)
+from llmobs_tui.engine.models.chat import SIGNED
+from llmobs_tui.engine.store.events import OutputRecorded
+
+MOST_STEPS = 30  # calls of a prompt app's model in one turn, unless the log needed more
+
+
+@dataclass(slots=True)
+class Rerun(AppResult):
+    """Its trace is all that followed the case's input, but for the last answer."""
+
+    counts: ConversationCounts = field(default_factory=ConversationCounts)
+
+
+async def rerun(
+    app: App,
+    case: Case,
+    config: ConversationConfig,
+    simulator: Simulator,
+    *,
+    tools: Sequence[Fields],
+    retries: int,
+) -> Rerun:
+    """Raises as `App.answer` does. Nothing is recorded then, so a resume starts the case again."""
+
+    async def play(session: Session) -> Rerun:
+        session.case_input, session.tools = case.input, tools
+        return await _Conversation(app, session, case, config, simulator).run()
+
+    return await in_session(play, retries)
+
+
+class _Conversation:
+    def __init__(
+        self,
+        app: App,
+        session: Session,
+        case: Case,
+        config: ConversationConfig,
+        simulator: Simulator,
+    ) -> None:
+        self._app = app
+        self._session = session
+        self._config = config
+        self._simulator = simulator
+        self._scenario = case.scenario
+        start = _start_of(case)
+        self._log = case.log or ([] if case.scenario else start)
+        self._recording = Recording(self._log, start)
+        self._logged_turns = _user_turns(self._log[len(start) :])
+        self._most_steps = max(MOST_STEPS, 2 * _most_steps_in(self._log))
+        self._history = _for_app(start)
+        self._heard = list(start)  # by the user, who is not among the app's own helpers
+        self._new: list[Message] = []
+        self._output: Json = ""
+        self._calls: list[AppResult] = []
+        self._turns = 0
+        self._is_cut_short = False
+
+    async def run(self) -> Rerun:
+        try:
+            await self._talk()
+        except SimulatorFailed as fault:
+            return self._result(str(fault), simulator_failed=True)
+        return self._result(self._calls[-1].error)
+
+    async def _talk(self) -> None:
+        has_begun = not self._scenario or any(each["role"] == "user" for each in self._history)
+        turn = UserTurn([]) if has_begun else await self._next_turn()
+        while True:
+            self._turns += 1
+            self._add(turn.messages)
+            self._heard += turn.messages
+            if not await self._answer() or turn.is_last:
+                return
+            turn = await self._next_turn()
+            self._is_cut_short = bool(turn.messages) and self._turns == self._config.max_turns
+            if self._is_cut_short or not turn.messages:
+                return
+
+    async def _next_turn(self) -> UserTurn:
+        if self._config.replay == "simulated":
+            return await self._simulator.user_turn(self._scenario, self._log, self._heard)
+        return UserTurn(next(self._logged_turns, []) if self._config.replay == "logged" else [])
+
+    async def _answer(self) -> bool:
+        """Whether the app came to the end of its turn."""
+        for _ in range(self._most_steps):
+            self._calls.append(result := await self._app.answer(self._history, self._session))
+            if result.error is not None:
+                return False
+            if result.messages is None:
+                self._take_turn(result)
+                return True
+            self._add(result.messages)
+            if ends_in_answer(result.messages):
+                self._output = result.output
+                return True
+            for call, given in calls_with_results(result.messages):
+                if given is None:
+                    self._add([await self._stand_in(call)])
+        self._is_cut_short, self._output = True, ""
+        return False
+
+    def _take_turn(self, result: AppResult) -> None:
+        """Of an app that runs its own tools."""
+        output = "" if result.output in (None, []) else result.output
+        said = self._new_messages_in(output)
+        steps = self._new_messages_in(result.trace)
+        if steps is None and result.trace:  # no chat, so it is kept for scorers and readers alone
+            self._new.append({"role": "tool", "name": "trace", "content": as_text(result.trace)})
+        if said is None:
+            said, self._output = [text_message("assistant", output)], output
+        else:
+            self._output = words_of(said[-1]) if ends_in_answer(said) else ""
+        self._add(_joined(steps or [], said))
+        if not ends_in_answer(self._history):
+            self._heard.append(text_message("assistant", ""))
+
+    def _new_messages_in(self, value: Json) -> list[Message] | None:
+        """None where it is no chat. A text is never one, whatever JSON it holds."""
+        messages = reply_messages(value) if isinstance(value, dict | list) else None
+        return None if messages is None else _not_sent(messages, self._history)
+
+    async def _stand_in(self, call: ToolCall) -> Message:
+        result = {"role": "tool", "tool_call_id": call.id, "name": call.name}
+        if logged := self._recording.result_of(call):
+            kept = {key: logged[key] for key in ("content", "is_error") if key in logged}
+            return result | kept | {"origin": "recorded"}
+        tools = self._session.tools
+        content = await self._simulator.tool_result(call, tools, self._log, self._history)
+        return result | {"content": content, "origin": "invented"}
+
+    def _add(self, messages: list[Message]) -> None:
+        self._new += (_without(SIGNED, each) for each in messages)
+        self._history = self._history + _for_app(messages)
+        self._heard += (each for each in messages if each["role"] == "assistant")
+
+    def _result(self, error: str | None, *, simulator_failed: bool = False) -> Rerun:
+        origins = [each.get("origin") for each in self._new]
+        counts = ConversationCounts(
+            turns=self._turns,
+            tool_calls=sum(len(tool_calls_of(each)) for each in self._new),
+            recorded=origins.count("recorded"),
+            invented=origins.count("invented"),
+            cut_short=self._is_cut_short,
+            simulator_failed=simulator_failed,
+        )
+        result = Rerun(trace=self._new, error=error, counts=counts)
+        if error is None:
+            result.output = self._output
+            if ends_in_answer(self._new) and (thoughts := self._new.pop().get("reasoning")):
+                self._new.append({"role": "assistant", "content": "", "reasoning": thoughts})
+        result.seconds = sum(each.seconds for each in self._calls)
+        for name in ("cost_usd", "input_tokens", "output_tokens"):
+            # A figure can be scored, so a sum over some of the answers must not pass for the whole.
+            given = [getattr(each, name) for each in self._calls if each.error is None]
+            given += filter(None, (getattr(each, name) for each in self._calls if each.error))
+            setattr(result, name, sum(given) if given and None not in given else None)
+        return result
+
+
+def never_answered(output: OutputRecorded) -> bool:
+    """Whether it was stopped in a loop of tool calls, with the user still waiting."""
+    is_cut_short = output.conversation is not None and output.conversation.cut_short
+    return is_cut_short and output.output == "" and output.trace[-1]["role"] == "tool"
+
+
+def _start_of(case: Case) -> list[Message]:
+    if is_chat(case.input) or case.input == []:
+        return list(case.input)
+    return [text_message("user", case.input)]
+
+
+def _user_turns(log: Sequence[Message]) -> Iterator[list[Message]]:
+    """Messages with no answer between them are one turn."""
+    for role, messages in groupby(log, lambda each: each["role"]):
+        if role == "user":
+            yield [each | {"origin": "logged"} for each in messages]
+
+
+def _most_steps_in(log: Sequence[Message]) -> int:
+    turns = groupby(log, lambda each: each["role"] == "user")
+    return max((sum(each["role"] == "assistant" for each in turn) for _, turn in turns), default=0)
+
+
+def _not_sent(returned: list[Message], sent: Sequence[Message]) -> list[Message]:
+    """Many frameworks return the messages that they were given, with the new ones after them."""
+    asked, echoed = _places_of_user(sent), _places_of_user(returned)
+    if not (asked and echoed):
+        return [_without("origin", each) for each in returned]
+    before = [each["role"] for each in returned[: echoed[0]] if each["role"] not in INSTRUCTIONS]
+    # An app may reword the user's messages, as when it adds what it has retrieved.
+    is_whole = len(echoed) == len(asked) and not before
+    same = [place for place in echoed if _gist(returned[place]) == _gist(sent[asked[-1]])]
+    start = (same or echoed)[-1] + 1 if same or is_whole else 0
+    for message in sent[asked[-1] + 1 :] if start else ():
+        start += list(map(_gist, returned[start : start + 1])) == [_gist(message)]
+    return [_without("origin", each) for each in returned[start:]]
+
+
+def _places_of_user(messages: Sequence[Message]) -> list[int]:
+    return [place for place, each in enumerate(messages) if each["role"] == "user"]
+
+
+def _gist(message: Message) -> Json:
+    return message["role"], text_of(message), [call.name for call in tool_calls_of(message)]
+
+
+def _joined(steps: list[Message], said: list[Message]) -> list[Message]:
+    """A trace may hold the answer too."""
+    is_repeated = said and list(map(_gist, steps[-len(said) :])) == list(map(_gist, said))
+    return steps if is_repeated else steps + said
+
+
+def _for_app(messages: Sequence[Message]) -> list[Message]:
+    readable = [_without("origin", each) for each in messages if each["role"] != UNREAD]
+    for message in readable:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [part for part in parts if not is_unread(part)]
+    return readable
+
+
+def _without(key: str, message: Message) -> Message:
+    return {name: value for name, value in message.items() if name != key}
