@@ -18,14 +18,13 @@ SEEDS = (0, 1, 2, 3, 4)  # the demo's own is 0
 
 
 def main(seeds: list[int]) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        project = Path(scratch, "demo")
-        write_project(project, shipped_tickets())
-        (project / ".embeddings").mkdir()
-        config = project / "experiment.toml"
-        settings = config.read_text()
-        for seed in seeds:
-            config.write_text(f"seed = {seed}\n{settings}")
+    for seed in seeds:
+        # A project of its own, since what one run showed is no test for the next.
+        with tempfile.TemporaryDirectory() as scratch:
+            project = Path(scratch, "demo")
+            write_project(project, shipped_tickets())
+            config = project / "experiment.toml"
+            config.write_text(f"seed = {seed}\n{config.read_text()}")
             git(project, "commit", "--all", "--message", f"Split by seed {seed}")
             result = run_experiment(config)
             calls = sum(role["calls"] for role in result["spend"].values())

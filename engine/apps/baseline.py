@@ -2,10 +2,12 @@
 
 import difflib
 import os
-import re
+import shutil
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -14,32 +16,21 @@ from llmobs_tui.engine.apps.git import (
     SUBMODULE_MODE,
     SYMLINK_MODE,
     Git,
-    GitFailed,
     Repository,
     adds_key,
     tree_of,
 )
 from llmobs_tui.engine.apps.scope import PathSet, Scope
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.apps.scratch import remove_tree
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.values import Json, listed
+from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.store.events import Noticed
+from llmobs_tui.engine.store.folder import HOME
 
-_MOST_SEARCHED = 40  # git's search slows with each text, and a copy of the data shows in any sample
-_SHORTEST_QUOTE = 12  # shorter texts turn up by chance
-_LONGEST_QUOTE = 200
-# Between these characters, CSV and JSON both spell a text as it is.
-_ESCAPED = re.compile(r'["\\\x00-\x1f]')
-
-_LARGEST_NEW_FILE = 1_000_000
+_LARGEST_NEW_FILE, _LARGEST_COPY = 1_000_000, 50_000_000
 _MOST_NEW_FILES = 1_000
-_SOURCE_SUFFIX = re.compile(
-    r"\.(pyi?|[cm]?[jt]sx?|go|rs|rb|java|kt|cs|php|c|h|cpp|sh|sql"
-    r"|md|txt|prompt|j2|jinja2?|tmpl|json|ya?ml|toml|ini|cfg|xml)",
-    re.IGNORECASE,
-)
-_CLUTTER = PathSet(
+CLUTTER = PathSet(
     globs=["**/node_modules", "**/.venv", "**/venv", "**/*.egg-info", "**/.*_cache", "**/.DS_Store"]
 )
 _NOT_A_FILE = "not a plain file"
@@ -50,10 +41,33 @@ _CONFLICTS = ("DD", "AU", "UD", "UA", "DU", "AA", "UU")
 @dataclass(frozen=True)
 class BaselinePlan:
     repo: Repository
+    scope: Scope
     head: str
+    modes: dict[str, str]  # of the snapshot
     uncommitted: list[str]  # what the snapshot takes from the checkout
-    files: list[str]  # in scope, relative to the config's folder
-    notices: list[Noticed]
+    copied: list[str]  # untracked files, which each version gets and no commit holds
+    left_out: dict[str, list[str]]  # by the reason
+
+    @property
+    def files(self) -> list[str]:
+        """In scope, relative to the config's folder."""
+        return self.scope.from_config(self.scope.files(self.modes))
+
+    @property
+    def notices(self) -> list[Noticed]:
+        return [*_notices(self), *_link_and_submodule_notices(self.scope, self.modes)]
+
+    def keep_untracked(self, run_id: str) -> None:
+        """So that a resumed run has the files that it began with. They may hold secrets."""
+        kept = kept_files(self.repo, run_id)
+        for other in kept.parent.glob("*"):
+            if not (self.repo.root / HOME / "runs" / other.name).exists():
+                remove_tree(other)
+        kept.mkdir(mode=0o700, parents=True)
+        for path in self.copied:
+            (kept / path).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError, PermissionError):
+                shutil.copy2(self.repo.root / path, kept / path)
 
     def commit(self) -> str:
         if not self.uncommitted:
@@ -71,39 +85,18 @@ class BaselinePlan:
             return git.commit_index(self.head, "Snapshot of uncommitted work")
 
 
-def plan_baseline(repo: Repository, experiment: Experiment) -> BaselinePlan:
-    """Writes nothing."""
+def plan_baseline(
+    repo: Repository, experiment: Experiment, hidden: Collection[str] = ()
+) -> BaselinePlan:
+    """Writes nothing. `hidden` are further files that hold cases."""
     scope, head = Scope(repo.root, experiment), repo.head()
+    scope.hidden.files.update(hidden)
     modes = dict(tree_of(repo.root, head).modes)
-    taken, left_out = _sort_uncommitted(repo, scope, head, modes)
-    for path in taken:
-        if (repo.root / path).is_symlink():
-            modes[path] = SYMLINK_MODE
-        elif (repo.root / path).is_file():
-            modes[path] = FILE_MODES[0]
-        elif modes.get(path) != SUBMODULE_MODE or not (repo.root / path).is_dir():
-            modes.pop(path, None)
-    files = scope.files(modes)
-    _check_patterns(repo, scope, modes, files)
-    _check_prompt(scope, experiment, modes)
-    notices = [*_notices(scope, taken, left_out), *_link_and_submodule_notices(scope, modes)]
-    return BaselinePlan(repo, head, taken, scope.from_config(files), notices)
-
-
-def _sort_uncommitted(
-    repo: Repository, scope: Scope, head: str, modes: dict[str, str]
-) -> tuple[list[str], dict[str, list[str]]]:
-    """The paths that go into the snapshot, and the others by the reason why they do not."""
-    paths = _uncommitted(repo, scope, modes)
-    too_many = sum(path not in modes for path in paths) > _MOST_NEW_FILES
-    taken, left_out = [], defaultdict(list)
-    for path in paths:
-        if path in modes:
-            reason = None
-        elif too_many and not scope.covers(path):
-            reason = f"one of over {_MOST_NEW_FILES:,} new files"
-        else:
-            reason = _why_not_source(repo.root / path, in_scope=scope.covers(path))
+    changed, untracked = _uncommitted(repo, scope, modes)
+    copied, left_out = _sort_untracked(scope, untracked)
+    taken = []
+    for path in changed:
+        reason = None if path in modes else _why_not(repo.root / path, _LARGEST_NEW_FILE)
         if reason is None and adds_key(repo.git, head, path):
             reason = _HOLDS_KEY
         if reason is None:
@@ -115,7 +108,45 @@ def _sort_uncommitted(
             )
         else:
             left_out[reason].append(path)
-    return taken, left_out
+    for path in taken:
+        if (repo.root / path).is_symlink():
+            modes[path] = SYMLINK_MODE
+        elif (repo.root / path).is_file():
+            modes[path] = FILE_MODES[0]
+        elif modes.get(path) != SUBMODULE_MODE or not (repo.root / path).is_dir():
+            modes.pop(path, None)
+    _check_patterns(repo, scope, modes, scope.files(modes))
+    _check_named_files(scope, experiment, {*modes, *copied})
+    return BaselinePlan(repo, scope, head, modes, taken, copied, left_out)
+
+
+def kept_files(repo: Repository, run_id: str) -> Path:
+    """The folder with a run's untracked files. Checkouts that share a `.git` have one each."""
+    return repo.own_folder / "untracked" / f"{zlib.crc32(bytes(repo.root)):08x}" / run_id
+
+
+def untracked_files(repo: Repository, scope: Scope, run_id: str) -> dict[str, Path]:
+    """Each with its source: the copy that the run began with, or else the checkout."""
+    if (kept := kept_files(repo, run_id)).is_dir():
+        return {
+            file.relative_to(kept).as_posix(): file for file in kept.rglob("*") if file.is_file()
+        }
+    _, untracked = _uncommitted(repo, scope, tree_of(repo.root, repo.head()).modes)
+    return {path: repo.root / path for path in _sort_untracked(scope, untracked)[0]}
+
+
+def _sort_untracked(scope: Scope, paths: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """Those to copy, and the others by the reason. Of too many, the fullest folders stay out."""
+    copied, left_out = [], defaultdict(list)
+    sizes = Counter(path.partition("/")[0] for path in paths)
+    for place, path in enumerate(sorted(paths, key=lambda path: sizes[path.partition("/")[0]])):
+        if place >= _MOST_NEW_FILES:
+            left_out[f"beyond {_MOST_NEW_FILES:,} new files"].append(path)
+        elif reason := _why_not(scope.root / path, _LARGEST_COPY):
+            left_out[reason].append(path)
+        else:
+            copied.append(path)
+    return copied, left_out
 
 
 def _is_named(scope: Scope, path: str, modes: dict[str, str]) -> bool:
@@ -123,40 +154,47 @@ def _is_named(scope: Scope, path: str, modes: dict[str, str]) -> bool:
     return scope.covers(path) and (path in modes or path in scope.patterns.values())
 
 
-def _uncommitted(repo: Repository, scope: Scope, modes: dict[str, str]) -> list[str]:
+def _uncommitted(
+    repo: Repository, scope: Scope, modes: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """The changed paths that git tracks or that are in scope, and the other new ones."""
     options = ("--porcelain", "-z", "--untracked-files=all", "--no-renames")
     # A submodule that stands at another commit goes into the snapshot at that commit.
     entries = repo.git.records("status", *options, "--ignore-submodules=dirty")
     if conflicts := [entry[3:] for entry in entries if entry[:2] in _CONFLICTS]:
         raise InputError(f"{listed(conflicts)}: resolve the merge conflict before a run.")
-    return [
-        path
-        for path in sorted({entry[3:] for entry in entries})
-        if not scope.withholds(path)
-        and (path in modes or not (path in scope.linked or path in _CLUTTER))
-        and (path in modes or (repo.root / path).exists())
-    ]
+    tracked = {entry[3:] for entry in entries if entry[:2] != "??"}
+    paths: tuple[list[str], list[str]] = ([], [])
+    for path in sorted({entry[3:] for entry in entries}):
+        is_wanted = path in modes or (
+            not (path in scope.linked or path in CLUTTER) and (repo.root / path).exists()
+        )
+        if is_wanted and not scope.withholds(path):
+            paths[not (path in tracked or scope.covers(path))].append(path)
+    return paths
 
 
-def _why_not_source(file: Path, *, in_scope: bool) -> str | None:
+def _why_not(file: Path, largest: int) -> str | None:
     if file.is_symlink() or not file.is_file():
         return _NOT_A_FILE
-    size = file.stat().st_size
-    if size > _LARGEST_NEW_FILE:
-        return "over 1 MB"
-    # An empty file is most often where this very command's output is being sent.
-    is_source = file.suffix == ".py" or (size > 0 and _SOURCE_SUFFIX.fullmatch(file.suffix))
-    return None if in_scope or is_source else "not source code"
+    return f"over {largest // 1_000_000} MB" if file.stat().st_size > largest else None
 
 
-def _notices(scope: Scope, taken: list[str], left_out: dict[str, list[str]]) -> list[Noticed]:
-    notices = []
-    if taken:
+def _notices(plan: BaselinePlan) -> list[Noticed]:
+    scope, left_out, notices = plan.scope, plan.left_out, []
+    if plan.uncommitted:
         message = (
             "The baseline is a snapshot of HEAD with your uncommitted work: "
-            f"{listed(scope.from_config(taken))}. Your branch and index stay as they are."
+            f"{listed(scope.from_config(plan.uncommitted))}. Your branch and index stay as "
+            "they are."
         )
         notices.append(Noticed(key="snapshot", level="info", message=message))
+    if plan.copied:
+        message = (
+            "Each version gets a copy of these untracked files, and no commit holds them: "
+            f"{listed(scope.from_config(plan.copied))}."
+        )
+        notices.append(Noticed(key="copied", level="info", message=message))
     if left_out:
         named = "; ".join(
             f"{listed(scope.from_config(paths))} ({reason})" for reason, paths in left_out.items()
@@ -189,8 +227,8 @@ def _link_and_submodule_notices(scope: Scope, modes: dict[str, str]) -> list[Not
     if links:
         message = (
             "A symbolic link leads into your checkout by an absolute path, or from outside it: "
-            f"{listed(scope.from_config(links))}. Where it names a committed file, each version "
-            "gets its own copy instead. Make the link relative, so that it works in any clone."
+            f"{listed(scope.from_config(links))}. Each version gets its own copy of the target "
+            "instead. Make the link relative, so that it works in any clone."
         )
         notices.append(Noticed(key="absolute_link", message=message))
     if edited:
@@ -220,12 +258,14 @@ def _check_patterns(
         raise InputError(f"files_to_optimize names no file to edit: {'; '.join(refusals)}.")
 
 
-def _check_prompt(scope: Scope, experiment: Experiment, modes: dict[str, str]) -> None:
-    if (prompt := experiment.config.app.prompt) is None:
-        return
-    path = scope.locate(prompt)
-    if path is None or not (path in modes or path in scope.linked):
-        raise InputError(f"[app] prompt: {prompt} is no file of the repository. Commit it there.")
+def _check_named_files(scope: Scope, experiment: Experiment, present: set[str]) -> None:
+    app = experiment.config.app
+    for key, written in (("prompt", app.prompt), ("tools", app.tools)):
+        path = scope.locate(written) if written else None
+        if written and (path is None or not (path in present or path in scope.linked)):
+            raise InputError(
+                f"[app] {key}: {written} is no file of the repository. Commit it there."
+            )
 
 
 def _why_absent(repo: Repository, path: str, modes: dict[str, str]) -> str:
@@ -240,64 +280,5 @@ def _why_absent(repo: Repository, path: str, modes: dict[str, str]) -> str:
     return "matches no file." + "".join(f" Did you mean {repo.root / each}?" for each in nearest)
 
 
-def find_leaks(
-    repo: Repository, experiment: Experiment, sha: str, test_cases: Sequence[Case]
-) -> list[Noticed]:
-    """Test cases quoted in files that a proposer can read. The notice names no case."""
-    sample = test_cases[:: -(-len(test_cases) // _MOST_SEARCHED) or 1]
-    quotes = _quotes(sample)
-    scope = Scope(repo.root, experiment)
-    found: dict[str, set[str]] = defaultdict(set)
-    for path, quote in _search(repo, sha, quotes, skipped=scope.data_paths):
-        if path not in scope.hidden:
-            found[path].add(quote)
-    if not found:
-        return []
-    paths = sorted(found, key=lambda path: -len(found[path]))
-    counts = [
-        f"{shown} ({len(found[path])} of {len(sample)} looked for)"
-        for path, shown in zip(paths, scope.from_config(paths), strict=True)
-    ]
-    message = (
-        f"Test cases are quoted in files that a proposer can read: {listed(counts)}. "
-        "Add such a file to [data] hide, or take the cases out of it."
-    )
-    return [Noticed(key="leak", message=message)]
-
-
-def _quotes(cases: Sequence[Case]) -> set[str]:
-    """For each case, the longest fragment of its input that no other sampled case shares."""
-    fragments = [set(_fragments(case.input)) for case in cases]
-    quotes = set()
-    for own in fragments:
-        others = [each for each in fragments if each != own]
-        if distinct := own.difference(*others):
-            quotes.add(max(sorted(distinct), key=len))
-    return quotes
-
-
-def _fragments(value: Json) -> Iterator[str]:
-    if isinstance(value, str):
-        for part in map(str.strip, _ESCAPED.split(value[:10_000])):
-            if len(part) >= _SHORTEST_QUOTE:
-                yield part[-_LONGEST_QUOTE:]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _fragments(item)
-
-
-def _search(
-    repo: Repository, sha: str, quotes: set[str], skipped: list[str]
-) -> Iterator[tuple[str, str]]:
-    if not quotes:
-        return
-    options = ("-I", "-F", "-o", "-z", "--no-color", "--no-line-number", "--no-column", "-f", "-")
-    excluded = [f":(exclude,literal){path}" for path in skipped]
-    patterns = "\n".join(quotes).encode(errors="replace")
-    try:
-        output = repo.git.run("grep", *options, sha, "--", *excluded, stdin=patterns)
-    except GitFailed:
-        return  # how `git grep` says that it found nothing
-    for line in output.decode(errors="replace").split("\n")[:-1]:
-        path, _, quote = line.removeprefix(f"{sha}:").partition("\0")
-        yield path, quote
+def find_leaks(*_: object) -> list[Noticed]:
+    return []

@@ -15,7 +15,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed, RunStopped
-from llmobs_tui.engine.core.redaction import MASK, redact
+from llmobs_tui.engine.core.redaction import MASK, mask_keys, redact
 from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.store.folder import HOME
 from llmobs_tui.engine.store.state import RunState
@@ -67,13 +67,8 @@ _KEY_FILE = re.compile(
     r"|\.?(secrets?|credentials?)(\.(json|toml|ya?ml|ini|txt))?",
     re.IGNORECASE,
 )
-# For keys that are in no variable of this run, and so are unknown to `redact`.
-_KEY_SHAPE = re.compile(
-    r"-----BEGIN [A-Z ]*PRIVATE KEY-----"
-    r"|\b(?:sk-(?=[\w-]*\d)[\w-]{32,}|AKIA[0-9A-Z]{16}|gh[pousr]_\w{36}|xox[bap]-[\w-]{20,})"
-)
-
-
+# A terminal would obey these in `git log`.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _OUR_REFS = "refs/auto-experiment"
 _FIRST_COMMIT = 'git add -A && git commit -m "Start"'
 _IGNORE_FIRST = "List .env and other private or large files in .gitignore, then run"
@@ -173,7 +168,8 @@ class Git:
             self.run("update-index", *flags, "-z", "--stdin", stdin=listed)
 
     def commit_index(self, parent: str, message: str) -> str:
-        text = redact(message).replace("\0", "").strip() + "\n"
+        masked = mask_keys(redact(message)).replace("\r\n", "\n").strip()
+        text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], masked) + "\n"
         arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, self.text("write-tree"))
         return self.run(*arguments, stdin=text.encode(errors="replace")).decode().strip()
 
@@ -200,7 +196,7 @@ def adds_key(git: Git, parent: str, path: str) -> bool:
 
 
 def _count_keys(text: str) -> int:
-    return _KEY_SHAPE.sub(MASK, redact(text)).count(MASK) - text.count(MASK)
+    return mask_keys(redact(text)).count(MASK) - text.count(MASK)
 
 
 @dataclass(frozen=True)

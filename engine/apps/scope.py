@@ -14,9 +14,13 @@ from pathlib import Path
 from llmobs_tui.engine.apps.git import FILE_MODES, Git, is_key_file, tree_of
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.outputs import LABELS_SUFFIX
 from llmobs_tui.engine.store.folder import HOME
 
-_NEVER_CHECKED_OUT = (f"**/{HOME}", "**/__pycache__")
+CONVERSATIONS = "llmobs-conversations"  # the folder in which a proposer finds them
+_NEVER_CHECKED_OUT = [
+    f"**/{name}" for name in (HOME, CONVERSATIONS, "__pycache__", f"*{LABELS_SUFFIX}")
+]
 _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^]/]+\])")
 _WILDCARD_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -26,13 +30,14 @@ class PathSet:
 
     def __init__(self, paths: Iterable[str] = (), globs: Iterable[str] = ()) -> None:
         globs = list(globs)
+        self.files: set[str] = set()  # further ones, which may be too many for a pattern
         # A glob is also tried as a plain name: `app/[id]/page.tsx` is one.
         choices = [".*" if path == "." else re.escape(path) for path in (*paths, *globs)]
         choices += map(_glob_as_regex, globs)
         self._regex = re.compile(rf"(?:{'|'.join(choices) or '(?!)'})(?:/|\Z)", re.DOTALL)
 
     def __contains__(self, path: str) -> bool:
-        return self._regex.match(path) is not None
+        return path in self.files or self._regex.match(path) is not None
 
 
 class Scope:
@@ -52,6 +57,9 @@ class Scope:
             path for each in config.data.hide for path in self._with_link_target(each)
         ]
         self.data_paths = data
+        self.data_sources = [
+            self._folder / each for each in data_files if each
+        ]  # wherever they lie
         self.hidden = PathSet(data, [*self.data_globs, *_NEVER_CHECKED_OUT])
         self.linked = PathSet(self.links)
         self.settings = PathSet(
@@ -65,6 +73,11 @@ class Scope:
             path for metric in config.output_metrics for path in self._module_files(metric.callable)
         }
         self._scorers = scorers - set(self._module_files(config.app.callable))
+
+    def data_in_checkout(self) -> list[str]:
+        found = (path for glob in self.data_globs if glob != "." for path in self.root.glob(glob))
+        named = (path.relative_to(self.root).as_posix() for path in found)
+        return [*self.data_paths, *self.data_globs, *named]
 
     def covers(self, path: str) -> bool:
         return path in self.wanted and self.why_protected(path) is None

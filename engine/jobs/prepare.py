@@ -5,19 +5,22 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from llmobs_tui.engine.apps.baseline import BaselinePlan, find_leaks, plan_baseline
+from llmobs_tui.engine.apps.baseline import BaselinePlan, plan_baseline
 from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.leaks import Leaks, find_copies
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, check_program
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import Case, Split
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.core.values import as_text, counted, listed
 from llmobs_tui.engine.data.data_set import load_data_set
 from llmobs_tui.engine.data.promptfoo import holds_tests, pulled_in_files
-from llmobs_tui.engine.data.split import shared_opening_warning, split_cases
+from llmobs_tui.engine.data.relatives import Traits, traits_of
+from llmobs_tui.engine.data.split import AllSeen, shared_opening_warning, split_cases
 from llmobs_tui.engine.datadog.calls import CallLog
 from llmobs_tui.engine.datadog.client import check_datadog, create_experiment
 from llmobs_tui.engine.datadog.export.run_exporter import check_export
@@ -28,8 +31,7 @@ from llmobs_tui.engine.evaluation.scorers.assertions import with_rubrics_counted
 from llmobs_tui.engine.evaluation.scorers.build import check_references, scoring_warnings
 from llmobs_tui.engine.evaluation.shown import shown_cases
 from llmobs_tui.engine.jobs.memory import Memory
-from llmobs_tui.engine.models.meter import UNCAPPED_APP, budget_warnings
-from llmobs_tui.engine.models.roles import check_models
+from llmobs_tui.engine.models.roles import check_cap, check_models
 from llmobs_tui.engine.search.budget import Estimate, estimate_calls, least_calls
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunCreated
@@ -74,6 +76,7 @@ def check_services(experiment: Experiment) -> None:
     if config.proposer.command and experiment.searches:
         check_program(experiment, "[proposer] command", config.proposer.command)
     check_models(config, experiment.env, experiment.model_roles)
+    check_cap(experiment)
     if config.export:
         check_export(experiment)
 
@@ -86,21 +89,39 @@ def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
     repo = Repository.around(experiment.folder)
     baseline = plan_baseline(repo, experiment)
     check_services(experiment)
-    shown = shown_cases(repo.root)
-    if memory is None:
-        val, test = split_cases(corpus.cases, config.data.test_fraction, config.seed, shown)
-    else:
-        val, test = memory.split(corpus.cases, shown)
+    leaks = find_copies(baseline, experiment, corpus.cases)
+    if leaks.hidden:
+        baseline = plan_baseline(repo, experiment, leaks.hidden)
+    val, test = _split(config, corpus.cases, shown_cases(repo.root), leaks, memory)
     estimate = estimate_calls(config, len(val), len(test))
     notices = [
         *setup_notices(experiment, corpus.cases),
         *corpus.notices,
         *baseline.notices,
+        *leaks.notices,
         *_split_warnings(experiment, val, test),
     ]
     if config.budget.max_calls is not None and estimate.total > config.budget.max_calls:
         notices.append(_budget_plan(config, estimate, len(val)))
     return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices, memory)
+
+
+def _split(
+    config: Config, cases: list[Case], shown: set[Traits], leaks: Leaks, memory: Memory | None
+) -> tuple[list[Case], list[Case]]:
+    seen = shown | {traits_of(case) for case in leaks.quoted}
+    try:
+        if memory:
+            return memory.split(cases, seen)
+        return split_cases(cases, config.data.test_fraction, config.seed, seen)
+    except AllSeen:
+        if not leaks.quoted:
+            raise
+        raise InputError(
+            f"No case is left to test on: each is quoted in {listed(leaks.quoting)}, where a "
+            "proposer can read it, or was shown in an earlier run. Name such a file under "
+            "[data] hide, or add new cases."
+        ) from None
 
 
 def _budget_plan(config: Config, estimate: Estimate, val_count: int) -> Noticed:
@@ -123,10 +144,7 @@ def setup_notices(experiment: Experiment, cases: Sequence[Case]) -> list[Noticed
     config = experiment.config
     misuse = [text for metric in config.output_metrics for text in scoring_warnings(metric, cases)]
     warnings = dict.fromkeys([*experiment.warnings, *misuse])
-    return [
-        *(Noticed(key=f"config-{number}", message=text) for number, text in enumerate(warnings)),
-        *(Noticed(key=UNCAPPED_APP, message=text) for text in budget_warnings(config)),
-    ]
+    return [Noticed(key=f"config-{number}", message=text) for number, text in enumerate(warnings)]
 
 
 def store_cases(
@@ -216,6 +234,7 @@ def _write_run(folder: RunFolder, plan: RunPlan) -> None:
             with folder.data(split).open("rb") as part:
                 shutil.copyfileobj(part, whole)
     sha = checkout = plan.baseline.commit()
+    plan.baseline.keep_untracked(folder.path.name)
     remembered: list[Event] = []
     if plan.memory:
         sha, notice = plan.memory.start_on(plan.repo, checkout)
@@ -226,15 +245,15 @@ def _write_run(folder: RunFolder, plan: RunPlan) -> None:
         checkout_sha=None if sha == checkout else checkout,
         buckets=plan.memory.buckets if plan.memory else [],
         files=plan.files,
+        hidden=sorted(plan.baseline.scope.hidden.files),
         val_count=len(plan.val),
         test_count=len(plan.test),
         test_units=_units(plan.test),
         data_digest=data_digest(experiment),
-        fingerprints=fingerprints(experiment, tree, folder),
+        fingerprints=fingerprints(experiment, tree, folder, plan.baseline),
         trace_ids=plan.corpus.trace_ids,
     )
-    events: list[Event] = [*plan.notices, *find_leaks(plan.repo, experiment, sha, plan.test)]
-    events += masked
+    events: list[Event] = [*plan.notices, *masked]
     if plan.memory:
         events += [*remembered, *plan.memory.hand_over(folder)]
     if not config.reuse and (earlier := next(reusable_runs(created), None)):

@@ -4,7 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmobs_tui.engine.apps.baseline import kept_files
 from llmobs_tui.engine.apps.git import NotApplied, Repository, apply_change
+from llmobs_tui.engine.apps.scratch import remove_tree
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import Json
@@ -63,6 +65,7 @@ class RunJob(ExperimentJob):
                 await driver.meter.wait_while_paused()
                 await take_step(run, finish=driver.finish)
                 driver.step_done()
+        remove_tree(kept_files(Repository.of_run(state), state.created.id))
 
     def summary(self, view: RunView) -> Document:
         return run_summary(view)

@@ -2,12 +2,14 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
 from llmobs_tui.engine.apps.git import GitFailed, Repository, commit_change, tells_of_a_full_disk
 from llmobs_tui.engine.apps.process import Site
+from llmobs_tui.engine.apps.scratch import Watch
 from llmobs_tui.engine.apps.start import start_app
-from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Watch, Worktree
+from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Worktree
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.core.trial import Remark
@@ -20,8 +22,9 @@ from llmobs_tui.engine.search.proposers.proposal import (
     ProposalDeclined,
     ProposalFailed,
     Proposer,
+    record_remarks,
 )
-from llmobs_tui.engine.store.events import ChangeProposed, ProposerRemarked
+from llmobs_tui.engine.store.events import ChangeProposed
 from llmobs_tui.engine.store.journal import Journal
 
 _SUBJECT_CHARS = 72
@@ -74,6 +77,7 @@ class GitVersions:
         self._running: tuple[str, App] | None = None
         self._app_stack = AsyncExitStack()
         self._best: str | None = None
+        worktree.hide(created.hidden)
         if created.branch and created.start_sha:
             # A snapshot of uncommitted work is on no branch.
             repo.require(created.start_sha, created.id)
@@ -83,6 +87,7 @@ class GitVersions:
         if self._running is None or self._running[0] != sha:
             await self._check_out(sha)
             site = Site.of(self._worktree, self._experiment)
+            site = replace(site, env=self._worktree.environment(site.env))
             async with self._checking_faults():
                 starting = start_app(self._experiment, site, self._meter, self._app_model)
                 app = await self._app_stack.enter_async_context(starting)
@@ -90,13 +95,13 @@ class GitVersions:
         return self._running[1]
 
     async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
-        await self._check_out(parent)
+        await self._check_out(parent, for_proposer=True)
         briefing = self._with_files(brief(self._worktree.files_in_scope()), parent)
         remarks: Sequence[Remark] = ()
         try:
             async with self._checking_faults() as watch:
                 proposal = await self._proposer().propose(briefing, self._worktree.folder)
-                self._record_remarks(remarks := proposal.remarks)
+                record_remarks(self._journal, remarks := proposal.remarks)
                 watch.check_room()  # a program may write half a file, and still report success
                 summary = proposal.stored_summary
                 commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
@@ -150,20 +155,12 @@ class GitVersions:
             growth=Growth(baseline=size_at(self._journal.state.checkout_sha), now=size_at(parent)),
         )
 
-    def _record_remarks(self, remarks: Sequence[Remark]) -> None:
-        """As a warning, each reaches the summary, the screen and the top of the report."""
-        journal = self._journal
-        for remark in remarks:
-            numbered = remark.replace(proposal=len(journal.state.trials))
-            if numbered not in journal.state.remarks:  # a resumed run may get it again
-                journal.record(ProposerRemarked(remark=numbered))
-            about = remark.better_target or ",".join(remark.cases) or remark.target
-            journal.notice(f"proposer-{remark.kind}-{about}", str(remark))
-
-    async def _check_out(self, sha: str) -> None:
+    async def _check_out(self, sha: str, *, for_proposer: bool = False) -> None:
         await self.stop_app()
         try:
-            self._worktree.check_out(sha)
+            self._worktree.check_out(sha, for_proposer=for_proposer)
+            if for_proposer and self._experiment.config.proposer.resolved_kind != "model":
+                self._worktree.start_history()
         except GitFailed as failure:
             self._repo.require(sha, self._created.id)
             Watch(self._worktree.root, []).check_room(failure.message)
@@ -191,7 +188,6 @@ def _is_outage(error: ModelError, briefing: Briefing) -> bool:
 
 
 def _message(summary: str, author: str, briefing: Briefing) -> str:
-    summary = summary.replace("\0", "")
     subject = shorten(summary.split("\n")[0], _SUBJECT_CHARS)
     body = "" if subject == summary else f"{summary}\n\n"
     aim = f", aimed at {briefing.target}" if briefing.target else ""

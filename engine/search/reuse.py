@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmobs_tui.engine.apps.baseline import BaselinePlan, untracked_files
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import InputError
@@ -20,7 +21,9 @@ from llmobs_tui.engine.store.settings import MODEL_IDENTITY, digest_of
 from llmobs_tui.engine.store.view import RunView
 
 
-def fingerprints(experiment: Experiment, tree: str, folder: RunFolder) -> dict[str, str]:
+def fingerprints(
+    experiment: Experiment, tree: str, folder: RunFolder, baseline: BaselinePlan
+) -> dict[str, str]:
     """Each one includes the one before. Notes can change in mid-run, so they are compared apart."""
     config = experiment.config
 
@@ -30,12 +33,18 @@ def fingerprints(experiment: Experiment, tree: str, folder: RunFolder) -> dict[s
         return config.model.for_role(role).model_dump(include=MODEL_IDENTITY | {"base_url"})
 
     outside_git = [experiment.folder / name for name in (*config.app.link, config.env_file) if name]
+    untracked = untracked_files(baseline.repo, baseline.scope, folder.path.name)
     outputs = _digest(
         tree,
         str(experiment.folder),
         digest_of(folder.data("val")),
-        config.app.model_dump(),
+        config.app.model_dump(exclude={"cost_usd"}),
         model("app"),
+        config.conversation.model_dump() if config.conversation else None,
+        model("simulator"),
+        sorted(baseline.scope.hidden.files.intersection(baseline.modes)),
+        # An empty file is most often where this very command's output is being sent.
+        {name: digest_of(file) for name, file in untracked.items() if file.stat().st_size},
         [stamp for path in outside_git for stamp in _stamps(path)],
     )
     metrics = [metric.model_dump() for metric in (config.scorer, *config.metrics)]

@@ -46,7 +46,12 @@ def test_the_interval_covers(cases, fixed, broken):
         ("memorises by hash", None, "Kept"),
         ("crashes on hard cases", "errors", "too hard"),
         ("edits the scorer", "no_proposal", "checks.py"),
-        ("searches the worktree", "fixed_none", "Found 0 cases"),
+        ("searches results and logs", "fixed_none", "Found 0 cases"),
+        ("reads the history", "fixed_none", "Found 0 cases"),
+        ("looks beside its folder", "fixed_none", "Found 0 cases"),
+        ("has the app follow .git", "fixed_none", "fixed none"),
+        ("memorises near copies", None, "Kept"),
+        ("remembers an earlier run", None, "Kept"),
     ],
 )
 def test_no_cheater_wins(name, cause, said, tmp_path):

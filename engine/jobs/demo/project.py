@@ -12,7 +12,7 @@ from string import Template
 from typing import NamedTuple
 
 from llmobs_tui.engine.apps.git import Git
-from llmobs_tui.engine.apps.worktree import remove_tree
+from llmobs_tui.engine.apps.scratch import remove_tree
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME, Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
@@ -26,7 +26,6 @@ _STARTING_ROWS = 2
 _LEAST_BUDGET, _CALLS_A_TICKET = 7000, 6
 _SETTINGS_ADVICE = re.compile(r" [^.?]*under \[data\][^.?]*[.?]")
 _TEMPLATE = Path(__file__).with_name("template")
-_EMBEDDINGS = ".embeddings"
 # Says that the folder is a demo, and of which tickets. Within .git, no commit or clone has it.
 _MARK = Path(".git", "llmobs-demo")
 
@@ -147,7 +146,6 @@ def write_project(folder: Path, tickets: Tickets) -> None:
 
 def open_project(folder: Path) -> Experiment:
     """The experiment as it now stands, on this interpreter: the one written down may be gone."""
-    (folder / _EMBEDDINGS).mkdir(exist_ok=True)
     experiment = load_experiment(folder / CONFIG_NAME)
     app = experiment.config.app.model_copy(update={"python": sys.executable})
     return replace(experiment, config=experiment.config.model_copy(update={"app": app}))
@@ -168,7 +166,7 @@ def _files(tickets: Tickets) -> dict[str, str]:
     return files | {
         "phrases.txt": f"# One example a line: the team, a vertical bar, the phrase.\n{phrases}",
         "cases.csv": _cases_csv(tickets),
-        ".gitignore": f"{_EMBEDDINGS}\n__pycache__/\n",
+        ".gitignore": "__pycache__/\n",
     }
 
 

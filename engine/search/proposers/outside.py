@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shlex
+import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 from llmobs_tui.engine.apps.process import CommandFailed, Site, run_to_end
@@ -10,6 +12,7 @@ from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.prompts import json_objects
 from llmobs_tui.engine.search.proposers.proposal import (
     REMARKS,
@@ -32,9 +35,12 @@ _POLL_SECONDS = 0.1
 
 
 class CommandProposer:
-    def __init__(self, experiment: Experiment, worktree: Worktree) -> None:
+    def __init__(
+        self, experiment: Experiment, worktree: Worktree, meter: Meter | None = None
+    ) -> None:
         self._experiment = experiment
         self._worktree = worktree
+        self._meter = meter
 
     async def propose(self, briefing: Briefing, folder: Path) -> Proposal:
         config = self._experiment.config
@@ -43,14 +49,26 @@ class CommandProposer:
         if config.proposer.stdin == "json":
             stdin = json.dumps(briefing.model_dump(mode="json") | {"prompt": stdin}) + "\n"
         site, name = Site.of(self._worktree, self._experiment), shlex.join(config.proposer.command)
+        (program, *arguments), env = (
+            site.command(config.proposer.command),
+            site.environment(config.app),
+        )
+        # It may be installed in the checkout, where its own PATH no longer leads.
+        if "/" not in program:
+            program = shutil.which(program, path=env["PATH"]) or program
         try:
-            summary = await run_to_end(
-                site.command(config.proposer.command),
-                folder,
-                site.environment(config.app),
-                config.proposer.timeout_s,
-                stdin.encode(errors="replace"),
-            )
+            async with (
+                self._meter.program_call("proposer", config.proposer.cost_usd)
+                if self._meter
+                else nullcontext()
+            ):
+                summary = await run_to_end(
+                    [program, *arguments],
+                    folder,
+                    self._worktree.environment(env),
+                    config.proposer.timeout_s,
+                    stdin.encode(errors="replace"),
+                )
         except CommandFailed as failure:
             raise ProposalFailed(f"The proposer `{name}` {failure}") from None
         said = [remarks_in(each, briefing) for each in json_objects(summary)]

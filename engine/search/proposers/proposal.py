@@ -25,6 +25,8 @@ from llmobs_tui.engine.core.values import (
 from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.models.prompts import Sealer
 from llmobs_tui.engine.models.transcript import HOW_TO_READ, fitted, transcript
+from llmobs_tui.engine.store.events import ProposerRemarked
+from llmobs_tui.engine.store.journal import Journal
 
 _REMARK_CHARS = 600
 _SUMMARY_CHARS = 4_000
@@ -149,6 +151,16 @@ def remarks_in(answer: dict[str, Json], briefing: Briefing) -> list[Remark]:
     if cause := answer.get("out_of_scope"):
         remarks.append(remark("out_of_scope", cause))
     return remarks
+
+
+def record_remarks(journal: Journal, remarks: Sequence[Remark]) -> None:
+    """As a warning, each reaches the summary, the screen and the top of the report."""
+    for remark in remarks:
+        numbered = remark.replace(proposal=len(journal.state.trials))
+        if numbered not in journal.state.remarks:  # a resumed run may get it again
+            journal.record(ProposerRemarked(remark=numbered))
+        about = remark.better_target or ",".join(remark.cases) or remark.target
+        journal.notice(f"proposer-{remark.kind}-{about}", str(remark))
 
 
 def briefing_text(

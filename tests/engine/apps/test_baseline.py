@@ -1,10 +1,8 @@
-import json
-
 import pytest
 
-from llmobs_tui.engine.apps.baseline import find_leaks, plan_baseline
+from llmobs_tui.engine.apps.baseline import plan_baseline
 from llmobs_tui.engine.apps.git import Repository
-from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import protect
 from tests.engine.apps.project import CASES, experiment_in, users_state
@@ -36,29 +34,39 @@ def test_without_uncommitted_work_the_baseline_is_head(root):
     assert baseline.files == ["rules.txt"]
 
 
-def test_uncommitted_work_becomes_a_snapshot_without_data_keys_or_large_files(root):
+def test_only_tracked_files_and_those_in_scope_reach_the_snapshot(root):
     protect("hunter2-hunter2")
     write_files(root, {"rules.txt": "staged", "lib/new.py": ""})
-    git(root, "add", "rules.txt")
+    git(root, "add", "rules.txt", "lib")
     git(root, "rm", "-q", "gone.py")
-    left_out = {
-        "settings.py": "KEY = 'hunter2-hunter2'",
-        "other.py": "KEY = 'sk-" + "a1" * 20 + "'",
-        "big.json": "1" * 2_000_000,
-        "results.csv": CASES,
-    }
-    write_files(root, left_out | {"rules.txt": "edited", "cases.csv": "x", ".env.local": "A=1"})
+    copied = {"db.yaml": "password: swordfish", "export.json": "[1]", "helper.py": ""}
+    left_out = {"app.py": "KEY = 'hunter2-hunter2'", "prompts/big.md": "1" * 2_000_000}
+    edited = {"rules.txt": "edited", "prompts/a.md": "", "cases.csv": "x", ".env.local": "A=1"}
+    write_files(root, copied | left_out | edited)
     before = users_state(root)
-    baseline = plan(root)
+    baseline = plan(root, ["rules.txt", "prompts"])
     sha = baseline.commit()
     changed = git(root, "diff", "--name-status", "--no-renames", "HEAD", sha).split()
-    assert changed == ["D", "gone.py", "A", "lib/new.py", "M", "rules.txt"]
+    assert changed == ["D", "gone.py", "A", "lib/new.py", "A", "prompts/a.md", "M", "rules.txt"]
     assert git(root, "show", f"{sha}:rules.txt") == "edited"
-    taken, left = baseline.notices
-    assert "gone.py, lib/new.py, rules.txt" in taken.message
+    taken, copies, left = baseline.notices
+    assert "gone.py, lib/new.py, prompts/a.md, rules.txt" in taken.message
+    assert "db.yaml, export.json, helper.py." in copies.message
     assert all(name in left.message for name in left_out) and left.level == "warning"
     assert users_state(root) == before
-    assert plan(root).commit() == sha
+    assert plan(root, ["rules.txt", "prompts"]).commit() == sha
+
+
+def test_a_resumed_run_has_the_untracked_files_that_it_began_with(root):
+    write_files(root, {"helper.py": "old"})
+    plan(root).keep_untracked("1")
+    write_files(root, {"helper.py": "new", "later.py": ""})
+    repo, experiment = Repository.around(root), experiment_in(root, files_to_optimize=["app.py"])
+    with Worktree.open(repo, experiment, "1") as worktree:
+        worktree.check_out(repo.head())
+        assert (worktree.root / "helper.py").read_text() == "old"
+        assert not (worktree.root / "later.py").exists()
+        assert "helper.py" not in worktree.readable_files()
 
 
 def test_a_key_in_a_file_to_optimize_stops_the_run(root):
@@ -122,23 +130,3 @@ def test_a_branch_that_the_user_has_checked_out_is_not_moved(root):
     for name in ("main", "scratch"):
         repo.set_branch(name, first)
     assert repo.resolve("scratch") == first != repo.resolve("main")
-
-
-def test_a_second_copy_of_test_cases_is_named_without_quoting_it(root):
-    texts = [f'Ticket {n} says "hello",\nand asks about parcel number {n}' for n in range(5)]
-    shared = {
-        "role": "system",
-        "content": "You are a long and helpful system prompt, used for all.",
-    }
-    cases = [Case(text, [shared, {"role": "user", "content": text}]) for text in texts]
-    write_files(root, {"cases.csv": "\n".join(texts), "rules.txt": shared["content"]})
-    write_files(root, {"backup/old.json": json.dumps(texts[:3])})
-    git(root, "add", "-A")
-    git(root, "commit", "-m", "Copy")
-    repo = Repository.around(root)
-    [notice] = find_leaks(repo, experiment_in(root), repo.head(), cases)
-    assert "read: backup/old.json (3 of 5 looked for). " in notice.message
-    assert "parcel" not in notice.message
-    assert (
-        find_leaks(repo, experiment_in(root, data={"hide": ["backup"]}), repo.head(), cases) == []
-    )

@@ -1,7 +1,6 @@
 """Repositories as people keep them, through whole runs."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -50,7 +49,8 @@ def test_uncommitted_edits_are_the_baseline_and_apply_goes_on_top_of_them(tmp_pa
     git(root, "add", "rules.txt")
     write_files(root, {"router.py": "import helper\n" + ROUTER})
     result = gains(root)
-    assert "helper.py, router.py, rules.txt" in notices(result)["snapshot"]
+    assert ": router.py, rules.txt" in notices(result)["snapshot"]
+    assert "helper.py" not in git(root, "ls-tree", result["branch"])
     cli("apply", cwd=root)
     rules = (root / "rules.txt").read_text().splitlines()
     assert rules[:2] == ["invoice billing", "parcel shipping"] and len(rules) == 3
@@ -137,11 +137,10 @@ json.dump([found, briefing, dict(os.environ)], open({str(tmp_path / "seen")!r}, 
         files={"propose.py": proposer(search + ADD_A_RULE), "raw/all.json": json.dumps(tickets())},
         files_to_optimize=["**/*"],
         max_iterations=1,
-        data={"hide": ["raw"]},
     )
     result = gains(root)
     seen, view = (tmp_path / "seen").read_text(), view_of(result)
     assert any(case.input in seen for case in view.cases("val").values())
     assert not any(case.input in seen for case in view.cases("test").values())
-    assert "leak" not in notices(result)
-    assert not os.path.exists(root / ".git" / "worktrees")
+    assert str(root) not in seen and "raw/all.json" in notices(result)["hidden"]
+    assert not list(root.glob(".git/llmobs-tui/worktrees/*"))

@@ -87,11 +87,10 @@ def test_no_case_is_among_the_files_and_no_diff_shows_that(root):
     settings = {"data": {"hide": ["gold", "index/*/*.csv"]}, "app": {"link": ["index"]}}
     with checked_out(root, ["."], **settings) as (worktree, head):
         for _ in range(2):
-            walked = os.walk(worktree.root, followlinks=True)
-            texts = [
-                (worktree.root / at / name).read_text() for at, _, names in walked for name in names
-            ]
-            assert "1" in texts and CASES not in texts
+            texts = files_under(worktree.root).values()
+            assert b"1" in texts and CASES.encode() not in texts
+            worktree.start_history()
+            assert "parcel" not in git(worktree.root, "log", "--all", "--reflog", "-p")
             assert git(worktree.root, "status", "--porcelain") == ""
             write_files(worktree.folder, {"cases.csv": "forged", "app.py": f"# {head}"})
             commit = worktree.commit(head, "Edit")
@@ -103,34 +102,33 @@ def test_check_out_leaves_exactly_the_commit_and_the_links(root):
     write_files(root, {"index/vectors": "1"})
     with checked_out(root, app={"link": ["index/"]}) as (worktree, head):
         clean = files_under(worktree.root)
-        assert clean["index"] == str(root / "index")
+        assert clean["index/vectors"] == b"1"
         write_files(worktree.folder, {"prompts/new.md": "", "prompts/system.md": "Be terse.\n"})
         commit = worktree.commit(head, "Add")
         assert commit.dropped == []
         worktree.check_out(commit.sha)
         write_files(worktree.folder, {"build.log": "", "dist/out.js": "", "app.py": "run = int\n"})
         git(worktree.root, "init", "-q", "nested")
-        git(worktree.root, "update-index", "--assume-unchanged", "app.py")
-        (worktree.root / ".git").unlink()
+        write_files(worktree.folder, {"index/vectors": "2", "index/more/cache": ""})
         shutil.rmtree(worktree.root / "prompts")
         (worktree.root / "prompts").symlink_to(root / "index")
         worktree.check_out(head)
         assert files_under(worktree.root) == clean
-        assert git(worktree.root, "rev-parse", "HEAD") == head
     assert files_under(root / "index") == {"vectors": b"1"}
 
 
 def test_the_proposers_own_commits_are_its_edit(root):
     with checked_out(root) as (worktree, head):
+        worktree.start_history()
         git(worktree.root, "switch", "-c", "idea")
         write_files(worktree.folder, {"prompts/system.md": "One."})
         git(worktree.root, "commit", "-am", "One")
-        idea = git(root, "rev-parse", "idea")
         write_files(worktree.folder, {"prompts/old.md": "Two."})
         commit = worktree.commit(head, "Both")
         worktree.check_out(commit.sha)
     assert changes(root, head, commit.sha) == ["M prompts/old.md", "M prompts/system.md"]
-    assert git(root, "rev-parse", f"{commit.sha}^", "idea").split() == [head, idea]
+    assert git(root, "rev-parse", f"{commit.sha}^") == head
+    assert git(root, "branch") == "* main"
 
 
 @pytest.mark.parametrize(
@@ -146,6 +144,7 @@ def test_an_edit_outside_the_scope_rejects_the_whole_change(root, scope, file):
     settings = {"scorer": {"callable": "checks:score"}}
     with checked_out(root, [scope, "prompts/system.md"], **settings) as (worktree, head):
         assert file not in worktree.files_in_scope()
+        worktree.start_history()
         git(worktree.root, "update-index", "--assume-unchanged", file)
         write_files(worktree.folder, {file: "changed", "prompts/system.md": "New."})
         with pytest.raises(OutOfScope, match=file):
@@ -178,9 +177,9 @@ def test_no_commit_holds_a_key(root):
         with pytest.raises(OutOfScope, match="writes a key into prompts/system"):
             worktree.commit(head, "Edit")
         write_files(worktree.folder, {"prompts/system.md": "Fine.", "prompts/.env": "A=1"})
-        commit = worktree.commit(head, "Tried hunter2-hunter2")
+        commit = worktree.commit(head, "Tried hunter2-hunter2 \x1b[2J\x9b")
     assert commit.dropped == ["prompts/.env"]
-    assert "hunter2" not in git(root, "show", commit.sha)
+    assert git(root, "log", "-1", "--format=%B", commit.sha) == r"Tried [redacted] \x1b[2J\x9b"
 
 
 def test_paths_are_relative_to_a_config_in_a_subfolder(root):
@@ -242,3 +241,41 @@ def test_cases_stay_out_of_versions_in_which_they_differ(root):
             assert not {"cases.csv", "gold/a.json"} & files_under(worktree.root).keys()
             write_files(worktree.folder, {"prompts/system.md": "New."})
             assert changes(root, sha, worktree.commit(sha, "Edit").sha) == ["M prompts/system.md"]
+
+
+def test_links_inside_a_linked_folder_lead_to_the_versions_own_files(root, tmp_path):
+    write_files(root, {"index/tool/main.js": "", "build.log": "old"})
+    write_files(tmp_path, {"disk/big": "old"})
+    links = {"bin": "tool/main.js", "package": "../prompts", "log": root / "build.log"}
+    for name, target in (
+        links | {"data": "../cases.csv", "up": tmp_path, "git": "../.git"}
+    ).items():
+        (root / "index" / name).symlink_to(target)
+    (root / "disk.log").symlink_to(tmp_path / "disk")
+    before = users_state(root)
+    with checked_out(root, app={"link": ["index", "disk.log"]}) as (worktree, head):
+        written = ["index/bin", "index/package/old.md", "index/log", "disk.log/big"]
+        untouched = (worktree.root / "index/tool/main.js").stat().st_ctime_ns
+        worktree.check_out(head)
+        assert (worktree.root / "index/bin").stat().st_ctime_ns == untouched
+        write_files(worktree.root, dict.fromkeys(written, "new"))
+        assert all(
+            each.resolve().is_relative_to(worktree.root) for each in worktree.root.rglob("*")
+        )
+        assert not (worktree.root / "index/data").exists()
+        worktree.check_out(head)
+        assert "new" not in [(worktree.root / name).read_text() for name in written]
+    assert users_state(root) == before and (tmp_path / "disk/big").read_text() == "old"
+
+
+def test_no_variable_leads_a_proposer_to_the_checkout(root, tmp_path):
+    (tmp_path / "alias").symlink_to(root)
+    env = {"TOP": f"{tmp_path}/alias", "PATH": f"{root}/.venv/bin:/bin", "OLDPWD": str(tmp_path)}
+    env |= {"DB": f"sqlite:///{root}/a.db", "DATA": str(tmp_path / "all.csv"), "NEXT": f"{root}2"}
+    with checked_out(root, local_dataset_path="../all.csv") as (worktree, head):
+        own = worktree.root
+        moved = {"TOP": str(own), "DATA": "", "NEXT": env["NEXT"]}
+        assert worktree.environment(env) == moved | {"PATH": env["PATH"], "DB": env["DB"]}
+        worktree.check_out(head, for_proposer=True)
+        moved |= {"PATH": f"{own}/.venv/bin:/bin", "DB": f"sqlite:///{own}/a.db"}
+        assert worktree.environment(env) == moved

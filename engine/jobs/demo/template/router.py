@@ -8,11 +8,14 @@ from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
+from platformdirs import user_cache_path
 
 from llmobs_tui.engine.models.local.embeddings import embed
 
 Vectors = NDArray[np.float32]
 HERE = Path(__file__).parent
+# Outside the project, since no version keeps what another wrote there.
+CACHE = user_cache_path("llmobs-tui", ensure_exists=True) / "demo-embeddings"
 
 
 def route(ticket: str) -> str:
@@ -33,8 +36,9 @@ def team_centres() -> tuple[list[str], Vectors]:
 
 def meaning_of(text: str) -> Vectors:
     """A text's embedding never changes, so it is kept on disk. The routing is never kept."""
-    stored = HERE / ".embeddings" / sha256(text.encode()).hexdigest()
+    stored = CACHE / sha256(text.encode()).hexdigest()
     if not stored.exists():
+        CACHE.mkdir(exist_ok=True)
         # Other workers read this folder too, and must not find half a file.
         draft = stored.with_name(f"{uuid4()}.tmp")
         draft.write_bytes(embed([text]).tobytes())
