@@ -103,6 +103,11 @@ class LogLabels(Labels):
         self._read_rows()
         self._match()
 
+    @property
+    def are_any(self) -> bool:
+        """Whether there is a label that a conversation might turn out to have."""
+        return bool(self._seen_under)
+
     def add(self, conversation: Conversation, file: Path | None = None) -> None:
         """`file` is the log that it was read from."""
         name, seen, where = logged_id(conversation), fingerprint(conversation), _absolute(file)

@@ -191,6 +191,8 @@ def _tuning_notice(plan: JudgePlan, folder: RunFolder) -> Iterator[ev.Noticed]:
 
 def judge_settings(state: RunState) -> CensusSettings:
     """Budget and connection are read afresh, as long as the judge stays the same model."""
+    if state.is_done:  # no more is judged
+        return current_settings(state)
     if state.created.judge_prompt != JUDGE_PROMPT_VERSION:
         raise InputError("The judge's prompt has changed since this began. Run `judge` again.")
     stored, settings = stored_settings(state), current_settings(state)

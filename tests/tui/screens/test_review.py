@@ -13,7 +13,16 @@ from llmobs_tui.engine.review.review import Review
 from llmobs_tui.tui.screens import review as review_screen
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.review import ReviewScreen
-from tests.engine.review.logs import called, chat, order_of, read_review, rows_of, said, write_log
+from tests.engine.review.logs import (
+    called,
+    chat,
+    order_of,
+    read_review,
+    rows_of,
+    said,
+    write_log,
+    write_rows,
+)
 from tests.support import REPOSITORY
 from tests.tui.screens.test_key_order import burst
 from tests.tui.screens.user import LARGE, SMALL, use
@@ -118,8 +127,8 @@ def test_a_colleagues_labels_arrive_and_are_not_asked_again(tmp_path):
     review, colleague = read_review(log), read_review(log, author="bo").labeller
 
     async def steps(user):
-        for case in (ORDER[1], "gone"):
-            colleague.give(Label(case, "fail", "Curt."))
+        colleague.give(Label(ORDER[1], "fail", "Curt."))
+        write_rows(review.labels.path, [{"id": "gone", "label": "fail", "author": "bo"}], "a")
         await user.sees("1 of 20 reviewed", "1 skipped line, 1 stray label")
         burst(user.app, "pp!")
         await user.sees("21:", "(gone)")
