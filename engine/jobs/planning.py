@@ -7,33 +7,40 @@ from pathlib import Path
 from typing import Literal
 
 from llmobs_tui.engine.apps.baseline import find_leaks
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
-from llmobs_tui.engine.core.config.loading import Experiment, parse_experiment, read_config_text
+from llmobs_tui.engine.core.config.loading import (
+    Experiment,
+    parse_experiment,
+    read_config_text,
+)
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.template import toml_value
+from llmobs_tui.engine.core.conversation import Message, messages_of, text_of, tool_calls_of
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
-from llmobs_tui.engine.core.values import Json, Record, as_text, counted, shorten
+from llmobs_tui.engine.core.values import Json, Record, as_text, counted, on_one_line, shorten
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
-from llmobs_tui.engine.evaluation.evaluate import evaluate, scoring_calls, snapshot_judge_notes
+from llmobs_tui.engine.evaluation.evaluate import evaluate, snapshot_judge_notes
+from llmobs_tui.engine.evaluation.workload import calls_per_case, prompt_tokens, rates_of
 from llmobs_tui.engine.jobs.assembly import assemble_scoring, open_census
 from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.estimates import estimate_evaluation
 from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.prepare import RunPlan, create_run, describe_run, plan_run
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.models.chat import ChatRequest
-from llmobs_tui.engine.models.dialects import Tokens
-from llmobs_tui.engine.models.endpoint import resolve_endpoint
+from llmobs_tui.engine.models.estimate import Calls, Estimate
 from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
-from llmobs_tui.engine.models.pricing import find_pricer
 from llmobs_tui.engine.models.roles import Models
-from llmobs_tui.engine.reports.wording import dollars
-from llmobs_tui.engine.search.budget import Estimate
+from llmobs_tui.engine.search.budget import estimate_run
+from llmobs_tui.engine.store.events import Noticed
 from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
+from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
-_ASSUMED_CALL = Tokens(input=1000, output=200)
 _OUTPUT_CHARS = 120
+_LINES_SHOWN, _LINE_CHARS = 12, 100
 
 
 @dataclass(frozen=True)
@@ -42,22 +49,10 @@ class Plan:
 
     work: RunPlan | EvaluationPlan
     cases: list[tuple[str, str]]
-    calls: dict[str, int]  # by role
-    usd: dict[str, float]  # for the roles whose price is known
+    estimate: Estimate
     total: str
     files: Sequence[str] = ()  # that may change
     proposals: str = ""
-
-    @property
-    def cost(self) -> str:
-        if not self.usd:
-            return "No price is known for these calls."
-        unknown = [role for role in self.calls if role not in self.usd]
-        return (
-            f"About {dollars(sum(self.usd.values()))}, if each call reads {_ASSUMED_CALL.input:,} "
-            f"tokens and writes {_ASSUMED_CALL.output:,}."
-            + (f" Not included, as the price is unknown: {', '.join(unknown)}." if unknown else "")
-        )
 
     @property
     def settings(self) -> list[tuple[str, str]]:
@@ -99,34 +94,18 @@ def _of_run(run: RunPlan) -> Plan:
         ("held out", f"{len(run.test):,}, sealed until the end"),
     ]
     total = f"about {estimate.total:,} in {counted(config.max_iterations, 'iteration')}"
-    by = {"command": "your command, whose cost is not counted here", "human": "you"}
+    by = {"command": "your command", "human": "you"}
     proposer = by.get(config.proposer.resolved_kind, "the model")
     proposals = f"Up to {estimate.proposals:,}, each made by {proposer}."
-    usd = _priced(run.experiment, estimate.by_role)
-    return Plan(run, cases, estimate.by_role, usd, total, run.files, proposals)
+    return Plan(run, cases, estimate, total, run.files, proposals)
 
 
 def _of_evaluation(plan: EvaluationPlan) -> Plan:
-    by_role = scoring_calls(plan.experiment.config, len(plan.cases))
-    calls = {role: count for role, count in by_role.items() if count}
+    estimate = estimate_evaluation(plan)
     cases = [("scored", f"{len(plan.cases):,}, in one pass")]
     if plan.opened:
         cases.append(("held out", f"{len(plan.opened):,} of them are a run's test cases"))
-    return Plan(plan, cases, calls, _priced(plan.experiment, calls), f"{plan.calls:,}")
-
-
-def _priced(experiment: Experiment, calls: dict[str, int]) -> dict[str, float]:
-    config = experiment.config
-    usd: dict[str, float] = {}
-    for role in experiment.model_roles:
-        if config.model is None or not calls.get(role):
-            continue
-        settings = config.model.for_role(role)
-        if settings.provider == "local":
-            usd[role] = 0.0
-        elif price := find_pricer(settings, resolve_endpoint(settings, experiment.env)):
-            usd[role] = calls[role] * price(_ASSUMED_CALL)
-    return usd
+    return Plan(plan, cases, estimate, f"{estimate.total:,}")
 
 
 def _settings(values: dict[str, Json], table: str = "") -> Iterator[tuple[str, str]]:
@@ -158,52 +137,82 @@ class Diagnosis:
         return all(check.level != "error" for check in self.checks)
 
 
-def diagnose(experiment: Experiment) -> Diagnosis:
-    """Leaves no run, branch or worktree behind."""
+def diagnose(
+    experiment: Experiment, approve: Callable[[Estimate], None] = lambda _: None
+) -> Diagnosis:
+    """Leaves no run, branch or worktree behind. `approve` may refuse what this will spend."""
     checks = [_ok("config", f"{experiment.path.name} is valid.")]
     try:
-        plan = plan_run(experiment)
-        sha = plan.baseline.commit()
+        plan = plan_run(experiment) if experiment.searches else plan_evaluation(experiment)
+        checks += _planned(plan)
     except ExpectedError as error:
         return Diagnosis([*checks, _error("setup", error.message)])
-    tried, calls = _try_out(plan, _try_case, _try_models)
-    checks += [*_planned(plan, sha), *tried, *_try_destinations(plan.experiment)]
-    return Diagnosis(checks, plan.estimate, calls)
+    approve(_estimate_of_trying(plan))
+    # Apart, since a model that is asked for one word shows nothing of what a case costs.
+    (tried, state), (asked, others) = _try_out(plan, _try_case), _try_out(plan, _try_models)
+    tried, measured = [*tried, *asked], state.spend
+    if isinstance(plan, RunPlan):
+        estimate = estimate_run(plan.experiment, plan.val, len(plan.test), trial=measured)
+        tried += _try_destinations(plan.experiment)
+    else:
+        estimate = estimate_evaluation(plan, measured)
+    return Diagnosis([*checks, *tried], estimate, state.calls + others.calls)
+
+
+def _case_to_try(plan: RunPlan | EvaluationPlan) -> Case:
+    """A validation case, and one that uses tools if any does."""
+    if isinstance(plan, RunPlan):
+        cases = plan.val
+    else:
+        held_out = {case.id for case in plan.opened}
+        cases = [case for case in plan.cases if case.id not in held_out] or plan.cases
+    return next((case for case in cases if any(map(tool_calls_of, case.log or ()))), cases[0])
+
+
+def _estimate_of_trying(plan: RunPlan | EvaluationPlan) -> Estimate:
+    experiment = plan.experiment
+    work = calls_per_case(experiment.config, [_case_to_try(plan)], prompt_tokens(experiment))
+    work += [Calls(roles[0], 1) for roles in _roles_by_model(experiment)]
+    return Estimate.of((calls, rates_of(experiment)) for calls in work)
 
 
 def _try_out(
-    plan: RunPlan | EvaluationPlan, *steps: Callable[[Experiment, Driver], AsyncIterator[Check]]
-) -> tuple[list[Check], int]:
-    """The steps' checks and the count of calls, from a temporary folder with one case."""
-    if isinstance(plan, RunPlan):
-        case, sha = plan.val[0], plan.baseline.commit()
-    else:
-        held_out = {case.id for case in plan.opened}
-        case, sha = min(plan.cases, key=lambda case: case.id in held_out), None
+    plan: RunPlan | EvaluationPlan, step: Callable[[Experiment, Driver], AsyncIterator[Check]]
+) -> tuple[list[Check], RunState]:
+    """The step's checks and what it spent, from a temporary folder with one case."""
+    case, sha = _case_to_try(plan), plan.baseline.commit() if isinstance(plan, RunPlan) else None
+    budget = BudgetConfig(max_usd=plan.experiment.config.budget.max_usd)
     checks: list[Check] = []
 
     async def work(driver: Driver) -> None:
-        for step in steps:
-            checks.extend([check async for check in step(plan.experiment, driver)])
+        checks.extend([check async for check in step(plan.experiment, driver)])
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = new_folder(Path(scratch))
         write_cases(folder, "val", [case])
         begin_log(folder, describe_run(folder, plan.experiment, plan.repo, sha))
         with Journal.open(folder) as journal:
-            if failure := Driver(journal, BudgetConfig()).run(work):
+            if failure := Driver(journal, budget).run(work):
                 raise failure
-    return checks, journal.state.calls
+    return checks, journal.state
 
 
-def _planned(plan: RunPlan, sha: str) -> Iterator[Check]:
+def _planned(plan: RunPlan | EvaluationPlan) -> Iterator[Check]:
+    if isinstance(plan, EvaluationPlan):
+        yield _ok("data", f"{counted(len(plan.cases), 'case')}.")
+        yield from map(_noted, plan.notices)
+        return
+    sha = plan.baseline.commit()
     yield _ok("data", f"{counted(len(plan.val), 'validation case')}, {len(plan.test):,} held out.")
     yield _ok("files", shorten(", ".join(plan.files), 300))
     if backend := plan.corpus.backend:
         yield _ok("datadog", f"Reached through {backend.backend_used}.")
-    for notice in (*plan.notices, *find_leaks(plan.repo, plan.experiment, sha, plan.test)):
-        level: Literal["ok", "warning"] = "warning" if notice.level == "warning" else "ok"
-        yield Check(name="note", level=level, message=notice.message)
+    yield from map(_noted, (*plan.notices, *find_leaks(plan.repo, plan.experiment, sha, plan.test)))
+
+
+def _noted(notice: Noticed) -> Check:
+    level: Literal["ok", "warning"] = "warning" if notice.level == "warning" else "ok"
+    return Check(name="note", level=level, message=notice.message)
 
 
 async def _try_case(experiment: Experiment, driver: Driver) -> AsyncIterator[Check]:
@@ -217,22 +226,44 @@ async def _try_case(experiment: Experiment, driver: Driver) -> AsyncIterator[Che
         yield _error("one case", error.message)
         return
     result = view.failure(evaluation.passes[0], case.id)
+    said = experiment.config.conversation and messages_of(case.input, result.trace, result.output)
+    shown = "".join(f"\n{line}" for line in _in_brief(said or []))
     if result.score is None:
-        yield _error("one case", f"{case.id} got no score: {result.justification}")
+        yield _error("one case", f"{case.id} got no score: {result.justification}{shown}")
+    elif shown:
+        yield _ok("one case", f"{case.id} scored {result.score:g} in this conversation:{shown}")
     else:
         output = shorten(as_text(result.output), _OUTPUT_CHARS)
         yield _ok("one case", f"{case.id} gave {output!r}, which scored {result.score:g}.")
 
 
+def _in_brief(messages: list[Message]) -> list[str]:
+    lines = []
+    for message in messages:
+        if message.get("role") in ("system", "developer"):
+            continue
+        origin = f" ({message['origin']})" if "origin" in message else ""
+        calls = [f"{call.name}({as_text(call.arguments)})" for call in tool_calls_of(message)]
+        if text := on_one_line(" ".join([text_of(message), *calls])).strip():
+            lines.append(shorten(f"{message.get('role')}{origin}: {text}", _LINE_CHARS))
+    if (more := len(lines) - _LINES_SHOWN) > 1:
+        lines[_LINES_SHOWN - 4 : -4] = [f"… {more} more messages"]
+    return lines
+
+
+def _roles_by_model(experiment: Experiment) -> list[list[Role]]:
+    grouped: dict[str, list[Role]] = {}
+    model = experiment.config.model
+    for role in experiment.model_roles:
+        assert model is not None
+        grouped.setdefault(model.for_role(role).model_dump_json(), []).append(role)
+    return list(grouped.values())
+
+
 async def _try_models(experiment: Experiment, driver: Driver) -> AsyncIterator[Check]:
-    config = experiment.config
     await driver.meter.wait_while_paused()  # a stop must not show as a failed check
-    roles_by_model: dict[str, list[Role]] = {}
-    for role in config.model_roles:
-        assert config.model is not None
-        roles_by_model.setdefault(config.model.for_role(role).model_dump_json(), []).append(role)
     async with open_census(experiment, driver) as (_, models):
-        for roles in roles_by_model.values():
+        for roles in _roles_by_model(experiment):
             yield await _try_model(models, roles)
 
 

@@ -8,6 +8,7 @@ from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.stats import Calibration
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import format_number, places_for
+from llmobs_tui.engine.models.estimate import Estimate
 from llmobs_tui.engine.store.events import JudgeChecked, Noticed
 from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
@@ -68,6 +69,15 @@ def eta(state: RunState) -> str:
 
 def dollars(usd: float) -> str:
     return f"${usd:.{max(4, places_for(usd))}f}" if 0 < usd < 0.01 else f"${usd:,.2f}"
+
+
+def estimated_cost(estimate: Estimate) -> str:
+    if estimate.usd is not None:
+        return f"about {dollars(estimate.usd)}" if estimate.usd else "none"
+    unknown = f"unknown for the {' and the '.join(estimate.unpriced)}"
+    if known := sum(estimate.usd_by_role.values()):
+        return f"about {dollars(known)} + {unknown}"
+    return unknown
 
 
 def uncounted_calls(state: RunState) -> dict[str, int]:

@@ -2,15 +2,31 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.evaluation.evaluate import scoring_calls
+from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.evaluation.scorers.judge import MAX_CHECK_CALLS
+from llmobs_tui.engine.evaluation.workload import (
+    TASK_TOKENS,
+    calls_per_case,
+    file_tokens,
+    prompt_tokens,
+    rates_of,
+    reading,
+    spread_over,
+    transcript_tokens,
+)
+from llmobs_tui.engine.models.estimate import Calls
+from llmobs_tui.engine.models.estimate import Estimate as Estimate
 from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.state import RunState, Spend
 
 # These were chosen in simulation, on other seeds than the benchmark's.
 PILOT_CASES = 30
@@ -21,21 +37,8 @@ FEWEST_OTHERS = 32  # cases that it is then probed on for harm
 OUT_OF_BUDGET = "the rest of the budget is kept for the final test"
 # For cases that are tried again, and for calls that cost more than the mean.
 _MARGIN = 1.05
-
-
-@dataclass(frozen=True)
-class Estimate:
-    by_role: dict[str, int]
-    final_test: int  # the part of the total that a budget reserves
-    proposals: int  # whoever makes them: a model, a command or a person
-
-    @property
-    def total(self) -> int:
-        return sum(self.by_role.values())
-
-    def __str__(self) -> str:
-        roles = ", ".join(f"{role} {calls:,}" for role, calls in self.by_role.items())
-        return f"about {self.total:,} calls ({roles}) and {counted(self.proposals, 'proposal')}"
+# In tokens.
+_DESCRIPTION, _BRIEFING, _LONGEST_FAILURES, _PROPOSAL = 50, 2000, 15_000, 3000
 
 
 def most_trials(config: Config) -> int:
@@ -50,36 +53,85 @@ def fewest_others(config: Config) -> int:
     return FEWEST_OTHERS if most_trials(config) > 1 else 0
 
 
-def final_test_calls(config: Config, test_count: int) -> dict[str, int]:
-    """For one pass of the baseline and one of the best version."""
-    return scoring_calls(config, 2 * test_count)
-
-
-def least_calls(config: Config, val_count: int) -> int:
+def least_calls(experiment: Experiment | Config, val: Collection[Case] | int) -> int:
     """For the baseline and a round of one trial, without the final test."""
-    few = min(PILOT_CASES, val_count) + min(AIMED_CASES + fewest_others(config), val_count)
-    return sum(scoring_calls(config, 2 * val_count + few).values())
+    config = experiment if isinstance(experiment, Config) else experiment.config
+    val = [Case("", "")] * val if isinstance(val, int) else val
+    count = len(val)
+    few = min(PILOT_CASES, count) + min(AIMED_CASES + fewest_others(config), count)
+    return round((2 * count + few) * sum(each.count for each in calls_per_case(config, val)))
+
+
+def estimate_run(
+    experiment: Experiment,
+    val: Collection[Case],
+    test_count: int,
+    state: RunState | None = None,
+    *,
+    finish: bool = False,
+    trial: Mapping[str, Spend] | None = None,
+) -> Estimate:
+    """For a run that keeps a change in every iteration. Noise and tracing can add more.
+
+    With `state`, for what is left of it. `trial` is what a trial of the set-up spent.
+    """
+    config, count, trials = experiment.config, len(val), most_trials(experiment.config)
+    done = len(state.rows) if state else 0
+    is_over = finish or bool(state and state.stop_reason)
+    rounds = range(0 if is_over else done, 0 if is_over else 1 + config.max_iterations)
+    proposals = sum(min(trials, FIRST_TRIALS * 2 ** (n - 1)) for n in rounds if n)
+    rechecked = AIMED_CASES if trials > 1 else 0
+    probed = min(rechecked + AIMED_CASES + fewest_others(config), count)
+    piloted = min(PILOT_CASES, count) if 0 in rounds and not config.single_pass else 0
+    tested = 2 * test_count * (state.calibration.final_runs if state and state.calibration else 1)
+    outputs = len(rounds) * count + proposals * probed + piloted + tested
+
+    per_case = calls_per_case(config, val, prompt_tokens(experiment))
+    if state and state.rows:
+        rates = _calls_per_output(config, state)
+        per_case = [replace(each, count=rates[each.role]) for each in per_case]
+    work = [each.times(outputs) for each in per_case]
+    if config.scorer.is_judge and 0 in rounds:
+        work += [replace(each, count=MAX_CHECK_CALLS) for each in per_case if each.role == "judge"]
+    sizes = [transcript_tokens(config, case) for case in spread_over(val)]
+    described = min(config.census.max_described, count)
+    work += [each.times(len(rounds)) for each in census_calls(described, sizes)]
+    if config.proposer.resolved_kind != "human":
+        files = file_tokens(experiment, [*config.files_to_optimize, *config.proposer.read])
+        work.append(proposal_calls(proposals, files, sizes))
+    prices = rates_of(experiment, state.spend if state else trial)
+    final_test = round(tested * sum(each.count for each in per_case))
+    estimate = Estimate.of((each, prices) for each in work)
+    return replace(estimate, final_test=final_test, proposals=proposals)
+
+
+def census_calls(described: int, sizes: Sequence[float]) -> tuple[Calls, Calls]:
+    """`sizes` are the tokens of some of the cases."""
+    batch = _DESCRIPTION * min(described, BATCH_DESCRIPTIONS)
+    batches = math.ceil(described / BATCH_DESCRIPTIONS)
+    grouping = Calls("synthesizer", batches, TASK_TOKENS + batch, TASK_TOKENS + batch / 4)
+    return reading("describer", described, sizes), grouping
+
+
+def proposal_calls(count: int, files: float, sizes: Sequence[float]) -> Calls:
+    return Calls(
+        "proposer", count, _BRIEFING + files + min(sum(sizes), _LONGEST_FAILURES), _PROPOSAL
+    )
+
+
+def reserve_final_test(run: Context) -> None:
+    """Before there is a baseline to go by."""
+    per_case = calls_per_case(run.config, run.journal.view.cases().values())
+    outputs = 2 * run.state.created.test_count
+    run.meter.reserve({each.role: math.ceil(outputs * each.count) for each in per_case})
+
+
+def final_test_calls(config: Config, test_count: int) -> dict[str, int]:
+    return {"app": 2 * test_count, "judge": 2 * test_count * config.judges_per_case}
 
 
 def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
-    """For a run that keeps a change in every iteration. Noise and tracing can add more."""
-    iterations, trials = config.max_iterations, most_trials(config)
-    proposals = sum(min(trials, FIRST_TRIALS * 2**n) for n in range(iterations))
-    rechecked = AIMED_CASES if trials > 1 else 0
-    probed = min(rechecked + AIMED_CASES + fewest_others(config), val_count)
-    piloted = 0 if config.single_pass else min(PILOT_CASES, val_count)
-    outputs = (1 + iterations) * val_count + proposals * probed + piloted
-    final_test = Counter(final_test_calls(config, test_count))
-    calls = Counter(scoring_calls(config, outputs)) + final_test
-    if config.scorer.is_judge:
-        calls["judge"] += MAX_CHECK_CALLS
-    if config.census.max_described:
-        described = min(config.census.max_described, val_count)
-        calls["describer"] = described * (1 + iterations)
-        calls["synthesizer"] = math.ceil(described / BATCH_DESCRIPTIONS) * (1 + iterations)
-    if config.proposer.resolved_kind == "model":
-        calls["proposer"] = proposals
-    return Estimate(dict(calls), final_test.total(), proposals)
+    return estimate_run(Experiment(Path(), config, {}), [Case("", "")] * val_count, test_count)
 
 
 def reserve_budget(
@@ -106,19 +158,48 @@ def _planned(run: Context, outputs: int, proposals: int, with_margin: bool) -> C
     assert state.calibration is not None
     outputs += 2 * state.created.test_count * state.calibration.final_runs
     calls = _calls_for(run, math.ceil(_MARGIN * outputs) if with_margin else outputs)
-    if run.config.proposer.resolved_kind == "model":
+    if run.config.proposer.resolved_kind != "human":
         made = state.spend["proposer"].calls if "proposer" in state.spend else 0
         calls["proposer"] = proposals * max(1, math.ceil(made / max(1, len(state.trials))))
     return calls
 
 
 def _calls_for(run: Context, outputs: int) -> Counter[str]:
+    rates = _calls_per_output(run.config, run.state)
+    return Counter({role: round(outputs * rate) for role, rate in rates.items()})
+
+
+def _calls_per_output(config: Config, state: RunState) -> dict[str, float]:
     """At the rate so far, which includes retries."""
-    state, calls = run.state, Counter(scoring_calls(run.config, outputs))
+    rates = {"app": 1.0, "simulator": 0.0, "judge": float(config.judges_per_case)}
     made = sum(one.scored + one.errors for e in state.evaluations.values() for one in e.passes)
-    for role in calls.keys() & state.spend.keys():
-        calls[role] = max(calls[role], outputs * state.spend[role].calls // max(1, made))
-    return calls
+    for role, spend in state.spend.items():
+        if rates.get(role) or role == "simulator":
+            rates[role] = max(rates[role], spend.calls / max(1, made))
+    if config.conversation is None:
+        return rates
+    # A change may make conversations longer. And versions that say the same share their
+    # simulated turns, which the final test's new cases cannot count on.
+    plays_user = config.conversation.replay == "simulated"
+    for one in _latest_passes(state):
+        counts, size = one.conversations, max(1, one.scored + one.errors)
+        steps = counts["turns"] + (counts["tool_calls"] if config.app.prompt else 0)
+        played = counts["invented"] + (counts["turns"] if plays_user else 0)
+        rates["app"] = max(rates["app"], steps / size)
+        rates["simulator"] = max(rates["simulator"], played / size)
+    return rates
+
+
+def _latest_passes(state: RunState) -> list[Pass]:
+    """Of the versions that the calls to come will be made by."""
+    if not state.rows:
+        return [each.passes[0] for each in state.evaluations.values()]
+    stacked = [each for each in state.trials_of(len(state.rows)) if each.outcome == "accepted"]
+    latest = [
+        state.best_evaluation,
+        *(state.evaluations[n] for t in stacked[-1:] for n in t.probes),
+    ]
+    return [each.passes[0] for each in latest]
 
 
 def _fits(run: Context, calls: Counter[str]) -> bool:
@@ -136,13 +217,11 @@ def _fits(run: Context, calls: Counter[str]) -> bool:
 def _usd_per_call(run: Context, role: str) -> float:
     state, spend = run.state, run.state.spend.get(role)
     mean = spend.usd / spend.priced if spend and spend.priced else 0.0
+    if role == "proposer" and run.config.proposer.cost_usd is not None:
+        return run.config.proposer.cost_usd
     if role != "app" or not state.rows:
         return mean
     # A change may make the app cost more, and the calls to come are the changed app's.
-    stacked = [each for each in state.trials_of(len(state.rows)) if each.outcome == "accepted"]
-    latest = [
-        state.best_evaluation,
-        *(state.evaluations[n] for t in stacked[-1:] for n in t.probes),
-    ]
-    costs = (each.passes[0].usage["cost"] for each in latest)
-    return max([mean, *(fmean(each) for each in costs if each)])
+    calls = _calls_per_output(run.config, state)["app"] if run.config.conversation else 1
+    costs = (each.usage["cost"] for each in _latest_passes(state))
+    return max([mean, *(fmean(each) / calls for each in costs if each)])

@@ -1,6 +1,7 @@
 """`doctor`, `run`, `resume` and `apply`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -8,11 +9,13 @@ import click
 from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.jobs.estimates import estimate_rest
 from llmobs_tui.engine.jobs.job import job_of
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.jobs.planning import diagnose
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.jobs.run import RunJob
+from llmobs_tui.engine.reports.wording import estimated_cost
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
@@ -25,6 +28,7 @@ from llmobs_tui.tui.cli.output import (
     print_text,
     say,
 )
+from llmobs_tui.tui.cli.spending import approve
 
 _config_argument = click.argument(
     "config_path", metavar="[CONFIG]", default="experiment.toml", type=click.Path(path_type=Path)
@@ -35,20 +39,26 @@ _config_argument = click.argument(
 @_config_argument
 @output_options
 def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
-    """Check config, data, app, model and Datadog access, and say what a run will cost in calls.
+    """Check config, data, app, model and Datadog access, and say what a run or `eval` will cost.
 
-    It runs one case end to end, and makes one small call to each service.
+    It runs one case or conversation end to end, and makes one small call to each service.
     """
-    experiment = _load_for_doctor(config_path)
+    experiment, asks = _load_for_doctor(config_path), opens_screen(headless, as_json)
     fetch_for_roles(experiment.config.model, experiment.model_roles)
-    found = diagnose(experiment)
+    found = diagnose(experiment, partial(approve, asks=asks, subject="This check"))
     estimate = found.estimate
     if as_json:
         print_json(
             {
                 "ok": found.ok,
                 "checks": [check.model_dump() for check in found.checks],
-                "estimate": estimate and {"calls": estimate.total, "by_role": estimate.by_role},
+                "estimate": estimate
+                and {
+                    "calls": estimate.total,
+                    "by_role": estimate.by_role,
+                    "usd": estimate.usd,
+                    "usd_by_role": estimate.usd_by_role,
+                },
                 "calls_made": found.calls_made,
             }
         )
@@ -57,25 +67,24 @@ def doctor(config_path: Path, headless: bool, as_json: bool) -> Exit:
             message = check.message.replace("\n", "\n" + " " * 18)
             print_text(f"{check.level:8}{check.name:10}{message}")
         if estimate:
+            work = "A run of every iteration" if experiment.searches else "An evaluation"
             print_text(
-                f"\nA run of every iteration will make {estimate}. Retries and noisy scores add "
-                f"to that. This check made {counted(found.calls_made, 'call')}."
+                f"\n{work} will make {estimate}. Cost: {estimated_cost(estimate)}.\n"
+                f"Retries add to that. This check made {counted(found.calls_made, 'call')}."
             )
     return Exit.DONE if found.ok else Exit.FELL_SHORT
 
 
 def _load_for_doctor(path: Path) -> Experiment:
+    """A config with no goal or no files to change is one for `eval`."""
     try:
         return load_experiment(path)
     except InputError as for_a_run:
-        try:
-            load_experiment(path, searches=False)
-        except InputError:
-            raise for_a_run from None
-        raise InputError(
-            f"{for_a_run.message} `doctor` checks a run. For `llmobs-tui eval` this config is "
-            "enough, and that checks it before it spends."
-        ) from None
+        experiment = load_experiment(path, searches=False)
+        if experiment.config.goal and experiment.config.files_to_optimize:
+            raise
+        say(f"This is checked for `eval` alone. For a run: {for_a_run.message}")
+        return experiment
 
 
 @click.command(epilog="Example: llmobs-tui run evals/experiment.toml --headless")
@@ -103,10 +112,13 @@ def run(config_path: Path, reuse: bool, earlier: str | None, headless: bool, as_
     plan = plan_run(experiment, Memory.of(find_run(earlier, Path.cwd())) if earlier else None)
     say(
         f"{counted(len(plan.val), 'validation case')}, {len(plan.test):,} held out, "
-        f"{counted(len(plan.files), 'file')} to optimize; {plan.estimate}."
+        f"{counted(len(plan.files), 'file')} to optimize."
     )
-    if on_screen and (over := next((n for n in plan.notices if n.key == "estimate"), None)):
+    over = next((each for each in plan.notices if each.key == "estimate"), None)
+    if on_screen and over:
         say(over.message)
+    approve(plan.estimate, asks=on_screen, subject="A run of every iteration")
+    if on_screen and over and not plan.estimate.is_paid:
         click.confirm("Start anyway?", abort=True, err=True)
     experiment = plan.experiment
     fetch_for_roles(experiment.config.model, experiment.model_roles)
@@ -128,8 +140,13 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
     """
     view = RunView.load(find_run(run, Path.cwd(), of_any_kind=True))
     job, has_screen = job_of(view), opens_screen(headless, as_json)
+    if finish and not view.state.searches:
+        raise InputError(
+            f"--finish ends a search, and this {job.noun} has none. Resume it without."
+        )
     for warning in job.check_resume(view.state, has_screen=has_screen, finish=finish):
         say(warning)
+    approve(estimate_rest(view, finish=finish), asks=has_screen, subject="The rest")
     fetch_with_progress(job.downloads(view.state))
     return run_and_show(view.own_folder, job, headless=headless, as_json=as_json, finish=finish)
 

@@ -13,7 +13,7 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.jobs.form import config_bytes, save_config
 from llmobs_tui.engine.jobs.planning import Plan, make_plan
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.wording import dollars
+from llmobs_tui.engine.reports.wording import dollars, estimated_cost
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -30,8 +30,8 @@ from llmobs_tui.tui.text.panel import KeyBar, TextPanel, TitleBar, act, key, loa
 
 
 class PlanScreen(Screen[RunSession | None]):
-    HELP = """Everything that can be checked for free has been. Starting first tries one case, which
-    is one call of the app and one of a judge. The calls are for a run that uses every iteration.
+    HELP = """Everything that can be checked for free has been. Starting first tries one case, or
+    one whole conversation. The calls are for a run that uses every iteration.
     A run works in a git worktree of its own, and your files stay as they are."""
     BINDINGS = [
         key("enter", "start(True)", "start", "Try one case, and start if it gets a score."),
@@ -162,16 +162,17 @@ def _summary(plan: Plan, one_case: Content | None = None) -> Content:
         for each in plan.work.notices
     ]
     created = plan.work.experiment.config.datadog.create_experiment
-    width = len(f"{max(plan.calls.values(), default=0):,}")
-    prices = {role: f"  about {dollars(usd)}" for role, usd in plan.usd.items()}
-    calls = [(role, f"{n:>{width},}{prices.get(role, '')}") for role, n in plan.calls.items()]
+    by_role, cost = plan.estimate.by_role, estimated_cost(plan.estimate)
+    width = len(f"{max(by_role.values(), default=0):,}")
+    prices = {role: f"  about {dollars(usd)}" for role, usd in plan.estimate.usd_by_role.items()}
+    calls = [(role, f"{n:>{width},}{prices.get(role, '')}") for role, n in by_role.items()]
     files = plain("\n".join(plan.files))
     return stacked(
         [
             one_case,
             stacked(notices),
             section("Cases", facts(plan.cases)),
-            section("Calls", facts(calls), plan.cost, aside=plan.total),
+            section("Calls", facts(calls), f"Cost: {cost}.", aside=plan.total),
             section("Files that may change", files, aside=f"{len(plan.files):,}"),
             section("Proposals", plan.proposals),
             section("Datadog", created and line(f"Creates the experiment {created}.")),

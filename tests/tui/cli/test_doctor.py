@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.jobs.planning import diagnose
 from tests.fakes.intake import Intake
@@ -29,7 +31,8 @@ def test_a_sound_setup_passes_and_leaves_nothing_behind(tmp_path):
 
 def test_the_estimate_is_what_a_run_then_spends(tmp_path):
     estimate = diagnose(load_experiment(router_project(tmp_path))).estimate
-    assert estimate.by_role == {"app": run_here(tmp_path)["spend"]["app"]["calls"]}
+    assert estimate.by_role["app"] == run_here(tmp_path)["spend"]["app"]["calls"]
+    assert estimate.usd is None
 
 
 def test_each_fault_is_named_and_no_key_is_shown(tmp_path):
@@ -53,6 +56,9 @@ def test_a_missing_data_file(tmp_path):
     assert "gone.csv" in cli("doctor", cwd=tmp_path, expect=1).stdout
 
 
-def test_a_config_that_only_scores_is_pointed_to_eval(tmp_path):
-    said = cli("doctor", cwd=router_project(tmp_path, goal=None), expect=2).stderr
-    assert "`goal` is required" in said and "llmobs-tui eval" in said
+def test_a_config_that_only_scores_is_checked_for_eval(tmp_path):
+    app = {"callable": "router:route", "cost_usd": 0.01}
+    project = router_project(tmp_path, goal=None, files_to_optimize=None, app=app)
+    report = cli_json("doctor", cwd=project)
+    assert levels(report)["one case"] == "ok"
+    assert report["estimate"]["usd"] == pytest.approx(report["estimate"]["calls"] / 100)
