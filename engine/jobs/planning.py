@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from llmobs_tui.engine.apps.baseline import find_leaks
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import (
@@ -190,7 +189,10 @@ def _try_out(
     with tempfile.TemporaryDirectory() as scratch:
         folder = new_folder(Path(scratch))
         write_cases(folder, "val", [case])
-        begin_log(folder, describe_run(folder, plan.experiment, plan.repo, sha))
+        created = describe_run(folder, plan.experiment, plan.repo, sha)
+        if isinstance(plan, RunPlan):
+            created = created.replace(hidden=sorted(plan.baseline.scope.hidden.files))
+        begin_log(folder, created)
         with Journal.open(folder) as journal:
             if failure := Driver(journal, budget).run(work):
                 raise failure
@@ -202,12 +204,11 @@ def _planned(plan: RunPlan | EvaluationPlan) -> Iterator[Check]:
         yield _ok("data", f"{counted(len(plan.cases), 'case')}.")
         yield from map(_noted, plan.notices)
         return
-    sha = plan.baseline.commit()
     yield _ok("data", f"{counted(len(plan.val), 'validation case')}, {len(plan.test):,} held out.")
     yield _ok("files", shorten(", ".join(plan.files), 300))
     if backend := plan.corpus.backend:
         yield _ok("datadog", f"Reached through {backend.backend_used}.")
-    yield from map(_noted, (*plan.notices, *find_leaks(plan.repo, plan.experiment, sha, plan.test)))
+    yield from map(_noted, plan.notices)
 
 
 def _noted(notice: Noticed) -> Check:

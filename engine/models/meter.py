@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from llmobs_tui.engine.core.config.experiment import BudgetConfig, Config
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.models.chat import ModelError, Quote, Usage
 from llmobs_tui.engine.store.events import CallCharged, CallStarted
@@ -19,17 +19,6 @@ _ROUNDING = 1e-12
 HOW_TO_STATE_COST = (
     "state the dollars of one call as `cost_usd` under [{}], where 0 says it is free"
 )
-UNCAPPED_APP = "uncapped_app"  # the key of the warning that `max_usd` misses the app's calls
-
-
-def budget_warnings(config: Config) -> list[str]:
-    """What is known before any call of spending that the budget cannot see."""
-    if config.budget.max_usd is None or not config.app.callable or config.app.returns == "record":
-        return []
-    return [
-        "`max_usd` does not cover the app's own calls, since the app reports no cost. Set "
-        '`returns = "record"` under [app] and return `cost_usd`, or set `max_calls`.'
-    ]
 
 
 class BudgetReached(RunStopped):
@@ -199,15 +188,6 @@ class Meter:
                 estimated=usage.is_estimate,
             )
         )
-
-    def warn_of_uncapped_app(self) -> None:
-        """For an answer of the app that came with no cost."""
-        if self._budget.max_usd is not None and UNCAPPED_APP not in self._journal.state.notices:
-            self._journal.notice(
-                UNCAPPED_APP,
-                "The app answered without a `cost_usd`, and `max_usd` does not cover such calls. "
-                "Report the cost of each call, or set `max_calls`.",
-            )
 
     def _admits(self, role: str, quote: Quote | None) -> bool:
         """False means wait for calls in flight; raises when no wait can help."""
