@@ -39,7 +39,7 @@ SCORERS = {
 
 def kinds_by_key() -> dict[str, list[str]]:
     """For each key of [scorer] that only some kinds read, those kinds."""
-    keys = (key for each in SCORERS.values() for key in each.keys)
+    keys = sorted(key for each in SCORERS.values() for key in each.keys)
     return {key: [kind for kind, each in SCORERS.items() if key in each.keys] for key in keys}
 
 

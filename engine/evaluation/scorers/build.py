@@ -118,11 +118,8 @@ def _field_of(value: Json, path: str) -> Json:
         with suppress(LookupError):
             return follow(said, path)
     document = spelled(value)
-    return (
-        document[path]
-        if isinstance(document, dict) and path in document
-        else follow(document, path)
-    )
+    is_key = isinstance(document, dict) and path in document  # though it may hold a dot
+    return document[path] if is_key else follow(document, path)
 
 
 def _names(keys: list[str]) -> str:
@@ -325,7 +322,7 @@ class CustomScorer:
             return part
         further = [trace, _conversation(case, output, trace), case.row]
         try:
-            reply = await self._caller.answer([case.input, part, case.expected, *further][:3])
+            reply = await self._caller.answer([case.input, part, case.expected, *further])
         except AppUnusable as failure:
             raise ScorerUnusable(failure.message) from None
         if reply.error is not None:

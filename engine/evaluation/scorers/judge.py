@@ -140,8 +140,7 @@ class Judge:
         conversation = Conversation(
             case.id, [*policy, *messages], expected=case.expected, tools=case.tools or []
         )
-        is_history = is_chat(case.input) and any(m["role"] == "assistant" for m in case.input)
-        start = len(policy) + len(case.input) if is_history else 0
+        start = len(policy) + len(case.input) if _holds_answers(case.input) else 0
         other_trace = trace if steps is None else None
         return await self.ask(self.prompt_for(conversation, notes, start, other_trace, cut_short))
 
@@ -271,6 +270,12 @@ def _answer_format(yes_no: bool) -> str:
 def _example(example: Example) -> str:
     why = on_one_line(example.observation)
     return f"{example.transcript}\nThe person's verdict: {example.label}. {why}".strip()
+
+
+def _holds_answers(case_input: Json) -> bool:
+    """An opening line, before the user has spoken, is none."""
+    roles = [each["role"] for each in case_input] if is_chat(case_input) else []
+    return "user" in roles and "assistant" in roles[roles.index("user") :]
 
 
 def _is_thought(message: Message) -> bool:

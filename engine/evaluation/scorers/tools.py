@@ -201,15 +201,28 @@ def _own_messages(case: Case, answer: Answer) -> list[Message]:
     # Frameworks return the whole history, and the last message both there and as the output.
     if is_chat(case.input) and is_chat(trace) and trace[: len(case.input)] == case.input:
         trace = trace[len(case.input) :]
-    if (steps := _as_messages(trace) if trace else []) is None:
-        raise ValueError(
-            f"its trace {quoted(trace)} is no list of chat messages or of {{name, arguments}}"
-        )
+    steps = [step for each in _steps_in(trace) for step in _unpacked(each)]
     last = _as_messages(answer.output) or []
     messages = steps if last and steps[-len(last) :] == last else [*steps, *last]
     if unread := unread_in(each for each in messages if each["role"] not in ("user", "tool")):
         raise ValueError(f"its messages hold {unread[0]}, which was not understood")
     return messages
+
+
+def _steps_in(trace: Json) -> list[Message]:
+    if (steps := _as_messages(trace) if trace else []) is None:
+        raise ValueError(
+            f"its trace {quoted(trace)} is no list of chat messages or of {{name, arguments}}"
+        )
+    return steps
+
+
+def _unpacked(message: Message) -> list[Message]:
+    """A re-run keeps a turn's trace that is no chat as the result of no call."""
+    is_trace = (message["role"], message.get("name")) == ("tool", "trace")
+    if is_trace and not message.get("tool_call_id"):
+        return _steps_in(spelled(message.get("content")))
+    return [message]
 
 
 def _as_messages(value: Json) -> list[Message] | None:

@@ -1,6 +1,7 @@
 """Whole runs in which a model gives the scores."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -90,7 +91,7 @@ def test_scores_of_an_older_prompt_are_never_mixed_with_later_ones(tmp_path, mon
             server.answers["judge"] = judge_by_reference
             run_here(project)
         log = Path(stopped["run_dir"], "events.jsonl")
-        log.write_text(log.read_text().replace('"judge_prompt":2,', '"judge_prompt":1,'))
+        log.write_text(re.sub(r'"judge_prompt":\d+,', '"judge_prompt":1,', log.read_text()))
         asked = len(server.asked("judge"))
         with pytest.raises(InputError, match=f"judge's prompt.*run --from {stopped['run_id']}"):
             resume_run(stopped["run_dir"])

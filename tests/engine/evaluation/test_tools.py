@@ -12,6 +12,7 @@ from llmobs_tui.engine.evaluation.scorers.build import (
     check_references,
     scoring_warnings,
 )
+from tests.engine.evaluation.talks import evaluated, logs
 from tests.engine.review.census.test_transcript import said
 
 
@@ -137,3 +138,15 @@ def test_the_reason_says_what_differs():
 def test_a_case_that_forbid_makes_impossible_is_named():
     (warning,) = scoring_warnings(Metric(kind="tools", forbid=["p*"]), [Case("t-1", "", ["pay"])])
     assert "cannot pass" in warning
+
+
+@pytest.mark.parametrize(("step", "right"), [({"tool": "pay", "args": {}}, 0), ("pay", None)])
+def test_a_call_in_an_early_turn_of_a_conversation_counts(tmp_path, step, right):
+    source = f"""
+        def run(messages):
+            return {{"output": "Hello.", "trace": [{step!r}] if len(messages) == 2 else None}}
+    """
+    scorer = {"kind": "tools", "forbid": ["pay"]}
+    settings = {"scorer": scorer, "app": {"returns": "record"}, "rows": logs(2)}
+    first = evaluated(tmp_path, source=source, **settings).first
+    assert first.scores().get("c0") == right
