@@ -1,8 +1,9 @@
 """Before a job starts: what it would do and cost, and a trial of its set-up on one case."""
 
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -148,8 +149,12 @@ def diagnose(
         return Diagnosis([*checks, _error("setup", error.message)])
     approve(_estimate_of_trying(plan))
     # Apart, since a model that is asked for one word shows nothing of what a case costs.
-    (tried, state), (asked, others) = _try_out(plan, _try_case), _try_out(plan, _try_models)
-    tried, measured = [*tried, *asked], state.spend
+    tried, state = _try_out(plan, _try_case)
+    measured = state.spend
+    answered = {role for role, spend in measured.items() if spend.output_tokens}
+    has_score = all(check.level == "ok" for check in tried)
+    asked, others = _try_out(plan, partial(_try_models, answered if has_score else ()))
+    tried += asked
     if isinstance(plan, RunPlan):
         estimate = estimate_run(plan.experiment, plan.val, len(plan.test), trial=measured)
         tried += _try_destinations(plan.experiment)
@@ -171,7 +176,8 @@ def _case_to_try(plan: RunPlan | EvaluationPlan) -> Case:
 def _estimate_of_trying(plan: RunPlan | EvaluationPlan) -> Estimate:
     experiment = plan.experiment
     work = calls_per_case(experiment.config, [_case_to_try(plan)], prompt_tokens(experiment))
-    work += [Calls(roles[0], 1) for roles in _roles_by_model(experiment)]
+    busy = {calls.role for calls in work}
+    work += [Calls(each[0], 1) for each in _roles_by_model(experiment) if not set(each) <= busy]
     return Estimate.of((calls, rates_of(experiment)) for calls in work)
 
 
@@ -261,19 +267,23 @@ def _roles_by_model(experiment: Experiment) -> list[list[Role]]:
     return list(grouped.values())
 
 
-async def _try_models(experiment: Experiment, driver: Driver) -> AsyncIterator[Check]:
+async def _try_models(
+    answered: Collection[str], experiment: Experiment, driver: Driver
+) -> AsyncIterator[Check]:
+    """The roles that have `answered` already are not asked again."""
     await driver.meter.wait_while_paused()  # a stop must not show as a failed check
     async with open_census(experiment, driver) as (_, models):
         for roles in _roles_by_model(experiment):
-            yield await _try_model(models, roles)
+            yield await _try_model(models, roles, asks=not set(roles) <= set(answered))
 
 
-async def _try_model(models: Models, roles: list[Role]) -> Check:
+async def _try_model(models: Models, roles: list[Role], *, asks: bool) -> Check:
     model, serves = models.for_role(roles[0]), ", ".join(roles)
     if models.is_embedded(roles[0]):
         return _ok("model", f"The embedded model is installed ({serves}).")
     try:
-        await model.ask(ChatRequest.of("Answer with the one word: ready"))
+        if asks:
+            await model.ask(ChatRequest.of("Answer with the one word: ready"))
     except ExpectedError as error:
         return _error("model", f"{serves}: {error.message}")
     return _ok("model", f"{model.label} answers at {models.address(roles[0])} ({serves}).")

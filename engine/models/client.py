@@ -237,7 +237,7 @@ class SdkClient:
             )
         if fault:
             message = f"The reply of {self.label} {fault}."
-            kind = CutOff if "token limit" in fault else ModelError
+            kind = CutOff if fault.startswith("was cut off") else ModelError
             raise kind(message, usage=usage, raw_reply=reply.text)
         return replace(reply, usage=usage)
 
