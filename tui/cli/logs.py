@@ -10,6 +10,8 @@ import click
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.data.labels import labels_path
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.data.logs import LogOptions, Skip
 from llmobs_tui.engine.data.logs.reading import FORMATS, read_logs, write_rows
 from llmobs_tui.tui.cli.output import Command, output_options, print_json, print_text, say
@@ -121,7 +123,12 @@ column of messages.
 @output_options
 def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     found = read_logs(logs, log_options(options))
-    counts = write_rows(found, out)
+    labels = LogLabels(logs)
+    counts = write_rows(
+        found, out, lambda each: labels.add(each, found.file) if labels.are_any else None
+    )
+    if count := labels.carry_to(out):
+        say(f"{counted(count, 'label')} came along, in {labels_path(out)}.")
     say_skips(found.skipped)
     for note in found.notes:
         say(note)

@@ -66,7 +66,7 @@ def choices_in(value: Json) -> list[list[Message]]:
     if choices and all(map(_is_choice, choices)):
         return [_of_choice(choice) for choice in choices]
     if value.get("object") == "response" and isinstance(value.get("output"), list):
-        return [chat_messages(value["output"], "assistant")]
+        return [chat_messages(value["output"], "assistant") or _of_choice({})]
     if has_known_role(value) or first_of(value, "tool_calls", "toolCalls"):
         return [chat_messages([value], "assistant")]
     if isinstance(value.get("done"), bool) and isinstance(value.get("response"), str):

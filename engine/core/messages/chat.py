@@ -48,15 +48,22 @@ _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _SIDES = {"request": "user", "response": "assistant"}  # pydantic-ai's `kind`
 _CONTENTS = ("parts", "content", "contents", "blocks", "value", "text", "message", "refusal")
 _CALLS = ("tool_calls", "toolCalls", "function_calls", "toolInvocations")
-_THOUGHTS = ("reasoning", "reasoning_content", "thinking", "tool_plan")
+_THOUGHTS = (
+    "reasoning",
+    "reasoning_content",
+    "thinking",
+    "tool_plan",
+    "reasoning_details",
+    "thinking_blocks",
+)
 _FILES = ("images", "attachments", "experimental_attachments")
 # Fields that are read, or that only repeat or describe what is read.
 _KNOWN = frozenset(
     (
         *(*_SPEAKERS, *_CONTENTS, *_CALLS, *_THOUGHTS, *_FILES, *RESULT_IDS),
         *("type", "kind", "id", "name", "index", "status", "function_call", "tool_results"),
-        *("audio", "invalid_tool_calls", "tool_call_chunks", "reasoning_details"),
-        *("thinking_blocks", "content_filter_results", "additional_kwargs", "tools"),
+        *("audio", "invalid_tool_calls", "tool_call_chunks"),
+        *("content_filter_results", "additional_kwargs", "tools", "instructions"),
     )
 )
 _HOLDS_CONTENT = re.compile(
@@ -95,7 +102,10 @@ def has_known_role(value: Json) -> bool:
         return False
     fields = _unwrapped(value)
     if _is_item(fields):
-        return bool(fields.keys() & {"call_id", "callId", "summary", "arguments"})
+        return bool(
+            fields.keys()
+            & {"call_id", "callId", "summary", "arguments", "action", "queries", "code"}
+        )
     is_empty_answer = fields.get("role") in ("assistant", "model") and not _other_content(fields)
     return is_empty_answer or (_role_name(fields) in _ROLES and _has_body(fields))
 
@@ -107,6 +117,7 @@ def looks_like_chat(value: Json) -> bool:
 def chat_messages(items: list[Json], default_role: str = "user") -> list[Message]:
     """`default_role` is that of a message that stands alone, or in a reply, and names none."""
     messages: list[Message] = []
+    prompt = None  # pydantic-ai repeats it with each request
     is_open = False  # the last message is only a thought, which belongs to the next
     for item in items:
         if not is_open and _is_plain(item):  # most are, and need none of what follows
@@ -119,8 +130,8 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
         fields = _unwrapped(item)
         if fields.get("role") == "tool" and _is_definition(fields.get("content")):
             continue
-        if not messages and _role_name(fields) in _SIDES.values() and fields.get("instructions"):
-            messages.append(text_message("system", fields["instructions"]))
+        if fields.get("kind") == "request" and fields.get("instructions") not in (None, "", prompt):
+            messages.append(text_message("system", prompt := fields["instructions"]))
         has_default = len(items) == 1 or default_role != "user" or "parts" in fields
         is_piece = _is_item(fields) or _role_name(fields) in (_CALLER, _THINKER)
         for message in _read(fields, default_role if has_default else "", messages):
@@ -213,6 +224,8 @@ def _unwrapped(item: Fields) -> Fields:
         return {"type": path[-1] if isinstance(path, list) and path else None, **item["kwargs"]}
     if "role" in item:
         return item
+    if "Role" in item or "ROLE" in item:
+        return {key.lower(): value for key, value in item.items()}
     if isinstance(item.get("data"), dict) and "content" not in item:
         return {**item["data"], "type": item.get("type")}
     inner = first_of(item, "message", "content")

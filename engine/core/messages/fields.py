@@ -9,7 +9,7 @@ from llmobs_tui.engine.core.json_input import as_json, parse_json
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 _OPENS_JSON = re.compile(r'\s*[\[{"]')
-_OPENS_REPR = re.compile(r"\s*\[*\{'")
+_OPENS_REPR = re.compile(r"\s*(?:\[*\{|\[[\[(])'")
 _LONGEST_REPR = 1_000_000  # Python's parser takes a hundred times the memory of its text
 
 

@@ -158,7 +158,9 @@ def _reader_of(part: Fields) -> tuple[_Reader, Fields] | None:
     """Gemini, Bedrock and Haystack name a part by its key, and the others by a tag."""
     if (tag := first_of(part, *_TAGS)) is not None:
         kind = to_str(tag)
-        reader = _READERS.get(kind) or _by_pattern(kind, part)
+        # The AI SDK names such a part after its tool, which may be called "result".
+        is_ui = kind.startswith("tool-") and "toolCallId" in part and "state" in part
+        reader = _ui_tool if is_ui else _READERS.get(kind) or _by_pattern(kind, part)
         return (reader, part) if reader else None
     if "toolCallId" in part and "toolName" in part:
         return _ui_tool, part
@@ -218,7 +220,10 @@ def _thought(part: Fields) -> _Pieces:
     thought = first_of(part, *names, "text", "content")
     if part.get("redacted") or not thought:
         thought = part.get("summary")
-    texts = (first_of(each, "text", "content") or each for each in items_of(thought))
+    texts = (
+        first_of(each, "text", "content", "thinking", "summary") or each
+        for each in items_of(thought)
+    )
     yield Piece("thought", "\n".join(text for text in texts if isinstance(text, str)))
 
 

@@ -222,6 +222,8 @@ def error_in(document: Json) -> str | None:
             return to_str(document)
         case {"promptFeedback": {"blockReason": str(reason)}}:
             return f"The prompt was blocked: {reason}"
+        case {"candidates": [{"finishReason": str(reason)} as first, *_]} if reason != "STOP":
+            return None if at(first, "content", "parts") else f"The model stopped: {reason}"
         case dict() if len(document) == 1 and next(iter(document)).endswith("Exception"):
             return to_str(document)  # Bedrock's
     return None

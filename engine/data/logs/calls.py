@@ -6,7 +6,6 @@ from hashlib import sha256
 
 from llmobs_tui.engine.core.messages import (
     at,
-    choices_in,
     failure_in,
     first_of,
     looks_like_chat,
@@ -14,15 +13,18 @@ from llmobs_tui.engine.core.messages import (
     to_str,
     tokens_in,
 )
-from llmobs_tui.engine.core.values import Fields, Json, as_text
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.columns import cell_of, id_text
 from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.rows import conversation_id, error_text, time_of
+from llmobs_tui.engine.data.logs.rows import answers_in, conversation_id, error_text, time_of
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, usage_of
 
 _REQUESTS = ["request", "request_body", "proxy_server_request", "body", "params"]
 _RESPONSES = ["response", "response_body", "result"]
-_BESIDE_MESSAGES = ("messages", "system", "tools", "model", "model_parameters")
+_BESIDE_MESSAGES = (
+    *("messages", "contents", "system", "systemInstruction", "config"),
+    *("tools", "model", "model_parameters"),
+)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_CHAT = re.compile("embedding|moderation|rerank|transcription|speech|image")
 _REDACTED = "redacted-by-litellm"
@@ -34,7 +36,8 @@ def _is_call(record: Fields) -> bool:
     if _is_litellm(record):
         return True
     if (request := _sent(record)) is None:
-        return "messages" in record and "score" not in record and _is_response(_response(record))
+        has_chat = "messages" in record or "contents" in record
+        return has_chat and "score" not in record and _is_response(_response(record))
     if looks_like_chat(request):
         return _is_response(_response(record))
     if not isinstance(request, dict):
@@ -55,7 +58,7 @@ def _sent(record: Fields) -> Json:
 
 def _request(record: Fields) -> Json:
     beside = {key: payload(record[key]) for key in _BESIDE_MESSAGES if key in record}
-    return _sent(record) or (beside if beside.get("messages") else None)
+    return _sent(record) or (beside if beside.get("messages") or beside.get("contents") else None)
 
 
 def _response(record: Fields) -> Json:
@@ -67,7 +70,7 @@ def _response(record: Fields) -> Json:
 
 def _is_response(value: Json) -> bool:
     value = value[0] if isinstance(value, list) and value else value
-    return isinstance(value, dict) and ("choices" in value or value.get("type") == "message")
+    return first_of(value, "choices", "candidates") is not None or at(value, "type") == "message"
 
 
 def _read(record: Fields, context: Context) -> Iterator[Span]:
@@ -95,7 +98,8 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
         name = f"{name}-{copy}"
     span = Span(name, name, kind="llm", input=request, start=start)
     span.error = _failure(record, response)
-    span.output = None if span.error else response
+    choices = [] if span.error else answers_in(response)
+    span.output = choices[0] if choices else None
     span.session = name if "custom_id" in record else _session(record, request)
     span.call_id = to_str(at(head, "id"))
     span.follows = to_str(at(request, "previous_response_id"))
@@ -103,21 +107,26 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
     cost = cell_of(record, ["spend", "response_cost", "cost_usd"])
     span.usage = usage_of(None, None, cost) | (tokens_in(response) or tokens_in(record))
     span.metadata = _metadata(record, [*tried["score"]])
-    if others := choices_in(span.output)[1:] if _has_several(response) else None:
-        span.metadata["other_choices"] = others
+    if choices[1:]:
+        span.metadata["other_choices"] = choices[1:]
     if (score := cell_of(record, tried["score"])) is not None:
         reason = to_str(cell_of(record, tried["justification"]))
         span.scores = [SourceScore(tried["score"][0], score, reason)]
     yield span
 
 
-def _has_several(response: Json) -> bool:
-    choices = first_of(response, "choices", "candidates")
-    return isinstance(choices, list) and len(choices) > 1
-
-
 def _metadata(record: Fields, scores: list[str]) -> Fields:
-    taken = {*_REQUESTS, *_RESPONSES, "messages", "system", "tools", "id", "error", *scores}
+    taken = {
+        *_REQUESTS,
+        *_RESPONSES,
+        "messages",
+        "contents",
+        "system",
+        "tools",
+        "id",
+        "error",
+        *scores,
+    }
     if at(record, "input", "inputBodyJson"):
         taken |= {"input", "output"}
     return {key: value for key, value in record.items() if key.lower() not in taken}
@@ -139,6 +148,11 @@ def _failure(record: Fields, response: Json) -> str | None:
     error = cell_of(record, ["error", "error_str"]) or at(about, "error_message")
     if text := error_text(error or at(response, "error", "error")) or failure_in(response):
         return text
+    status = first_of(payload(cell_of(record, _RESPONSES)), "status_code") or record.get(
+        "status_code"
+    )
+    if isinstance(status, int) and status >= 400:
+        return f"Status {status}: {shorten(to_str(response), 500)}"
     outcome = at(record, "result", "type") or record.get("status")
     if outcome in ("canceled", "expired"):
         return f"The request was {outcome}."

@@ -39,10 +39,11 @@ def _recognises(record: Fields) -> bool:
         return not record.keys().isdisjoint(_OF_STATE)
     if not isinstance(kind, str) or "role" in record:
         return False
-    if "session_id" in record:
-        return "parent_tool_use_id" in record or ("uuid" in record and "content" not in record)
     is_setting = record.keys().isdisjoint(("content", "text", "message", "input", "messages"))
-    return "sessionId" in record and ("parentUuid" in record or "uuid" in record or is_setting)
+    if "session_id" in record:
+        return "parent_tool_use_id" in record or ("uuid" in record and is_setting)
+    has_message = "uuid" in record and isinstance(record.get("message"), dict)
+    return "sessionId" in record and ("parentUuid" in record or has_message or is_setting)
 
 
 def _read(record: Fields, context: Context) -> Iterator[Line]:

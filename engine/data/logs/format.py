@@ -75,7 +75,7 @@ class LogOptions:
     def wanted(self) -> list[str]:
         """The columns by which a header, a sheet or a list of rows is known."""
         usual = [column for columns in self.tried.values() for column in columns]
-        return [self.messages or "messages", *usual, "role", "content"]
+        return [self.messages or "messages", *usual]
 
 
 Join: TypeAlias = Callable[[str, list[Fields], LogOptions], Conversation]

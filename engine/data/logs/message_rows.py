@@ -11,6 +11,7 @@ from llmobs_tui.engine.core.messages import (
     chat_messages,
     has_known_role,
     payload,
+    reply_messages,
     to_str,
     tokens_in,
 )
@@ -20,6 +21,7 @@ from llmobs_tui.engine.data.logs.format import Context, Line, LogFormat, LogOpti
 from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, conversation_id, time_of
 from llmobs_tui.engine.data.logs.spans import SourceScore, with_scores
 
+HEADINGS = ("role", "content", "conversation_id")  # by which such a table's header is known
 _SPEAKERS = ("role", "speaker", "sender", "from", "author")
 _TEXTS = ("content", "parts", "text", "message", "value")
 _OF_A_MESSAGE = (
@@ -48,9 +50,13 @@ def _columns(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _message(record: Fields) -> Fields:
+    if type(record) is not Cells and to_str(record.get("type")).endswith("_call"):
+        return record  # each of a provider's own tools has fields of its own
     fields = {key: record[name] for name, key in _columns(tuple(record)).items()}
     if type(record) is Cells:
         fields = {key: _decoded(key, cell) for key, cell in fields.items()}
+    if "parts" in fields:
+        fields["parts"] = payload(fields["parts"])
     inner = payload(fields.get("message"))
     return inner if has_known_role(inner) else fields
 
@@ -64,7 +70,8 @@ def _decoded(key: str, cell: str) -> Json:
     ):
         return None
     value = payload(cell)
-    is_parts = isinstance(value, list) and value and all(at(each, "type") for each in value)
+    is_list = isinstance(value, list) and len(value) > 0
+    is_parts = is_list and (all(at(each, "type") for each in value) or reply_messages(value))
     return value if is_parts or key not in (*_TEXTS, "arguments", "output") else cell
 
 
@@ -75,7 +82,7 @@ def _recognises(record: Fields) -> bool:
         return True
     # With nothing to join them by, rows of a `text` and an `author` are likelier to be cases.
     is_plain = conversation_id(record) or "role" in message or "content" in message
-    is_item = "call_id" in message or message.get("type") == "reasoning"
+    is_item = "call_id" in message or to_str(message.get("type")).endswith(("reasoning", "_call"))
     return bool(is_item or (is_plain and has_text)) and has_known_role(message)
 
 

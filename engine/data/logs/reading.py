@@ -5,7 +5,7 @@ import pickle
 import re
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from hashlib import blake2b
@@ -23,13 +23,13 @@ from llmobs_tui.engine.core.errors import (
 )
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable
-from llmobs_tui.engine.core.messages import paired, to_str
+from llmobs_tui.engine.core.messages import mapping, paired, to_str
 from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.core.redaction import MASK, protect_named
 from llmobs_tui.engine.core.values import Fields, as_text, counted, listed, shorten
 from llmobs_tui.engine.data.columns import score_or_none
 from llmobs_tui.engine.data.ids import ConversationIds
-from llmobs_tui.engine.data.labels import open_labels
+from llmobs_tui.engine.data.labels import is_labels, without_labels
 from llmobs_tui.engine.data.logs import (
     calls,
     claude_code,
@@ -52,7 +52,12 @@ from llmobs_tui.engine.data.logs.format import (
     masked,
 )
 from llmobs_tui.engine.data.logs.lines import LineSpool
-from llmobs_tui.engine.data.logs.rows import RowReader, holds_chat, is_imported
+from llmobs_tui.engine.data.logs.rows import (
+    RowReader,
+    SeveralConversations,
+    holds_chat,
+    is_imported,
+)
 from llmobs_tui.engine.data.logs.spans import (
     History,
     SourceScore,
@@ -63,7 +68,14 @@ from llmobs_tui.engine.data.logs.spans import (
     traces_of,
     with_scores,
 )
-from llmobs_tui.engine.data.records import FLAG, FileRecord, Skip, is_too_long, read_records
+from llmobs_tui.engine.data.records import (
+    FLAG,
+    FileRecord,
+    Skip,
+    is_too_long,
+    kind_of,
+    read_records,
+)
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -222,7 +234,6 @@ _MOST_FIRST_SKIPS = 1000  # a file that starts with this many unreadable rows is
 _RECORDS_TRIED = 5
 _SKIPS_NAMED = 3
 _KEY_NAME = re.compile(r"(api.?key|authorization|(access|auth).?token|secret(.?key)?)$", re.I)
-_NOT_UNDERSTOOD = "it has content, but in a shape that is not understood"
 _NO_INPUT = (
     "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
     "or give the file that holds them"
@@ -247,11 +258,10 @@ class Logs:
     A pass raises `InputError` where nothing can be read, or where what a flag names is nowhere.
     """
 
-    def __init__(self, files: list[Path], options: LogOptions, labelled: dict[str, str]) -> None:
-        self.files, self.labelled = files, labelled
+    def __init__(self, files: list[Path], options: LogOptions) -> None:
+        self.files = files
         self.file: Path | None = None  # of the conversation that came last
         self.records_read = self.files_read = 0
-        self.withheld_ids: list[str] = []  # those that belong to other, labelled conversations
         self.skipped: list[Skip] = []  # grows as the stream is read
         self.unread: dict[str, Unread] = {}  # by kind; it grows too
         self.notes: list[str] = []  # what else a person should know; whole at the end
@@ -284,31 +294,33 @@ class Logs:
         self.notes.clear()
         self._rows = RowReader(self._options)
         self.records_read = self.files_read = 0
-        ids = ConversationIds(self.labelled)
+        ids = ConversationIds()
         scores: dict[str, None] = {}
         for found in self._located():
             if not isinstance(found, Skip):
-                place, conversation = found
-                unread = conversation.unread
-                for what, count in unread.items():
-                    self.unread.setdefault(what, Unread(what, 0, place)).count += count
-                if any(each["role"] not in (*INSTRUCTIONS, UNREAD) for each in conversation.input):
-                    if isinstance(named := conversation.metadata.get("scores"), dict):
-                        scores |= dict.fromkeys(named)
-                    self.file = place.file
-                    conversation = _masked(conversation.with_unread() if unread else conversation)
-                    yield _finished(conversation, ids.unique(conversation))
+                place, conversation = found[0], _finished(found[1])
+                if not (cause := _why_unusable(conversation)):
+                    if name := ids.add(conversation, place.file):
+                        self._count_unread(place, conversation)
+                        scores |= dict.fromkeys(mapping(conversation.metadata.get("scores")))
+                        self.file = place.file
+                        yield replace(conversation, id=name)
                     continue
-                cause = f"{_NOT_UNDERSTOOD}: {listed(list(unread))}" if unread else _NO_INPUT
+                self._count_unread(place, conversation)
                 found = Skip(place, f"{shorten(conversation.id, 60)}: {cause}")
+            found = replace(found, reason=masked(found.reason))
             if len(self.skipped) == MAX_CASES:
                 raise InputError(
                     f"More than the limit of {MAX_CASES:,} rows cannot be read: {found}."
                 )
-            found = replace(found, reason=masked(found.reason))
             self.skipped.append(found)
             yield found
         self._finish(ids, list(scores))
+
+    def _count_unread(self, place: Place, conversation: Conversation) -> None:
+        if UNREAD in conversation.metadata:
+            for what, count in conversation.unread.items():
+                self.unread.setdefault(what, Unread(what, 0, place)).count += count
 
     def _finish(self, ids: ConversationIds, scores: list[str]) -> None:
         if not ids.count:
@@ -331,7 +343,6 @@ class Logs:
             kinds = [f"{u.what} ({u.count:,}, first in {u.first})" for u in self.unread.values()]
             self.notes.append(f"Not understood, and marked as unread: {listed(kinds)}.")
         self.notes += ids.notes()
-        self.withheld_ids = ids.withheld
 
     def _located(self) -> Iterator[tuple[Place, Conversation] | Skip]:
         seen: Counter[Hashable] = Counter()
@@ -417,16 +428,16 @@ class Logs:
                 name, conversation = self._rows.read(record)
                 self._formats[name] = None
                 yield conversation
+        except SeveralConversations as several:
+            for row in several.rows:
+                yield from self._read(row, context)
         except ODD_SHAPE as error:
             yield ValueError(fault_of(error))
 
 
 def read_logs(paths: Sequence[Path], options: LogOptions | None = None) -> Logs:
     """Reads no conversation yet. Raises `InputError` for a path that does not exist."""
-    files, options, labelled = _log_files(paths), options or LogOptions(), {}
-    with suppress(InputError):  # labels that cannot be read are for whoever uses them to refuse
-        labelled = open_labels(paths, options.labels).fingerprints()
-    return Logs(files, options, labelled)
+    return Logs(_log_files(without_labels(paths)), options or LogOptions())
 
 
 def _log_files(paths: Sequence[Path]) -> list[Path]:
@@ -447,7 +458,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
     closed: list[OSError] = []
     for parent, folders, names in os.walk(folder, onerror=closed.append):
         folders[:] = [name for name in folders if not _NOT_LOGS.match(name)]
-        yield from (Path(parent, name) for name in names if not _NOT_LOGS.match(name))
+        files = (Path(parent, name) for name in names if not _NOT_LOGS.match(name))
+        yield from (file for file in files if not is_labels(file))
     yield from (Path(error.filename) for error in closed)  # reading names each as a skip
 
 
@@ -496,10 +508,11 @@ def _records(path: Path, options: LogOptions) -> Iterator[FileRecord | Skip]:
         except ODD_SHAPE:
             return True  # reading it as one names the fault
 
+    is_table = kind_of(path) in ("csv", "zip")
     unpacked = next(filter(None, (each.unpack(path) for each in FORMATS)), None)
     return unpacked or read_records(
         path,
-        options.wanted,
+        [*options.wanted, *message_rows.HEADINGS] if is_table else options.wanted,
         sheet=options.sheet,
         key=options.key,
         setting=FLAG,
@@ -517,18 +530,34 @@ def _file_skipped(file: Path, skips: list[Skip], *, is_whole: bool) -> Skip:
     return Skip(skips[0].place, reason)
 
 
-def _finished(conversation: Conversation, name: str) -> Conversation:
+def _finished(conversation: Conversation) -> Conversation:
+    """The one place where keys are masked, for all formats."""
+    conversation = replace(
+        conversation, messages=masked(paired(conversation.messages))
+    ).with_unread()
     # Many tools write 0 where an error left nothing to score.
     is_unscored = conversation.error is not None and conversation.score == 0
-    score = None if is_unscored else conversation.score
-    return replace(conversation, id=name, score=score, messages=paired(conversation.messages))
+    return replace(
+        conversation,
+        score=None if is_unscored else conversation.score,
+        metadata=masked(_without_keys(conversation.metadata)),
+        **{
+            part: masked(getattr(conversation, part))
+            for part in ("error", "reason", "expected", "tools")
+        },
+    )
 
 
-def _masked(conversation: Conversation) -> Conversation:
-    parts = ("messages", "error", "reason", "expected", "tools")
-    metadata = masked(_without_keys(conversation.metadata))
-    others = {part: masked(getattr(conversation, part)) for part in parts}
-    return replace(conversation, metadata=metadata, **others)
+def _why_unusable(conversation: Conversation) -> str | None:
+    if any(each["role"] not in (*INSTRUCTIONS, UNREAD) for each in conversation.input):
+        return None
+    if unread := conversation.unread:
+        return f"it has content, but in a shape that is not understood: {listed(list(unread))}"
+    if any(each["role"] == "assistant" and each["content"] for each in conversation.messages):
+        return (
+            "it has the model's messages, but none of a user's. Give the file that holds those too"
+        )
+    return _NO_INPUT
 
 
 def _without_keys(fields: Fields) -> Fields:
@@ -540,7 +569,9 @@ def _without_keys(fields: Fields) -> Fields:
     return kept
 
 
-def write_rows(logs: Logs, out: Path) -> dict[str, int]:
+def write_rows(
+    logs: Logs, out: Path, tell: Callable[[Conversation], None] = lambda _: None
+) -> dict[str, int]:
     """Replaces `out` whole or not at all. Returns the counts that `import --json` gives."""
     check_output(out, logs.files, lambda path: was_imported(path, LogOptions()))
     protect_named(os.environ)
@@ -548,6 +579,7 @@ def write_rows(logs: Logs, out: Path) -> dict[str, int]:
 
     def lines() -> Iterator[str]:
         for conversation in logs.conversations():
+            tell(conversation)
             counts["conversations"] += 1
             counts["scored"] += conversation.score is not None
             counts["errors"] += conversation.error is not None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from llmobs_tui.engine.core.conversation import (
+    INSTRUCTIONS,
     Conversation,
     Message,
     ends_in_answer,
@@ -20,6 +21,8 @@ from llmobs_tui.engine.core.messages import (
     first_of,
     items_of,
     looks_like_chat,
+    mapping,
+    objects,
     payload,
     reply_messages,
     request_messages,
@@ -29,7 +32,7 @@ from llmobs_tui.engine.core.messages import (
     tool_definitions,
     with_instructions,
 )
-from llmobs_tui.engine.core.values import Fields, Json, as_text, listed
+from llmobs_tui.engine.core.values import Fields, Json, as_text, listed, shorten
 from llmobs_tui.engine.data.columns import (
     MISSING,
     Cells,
@@ -55,8 +58,18 @@ CONVERSATION_IDS = (
 )
 _TIMES = ("start_time", "timestamp", "created_at", "created", "sent_at", "time", "ts", "datetime")
 _PROMPTS = ("system", "instructions", "system_prompt", "system_instruction")
+_HISTORIES = ("history", "chathistory", "conversationhistory", "messagehistory")
+_TEXTS = ("output_text", "content", "text", "completion", "answer", "response", "output", "result")
+_OF_A_REPLY = ("usage", "model", "object", "finish_reason", "stop_reason")
 _PARENTS = ("parent_span_id", "span_parents", "parent_id")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
+
+
+class SeveralConversations(Exception):
+    """A list of messages turned out to be an export of a table, with one message a row."""
+
+    def __init__(self, rows: list[Fields]) -> None:
+        self.rows = rows
 
 
 class RowReader:
@@ -87,7 +100,7 @@ class RowReader:
         elif "messages" in parts:
             name, messages = _chat_format(record, parts["messages"]), _chat(record, columns, parts)
         elif parts.get("input") is not None:
-            name, messages = IMPORTED if is_own else RESULTS, _exchange(parts, is_own)
+            name, messages = IMPORTED if is_own else RESULTS, _exchange(record, parts, is_own)
         else:
             raise ValueError(
                 f"no chat messages and no input were found among {listed(list(record), 12)}. "
@@ -198,7 +211,7 @@ def _is_inner_span(record: Fields, parts: Fields) -> bool:
 
 def _tools(record: Fields, columns: dict[str, str]) -> list[Fields]:
     column = columns.get("messages") or columns.get("input", "")
-    listed = {"tools": cell_of(record, ("tools", "functions"))}
+    listed = {"tools": cell_of(record, ("tools", "functions", "toolConfig.tools"))}
     holders = (lookup_optional(record, path) for path in (column.rpartition(".")[0], column))
     found = (tool_definitions(each) for each in (listed, *holders) if isinstance(each, dict))
     return next(filter(None, found), [])
@@ -245,17 +258,46 @@ def _chat_format(record: Fields, chat: Json) -> str:
 
 
 def _chat(record: Fields, columns: dict[str, str], parts: Fields) -> list[Message]:
+    rows = items_of(parts["messages"])
+    if rows and conversation_id(rows[0]) and len({*map(conversation_id, rows)} - {""}) > 1:
+        raise SeveralConversations(objects(rows, columns["messages"]))
     messages = request_messages(parts["messages"])
     if not messages:
-        raise ValueError(f'"{columns["messages"]}" holds no chat messages')
+        held = shorten(to_str(parts["messages"]), 80) or "nothing"
+        raise ValueError(f'"{columns["messages"]}" holds no messages of a known shape, but {held}')
+    if plain_name(columns["messages"]) in _HISTORIES and isinstance(parts.get("input"), str):
+        messages = _with_history(messages, text_message("user", parts["input"]), None)
     parent = columns["messages"].rpartition(".")[0]
     prompt = first_of(lookup(record, parent), *_PROMPTS) if parent else cell_of(record, _PROMPTS)
     reply = record if "choices" in record else parts.get("output")
+    if prompt and messages[0]["role"] in INSTRUCTIONS and prompt != text_of(messages[0]):
+        parts["other_prompt"], prompt = prompt, None  # it may as well name the system that logged
+    if isinstance(reply, dict) and not reply.keys().isdisjoint(_OF_A_REPLY):
+        reply = answers_in(reply)[0]  # any other object is a structured output
     return _answered(with_instructions(prompt, messages), reply)
 
 
-def _exchange(parts: Fields, is_own: bool) -> list[Message]:
+def answers_in(response: Json) -> list[list[Message]]:
+    """The choices of what is known to be a model's response, which an app may have cut down."""
+    if (choices := choices_in(response)) or not response:
+        return choices
+    text = first_of(response, *_TEXTS) if isinstance(response, dict) else response
+    others = (each for key, each in mapping(response).items() if key not in _OF_A_REPLY)
+    if isinstance(text, str) and not any(each and isinstance(each, list | dict) for each in others):
+        return [chat_messages([text_message("assistant", text)])]
+    return [[unread_message("reply of an unknown shape", response)]]
+
+
+def _with_history(history: list[Message], asked: Message, output: Json) -> list[Message]:
+    """The column of earlier turns may hold the last one too."""
+    has_answer = history[-2:-1] == [asked] and output in (None, text_of(history[-1]))
+    return history if has_answer or history[-1] == asked else [*history, asked]
+
+
+def _exchange(record: Fields, parts: Fields, is_own: bool) -> list[Message]:
     messages = request_messages(parts["input"]) or [text_message("user", parts["input"])]
+    if len(messages) == 1 and (history := request_messages(cell_of(record, _HISTORIES))):
+        messages = _with_history(history, messages[0], parts.get("output"))
     steps = _decoded(parts.get("trace"))
     if looks_like_chat(steps):
         trace = chat_messages(steps, "assistant")
@@ -290,6 +332,8 @@ def _metadata(record: Fields, columns: dict[str, str], parts: Fields) -> Fields:
         for name, value in record.items()
         if plain_name(name) not in taken and value not in (None, "")
     }
+    if "other_prompt" in parts:
+        rest["system"] = parts["other_prompt"]
     if "messages" not in columns and parts.get("trace"):
         rest["trace"] = parts["trace"]  # it is no chat
     given = payload(rest.get("metadata"))

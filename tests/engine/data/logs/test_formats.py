@@ -71,10 +71,12 @@ def test_a_new_format_needs_only_an_entry_in_the_registry(tmp_path, monkeypatch)
 
 def survives(folder):
     with suppress(InputError):
-        for found in read_logs([folder]).conversations():
+        logs = read_logs([folder])
+        for found in logs.conversations():
             row = json.loads(json.dumps(found.to_row(), allow_nan=False).encode())
             assert is_chat(row["input"])
             assert Conversation.from_row(row) == found
+        assert not any("its shape is not understood" in skip.reason for skip in logs.skipped)
 
 
 def with_odd_value(value, chance):

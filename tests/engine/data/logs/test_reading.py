@@ -26,18 +26,19 @@ def ids(path, **options):
 
 def test_ids_are_unique_and_stay_as_a_log_grows(tmp_path):
     other = ROW | {"messages": CHAT[:2]}
-    rows = [ROW, other, other, {"messages": CHAT}, {"messages": CHAT}, other, ROW | {"id": 7.0}]
+    rows = [ROW, other, other | {"day": 2}, *[{"messages": CHAT}] * 2, other, ROW | {"id": 7.0}]
     grown = ids(saved(tmp_path, lines(rows)))
-    assert (grown[0], grown[-1], len(set(grown))) == ("chat-1", "7", 7)
+    assert (grown[0], grown[-1], len(set(grown))) == ("chat-1", "7", 6)
     for count in range(1, len(rows)):
-        assert ids(saved(tmp_path, lines(rows[:count]))) == grown[:count]
+        so_far = ids(saved(tmp_path, lines(rows[:count])))
+        assert so_far == grown[: len(so_far)]
 
 
 def test_bad_lines_are_named_and_cost_only_themselves(tmp_path):
-    good = lines([ROW])
+    good, other = lines([ROW]), lines([ROW | {"id": 2}])
     cut = good[: good.index("🚲".encode()) + 2]
     deep = b'{"messages": ' + b"[" * 200 + b"]" * 200 + b"}\n"
-    data = cut[30:] + b"\n" + good + b"7\n" + b'{"level": "info"}\n' + deep + good + cut
+    data = cut[30:] + b"\n" + good + b"7\n" + b'{"level": "info"}\n' + deep + other + cut
     logs = read_logs([saved(tmp_path, data, "app.log")])
     assert [each.first_user_text for each in logs.conversations()] == [written.ASK] * 2
     assert [skip.place.line for skip in logs.skipped] == [1, 3, 4, 5, 7]
