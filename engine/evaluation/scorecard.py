@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal
 
-from llmobs_tui.engine.core.stats import ALPHA, holm
+from llmobs_tui.engine.core.stats import ALPHA, beyond_noise, holm, paired_test
 from llmobs_tui.engine.core.values import counted, shorten
 from llmobs_tui.engine.evaluation.gate import Breach, bound_breaches, check_gate, commonest_cause
 from llmobs_tui.engine.evaluation.results import VersionResults
@@ -72,7 +72,7 @@ class Scorecard:
         if comparison is None or not comparison.pairs:
             return comparison is not None  # the second commit got no score at all
         tests = filter(None, (comparison.paired, comparison.at_worst))
-        return any(self.state.objective.improves(-t.delta) and t.p_value < ALPHA for t in tests)
+        return any(self.state.objective.improves(-t.delta) and beyond_noise(t) for t in tests)
 
     @cached_property
     def adjusted_p(self) -> dict[str, float]:
@@ -87,8 +87,10 @@ class Scorecard:
         if not improves(comparison.paired.delta):
             return "worse"
         # Errors never help: the lead must hold whatever those cases would have scored.
-        if comparison.newly_unscored and (at_worst := comparison.at_worst):
-            return "better" if improves(at_worst.delta) and at_worst.p_value < ALPHA else "unclear"
+        for pairs in (comparison.worst_case, comparison.with_simulator_faults):
+            test = paired_test(list(pairs.values()))
+            if not (improves(test.delta) and beyond_noise(test)):
+                return "unclear"
         return "better"
 
     def beaten_by(self, column: VersionResults) -> list[str]:

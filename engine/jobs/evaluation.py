@@ -36,7 +36,6 @@ from llmobs_tui.engine.evaluation.evaluate import (
     evaluate,
     open_evaluation,
     retry_unscored,
-    scoring_calls,
     snapshot_judge_notes,
 )
 from llmobs_tui.engine.evaluation.gate import check_gate_settings
@@ -87,8 +86,8 @@ class EvaluationJob(ExperimentJob):
         if state.is_done:
             return
         journal.enter("setup")
-        settings_of = partial(_settings_of, self.experiment, state.versions)
-        parts = assemble_scoring(self.experiment, driver, settings_of)
+        own_settings = partial(settings_of, self.experiment, state.versions)
+        parts = assemble_scoring(self.experiment, driver, own_settings)
         async with self._watch(journal) as watched, parts as (run, census), driver.serving(census):
             evaluations = await _evaluate_each(replace(run, app_of=watched(run.app_of)), driver)
             main = await self._finish(run, evaluations)
@@ -181,12 +180,7 @@ class EvaluationPlan:
     @property
     def settings(self) -> list[Experiment]:
         """Of each version's app."""
-        return [_settings_of(self.experiment, self.versions, each) for each in self.versions]
-
-    @property
-    def calls(self) -> int:
-        outputs = len(self.versions) * self.passes * len(self.cases)
-        return sum(scoring_calls(self.experiment.config, outputs).values())
+        return [settings_of(self.experiment, self.versions, each) for each in self.versions]
 
 
 def plan_evaluation(
@@ -276,7 +270,7 @@ def _cases_to_score(
 
 def _check_version(experiment: Experiment, versions: Sequence[Version], version: Version) -> None:
     try:
-        own = _settings_of(experiment, versions, version)
+        own = settings_of(experiment, versions, version)
         (check_edits_reach_app if version.sha else check_app)(own)
         check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
         check_cap(own)
@@ -287,12 +281,15 @@ def _check_version(experiment: Experiment, versions: Sequence[Version], version:
         raise InputError(f"{place}: {error.message}") from error
 
 
-def _settings_of(
+def settings_of(
     experiment: Experiment, versions: Sequence[Version], version: Version
 ) -> Experiment:
     if version.sha:
         return _at_commit(experiment, version.sha, [each.sha for each in versions])
     return experiment if version.name == _DEFAULT else _with_variant(experiment, version.name)
+
+
+_settings_of = settings_of
 
 
 def _at_commit(experiment: Experiment, sha: str, compared: Sequence[str]) -> Experiment:

@@ -154,6 +154,10 @@ class ScorecardSummary:
         if comparison.newly_unscored and (at_worst := comparison.at_worst):
             lost, evidence = count_with_ids(comparison.newly_unscored), format_difference(at_worst)
             yield f"New errors on {lost}. With each as the worst score: {evidence}"
+        if comparison.newly_cut_short:
+            yield f"Newly cut short: {count_with_ids(comparison.newly_cut_short)}."
+        if comparison.simulator_faults:
+            yield f"The simulator failed on {count_with_ids(comparison.simulator_faults)}."
 
     def is_beaten(self, results: VersionResults) -> bool:
         return not self.card.state.compares_commits and bool(self.card.beaten_by(results))
@@ -228,6 +232,8 @@ def _commit_counts(card: Scorecard) -> str:
     counts = f"{len(comparison.broken) or 'None'} broken, {len(comparison.fixed) or 'none'} fixed"
     if comparison.newly_unscored:
         counts += f", {len(comparison.newly_unscored):,} with new errors"
+    if comparison.simulator_faults:
+        counts += f", {len(comparison.simulator_faults):,} with a fault of the simulator"
     if flaky := card.main.flaky_in_either:
         counts += f", {len(flaky):,} flaky"
     return f"{counts}. {'Significant' if card.is_regression else 'No significant'} regression."

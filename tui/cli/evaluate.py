@@ -11,6 +11,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.inert import inert
 from llmobs_tui.engine.core.outputs import check_output, files_named_in
 from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.jobs.estimates import estimate_evaluation
 from llmobs_tui.engine.jobs.evaluation import (
     EvaluationPlan,
     create_evaluation,
@@ -23,6 +24,7 @@ from llmobs_tui.engine.store.settings import dump_config
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, show_outcome
 from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options, say
+from llmobs_tui.tui.cli.spending import approve
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _OUR_OUTPUT = re.compile(rb"<\?xml.*\n<testsuites|## (Passed|Not passed|Scored|Unfinished)\n")
@@ -64,7 +66,7 @@ def evaluate(
     """Score the app as it stands, uncommitted edits included. Exits 1 on a breach of [gate]."""
     experiment = load_experiment(config_path, searches=False)
     plan = plan_evaluation(experiment, variants, passes=runs, val_only=val_only)
-    return _score(plan, junit, markdown, on_screen=opens_screen(headless, as_json), as_json=as_json)
+    return _score(plan, junit, markdown, headless=headless, as_json=as_json)
 
 
 @click.command(epilog="Example: llmobs-tui compare origin/main HEAD")
@@ -100,7 +102,7 @@ def compare(
     experiment = load_experiment(config_path, searches=False)
     passes = runs or (1 if experiment.config.single_pass else 3)
     plan = plan_comparison(experiment, (ref_a, ref_b), passes=passes, val_only=val_only)
-    return _score(plan, junit, markdown, on_screen=False, as_json=as_json)
+    return _score(plan, junit, markdown, headless=headless, as_json=as_json)
 
 
 def _score(
@@ -108,7 +110,7 @@ def _score(
     junit: Path | None,
     markdown: Path | None,
     *,
-    on_screen: bool,
+    headless: bool,
     as_json: bool,
 ) -> Exit:
     experiment, outputs = plan.experiment, [path for path in (junit, markdown) if path]
@@ -118,10 +120,14 @@ def _score(
         said.append(counted(len(plan.versions), "commit" if plan.repo else "variant"))
     if plan.passes > 1:
         said.append(f"{plan.passes} passes")
-    say(f"{', '.join(said)}; about {counted(plan.calls, 'call')}.")
+    say(f"{', '.join(said)}.")
+    has_screen = opens_screen(headless, as_json)
+    approve(estimate_evaluation(plan), asks=has_screen)
     for each in plan.settings:
         fetch_for_roles(each.config.model, ["app"] if each.config.app.prompt else [])
-    view = follow(create_evaluation(plan, outputs), plan.job, on_screen=on_screen)
+    view = follow(
+        create_evaluation(plan, outputs), plan.job, on_screen=has_screen and not plan.repo
+    )
     status = show_outcome(view, as_json=as_json)
     # Last, so that a full disk does not cost the result that was paid for.
     for path, render in ((junit, as_junit), (markdown, _as_markdown)):

@@ -13,6 +13,8 @@ from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import begin_log, write_cases
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.text.document import render
+from tests.engine.evaluation.talks import evaluated, logs
+from tests.fakes.model_server import ModelServer
 
 # Whether the log passed, and the score in each pass. None is a fault of the simulator.
 RESULTS = {
@@ -79,3 +81,32 @@ def test_fidelity_comes_first_and_the_result_says_what_it_rests_on(view):
     assert (behind["results invented"], behind["simulator's faults"]) == (["d"], ["e"])
     lines = {figure.text: figure.cases() for figure in summary.fidelity}
     assert lines["Failed in the logs: 1 now pass (d)"] == ["d"]
+
+
+def test_a_variant_is_not_better_for_breaking_the_simulator_where_it_fails(tmp_path):
+    source = """
+        import os
+
+        def run(messages):
+            is_hard = int(messages[1]["content"].split()[-1][:-1]) >= 8
+            answers = ["Yes.", "Gibberish."] if os.environ.get("NEW") else ["No.", "Yes."]
+            return answers[is_hard]
+    """
+
+    def simulator(asked):
+        return "?" if "Gibberish" in asked.block("current_conversation") else {"done": True}
+
+    with ModelServer(simulator=simulator) as server:
+        result = evaluated(
+            tmp_path,
+            rows=logs(16),
+            source=source,
+            server=server,
+            conversation={"replay": "simulated"},
+            scorer={"kind": "regex", "pattern": "Yes"},
+            variants={"new": {"env": {"NEW": "1"}}},
+            plan={"variants": ["new"]},
+        )
+    card = Scorecard(result.view)
+    assert [each["simulator_faults"] for each in result.result["variants"]] == [0, 8]
+    assert card.adjusted_p["new"] < 0.05 and card.against_first(card.columns[1]) == "unclear"
