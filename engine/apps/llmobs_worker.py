@@ -230,10 +230,15 @@ def load(settings: dict[str, Any], give_up: Callable[[str], None]) -> Callable[.
             "Find the file by a path relative to the app's own code or working folder."
         )
 
+    sealed = tuple(os.path.join(path, "") for path in settings["sealed"])
+
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
-        is_open = event == "open" and isinstance(arguments[0], (str, os.PathLike))
-        if is_open and (path := os.path.normpath(arguments[0])) in finder.originals:
+        if event != "open" or not isinstance(arguments[0], (str, bytes, os.PathLike)):
+            return
+        if (path := os.path.normpath(os.fsdecode(arguments[0]))) in finder.originals:
             refuse(path)
+        if sealed and os.path.join(os.path.realpath(path), "").startswith(sealed):
+            raise PermissionError(f"{path} holds cases or history, which no version may read")
 
     sys.addaudithook(watch)
     function = _import(settings["callable"])

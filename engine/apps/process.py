@@ -171,11 +171,13 @@ class Site:
     prefix: str  # the config's folder, from the top of either
     in_scope: Sequence[str]  # from the top of either
     env: Mapping[str, str] = field(repr=False)  # holds keys
+    sealed: Sequence[str] = ()  # the real paths of the cases and the history
 
     @classmethod
     def of(cls, worktree: Worktree, experiment: Experiment) -> "Site":
         scope = worktree.scope
-        return cls(worktree.root, scope.root, scope.prefix, worktree.ever_in_scope, experiment.env)
+        place = worktree.root, scope.root, scope.prefix
+        return cls(*place, worktree.ever_in_scope, experiment.env, worktree.sealed)
 
     @classmethod
     def in_place(cls, experiment: Experiment) -> "Site":
@@ -309,6 +311,7 @@ def launch_of_function(
         "root": str(site.root),
         "checkout": str(site.checkout),
         "in_scope": [] if is_scorer or site.is_in_place else list(site.in_scope),
+        "sealed": list(site.sealed),
         "import_paths": site.import_paths(),
     }
     python = site.python(app)

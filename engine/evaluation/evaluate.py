@@ -17,7 +17,7 @@ from llmobs_tui.engine.apps.app import App, AppResult, Session
 from llmobs_tui.engine.core.case import Case, Objective, Score, Split, Unscored
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.results import IterationRow, Version
 from llmobs_tui.engine.core.values import Fields, Json, shorten
@@ -25,7 +25,7 @@ from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.evaluation.conversations.recording import inferred_tools
 from llmobs_tui.engine.evaluation.conversations.runner import Rerun, never_answered, rerun
 from llmobs_tui.engine.evaluation.conversations.simulator import Simulator
-from llmobs_tui.engine.evaluation.scorers.build import Scorer
+from llmobs_tui.engine.evaluation.scorers.build import Misfit, Scorer
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
@@ -344,8 +344,15 @@ async def _call(
 async def _score(
     run: Scoring, evaluation: Evaluation, case: Case, output: OutputRecorded
 ) -> ScoreRecorded:
-    given = (case, output.output, output.trace, run.state.scoring_revision.notes)
-    score = await run.scorer.score(*given) if run.scorer else _usage_score(run.config, output)
+    async def scored_by(scorer: Scorer) -> Score | Unscored:
+        notes = run.state.scoring_revision.notes
+        cut_short = output.conversation is not None and output.conversation.cut_short
+        result = await scorer.score(case, output.output, output.trace, notes, cut_short=cut_short)
+        if isinstance(result, Misfit) and not _has_any_score(run.state):
+            raise InputError(result.cause)  # before the other cases are paid for
+        return result
+
+    score = await scored_by(run.scorer) if run.scorer else _usage_score(run.config, output)
     if isinstance(score, Score) and never_answered(output):
         score = _without_credit(score, run.state.objective)
     values: dict[str, float] = {}
@@ -355,7 +362,7 @@ async def _score(
             values[metric.name] = run.size_of(evaluation.version)
         if not metric.reads_output or isinstance(score, Unscored):
             continue
-        result = await run.metric_scorers[metric.name].score(*given)
+        result = await scored_by(run.metric_scorers[metric.name])
         if isinstance(result, Score):
             values[metric.name], reasons[metric.name] = result.value, result.justification
         elif metric.is_bounded:
@@ -378,6 +385,10 @@ async def _score(
         metrics=values or None,
         reasons=reasons or None,
     )
+
+
+def _has_any_score(state: RunState) -> bool:
+    return any(one.scored for each in state.evaluations.values() for one in each.passes)
 
 
 def _without_credit(score: Score, objective: Objective) -> Score | Unscored:

@@ -3,14 +3,17 @@
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import cache, partial
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.process import Site
+from llmobs_tui.engine.apps.prompt_app import Prompt
 from llmobs_tui.engine.apps.scope import Scope
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import Worktree
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import BudgetConfig, Metric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
@@ -178,21 +181,27 @@ async def _scorers(
         """The first commit's, so that no change can alter what it is scored by."""
         if not (sha := state.versions[0].sha):
             return Site.in_place(experiment)
-        name, repo = f"{state.created.id}-scorer", Repository.of_run(state)
+        name, repo = state.created.id, Repository.of_run(state)
         copy = stack.enter_context(Worktree.open(repo, experiment, name, with_data=True))
         copy.check_out(sha)
         return Site.of(copy, experiment)
 
     async def scorer(metric: Metric, evaluators: str) -> Scorer:
         if metric.callable:
-            starting = start_custom_scorer(metric.callable, experiment, site())
+            starting = start_custom_scorer(metric.callable, experiment, site(), metric.field)
             return await stack.enter_async_context(starting)
         judge = models.for_role("judge") if metric.is_judge else None
-        return build_scorer(metric, evaluators, judge)
+        has_prompt = judge is not None and config.app.prompt is not None
+        as_baseline = partial(_with_prompt, Prompt.at(site(), config.app)) if has_prompt else None
+        return build_scorer(metric, evaluators, judge, as_baseline)
 
     main = None if config.scorer.usage else await scorer(config.scorer, config.evaluators)
     further = [each for each in config.metrics if each.reads_output]
     return main, {each.name: await scorer(each, each.evaluators or "") for each in further}
+
+
+def _with_prompt(prompt: Prompt, case: Case) -> Case:
+    return replace(case, system=prompt.filled(case.input)[0], tools=prompt.tools or case.tools)
 
 
 def _size_in_scope(experiment: Experiment) -> Callable[[Version], int]:
@@ -205,7 +214,7 @@ def _proposer(
 ) -> Proposer:
     kind = experiment.config.proposer.resolved_kind
     if kind == "command":
-        return CommandProposer(experiment, worktree)
+        return CommandProposer(experiment, worktree, meter)
     if kind == "human":
         return HumanProposer(journal)
     if (model := experiment.config.model) and models.is_embedded("proposer"):

@@ -8,21 +8,20 @@ from llmobs_tui.engine.apps.app import App, AppResult, Session, in_session
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import ConversationConfig
 from llmobs_tui.engine.core.conversation import (
-    INSTRUCTIONS,
     UNREAD,
     Message,
     ToolCall,
     ends_in_answer,
     is_chat,
     is_unread,
-    text_of,
     tool_calls_of,
     words_of,
 )
-from llmobs_tui.engine.core.messages import reply_messages, text_message
+from llmobs_tui.engine.core.messages import text_message
 from llmobs_tui.engine.core.results import ConversationCounts
-from llmobs_tui.engine.core.values import Fields, Json, as_text
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.evaluation.conversations.recording import Recording, calls_with_results
+from llmobs_tui.engine.evaluation.conversations.returned import joined, new_messages, steps_in
 from llmobs_tui.engine.evaluation.conversations.simulator import (
     Simulator,
     SimulatorFailed,
@@ -134,22 +133,17 @@ class _Conversation:
     def _take_turn(self, result: AppResult) -> None:
         """Of an app that runs its own tools."""
         output = "" if result.output in (None, []) else result.output
-        said = self._new_messages_in(output)
-        steps = self._new_messages_in(result.trace)
-        if steps is None and result.trace:  # no chat, so it is kept for scorers and readers alone
-            self._new.append({"role": "tool", "name": "trace", "content": as_text(result.trace)})
+        said = new_messages(output, self._history)
+        steps = new_messages(result.trace, self._history)
+        if steps is None:
+            steps = steps_in(result.trace, len(self._history))
         if said is None:
             said, self._output = [text_message("assistant", output)], output
         else:
             self._output = words_of(said[-1]) if ends_in_answer(said) else ""
-        self._add(_joined(steps or [], said))
+        self._add(joined(steps, said))
         if not ends_in_answer(self._history):
             self._heard.append(text_message("assistant", ""))
-
-    def _new_messages_in(self, value: Json) -> list[Message] | None:
-        """None where it is no chat. A text is never one, whatever JSON it holds."""
-        messages = reply_messages(value) if isinstance(value, dict | list) else None
-        return None if messages is None else _not_sent(messages, self._history)
 
     async def _stand_in(self, call: ToolCall) -> Message:
         result = {"role": "tool", "tool_call_id": call.id, "name": call.name}
@@ -211,35 +205,6 @@ def _user_turns(log: Sequence[Message]) -> Iterator[list[Message]]:
 def _most_steps_in(log: Sequence[Message]) -> int:
     turns = groupby(log, lambda each: each["role"] == "user")
     return max((sum(each["role"] == "assistant" for each in turn) for _, turn in turns), default=0)
-
-
-def _not_sent(returned: list[Message], sent: Sequence[Message]) -> list[Message]:
-    """Many frameworks return the messages that they were given, with the new ones after them."""
-    asked, echoed = _places_of_user(sent), _places_of_user(returned)
-    if not (asked and echoed):
-        return [_without("origin", each) for each in returned]
-    before = [each["role"] for each in returned[: echoed[0]] if each["role"] not in INSTRUCTIONS]
-    # An app may reword the user's messages, as when it adds what it has retrieved.
-    is_whole = len(echoed) == len(asked) and not before
-    same = [place for place in echoed if _gist(returned[place]) == _gist(sent[asked[-1]])]
-    start = (same or echoed)[-1] + 1 if same or is_whole else 0
-    for message in sent[asked[-1] + 1 :] if start else ():
-        start += list(map(_gist, returned[start : start + 1])) == [_gist(message)]
-    return [_without("origin", each) for each in returned[start:]]
-
-
-def _places_of_user(messages: Sequence[Message]) -> list[int]:
-    return [place for place, each in enumerate(messages) if each["role"] == "user"]
-
-
-def _gist(message: Message) -> Json:
-    return message["role"], text_of(message), [call.name for call in tool_calls_of(message)]
-
-
-def _joined(steps: list[Message], said: list[Message]) -> list[Message]:
-    """A trace may hold the answer too."""
-    is_repeated = said and list(map(_gist, steps[-len(said) :])) == list(map(_gist, said))
-    return steps if is_repeated else steps + said
 
 
 def _for_app(messages: Sequence[Message]) -> list[Message]:

@@ -11,7 +11,7 @@ import pytest
 
 from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.apps.git import Git, Repository
-from llmobs_tui.engine.apps.worktree import Watch
+from llmobs_tui.engine.apps.scratch import Watch
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.redaction import masking_variables, protect_named
 from llmobs_tui.engine.store.folder import find_run

@@ -35,3 +35,9 @@ def test_a_case_costs_what_all_its_attempts_did(tmp_path):
     (result,), state = outcome.answers, outcome.state
     assert (result.output, usage_of(result)) == ("fine", (pytest.approx(0.2), 60, 8))
     assert state.usd == pytest.approx(0.2)
+
+
+def test_a_stated_cost_is_that_of_each_call_that_reports_none(tmp_path):
+    root = project(tmp_path, "def run(cost): return {'output': 1, 'cost_usd': cost}")
+    outcome = ask(root, [None, 0.5], app={"returns": "record", "cost_usd": 0.25})
+    assert ([each.cost_usd for each in outcome.answers], outcome.state.usd) == ([0.25, 0.5], 0.75)

@@ -1,6 +1,7 @@
 """Whole conversations run again: the user's turns, what apps return, and the simulated user."""
 
 import json
+import re
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.engine.evaluation.talks import (
     write_project,
 )
 from tests.fakes.model_server import ModelServer, Refusal, Reply
+from tests.support import REPOSITORY, cli_json, write_files
 
 ECHO = "def run(messages): return 'You said: ' + messages[-1]['content']"
 SIMULATED = {"replay": "simulated"}
@@ -60,6 +62,7 @@ def test_a_case_from_a_review_goes_on_from_its_fault(tmp_path):
         "messages + steps + [answer]",
         "{'messages': messages + steps + [answer]}",
         "{'output': answer['content'], 'trace': steps}",
+        "{'output': answer['content'], 'trace': [{'name': 'look', 'args': {}, 'result': 1}]}",
         "{'output': answer['content'], 'trace': messages + steps + [answer]}",
     ],
 )
@@ -85,7 +88,7 @@ def test_a_trace_that_is_no_chat_is_kept_and_not_sent_back(tmp_path):
     """
     run = evaluated(tmp_path, source=source, app={"returns": "record"})
     assert (run.output().output, run.output().cost_usd) == (6, 0.75)
-    assert run.said("tool") == ['["page 4"]'] * 3
+    assert run.said("unread") == ['[unread: trace]\n["page 4"]'] * 3
 
 
 def test_the_simulated_users_last_message_is_delivered(tmp_path, server):
@@ -178,3 +181,13 @@ def test_within_a_pass_the_same_history_gets_the_same_turn_also_after_a_stop(tmp
     assert turns == [[f"Turn {n}" for n in each] for each in ((1, 2), (3, 4), (1, 5), (3, 6))]
     sessions = (tmp_path / "sessions").read_text().split()
     assert [sessions.count(each) for each in dict.fromkeys(sessions)] == [2, 3, 3, 3, 3]
+
+
+def test_the_manuals_example_runs(tmp_path):
+    page = (REPOSITORY / "docs" / "conversations.md").read_text()
+    blocks = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    write_files(
+        tmp_path, dict(zip(("logs.jsonl", "agent.py", "experiment.toml"), blocks[:3], strict=True))
+    )
+    (variant,) = cli_json("eval", cwd=tmp_path)["variants"]
+    assert (variant["score"], variant["conversations"]["turns"]) == (0, 2)
