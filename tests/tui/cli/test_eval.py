@@ -553,7 +553,8 @@ def test_a_run_can_seek_the_same_quality_for_less(tmp_path):
 @pytest.mark.parametrize("command", [("compare", "HEAD", "HEAD"), ("doctor",)])
 def test_a_closed_terminal_stops_it_and_leaves_no_worktree(tmp_path, command):
     began = str(tmp_path / "began")
-    slow = f"import time\n\ndef answer(n):\n    open({began!r}, 'w')\n    time.sleep(0.3)\n"
+    nap = 30 if command == ("doctor",) else 0.3  # its only call must outlast the wait for it
+    slow = f"import time\n\ndef answer(n):\n    open({began!r}, 'w')\n    time.sleep({nap})\n"
     run = {"goal": "G", "evaluators": "E", "files_to_optimize": ["app.py"]}
     quiet = {"census": {"max_described": 0}, "proposer": {"kind": "human"}}
     folder = make_repository(project(tmp_path / "project", slow, **run, **quiet), {})
