@@ -23,6 +23,8 @@ class Comparison:
     simulator_faults: list[str] = field(default_factory=list)  # these lost a pass, on either side
     # `worst_case`, with every such pass at the end of the scale that leaves the change less.
     with_simulator_faults: dict[str, Pair] = field(default_factory=dict)
+    # `worst_case`, with every such pass at its best before the change and at its worst after.
+    despite_simulator_faults: dict[str, Pair] = field(default_factory=dict)
 
     @property
     def paired(self) -> Paired | None:
@@ -62,6 +64,7 @@ def compare(
     crash = _score_of_a_crash(old, new, seen, objective)
     result = Comparison({}, {}, {}, [], [], [], [])
     at_each_end: dict[float, dict[str, Pair]] = {worst: {}, best: {}}
+    never_played = []
     for case in cases:
         unit = unit_of(case)
         was, now = _Side.of(case.id, before, old), _Side.of(case.id, after, new)
@@ -81,9 +84,17 @@ def compare(
         for end, pairs in at_each_end.items():
             ends = was.with_lost_at(end, start), now.with_lost_at(end, at_worst)
             pairs[case.id] = Pair(unit, *ends)
+        ends = was.with_lost_at(best, start), now.with_lost_at(worst, at_worst)
+        result.despite_simulator_faults[case.id] = Pair(unit, *ends)
+        if was.lost_share == now.lost_share == 1:
+            never_played.append(case.id)
     # Faults that fall on both sides alike cancel. Those that hide one side's scores earn nothing.
     least = min(at_each_end.values(), key=lambda pairs: objective.gain(mean_delta(pairs)))
     result.with_simulator_faults.update(least)
+    # Where most faults take a case from both versions, they are the case's, and tell of neither.
+    if 2 * len(never_played) > len(result.simulator_faults):
+        for name in never_played:
+            del result.despite_simulator_faults[name]
     return result
 
 

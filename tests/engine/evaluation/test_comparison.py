@@ -49,6 +49,11 @@ def test_the_simulators_faults_help_neither_side(before, after, measured, with_f
     assert not (comparison.crashes_fixed or comparison.newly_unscored or comparison.broken)
 
 
+def test_a_gain_is_sure_only_whatever_the_lost_conversations_would_have_scored():
+    assert mean_delta(compared("00xx", "xx11").despite_simulator_faults) == 0
+    assert mean_delta(compared("00xx", "11xx").despite_simulator_faults) == 1
+
+
 def test_a_conversation_that_is_newly_cut_short_is_no_gain():
     comparison = compared("001c", "c1cc")
     assert [pair.after for pair in comparison.worst_case.values()] == [0, 1, 1, 1]
