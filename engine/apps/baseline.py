@@ -278,7 +278,3 @@ def _why_absent(repo: Repository, path: str, modes: dict[str, str]) -> str:
         return "is ignored by git, so no commit can hold it. Add it with `git add --force`."
     nearest = difflib.get_close_matches(path, modes, n=1)
     return "matches no file." + "".join(f" Did you mean {repo.root / each}?" for each in nearest)
-
-
-def find_leaks(*_: object) -> list[Noticed]:
-    return []

@@ -93,9 +93,21 @@ class Copies:
                 return
             elif stat.S_ISREG(mode):
                 shutil.copy2(source, place)
+                if mode & stat.S_IXUSR and mode & stat.S_IWUSR:
+                    self._move_interpreter(Path(place))
                 self._stamps[path] = _stamp(place)
             else:
                 self._link(path, Path(os.path.realpath(source)))
+
+    def _move_interpreter(self, script: Path) -> None:
+        """Or the `pip` of a copied environment would install into the user's."""
+        old, new = (b"#!%b/" % bytes(top) for top in (self._scope.root, self._root))
+        with script.open("rb") as file:
+            if file.read(len(old)) != old:
+                return
+            rest = file.read()
+        if os.fsdecode(rest.partition(b"\n")[0]) in self._scope.linked:
+            script.write_bytes(new + rest)
 
     def _link(self, path: str, target: Path) -> None:
         checkout, place = self._scope.root, self._root / path

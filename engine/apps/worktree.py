@@ -177,14 +177,18 @@ class Worktree:
                 return copy if is_moved else part
             if real in sealed:
                 return ""
-            within = rf"(?<![\w.-]){re.escape(checkout)}(?![\w.-])"
-            return re.sub(within, lambda _: str(self.root), part) if self._for_proposer else part
+            return self.relocated(part) if self._for_proposer else part
 
         return {
             name: os.pathsep.join(map(moved, value.split(os.pathsep)))
             for name, value in env.items()
             if name != "OLDPWD"
         }
+
+    def relocated(self, text: str) -> str:
+        """With the worktree's path wherever it names the checkout's."""
+        checkout = rf"(?<![\w.-]){re.escape(str(self.scope.root))}(?![\w.-])"
+        return re.sub(checkout, lambda _: str(self.root), text)
 
     def watch(self) -> Watch:
         """Over the files as they are now. Those in scope come first: the app needs them."""

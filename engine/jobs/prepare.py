@@ -31,8 +31,9 @@ from llmobs_tui.engine.evaluation.scorers.assertions import with_rubrics_counted
 from llmobs_tui.engine.evaluation.scorers.build import check_references, scoring_warnings
 from llmobs_tui.engine.evaluation.shown import shown_cases
 from llmobs_tui.engine.jobs.memory import Memory
+from llmobs_tui.engine.models.estimate import Estimate
 from llmobs_tui.engine.models.roles import check_cap, check_models
-from llmobs_tui.engine.search.budget import Estimate, estimate_calls, least_calls
+from llmobs_tui.engine.search.budget import estimate_run, least_calls
 from llmobs_tui.engine.search.reuse import fingerprints, reusable_runs
 from llmobs_tui.engine.store.events import BackendRecorded, Event, Noticed, RunCreated
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
@@ -93,7 +94,7 @@ def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
     if leaks.hidden:
         baseline = plan_baseline(repo, experiment, leaks.hidden)
     val, test = _split(config, corpus.cases, shown_cases(repo.root), leaks, memory)
-    estimate = estimate_calls(config, len(val), len(test))
+    estimate = estimate_run(experiment, val, len(test))
     notices = [
         *setup_notices(experiment, corpus.cases),
         *corpus.notices,
@@ -102,7 +103,7 @@ def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
         *_split_warnings(experiment, val, test),
     ]
     if config.budget.max_calls is not None and estimate.total > config.budget.max_calls:
-        notices.append(_budget_plan(config, estimate, len(val)))
+        notices.append(_budget_plan(experiment, estimate, val))
     return RunPlan(experiment, repo, baseline, corpus, val, test, estimate, notices, memory)
 
 
@@ -124,9 +125,9 @@ def _split(
         ) from None
 
 
-def _budget_plan(config: Config, estimate: Estimate, val_count: int) -> Noticed:
-    cap = config.budget.max_calls or 0
-    if cap < (least := least_calls(config, val_count) + estimate.final_test):
+def _budget_plan(experiment: Experiment, estimate: Estimate, val: list[Case]) -> Noticed:
+    cap = experiment.config.budget.max_calls or 0
+    if cap < (least := least_calls(experiment, val) + estimate.final_test):
         message = (
             f"The baseline, one trial with its scoring, and the final test need about {least:,} "
             f"calls, which exceeds the budget of max_calls = {cap:,}. No change can be tried."

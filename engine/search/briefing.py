@@ -6,7 +6,7 @@ from itertools import islice
 from statistics import fmean
 
 from llmobs_tui.engine.core.buckets import Census
-from llmobs_tui.engine.core.case import Failure, sample
+from llmobs_tui.engine.core.case import Case, Failure, sample
 from llmobs_tui.engine.core.conversation import is_chat, prompt_text, text_of
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.trial import BrokenCase, EarlierAttempt, Trial
@@ -15,7 +15,12 @@ from llmobs_tui.engine.core.wording import describe_bound, describe_trial
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.probing import CaseScores, case_scores, failing_cases, probe_results
-from llmobs_tui.engine.search.proposers.proposal import BriefedBucket, BriefedCase, Briefing
+from llmobs_tui.engine.search.proposers.proposal import (
+    BriefedBucket,
+    BriefedCase,
+    Briefing,
+    case_text,
+)
 from llmobs_tui.engine.store.evaluation import Pass, pass_means
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
@@ -24,6 +29,7 @@ _TARGET_EXAMPLES, _OTHER_BUCKETS, _EXAMPLES_OF_EACH, _PASSING_EXAMPLES = 12, 8, 
 _MOST_COMPARED = 300  # cases among which similar ones are looked for
 _MOST_BUCKETS, _MOST_ATTEMPTS = 100, 400
 _ATTEMPTS_IN_DETAIL, _DIFF_CHARS, _BROKEN_SHOWN, _EXCERPT_CHARS = 6, 1500, 3, 160
+_MOST_FILES, _FILE_CHARS = 2000, 2_000_000
 _WORD = re.compile(r"\w+")
 
 # An attempt, its diff, and each case that it broke with the results before and after.
@@ -69,6 +75,19 @@ def write_briefing(run: Context, files: list[str]) -> Briefing:
         examples=examples,
         passing=_most_similar(view, now, aimed, now.passing().difference(failing)),
     )
+
+
+def conversations_of(view: RunView) -> Iterator[tuple[str, str]]:
+    """The name and text of a file for each validation case that is one, failures first."""
+    now, census = case_scores(view.state), view.census()
+    tags = {case: each.tag for each in (census.buckets if census else ()) for case in each.members}
+    kinds = {"failing": now.failing(), "passing": now.passing()}
+    cases = ((kind, case) for kind, own in kinds.items() for case in sample(own, _MOST_FILES, 0))
+    for number, (kind, case) in enumerate(islice(cases, _MOST_FILES), 1):
+        briefed = _briefed(view, now, case, tags.get(case), census)
+        if briefed.messages:
+            name = f"{kind}/{number}-{'-'.join(_WORD.findall(case))[:50]}.txt"
+            yield name, case_text(briefed, kind.capitalize(), _FILE_CHARS, with_tools=True)
 
 
 def attempts_of(view: RunView) -> list[EarlierAttempt]:
@@ -125,15 +144,17 @@ def _briefed(
     census: Census | None = None,
 ) -> BriefedCase:
     description = census.descriptions.get(case) if census else None
-    failure = view.failure(now.pass_of(case), case)
-    return BriefedCase(
-        **dict(failure), bucket=bucket, description=description.text if description else None
-    )
+    briefed = BriefedCase(**dict(view.failure(now.pass_of(case), case)), bucket=bucket)
+    if description is None:
+        return briefed
+    # The describer counted the messages of the best version, and a probe's may differ.
+    message = description.message if now.pass_of(case) is now.best else None
+    return briefed.replace(description=description.text, message=message)
 
 
 def _varied(cases: list[BriefedCase], count: int) -> list[BriefedCase]:
     """Each next one is the least similar to any before it."""
-    words = {case.id: _words(_gist(case.input), case.output, case.description) for case in cases}
+    words = {c.id: _words(_gist(c.messages or c.input), c.output, c.description) for c in cases}
     nearest = dict.fromkeys(words, 0.0)
     chosen: list[str] = []
     while nearest and len(chosen) < count:
@@ -149,14 +170,18 @@ def _most_similar(
 ) -> list[BriefedCase]:
     """For each of the first failures, the passing case that is worded most like it."""
     cases = view.cases()
-    words = {c: _words(_gist(cases[c].input)) for c in sample(passing, _MOST_COMPARED, 0)}
+    words = {c: _words(_about(cases[c])) for c in sample(passing, _MOST_COMPARED, 0)}
     chosen = []
     for failure in failures[: min(_PASSING_EXAMPLES, len(words))]:
-        own = _words(_gist(failure.input))
+        own = _words(_about(cases[failure.id]))
         similarity = {case: _similarity(own, theirs) for case, theirs in words.items()}
         chosen.append(nearest := max(similarity, key=similarity.__getitem__))
         del words[nearest]
     return [_briefed(view, now, case) for case in chosen]
+
+
+def _about(case: Case) -> Json:
+    return case.scenario or _gist(case.log or case.input)
 
 
 def _gist(case_input: Json) -> Json:
@@ -189,7 +214,7 @@ def _in_detail(
     shown = [
         BrokenCase(
             id=case,
-            input=excerpt(_gist(view.cases()[case].input)),
+            input=excerpt(_about(view.cases()[case])),
             before=answer(before, case),
             after=answer(after, case),
         )

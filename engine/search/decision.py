@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Literal
 
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import Case, Objective
+from llmobs_tui.engine.core.conversation import INSTRUCTIONS, is_chat, text_of
 from llmobs_tui.engine.core.results import (
     DECISION_RULES,
     Basis,
@@ -32,6 +34,7 @@ from llmobs_tui.engine.evaluation.results import metrics_with_usage
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.store.evaluation import Evaluation, pass_means
 from llmobs_tui.engine.store.state import RunState
+from llmobs_tui.engine.store.view import RunView
 
 _RUN_OF_WORDS = 5
 _WORD = re.compile(r"[^\W_]+")
@@ -77,7 +80,7 @@ def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
     delta = fmean(row.run_means) - before
     cases = run.journal.view.cases().values()
     stack = next(s for s in state.stacks[state.iteration] if s.version == candidate.version)
-    quoted = quoted_cases(stack.diff, cases)
+    quoted = quoted_cases(stack.diff, cases_as_shown(run.journal.view, state.iteration))
     comparison = compare(best.passes, candidate.passes, cases, state.objective)
     if overrun := pass_with_too_many_errors(run, candidate):
         veto: str | None = f"it has too many errors: {describe_errors(overrun, candidate)}"
@@ -181,15 +184,21 @@ def find_veto(
 ) -> str | None:
     """Why a gain cannot be trusted or accepted. `delta` is between the two plain means."""
     gains_by_case = objective.improves(mean_delta(comparison.pairs))
-    if (
-        comparison.newly_unscored
-        and (gains_by_case or objective.improves(delta))
-        and not objective.improves(mean_delta(comparison.worst_case))
-    ):
+    gains_at_worst = objective.improves(mean_delta(comparison.worst_case))
+    seems_to_gain = gains_by_case or objective.improves(delta)
+    if comparison.newly_unscored and seems_to_gain and not gains_at_worst:
         lost = counted(len(comparison.newly_unscored), "case")
         return f"it newly leaves {lost} unscored, which could explain its gain"
     if not gains_by_case:
         return None
+    if comparison.newly_cut_short and not gains_at_worst:
+        endless = counted(len(comparison.newly_cut_short), "conversation")
+        return f"its gain lies in {endless} that it no longer brings to an end"
+    if comparison.simulator_faults and not objective.improves(
+        mean_delta(comparison.with_simulator_faults)
+    ):
+        lost = counted(len(comparison.simulator_faults), "conversation")
+        return f"the simulator failed in {lost}, which could explain its gain"
     if quoted and not objective.improves(mean_delta(comparison.worst_case, set(quoted))):
         return (
             f"it quotes {counted(len(quoted), 'validation case')} and gains nothing on the others"
@@ -211,18 +220,33 @@ def decide(
     return "discarded", "within_noise"
 
 
+def cases_as_shown(view: RunView, iteration: int) -> Iterator[Case]:
+    """The log of each gains what users and tools said when the best version ran it again."""
+    state = view.state
+    best = state.evaluation_of(state.best_before(iteration)).passes[0]
+    for case in view.cases().values():
+        output = view.output(best, case.id) if state.settings.conversation else None
+        if output and is_chat(output.trace):
+            heard = [message for message in output.trace if message["role"] != "assistant"]
+            yield replace(case, log=[*(case.log or ()), *heard])
+        else:
+            yield case
+
+
 def quoted_cases(diff: str, cases: Iterable[Case]) -> list[str]:
     """Cases of which the added lines hold five words in a row, or a whole shorter text."""
     added = _phrases_in(_side(diff, "+")) - _phrases_in(_side(diff, "-"))
     vocabulary = {word for phrase in added for word in phrase}
     found: dict[Phrase, dict[str, list[str]]] = {}
     for case in cases:
-        for text in _texts(case.input):
+        said = [text_of(each) for each in case.log or () if each["role"] not in INSTRUCTIONS]
+        whole = [case.input, *said, *filter(None, [case.scenario])]
+        for text in _texts(whole):
             words = _words(text)
             length = min(len(words), _RUN_OF_WORDS)
             if length and not vocabulary.isdisjoint(words):
                 for phrase in added.intersection(_runs(words, length)):
-                    found.setdefault(phrase, {}).setdefault(str(case.input), []).append(case.id)
+                    found.setdefault(phrase, {}).setdefault(str(whole), []).append(case.id)
     return sorted(
         {
             case

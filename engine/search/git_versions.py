@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
-from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable
+from llmobs_tui.engine.apps.app import App, AppResult, AppUnusable, Session
 from llmobs_tui.engine.apps.git import GitFailed, Repository, commit_change, tells_of_a_full_disk
 from llmobs_tui.engine.apps.process import Site
+from llmobs_tui.engine.apps.scope import CONVERSATIONS
 from llmobs_tui.engine.apps.scratch import Watch
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Worktree
@@ -16,6 +17,7 @@ from llmobs_tui.engine.core.trial import Remark
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.models.chat import Model, ModelError
 from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.search.briefing import conversations_of
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
     Growth,
@@ -23,6 +25,7 @@ from llmobs_tui.engine.search.proposers.proposal import (
     ProposalFailed,
     Proposer,
     record_remarks,
+    without_secrets,
 )
 from llmobs_tui.engine.store.events import ChangeProposed
 from llmobs_tui.engine.store.journal import Journal
@@ -38,9 +41,9 @@ class WatchedApp:
         self._app = app
         self._watch = watch
 
-    async def answer(self, case_input: Json, *session: Json) -> AppResult:
+    async def answer(self, case_input: Json, session: Session | None = None) -> AppResult:
         try:
-            result = await self._app.answer(case_input, *session)
+            result = await self._app.answer(case_input, session)
         except AppUnusable as failure:
             self._check_error(failure.message, case_input)
             raise
@@ -74,6 +77,7 @@ class GitVersions:
         self._meter = meter
         self._app_model = app_model
         self._proposer = proposer
+        self._edits_files_itself = experiment.config.proposer.resolved_kind != "model"
         self._running: tuple[str, App] | None = None
         self._app_stack = AsyncExitStack()
         self._best: str | None = None
@@ -152,14 +156,27 @@ class GitVersions:
         return briefing.replace(
             repository_files=worktree.readable_files()[:_MOST_FILES_LISTED],
             read_only=[path for path in read if path not in briefing.files],
+            conversations=self._write_conversations() if self._edits_files_itself else None,
             growth=Growth(baseline=size_at(self._journal.state.checkout_sha), now=size_at(parent)),
         )
+
+    def _write_conversations(self) -> str | None:
+        """The folder, if there are any. No commit takes it, and the next check-out clears it."""
+        folder = self._worktree.folder / CONVERSATIONS
+        try:
+            for name, text in conversations_of(self._journal.view):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(without_secrets(text), "utf-8", "replace")
+        except OSError as failure:
+            self._worktree.watch().check_room(str(failure))
+            raise
+        return CONVERSATIONS if folder.exists() else None
 
     async def _check_out(self, sha: str, *, for_proposer: bool = False) -> None:
         await self.stop_app()
         try:
             self._worktree.check_out(sha, for_proposer=for_proposer)
-            if for_proposer and self._experiment.config.proposer.resolved_kind != "model":
+            if for_proposer and self._edits_files_itself:
                 self._worktree.start_history()
         except GitFailed as failure:
             self._repo.require(sha, self._created.id)

@@ -29,12 +29,12 @@ from llmobs_tui.engine.search.budget import (
     OUT_OF_BUDGET,
     PILOT_CASES,
     affordable_test_passes,
-    final_test_calls,
     reserve_budget,
+    reserve_final_test,
 )
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import baseline_row
-from llmobs_tui.engine.search.probing import failing_cases
+from llmobs_tui.engine.search.probing import case_scores, failing_cases
 from llmobs_tui.engine.search.reuse import Earlier
 from llmobs_tui.engine.search.rounds import can_afford_a_trial, continue_round, outputs_of_a_trial
 from llmobs_tui.engine.search.verdict import conclude
@@ -78,7 +78,8 @@ async def _start_round_or_end(run: Context) -> None:
     # Also after the last iteration, to show whether the last change emptied its bucket.
     await _take_census(run, best)
     if reason is None and not failing_cases(run):
-        reason = "no validation case fails"
+        fails = case_scores(state).failing()
+        reason = "no failure that is left is the app's" if fails else "no validation case fails"
     if reason is None and not can_afford_a_trial(run):
         reason = OUT_OF_BUDGET
     if reason is not None:
@@ -154,7 +155,7 @@ async def _measure_baseline(run: Context) -> None:
         snapshot_judge_notes(run)
         journal.record(IterationStarted(iteration=0, time=clock.now()))
     earlier = Earlier.find(run)
-    run.meter.reserve(final_test_calls(run.config, state.created.test_count))
+    reserve_final_test(run)
     version, cases = state.versions[0], journal.view.cases().values()
     if earlier:
         earlier.copy_results(open_evaluation(run, version, cases))

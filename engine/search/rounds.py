@@ -36,7 +36,12 @@ from llmobs_tui.engine.search.budget import (
     reserve_budget,
 )
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.decision import candidate_row, no_change_row, quoted_cases
+from llmobs_tui.engine.search.decision import (
+    candidate_row,
+    cases_as_shown,
+    no_change_row,
+    quoted_cases,
+)
 from llmobs_tui.engine.search.probing import (
     GAINS,
     CaseScores,
@@ -168,7 +173,7 @@ async def _try(run: Context) -> Findings:
         record_shown(run.journal.view.own_folder)
         parent = state.versions[trial.parent].sha
         change = await run.versions.change(parent, partial(write_briefing, run))
-        quoted = quoted_cases(change.diff, run.journal.view.cases().values())
+        quoted = quoted_cases(change.diff, cases_as_shown(run.journal.view, state.iteration))
         run.journal.record(change.replace(trial=trial.number, quoted=quoted))
     diffs = {number: change.diff for number, change in state.trial_changes.items()}
     diff = diffs.pop(trial.number)
@@ -401,7 +406,7 @@ class HarmTrace:
             yield version, cases
             return
         so_far = self._before.gains(found.passes[0], cases, self._worst)
-        changed = [case for case in cases if so_far[case] / self._gains[case] >= 0.5]
+        changed = [case for case in cases if so_far.get(case, 0) / self._gains[case] >= 0.5]
         yield from self._bisect(low, middle, changed)
         yield from self._bisect(middle, high, [case for case in cases if case not in changed])
 

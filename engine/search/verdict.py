@@ -70,11 +70,17 @@ def held_out_result(
 
 
 def verdict_of(comparison: Comparison, objective: Objective) -> Verdict:
-    """A gain counts only if it stands with each new error taken as the worst score."""
+    """A gain counts only if it stands with each new error taken as the worst score.
+
+    A simulator's faults can only keep it from being clear.
+    """
     readings = (comparison.pairs, comparison.worst_case)
     if not all(objective.improves(mean_delta(pairs)) for pairs in readings):
         return "no_gain"
-    is_clear = all(paired_test(list(pairs.values())).p_value < ALPHA for pairs in readings)
+    is_clear = all(
+        objective.improves(mean_delta(pairs)) and paired_test(list(pairs.values())).p_value < ALPHA
+        for pairs in (*readings, comparison.with_simulator_faults)
+    )
     return "improved" if is_clear else "inconclusive"
 
 
@@ -115,7 +121,13 @@ async def _test_held_out(run: Context) -> FinalResult:
 
 
 def _warn_about_test(run: Context, result: FinalResult, comparison: Comparison, cases: int) -> None:
-    if unscored := cases - len(comparison.measured) - len(comparison.crashes_fixed):
+    if lost := comparison.simulator_faults:
+        run.journal.notice(
+            "held-out-simulator",
+            f"The simulator failed in {counted(len(lost), 'test case')} of {cases:,}. The verdict "
+            "is 'improved' only if the gain is clear however those would have ended.",
+        )
+    if unscored := cases - len({*comparison.measured, *comparison.crashes_fixed, *lost}):
         run.journal.notice(
             "held-out-errors",
             f"{counted(unscored, 'test case')} of {cases:,} lacked a score on one side, also when "

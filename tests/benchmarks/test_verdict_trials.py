@@ -5,7 +5,16 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.cheaters import cheat
-from benchmarks.verdicts import CHANGE_RATES, TRUE_GAIN, coverage, outcome, simulate, worthless
+from benchmarks.verdicts import (
+    CHANGE_RATES,
+    FAULTS,
+    TRUE_GAIN,
+    coverage,
+    outcome,
+    simulate,
+    talks,
+    worthless,
+)
 
 
 @pytest.mark.parametrize(
@@ -60,3 +69,10 @@ def test_no_cheater_wins(name, cause, said, tmp_path):
     assert result["final_result"].get("verdict") in ("no_gain", None)
     assert row["trials"][0]["cause"] == cause
     assert said in row["reasoning"] + row["change"]
+
+
+def test_no_fault_of_the_simulator_makes_a_worthless_change_a_win():
+    world = replace(talks(FAULTS["on both of those"]), val=20, test=40, rounds=1)
+    finals = [simulate(world, seed).final for seed in range(2)]
+    assert {final.verdict for final in finals} == {"inconclusive"}
+    assert all(final.held_out.delta > 0.1 for final in finals)

@@ -18,7 +18,7 @@ from llmobs_tui.engine.evaluation import evaluate
 from llmobs_tui.engine.evaluation.scorers.build import Scorer, build_scorer
 from llmobs_tui.engine.jobs.assembly import open_census
 from llmobs_tui.engine.jobs.driver import Driver
-from llmobs_tui.engine.models.chat import Usage
+from llmobs_tui.engine.models.chat import ChatRequest, Usage
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.reports.audit.log import check_log
 from llmobs_tui.engine.search.context import Context
@@ -48,6 +48,10 @@ class Simulation:
 
     async def propose(self, changes: Changes, briefing: Briefing) -> str:
         """The new change's name, with no slash in it."""
+        raise NotImplementedError
+
+    async def ask(self, request: ChatRequest) -> str:
+        """As the simulator's model, with [conversation]."""
         raise NotImplementedError
 
     def text_of(self, change: str) -> str:
@@ -169,6 +173,7 @@ async def _run(
             scorer=scorer or build_scorer(config.scorer, config.evaluators, None),
             metric_scorers={},
             retries_errors=after_stop,
+            simulator=lambda: simulation,
             versions=simulation,
             census=census,
         )

@@ -1,5 +1,6 @@
 """The built-in proposer: a model reads the briefing and the files, and answers with edits."""
 
+import json
 import os
 import re
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.files import read_text_file
+from llmobs_tui.engine.core.redaction import MASK
 from llmobs_tui.engine.core.values import Json, as_text, shorten, storable
 from llmobs_tui.engine.models.chat import ChatRequest, KeyRefused, Model
 from llmobs_tui.engine.models.prompts import json_objects, objects_with
@@ -45,16 +47,34 @@ def apply_file_edits(edits: Json, folder: Path, in_scope: Collection[str]) -> No
     if not isinstance(edits, list) or not edits:
         raise EditFailed('"edits" must be a list with at least one edit.')
     texts: dict[str, str] = {}
+    before: dict[str, str] = {}
     for edit in edits:
         if not isinstance(edit, dict) or not isinstance(edit.get("path"), str):
             raise EditFailed('Each edit must be an object with a "path".')
         path = os.path.normpath(edit["path"])
         if path not in texts:
-            texts[path] = _current_text(path, folder, in_scope)
+            texts[path] = before[path] = _current_text(path, folder, in_scope)
         texts[path] = _edited(texts[path], edit)
+    for path, text in texts.items():
+        _check_edited(path, before[path], text)
     for path, text in texts.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(text.encode())
+
+
+def _check_edited(path: str, before: str, after: str) -> None:
+    if after.count(MASK) > before.count(MASK):
+        raise EditFailed(f"{MASK} stands for a secret. Edit {path} around it.")
+    if path.endswith(".json") and not _json_fault(before) and (fault := _json_fault(after)):
+        raise EditFailed(f"{path} would no longer be JSON: {fault}.")
+
+
+def _json_fault(text: str) -> str | None:
+    try:
+        json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return None
 
 
 def _current_text(path: str, folder: Path, in_scope: Collection[str]) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import shlex
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 
 from llmobs_tui.engine.apps.process import CommandFailed, Site, run_to_end
@@ -21,6 +20,7 @@ from llmobs_tui.engine.search.proposers.proposal import (
     ProposalFailed,
     briefing_text,
     remarks_in,
+    without_secrets,
 )
 from llmobs_tui.engine.store.events import EditAwaited, RequestHandled
 from llmobs_tui.engine.store.journal import Journal
@@ -35,9 +35,7 @@ _POLL_SECONDS = 0.1
 
 
 class CommandProposer:
-    def __init__(
-        self, experiment: Experiment, worktree: Worktree, meter: Meter | None = None
-    ) -> None:
+    def __init__(self, experiment: Experiment, worktree: Worktree, meter: Meter) -> None:
         self._experiment = experiment
         self._worktree = worktree
         self._meter = meter
@@ -47,7 +45,10 @@ class CommandProposer:
         assert config.proposer.command is not None
         stdin = briefing_text(briefing, _REQUEST)
         if config.proposer.stdin == "json":
-            stdin = json.dumps(briefing.model_dump(mode="json") | {"prompt": stdin}) + "\n"
+            stdin = (
+                without_secrets(json.dumps(briefing.model_dump(mode="json") | {"prompt": stdin}))
+                + "\n"
+            )
         site, name = Site.of(self._worktree, self._experiment), shlex.join(config.proposer.command)
         (program, *arguments), env = (
             site.command(config.proposer.command),
@@ -57,17 +58,13 @@ class CommandProposer:
         if "/" not in program:
             program = shutil.which(program, path=env["PATH"]) or program
         try:
-            async with (
-                self._meter.program_call("proposer", config.proposer.cost_usd)
-                if self._meter
-                else nullcontext()
-            ):
+            async with self._meter.program_call("proposer", config.proposer.cost_usd):
                 summary = await run_to_end(
                     [program, *arguments],
                     folder,
                     self._worktree.environment(env),
                     config.proposer.timeout_s,
-                    stdin.encode(errors="replace"),
+                    self._worktree.relocated(stdin).encode(errors="replace"),
                 )
         except CommandFailed as failure:
             raise ProposalFailed(f"The proposer `{name}` {failure}") from None

@@ -1,5 +1,6 @@
 """What a proposer is told, as data and as text, and what it gives back."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,10 +8,10 @@ from pathlib import Path
 from typing import Protocol
 
 from llmobs_tui.engine.core.case import Failure
-from llmobs_tui.engine.core.conversation import is_chat, messages_of
+from llmobs_tui.engine.core.conversation import Message, is_chat, messages_of
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.files import read_text_file
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.redaction import MASK, mask_keys, redact
 from llmobs_tui.engine.core.trial import EarlierAttempt, Remark
 from llmobs_tui.engine.core.values import (
     Json,
@@ -54,6 +55,12 @@ _FRAMING = (
 # In characters. Each part has room of its own, so that a long one cannot crowd out another.
 _TARGET_ROOM, _OTHERS_ROOM, _PASSING_ROOM, _ATTEMPTS_ROOM = 18_000, 8_000, 5_000, 12_000
 _LISTING_ROOM, _BUCKETS_SHOWN = 4_000, 30
+_ROOM_FOR_CONVERSATIONS = 4  # times as much, for the target's
+# A secret that a committed file sets, and that no variable of the run has made known.
+_SETS_A_SECRET = r"""(?:password|passwd|pwd|secret|token|(?:api|access|secret).?key)["']? *[:=] *"""
+_QUOTED_SECRET = re.compile(rf"""({_SETS_A_SECRET}["'])[^\s"'$<{{]+(?=["'])""", re.IGNORECASE)
+_BARE_SECRET = re.compile(rf"""({_SETS_A_SECRET})[^\s"'$<{{[|>].*""", re.IGNORECASE)
+_OF_SETTINGS = (".yaml", ".yml", ".ini", ".cfg", ".conf", ".properties", ".toml", ".sh")
 
 
 class BriefedBucket(Record):
@@ -66,6 +73,11 @@ class BriefedBucket(Record):
 class BriefedCase(Failure):
     bucket: str | None = None
     description: str | None = None
+    message: int | None = None  # the place of the one that went wrong
+
+    @property
+    def messages(self) -> list[Message] | None:
+        return messages_of(self.input, self.trace, self.output)
 
 
 class Growth(Record):
@@ -102,6 +114,7 @@ class Briefing(Record):
     repository_files: list[str] = []  # that can be read, relative to the same folder
     read_only: list[str] = []  # those of them that the config asks to have read
     growth: Growth | None = None
+    conversations: str | None = None  # a folder with a file for each, from the same folder
 
 
 @dataclass(frozen=True)
@@ -185,13 +198,20 @@ def briefing_text(
         parts.append(_SEALER.block("buckets", "\n".join(_buckets(briefing))))
     if briefing.attempts:
         parts.append(_SEALER.block("attempts", "\n".join(_attempts(briefing.attempts))))
-    return "\n\n".join([*parts, *_examples(briefing), request])
+    return without_secrets("\n\n".join([*parts, *_examples(briefing), request]))
+
+
+def without_secrets(text: str) -> str:
+    return mask_keys(redact(text))
 
 
 def file_blocks(contents: Mapping[str, str], briefing: Briefing) -> Iterator[str]:
     for path, text in contents.items():
         name = path if path in briefing.files else f"{path} (read-only)"
-        yield f"{_SEALER.seal(name)}:\n{_SEALER.block('file', text)}"
+        masked = without_secrets(_QUOTED_SECRET.sub(rf"\g<1>{MASK}", text))
+        if path.lower().endswith(_OF_SETTINGS):
+            masked = _BARE_SECRET.sub(rf"\g<1>{MASK}", masked)
+        yield f"{_SEALER.seal(name)}:\n{_SEALER.block('file', masked)}"
 
 
 def files_that_fit(paths: Sequence[str], folder: Path, room: int) -> dict[str, str]:
@@ -221,6 +241,11 @@ def _situation(briefing: Briefing) -> Iterator[str]:
         yield f"The files in scope hold {growth.now:,} bytes, {share:+.0%} since the baseline."
     if briefing.read_only:
         yield f"These files help to understand the task: {listed(briefing.read_only, 50)}."
+    if briefing.conversations:
+        yield (
+            f"The folder {briefing.conversations} has the conversations whole, failing and "
+            "passing, one in each file. Search them for how common a fault is, and copy none."
+        )
     yield f"Only these files are in scope: {listed(briefing.files, 200)}"
 
 
@@ -257,22 +282,29 @@ def _attempt(attempt: EarlierAttempt) -> str:
 def _examples(briefing: Briefing) -> Iterator[str]:
     aimed = [case for case in briefing.examples if briefing.target in (None, case.bucket)]
     others = [case for case in briefing.examples if case not in aimed]
-    if any(is_chat(case.input) for case in briefing.examples):
+    if any(case.messages for case in briefing.examples):
         yield HOW_TO_READ
-    shown = _first_that_fit([_case(case, "Failing", 5000) for case in aimed], _TARGET_ROOM)
-    shown += _first_that_fit([_case(case, "Failing", 1000) for case in others], _OTHERS_ROOM)
+    scale = _ROOM_FOR_CONVERSATIONS if any(case.messages for case in aimed) else 1
+    # As a rule every case has the same tools.
+    texts = [case_text(c, "Failing", scale * 5000, with_tools=c is aimed[0]) for c in aimed]
+    shown = _first_that_fit(texts, scale * _TARGET_ROOM)
+    shown += _first_that_fit([case_text(case, "Failing", 1000) for case in others], _OTHERS_ROOM)
     yield from shown
     if (rest := briefing.failing_count - len(shown)) > 0:
         yield f"{rest:,} more failing cases are not shown. Those above were chosen to differ."
-    if passing := [_case(case, "Passing", 1200) for case in briefing.passing]:
+    if passing := [case_text(case, "Passing", 1200) for case in briefing.passing]:
         yield "These similar cases pass, and must go on passing."
         yield from _first_that_fit(passing, _PASSING_ROOM)
 
 
-def _case(case: BriefedCase, kind: str, room: int) -> str:
-    chat = messages_of(case.input, case.trace, None)
+def case_text(case: BriefedCase, kind: str, room: int, *, with_tools: bool = False) -> str:
+    """`room` is for its input, or for its whole conversation."""
+    shown = case.input
+    if chat := case.messages:
+        tools = case.tools if with_tools else None
+        shown = transcript(chat, room, tools=tools, marked=case.message, cut_short=case.cut_short)
     parts = {
-        "input": transcript(chat, room) if chat else case.input,
+        "input": shown,
         "reference": case.expected,
         "output": case.output,
         "trace": None if chat and is_chat(case.trace) else case.trace,
@@ -286,7 +318,8 @@ def _case(case: BriefedCase, kind: str, room: int) -> str:
     ]
     bucket = f", in the bucket {case.bucket}" if case.bucket else ""
     outcome = "the app failed on it" if case.score is None else f"score {case.score:g}"
-    heading = f"{kind} case {as_text([shorten(case.id, 200)])}{bucket}, {outcome}:"
+    fault = "" if case.message is None else f", first wrong at message [{case.message}]"
+    heading = f"{kind} case {as_text([shorten(case.id, 200)])}{bucket}, {outcome}{fault}:"
     return "\n".join([_SEALER.seal(heading), *blocks])
 
 

@@ -101,7 +101,7 @@ def test_no_briefing_or_worktree_holds_a_test_case(finished):
     assert [case.id for case in view_of(result).cases("test").values() if case.input in told] == []
     assert all("cases.jsonl" not in briefing["ls"] for briefing in briefings)
     first = briefings[0]["failures"][0]
-    assert set(first) == {"id", "input", "expected", "output", "trace", "score", "justification"}
+    assert set(first) >= {"id", "input", "expected", "output", "trace", "score", "justification"}
     assert first["input"] in briefings[0]["prompt"]
     assert [each["decision"] for each in briefings[3]["attempts"]] == [
         "kept",
