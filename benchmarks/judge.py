@@ -132,7 +132,7 @@ def growing_log(steps: list[tuple[int, float, int]], trials: int) -> tuple[float
         truth = passes[[int(case) for stratum in drawn.strata for case in stratum.ids]].mean()
         held += result.ci95[0] <= truth <= result.ci95[1] + 1e-12
         covered += result.covers / result.total
-    return held / trials, covered / trials
+    return float(held / trials), covered / trials
 
 
 def _sample_as_it_grows(ids: list[str], steps: list[tuple[int, float, int]], seed: int) -> Sample:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 from unicodedata import normalize
@@ -55,9 +54,8 @@ class Ids:
 class ConversationIds:
     """An id stays with the first conversation to have it, and a later one gets a suffix."""
 
-    def __init__(self, labelled: Mapping[str, str] | None = None) -> None:
+    def __init__(self) -> None:
         self.count = 0
-        self.withheld: list[str] = []
         self._renamed = self._repeats = 0
         self._uses: Counter[str] = Counter()
         self._copies: Counter[int] = Counter()  # of each content, in all files
@@ -69,9 +67,6 @@ class ConversationIds:
         if self._is_repeat(conversation, file):
             self._repeats += 1
             return None
-        return self.unique(conversation)
-
-    def unique(self, conversation: Conversation) -> str:
         if self.count == MAX_CASES:
             raise InputError(f"The logs hold more than the limit of {MAX_CASES:,} conversations.")
         self.count += 1

@@ -150,9 +150,6 @@ class LabelFile(Labels):
             ) from None
         self.refresh()
 
-    def fingerprints(self) -> dict[str, str]:
-        return {}
-
     def _start_again(self) -> None:
         self.rows, self.current_labels, self._rows_of = [], {}, {}
         self.problems = list(self._earlier_problems)
@@ -189,7 +186,7 @@ class LabelFile(Labels):
 
 
 def open_labels(logs: Sequence[Path], named: Path | None = None) -> LabelFile:
-    """The labels beside the first log, or those in `named`.
+    """The file beside the first log, or `named`.
 
     A table is only ever read, and so is a log that holds its own labels. New labels go to
     TABLE.labels.jsonl beside it, and the two are read together.

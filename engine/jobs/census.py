@@ -26,7 +26,9 @@ from llmobs_tui.engine.data.logs.rows import RESULTS
 from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
 from llmobs_tui.engine.evaluation.scorers.text import exact
 from llmobs_tui.engine.jobs.driver import Driver
+from llmobs_tui.engine.jobs.estimates import estimate_grouping
 from llmobs_tui.engine.jobs.job import Job, drive
+from llmobs_tui.engine.models.estimate import Estimate
 from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports import document as doc
@@ -413,6 +415,13 @@ class Grouping:
         if not self._observed():
             raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
         check_settings(self._settings(), ["synthesizer"])
+
+    def estimate(self) -> Estimate:
+        """Of what `group` would spend now."""
+        stored = self.stored()
+        return estimate_grouping(
+            self._settings(), stored.waiting if stored else len(self._observed())
+        )
 
     def group(self, progress: Progress = lambda step, done, total: None) -> Grouped:
         """Sorts the new observations into the buckets so far. Blocks, so call it on a thread.

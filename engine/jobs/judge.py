@@ -110,11 +110,10 @@ def plan_judge(
         conversations[each.id] = each
         file.add(each, logs.file)
     file.finish()
-    if file.strays and not file.current_labels:
+    if file.strays and not file.current_labels and conversations.keys().isdisjoint(file.strays):
         raise InputError(
-            f"No label is of these logs. {' '.join(file.warnings())} The logs have ids such as "
-            f"{listed([*conversations], 3)}. Name another column of ids with --id, or label these "
-            "with `llmobs-tui review`."
+            f"No label is of these logs. The labels have ids such as {listed(file.strays, 3)}, and "
+            f"the logs {listed([*conversations], 3)}. Name the logs' column of ids with --id."
         )
     shown = _examples(conversations, file.current_labels, examples)
     task = task.replace(rubric=task.rubric.replace(examples=shown))
@@ -255,7 +254,7 @@ class JudgeJob(Job):
 
     def summary(self, view: RunView) -> doc.Document:
         check = JudgeCheck(view)
-        figures, groups = check.figures, check.groups
+        figures, groups, warnings = check.figures, check.groups, check.warnings()
 
         def count(group: str) -> doc.Span:
             passes = view.state.evaluations[EVALUATION].passes
@@ -281,13 +280,14 @@ class JudgeJob(Job):
             doc.Facts(agreement),
             doc.Section("Pass rate", [doc.Facts(rates)]),
             doc.Section("Disagreements", [*_disagreements(check)]),
-            doc.in_terminal(doc.warnings(check.warnings())),
+            # The folder's own warnings were shown as it ran.
+            doc.in_terminal(doc.warnings([w for w in warnings if w not in view.state.warnings])),
             *map(doc.Paragraph, check.footnotes()),
             doc.in_terminal(
                 *(doc.Paragraph(f"Spent: {spent}") for _, spent in spending_of(view.state)),
                 doc.Paragraph(f"Saved in {view.path}"),
             ),
-            doc.in_reports(doc.Verdict("No verdict", about, "", [doc.warnings(check.warnings())])),
+            doc.in_reports(doc.Verdict("No verdict", about, "", [doc.warnings(warnings)])),
         ]
         return doc.Document(blocks)
 

@@ -52,6 +52,7 @@ from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
     ProposalDeclined,
     ProposalFailed,
+    record_remarks,
 )
 from llmobs_tui.engine.store.events import ChangeProposed, Noticed
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
@@ -272,6 +273,7 @@ class RubricVersions:
                 if error.fails_every_call:
                     raise RunStopped(f"The proposer cannot go on: {error.message}") from error
                 raise ProposalFailed(error.message) from error
+            record_remarks(self._journal, proposal.remarks)
             try:
                 sha = write_version(self._folder, read_rubric(file))
             except InputError:

@@ -17,7 +17,7 @@ from llmobs_tui.engine.review.agreement import bucket_shares
 from llmobs_tui.engine.review.cases import cases_path, holds_cases, write_cases
 from llmobs_tui.engine.review.describer import is_stale, observation_of
 from llmobs_tui.engine.review.labels import Labeller, OutputLabels
-from llmobs_tui.engine.review.rates import Estimate
+from llmobs_tui.engine.review.rates import Rate
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import pass_of
@@ -53,7 +53,7 @@ class CaseLabels:
         self._cases: dict[str, str] = {}  # by the name that the file gives its output
         self._labeller: Labeller | None = None
         self._counted_at: object = None
-        self._counted: tuple[int, dict[str, Estimate]] = (0, {})
+        self._counted: tuple[int, dict[str, Rate]] = (0, {})
         self.problem = ""
 
     @property
@@ -112,7 +112,7 @@ class CaseLabels:
         """The bucket's share of all traffic. Empty where random labels do not give one."""
         return str(self._against_census()[1].get(key, ""))
 
-    def _against_census(self) -> tuple[int, dict[str, Estimate]]:
+    def _against_census(self) -> tuple[int, dict[str, Rate]]:
         view, state = self._view, self._view.state
         if not (state.is_ours and state.censuses and self.revision >= 0):
             return 0, {}

@@ -9,7 +9,7 @@ from llmobs_tui.engine.core.stats import Z_95
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.review.labels import OutputLabels
-from llmobs_tui.engine.review.rates import Estimate, estimate, pass_rate
+from llmobs_tui.engine.review.rates import Rate, estimate, pass_rate
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 
@@ -130,7 +130,7 @@ def _agreement(table: Confusion) -> str:
     return f"{len(table.agreements):,} of {counted(table.n, 'label')} ({', '.join(parts)})"
 
 
-def census_rates(view: RunView) -> tuple[Estimate | None, dict[str, Estimate]]:
+def census_rates(view: RunView) -> tuple[Rate | None, dict[str, Rate]]:
     """The pass rate of a census of logs, and by key the share that would fail for each bucket.
 
     They take random labels, and the shares also that those failures are all in buckets.
@@ -157,5 +157,5 @@ def census_rates(view: RunView) -> tuple[Estimate | None, dict[str, Estimate]]:
     return rate, {key: share for key, share in shares.items() if share}
 
 
-def bucket_shares(view: RunView) -> dict[str, Estimate]:
+def bucket_shares(view: RunView) -> dict[str, Rate]:
     return census_rates(view)[1]

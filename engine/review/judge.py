@@ -36,7 +36,7 @@ from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abst
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.review.agreement import Confusion, more_needed
 from llmobs_tui.engine.review.labels import conversation_of, labels_in_folder
-from llmobs_tui.engine.review.rates import Estimate, pass_rate
+from llmobs_tui.engine.review.rates import Rate, pass_rate
 from llmobs_tui.engine.store.events import EvaluationOpened, Event, OutputRecorded, ScoreRecorded
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.settings import MODEL_IDENTITY
@@ -210,7 +210,7 @@ class Figures(NamedTuple):
     labels_alone: str
 
 
-def _in_words(rate: Estimate) -> str:
+def _in_words(rate: Rate) -> str:
     part = f" in only {rate.covers:,} of {rate.total:,}" if rate.gap else ""
     return f"{percent(rate.rate)} pass{part} ({percent_interval(rate.ci95)})"
 
@@ -288,7 +288,7 @@ class JudgeCheck:
         return fmean(votes) if votes else None
 
     @cached_property
-    def corrected(self) -> Estimate | None:
+    def corrected(self) -> Rate | None:
         # The verdicts help only if the judge has seen every random label.
         if any(self._pass.score_at(case) is None for case in self.random):
             return self.labels_rate
@@ -367,6 +367,8 @@ class JudgeCheck:
         """What limits the numbers."""
         found = [self.corrected.gap] if self.corrected and self.corrected.gap else []
         found += [*self._changed_labels(), *self.view.state.warnings, *self._too_few()]
+        if self.task.rubric.examples:
+            found.append("`eval` and `run` show a judge no examples. For theirs, omit --examples.")
         if self.errors:
             cause = self._pass.scoring_errors[self.errors[0]]
             found.append(

@@ -13,7 +13,7 @@ from llmobs_tui.engine.data.pools import Sample, Stratum
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Rate:
     rate: float
     ci95: tuple[float, float]
     n: int  # of random labels
@@ -47,19 +47,19 @@ class Estimate:
         return {"rate": self.rate, "n": self.n, "ci95": self.ci95, "covers": self.covers}
 
 
-def pass_rate(sample: Sample, predictions: Mapping[str, float] | None = None) -> Estimate | None:
+def pass_rate(sample: Sample, predictions: Mapping[str, float] | None = None) -> Rate | None:
     return estimate(sample, lambda case: sample.labels[case].label == "pass", predictions)
 
 
 def estimate(
     sample: Sample, is_true: Callable[[str], bool], predictions: Mapping[str, float] | None = None
-) -> Estimate | None:
+) -> Rate | None:
     """The share that is true, with each stratum weighted by its size. None with no random label.
 
     `predictions` must hold every drawn conversation, and all of the others or a fair sample.
     """
 
-    def within(stratum: Stratum) -> Estimate | None:
+    def within(stratum: Stratum) -> Rate | None:
         if not predictions:
             return corrected_rate([(is_true(case), 0.0) for case in stratum.drawn], [])
         drawn = set(stratum.drawn)
@@ -78,12 +78,12 @@ def estimate(
     above = math.hypot(*(share * (each.ci95[1] - each.rate) for share, each in parts))
     ci95 = parts[0][1].ci95 if len(parts) == 1 else (max(rate - below, 0), min(rate + above, 1))
     weight = sum(share * each.weight for share, each in parts)
-    return Estimate(rate, ci95, sum(each.n for _, each in parts), covers, sample.total, weight)
+    return Rate(rate, ci95, sum(each.n for _, each in parts), covers, sample.total, weight)
 
 
 def corrected_rate(
     labelled: Sequence[tuple[bool, float]], unlabelled: Sequence[float]
-) -> Estimate | None:
+) -> Rate | None:
     """The share that is true, by prediction-powered inference with a tuned weight (PPI++).
 
     `labelled` is a random sample of (truth, prediction), and `unlabelled` holds the predictions
@@ -93,7 +93,7 @@ def corrected_rate(
         return None
     true, size = sum(truth for truth, _ in labelled), n + len(unlabelled)
     if not unlabelled or n == 1:
-        return Estimate(true / n, wilson_interval(true, n), n, size, size)
+        return Rate(true / n, wilson_interval(true, n), n, size, size)
     # Half a case more in each cell, or a judge that has not yet been seen to err counts as perfect.
     rows = [
         (float(truth), said, float(count)) for (truth, said), count in Counter(labelled).items()
@@ -117,4 +117,4 @@ def corrected_rate(
     centre = (rate * effective_n + Z_95**2 / 2) / (effective_n + Z_95**2)
     margin = Z_95 * math.sqrt(centre * (1 - centre) / (effective_n + Z_95**2))
     ci95 = max(centre - margin, 0.0), min(centre + margin, 1.0)
-    return Estimate(rate, ci95, n, size, size, weight)
+    return Rate(rate, ci95, n, size, size, weight)

@@ -16,7 +16,6 @@ from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.errors import ExpectedError, RunFailed
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.label import (
-    Label,
     disputed,
     percent,
     percent_interval,
@@ -34,7 +33,7 @@ from llmobs_tui.engine.review.cases import (
     write_cases,
 )
 from llmobs_tui.engine.review.labels import Labeller
-from llmobs_tui.engine.review.rates import Estimate, pass_rate
+from llmobs_tui.engine.review.rates import Rate, pass_rate
 from llmobs_tui.engine.review.spool import Spool
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 
@@ -62,10 +61,10 @@ class Tally:
     failed: int
     not_random: int
     unknown: list[str]  # ids that have a label, and are not among the conversations
-    rate: Estimate | None
+    rate: Rate | None
 
     @classmethod
-    def from_labels(cls, file: LogLabels) -> "Tally":
+    def of(cls, file: LogLabels) -> "Tally":
         labels = file.current_labels
         return cls(
             conversations=len(file.known),
@@ -75,11 +74,6 @@ class Tally:
             unknown=file.strays,
             rate=pass_rate(file.sample()),
         )
-
-    @classmethod
-    def of(cls, current: Mapping[str, Label], known: Container[str], count: int) -> "Tally":
-        labels = [label for case, label in current.items() if case in known]
-        return cls(count, len(labels), sum(e.label == "fail" for e in labels), 0, [], None)
 
     @property
     def progress(self) -> str:
@@ -226,7 +220,7 @@ class Review:
         self._is_closed = True
 
     def tally(self) -> Tally:
-        return Tally.from_labels(self.labels)
+        return Tally.of(self.labels)
 
     def problems(self) -> list[str]:
         """All that was left out, each as a sentence."""
@@ -491,7 +485,7 @@ def review_progress(folder: RunFolder, record: ReviewRecord) -> tuple[str, str]:
     labels = LogLabels(record.logs, record.labels)
     where = f"The labels are in {labels.path}"
     if labels.restore(folder.path):
-        tally = Tally.from_labels(labels)
+        tally = Tally.of(labels)
         return tally.progress, f"{tally.rate_sentence} {where}"
     given = open_labels(record.logs, record.labels).current_labels
     grades = [label.label for case, label in given.items() if case not in record.stray_labels]

@@ -101,7 +101,7 @@ def _from_file(path: Path) -> CensusSettings:
 
 def check_settings(settings: CensusSettings, roles: Iterable[Role]) -> None:
     """Raises `InputError` for what can be known before anything is written or paid for."""
-    _environment(settings)  # a missing env_file is refused even where no model is called
+    environment(settings)  # a missing env_file is refused even where no model is called
     for text in settings.domain_notes:
         check_note_text(text)
     for role in roles:
@@ -116,7 +116,7 @@ def check_model(settings: CensusSettings, role: Role) -> None:
             "experiment.toml or in --config FILE."
         )
     needs_price = settings.budget.max_usd is not None
-    check_role(settings.model, _environment(settings), role, needs_price=needs_price)
+    check_role(settings.model, environment(settings), role, needs_price=needs_price)
 
 
 def check_named_labels(path: Path | str | None) -> None:
@@ -162,15 +162,18 @@ def record_budget(journal: Journal, budget: BudgetConfig) -> None:
         journal.record(SettingsChanged(config=config, max_iterations=state.max_iterations or 0))
 
 
-def _environment(settings: CensusSettings) -> dict[str, str]:
+def environment(settings: CensusSettings) -> dict[str, str]:
     return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
+
+
+_environment = environment
 
 
 @asynccontextmanager
 async def open_models(
     settings: CensusSettings, journal: Journal, meter: Meter
 ) -> AsyncIterator[Models]:
-    models = Models(settings.model, _environment(settings), meter, journal, settings.concurrency)
+    models = Models(settings.model, environment(settings), meter, journal, settings.concurrency)
     try:
         yield models
     finally:

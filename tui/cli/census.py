@@ -23,6 +23,7 @@ from llmobs_tui.tui.cli.logs import (
     model_options,
 )
 from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
+from llmobs_tui.tui.cli.spending import approve_new
 
 
 def _finite(_: click.Context, __: click.Parameter, number: float | None) -> float | None:
@@ -94,6 +95,7 @@ def census(
     fetch_for_roles(plan.settings.model, plan.model_roles)
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
+    approve_new(folder, asks=opens_screen(headless, as_json))
     return run_and_show(folder, headless=headless, as_json=as_json)
 
 
@@ -165,6 +167,7 @@ def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any)
     )
     if options["improve"]:
         folder = create_rubric_run(plan, Path.cwd(), options["iterations"] or _ITERATIONS)
+        approve_new(folder, asks=opens_screen(headless, as_json))
         fetch_for_roles(plan.settings.model, plan.settings.model_roles)
         view = follow(folder, on_screen=opens_screen(headless, as_json))
         status = show_outcome(view, as_json=as_json)
@@ -172,6 +175,7 @@ def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any)
         return status
     folder = create_check(plan, Path.cwd())
     del plan  # the conversations are in the folder now
+    approve_new(folder, asks=opens_screen(headless, as_json))
     return run_and_show(folder, headless=headless, as_json=as_json, author=options["author"])
 
 

@@ -18,6 +18,7 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.census import Grouped, Grouping
+from llmobs_tui.engine.reports.wording import estimated_cost
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Status
 from llmobs_tui.engine.review.spool import Spool
@@ -161,6 +162,7 @@ class BucketPanel(Vertical):
         self._definition, self._state = Text(classes="definition"), Text()
         self.grouped: Grouped | None = None
         self._counted_at: tuple[int, int] | None = None  # how many labels and conversations
+        self._calls_agreed = 0  # a grouping that is no larger is not asked about again
         self._activity = ""  # blank unless a grouping is under way
 
     def compose(self) -> ComposeResult:
@@ -201,7 +203,7 @@ class BucketPanel(Vertical):
         return joined([_count(self.grouped), enough, keys(("v", "shows them"))])
 
     async def group(self) -> None:
-        """Asks before a download, and returns once the grouping is under way."""
+        """Asks before a download or a payment, and returns once the grouping is under way."""
         if self._activity:
             raise InputError("The failures are being grouped already.")
         await asyncio.to_thread(self._grouping.check)
@@ -214,7 +216,16 @@ class BucketPanel(Vertical):
             question = Confirm("Download the embedded model?", about, "Download")
             if not await self.app.push_screen_wait(question):
                 return
-        self._say(f"Grouping with {self._grouping.model_label()}…")
+        estimate, model = (
+            await asyncio.to_thread(self._grouping.estimate),
+            self._grouping.model_label(),
+        )
+        if estimate.is_paid and estimate.total > self._calls_agreed:
+            about = plain(f"{model} will get {estimate}. Cost: {estimated_cost(estimate)}.")
+            if not await self.app.push_screen_wait(Confirm("Group the failures?", about, "Group")):
+                return
+            self._calls_agreed = estimate.total
+        self._say(f"Grouping with {model}…")
         # Quitting must not wait for a model. The next grouping goes on from what was stored.
         threading.Thread(target=self._group_on_thread, daemon=True).start()
 

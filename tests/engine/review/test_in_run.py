@@ -1,8 +1,11 @@
+import pytest
+
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.review.agreement import judge_beside_verdict
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.journal import Journal
+from tests.engine.review.logs import said
 from tests.support import empty_run
 
 OPENED = ev.EvaluationOpened(number=0, sha="", split="val", iteration=0, case_count=3, passes=2)
@@ -16,6 +19,26 @@ def score_all(journal, revision, **scores):
                     evaluation=0, case=case, rep=rep, scoring_revision=revision, score=score
                 )
             )
+
+
+@pytest.mark.parametrize(
+    ("trace", "other", "is_same"),
+    [
+        ([{"tool": "refund", "span_id": 1}], [{"tool": "refund", "span_id": 2}], True),
+        ([{"tool": "refund"}], [{"tool": "delete_account"}], False),
+        ([said("assistant", "Sorry."), said("user", "Ok")], [said("assistant", "No!")] * 2, False),
+    ],
+)
+def test_a_label_of_an_output_is_of_the_way_to_it_too(tmp_path, trace, other, is_same):
+    with Journal.open(empty_run(tmp_path)) as journal:
+        journal.record(OPENED)
+        for rep, steps in enumerate((trace, other)):
+            journal.record(
+                ev.OutputRecorded(evaluation=0, case="a", rep=rep, output="Done.", trace=steps)
+            )
+        labels, (first, second) = OutputLabels(journal.view), journal.state.evaluations[0].passes
+        labels.file.append(Label(labels.id_of(first, "a"), "pass"))
+        assert (labels.label_of(second, "a") is not None) == is_same
 
 
 def test_agreement_counts_an_output_once_and_is_kept_by_rubric(tmp_path):

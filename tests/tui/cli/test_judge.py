@@ -7,11 +7,13 @@ from click.testing import CliRunner
 
 from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.review.agreement import bucket_shares
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.main import cli as group
+from tests.engine.review.logs import read_review, said
 from tests.fakes.judge import (
     BLIND,
     ROLES,
@@ -23,7 +25,7 @@ from tests.fakes.judge import (
     write_logs,
 )
 from tests.fakes.model_server import ModelServer, Refusal
-from tests.support import cli
+from tests.support import cli, write_files
 
 JUDGE = ["judge", "logs.jsonl", "--rubric", "rubric.md"]
 LABELS = Path("logs.jsonl.labels.jsonl")
@@ -102,6 +104,85 @@ def test_the_budget_holds_with_labelled_ones_first_and_it_resumes(server, tmp_pa
     assert (call("resume")["unjudged"], len(server.requests)) == (0, 40)
 
 
+def test_a_log_that_grew_is_covered_only_as_far_as_it_was_sampled(server, tmp_path):
+    log = Path("logs.jsonl")
+    Path("rubric.md").write_text(SHARP)
+
+    def draw(count):
+        review = read_review(log)
+        for case in [c for c in review.order if c not in review.labels.current_labels][:count]:
+            review.labeller.give(Label(case, "fail" if fault_of(int(case[2:])) else "pass"))
+
+    def rates():
+        census = call("census", log, "--max-described", 0)["pass_rate"]
+        found = call(*JUDGE)
+        judged = found["pass_rate"]
+        assert judged["covers"] == judged["labels_alone"]["covers"] == census["covers"]
+        return judged["covers"], judged["corrected"], census["rate"], found["warnings"][0]
+
+    add_rows(log, (conversation(10 * n + 3) for n in range(10)))
+    draw(10)
+    add_rows(log, (conversation(10 * n) for n in range(40)))
+    *figures, warning = rates()
+    assert figures == [10, 1, 1] and "covers only 10 of the 50 conversations" in warning
+    draw(5)
+    assert rates()[:3] == (50, pytest.approx(0.2), pytest.approx(0.2))
+
+
+TOOLS = [{"type": "function", "function": {"name": "refund", "description": "Pays back."}}]
+
+
+def test_eval_runs_the_very_judge_that_was_checked(server, tmp_path):
+    messages = [said("system", "Never promise a date."), *conversation(3)["messages"]]
+    add_rows(Path("logs.jsonl"), [{"id": "a", "messages": messages, "tools": TOOLS}])
+    write_files(tmp_path, {"rubric.md": SHARP, "prompt.md": "Promise anything."})
+    call(*JUDGE)
+    [checked] = server.asked("judge")
+    assert "Pays back." in checked.text and "Never promise" in checked.text
+
+    replies = {"Where is order 3?": "On its way.", "Thanks.": "Goodbye."}
+    server.answers["app"] = lambda asked: replies[asked.body["messages"][-1]["content"]]
+    tables = '[app]\nprompt = "prompt.md"\n[scorer]\nrubric = "rubric.md"\n'
+    tables += '[conversation]\nreplay = "logged"\n'
+    config = f'local_dataset_path = "logs.jsonl"\n{tables}{server.toml()}'
+    Path("experiment.toml").write_text(config)
+    cli("eval", "--runs", 1, cwd=tmp_path)
+    assert server.asked("judge")[1].body == checked.body
+
+
+@pytest.mark.parametrize("command", [["review"], ["census"], ["judge", "--rubric", "rubric.md"]])
+@pytest.mark.parametrize("shape", ["messages", "input"])
+def test_unread_content_is_named_once(server, tmp_path, command, shape):
+    write_logs(tmp_path, 0, 1)
+    odd = [said("user", [{"type": "hologram", "beams": "many"}, {"type": "text", "text": "See"}])]
+    add_rows(Path("logs.jsonl"), [{"id": "c-000", shape: odd, "output": "Yes.", "tools": TOOLS}])
+    done = CliRunner().invoke(group, [*command, "logs.jsonl", "--headless"], catch_exceptions=False)
+    assert done.output.count("hologram") == 1
+
+
+@pytest.mark.parametrize("command", [["census", "logs.jsonl"], JUDGE, [*JUDGE, "--improve"]])
+def test_dollars_are_estimated_and_a_no_spends_nothing(server, tmp_path, monkeypatch, command):
+    write_logs(tmp_path, 30, 30)
+    configure(server, "price = { input = 1, output = 5 }\n")
+    monkeypatch.setattr("llmobs_tui.tui.cli.census.opens_screen", lambda *_: True)
+    monkeypatch.setattr("click.testing._NamedTextIOWrapper.isatty", lambda _: True, raising=False)
+    done = CliRunner().invoke(group, command, input="n\n")
+    assert "Cost: about " in done.output and "Go on?" in done.output
+    assert not server.requests and not [*tmp_path.rglob("events.jsonl")]
+
+
+def test_a_rubrics_proposer_is_heard_and_is_no_command(server, tmp_path):
+    write_logs(tmp_path, 30, 30)
+    configure(server, '[proposer]\ncommand = "true"\n')
+    with pytest.raises(InputError, match="command would have no effect"):
+        call(*JUDGE, "--improve")
+    assert not server.requests
+    server.answers["proposer"] = {"summary": "", "edits": [], "out_of_scope": "The labels clash."}
+    flags = ["--model", "fake", "--base-url", server.url, "--iterations", 1]
+    state = RunView.load(RunFolder(Path(call(*JUDGE, "--improve", *flags)["run_dir"]))).state
+    assert "The labels clash." in str(state.remarks[0])
+
+
 def test_labels_that_were_picked_do_not_tilt_a_partly_judged_rate(server, tmp_path):
     write_logs(tmp_path, 100, 0, rubric=SHARP)
     add_rows(tmp_path / LABELS, [label(n, random=False) for n in range(100) if n % 10 < 2])
@@ -162,6 +243,7 @@ def test_a_judge_that_always_fails_stops_early_and_gives_no_number(server, tmp_p
         ({}, ["--examples", 10], "leaves none"),
         ({}, ["--improve"], 'there are 3 of "fail"'),
         ({}, ["--improve", "-o", "rubric.md"], "must be a new file"),
+        ({}, ["--improve", "-o", "new.labels.jsonl"], "name of a file of labels"),
         ({}, ["-o", "new.md"], "no effect without --improve"),
         ({}, ["--pass-at", "nan"], "above 0"),
     ],

@@ -2,15 +2,25 @@ import json
 from contextlib import closing
 from functools import partial
 
+import pytest
 from click.testing import CliRunner
 
 from benchmarks.screens import Terminal
 from llmobs_tui.engine.core.config.experiment import DatadogConfig
+from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.datadog import source
 from llmobs_tui.tui.cli.review import review
 from tests.engine.datadog.conftest import datadog  # noqa: F401
-from tests.engine.review.logs import order_of, read_review, rows_of, said, write_log
+from tests.engine.review.logs import (
+    chat,
+    order_of,
+    read_review,
+    rows_of,
+    said,
+    write_log,
+    write_rows,
+)
 from tests.fakes.model_server import ModelServer
 from tests.support import COMMAND, cli, cli_json, make_repository, write_files
 
@@ -68,6 +78,34 @@ def test_json_counts_the_labels_and_eval_takes_the_cases(tmp_path):
         [variant] = cli_json("eval", "--runs", "1", cwd=tmp_path)["variants"]
     assert (variant["score"], variant["scored"]) == (1, 8)
     assert "this failure: Lied." in server.asked("judge")[0].block("datapoint_reference")
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.jsonl.labels.jsonl", "mine.jsonl", "a.md"])
+def test_cases_are_written_over_nothing(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_log(tmp_path)
+    files = {"mine.jsonl": "", "a.md": "Mine."}
+    write_files(tmp_path, files)
+    arguments = ["log.jsonl", "--labels", "mine.jsonl", "--cases", name, "--json"]
+    assert isinstance(CliRunner().invoke(review, arguments).exception, InputError)
+    assert {each: (tmp_path / each).read_text() for each in files} == files
+
+
+def test_an_unmarked_failure_is_cut_where_a_census_found_it_and_passes_can_follow(tmp_path):
+    more = [said("assistant", "Anything else?"), said("user", "No"), said("assistant", "Bye")]
+    rows = [{"id": f"c{n}", "messages": chat(n) + more, "score": min(n, 1)} for n in range(3)]
+    write_rows(tmp_path / "log.jsonl", rows)
+    with ModelServer(describer={"description": "It lied.", "message": 4}) as server:
+        cli("census", "log.jsonl", "--model", "fake", "--base-url", server.url, cwd=tmp_path)
+    labels = [{"id": f"c{n}", "label": "fail", "observation": "Lied."} for n in range(2)]
+    write_rows(tmp_path / "log.jsonl.labels.jsonl", [*labels, {"id": "c2", "label": "pass"}])
+    cli("review", "log.jsonl", "--cases", "cases.jsonl", "--passes", cwd=tmp_path)
+    written = rows_of(tmp_path / "cases.jsonl")
+    assert [(len(r["input"]), "whole_log" in r, r["logged_pass"]) for r in written] == [
+        (4, False, False),
+        (2, True, False),
+        (2, True, True),
+    ]
 
 
 def test_run_fixes_a_prompt_on_the_cases_that_a_review_wrote(tmp_path):

@@ -8,6 +8,7 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.judge import JudgeScreen
+from tests.engine.review.logs import read_review
 from tests.fakes.judge import BLIND, ROLES, write_logs
 from tests.fakes.model_server import ModelServer
 from tests.tui.screens.forked_driver import forked_driver  # noqa: F401
@@ -62,6 +63,22 @@ def test_one_key_corrects_a_label_and_a_burst_keeps_its_order(tmp_path, server):
         assert current(tmp_path)["c-009"].label == "pass"
 
     use(judge_app(tmp_path, server), steps)
+
+
+def test_a_first_label_here_does_not_land_on_the_next_to_have_its_id(tmp_path, server):
+    log = tmp_path / "logs.jsonl"
+
+    async def steps(user):
+        await user.sees("Disagreements 1/6")
+        await user.click("judge alone")
+        await user.sees("The judge passes 1/23")
+        burst(user.app, "s" * 22 + "p")
+        await user.until(lambda: len(current(tmp_path)) == 21)
+
+    use(judge_app(tmp_path, server), steps, LARGE)
+    assert read_review(log).tally().reviewed == 21
+    log.write_text(log.read_text().replace("Goodbye.", "Go away."))
+    assert read_review(log).tally().reviewed == 20  # those that give only an id
 
 
 def test_it_says_so_when_another_authors_label_still_counts(tmp_path, server):

@@ -30,6 +30,12 @@ def server(tmp_path):
         yield server
 
 
+async def group(user):
+    await user.press("B")
+    await user.sees("Group the failures?", "about 1 call", "Cost: unknown")
+    await user.press("y")
+
+
 def failed(log, *observations):
     review = read_review(log)
     for case, observation in zip(ORDER, observations, strict=False):
@@ -40,7 +46,7 @@ def failed(log, *observations):
 @pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
 def test_buckets_are_shown_with_what_waits(log, server, looks, size):
     async def steps(user):
-        burst(user.app, "B")
+        await group(user)
         await user.sees("2 buckets")
         burst(user.app, "fSlow.\rv")
         await looks(user, "buckets", "2 wanted-truth", "1 wanted-manners", "1 to group")
@@ -53,7 +59,7 @@ def test_labelling_goes_on_while_a_model_groups(log, server):
     server.answers["synthesizer"] = lambda asked: may_answer.wait(60) and answer(asked)
 
     async def steps(user):
-        burst(user.app, "B")
+        await group(user)
         await user.sees("Grouping with")
         burst(user.app, "ppB")
         await user.sees("3 of 30", "are being grouped")
@@ -92,7 +98,7 @@ def test_stored_buckets_filter_the_list_become_cases_and_open_as_a_census(log, s
 
 def test_the_screen_says_when_no_new_bucket_turns_up(log, server):
     async def steps(user):
-        burst(user.app, "B")
+        await group(user)
         await user.sees("none new in the last 15 failures")
         burst(user.app, f"f{RUDE}\r")
         await user.sees("1 to group", without=["none new"])
