@@ -21,6 +21,7 @@ Message: TypeAlias = Fields
 
 INSTRUCTIONS = ("system", "developer")  # the roles of a system prompt
 UNREAD = "unread"  # a role, a type of part, and a key of the metadata
+DOUBTS = "doubts"  # in the metadata, a sentence for each place where the log can be read two ways
 # Most logs have no flag for a tool that failed. Its result only says so.
 ERROR_TEXT = re.compile(
     r"""\s*(?: (?:\w*error|\w*exception)\s*[:\-] | error\b | traceback\ \(

@@ -71,8 +71,17 @@ def lookup_optional(record: Fields, path: str) -> Json:
 
 def cell_of(record: Fields, paths: Iterable[str]) -> Json:
     """The first of these columns that has a value."""
-    cells = (lookup_optional(record, path) for path in paths)
-    return next((cell for cell in cells if cell is not None), None)
+    for path in _present(tuple(record), tuple(paths)):
+        if (cell := lookup_optional(record, path)) is not None:
+            return cell
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _present(names: tuple[str, ...], paths: tuple[str, ...]) -> list[str]:
+    """The rows of a file have the same columns, and lack most of those that are tried."""
+    plain = set(map(plain_name, names))
+    return [path for path in paths if plain & {plain_name(path), plain_name(steps_of(path)[0])}]
 
 
 def decoded(value: Json) -> Json:

@@ -121,7 +121,7 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
     is_open = False  # the last message is only a thought, which belongs to the next
     for item in items:
         if not is_open and _is_plain(item):  # most are, and need none of what follows
-            messages.append({"role": item["role"], "content": item["content"]})
+            messages.append(dict(item))
             continue
         if not isinstance(item := _from_pair(item), dict):
             if not is_blank(item):
@@ -187,11 +187,15 @@ def _unanswered(messages: list[Message]) -> list[Fields]:
 
 
 def _is_plain(item: Json) -> bool:
-    if not (isinstance(item, dict) and len(item) == 2 and isinstance(item.get("content"), str)):
-        return False
-    if item.get("role") == "assistant":
-        return "<" not in item["content"][:20]  # it may begin with thoughts
-    return item.get("role") in ("user", "system")
+    """Whether it has the shape that it would be given."""
+    match item:
+        case {"role": "user" | "system", "content": str()}:
+            return len(item) == 2
+        case {"role": "assistant", "content": str(text)}:
+            return len(item) == 2 and "<" not in text[:20]  # it may begin with thoughts
+        case {"role": "tool", "content": str(), "tool_call_id": str()}:
+            return len(item) == 3
+    return False
 
 
 def _has_body(fields: Fields) -> bool:
@@ -219,11 +223,11 @@ def _is_item(item: Fields) -> bool:
 
 def _unwrapped(item: Fields) -> Fields:
     """LangChain wraps a message's fields in two ways, and events of other frameworks in a third."""
+    if "role" in item:
+        return item
     if "lc" in item and isinstance(item.get("kwargs"), dict):
         path = item.get("id")
         return {"type": path[-1] if isinstance(path, list) and path else None, **item["kwargs"]}
-    if "role" in item:
-        return item
     if "Role" in item or "ROLE" in item:
         return {key.lower(): value for key, value in item.items()}
     if isinstance(item.get("data"), dict) and "content" not in item:

@@ -24,7 +24,8 @@ def tokens_in(value: Json) -> dict[str, int]:
 
     They include cached and reasoning tokens.
     """
-    value = payload(value)
+    if not isinstance(value := payload(value), list | dict):
+        return {}
     if isinstance(value, list):  # a stream's later counts replace its earlier ones
         counts = {key: n for event in value for key, n in _counts(event).items() if n}
     else:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
-from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.conversation import DOUBTS, Conversation
 from llmobs_tui.engine.core.messages import (
     at,
     chat_messages,
@@ -18,7 +18,7 @@ from llmobs_tui.engine.core.messages import (
 from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import Cells, cell_of, id_text, plain_name
 from llmobs_tui.engine.data.logs.format import Context, Line, LogFormat, LogOptions
-from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, conversation_id, time_of
+from llmobs_tui.engine.data.logs.rows import CONVERSATION_IDS, TIMES, conversation_id, time_of
 from llmobs_tui.engine.data.logs.spans import SourceScore, with_scores
 
 HEADINGS = ("role", "content", "conversation_id")  # by which such a table's header is known
@@ -36,7 +36,9 @@ _NAMES = {plain_name(name): name for name in _OF_A_MESSAGE} | {
 }
 _MAY_BE_CONTENT = re.compile("tool|function|attachment|image", re.IGNORECASE)
 _OF_A_RESULT = {"messages", "input", "output", "response", "expectedoutput"}
-_PLACES = ["message_index", "turn_index", "sequence", "seq", "position", "index", "turn", "order"]
+_PLACES = ["message_index", "turn_index", "sequence", "seq", "position", "turn"]
+_NO_TIMES = "Not all of its times can be read (as 2026-03-02 10:00:00), so it has the file's order."
+_SAME_TIME = "Its first messages have the same time, so they have the file's order."
 
 
 @lru_cache(maxsize=256)
@@ -108,10 +110,10 @@ def _may_name_one(column: str) -> bool:
 
 
 def _join(name: str, records: list[Fields], options: LogOptions) -> Conversation:
-    records = _in_order(records)
+    records, doubt = _in_order(records)
     scores = options.tried["score"]
     taken = {plain_name(column) for column in (*CONVERSATION_IDS, *scores)}
-    metadata: Fields = {}
+    metadata: Fields = {DOUBTS: [doubt]} if doubt else {}
     tokens: Counter[str] = Counter()
     for record in reversed(records):  # so that the first value of each further column stays
         columns = _columns(tuple(record))
@@ -123,31 +125,36 @@ def _join(name: str, records: list[Fields], options: LogOptions) -> Conversation
         }
         tokens.update(tokens_in({key.lower(): value for key, value in record.items()}))
     messages = chat_messages([_message(record) for record in records])
-    given = (
-        [SourceScore(scores[0], cell_of(record, scores)) for record in records] if scores else []
-    )
     conversation = Conversation(name, messages, metadata=metadata | tokens)
-    given = [each for each in given if each.value is not None]
+    cells = (cell_of(record, scores) for record in records)
+    given = [SourceScore(scores[0], cell) for cell in cells if cell is not None]
     return with_scores(conversation, given, scores[0] if scores else "")
 
 
-def _in_order(records: list[Fields]) -> list[Fields]:
-    """By their numbers or times where all have one, and once each where exports overlap."""
-    numbers = [to_str(cell_of(record, _PLACES)).removesuffix(".0") for record in records]
-    are_numbered = all(number.isdecimal() and len(number) < 19 for number in numbers)
-    times = [time_of(record) for record in records]
-    if not (are_numbered or all(times)):
-        return records
-    keys = [
-        (time if all(times) else 0, int(number) if are_numbered else 0)
-        for time, number in zip(times, numbers, strict=True)
-    ]
-    if are_numbered and len(set(numbers)) == len(numbers):
-        keys = [(0, number) for _, number in keys]
+def _in_order(records: list[Fields]) -> tuple[list[Fields], str | None]:
+    """By their places or times, and once each where exports overlap. With any doubt of it."""
+    places, times = _numbers(records, _PLACES), [time_of(record) for record in records]
+    if not (places or all(times)):
+        given = (cell_of(record, TIMES) for record in records)
+        is_timed = len(records) > 1 and any(given)
+        return records, _NO_TIMES if is_timed else None
+    # An answer often has the time, or the turn, of its question.
+    columns = [times if all(times) else None, places, _numbers(records, ["message_id", "id"])]
+    if places and len(set(places)) == len(places):
+        columns = [places]
+    keys = zip(*filter(None, columns), strict=True)
     rows = list({as_text(r): (key, r) for key, r in zip(keys, records, strict=True)}.values())
-    # Where the newest comes first, so does an answer that has the time of its question.
-    is_reversed = rows[0][0] > rows[-1][0]
-    return [r for _, r in sorted(rows[::-1] if is_reversed else rows, key=lambda row: row[0])]
+    is_newest_first = rows[0][0] > rows[-1][0]
+    rows = sorted(rows[::-1] if is_newest_first else rows, key=lambda row: row[0])
+    is_tied = len(rows) > 1 and rows[0][0] == rows[1][0]
+    first = chat_messages([_message(rows[0][1])])
+    is_odd = is_tied and any(each["role"] == "assistant" for each in first)
+    return [record for _, record in rows], _SAME_TIME if is_odd else None
+
+
+def _numbers(records: list[Fields], columns: list[str]) -> list[int] | None:
+    cells = [id_text(cell_of(record, columns)).removesuffix(".0") for record in records]
+    return list(map(int, cells)) if all(c.isdecimal() and len(c) < 20 for c in cells) else None
 
 
 FORMAT = LogFormat("message-rows", "one message per row", _recognises, _read)

@@ -13,7 +13,7 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Literal
 
-from llmobs_tui.engine.core.conversation import INSTRUCTIONS, UNREAD, Conversation, Message
+from llmobs_tui.engine.core.conversation import DOUBTS, INSTRUCTIONS, UNREAD, Conversation, Message
 from llmobs_tui.engine.core.errors import (
     MAX_CASES,
     MAX_DOCUMENT_BYTES,
@@ -296,6 +296,7 @@ class Logs:
         self.records_read = self.files_read = 0
         ids = ConversationIds()
         scores: dict[str, None] = {}
+        doubted: list[str] = []
         for found in self._located():
             if not isinstance(found, Skip):
                 place, conversation = found[0], _finished(found[1])
@@ -303,6 +304,8 @@ class Logs:
                     if name := ids.add(conversation, place.file):
                         self._count_unread(place, conversation)
                         scores |= dict.fromkeys(mapping(conversation.metadata.get("scores")))
+                        if DOUBTS in conversation.metadata:
+                            doubted.append(name)
                         self.file = place.file
                         yield replace(conversation, id=name)
                     continue
@@ -315,14 +318,14 @@ class Logs:
                 )
             self.skipped.append(found)
             yield found
-        self._finish(ids, list(scores))
+        self._finish(ids, list(scores), doubted)
 
     def _count_unread(self, place: Place, conversation: Conversation) -> None:
         if UNREAD in conversation.metadata:
             for what, count in conversation.unread.items():
                 self.unread.setdefault(what, Unread(what, 0, place)).count += count
 
-    def _finish(self, ids: ConversationIds, scores: list[str]) -> None:
+    def _finish(self, ids: ConversationIds, scores: list[str], doubted: list[str]) -> None:
         if not ids.count:
             where = listed([str(file) for file in self.files], 3)
             causes = "".join(f"\n{skip}." for skip in self.skipped[:_SKIPS_NAMED])
@@ -342,6 +345,11 @@ class Logs:
         if self.unread:
             kinds = [f"{u.what} ({u.count:,}, first in {u.first})" for u in self.unread.values()]
             self.notes.append(f"Not understood, and marked as unread: {listed(kinds)}.")
+        if doubted:
+            self.notes.append(
+                f"{counted(len(doubted), 'conversation')} can be read in more than one way "
+                f"({listed(doubted, 3)}). See `doubts` in the metadata."
+            )
         self.notes += ids.notes()
 
     def _located(self) -> Iterator[tuple[Place, Conversation] | Skip]:

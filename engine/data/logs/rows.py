@@ -56,10 +56,11 @@ CONVERSATION_IDS = (
     *("conversation_id", "session_id", "thread_id", "custom_id"),
     *("chat_id", "conv_id", "dialogue_id", "dialog_id"),
 )
-_TIMES = ("start_time", "timestamp", "created_at", "created", "sent_at", "time", "ts", "datetime")
+TIMES = ("start_time", "timestamp", "created_at", "created", "sent_at", "time", "ts", "datetime")
 _PROMPTS = ("system", "instructions", "system_prompt", "system_instruction")
 _HISTORIES = ("history", "chathistory", "conversationhistory", "messagehistory")
 _TEXTS = ("output_text", "content", "text", "completion", "answer", "response", "output", "result")
+_HOLD_USAGE = ("usage", "usage_metadata", "usageMetadata", "response_metadata", "kwargs", "data")
 _OF_A_REPLY = ("usage", "model", "object", "finish_reason", "stop_reason")
 _PARENTS = ("parent_span_id", "span_parents", "parent_id")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
@@ -195,9 +196,11 @@ def conversation_id(record: Json) -> str:
 
 def time_of(record: Json) -> int:
     """In nanoseconds since 1970, from an ISO time or a count in any usual unit. 0 for none."""
-    given: Json = cell_of(record, _TIMES) if isinstance(record, dict) else None
+    given: Json = cell_of(record, TIMES) if isinstance(record, dict) else None
     with suppress(TypeError, ValueError, OverflowError):
         number = float(to_str(given))
+        if number < 1e8:
+            return 0  # it is how long something took
         given = int(number * next((u for u in (1, 1e3, 1e6) if number * u > 1e17), 1e9))
     return nanoseconds(given.removesuffix(" UTC") if isinstance(given, str) else given)
 
@@ -220,10 +223,10 @@ def _tools(record: Fields, columns: dict[str, str]) -> list[Fields]:
 def _from_the_provider(record: Fields, parts: Fields) -> Fields:
     """Tokens, and the choices after the first."""
     reply = record if "choices" in record else parts.get("output")
-    tokens = Counter(tokens_in(reply) or tokens_in({"usage": payload(cell_of(record, ["usage"]))}))
+    tokens = Counter(tokens_in(reply) or tokens_in(cell_of(record, ["usage"])))
     if not tokens:
         for message in items_of(_decoded(parts.get("messages"))):
-            if isinstance(message, dict) and len(message) > 2:
+            if isinstance(message, dict) and not message.keys().isdisjoint(_HOLD_USAGE):
                 tokens.update(tokens_in(message))
     others = choices_in(reply)[1:]
     return dict(tokens) | ({"other_choices": others} if others else {})

@@ -50,6 +50,18 @@ def test_a_table_of_messages_is_read_in_any_order_and_spelling(tmp_path, rows):
     assert list(logs.unread) == ['role "supervisor"']
 
 
+@pytest.mark.parametrize(
+    "times", [("2/3/26 10:01", "2/3/26 10:00"), ["2026-03-02"] * 2, (2.5, 0.1)]
+)
+def test_an_order_that_the_times_do_not_settle_is_doubted(tmp_path, times):
+    rows = [
+        said(role, "Hi", chat_id=1, time=t) for role, t in zip(("bot", "user"), times, strict=True)
+    ]
+    [found], logs = read(tmp_path, rows)
+    assert "the file's order" in found.metadata["doubts"][0]
+    assert "more than one way" in logs.notes[0]
+
+
 def test_messages_with_no_known_id_say_that_they_are_one_conversation(tmp_path):
     rows = [said("user", "Hi", ticket_id=7), said("user", "Hey", ticket_id=8)]
     [_], logs = read(tmp_path, rows)
