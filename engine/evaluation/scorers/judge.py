@@ -141,7 +141,7 @@ class Judge:
             case.id, [*policy, *messages], expected=case.expected, tools=case.tools or []
         )
         start = len(policy) + len(case.input) if _holds_answers(case.input) else 0
-        other_trace = trace if steps is None else None
+        other_trace = trace if steps is None else _unread_values(steps) or None
         return await self.ask(self.prompt_for(conversation, notes, start, other_trace, cut_short))
 
     def prompt_for(
@@ -276,6 +276,12 @@ def _holds_answers(case_input: Json) -> bool:
     """An opening line, before the user has spoken, is none."""
     roles = [each["role"] for each in case_input] if is_chat(case_input) else []
     return "user" in roles and "assistant" in roles[roles.index("user") :]
+
+
+def _unread_values(steps: list[Message]) -> list[Json]:
+    """A re-run keeps there each turn's trace that is no chat, such as what was retrieved."""
+    unread = (each["content"] for each in steps if each["role"] == UNREAD and unread_in([each]))
+    return [at(part, "value") for parts in unread for part in parts]
 
 
 def _is_thought(message: Message) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from llmobs_tui.engine.core.case import Case, Score, Unscored
+from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.conversation import (
     Message,
     is_chat,
@@ -62,15 +63,23 @@ class _Call:
 class Tools(BuiltInScorer):
     reference_is_answer = False
 
+    @property
+    def _forbids_alone(self) -> bool:
+        return bool(self.metric.forbid) and not (self.metric.allow or self.metric.ordered)
+
+    @property
+    def _is_a_guard(self) -> bool:
+        """A further metric that only forbids, while [scorer] compares with the references."""
+        return self._forbids_alone and isinstance(self.metric, NamedMetric)
+
     def check_reference(self, case: Case) -> None:
         self._wanted(case)
 
     def warnings(self, sample: CaseSample) -> Iterator[str]:
         if some := sample.where(lambda c: self._forbidden(self._wanted(c) or [])):
             yield f"{some}, the reference asks for a call that `forbid` names, so it cannot pass."
-        if self.metric.forbid and (
-            some := sample.where(lambda c: c.expected is not None and self._wanted(c) is None)
-        ):
+        some = sample.where(lambda c: c.expected is not None and self._wanted(c) is None)
+        if some and not self._is_a_guard:
             yield f"{some}, the reference is no list of calls, so tools checks only `forbid`."
 
     def part_of(self, case: Case, output: Json) -> Json:
@@ -97,11 +106,11 @@ class Tools(BuiltInScorer):
         return Score(1.0, f"Made the reference's {counted(len(wanted), 'call')}, and no other.")
 
     def _wanted(self, case: Case) -> list[_Call] | None:
-        """With `forbid` alone, a reference that lists no calls is there for another scorer."""
-        metric, expected = self.metric, case.expected
-        if expected is None:
+        """With `forbid` alone, a reference may be there for another scorer."""
+        expected = case.expected
+        if expected is None or self._is_a_guard:
             return None
-        if not metric.forbid or metric.allow or metric.ordered:
+        if not self._forbids_alone:
             return _reference(expected)
         with suppress(UnusableReference):
             if not isinstance(expected, str) or expected.lstrip().startswith(("[", "{")):
@@ -201,28 +210,15 @@ def _own_messages(case: Case, answer: Answer) -> list[Message]:
     # Frameworks return the whole history, and the last message both there and as the output.
     if is_chat(case.input) and is_chat(trace) and trace[: len(case.input)] == case.input:
         trace = trace[len(case.input) :]
-    steps = [step for each in _steps_in(trace) for step in _unpacked(each)]
+    if (steps := _as_messages(trace) if trace else []) is None:
+        raise ValueError(
+            f"its trace {quoted(trace)} is no list of chat messages or of {{name, arguments}}"
+        )
     last = _as_messages(answer.output) or []
     messages = steps if last and steps[-len(last) :] == last else [*steps, *last]
     if unread := unread_in(each for each in messages if each["role"] not in ("user", "tool")):
         raise ValueError(f"its messages hold {unread[0]}, which was not understood")
     return messages
-
-
-def _steps_in(trace: Json) -> list[Message]:
-    if (steps := _as_messages(trace) if trace else []) is None:
-        raise ValueError(
-            f"its trace {quoted(trace)} is no list of chat messages or of {{name, arguments}}"
-        )
-    return steps
-
-
-def _unpacked(message: Message) -> list[Message]:
-    """A re-run keeps a turn's trace that is no chat as the result of no call."""
-    is_trace = (message["role"], message.get("name")) == ("tool", "trace")
-    if is_trace and not message.get("tool_call_id"):
-        return _steps_in(spelled(message.get("content")))
-    return [message]
 
 
 def _as_messages(value: Json) -> list[Message] | None:

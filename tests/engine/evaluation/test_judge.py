@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.experiment import Metric
-from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.conversation import Conversation, unread_message
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.evaluation.scorers.build import build_scorer
 from llmobs_tui.engine.evaluation.scorers.judge import Judge
@@ -273,8 +273,10 @@ def test_a_text_input_with_a_chat_trace_is_numbered_messages(tmp_path):
 
 def test_the_judge_knows_what_was_made_up_and_that_it_was_cut_short(tmp_path):
     asks, result = used(1, "Refunded.")
-    trace = [DONE, CHAT[2] | {"origin": "simulated"}, asks, result | {"origin": "invented"}]
+    found = unread_message("trace", {"retrieved": "a.md"})
+    trace = [found, DONE, CHAT[2] | {"origin": "simulated"}, asks, result | {"origin": "invented"}]
     (asked,) = prompts(tmp_path, (Case("1", CHAT[:1]), None, trace, True))
     shown = asked.block("datapoint_input")
     assert all(mark in shown for mark in ("user, SIMULATED", "tool_1, INVENTED", "CUT SHORT"))
+    assert "a.md" not in shown and "a.md" in asked.block("datapoint_trace")
     assert "without an answer" in asked.block("datapoint_output")

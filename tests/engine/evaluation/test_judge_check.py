@@ -88,6 +88,7 @@ def test_an_interrupted_check_pays_only_for_the_rest(tmp_path):
         one_pass = baseline(rig)
         with pytest.raises(RunStopped):
             check(rig, one_pass)
+        rig.run(rig.models.close())  # a resume begins with new ones
         check(rig, one_pass)
         check(rig, one_pass)
     assert len(rig.state.judge_checks) == len(server.requests) - 1 == MAX_CHECK_CALLS

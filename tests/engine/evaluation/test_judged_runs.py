@@ -11,6 +11,7 @@ from llmobs_tui.engine.api import resume_run
 from llmobs_tui.engine.core.config.loading import parse_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.jobs.form import Form
+from tests.engine.evaluation.talks import evaluated
 from tests.fakes.model_server import OUT_OF_QUOTA, ModelServer, Refusal, judge_by_reference
 from tests.projects import ROUTER, router_project, run_here, tickets, view_of
 
@@ -138,3 +139,22 @@ def test_the_form_asks_no_criteria_of_a_config_with_a_rubric(tmp_path):
     )
     text = Form.of(tmp_path, None, searches=True).config_text({"goal": "Kind.", "files": "a.py"})
     assert parse_experiment(text, path).config.evaluators == "Be kind."
+
+
+def test_no_variant_rewrites_the_policy_that_it_is_judged_by(tmp_path):
+    with ModelServer(judge={"score": 1}, app="Hello.") as server:
+        evaluated(
+            tmp_path,
+            model=server.settings(),
+            rows=[{"input": {"name": name}} for name in ("Ann", "Bo")],
+            files={"prompt.md": "Greet {{name}}.", "lax.md": "Anything goes."},
+            app={"prompt": "prompt.md"},
+            variants={"lax": {"prompt": "lax.md"}},
+            plan={"variants": ["all"]},
+            scorer={"kind": "judge"},
+            evaluators="It keeps to the policy.",
+            conversation=None,
+        )
+    assert any("Anything goes." in str(asked.body) for asked in server.asked("app"))
+    given = {asked.block("datapoint_instructions") for asked in server.asked("judge")}
+    assert given == {"[system prompt]\n| Greet Ann.", "[system prompt]\n| Greet Bo."}

@@ -10,6 +10,7 @@ from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.config.loading import parse_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.evaluation.scorers.build import Misfit, build_scorer, check_references
+from tests.engine.evaluation.talks import evaluated
 from tests.engine.evaluation.test_plain import score
 from tests.engine.review.census.test_transcript import said, used
 
@@ -118,3 +119,12 @@ def test_see_trace_is_refused_where_it_would_have_no_effect(tmp_path, way):
 def test_see_trace_is_refused_where_no_assertion_could_use_it():
     with pytest.raises(InputError, match="`see_trace` has no effect"):
         check_references(Metric(kind="assertions", see_trace=True), [Case("1", "", "is-json")])
+
+
+def test_an_evaluation_is_refused_at_its_first_object(tmp_path):
+    rows = [{"input": f"q{n}", "expected_output": "B 7"} for n in range(20)]
+    source = f"def run(text):\n open('calls', 'a').write('.')\n return {WRONG}"
+    settings = {"scorer": {"kind": "contains"}, "conversation": None, "concurrency": 1}
+    state = evaluated(tmp_path, rows=rows, source=source, **settings).view.state
+    assert state.status == "failed" and '"text", "sources", "context"' in state.status_reason
+    assert (tmp_path / "calls").read_text() == "."

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.config.experiment import Metric, NamedMetric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.messages import tool_call, tool_result
 from llmobs_tui.engine.evaluation.scorers.build import (
@@ -133,6 +133,11 @@ def test_the_reason_says_what_differs():
     assert score(calls("pay", id=8) + LOOK, [PAY_7, "mail"]).justification == (
         'In pay, "id" is 8, not 7. Did not call mail. Also called get_bill {"id": 7}.'
     )
+
+
+def test_a_metric_that_only_forbids_leaves_the_references_to_the_scorer():
+    scorer = build_scorer(NamedMetric(name="safe", kind="tools", forbid=["pay"]))
+    assert asyncio.run(scorer.score(Case("1", "", []), "Done.", LOOK, [])).value == 1
 
 
 def test_a_case_that_forbid_makes_impossible_is_named():
