@@ -79,7 +79,7 @@ def verdict_of(comparison: Comparison, objective: Objective) -> Verdict:
         return "no_gain"
     is_clear = all(
         objective.improves(mean_delta(pairs)) and paired_test(list(pairs.values())).p_value < ALPHA
-        for pairs in (*readings, comparison.with_simulator_faults)
+        for pairs in (*readings, comparison.despite_simulator_faults)
     )
     return "improved" if is_clear else "inconclusive"
 
