@@ -214,7 +214,7 @@ class Site:
         return self.root / self.prefix
 
     def python(self, app: AppConfig) -> str:
-        return find_python(app, self.checkout / self.prefix, self.checkout, self.env)
+        return self._moved(find_python(app, self.checkout / self.prefix, self.checkout, self.env))
 
     def command(self, written: Sequence[str]) -> list[str]:
         """Paths into the checkout lead to the worktree; an ignored program stays where it is."""

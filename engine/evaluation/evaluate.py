@@ -202,11 +202,6 @@ async def _is_down(run: Scoring, known: Evaluation, cases: Collection[Case], pha
     return 2 * check.passes[0].scored < len(easy)
 
 
-def scoring_calls(config: Config, outputs: int) -> dict[str, int]:
-    """By role, the most calls that it takes to make and score that many outputs."""
-    return {"app": outputs, "judge": outputs * config.judges_per_case}
-
-
 def pass_with_too_many_errors(run: Scoring, evaluation: Evaluation) -> Pass | None:
     allowed = _allowed_errors(run, evaluation)
     return next((each for each in evaluation.passes if each.errors > allowed), None)

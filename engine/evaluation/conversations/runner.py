@@ -27,7 +27,7 @@ from llmobs_tui.engine.evaluation.conversations.simulator import (
     SimulatorFailed,
     UserTurn,
 )
-from llmobs_tui.engine.models.chat import SIGNED
+from llmobs_tui.engine.models.chat import SIGNED, replayable
 from llmobs_tui.engine.store.events import OutputRecorded
 
 MOST_STEPS = 30  # calls of a prompt app's model in one turn, unless the log needed more
@@ -141,9 +141,11 @@ class _Conversation:
             said, self._output = [text_message("assistant", output)], output
         else:
             self._output = words_of(said[-1]) if ends_in_answer(said) else ""
-        self._add(joined(steps, said))
-        if not ends_in_answer(self._history):
+        self._add(added := joined(steps, said))
+        if not ends_in_answer(added):
             self._heard.append(text_message("assistant", ""))
+        if any(given is None for _, given in calls_with_results(added)):
+            self._history = replayable(self._history)  # or the app's provider would refuse it
 
     async def _stand_in(self, call: ToolCall) -> Message:
         result = {"role": "tool", "tool_call_id": call.id, "name": call.name}

@@ -296,3 +296,11 @@ def test_a_suspended_engine_times_out_no_answer_that_came_in_time(tmp_path):
             return await app.answer("in time")
 
     assert asyncio.run(run()).output == "in time"
+
+
+def test_a_version_cannot_open_the_cases_or_the_history(tmp_path):
+    root = project(tmp_path, "def run(path): return open(path).read()", **{"cases.csv": "input"})
+    (tmp_path / "link").symlink_to(root / "cases.csv")
+    paths = [root / "cases.csv", root / ".git" / "HEAD", tmp_path / "link"]
+    errors = ask(root, map(str, paths)).errors
+    assert ["no version may read" in each for each in errors.values()] == [True] * 3

@@ -81,6 +81,16 @@ def test_an_app_gets_its_own_calls_and_results_back(tmp_path, returned):
     assert run.output().conversation == ConversationCounts(turns=3, tool_calls=3)
 
 
+def test_a_call_that_an_app_reports_without_its_result_goes_back_with_one(tmp_path):
+    source = f"""
+        def run(messages):
+            roles = "".join(each["role"][0] for each in messages)
+            return {{"output": roles, "trace": {called("look", {}, "")[:1]!r}}}
+    """
+    run = evaluated(tmp_path, source=source)
+    assert (run.output().output, run.said("tool")) == ("suatauatau", [])
+
+
 def test_a_trace_that_is_no_chat_is_kept_and_not_sent_back(tmp_path):
     source = """
         def run(messages):

@@ -1,6 +1,7 @@
 """A prompt app's tools: their definitions, and results from a function, the log or a model."""
 
 import json
+import sys
 
 import pytest
 
@@ -9,8 +10,10 @@ from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.results import ConversationCounts
 from llmobs_tui.engine.evaluation.conversations.recording import Recording
 from llmobs_tui.engine.evaluation.conversations.runner import MOST_STEPS
-from tests.engine.evaluation.talks import called, evaluated, log, logs, user
+from tests.engine.evaluation.talks import called, evaluated, log, logs, user, write_project
 from tests.fakes.model_server import ModelServer, Reply
+from tests.projects import proposer, run_here, view_of
+from tests.support import make_repository
 
 PROMPT = {"prompt": "prompt.md"}
 LAST_TURN = {"replay": "last-turn"}
@@ -125,3 +128,33 @@ def test_an_endless_loop_of_calls_is_cut_short_and_does_not_pass(tmp_path, serve
     run = evaluated(tmp_path, server=server, app=PROMPT)
     counts = ConversationCounts(turns=1, tool_calls=MOST_STEPS, recorded=MOST_STEPS, cut_short=True)
     assert (run.output().conversation, run.first.scores()) == (counts, {"c0": 0})
+
+
+def test_a_run_may_fix_the_definitions_and_both_versions_meet_the_same_user(tmp_path, server):
+    def agent(asked):
+        is_described = asked.body["tools"][0]["function"]["description"] == "Use it!"
+        is_asked = asked.turns[-1]["content"] == "Where is it?"
+        return call("get_order", id=7) if is_described and is_asked else "Hello."
+
+    server.answers |= {"app": agent, "simulator": {"message": "Where is it?", "done": True}}
+    fix = f"json.dump({[GET_ORDER | {'description': 'Use it!'}]!r}, open('tools.json', 'w'))"
+    project = write_project(
+        tmp_path,
+        rows=[row | {"expected_output": ["get_order"]} for row in logs(24)],
+        files={"tools.json": json.dumps([GET_ORDER]), "propose.py": proposer(fix)},
+        server=server,
+        app=PROMPT | {"tools": "tools.json"},
+        conversation={"replay": "simulated"},
+        scorer={"kind": "tools"},
+        goal="Look the order up.",
+        evaluators="1 if it does.",
+        files_to_optimize=["tools.json"],
+        max_iterations=1,
+        single_pass=True,
+        data={"test_fraction": 0.5},
+        census={"max_described": 0},
+        proposer={"command": [sys.executable, "propose.py"]},
+    )
+    result = run_here(make_repository(project, {}))
+    assert result["final_result"]["verdict"] == "improved"
+    assert view_of(result).state.spend["simulator"].calls == 24
