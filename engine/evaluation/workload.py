@@ -118,10 +118,10 @@ def _to_come(config: Config, case: Case) -> list[Message]:
         has_tools = config.app.tools or case.tools
         turns = _USUAL_TURNS if conversation.replay == "simulated" else 1
         logged = (_USUAL_TURN if has_tools else _USUAL_TURN[2:]) * turns
-    if logged[-1].get("role") != "user":
-        logged = [*logged, {"role": "user", "content": ""}]
-    elif case.log and conversation.replay == "logged":  # the app answers the goodbye too
+    elif logged[-1].get("role") == "user":  # the app answers the goodbye too
         logged = [*logged, *_USUAL_TURN[2:]]
+    else:
+        logged = [*logged, {"role": "user", "content": ""}]
     ends = [n for n, each in enumerate(logged, 1) if each.get("role") == "user"]
     most = 1 if conversation.replay == "last-turn" else conversation.max_turns
     return logged[: ends[:most][-1]]

@@ -17,7 +17,7 @@ from llmobs_tui.engine.evaluation.workload import (
     spread_over,
     tokens_of,
 )
-from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, _settings_of
+from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, settings_of
 from llmobs_tui.engine.jobs.judge import judge_settings, judgements_home
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.estimate import Calls, Estimate, Rates
@@ -90,7 +90,7 @@ def _of_evaluation(view: RunView) -> Estimate:
         begun = state.find_evaluation(version)
         passes = begun.opened.passes if begun else state.created.passes or 1
         done = sum(each.scored for each in begun.passes) if begun else 0
-        own = _settings_of(experiment, state.versions, version)
+        own = settings_of(experiment, state.versions, version)
         outputs.append((own, passes * len(cases) - done))
     return estimate_scoring(experiment, cases, outputs, state.spend)
 

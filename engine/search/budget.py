@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 
 from llmobs_tui.engine.core.case import Case
@@ -21,8 +20,7 @@ from llmobs_tui.engine.evaluation.workload import (
     spread_over,
     transcript_tokens,
 )
-from llmobs_tui.engine.models.estimate import Calls
-from llmobs_tui.engine.models.estimate import Estimate as Estimate
+from llmobs_tui.engine.models.estimate import Calls, Estimate
 from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.store.evaluation import Pass
@@ -38,7 +36,7 @@ OUT_OF_BUDGET = "the rest of the budget is kept for the final test"
 # For cases that are tried again, and for calls that cost more than the mean.
 _MARGIN = 1.05
 # In tokens.
-_DESCRIPTION, _BRIEFING, _LONGEST_FAILURES, _PROPOSAL = 50, 2000, 15_000, 3000
+_DESCRIPTION, _BRIEFING, _LONGEST_FAILURES, _PROPOSAL = 50, 2000, 25_000, 3000
 
 
 def most_trials(config: Config) -> int:
@@ -53,11 +51,9 @@ def fewest_others(config: Config) -> int:
     return FEWEST_OTHERS if most_trials(config) > 1 else 0
 
 
-def least_calls(experiment: Experiment | Config, val: Collection[Case] | int) -> int:
+def least_calls(experiment: Experiment, val: Collection[Case]) -> int:
     """For the baseline and a round of one trial, without the final test."""
-    config = experiment if isinstance(experiment, Config) else experiment.config
-    val = [Case("", "")] * val if isinstance(val, int) else val
-    count = len(val)
+    config, count = experiment.config, len(val)
     few = min(PILOT_CASES, count) + min(AIMED_CASES + fewest_others(config), count)
     return round((2 * count + few) * sum(each.count for each in calls_per_case(config, val)))
 
@@ -124,14 +120,6 @@ def reserve_final_test(run: Context) -> None:
     per_case = calls_per_case(run.config, run.journal.view.cases().values())
     outputs = 2 * run.state.created.test_count
     run.meter.reserve({each.role: math.ceil(outputs * each.count) for each in per_case})
-
-
-def final_test_calls(config: Config, test_count: int) -> dict[str, int]:
-    return {"app": 2 * test_count, "judge": 2 * test_count * config.judges_per_case}
-
-
-def estimate_calls(config: Config, val_count: int, test_count: int) -> Estimate:
-    return estimate_run(Experiment(Path(), config, {}), [Case("", "")] * val_count, test_count)
 
 
 def reserve_budget(
