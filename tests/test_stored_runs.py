@@ -253,13 +253,13 @@ def lines_to(name, kind, count=1):
     [
         ("three-passes", "iteration 1"),
         ("single-pass", "iteration 1, iteration 2"),
-        ("rounds", None),
+        ("rounds", "iteration 1"),
     ],
 )
 def test_each_loop_of_the_release_opens_whole_and_an_older_decision_is_named(name, older):
     assert holds(read_run(LOOPS / name), without_wording(stored_json(LOOPS / name / "config.json")))
     said = [(each["level"], each["message"]) for each in check_run(LOOPS / name)]
-    assert said == ([("warning", f"{AS_STORED}: {older}.")] if older else [])
+    assert said == [("warning", f"{AS_STORED}: {what}.") for what in (older, "the verdict")]
 
 
 def test_the_scores_under_an_older_decision_are_still_checked(tmp_path):
@@ -287,10 +287,17 @@ def test_an_unfinished_run_resumes_under_todays_rules(tmp_path, name, kind, coun
     folder = stopped_after(tmp_path, name, lines_to(name, kind, count))
     decided = read_run(folder)["iteration_results"]
     now, then = resume_run(folder), stored_json(LOOPS / name / "config.json")
-    assert decisions(now) == decisions(then)
+    assert [each[0] for each in decisions(now)] == [each[0] for each in decisions(then)]
     assert now["iteration_results"][: len(decided)] == decided
     assert now["final_result"]["held_out"]["delta"] > 0
     assert [each for each in check_run(folder) if each["level"] == "error"] == []
+
+
+def test_a_run_whose_scores_todays_scorers_would_not_give_is_not_resumed(tmp_path):
+    folder = stopped_after(tmp_path, "rounds", lines_to("rounds", "trial_ended"))
+    tamper(folder, f"events.jsonl/{lines_to('rounds', 'score') - 1}/score", 0.5)
+    with pytest.raises(InputError, match="built-in scorers have changed"):
+        resume_run(folder)
 
 
 def test_three_passes_are_not_mixed_with_one_and_a_new_run_goes_on_from_them(tmp_path):

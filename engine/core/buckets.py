@@ -1,13 +1,13 @@
 """Descriptions, buckets, and a person's edits, which are applied over the model's grouping."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.core.label import Grade
 from llmobs_tui.engine.core.values import Record, counted, shorten
 
-Marker: TypeAlias = Literal["synthesizer", "person"]
+Marker: TypeAlias = Literal["describer", "synthesizer", "person"]
 Cause: TypeAlias = Literal["app", "user", "outside", "none"]
 
 UNGROUPED = "ungrouped"
@@ -15,6 +15,11 @@ ASSORTED = "assorted"  # the embedded model's bucket for failures that match no 
 LONGEST_DEFINITION = 600
 # A kind that makes up a fifth of the failures shows among this many 96 times in 100.
 SATURATED_AFTER = 15
+_BLAME: dict[Cause | None, str] = {
+    "user": "Caused by the user.",
+    "outside": "Caused by an outside service.",
+    "none": "No mistake was found.",
+}
 
 
 class Description(Record):
@@ -33,6 +38,11 @@ class Description(Record):
     @property
     def is_apps_fault(self) -> bool:
         return self.cause in ("app", None)
+
+    @property
+    def blame(self) -> str:
+        """Empty where the app is at fault."""
+        return _BLAME.get(self.cause, "")
 
 
 class LabelUsed(Record):
@@ -75,12 +85,17 @@ class Census:
     buckets: Sequence[Bucket]  # largest first; emptied ones stay, with no members
     wrong_references: frozenset[str] = frozenset()
     labels: Mapping[str, LabelUsed] = field(default_factory=dict)  # these override the scores
+    not_the_apps: frozenset[str] = frozenset()  # by the describer's word, where nobody overruled it
 
     @property
     def coverage(self) -> str:
         if self.failing_total is None or self.described is None:
             return "coverage not recorded"
         return f"{self.described} of {self.failing_total} inspected"
+
+    @property
+    def headline(self) -> str:
+        return "no case fails" if self.failing_total == 0 else self.coverage
 
     @property
     def is_sample(self) -> bool:
@@ -111,7 +126,12 @@ class Census:
     def carried_over(self) -> list[Bucket]:
         """For another run to begin with: names, definitions and marks, and no members."""
         named = (each for each in self.buckets if each.key != UNGROUPED)
-        return [each.replace(members=[], upstream_count=None) for each in named]
+        # The describer's mark is about the members, and goes with them.
+        unmarked = (
+            each.replace(not_apps_fault=None) if each.not_apps_fault == "describer" else each
+            for each in named
+        )
+        return [each.replace(members=[], upstream_count=None) for each in unmarked]
 
 
 class Edit(Record):
@@ -238,6 +258,20 @@ def apply_edits(buckets: Iterable[Bucket], edits: Iterable[Edit]) -> list[Bucket
         elif edit.action == "move" and into in by_key:
             _move(by_key, set(edit.cases), into)
     return sorted(by_key.values(), key=lambda bucket: -bucket.count)
+
+
+def with_causes(census: Census, edits: Iterable[Edit]) -> Census:
+    """Marks what the describer lays at another's door, except in buckets that a person unmarked."""
+    overruled = {census.key_now(edit.bucket) for edit in edits if edit.action == "apps_fault"}
+    others = {case for case, each in census.descriptions.items() if not each.is_apps_fault}
+    others -= {case for each in census.buckets if each.key in overruled for case in each.members}
+    buckets = [
+        each.replace(not_apps_fault=each.not_apps_fault or "describer")
+        if each.members and others.issuperset(each.members)
+        else each
+        for each in census.buckets
+    ]
+    return replace(census, buckets=buckets, not_the_apps=frozenset(others))
 
 
 def _move(by_key: dict[str, Bucket], cases: Collection[str], into: str) -> None:

@@ -23,6 +23,7 @@ class Case:
     log: list[Fields] | None = None  # the whole logged conversation, which `input` begins
     scenario: str | None = None  # what the user wants and knows, for the simulator
     logged_pass: bool | None = None  # by the log's label or score
+    session: str | None = None  # its conversation, where `group` is another column
     row: Fields | None = None  # all of its columns, for a custom scorer
 
     def to_row(self) -> Fields:

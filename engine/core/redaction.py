@@ -48,6 +48,7 @@ _KNOWN_KEY = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
+_IS_OF_A_KEY = bytes(n < 128 and (chr(n).isalnum() or chr(n) in "_-+/") for n in range(256))
 _URL_PASSWORD = re.compile(r"""(://[^\s/:@"'\\]{0,200}:)([^\s/?#"\\]{1,500})(?=@[\w\[])""")
 _PASSWORD_NAME = re.compile(r"(?:passw(?:or)?d|passphrase|_pass|_pwd|_pin|secret)$", re.IGNORECASE)
 _SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
@@ -108,7 +109,9 @@ def mask_keys(text: str) -> str:
     """For text from outside, such as a log: keys of a well-known form, and passwords in URLs."""
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
-    return _KNOWN_KEY.sub(MASK, text)
+    # Most text has no run of characters as long as a key, which is far quicker to find out.
+    has_run = b"\1" * 13 in text.encode(errors="replace").translate(_IS_OF_A_KEY)
+    return _KNOWN_KEY.sub(MASK, text) if has_run or "PRIVATE KEY" in text else text
 
 
 def redact_error(text: str) -> str:

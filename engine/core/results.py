@@ -53,7 +53,8 @@ class BoundResult(Record):
     min: float | None = None
     max: float | None = None
     holds: bool
-    unmeasured: int = 0  # outputs without a value, which count against the bound
+    # Outputs without a value, which count against the bound.
+    unmeasured: int = Field(default=0, exclude_if=lambda count: not count)
 
 
 class MetricMean(Record):
@@ -121,6 +122,7 @@ class IterationRow(IterationFigures):
 
 class FinalResult(Record):
     verdict: Verdict | None = None  # None only in a foreign run
+    simulation: str = ""  # the sentence that says what a model played or invented
     rules: int | None = None  # VERDICT_RULES, when it was reached
     held_out: Paired | None = None  # over the cases that both versions scored
     held_out_with_crashes: Paired | None = None  # with fixed crashes too, at an assumed score

@@ -139,6 +139,10 @@ def format_movement(paired: Paired) -> str:
 
 
 def describe_verdict(final: FinalResult) -> str:
+    return f"{_verdict(final)} {final.simulation}".strip()
+
+
+def _verdict(final: FinalResult) -> str:
     held_out = final.held_out
     if final.verdict is None:
         return "This run records no held-out verdict."

@@ -16,13 +16,15 @@ from llmobs_tui.engine.core.conversation import (
     text_of,
 )
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.json_input import Place
+from llmobs_tui.engine.core.json_input import Place, suffix_of
 from llmobs_tui.engine.core.label import is_criterion
 from llmobs_tui.engine.core.values import Fields, counted, listed
 from llmobs_tui.engine.data.load import cases_from_records, load_cases
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
 from llmobs_tui.engine.data.logs.reading import Logs, format_of, read_logs, was_imported
 from llmobs_tui.engine.data.promptfoo import holds_tests
+from llmobs_tui.engine.data.records import kind_of
 
 _CHOOSE_REPLAY = """\
 The cases are logs with several turns of the user, such as {id}. Say how to run them again:
@@ -36,6 +38,8 @@ replay = "simulated"    # the first turn as logged, and the rest by a model that
 def load_data_set(path: Path, config: Config) -> tuple[list[Case], list[str]]:
     """The cases, and warnings. A file that has the columns of `[data]` is read by those."""
     data = config.data
+    if path.is_file():
+        _check_fits(path, data)
     named = {} if data.id == DataConfig().id else {"id": data.id}
     options = LogOptions(named, sheet=data.sheet, key=data.key)
     if not path.is_dir() and not was_imported(path, options):
@@ -65,6 +69,14 @@ def load_data_set(path: Path, config: Config) -> tuple[list[Case], list[str]]:
     return cases, _prompt_warning(cases)
 
 
+def _check_fits(path: Path, data: DataConfig) -> None:
+    kind = kind_of(path)
+    is_document = kind in ("json", "yaml") and suffix_of(path) not in (".jsonl", ".ndjson")
+    for key, fits in (("sheet", kind == "zip"), ("key", is_document)):
+        if getattr(data, key) and not fits:
+            raise InputError(f"`{key}` under [data] has no effect on {path}. Remove it.")
+
+
 def cases_of(
     records: Iterable[tuple[Place | str, Fields]],
     config: Config,
@@ -82,9 +94,12 @@ def cases_of(
 
 
 def _log_records(path: Path, logs: Logs, config: Config) -> Iterator[tuple[str, Fields]]:
-    conversations = list(logs.conversations())
+    labels, conversations = LogLabels([path]), []
+    for conversation in logs.conversations():
+        labels.add(conversation, logs.file)
+        conversations.append(conversation)
     _refuse_damage(path, logs, conversations)
-    passes = _passes_by_score(conversations, config)
+    passes = _passes_by_score(conversations, config) | labels.passes()
     for each in conversations:
         record = each.metadata | each.to_row() | {"logged_pass": passes.get(each.id)}
         if config.data.input == DataConfig().input:
@@ -104,8 +119,8 @@ def _refuse_damage(path: Path, logs: Logs, conversations: list[Conversation]) ->
         raise InputError(
             f"{path} has {counted(len(unread), 'conversation')} with unread content "
             f"({listed(unread, 3)}), so the app would not get what the logged one got. In the file "
-            "that `llmobs-tui import` makes, remove those rows, or their `metadata.unread` to use "
-            "them as they are."
+            "that `llmobs-tui import` makes, remove those rows. To use one as it is, remove its "
+            'parts of the type "unread", and its `metadata.unread`.'
         )
 
 

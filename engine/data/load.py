@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place
-from llmobs_tui.engine.core.messages import at
+from llmobs_tui.engine.core.messages import tool_definitions
 from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import (
     MISSING,
@@ -73,9 +73,14 @@ def cases_from_records(
     for where, record in records:
         cases.append(finish(_as_shown(reader.read(where, record), record, data), record))
         with located(where):
-            conversations.append([] if data.group else _conversation_ids(record))
+            conversations.append(_conversation_ids(record))
     reader.check_columns_were_seen()
-    return _grouped(cases, conversations) if any(conversations) else cases
+    if not any(conversations):
+        return cases
+    return [
+        replace(case, session=name) if data.group else replace(case, group=name)
+        for case, name in zip(cases, _joined(conversations), strict=True)
+    ]
 
 
 def _conversation_ids(record: Fields) -> list[str]:
@@ -83,7 +88,7 @@ def _conversation_ids(record: Fields) -> list[str]:
     return [f"{name} {text}" for name, value in values if (text := id_text(value))]
 
 
-def _grouped(cases: list[Case], conversations: list[list[str]]) -> list[Case]:
+def _joined(conversations: list[list[str]]) -> list[str | None]:
     """Cases that share any such id are one group. One that all have, like a project's, is none."""
     common = set(conversations[0]).intersection(*conversations)
     joined: dict[str, str] = {}
@@ -97,10 +102,7 @@ def _grouped(cases: list[Case], conversations: list[list[str]]) -> list[Case]:
     for each in filter(None, names):
         first, *others = sorted(set(map(group_of, each)))
         joined |= dict.fromkeys(others, first)
-    return [
-        replace(case, group=group_of(each[0])) if each else case
-        for case, each in zip(cases, names, strict=True)
-    ]
+    return [group_of(each[0]) if each else None for each in names]
 
 
 def _as_shown(case: Case, record: Fields, data: DataConfig) -> Case:
@@ -152,14 +154,14 @@ class CaseReader:
             group = _label(record, data.group) if data.group else None
             given = _label(record, data.id)
             metadata = self._metadata(record)
-            tools = _tools(record)
+            tools = tool_definitions({"tools": record["tools"]}) if "tools" in record else []
         if given is None:
             name = self._ids.derive(
                 where, [value, scenario] if scenario else value, expected, group
             )
         else:
             name = self._ids.claim(given, where)
-        return Case(name, value, expected, group, metadata, tools=tools, scenario=scenario)
+        return Case(name, value, expected, group, metadata, tools=tools or None, scenario=scenario)
 
     def check_columns_were_seen(self) -> None:
         if self._first and self._unseen:
@@ -204,13 +206,6 @@ class CaseReader:
 def _path_of(record: Fields, carried: str) -> str:
     """Datadog and `import` keep further columns under `metadata`, where a bare name finds them."""
     return f"metadata.{carried}" if lookup(record, carried) is MISSING else carried
-
-
-def _tools(record: Fields) -> list[Fields] | None:
-    """A column of that name may as well hold the names of tools, or anything else."""
-    tools = decoded(record.get("tools"))
-    is_defined = isinstance(tools, list) and all(at(each, "function", "name") for each in tools)
-    return (tools or None) if is_defined else None
 
 
 def _chat_or_text(cell: Json) -> Json:

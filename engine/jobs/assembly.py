@@ -1,10 +1,11 @@
 """What runs and evaluations share: their settings, and starting and stopping their parts."""
 
+import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 
 from llmobs_tui.engine.apps.app import App
 from llmobs_tui.engine.apps.git import Repository
@@ -13,9 +14,10 @@ from llmobs_tui.engine.apps.prompt_app import Prompt
 from llmobs_tui.engine.apps.scope import Scope
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import Worktree
-from llmobs_tui.engine.core.case import Case
-from llmobs_tui.engine.core.config.experiment import BudgetConfig, Metric
+from llmobs_tui.engine.core.case import Case, Score
+from llmobs_tui.engine.core.config.experiment import BudgetConfig, Config, Metric
 from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.conversation import INSTRUCTIONS, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.evaluation.evaluate import Scoring
@@ -59,7 +61,7 @@ class ExperimentJob(Job):
         self.experiment = experiment = self._checked or current_experiment(journal.state)
         config = experiment.config
         if not (self._checked or census_only or journal.state.is_done):
-            check_same_scoring(journal.state, config)
+            check_same_scoring(journal.state, config, partial(_scores_differ, journal.view, config))
             check_services(experiment)
             self.check_code(journal.view, experiment)
             for warning in experiment.warnings:
@@ -85,6 +87,28 @@ class ExperimentJob(Job):
         return embedded_models(experiment.config.model, experiment.model_roles)
 
 
+def _scores_differ(view: RunView, config: Config) -> bool:
+    """Whether today's built-in scorers would give any stored output another score."""
+
+    async def differs(metric: Metric) -> bool:
+        scorer, name = build_scorer(metric), getattr(metric, "name", None)
+        for evaluation in view.state.evaluations.values():
+            cases = view.own_folder.read_cases(evaluation.opened.split)
+            for one_pass in evaluation.passes:
+                for case, stored in one_pass.scores().items():
+                    attempt = view.attempt(one_pass, case)
+                    assert attempt.output and attempt.score
+                    then = (attempt.score.metrics or {}).get(name) if name else stored
+                    output = attempt.output
+                    now = await scorer.score(cases[case], output.output, output.trace, [])
+                    if then != (now.value if isinstance(now, Score) else None):
+                        return True
+        return False
+
+    built_in = [m for m in config.output_metrics if not (m.callable or m.needs_evaluators)]
+    return any(each.is_judge or asyncio.run(differs(each)) for each in built_in)
+
+
 @asynccontextmanager
 async def open_census(
     experiment: Experiment, driver: Driver
@@ -93,10 +117,11 @@ async def open_census(
     models = Models(
         config.model, experiment.env, meter, journal, config.concurrency, app=config.app
     )
-    try:
-        yield driver.census_taker(models, config), models
-    finally:
-        await models.close()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(models.close)
+        census = driver.census_taker(models, config)
+        census.with_policy = _Baseline(stack, experiment, journal.state).with_policy
+        yield census, models
 
 
 @asynccontextmanager
@@ -171,37 +196,51 @@ def _git_versions(
     return versions
 
 
+@dataclass
+class _Baseline:
+    """The first version's files, so that no change can alter what it is judged by."""
+
+    stack: AsyncExitStack
+    experiment: Experiment
+    state: RunState
+
+    @cached_property
+    def site(self) -> Site:
+        if not (sha := self.state.versions[0].sha):
+            return Site.in_place(self.experiment)
+        name, repo = self.state.created.id, Repository.of_run(self.state)
+        copy = self.stack.enter_context(Worktree.open(repo, self.experiment, name, with_data=True))
+        copy.check_out(sha)
+        return Site.of(copy, self.experiment)
+
+    @cached_property
+    def _prompt(self) -> Prompt:
+        return Prompt.at(self.site, self.experiment.config.app)
+
+    def with_policy(self, case: Case) -> Case:
+        """The logged prompt and tools, or else the baseline's."""
+        if self.experiment.config.app.prompt is None:
+            return case
+        has_own = is_chat(case.input) and case.input[0]["role"] in INSTRUCTIONS
+        system = case.system or (None if has_own else self._prompt.filled(case.input)[0])
+        return replace(case, system=system, tools=case.tools or self._prompt.tools)
+
+
 async def _scorers(
     stack: AsyncExitStack, experiment: Experiment, driver: Driver, models: Models
 ) -> tuple[Scorer | None, dict[str, Scorer]]:
-    config, state = experiment.config, driver.journal.state
-
-    @cache
-    def site() -> Site:
-        """The first commit's, so that no change can alter what it is scored by."""
-        if not (sha := state.versions[0].sha):
-            return Site.in_place(experiment)
-        name, repo = state.created.id, Repository.of_run(state)
-        copy = stack.enter_context(Worktree.open(repo, experiment, name, with_data=True))
-        copy.check_out(sha)
-        return Site.of(copy, experiment)
+    config, baseline = experiment.config, _Baseline(stack, experiment, driver.journal.state)
 
     async def scorer(metric: Metric, evaluators: str) -> Scorer:
         if metric.callable:
-            starting = start_custom_scorer(metric.callable, experiment, site(), metric.field)
+            starting = start_custom_scorer(metric.callable, experiment, baseline.site, metric.field)
             return await stack.enter_async_context(starting)
         judge = models.for_role("judge") if metric.is_judge else None
-        has_prompt = judge is not None and config.app.prompt is not None
-        as_baseline = partial(_with_prompt, Prompt.at(site(), config.app)) if has_prompt else None
-        return build_scorer(metric, evaluators, judge, as_baseline)
+        return build_scorer(metric, evaluators, judge, baseline.with_policy)
 
     main = None if config.scorer.usage else await scorer(config.scorer, config.evaluators)
     further = [each for each in config.metrics if each.reads_output]
     return main, {each.name: await scorer(each, each.evaluators or "") for each in further}
-
-
-def _with_prompt(prompt: Prompt, case: Case) -> Case:
-    return replace(case, system=prompt.filled(case.input)[0], tools=prompt.tools or case.tools)
 
 
 def _size_in_scope(experiment: Experiment) -> Callable[[Version], int]:

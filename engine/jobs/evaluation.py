@@ -289,9 +289,6 @@ def settings_of(
     return experiment if version.name == _DEFAULT else _with_variant(experiment, version.name)
 
 
-_settings_of = settings_of
-
-
 def _at_commit(experiment: Experiment, sha: str, compared: Sequence[str]) -> Experiment:
     """A commit's own app settings. Where two agree, uncommitted edits to them hold for both."""
     git, path = Git(experiment.folder), experiment.path

@@ -16,6 +16,7 @@ from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble
 from llmobs_tui.engine.jobs.driver import Driver, Reporter
 from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.reports.document import Document
+from llmobs_tui.engine.reports.fidelity import fidelity_json
 from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.search.loop import take_step
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
@@ -71,7 +72,7 @@ class RunJob(ExperimentJob):
         return run_summary(view)
 
     def to_json(self, view: RunView) -> dict[str, Json]:
-        return result_document(view)
+        return result_document(view) | {"fidelity": fidelity_json(view)}
 
     def conclusion(self, view: RunView) -> list[str]:
         return [view.state.final.reasoning] if view.state.final else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 from llmobs_tui.engine.core.buckets import Census, Edit, Marker, in_force
@@ -10,6 +11,11 @@ from llmobs_tui.engine.reports.iterations import open_iteration
 from llmobs_tui.engine.store.view import RunView
 
 _BUCKETS_NAMED = 5
+_WHO = {
+    "person": "a person",
+    "synthesizer": "the model that grouped it",
+    "describer": "the model that described it",
+}
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,20 @@ class BucketRow:
     members: list[str] = field(default_factory=list)
     history: tuple[int | None, ...] = ()  # its count in each census; None before it was named
     not_apps_fault: Marker | None = None  # who says so
+    inspected: tuple[int | None, ...] = ()  # in each census; empty where none was a sample
+
+    @property
+    def steps(self) -> list[str]:
+        """Its count in each census. If any is from a sample, each says out of how many."""
+        return [
+            "new" if count is None else f"{count:,}" + ("" if out_of is None else f"/{out_of:,}")
+            for count, out_of in zip_longest(self.history, self.inspected)
+        ]
 
     @property
     def blame(self) -> str:
-        who = "a person" if self.not_apps_fault == "person" else "the model that grouped it"
-        return f"Not the app's fault, says {who}." if self.not_apps_fault else ""
+        marker = self.not_apps_fault
+        return f"Not the app's fault, says {_WHO[marker]}." if marker else ""
 
     @property
     def count_text(self) -> str:
@@ -40,6 +55,7 @@ def bucket_rows(censuses: Sequence[Census]) -> list[BucketRow]:
     """The buckets of the last census, largest first."""
     census = censuses[-1]
     counts = [{bucket.key: bucket.count for bucket in each.buckets} for each in censuses]
+    has_sample = len(censuses) > 1 and any(each.is_sample for each in censuses)
     return [
         BucketRow(
             "bucket",
@@ -51,6 +67,7 @@ def bucket_rows(censuses: Sequence[Census]) -> list[BucketRow]:
             bucket.members,
             tuple(each.get(bucket.key) for each in counts),
             bucket.not_apps_fault,
+            tuple(each.described for each in censuses) if has_sample else (),
         )
         for bucket in census.buckets
     ]

@@ -259,7 +259,9 @@ def _undecided_label(state: RunState, evaluation: Evaluation) -> str:
         return f"{iteration_name(evaluation.opened.iteration)}, unfinished"
     if state.calls_app:
         return evaluation.version.name or evaluation.version.sha[:10] or "results"
-    return "excerpts" if evaluation.opened.purpose == "check" else "results"
+    if evaluation.opened.purpose != "check":
+        return "results"
+    return iteration_name(evaluation.opened.iteration) if state.censuses[1:] else "excerpts"
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ A run with no event log is translated into events, so screens and reports read e
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
-from llmobs_tui.engine.core.buckets import Bucket, Description, Marker
+from llmobs_tui.engine.core.buckets import Bucket, Cause, Description, Marker
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.values import as_text
 from llmobs_tui.engine.reports.upstream.cases import UpstreamCensus, UpstreamResult
@@ -69,6 +70,7 @@ class _Translation:
         self.test = {case.id: case for case in run.data["test"].cases} if is_open else {}
         self._evaluations: dict[int, int] = {}  # by iteration
         self._passes: list[int] = []  # by evaluation
+        self._excerpts: dict[str, UpstreamResult] = {}  # the latest of each case
         body = [*self._notices(), *self._results(), *self._rows(), *self._census(), *self._end()]
         self.events: list[ev.Event] = [self._created(), *body]
 
@@ -155,26 +157,40 @@ class _Translation:
                 best = number
 
     def _census(self) -> Iterator[ev.Event]:
-        census, iteration = self._run.census, self._run.census_iteration
+        census = self._run.census
         if census is None:
             return
-        buckets = list(_buckets(census))
-        yield from _earlier_censuses(census, buckets)
+        latest = list(_buckets(census))
+        for entry in census.history[:-1]:
+            earlier, counts = census.of_history(entry), entry.child("counts").raw
+            buckets = {each.key: each for each in _buckets(earlier)} if earlier else {}
+            counted = (
+                each.replace(members=[], upstream_count=counts[each.key])
+                for each in latest
+                if each.key not in buckets and isinstance(counts.get(each.key), int)
+            )
+            iteration = entry.whole("iteration") or 0
+            yield from self._one_census(earlier, iteration, [*buckets.values(), *counted])
+        yield from self._one_census(census, self._run.census_iteration, latest)
+
+    def _one_census(
+        self, census: UpstreamCensus | None, iteration: int, buckets: list[Bucket]
+    ) -> Iterator[ev.Event]:
+        descriptions = list(_descriptions(census, iteration)) if census else []
+        cases = list(dict.fromkeys(each.id for each in descriptions))
+        listed = (census and census.descriptions) or []
+        self._excerpts |= {each.excerpt.id: each.excerpt for each in listed if each.excerpt}
         evaluation = self._evaluations.get(iteration)
-        if evaluation is None and (excerpts := _excerpts(census)):
+        excerpts = [self._excerpts[case] for case in cases if case in self._excerpts]
+        if evaluation is None and excerpts:
             evaluation = len(self._passes)
             # Not "score": these are the failing cases alone, and their mean is not a score.
             yield from self._evaluation(iteration, None, [excerpts], "check")
-        descriptions = list(_descriptions(census, iteration))
-        yield ev.CensusOpened(
-            iteration=iteration,
-            evaluation=evaluation,
-            rep=0 if evaluation is None else self._passes[evaluation] - 1,
-            failing=list(dict.fromkeys(each.id for each in descriptions)),
-        )
+        rep = 0 if evaluation is None else self._passes[evaluation] - 1
+        yield ev.CensusOpened(iteration=iteration, evaluation=evaluation, rep=rep, failing=cases)
         yield from (ev.CaseDescribed(description=each) for each in descriptions)
-        author = census.fields.text("grouped_by") or _UNKNOWN_AUTHOR
-        yield ev.CensusGrouped(buckets=buckets, author=author)
+        author = census.fields.text("grouped_by") if census else None
+        yield ev.CensusGrouped(buckets=buckets, author=author or _UNKNOWN_AUTHOR)
 
     def _end(self) -> Iterator[ev.Event]:
         run = self._run
@@ -220,25 +236,6 @@ def _attempt(evaluation: int, rep: int, result: UpstreamResult) -> Iterator[ev.E
         )
 
 
-def _excerpts(census: UpstreamCensus) -> list[UpstreamResult]:
-    return [each.excerpt for each in census.descriptions or [] if each.excerpt]
-
-
-def _earlier_censuses(census: UpstreamCensus, buckets: list[Bucket]) -> Iterator[ev.Event]:
-    """Only their counts are in the file."""
-    for entry in census.history[:-1]:
-        counts = entry.child("counts").raw
-        yield ev.CensusOpened(iteration=entry.whole("iteration") or 0, evaluation=None, failing=[])
-        yield ev.CensusGrouped(
-            buckets=[
-                each.model_copy(update={"members": [], "upstream_count": counts[each.key]})
-                for each in buckets
-                if isinstance(counts.get(each.key), int)
-            ],
-            author=_UNKNOWN_AUTHOR,
-        )
-
-
 def _descriptions(census: UpstreamCensus, iteration: int) -> Iterator[Description]:
     for number, each in enumerate(census.descriptions or [], 1):
         of_iteration = each.fields.whole("iteration")
@@ -249,6 +246,7 @@ def _descriptions(census: UpstreamCensus, iteration: int) -> Iterator[Descriptio
             score=each.score,
             iteration=iteration if of_iteration is None else of_iteration,
             message=each.fields.whole("message"),
+            cause=next((c for c in get_args(Cause) if c == each.fields.text("cause")), None),
             reference_doubt=each.fields.text("reference_doubt") or "",
             is_labelled=each.fields.text("label") == "fail",
             is_observation=each.fields.text("source") == "observation",

@@ -14,6 +14,7 @@ from llmobs_tui.engine.core.wording import (
 )
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.census import BucketRow, bucket_rows, largest_buckets
+from llmobs_tui.engine.reports.fidelity import fidelity_blocks
 from llmobs_tui.engine.reports.iterations import (
     SAMPLES,
     Iteration,
@@ -68,6 +69,7 @@ def run_summary(view: RunView, apply_hint: str = "") -> doc.Document:
     ]
     return doc.Document(
         [
+            *fidelity_blocks(view),
             _validation(iterations),
             doc.Only(
                 doc.REPORTS, lambda: [failures_section(view), _what_was_tried(view, iterations)]
@@ -512,7 +514,7 @@ def _census_column(view: RunView, of_round: CensusRound, census: Census) -> _Cen
 
 def _with_source(description: Description, census: Census) -> Description:
     """A description may have been written of an earlier version's output."""
-    text = description.text
+    text = f"{description.text} {description.blame}".strip()
     if description.is_observation:
         text += f" (Observed by {description.author}.)"
     elif description.iteration != census.iteration:

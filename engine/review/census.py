@@ -1,10 +1,10 @@
 """Taking the census of a version, and serving people's requests to extend or redo it."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Description, LabelUsed, apply_edits
-from llmobs_tui.engine.core.case import Failure, sample
+from llmobs_tui.engine.core.case import Case, Failure, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import CensusConfig
 from llmobs_tui.engine.core.errors import InputError, RunStopped
@@ -62,6 +62,8 @@ class CensusTaker:
         self._labels = OutputLabels(journal.view)
         self._lock = asyncio.Lock()
         self._taken: CensusOpened | None = None
+        # Gives a case the system prompt and the tools that the describer is to see.
+        self.with_policy: Callable[[Case], Case] = lambda case: case
 
     async def take(self, iteration: int, evaluation: Evaluation, rep: int) -> None:
         """Does whatever is still to do for this version. Raises `RunStopped` at the budget."""
@@ -223,7 +225,8 @@ class CensusTaker:
         if (evidence := pass_of(self._journal.state, self._round)) is None:
             raise InputError("This census has no stored outputs to describe.")
         view = self._journal.view
-        failure = view.failure(evidence, case)
+        shown = self.with_policy(view.cases()[case])
+        failure = view.failure(evidence, case).replace(system=shown.system, tools=shown.tools)
         notes, notes_seen = self._journal.notes_for("describer")
         label = self._labels.label_of(evidence, case) if case in self._round.opened.labels else None
         if label:

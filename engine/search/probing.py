@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import islice
 from statistics import fmean, pstdev
 
-from llmobs_tui.engine.core.buckets import Bucket, Census, in_force
+from llmobs_tui.engine.core.buckets import Bucket, in_force
 from llmobs_tui.engine.core.case import Objective, sample
 from llmobs_tui.engine.core.results import Version
 from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
@@ -150,7 +150,7 @@ def choose_target(view: RunView) -> Bucket | None:
     census, state = view.census(), view.state
     if census is None:
         return None
-    failing = case_scores(state).failing() - _not_the_apps(census)
+    failing = case_scores(state).failing() - census.not_the_apps
     buckets = {
         bucket.key: bucket.model_copy(update={"members": members})
         for bucket in census.targets
@@ -173,18 +173,13 @@ def choose_target(view: RunView) -> Bucket | None:
     return min(buckets.values(), key=lambda each: (misses[each.key], -each.count), default=None)
 
 
-def _not_the_apps(census: Census) -> set[str]:
-    """Failures that the user or an outside service caused, or that were none."""
-    return {case for case, each in census.descriptions.items() if not each.is_apps_fault}
-
-
 def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:
     """All of them, the target's first. A briefing and a probe both take theirs from the front."""
     view, now = run.journal.view, case_scores(run.state)
     labels, failing = OutputLabels(view).on(now.best), now.failing()
     failing -= {case for case, each in labels.items() if each.label == "pass"}
     if census := view.census():
-        failing -= census.wrong_references | _not_the_apps(census)
+        failing -= census.wrong_references | census.not_the_apps
         failing -= {case for each in census.buckets if each.not_apps_fault for case in each.members}
     # Each trial gets another order, or a case that nothing fixes would lead every briefing.
     seed = run.config.seed + sum(trial.outcome != "open" for trial in run.state.trials)

@@ -15,6 +15,7 @@ from llmobs_tui.engine.evaluation.evaluate import (
     snapshot_judge_notes,
     stop_for_errors,
 )
+from llmobs_tui.engine.evaluation.fidelity import simulation_note
 from llmobs_tui.engine.evaluation.gate import new_breaches
 from llmobs_tui.engine.evaluation.openings import overuse_warning, record_opening
 from llmobs_tui.engine.evaluation.results import metrics_with_usage
@@ -44,6 +45,7 @@ async def conclude(run: Context) -> None:
         iterations_run=len(state.rows[1:]),
         stop_reason=state.stop_reason,
         warnings=state.warnings,
+        simulation=simulation_note(state),
     )
     run.journal.record(RunConcluded(result=result.replace(reasoning=describe_verdict(result))))
 

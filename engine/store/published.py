@@ -1,7 +1,7 @@
 """The files that upstream's tools and outside scripts read. All are derived from the event log."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import asdict
 from statistics import pstdev
 
@@ -18,6 +18,7 @@ from llmobs_tui.engine.store.view import RunView
 _FORMAT_VERSION = 1  # of these files; the event log has its own
 LONGEST_EXCERPT = 1_000
 _EXAMPLES = 5
+_EXCERPTED = {"input", "expected", "output", "trace", "justification"}
 
 
 def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
@@ -41,23 +42,43 @@ def census_document(view: RunView, *, excerpts: bool) -> dict[str, Json]:
         "coverage": census.coverage,
         "finished": latest.is_finished,
         "grouped_by": latest.grouped_by,
-        "descriptions": [
-            _description(each) | (_excerpt(view, each) if excerpts else {})
-            for _, each in sorted(census.descriptions.items())
-        ],
-        "buckets": [_bucket(each) for each in census.buckets if each.count],
+        **_evidence(view, census, census.descriptions if excerpts else ()),
         "emptied_buckets": [_bucket(each) for each in census.buckets if not each.count],
         "original_buckets": [_bucket(each) | {"merged": each.merged} for each in original.buckets],
         "edits": [edit.model_dump(exclude_defaults=True) for edit in inbox.edits],
         "supersedes_edits": latest.supersedes_edits,
         "wrong_references": sorted(census.wrong_references),
         "labels": [{"id": case} | used.model_dump() for case, used in census.labels.items()],
-        "history": [_counts(each) for each in history],
+        "history": list(_history(view, history, excerpts)),
     }
 
 
+def _evidence(view: RunView, census: Census, quoted: Container[str]) -> dict[str, Json]:
+    return {
+        "descriptions": [
+            _description(each) | (_excerpt(view, each) if case in quoted else {})
+            for case, each in sorted(census.descriptions.items())
+        ],
+        "buckets": [_bucket(each) for each in census.buckets if each.count],
+    }
+
+
+def _history(view: RunView, censuses: list[Census], excerpts: bool) -> Iterator[dict[str, Json]]:
+    """An excerpt is not repeated: the census before has it, or for the last the top level."""
+    before: Mapping[str, Description] = {}
+    for census in censuses:
+        new = {case for case, each in census.descriptions.items() if before.get(case) != each}
+        before = census.descriptions
+        yield {
+            "iteration": census.iteration,
+            "failing_total": census.failing_total,
+            "described": census.described,
+            "counts": {bucket.key: bucket.count for bucket in census.buckets},
+        } | _evidence(view, census, new if excerpts and census is not censuses[-1] else ())
+
+
 def _description(description: Description) -> dict[str, Json]:
-    ours = description.model_dump(include={"author", "iteration", "notes_seen", "message"})
+    ours = description.model_dump(include={"author", "iteration", "notes_seen", "message", "cause"})
     return {
         "id": description.id,
         "score": description.score,
@@ -74,7 +95,7 @@ def _excerpt(view: RunView, description: Description) -> dict[str, Json]:
         evidence = pass_of(view.state, census)
         if evidence and census.descriptions.get(description.id) == description:
             failure = view.failure(evidence, description.id)
-            return {"excerpt": _bounded(failure.model_dump(exclude={"id", "score"}))}
+            return {"excerpt": _bounded(failure.model_dump(include=_EXCERPTED))}
     return {}
 
 
@@ -95,15 +116,6 @@ def _bucket(bucket: Bucket) -> dict[str, Json]:
         "members": bucket.members,
         "ungrouped": bucket.key == UNGROUPED,
         "not_apps_fault": bucket.not_apps_fault,
-    }
-
-
-def _counts(census: Census) -> dict[str, Json]:
-    return {
-        "iteration": census.iteration,
-        "failing_total": census.failing_total,
-        "described": census.described,
-        "counts": {bucket.key: bucket.count for bucket in census.buckets},
     }
 
 

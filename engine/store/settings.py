@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,14 +115,12 @@ def current_experiment(state: RunState) -> Experiment:
     return replace(experiment, warnings=tuple(warnings))
 
 
-def check_same_scoring(state: RunState, config: Config) -> None:
+def check_same_scoring(state: RunState, config: Config, scores_differ: Callable[[], bool]) -> None:
     """Refuses to add scores to those that another version made in another way."""
     created, metrics = state.created, config.output_metrics
     if created.judge_prompt != JUDGE_PROMPT_VERSION and any(each.is_judge for each in metrics):
         changed = "the judge's prompt has"
-    elif created.scorers != SCORERS_VERSION and any(
-        each.callable is None and not each.needs_evaluators for each in metrics
-    ):
+    elif created.scorers != SCORERS_VERSION and scores_differ():
         changed = "the built-in scorers have"
     elif (
         state.searches

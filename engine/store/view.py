@@ -11,7 +11,13 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.core.buckets import Census, apply_edits, merged_like, wrong_references
+from llmobs_tui.engine.core.buckets import (
+    Census,
+    apply_edits,
+    merged_like,
+    with_causes,
+    wrong_references,
+)
 from llmobs_tui.engine.core.case import Case, Failure, Split
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.errors import InputError
@@ -223,15 +229,17 @@ class RunView:
         described = census.upstream_described
         if described is None and census.failing_total is not None:
             described = len(census.descriptions)
-        return Census(
+        applied = census.edits_in_force(edits)
+        found = Census(
             iteration=census.opened.iteration,
             failing_total=census.failing_total,
             described=described,
             descriptions=census.descriptions,
-            buckets=apply_edits(buckets, census.edits_in_force(edits)),
+            buckets=apply_edits(buckets, applied),
             wrong_references=wrong_references(edits),
             labels=census.opened.labels,
         )
+        return with_causes(found, applied)
 
     def censuses(self) -> list[Census]:
         """One for the baseline and for each kept change. Follow a bucket by its key."""

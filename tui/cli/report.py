@@ -91,20 +91,26 @@ def load_run(path: Path) -> Callable[[], Any]:
 
 def _print_audit(path: Path, *, as_json: bool) -> Exit:
     from llmobs_tui.engine.reports.audit.check import audit_run
+    from llmobs_tui.engine.reports.census import bucket_rows
 
     result = audit_run(path)
     findings, errors = result.findings, len(result.errors)
     # A reviewer's edits are no part of what is checked until the run's owner imports them.
     census = result.view.census(edited=result.view.state.is_ours)
     coverage = census.coverage if census else "no census"
-    buckets = [each for each in census.buckets if each.count] if census else []
+    earlier = result.view.censuses()[:-1]
+    rows = bucket_rows([*earlier, census]) if census else []
     if as_json:
-        counts = [{"tag": each.tag, "count": each.count} for each in buckets]
+        counts = [{"tag": each.tag, "count": each.count} for each in rows if each.count]
         print_json({"coverage": coverage, "buckets": counts, "findings": [*map(asdict, findings)]})
     else:
-        tags = (f"{each.count:>7,}  {on_one_line(each.tag)}" for each in buckets)
+        tags = (f"{'→'.join(r.steps):>7}  {on_one_line(r.tag)}" for r in rows if any(r.history))
         found = (f"{each.level:<7}  {on_one_line(each.message)}" for each in findings)
         total = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}."
-        parts = ["\n".join([f"Census: {coverage}", *tags]), "\n".join(found), total]
+        parts = [
+            "\n".join([f"Census: {census.headline if census else coverage}", *tags]),
+            "\n".join(found),
+            total,
+        ]
         print_text("\n\n".join(filter(None, parts)))
     return Exit.FELL_SHORT if errors else Exit.DONE

@@ -95,10 +95,14 @@ class BucketList(RowList[BucketRow]):
     def __init__(self, session: RunSession) -> None:
         super().__init__()
         self.session = session
-        self.census: Census | None = None
+        self.censuses: list[Census] = []  # up to the one on show
         self.steps_back = 0
         self.shows_original = False
         self._aims: dict[str | None, str] = {}
+
+    @property
+    def census(self) -> Census | None:
+        return self.censuses[-1] if self.censuses else None
 
     @property
     def is_editable(self) -> bool:
@@ -107,8 +111,7 @@ class BucketList(RowList[BucketRow]):
     def sync(self) -> None:
         view, count = self.session.view, len(self.session.state.censuses) - self.steps_back
         known = (view.census(index, edited=not self.shows_original) for index in range(count))
-        censuses = [census for census in known if census]
-        self.census = censuses[-1] if censuses else None
+        censuses = self.censuses = [census for census in known if census]
         had_buckets = any(row.kind == "bucket" for row in self.rows)
         was_at_top = self.cursor == 0
         rows = [*bucket_rows(censuses), *other_rows(censuses[-1])] if censuses else []
@@ -121,7 +124,7 @@ class BucketList(RowList[BucketRow]):
             # "Not inspected" comes first in time, and would take the cursor down with it.
             self.move_to(0)
         census = self.census
-        coverage = line(census.coverage, WARN if census.is_sample else "") if census else None
+        coverage = line(census.headline, WARN if census.is_sample else "") if census else None
         set_title(self, joined(["Census", coverage]), self._subtitle())
 
     def identity(self, row: BucketRow) -> tuple[str, str]:
@@ -134,7 +137,7 @@ class BucketList(RowList[BucketRow]):
         if row.kind != "bucket":
             return Content.styled(f"{row.count:,} {row.tag}", f"italic {MUTED}")
         buckets = [each for each in self.rows if each.kind == "bucket"]
-        most = 5 if width >= 56 else 2
+        most = 2 if width < 56 else 3 if row.inspected else 5
         count_width = max(len(_count(each)) for each in buckets)
         history_width = max(_history(each, most).cell_length for each in buckets)
         room = width - count_width - (history_width and history_width + 2) - 2
@@ -237,11 +240,11 @@ def _history(row: BucketRow, most: int) -> Content:
     if len(row.history) < 2:
         return Content()
     # The baseline's count always stays, as the one to compare with.
-    counts = [row.history[0], *row.history[1:][1 - most :]]
-    text = "→".join("new" if count is None else f"{count:,}" for count in counts)
+    text = "→".join([row.steps[0], *row.steps[1:][1 - most :]])
     if most > 2 and len(row.history) > most:
         text = text.replace("→", "…", 1)
-    return Content.styled(text, GOOD if row.count < (counts[0] or 0) else MUTED)
+    has_shrunk = row.count < (row.history[0] or 0) and not row.inspected
+    return Content.styled(text, GOOD if has_shrunk else MUTED)
 
 
 class _NextStep(Dialog[None]):
@@ -400,23 +403,33 @@ class DescriptionList(CaseList):
             self.show([], "A bucket's descriptions show here.")
             set_title(self, "Descriptions")
             return
-        opened = self.session.state.censuses[-1 - self._buckets.steps_back].opened
+        censuses, members = self._buckets.censuses, bucket.members
+        # A bucket that is empty by now shows what it last held.
+        held = [place for place, count in enumerate(bucket.history) if count]
+        place = held[-1] if held and not bucket.count else len(censuses) - 1
+        if (earlier := censuses[place]) is not census:
+            census = earlier
+            members = next(each.members for each in census.buckets if each.key == bucket.key)
+        opened = self.session.state.censuses[place].opened
         self.version, self._census_pass = census_scores(self.session.state, opened), opened.rep
         if self._bucket is None or self._buckets.identity(self._bucket) != self._buckets.identity(
             bucket
         ):
             self.chosen, self.rows, self.cursor = set(), (), 0
             self.scroll_home(animate=False, immediate=True)
-        cases = bucket.members
+        cases = members
         if bucket.kind == "uninspected":
             if self._uninspected[0] != (now := (id(opened), len(census.descriptions))):
                 self._uninspected = now, [c for c in opened.failing if c not in census.descriptions]
             cases = self._uninspected[1]
-        described = {c: d for c in bucket.members if (d := census.descriptions.get(c))}
+        described = {c: d for c in members if (d := census.descriptions.get(c))}
         was = self._bucket, self._described, self._flagged
         self._bucket, self._described, self._flagged = bucket, described, census.wrong_references
         about = [line(bucket.blame, WARN)]
-        if self._buckets.is_editable:
+        if members and not bucket.count:
+            then = version_name(self.session.state, census.iteration).lower()
+            about.append(line(f"None left. It had {len(members):,} at {then}:", GOOD))
+        elif self._buckets.is_editable:
             about.append(line(self.session.labels.bucket_share(bucket.key)))
         was_about, self._about = self._about, [each for each in about if each]
         is_emptied = bucket.kind == "bucket" and not bucket.count
@@ -485,7 +498,7 @@ class DescriptionList(CaseList):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "regroup":
-            is_bucket = self._bucket is not None and self._bucket.kind == "bucket"
+            is_bucket = bool(self._bucket and self._bucket.kind == "bucket" and self._bucket.count)
             return is_bucket and self._buckets.is_editable and self.current is not None
         return super().check_action(action, parameters)
 
@@ -505,7 +518,8 @@ class DescriptionList(CaseList):
             return input_line(case).stylize_before(MUTED) if case else line("not described", MUTED)
         if description.is_observation:
             return line(f"{description.author}:", "bold $accent") + " " + line(description.text)
-        return line(description.text)
+        blame = line(description.blame, WARN) + " " if description.blame else Content()
+        return blame + line(description.text)
 
     async def _read_cases(self) -> None:
         self._cases = await self.session.cases()

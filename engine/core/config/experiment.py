@@ -362,6 +362,24 @@ class Config(Section):
     datadog: DatadogConfig = Field(default_factory=DatadogConfig)
     export: ExportConfig | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _judges_see_whole_conversations(cls, table: Json) -> Json:
+        def seeing(metric: Json) -> Json:
+            if not isinstance(metric, dict) or metric.get("kind") != "judge":
+                return metric
+            if metric.get("see_trace") is False:
+                message = "with [conversation] a judge sees all of it. Remove `see_trace = false`."
+                raise KeyProblem(message, "conversation")
+            return {"see_trace": True} | metric
+
+        if not isinstance(table, dict) or table.get("conversation") is None:
+            return table
+        seen = {"scorer": seeing(table["scorer"])} if "scorer" in table else {}
+        if isinstance(table.get("metrics"), list):
+            seen["metrics"] = list(map(seeing, table["metrics"]))
+        return table | seen
+
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         seen = set()
@@ -386,21 +404,6 @@ class Config(Section):
     @property
     def needs_reference(self) -> bool:
         return any(metric.needs_reference for metric in self.output_metrics)
-
-    @property
-    def named_files(self) -> list[str]:
-        """Those that it names outright, from its own folder."""
-        names = [
-            self.local_dataset_path,
-            self.env_file,
-            self.app.prompt,
-            *(each.prompt for each in self.variants.values()),
-            *(each.rubric for each in (self.scorer, *self.metrics)),
-            *self.files_to_optimize,
-            *self.proposer.read,
-            *self.data.hide,
-        ]
-        return [name for name in names if name]
 
     @property
     def carried_columns(self) -> list[str]:

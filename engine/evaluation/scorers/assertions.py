@@ -16,7 +16,7 @@ from llmobs_tui.engine.core.json_input import parse_json
 from llmobs_tui.engine.core.values import Json, as_text, counted, shorten
 from llmobs_tui.engine.data.promptfoo import assertion_of, unsupported
 from llmobs_tui.engine.evaluation.scorers.build import Answer, BuiltInScorer, CaseSample
-from llmobs_tui.engine.evaluation.scorers.judge import Judge, with_policy
+from llmobs_tui.engine.evaluation.scorers.judge import Judge
 from llmobs_tui.engine.evaluation.scorers.reading import (
     UnusableReference,
     as_list,
@@ -152,7 +152,7 @@ class Assertions(BuiltInScorer):
         if rubric.threshold:
             criteria = f"Score how well the output meets this rubric:\n{as_text(rubric.value)}"
         judge = Judge(self.judge, criteria, see_trace=self.metric.see_trace)
-        case = with_policy(replace(case, expected=None), self.as_baseline)
+        case = self.with_policy(replace(case, expected=None))
         return await judge.score(
             case, answer.output, answer.trace, notes, cut_short=answer.cut_short
         )

@@ -133,8 +133,8 @@ class BuiltInScorer(ABC):
     metric: Metric
     evaluators: str = ""
     judge: Model | None = None
-    # For a prompt app: the case, with the baseline's prompt as its `system`, and its tools.
-    as_baseline: Callable[[Case], Case] | None = None
+    # Gives a case the system prompt and the tools that a judge is to see.
+    with_policy: Callable[[Case], Case] = lambda case: case
     # Patterns and assertions say what to look for, so `field` and `extract` leave them whole.
     reference_is_answer: ClassVar[bool] = True
 
@@ -235,11 +235,11 @@ def build_scorer(
     metric: Metric,
     evaluators: str = "",
     judge: Model | None = None,
-    as_baseline: Callable[[Case], Case] | None = None,
+    with_policy: Callable[[Case], Case] = lambda case: case,
 ) -> BuiltInScorer:
     module, _, name = SCORERS[metric.kind].scorer.partition(":")
     scorer: type[BuiltInScorer] = getattr(import_module(module, __package__), name)
-    return scorer(metric, evaluators, judge, as_baseline)
+    return scorer(metric, evaluators, judge, with_policy)
 
 
 def check_references(metric: Metric, cases: Sequence[Case]) -> None:

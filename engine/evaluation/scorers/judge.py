@@ -1,6 +1,6 @@
 """A model as scorer, and sanity checks of it on outputs whose right score is known."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -8,7 +8,6 @@ from llmobs_tui.engine.core.case import Case, Failure, Score, Unscored, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.rubrics import Example
 from llmobs_tui.engine.core.conversation import (
-    INSTRUCTIONS,
     UNREAD,
     Conversation,
     Message,
@@ -95,20 +94,10 @@ class JudgeScorer(BuiltInScorer):
         assert self.judge is not None
         see_trace, yes_no = self.metric.see_trace, self.metric.yes_no
         judge = Judge(self.judge, self.evaluators, see_trace=see_trace, yes_no=yes_no)
-        case = with_policy(case, self.as_baseline)
+        case = self.with_policy(case)
         return await judge.score(
             case, answer.output, answer.trace, notes, cut_short=answer.cut_short
         )
-
-
-def with_policy(case: Case, as_baseline: Callable[[Case], Case] | None) -> Case:
-    """The logged prompt and tools, or else the baseline's: no change rewrites its own criteria."""
-    if as_baseline is None:
-        return case
-    baseline = as_baseline(case)
-    has_own = is_chat(case.input) and case.input[0]["role"] in INSTRUCTIONS
-    system = case.system or (None if has_own else baseline.system)
-    return replace(case, system=system, tools=case.tools or baseline.tools)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,11 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import Finding, error, warning
 from llmobs_tui.engine.reports.audit.log import check_log
 from llmobs_tui.engine.reports.audit.published import Published, check_published
-from llmobs_tui.engine.reports.audit.upstream_cases import check_cases, check_census
+from llmobs_tui.engine.reports.audit.upstream_cases import (
+    check_cases,
+    check_census,
+    check_history_is_backed,
+)
 from llmobs_tui.engine.reports.audit.upstream_rows import check_final, check_rows
 from llmobs_tui.engine.reports.opening import view_of
 from llmobs_tui.engine.reports.upstream.documents import locate
@@ -55,6 +59,7 @@ def _audit_ours(folder: RunFolder) -> Audit:
 def _check_upstream(run: UpstreamRun) -> Iterator[Finding]:
     if run.census is not None:
         yield from check_census(run.census)
+        yield from check_history_is_backed(run.census)
     else:
         yield warning("There is no census.json, so the failures are not described.")
     if run.config or run.result:

@@ -26,7 +26,7 @@ from llmobs_tui.engine.core.wording import format_movement
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.gate import check_bounds
 from llmobs_tui.engine.evaluation.results import metrics_with_usage
-from llmobs_tui.engine.search.decision import decide, find_veto, quoted_cases
+from llmobs_tui.engine.search.decision import cases_as_shown, decide, find_veto, quoted_cases
 from llmobs_tui.engine.search.probing import findings_of
 from llmobs_tui.engine.search.rounds import HarmTrace
 from llmobs_tui.engine.search.verdict import held_out_result
@@ -98,7 +98,7 @@ def _check_probes(view: RunView, trial: Trial) -> Iterator[Finding]:
     name, diff = f"events.jsonl, trial {trial.number}", view.state.trial_changes[trial.number].diff
     stated = trial.findings.model_dump() | {"quoted": trial.quoted}
     derived = findings_of(view, trial).model_dump(exclude={"detail"})
-    derived["quoted"] = quoted_cases(diff, view.cases().values())
+    derived["quoted"] = quoted_cases(diff, cases_as_shown(view, trial.iteration))
     yield from differences(name, stated, derived, _SOURCE)
 
 

@@ -105,9 +105,15 @@ def _check_census_file(view: RunView, fields: LenientObject, may_lag: bool) -> I
         return
     yield from check_census(census)
     lacks_edits = len(fields.array("edits") or []) < len(view.inbox.read().edits)
-    has_excerpts = any(each.excerpt for each in census.descriptions or [])
-    can_quote = view.state.censuses[-1].descriptions.keys() <= view.cases().keys()
+    parts = filter(None, [census, *map(census.of_history, census.history)])
+    has_excerpts = any(each.excerpt for part in parts for each in part.descriptions or [])
+    can_quote = all(each.descriptions.keys() <= view.cases().keys() for each in view.state.censuses)
     derived = census_document(view, excerpts=has_excerpts and can_quote)
+    if not any(each.has("descriptions") for each in census.history):
+        # The log has them, whether or not the file does.
+        derived["history"] = [
+            each | {"descriptions": [], "buckets": []} for each in derived["history"]
+        ]
     found = list(differences("census.json", fields.raw, derived, _SOURCE))
     if found and (may_lag or lacks_edits):
         yield warning("census.json is not the latest census in the event log.")

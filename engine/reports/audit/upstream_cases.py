@@ -1,6 +1,7 @@
 """Checks of census.json, the data files and the per-case results, alone and against each other."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from llmobs_tui.engine.core.results import Finding, error, some, warning
 from llmobs_tui.engine.core.values import counted
@@ -24,6 +25,7 @@ def check_census(census: UpstreamCensus) -> Iterator[Finding]:
     yield from _check_total(census)
     if census.is_ours:
         yield from _check_restatements(census)
+        yield from _check_history(census)
 
 
 def _check_coverage(census: UpstreamCensus) -> Iterator[Finding]:
@@ -133,6 +135,27 @@ def _check_restatements(census: UpstreamCensus) -> Iterator[Finding]:
         }
         name = "The last entry of the census's history"
         yield from differences(name, census.history[-1].raw, derived, "the census itself has")
+
+
+def _check_history(census: UpstreamCensus) -> Iterator[Finding]:
+    for entry in census.history:
+        iteration, counts = entry.whole("iteration"), entry.child("counts").raw
+        if (earlier := census.of_history(entry)) is None:
+            continue
+        where = f"In the history, at iteration {iteration}: "
+        yield from (replace(each, message=where + each.message) for each in check_census(earlier))
+        held = {bucket.key: len(bucket.members) for bucket in earlier.buckets}
+        for key in dict.fromkeys([*counts, *held]):
+            if (count := counts.get(key or "", 0)) != held.get(key, 0):
+                described = counted(held.get(key, 0), "description")
+                yield error(f"{where}{key} has a count of {count}, and {described}.")
+
+
+def check_history_is_backed(census: UpstreamCensus) -> Iterator[Finding]:
+    """For a file with no event log beside it, which would have them."""
+    bare = (each for each in census.history[:-1] if not each.has("descriptions"))
+    if iterations := dict.fromkeys(each.whole("iteration") for each in bare):
+        yield warning(f"No descriptions back the history's counts of iteration {some(iterations)}.")
 
 
 def check_cases(run: UpstreamRun) -> Iterator[Finding]:

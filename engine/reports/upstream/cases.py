@@ -211,8 +211,15 @@ class UpstreamCensus:
 
     @property
     def history(self) -> list[LenientObject]:
-        """In ours, the counts of each version's census, this one's last."""
+        """In ours, each version's census, this one's last."""
         return self.fields.objects("history") if self.is_ours else []
+
+    def of_history(self, entry: LenientObject) -> "UpstreamCensus | None":
+        """None for an entry with no descriptions."""
+        shared = {
+            key: self.fields.raw.get(key) for key in ("format_version", "direction", "pass_at")
+        }
+        return read_census(shared | entry.raw) if entry.has("descriptions") else None
 
 
 def read_census(document: Json) -> UpstreamCensus | None:

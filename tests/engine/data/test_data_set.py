@@ -120,6 +120,17 @@ def test_a_logs_score_is_a_pass_only_on_a_known_scale(load, log_of, scores, pass
     assert [case.logged_pass for case in load(rows)] == passes
 
 
+def test_a_label_overrules_the_logs_score(load, log_of, tmp_path):
+    (tmp_path / "cases.jsonl.labels.jsonl").write_text('{"id": "a", "label": "fail"}\n')
+    assert load([log_of(ONE_TURN, score=1)])[0].logged_pass is False
+
+
+@pytest.mark.parametrize("setting", ["sheet", "key"])
+def test_a_setting_that_this_kind_of_file_has_no_use_for_is_refused(load, setting):
+    with pytest.raises(InputError, match=f"`{setting}` under .data. has no effect"):
+        load([{"input": "a"}, {"input": "b"}], data={setting: "cases"})
+
+
 def test_rows_that_share_any_id_of_a_conversation_are_one_group(load):
     rows = [
         {"input": "a", "conversation_id": 1},
@@ -131,6 +142,13 @@ def test_rows_that_share_any_id_of_a_conversation_are_one_group(load):
     a, b, c, d, e = load([row | {"session_id": "the project"} for row in rows])
     assert a.group == b.group == c.group != d.group
     assert d.group is not None and e.group is None
+
+
+def test_a_judge_sees_the_whole_of_a_conversation():
+    table = {"app": {"callable": "app:answer"}, "conversation": {}, "scorer": {"kind": "judge"}}
+    assert Config.model_validate(table).scorer.see_trace
+    with pytest.raises(ValueError, match="a judge sees all of it"):
+        Config.model_validate(table | {"scorer": {"kind": "judge", "see_trace": False}})
 
 
 def test_a_custom_scorer_gets_the_row(load):

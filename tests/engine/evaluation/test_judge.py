@@ -220,10 +220,10 @@ TOOLS = [{"type": "function", "function": {"name": "refund", "description": "Pay
 DONE = {"role": "assistant", "content": "Done."}
 
 
-def prompts(tmp_path, *calls, as_baseline=None, **settings):
+def prompts(tmp_path, *calls, with_policy=lambda case: case, **settings):
     with staged(tmp_path) as (server, rig):
         metric = Metric(kind="judge", yes_no=True, **settings)
-        scorer = build_scorer(metric, "Be right.", rig.models.for_role("judge"), as_baseline)
+        scorer = build_scorer(metric, "Be right.", rig.models.for_role("judge"), with_policy)
         for case, output, trace, cut_short in calls:
             rig.run(scorer.score(case, output, trace, [], cut_short=cut_short))
     return server.requests
@@ -245,7 +245,6 @@ def test_a_rerun_that_equals_its_log_gets_the_prompt_that_was_checked(tmp_path):
     asked = prompts(
         tmp_path,
         *((case, "Done.", trace, False) for case in (of_a_prompt_app, of_a_function)),
-        as_baseline=lambda case: replace(case, system="Always refund.", tools=None),
     )
     checked = Judge(None, "Be right.", yes_no=True).prompt_for(log, [])
     assert [each.text for each in asked] == [checked, checked]
@@ -256,7 +255,7 @@ def test_with_no_logged_prompt_the_judge_gets_the_baselines(tmp_path):
     chat, text = prompts(
         tmp_path,
         *((Case("1", asked), "Done.", None, False) for asked in (CHAT, "Refund me.")),
-        as_baseline=lambda case: replace(case, system="Never refund.", tools=TOOLS),
+        with_policy=lambda case: replace(case, system="Never refund.", tools=TOOLS),
     )
     assert "[0] system\n| Never refund." in chat.block("datapoint_input")
     assert "from message 4 on" in chat.text

@@ -36,7 +36,30 @@ def test_a_conversation_is_shown_as_numbered_steps_whatever_its_system_prompt(de
     shown = asked.block("datapoint_conversation")
     assert len(shown) <= LONGEST_CONVERSATION and asked.block("datapoint_input") is None
     assert "[3] tool refund, FAILED\n| Too late.\n[4] assistant\n| It is refunded." in shown
-    assert "first step that went wrong" in asked.text
+    questions = ('"wanted"', '"ended"', '"message"', '"cause"')
+    assert sorted(questions, key=asked.text.rindex) == list(questions)
+
+
+def test_the_policy_and_the_tools_are_shown_though_the_app_had_its_own(describe):
+    tools = [{"type": "function", "function": {"name": "refund", "description": "Pays back."}}]
+    failure = FAILURE.replace(input="Refund me.", system="Refund within 30 days.", tools=tools)
+    shown = describe("Lied.", failure)[1].block("datapoint_conversation")
+    assert all(text in shown for text in ("within 30 days", "Pays back.", "[0] user\n| Refund me."))
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("app", "app"),
+        ("Customer", "user"),
+        ("outside service", "outside"),
+        ("none", "none"),
+        ("?", None),
+        (None, None),
+    ],
+)
+def test_a_cause_is_one_of_four_or_unknown(describe, said, cause):
+    assert describe({"description": "Lied.", "cause": said})[0].cause == cause
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,10 @@ def test_a_rubric_brings_a_judge_unless_every_row_has_a_label(tmp_path, rubric):
         ({"scores": [0, 5]}, "run from 0 to 5. Give the worst one that passes"),
         ({"maximize": False}, "--pass-at"),
         ({"scores": [None]}, "has a score or a label"),
-        ({"scores": [None], "labels": [{"id": "x", "label": "fail"}]}, "other ids, such as x"),
+        (
+            {"scores": [None], "labels": [{"id": "x", "label": "fail"}]},
+            r"not in the logs: 1 label \(x\)",
+        ),
         ({"model_flags": {}}, "needs a model. Give --model NAME, or --provider local"),
         ({"model_flags": MODEL | {"api_key_env": "sk-1"}}, "--api-key-env must be the name"),
     ],
