@@ -95,8 +95,9 @@ class Conversation:
         return replace(self, metadata=self.metadata | {UNREAD: listed}) if listed else self
 
     def to_case(self) -> Case:
-        """Its error is no part of the messages, so the case carries it."""
-        metadata = {"error": self.error} if self.error else None
+        """It carries what the messages do not show: the error, and how sure their reading is."""
+        about = {"error": self.error} | {key: self.metadata.get(key) for key in (UNREAD, DOUBTS)}
+        metadata = {key: value for key, value in about.items() if value} or None
         tools = self.tools or None
         return Case(self.id, self.input, self.expected, metadata=metadata, tools=tools)
 
@@ -224,7 +225,8 @@ def messages_of(case_input: Json, trace: Json, output: Json) -> list[Message] | 
         if not any(text_of(each) or tool_calls_of(each) for each in steps):
             return None  # thoughts alone make no chat
         asked = as_text(case_input)
-        is_in_trace = any(each["role"] == "user" and text_of(each) == asked for each in steps[:2])
+        own = (each for each in steps[:2] if each["role"] == "user" and "origin" not in each)
+        is_in_trace = any(text_of(each) == asked for each in own)
         case_input = [] if is_in_trace or case_input == [] else [{"role": "user", "content": asked}]
     messages = [*case_input, *steps]
     if is_chat([output]):

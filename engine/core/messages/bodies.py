@@ -27,6 +27,11 @@ _OPENS_CHAT = re.compile(
       | (?:messages|choices|candidates)\W{1,3}:\s*\[+\s*\{ )""",
     re.VERBOSE | re.DOTALL,
 )
+_PRINTED = re.compile(
+    r"""(?:\{'\w+':\ )?\[*(?:\w*Message|ChatCompletion|Model(?:Request|Response)|Response)
+    \((?:content|id|role|parts)=""",
+    re.VERBOSE,
+)
 _DATA_LINE = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
 
 
@@ -120,10 +125,11 @@ def _decoded(reply: Json) -> Json:
 
 
 def _damaged(text: Json) -> list[Message] | None:
-    is_chat = isinstance(text, str) and _OPENS_CHAT.match(text)
-    return (
-        [unread_message("JSON of messages that is cut off or damaged", text)] if is_chat else None
-    )
+    if isinstance(text, str) and _OPENS_CHAT.match(text):
+        return [unread_message("JSON of messages that is cut off or damaged", text)]
+    if isinstance(text, str) and _PRINTED.match(text):
+        return [unread_message("messages as Python prints its objects", text)]
+    return None
 
 
 def _are_parts(items: Json) -> bool:

@@ -118,7 +118,7 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
     """`default_role` is that of a message that stands alone, or in a reply, and names none."""
     messages: list[Message] = []
     prompt = None  # pydantic-ai repeats it with each request
-    is_open = False  # the last message is only a thought, which belongs to the next
+    is_open = False  # the last message is only a thought or a call, and the next may go on
     for item in items:
         if not is_open and _is_plain(item):  # most are, and need none of what follows
             messages.append(dict(item))
@@ -141,6 +141,8 @@ def chat_messages(items: list[Json], default_role: str = "user") -> list[Message
             else:
                 messages.append(message)
             is_open = is_piece and messages[-1]["content"] is None and "tool_calls" not in message
+        # What a model says after it has asked the app for a tool is part of the same turn.
+        is_open = is_open or fields.get("type") in ("function_call", "custom_tool_call")
     return messages
 
 
@@ -455,8 +457,8 @@ def _assembled(role: str, pieces: Iterator[Piece], *, is_optional: bool = False)
 
 
 def _join(message: Message, more: Message) -> None:
-    if message["content"] is None:
-        message["content"] = more["content"]
+    contents = (*pieces_of(message["content"]), *pieces_of(more["content"]))
+    message["content"] = content_of([piece.value for piece in contents])
     if "tool_calls" in more:
         message["tool_calls"] = message.get("tool_calls", []) + more["tool_calls"]
     if "reasoning" in more:

@@ -32,7 +32,7 @@ _ABOUT = frozenset(
 )
 _THOUGHTS_BEGIN = re.compile(r"\s*<(think|thinking|thought|reasoning)>")
 _URL = re.compile(r"[a-z][a-z0-9+.-]{1,20}:")
-_FAILED = ("error", "failed", "denied", "OUTCOME_FAILED", "OUTCOME_DEADLINE_EXCEEDED")
+_FAILED = ("error", "failed", "denied", "retried", "OUTCOME_FAILED", "OUTCOME_DEADLINE_EXCEEDED")
 
 
 class Piece(NamedTuple):
@@ -134,6 +134,7 @@ def result_of(fields: Fields, content: Json, ids: tuple[str, ...] = _IDS) -> Mes
     failed = bool(error or first_of(fields, "is_error", "isError"))
     failed = failed or first_of(fields, "status", "outcome") in _FAILED
     failed = failed or to_str(at(content, "type")).endswith("_error")
+    failed = failed or fields.get("type") == "tool-error"
     if error and is_blank(content) and error is not True:
         content = first_of(error, "message", "content") or error
     message = tool_result(to_str(first_of(fields, *ids)), content, failed=failed)

@@ -229,6 +229,13 @@ def test_what_is_not_understood_is_kept_and_is_nobodys_words(item, what):
 def test_an_empty_answer_and_a_cut_one_are_not_text():
     assert reply_messages('[{"role": "assistant"}]') == [said("assistant", None)]
     assert unread_in(request_messages(json.dumps([USER, ANSWER])[:-9]))
+    assert unread_in(request_messages("[HumanMessage(content='Hi', additional_kwargs={})]"))
+
+
+def test_words_around_a_call_are_one_turn_with_it():
+    call = part("function_call", call_id="c", name="find", arguments=JSON)
+    items = [said("assistant", "One"), call, said("assistant", "Two", type="message")]
+    assert outline(reply_messages(items)) == [("assistant", "One\nTwo", ("find", JSON))]
 
 
 @pytest.mark.parametrize(
