@@ -1,5 +1,6 @@
 """What comes from Datadog: a run's cases, from a data set or traces, and an app's conversations."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,7 @@ from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.messages import at, chat_messages
-from llmobs_tui.engine.core.values import Fields, Json, counted, shorten
+from llmobs_tui.engine.core.values import Fields, Json, counted, listed, shorten
 from llmobs_tui.engine.data.data_set import cases_of
 from llmobs_tui.engine.data.logs.datadog import conversation_of, conversations_of, record_of
 from llmobs_tui.engine.datadog.backend import PAGE_SIZE, Backend, Connection, flattened, text_in
@@ -101,8 +102,11 @@ def recent_conversations(
         )
     left_out = [each for each, spans in traces.items() if conversation_of(each, spans) is None]
     if left_out:
-        notices.append(_skipped_notice(left_out, len(traces), "messages"))
+        notices.append(_skipped_notice(left_out, len(traces), "messages that can be read"))
     conversations = conversations_of([span for spans in traces.values() for span in spans])
+    if unread := sum((each.unread for each in conversations), Counter[str]()):
+        kinds = [f"{what} ({count:,})" for what, count in unread.items()]
+        notices.append(f"Not understood, and marked as unread: {listed(kinds)}.")
     return RecentConversations(conversations[::-1], notices)
 
 
@@ -165,7 +169,7 @@ def _from_traces(
     note = f"{counted(len(traces), 'trace')} {which} in the last {config.datadog.window}"
     note += f"; {len(left_out):,} left out with nothing to score."
     if left_out:
-        message = _skipped_notice(left_out, len(traces), "LLM span with an input")
+        message = _skipped_notice(left_out, len(traces), "LLM span with an input that can be read")
         notices.append(Noticed(key="traces_left_out", message=message))
     data = config.data
     if config.needs_reference and data.expected == DataConfig().expected:
@@ -194,11 +198,6 @@ def _read_traces(
             f"{ml_app} has no traces in the last {settings.window}. "
             "Check ml_app and the site, or widen the window"
         )
-    for trace_id, spans in traces.items():
-        try:
-            conversation_of(trace_id, spans)
-        except ValueError as error:
-            raise BadData(f"trace {trace_id} has an unexpected shape: {error}") from None
     return traces
 
 

@@ -3,18 +3,44 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgpack
 
-from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Conversation, Message
+from llmobs_tui.engine.core.conversation import (
+    INSTRUCTIONS,
+    UNREAD,
+    Conversation,
+    Message,
+    unread_in,
+)
 from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import Place, as_json, opened_bytes
-from llmobs_tui.engine.core.messages import at, chat_messages, first_of, objects, to_str
+from llmobs_tui.engine.core.messages import (
+    at,
+    chat_messages,
+    first_of,
+    mapping,
+    paired,
+    to_str,
+    tool_definitions,
+)
+from llmobs_tui.engine.core.messages.fields import items_of
 from llmobs_tui.engine.core.values import Fields, Json
-from llmobs_tui.engine.data.logs import spans as joining
-from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
+from llmobs_tui.engine.data.logs import joining
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.spans import (
+    SourceScore,
+    Span,
+    each_span,
+    end_after,
+    kind_of,
+    nanoseconds,
+    usage_of,
+)
+from llmobs_tui.engine.data.logs.threads import Threads
+from llmobs_tui.engine.data.logs.trace import traces_of
 from llmobs_tui.engine.data.records import FileRecord, Skip, first_bytes, log_records
 
 _IGNORED_TAGS = ("ddtrace.version", "error", "error_type", "language", "session_id", "source")
@@ -24,7 +50,7 @@ _MSGPACK = re.compile(rb"(?:[\x90-\x9f]|\xdc..|\xdd....){1,3}[\x80-\x8f\xde\xdf]
 
 
 def _span_of(event: Fields) -> Span:
-    """From a span as ddtrace sends it, or as the API gives it back. Raises ValueError."""
+    """From a span as ddtrace sends it, or as the API gives it back."""
     meta = event["meta"] if isinstance(event.get("meta"), dict) else event
     kind = to_str(at(meta, "span", "kind") or first_of(meta, "span.kind", "span_kind", "kind"))
     span = Span(
@@ -37,13 +63,10 @@ def _span_of(event: Fields) -> Span:
         output=_side(meta.get("output"), "assistant"),
         model=to_str(meta.get("model_name") or at(meta, "metadata", "model_name")),
     )
-    if kind == "llm":
-        span.kind = "llm"
-    elif kind == "tool":
-        span.kind, span.call_id = "tool", to_str(at(meta, "metadata", "tool_id"))
-    else:
-        span.kind = "step" if kind in ("embedding", "retrieval") else "wrapper"
-    span.end = span.start and span.start + nanoseconds(event.get("duration"))
+    span.kind, span.call_id = kind_of(kind) or "wrapper", to_str(at(meta, "metadata", "tool_id"))
+    defined = map(mapping, items_of(meta.get("tool_definitions")))
+    span.tools = [{"parameters": each.get("schema")} | each for each in defined]
+    span.end = end_after(span.start, event.get("duration"))
     if event.get("status") == "error":
         cause = at(meta, "error", "message") or meta.get("error.message")
         span.error = to_str(cause or at(meta, "error", "type") or "The span failed.")
@@ -63,8 +86,8 @@ def _span_of(event: Fields) -> Span:
 
 def _side(side: Json, role: str) -> Json:
     """A plain text comes as a message with the role "", so its side says whose it is."""
-    if messages := objects(at(side, "messages"), "messages"):
-        return [message | {"role": message.get("role") or role} for message in messages]
+    if messages := items_of(at(side, "messages")):
+        return [e | {"role": e.get("role") or role} if isinstance(e, dict) else e for e in messages]
     return at(side, "value")
 
 
@@ -75,14 +98,15 @@ def _tags(tags: Json) -> Fields:
 
 
 def conversation_of(name: str, spans: Iterable[Fields]) -> Conversation | None:
-    """None where the spans hold no messages. Raises ValueError for malformed ones."""
-    return _joined(name, [_span_of(span) for span in spans])
+    """None where the spans hold no messages."""
+    found = [_span_of(span) for span in spans]
+    return _joined(name, found) if found else None
 
 
 def conversations_of(spans: Iterable[Fields]) -> list[Conversation]:
-    """One for each session, and for each trace outside any; oldest first. Raises ValueError."""
+    """One for each session, and for each trace outside any; oldest first."""
     found = sorted(map(_span_of, spans), key=lambda span: span.start)
-    sessions = {span.trace: span.session for span in found if span.session}
+    sessions = {span.trace: span.session for span in reversed(found) if span.session}
     groups = defaultdict(list)
     for span in found:
         groups[sessions.get(span.trace, span.trace)].append(span)
@@ -90,17 +114,26 @@ def conversations_of(spans: Iterable[Fields]) -> list[Conversation]:
 
 
 def _joined(name: str, spans: list[Span]) -> Conversation | None:
-    conversation = joining.conversation_of(name, joining.traces_of(spans)) if spans else None
-    return conversation if conversation and conversation.input else None
+    conversation = joining.conversation_of(name, traces_of(spans))
+    if any(each["role"] not in (*INSTRUCTIONS, UNREAD) for each in conversation.input):
+        return replace(conversation, messages=paired(conversation.messages))
+    return None
 
 
 def record_of(trace_id: str, spans: Sequence[Fields]) -> Fields | None:
-    """From the LLM span with the most messages. None when the trace holds nothing to score."""
-    calls = [span for span in map(_span_of, spans) if span.kind == "llm"]
+    """From the conversation's own LLM span with the most messages, so never a sub-agent's or a
+    title's. None when the trace holds nothing to score, or what it holds is not understood."""
     # Ties go by id, because backends list a trace's spans in different orders.
-    for call in sorted(calls, key=lambda call: (-_message_count(call), call.id)):
-        if (fields := _fields(call)) is not None:
-            return {"id": trace_id} | fields
+    found = sorted(map(_span_of, spans), key=lambda span: span.id, reverse=True)
+    threads = Threads(traces_of(found)).all
+    own = [each for each in threads if each.doubts or not each.is_side] or threads
+    calls = [call for thread in own for call in thread.calls if call.span.kind == "llm"]
+    for call in sorted(calls, key=lambda call: (-_message_count(call.span), call.span.id)):
+        if unread_in(call.sent + call.received) and isinstance(call.span.input, list):
+            return None
+        if (fields := _fields(call.span)) is not None:
+            tools = tool_definitions(call.span.tools)
+            return {"id": trace_id} | fields | ({"tools": tools} if tools else {})
     return None
 
 
@@ -146,14 +179,14 @@ def _recognises(record: Fields) -> bool:
     return "span_id" in span and ("start_ns" in span or "span_kind" in span or is_apm)
 
 
-def _read(record: Fields, context: Context) -> Iterator[Span | SourceScore]:
+def _read(record: Fields, context: Context) -> Iterator[Found]:
     body = _body(record)
     if "span_id" in body:
         yield _span_of(body) if "start" not in body else _inside_apm(body)
         return
     shared = {name: body[name] for name in ("session_id", "tags") if name in body}
-    yield from (_span_of(shared | span) for span in objects(body.get("spans"), "spans"))
-    yield from map(_score, objects(body.get("metrics"), "metrics"))
+    yield from each_span(body.get("spans"), lambda span: [_span_of(shared | span)])
+    yield from each_span(body.get("metrics"), lambda metric: [_score(metric)])
 
 
 def _body(record: Fields) -> Fields:

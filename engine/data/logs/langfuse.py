@@ -1,19 +1,29 @@
-"""Langfuse's exports: a trace's download, old and new, a table's, and those to blob storage."""
+"""Langfuse's API and exports: a trace's download, a table's, and those to blob storage."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from llmobs_tui.engine.core.messages import at, first_of, objects, payload, to_str
+from llmobs_tui.engine.core.messages import at, first_of, mapping, payload, to_str
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import plain_name
-from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
+from llmobs_tui.engine.data.logs.conventions import langfuse_tokens, read_attributes
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.spans import (
+    SourceScore,
+    Span,
+    each_span,
+    kind_of,
+    nanoseconds,
+    usage_of,
+)
 
-_WRAPPERS = ("SPAN", "AGENT", "CHAIN")
-_TYPES = (*_WRAPPERS, "GENERATION", "TOOL", "EVENT", "RETRIEVER", "EMBEDDING")
-_TYPES_BESIDE = ("EVALUATOR", "GUARDRAIL")
+_TYPES = (
+    *("SPAN", "AGENT", "CHAIN", "GENERATION", "TOOL", "EVENT"),
+    *("RETRIEVER", "EMBEDDING", "EVALUATOR", "GUARDRAIL"),
+)
 _PAYLOADS = ("input", "output", "metadata", "observations", "scores")
+_OF_OTEL = ("attributes", "resourceAttributes", "scope")
 _KEPT = {"userid": "user_id", "environment": "environment", "release": "release", "tags": "tags"}
 
 _plain = lru_cache(maxsize=1024)(plain_name)
@@ -34,12 +44,14 @@ def _has_trace_id(record: Fields) -> bool:
 
 
 def _is_observation(record: Fields) -> bool:
-    return _has_trace_id(record) and record.get("type") in _TYPES + _TYPES_BESIDE
+    has_parent = "parentObservationId" in record or "parent_observation_id" in record
+    return _has_trace_id(record) and (has_parent or record.get("type") in _TYPES)
 
 
 def _is_score(record: Fields) -> bool:
     is_typed = any(name in record for name in ("dataType", "data_type", "source", "comment"))
-    return _has_trace_id(record) and "name" in record and "value" in record and is_typed
+    has_target = _has_trace_id(record) or at(record, "subject", "kind")
+    return bool(has_target) and "name" in record and "value" in record and is_typed
 
 
 def _is_trace(record: Fields) -> bool:
@@ -47,12 +59,12 @@ def _is_trace(record: Fields) -> bool:
     return is_langfuse and {"id", "timestamp", "name"} <= record.keys()
 
 
-def _read(record: Fields, context: Context) -> Iterator[Span | SourceScore]:
+def _read(record: Fields, context: Context) -> Iterator[Found]:
     if _is_observation(record):
-        yield _observation(record, "")
+        yield from _observation(record, "")
         return
     if _is_score(record):
-        yield _score(record, "")
+        yield from _score(record, "")
         return
     trace = record["trace"] if isinstance(record.get("trace"), dict) else record
     trace_id = to_str(trace.get("id"))
@@ -60,10 +72,8 @@ def _read(record: Fields, context: Context) -> Iterator[Span | SourceScore]:
         yield replace(_trace(_fields(trace)), scores=_score_columns(trace))
     listed = record.get("observations") or trace.get("observations")
     # The API's list of traces gives only the ids of observations and scores.
-    for each in objects(_less_ids(listed), "observations"):
-        yield _observation(each, trace_id)
-    for each in objects(_less_ids(record.get("scores") or trace.get("scores")), "scores"):
-        yield _score(each, trace_id)
+    yield from each_span(_less_ids(listed), _observation, trace_id)
+    yield from each_span(_less_ids(record.get("scores") or trace.get("scores")), _score, trace_id)
 
 
 def _less_ids(items: Json) -> Json:
@@ -84,32 +94,42 @@ def _trace(fields: Fields) -> Span:
     span = _span(fields, trace_id, f"trace {trace_id}")
     span.kind, span.start = "wrapper", _time(fields.get("timestamp"))
     if isinstance(metadata := payload(fields.get("metadata")), dict):
-        span.metadata |= metadata
+        span.metadata |= {k: v for k, v in metadata.items() if k not in _OF_OTEL}
     return span
 
 
-def _observation(record: Fields, trace_id: str) -> Span:
+def _observation(record: Fields, trace_id: str) -> Iterator[Span]:
     fields = _fields(record)
     span = _span(fields, to_str(fields.get("traceid")) or trace_id, to_str(fields.get("id")))
     span.scores = _score_columns(record)
-    span.parent = to_str(fields.get("parentobservationid"))
+    span.parent = to_str(fields.get("parentobservationid")) or f"trace {span.trace}"
     span.start, span.end = _time(fields.get("starttime")), _time(fields.get("endtime"))
+    span.kind = kind_of(to_str(fields.get("type")))
     if fields.get("level") == "ERROR":
         span.error = to_str(fields.get("statusmessage")) or "The observation failed."
-    if fields.get("type") == "GENERATION":
-        span.kind, span.model = "llm", to_str(first_of(fields, "model", "providedmodelname"))
-        usage = payload(first_of(fields, "usagedetails", "usage"))
-        span.usage = usage_of(
-            first_of(usage, "input", "input_tokens", "prompt_tokens") or fields.get("inputusage"),
-            first_of(usage, "output", "output_tokens", "completion_tokens")
-            or fields.get("outputusage"),
-            at(payload(fields.get("costdetails")), "total") or fields.get("totalcost"),
-        )
-    elif fields.get("type") == "TOOL":
-        span.kind = "tool"
-    else:
-        span.kind = "wrapper" if fields.get("type") in _WRAPPERS else "step"
-    return span
+    if span.kind == "llm":
+        span.model = to_str(first_of(fields, "model", "providedmodelname"))
+        cost = at(payload(fields.get("costdetails")), "total") or fields.get("totalcost")
+        span.usage = usage_of(fields.get("inputusage"), fields.get("outputusage"), cost)
+        span.usage |= langfuse_tokens(fields.get("usagedetails") or fields.get("usage"))
+    metadata = mapping(payload(fields.get("metadata")))
+    span.call_id, span.tools = to_str(metadata.get("tool_call_id")), metadata.get("tools")
+    if attributes := mapping(payload(metadata.get("attributes"))):
+        _complete(span, read_attributes(Span("", ""), attributes, []))
+    yield span
+
+
+def _complete(span: Span, original: Span) -> None:
+    """Of a span that came by OpenTelemetry, Langfuse keeps the attributes that it did not read."""
+    if span.kind == "wrapper" and original.kind in ("llm", "tool", "step"):
+        span.kind = original.kind
+    span.name = original.name or span.name
+    for name in ("input", "output", "instructions", "tools", "call_id", "session", "model"):
+        if getattr(span, name) in (None, "", {}, "{}"):
+            setattr(span, name, getattr(original, name))
+    if span.kind == "llm":
+        span.raw_input, span.raw_output = original.input, original.output
+        span.usage = original.usage | span.usage
 
 
 def _score_columns(record: Fields) -> list[SourceScore]:
@@ -139,11 +159,13 @@ def _time(time: Json) -> int:
     return nanoseconds(payload(time))  # a CSV export puts a time in quotes twice
 
 
-def _score(record: Fields, trace_id: str) -> SourceScore:
+def _score(record: Fields, trace_id: str) -> Iterator[SourceScore]:
     fields = _fields(record)
+    subject = _fields(mapping(fields.get("subject")))
+    fields |= subject | {f"{subject.get('kind')}id": subject.get("id")}
     # A category that is mapped to no number has the value 0.
     is_text = fields.get("datatype") in ("CATEGORICAL", "TEXT", "CORRECTION")
-    return SourceScore(
+    yield SourceScore(
         to_str(fields.get("name")),
         first_of(fields, *(("stringvalue", "value") if is_text else ("value", "stringvalue"))),
         to_str(fields.get("comment")),

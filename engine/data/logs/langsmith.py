@@ -1,19 +1,24 @@
 """LangSmith's runs: from its API, its command line, its bulk export, or an SDK's uploads."""
 
-import ast
-import warnings
 from collections.abc import Iterator
 
-from llmobs_tui.engine.core.json_input import as_json
-from llmobs_tui.engine.core.messages import at, first_of, objects, payload, to_str
+from llmobs_tui.engine.core.messages import at, first_of, mapping, payload, to_str, tokens_in
+from llmobs_tui.engine.core.messages.fields import items_of
 from llmobs_tui.engine.core.values import Fields, Json
-from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
+from llmobs_tui.engine.data.logs.conventions import own_metadata
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.spans import (
+    SourceScore,
+    Span,
+    each_span,
+    kind_of,
+    nanoseconds,
+    usage_of,
+)
 
 _UPLOADS = ("post", "patch")
 _ENVELOPES = ("run", "data", "payload", "body")
 _THREADS = ("thread_id", "session_id", "conversation_id")  # a run's own `session_id` is its project
-_LONGEST_REPR = 100_000
 
 
 def _recognises(record: Fields) -> bool:
@@ -36,65 +41,65 @@ def _uploaded(record: Fields) -> list[Json]:
     return [run for group in groups for run in (group if isinstance(group, list) else [group])]
 
 
-def _read(record: Fields, context: Context) -> Iterator[Span]:
-    waiting = [record] if _is_run(record) else objects(_uploaded(record), "runs")[::-1]
+def _read(record: Fields, context: Context) -> Iterator[Found]:
+    return each_span([record] if _is_run(record) else _uploaded(record), _with_children)
+
+
+def _with_children(root: Fields) -> Iterator[Span]:
+    waiting = [root]
     while waiting:
         run = waiting.pop()
         yield _span(run)
-        waiting += objects(run.get("child_runs") or None, "child_runs")[::-1]
+        waiting += [each for each in items_of(run.get("child_runs")) if isinstance(each, dict)][
+            ::-1
+        ]
 
 
 def _span(run: Fields) -> Span:
-    metadata = at(payload(run.get("extra")), "metadata") or payload(run.get("custom_metadata"))
-    metadata = metadata if isinstance(metadata, dict) else {}
+    extra = payload(run.get("extra"))
+    metadata = mapping(
+        at(extra, "metadata") or payload(first_of(run, "custom_metadata", "metadata"))
+    )
     # Each step of it is a run's start, "Z" and its id, from the root down.
     order = [step.partition("Z") for step in to_str(run.get("dotted_order")).split(".")]
     started = order[-1][0]
+    above = [step[2] for step in order[:-1]] or items_of(payload(run.get("parent_run_ids")))
     span = Span(
         to_str(run.get("trace_id")) or order[0][2],
         to_str(first_of(run, "id", "run_id")),
-        to_str(run.get("parent_run_id")),
+        to_str(run.get("parent_run_id") or next(reversed(above), None)),
+        kind_of(to_str(run.get("run_type"))),
         name=to_str(run.get("name")),
         start=nanoseconds(f"{started[:15]}.{started[15:]}") or nanoseconds(run.get("start_time")),
-        end=nanoseconds(run.get("end_time")) if isinstance(run.get("end_time"), str) else 0,
+        end=nanoseconds(run.get("end_time")),
         input=payload(run.get("inputs")),
         output=payload(run.get("outputs")),
+        tools=at(extra, "invocation_params", "tools"),
         error=to_str(run.get("error")).split("Traceback (most")[0].strip() or None,
         session=to_str(first_of(metadata, *_THREADS) or run.get("thread_id")),
+        call_id=to_str(at(extra, "tool_call_id")),
         model=to_str(metadata.get("ls_model_name")),
-        metadata={k: v for k, v in metadata.items() if not k.startswith(("ls_", "langgraph_"))},
+        metadata=own_metadata(metadata),
     )
-    if span.error is None and (run.get("error") or run.get("status") == "error"):
+    if span.error is None and (run.get("error") or to_str(run.get("status")).lower() == "error"):
         span.error = to_str(run.get("error")) or "The run failed."
     if tags := payload(run.get("tags")):
         span.metadata["tags"] = tags
+    for side in ("inputs", "outputs"):
+        if not run.get(side) and (preview := run.get(f"{side}_preview")):
+            span.unread[f"{side}_preview without the whole {side}"] = preview
     counts = run.get("token_usage") or run
-    span.usage = usage_of(
-        at(counts, "prompt_tokens") or at(span.output, "usage_metadata", "input_tokens"),
-        at(counts, "completion_tokens") or at(span.output, "usage_metadata", "output_tokens"),
-        at(run.get("costs") or run, "total_cost"),
-    )
-    if run.get("run_type") == "llm":
-        span.kind = "llm"
-    elif run.get("run_type") == "tool":
-        span.kind, span.input = "tool", _arguments(span.input)
-    elif run.get("run_type"):
-        span.kind = "wrapper" if run["run_type"] == "chain" else "step"
+    cost = at(run.get("costs") or run, "total_cost")
+    span.usage = usage_of(at(counts, "prompt_tokens"), at(counts, "completion_tokens"), cost)
+    if not span.usage.get("input_tokens"):  # the server has not yet added them up
+        span.usage |= tokens_in(metadata.get("usage_metadata"))
+    if span.kind == "tool" and isinstance(arguments := payload(at(span.input, "input")), dict):
+        span.input = arguments if len(span.input) == 1 else span.input
+    if span.kind == "tool" and "triggered" in metadata and not span.input:
+        span.kind = "step"  # a guardrail of the OpenAI Agents SDK
     if isinstance(feedback := payload(run.get("feedback_stats")), dict):
         span.scores = [SourceScore(name, at(stats, "avg")) for name, stats in feedback.items()]
     return span
-
-
-def _arguments(inputs: Json) -> Json:
-    """LangChain records a tool's arguments as Python prints them."""
-    text = at(inputs, "input")
-    if not (isinstance(text, str) and text.startswith("{") and len(text) < _LONGEST_REPR):
-        return inputs
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return as_json(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return payload(text)
 
 
 FORMAT = LogFormat("langsmith", "LangSmith", _recognises, _read)

@@ -1,177 +1,178 @@
-"""OpenTelemetry's spans, in the conventions of GenAI, OpenInference and OpenLLMetry."""
+"""OpenTelemetry's spans and log records: as OTLP/JSON, from the SDK's console, or as Tempo, Jaeger,
+Phoenix and MLflow export them."""
 
 from collections.abc import Iterator
 
-from llmobs_tui.engine.core.messages import at, first_of, objects, payload, request_messages, to_str
+from llmobs_tui.engine.core.messages import at, first_of, mapping, payload, to_str
+from llmobs_tui.engine.core.messages.fields import items_of, named
 from llmobs_tui.engine.core.values import Fields, Json
-from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.spans import SourceScore, Span, nanoseconds, usage_of
+from llmobs_tui.engine.data.logs.conventions import (
+    EVALUATION,
+    Event,
+    messages_in,
+    read_attributes,
+    score_of,
+    unknown_content,
+)
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.spans import SourceScore, Span, each_span, end_after, nanoseconds
 
-_KINDS = (
-    *("openinference.span.kind", "gen_ai.operation.name", "llm.request.type"),
-    *("traceloop.span.kind", "langfuse.observation.type"),
+_SPANS = ("resourceSpans", "resource_spans", "batches")
+_LOGS = ("resourceLogs", "resource_logs")
+_METRICS = ("resourceMetrics", "resource_metrics")
+_SCOPES = (
+    *("scopeSpans", "scope_spans", "instrumentationLibrarySpans"),
+    *("scopeLogs", "scope_logs", "instrumentationLibraryLogs"),
 )
-_MODEL_CALLS = ("llm", "chat", "completion", "text_completion", "generate_content", "generation")
-_STEPS = ("embedding", "embeddings", "retriever", "retrieval", "rerank", "reranker", "evaluator")
-_SESSIONS = (
-    *("gen_ai.conversation.id", "session.id", "langfuse.session.id"),
-    *(f"traceloop.association.properties.{name}" for name in ("session_id", "thread_id")),
+_TRACE_IDS = ("traceId", "trace_id", "traceID", "context.trace_id")
+_SPAN_IDS = ("spanId", "span_id", "spanID", "context.span_id")
+_PARENTS = ("parentSpanId", "parent_span_id", "parent_id", "parentId")
+_STARTS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
+_ENDS = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
+_TIMES = (
+    *("timeUnixNano", "time_unix_nano", "observedTimeUnixNano", "observed_time_unix_nano"),
+    *("timestamp", "observed_timestamp"),
 )
-_INPUTS = (
-    *("gen_ai.input.messages", "gen_ai.tool.call.arguments", "tool_arguments", "input.value"),
-    *("traceloop.entity.input", "langfuse.observation.input", "gen_ai.prompt"),
-)
-_OUTPUTS = (
-    *("gen_ai.output.messages", "gen_ai.tool.call.result", "tool_response", "output.value"),
-    *(
-        "traceloop.entity.output",
-        "langfuse.observation.output",
-        "gen_ai.completion",
-        "final_result",
-    ),
-)
-_MODELS = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model")
-_USAGE = (
-    ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
-    ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"),
-    ("operation.cost", "gen_ai.usage.cost", "llm.cost.total"),
-)
-_KEPT = ("user.id", "gen_ai.agent.name", "tag.tags")
-_WRAPPING = ("message", "message_content", "tool_call")  # steps of a flat name that say nothing
-_MOST_STEPS = 12
+_ERRORS = (2, "2", "STATUS_CODE_ERROR", "ERROR")
+_NESTED = ("llm", "input", "output", "openinference", "session", "tool", "user", "gen_ai")
 
 
 def _recognises(record: Fields) -> bool:
-    if "resourceSpans" in record or "resource_spans" in record:
+    if first_of(record, "resourceSpans", "resource_spans", *_LOGS, *_METRICS) is not None:
         return True
-    return "attributes" in record and bool(
-        record.get("traceId") or at(record, "context", "trace_id")
+    body = _body(record)
+    if any(first_of(each, *_SCOPES) for each in items_of(first_of(body, *_SPANS))[:1]):
+        return True
+    return any(map(_is_span, (record, *_listed_spans(record)[:1])))
+
+
+def _body(record: Fields) -> Fields:
+    """Tempo's and Jaeger's newer APIs put OTLP under a key."""
+    return mapping(first_of(record, "trace", "result")) or record
+
+
+def _is_span(raw: Json) -> bool:
+    if not (first_of(raw, *_TRACE_IDS) or at(raw, "context", "trace_id")):
+        return isinstance(raw, dict) and {"body", "attributes", "severity_number"} <= raw.keys()
+    return "attributes" in raw or "operationName" in raw or "context.span_id" in raw
+
+
+def _listed_spans(record: Fields) -> list[Json]:
+    """Of Jaeger's traces, and of one of MLflow's."""
+    traces = items_of(record.get("data", record))
+    return [span for trace in traces for span in items_of(at(trace, "spans"))]
+
+
+def _read(record: Fields, context: Context) -> Iterator[Found]:
+    if _is_span(record):
+        yield from _log_record(record, context) if "body" in record else _span(record, {}, {})
+        return
+    about = mapping(at(record, "info", "trace_metadata"))
+    shared = {name: about[name] for name in ("mlflow.trace.session",) if name in about}
+    yield from each_span(_listed_spans(record), _span, {}, shared)
+    for resource in items_of(first_of(_body(record), *_SPANS, *_LOGS)):
+        name = _attributes(at(resource, "resource", "attributes")).get("service.name")
+        service = {"service": name} if name else {}
+        for scope in items_of(first_of(resource, *_SCOPES)):
+            yield from each_span(at(scope, "spans"), _span, service, {})
+            yield from each_span(first_of(scope, "logRecords", "log_records"), _log_record, context)
+
+
+def _span(raw: Fields, service: Fields, shared: Fields) -> Iterator[Span]:
+    span = Span(*_ids(raw), _parent(raw), name=to_str(first_of(raw, "name", "operationName")))
+    span.start = nanoseconds(first_of(raw, *_STARTS))
+    span.end = nanoseconds(first_of(raw, *_ENDS)) or end_after(
+        span.start, raw.get("duration"), 1000
     )
-
-
-def _read(record: Fields, context: Context) -> Iterator[Span]:
-    if "attributes" in record:
-        yield _span(record, {})  # as the SDK's console exporter writes it
-    for resource in objects(first_of(record, "resourceSpans", "resource_spans"), "resourceSpans"):
-        about = _attributes(at(resource, "resource", "attributes"))
-        service = {"service": about["service.name"]} if "service.name" in about else {}
-        for scope in objects(first_of(resource, "scopeSpans", "scope_spans"), "scopeSpans"):
-            yield from (_span(span, service) for span in objects(scope.get("spans"), "spans"))
-
-
-def _span(raw: Fields, service: Fields) -> Span:
-    values = _attributes(raw.get("attributes"))
-    events = [
-        (to_str(event.get("name")), _attributes(event.get("attributes")))
-        for event in objects(raw.get("events"), "events")
-    ]
-    for name, given in events:
-        if name == "gen_ai.client.inference.operation.details":
-            values = given | values
-    span = Span(
-        to_str(first_of(raw, "traceId", "trace_id") or at(raw, "context", "trace_id")),
-        to_str(first_of(raw, "spanId", "span_id") or at(raw, "context", "span_id")),
-        to_str(first_of(raw, "parentSpanId", "parent_span_id", "parent_id")),
-        name=to_str(
-            first_of(values, "gen_ai.tool.name", "tool.name", "traceloop.entity.name")
-            or raw.get("name")
-        ),
-        start=nanoseconds(first_of(raw, "startTimeUnixNano", "start_time_unix_nano", "start_time")),
-        end=nanoseconds(first_of(raw, "endTimeUnixNano", "end_time_unix_nano", "end_time")),
-        input=first_of(values, *_INPUTS),
-        output=first_of(values, *_OUTPUTS),
-        instructions=values.get("gen_ai.system_instructions"),
-        error=_error(raw.get("status"), events, values),
-        session=to_str(first_of(values, *_SESSIONS)),
-        call_id=to_str(first_of(values, "gen_ai.tool.call.id", "tool.id")),
-        model=to_str(first_of(values, *_MODELS)),
-        usage=usage_of(*(first_of(values, *names) for names in _USAGE)),
-        metadata=service | {name: values[name] for name in _KEPT if name in values},
-        scores=[_score(given) for name, given in events if name == "gen_ai.evaluation.result"],
-    )
-    if isinstance(metadata := payload(values.get("metadata")), dict):
-        span.metadata |= metadata
-    if dropped := raw.get("droppedAttributesCount"):
+    span.metadata = dict(service)
+    if dropped := first_of(raw, "droppedAttributesCount", "dropped_attributes_count"):
         span.metadata["dropped_attributes"] = dropped
-    kind = to_str(first_of(values, *_KINDS)).lower()
-    if kind in ("tool", "execute_tool"):
-        span.kind = "tool"
-    elif kind in _STEPS:
-        span.kind = "step"
-    elif (
-        kind in _MODEL_CALLS
-        or (span.model and not kind)
-        or "llm.output_messages.0.message.role" in values
-    ):
-        span.kind = "llm"
-        _read_messages(span, values, events, is_cut=bool(dropped))
+    given = payload(first_of(raw, "attributes", "tags"))
+    if given and not isinstance(given, dict | list):
+        span.unread["attributes that are no list"] = given
+    values = shared | _attributes(given) | _columns(raw)
+    events = [_event(each) for each in items_of(payload(first_of(raw, "events", "logs") or None))]
+    span.error = _error(raw, events, values)
+    yield read_attributes(span, values, events)
+
+
+def _ids(raw: Fields) -> tuple[str, str]:
+    fields = raw | mapping(raw.get("context")) | mapping(raw.get("spanContext"))
+    return _id(first_of(fields, *_TRACE_IDS)), _id(first_of(fields, *_SPAN_IDS))
+
+
+def _id(given: Json) -> str:
+    """An id of zeros is none."""
+    return text if (text := to_str(given)).removeprefix("0x").strip("0") or len(text) < 16 else ""
+
+
+def _parent(raw: Fields) -> str:
+    linked = [raw.get("parentSpanContext"), *items_of(raw.get("references"))]
+    parents = (first_of(each, *_SPAN_IDS) for each in linked)
+    return _id(first_of(raw, *_PARENTS) or next(filter(None, parents), None))
+
+
+def _columns(raw: Fields) -> Fields:
+    """Phoenix's data frames have a column for each attribute."""
+    prefix = "attributes."
+    cells = {k.removeprefix(prefix): v for k, v in raw.items() if k.startswith(prefix) and v != ""}
+    if kind := raw.get("span_kind"):
+        cells["openinference.span.kind"] = kind
+    return _attributes(cells)
+
+
+def _event(raw: Json) -> Event:
+    values = _attributes(payload(first_of(raw, "attributes", "fields")))
+    return to_str(at(raw, "name") or values.pop("event", None)), values
+
+
+def _log_record(raw: Fields, context: Context) -> Iterator[Span | SourceScore]:
+    """A message, or a call's details, that belongs to the span with the same ids."""
+    values, body = _attributes(raw.get("attributes")), payload(_value(raw.get("body")))
+    name = to_str(first_of(raw, "eventName", "event_name") or values.get("event.name"))
+    trace, span_id = _ids(raw)
+    if name == EVALUATION:
+        score = score_of(values)
+        score.trace, score.span = trace, span_id
+        yield score
+        return
+    span = Span(trace, span_id, start=nanoseconds(next(filter(None, map(raw.get, _TIMES)), None)))
+    if not name.startswith("gen_ai."):
+        span.id, span.unread = "", unknown_content(values) if name else {}
+        if span.unread:
+            span.trace = trace or to_str(values.get("session.id")) or context.file.name
+            yield span
+        return
+    sent, received = messages_in([(name, values | (mapping(body) or {"content": body}))])
+    if sent or received:
+        span.input = [each for each in sent if each.get("content") or len(each) > 1]
+        span.output = received
     else:
-        span.kind = "wrapper"
-        span.input = span.input or values.get("pydantic_ai.all_messages")
-    return span
-
-
-def _read_messages(
-    span: Span, values: Fields, events: list[tuple[str, Fields]], *, is_cut: bool
-) -> None:
-    """Where they are not one JSON text, they are spread over many attributes, or over events."""
-    sent = _listed(values, "llm.input_messages.") or _listed(values, "gen_ai.prompt.")
-    received = _listed(values, "llm.output_messages.") or _listed(values, "gen_ai.completion.")
-    if is_cut:
-        # The SDK drops the oldest attributes, and so may take a message's role and leave the rest.
-        sent = [message for message in sent if "role" in message]
-        sent = max(sent, request_messages(span.input) or [], key=len)
-    logged = objects(payload(values.get("events")), "events") if "gen_ai.system" in values else []
-    for name, given in events + [(to_str(each.get("event.name")), each) for each in logged]:
-        if name == "gen_ai.choice":
-            message = payload(given.get("message"))
-            received.append(message if isinstance(message, dict) else {"content": message})
-        elif name.startswith("gen_ai.") and name.endswith(".message"):
-            content = payload(given.get("content"))
-            content = content if isinstance(content, list) else given.get("content")
-            role = name.split(".")[1]
-            sent.append(given | {"role": role, "content": content, "tool_call_id": given.get("id")})
-    if sent and "gen_ai.input.messages" not in values:
-        span.input = [{"role": "user"} | message for message in sent]
-    if received and "gen_ai.output.messages" not in values:
-        span.output = [{"role": "assistant"} | message for message in received]
-
-
-def _listed(values: Fields, prefix: str) -> list[Fields]:
-    """`PREFIX.0.tool_calls.1.name` and its like, as the list that they spell."""
-    tree: Fields = {}
-    for name, value in values.items():
-        if name.startswith(prefix):
-            path = name.removeprefix(prefix).split(".", _MOST_STEPS)
-            *steps, last = [step for step in path if step not in _WRAPPING] or [""]
-            branch = tree
-            for step in steps:
-                if not isinstance(branch.get(step), dict):
-                    branch[step] = {}
-                branch = branch[step]
-            branch[last] = value
-    messages = _as_lists({step: each for step, each in tree.items() if step.isdecimal()}) or []
-    for message in objects(messages, prefix):
-        # OpenLLMetry writes a list of parts as JSON text.
-        parts = payload(message.get("content")) if message.get("role") != "tool" else None
-        if isinstance(parts, list) and parts and all(at(part, "type") for part in parts):
-            message["content"] = parts
-    return messages
-
-
-def _as_lists(tree: Json) -> Json:
-    if not isinstance(tree, dict):
-        return tree
-    if tree and all(step.isdecimal() for step in tree):
-        return [_as_lists(tree[step]) for step in sorted(tree, key=int)]
-    return {step: _as_lists(branch) for step, branch in tree.items()}
+        read_attributes(span, values | mapping(body), [])
+        if body and not span.has_content:
+            span.unread[named("log record", name)] = body
+    span.kind, span.is_piece = "llm", True
+    if not trace:  # it was written outside any span, so each answer ends a call
+        span.trace = f"{context.file.name}-{context.seen[context.file, 'answers'] + 1}"
+        context.seen[context.file, "answers"] += bool(span.output)
+    yield span
 
 
 def _attributes(attributes: Json) -> Fields:
-    if isinstance(attributes, dict):
-        return attributes
-    pairs = objects(attributes, "attributes")
-    return {to_str(pair.get("key")): _value(pair.get("value")) for pair in pairs}
+    if not isinstance(attributes, dict):
+        pairs = (pair for pair in items_of(attributes) if isinstance(pair, dict))
+        return {to_str(pair.get("key")): _value(pair.get("value")) for pair in pairs}
+    found = dict(attributes)
+    waiting = [name for name in found if name.partition(".")[0] in _NESTED]
+    while waiting:  # Phoenix nests the steps of a name
+        name = waiting.pop()
+        if isinstance(found[name], dict) and not name.endswith(
+            ("value", "parameters", "arguments")
+        ):
+            inner = {f"{name}.{step}": value for step, value in found.pop(name).items()}
+            waiting += inner.keys() - found.keys()
+            found = inner | found
+    return found
 
 
 def _value(boxed: Json) -> Json:
@@ -179,23 +180,28 @@ def _value(boxed: Json) -> Json:
         return boxed
     for kind, value in boxed.items():
         if kind in ("arrayValue", "array_value"):
-            return [_value(item) for item in objects(at(value, "values"), kind)]
-        return _attributes(at(value, "values")) if kind.startswith("kvlist") else value
+            return [_value(item) for item in items_of(at(value, "values"))]
+        if kind.startswith("kvlist"):
+            return _attributes(at(value, "values"))
+        return value if kind.endswith(("Value", "_value")) else boxed
     return None
 
 
-def _error(status: Json, events: list[tuple[str, Fields]], values: Fields) -> str | None:
-    if first_of(status, "code", "status_code") not in (2, "2", "STATUS_CODE_ERROR", "ERROR"):
+def _error(raw: Fields, events: list[Event], values: Fields) -> str | None:
+    status = mapping(raw.get("status"))
+    codes = (
+        *(first_of(status, "code", "status_code"), raw.get("status_code")),
+        *(values.get("otel.status_code"), values.get("langfuse.observation.level")),
+    )
+    if not (any(code in _ERRORS for code in codes) or values.get("error") in (True, "true")):
         return None
     raised = next((given for name, given in events if name == "exception"), {})
-    cause = first_of(status, "message", "description") or raised.get("exception.message")
-    return to_str(cause or values.get("error.type") or "The span failed.")
-
-
-def _score(given: Fields) -> SourceScore:
-    value = first_of(given, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
-    reason = to_str(given.get("gen_ai.evaluation.explanation"))
-    return SourceScore(to_str(given.get("gen_ai.evaluation.name")), value, reason)
+    causes = (
+        *(first_of(status, "message", "description"), raw.get("status_message")),
+        first_of(values, "otel.status_description", "langfuse.observation.status_message"),
+        *(raised.get("exception.message"), values.get("error.type"), "The span failed."),
+    )
+    return to_str(next(filter(None, causes))).split("Traceback (most")[0].strip() or causes[-1]
 
 
 FORMAT = LogFormat("opentelemetry", "OpenTelemetry", _recognises, _read)

@@ -3,7 +3,9 @@
 from llmobs_tui.engine.core.conversation import text_of
 from llmobs_tui.engine.data.logs import read_logs
 from llmobs_tui.engine.data.logs.datadog import conversations_of, record_of
-from llmobs_tui.engine.data.logs.spans import Span, conversation_of, traces_of
+from llmobs_tui.engine.data.logs.joining import conversation_of
+from llmobs_tui.engine.data.logs.spans import Span
+from llmobs_tui.engine.data.logs.trace import traces_of
 from tests.engine.data.logs import written
 from tests.engine.data.logs.written import (
     CHAT,
@@ -67,7 +69,7 @@ def test_a_guardrail_or_a_title_is_not_taken_for_the_answer():
         llm("t", "S:title U:hi", "A:Greeting", parent="root"),
     )
     assert found.messages == chat("S:rules U:hi A:hello")
-    assert [text_of(each[-1]) for each in found.metadata["side_calls"]] == ["Greeting", "safe"]
+    assert [text_of(each[-1]) for each in found.metadata["side_calls"]] == ["safe", "Greeting"]
 
 
 def test_an_agent_inside_a_tool_shows_as_that_tools_result():
@@ -132,13 +134,13 @@ def live_span(sent, received):
 
 def test_a_live_case_never_holds_the_recorded_answer():
     span = live_span([said("", "hi")], [said("reasoning", "Hm."), said("", "hello")])
-    record = record_of("t", [span], keep_system=True)
+    record = record_of("t", [span])
     assert (record["input"], record["output"]) == (chat("U:hi"), "hello")
 
 
 def test_a_live_case_has_tool_calls_in_the_one_shape():
     span = live_span(written.DATADOG[:4], [written.DATADOG[4]])
-    assert record_of("t", [span], keep_system=True)["input"] == CHAT[:4]
+    assert record_of("t", [span])["input"] == CHAT[:4]
 
 
 def test_live_traces_of_one_session_are_one_conversation():

@@ -1,0 +1,272 @@
+"""Traces joined into one conversation, with no history repeated.
+
+The evidence is taken in this order: ids, the trace's own input and output, the kinds and nesting of
+spans, and times. Where two readings remain, the conversation says so in its metadata's `doubts`.
+"""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from llmobs_tui.engine.core.conversation import (
+    Conversation,
+    Message,
+    ends_in_answer,
+    text_of,
+    tool_calls_of,
+)
+from llmobs_tui.engine.core.messages import payload, text_message, tool_definitions
+from llmobs_tui.engine.core.messages.fields import named
+from llmobs_tui.engine.core.values import Fields, as_text, shorten
+from llmobs_tui.engine.data.logs.history import History, ToolRun, ToolSteps
+from llmobs_tui.engine.data.logs.spans import Span, iso_time
+from llmobs_tui.engine.data.logs.threads import Thread, Threads
+from llmobs_tui.engine.data.logs.trace import ModelCall, Trace, texts_in
+
+DOUBTS = "doubts"  # the key in a conversation's metadata
+_NOT_ASKED = "A user's message is not in its trace's input, so the app may have written it."
+_SEVERAL = "One turn has several answers, and the user may have seen only one."
+_RETOLD = "A tool's result may be retold as the user's message."
+_BEGUN = "It goes on from a response that is not in the logs."
+
+
+@dataclass
+class _Turn:
+    """Where a trace's messages lie in the history."""
+
+    runs: list[ToolRun]
+    first: int
+    end: int = 0
+    starts: list[int] = field(default_factory=list)  # when each of its calls began,
+    places: list[int] = field(default_factory=list)  # and where the reply to that lies
+
+
+class _Dialogue:
+    """The conversation, or one thread beside it."""
+
+    def __init__(self, before: dict[ModelCall, ModelCall]) -> None:
+        self.history = History()
+        self.doubts: list[str] = []
+        self.retold: dict[int, list[Message]] = {}  # by the place of the calls that they retell
+        self.unasked: list[list[Message]] = []
+        self._before = before
+        self._turns: list[_Turn] = []
+        self._has_runs = False
+
+    def add(self, calls: list[ModelCall], runs: list[ToolRun], asked: list[Message]) -> None:
+        history = self.history
+        history.begin_turn()
+        turn = _Turn(runs, len(history.messages))
+        self._has_runs = self._has_runs or bool(runs)
+        if asked and not any(call.question for call in calls):
+            history.add_sent(asked)
+        for number, call in enumerate(calls):
+            size = len(history.messages)
+            history.add_sent(self._new_in(call))
+            said = [each for each in history.messages[size:] if each["role"] == "user"]
+            if number and asked and any(each not in asked for each in said):
+                self.doubts.append(_NOT_ASKED)
+            if call.answer and ends_in_answer(history.messages) and call.keys:
+                self.doubts.append(_SEVERAL)
+            if call.span.follows and call not in self._before:
+                self.doubts.append(_BEGUN)
+            turn.starts.append(call.span.start)
+            turn.places.append(len(history.messages))
+            history.add_received(call.received)
+        turn.end = len(history.messages)
+        self._turns.append(turn)
+
+    def messages(self) -> list[Message]:
+        steps = ToolSteps(self.history.messages)
+        earlier = range(0)
+        for turn in self._turns:
+            own = range(turn.first, turn.end)
+            # A tool that waited for approval runs in a later trace than its call.
+            for run in steps.pair(steps.pair(turn.runs, own), earlier):
+                if run.span.has_content or run.span.error:
+                    self._add_unasked(run, turn, steps)
+            earlier = own or earlier
+        for place, retold in self.retold.items():
+            steps.add_retold(place, retold[-1])
+        self.doubts += steps.doubts
+        return self.history.prompt + steps.messages()
+
+    def _add_unasked(self, run: ToolRun, turn: _Turn, steps: ToolSteps) -> None:
+        known, number = self.history.messages, bisect_right(turn.starts, run.span.start)
+        replies = [known[place] for place in turn.places[:number][-1:] if place < len(known)]
+        if replies and "tool_calls" in replies[0]:
+            self.unasked.append(run.messages)  # a hand-off, or a span around several tools
+        else:
+            is_answered = ends_in_answer(known[turn.first : turn.end])
+            steps.add_own(run, [*turn.places, turn.end - is_answered][number])
+
+    def _new_in(self, call: ModelCall) -> list[Message]:
+        """Some frameworks retell a tool's call and its result as text, even in the user's role."""
+        before, sent = self._before.get(call), call.sent
+        if not (before and before.wants_tools and call.keys[: len(before.keys)] == before.keys):
+            return sent
+        prompt = len(sent) - len(call.keys)
+        new = sent[prompt + len(before.keys) :]
+        if not new or any(each["role"] == "tool" or "tool_calls" in each for each in new):
+            return sent
+        is_new_turn = before.span.trace != call.span.trace
+        kept = new[-1:] if is_new_turn and new[-1]["role"] == "user" else []
+        if not self._has_runs:
+            self.doubts.append(_RETOLD)
+            return sent
+        if retold := new[: len(new) - len(kept)]:
+            self.retold[len(self.history.messages) - 1] = retold
+        return sent[:prompt] + kept
+
+
+def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) -> Conversation:
+    """It has no messages where the spans record none, and its scores are left to the caller."""
+    threads = Threads(traces)
+    has_app = any(each.asked or each.error or each.has_failed_call for each in traces)
+    if not has_app and all(each.is_side for each in threads.all):
+        # With nothing beside it, a judge or a tool that calls a model is the app.
+        for thread in threads.all:
+            thread.is_side = thread.first.holder is not threads.all[0].first.holder
+    runs = _runs_by_thread(traces, threads)
+    main = _Dialogue(threads.before)
+    errors: list[str | None] = []
+    for trace in traces:
+        size = len(main.history.messages)
+        error = _add_turn(main, trace, threads, runs[trace])
+        # A request that only saved a rating, say, does not undo the error before it.
+        if len(main.history.messages) > size or (error and not (errors and errors[-1])):
+            errors.append(error)
+    messages = main.messages()
+    calls = [call for thread in threads.all if not thread.is_side for call in thread.calls]
+    beside = [_beside(each, threads, runs[each]) for each in threads.all if each.is_side]
+    doubted = [*doubts, *(each for thread in threads.all for each in thread.doubts), *main.doubts]
+    apart = {
+        "earlier_errors": [error for error in errors[:-1] if error],
+        "side_calls": beside + main.unasked,
+        "later_system_prompts": main.history.later_prompts,
+        "other_choices": [choice for call in calls for choice in call.other_choices],
+        "retold": [message for each in main.retold.values() for message in each],
+        DOUBTS: list(dict.fromkeys(doubted)),
+    }
+    metadata = _metadata(traces, calls) | {key: value for key, value in apart.items() if value}
+    error = errors[-1] if errors else None
+    found = Conversation(name, messages, error, metadata=metadata, tools=_definitions(calls))
+    return found.with_unread(_unread(traces, [messages, beside] if messages else None))
+
+
+def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRun]) -> str | None:
+    """Returns the error that the trace ended in."""
+    calls = [call for call in trace.calls if not threads.of[call].is_side]
+    asked, history = trace.asked, main.history
+    if trace.calls and not calls:
+        side = trace.calls[0]
+        is_explained = not trace.told or any(threads.of[e].gives_output for e in trace.calls)
+        if is_explained and not (trace.has_failed_call or side.holder):
+            return None  # the whole trace is a side job
+        is_guard = side.question and not (side.holder and side.holder.input)
+        if is_guard and not asked and (trace.error or trace.has_failed_call):
+            # The app's own call left no record, but a guardrail was given the same messages.
+            asked = [text_message("user", side.question)]
+    main.add(calls, runs, asked)
+    if error := trace.error:
+        return error
+    gives_output = any(threads.of[call].gives_output for call in calls)
+    if trace.told and not (history.is_answered and gives_output):
+        if history.is_answered:
+            told = shorten(text_of(trace.told), 60)
+            main.doubts.append(f"The trace's output, \"{told}\", is not the model's last answer.")
+        history.add_received([trace.told])
+    elif calls and trace.returned and trace.returned in calls[-1].arguments:
+        history.add_received([text_message("assistant", trace.returned)])  # structured, by a tool
+    if history.is_answered:
+        return None
+    apart = {call.span for call in trace.calls if threads.of[call].is_side}
+    own = (span for span in reversed(trace.spans) if not (trace.holders[span] or span in apart))
+    failed = (span for span in own if span.kind in ("llm", "wrapper"))
+    return next((span.error for span in failed if span.error or span.kind == "llm"), None)
+
+
+def _beside(thread: Thread, threads: Threads, runs: list[ToolRun]) -> list[Message]:
+    dialogue = _Dialogue(threads.before)
+    dialogue.add(thread.calls, runs, [])
+    return dialogue.messages() + [message for each in dialogue.unasked for message in each]
+
+
+def _runs_by_thread(traces: list[Trace], threads: Threads) -> dict[Trace | Thread, list[ToolRun]]:
+    """Those of the conversation itself are listed by their trace."""
+    runs: dict[Trace | Thread, list[ToolRun]] = defaultdict(list)
+    callers: dict[Span | None, list[ModelCall]] = defaultdict(list)
+    for trace in traces:
+        starts = [call.span.start for call in trace.calls]
+        added = 0
+        for span in trace.tools:
+            for call in trace.calls[added : (added := bisect_right(starts, span.start, added))]:
+                callers[call.holder].append(call)
+            run, holder = ToolRun.of(span), trace.holders[span]
+            fits = [
+                (fit, call.span.start, not threads.of[call].is_side, number)
+                for number, call in enumerate(callers[holder][-20:])
+                for message in call.received
+                for each in tool_calls_of(message)
+                if (fit := run.fit(each))
+            ]
+            thread = threads.of[callers[holder][-20:][max(fits)[-1]]] if fits else None
+            if thread and thread.is_side:
+                runs[thread].append(run)
+            elif thread or not holder:
+                runs[trace].append(run)
+        for call in trace.calls[added:]:
+            callers[call.holder].append(call)
+    return runs
+
+
+def _definitions(calls: list[ModelCall]) -> list[Fields]:
+    found: dict[str, Fields] = {}
+    seen: list[object] = []
+    for span in (call.span for call in calls):
+        for given in (span.raw_input, span.tools, span.input):
+            if given and given not in seen[-3:] and _may_define(given):
+                seen.append(given)
+                for each in tool_definitions(given):
+                    found.setdefault(each["function"]["name"], each)
+    return list(found.values())
+
+
+def _may_define(given: object) -> bool:
+    """Most inputs are long texts of messages alone, which need not be parsed once more."""
+    return not isinstance(given, str) or any(
+        word in given for word in ("tools", "unctions", "arameters", "chema", "description")
+    )
+
+
+def _unread(traces: list[Trace], read: object | None) -> Iterator[str]:
+    """What spans hold beyond all that was `read`."""
+    spans = [span for trace in traces for span in trace.spans]
+    if not read:
+        yield from (named("span", span.name) for span in spans if span.input or span.output)
+    if unread := [pair for span in spans for pair in span.unread.items()]:
+        known = "\n".join(texts_in(read))
+        for what, value in unread:
+            texts = [text for text in texts_in(payload(value)) if " " in text] or [as_text(value)]
+            if not all(text in known for text in texts):
+                yield what
+
+
+def _metadata(traces: list[Trace], calls: list[ModelCall]) -> Fields:
+    spans = [span for trace in traces for span in trace.spans]
+    metadata: Fields = {}
+    for span in [span for trace in traces for span in trace.outer] + spans:
+        metadata = span.metadata | metadata if span.metadata else metadata
+    answered = [call.span for call in calls if call.reply and call.span.model]
+    if models := Counter(span.model for span in answered or spans if span.model):
+        metadata["model"] = models.most_common(1)[0][0]
+    total: dict[str, float] = {}
+    for usage in (usage for trace in traces for usage in trace.usage):
+        total |= {name: total.get(name, 0) + amount for name, amount in usage.items()}
+    metadata |= total
+    if starts := [span.start for span in spans if span.start]:
+        metadata["started"] = iso_time(min(starts))
+    if end := max(span.end for span in spans):
+        metadata["ended"] = iso_time(end)
+    return metadata | {"trace_ids": [trace.id for trace in traces]}
