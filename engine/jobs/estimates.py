@@ -23,7 +23,7 @@ from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.estimate import Calls, Estimate, Rates
 from llmobs_tui.engine.review.judge import EVALUATION, LogJudge, judging_order, labels_of, task_of
 from llmobs_tui.engine.review.labels import OutputLabels, conversation_of
-from llmobs_tui.engine.review.settings import CensusSettings, _environment, current_settings
+from llmobs_tui.engine.review.settings import CensusSettings, current_settings, environment
 from llmobs_tui.engine.search.budget import census_calls, estimate_run, proposal_calls
 from llmobs_tui.engine.store.folder import home_of
 from llmobs_tui.engine.store.settings import current_experiment
@@ -79,7 +79,7 @@ def estimate_grouping(settings: CensusSettings, observations: int) -> Estimate:
 
 
 def _priced(work: Iterable[Calls], settings: CensusSettings, spend: dict[str, Spend]) -> Estimate:
-    rates = Rates(settings.model, _environment(settings), measured=spend)
+    rates = Rates(settings.model, environment(settings), measured=spend)
     return Estimate.of((calls, rates) for calls in work)
 
 

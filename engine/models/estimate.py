@@ -95,5 +95,4 @@ class Estimate:
 
     def __str__(self) -> str:
         roles = ", ".join(f"{role} {calls:,}" for role, calls in self.by_role.items())
-        proposals = f" and {counted(self.proposals, 'proposal')}" if self.proposals else ""
-        return f"about {counted(self.total, 'call')} ({roles}){proposals}"
+        return f"about {counted(self.total, 'call')} ({roles})"

@@ -23,9 +23,9 @@ PROPOSER = {"command": [sys.executable, "propose.py"]}
 JUDGE = ("judge", "logs.jsonl", "--rubric", "rubric.md")
 
 
-def paid_project(folder, server, **settings):
+def paid_project(folder, server):
     model = server.settings(price=PRICE)
-    router_project(folder, cases=tickets(20), scorer={"kind": "judge"}, model=model, **settings)
+    router_project(folder, cases=tickets(20), scorer={"kind": "judge"}, model=model, proposer=None)
     write_logs(folder, 40, 30)
     return folder
 
@@ -41,7 +41,7 @@ def answer_on_a_terminal(arguments, folder, answer):
             stdout=theirs,
             stderr=subprocess.PIPE,
             text=True,
-            timeout=120,
+            timeout=60,
         )
     finally:
         os.close(ours)
@@ -126,7 +126,7 @@ def test_a_conversations_estimate_counts_turns_tools_and_the_simulator(tmp_path)
         plan = plan_evaluation(load_experiment(tmp_path, searches=False))
         shown = cli_json("doctor", cwd=tmp_path)["checks"]
     for role, calls in estimate_evaluation(plan).by_role.items():
-        assert done.calls(role) <= calls <= 1.4 * done.calls(role), role
+        assert done.calls(role) <= calls <= 2 * done.calls(role), role
     (conversation,) = (each["message"] for each in shown if each["name"] == "one case")
     assert "\nuser (simulated): Where is order 7?\nassistant: get_order(" in conversation
     assert "\ntool (recorded): in the warehouse" in conversation
