@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.messages import items_of
 from llmobs_tui.engine.core.redaction import mask_keys
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span
@@ -126,3 +127,14 @@ def each_conversation(
             yield read(row)
         except ODD_SHAPE as error:
             yield ValueError(f"{shorten(as_text(row.get('id')), 60)}: {fault_of(error)}")
+
+
+def each_span(items: Json, read: Callable[..., Iterable[Found]], *more: object) -> Iterator[Found]:
+    """For a record that holds many spans, so that an odd one costs only itself."""
+    for item in items_of(items):
+        try:
+            if not isinstance(item, dict):
+                raise ValueError(f"a span should be an object, not {shorten(as_text(item), 40)}")
+            yield from read(item, *more)
+        except ODD_SHAPE as error:
+            yield ValueError(fault_of(error))
