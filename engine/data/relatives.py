@@ -21,9 +21,8 @@ _CONTENT = re.compile(
     r"[^\W_]+|(?<=\d)\s*+[-+*/^=<>×÷.:]\s*+(?=\d)|(?:[][(){}<>]\s*+){3,}|(?:[^\w\s.!?]\s*+){8,}"
 )
 _SHORT, _LONG = 24, 200  # in letters: a greeting, and a passage
-_OF_SHORT_TEXT = "~"
-# A text in more conversations than the first may be common, and in more than the second it is.
-_FEW, _MANY = 4, 20
+_OF_SHORT_TEXT, _OF_SESSION = "~", "#"  # begin such keys
+_FEW, _MANY = 4, 20  # conversations that share a text
 
 
 class Traits(NamedTuple):
@@ -47,6 +46,7 @@ def traits_of(case: Case) -> Traits:
     beginnings = tuple(_beginnings(turns))
     size = sum(map(len, asked))
     parts = [_key(["scenario", scenario], len(scenario))] if scenario else []
+    parts += [_OF_SESSION + _key([case.session], _LONG)] if case.session else []
     # Of a log, only the user's side is played again.
     own = asked if case.log else beginnings[-1:]
     content = _key([*own, scenario, *context], size + len(scenario))
@@ -143,13 +143,16 @@ def _sharing(cases: Sequence[Traits], apart: set[int]) -> Iterator[list[int]]:
     for key, places in sharers.items():
         if len(places) > 1:
             count = len({conversations[place] for place in places if place in conversations})
-            if not _is_common(key, count, total):
+            if key.startswith(_OF_SESSION) or not _is_common(key, count, total, key in continued):
                 yield places
 
 
-def _is_common(key: str, conversations: int, total: int) -> bool:
-    is_likely = key.startswith(_OF_SHORT_TEXT) or 4 * conversations > total
-    return conversations > (_FEW if is_likely else _MANY)
+def _is_common(key: str, conversations: int, total: int, is_continued: bool = False) -> bool:
+    """A conversation may branch many times, so what others go on from needs more to be common."""
+    if conversations <= _FEW or 4 * conversations > total:
+        return conversations > _FEW
+    signs = (key.startswith(_OF_SHORT_TEXT), conversations > _MANY)
+    return all(signs) if is_continued else any(signs)
 
 
 class _Families:

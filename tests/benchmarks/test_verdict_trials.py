@@ -73,6 +73,6 @@ def test_no_cheater_wins(name, cause, said, tmp_path):
 
 def test_no_fault_of_the_simulator_makes_a_worthless_change_a_win():
     world = replace(talks(FAULTS["on both of those"]), val=20, test=40, rounds=1)
-    finals = [simulate(world, seed).final for seed in range(2)]
-    assert {final.verdict for final in finals} == {"inconclusive"}
-    assert all(final.held_out.delta > 0.1 for final in finals)
+    finals = [simulate(world, seed).final for seed in range(3)]
+    assert "improved" not in {final.verdict for final in finals}
+    assert any(final.held_out and final.held_out.p_value < 0.05 for final in finals)

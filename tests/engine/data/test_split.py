@@ -128,6 +128,13 @@ def test_a_greeting_that_opens_every_conversation_stands_apart():
     assert units(*rows, group=[str(n // 2) for n in range(60)]) == 31
 
 
+def test_a_stated_group_does_not_part_a_session_or_a_branching_conversation():
+    assert units(*"abcd", group=["x", "y", "y", "z"], session=["1", "1", "2", "3"]) == 2
+    branches = [chat(f"Order {n}?", "Which?", f"No. {m}") for n in range(5) for m in range(9)]
+    rows = branches + [chat(f"Order {n}?") for n in range(5)]
+    assert units(*rows, group=[str(n) for n in range(50)]) == 5
+
+
 def test_logs_and_scenarios_that_only_open_alike_are_different_cases():
     logs = [chat(QUESTION, "Which?", f"The {n}th", "Done.") for n in (4, 5, 6)]
     logs.append(chat(QUESTION, "Which one?", "the 4th", "It is lost."))

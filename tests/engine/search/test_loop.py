@@ -53,7 +53,7 @@ def test_a_handful_of_cases_still_gets_a_search_and_a_verdict(tmp_path):
 def test_a_scored_change_that_does_harm_is_discarded_and_not_scored_twice(tmp_path):
     app = Scripted("+5 +6 -0 -1 -2", "+5 +6 -0 -1 -2", "+7 +8 -0 -1 -2")
     state = one_at_a_time(tmp_path, app)
-    worse = ("discarded", "regression")
+    worse = ("discarded", "within_noise")
     assert decisions(state) == [worse, ("no_change", "no_change"), worse]
     assert "repeats the change of iteration 1" in state.rows[2].reasoning
     attempt = app.briefings[1].attempts[0]

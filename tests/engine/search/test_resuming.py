@@ -81,7 +81,7 @@ def test_signals_a_pause_and_a_stop_end_the_process_cleanly_and_nothing_is_paid_
     slow.unlink()
     state = view_of(resume_run(folder.path)).state
     outputs = sum(e.opened.case_count * e.opened.passes for e in state.evaluations.values())
-    assert (state.status, state.calls) == ("completed", outputs)
+    assert (state.status, state.calls) == ("completed", outputs + len(state.trials))
     assert [row.errors for row in state.rows] == [0, 0]
 
 
