@@ -131,6 +131,8 @@ class LabelFile(Labels):
 
     def append(self, *labels: Label) -> None:
         """One write in append mode keeps two writers' lines apart."""
+        if not labels:
+            return
         rows = (replace(each, observation=redact(each.observation)).to_row() for each in labels)
         line = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         try:

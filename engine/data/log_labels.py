@@ -82,13 +82,13 @@ class LogLabels(Labels):
         self, logs: Sequence[Path], named: Path | LabelFile | None = None, *, seed: int = 0
     ) -> None:
         """Raises `InputError` where the logs' own labels cannot be read."""
-        self._logs, self._seed = without_labels(logs), seed
+        logs, self._seed = without_labels(logs), seed
         self._is_named = named is not None
         self._table = named if isinstance(named, Path) else None
         if named is None:
-            self._sources = _sources(self._logs)
+            self._sources = _sources(logs)
         else:
-            file = named if isinstance(named, LabelFile) else open_labels(self._logs, named)
+            file = named if isinstance(named, LabelFile) else open_labels(logs, named)
             self._sources = [_Source(file, "")]
         self.path = self._sources[0].file.path
         self.known: dict[str, Known] = {}
@@ -201,9 +201,7 @@ class LogLabels(Labels):
         self.finish()
         if self.rows:
             file = LabelFile(labels_path(log))
-            there = {row.as_given for row in file.rows}
-            new = (row for row in self.rows if row.as_given not in there)
-            file.append(*self.portable(new, [file]))
+            file.append(*self.portable(self._news_to(file.rows), [file]))
         return len(self.current_labels)
 
     def take_in(self, other: LabelFile) -> tuple[int, int, list[str]]:
@@ -212,27 +210,23 @@ class LogLabels(Labels):
         for each in self.known.values():
             theirs._remember(each)
         theirs.finish()
-        there = {row.as_given for row in self.rows}
-        whole = [row for row in theirs.rows if row.seen not in self.known[row.id].starts]
-        new = [row for row in whole if row.as_given not in there]
+        new = theirs._news_to(map(self._standalone, self.rows))
         for row in theirs.portable(new):
             self._pools.read(row.pools)
             self.append(replace(row, pools=""))
-        return len(new), len(whole) - len(new), theirs.strays
+        return len(new), len(theirs.rows) - len(new), theirs.strays
 
     def warnings(self) -> list[str]:
         """Of the labels that are left out, once the logs are read whole."""
         changed = [name for name in self.strays if without_suffix(name) in self._by_logged_id]
         gone = sorted(set(self.strays) - set(changed))
+        causes = {
+            "their ids are not in the logs": gone,
+            "their conversations now hold other or further messages": changed,
+        }
         found = [
-            f"{why}: {counted(len(ids), 'label')} ({listed(ids)})."
-            for why, ids in (
-                ("Left out, as their ids are not in the logs", gone),
-                (
-                    "Left out, as their conversations now hold other or further messages",
-                    changed,
-                ),
-            )
+            f"Left out, as {why}: {counted(len(ids), 'label')} ({listed(ids)})."
+            for why, ids in causes.items()
             if ids
         ]
         for source in (each for each in self._sources if each.of is None):
@@ -243,6 +237,19 @@ class LogLabels(Labels):
                     "and its log is gone. If these are its conversations, name it with --labels."
                 )
         return found
+
+    def _news_to(self, others: Iterable[Label]) -> list[Label]:
+        """The rows that those lack, less any that would undo its author's later word there."""
+        others = [*others]
+        there = {(row.as_given, row.seen) for row in others}
+        latest = {(row.id, row.author, row.seen): row.time for row in others}
+        return [
+            row
+            for row in self.rows
+            if (row.label or row.seen not in self.known[row.id].starts)
+            and (row.as_given, seen := self.known[row.id].seen) not in there
+            and row.time >= latest.get((row.id, row.author, seen), "")
+        ]
 
     def _remember(self, known: Known) -> None:
         self.known[known.id] = known

@@ -53,7 +53,7 @@ from llmobs_tui.engine.review.settings import (
     current_settings,
     load_census_settings,
     open_models,
-    record_budget,
+    record_settings,
 )
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.folder import RunFolder, list_runs, make_home, new_folder
@@ -258,7 +258,7 @@ class CensusJob(Job):
 
     def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
         self._settings = self._given or current_settings(journal.state)
-        record_budget(journal, self._settings.budget)
+        record_settings(journal, self._settings, "budget")
         return self._settings.budget
 
     def downloads(self, state: RunState) -> list[HubModel]:

@@ -40,7 +40,7 @@ from llmobs_tui.engine.review.settings import (
     current_settings,
     load_census_settings,
     open_models,
-    record_budget,
+    record_settings,
     stored_settings,
 )
 from llmobs_tui.engine.store import events as ev
@@ -196,7 +196,8 @@ def judge_settings(state: RunState) -> CensusSettings:
         raise InputError("The judge's prompt has changed since this began. Run `judge` again.")
     stored, settings = stored_settings(state), current_settings(state)
     was, now = (each.model and each.model.for_role("judge") for each in (stored, settings))
-    if was and not (now and (was.label, was.params) == (now.label, now.params)):
+    is_same = was and now and was.label == now.label
+    if was and not (now and is_same and (was.params == now.params or not _has_judged(state))):
         raise InputError(
             f"The judge's model in {state.created.config_path} has changed since this began, and "
             "two judges' scores must not be mixed. Change it back, or run `judge` again."
@@ -204,11 +205,16 @@ def judge_settings(state: RunState) -> CensusSettings:
     return settings
 
 
+def _has_judged(state: RunState) -> bool:
+    """Until then a parameter that its server refused can still be put right."""
+    return any(one.scored for each in state.evaluations.values() for one in each.passes)
+
+
 def prepare_judge(journal: Journal) -> CensusSettings:
     state, settings = journal.state, judge_settings(journal.state)
     if not state.is_done:
         check_model(settings, "judge")
-        record_budget(journal, settings.budget)
+        record_settings(journal, settings, "budget", *([] if _has_judged(state) else ["model"]))
     return settings
 
 

@@ -47,14 +47,17 @@ _VOLATILE = re.compile(
 def output_digest(view: RunView, one_pass: Pass, case: str) -> str | None:
     """Of what the app answered and which tools it called. None while there is no output.
 
-    The rest of a trace is left out, since its ids, times and results differ on every call.
+    The rest of a trace is left out, since its ids, times and results differ on every call. Of a
+    whole conversation, every message counts.
     """
     if (recorded := view.output(one_pass, case)) is None:
         return None
     output = _said(recorded.output) if is_chat([recorded.output]) else recorded.output
     calls = [_said(each)[1:] for each in recorded.trace] if is_chat(recorded.trace) else []
-    turns = [_steps(recorded.trace)] if recorded.conversation else []
-    return _digest([output, calls, recorded.error, *turns])
+    content = [output, calls, recorded.error]
+    if (counts := recorded.conversation) and is_chat(recorded.trace):
+        content += [[text_of(each) for each in recorded.trace], counts.cut_short]
+    return _digest(content)
 
 
 def label_digests(view: RunView, one_pass: Pass, case: str) -> list[str]:
@@ -102,8 +105,9 @@ def as_conversation(case: Case, output: Json, trace: Json) -> Conversation:
     given = case.input if is_chat(case.input) else [{"role": "user", "content": case.input}]
     start = 1 if case.input == [] else 0  # the assistant spoke first
     messages = (messages_of(given, trace, output) or [])[start:]
-    error = (case.metadata or {}).get("error")
-    return Conversation(case.id, messages, error, expected=case.expected, tools=case.tools or [])
+    about, tools = case.metadata or {}, case.tools or []
+    error = about.get("error")
+    return Conversation(case.id, messages, error, None, "", case.expected, about, tools)
 
 
 def labels_in_folder(view: RunView, logs: Sequence[str], named: str | None) -> LogLabels:
@@ -112,7 +116,7 @@ def labels_in_folder(view: RunView, logs: Sequence[str], named: str | None) -> L
     Where the labels are out of reach, as in a folder that was sent away, it has its own copy.
     """
     paths = [Path(log) for log in logs]
-    if Path(named).is_file() if named else any(_has_traces(path) for path in paths):
+    if Path(named).is_file() if named else any(map(_is_in_reach, paths)):
         labels = LogLabels(paths, Path(named) if named else None)
     else:
         copied = LabelFile(view.path / _COPY_NAME).rows
@@ -125,7 +129,7 @@ def labels_in_folder(view: RunView, logs: Sequence[str], named: str | None) -> L
     return labels
 
 
-def _has_traces(log: Path) -> bool:
+def _is_in_reach(log: Path) -> bool:
     return log.exists() or labels_path(log).is_file()
 
 

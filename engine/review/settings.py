@@ -155,18 +155,16 @@ def current_settings(state: RunState) -> CensusSettings:
     return stored.model_copy(update={key: getattr(fresh, key) for key in followed})
 
 
-def record_budget(journal: Journal, budget: BudgetConfig) -> None:
-    state = journal.state
-    if budget != state.settings.budget:
-        config = state.config | {"budget": budget.model_dump()}
+def record_settings(journal: Journal, settings: CensusSettings, *keys: str) -> None:
+    """Stores these of them, where they have changed."""
+    state, now = journal.state, settings.model_dump(mode="json", include=set(keys))
+    if now != stored_settings(state).model_dump(mode="json", include=set(keys)):
+        config = state.config | now
         journal.record(SettingsChanged(config=config, max_iterations=state.max_iterations or 0))
 
 
 def environment(settings: CensusSettings) -> dict[str, str]:
     return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
-
-
-_environment = environment
 
 
 @asynccontextmanager

@@ -207,7 +207,7 @@ class Labelling(Vertical):
 
     def action_mark(self) -> None:
         case, step = self._label("fail").id, self._view.transcript.current
-        if step is None:
+        if step is None or step.message is None:
             return
         mark = None if self.mark_of(case) == step.message else step.message
         if (own := self._labeller.own(case)) and own.label == "fail":

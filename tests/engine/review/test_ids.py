@@ -118,6 +118,10 @@ def test_labels_follow_an_import_to_another_folder(tmp_path):
     imported = tmp_path / "out" / "all.jsonl"
     assert labelled(imported) == {"first": "first", "second": "second"}
     assert len(rows_of(tmp_path / "out" / "all.jsonl.labels.jsonl")) == 2
+    label_all(tmp_path / "a.jsonl")
+    label_all(imported, grade="pass")
+    cli("import", "a.jsonl", "-o", "out/all.jsonl", cwd=tmp_path)
+    assert review_of(imported).tally().failed == 0  # the later word stands
     both = review_of(tmp_path / "a.jsonl", imported).tally()
     assert (both.conversations, both.reviewed, both.rate.covers) == (2, 2, 2)
 

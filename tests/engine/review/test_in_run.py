@@ -1,6 +1,7 @@
 import pytest
 
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.results import ConversationCounts
 from llmobs_tui.engine.review.agreement import judge_beside_verdict
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store import events as ev
@@ -39,6 +40,17 @@ def test_a_label_of_an_output_is_of_the_way_to_it_too(tmp_path, trace, other, is
         labels, (first, second) = OutputLabels(journal.view), journal.state.evaluations[0].passes
         labels.file.append(Label(labels.id_of(first, "a"), "pass"))
         assert (labels.label_of(second, "a") is not None) == is_same
+
+
+def test_a_label_of_a_whole_conversation_is_of_its_tools_results(tmp_path):
+    with Journal.open(empty_run(tmp_path)) as journal:
+        journal.record(OPENED)
+        for rep, result in enumerate(("ok", "Error: declined")):
+            said_there = {"output": "Done.", "trace": [said("tool", result, origin="invented")]}
+            event = ev.OutputRecorded(evaluation=0, case="a", rep=rep, **said_there)
+            journal.record(event.replace(conversation=ConversationCounts(turns=1)))
+        labels, passes = OutputLabels(journal.view), journal.state.evaluations[0].passes
+        assert len({labels.id_of(each, "a") for each in passes}) == 2
 
 
 def test_agreement_counts_an_output_once_and_is_kept_by_rubric(tmp_path):

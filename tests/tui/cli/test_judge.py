@@ -104,6 +104,18 @@ def test_the_budget_holds_with_labelled_ones_first_and_it_resumes(server, tmp_pa
     assert (call("resume")["unjudged"], len(server.requests)) == (0, 40)
 
 
+def test_a_refused_parameter_can_be_put_right_until_there_is_a_score(server, tmp_path):
+    write_logs(tmp_path, 30, 10)
+    configure(server, "params = { temperature = 0 }\n")
+    server.answers["judge"] = Refusal(400, "Unsupported parameter: 'temperature'")
+    call(*JUDGE, expect=1)
+    server.answers["judge"] = ROLES["judge"]
+    configure(server, f"[budget]\nmax_calls = {len(server.requests) + 25}\n")
+    assert call("resume", expect=1)["status"] == "stopped"
+    configure(server)
+    assert call("resume")["unjudged"] == 0
+
+
 def test_a_log_that_grew_is_covered_only_as_far_as_it_was_sampled(server, tmp_path):
     log = Path("logs.jsonl")
     Path("rubric.md").write_text(SHARP)
