@@ -365,6 +365,8 @@ def _messages(values: Fields, prefix: str) -> list[Fields]:
         ):
             # smolagents retells calls and results, and sends them in these roles.
             message["role"] = "assistant" if message["role"] == "tool-call" else "user"
+        if isinstance(message.get("function"), list):  # AutoGen's results
+            message = {"role": "tool", "tool_results": list(map(payload, message["function"]))}
         if "user" in message and "role" not in message:  # OpenLLMetry's prompt of a completion
             message = {"role": "user", "content": message["user"]}
         if message.get("role") != "tool" and "content" in message:

@@ -29,11 +29,10 @@ from llmobs_tui.engine.core.messages import (
 from llmobs_tui.engine.core.messages.fields import items_of
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs import joining
-from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_span
 from llmobs_tui.engine.data.logs.spans import (
     SourceScore,
     Span,
-    each_span,
     end_after,
     kind_of,
     nanoseconds,

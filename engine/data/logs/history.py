@@ -104,8 +104,13 @@ class History:
         return 0, 0 if has_history else self._turn
 
     def _append(self, message: Message, key: Key) -> None:
-        # A streamed reply may be recorded as empty, and be known only when it is sent again.
-        if key[0] == "assistant" and self.messages and is_empty_reply(self.messages[-1]):
+        # A reply may be recorded as empty, or without its calls, and be whole when it is resent.
+        last = self.messages[-1] if self.messages and key[0] == "assistant" else None
+        is_fuller = "tool_calls" in message and last == {
+            "role": key[0],
+            "content": message["content"],
+        }
+        if last and (is_empty_reply(last) or is_fuller):
             message = self.messages.pop() | message
             self._counts[self._keys.pop()] -= 1
         self.messages.append(message)
@@ -209,9 +214,11 @@ class ToolSteps:
 
     def pair(self, runs: list[ToolRun], places: range) -> list[ToolRun]:
         """With the calls at these places. Returns the runs that answer none of them."""
+        if not runs:
+            return []
         by_mark = defaultdict(list)
         for step in (step for place in places for step in self._steps.get(place, ())):
-            for mark in {step.call.id, step.call.name, _spelled(step.call.arguments)} - {""}:
+            for mark in {step.call.id, step.call.name, spelled(step.call.arguments)} - {""}:
                 by_mark[mark].append(step)
         left = runs
         # The sure pairs come first, so that no other takes their calls.
@@ -241,13 +248,15 @@ class ToolSteps:
 
     def _take(self, run: ToolRun, by_mark: dict[str, list[_Step]], is_sure: bool) -> bool:
         fits = {}
-        for mark in (run.call_id, _spelled(run.arguments), *sorted(run.names)):
+        for mark in (run.call_id, spelled(run.arguments), *sorted(run.names)):
             steps = by_mark.get(mark, [])
             while steps and steps[0].run:
                 del steps[0]
             for step in steps[:_REACH]:
                 if not step.run and (fit := run.fit(step.call, step.result)):
                     fits[step] = fit
+            if any(any(fit[:2]) for fit in fits.values()):
+                break
         best = max(fits.values(), default=None)
         if best is None or (is_sure and not any(best[:2])):
             return False
@@ -277,7 +286,8 @@ class ToolSteps:
         strays.clear()
 
 
-def _spelled(arguments: Json) -> str:
+def spelled(arguments: Json) -> str:
+    """The same for the same arguments, however they are written."""
     value = payload(arguments)
     return (
         ""

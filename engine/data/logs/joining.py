@@ -5,16 +5,18 @@ spans, and times. Where two readings remain, the conversation says so in its met
 """
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from llmobs_tui.engine.core.conversation import (
+    DOUBTS,
     Conversation,
     Message,
     ends_in_answer,
     text_of,
     tool_calls_of,
+    words_of,
 )
 from llmobs_tui.engine.core.messages import payload, text_message, tool_definitions
 from llmobs_tui.engine.core.messages.fields import named
@@ -24,7 +26,7 @@ from llmobs_tui.engine.data.logs.spans import Span, iso_time
 from llmobs_tui.engine.data.logs.threads import Thread, Threads
 from llmobs_tui.engine.data.logs.trace import ModelCall, Trace, texts_in
 
-DOUBTS = "doubts"  # the key in a conversation's metadata
+_CALLERS = 20
 _NOT_ASKED = "A user's message is not in its trace's input, so the app may have written it."
 _SEVERAL = "One turn has several answers, and the user may have seen only one."
 _RETOLD = "A tool's result may be retold as the user's message."
@@ -94,12 +96,13 @@ class _Dialogue:
 
     def _add_unasked(self, run: ToolRun, turn: _Turn, steps: ToolSteps) -> None:
         known, number = self.history.messages, bisect_right(turn.starts, run.span.start)
-        replies = [known[place] for place in turn.places[:number][-1:] if place < len(known)]
-        if replies and "tool_calls" in replies[0]:
+        place = turn.places[number - 1] if number else len(known)
+        if place < len(known) and "tool_calls" in known[place]:
             self.unasked.append(run.messages)  # a hand-off, or a span around several tools
         else:
-            is_answered = ends_in_answer(known[turn.first : turn.end])
-            steps.add_own(run, [*turn.places, turn.end - is_answered][number])
+            is_answered = turn.first < turn.end and ends_in_answer([known[turn.end - 1]])
+            is_last = number == len(turn.places)
+            steps.add_own(run, turn.end - is_answered if is_last else turn.places[number])
 
     def _new_in(self, call: ModelCall) -> list[Message]:
         """Some frameworks retell a tool's call and its result as text, even in the user's role."""
@@ -126,8 +129,9 @@ def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) 
     has_app = any(each.asked or each.error or each.has_failed_call for each in traces)
     if not has_app and all(each.is_side for each in threads.all):
         # With nothing beside it, a judge or a tool that calls a model is the app.
-        for thread in threads.all:
-            thread.is_side = thread.first.holder is not threads.all[0].first.holder
+        names = [each.first.holder and each.first.holder.name for each in threads.all]
+        for thread, holder in zip(threads.all, names, strict=True):
+            thread.is_side = holder != names[0]
     runs = _runs_by_thread(traces, threads)
     main = _Dialogue(threads.before)
     errors: list[str | None] = []
@@ -169,6 +173,12 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
             # The app's own call left no record, but a guardrail was given the same messages.
             asked = [text_message("user", side.question)]
     main.add(calls, runs, asked)
+    question = words_of(asked[-1]).strip() if asked and asked[-1]["role"] == "user" else ""
+    sent = (text_of(message) for call in calls if call.question for message in reversed(call.sent))
+    if any(call.question for call in calls) and not any(question in text for text in sent):
+        main.doubts.append(
+            f'The trace\'s input, "{shorten(question, 60)}", was not sent to the model.'
+        )
     if error := trace.error:
         return error
     gives_output = any(threads.of[call].gives_output for call in calls)
@@ -176,7 +186,8 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
         if history.is_answered:
             told = shorten(text_of(trace.told), 60)
             main.doubts.append(f"The trace's output, \"{told}\", is not the model's last answer.")
-        history.add_received([trace.told])
+        if not (history.is_answered and calls and threads.of[calls[-1]].is_resent):
+            history.add_received([trace.told])
     elif calls and trace.returned and trace.returned in calls[-1].arguments:
         history.add_received([text_message("assistant", trace.returned)])  # structured, by a tool
     if history.is_answered:
@@ -196,29 +207,34 @@ def _beside(thread: Thread, threads: Threads, runs: list[ToolRun]) -> list[Messa
 def _runs_by_thread(traces: list[Trace], threads: Threads) -> dict[Trace | Thread, list[ToolRun]]:
     """Those of the conversation itself are listed by their trace."""
     runs: dict[Trace | Thread, list[ToolRun]] = defaultdict(list)
-    callers: dict[Span | None, list[ModelCall]] = defaultdict(list)
+    # By the span that they ran inside: the latest calls that asked for tools.
+    callers: dict[Span | None, deque[ModelCall]] = defaultdict(lambda: deque(maxlen=_CALLERS))
     for trace in traces:
-        starts = [call.span.start for call in trace.calls]
-        added = 0
-        for span in trace.tools:
-            for call in trace.calls[added : (added := bisect_right(starts, span.start, added))]:
-                callers[call.holder].append(call)
-            run, holder = ToolRun.of(span), trace.holders[span]
-            fits = [
-                (fit, call.span.start, not threads.of[call].is_side, number)
-                for number, call in enumerate(callers[holder][-20:])
-                for message in call.received
-                for each in tool_calls_of(message)
-                if (fit := run.fit(each))
-            ]
-            thread = threads.of[callers[holder][-20:][max(fits)[-1]]] if fits else None
+        calls = {call.span: call for call in trace.calls if call.wants_tools}
+        for span in sorted([*calls, *trace.tools], key=lambda span: span.start):
+            holder = trace.holders[span]
+            if span in calls:
+                callers[holder].append(calls[span])
+                continue
+            run = ToolRun.of(span)
+            thread = _caller(run, callers[holder], threads)
             if thread and thread.is_side:
                 runs[thread].append(run)
             elif thread or not holder:
                 runs[trace].append(run)
-        for call in trace.calls[added:]:
-            callers[call.holder].append(call)
     return runs
+
+
+def _caller(run: ToolRun, calls: deque[ModelCall], threads: Threads) -> Thread | None:
+    if not any(call.holder or threads.of[call].is_side for call in calls):
+        return None
+    fits = {
+        (fit, number): threads.of[call]
+        for number, call in enumerate(calls)
+        for each in tool_calls_of(call.received[-1])
+        if (fit := run.fit(each))
+    }
+    return fits[max(fits)] if fits else None
 
 
 def _definitions(calls: list[ModelCall]) -> list[Fields]:
@@ -265,6 +281,9 @@ def _metadata(traces: list[Trace], calls: list[ModelCall]) -> Fields:
     for usage in (usage for trace in traces for usage in trace.usage):
         total |= {name: total.get(name, 0) + amount for name, amount in usage.items()}
     metadata |= total
+    metered = [bool(call.span.usage) for trace in traces for call in trace.calls if call.reply]
+    if any(metered) and not all(metered):  # a stream often has no counts
+        metadata["calls_without_tokens"] = metered.count(False)
     if starts := [span.start for span in spans if span.start]:
         metadata["started"] = iso_time(min(starts))
     if end := max(span.end for span in spans):

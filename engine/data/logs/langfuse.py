@@ -8,11 +8,10 @@ from llmobs_tui.engine.core.messages import at, first_of, mapping, payload, to_s
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import plain_name
 from llmobs_tui.engine.data.logs.conventions import langfuse_tokens, read_attributes
-from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_span
 from llmobs_tui.engine.data.logs.spans import (
     SourceScore,
     Span,
-    each_span,
     kind_of,
     nanoseconds,
     usage_of,

@@ -1,16 +1,15 @@
 """LangSmith's runs: from its API, its command line, its bulk export, or an SDK's uploads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from llmobs_tui.engine.core.messages import at, first_of, mapping, payload, to_str, tokens_in
 from llmobs_tui.engine.core.messages.fields import items_of
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs.conventions import own_metadata
-from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_span
 from llmobs_tui.engine.data.logs.spans import (
     SourceScore,
     Span,
-    each_span,
     kind_of,
     nanoseconds,
     usage_of,
@@ -22,7 +21,7 @@ _THREADS = ("thread_id", "session_id", "conversation_id")  # a run's own `sessio
 
 
 def _recognises(record: Fields) -> bool:
-    return _is_run(record) or any(map(_is_run, _uploaded(record)))
+    return _is_run(record) or _is_feedback(record) or any(map(_is_run, _uploaded(record)))
 
 
 def _is_run(record: Json) -> bool:
@@ -33,6 +32,10 @@ def _is_run(record: Json) -> bool:
     return "dotted_order" in record or (is_linked and ("run_type" in record or is_patch))
 
 
+def _is_feedback(record: Fields) -> bool:
+    return {"key", "run_id", "feedback_source"} <= record.keys()
+
+
 def _uploaded(record: Fields) -> list[Json]:
     names: tuple[str, ...] = _UPLOADS
     if any(isinstance(value, str) and value.lower() in _UPLOADS for value in record.values()):
@@ -41,7 +44,10 @@ def _uploaded(record: Fields) -> list[Json]:
     return [run for group in groups for run in (group if isinstance(group, list) else [group])]
 
 
-def _read(record: Fields, context: Context) -> Iterator[Found]:
+def _read(record: Fields, context: Context) -> Iterable[Found]:
+    if _is_feedback(record):
+        name, comment, run = (to_str(record.get(each)) for each in ("key", "comment", "run_id"))
+        return [SourceScore(name, first_of(record, "score", "value"), comment, span=run)]
     return each_span([record] if _is_run(record) else _uploaded(record), _with_children)
 
 

@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from llmobs_tui.engine.core.conversation import Message, tool_calls_of
+from llmobs_tui.engine.data.logs.history import ToolRun, spelled
 from llmobs_tui.engine.data.logs.threads import SHORTEST_QUOTE
 from llmobs_tui.engine.data.logs.trace import Key, ModelCall, Trace, key_of, texts_in
 
@@ -49,7 +50,7 @@ class _End(NamedTuple):
 class Ends:
     """What a trace starts from, and the marks by which a later one can know it."""
 
-    wants: list[tuple[bytes, str, bool]] = field(default_factory=list)  # voice; whether answered
+    wants: list[tuple[bytes, str, bool]] = field(default_factory=list)  # voice; whether for good
     marks: list[tuple[bytes, str]] = field(default_factory=list)  # each with its call's voice
     twin: bytes = b""  # its one call, which another library may have recorded too
     voice: str = ""
@@ -62,7 +63,8 @@ class Ends:
     is_fresh: bool = False  # a call to the Responses API that names no history
     is_waiting: bool = False  # for a tool's result
     seems_side_job: bool = False
-    is_bare: bool = False
+    has_prompt: bool = False
+    is_bare: bool = False  # its call has no content
     has_failed: bool = False
 
 
@@ -79,28 +81,32 @@ def ends_of(trace: Trace) -> Ends:
     ends.is_fresh = first.span.call_id.startswith("resp") and not (
         first.resent or first.span.follows
     )
-    ends.is_waiting = last.wants_tools
+    ends.is_waiting, ends.has_prompt = last.wants_tools, bool(first.prompt)
     ends.seems_side_job = all(call.seems_side_job and not call.wants_tools for call in calls)
     own: set[bytes] = set()
     for call in calls:
         if own.isdisjoint(wanted := _wanted(call)):
-            ends.wants += [(mark, call.voice, bool(call.reply)) for mark in wanted]
+            takes_it = bool(call.reply) and not call.asks_for_title
+            ends.wants += [(mark, call.voice, takes_it) for mark in wanted]
         own.update(marks := _marks(call, trace.told, is_last=call is last))
         ends.marks += [(mark, call.voice) for mark in marks]
     ends.has_failed = bool(last.span.error)
+    ends.marks += [(_mark("id", e.span.call_id), "") for e in trace.calls if e.span.call_id]
     if len(trace.spans) == 1:
-        ends.marks += [(_mark("id", first.span.call_id), "")] if first.span.call_id else []
         ends.twin = _twin(first)
     else:
         ends.marks += [(_twin(call), "") for call in trace.calls]
-        ends.marks += [(_mark("id", e.span.call_id), "") for e in trace.calls if e.span.call_id]
     return ends
 
 
 def _bare_ends(trace: Trace) -> Ends:
-    """A provider's own client may write a span with no content beside an instrumentation's."""
+    if trace.tools and not trace.records:  # a tool's span that is a trace of its own
+        run = ToolRun.of(trace.tools[0])
+        marks = _mark("result", run.call_id), _mark("arguments", spelled(run.arguments))
+        return Ends(wants=[(mark, "", False) for mark in marks])
     if len(trace.records) != 1:
         return Ends()
+    # A provider's own client may write a span with no content beside an instrumentation's.
     span = trace.records[0].span
     twin = _mark("id", span.call_id) if span.call_id else b""
     return Ends(
@@ -121,13 +127,14 @@ def _marks(call: ModelCall, told: Message | None, *, is_last: bool) -> list[byte
     if not (reply := call.reply):
         return []
     marks = _history(call.keys, reply)
-    marks += [_mark("result", each.id) for each in tool_calls_of(reply)]
+    marks += [_mark("result", each.id) for each in tool_calls_of(reply) if each.id]
+    marks += [_mark("arguments", spelled(each)) for each in call.arguments]
     if call.span.call_id.startswith("resp"):
         marks.append(_mark("response", call.span.call_id))
     if is_last and told and key_of(told) != key_of(reply):
         marks += _history(call.keys, told)
-    if is_last:
-        marks += [_mark("asked", e) for e in texts_in(call.arguments) if len(e) >= SHORTEST_QUOTE]
+    asked = (text for text in texts_in(call.arguments) if len(text) >= SHORTEST_QUOTE)
+    marks += [_mark("asked", text, is_last) for text in asked]
     return marks
 
 
@@ -164,15 +171,8 @@ class Links:
         if not member and (member := self._by_time(ends)):
             is_kept, doubt = True, _BY_TIME
         member = member or self._by_words(ends)
-        if (
-            not member
-            and ends.seems_side_job
-            and any(not e.seems_side_job for e, _ in self._recent)
-        ):
-            doubt = _ALONE
-        if not member and ends.has_failed and self._latest(_mark("kept", ends.voice)):
-            doubt = _UNLINKED
-        member = member or alone
+        if not member:
+            member, doubt = alone, self._doubt_alone(ends)
         if ends.is_waiting or is_kept:
             marks.append((_mark("waiting" if ends.is_waiting else "kept", ends.voice), ends.voice))
         about = (alone.position, *member)
@@ -184,6 +184,12 @@ class Links:
             self._recent.append((ends, member))
         return member, doubt
 
+    def _doubt_alone(self, ends: Ends) -> str:
+        has_other_job = any(not other.seems_side_job for other, _ in self._recent)
+        if ends.seems_side_job and ends.has_prompt and has_other_job:
+            return _ALONE
+        return _UNLINKED if ends.has_failed and self._latest(_mark("kept", ends.voice)) else ""
+
     def _by_history(self, ends: Ends) -> Member | None:
         """Two users may open alike, so one agent goes on only once from each trace."""
         for mark, voice, _ in ends.wants:
@@ -191,21 +197,22 @@ class Links:
                 is_taken = (mark, end.voice, True) in ends.wants
                 return self._close(end) if is_taken else Member(end.position, end.name)
             for end in self._latest(mark, is_open=False):
-                if end.voice != voice or ends.has_only_results:
+                if (voice and end.voice != voice) or ends.has_only_results:
                     return Member(end.position, end.name)
         return None
 
     def _by_nesting(self, ends: Ends) -> Member | None:
         """A call recorded a second time, or a sub-agent that is asked a tool's argument."""
-        twins = (
-            self._latest(ends.twin) + self._latest(ends.twin, is_open=False) if ends.twin else []
-        )
+        twins = self._latest(ends.twin) + self._latest(ends.twin, is_open=False)
         found = [e for e in twins if ends.is_bare or e.start <= ends.start < ends.end <= e.end]
         for other, member in self._recent if ends.is_bare and ends.has_failed else ():
             if other.has_failed and other.start <= ends.start < ends.end <= other.end:
                 return member
         if ends.question and not ends.wants:
-            callers = self._latest(_mark("asked", ends.question))
+            # Its caller's trace ends in that tool's call, or goes on until after it.
+            callers = self._latest(_mark("asked", ends.question, True))
+            around = self._latest(_mark("asked", ends.question, False))
+            callers += [end for end in around if ends.start < end.end]
             found += [end for end in callers if end.voice != ends.voice]
         return Member(found[0].position, found[0].name) if found else None
 
@@ -229,11 +236,9 @@ class Links:
                 side, turn = (ends, other) if ends.seems_side_job else (other, ends)
                 quotes = (e for e in (turn.question, turn.answer) if len(e) >= SHORTEST_QUOTE)
                 if turn.question == side.question or any(e in side.question for e in quotes):
-                    if side is other:  # it guards one turn, however many ask the same
-                        self._recent.remove((other, member))
-                        if sum(each == member for _, each in self._recent):
-                            return None
-                    return member
+                    # A call that came first guards one turn, however many ask the same.
+                    is_taken = side is other and sum(e == member for _, e in self._recent) > 1
+                    return None if is_taken else member
         return None
 
     def _latest(self, mark: bytes, *, is_open: bool = True, count: int = 1) -> list[_End]:

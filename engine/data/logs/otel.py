@@ -14,8 +14,8 @@ from llmobs_tui.engine.data.logs.conventions import (
     score_of,
     unknown_content,
 )
-from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat
-from llmobs_tui.engine.data.logs.spans import SourceScore, Span, each_span, end_after, nanoseconds
+from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_span
+from llmobs_tui.engine.data.logs.spans import SourceScore, Span, end_after, nanoseconds
 
 _SPANS = ("resourceSpans", "resource_spans", "batches")
 _LOGS = ("resourceLogs", "resource_logs")

@@ -1,13 +1,11 @@
 """Spans and scores, whichever tool recorded them."""
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.core.conversation import Conversation
-from llmobs_tui.engine.core.messages.fields import items_of
-from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
+from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import score_or_none
 
 # A "wrapper" (an agent, a chain) holds other spans, and may give what the user asked and was told.
@@ -70,17 +68,6 @@ class Span:
     @property
     def has_content(self) -> bool:
         return bool(self.input or self.output or self.unread)
-
-
-def each_span(
-    items: Json, read: Callable[..., Iterable[Span | SourceScore]], *more: object
-) -> Iterator[Span | SourceScore | ValueError]:
-    """For a record that holds many spans, so that an odd one costs only itself."""
-    for item in items_of(items):
-        if isinstance(item, dict):
-            yield from read(item, *more)
-        else:
-            yield ValueError(f"a span should be an object, not {shorten(as_text(item), 40)}")
 
 
 def kind_of(name: str) -> Kind:

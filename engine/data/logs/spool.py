@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
+from math import inf
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
@@ -92,10 +93,11 @@ class SpanSpool:
         needs_links = self._db.execute("SELECT 1 FROM traces WHERE session IS NULL").fetchone()
         traces = self._db.execute("SELECT rowid, trace, session, start FROM traces")
         for position, trace_id, session, start in traces:
-            resent, ends = 0, Ends()
+            resent, ends = 0.0, Ends()
             with suppress(*ODD_SHAPE):  # named when its conversation is read
                 for trace in self._traces([trace_id])[0] if needs_links else ():
-                    resent, ends = answers_resent(trace), ends_of(trace)
+                    # One with no content waits for the call that it may repeat.
+                    resent, ends = answers_resent(trace) if trace.calls else inf, ends_of(trace)
             row = (position, trace_id, session, start, resent, pickle.dumps(ends))
             self._db.execute("INSERT INTO pending VALUES (?, ?, ?, ?, ?, ?)", row)
         links, sessions = Links(self._db), dict[str, int]()

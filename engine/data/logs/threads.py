@@ -23,6 +23,7 @@ class Thread:
     """Calls that each go on from the one before: as a rule, the answering of one question."""
 
     trace: Trace
+    number: int
     calls: list[ModelCall]
     after: "Thread | None" = None  # whose answer it was sent
     is_resent: bool = False
@@ -41,6 +42,12 @@ class Thread:
     @cached_property
     def uses_tools(self) -> bool:
         return any(call.wants_tools for call in self.calls[:-1])
+
+    def set_apart(self, *, is_clear: bool) -> None:
+        self.is_side = True
+        if not is_clear:
+            text = shorten(self.last.answer or self.first.question, 60)
+            self.doubts.append(f'The call with "{text}" is in side_calls, and may be a turn.')
 
     def quotes(self, text: str) -> bool:
         """Inside a message of its own, and not as the history that it goes on from."""
@@ -65,6 +72,7 @@ class Threads:
         self._find_sub_agents()
         losers = self._choose_in_each_trace()
         self._choose_between_traces(losers)
+        self._doubt_branches()
 
     def _add(self, trace: Trace, call: ModelCall) -> None:
         before = self._earlier(trace, call)
@@ -79,7 +87,7 @@ class Threads:
         else:
             if thread and thread.trace is not trace:
                 thread.is_resent = True
-            thread = Thread(trace, [call], thread, is_side=call.holder is not None)
+            thread = Thread(trace, len(self.all), [call], thread, is_side=call.holder is not None)
             self.all.append(thread)
         self.of[call] = thread
         thread.gives_output = max(thread.gives_output, _gives_output(trace, call))
@@ -145,11 +153,13 @@ class Threads:
                 if _is_another_turn(thread, best):
                     best.doubts.append("Calls that share only their trace are read as turns.")
                     continue
-                thread.is_side = True
-                if thread.gives_output < best.gives_output or self._is_clear(best, thread):
+                # Some tools take whatever came last for the trace's output.
+                is_shown = thread.gives_output < best.gives_output and not (
+                    self._is_side_job(best) and best.quotes(thread.last.answer)
+                )
+                thread.set_apart(is_clear=is_shown or self._is_clear(best, thread))
+                if not thread.doubts:
                     losers.add(thread.first.voice)
-                else:
-                    thread.doubts.append(_doubt(thread))
             is_unexplained = trace.told and not best.gives_output
             if (is_unexplained or trace.has_failed_call) and self._is_side_job(best):
                 best.is_side = True
@@ -167,33 +177,38 @@ class Threads:
         """Many tools give each call a trace of its own."""
         threads = [thread for thread in self._free if not thread.is_side]
         has_other_job = not all(map(self._is_side_job, threads))
-        voices = {each.first.voice for each in threads if each.trace.calls[1:]} & losers
         for place, thread in enumerate(threads):
-            is_named = self._is_side_job(thread) and thread.first.prompt and has_other_job
-            is_known = thread.first.voice in losers - voices and not thread.gives_output
-            thread.is_side = bool(is_known or is_named)
-            rivals = [
-                other
-                for other in threads[max(0, place - _NEAR) : place]
-                if not other.is_side and other.trace is not thread.trace
-                if _are_rivals(other, thread)
-            ]
-            if is_named and not (is_known or rivals or thread.after):
-                thread.doubts.append(_doubt(thread))
-            for other in [] if thread.is_side else reversed(rivals):
-                wins = self._rank(thread, other) >= self._rank(other, thread)
-                winner, loser = (thread, other) if wins else (other, thread)
-                loser.is_side = True
-                if not self._is_clear(winner, loser):
-                    loser.doubts.append(_doubt(loser))
-                if not wins:
-                    break
+            earlier = threads[max(0, place - _NEAR) : place]
+            rivals = [each for each in earlier if not each.is_side and _are_rivals(each, thread)]
+            has_lost = thread.first.voice in losers and not thread.gives_output
+            if has_other_job and thread.first.prompt and self._is_side_job(thread):
+                later = threads[place + 1 : place + 1 + _NEAR]
+                is_tied = rivals or thread.after or any(_are_rivals(thread, each) for each in later)
+                thread.set_apart(is_clear=has_lost or bool(is_tied))
+            elif has_lost or (thread.first.asks_for_title and not thread.is_resent):
+                thread.set_apart(is_clear=False)
+            for other in reversed(rivals):
+                if not thread.is_side and other.trace is not thread.trace:
+                    wins = self._rank(thread, other) >= self._rank(other, thread)
+                    winner, loser = (thread, other) if wins else (other, thread)
+                    loser.set_apart(is_clear=self._is_clear(winner, loser))
+
+    def _doubt_branches(self) -> None:
+        """The user edited a message, or the app asked something in the user's name."""
+        answered: dict[Thread, Thread] = {}
+        for thread in self._free:
+            if thread.after and thread.last.answer and not thread.is_side:
+                earlier = answered.get(thread.after)
+                if earlier and earlier.first.question != thread.first.question:
+                    asked = shorten(earlier.first.question, 60)
+                    earlier.doubts.append(f'Later calls leave out the turn "{asked}".')
+                answered[thread.after] = thread
 
     def _rank(self, thread: Thread, rival: Thread) -> tuple[int, ...]:
         is_about = thread.quotes(rival.last.answer) and thread.quotes(rival.first.question)
         return (
             *self._proofs(thread),
-            not thread.first.seems_side_job,
+            not (thread.first.seems_side_job or thread.first.asks_for_title),
             not is_about,
             thread.uses_tools,
             len(thread.last.sent) if thread.after is not rival else 0,
@@ -236,21 +251,16 @@ def _is_same_call(first: ModelCall, second: ModelCall) -> bool:
 
 
 def _gives_output(trace: Trace, call: ModelCall) -> int:
-    if call.holder or not (reply := call.reply):
+    if call.holder or not call.reply or trace.returned is None:
         return 0
     told = words_of(trace.told).strip() if trace.told else ""
-    said = [call.answer] if call.answer else [each.arguments for each in tool_calls_of(reply)]
-    values = [payload(each) for each in said]
-    if told in said or any(each in (payload(told), trace.returned) for each in values if each):
+    values = [payload(call.answer)] if call.answer else call.arguments
+    if any(each in (payload(told), trace.returned) for each in values if each):
         return 2
-    texts = [told] if told else list(texts_in(trace.returned))
-    parts = {call.answer} | (set(texts_in(values)) if call.answer or told else set())
-    for text in filter(None, texts):
-        if text in parts or (told and told in call.answer):
-            return 1
-        if len(call.answer) >= SHORTEST_QUOTE and call.answer in text:
-            return 1
-    return 0
+    if not trace.output_texts.isdisjoint(texts_in(values) if call.answer or told else ()):
+        return 1
+    is_long = len(call.answer) >= SHORTEST_QUOTE
+    return int(bool(told) and (told in call.answer or (is_long and call.answer in told)))
 
 
 def _goes_on(thread: Thread, before: ModelCall, trace: Trace, call: ModelCall) -> bool:
@@ -259,7 +269,7 @@ def _goes_on(thread: Thread, before: ModelCall, trace: Trace, call: ModelCall) -
     is_same_agent = call.voice == before.voice
     if before.wants_tools and call.keys[-1:] and call.keys[-1][0] in ("result", "tool"):
         return True
-    if before.span.trace != trace.id:
+    if before.span.trace != trace.id or call.asks_for_title:
         return False
     if _gives_output(trace, before) == 2 and not before.wants_tools:
         return _gives_output(trace, call) == 2
@@ -267,13 +277,13 @@ def _goes_on(thread: Thread, before: ModelCall, trace: Trace, call: ModelCall) -
 
 
 def _waits_for(caller: Thread, thread: Thread) -> bool:
-    start, end = thread.first.span.start, thread.last.span.end
+    start, end, asked = thread.first.span.start, thread.last.span.end, thread.first.question
     for call, following in pairwise([*caller.calls, None]):
         if call and call.wants_tools and call.span.end <= start:
             resumed = following.span.start if following else start
-            is_asked = thread.first.question in {*texts_in(call.arguments)} - {
-                caller.first.question
-            }
+            is_asked = asked not in ("", caller.first.question) and asked in texts_in(
+                call.arguments
+            )
             is_inside = following and call.span.start < start and 0 < end <= resumed
             if (is_asked and start <= resumed) or is_inside:
                 return True
@@ -296,14 +306,9 @@ def _are_rivals(earlier: Thread, later: Thread) -> bool:
         return later.first.keys[-1:] == [key_of(each) for each in earlier.last.received[-1:]]
     if later.after and later.after is earlier.after and later.first.seems_side_job:
         return True
-    if later.after is not earlier.after and later.after and earlier.after:
+    if later.after and later.after.number > earlier.number:
         return False
     question = earlier.first.question
-    is_asked_alike = bool(question) and later.first.question == question
+    is_asked_alike = bool(question) and later.first.question in (question, earlier.last.answer)
     is_quoted = later.quotes(earlier.last.answer) or later.quotes(question)
     return is_asked_alike or (is_quoted and not later.after) or earlier.quotes(later.first.question)
-
-
-def _doubt(apart: Thread) -> str:
-    answer = shorten(apart.last.answer or apart.first.question, 60)
-    return f'The call with "{answer}" is kept in side_calls, and may belong to the conversation.'

@@ -46,6 +46,8 @@ _ANSWERS = (
 _OPENING = 80  # the characters by which a prompt is known; dates and documents tend to come later
 _DIGITS = re.compile(r"\d+")
 AN_OBJECT = re.compile(r"<[^<]* at 0x[0-9a-f]+>")  # as Python prints a stream that was returned
+_PRINTED = re.compile(r"\[?[A-Z]\w+\(\w+=")  # and as it prints an object with its fields
+_FOR_A_TITLE = re.compile(r"\btitle\b.{0,60}\b(conversation|chat)\b", re.IGNORECASE)
 _SIDE_JOB = re.compile(
     r"(?<![a-z])(titles?|guard(rails?)?|moderat(or|ion|e)|judge|evaluat(or|e)|grader|critic)"
     r"(?![a-z])",
@@ -97,6 +99,9 @@ class ModelCall:
         span.call_id = span.call_id or to_str(at(raw_reply or reply, "id"))
         if span.kind == "llm" and "input_tokens" not in span.usage:
             span.usage = tokens_in(raw_reply or reply) | span.usage
+        if at(response := raw_reply or reply, "object") == "response":  # it repeats its request
+            span.instructions = span.instructions or at(response, "instructions")
+            span.tools = span.tools or at(response, "tools")
         sent = _fuller(_sent(span, request), _whole(request_messages(raw_request) or []))
         choices = _choices(span, reply)
         received = _fuller(choices[0], _whole(next(iter(choices_in(raw_reply)), [])))
@@ -155,6 +160,11 @@ class ModelCall:
         return self.has_side_name or bool(_SIDE_JOB.search(self.voice))
 
     @property
+    def asks_for_title(self) -> bool:
+        """Some apps ask for one as if the user did, after the whole history."""
+        return bool(self.resent and _FOR_A_TITLE.search(self.question[:300]))
+
+    @property
     def arguments(self) -> list[Json]:
         """Of each tool that it asks for."""
         return [payload(e.arguments) for reply in self.received[-1:] for e in tool_calls_of(reply)]
@@ -179,6 +189,9 @@ class Trace:
         self.start = min(span.start or 2**63 for span in self.spans)
         self.parents: dict[Span, Span | None] = {}  # each span comes after its parent
         self.holders: dict[Span, Span | None] = {}  # the tool or the step that each is inside
+        for span in self.spans:
+            if span.kind == "llm" and "._prepare" in span.name:  # of a request, in LlamaIndex
+                span.kind = "step"
         self._link()
         self.tools = [span for span in self.spans if span.kind == "tool"]
         self.records = self._model_calls()  # some have no content
@@ -211,6 +224,10 @@ class Trace:
     def returned(self) -> Json:
         """Its own output, of whatever shape."""
         return next((payload(each.span.output) for each in self.wrappers if each.span.output), None)
+
+    @cached_property
+    def output_texts(self) -> set[str]:
+        return set(texts_in(words_of(self.told) if self.told else self.returned)) - {""}
 
     @property
     def error(self) -> str | None:
@@ -387,7 +404,7 @@ def _sent(span: Span, request: Json) -> list[Message]:
     if found := request_messages(request):
         return _whole(found)
     inner = _lone(request if isinstance(request, dict | list) else span.input, _QUESTIONS, span)
-    if isinstance(inner, str):
+    if isinstance(inner, str) and not _PRINTED.match(inner):
         return [text_message("user", _decoded(inner))] if inner else []
     return _whole(request_messages(inner) or _unread("input", span, request))
 
@@ -396,7 +413,8 @@ def _choices(span: Span, reply: Json) -> list[list[Message]]:
     """Never empty. A list of the model's messages may be its choices, or the pieces of one."""
     if not (choices := choices_in(reply)):
         inner = _lone(reply, _ANSWERS, span) if isinstance(reply, dict | list) else span.output
-        if isinstance(inner, str):
+        if isinstance(inner, str) and not _PRINTED.match(inner):
+            inner = inner.removeprefix("assistant: ")  # as LlamaIndex prints a reply
             is_said = inner and not AN_OBJECT.fullmatch(inner)
             return [[text_message("assistant", _decoded(inner))] if is_said else []]
         if isinstance(inner, int | float):
