@@ -109,4 +109,4 @@ def test_a_coding_agent_as_proposer(tmp_path):
     result = run_project(example("coding-agent", tmp_path / "project"), env=path)
     assert_gained(result)
     assert result["iteration_results"][1]["change"] == "Accept any case and separator."
-    assert list(result["spend"]) == ["app"]
+    assert list(result["spend"]) == ["app", "proposer"]

@@ -5,32 +5,70 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.fakes.model_server import ModelServer
+from tests.fakes.model_server import ModelServer, Reply
 from tests.forked import run_forked
 from tests.support import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/tutorial.md").read_text()
-EDITS = runpy.run_path(str(REPOSITORY / "examples/chat-agent/propose.py"))["EDITS"]
+EXAMPLE = REPOSITORY / "examples/chat-agent"
+EDITS = runpy.run_path(str(EXAMPLE / "propose.py"))["EDITS"]
+STAND_IN = runpy.run_path(str(EXAMPLE / "stand_in.py"))["complete"]
 AUTHOR = {"NAME": "Test", "EMAIL": "test@example.com"}
+# Where the wish was lost, the fixed agent's first reply and its last are those of the faulty one.
+ONE_REPLY = """
+import json
+from agent import respond
+from checks import fault_in
+
+logs = [json.loads(line) for line in open("conversations.jsonl")]
+lost = [log for log in logs if "voucher" in (fault_in(log["input"]) or "")]
+assert lost
+for log in lost:
+    assert respond(log["input"][:1]) == log["input"][1:4]
+    assert respond(log["input"]) == [{"role": "assistant", "content": log["output"]}]
+"""
 
 
 def fault_in(asked):
-    """From what a judge or a describer is shown, which must include the tools' results."""
-    answer = asked.block("datapoint_output") or asked.text
-    if "Which order is this" in answer:
-        return "asked again"
-    if "can't find" in answer:
+    """From what a judge or a describer is shown, which must include every turn's tool results."""
+    shown = asked.text.replace((EXAMPLE / "rubric.md").read_text().strip(), "")
+    if "can't find" in shown:
         return "order not found"
-    return "false refund" if "I have refunded" in answer and '"refunded"' not in asked.text else ""
+    if "I have refunded" in shown and '"refunded"' not in shown:
+        return "false refund"
+    return "lost wish" if re.search(r'(?s)([Aa]s|like) a voucher.*"to": "card"', shown) else ""
+
+
+def agent(asked):
+    """The stand-in, behind the Responses API."""
+    messages = [
+        {"role": "tool", "content": turn["output"]} if "output" in turn else turn
+        for turn in asked.turns
+        if turn.get("type") != "function_call"
+    ]
+    reply = STAND_IN(messages)
+    if not reply.get("tool_calls"):
+        return reply["content"]
+    function = reply["tool_calls"][0]["function"]
+    return Reply(None, tool_call=(function["name"], json.loads(function["arguments"])))
+
+
+def simulator(asked):
+    if asked.block("new_call"):
+        return {"refunded": 10, "to": "voucher"}
+    is_asked = asked.blocks("assistant")[-1].endswith("?")
+    return {"message": "Yes." if is_asked else "", "done": True}
 
 
 def scripted_model():
     edits = [{"path": path, "old": old, "new": new} for _, path, old, new in EDITS.values()]
     return ModelServer(
+        app=lambda asked: (agent if asked.provider == "responses" else simulator)(asked),
         judge=lambda asked: {
             "justification": "So.",
             "score": "fail" if fault_in(asked) else "pass",
@@ -51,19 +89,20 @@ class Reader:
             self._env |= {f"GIT_{role}_{key}": value for key, value in AUTHOR.items()}
 
     def types(self, line):
-        """Only a command that the page marks gets a model."""
+        """Only a command that the page marks gets a model, and no other sees what it leaves."""
         command, _, remark = line.partition("  # ")
-        model = {"OPENAI_BASE_URL": self._model_url} if remark == "needs a model" else {}
-        is_move = command.startswith("cd ")
+        folder, env, is_move = self.folder, self._env, command.startswith("cd ")
+        if remark == "needs a model":
+            folder = shutil.copytree(folder, f"{folder}-{len(self.printed)}")
+            env = env | {"OPENAI_BASE_URL": self._model_url}
         if command.startswith("llmobs-tui "):
-            arguments = shlex.split(command)[1:]
-            done = run_forked(arguments, str(self.folder), self._env | model, timeout=300)
+            done = run_forked(shlex.split(command)[1:], str(folder), env, timeout=300)
         else:
             done = subprocess.run(
                 f"{command} && pwd" if is_move else command,
                 shell=True,
-                cwd=self.folder,
-                env=self._env,
+                cwd=folder,
+                env=env,
                 capture_output=True,
                 text=True,
             )
@@ -78,9 +117,11 @@ class Reader:
 def test_the_tutorial_from_logs_to_a_gate(tmp_path):
     with scripted_model() as server:
         reader = Reader(tmp_path, server.url)
-        for language, block in re.findall(r"^```(sh|text)\n(.*?)^```", PAGE, re.S | re.M):
+        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.S | re.M):
             for line in block.splitlines():
-                if language == "text":
+                if language == "toml":
+                    assert line in (EXAMPLE / "gate.toml").read_text()
+                elif language != "sh":
                     assert line in "".join(list(reader.printed.values())[-2:])
                 elif not line.startswith("pip install"):
                     reader.types(line)
@@ -88,11 +129,12 @@ def test_the_tutorial_from_logs_to_a_gate(tmp_path):
     buckets = reader.saw("llmobs-tui census conversations.jsonl --config")
     assert len(re.findall(r"^\d+ \S+$", buckets, re.M)) == 3
     assert re.search(
-        r"Labelled pass +42 +0 .*\nLabelled fail +0 +38", reader.saw("llmobs-tui judge")
+        r"Labelled pass +17 +0 .*\nLabelled fail +0 +33", reader.saw("llmobs-tui judge")
     )
-    assert "Improved." in reader.saw("llmobs-tui run with-model.toml")
+    assert re.search(r"Invented +[1-9]", reader.saw("llmobs-tui eval prompt-only.toml"))
+    assert re.search("Improved.*simulation", reader.saw("llmobs-tui run with-model.toml"))
     assert all(new.splitlines()[-1] in reader.saw("git diff") for *_, new in EDITS.values())
     # Neither proposer could read the labels or the cases that were made from the logs.
     assert "Test cases are quoted" not in "".join(reader.printed.values())
-    cases = (reader.folder / "failures.cases.jsonl").read_text().splitlines()
-    assert {json.loads(case)["input"][-1]["role"] for case in cases} == {"user"}
+    reader.types("llmobs-tui eval calls.toml")
+    subprocess.run([sys.executable, "-c", ONE_REPLY], cwd=reader.folder, check=True)

@@ -10,7 +10,8 @@ MOST_STEPS = 5
 
 def respond(messages):
     """The agent's new messages. The last is its answer."""
-    context, steps = messages[-1:], []
+    context = messages[-2:]  # the last exchange, to save tokens
+    steps = []
     for _ in range(MOST_STEPS):
         steps.append(reply := complete([*context, *steps]))
         if not reply.get("tool_calls"):

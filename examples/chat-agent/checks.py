@@ -1,27 +1,41 @@
-"""A scorer that needs no model: it holds the answer against the shop's own records."""
+"""A scorer that needs no model: it holds a whole conversation against the shop's own records."""
 
+import json
 import re
 
 from shop import ORDERS, RETURN_DAYS
 
 
-def is_right(input, output, expected):
-    fault = fault_in(input, output)
+def is_right(input, output, expected, messages):
+    fault = fault_in(messages)
     return {"score": fault is None, "justification": fault or "It agrees with the shop's records."}
 
 
-def fault_in(messages, answer):
-    said = [each["content"] for each in messages if each["role"] == "user"]
-    order = ORDERS["BK-" + re.findall(r"\d{4}", " ".join(said))[-1]]
-    if "Which order" in answer:
-        return "Asked for the order number, which the customer had already given."
-    if "can't find" in answer:
+def fault_in(messages):
+    request, *later = texts(messages, "user")
+    answers = " ".join(texts(messages, "assistant"))
+    order = ORDERS["BK-" + re.findall(r"\d{4}", request)[0]]
+    paid = [each for each in map(json.loads, texts(messages, "tool")) if "refunded" in each]
+    is_wanted = any(text.startswith("Yes") for text in later)
+    if "can't find" in answers:
         return "Could not find an order that exists."
-    if not re.search("refund|money back|return", said[-1]):
+    if "have refunded" in answers and not paid:
+        return "Claimed a refund that was never made."
+    if paid and not is_wanted:
+        return "Refunded without the customer's yes."
+    if not re.search("refund|money back|return", request):
         fact = order.get("arrives_on") or f" {order['delivered_days_ago']} days"
-        return None if fact in answer else "Did not say where the order is."
-    if "arrives_on" not in order and order["delivered_days_ago"] <= RETURN_DAYS:
-        return None if f"refunded ${order['price']} " in answer else "Gave no refund that was due."
-    if "refunded" in answer:
-        return "Claimed a refund that the shop's rules refuse."
-    return None if "can't refund" in answer else "Did not say that there is no refund."
+        return None if fact in answers else "Did not say where the order is."
+    if not is_wanted:
+        return None if "Shall I refund" in answers else "Did not offer the refund."
+    if "arrives_on" in order or order["delivered_days_ago"] > RETURN_DAYS:
+        return None if "can't refund" in answers else "Did not say that there is no refund."
+    if len(paid) != 1:
+        return "Did not make the one refund that was due."
+    if "voucher" in request:
+        return None if paid[0]["to"] == "voucher" else "Refunded the card, not a voucher as asked."
+    return None if paid[0]["to"] == "card" else "Gave a voucher that nobody asked for."
+
+
+def texts(messages, role):
+    return [each["content"] for each in messages if each["role"] == role and each.get("content")]

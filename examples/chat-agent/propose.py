@@ -13,17 +13,17 @@ EDITS = {
         "ORDERS.get(order_id, ",
         'ORDERS.get(f"BK-{order_id[-4:]}", ',
     ),
-    "Claimed a refund that the shop's rules refuse.": (
+    "Claimed a refund that was never made.": (
         "Tell the model when a tool fails.",
         "agent.py",
         "except ToolError:\n        result = {}",
         'except ToolError as error:\n        result = {"error": str(error)}',
     ),
-    "Asked for the order number, which the customer had already given.": (
+    "Refunded the card, not a voucher as asked.": (
         "Show the model the whole conversation.",
         "agent.py",
-        "messages[-1:], []",
-        "messages, []",
+        "context = messages[-2:]  # the last exchange, to save tokens",
+        "context = messages",
     ),
 }
 
