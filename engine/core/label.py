@@ -30,7 +30,7 @@ PASS_CRITERION = (
 
 _GRADES: dict[str, Grade] = {"pass": "pass", "fail": "fail"}
 _SEEN = re.compile(r"\d{1,9}:[0-9a-f]{12}([0-9a-f]{4})?")
-_POOL_KEYS = ("pool", "earlier_pool", "pools")
+_POOL_KEYS = ("pool", "earlier_pool", "pools", "skipped")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -48,6 +48,7 @@ class Label:
     pool: str = ""  # the name of the conversations that a random one was drawn from
     earlier_pool: str = ""  # that of the file's earlier rows that name none
     pools: str = ""  # the definitions that the files beside it lacked
+    skipped: str = ""  # the keys of those that were drawn before it, and passed over
 
     @property
     def as_given(self) -> tuple[object, ...]:

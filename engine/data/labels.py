@@ -30,7 +30,7 @@ _COLUMNS: tuple[str, ...] = (
     "seen",
     "named",
 )
-_COLUMNS += ("pool", "earlier_pool", "pools")
+_COLUMNS += ("pool", "earlier_pool", "pools", "skipped")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 

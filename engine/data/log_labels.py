@@ -98,6 +98,8 @@ class LogLabels(Labels):
         self._twins: Counter[str] = Counter()
         self._is_whole = False
         self._drawn_from = ""
+        self._skipped: list[str] = []  # keys, until the next label
+        self._by_key: dict[str, str] = {}
         self._strata: tuple[object, Strata] | None = None
         self._guesses: dict[str, tuple[object, str]] = {}
         self._read_rows()
@@ -162,8 +164,10 @@ class LogLabels(Labels):
             # So that what is appended to the logs later is known to be new.
             earlier = self._settled(f"{_GUESSED}{number}")
             label = replace(self._standalone(label), named=self._is_named, earlier_pool=earlier)
+            label = replace(label, skipped=" ".join([*label.skipped.split(), *self._skipped]))
             near = (each.file for each in self._sources if _are_near(each.file, source.file))
             source.file.append(self._with_pools(label, _definitions_in(near)))
+            self._skipped.clear()
             self._read_rows()
             self._match()
 
@@ -172,6 +176,10 @@ class LogLabels(Labels):
             keys = [each.key for each in self.known.values()]
             self._drawn_from = self._pools.define(keys, self._seed)
         return self._drawn_from
+
+    def skip(self, case: str) -> None:
+        """It was drawn, and passed over. The next label stores that."""
+        self._skipped.append(self.known[case].key)
 
     def passes(self) -> dict[str, bool]:
         """By id, for each conversation that has a label."""
@@ -187,9 +195,10 @@ class LogLabels(Labels):
             if self._strata is None or self._strata[0] != names:
                 keys = {case: each.key for case, each in self.known.items()}
                 self._strata = names, self._pools.strata(names, keys)
-            return self._strata[1].sample(
-                {c: e for c, e in self.current_labels.items() if e.random}
-            )
+            drawn = {case: each for case, each in self.current_labels.items() if each.random}
+            keys_skipped = {key for row in self.rows for key in row.skipped.split()}
+            skipped = {self._by_key[key] for key in keys_skipped & self._by_key.keys()}
+            return replace(self._strata[1].sample(drawn), skipped=skipped - drawn.keys())
 
     def portable(self, labels: Iterable[Label], beside: Iterable[LabelFile] = ()) -> list[Label]:
         """As rows for another file, which say themselves what was seen and drawn from."""
@@ -252,7 +261,7 @@ class LogLabels(Labels):
         ]
 
     def _remember(self, known: Known) -> None:
-        self.known[known.id] = known
+        self.known[known.id], self._by_key[known.key] = known, known.id
         self._by_logged_id.setdefault(known.logged_id, []).append(known)
         if known.logged_id in self._seen_under or known.id in self._seen_under:
             self._is_stale = True
@@ -314,7 +323,9 @@ class LogLabels(Labels):
         elif not self._pools.holds(pool, known.key):
             is_random, pool = is_random and not row.pool, guessed
         parts = (row.observation, row.message, row.author, row.time, is_random, row.seen)
-        return Label(known.id, row.label, *parts, pool=pool if is_random else "")
+        return Label(
+            known.id, row.label, *parts, pool=pool if is_random else "", skipped=row.skipped
+        )
 
     def _conversation_of(self, row: Label, source: _Source) -> Known | None:
         same_id = [self.known[row.id]] if row.id in self.known else []

@@ -118,6 +118,7 @@ class Sample:
     strata: list[Stratum]
     labels: Mapping[str, Label]  # those that were drawn
     total: int  # of all conversations, also those that no label can speak for
+    skipped: Collection[str] = ()  # drawn too, and given no label
 
 
 class Strata:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from llmobs_tui.engine.core.label import percent, percent_interval
@@ -20,6 +20,7 @@ class Rate:
     covers: int  # how many conversations it is an estimate for
     total: int
     weight: float = 0.0  # of the judge: 0 is the labels alone
+    skipped: int = 0  # drawn and given no label, for which the interval allows
 
     @property
     def scope(self) -> str:
@@ -60,13 +61,21 @@ def estimate(
     """
 
     def within(stratum: Stratum) -> Rate | None:
-        if not predictions:
-            return corrected_rate([(is_true(case), 0.0) for case in stratum.drawn], [])
-        drawn = set(stratum.drawn)
-        return corrected_rate(
-            [(is_true(case), predictions[case]) for case in stratum.drawn],
-            [predictions[c] for c in stratum.ids if c in predictions and c not in drawn],
+        said, drawn = predictions or {}, set(stratum.drawn)
+        labelled = [(is_true(case), said.get(case, 0.0)) for case in stratum.drawn]
+        others = [said[c] for c in stratum.ids if c in said and c not in drawn] if said else []
+        found = corrected_rate(labelled, others)
+        skipped = [c for c in stratum.ids if c in sample.skipped] if sample.skipped else []
+        if not (found and skipped):
+            return found
+        # People skip the hard ones, so these may all be of one kind.
+        low, high = (
+            corrected_rate([*labelled, *((truth, said.get(c, 0.5)) for c in skipped)], others)
+            for truth in (False, True)
         )
+        assert low and high
+        ci95 = min(low.ci95[0], found.ci95[0]), max(high.ci95[1], found.ci95[1])
+        return replace(found, ci95=ci95, skipped=len(skipped))
 
     covers = sum(len(each.ids) for each in sample.strata)
     parts = [(len(each.ids) / covers, found) for each in sample.strata if (found := within(each))]
@@ -78,7 +87,8 @@ def estimate(
     above = math.hypot(*(share * (each.ci95[1] - each.rate) for share, each in parts))
     ci95 = parts[0][1].ci95 if len(parts) == 1 else (max(rate - below, 0), min(rate + above, 1))
     weight = sum(share * each.weight for share, each in parts)
-    return Rate(rate, ci95, sum(each.n for _, each in parts), covers, sample.total, weight)
+    n, skipped = sum(each.n for _, each in parts), sum(each.skipped for _, each in parts)
+    return Rate(rate, ci95, n, covers, sample.total, weight, skipped)
 
 
 def corrected_rate(

@@ -96,6 +96,8 @@ class Tally:
                 f"{percent(rate.rate)} pass (95% interval {low} to {high}), from "
                 f"{counted(rate.n, 'random label')}. {rate.gap or f'It covers {rate.scope}.'}"
             )
+            if rate.skipped:
+                words += f" The interval allows for either label on the {rate.skipped:,} skipped."
         if self.not_random:
             words += f" Left out as not random: {counted(self.not_random, 'label')}."
         return words
@@ -369,6 +371,7 @@ class Queue:
     def skip(self) -> None:
         if self.current and self.is_random(self.current):
             self._skipped.add(self.current)
+            self._review.labels.skip(self.current)
         self.advance()
 
     def clear_filter(self) -> None:

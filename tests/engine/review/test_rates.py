@@ -65,6 +65,23 @@ def test_a_few_new_ones_that_did_not_come_up_are_covered(tmp_path):
     assert (rate.rate, rate.covers) == (1, 303)
 
 
+def test_the_interval_allows_for_what_was_skipped(tmp_path):
+    review = read_review(
+        log := write_rows(tmp_path / "log.jsonl", chats("good", 30) + chats("bad", 30))
+    )
+    queue = Queue(review)
+    queue.follow_reading()
+    while queue.current:
+        if queue.current.startswith("bad"):
+            queue.skip()
+        else:
+            review.labeller.give(Label(queue.current, "pass"))
+            queue.advance()
+    tally = draw(log, 0)
+    assert tally.rate.ci95[0] < 0.5 and "skipped" in tally.rate_sentence
+    assert draw(log, 30).rate.ci95 == pytest.approx((0.377, 0.623), abs=0.001)
+
+
 def test_another_seed_and_another_author_leave_the_weights_right(tmp_path):
     log = write_rows(tmp_path / "log.jsonl", chats("good", 100))
     draw(log, 50)
