@@ -104,6 +104,9 @@ class VersionResults:
     def total(self, kind: UsageKind) -> float | None:
         return math.fsum(values) if (values := self.usage(kind)) else None
 
+    def whole_total(self, kind: UsageKind) -> float | None:
+        return self.total(kind) if len(self.usage(kind)) >= self.calls else None
+
     def latency(self, share: float) -> float | None:
         """By nearest rank."""
         ranked = sorted(self.usage("latency"))

@@ -87,7 +87,7 @@ class Scorecard:
         if not improves(comparison.paired.delta):
             return "worse"
         # Errors never help: the lead must hold whatever those cases would have scored.
-        for pairs in (comparison.worst_case, comparison.with_simulator_faults):
+        for pairs in (comparison.worst_case, comparison.despite_simulator_faults):
             test = paired_test(list(pairs.values()))
             if not (improves(test.delta) and beyond_noise(test)):
                 return "unclear"

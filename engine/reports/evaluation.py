@@ -412,10 +412,11 @@ def _version_json(card: Scorecard, results: VersionResults) -> dict[str, Json]:
         "errors": len(results.cases_that("unscored")),
         "metrics": {each.name: each.value for each in results.metrics},
         "metrics_measured": {each.name: each.measured for each in results.metrics},
-        "cost_usd": results.total("cost"),
+        "cost_usd": results.whole_total("cost"),
+        "priced_usd": results.total("cost"),
         "calls": results.calls,
         "calls_priced": len(results.usage("cost")),
-        "tokens": results.total("tokens"),
+        "tokens": results.whole_total("tokens"),
         "latency_p50": results.latency(0.5),
         "latency_p95": results.latency(0.95),
         "slices": {
