@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from hashlib import sha256
 
+from llmobs_tui.engine.core.conversation import DOUBTS
 from llmobs_tui.engine.core.messages import (
     at,
+    choices_in,
     failure_in,
     first_of,
     looks_like_chat,
@@ -13,10 +15,17 @@ from llmobs_tui.engine.core.messages import (
     to_str,
     tokens_in,
 )
+from llmobs_tui.engine.core.messages.streams import Stream
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.columns import cell_of, id_text
 from llmobs_tui.engine.data.logs.format import Context, LogFormat
-from llmobs_tui.engine.data.logs.rows import answers_in, conversation_id, error_text, time_of
+from llmobs_tui.engine.data.logs.rows import (
+    OF_A_REPLY,
+    answers_in,
+    conversation_id,
+    error_text,
+    time_of,
+)
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span, usage_of
 
 _REQUESTS = ["request", "request_body", "proxy_server_request", "body", "params"]
@@ -62,7 +71,11 @@ def _request(record: Fields) -> Json:
 
 
 def _response(record: Fields) -> Json:
-    response = payload(cell_of(record, _RESPONSES)) or at(record, "output", "outputBodyJson")
+    logged = cell_of(record, _RESPONSES) or at(record, "output", "outputBodyJson")
+    response = payload(logged)
+    is_wrapped = first_of(response, *OF_A_REPLY, "body", "error") is not None
+    if response and isinstance(logged, str) and not (is_wrapped or choices_in(response)):
+        return logged  # the model's own text, which may be JSON
     if at(response, "type") == "succeeded":  # in Anthropic's batches
         return at(response, "message")
     return payload(at(response, "body")) or response
@@ -107,6 +120,11 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
     cost = cell_of(record, ["spend", "response_cost", "cost_usd"])
     span.usage = usage_of(None, None, cost) | (tokens_in(response) or tokens_in(record))
     span.metadata = _metadata(record, [*tried["score"]])
+    if isinstance(response, list) and (stream := Stream(response)).parts:
+        if span.error:
+            span.metadata["partial_reply"] = stream.messages()
+        elif stream.awaits_end:
+            span.metadata[DOUBTS] = ["A stream has no end, so its answer may be cut off."]
     if choices[1:]:
         span.metadata["other_choices"] = choices[1:]
     if (score := cell_of(record, tried["score"])) is not None:

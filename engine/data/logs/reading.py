@@ -280,7 +280,7 @@ class Logs:
         try:
             if known := _known_format(record, self._options):
                 self._formats[known.name] = known
-                yield from known.read(record, context)
+                yield from known.read(_in_lower_case(record), context)
             else:
                 name, conversation = self._rows.read(record)
                 self._formats[name] = None
@@ -346,8 +346,16 @@ def _first_record(path: Path, options: LogOptions) -> Fields | None:
 def _known_format(record: Fields, options: LogOptions) -> LogFormat | None:
     if options.names_columns:
         return None
+    record = _in_lower_case(record)
     known = next((each for each in FORMATS if each.recognises(record)), None)
     return None if known and not known.has_main_score and _is_result(record, options) else known
+
+
+def _in_lower_case(record: Fields) -> Fields:
+    """A warehouse such as Snowflake exports every heading in capitals."""
+    if not all(map(str.isupper, record)):
+        return record
+    return type(record)({name.lower(): value for name, value in record.items()})
 
 
 def _is_result(record: Fields, options: LogOptions) -> bool:

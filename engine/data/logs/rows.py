@@ -61,7 +61,7 @@ _PROMPTS = ("system", "instructions", "system_prompt", "system_instruction")
 _HISTORIES = ("history", "chathistory", "conversationhistory", "messagehistory")
 _TEXTS = ("output_text", "content", "text", "completion", "answer", "response", "output", "result")
 _HOLD_USAGE = ("usage", "usage_metadata", "usageMetadata", "response_metadata", "kwargs", "data")
-_OF_A_REPLY = ("usage", "model", "object", "finish_reason", "stop_reason")
+OF_A_REPLY = ("usage", "model", "object", "finish_reason", "stop_reason")
 _PARENTS = ("parent_span_id", "span_parents", "parent_id")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 
@@ -275,7 +275,7 @@ def _chat(record: Fields, columns: dict[str, str], parts: Fields) -> list[Messag
     reply = record if "choices" in record else parts.get("output")
     if prompt and messages[0]["role"] in INSTRUCTIONS and prompt != text_of(messages[0]):
         parts["other_prompt"], prompt = prompt, None  # it may as well name the system that logged
-    if isinstance(reply, dict) and not reply.keys().isdisjoint(_OF_A_REPLY):
+    if isinstance(reply, dict) and not reply.keys().isdisjoint(OF_A_REPLY):
         reply = answers_in(reply)[0]  # any other object is a structured output
     return _answered(with_instructions(prompt, messages), reply)
 
@@ -285,7 +285,7 @@ def answers_in(response: Json) -> list[list[Message]]:
     if (choices := choices_in(response)) or not response:
         return choices
     text = first_of(response, *_TEXTS) if isinstance(response, dict) else response
-    others = (each for key, each in mapping(response).items() if key not in _OF_A_REPLY)
+    others = (each for key, each in mapping(response).items() if key not in OF_A_REPLY)
     if isinstance(text, str) and not any(each and isinstance(each, list | dict) for each in others):
         return [chat_messages([text_message("assistant", text)])]
     return [[unread_message("reply of an unknown shape", response)]]

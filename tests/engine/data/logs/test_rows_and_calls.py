@@ -7,8 +7,9 @@ import pytest
 from llmobs_tui.engine.core.conversation import text_of
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.data.logs import LogOptions, read_logs
-from tests.engine.data.logs.written import BYE, CHAT, completion, lines, said, table, write
+from tests.engine.data.logs.written import BYE, CHAT, completion, lines, runs, said, table, write
 
+HALF = {"type": "content_block_delta", "delta": {"text": "Re"}}
 TOOL = {"type": "function", "function": {"name": "lookup", "parameters": {"type": "object"}}}
 
 
@@ -68,6 +69,13 @@ def test_messages_with_no_known_id_say_that_they_are_one_conversation(tmp_path):
     assert "such as ticket_id" in logs.notes[0]
     found, logs = read(tmp_path, rows, id="ticket_id")
     assert ([each.id for each in found], logs.notes) == (["7", "8"], [])
+
+
+def test_a_warehouses_capitals_do_not_hide_a_format(tmp_path):
+    [found], logs = read(
+        tmp_path, [{k.upper(): v for k, v in run.items()} for run in runs()], table
+    )
+    assert (logs.format, texts(found)) == ("langsmith", [each["content"] or "" for each in CHAT])
 
 
 def test_a_row_of_the_wrong_width_costs_only_itself(tmp_path):
@@ -135,12 +143,20 @@ def test_a_calls_further_choices_are_kept_apart(tmp_path):
         ({"object": "response", "status": "incomplete", "output": []}, None, None, []),
         ({"status_code": 500, "body": "Down"}, None, "Status 500: Down", []),
         ({"candidates": [{"finishReason": "SAFETY"}]}, None, "The model stopped: SAFETY", []),
+        ([HALF, {"type": "error", "error": {"message": "Busy"}}], None, "Busy", []),
+        ('{"tags": ["red"]}', '{"tags": ["red"]}', None, []),
         ({"made": [{"words": "Red"}]}, None, None, ["reply of an unknown shape"]),
     ],
 )
 def test_a_response_is_never_its_own_answer(tmp_path, response, output, error, unread):
     [found], logs = read(tmp_path, [{"request": {"messages": CHAT[:2]}, "response": response}])
     assert (found.output, found.error, list(logs.unread)) == (output, error, unread)
+
+
+def test_a_logged_stream_with_no_end_is_doubted(tmp_path):
+    call = {"request": {"messages": CHAT[:2]}, "response": [{"type": "message_start"}, HALF]}
+    [found], _ = read(tmp_path, [call])
+    assert (found.output, "cut off" in found.metadata["doubts"][0]) == ("Re", True)
 
 
 def test_a_list_of_messages_of_several_conversations_is_not_one(tmp_path):
