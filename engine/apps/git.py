@@ -12,10 +12,11 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed, RunStopped
-from llmobs_tui.engine.core.redaction import MASK, mask_keys, redact
+from llmobs_tui.engine.core.redaction import MASK
 from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.store.folder import HOME
 from llmobs_tui.engine.store.state import RunState
@@ -62,11 +63,6 @@ _ENVIRONMENT = {
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|\bENOSPC\b", re.IGNORECASE)
-_KEY_FILE = re.compile(
-    r"\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx)|\.(netrc|npmrc|pypirc)|id_(rsa|ecdsa|ed25519)"
-    r"|\.?(secrets?|credentials?)(\.(json|toml|ya?ml|ini|txt))?",
-    re.IGNORECASE,
-)
 # A terminal would obey these in `git log`.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _OUR_REFS = "refs/auto-experiment"
@@ -168,7 +164,7 @@ class Git:
             self.run("update-index", *flags, "-z", "--stdin", stdin=listed)
 
     def commit_index(self, parent: str, message: str) -> str:
-        masked = mask_keys(redact(message)).replace("\r\n", "\n").strip()
+        masked = without_secrets(message).replace("\r\n", "\n").strip()
         text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], masked) + "\n"
         arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, self.text("write-tree"))
         return self.run(*arguments, stdin=text.encode(errors="replace")).decode().strip()
@@ -178,10 +174,6 @@ class Git:
 def tree_of(root: Path, sha: str) -> Tree:
     """`sha` must not be a name that can move, such as a branch."""
     return Git(root).tree(sha)
-
-
-def is_key_file(path: str) -> bool:
-    return _KEY_FILE.fullmatch(PurePosixPath(path).name) is not None
 
 
 def adds_key(git: Git, parent: str, path: str) -> bool:
@@ -196,7 +188,7 @@ def adds_key(git: Git, parent: str, path: str) -> bool:
 
 
 def _count_keys(text: str) -> int:
-    return mask_keys(redact(text)).count(MASK) - text.count(MASK)
+    return without_secrets(text).count(MASK) - text.count(MASK)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from llmobs_tui.engine.apps.git import FILE_MODES, Git, is_key_file, tree_of
+from llmobs_tui.engine.apps.git import FILE_MODES, Git, tree_of
+from llmobs_tui.engine.apps.secrets import is_key_file
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.outputs import LABELS_SUFFIX

@@ -76,7 +76,7 @@ def scratch_folder(repo: Repository, name: str, *, holds_cases: bool) -> Iterato
     stem = f"{_PREFIX}{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{zlib.crc32(bytes(repo.root)):08x}"
     parent = Path(tempfile.gettempdir()).resolve()
     if holds_cases:
-        parent = repo.own_folder
+        parent, stem = repo.own_folder, f"{stem}-scorer"  # its record goes by its name alone
     elif parent.is_relative_to(repo.root):
         parent = Path("/tmp").resolve()
     choices = (parent / (f"{stem}-{number}" if number else stem) for number in count())

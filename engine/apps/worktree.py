@@ -22,11 +22,11 @@ from llmobs_tui.engine.apps.git import (
     Git,
     Repository,
     adds_key,
-    is_key_file,
     tree_of,
 )
 from llmobs_tui.engine.apps.scope import PathSet, Scope, changed_files, is_plain
 from llmobs_tui.engine.apps.scratch import Watch, record_of, remove_tree, scratch_folder
+from llmobs_tui.engine.apps.secrets import is_key_file, is_secret_settings
 from llmobs_tui.engine.apps.submodules import Submodule, SubmoduleCopier
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import ExpectedError
@@ -87,7 +87,7 @@ class Worktree:
         self._copier = SubmoduleCopier(repo, root, self._record, scope.hidden)
         self._submodules: list[Submodule] = []
         self._redirected: dict[str, Path] = {}  # each link that we changed, and its target
-        self._for_app_only: set[str] = set()
+        self._for_app_only = {path for path, file in untracked.items() if is_secret_settings(file)}
         self._for_proposer = False
         self._indexed: str | None = None  # the commit that our index holds
         self._skipped: list[str] = []  # the paths that it marks as left out
@@ -112,7 +112,8 @@ class Worktree:
         needed = (
             p for p in files if p in scope.links or (p in scope.linked and p.endswith(_PROSE))
         )
-        self._for_app_only = {path for path in needed if path not in scope.hidden}
+        self._for_app_only -= set(files)
+        self._for_app_only |= {path for path in needed if path not in scope.hidden}
         scope.hidden.files.update(files)
 
     @property

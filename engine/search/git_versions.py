@@ -9,6 +9,7 @@ from llmobs_tui.engine.apps.git import GitFailed, Repository, commit_change, tel
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.scope import CONVERSATIONS
 from llmobs_tui.engine.apps.scratch import Watch
+from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Worktree
 from llmobs_tui.engine.core.config.loading import Experiment
@@ -25,7 +26,6 @@ from llmobs_tui.engine.search.proposers.proposal import (
     ProposalFailed,
     Proposer,
     record_remarks,
-    without_secrets,
 )
 from llmobs_tui.engine.store.events import ChangeProposed
 from llmobs_tui.engine.store.journal import Journal

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from llmobs_tui.engine.apps.process import CommandFailed, Site, run_to_end
+from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
@@ -20,7 +21,6 @@ from llmobs_tui.engine.search.proposers.proposal import (
     ProposalFailed,
     briefing_text,
     remarks_in,
-    without_secrets,
 )
 from llmobs_tui.engine.store.events import EditAwaited, RequestHandled
 from llmobs_tui.engine.store.journal import Journal

@@ -1,17 +1,17 @@
 """What a proposer is told, as data and as text, and what it gives back."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Protocol
 
+from llmobs_tui.engine.apps.secrets import masked_file, without_secrets
 from llmobs_tui.engine.core.case import Failure
 from llmobs_tui.engine.core.conversation import Message, is_chat, messages_of
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.files import read_text_file
-from llmobs_tui.engine.core.redaction import MASK, mask_keys, redact
+from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.trial import EarlierAttempt, Remark
 from llmobs_tui.engine.core.values import (
     Json,
@@ -56,11 +56,6 @@ _FRAMING = (
 _TARGET_ROOM, _OTHERS_ROOM, _PASSING_ROOM, _ATTEMPTS_ROOM = 18_000, 8_000, 5_000, 12_000
 _LISTING_ROOM, _BUCKETS_SHOWN = 4_000, 30
 _ROOM_FOR_CONVERSATIONS = 4  # times as much, for the target's
-# A secret that a committed file sets, and that no variable of the run has made known.
-_SETS_A_SECRET = r"""(?:password|passwd|pwd|secret|token|(?:api|access|secret).?key)["']? *[:=] *"""
-_QUOTED_SECRET = re.compile(rf"""({_SETS_A_SECRET}["'])[^\s"'$<{{]+(?=["'])""", re.IGNORECASE)
-_BARE_SECRET = re.compile(rf"""({_SETS_A_SECRET})[^\s"'$<{{[|>].*""", re.IGNORECASE)
-_OF_SETTINGS = (".yaml", ".yml", ".ini", ".cfg", ".conf", ".properties", ".toml", ".sh")
 
 
 class BriefedBucket(Record):
@@ -201,17 +196,10 @@ def briefing_text(
     return without_secrets("\n\n".join([*parts, *_examples(briefing), request]))
 
 
-def without_secrets(text: str) -> str:
-    return mask_keys(redact(text))
-
-
 def file_blocks(contents: Mapping[str, str], briefing: Briefing) -> Iterator[str]:
     for path, text in contents.items():
         name = path if path in briefing.files else f"{path} (read-only)"
-        masked = without_secrets(_QUOTED_SECRET.sub(rf"\g<1>{MASK}", text))
-        if path.lower().endswith(_OF_SETTINGS):
-            masked = _BARE_SECRET.sub(rf"\g<1>{MASK}", masked)
-        yield f"{_SEALER.seal(name)}:\n{_SEALER.block('file', masked)}"
+        yield f"{_SEALER.seal(name)}:\n{_SEALER.block('file', masked_file(path, text))}"
 
 
 def files_that_fit(paths: Sequence[str], folder: Path, room: int) -> dict[str, str]:

@@ -18,6 +18,12 @@ from tests.projects import ROUTER, configure, decisions, router_project, run_her
 from tests.support import REPOSITORY, git, write_files
 
 TICKETS = [row | {"input": f'{row["input"]}\n"à bientôt"'} for row in tickets(40)]
+READS = """
+import contextlib
+open("faq.jsonl").close(), open("db.yaml").close()
+with contextlib.suppress(PermissionError):
+    exit(open("{}/cases.jsonl").read())
+"""
 
 
 def lines(rows):
@@ -78,12 +84,16 @@ def test_no_versions_write_reaches_the_checkout_or_the_next_version(tmp_path):
     project = router_project(
         tmp_path,
         cases=TICKETS,
-        files={".gitignore": "index", "router.py": f"open('faq.jsonl').close()\n{ROUTER}"},
+        files={".gitignore": "index", "router.py": READS.format(tmp_path) + ROUTER},
         app=app | {"setup": ["python", "-c", writes]},
-        proposer={"command": ["sh", "-c", "test ! -e faq.jsonl && python propose.py"]},
+        proposer={
+            "command": ["sh", "-c", "test ! -e faq.jsonl -a ! -e db.yaml && python propose.py"]
+        },
         max_iterations=1,
     )
-    write_files(project, {"index/state": "mine", "faq.jsonl": lines(TICKETS)})
+    write_files(
+        project, {"index/state": "mine", "faq.jsonl": lines(TICKETS), "db.yaml": "password: a"}
+    )
     before = users_state(project)
     assert decisions(run_here(project))[1][0] == "kept"
     assert users_state(project) == before
