@@ -1,7 +1,8 @@
 """Settings that could have no effect, and which of the others a command leaves aside.
 
 One file serves every command, so a key is refused only if none of them would follow it. A key
-that repeats its default asks for nothing, and addresses of a service that nobody calls do no harm.
+that repeats its default asks for nothing, a limit that is never reached still holds, and the
+address of a service that nobody calls does no harm.
 """
 
 from collections.abc import Iterator
@@ -50,9 +51,6 @@ def _data(config: Config) -> Iterator[KeyProblem]:
     if not (config.conversation and config.conversation.replay == "simulated"):
         why = 'without `replay = "simulated"` under [conversation]'
         yield from _unused(config.data, ("data",), ("scenario",), why)
-    if config.conversation and config.conversation.replay == "last-turn":
-        why = 'with `replay = "last-turn"`, where the app answers once'
-        yield from _unused(config.conversation, ("conversation",), ("max_turns",), why)
 
 
 def _datadog(config: Config) -> Iterator[KeyProblem]:
@@ -95,10 +93,8 @@ def _models(config: Config) -> Iterator[KeyProblem]:
     if model.app and not config.app.prompt:
         message = "[model.app] has no effect, as [app] is no `prompt` and calls its own model."
         yield KeyProblem(message, "model", "app")
-    if model.simulator and not config.simulates:
-        message = (
-            '[model.simulator] has no effect without `replay = "simulated"` under [conversation].'
-        )
+    if model.simulator and config.conversation is None:
+        message = "[model.simulator] has no effect without [conversation]."
         yield KeyProblem(message, "model", "simulator")
     for role in (None, *ROLES):
         settings, table = (getattr(model, role), ("model", role)) if role else (model, ("model",))
@@ -132,8 +128,6 @@ def _search(config: Config) -> Iterator[KeyProblem]:
     if not config.proposer.command:
         keys = ("stdin", "timeout_s", "cost_usd")
         yield from _unused(config.proposer, ("proposer",), keys, "without a `command`")
-    if config.single_pass and config.max_runs > 1:
-        yield from _unused(config, (), ("max_runs",), "beside `single_pass`")
     if not config.files_to_optimize:
         yield from _unused(config, (), ("max_runs",), f"{_NO_RUN}. `eval` takes --runs")
         yield from _unused(config, (), ("reuse", "experiment_id"), _NO_RUN)
