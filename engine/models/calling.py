@@ -190,7 +190,6 @@ class MeteredModel:
         self._first_requests = _FIRST_PROPOSALS if role == "proposer" else _FIRST_REQUESTS
         self._requests = 0
         self._first_failures: list[ModelError] = []
-        self._refused: SettingRefused | None = None
 
     @property
     def label(self) -> str:
@@ -247,10 +246,9 @@ class MeteredModel:
             if len(alike) < self._first_requests:
                 raise
             advice = "" if isinstance(error, CutOff) else " Check the model's `name` and `params`."
-            self._refused = SettingRefused(
+            raise SettingRefused(
                 f"Each of its first {len(alike)} calls failed alike. {error.message}{advice}"
-            )
-            raise self._refused from error
+            ) from error
 
     def _without_thoughts(self, reply: ChatReply) -> ChatReply:
         thoughts, answer = split_thoughts(reply.text, may_have_begun=not reply.thoughts)
@@ -279,8 +277,6 @@ class MeteredModel:
         raise self._unusable(f'was paused {len(parts)} times (stop_reason "pause_turn")', last)
 
     async def _attempt(self, request: ChatRequest, tally: CallTally) -> ChatReply:
-        if self._refused:
-            raise self._refused
         await self._client.prepare()
         quote = self._client.quote(request) if self._meter.caps_dollars else Quote()
         held = await self._meter.enter(
@@ -292,8 +288,6 @@ class MeteredModel:
             usage = reply.usage
         except ModelError as error:
             usage = error.usage
-            if isinstance(error, SettingRefused):
-                self._refused = error
             raise
         except asyncio.CancelledError:
             if likely := self._client.quote(request).likely:  # the provider finishes it

@@ -151,8 +151,7 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
     is_usual = base[:2] == usual[:2]
     is_trusted = is_official or is_usual
     ambient = _ambient_headers(settings.sdk, env)
-    if not (is_usual and settings.provider == settings.sdk):
-        ambient = {}
+    ambient = _checked(ambient) if is_usual and settings.provider == settings.sdk else {}
     variable = settings.api_key_env
     if settings.api_key_command:
         _check_key_command(settings.api_key_command, env)
@@ -340,7 +339,7 @@ def _ambient_headers(sdk: str, env: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if looks_secret(name) or not _PLAIN_WORDS.fullmatch(value):
             protect(value)
-    return _checked(headers)
+    return headers
 
 
 def _checked(headers: dict[str, str]) -> dict[str, str]:

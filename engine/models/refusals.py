@@ -23,8 +23,8 @@ _BAD_SETTING = re.compile(
 _FLAGGED = re.compile(r"flagged|content_policy_violation|Request blocked")
 # These are one input's fault, although they may name a setting such as `max_tokens`.
 _OF_THE_INPUT = re.compile(
-    r"context.(length|limit|window|size)|too (long|large).{0,20}(prompt|input)"
-    r"|(prompt|input).{0,20}too long|input token count|content.(filter|policy|management)|flagged",
+    r"context.(length|limit|window|size)|too long|request.too.large|input token count"
+    r"|content.(filter|policy|management)|flagged",
     re.IGNORECASE,
 )
 # Gemini and xAI send these under 400.

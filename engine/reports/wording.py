@@ -74,25 +74,10 @@ def dollars(usd: float) -> str:
 def estimated_cost(estimate: Estimate) -> str:
     if estimate.usd is not None:
         return f"about {dollars(estimate.usd)}" if estimate.usd else "none"
-    unknown = f"unknown for the {' and the '.join(estimate.unpriced)}"
+    unknown = f"unknown ({', '.join(estimate.unpriced)})"
     if known := sum(estimate.usd_by_role.values()):
         return f"about {dollars(known)} + {unknown}"
     return unknown
-
-
-def uncounted_calls(state: RunState) -> dict[str, int]:
-    """By role, the calls whose cost is unknown."""
-    config = state.config
-    # A program that never reports a cost has no charges. A model's call without one was refused.
-    programs = {
-        "app": "app" in config and not config["app"].get("prompt"),
-        "proposer": config.get("proposer", {}).get("command"),
-    }
-    counts = {
-        role: spend.calls if programs.get(role) and not spend.priced else spend.unpriced
-        for role, spend in state.spend.items()
-    }
-    return {role: count for role, count in counts.items() if count}
 
 
 def _shows_dollars(state: RunState) -> bool:
@@ -100,7 +85,7 @@ def _shows_dollars(state: RunState) -> bool:
 
 
 def _known_cost(state: RunState) -> str:
-    return dollars(state.usd) + (" + unknown" if uncounted_calls(state) else "")
+    return dollars(state.usd) + (" + unknown" if state.uncounted_calls else "")
 
 
 def total_cost(state: RunState) -> str:
@@ -125,7 +110,7 @@ def _spend(spend: Spend, unpriced: int) -> str:
 
 def spending_of(state: RunState) -> list[tuple[str, str]]:
     """By role."""
-    uncounted = uncounted_calls(state) if _shows_dollars(state) else {}
+    uncounted = state.uncounted_calls if _shows_dollars(state) else {}
     return [
         (role, _spend(spend, uncounted.get(role, spend.unpriced)))
         for role, spend in state.spend.items()

@@ -12,7 +12,7 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.core.wording import describe_trial
-from llmobs_tui.engine.store.state import RunState, Spend, pass_of
+from llmobs_tui.engine.store.state import RunState, pass_of
 from llmobs_tui.engine.store.view import RunView
 
 _FORMAT_VERSION = 1  # of these files; the event log has its own
@@ -193,7 +193,7 @@ def config_document(view: RunView) -> dict[str, Json]:
         "min_delta": calibration.min_delta if calibration else None,
         "underpowered": calibration.runs_wanted > calibration.runs if calibration else None,
         "test_runs": calibration.test_runs if calibration else None,
-        "spend": {role: _spend_document(spend) for role, spend in state.spend.items()},
+        "spend": {role: _spend_document(state, role) for role in state.spend},
         "notices": [
             notice.model_dump(include={"level", "message"}) for notice in state.notices.values()
         ],
@@ -204,8 +204,11 @@ def config_document(view: RunView) -> dict[str, Json]:
     } | state.as_stored
 
 
-def _spend_document(spend: Spend) -> dict[str, Json]:
-    document = asdict(spend)
+def _spend_document(state: RunState, role: str) -> dict[str, Json]:
+    document = asdict(spend := state.spend[role])
+    # Beside other dollars, a sum over the roles would pass for the total.
+    if state.usd and (unpriced := state.uncounted_calls.get(role)):
+        document |= {"usd": None, "priced_usd": spend.usd, "unpriced": unpriced}
     document["dearest"] = document.pop("max_call_usd")
     if not spend.estimated_usd:
         del document["estimated_usd"]

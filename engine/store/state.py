@@ -206,6 +206,21 @@ class RunState:
         return sum(spend.usd for spend in self.spend.values())
 
     @property
+    def uncounted_calls(self) -> dict[str, int]:
+        """By role, the calls whose cost is unknown, and so not in `usd`."""
+        app, proposer = (self.config.get(key) for key in ("app", "proposer"))
+        # A program that never gives a cost has no charges. A model's call without one was refused.
+        programs = {
+            "app": isinstance(app, dict) and not app.get("prompt"),
+            "proposer": isinstance(proposer, dict) and proposer.get("command"),
+        }
+        counts = {
+            role: spend.calls if programs.get(role) and not spend.priced else spend.unpriced
+            for role, spend in self.spend.items()
+        }
+        return {role: count for role, count in counts.items() if count}
+
+    @property
     def warnings(self) -> list[str]:
         return [notice.message for notice in self.notices.values() if notice.level == "warning"]
 

@@ -85,6 +85,10 @@ def _check_config(view: RunView, config: LenientObject, may_lag: bool) -> Iterat
     derived = config_document(view)
     if config.array("domain_notes") != derived.pop("domain_notes"):
         yield warning("config.json does not list the domain notes as they now stand.")
+    for role, spent in derived["spend"].items():
+        # Earlier releases gave the known part of a cost as `usd`.
+        if "priced_usd" in spent and config.child("spend").child(role).number("usd") is not None:
+            spent |= {"usd": spent.pop("priced_usd"), "unpriced": view.state.spend[role].unpriced}
     if may_lag:
         rows = derived["iteration_results"][: len(config.array("iteration_results") or [])]
         if len(rows) < len(view.state.rows):

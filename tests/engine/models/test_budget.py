@@ -14,6 +14,7 @@ from llmobs_tui.engine.models import calling
 from llmobs_tui.engine.models.chat import ChatRequest, Usage
 from llmobs_tui.engine.models.meter import BudgetReached
 from llmobs_tui.engine.reports.wording import budget_used, spending_of, total_cost
+from llmobs_tui.engine.store.published import config_document
 from tests.engine.models.rig import open_rig
 from tests.fakes.model_server import HANG_UP, ModelServer, Refusal, Reply
 from tests.support import empty_run
@@ -156,6 +157,8 @@ def test_a_silent_apps_calls_keep_a_total_from_looking_whole(tmp_path):
             rig.ask()
     assert budget_used(rig.state) == "$0.10 + unknown of $1.00"
     assert spending_of(rig.state)[0] == ("app", "1 call, price unknown")
+    app = config_document(rig.journal.view)["spend"]["app"]
+    assert (app["usd"], app["unpriced"]) == (None, 1)
 
 
 def test_calls_that_time_out_are_charged_an_estimate_and_reach_the_cap(tmp_path):

@@ -1,5 +1,8 @@
 """Nothing here makes a call."""
 
+import re
+import tomllib
+
 import pytest
 
 from llmobs_tui.engine.core.config.experiment import Config
@@ -10,6 +13,7 @@ from llmobs_tui.engine.models.dialects import Tokens
 from llmobs_tui.engine.models.endpoint import resolve_endpoint
 from llmobs_tui.engine.models.pricing import find_pricer
 from llmobs_tui.engine.models.roles import check_models
+from tests.support import REPOSITORY
 
 KEYS = {"OPENAI_API_KEY": "sk-openai-key", "ANTHROPIC_API_KEY": "sk-anthropic-key"}
 LOOPBACK = "http://127.0.0.1:8080/v1"
@@ -99,6 +103,17 @@ def test_prices_come_from_the_config_then_the_library():
     assert listed(Tokens(1_000_000, 0, cache_read=1_000_000)) == 1.25
     assert pricer(name="openai/gpt-4o-2024-08-06", base_url=LOOPBACK)(million) == 12.5
     assert pricer(provider="anthropic", name="claude-haiku-4-5")(million) == 6
+
+
+def test_each_hosted_model_in_the_manual_has_a_price():
+    page = (REPOSITORY / "docs" / "models.md").read_text().replace("REGION", "us-east-1")
+    tables = [tomllib.loads(each) for each in re.findall(r"```toml\n(\[model.*?)```", page, re.S)]
+    models = [each for table in tables for each in (table["model"], table["model"].get("proposer"))]
+    hosted = [each for each in models if each and re.search("gpt|claude|gemini", each["name"])]
+    assert len(hosted) == 7
+    for model in hosted:
+        settings = ModelSettings(**model | {"api_key_env": "KEY", "api_key_command": None})
+        assert find_pricer(settings, resolve_endpoint(settings, {"KEY": "0123456789"})), model
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "llama-3.1-8b-instruct", "claude-unheard-of"])

@@ -194,10 +194,12 @@ def test_a_key_command_is_checked_and_stays_with_its_server():
     ],
 )
 def test_a_refused_setting_stops_at_once_and_is_named(tmp_path, role, refusal, named):
-    with staged(tmp_path, settings={"params": {"temperature": 0}}, app=refusal) as (server, rig):
-        for _ in range(2):
-            with pytest.raises(RunStopped, match=named):
-                rig.ask(role)
+    settings = {"params": {"temperature": 0}}
+    with (
+        staged(tmp_path, settings=settings, app=refusal) as (server, rig),
+        pytest.raises(RunStopped, match=named),
+    ):
+        rig.ask(role)
     assert len(server.requests) == 1
 
 

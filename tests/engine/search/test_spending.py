@@ -75,7 +75,9 @@ def test_a_cap_too_small_for_one_trial_stops_the_run_and_wastes_nothing(tally):
 def test_an_apps_own_cost_counts_against_max_usd(tally):
     app = {"callable": "router:route", "returns": "record", "python": sys.executable}
     body = "return {'output': old(text), 'cost_usd': 0.01}"
-    project = tallied_project(tally, body, app=app, budget={"max_usd": 3}, concurrency=16)
+    settings = {"budget": {"max_usd": 3}, "concurrency": 16}
+    proposer = {"command": [sys.executable, "propose.py"], "cost_usd": 0}
+    project = tallied_project(tally, body, app=app, proposer=proposer, **settings)
     result = run_here(project)
     assert result["final_result"]["stop_reason"] == OUT_OF_BUDGET
     assert result["spend"]["app"]["usd"] == pytest.approx(calls(tally) / 100)
