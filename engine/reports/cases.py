@@ -2,14 +2,32 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from llmobs_tui.engine.core.buckets import Bucket, Description
 from llmobs_tui.engine.core.case import NO_SCORE_IN_LOGS, Case, Split
 from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat, messages_of
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.core.steps import Step, step_at, steps_of, users_words
+from llmobs_tui.engine.core.steps import (
+    Step,
+    doubts_about,
+    preamble,
+    step_at,
+    steps_of,
+    tool_errors,
+    users_words,
+)
 from llmobs_tui.engine.core.values import Json, as_text, counted
+from llmobs_tui.engine.reports.conversations import (
+    LOG,
+    LOGGED_OUTCOMES,
+    Parting,
+    how_it_stopped,
+    tools_called,
+    what_happened,
+    with_ending,
+)
 from llmobs_tui.engine.reports.document import Cases
 from llmobs_tui.engine.reports.iterations import (
     CaseMetric,
@@ -21,10 +39,12 @@ from llmobs_tui.engine.reports.iterations import (
 from llmobs_tui.engine.reports.wording import dollars
 from llmobs_tui.engine.review.labels import OutputLabels, output_digest
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
+from llmobs_tui.engine.store.events import OutputRecorded
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import Attempt, RunView
 
 _SHORT_VALUE = 60  # a longer object is laid out on several lines
+_CAUSES = {"app": "the app", "user": "the user", "outside": "an outside service", "none": "none"}
 
 
 @dataclass(frozen=True)
@@ -146,39 +166,49 @@ class CaseView:
             sides = []
         return sides if len(sides) > 1 else []
 
+    def counterpart(self) -> "CaseView":
+        """Where there is room for two of `side_by_side`: the first, or beside that the next."""
+        return next(each for each in self.side_by_side() if each is not self)
+
     def _in(self, version: VersionScores) -> "CaseView":
         is_own = self.version is not None and self.version.key == version.key
         return self if is_own else CaseView.in_worst_pass(self.view, self.case, version)
 
+    @property
+    def recorded(self) -> OutputRecorded | None:
+        return self.view.output(self.one_pass, self.case) if self.one_pass else None
+
+    @property
+    def is_rerun(self) -> bool:
+        return (recorded := self.recorded) is not None and recorded.conversation is not None
+
     def replies(self) -> list[Message]:
-        """What the app did and said, as messages. A trace that is no chat is left out."""
-        if (recorded := self.attempt.output) is None:
-            return []
-        steps = recorded.trace if is_chat(recorded.trace) else []
-        output = recorded.output
-        if is_chat(output) or is_chat([output]):
-            return [*steps, *(output if is_chat(output) else [output])]
-        return steps if output is None else [*steps, {"role": "assistant", "content": output}]
+        return _replies(self.recorded)
 
     def messages(self, case: Case | None) -> list[Message]:
-        """Empty where neither the input nor what the app did is a chat."""
-        given, recorded = case and case.input, self.attempt.output
-        if chat := chat_in(given):
-            return [*chat, *self.replies()]
-        if recorded and any(map(is_chat, (recorded.trace, recorded.output, [recorded.output]))):
-            asked = [] if given is None else [{"role": "user", "content": given}]
-            return [*asked, *self.replies()]
-        return []
+        return messages_in(case, self.recorded)
 
     def steps(self, case: Case | None) -> list[Step]:
-        return steps_in(self.messages(case))
+        return _steps(case, self.recorded)
+
+    def counts_messages(self, case: Case | None) -> bool:
+        """Whether `messages` have the places that a label would give them."""
+        if case is None or (recorded := self.recorded) is None:
+            return False
+        whole = messages_of(case.input, recorded.trace, recorded.output)
+        return is_chat(case.input) or (self.is_rerun and whole is not None)
+
+    def cited(self, case: Case | None) -> int | None:
+        """The place among `messages` of the one that its description cites."""
+        return _cited(self.described.message, case, self.recorded)
 
     def texts(self, case: Case | None) -> dict[str, str]:
         """Each part that the case has, uncut."""
         attempt = self.attempt
         output, score = attempt.output, attempt.score
         parts: dict[str, Json] = {
-            "Input": case and case.input,
+            "Scenario": case and case.scenario,
+            "Input": None if case is None or case.input == [] else case.input,
             "Expected": case and case.expected,
             "Output": output and output.output,
             "Error": (output and output.error) or self.error,
@@ -191,7 +221,7 @@ class CaseView:
     def texts_beside_messages(self, case: Case | None) -> dict[str, str]:
         """Those of `texts` that the conversation does not hold whole."""
         recorded = self.attempt.output
-        held = {"Output"}
+        held = {"Scenario", "Output"}
         if case is None or is_chat(case.input) or chat_in(case.input) is None:
             held.add("Input")
         if recorded and (is_chat(recorded.trace) or not recorded.trace):
@@ -232,9 +262,70 @@ def chat_in(value: Json) -> list[Message] | None:
     return next((each for each in (value, *fields) if is_chat(each)), None)
 
 
-def input_words(value: Json) -> Json:
-    """For a row of a list: of a chat, what the user said."""
-    return users_words(steps_in(chat)) if (chat := chat_in(value)) else value
+def _replies(recorded: OutputRecorded | None) -> list[Message]:
+    """What the app did and said, as messages. A trace that is no chat is left out."""
+    if recorded is None:
+        return []
+    steps, output = recorded.trace if is_chat(recorded.trace) else [], recorded.output
+    if is_chat(output) or is_chat([output]):
+        return [*steps, *(output if is_chat(output) else [output])]
+    return steps if output is None else [*steps, {"role": "assistant", "content": output}]
+
+
+def messages_in(case: Case | None, recorded: OutputRecorded | None) -> list[Message]:
+    """Empty where neither the input nor what the app did is a chat."""
+    given, replies = case and case.input, _replies(recorded)
+    if chat := _opening(given, recorded):
+        return [*chat, *replies]
+    if recorded is None:
+        return []
+    parts = (recorded.trace, recorded.output, [recorded.output])
+    if not (recorded.conversation or any(map(is_chat, parts))):
+        return []
+    asked = [] if given in (None, []) else [{"role": "user", "content": given}]
+    # A trace may begin with the input itself, which then has no place of its own.
+    return (asked and messages_of(given, replies, None)) or [*asked, *replies]
+
+
+def _opening(given: Json, recorded: OutputRecorded | None) -> list[Message] | None:
+    """A re-run takes an object for the user's first turn, whatever its fields hold."""
+    return chat_in(given) if is_chat(given) or not (recorded and recorded.conversation) else None
+
+
+def _cited(message: int | None, case: Case | None, recorded: OutputRecorded | None) -> int | None:
+    """A describer counts an object as one message, even where a field of it is a whole chat."""
+    if message is None or case is None or is_chat(case.input):
+        return message
+    return message + len(_opening(case.input, recorded) or [case.input]) - 1
+
+
+def _steps(case: Case | None, recorded: OutputRecorded | None) -> list[Step]:
+    steps = with_ending(steps_in(messages_in(case, recorded)), recorded)
+    return [*_preamble(case), *steps] if steps else []
+
+
+def logged_steps(case: Case | None) -> list[Step]:
+    """Empty where it has no log, or that holds no more than its input."""
+    if case is None or not case.log or case.log == case.input:
+        return []
+    return [*_preamble(case), *steps_in(case.log)]
+
+
+def _preamble(case: Case | None) -> list[Step]:
+    return preamble(case.tools, case.system, case.scenario) if case else []
+
+
+def cause_of(description: Description | None) -> str:
+    return f"cause: {_CAUSES[description.cause]}" if description and description.cause else ""
+
+
+def input_words(case: Case) -> Json:
+    """For a row of a list: the scenario, or of a chat what the user said."""
+    if case.scenario and case.log in (None, case.input):
+        return case.scenario
+    if (chat := case.log or chat_in(case.input)) is None:
+        return case.input
+    return users_words(steps_in([each for each in chat if each["role"] == "user"] or chat))
 
 
 def output_words(value: Json) -> Json:
@@ -280,20 +371,20 @@ class CaseQuery:
 
         def mentions(case_id: str) -> bool:
             case, subject = cases.get(case_id), shown(case_id)
-            if has_wanted((case_id, case and case.input, case and case.expected)):
+            if has_wanted((case_id, *((case.input, case.expected, case.scenario) if case else ()))):
                 return True
             attempt, label = subject.attempt, label_of(subject)
             if (said := attempt.output) and has_wanted((said.error, said.output, said.trace)):
                 return True
             reason = attempt.score and attempt.score.justification
             # In stored messages, the quotes and accents of a tool's JSON are escaped.
-            steps = (step.whole for step in subject.steps(case))
+            steps = (step.whole for step in subject.steps(case) if step.is_message)
             return has_wanted((reason, label and label.observation, *steps))
 
         filters |= {
             "failing": is_failing,
             "labelled": lambda case: label_of(shown(case)) is not None,
-            "errors": lambda case: any(s.is_error for s in shown(case).steps(cases.get(case))),
+            "errors": lambda case: tool_errors(shown(case).steps(cases.get(case))) > 0,
         }
         tests: list[Callable[[str], bool]] = []
         if self.bucket:
@@ -306,12 +397,6 @@ class CaseQuery:
 
 
 @dataclass(frozen=True)
-class ShownStep:
-    step: Step
-    mark: str  # who says that it is the first that went wrong
-
-
-@dataclass(frozen=True)
 class ShownOutput:
     label: str  # whose it is
     score: float | None
@@ -319,29 +404,59 @@ class ShownOutput:
     reason: str
     metrics: list[CaseMetric]
     opinion: str  # a person's label of it
-    steps: list[ShownStep]  # the whole conversation, where the case is one
-    offset: int | None  # of the output in the log, which tells it from any other
+    steps: list[Step]  # the whole conversation, where the case is one
+    offset: int | None  # of the output in the run's log, which tells it from any other
+    counts: str = ""  # these three: of a re-run
+    called: str = ""
+    stopped: str = ""
+
+
+@dataclass(frozen=True)
+class Talk:
+    """One conversation to read, or several side by side."""
+
+    case: "ShownCase"
+    sides: list[ShownOutput]
+    has_log: bool = False  # as its first side
+
+    @property
+    def identity(self) -> Hashable:
+        """The same in every list that shows the same conversation."""
+        marks = tuple(step.mark for side in self.sides for step in side.steps)
+        return (
+            self.case.id,
+            self.case.description,
+            marks,
+            *((s.label, s.offset) for s in self.sides),
+        )
+
+    @cached_property
+    def parting(self) -> Parting:
+        return Parting.of([side.steps for side in self.sides], own=len(self.sides) - 1)
+
+    @property
+    def steps(self) -> list[Step]:
+        own = (step for turn in self.parting.turns for side in turn for step in side)
+        return [*self.parting.shared, *own]
 
 
 @dataclass(frozen=True)
 class ShownCase:
     id: str
     input: Json  # of a conversation, the user's words
+    input_name: str
     expected: Json
     description: str
+    doubts: list[str]
     answers: list[ShownOutput]
-    opening: list[ShownStep]  # of a conversation, the part that every answer follows
+    log: ShownOutput | None
 
-    @property
-    def identity(self) -> Hashable:
-        """The same in every list that shows the same conversation."""
-        marks = tuple(each.mark for answer in self.answers for each in answer.steps)
-        return self.id, self.description, marks, *((a.label, a.offset) for a in self.answers)
-
-    @property
-    def steps(self) -> list[Step]:
-        own = (each for answer in self.answers for each in answer.steps[len(self.opening) :])
-        return [each.step for each in (*self.opening, *own)]
+    @cached_property
+    def talks(self) -> list[Talk]:
+        """The versions beside each other, and each beside the log."""
+        sides = [each for each in self.answers if each.steps]
+        with_log = [Talk(self, [self.log, each], has_log=True) for each in sides if self.log]
+        return with_log if len(sides) == len(with_log) <= 1 else [Talk(self, sides), *with_log]
 
 
 def read_cases(cases: Cases, most: int, labels: OutputLabels | None = None) -> list[ShownCase]:
@@ -352,23 +467,18 @@ def read_cases(cases: Cases, most: int, labels: OutputLabels | None = None) -> l
 def _read_case(cases: Cases, case_id: str, labels: OutputLabels | None) -> ShownCase:
     case = cases.view.cases(cases.split).get(case_id) or Case(case_id, None, None)
     found = (_read_output(cases, version, case, labels) for version in cases.versions)
-    answers = [answer for answer in found if answer]
-    opening = steps_in(case.input) if is_chat(case.input) else []
-    # A call that ends the input has its result in each answer.
-    while opening and opening[-1].kind == "tool" and opening[-1].result_message is None:
-        opening.pop()
-    marks = [
-        " ".join(dict.fromkeys(a.steps[index].mark for a in answers if a.steps[index].mark))
-        for index in range(len(opening))
-    ]
-    description = cases.descriptions.get(case_id)
+    description, logged = cases.descriptions.get(case_id), logged_steps(case)
+    cause, outcome = cause_of(description), LOGGED_OUTCOMES[case.logged_pass]
+    name = "Scenario" if case.scenario else "User" if chat_in(case.input) else "Input"
     return ShownCase(
         id=case_id,
-        input=users_words(opening) if opening else case.input,
+        input=input_words(case),
+        input_name="Logged user" if logged else name,
         expected=case.expected,
-        description=description.text if description else "",
-        answers=answers,
-        opening=list(map(ShownStep, opening, marks)),
+        description=description.text + (f" ({cause})" if cause else "") if description else "",
+        doubts=doubts_about(Conversation(case_id, [], metadata=case.metadata or {})),
+        answers=[answer for answer in found if answer],
+        log=ShownOutput(LOG, None, outcome, "", [], "", logged, None) if logged else None,
     )
 
 
@@ -387,8 +497,11 @@ def _read_output(
     reason = typical.error(case.id) or (attempt.score.justification if attempt.score else "")
     recorded, person = attempt.output, labels.label_of(typical, case.id) if labels else None
     output = recorded and recorded.output
-    steps = steps_in(messages_of(case.input, recorded and recorded.trace, output) or [])
-    description = cases.descriptions.get(case.id)
+    steps, description = _steps(case, recorded), cases.descriptions.get(case.id)
+    if description:
+        _mark(steps, _cited(description.message, case, recorded), description.author)
+    if person:
+        _mark(steps, person.message, person.author or "a person")
     return ShownOutput(
         version,
         mean,
@@ -396,8 +509,11 @@ def _read_output(
         reason,
         case_metrics(view.state, attempt),
         _opinion(person, description),
-        _marked(steps, person, description),
+        steps,
         typical.output_at(case.id),
+        ", ".join(what_happened(recorded)),
+        tools_called(recorded),
+        how_it_stopped(recorded),
     )
 
 
@@ -409,12 +525,6 @@ def _opinion(label: Label | None, description: Description | None) -> str:
     return f"Labelled {label.label} by {label.author or 'a person'}{observation}"
 
 
-def _marked(
-    steps: list[Step], label: Label | None, description: Description | None
-) -> list[ShownStep]:
-    marks = {}
-    if description and description.message is not None:
-        marks[step_at(steps, description.message)] = f"First wrong, says {description.author}."
-    if label and label.message is not None:
-        marks[step_at(steps, label.message)] = f"First wrong, says {label.author or 'a person'}."
-    return [ShownStep(step, marks.get(index, "")) for index, step in enumerate(steps)]
+def _mark(steps: list[Step], message: int | None, author: str) -> None:
+    if message is not None and (index := step_at(steps, message)) is not None:
+        steps[index].mark = f"First wrong, says {author}."

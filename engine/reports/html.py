@@ -11,7 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markdown_it import MarkdownIt
 
 from llmobs_tui.engine.core.stats import Paired
-from llmobs_tui.engine.core.steps import in_brief, laid_out
+from llmobs_tui.engine.core.steps import in_brief, laid_out, tool_errors
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import (
     format_difference,
@@ -22,7 +22,7 @@ from llmobs_tui.engine.core.wording import (
 )
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports import escaping
-from llmobs_tui.engine.reports.cases import ShownCase, read_cases
+from llmobs_tui.engine.reports.cases import ShownCase, Talk, read_cases
 from llmobs_tui.engine.review.labels import OutputLabels
 
 # How much of each long thing a page shows. It says what it leaves out.
@@ -50,7 +50,7 @@ class _Page:
         self._anchors: dict[doc.Cases, str] = {}
         self._labels: OutputLabels | None = None
         self._room = _CONVERSATIONS_CHARS
-        self.conversations: dict[Hashable, tuple[str, ShownCase]] = {}
+        self.conversations: dict[Hashable, tuple[str, Talk]] = {}
 
     def anchor(self, cases: doc.Cases) -> str:
         return self._anchors.setdefault(cases, f"cases-{len(self._anchors) + 1}")
@@ -59,24 +59,25 @@ class _Page:
         self._labels = self._labels or OutputLabels(cases.view)
         return read_cases(cases, most, self._labels)
 
-    def talk(self, case: ShownCase) -> str:
-        """The anchor of its conversation. Empty where it has none, or the page has no room."""
-        if case.identity not in self.conversations:
-            if not case.opening or self._room <= 0:
+    def talk(self, talk: Talk) -> str:
+        """Its anchor. Empty where the page has no room."""
+        if (identity := talk.identity) not in self.conversations:
+            if self._room <= 0:
                 return ""
-            self._room -= sum(min(len(step.whole), _STEP_CHARS) + 200 for step in case.steps)
-            self.conversations[case.identity] = f"talk-{len(self.conversations) + 1}", case
-        return self.conversations[case.identity][0]
+            self._room -= sum(min(len(step.whole), _STEP_CHARS) + 200 for step in talk.steps)
+            self.conversations[identity] = f"talk-{len(self.conversations) + 1}", talk
+        return self.conversations[identity][0]
 
     def drawers(self) -> list[tuple[str, doc.Cases, list[ShownCase]]]:
         drawers = [
             (anchor, cases, self.read(cases, _MINOR_CASES if cases.is_minor else _CASES))
             for cases, anchor in self._anchors.items()
         ]
-        # Every list's first case has room before any list's second.
-        for case in chain.from_iterable(zip_longest(*(shown for _, _, shown in drawers))):
-            if case:
-                self.talk(case)
+        # Every list's first case has room before any list's second, and so it is with their talks.
+        cases = filter(None, chain.from_iterable(zip_longest(*(each for _, _, each in drawers))))
+        for talk in chain.from_iterable(zip_longest(*(case.talks for case in cases))):
+            if talk:
+                self.talk(talk)
         return drawers
 
 
@@ -185,6 +186,7 @@ def _templates() -> Environment:
         "drawn": _MARKDOWN_IN_CASES.render,
         "in_brief": in_brief,
         "laid_out": laid_out,
+        "tool_errors": tool_errors,
     }
     templates.tests["a"] = lambda value, name: isinstance(value, getattr(doc, name))
     templates.globals |= _LIMITS | {"scale_of": _scale_of, "score_chart": score_chart}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from markdown_it import MarkdownIt
 
+from llmobs_tui.engine.core.inert import inert
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.core.wording import short_score
 from llmobs_tui.engine.reports import document as doc
@@ -22,7 +23,7 @@ def as_markdown(document: doc.Document) -> str:
     for writer in _WRITERS:
         if len(markdown := writer.document(document)) <= PULL_REQUEST_CHARS:
             break
-    return markdown
+    return inert(markdown)
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,11 @@ class _Writer:
 
     def _output(self, shown: ShownOutput) -> str:
         parts = self._value(shown.output), f"({short_score(shown.score)})"
-        return " ".join(filter(None, [*parts, self._value(shown.reason or None)]))
+        said = " ".join(filter(None, [*parts, self._value(shown.reason or None)]))
+        stopped = shown.stopped and f"**{shown.stopped}**"
+        rerun = ", ".join(filter(None, [shown.counts, stopped]))
+        called = shown.called and f"Called {self._value(shown.called)}"
+        return "<br>".join(filter(None, [said, rerun, called]))
 
     def _value(self, value: Json) -> str:
         return "" if value is None else code(value, self.chars // 2)

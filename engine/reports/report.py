@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TextIO
 
 from llmobs_tui.engine.core.buckets import in_force
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import NamedMetric
-from llmobs_tui.engine.core.results import Finding
+from llmobs_tui.engine.core.results import ConversationCounts, Finding
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.reports import document as doc
+from llmobs_tui.engine.reports.cases import messages_in
 from llmobs_tui.engine.reports.escaping import spreadsheet_cell
 from llmobs_tui.engine.reports.html import as_html
 from llmobs_tui.engine.reports.markdown import as_markdown
@@ -22,6 +24,7 @@ _COLUMNS = (
     "iteration sha decision split rubric pass id score error "
     "input expected output justification bucket version seconds cost_usd input_tokens output_tokens"
 )
+_RERUN_COLUMNS = ("scenario", "messages", *ConversationCounts.model_fields)
 _USAGE = {"seconds", "cost_usd", "input_tokens", "output_tokens"}
 _MORE = "`llmobs-tui report --format html` shows more cases, and `--format csv` gives every result."
 
@@ -87,7 +90,8 @@ def holds_results(path: Path) -> bool:
 def write_results(view: RunView, file: TextIO) -> None:
     """A row for each case in each pass of each version."""
     metrics = (name for each in view.state.settings.metrics for name in _columns_of(each))
-    writer = csv.DictWriter(file, [*_COLUMNS.split(), *metrics])
+    rerun = _RERUN_COLUMNS if view.state.settings.conversation else ()
+    writer = csv.DictWriter(file, [*_COLUMNS.split(), *rerun, *metrics])
     writer.writeheader()
     for evaluation in view.state.evaluations.values():
         # A probe is no measurement. The excerpts of a lone census are all the results that it has.
@@ -131,7 +135,17 @@ def _rows(view: RunView, evaluation: Evaluation) -> Iterator[dict[str, Json]]:
                     "pass": number,
                     "score": one_pass.score(case.id),
                     **_measures(attempt, metrics),
+                    **(_rerun(case, attempt) if view.state.settings.conversation else {}),
                 }
+
+
+def _rerun(case: Case, attempt: Attempt) -> dict[str, Json]:
+    counts = attempt.output and attempt.output.conversation
+    return {
+        "scenario": spreadsheet_cell(case.scenario),
+        "messages": spreadsheet_cell(messages_in(case, attempt.output)),
+        **{name: int(value) for name, value in counts or ()},
+    }
 
 
 def _columns_of(metric: NamedMetric) -> tuple[str, str]:

@@ -12,9 +12,11 @@ from textual.widgets import Input, Static
 from llmobs_tui.engine.core.buckets import Bucket
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.values import as_text
+from llmobs_tui.engine.core.steps import tool_errors
+from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import CaseQuery, chat_in, output_words
+from llmobs_tui.engine.reports.conversations import how_it_stopped
 from llmobs_tui.engine.reports.iterations import (
     CaseSelection,
     VersionScores,
@@ -54,22 +56,28 @@ class CaseTable(CaseList):
         case, version, subject = self.cases.get(row), self.version, self.subject_of(row)
         score, output = Content.styled("·", MUTED), Content()
         if version:
-            one_pass = version.passes[subject.pass_index]
             mean, error = version.mean(row), subject.error
             score = score_mark(mean, self.session.state.objective, is_error=error is not None)
             if version.is_flaky(row):
                 score += Content.styled(" ~", WARN)
+            recorded = subject.recorded
+            counts = recorded.conversation if recorded else None
             if error:
-                output = line(error, WARN)
-            elif recorded := self.session.view.output(one_pass, row):
+                is_simulators = counts is not None and counts.simulator_failed
+                output = line(how_it_stopped(recorded) if is_simulators else error, WARN)
+            elif recorded:
                 # A log often ends with the user's goodbye, and then has no output.
                 said = (
                     (subject.messages(case) or "") if recorded.output is None else recorded.output
                 )
                 output = line(output_words(said))
+                if counts:  # a re-run's last answer is often only a goodbye
+                    stopped = Content.styled(how_it_stopped(recorded), WARN)
+                    turns = Content.styled(counted(counts.turns, "turn"), MUTED)
+                    output = joined([stopped or turns, output])
         expected = line(case.expected, MUTED) if case and case.expected is not None else Content()
         asked = input_line(case)
-        if any(step.is_error for step in subject.steps(case)):
+        if tool_errors(subject.steps(case)):
             asked = Content.styled("! ", f"bold {BAD}") + asked
         name = line(row, "$primary")
         return self._columns(width, self.marks_of(row), name, score, asked, expected, output)
@@ -89,6 +97,8 @@ class CaseTable(CaseList):
     def _share_out(self) -> tuple[int, int, int]:
         """The room of input, reference and output. One that no case has gets none."""
         has_expected = any(case.expected is not None for case in self.cases.values())
+        if self.session.state.settings.conversation:
+            return 5, 2 if has_expected else 0, 3
         is_chat = any(chat_in(case.input) for case in islice(self.cases.values(), _SAMPLE))
         return 4 if is_chat else 2, 1 if has_expected else 0, 1
 

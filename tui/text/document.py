@@ -124,11 +124,13 @@ def _row(cells: Sequence[Content], widths: Sequence[int], align: str) -> Content
 
 def _case(case: ShownCase) -> Content:
     pairs: list[tuple[str, Json]] = [
-        ("user" if case.opening else "input", case.input),
+        (case.input_name.lower(), case.input),
         ("expected", case.expected),
     ]
     for each in case.answers:
         pairs.append((each.label if case.answers[1:] else "output", each.output))
+        pairs.append(("re-run", ", ".join(filter(None, [each.counts, each.stopped])) or None))
+        pairs.append(("called", each.called or None))
         pairs.append(("error" if each.score is None else "reason", each.reason or None))
     excerpts = facts(
         (label, printable(value, limit=_EXCERPT_CHARS, one_line=True))

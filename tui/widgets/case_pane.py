@@ -12,12 +12,27 @@ from textual.widget import Widget
 
 from llmobs_tui.engine.core.buckets import Description
 from llmobs_tui.engine.core.case import Case, Objective
-from llmobs_tui.engine.core.conversation import Conversation, is_chat
+from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.steps import Step
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.cases import CaseView, Described, chat_in, input_words, steps_in
+from llmobs_tui.engine.reports.cases import (
+    CaseView,
+    Described,
+    cause_of,
+    chat_in,
+    input_words,
+    logged_steps,
+    steps_in,
+)
+from llmobs_tui.engine.reports.conversations import (
+    LOG,
+    LOGGED_OUTCOMES,
+    Parting,
+    how_it_stopped,
+    what_happened,
+)
 from llmobs_tui.engine.reports.iterations import VersionScores
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.tui.text.content import (
@@ -27,6 +42,7 @@ from llmobs_tui.tui.text.content import (
     MUTED,
     RULE,
     WARN,
+    WIDE,
     facts,
     fit,
     flow,
@@ -41,11 +57,12 @@ from llmobs_tui.tui.text.content import (
 from llmobs_tui.tui.text.markup import highlighted
 from llmobs_tui.tui.text.panel import TextPanel
 from llmobs_tui.tui.text.printable import printable
-from llmobs_tui.tui.widgets.conversation import ROLE_WIDTH, ConversationView, role_label, step_rows
+from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.labelling import label_line
+from llmobs_tui.tui.widgets.step_rows import ROLE_WIDTH, Pair, role_label, step_rows
 
-Mode: TypeAlias = Literal["messages", "parts", "sides"]
-Layout: TypeAlias = Literal["alone"] | Mode
+# "sides" are versions, and "log" is a re-run beside its log.
+Layout: TypeAlias = Literal["alone", "parts", "sides", "log"]
 _PREVIEW_CHARS, _SHORT_CHARS = 1500, 300
 _IN_SIGHT_CHARS = 100  # a reason up to this long is whole in the outcome, at any size
 _NARROWEST = 40
@@ -68,7 +85,7 @@ def mean_mark(version: VersionScores, case: str, objective: Objective) -> Conten
 def input_line(case: Case | None) -> Content:
     if case is None or case.input is None:
         return Content.styled("input not recorded", MUTED)
-    return line(input_words(case.input))
+    return line(input_words(case))
 
 
 def judgement(subject: CaseView) -> Content | None:
@@ -87,10 +104,12 @@ def judgement(subject: CaseView) -> Content | None:
     )
 
 
-def _measures(subject: CaseView) -> Content:
-    """Each metric's value, then the cost, tokens and latency, on one line."""
+def _measures(subject: CaseView, *, with_usage: bool) -> Content:
+    """A re-run's counts, each metric's value, then the cost, tokens and latency, on one line."""
+    stopped = Content.styled(how_it_stopped(subject.recorded), f"bold {WARN}")
     named = [line(each.name, MUTED) + " " + line(each.words) for each in subject.metrics()]
-    return joined([*named, *(Content.styled(each, MUTED) for each in subject.usage())])
+    usage = [Content.styled(each, MUTED) for each in subject.usage() if with_usage]
+    return joined([stopped, *what_happened(subject.recorded), *named, *usage])
 
 
 def _metric_reasons(subject: CaseView) -> Content:
@@ -162,7 +181,8 @@ def _description_line(described: Described) -> Content | None:
     if (description := described.description) is None or described.of_other:
         return None
     at = "" if described.message is None else f" at {described.message}"
-    return line(f"{_author_of(description)}{at}:", MUTED) + " " + line(description.text)
+    cause = f" ({cause_of(description)})" if description.cause else ""
+    return line(f"{_author_of(description)}{at}{cause}:", MUTED) + " " + line(description.text)
 
 
 def _description_text(described: Described) -> Content | None:
@@ -173,7 +193,7 @@ def _description_text(described: Described) -> Content | None:
         line(f"of another output, in {described.of_other}", WARN) if described.of_other else None
     )
     at = None if described.message is None else line(f"cites message {described.message}", MUTED)
-    about = joined([tag, line(_author_of(description), MUTED), at, other])
+    about = joined([tag, line(_author_of(description), MUTED), at, cause_of(description), other])
     return stacked([plain(description.text, limit=_PREVIEW_CHARS), about, _doubt_line(description)])
 
 
@@ -232,13 +252,44 @@ def _asked(subject: CaseView, case: Case | None) -> Content:
     return _case_facts(subject, texts, brief=0)
 
 
-def _heading(side: CaseView, is_chosen: bool, width: int) -> Content:
+def _name(side: CaseView, is_chosen: bool) -> Content:
     assert side.version is not None
     name = line(side.version.label, KEY if is_chosen else "bold")
     count = len(side.version.passes)
     which = Content.styled(f"pass {side.pass_index + 1} of {count}", MUTED) if count > 1 else None
-    title = Content.assemble(("▸ " if is_chosen else "", KEY), joined([name, which]), " ")
+    return Content.assemble(("▸ " if is_chosen else "", KEY), joined([name, which]))
+
+
+def _heading(side: CaseView, is_chosen: bool, width: int) -> Content:
+    title = _name(side, is_chosen) + " "
     return title + Content.styled("─" * (width - title.cell_length), RULE)
+
+
+def _pair(subject: CaseView, case: Case | None, other: CaseView | None) -> Pair:
+    """A re-run beside that of another version, or else beside its log."""
+    sides = (
+        [each for each in subject.side_by_side() if each in (subject, other)]
+        if other
+        else [subject]
+    )
+    steps = [[*side.steps(case), Step("end", None, _last_word(side))] for side in sides]
+    objective = subject.view.state.objective
+    headings = [
+        joined([_name(side, side is subject), score_mark(side.score, objective, is_error=True)])
+        for side in sides
+    ]
+    if other is None:
+        outcome = LOGGED_OUTCOMES[case.logged_pass if case else None]
+        steps.insert(0, [*logged_steps(case), Step("end", None, "The log ends here.")])
+        style = GOOD if case and case.logged_pass else BAD
+        headings.insert(0, joined([Content.styled(LOG, "bold"), Content.styled(outcome, style)]))
+    own = sides.index(subject) if other else 1
+    return Pair(Parting.of(steps, own), headings, own)
+
+
+def _last_word(side: CaseView) -> str:
+    score, counts = side.attempt.score, ", ".join(what_happened(side.recorded))
+    return f"{counts or 'It has no result'}. {score.justification if score else ''}".strip()
 
 
 def _column(
@@ -286,7 +337,7 @@ class CasePane(ConversationView):
         self._document.display = False
         self._document.can_focus = self.transcript.can_focus = not is_preview
         self.subject: CaseView | None = None
-        self.mode: Mode = "messages"
+        self.shown_as: Layout = "alone"
         self.is_chat = False
         self._case: Case | None = None
         self._words = ""
@@ -298,37 +349,62 @@ class CasePane(ConversationView):
 
     @property
     def body(self) -> Widget:
-        return self.transcript if self.mode == "messages" else self._document
+        return self.transcript if self.transcript.display else self._document
 
     @property
     def can_mark(self) -> bool:
-        """A label counts messages only where the input itself is a chat."""
-        return self.mode == "messages" and self._case is not None and is_chat(self._case.input)
+        """A label's message is one of this output's, as a describer would count them."""
+        return self._counts_messages and self.transcript.is_on_own_side
+
+    @property
+    def _counts_messages(self) -> bool:
+        subject, case = self.subject, self._case
+        return self.transcript.display and subject is not None and subject.counts_messages(case)
+
+    def layouts(self) -> list[Layout]:
+        """The ways to see this case beside something, and then alone."""
+        if (subject := self.subject) is None:
+            return []
+        offered: dict[Layout, object] = {
+            "sides": subject.side_by_side(),
+            "log": subject.is_rerun and logged_steps(self._case),
+        }
+        return [*(name for name in offered if offered[name]), "alone"]
 
     def show_case(
         self, subject: CaseView, case: Case | None, layout: Layout, title: Content, words: str = ""
     ) -> None:
         """The same case in the same way again keeps its place, and only its outcome is renewed."""
-        messages, name = subject.messages(case), self._session.labels.name_of(subject)
-        self.subject, self._case, self._words, self.is_chat = subject, case, words, bool(messages)
-        if layout == "sides" and subject.side_by_side():
-            self.mode = "sides"
-        else:
-            self.mode = "messages" if messages and layout != "parts" else "parts"
-        self.transcript.display = self.mode == "messages"
-        self._document.display = self.mode != "messages"
-        if (shown := (subject.case, name, self.mode, title.plain, words)) != self._shown:
+        steps, name = subject.steps(case), self._session.labels.name_of(subject)
+        self.subject, self._case, self._words, self.is_chat = subject, case, words, bool(steps)
+        if layout not in self.layouts():
+            layout = "parts" if layout == "parts" else "alone"
+        self.shown_as = layout = "parts" if layout == "alone" and not steps else layout
+        is_pair = layout == "log" or (layout == "sides" and subject.is_rerun)
+        self.transcript.display = is_pair or layout == "alone"
+        self._document.display = not self.transcript.display
+        other = subject.counterpart() if is_pair and layout == "sides" else None
+        results = [(each.digest, each.score) for each in (subject, other) if each and is_pair]
+        if (shown := (subject.case, name, layout, title.plain, words, results)) != self._shown:
             self._shown = shown
-            conversation = Conversation(name or "", messages if self.mode == "messages" else [])
-            landing = None if words else self._landing(subject, len(messages))
-            self.show(conversation, title=title, message=landing, words=words)
+            self.show(
+                Conversation(name or "", [], metadata=(case and case.metadata) or {}),
+                title=title,
+                message=None if words else self._landing(subject, is_pair),
+                words=words,
+                shown=_pair(subject, case, other)
+                if is_pair
+                else steps
+                if layout == "alone"
+                else (),
+            )
             self._document.scroll_home(animate=False, immediate=True)
         label = self._session.labels.label_of(subject)
         self.annotate([])
-        self.transcript.mark_wrong(label.message if label and self.can_mark else None)
+        self.transcript.mark_wrong(label.message if label and self._counts_messages else None)
 
     def show_nothing(self, why: Content | str) -> None:
-        self.subject, self.mode, self._shown = None, "messages", None
+        self.subject, self.shown_as, self._shown = None, "alone", None
         self.transcript.display, self._document.display = True, False
         super().show_nothing(why)
 
@@ -337,36 +413,34 @@ class CasePane(ConversationView):
         if (subject := self.subject) is None:
             return
         label = self._session.labels.label_of(subject)
-        own = [judgement(subject), _measures(subject)]
-        if self.mode == "sides" and subject.version:
+        is_tight = subject.is_rerun and self.transcript.display and self.app.size.width < WIDE
+        own = [judgement(subject), _measures(subject, with_usage=not is_tight)]
+        has_columns = self.shown_as == "sides" and not self.transcript.display
+        if has_columns and subject.version:
             own = [joined([line(subject.version.label, "bold"), judgement(subject)])]
-        if self.mode == "messages":
+        if self.transcript.display:
             own += self._beside_messages(subject)
         if subject.has_wrong_reference:
             own.append(line("⚑ reference marked wrong", WARN))
-        if label and self.mode != "sides" and not lines:
+        if label and not has_columns and not lines:
             own.append(label_line(label))
         notes = [line(self._session.labels.problem, WARN)]
         if subject.is_overruled_by(label) or (label and subject.split == "test"):
             notes.append(line(f"≠ {subject.label_effect}", WARN))
-        given = lines if self.mode != "sides" else []
+        given = [] if has_columns else lines
         super().annotate([each for each in (*own, *given, *notes) if each])
         self._draw()
-
-    def end_search(self) -> None:
-        if step := self.transcript.current:
-            self.transcript.show(self.transcript.steps)
-            self.transcript.go_to_message(step.message)
 
     def on_resize(self) -> None:
         self._draw()
 
-    def _landing(self, subject: CaseView, count: int) -> int | None:
-        """The message that was cited or marked, or else where the app's own part begins."""
+    def _landing(self, subject: CaseView, is_pair: bool) -> int | None:
+        """The message that was marked or cited, or else where the app's own part begins."""
         label = self._session.labels.label_of(subject)
-        replies = len(subject.replies()) if subject.view.state.calls_app else 0
-        marked = label.message if label and self.can_mark else None
-        places = (subject.described.message, marked, count - replies if replies else None)
+        replies = len(subject.replies()) if subject.view.state.calls_app and not is_pair else 0
+        marked = label.message if label and self._counts_messages else None
+        start = len(subject.messages(self._case)) - replies if replies else None
+        places = (marked, subject.cited(self._case), start)
         return next((place for place in places if place is not None), None)
 
     def _beside_messages(self, subject: CaseView) -> list[Content | None]:
@@ -381,9 +455,9 @@ class CasePane(ConversationView):
         ]
 
     def _draw(self) -> None:
-        if (subject := self.subject) is None or self.mode == "messages":
+        if (subject := self.subject) is None or self.transcript.display:
             return
-        if self.mode == "sides":
+        if self.shown_as == "sides":
             # Two cells are the padding's, and one is kept for the scrollbar.
             width = max((self.size.width or self.app.size.width - 2) - 3, 20)
             label_of = self._session.labels.label_of
@@ -398,9 +472,9 @@ class CasePane(ConversationView):
         columns = ((k, plain(as_text(v), limit=_PREVIEW_CHARS)) for k, v in metadata.items())
         has_versions = subject.view.state.calls_app or subject.view.state.rows
         parts = [
-            *([evidence, described] if self.mode == "sides" else [described]),
-            section("Evidence", evidence) if self.mode == "parts" else None,
-            section("Metrics", _metric_reasons(subject)) if self.mode == "parts" else None,
+            *([evidence, described] if self.shown_as == "sides" else [described]),
+            section("Evidence", evidence) if self.shown_as == "parts" else None,
+            section("Metrics", _metric_reasons(subject)) if self.shown_as == "parts" else None,
             section("Metadata", facts(columns)),
             section("Score in each version", _scores_by_version(subject)) if has_versions else None,
         ]

@@ -110,8 +110,8 @@ async def write_as_cases(widget: Widget, session: RunSession, subjects: Sequence
     if not any(is_chat(cases[each.case].input) for each in subjects if each.case in cases):
         raise InputError("Only a case whose input is a conversation can be cut into a test.")
     about = (
-        "Each is cut before its first wrong message, with its description as what must not "
-        "happen. They are added to this file:"
+        "Each is cut before its first wrong message, or else replayed whole, with its description "
+        "as what must not happen. They are added to this file:"
     )
     title = f"Write {counted(len(subjects), 'conversation')} as cases"
     if path := await ask_path(widget, title, about, session.labels.cases_path):
@@ -281,9 +281,11 @@ class CaseList(RowList[str]):
 
     def layout_for(self, subject: CaseView) -> Layout:
         """Variants always stand side by side, and before and after where they differ."""
-        sides = subject.side_by_side() if self.opens_side_by_side and not self.words else []
+        if self.words:
+            return "alone"
+        sides = subject.side_by_side() if self.opens_side_by_side else []
         differ = len({(each.digest, each.score) for each in sides}) > 1
-        return "sides" if differ or (sides and self.session.state.has_scorecard) else "alone"
+        return "sides" if differ or (sides and self.session.state.has_scorecard) else "log"
 
 
 class EvidencePanel(CasePane):
@@ -351,15 +353,17 @@ class CaseScreen(ModalScreen[None]):
 
     AUTO_FOCUS = ""
     HELP = """One case in one pass of one version, or in several side by side, where ▸ marks the
-    one that the keys act on. Words in which the expected text and the output differ are
-    underlined. A label is about this very output, and changes no score."""
+    one that the keys act on. A re-run stands beside its log or another version, from the message
+    where they part. Words in which the expected text and the output differ are underlined. A label
+    is about this very output, and changes no score."""
     BINDINGS = [
         key("right,l,s", "neighbour(1)", "next", "Show the next case of the list."),
         key("left,h,b", "neighbour(-1)", "previous", "Show the previous case.", show=False),
         key("vertical_line", "layout('sides')", "side by side", "Set the versions side by side."),
+        key("vertical_line", "layout('log')", "beside log", "Set this re-run beside its log."),
         key("vertical_line,enter", "layout('alone')", "alone", "Show this version alone."),
         key("i", "layout('parts')", "details", "Show its description, metrics and scores."),
-        key("i", "layout('messages')", "messages", "Show the conversation again."),
+        key("i", "messages", "messages", "Show the conversation again."),
         key("right_square_bracket", "turn(1)", "later", "Go to the next version."),
         key("left_square_bracket", "turn(-1)", "earlier", "Go to the one before.", show=False),
         key("full_stop", "next_pass", "next pass", "Show its next pass.", show=False),
@@ -382,6 +386,7 @@ class CaseScreen(ModalScreen[None]):
         self._subject, self._to_fail = subject, to_fail
         self._rows, self._place = list(source.rows), source.cursor
         self._chosen_layout: Layout | None = None  # None leaves it to the list, case by case
+        self._before_details: Layout | None = None
         self._pane = CasePane(self._session)
         can_label = self._session.labels.revision >= 0  # else the pane says why not
         self._labelling = _CaseLabelling(self._pane, source) if can_label else None
@@ -446,18 +451,18 @@ class CaseScreen(ModalScreen[None]):
         if action == "next_pass":
             return subject.version is not None and len(subject.version.passes) > 1
         if action == "layout":
-            return {
-                "sides": pane.mode != "sides" and bool(subject.side_by_side()),
-                "alone": pane.mode == "sides",
-                "parts": pane.is_chat and pane.mode != "parts",
-                "messages": pane.is_chat and pane.mode == "parts",
-            }[str(parameters[0])]
+            if parameters[0] == "parts":
+                return pane.is_chat and pane.shown_as != "parts"
+            layouts = pane.layouts()
+            place = layouts.index(pane.shown_as) if pane.shown_as in layouts else -1
+            return len(layouts) > 1 and parameters[0] == layouts[(place + 1) % len(layouts)]
+        if action == "messages":
+            return pane.is_chat and pane.shown_as == "parts"
         return action != "turn" or len(self._in_each_version()) > 1
 
     def action_back(self) -> None:
         if self._pane.transcript.words not in ("", self._source.words):
-            self._pane.end_search()
-            self._show(self._subject)
+            self._pane.transcript.search_for("")
         else:
             self.dismiss()
 
@@ -480,7 +485,11 @@ class CaseScreen(ModalScreen[None]):
         self._show(subject)
 
     def action_layout(self, layout: Layout) -> None:
-        self._chosen_layout = layout
+        self._before_details, self._chosen_layout = self._chosen_layout, layout
+        self._show(self._subject)
+
+    def action_messages(self) -> None:
+        self._chosen_layout = self._before_details if self._subject.is_rerun else "alone"
         self._show(self._subject)
 
     def action_turn(self, step: int) -> None:

@@ -270,7 +270,7 @@ def test_a_bucket_or_some_of_it_becomes_cases(chats, tmp_path):
 
     use(run_app(chats.view()), steps, LARGE)
     cut = {row["id"]: len(row["input"]) for row in rows_of(path)}
-    assert cut == {"c-1": 46, "c-0": 10, "c-2": 44}
+    assert cut == {"c-1": 46, "c-0": 10, "c-2": 2}
     assert rows_of(path)[0]["expected_output"].endswith("Lied.")
 
 
@@ -419,8 +419,14 @@ def test_labels_on_a_census_of_logs_lie_beside_the_logs_and_enter_it_on_a_key(tm
 
 def test_a_row_has_words_whatever_holds_the_messages():
     asked = [said("system", "Be kind."), said("user", "Hello")]
-    assert input_words(asked) == input_words({"plan": 1, "messages": asked}) == "Hello"
-    assert input_words({"plan": 1}) == {"plan": 1}
+
+    def words(given, **more):
+        return input_words(Case("c", given, **more))
+
+    assert words(asked) == words({"plan": 1, "messages": asked}) == "Hello"
+    assert words({"plan": 1}) == {"plan": 1}
+    assert words(asked, log=[*asked, said("user", "Hi, a refund.")]) == "a refund."
+    assert words([], scenario="Wants a refund.") == "Wants a refund."
     assert output_words(said("assistant", "Hi")) == output_words([said("assistant", "Hi")]) == "Hi"
     assert output_words(call("refund", {}, "done")[0]) == "refund()"
 
