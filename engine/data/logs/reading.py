@@ -19,10 +19,10 @@ from llmobs_tui.engine.core.errors import (
 )
 from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable
-from llmobs_tui.engine.core.messages import mapping, paired, to_str
+from llmobs_tui.engine.core.messages import first_of, items_of, mapping, paired, to_str
 from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.core.redaction import MASK, protect_named
-from llmobs_tui.engine.core.values import Fields, as_text, counted, listed, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, counted, listed, shorten
 from llmobs_tui.engine.data.ids import ConversationIds
 from llmobs_tui.engine.data.labels import is_labels, without_labels
 from llmobs_tui.engine.data.logs import (
@@ -43,6 +43,7 @@ from llmobs_tui.engine.data.logs.format import (
     Line,
     LogFormat,
     LogOptions,
+    each_span,
     fault_of,
     masked,
 )
@@ -281,6 +282,8 @@ class Logs:
             if known := _known_format(record, self._options):
                 self._formats[known.name] = known
                 yield from known.read(_in_lower_case(record), context)
+            elif page := _page(record, self._options):
+                yield from each_span(page, self._read, context)
             else:
                 name, conversation = self._rows.read(record)
                 self._formats[name] = None
@@ -349,6 +352,14 @@ def _known_format(record: Fields, options: LogOptions) -> LogFormat | None:
     record = _in_lower_case(record)
     known = next((each for each in FORMATS if each.recognises(record)), None)
     return None if known and not known.has_main_score and _is_result(record, options) else known
+
+
+def _page(record: Fields, options: LogOptions) -> list[Json]:
+    """The records on one page of an API's replies. A list of messages is one conversation."""
+    items = first_of(record, "data", "runs", "items")
+    first = items[0] if isinstance(items, list) and items else None
+    known = _known_format(first, options) if isinstance(first, dict) else None
+    return items_of(items) if known and known is not message_rows.FORMAT else []
 
 
 def _in_lower_case(record: Fields) -> Fields:

@@ -78,6 +78,12 @@ def test_a_warehouses_capitals_do_not_hide_a_format(tmp_path):
     assert (logs.format, texts(found)) == ("langsmith", [each["content"] or "" for each in CHAT])
 
 
+def test_an_apis_pages_may_stand_one_on_a_line(tmp_path):
+    pages = [{"runs": [run], "cursors": {"next": "a"}} for run in runs()]
+    [found], logs = read(tmp_path, pages)
+    assert (found.output, logs.skipped) == (BYE, [])
+
+
 def test_a_row_of_the_wrong_width_costs_only_itself(tmp_path):
     data = b"input,output\na,b\nc,d,e,f\ng,h\ni,j\n"
     logs = read_logs([write(tmp_path, {"a.csv": data})])
