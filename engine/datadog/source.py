@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import Config, DataConfig, DatadogConfig
 from llmobs_tui.engine.core.config.loading import Experiment
-from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat
+from llmobs_tui.engine.core.conversation import DOUBTS, Conversation, Message, is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.messages import at, chat_messages
 from llmobs_tui.engine.core.values import Fields, Json, counted, listed, shorten
@@ -107,6 +107,11 @@ def recent_conversations(
     if unread := sum((each.unread for each in conversations), Counter[str]()):
         kinds = [f"{what} ({count:,})" for what, count in unread.items()]
         notices.append(f"Not understood, and marked as unread: {listed(kinds)}.")
+    if doubted := [each.id for each in conversations if DOUBTS in each.metadata]:
+        notices.append(
+            f"{counted(len(doubted), 'conversation')} can be read in more than one way "
+            f"({listed(doubted, 3)}). See `doubts` in the metadata."
+        )
     return RecentConversations(conversations[::-1], notices)
 
 

@@ -220,6 +220,8 @@ def _read_call(span: Span, values: Fields, sent: list[Fields], received: list[Fi
         or received
         or _ai_sdk_reply(values)
     )
+    if received and '"thought": "' in to_str(span.raw_output):  # AutoGen's words beside its calls
+        received[0].setdefault("content", at(payload(span.raw_output), "thought"))
     if span.metadata.get("dropped_attributes"):
         # The SDK drops the oldest attributes, and so may take a message's role and leave the rest.
         sent = [message for message in sent if "role" in message]

@@ -4,6 +4,7 @@ The evidence is taken in this order: ids, the trace's own input and output, the 
 spans, and times. Where two readings remain, the conversation says so in its metadata's `doubts`.
 """
 
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from llmobs_tui.engine.core.conversation import (
     ends_in_answer,
     text_of,
     tool_calls_of,
+    unread_in,
     words_of,
 )
 from llmobs_tui.engine.core.messages import payload, text_message, tool_definitions
@@ -27,6 +29,7 @@ from llmobs_tui.engine.data.logs.threads import Thread, Threads
 from llmobs_tui.engine.data.logs.trace import ModelCall, Trace, texts_in
 
 _CALLERS = 20
+_DEFINES = re.compile("tools|function|parameters|schema|description")
 _NOT_ASKED = "A user's message is not in its trace's input, so the app may have written it."
 _SEVERAL = "One turn has several answers, and the user may have seen only one."
 _RETOLD = "A tool's result may be retold as the user's message."
@@ -155,7 +158,8 @@ def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) 
     }
     metadata = _metadata(traces, calls) | {key: value for key, value in apart.items() if value}
     error = errors[-1] if errors else None
-    found = Conversation(name, messages, error, metadata=metadata, tools=_definitions(calls))
+    tools = _definitions(traces, calls)
+    found = Conversation(name, messages, error, metadata=metadata, tools=tools)
     return found.with_unread(_unread(traces, [messages, beside] if messages else None))
 
 
@@ -190,6 +194,10 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
             history.add_received([trace.told])
     elif calls and trace.returned and trace.returned in calls[-1].arguments:
         history.add_received([text_message("assistant", trace.returned)])  # structured, by a tool
+    elif calls and not calls[-1].received:
+        history.add_received(
+            next((e.received for e in trace.wrappers if unread_in(e.received)), [])
+        )
     if history.is_answered:
         return None
     apart = {call.span for call in trace.calls if threads.of[call].is_side}
@@ -237,23 +245,13 @@ def _caller(run: ToolRun, calls: deque[ModelCall], threads: Threads) -> Thread |
     return fits[max(fits)] if fits else None
 
 
-def _definitions(calls: list[ModelCall]) -> list[Fields]:
-    found: dict[str, Fields] = {}
-    seen: list[object] = []
-    for span in (call.span for call in calls):
-        for given in (span.raw_input, span.tools, span.input):
-            if given and given not in seen[-3:] and _may_define(given):
-                seen.append(given)
-                for each in tool_definitions(given):
-                    found.setdefault(each["function"]["name"], each)
-    return list(found.values())
-
-
-def _may_define(given: object) -> bool:
-    """Most inputs are long texts of messages alone, which need not be parsed once more."""
-    return not isinstance(given, str) or any(
-        word in given for word in ("tools", "unctions", "arameters", "chema", "description")
-    )
+def _definitions(traces: list[Trace], calls: list[ModelCall]) -> list[Fields]:
+    spans = [call.span for call in calls]
+    given = [each for span in spans for each in (span.raw_input, span.tools, span.input)]
+    given += [span.tools for trace in traces for span in trace.outer]
+    # Most inputs are long texts of messages alone, which need not be parsed once more.
+    likely = (each for each in given if not isinstance(each, str) or _DEFINES.search(each))
+    return tool_definitions([found for each in likely if each for found in tool_definitions(each)])
 
 
 def _unread(traces: list[Trace], read: object | None) -> Iterator[str]:

@@ -411,6 +411,11 @@ def test_what_has_no_known_shape_is_unread_and_nobodys_words():
     assert (json.loads(found.output), found.unread) == ({"label": "b"}, {})
 
 
+def test_an_output_of_no_known_shape_is_unread_where_no_call_has_the_answer():
+    found = joined(agent("hi", {"utterance": "hello"}, name="turn"), llm("U:hi", parent="root"))
+    assert (found.output, found.unread) == (None, {'output of span "turn"': 1})
+
+
 def test_spans_whose_parents_form_a_ring_are_read():
     found = joined(agent(None, None, parent="1"), turn(id="1", parent="root"))
     assert told(found.messages) == TURN

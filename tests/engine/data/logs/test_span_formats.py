@@ -285,6 +285,12 @@ def test_results_that_autogen_lists_beside_their_message_are_read(read):
     assert "|C:c1=7|T:c1=lost!|" in told(found.messages)
 
 
+def test_the_words_that_autogen_keeps_beside_its_calls_are_read(read):
+    values = written.openinference("llm", 2, 2) | {"output.value": {"thought": "Let me look."}}
+    _, [found] = read([otlp(span(values))])
+    assert found.messages[-1] == CHAT[2] | {"content": "Let me look."}
+
+
 def test_an_odd_span_costs_only_itself(read):
     good = span(HELLO | {"gen_ai.operation.name": "chat"})
     logs, [found] = read([otlp("odd", good, span({}, 2) | {"attributes": 7, "events": [None]})])
