@@ -248,7 +248,8 @@ def _caller(run: ToolRun, calls: deque[ModelCall], threads: Threads) -> Thread |
 def _definitions(traces: list[Trace], calls: list[ModelCall]) -> list[Fields]:
     spans = [call.span for call in calls]
     given = [each for span in spans for each in (span.raw_input, span.tools, span.input)]
-    given += [span.tools for trace in traces for span in trace.outer]
+    own = {span.trace for span in spans}
+    given += [span.tools for trace in traces if trace.id in own for span in trace.outer]
     # Most inputs are long texts of messages alone, which need not be parsed once more.
     likely = (each for each in given if not isinstance(each, str) or _DEFINES.search(each))
     return tool_definitions([found for each in likely if each for found in tool_definitions(each)])

@@ -302,8 +302,11 @@ def test_recent_conversations_need_no_config(datadog, tmp_path, client):
         [SYSTEM, said("user", "Parcel late"), said("assistant", "shipping")],
         whole,
     ]
-    (notice,) = recent.notices
-    assert "only the latest 3 traces of desk" in notice
+    assert "only the latest 3 traces of desk" in recent.notices[0]
+    # The workflows' own input, which only `rest` gives, is not what the model was asked.
+    assert ["more than one way" in each for each in recent.notices[1:]] == [True] * (
+        client == "rest"
+    )
 
 
 @pytest.mark.parametrize(
