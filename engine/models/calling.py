@@ -52,6 +52,7 @@ _FIRST_REQUESTS = 5
 _FIRST_PROPOSALS = 2
 # A shorter prompt fits the smallest context that servers default to, which is 2,048 tokens.
 _SHORTEST_CUT_PROMPT = 1500
+_CONTEXT_SIZES, _CONTEXT_SLACK = [2**power for power in range(11, 21)], 8
 _Result = TypeVar("_Result")
 
 
@@ -306,7 +307,7 @@ class MeteredModel:
                 f"{self.label} does not report the tokens that it uses, so `max_usd` cannot be "
                 "held. Set `max_calls` in its place, and resume.",
             )
-        self._warn_of_cut_prompt(request, usage)
+        self._check_prompt_was_read(request, usage)
         return reply
 
     def _warn_of_estimate(self) -> None:
@@ -317,13 +318,17 @@ class MeteredModel:
             "cost includes an estimate for each.",
         )
 
-    def _warn_of_cut_prompt(self, request: ChatRequest, usage: Usage) -> None:
+    def _check_prompt_was_read(self, request: ChatRequest, usage: Usage) -> None:
         """Ollama drops what does not fit its context, and only this count shows it."""
-        sent = fewest_tokens(request)
-        if sent >= _SHORTEST_CUT_PROMPT and 0 < usage.input_tokens < 0.8 * sent:
-            self.warn(
-                f"cut_prompt:{self._role}",
-                f"The {self._role}'s model, {self.label}, read {usage.input_tokens:,} tokens of a "
-                f"prompt that holds {sent:,} or more, so its server seems to cut long prompts. "
-                "Raise the server's context size. For Ollama, set OLLAMA_CONTEXT_LENGTH.",
-            )
+        sent, read = fewest_tokens(request), usage.input_tokens
+        if sent < _SHORTEST_CUT_PROMPT or not 0 < read < 0.8 * sent:
+            return
+        message = (
+            f"The {self._role}'s model, {self.label}, read {read:,} tokens of a prompt that holds "
+            f"{sent:,} or more, so its server seems to cut long prompts. Raise the server's "
+            "context size. For Ollama, set OLLAMA_CONTEXT_LENGTH."
+        )
+        # Any other low count may only be a gateway's way of counting.
+        if any(abs(read - size) <= _CONTEXT_SLACK for size in _CONTEXT_SIZES):
+            raise ModelError(message)
+        self.warn(f"cut_prompt:{self._role}", message)

@@ -79,6 +79,13 @@ class Meter:
         if self.caps_dollars:
             self._stopped_roles[role] = reason
 
+    def charge_lost_calls(self, most: int) -> None:
+        """After a kill. A provider may bill those that were in flight, so each costs the mean."""
+        for role, spend in self._journal.state.spend.items():
+            lost, mean = spend.calls - spend.priced - spend.unpriced, self._cost({role: 1})
+            for _ in range(min(lost, most) if mean else 0):
+                self._charge(role, Usage(usd=mean, is_estimate=True))
+
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
         self._changed.set()

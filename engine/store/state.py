@@ -34,6 +34,7 @@ class StoredSettings(Record):
     datadog_backend: str = Config.model_fields["datadog_backend"].default
     max_runs: int = Config.model_fields["max_runs"].default
     single_pass: bool = False
+    concurrency: int = Config.model_fields["concurrency"].default
     seed: int = 0
     domain_notes: list[str] = []
     metrics: list[NamedMetric] = []

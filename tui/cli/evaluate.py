@@ -8,7 +8,6 @@ import click
 
 from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.inert import inert
 from llmobs_tui.engine.core.outputs import check_output, files_named_in
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.estimates import estimate_evaluation
@@ -141,7 +140,7 @@ def _score(
 
 
 def _as_markdown(view: RunView) -> str:
-    return inert(as_markdown(ScorecardSummary(view).document))
+    return as_markdown(ScorecardSummary(view).document)
 
 
 def _check_outputs(outputs: list[Path], experiment: Experiment) -> None:
