@@ -1,5 +1,6 @@
 """An experiment's cases, from a data set or from logs, each set to where its run starts."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,7 @@ from llmobs_tui.engine.data.logs.reading import Logs, format_of, read_logs, was_
 from llmobs_tui.engine.data.promptfoo import holds_tests
 from llmobs_tui.engine.data.records import kind_of
 
+_PROSE = re.compile(r"(README|LICEN[CS]E|NOTICE)(\.\w+)?|.*\.(md|rst)", re.IGNORECASE)
 _CHOOSE_REPLAY = """\
 The cases are logs with several turns of the user, such as {id}. Say how to run them again:
 
@@ -62,11 +64,10 @@ def load_data_set(path: Path, config: Config) -> tuple[list[Case], list[str]]:
                     f"{path} has the columns of [data], so each of its rows is a case. For whole "
                     "conversations, use the file that `llmobs-tui import` makes of it."
                 )
-                warnings = [warning] if isinstance(found, LogFormat) else []
-                return cases, warnings + _prompt_warning(cases)
+                return cases, [warning] if isinstance(found, LogFormat) else []
     records = _log_records(path, read_logs([path], options), config)
     cases = cases_of(records, config, data.model_copy(update={"id": "id"}), is_logged=True)
-    return cases, _prompt_warning(cases)
+    return cases, []
 
 
 def _check_fits(path: Path, data: DataConfig) -> None:
@@ -109,10 +110,10 @@ def _log_records(path: Path, logs: Logs, config: Config) -> Iterator[tuple[str, 
 
 def _refuse_damage(path: Path, logs: Logs, conversations: list[Conversation]) -> None:
     """A score of what happened to be readable would pass for one of the logs."""
-    if logs.skipped:
+    if skips := [each for each in logs.skipped if not _PROSE.fullmatch(each.place.file.name)]:
         raise InputError(
-            f"{counted(len(logs.skipped), 'part')} of {path} cannot be read. The first: "
-            f"{logs.skipped[0]}. Repair the logs. To do without those parts, use the file that "
+            f"{counted(len(skips), 'part')} of {path} cannot be read. The first: "
+            f"{skips[0]}. Repair the logs. To do without those parts, use the file that "
             "`llmobs-tui import` makes of the rest."
         )
     if unread := [each.id for each in conversations if each.metadata.get("unread")]:
@@ -192,9 +193,3 @@ def _without_system(case: Case) -> Case:
         return case
     system = "\n\n".join(map(text_of, prompt))
     return replace(case, input=case.input[count:], log=case.log and case.log[count:], system=system)
-
-
-def _prompt_warning(cases: list[Case]) -> list[str]:
-    count = sum(case.system is not None for case in cases)
-    replaced = f"In {counted(count, 'case')}, the app's prompt replaces the logged system prompt."
-    return [replaced] if count else []

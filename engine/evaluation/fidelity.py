@@ -76,11 +76,21 @@ def cases_with(view: RunView, passes: list[Pass], name: str) -> list[str]:
 
 def simulation_note(state: RunState) -> str:
     """A sentence for any result or verdict. Empty where nothing was simulated."""
-    scored = (each for each in state.evaluations.values() if each.opened.purpose == "score")
-    totals = conversation_totals([one for each in scored for one in each.passes])
+    scored = [each for each in state.evaluations.values() if each.opened.purpose == "score"]
+    held_out = [each for each in scored if each.opened.split == "test"]
     conversation, did = state.settings.conversation, []
     if conversation and conversation.replay == "simulated":
         did.append("played the user")
-    if invented := totals["invented"]:
-        did.append(f"invented {invented:,} of {counted(totals['tool_calls'], 'tool result')}")
+    if len(held_out) == 2:
+        old, new = (conversation_totals(each.passes) for each in held_out)
+        if old["invented"] or new["invented"]:
+            did.append(
+                f"invented {_invented(old)} for the baseline, {_invented(new)} for the change"
+            )
+    elif (totals := conversation_totals([p for each in scored for p in each.passes]))["invented"]:
+        did.append(f"invented {_invented(totals)}")
     return f"This rests on simulation: a model {' and '.join(did)}." if did else ""
+
+
+def _invented(totals: Counter[str]) -> str:
+    return f"{totals['invented']:,} of {counted(totals['tool_calls'], 'tool result')}"

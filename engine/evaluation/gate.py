@@ -62,7 +62,11 @@ def _score_limit(results: VersionResults, score: float, gate: GateConfig) -> Ite
     at_worst = least if objective.maximize else most
     if objective.improves(bound - score):
         cases = results.not_passing
-        which = f" The worst cases are {_named(cases)}." if cases else ""
+        which = (
+            f" The worst {'cases are' if cases[1:] else 'case is'} {_named(cases)}."
+            if cases
+            else ""
+        )
         yield Breach(
             results, f"the score is {format_near_bound(score, bound)}, {limit}.{which}", cases
         )

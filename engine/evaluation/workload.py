@@ -123,7 +123,7 @@ def _to_come(config: Config, case: Case) -> list[Message]:
     else:
         logged = [*logged, {"role": "user", "content": ""}]
     ends = [n for n, each in enumerate(logged, 1) if each.get("role") == "user"]
-    most = 1 if conversation.replay == "last-turn" else conversation.max_turns
+    most = 1 if conversation.replay == "last-turn" else conversation.most_turns(len(ends))
     return logged[: ends[:most][-1]]
 
 

@@ -22,7 +22,7 @@ from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, st
 from llmobs_tui.engine.data.labels import without_labels
 from llmobs_tui.engine.data.log_labels import LogLabels, saved_in
 from llmobs_tui.engine.data.logs import LogOptions
-from llmobs_tui.engine.data.logs.rows import RESULTS
+from llmobs_tui.engine.data.logs.rows import IMPORTED, RESULTS
 from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
 from llmobs_tui.engine.evaluation.scorers.text import exact
 from llmobs_tui.engine.jobs.driver import Driver
@@ -218,7 +218,8 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
     file, labels = plan.file, plan.labels
     found = ", ".join(f'{part} from "{column}"' for part, column in file.columns.items())
     read = f"Read {found}." if file.format == RESULTS else f"Read as {file.format}."
-    yield ev.Noticed(key="columns", level="info", message=read)
+    if file.format != IMPORTED:
+        yield ev.Noticed(key="columns", level="info", message=read)
     for number, warning in enumerate(file.warnings):
         yield ev.Noticed(key=f"reading-{number}", message=storable(warning))
     if strays := " ".join(plan.label_files.warnings()):

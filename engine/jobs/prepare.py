@@ -14,6 +14,7 @@ from llmobs_tui.engine.core.case import Case, Split
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.files import read_text_file
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.core.values import as_text, counted, listed
@@ -174,6 +175,7 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
             names = (os.path.relpath(file, experiment.folder) for file in files)
             experiment = replace(experiment, data_files=tuple(names))
         corpus = Corpus(cases)
+        warnings += _replaced_prompts(experiment, cases)
         if experiment.searches and (config.experiment_id or config.datadog.create_experiment):
             log = CallLog()
             corpus = Corpus(cases, check_datadog(experiment, log), [], log.notices, log.receipts)
@@ -187,6 +189,14 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
     for metric in config.output_metrics:
         check_references(metric, corpus.cases)
     return replace(experiment, config=config), corpus
+
+
+def _replaced_prompts(experiment: Experiment, cases: list[Case]) -> list[str]:
+    path = experiment.folder / (experiment.config.app.prompt or "")
+    own = (read_text_file(path) or "").split() if path.is_file() else []
+    count = sum(case.system is not None and case.system.split() != own for case in cases)
+    replaced = f"In {counted(count, 'case')}, the app's prompt replaces the logged system prompt."
+    return [replaced] if count else []
 
 
 def create_run(plan: RunPlan) -> RunFolder:

@@ -248,7 +248,9 @@ def _case_counts(card: Scorecard) -> str:
     whose = f" under {main.name}" if card.columns[1:] else ""
     passing, unscored = len(main.cases_that("passes")), len(main.cases_that("unscored"))
     words = f"{passing:,} of {counted(len(main.outcomes), 'case')} passed{whose}"
-    return f"{words}, and {unscored:,} got no score." if unscored else f"{words}."
+    words += f", and {unscored:,} got no score." if unscored else "."
+    cut_short = len(set().union(*(each.cut_short for each in main.passes)))
+    return f"{words} Cut short: {counted(cut_short, 'case')}." if cut_short else words
 
 
 def _main_rows(card: Scorecard) -> Iterator[tuple[str, list[Figure]]]:
@@ -258,8 +260,10 @@ def _main_rows(card: Scorecard) -> Iterator[tuple[str, list[Figure]]]:
     yield "flaky", [_flaky_figure(each) for each in columns]
     if columns[0].passes[1:] and not card.state.settings.scorer.usage:
         yield "pass in every pass", [_pass_all_figure(each) for each in columns]
+    all_totals = [conversation_totals(each.passes) for each in columns]
     for label, name in _CONVERSATION_ROWS.items():
-        yield label, [_conversation_figure(each, label, name) for each in columns]
+        if name in ("turns", "tool_calls") or any(totals[name] for totals in all_totals):
+            yield label, [_conversation_figure(each, label, name) for each in columns]
     for index, metric in enumerate(card.state.settings.metrics):
         text = partial(_metric_text, index)
         yield f"{metric.name} (mean)", [_by_metric(each, text(each), metric) for each in columns]

@@ -40,12 +40,16 @@ class WrittenCases:
 
     def __str__(self) -> str:
         asides = (
-            (self.whole, "With no wrong message marked, so replayed whole under [conversation]"),
+            (self.whole, "To be run from the first turn, which needs [conversation]"),
             (self.already_there, "Already there, and left as they are"),
             (self.unread, "Skipped, as a part of the conversation is unread"),
             (self.left_out, "Skipped, as a case needs an input, and a failure an observation"),
         )
         first = f"Wrote {counted(len(self.written), 'case')} to {self.path}."
+        if not any(ids for ids, _ in asides) and not self.written:
+            first += (
+                " Only labelled conversations are written. The logs serve as cases as they are."
+            )
         return " ".join([first, *(f"{why}: {listed(ids, 3)}." for ids, why in asides if ids)])
 
 

@@ -9,6 +9,7 @@ import click
 
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.data.log_labels import LogLabels
@@ -97,6 +98,7 @@ def say_skips(skips: Sequence[Skip]) -> None:
         say(f"  and {len(skips) - _SKIPS_SHOWN:,} more, which `import --json` lists.")
 
 
+_LIKELY_SCORES = {"reward", "rating", "grade", "success", "passed", "resolved", "correct"}
 _HELP = f"""Turn another tool's logs into one file of conversations.
 
 LOGS are files or folders. The file that is written is both a data set for `run` and a results file
@@ -123,10 +125,16 @@ column of messages.
 @output_options
 def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     found = read_logs(logs, log_options(options))
-    labels = LogLabels(logs)
-    counts = write_rows(
-        found, out, lambda each: labels.add(each, found.file) if labels.are_any else None
-    )
+    labels, likely_scores = LogLabels(logs), set[str]()
+
+    def take(conversation: Conversation) -> None:
+        likely_scores.update(conversation.metadata.keys() & _LIKELY_SCORES)
+        if labels.are_any:
+            labels.add(conversation, found.file)
+
+    counts = write_rows(found, out, take)
+    if likely_scores and not counts["scored"]:
+        say(f"No score was found. If it is {min(likely_scores)}, add --score {min(likely_scores)}.")
     if count := labels.carry_to(out):
         say(f"{counted(count, 'label')} came along, in {labels_path(out)}.")
     say_skips(found.skipped)

@@ -69,6 +69,7 @@ Direction: TypeAlias = Literal["maximize", "minimize"]
 UsageKind: TypeAlias = Literal["latency", "cost", "tokens"]
 
 _ROUNDING = 1e-12
+_USUAL_MOST_TURNS = 20
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -276,7 +277,11 @@ class GateConfig(Section):
 
 class ConversationConfig(Section):
     replay: Literal["simulated", "logged", "last-turn"] = "simulated"
-    max_turns: int = Field(default=20, ge=1, le=1000)  # of the user
+    max_turns: int | None = Field(default=None, ge=1, le=1000)  # of the user
+
+    def most_turns(self, logged: int) -> int:
+        """By default, no conversation is cut short for being as long as its log."""
+        return self.max_turns or max(_USUAL_MOST_TURNS, 2 * logged)
 
 
 class SearchConfig(Section):

@@ -44,11 +44,14 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
         ],
     ),
     "app": (
-        "required: one of callable, command and prompt",
+        "required: one of callable, command, prompt and url",
         [
             _Key("callable", "router:route", "takes a case's input, returns the output"),
             _Key("command", ["node", "app.js"], '{"id","input"} lines in, {"id","output"} out'),
             _Key("prompt", "prompts/system.md", "this file as system prompt to [model]"),
+            _Key("tools", "tools.json", "with prompt: its tools, in place of the logged ones"),
+            _Key("url", "http://127.0.0.1:8000/chat", "a server that takes a POST"),
+            _Key("cost_usd", 0.01, "of one call, for max_usd, unless the app reports it"),
             _Key("python", ".venv/bin/python", "the app's own interpreter"),
             _Key("setup", ["npm", "run", "build"], "run once for each version"),
             _Key("link", ["node_modules"], "paths that git ignores and the app needs"),
@@ -58,7 +61,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
     "scorer": (
         "a kind, or a callable",
         [
-            _Key("kind", "exact", "or contains regex numeric choice f1 json judge assertions"),
+            _Key("kind", "exact", "or contains regex numeric choice f1 json tools judge"),
             _Key("extract", "#### (.+)", "the part of output and reference to score"),
             _Key("callable", "checks:score", "(input, output, expected) -> number"),
             _Key("pass_at", 1.0, "a worse score is a failure"),
@@ -93,6 +96,9 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
 
 
 _FOR_EVALUATION = """\
+# [conversation]                        # for logs of several turns: run each whole
+# replay = "simulated"                  # a model plays the user; or "logged", "last-turn"
+
 # [[metrics]]                           # a further score of each case, perhaps with bounds
 # name = "polite"
 # callable = "checks:is_polite"         # or a scorer's kind, cost = true, latency = true
@@ -117,7 +123,7 @@ def render_config(values: Mapping[str, Json] | None = None) -> str:
     tables = {name: value for name, value in given.items() if isinstance(value, Mapping)}
     tables[""] = {name: value for name, value in given.items() if name not in tables}
     blocks = [_table(name, tables.get(name, {})) for name in _TABLES | tables]
-    if not given.keys() & {"metrics", "gate", "variants"}:
+    if not given.keys() & {"conversation", "metrics", "gate", "variants"}:
         blocks.append(_FOR_EVALUATION)
     return "# Paths are relative to this file. `llmobs-tui doctor` checks it.\n\n" + "\n".join(
         blocks

@@ -77,6 +77,7 @@ class _Conversation:
         self._recording = Recording(self._log, start)
         self._logged_turns = _user_turns(self._log[len(start) :])
         self._most_steps = max(MOST_STEPS, 2 * _most_steps_in(self._log))
+        self._most_turns = config.most_turns(sum(each["role"] == "user" for each in self._log))
         self._history = _for_app(start)
         self._heard = list(start)  # by the user, who is not among the app's own helpers
         self._new: list[Message] = []
@@ -102,7 +103,7 @@ class _Conversation:
             if not await self._answer() or turn.is_last:
                 return
             turn = await self._next_turn()
-            self._is_cut_short = bool(turn.messages) and self._turns == self._config.max_turns
+            self._is_cut_short = bool(turn.messages) and self._turns == self._most_turns
             if self._is_cut_short or not turn.messages:
                 return
 

@@ -60,6 +60,13 @@ def test_logs_with_unreadable_lines_are_refused(load, log_of):
         load([log_of(ONE_TURN), *['{"messages": ['] * 19])
 
 
+def test_a_readme_among_the_logs_is_no_damage(tmp_path):
+    (tmp_path / "README.md").write_text("Last week's chats.\n")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": ONE_TURN}))
+    config = Config.model_validate({"app": {"callable": "a:b"}, "scorer": {"kind": "judge"}})
+    assert len(load_data_set(tmp_path, config)[0]) == 1
+
+
 def test_a_conversation_with_unread_content_is_no_case_until_a_person_says_so(load):
     row = Conversation("a", ONE_TURN).to_row()
     with pytest.raises(InputError, match=r"1 conversation with unread content \(a\)"):

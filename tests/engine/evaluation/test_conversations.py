@@ -165,6 +165,12 @@ def test_a_chat_that_would_go_on_stops_at_max_turns(tmp_path, server, ends, cut_
     assert run.output().conversation == ConversationCounts(turns=2, cut_short=cut_short)
 
 
+def test_by_default_a_long_log_is_run_to_its_end(tmp_path):
+    messages = [each for n in range(25) for each in (user(f"Turn {n}"), assistant("Yes."))]
+    run = evaluated(tmp_path, source=ECHO, rows=[{"id": "c0", "messages": messages}])
+    assert run.output().conversation == ConversationCounts(turns=25)
+
+
 def test_within_a_pass_the_same_history_gets_the_same_turn_also_after_a_stop(tmp_path, server):
     source = """
         import os
