@@ -86,7 +86,7 @@ class Step:
         return self.origin in ("simulated", "invented")
 
     def has(self, words: str) -> bool:
-        return words.lower() in self.whole.lower()
+        return self.kind != "shared" and words.lower() in self.whole.lower()
 
     def is_like(self, other: "Step") -> bool:
         """Whatever their origins, and however their JSON is spaced or ordered."""

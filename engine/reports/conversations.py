@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile, zip_longest
+from functools import cached_property
+from itertools import chain, islice, takewhile, zip_longest
 
 from llmobs_tui.engine.core.conversation import tool_calls_of
 from llmobs_tui.engine.core.steps import Step
@@ -89,14 +90,27 @@ class Parting:
         nothing: list[Step] = []
         return cls(shared, [each for each in zip_longest(*rests, fillvalue=nothing) if any(each)])
 
-    @property
-    def parts(self) -> bool:
-        return any(step.is_message for turn in self.turns for side in turn for step in side)
+    @cached_property
+    def firsts(self) -> list[Step]:
+        """What is said or done next, on each side that goes on."""
+        sides = (chain(*side) for side in zip(*self.turns, strict=True))
+        found = ((s for s in side if s.is_message and s.kind != "reasoning") for side in sides)
+        return [step for steps in found for step in islice(steps, 1)]
 
-    @property
+    @cached_property
     def folded(self) -> list[Step]:
-        """The last shared step stays in sight, since it is what each side goes on from."""
-        return self.shared[:-1] if sum(step.is_message for step in self.shared) > 2 else []
+        """The last shared step stays in sight, since it is what each side goes on from.
+
+        Unless two sides go on, the shared part is what there is to read.
+        """
+        is_long = sum(step.is_message for step in self.shared) > 2
+        return self.shared[:-1] if is_long and len(self.firsts) > 1 else []
+
+    def opens(self, step: Step) -> bool:
+        """Where they part in calls of one tool, a line of each might look the same."""
+        others = [each for each in self.firsts if each is not step]
+        is_first = len(others) < len(self.firsts)
+        return is_first and step.kind == "tool" and any(each.tool == step.tool for each in others)
 
     @property
     def about_folded(self) -> str:
@@ -104,8 +118,7 @@ class Parting:
         origins = [step.origin for step in self.folded]
         made_up = [f"{origins.count(k)} {k}" for k in ("simulated", "invented") if k in origins]
         among = f" ({', '.join(made_up)})" if made_up else ""
-        shared = f"{counted(len(places - {None}), 'shared message')}{among}"
-        return shared if self.parts else f"They never part: {shared}"
+        return f"{counted(len(places - {None}), 'shared message')}{among}"
 
 
 def _are_alike(steps: Sequence[tuple[int, Step]]) -> bool:

@@ -11,7 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markdown_it import MarkdownIt
 
 from llmobs_tui.engine.core.stats import Paired
-from llmobs_tui.engine.core.steps import in_brief, laid_out, tool_errors
+from llmobs_tui.engine.core.steps import in_brief, laid_out, tool_errors, users_words
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.core.wording import (
     format_difference,
@@ -187,6 +187,7 @@ def _templates() -> Environment:
         "in_brief": in_brief,
         "laid_out": laid_out,
         "tool_errors": tool_errors,
+        "users_words": users_words,
     }
     templates.tests["a"] = lambda value, name: isinstance(value, getattr(doc, name))
     templates.globals |= _LIMITS | {"scale_of": _scale_of, "score_chart": score_chart}

@@ -16,7 +16,7 @@ from llmobs_tui.engine.core.steps import tool_errors
 from llmobs_tui.engine.core.values import as_text, counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import CaseQuery, chat_in, output_words
-from llmobs_tui.engine.reports.conversations import how_it_stopped
+from llmobs_tui.engine.reports.conversations import how_it_stopped, tools_called
 from llmobs_tui.engine.reports.iterations import (
     CaseSelection,
     VersionScores,
@@ -74,7 +74,7 @@ class CaseTable(CaseList):
                 if counts:  # a re-run's last answer is often only a goodbye
                     stopped = Content.styled(how_it_stopped(recorded), WARN)
                     turns = Content.styled(counted(counts.turns, "turn"), MUTED)
-                    output = joined([stopped or turns, output])
+                    output = joined([stopped or turns, line(tools_called(recorded)) or output])
         expected = line(case.expected, MUTED) if case and case.expected is not None else Content()
         asked = input_line(case)
         if tool_errors(subject.steps(case)):

@@ -340,7 +340,7 @@ class CasePane(ConversationView):
         self.shown_as: Layout = "alone"
         self.is_chat = False
         self._case: Case | None = None
-        self._words = ""
+        self._words = self._sameness = ""
         self._shown: object = None
 
     def compose(self) -> ComposeResult:
@@ -386,17 +386,15 @@ class CasePane(ConversationView):
         other = subject.counterpart() if is_pair and layout == "sides" else None
         results = [(each.digest, each.score) for each in (subject, other) if each and is_pair]
         if (shown := (subject.case, name, layout, title.plain, words, results)) != self._shown:
-            self._shown = shown
+            self._shown, pair = shown, _pair(subject, case, other) if is_pair else None
+            whose = other.version.label if other and other.version else "its log"
+            self._sameness = f"the same as {whose}" if pair and not pair.parting.firsts else ""
             self.show(
                 Conversation(name or "", [], metadata=(case and case.metadata) or {}),
                 title=title,
                 message=None if words else self._landing(subject, is_pair),
                 words=words,
-                shown=_pair(subject, case, other)
-                if is_pair
-                else steps
-                if layout == "alone"
-                else (),
+                shown=pair or (steps if layout == "alone" else ()),
             )
             self._document.scroll_home(animate=False, immediate=True)
         label = self._session.labels.label_of(subject)
@@ -414,7 +412,8 @@ class CasePane(ConversationView):
             return
         label = self._session.labels.label_of(subject)
         is_tight = subject.is_rerun and self.transcript.display and self.app.size.width < WIDE
-        own = [judgement(subject), _measures(subject, with_usage=not is_tight)]
+        measures = _measures(subject, with_usage=not is_tight)
+        own = [judgement(subject), joined([line(self._sameness, "bold"), measures])]
         has_columns = self.shown_as == "sides" and not self.transcript.display
         if has_columns and subject.version:
             own = [joined([line(subject.version.label, "bold"), judgement(subject)])]

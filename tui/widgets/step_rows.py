@@ -8,7 +8,7 @@ from typing import TypeAlias
 from textual.content import Content
 
 from llmobs_tui.engine.core.redaction import redact
-from llmobs_tui.engine.core.steps import Step, in_brief, laid_out
+from llmobs_tui.engine.core.steps import Step, in_brief, laid_out, users_words
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.reports.conversations import Parting
 from llmobs_tui.tui.text.content import BAD, KEY, MUTED, RULE, WARN, fit, line, wrapped
@@ -62,7 +62,8 @@ def role_label(step: Step, width: int = ROLE_WIDTH) -> Content:
 def step_rows(step: Step, width: int, *, is_open: bool, words: str = "") -> list[Content]:
     """Wherever `words` stand, they are highlighted."""
     if step.kind == "shared":
-        return [fit(Content.styled(f"{'▾' if is_open else '▸'} {step.title}", KEY), width)]
+        title = Content.styled(f"{'▾' if is_open else '▸'} {step.title} ", KEY)
+        return [fit(title + line("" if is_open else step.text, MUTED), width)]
     if step.is_folded and not is_open:
         rows = _call_rows(step, width) if step.kind == "tool" else [_folded_line(step, width)]
         return [highlighted(row, words) for row in rows]
@@ -114,6 +115,12 @@ def _call_rows(step: Step, width: int) -> list[Content]:
     return [fit(Content.assemble(name, ("(", MUTED), arguments, (") → ", MUTED), result), width)]
 
 
+def _set_apart(rows: list[Content], others: list[Content]) -> list[Content]:
+    """The rows that the other side lacks are underlined."""
+    shared = {row.plain for row in others}
+    return [row if row.plain in shared else row.stylize("bold underline", 2) for row in rows]
+
+
 def _result(step: Step) -> str:
     return "(no result in the log)" if step.result_message is None else step.text or "(empty)"
 
@@ -162,7 +169,9 @@ class Sheet:
         self.steps = list(shown.parting.shared if isinstance(shown, Pair) else shown)
         self._folded = range(0)
         if self.pair and (folded := self.pair.parting.folded):
-            self.steps.insert(0, Step("shared", None, "", title=self.pair.parting.about_folded))
+            self.steps.insert(
+                0, Step("shared", None, users_words(folded), title=self.pair.parting.about_folded)
+            )
             self._folded = range(1, len(folded) + 1)
         self._blocks = [[range(index, index + 1)] for index in range(len(self.steps))]
         self._homes: list[tuple[int, int | None]] = [(at, None) for at in range(len(self.steps))]
@@ -171,6 +180,8 @@ class Sheet:
             self._blocks.append([])
             for turn in self.pair.parting.turns:
                 self._add(turn)
+            opens = self.pair.parting.opens
+            self.opened = frozenset(index for index, step in enumerate(self.steps) if opens(step))
         numbers = (step.message or 0 for step in self.steps)
         self._digits = max(len(str(max(numbers, default=0))), 2)
         is_long = any(step.origin or step.kind == "scenario" for step in self.steps)
@@ -220,6 +231,9 @@ class Sheet:
             width = max(self._width_of(index) - lead, 12)
             room = width if step.kind == "tool" else min(width, _WIDEST_TEXT)
             rows = step_rows(step, room, is_open=is_open, words=self.words)
+            if is_open and self.pair and self.pair.parting.opens(step):
+                (other,) = (each for each in self.pair.parting.firsts if each is not step)
+                rows = _set_apart(rows, step_rows(other, room, is_open=True))
             self._rows[index, is_open] = rows = [Content(), *rows] if is_narrow else rows
         return rows
 

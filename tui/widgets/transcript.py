@@ -106,7 +106,7 @@ class Transcript(Widget, can_focus=True):
         self._drawn.clear()
         if words and any(step.has(words) for step in self.steps):
             self._land(lambda: self._go_to_match(1, start=self._past_prompt(0)))
-        elif self._sheet.pair:
+        elif self._sheet.pair and self._sheet.pair.parting.firsts:
             self._land(self._go_to_parting)
         self._repaint()
         self.refresh_bindings()
@@ -366,13 +366,9 @@ class Transcript(Widget, can_focus=True):
 
     def _past_prompt(self, index: int) -> int:
         """A system prompt has most of the domain's words, so a folded one is searched last."""
-        rest = range(index, len(self.steps))
+        later = (i for i in range(index, len(self.steps)) if self.steps[i].kind != "shared")
         opened = self._sheet.opened
-        is_skipped = (
-            (self.steps[i].is_prompt and i not in opened) or self.steps[i].kind == "shared"
-            for i in rest
-        )
-        return index + len(list(takewhile(bool, is_skipped)))
+        return next((i for i in later if i in opened or not self.steps[i].is_prompt), index)
 
     def _matches(self, index: int) -> list[Place]:
         block, first = self.sheet.first(index)

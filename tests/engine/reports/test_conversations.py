@@ -13,7 +13,7 @@ from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.conversations import Parting
 from llmobs_tui.engine.reports.markdown import as_markdown
 from llmobs_tui.engine.store import events as ev
-from tests.engine.evaluation.talks import assistant, called, user
+from tests.engine.evaluation.talks import assistant, called, log, user
 from tests.engine.reports.reruns import reruns
 from tests.engine.reports.test_reports import Page, report_on, results_of
 from tests.tui.screens.story import Story
@@ -56,7 +56,14 @@ def test_conversations_part_at_what_was_said_or_done_and_go_on_turn_by_turn():
 @pytest.mark.parametrize("other", [({"id": 8}, "done"), ({"id": 7}, "Error: no")])
 def test_a_call_with_other_arguments_or_another_result_parts_them(other):
     own = steps(user("Hi"), *called("get", {"id": 7}, "done"))
-    assert len(Parting.of([own, steps(user("Hi"), *called("get", *other))]).shared) == 1
+    parting = Parting.of([own, steps(user("Hi"), *called("get", *other))])
+    assert [parting.opens(step) for step in (*parting.shared, *parting.firsts)] == [0, 1, 1]
+
+
+def test_a_faithful_rerun_is_not_folded_away():
+    logged = steps(*log())
+    assert Parting.of([logged, steps(*log())]).firsts == []
+    assert Parting.of([logged, steps(*log(), assistant("Goodbye."))]).folded == []
 
 
 def test_what_is_unread_is_nobodys_words():

@@ -36,11 +36,14 @@ def test_a_rerun_stands_beside_another_version_and_its_log(run, looks, size):
         await user.sees("at 5 (cause: the app): Cancelled unasked.", "message 5 of 0–9")
         assert are_beside(user, "cancel_order", "Shall I" if size[0] > 80 else "it?")
         await user.press("right_square_bracket", "vertical_line")
-        await looks(user, "log", "3 shared messages (1 simulated)", "failed", without=["customer"])
+        await looks(
+            user, "log", "3 shared messages (1 simulated)", "failed", without=["can I help"]
+        )
         assert are_beside(user, "It has not left yet.", "Shall I cancel it?")
         assert are_beside(user, "Bye.", "No, keep it.")
-        await user.press("g", "enter", "j", "enter")
-        await user.sees("The logged policy.", "1 logged definition: get_order", "customer 1")
+        await user.click("3 shared messages")
+        await user.press("j", "enter")
+        await user.sees("The logged policy.", "1 logged definition: get_order", "can I help")
         await user.press("vertical_line")
         await user.sees("6 simulated No, keep it.", "| side by side", without=["Bye."])
 
@@ -69,7 +72,9 @@ def test_each_rerun_says_how_it_stopped(run):
         await user.sees("Scorecard")
         await user.press("3")
         await user.sees("I am customer 1. / Where", "Wants <b>order 9</b> back.", "cut short")
-        await user.press("j", "enter", "vertical_line", "vertical_line")
+        await user.press("j", "enter")
+        await user.sees("the same as careful", "I am customer 1.")
+        await user.press("vertical_line", "vertical_line")
         await user.sees("ended in an error · 2 turns", "simulated Order 7?", "The app failed: Key")
         await user.press("right")
         await user.sees("simulator failed", "Not the app's fault.")
