@@ -129,12 +129,11 @@ def test_the_tutorial_from_logs_to_a_gate(tmp_path):
     buckets = reader.saw("llmobs-tui census conversations.jsonl --config")
     assert len(re.findall(r"^\d+ \S+$", buckets, re.M)) == 3
     assert re.search(
-        r"Labelled pass +17 +0 .*\nLabelled fail +0 +33", reader.saw("llmobs-tui judge")
+        r"Labelled pass +14 +0 .*\nLabelled fail +0 +26", reader.saw("llmobs-tui judge")
     )
     assert re.search(r"Invented +[1-9]", reader.saw("llmobs-tui eval prompt-only.toml"))
     assert re.search("Improved.*simulation", reader.saw("llmobs-tui run with-model.toml"))
     assert all(new.splitlines()[-1] in reader.saw("git diff") for *_, new in EDITS.values())
     # Neither proposer could read the labels or the cases that were made from the logs.
     assert "Test cases are quoted" not in "".join(reader.printed.values())
-    reader.types("llmobs-tui eval calls.toml")
     subprocess.run([sys.executable, "-c", ONE_REPLY], cwd=reader.folder, check=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from api import Chat, chat
 from shop import ORDERS
 
-COUNT = 120
+COUNT = 100
 WHERE = ["Where is {}?", "Any news on my order {}?", "Hi, has {} been sent yet?"]
 REFUND = ["Please refund {}.", "I want my money back for {}.", "Can I return {}? Wrong edition."]
 VOUCHER = [" As a voucher, please: my card has expired.", " I'd like a voucher for it."]
