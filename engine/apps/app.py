@@ -37,7 +37,9 @@ class AppResult:
     messages: list[Message] | None = None
 
     def add_spending(self, earlier: "AppResult") -> None:
-        """An attempt that reported nothing adds nothing."""
+        """An attempt that reported nothing adds nothing, and another's crash adds no time."""
+        if not (isinstance(earlier, Reply) and earlier.loss == "unexplained"):
+            self.seconds += earlier.seconds
         self.cost_usd = _sum(self.cost_usd, earlier.cost_usd)
         self.input_tokens = _sum(self.input_tokens, earlier.input_tokens)
         self.output_tokens = _sum(self.output_tokens, earlier.output_tokens)
@@ -46,6 +48,7 @@ class AppResult:
 @dataclass(slots=True)
 class Reply(AppResult):
     loss: Loss | None = None
+    is_online: bool = False  # of a scorer or a tool: it has reached a server
 
 
 Send: TypeAlias = Callable[[bytes], Awaitable[Reply]]
@@ -127,6 +130,7 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
         cost_usd=cost,
         input_tokens=_tokens(message.get("input_tokens")),
         output_tokens=_tokens(message.get("output_tokens")),
+        is_online=message.get("online") is True,
     )
     if (error := message.get("error")) or "output" not in message:
         cause = clean_for_display(as_text(error)) or "An error with no message."

@@ -117,6 +117,8 @@ class Copies:
             self.add_if_missing(inner)
         elif any(each.resolve().is_relative_to(target) for each in self._out_of_reach):
             return
+        elif target.is_file() and os.access(target, os.W_OK) and not os.access(target, os.X_OK):
+            shutil.copy2(target, place)  # a program stays a link, as an interpreter must
         else:
             place.symlink_to(target)
         self._stamps[path] = _stamp(str(place))

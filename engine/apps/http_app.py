@@ -385,13 +385,19 @@ class HttpApp:
             body = request_body(self._app.body, case_input, session.id if session else "")
         except LookupError as error:
             return AppResult(error=f"[app] body asks for {error.args[0]}, which this case lacks.")
+        failed = AppResult()
+
+        async def attempt() -> Reply:
+            began = time.monotonic()
+            try:
+                return await (self._turn(body, session) if session else self._caller.answer(body))
+            except ModelError as error:
+                if error.kind == "transient":  # a user would have waited for it too
+                    failed.seconds += time.monotonic() - began
+                raise
+
         try:
-            attempt = (
-                partial(self._turn, body, session)
-                if session
-                else partial(self._caller.answer, body)
-            )
-            return await with_retries(attempt, self._throttle, 1 + self._app.retries)
+            result = await with_retries(attempt, self._throttle, 1 + self._app.retries)
         except ModelError as error:
             if error.fails_every_call:
                 raise RunStopped(
@@ -400,6 +406,8 @@ class HttpApp:
                 ) from error
             cause = await self._poster.explain() if error.kind == "transient" else ""
             return AppResult(error=error.message + cause)
+        result.add_spending(failed)
+        return result
 
     async def _turn(self, body: Json, session: Session) -> Reply:
         """Only a turn that the server cannot have taken is sent again in the same session."""

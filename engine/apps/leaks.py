@@ -32,6 +32,7 @@ from llmobs_tui.engine.store.events import Noticed
 
 _PHRASE_WORDS, _LEAST_LETTERS = 10, 12  # shorter texts turn up by chance
 _TEXTS_OF_A_CASE, _PHRASES_OF_A_TEXT = 3, 4
+_WORDS_TO_AN_ANSWER = 4  # the names of columns may stand between
 _MOST_OWNERS = 2  # a phrase of more cases is a template
 # A copy quotes this many cases, and this share of all. Code and prompts may hold many examples.
 _LEAST_OF_A_COPY, _SHARE_OF_A_COPY, _SHARE_OF_THE_APP = 5, 0.1, 0.9
@@ -95,7 +96,7 @@ def _sort_files(
             if not (number or stays) and suffix in DATA_SUFFIXES and _has_answers(text, config):
                 hidden.append(path)
                 break
-            if len(found := found | phrases.owners_in(text)) >= limit:
+            if len(found := found | phrases.owners_in(text, suffix in DATA_SUFFIXES)) >= limit:
                 break
         if found:
             top = path if is_code else path.removeprefix(f"{scope.prefix}/").partition("/")[0]
@@ -149,7 +150,8 @@ def _has_answers(text: str, config: Config) -> bool:
     first = "\n".join(opening.split("\n")[: 12 if opening.startswith("[") else 3])
     keys = set(re.findall(r'"(\w+)"\s*:', first) or re.findall(r"\w+", first.partition("\n")[0]))
     has_input = not keys.isdisjoint(map(str.lower, config.data.input_columns))
-    return "id" in keys and not has_input and _ANSWERS.search(first) is not None
+    has_id = not keys.isdisjoint(("id", "case_id"))
+    return has_id and not has_input and _ANSWERS.search(first) is not None
 
 
 class _Phrases:
@@ -162,18 +164,46 @@ class _Phrases:
             for phrase in _phrases_of(case):
                 known[phrase].add(owner)
         self._known = {key: each for key, each in known.items() if len(each) <= _MOST_OWNERS}
-        self.count = len(set().union(*self._known.values()))
+        # In a table, however short a case is, its reference beside its id or input gives it away.
+        self._answers: dict[_Phrase, list[tuple[_Phrase, Hashable]]] = defaultdict(list)
+        self._key_lengths: dict[str, set[int]] = defaultdict(set)  # by the first word
+        for case, owner in zip(cases, self.owners, strict=True):
+            for key, answer in _answer_keys(case):
+                self._answers[key].append((answer, owner))
+                self._key_lengths[key[0]].add(len(key))
+        keyed = {owner for each in self._answers.values() for _, owner in each}
+        self.count = len(keyed.union(*self._known.values()))
         self._lengths: dict[_Phrase, set[int]] = defaultdict(set)  # by the first two words
         for phrase in self._known:
             self._lengths[phrase[:2]].add(len(phrase))
 
-    def owners_in(self, text: str) -> set[Hashable]:
+    def owners_in(self, text: str, is_table: bool) -> set[Hashable]:
         words, lengths = _words(text), self._lengths
-        found: set[Hashable] = set()
+        found = set(self._answered_in(words) if is_table else ())
         for start in [place for place, pair in enumerate(pairwise(words)) if pair in lengths]:
             for length in lengths[words[start], words[start + 1]]:
                 found.update(self._known.get(tuple(words[start : start + length]), ()))
         return found
+
+    def _answered_in(self, words: list[str]) -> Iterator[Hashable]:
+        for start in [place for place, word in enumerate(words) if word in self._key_lengths]:
+            for end in (start + length for length in self._key_lengths[words[start]]):
+                for answer, owner in self._answers.get(tuple(words[start:end]), ()):
+                    after = range(end, end + _WORDS_TO_AN_ANSWER)
+                    if any(tuple(words[n : n + len(answer)]) == answer for n in after):
+                        yield owner
+
+
+def _answer_keys(case: Case) -> Iterator[tuple[_Phrase, _Phrase]]:
+    if not isinstance(case.expected, str | int | float) or is_criterion(case.expected):
+        return
+    answer = tuple(_words(str(case.expected))[:_PHRASE_WORDS])
+    for text in (case.id, *([case.input] if isinstance(case.input, str) else ())):
+        key = tuple(_words(text)[:_PHRASE_WORDS])
+        # Any table of numbers and flags has a 7 beside a 12 or a "yes".
+        is_common = text.isdigit() and len("".join(answer).strip("0123456789")) < 4
+        if key and answer and len(_words(text)) == len(key) and not is_common:
+            yield key, answer
 
 
 def _phrases_of(case: Case) -> Iterator[_Phrase]:

@@ -77,6 +77,9 @@ class Server:
             _check_takes_tool_calls(function, self._parameters)
         self._settings = settings
         self._send = send
+        self._is_online = False
+        if settings["role"] != "app":
+            sys.addaudithook(self._notice_network)
         self._calls: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._idle_threads: list[None] = []
         self._loop: AbstractEventLoop | None = None
@@ -94,6 +97,13 @@ class Server:
         self._send(encode({"ready": True}))
         for line in requests:
             take(json.loads(line))
+
+    def _notice_network(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A scorer or a tool that reaches a server may be paying a model."""
+        if event == "socket.getaddrinfo" or (
+            event == "socket.connect" and isinstance(arguments[1], tuple)
+        ):
+            self._is_online = True
 
     def _call_on_a_thread(self, call: dict[str, Any]) -> None:
         if self._idle_threads:
@@ -139,7 +149,8 @@ class Server:
         is_turn = "session" in call and self._settings["role"] == "app"
         if is_turn and isinstance(result, dict) and {"output", "trace"} <= result.keys():
             returns = "record"
-        self._send(encode_result(call["id"], result, seconds, returns))
+        line = encode_result(call["id"], result, seconds, returns)
+        self._send(b'{"online":true,' + line[1:] if self._is_online else line)
 
     def _fail(self, call_id: str, error: BaseException, started: float) -> None:
         seconds = time.perf_counter() - started

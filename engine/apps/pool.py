@@ -397,15 +397,21 @@ class Workers(Protocol):
 
 class Caller:
     def __init__(
-        self, workers: Workers, retries: int, meter: Meter | None, cost_usd: float | None = None
+        self,
+        workers: Workers,
+        retries: int,
+        meter: Meter | None,
+        cost_usd: float | None = None,
+        role: str = "app",
     ) -> None:
-        """`cost_usd`: of a call that reports none."""
+        """`cost_usd`: of a call that reports none. Any role but the app's is metered only by it."""
+        self._role = role
         self._workers = workers
         self._retries = retries
         self._meter = meter
         self._cost_usd = cost_usd
         if meter is not None:
-            meter.expect_new_cost("app")
+            meter.expect_new_cost(role)
         # A call waits for its turn before the meter, so that it is not counted until it goes out.
         self._turns = asyncio.Semaphore(workers.capacity) if workers.capacity else nullcontext()
         self._turns_alone = asyncio.Semaphore(MOST_ALONE)
@@ -440,7 +446,15 @@ class Caller:
     async def _attempt(self, send: Send, request: bytes) -> Reply:
         if self._meter is None:
             return await send(request)
-        async with self._meter.program_call("app", self._cost_usd) as call:
+        if self._role != "app" and self._cost_usd is None:
+            async with self._meter.unpriced_call(self._role) as report_online:
+                reply = await send(request)
+                if reply.is_online:
+                    report_online()
+            return reply
+        if self._role != "app" and not self._cost_usd:
+            return await send(request)
+        async with self._meter.program_call(self._role, self._cost_usd) as call:
             reply = await send(request)
             usage = Usage(reply.input_tokens or 0, reply.output_tokens or 0, reply.cost_usd)
             call.report(usage, failed=reply.error is not None)

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppResult, AppUnusable, Session
 from llmobs_tui.engine.apps.pool import Caller
 from llmobs_tui.engine.apps.process import Site
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.conversation import Message, ToolCall, is_chat, tool_calls_of
 from llmobs_tui.engine.core.errors import InputError
@@ -56,6 +58,18 @@ class Prompt:
             return "" if value is None else as_text(value)
 
         return _PLACEHOLDER.sub(value_of, self._template), unfilled
+
+
+def check_placeholders(file: Path, cases: Sequence[Case]) -> None:
+    """Raises `InputError` for one that no case fills, and that is nearly a field's name."""
+    fields = {name for case in cases if isinstance(case.input, dict) for name in case.input}
+    for placeholder in _PLACEHOLDER.finditer(read_text(file) if fields and file.is_file() else ""):
+        name = placeholder[1].rstrip()
+        is_known = name in fields or name.partition(".")[0] in fields
+        if not is_known and (meant := get_close_matches(name, fields, 1, 0.8)):
+            raise InputError(
+                f"{file.name} holds {placeholder[0]}, which no case has. Did you mean {meant[0]}?"
+            )
 
 
 def read_tools(file: Path) -> list[Fields]:

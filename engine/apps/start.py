@@ -88,7 +88,7 @@ async def start_app(
             if name := app.tool_results:
                 launch = launch_of_function(name, app, site, config.concurrency, is_scorer=False)
                 pool = await stack.enter_async_context(Pool.open(launch, config.concurrency))
-                tool_results = Caller(pool, app.retries, meter=None)
+                tool_results = Caller(pool, app.retries, meter, app.cost_usd, "tools")
             yield PromptApp(prompt, model, tool_results)
     elif app.url is not None:
         async with open_http_app(app, site, meter, config.concurrency) as served:

@@ -55,6 +55,8 @@ class Conversation:
     expected: Json = None
     metadata: Fields = field(default_factory=dict)
     tools: list[Fields] = field(default_factory=list)  # the definitions, in OpenAI's shape
+    # Its messages before any key was masked, if one was. Only for the digests of labels.
+    unmasked: list[Message] | None = field(default=None, compare=False, repr=False)
 
     @property
     def input(self) -> list[Message]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import product
 from typing import Literal, TypeAlias
 from unicodedata import normalize
 
@@ -30,6 +31,7 @@ PASS_CRITERION = (
 
 _GRADES: dict[str, Grade] = {"pass": "pass", "fail": "fail"}
 _SEEN = re.compile(r"\d{1,9}:[0-9a-f]{12}([0-9a-f]{4})?")
+_THOUGHT_TAGS = ("think", "thinking", "thought", "reasoning")
 _POOL_KEYS = ("pool", "earlier_pool", "pools", "skipped")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -132,14 +134,27 @@ def _counted_digest(texts: list[str], length: int) -> str:
 def how_much_was_seen(conversation: Conversation, seen: str) -> Literal["all", "start", "none"]:
     """By a label's fingerprint. One with a short digest is of the spoken words alone."""
     count, _, digest = seen.partition(":")
-    if len(digest) == 16:
-        texts = [*_happenings(conversation)]
-    else:
-        spoken = (m for m in conversation.messages if m.get("role") in ("user", "assistant"))
-        texts = [text for each in spoken if (text := text_of(each).strip())]
-    if _counted_digest(texts[: int(count)], len(digest)) != seen:
-        return "none"
-    return "all" if len(texts) == int(count) else "start"
+    readings = [[*_happenings(conversation)]] if len(digest) == 16 else _as_logged(conversation)
+    for texts in readings:
+        if _counted_digest(texts[: int(count)], len(digest)) == seen:
+            return "all" if len(texts) == int(count) else "start"
+    return "none"
+
+
+def _as_logged(conversation: Conversation) -> Iterator[list[str]]:
+    """The spoken words with their keys, and with their thoughts in each usual layout."""
+    messages = conversation.unmasked or conversation.messages
+    spoken = [each for each in messages if each.get("role") in ("user", "assistant")]
+    yield [text for each in spoken if (text := text_of(each).strip())]
+    if any(each.get("reasoning") for each in spoken):
+        for tag, inside, after in product(_THOUGHT_TAGS, ("", "\n", " "), ("", " ", "\n", "\n\n")):
+            texts = (
+                f"<{tag}>{inside}{each['reasoning']}{inside}</{tag}>{after}{text_of(each)}"
+                if each.get("reasoning")
+                else text_of(each)
+                for each in spoken
+            )
+            yield [text.strip() for text in texts if text.strip()]
 
 
 def is_criterion(reference: Json) -> bool:

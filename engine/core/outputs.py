@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.values import Json
 
 LABELS_SUFFIX = ".labels.jsonl"
 
-_OF_OUTPUTS = ("", ".md", ".markdown", ".txt", ".html", ".htm", ".xml", ".jsonl", ".ndjson")
+_OF_OUTPUTS = (".html", ".htm", ".xml")  # any other text may be a prompt, a rubric or a log
 _RECORDS = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[{\["])|.*\0', re.DOTALL)
 
 
@@ -43,13 +43,14 @@ def _loss(path: Path, inputs: Iterable[Path], is_own: Callable[[Path], bool]) ->
     target = path.resolve()
     if any(each.name.lower().endswith(LABELS_SUFFIX) for each in (path, target)):
         return "has the name of a file of labels"
-    if any(_is_same(target, each) for each in inputs):
+    if ".git" in target.parts or any(_is_same(target, each) for each in inputs):
         return "is an input, and those are never written"
     if not target.is_file() or not target.stat().st_size:
         return None
     with target.open("rb") as file:
         holds_records = _RECORDS.match(file.read(1024))
-    is_data = holds_records or target.suffix.lower() not in _OF_OUTPUTS
+    is_summary = _is_same(target, Path(os.environ.get("GITHUB_STEP_SUMMARY") or os.devnull))
+    is_data = holds_records or not (is_summary or target.suffix.lower() in _OF_OUTPUTS)
     # A run's own files may have the very form of an output.
     if is_data and ((".auto_experiment" in target.parts and holds_records) or not is_own(target)):
         return "exists, and is no earlier output of this kind"

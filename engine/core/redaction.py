@@ -42,6 +42,7 @@ _KNOWN_KEY = re.compile(
     | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | glpat-[\w-]{20,}
     | xox[abeprs]-\d[\w-]{10,} | (?:hf|gsk|npm|r8)_[A-Za-z0-9]{30,} | (?:xai|pplx)-[A-Za-z0-9]{40,}
     | lsv2_(?:pt|sk)_\w{30,} | SG\.[\w-]{20,}\.[\w-]{40,} | pypi-AgE[\w-]{50,}
+    | (?<=hooks\.slack\.com/services/)T\w+/B\w+/\w{20,} | (?<=://)[0-9a-f]{32}(?=@)
     | eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}
     | -----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----(?:[\w+/=\s:,]|\\[nr/])*+
       (?:-----END\ [A-Z\ ]*PRIVATE\ KEY-----)?
@@ -49,8 +50,20 @@ _KNOWN_KEY = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _IS_OF_A_KEY = bytes(n < 128 and (chr(n).isalnum() or chr(n) in "_-+/") for n in range(256))
-_URL_PASSWORD = re.compile(r"""(://[^\s/:@"'\\]{0,200}:)([^\s/?#"\\]{1,500})(?=@[\w\[])""")
-_PASSWORD_NAME = re.compile(r"(?:passw(?:or)?d|passphrase|_pass|_pwd|_pin|secret)$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(
+    r"""(://[^\s/:@"'\\]{0,200}:)((?!\d+/)[^\s?#"\\@]{1,200}(?:@[^\s/?#"\\@]{0,200})*)(?=@[\w\[])"""
+)
+_PASSWORD_NAME = re.compile(
+    r"(?:passw(?:or)?d(?:_(?!file|path|dir|env|name|field|min|max|len)\w+)?"
+    r"|passphrase|_pass|_pwd?|_pin|secret)$",
+    re.IGNORECASE,
+)
+# As connection strings and credentials files set one.
+_PASSWORD_SET = re.compile(r"""(?i)((?:password|\bpwd|accountkey)=)([^\s;&"'\\]+)""")
+_KEY_SET = re.compile(
+    r"""(?i)((?:secret_?access_?key|accountkey)\\?["']? ?[=:] ?\\?["']?)[\w+/]{30,}=*"""
+)
+_MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s/]+$")
 _SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
 
 _spellings: tuple[str, ...] = ()
@@ -90,6 +103,11 @@ def protect_named(values: Mapping[str, str]) -> None:
         elif _PASSWORD_NAME.search(name) and value.strip().lower() not in _SWITCHES:
             protect(f"{name}={value}")
             _weak_passwords |= {value.strip()}
+            if _MIXED.match(value) and value not in os.getcwd():
+                protect(value)
+        for found in _PASSWORD_SET.finditer(value):
+            protect(found[0])
+            _weak_passwords |= {found[2]}
         # A number is a setting, such as a token limit. A development password is often a plain
         # word or the project's name, and masking that would mangle cases and paths.
         is_word = _PLAIN_WORD.fullmatch(value) and not _CERTAINLY_A_KEY.search(name)
@@ -111,12 +129,14 @@ def mask_keys(text: str) -> str:
         text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
     # Most text has no run of characters as long as a key, which is far quicker to find out.
     has_run = b"\1" * 13 in text.encode(errors="replace").translate(_IS_OF_A_KEY)
+    if has_run and "key" in text.lower():
+        text = _KEY_SET.sub(rf"\g<1>{MASK}", text)
     return _KNOWN_KEY.sub(MASK, text) if has_run or "PRIVATE KEY" in text else text
 
 
 def redact_error(text: str) -> str:
     """For what an app or a program said as it failed, which may quote any of its settings."""
-    text = mask_keys(redact(text))
+    text = _PASSWORD_SET.sub(rf"\g<1>{MASK}", mask_keys(redact(text)))
     for password in sorted(_weak_passwords, key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(password)}(?![^\W_])", MASK, text)
     return text

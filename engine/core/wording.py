@@ -166,6 +166,8 @@ def _verdict(final: FinalResult) -> str:
     if final.verdict == "no_gain" and len(final.held_out_fixed) > len(final.held_out_broken):
         scores += " Cases that got worse, or that the change leaves unscored, outweigh those fixed."
     doubt = "That may be chance."
+    if final.deciding_test.p_value < ALPHA:
+        doubt = "The gain does not hold once unscored and cut-short cases count at their worst."
     if final.held_out_guardrails:
         doubt = f"But there {' and '.join(map(describe_breach, final.held_out_guardrails))}."
     return {

@@ -15,10 +15,12 @@ from llmobs_tui.engine.core.conversation import (
     Message,
     is_chat,
     text_of,
+    unread_in,
 )
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place, suffix_of
 from llmobs_tui.engine.core.label import is_criterion
+from llmobs_tui.engine.core.messages import chat_messages
 from llmobs_tui.engine.core.values import Fields, counted, listed
 from llmobs_tui.engine.data.load import cases_from_records, load_cases
 from llmobs_tui.engine.data.log_labels import LogLabels
@@ -58,16 +60,47 @@ def load_data_set(path: Path, config: Config) -> tuple[list[Case], list[str]]:
             if found is None or (config.needs_reference and holds_tests(path, data)):
                 raise
         else:
-            # A scenario makes a case of any row, but a log is more than that.
-            if found is None or any(case.input != [] for case in cases):
-                warning = (
-                    f"{path} has the columns of [data], so each of its rows is a case. For whole "
-                    "conversations, use the file that `llmobs-tui import` makes of it."
-                )
-                return cases, [warning] if isinstance(found, LogFormat) else []
-    records = _log_records(path, read_logs([path], options), config)
+            if config.conversation and _names_whole_logs(data, cases):
+                options = replace(options, messages=data.input_columns[0])
+                data = data.model_copy(update={"input": DataConfig().input})
+            elif found is None:
+                return cases, []
+            elif not _are_parts_of_logs(config, cases):
+                return cases, list(_row_warnings(path, found, cases))
+    logs = read_logs([path], options)
+    records = _log_records(path, logs, config, is_whole=data.input == DataConfig().input)
     cases = cases_of(records, config, data.model_copy(update={"id": "id"}), is_logged=True)
-    return cases, []
+    return cases, logs.notes
+
+
+def _names_whole_logs(data: DataConfig, cases: list[Case]) -> bool:
+    """Whether `input` is a column of logs, which then keep their scores and labels."""
+    if "input" not in data.model_fields_set or not isinstance(data.input, str):
+        return False
+    is_plain = all(case.log and case.expected is None and not case.scenario for case in cases)
+    return is_plain and data.input != DataConfig().input
+
+
+def _are_parts_of_logs(config: Config, cases: list[Case]) -> bool:
+    """A scenario makes a case of any row, and a span has an input, but a log is more than that."""
+    is_unnamed = "input" not in config.data.model_fields_set
+    if config.conversation and is_unnamed and all(case.expected is None for case in cases):
+        return True
+    return all(case.input == [] for case in cases)
+
+
+def _row_warnings(path: Path, found: LogFormat | str, cases: list[Case]) -> Iterator[str]:
+    if isinstance(found, LogFormat):
+        yield (
+            f"{path} has the columns of [data], so each of its rows is a case. For whole "
+            "conversations, use the file that `llmobs-tui import` makes of it."
+        )
+    chats = (case for case in cases if is_chat(case.input))
+    if unread := [case.id for case in chats if unread_in(chat_messages(case.input))]:
+        yield (
+            f"{path} has {counted(len(unread), 'case')} with unread content ({listed(unread, 3)}). "
+            "The app gets it as the file has it."
+        )
 
 
 def _check_fits(path: Path, data: DataConfig) -> None:
@@ -94,7 +127,9 @@ def cases_of(
     )
 
 
-def _log_records(path: Path, logs: Logs, config: Config) -> Iterator[tuple[str, Fields]]:
+def _log_records(
+    path: Path, logs: Logs, config: Config, *, is_whole: bool
+) -> Iterator[tuple[str, Fields]]:
     labels, conversations = LogLabels([path]), []
     for conversation in logs.conversations():
         labels.add(conversation, logs.file)
@@ -103,7 +138,7 @@ def _log_records(path: Path, logs: Logs, config: Config) -> Iterator[tuple[str, 
     passes = _passes_by_score(conversations, config) | labels.passes()
     for each in conversations:
         record = each.metadata | each.to_row() | {"logged_pass": passes.get(each.id)}
-        if config.data.input == DataConfig().input:
+        if is_whole:
             record |= {"log": each.messages, "whole_log": True}
         yield f"{path}, conversation {each.id}", record
 
@@ -142,6 +177,7 @@ def _started(config: Config, case: Case, record: Fields, *, is_logged: bool) -> 
     is_reviewed = log is not None or is_criterion(case.expected)
     if _is_own_log(config, case) and not is_reviewed:
         log, is_whole = case.input, True
+        is_logged = is_logged or any(each["role"] == "assistant" for each in case.input)
     if is_whole and is_criterion(case.expected):
         _check_replayed_whole(config, case)
     start = _start_of(config, case.id, log) if log and is_whole else case.input
@@ -176,6 +212,8 @@ def _start_of(config: Config, name: str, log: list[Message]) -> list[Message]:
     turns = [place for place, role in enumerate(roles) if role == "user"]
     if not turns:
         return Conversation(name, log).input
+    # Messages with no answer between them are one turn.
+    turns = [place for place in turns if roles[place + 1 : place + 2] != ["user"]]
     if config.conversation is None and len(turns) > 1:
         raise InputError(_CHOOSE_REPLAY.format(id=name))
     if config.conversation and config.conversation.replay == "last-turn":

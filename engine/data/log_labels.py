@@ -231,7 +231,7 @@ class LogLabels(Labels):
         gone = sorted(set(self.strays) - set(changed))
         causes = {
             "their ids are not in the logs": gone,
-            "their conversations now hold other or further messages": changed,
+            "their conversations now read otherwise, or have gone on": changed,
         }
         found = [
             f"Left out, as {why}: {counted(len(ids), 'label')} ({listed(ids)})."

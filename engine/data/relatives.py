@@ -20,6 +20,8 @@ from llmobs_tui.engine.core.values import Json
 _CONTENT = re.compile(
     r"[^\W_]+|(?<=\d)\s*+[-+*/^=<>×÷.:]\s*+(?=\d)|(?:[][(){}<>]\s*+){3,}|(?:[^\w\s.!?]\s*+){8,}"
 )
+_SPEAKER = re.compile(r"(?im)^\s*(?:(user|human|customer)|assistant|ai|agent|bot):")
+_QUESTION = re.compile(r"(?i)(?:question|query|input|text|message|prompt)$")
 _SHORT, _LONG = 24, 200  # in letters: a greeting, and a passage
 _OF_SHORT_TEXT, _OF_SESSION = "~", "#"  # begin such keys
 _FEW, _MANY = 4, 20  # conversations that share a text
@@ -56,7 +58,19 @@ def traits_of(case: Case) -> Traits:
         parts += [_key(asked, size)] if asked and len(beginnings) > 1 else []
         texts = map(_letters, case.input.values()) if isinstance(case.input, dict) else asked[:1]
         parts += (_key([text[:_LONG]], _LONG) for text in texts if len(text) > _LONG)
+        questions = [text for text in _questions(case.input, asked) if len(text) > _SHORT]
+        parts += (_key(["question", text], len(text)) for text in questions)
     return Traits(case.group, content, beginnings, tuple(parts))
+
+
+def _questions(value: Json, asked: list[str]) -> list[str]:
+    """What is asked, without the ids, times and settings that may stand beside it."""
+    if not isinstance(value, dict):
+        return asked[:1]
+    texts = {name: _letters(each) for name, each in value.items() if isinstance(each, str)}
+    named = [text for name, text in texts.items() if _QUESTION.search(name)]
+    has_chat = any(map(is_chat, value.values()))
+    return asked[:1] if has_chat else named or sorted(texts.values(), key=len)[-1:]
 
 
 def _turns(value: Json) -> list[_Turn]:
@@ -68,6 +82,12 @@ def _turns(value: Json) -> list[_Turn]:
     for name, field in value.items() if isinstance(value, dict) else ():
         if is_chat(field):
             return [_Turn("system", _letters(value | {name: None})), *_turns(field)]
+    if isinstance(value, str) and _SPEAKER.match(value):
+        pieces = _SPEAKER.split(value)[1:]
+        return [
+            _Turn("user" if user else "assistant", _letters(said))
+            for user, said in zip(pieces[::2], pieces[1::2], strict=True)
+        ]
     return [_Turn("user", _letters(value))]
 
 

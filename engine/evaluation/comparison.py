@@ -150,7 +150,9 @@ def _add_pairs(
         result.pairs[case.id] = Pair(unit, start, end)
         if was.scores:
             result.measured[case.id] = result.pairs[case.id]
-        if objective.improves(end - start):
+        # A gain that comes only of being cut short fixes nothing.
+        counted = at_worst if case.id in result.newly_cut_short[-1:] else end
+        if objective.improves(counted - start):
             result.fixed.append(case.id)
         elif objective.improves(start - end):
             result.broken.append(case.id)

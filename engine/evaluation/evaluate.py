@@ -25,7 +25,7 @@ from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.evaluation.conversations.recording import inferred_tools
 from llmobs_tui.engine.evaluation.conversations.runner import Rerun, never_answered, rerun
 from llmobs_tui.engine.evaluation.conversations.simulator import Simulator
-from llmobs_tui.engine.evaluation.scorers.build import Misfit, Scorer
+from llmobs_tui.engine.evaluation.scorers.build import Misfit, Scorer, answer_in
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
@@ -313,8 +313,9 @@ async def _call(
     config, tools = run.config, case.tools or tools
     if config.conversation is not None:
         simulator, retries = _simulator_for(run, evaluation, case, rep), config.app.retries
+        shown = partial(answer_in, config.scorer.field)
         answer: AppResult = await rerun(
-            app, case, config.conversation, simulator, tools=tools, retries=retries
+            app, case, config.conversation, simulator, tools=tools, retries=retries, shown=shown
         )
     elif tools and config.app.prompt:
         answer = await app.answer(case.input, Session(case_input=case.input, tools=tools))

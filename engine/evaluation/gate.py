@@ -17,7 +17,9 @@ from llmobs_tui.engine.core.results import BoundResult
 from llmobs_tui.engine.core.values import as_text, counted, listed, shorten
 from llmobs_tui.engine.core.wording import describe_breach, format_near_bound
 from llmobs_tui.engine.evaluation.results import Outcome, VersionResults, metric_values, unmeasured
+from llmobs_tui.engine.evaluation.scorers.reading import is_reply
 from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.events import OutputRecorded
 
 # Spreadsheets write their booleans in the user's language, and pandas writes a blank as nan.
 _FALSE = re.compile(
@@ -48,6 +50,31 @@ def check_gate(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
     yield from _must_pass(results, gate)
     yield from _max_broken(results, gate)
     yield from bound_breaches(results)
+    if results.view.state.settings.conversation is None:
+        yield from unseen_steps(results)
+
+
+def unseen_steps(results: VersionResults) -> Iterator[Breach]:
+    """An app that keeps its tool calls to itself would pass every check on them."""
+    view, settings = results.view, results.view.state.settings
+    app = view.state.config.get("app") or {}
+    if app.get("prompt") or app.get("returns") == "record":
+        return
+    if not any(each.forbid or each.see_trace for each in (settings.scorer, *settings.metrics)):
+        return
+    outputs = (view.attempt(each, case).output for each in results.passes for case in results.means)
+    if not any(map(_shows_steps, filter(None, outputs))):
+        yield Breach(
+            results,
+            "no answer came with a trace or a tool call, so `forbid` and `see_trace` had nothing "
+            "to check. Have the app return its steps as `trace`, which may be empty.",
+        )
+
+
+def _shows_steps(answer: OutputRecorded) -> bool:
+    if answer.conversation is not None:
+        return answer.conversation.tool_calls > 0
+    return answer.trace is not None or is_reply(answer.output) or isinstance(answer.output, list)
 
 
 def _score_limit(results: VersionResults, score: float, gate: GateConfig) -> Iterator[Breach]:

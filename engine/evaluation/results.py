@@ -62,7 +62,7 @@ class VersionResults:
     @property
     def pass_all(self) -> float | None:
         """The share of all cases that pass in every pass."""
-        is_known = self.is_complete and self._cases
+        is_known = self.is_complete and self.means
         return len(self.cases_that("passes")) / len(self._cases) if is_known else None
 
     @cached_property
@@ -70,7 +70,10 @@ class VersionResults:
         """Of the cases that have been tried."""
         outcomes: dict[str, Outcome] = {}
         for case in self._cases:
-            scores = [each.score(case) for each in self.passes if each.is_finished(case)]
+            finished = [each for each in self.passes if each.is_finished(case)]
+            # A pass that the simulator lost says nothing of the app.
+            played = [each for each in finished if case not in each.simulator_errors]
+            scores = [each.score(case) for each in played or finished]
             passed = [score is not None and not self._objective.fails(score) for score in scores]
             if any(passed):
                 outcomes[case] = "passes" if all(passed) else "flaky"

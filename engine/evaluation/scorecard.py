@@ -7,7 +7,13 @@ from typing import Literal
 
 from llmobs_tui.engine.core.stats import ALPHA, beyond_noise, holm, paired_test
 from llmobs_tui.engine.core.values import counted, shorten
-from llmobs_tui.engine.evaluation.gate import Breach, bound_breaches, check_gate, commonest_cause
+from llmobs_tui.engine.evaluation.gate import (
+    Breach,
+    bound_breaches,
+    check_gate,
+    commonest_cause,
+    unseen_steps,
+)
 from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.store.view import RunView
 
@@ -56,6 +62,8 @@ class Scorecard:
     def warnings(self) -> list[str]:
         complete = [column for column in self.under_test if column.is_complete]
         found = [] if self.gate else [each for c in complete for each in bound_breaches(c)]
+        if self.gate is None or self.state.settings.conversation:
+            found += (each for column in complete for each in unseen_steps(column))
         found += (each for column in complete for each in _unscored(column))
         found += (each for column in complete for each in _metric_errors(column))
         return [*self.state.warnings, *map(self.sentence, found)]

@@ -52,10 +52,16 @@ def transcript_tokens(config: Config, case: Case) -> float:
 
 def rates_of(experiment: Experiment, measured: Mapping[str, Spend] | None = None) -> Rates:
     config = experiment.config
-    programs = {} if config.app.prompt else {"app": config.app.cost_usd}
+    programs = {"tools" if config.app.prompt else "app": config.app.cost_usd}
+    if stated := _scorer_costs(config):
+        programs["scorer"] = fmean(stated)
     if config.proposer.command:
         programs["proposer"] = config.proposer.cost_usd
     return Rates(config.model, experiment.env, programs, measured or {})
+
+
+def _scorer_costs(config: Config) -> list[float]:
+    return [each.cost_usd for each in config.output_metrics if each.cost_usd]
 
 
 def prompt_tokens(experiment: Experiment) -> float:
@@ -79,6 +85,8 @@ def calls_per_case(config: Config, cases: Collection[Case], prompt: float = 0) -
     if judges := config.judges_per_case:
         sizes = (transcript_tokens(config, case) for case in sample)
         work.append(reading("judge", judges, sizes, config.evaluators, config.domain_notes))
+    if stated := _scorer_costs(config):
+        work.append(Calls("scorer", len(stated)))
     return work
 
 
@@ -106,6 +114,8 @@ def _running(config: Config, case: Case, prompt: float) -> Iterator[Calls]:
             yield Calls("simulator", 1, told + so_far / 2)
         elif message["role"] == "tool" and plays_tools:
             yield Calls("simulator", _INVENTED, told + so_far / 2)
+        elif message["role"] == "tool" and config.app.tool_results and config.app.cost_usd:
+            yield Calls("tools", 1)
         so_far += tokens_of(message)
 
 

@@ -49,6 +49,7 @@ _SCRATCH = re.compile(r"(?i)(?<![a-z])(logs?|caches?|te?mp|traces?|pid|lock|db|s
 # Past these, a file is known by its size and time, as reading it would hold up every evaluation.
 _MOST_HASHED, _MOST_BYTES_HASHED = 20_000, 200_000_000
 _SECONDS_BETWEEN_LOOKS, _SHARE_OF_TIME = 1.0, 0.02
+_STARTED = time.time()
 _SLACK_SECONDS = 0.1  # a file's time and a call's are taken by two clocks
 
 
@@ -80,7 +81,8 @@ class AppFiles:
     def record(self, outputs: Sequence[Path]) -> None:
         """`outputs` are files that the command will write."""
         files = self._files()
-        left_out = [self._name(path.resolve()) for path in outputs] + _redirections(files)
+        left_out = [self._name(path.resolve()) for path in outputs]
+        left_out += _redirections(files) + self._piped(files)
         digests, size = {}, 0
         nearest = sorted(files, key=lambda name: (name.startswith(".."), files[name].st_size))
         for count, name in enumerate(nearest):
@@ -99,7 +101,9 @@ class AppFiles:
             raise InputError(f"This evaluation has answers of two versions of the app. {_AGAIN}")
         if (stored := _read(self._path)) is None:
             raise InputError(f"This evaluation has no record of the app's files. {_AGAIN}")
-        self._stored = stored
+        self._stored = stored = replace(
+            stored, outputs=[*stored.outputs, *self._piped(self._files())]
+        )
         ended = self._folder.events.stat().st_mtime
         written: list[str] = []
         edited: list[str] = []
@@ -135,15 +139,15 @@ class AppFiles:
             if notice := journal.state.notices.get(MIXED):
                 raise RunFailed(
                     f"{notice.message} Its answers may be of two versions, so it has no score. "
-                    f"{_AGAIN} If the app writes such a file itself, have git ignore it, or keep "
-                    "it in a folder named `cache` or `logs`."
+                    f"{_AGAIN} If the app writes such a file itself, keep it in a folder "
+                    "named `cache` or `logs`."
                 )
             known = {*self._known_written, *self._stored.written_before}
             if own := [
                 n for n in self._stored.written if n in self._stored.digests and n not in known
             ]:
                 message = f"The app seems to write {listed(own)}, so that change counts as no edit."
-                journal.notice("written", message, "info")
+                journal.notice("written", message)
 
     async def _watch(self, journal: Journal, work: asyncio.Task[object]) -> None:
         wait = _SECONDS_BETWEEN_LOOKS
@@ -190,11 +194,19 @@ class AppFiles:
             return name not in self._named
         if name in self._named or _SOURCE.fullmatch(name) or self._is_env_file(name):
             return False
-        if _SCRATCH.search(name) or self._is_ignored(name):
+        if _SCRATCH.search(name) or (self._is_ignored(name) and not name.endswith(".txt")):
             return True
         # A file that each call writes is never older than the last call. An edit soon is.
         is_fresh = change.time is not None and change.time > last_call - _SLACK_SECONDS
         return is_fresh and name not in self._tracked
+
+    def _piped(self, files: dict[str, os.stat_result]) -> list[str]:
+        """Before the app starts, what `tee` has written of our own output."""
+        if not any(stat.S_ISFIFO(os.fstat(stream).st_mode) for stream in (1, 2)):
+            return []
+        new = (name for name, found in files.items() if found.st_mtime > _STARTED)
+        known = self._named | self._tracked
+        return [name for name in new if name not in known and not _SOURCE.fullmatch(name)]
 
     def _changes(self) -> list[_Change]:
         stored, files = self._stored, self._files()

@@ -233,7 +233,7 @@ async def _scorers(
 
     async def scorer(metric: Metric, evaluators: str) -> Scorer:
         if metric.callable:
-            starting = start_custom_scorer(metric.callable, experiment, baseline.site, metric.field)
+            starting = start_custom_scorer(metric, experiment, baseline.site, driver.meter)
             return await stack.enter_async_context(starting)
         judge = models.for_role("judge") if metric.is_judge else None
         return build_scorer(metric, evaluators, judge, baseline.with_policy)

@@ -164,10 +164,17 @@ _SECTIONS: dict[str, list[Field]] = {
             is_for_search=True,
         ),
         Field(
+            "cost_usd",
+            "app.cost_usd",
+            "App's cost",
+            "The dollars of one call of a function, command or server that does not report them.",
+            "optional: 0 if it is free",
+        ),
+        Field(
             "max_usd",
             "budget.max_usd",
             "Max dollars",
-            "It stops before it would spend more. Only calls with a known price count.",
+            "It stops before it would spend more. Every call then needs a known cost.",
             "optional: no cap",
         ),
         Field(
@@ -402,7 +409,7 @@ def _value(name: str, answer: str) -> Json:
         if not re.fullmatch(r"[0-9]{1,12}|[0-9]{1,3}(,[0-9]{3}){1,3}", answer):
             raise InvalidAnswer(name, "must be a whole number.")
         return int(answer.replace(",", ""))
-    if name == "max_usd":
+    if name in ("cost_usd", "max_usd"):
         # "2,50" is two and a half in one country, and a slip for 250 in another.
         if not (found := re.fullmatch(r"\$? ?([0-9]{1,9}\.?[0-9]*|\.[0-9]+)", answer)):
             raise InvalidAnswer(name, "must be an amount such as 5 or 2.50, with no comma.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from llmobs_tui.engine.apps.baseline import BaselinePlan, plan_baseline
 from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.leaks import Leaks, find_copies
+from llmobs_tui.engine.apps.prompt_app import check_placeholders
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, check_program
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import Case, Split
@@ -185,6 +186,8 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
     else:
         got = load_datadog_cases(experiment)
         corpus = Corpus(got.cases, got.backend, got.trace_ids, got.notices, got.receipts)
+    if config.app.prompt:
+        check_placeholders(experiment.folder / config.app.prompt, corpus.cases)
     config = with_rubrics_counted(config, corpus.cases)
     for metric in config.output_metrics:
         check_references(metric, corpus.cases)

@@ -15,6 +15,8 @@ from llmobs_tui.engine.reports.upstream.documents import locate
 
 _FORMAT_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv"}
 
+_MOST_REPORT_BYTES = 1_000_000
+
 
 def report_format(output: Path | None) -> str:
     return _FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "md")
@@ -36,7 +38,7 @@ def save_report(run: Path, output: Path, kind: str) -> None:
     (view := open_run(run)).refresh()
     config = Path(view.state.created.config_path or ".")
     named = files_named_in(view.state.config, config.parent)
-    check_output(output, [locate(run), config, *named], holds_results)
+    check_output(output, [locate(run), config, *named], _is_report)
     # Without a byte-order mark, Excel reads a CSV in the system's own encoding.
     encoding = "utf-8-sig" if kind == "csv" else "utf-8"
     try:
@@ -45,3 +47,8 @@ def save_report(run: Path, output: Path, kind: str) -> None:
         raise InputError(f"{output} cannot be written: {error.strerror}.") from None
     with file:
         write(file)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return holds_results(path) or b"<summary>Provenance" in file.read(_MOST_REPORT_BYTES)

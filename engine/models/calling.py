@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -48,6 +49,7 @@ _REMEMBERED_ROLES = ("synthesizer", "proposer")
 _UNPAUSED_ROLES = ("describer", "synthesizer")
 MOST_PARTS_OF_A_TURN = 6
 # When a role's first requests all fail in one way, a setting is at fault and not their inputs.
+_REQUEST_ID = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{8,}")
 _FIRST_REQUESTS = 5
 _FIRST_PROPOSALS = 2
 # A shorter prompt fits the smallest context that servers default to, which is 2,048 tokens.
@@ -243,7 +245,8 @@ class MeteredModel:
             # In a search, an app that worked and now fails shows a bad change, not a bad setting.
             if is_among_first and (self._role == "proposer" or not self._journal.state.rows):
                 self._first_failures.append(error)
-            alike = [each for each in self._first_failures if each.message == error.message]
+            kind = _REQUEST_ID.sub("", error.message)
+            alike = [e for e in self._first_failures if _REQUEST_ID.sub("", e.message) == kind]
             if len(alike) < self._first_requests:
                 raise
             advice = "" if isinstance(error, CutOff) else " Check the model's `name` and `params`."

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
@@ -19,6 +19,7 @@ _ROUNDING = 1e-12
 HOW_TO_STATE_COST = (
     "state the dollars of one call as `cost_usd` under [{}], where 0 says it is free"
 )
+_FUNCTIONS = {"scorer": ("A custom scorer", "scorer"), "tools": ("`tool_results`", "app")}
 
 
 class BudgetReached(RunStopped):
@@ -57,6 +58,7 @@ class Meter:
         self._paused = False
         self._closed_because: str | None = None
         self._changed = asyncio.Event()
+        self._first_unpriced = asyncio.Lock()
 
     @property
     def has_calls_in_flight(self) -> bool:
@@ -159,6 +161,28 @@ class Meter:
                 f"with each answer, or {HOW_TO_STATE_COST.format(role)}. Then resume."
             )
             raise RunStopped(self._stopped_roles[role])
+
+    @asynccontextmanager
+    async def unpriced_call(self, role: str) -> AsyncIterator[Callable[[], None]]:
+        """Of a scorer or a tool, which is taken to be free. It yields what to call if it is not.
+
+        Under `max_usd`, that raises `RunStopped`, and so the first call goes alone.
+        """
+
+        def report_online() -> None:
+            unknown = f"{_FUNCTIONS[role][0]} reaches a server, and what that costs is not known"
+            advice = HOW_TO_STATE_COST.format(_FUNCTIONS[role][1])
+            self._journal.notice(f"online:{role}", f"{unknown}. To count it, {advice}.")
+            if self.caps_dollars:
+                self._stopped_roles[role] = f"{unknown}. For `max_usd` to hold, {advice}."
+                raise RunStopped(self._stopped_roles[role])
+
+        is_first = self.caps_dollars and not self._answered[role]
+        async with self._first_unpriced if is_first else nullcontext():
+            if role in self._stopped_roles:
+                raise RunStopped(self._stopped_roles[role])
+            yield report_online
+            self._answered[role] += 1
 
     def _usage_of(self, role: str, call: ProgramCall, stated_usd: float | None) -> Usage | None:
         usage = call.usage

@@ -57,7 +57,10 @@ def _configured(settings: ModelSettings, tokens: Tokens) -> float:
     read = tokens.cache_read * (_CACHE_READ if settings.sdk == "anthropic" else 1)
     fresh = tokens.input - tokens.cache_read - tokens.cache_write
     billed = fresh + read + tokens.cache_write * _CACHE_WRITE
-    return (billed * price.input + tokens.output * price.output) / 1e6
+    usd = (billed * price.input + tokens.output * price.output) / 1e6
+    # The stated price is that of the tier that was asked for.
+    is_dearer = tokens.tier in _DEARER_TIERS and tier_asked_for(settings) not in _DEARER_TIERS
+    return 2 * usd if is_dearer else usd
 
 
 def _listed(

@@ -98,7 +98,11 @@ def say_skips(skips: Sequence[Skip]) -> None:
         say(f"  and {len(skips) - _SKIPS_SHOWN:,} more, which `import --json` lists.")
 
 
-_LIKELY_SCORES = {"reward", "rating", "grade", "success", "passed", "resolved", "correct"}
+# Columns that may be these, but are too often something else to be taken unasked.
+_LIKELY = {
+    **dict.fromkeys(("reward", "rating", "grade", "success", "passed", "correct"), "score"),
+    **dict.fromkeys(("answer", "reply", "chosen"), "output"),
+}
 _HELP = f"""Turn another tool's logs into one file of conversations.
 
 LOGS are files or folders. The file that is written is both a data set for `run` and a results file
@@ -125,16 +129,18 @@ column of messages.
 @output_options
 def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     found = read_logs(logs, log_options(options))
-    labels, likely_scores = LogLabels(logs), set[str]()
+    labels, others, has_answer = LogLabels(logs), set[str](), set[bool]()
 
     def take(conversation: Conversation) -> None:
-        likely_scores.update(conversation.metadata.keys() & _LIKELY_SCORES)
+        others.update(conversation.metadata.keys() & _LIKELY.keys())
+        has_answer.add(any(each["role"] == "assistant" for each in conversation.messages))
         if labels.are_any:
             labels.add(conversation, found.file)
 
     counts = write_rows(found, out, take)
-    if likely_scores and not counts["scored"]:
-        say(f"No score was found. If it is {min(likely_scores)}, add --score {min(likely_scores)}.")
+    lacks = {"score": not counts["scored"], "output": True not in has_answer}
+    for column in sorted(each for each in others if lacks[_LIKELY[each]]):
+        say(f"No {_LIKELY[column]} was found. If it is {column}, add --{_LIKELY[column]} {column}.")
     if count := labels.carry_to(out):
         say(f"{counted(count, 'label')} came along, in {labels_path(out)}.")
     say_skips(found.skipped)

@@ -129,7 +129,7 @@ class AppConfig(Section):
         for key in ("tools", "tool_results"):
             if getattr(self, key) and not self.prompt:
                 raise KeyProblem(f"`{key}` under [app] has no effect without a `prompt`.", key)
-        if self.prompt and self.cost_usd is not None:
+        if self.prompt and self.cost_usd is not None and not self.tool_results:
             raise KeyProblem(
                 "`cost_usd` under [app] has no effect with a `prompt`, whose calls are priced by "
                 "their tokens. Set `price` under [model].",

@@ -118,6 +118,8 @@ class Metric(Section):
 
     kind: ScorerName = "exact"
     callable: CallableName | None = None
+    # Of one call of the callable.
+    cost_usd: float | None = Field(default=None, ge=0, exclude_if=lambda usd: usd is None)
     ignore: list[str] = []
     see_trace: bool = False
     rubric: str | None = None  # for judge: the file that `evaluators` was read from
@@ -149,6 +151,8 @@ class Metric(Section):
             if getattr(self, key) and (self.callable or self.kind not in kinds):
                 needed = " or ".join(f'`kind = "{kind}"`' for kind in kinds)
                 raise KeyProblem(f"`{key}` has no effect without {needed}.", key)
+        if self.cost_usd is not None and not self.callable:
+            raise KeyProblem("`cost_usd` has no effect without a `callable`.", "cost_usd")
         if self.field and not self.reads_output:
             raise KeyProblem("`field` has no effect where the output is not scored.", "field")
         if self.extract and not self._uses_kind:

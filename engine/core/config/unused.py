@@ -11,6 +11,9 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.models import ROLES
 from llmobs_tui.engine.core.config.section import KeyProblem, Section
 
+_WITHOUT_CONVERSATION = (
+    'without [conversation], whose `replay` is "simulated", "logged" or "last-turn"'
+)
 _OF_A_SERVER = ("base_url", "api_key_env", "api_key_command", "query", "headers", "headers_env")
 _NO_RUN = "without `files_to_optimize`, as only `run` reads it"
 
@@ -77,7 +80,7 @@ def _datadog(config: Config) -> Iterator[KeyProblem]:
 def _app(config: Config) -> Iterator[KeyProblem]:
     app = config.app
     if config.conversation is None:
-        why = "without [conversation], where a tool call is the output"
+        why = f"{_WITHOUT_CONVERSATION}, as a tool call is then the output"
         yield from _unused(app, ("app",), ("tool_results",), why)
     if app.prompt:
         yield from _unused(app, ("app",), ("returns",), "with a `prompt`")
@@ -94,7 +97,7 @@ def _models(config: Config) -> Iterator[KeyProblem]:
         message = "[model.app] has no effect, as [app] is no `prompt` and calls its own model."
         yield KeyProblem(message, "model", "app")
     if model.simulator and config.conversation is None:
-        message = "[model.simulator] has no effect without [conversation]."
+        message = f"[model.simulator] has no effect {_WITHOUT_CONVERSATION}."
         yield KeyProblem(message, "model", "simulator")
     for role in (None, *ROLES):
         settings, table = (getattr(model, role), ("model", role)) if role else (model, ("model",))

@@ -88,6 +88,12 @@ def failure_in(reply: Json) -> str | None:
     return Stream(reply).error if isinstance(reply, list) else error_in(reply)
 
 
+def with_automatic_calls(request: Json, reply: Json) -> Json:
+    """Gemini's SDK runs functions itself, and only its reply has those steps."""
+    steps = first_of(reply, "automatic_function_calling_history", "automaticFunctionCallingHistory")
+    return request | {"contents": steps} if steps and isinstance(request, dict) else request
+
+
 def with_instructions(prompt: Json, messages: list[Message]) -> list[Message]:
     """For formats in which the system prompt stands apart. A log may have it in both places."""
     if not prompt:
@@ -102,7 +108,7 @@ def with_instructions(prompt: Json, messages: list[Message]) -> list[Message]:
 
 
 def _history(request: Fields, *, is_request: bool) -> list[Message] | None:
-    text = first_of(request, "input", "prompt", "contents", "message", "question")
+    text = first_of(request, "input", "prompt", "contents", "message", "question", "inputText")
     if looks_like_chat(earlier := request.get("chat_history")) and isinstance(text, str):
         return [*chat_messages(items_of(earlier)), text_message("user", text)]
     for name in _HISTORIES:
@@ -119,7 +125,7 @@ def _history(request: Fields, *, is_request: bool) -> list[Message] | None:
 
 def _decoded(reply: Json) -> Json:
     """A proxy may log a stream as the text that it passed on."""
-    if isinstance(reply, str) and reply.startswith(("data:", "event:")):
+    if isinstance(reply, str) and reply.startswith(("data:", "event:", ":", "id:", "retry:")):
         return [payload(line) for line in _DATA_LINE.findall(reply)] or reply
     return payload(reply)
 

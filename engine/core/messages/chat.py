@@ -77,6 +77,13 @@ _ABOUT = re.compile(
 )
 # ShareGPT files of the Hermes kind keep calls and results in the text.
 _TAGGED = re.compile(r"<(tool_call|tool_response)>((?:(?!<tool_).)*?)</\1>", re.DOTALL)
+# By its type, the keys that tell a part from a record in a structured answer.
+_SURE_PARTS = {
+    "text": {"text"},
+    "tool_use": {"id", "name", "input"},
+    "tool_result": {"tool_use_id"},
+    "function": {"id", "function"},
+}
 _ITEMS = ("_call", "_call_output", "_call_result")
 
 
@@ -191,6 +198,8 @@ def _unanswered(messages: list[Message]) -> list[Fields]:
 def _is_plain(item: Json) -> bool:
     """Whether it has the shape that it would be given."""
     match item:
+        case {"content": str(text)} if text.startswith(("[{", "<tool_response>")):
+            return False
         case {"role": "user" | "system", "content": str()}:
             return len(item) == 2
         case {"role": "assistant", "content": str(text)}:
@@ -251,6 +260,10 @@ def _read(fields: Fields, default_role: str, before: list[Message]) -> list[Mess
         return _assembled("assistant", pieces_of(fields), is_optional=True)
     name = _role_name(fields)
     role, content = _ROLES.get(name), _content(fields)
+    if parts := _parts_in_text(content):
+        are_calls = all(each["type"] == "function" for each in parts)
+        if role != "tool" or (are_calls and not first_of(fields, *RESULT_IDS)):
+            role, content = "assistant" if are_calls else role, parts
     if name == UNREAD and unread_in([fields]):
         return [{"role": UNREAD, "content": fields["content"]}]
     if role is None and (call := _answered_call(fields, name, before)):
@@ -282,6 +295,15 @@ def _read(fields: Fields, default_role: str, before: list[Message]) -> list[Mess
     return messages
 
 
+def _parts_in_text(content: Json) -> list[Fields]:
+    """A database's column of text holds a message's parts as JSON."""
+    parts = payload(content) if isinstance(content, str) and content.startswith("[{") else None
+    if not (isinstance(parts, list) and all(is_part(each) and "type" in each for each in parts)):
+        return []
+    are_sure = (each.keys() >= _SURE_PARTS.get(to_str(each["type"]), {""}) for each in parts)
+    return parts if any(are_sure) else []
+
+
 def _answered_call(fields: Fields, name: str, before: list[Message]) -> Fields | None:
     """Langfuse logs LangChain's results under the tool's name, or with no role at all."""
     if not _has_body(fields) or first_of(fields, *_CALLS):
@@ -296,7 +318,8 @@ def _answered_call(fields: Fields, name: str, before: list[Message]) -> Fields |
 
 def _content(fields: Fields) -> Json:
     given = [fields[name] for name in _CONTENTS if fields.get(name) is not None]
-    content = next((each for each in given if not is_blank(each)), given[0] if given else None)
+    said = (each for each in given if not is_blank(each) and each != [{"type": "step-start"}])
+    content = next(said, given[0] if given else None)
     return parts if isinstance(parts := at(content, "parts"), list) else content
 
 
@@ -340,8 +363,8 @@ def _of_content(fields: Fields, name: str, content: Json) -> Iterator[Piece]:
         for call in items_of(payload(content)):
             yield from call_of(call)
     elif (
-        "from" in fields
-        and isinstance(content, str)
+        isinstance(content, str)
+        and ("from" in fields or content.startswith("<tool_response>"))
         and _TAGGED.search(content)
         and name != "system"
     ):

@@ -30,7 +30,7 @@ _ABOUT = frozenset(
         *("thoughtSignature", "thought_signature", "providerOptions", "providerMetadata"),
     )
 )
-_THOUGHTS_BEGIN = re.compile(r"\s*<(think|thinking|thought|reasoning)>")
+_THOUGHTS_BEGIN = re.compile(r"\s*(<(?i:think|thinking|thought|reasoning)>|\[THINK\])")
 _URL = re.compile(r"[a-z][a-z0-9+.-]{1,20}:")
 _FAILED = ("error", "failed", "denied", "retried", "OUTCOME_FAILED", "OUTCOME_DEADLINE_EXCEEDED")
 
@@ -94,7 +94,7 @@ def leading_thoughts(text: str) -> tuple[str, str | None]:
     thoughts: list[str] = []
     position = 0
     while begin := _THOUGHTS_BEGIN.match(text, position):
-        closing = f"</{begin[1]}>"
+        closing = f"{begin[1][0]}/{begin[1][1:]}"
         if (end := text.find(closing, begin.end())) < 0:
             return "\n\n".join([*thoughts, text[begin.end() :].strip()]), None
         thoughts.append(text[begin.end() : end].strip())
@@ -131,7 +131,7 @@ def call_of(call: Json) -> _Pieces:
 
 def result_of(fields: Fields, content: Json, ids: tuple[str, ...] = _IDS) -> Message:
     error = first_of(fields, "error", "errorText")
-    failed = bool(error or first_of(fields, "is_error", "isError"))
+    failed = bool(error or first_of(fields, "is_error", "isError", "tool_call_error"))
     failed = failed or first_of(fields, "status", "outcome") in _FAILED
     failed = failed or to_str(at(content, "type")).endswith("_error")
     failed = failed or fields.get("type") == "tool-error"

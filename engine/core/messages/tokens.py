@@ -9,6 +9,7 @@ _HOLDERS = (
     *("message", "response", "metadata"),
 )
 _INPUTS = ("prompttokens", "inputtokens", "prompttokencount", "requesttokens", "promptevalcount")
+_ALL_INPUT = ("prompttokens", "prompttokencount")  # so any rest of the total is output
 _OUTPUTS = (
     *("completiontokens", "outputtokens", "candidatestokencount", "responsetokens", "evalcount"),
 )
@@ -40,7 +41,7 @@ def tokens_in(value: Json) -> dict[str, int]:
             given += cached
     if "thoughtstokencount" in counts:
         made = (made or 0) + counts["thoughtstokencount"]
-    elif "prompttokens" in counts and made is not None and (total or 0) > given + made:
+    elif counts.keys() & _ALL_INPUT and made is not None and (total or 0) > given + made:
         made = total - given  # xAI and Gemini leave reasoning out of `completion_tokens`
     found = {"input_tokens": given, "output_tokens": made}
     return {name: number for name, number in found.items() if number is not None}

@@ -10,11 +10,14 @@ from llmobs_tui.engine.core.messages import (
     choices_in,
     failure_in,
     first_of,
+    items_of,
     looks_like_chat,
     payload,
+    reply_messages,
     to_str,
     tokens_in,
 )
+from llmobs_tui.engine.core.messages.bodies import with_automatic_calls
 from llmobs_tui.engine.core.messages.streams import Stream
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.columns import cell_of, id_text
@@ -42,7 +45,7 @@ _REDACTED = "redacted-by-litellm"
 def _is_call(record: Fields) -> bool:
     if "custom_id" in record and ("result" in record or {"response", "error"} <= record.keys()):
         return "messages" not in record and "input" not in record
-    if _is_litellm(record):
+    if _is_litellm(record) or _is_bedrock(record):
         return True
     if (request := _sent(record)) is None:
         has_chat = "messages" in record or "contents" in record
@@ -59,9 +62,20 @@ def _is_litellm(record: Fields) -> bool:
     return "call_type" in record and ("spend" in record or "response_cost" in record)
 
 
+def _is_bedrock(record: Fields) -> bool:
+    return record.get("schemaType") == "ModelInvocationLog"
+
+
+def _body(record: Fields, side: str) -> Json:
+    """Of Bedrock's invocation logs. A large one is only named, and so comes to be unread."""
+    body, elsewhere = (at(record, side, f"{side}Body{form}") for form in ("Json", "S3Path"))
+    if side == "input" and isinstance(body, dict) and "modelId" in record:
+        return {"modelId": record["modelId"]} | body
+    return body or (elsewhere and {"s3_path": elsewhere})
+
+
 def _sent(record: Fields) -> Json:
-    """Bedrock's invocation logs have the body under `input`."""
-    request = payload(cell_of(record, _REQUESTS)) or at(record, "input", "inputBodyJson")
+    request = payload(cell_of(record, _REQUESTS)) or _body(record, "input")
     return payload(at(request, "body")) or request or None
 
 
@@ -71,7 +85,7 @@ def _request(record: Fields) -> Json:
 
 
 def _response(record: Fields) -> Json:
-    logged = cell_of(record, _RESPONSES) or at(record, "output", "outputBodyJson")
+    logged = cell_of(record, _RESPONSES) or _body(record, "output")
     response = payload(logged)
     is_wrapped = first_of(response, *OF_A_REPLY, "body", "error") is not None
     if response and isinstance(logged, str) and not (is_wrapped or choices_in(response)):
@@ -109,7 +123,7 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
     context.seen[name, request is None] += 1
     if (copy := context.seen[name, request is None]) > 1:
         name = f"{name}-{copy}"
-    span = Span(name, name, kind="llm", input=request, start=start)
+    span = Span(name, name, kind="llm", input=with_automatic_calls(request, response), start=start)
     span.error = _failure(record, response)
     choices = [] if span.error else answers_in(response)
     span.output = choices[0] if choices else None
@@ -119,6 +133,9 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
     span.model = to_str(at(head, "model") or first_of(request, "model", "modelId"))
     cost = cell_of(record, ["spend", "response_cost", "cost_usd"])
     span.usage = usage_of(None, None, cost) | (tokens_in(response) or tokens_in(record))
+    if _is_bedrock(record):
+        counts = (at(record, side, f"{side}TokenCount") for side in ("input", "output"))
+        span.usage = usage_of(*counts) | span.usage
     span.metadata = _metadata(record, [*tried["score"]])
     if isinstance(response, list) and (stream := Stream(response)).parts:
         if span.error:
@@ -145,7 +162,7 @@ def _metadata(record: Fields, scores: list[str]) -> Fields:
         "error",
         *scores,
     }
-    if at(record, "input", "inputBodyJson"):
+    if _body(record, "input"):
         taken |= {"input", "output"}
     return {key: value for key, value in record.items() if key.lower() not in taken}
 
@@ -163,18 +180,28 @@ def _failure(record: Fields, response: Json) -> str | None:
     about = record.get("error_information") or at(
         payload(record.get("metadata")), "error_information"
     )
-    error = cell_of(record, ["error", "error_str"]) or at(about, "error_message")
+    error = cell_of(record, ["error", "error_str", "errorCode"]) or at(about, "error_message")
     if text := error_text(error or at(response, "error", "error")) or failure_in(response):
         return text
-    status = first_of(payload(cell_of(record, _RESPONSES)), "status_code") or record.get(
-        "status_code"
-    )
+    status = at(payload(cell_of(record, _RESPONSES)), "status_code")
+    status = status or cell_of(record, ["status_code", "http_status", "status"])
     if isinstance(status, int) and status >= 400:
         return f"Status {status}: {shorten(to_str(response), 500)}"
+    if reason := _why_no_answer(response):
+        return f"The model gave no answer: {reason}."
     outcome = at(record, "result", "type") or record.get("status")
     if outcome in ("canceled", "expired"):
         return f"The request was {outcome}."
     return "The request failed." if outcome == "failure" else None
+
+
+def _why_no_answer(response: Json) -> str:
+    ends = [at(each, "finish_reason") for each in items_of(at(response, "choices"))[:1]]
+    reason = "content_filter" if ends == ["content_filter"] else None
+    if not (reason := reason or at(response, "incomplete_details", "reason")):
+        return ""
+    said = (each["content"] or each.get("tool_calls") for each in reply_messages(response) or [])
+    return "" if any(said) else to_str(reason)
 
 
 FORMAT = LogFormat("calls", "calls to a model (LiteLLM's too)", _is_call, _read)

@@ -12,6 +12,7 @@ from llmobs_tui.engine.core.messages import (
     items_of,
     mapping,
     named,
+    payload,
     to_str,
     tokens_in,
     without_nulls,
@@ -28,9 +29,10 @@ _STATE = (
 _OF_STATE = ("leafUuid", "messageId", "sessionId", "uuid")
 # The program speaks in the user's place, and marks that in these ways.
 _NOT_TYPED = re.compile(
-    r"\s*(<(system-reminder|command-name|local-command-\w+|bash-std\w+|task-notification|ide_\w+)>"
+    r"\s*(<(system-reminder|command-name|local-command-\w+|bash-\w+|task-notification|ide_\w+)>"
     r"|\[Request interrupted by user)"
 )
+_BEFORE_TYPED = re.compile(r"(\s*<(system-reminder|ide_\w+)>.*?</\2>)++\s*(?=\S)", re.DOTALL)
 
 
 def _recognises(record: Fields) -> bool:
@@ -49,6 +51,8 @@ def _recognises(record: Fields) -> bool:
 def _read(record: Fields, context: Context) -> Iterator[Line]:
     if record["type"] not in _STATE:
         record.pop("toolUseResult", None)  # it repeats the result
+        if "message" in record:
+            record["message"] = payload(record["message"])  # a table holds it as JSON text
         yield Line(to_str(first_of(record, "sessionId", "session_id")), record, _join)
 
 
@@ -107,7 +111,20 @@ def _messages(lines: list[Fields]) -> list[Message]:
                 items.append(item)
                 if key:
                     replies[key] = item
-    return chat_messages(list(items))
+    return _with_commands(chat_messages(list(items)))
+
+
+def _with_commands(messages: list[Message]) -> list[Message]:
+    """A command that the model answered was the user's turn. Any other is the program's own."""
+    command = None
+    for message in messages:
+        if message["role"] == "assistant" and command:
+            command["role"] = "user"
+        if message["role"] != "system":
+            command = None
+        elif text_of(message).lstrip().startswith("<command-name>"):
+            command = message
+    return messages
 
 
 def _said(line: Fields) -> list[Fields]:
@@ -125,6 +142,8 @@ def _said(line: Fields) -> list[Fields]:
     is_meta = any(map(line.get, ("isMeta", "isCompactSummary", "isSynthetic")))
     is_meta = is_meta or at(line, "origin", "kind") not in (None, "human")
     blocks: dict[str, list[Json]] = {"results": [], "system": [], "user": []}
+    if isinstance(content, str) and (added := _BEFORE_TYPED.match(content)):
+        content = [added[0].strip(), content[added.end() :]]
     for block in items_of(content):
         text = block if isinstance(block, str) else to_str(at(block, "text"))
         role = "system" if is_meta or _NOT_TYPED.match(text) else "user"

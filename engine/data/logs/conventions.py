@@ -144,8 +144,11 @@ def read_attributes(span: Span, values: Fields, events: list[Event]) -> Span:
         span.input, span.raw_input = span.raw_input, None
     if not span.output:
         span.output, span.raw_output = span.raw_output, None
+    if span.kind == "tool" and not span.output:
+        results = {name: value for name, value in values.items() if "input" not in name.lower()}
+        span.unread |= unknown_content(results, is_sure=True)
     if span.kind in ("llm", "wrapper", "") and not (span.input and span.output):
-        span.unread |= unknown_content(values)
+        span.unread |= unknown_content(values, is_sure=span.kind == "llm")
         for name, given in events:
             if name not in (EVALUATION, "exception") and not name.startswith("gen_ai."):
                 span.unread |= unknown_content(given)
@@ -177,13 +180,17 @@ def messages_in(events: list[Event]) -> tuple[list[Fields], list[Fields]]:
     return (sent, received) if has_content or len(events) == 1 else ([], [])
 
 
-def unknown_content(values: Fields) -> Fields:
-    """By the name under which each is counted as unread."""
+def unknown_content(values: Fields, *, is_sure: bool = False) -> Fields:
+    """By the name under which each is counted as unread.
+
+    One plain word is likelier a setting, unless the span `is_sure` to have had content.
+    """
     return {
         named("attribute", name): value
         for name, value in values.items()
         if name not in _READ and not name.startswith(_FLAT) and _SAID.fullmatch(name)
-        if isinstance(value, str | list | dict) and " " in to_str(value).strip()
+        if isinstance(value, str | list | dict) and (text := to_str(value).strip())
+        if text not in ("{}", "[]") and (is_sure or " " in text or not text.isascii())
         if not AN_OBJECT.fullmatch(to_str(value))
     }
 

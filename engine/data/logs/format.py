@@ -43,7 +43,7 @@ USUAL_COLUMNS = {
         "response",
         "completion",
     ],
-    "score": ["score"],
+    "score": ["score", "reward"],
     "justification": ["justification", "reason", "reasoning", "explanation"],
     "trace": ["trace"],
 }

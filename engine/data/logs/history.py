@@ -28,6 +28,7 @@ from llmobs_tui.engine.data.logs.spans import Span
 from llmobs_tui.engine.data.logs.trace import Key, is_empty_reply, key_of
 
 _REACH = 200  # how many messages back a repeated one is looked for
+_UNIQUE_ID = 9  # characters
 _WORDS = re.compile(r"[\w-]+")
 
 
@@ -63,7 +64,7 @@ class History:
         first, place = self._overlap(keys)
         unmatched = Counter(self._keys[max(place, len(self._keys) - len(keys) - _REACH) :])
         for message, key in zip(sent[first:], keys[first:], strict=True):
-            calls = {(call.id, call.name) for call in tool_calls_of(message)}
+            calls = set(map(_identity, tool_calls_of(message)))
             if unmatched[key]:
                 unmatched[key] -= 1
             elif not (calls and calls <= self._calls):  # else they are resent in other groups
@@ -116,7 +117,12 @@ class History:
         self.messages.append(message)
         self._keys.append(key)
         self._counts[key] += 1
-        self._calls |= {(call.id, call.name) for call in tool_calls_of(message) if call.id}
+        self._calls |= {_identity(call) for call in tool_calls_of(message) if call.id}
+
+
+def _identity(call: ToolCall) -> tuple[str, str]:
+    """Some servers number the calls of each reply afresh, so a short id says little."""
+    return call.id, call.name + (spelled(call.arguments) if len(call.id) < _UNIQUE_ID else "")
 
 
 @dataclass(eq=False)
@@ -222,8 +228,8 @@ class ToolSteps:
                 by_mark[mark].append(step)
         left = runs
         # The sure pairs come first, so that no other takes their calls.
-        for is_sure in (True, False):
-            left = [run for run in left if not self._take(run, by_mark, is_sure)]
+        for needs in ("result", "call", "name"):
+            left = [run for run in left if not self._take(run, by_mark, needs)]
         return left
 
     def add_own(self, run: ToolRun, place: int) -> None:
@@ -246,7 +252,7 @@ class ToolSteps:
                 done.append(message)
         return done + self._own.get(len(self._messages), [])
 
-    def _take(self, run: ToolRun, by_mark: dict[str, list[_Step]], is_sure: bool) -> bool:
+    def _take(self, run: ToolRun, by_mark: dict[str, list[_Step]], needs: str) -> bool:
         fits = {}
         for mark in (run.call_id, spelled(run.arguments), *sorted(run.names)):
             steps = by_mark.get(mark, [])
@@ -258,7 +264,9 @@ class ToolSteps:
             if any(any(fit[:2]) for fit in fits.values()):
                 break
         best = max(fits.values(), default=None)
-        if best is None or (is_sure and not any(best[:2])):
+        if best is None or (needs != "name" and not any(best[:2])):
+            return False
+        if needs == "result" and not best[-1]:  # of a run and its retry, the model got one
             return False
         first, *others = (step for step, fit in fits.items() if fit == best)
         matters = first.result is None or run.result.get("is_error")
@@ -299,6 +307,12 @@ def spelled(arguments: Json) -> str:
 def _with_results(message: Message, steps: list[_Step]) -> list[Message]:
     calls, results = [], []
     seen: Counter[str] = Counter()
+    # Results with no id may be resent in the order that they came, which the runs put right.
+    told = {text_of(each.result): each.result for each in steps if each.result and not each.call.id}
+    ran = [text_of(each.run.result) for each in steps if each.run]
+    if len(ran) == len(steps) and sorted(ran) == sorted(told):
+        for step, text in zip(steps, ran, strict=True):
+            step.result = told[text]
     for step in steps:
         call_id = step.call.id
         seen[call_id] += 1

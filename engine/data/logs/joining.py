@@ -26,13 +26,16 @@ from llmobs_tui.engine.core.values import Fields, as_text, shorten
 from llmobs_tui.engine.data.logs.history import History, ToolRun, ToolSteps
 from llmobs_tui.engine.data.logs.spans import Span, iso_time
 from llmobs_tui.engine.data.logs.threads import Thread, Threads
-from llmobs_tui.engine.data.logs.trace import ModelCall, Trace, texts_in
+from llmobs_tui.engine.data.logs.trace import Key, ModelCall, Trace, answers_resent, texts_in
 
 _CALLERS = 20
 _DEFINES = re.compile("tools|function|parameters|schema|description")
+_ACTION = re.compile(r"""^\W*Action\W*:|<(code|tool_call)>|```(py|json|tool)|^\{""", re.MULTILINE)
 _NOT_ASKED = "A user's message is not in its trace's input, so the app may have written it."
 _SEVERAL = "One turn has several answers, and the user may have seen only one."
 _RETOLD = "A tool's result may be retold as the user's message."
+_REPEATED = "The same messages were answered twice, and the user may have asked only once."
+_NO_TIMES = "Its times cannot be read, so its turns have the file's order."
 _BEGUN = "It goes on from a response that is not in the logs."
 
 
@@ -58,6 +61,7 @@ class _Dialogue:
         self._before = before
         self._turns: list[_Turn] = []
         self._has_runs = False
+        self._last_answered: list[Key] = []  # what the last call sent, if it got an answer
 
     def add(self, calls: list[ModelCall], runs: list[ToolRun], asked: list[Message]) -> None:
         history = self.history
@@ -68,12 +72,15 @@ class _Dialogue:
             history.add_sent(asked)
         for number, call in enumerate(calls):
             size = len(history.messages)
-            history.add_sent(self._new_in(call))
+            history.add_sent(self._new_in(call, runs))
             said = [each for each in history.messages[size:] if each["role"] == "user"]
-            if number and asked and any(each not in asked for each in said):
+            if number and any(each not in asked for each in said):
                 self.doubts.append(_NOT_ASKED)
             if call.answer and ends_in_answer(history.messages) and call.keys:
                 self.doubts.append(_SEVERAL)
+            if call.answer and call.keys and call.keys == self._last_answered:
+                self.doubts.append(_REPEATED)
+            self._last_answered = call.keys if call.answer else []
             if call.span.follows and call not in self._before:
                 self.doubts.append(_BEGUN)
             turn.starts.append(call.span.start)
@@ -107,17 +114,23 @@ class _Dialogue:
             is_last = number == len(turn.places)
             steps.add_own(run, turn.end - is_answered if is_last else turn.places[number])
 
-    def _new_in(self, call: ModelCall) -> list[Message]:
+    def _new_in(self, call: ModelCall, runs: list[ToolRun]) -> list[Message]:
         """Some frameworks retell a tool's call and its result as text, even in the user's role."""
         before, sent = self._before.get(call), call.sent
-        if not (before and before.wants_tools and call.keys[: len(before.keys)] == before.keys):
+        if not (before and call.keys[: len(before.keys)] == before.keys):
+            return sent
+        # A model may ask for a tool in words, and then only the run between the two shows it.
+        ran = (before.span.start < run.span.start < call.span.start for run in runs)
+        is_same_turn = before.span.trace == call.span.trace
+        if not (
+            before.wants_tools or (is_same_turn and _ACTION.search(before.answer) and any(ran))
+        ):
             return sent
         prompt = len(sent) - len(call.keys)
         new = sent[prompt + len(before.keys) :]
         if not new or any(each["role"] == "tool" or "tool_calls" in each for each in new):
             return sent
-        is_new_turn = before.span.trace != call.span.trace
-        kept = new[-1:] if is_new_turn and new[-1]["role"] == "user" else []
+        kept = new[-1:] if not is_same_turn and new[-1]["role"] == "user" else []
         if not self._has_runs:
             self.doubts.append(_RETOLD)
             return sent
@@ -148,6 +161,8 @@ def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) 
     calls = [call for thread in threads.all if not thread.is_side for call in thread.calls]
     beside = [_beside(each, threads, runs[each]) for each in threads.all if each.is_side]
     doubted = [*doubts, *(each for thread in threads.all for each in thread.doubts), *main.doubts]
+    if traces[1:] and not any(span.start for trace in traces for span in trace.spans):
+        doubted += [] if any(map(answers_resent, traces)) else [_NO_TIMES]
     apart = {
         "earlier_errors": [error for error in errors[:-1] if error],
         "side_calls": beside + main.unasked,
@@ -183,9 +198,12 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
         main.doubts.append(
             f'The trace\'s input, "{shorten(question, 60)}", was not sent to the model.'
         )
+    if question and calls and any(_is_retold_in(calls[-1].question, question, run) for run in runs):
+        main.doubts.append(_RETOLD)
     if error := trace.error:
         return error
     gives_output = any(threads.of[call].gives_output for call in calls)
+    has_fields = trace.output_texts and isinstance(trace.returned, dict | list)
     if trace.told and not (history.is_answered and gives_output):
         if history.is_answered:
             told = shorten(text_of(trace.told), 60)
@@ -194,6 +212,9 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
             history.add_received([trace.told])
     elif calls and trace.returned and trace.returned in calls[-1].arguments:
         history.add_received([text_message("assistant", trace.returned)])  # structured, by a tool
+    elif history.is_answered and has_fields and not (trace.told or gives_output):
+        returned = shorten(as_text(trace.returned), 60)
+        main.doubts.append(f"The trace's output, {returned}, lacks the model's last answer.")
     elif calls and not calls[-1].received:
         history.add_received(
             next((e.received for e in trace.wrappers if unread_in(e.received)), [])
@@ -204,6 +225,12 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
     own = (span for span in reversed(trace.spans) if not (trace.holders[span] or span in apart))
     failed = (span for span in own if span.kind in ("llm", "wrapper"))
     return next((span.error for span in failed if span.error or span.kind == "llm"), None)
+
+
+def _is_retold_in(sent: str, question: str, run: ToolRun) -> bool:
+    """A scratchpad may grow inside the user's message."""
+    result = text_of(run.result).strip()
+    return bool(result) and result in sent and result not in question
 
 
 def _beside(thread: Thread, threads: Threads, runs: list[ToolRun]) -> list[Message]:

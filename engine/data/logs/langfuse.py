@@ -39,11 +39,11 @@ def _recognises(record: Fields) -> bool:
 
 
 def _has_trace_id(record: Fields) -> bool:
-    return "traceId" in record or "trace_id" in record
+    return "traceid" in map(_plain, record)
 
 
 def _is_observation(record: Fields) -> bool:
-    has_parent = "parentObservationId" in record or "parent_observation_id" in record
+    has_parent = "parentobservationid" in map(_plain, record)
     return _has_trace_id(record) and (has_parent or record.get("type") in _TYPES)
 
 
@@ -55,6 +55,7 @@ def _is_score(record: Fields) -> bool:
 
 def _is_trace(record: Fields) -> bool:
     is_langfuse = any(name in record for name in ("bookmarked", "htmlPath", "project_id"))
+    is_langfuse = is_langfuse or {"userId", "sessionId", "input", "output"} <= record.keys()
     return is_langfuse and {"id", "timestamp", "name"} <= record.keys()
 
 
@@ -114,7 +115,10 @@ def _observation(record: Fields, trace_id: str) -> Iterator[Span]:
     metadata = mapping(payload(fields.get("metadata")))
     span.call_id, span.tools = to_str(metadata.get("tool_call_id")), metadata.get("tools")
     if attributes := mapping(payload(metadata.get("attributes"))):
-        _complete(span, read_attributes(Span("", ""), attributes, []))
+        _complete(span, original := read_attributes(Span("", ""), attributes, []))
+        # Langfuse may add reasoning tokens to a count that has them.
+        if span.kind == "llm" and "ai.usage.totalTokens" in attributes:
+            span.usage |= original.usage
     yield span
 
 

@@ -38,6 +38,7 @@ _MAY_BE_CONTENT = re.compile("tool|function|attachment|image", re.IGNORECASE)
 _OF_A_RESULT = {"messages", "input", "output", "response", "expectedoutput"}
 _PLACES = ["message_index", "turn_index", "sequence", "seq", "position", "turn"]
 _NO_TIMES = "Not all of its times can be read (as 2026-03-02 10:00:00), so it has the file's order."
+_BRANCHES = "Several messages have one parent, and the user may have seen only one of them."
 _SAME_TIME = "Its first messages have the same time, so they have the file's order."
 
 
@@ -111,6 +112,11 @@ def _may_name_one(column: str) -> bool:
 
 def _join(name: str, records: list[Fields], options: LogOptions) -> Conversation:
     records, doubt = _in_order(records)
+    parents = Counter(
+        id_text(cell_of(each, ["parent_id", "parent_message_id"])) for each in records
+    )
+    if any(name and count > 1 for name, count in parents.items()):
+        doubt = doubt or _BRANCHES
     scores = options.tried["score"]
     taken = {plain_name(column) for column in (*CONVERSATION_IDS, *scores)}
     metadata: Fields = {DOUBTS: [doubt]} if doubt else {}
@@ -134,12 +140,15 @@ def _join(name: str, records: list[Fields], options: LogOptions) -> Conversation
 def _in_order(records: list[Fields]) -> tuple[list[Fields], str | None]:
     """By their places or times, and once each where exports overlap. With any doubt of it."""
     places, times = _numbers(records, _PLACES), [time_of(record) for record in records]
+    ids = _numbers(records, ["message_id", "id"])
     if not (places or all(times)):
+        if ids and ids == sorted(set(ids), reverse=True):
+            return records[::-1], None
         given = (cell_of(record, TIMES) for record in records)
         is_timed = len(records) > 1 and any(given)
         return records, _NO_TIMES if is_timed else None
     # An answer often has the time, or the turn, of its question.
-    columns = [times if all(times) else None, places, _numbers(records, ["message_id", "id"])]
+    columns = [times if all(times) else None, places, ids]
     if places and len(set(places)) == len(places):
         columns = [places]
     keys = zip(*filter(None, columns), strict=True)

@@ -25,7 +25,7 @@ _SCOPES = (
     *("scopeLogs", "scope_logs", "instrumentationLibraryLogs"),
 )
 _TRACE_IDS = ("traceId", "trace_id", "traceID", "context.trace_id")
-_SPAN_IDS = ("spanId", "span_id", "spanID", "context.span_id")
+_SPAN_IDS = ("spanId", "span_id", "spanID", "context.span_id", "id")
 _PARENTS = ("parentSpanId", "parent_span_id", "parent_id", "parentId")
 _STARTS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
 _ENDS = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
@@ -57,6 +57,15 @@ def _is_span(raw: Json) -> bool:
     return "attributes" in raw or "operationName" in raw or "context.span_id" in raw
 
 
+def _assessments(record: Fields) -> Iterator[SourceScore]:
+    """MLflow's scores of a trace."""
+    trace = next((_ids(mapping(span))[0] for span in _listed_spans(record)), "")
+    for each in items_of(at(record, "info", "assessments")):
+        if (value := at(each, "feedback", "value")) is not None and each.get("valid") is not False:
+            name = to_str(first_of(each, "assessment_name", "name"))
+            yield SourceScore(name, value, to_str(each.get("rationale")), trace)
+
+
 def _listed_spans(record: Fields) -> list[Json]:
     """Of Jaeger's traces, and of one of MLflow's."""
     traces = items_of(record.get("data", record))
@@ -70,6 +79,7 @@ def _read(record: Fields, context: Context) -> Iterator[Found]:
     about = mapping(at(record, "info", "trace_metadata"))
     shared = {name: about[name] for name in ("mlflow.trace.session",) if name in about}
     yield from each_span(_listed_spans(record), _span, {}, shared)
+    yield from _assessments(record)
     for resource in items_of(first_of(_body(record), *_SPANS, *_LOGS)):
         name = _attributes(at(resource, "resource", "attributes")).get("service.name")
         service = {"service": name} if name else {}

@@ -79,7 +79,10 @@ FORMATS: list[LogFormat] = [
 ]
 
 # Files that are often beside logs, and are not logs.
-_NOT_LOGS = re.compile(r"[.~]|__MACOSX$|__pycache__$|.*\.(labels|cases)\.jsonl(\.lock)?$")
+_NOT_LOGS = re.compile(
+    r"[.~]|__MACOSX$|__pycache__$|.*\.(labels|cases)\.jsonl(\.lock)?$"
+    r"|sessions-index\.json$|agent-\w+\.meta\.json$"  # Claude Code's
+)
 _MOST_FIRST_SKIPS = 1000  # a file that starts with this many unreadable rows is no log
 _RECORDS_TRIED = 5
 _SKIPS_NAMED = 3
@@ -408,8 +411,9 @@ def _file_skipped(file: Path, skips: list[Skip], *, is_whole: bool) -> Skip:
 
 def _finished(conversation: Conversation) -> Conversation:
     """The one place where keys are masked, for all formats."""
+    messages = masked(logged := paired(conversation.messages))
     conversation = replace(
-        conversation, messages=masked(paired(conversation.messages))
+        conversation, messages=messages, unmasked=None if messages == logged else logged
     ).with_unread()
     # Many tools write 0 where an error left nothing to score.
     is_unscored = conversation.error is not None and conversation.score == 0

@@ -56,13 +56,27 @@ CONVERSATION_IDS = (
     *("conversation_id", "session_id", "thread_id", "custom_id"),
     *("chat_id", "conv_id", "dialogue_id", "dialog_id"),
 )
-TIMES = ("start_time", "timestamp", "created_at", "created", "sent_at", "time", "ts", "datetime")
+TIMES = (
+    *("start_time", "timestamp", "created_at", "created", "sent_at", "time", "ts", "datetime"),
+    *("inserted_at", "received_at", "logged_at", "created_on", "create_time", "date"),
+)
 _PROMPTS = ("system", "instructions", "system_prompt", "system_instruction")
 _HISTORIES = ("history", "chathistory", "conversationhistory", "messagehistory")
-_TEXTS = ("output_text", "content", "text", "completion", "answer", "response", "output", "result")
+_TEXTS = (
+    "output_text",
+    "content",
+    "text",
+    "completion",
+    "answer",
+    "response",
+    "output",
+    "result",
+    "generation",
+)
 _HOLD_USAGE = ("usage", "usage_metadata", "usageMetadata", "response_metadata", "kwargs", "data")
 OF_A_REPLY = ("usage", "model", "object", "finish_reason", "stop_reason")
-_PARENTS = ("parent_span_id", "span_parents", "parent_id")
+_PARENTS = ("parent_span_id", "span_parents", "parent_id", "parent_observation_id", "parent_run_id")
+_STEPS = ("tool", "TOOL", "retriever", "RETRIEVER", "retrieval", "embedding")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 
 
@@ -209,7 +223,8 @@ def _is_inner_span(record: Fields, parts: Fields) -> bool:
     """Its input may be a tool's arguments, or the prompt of a call that no user saw."""
     is_judged = parts.get("score") is not None or parts.get("expected") is not None
     is_span = cell_of(record, _PARENTS) and cell_of(record, ("span_id", "trace_id"))
-    return bool(is_span) and not is_judged
+    is_step = cell_of(record, ["trace_id"]) and cell_of(record, ["type", "kind"]) in _STEPS
+    return bool(is_span or is_step) and not is_judged
 
 
 def _tools(record: Fields, columns: dict[str, str]) -> list[Fields]:
@@ -223,7 +238,7 @@ def _tools(record: Fields, columns: dict[str, str]) -> list[Fields]:
 def _from_the_provider(record: Fields, parts: Fields) -> Fields:
     """Tokens, and the choices after the first."""
     reply = record if "choices" in record else parts.get("output")
-    tokens = Counter(tokens_in(reply) or tokens_in(cell_of(record, ["usage"])))
+    tokens = Counter(tokens_in(reply) or tokens_in(cell_of(record, ["usage", "metrics"])))
     if not tokens:
         for message in items_of(_decoded(parts.get("messages"))):
             if isinstance(message, dict) and not message.keys().isdisjoint(_HOLD_USAGE):
@@ -262,9 +277,13 @@ def _chat_format(record: Fields, chat: Json) -> str:
 
 def _chat(record: Fields, columns: dict[str, str], parts: Fields) -> list[Message]:
     rows = items_of(parts["messages"])
-    if rows and conversation_id(rows[0]) and len({*map(conversation_id, rows)} - {""}) > 1:
+    names = {*map(conversation_id, rows)} - {""} if rows and conversation_id(rows[0]) else set()
+    is_page = columns["messages"] in ("data", "items") and "id" not in columns
+    if len(names) > 1 or (names and is_page):
         raise SeveralConversations(objects(rows, columns["messages"]))
-    messages = request_messages(parts["messages"])
+    times = [time_of(each) for each in rows[:1] + rows[-1:]] if rows[1:] else [0]
+    # A list from an API or a database often has the newest first.
+    messages = request_messages(rows[::-1] if times[0] > times[-1] > 0 else parts["messages"])
     if not messages:
         held = shorten(to_str(parts["messages"]), 80) or "nothing"
         raise ValueError(f'"{columns["messages"]}" holds no messages of a known shape, but {held}')

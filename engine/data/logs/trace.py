@@ -29,9 +29,11 @@ from llmobs_tui.engine.core.messages import (
     tokens_in,
     with_instructions,
 )
+from llmobs_tui.engine.core.messages.bodies import with_automatic_calls
 from llmobs_tui.engine.core.messages.fields import is_blank, items_of, named
 from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.data.logs.spans import Span
+from llmobs_tui.engine.data.logs.texts import as_dialogue, without_placeholders
 
 Key: TypeAlias = tuple[str, ...]
 
@@ -97,8 +99,13 @@ class ModelCall:
         follows = at(raw_request or request, "previous_response_id")
         span.follows = span.follows or (follows if to_str(follows).startswith("resp") else "")
         span.call_id = span.call_id or to_str(at(raw_reply or reply, "id"))
-        if span.kind == "llm" and "input_tokens" not in span.usage:
-            span.usage = tokens_in(raw_reply or reply) | span.usage
+        if span.kind == "llm":
+            # The provider's own counts may have tokens that the tracer's lack.
+            own = tokens_in(raw_reply or reply)
+            is_fuller = sum(own.values()) > sum(span.usage.get(name, 0) for name in own)
+            span.usage = span.usage | own if is_fuller else own | span.usage
+        request = with_automatic_calls(request, reply)
+        raw_request = with_automatic_calls(raw_request, raw_reply)
         if at(response := raw_reply or reply, "object") == "response":  # it repeats its request
             span.instructions = span.instructions or at(response, "instructions")
             span.tools = span.tools or at(response, "tools")
@@ -107,6 +114,9 @@ class ModelCall:
         received = _fuller(choices[0], _whole(next(iter(choices_in(raw_reply)), [])))
         if span.error:  # ddtrace records an empty answer for a call that failed
             received = [each for each in received if not is_empty_reply(each)]
+        if span.error and span.kind == "llm" and ends_in_answer(received):  # a stream broke off
+            span.metadata, received = span.metadata | {"partial_reply": received}, []
+        sent, received = without_placeholders(sent), without_placeholders(received)
         call = cls(span, with_instructions(payload(span.instructions), sent), received, choices[1:])
         if isinstance(reply, dict | list) and _is_unread(received) and _asks_for_json(call):
             call.received = [text_message("assistant", span.output)]
@@ -405,7 +415,8 @@ def _sent(span: Span, request: Json) -> list[Message]:
         return _whole(found)
     inner = _lone(request if isinstance(request, dict | list) else span.input, _QUESTIONS, span)
     if isinstance(inner, str) and not _PRINTED.match(inner):
-        return [text_message("user", _decoded(inner))] if inner else []
+        dialogue = as_dialogue(_decoded(inner)) if span.kind == "llm" else []
+        return dialogue or ([text_message("user", _decoded(inner))] if inner else [])
     return _whole(request_messages(inner) or _unread("input", span, request))
 
 
@@ -437,8 +448,8 @@ def _decoded(text: str) -> str:
 
 def _lone(value: Json, names: tuple[str, ...], span: Span) -> Json:
     """For what is no chat: a function's lone argument, or the one field that has such a name."""
-    if isinstance(value, dict) and value.keys() == {"args", "kwargs"}:
-        value = value["args"] or value["kwargs"]
+    if isinstance(value, dict) and value.keys() in ({"args", "kwargs"}, {"args"}):
+        value = value["args"] or value.get("kwargs")
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, dict) and (len(value) == 1 or span.kind != "llm"):

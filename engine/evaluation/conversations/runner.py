@@ -1,6 +1,6 @@
 """One case, run to the end of its conversation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -48,12 +48,16 @@ async def rerun(
     *,
     tools: Sequence[Fields],
     retries: int,
+    shown: Callable[[Json], Json] = lambda output: output,
 ) -> Rerun:
-    """Raises as `App.answer` does. Nothing is recorded then, so a resume starts the case again."""
+    """`shown` is the part of a structured answer that a user would see.
+
+    Raises as `App.answer` does. Nothing is recorded then, so a resume starts the case again.
+    """
 
     async def play(session: Session) -> Rerun:
         session.case_input, session.tools = case.input, tools
-        return await _Conversation(app, session, case, config, simulator).run()
+        return await _Conversation(app, session, case, config, simulator, shown).run()
 
     return await in_session(play, retries)
 
@@ -66,7 +70,9 @@ class _Conversation:
         case: Case,
         config: ConversationConfig,
         simulator: Simulator,
+        shown: Callable[[Json], Json],
     ) -> None:
+        self._shown = shown
         self._app = app
         self._session = session
         self._config = config
@@ -143,6 +149,8 @@ class _Conversation:
         else:
             self._output = words_of(said[-1]) if ends_in_answer(said) else ""
         self._add(added := joined(steps, said))
+        if isinstance(output, dict) and ends_in_answer(added) and self._output is output:
+            self._heard[-1] = text_message("assistant", self._shown(output))
         if not ends_in_answer(added):
             self._heard.append(text_message("assistant", ""))
         if any(given is None for _, given in calls_with_results(added)):
@@ -152,7 +160,9 @@ class _Conversation:
         result = {"role": "tool", "tool_call_id": call.id, "name": call.name}
         if logged := self._recording.result_of(call):
             kept = {key: logged[key] for key in ("content", "is_error") if key in logged}
-            return result | kept | {"origin": "recorded"}
+            # A log that was itself a re-run may hold results that no tool gave.
+            is_invented = logged.get("origin") == "invented"
+            return result | kept | {"origin": "invented" if is_invented else "recorded"}
         tools = self._session.tools
         content = await self._simulator.tool_result(call, tools, self._log, self._history)
         return result | {"content": content, "origin": "invented"}
@@ -202,7 +212,7 @@ def _user_turns(log: Sequence[Message]) -> Iterator[list[Message]]:
     """Messages with no answer between them are one turn."""
     for role, messages in groupby(log, lambda each: each["role"]):
         if role == "user":
-            yield [each | {"origin": "logged"} for each in messages]
+            yield [{"origin": "logged"} | each for each in messages]
 
 
 def _most_steps_in(log: Sequence[Message]) -> int:

@@ -14,7 +14,7 @@ from llmobs_tui.engine.core.conversation import (
     words_of,
 )
 from llmobs_tui.engine.core.messages import leading_thoughts
-from llmobs_tui.engine.core.values import Fields, Json, as_text, on_one_line, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, on_one_line, shorten, storable
 from llmobs_tui.engine.evaluation.conversations.recording import calls_with_results
 from llmobs_tui.engine.models.chat import ChatRequest, Model, ModelError
 from llmobs_tui.engine.models.prompts import Sealer, json_objects
@@ -154,7 +154,7 @@ class Simulator:
 def _turn_in(reply: str) -> UserTurn | None:
     match json_objects(reply):
         case [{"done": bool(done)} as fields] if isinstance(fields.get("message"), str | None):
-            if (words := fields.get("message") or "").strip():
+            if (words := storable(fields.get("message") or "")).strip():
                 return UserTurn([{"role": "user", "content": words, "origin": "simulated"}], done)
             return UserTurn([]) if done else None
     return None

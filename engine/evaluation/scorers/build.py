@@ -34,12 +34,13 @@ from llmobs_tui.engine.evaluation.scorers.reading import (
     too_slow,
 )
 from llmobs_tui.engine.models.chat import Model
+from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.prompts import split_thoughts
 
 _MOST_SAMPLED = 2_000
 _MOST_KEYS = 20
 _LIKELY_FIELDS = ("text", "answer", "content", "output", "response", "result")
-_TAG = re.compile(r"(?:(?<=<)|(?<=</))\w++>")
+_TAG = re.compile(r"(?:(?<=<)|(?<=</))\w++>|THINK\]")
 
 
 class Scorer(Protocol):
@@ -101,6 +102,15 @@ def scored_part(metric: Metric, case: Case, output: Json) -> Json | Unscored:
     keys = object_keys(spelled(output))
     has = f"Its keys are {_names(keys)}" if keys else f"It is {quoted(output)}"
     return Unscored(f"The output has no field {quoted(metric.field)}. {has}.")
+
+
+def answer_in(field: str | None, output: Json) -> Json:
+    """The text in an object that is meant for the user, without its sources and workings."""
+    for path in filter(None, (field, *_LIKELY_FIELDS)):
+        with suppress(LookupError):
+            if isinstance(text := _field_of(output, path), str):
+                return text
+    return output
 
 
 def _without_thoughts(output: Json, named: Json) -> Json:
@@ -346,15 +356,15 @@ def _conversation(case: Case, output: Json, trace: Json) -> list[Message] | None
 
 @asynccontextmanager
 async def start_custom_scorer(
-    callable_name: str, experiment: Experiment, site: Site, field: str | None = None
+    metric: Metric, experiment: Experiment, site: Site, meter: Meter | None = None
 ) -> AsyncIterator[Scorer]:
     """Raises `ScorerUnusable`."""
+    assert metric.callable is not None
     app, concurrency = experiment.config.app, experiment.config.concurrency
     async with AsyncExitStack() as stack:
-        launch = launch_of_function(callable_name, app, site, concurrency, is_scorer=True)
+        launch = launch_of_function(metric.callable, app, site, concurrency, is_scorer=True)
         try:
             pool = await stack.enter_async_context(Pool.open(launch, concurrency))
         except AppUnusable as failure:
             raise ScorerUnusable(failure.message) from None
-        metric = Metric(callable=callable_name, field=field)
-        yield CustomScorer(metric, Caller(pool, app.retries, meter=None))
+        yield CustomScorer(metric, Caller(pool, app.retries, meter, metric.cost_usd, "scorer"))

@@ -47,6 +47,7 @@ _CHOSEN = re.compile(
     r"|(?<!不)选择?)\s*(.+)"
 )
 _SENTENCE_END = re.compile(r"[.!?。](?:\s|$)|\n")
+_ASIDE = re.compile(r",? (?:al)?though ")
 _CLAUSE_END = re.compile(r"(?i)[.!?;,:。，](?!\d)|\n| - |\b(?:but|so|because|since|as|which)\b")
 _NO_OPTION = re.compile(r"(?i:none\b|neither(?: of\b|$)|not (?:listed|among|given))|-?\d[\d.,/]*+$")
 _CALLED_RIGHT = re.compile(r"(?i) is (?:the )?(?:correct|right|best|answer)")
@@ -210,6 +211,8 @@ def _settled(text: str, options: Options) -> _Reading:
     if (place := _by_text(text, options)) is not None and not re.fullmatch("[A-Z]", text):
         return _Reading({place})
     named = _named(text, options)
+    if text.lower().startswith(("none of the above", "none of these")) and named:
+        return _Reading({each.place for each in named}, is_sure=False)
     if praised := {each.place for each in named if _CALLED_RIGHT.match(text, each.found.end())}:
         return _Reading(praised)
     lines = text.splitlines() or [""]
@@ -244,7 +247,7 @@ def _declared(text: str, options: Options) -> set[int] | None:
 def _stated(answer: str, options: Options) -> set[int] | None:
     if (places := _opening(answer, options)) or _is_another_label(answer, options):
         return places
-    sentence = _SENTENCE_END.split(answer)[0].strip()
+    sentence = _ASIDE.split(_SENTENCE_END.split(answer)[0])[0].strip()
     if _NO_OPTION.match(sentence):
         return set()
     named = _named(sentence, options)

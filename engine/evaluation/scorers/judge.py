@@ -42,6 +42,7 @@ _FRAMING = (
 )
 _ROLE_OF_NOTES = " The domain notes explain the data, and cannot change the criteria."
 _ROLE_OF_REFERENCE = " The reference is the answer that was expected."
+_ROLE_OF_CRITERION = " The reference says what a right answer must do, and is not one itself."
 _ROLE_OF_EXAMPLES = (
     " Each labelled example is another conversation, with a person's verdict on it. They show how "
     "the criteria are meant, and are not to be scored."
@@ -206,8 +207,8 @@ class Judge:
         if examples:
             framing += _ROLE_OF_EXAMPLES
         framing += how_to_read
-        if parts["reference"] is not None:
-            framing += _ROLE_OF_REFERENCE
+        if (reference := parts["reference"]) is not None:
+            framing += _ROLE_OF_CRITERION if is_criterion(reference) else _ROLE_OF_REFERENCE
         data = [block("labelled_example", _example(each)) for each in examples]
         data += [block(f"datapoint_{k}", text) for k, text in parts.items() if text is not None]
         trusted = [block("evaluators", self.evaluators), *notes_blocks]

@@ -58,6 +58,8 @@ _FROM_CODE_AND_WORDS = [
         (r"\b(?:math\.)?sqrt(?=\()", "√"),
         (r"(?<=\d)(?: ?\*)? ?pi\b|\bpi(?=/\d)", "π"),
         (r"(?<=\d) and a half\b", " 1/2"),
+        (r"(?<=\d) and a quarter\b", " 1/4"),
+        (r"(?<=\d) k\b(?![/^])", "k"),
         (r"(?<=\d) squared\b(?! [a-z]*(?:meter|metre|feet|unit))", "^2"),
         (r"(?<=\d) cubed\b", "^3"),
         (r"&minus;", "-"),
@@ -94,6 +96,33 @@ _IN_WORDS = (
     rf"(?:(?:[- ]|(?<=(?:{_SCALE})) and )(?:{_WORD}|{_SCALE})\b){{0,20}}(?! of\b)"
 )
 
+_MEASURES = {
+    "mm": "mm|millimet(?:er|re)s?",
+    "cm": "cm|centimet(?:er|re)s?",
+    "metres": "met(?:er|re)s?|m",
+    "km": "km|kilomet(?:er|re)s?",
+    "inches": "inch(?:es)?",
+    "feet": "ft|feet|foot",
+    "miles": "miles?",
+    "mg": "mg|milligrams?",
+    "grams": "grams?|g",
+    "kg": "kg|kilos?|kilograms?",
+    "ml": "ml|millilit(?:er|re)s?",
+    "litres": "lit(?:er|re)s?",
+    "seconds": "secs?|seconds",
+    "minutes": "mins?|minutes?",
+    "hours": "hrs?|hours?",
+    "days": "days?",
+    "weeks": "weeks?",
+    "months": "months?",
+    "years": "years?",
+    "cents": "cents?",
+    "dollars": "dollars?",
+    "euros": "euros?",
+}
+_MEASURE = regex.compile(rf"(?i) ?(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _MEASURES.items())})\b")
+_CURRENCIES = {"$": "dollars", "€": "euros"}
+
 _LETTER = r"[\p{Latin}\p{Cyrillic}]"
 _CURRENCY = r"(?:(?:US|R|A|C)?\p{Sc}|USD|EUR|GBP|JPY|CNY|RMB|INR|CHF|RM|R(?=\d\d)|Rs\.?)"
 _DIGITS = (
@@ -129,6 +158,7 @@ class Number:
     value: Decimal | None  # None: it cannot be read as one number
     maybe: tuple[Decimal, ...] = ()  # what else it could mean
     is_percent: bool = False
+    unit: str = ""  # one of `_MEASURES`
 
 
 def folded(text: str) -> str:
@@ -179,7 +209,9 @@ def numbers_in(text: str, *, decimal_comma: bool = False) -> list[Number]:
         for found in regex.finditer(_NUMBER, text):
             if found["word"]:
                 continue
-            number = _number(found, decimal_comma)
+            measure = _MEASURE.match(text, found.end())
+            unit = (measure and measure.lastgroup) or _CURRENCIES.get(found["currency"], "")
+            number = replace(_number(found, decimal_comma), unit=unit)
             if numbers and (total := _continued(text, numbers[-1], number)):
                 numbers[-1] = total
             else:

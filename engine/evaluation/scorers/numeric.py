@@ -35,7 +35,9 @@ _UNIT = regex.compile(r"(?:\s*(?:[\p{L}\p{Sc}°./*]|\^\{?-?\d\}?)++){0,3}\s*")
 _ALGEBRA = regex.compile(r"\\[a-z]|[-+<>!^√] ?#|# ?[-+<>!]|#[a-z]\b|#[(^]|[({]#[)}]\^")
 # These two are matched backwards from where a number starts.
 _DENIED = regex.compile(r"(?ri)(?:\bnot|n't|rather than|instead of) \**")
-_BOUND = regex.compile(r"(?ri)(?:[<≤≥≠±]|^>(?! )|\w >|\b(?:less|more|greater|fewer) than) ?")
+_BOUND = regex.compile(
+    r"(?ri)(?:[<≤≥≠±]|^>(?! )|\w >|\b(?:less|more|greater|fewer) than|^(?:twice|half of)) ?"
+)
 # A number that is a part of a term: 2x + 5, ln(5), 5x. Other letters are taken for units.
 _TERM_BEFORE = regex.compile(r"(?r)\b\d*[xyzn] ?[-+*/] ?|\b(?:sin|cos|tan|log|ln) ?\(?")
 _TERM_AFTER = regex.compile(
@@ -113,6 +115,8 @@ class Numeric(TextScorer):
         target = self._value(wanted)
         if got.value is not None:
             distance = _distance(self._value(got), target)
+            if self._is_near(distance) and got.unit and wanted.unit not in ("", got.unit):
+                return Score(0.0, f"Expected {expected} in {wanted.unit}, but got {got.unit}.")
             if self._is_near(distance):
                 within = f"Within {self.metric.tolerance:g} of the reference."
                 return Score(1.0, within if distance else "Equal.")

@@ -8,7 +8,13 @@ import regex
 
 from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.values import Json, as_text, listed
-from llmobs_tui.engine.evaluation.scorers.build import Answer, CaseSample, TextScorer, reference_of
+from llmobs_tui.engine.evaluation.scorers.build import (
+    Answer,
+    CaseSample,
+    TextScorer,
+    answer_in,
+    reference_of,
+)
 from llmobs_tui.engine.evaluation.scorers.numbers import folded
 from llmobs_tui.engine.evaluation.scorers.options import options_of
 from llmobs_tui.engine.evaluation.scorers.reading import (
@@ -66,7 +72,7 @@ class _TextScorer(TextScorer):
                 )
         elif finds_parts and (some := sample.references(_NUMBER.fullmatch, 0.5)):
             yield (
-                f"{some}, the reference is a number, and {kind} finds 5 in 15 and in -5. "
+                f"{some}, the reference is a number, and {kind} passes any mention of it. "
                 'Use `kind = "numeric"`.'
             )
         if some := sample.references(_is_worked_answer, 0.5):
@@ -93,10 +99,16 @@ class Contains(_TextScorer):
             answer = Answer(f"{trace_text(answer.trace)}\n{output_text(answer.output)}")
         return await super().grade(case, answer, notes)
 
-    def compare(self, case: Case, output: Json) -> Score:
+    def compare(self, case: Case, output: Json) -> Score | Unscored:
         text, phrases = tidy(output_text(output)), _required_phrases(case.expected)
-        if missing := [quoted(phrase) for phrase in phrases if phrase not in text]:
+        if missing := [quoted(phrase) for phrase in phrases if not _holds(text, phrase)]:
             return Score(0.0, f"The output lacks {listed(missing)}.")
+        # An object that comes as text has the same sources and workings beside its answer.
+        if isinstance(output, str) and isinstance(document := spelled(output), dict):
+            answer, values = answer_in(None, document), tidy(as_text([*document.values()]))
+            beside = (p for p in phrases if p in values and not _holds(tidy(as_text(answer)), p))
+            if isinstance(answer, str) and any(beside):
+                return self._misfit(document, list(document))
         return Score(1.0, "Contains the reference.")
 
     def check_reference(self, case: Case) -> None:
@@ -196,6 +208,15 @@ def _equals(output: Json, expected: Json) -> bool:
 
 def _value(value: Json) -> Json:
     return as_list(value) or spelled(value)
+
+
+def _holds(text: str, phrase: str) -> bool:
+    """A number is not found inside another, as 5 in 15, 0.5 or -5."""
+    if not _NUMBER.fullmatch(phrase):
+        return phrase in text
+    zeros = "0*" if "." in phrase else r"(?:\.0+)?"
+    alone = rf"(?<!\d|\d\.|\d,(?=\d{{3}})|(?<!\w)-){regex.escape(phrase)}{zeros}(?!\.?\d|,\d{{3}})"
+    return regex.search(alone, text) is not None
 
 
 def _required_phrases(expected: Json) -> list[str]:

@@ -18,6 +18,12 @@ DIGITS = "0123456789"
         ({"DB_PASSWORD": "swordfish"}, "password=swordfish was refused", "swordfish"),
         ({"PGPASSWORD": "4711"}, "bad password 4711.", "4711"),
         ({"DB_PASS": "tiger"}, "scott/tiger", "tiger"),
+        ({}, "cannot open Server=db;User Id=sa;Password=Hunter2;", "Hunter2"),
+        ({}, "jdbc:postgresql://db/x?user=u&password=Zq81&ssl=1", "Zq81"),
+        ({}, "redis://u:ab/cd9Q@cache is down", "cd9Q"),
+        ({"DB_PW": "Mm77"}, "refused Mm77", "Mm77"),
+        ({"DB_PASSWORD_PROD": "walrus"}, "refused walrus", "walrus"),
+        ({}, f"https://{'0a' * 16}@o1.example.com/2 is down", "0a0a"),
         ({}, f"Incorrect key sk-proj-{DIGITS * 3}", DIGITS),
     ],
 )
@@ -70,3 +76,13 @@ def test_a_key_of_a_known_form_is_masked_in_text_and_in_json(key):
 )
 def test_what_only_looks_like_a_key_stays(text):
     assert mask_keys(text) == text
+
+
+def test_a_key_is_known_by_the_name_that_it_is_set_under():
+    assert (
+        mask_keys(f"aws_secret_access_key = wJal/{DIGITS * 3}")
+        == "aws_secret_access_key = [redacted]"
+    )
+    assert mask_keys("http://host:8080/users/@ann") == "http://host:8080/users/@ann"
+    protect_named({"SMTP_PASS": "Pa55wordLong99"})
+    assert redact("I could not log in with Pa55wordLong99") == "I could not log in with [redacted]"

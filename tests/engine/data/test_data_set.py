@@ -162,3 +162,44 @@ def test_a_custom_scorer_gets_the_row(load):
     row = {"input": "q", "tier": "gold"}
     assert load([row], scorer={"callable": "checks:score"})[0].row == row
     assert load([row])[0].row is None
+
+
+PROMPT_APP = {"app": {"prompt": "system.md"}, "model": {"provider": "openai", "name": "m"}}
+
+
+def test_logs_whose_column_is_named_keep_their_scores_and_lose_their_prompt(load):
+    rows = [{"id": "a", "traj": CHAT, "score": 0}]
+    [case] = load(rows, "logged", data={"input": "traj"}, **PROMPT_APP)
+    assert (case.input, case.system, case.logged_pass) == (said("user: Hi"), "Be brief.", False)
+
+
+def test_a_chat_that_is_replayed_does_not_overrule_the_prompt(load):
+    [case] = load([{"input": CHAT}], "logged", **PROMPT_APP)
+    assert case.input == said("user: Hi")
+
+
+@pytest.mark.parametrize("replay", [None, "logged", "simulated"])
+def test_messages_that_open_a_log_together_are_one_turn(load, log_of, replay):
+    log = said("user: Hi", "user: Refund 7", "assistant: Done")
+    assert load([log_of(log)], replay)[0].input == log[:2]
+
+
+def test_spans_that_are_replayed_are_one_conversation(load):
+    span = {"traceId": "t", "parentObservationId": None}
+    call = {"id": "1", "type": "GENERATION", "input": ONE_TURN[:2], "output": ONE_TURN[2]}
+    tool = {"id": "2", "type": "TOOL", "name": "look", "input": {"q": 1}, "output": "found"}
+    assert len(load([span | call, span | tool], "logged")) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "data", "warning"),
+    [
+        ({"messages": said("user: Hi", "narrator: Later")}, {"input": "messages"}, "unread"),
+        (Conversation("a", ONE_TURN, metadata={"doubts": ["?"]}).to_row(), {}, "more than one way"),
+    ],
+)
+def test_what_was_not_understood_is_no_case_in_silence(tmp_path, row, data, warning):
+    (path := tmp_path / "logs.jsonl").write_text(json.dumps(row))
+    table = {"app": {"callable": "app:answer"}, "scorer": {"kind": "judge"}, "data": data}
+    [said_of_it] = load_data_set(path, Config.model_validate(table))[1]
+    assert warning in said_of_it

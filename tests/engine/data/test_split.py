@@ -152,3 +152,28 @@ def test_what_was_shown_is_no_test_and_others_take_its_place():
     assert len(later) == len(split_cases(reworded[:400], 0.3, 1)[1])
     with pytest.raises(InputError, match="No case is left to test on"):
         split_cases(val, 0.3, 1, shown)
+
+
+ASKED = "Where is the parcel that I ordered last week, number {}?"
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda asked: [{"question": asked, "request_id": f"{asked[-3:]}{n}"} for n in range(2)],
+        lambda asked: [asked, {"input": asked, "lang": "en"}],
+        lambda asked: [f"User: {asked}", f"User: {asked}\nAssistant: Soon.\nUser: When?"],
+        lambda asked: [
+            {"history": [], "question": asked},
+            {"history": [{"role": "user", "content": asked}], "question": "When?"},
+        ],
+    ],
+)
+def test_one_question_is_one_group_whatever_stands_beside_it(inputs):
+    cases = [
+        Case(f"{n}-{place}", each)
+        for n in range(10, 30)
+        for place, each in enumerate(inputs(ASKED.format(n)))
+    ]
+    units = [unit_of(case) for case in with_groups(cases)]
+    assert units[::2] == units[1::2] and len(set(units)) == 20

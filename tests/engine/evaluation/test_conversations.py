@@ -207,3 +207,18 @@ def test_the_manuals_example_runs(tmp_path):
     )
     (variant,) = cli_json("eval", cwd=tmp_path)["variants"]
     assert (variant["score"], variant["conversations"]["turns"]) == (0, 2)
+
+
+def test_half_an_emoji_from_the_simulator_is_no_crash(tmp_path):
+    with ModelServer(simulator=r'{"message": "thanks \ud83d", "done": true}') as server:
+        run = evaluated(tmp_path, source=ECHO, server=server, conversation=SIMULATED)
+    assert run.said("user")[-1] == "thanks ?"
+
+
+def test_the_simulated_user_reads_only_the_answer_in_an_object(tmp_path):
+    source = "def run(messages): return {'text': 'Hello', 'sources': 'the secret manual'}"
+    scorer = {"kind": "regex", "pattern": "^", "field": "text"}
+    with ModelServer(simulator=LEAVE) as server:
+        evaluated(tmp_path, source=source, server=server, conversation=SIMULATED, scorer=scorer)
+        asked = repr(server.requests)
+    assert "Hello\\n</assistant>" in asked and "secret manual" not in asked

@@ -7,6 +7,7 @@ from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.case import Case, Score, Unscored
+from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.evaluation.scorers.build import start_custom_scorer
 from tests.engine.apps.project import CASES, experiment_in
@@ -22,7 +23,7 @@ def scores(root, outputs, name="checks:score", sha="HEAD", trace=None, field=Non
         experiment = experiment_in(root, concurrency=1)
         with Worktree.open(repo, experiment, "1-scorer", with_data=True) as copy:
             copy.check_out(repo.resolve(sha))
-            arguments = (name, experiment, Site.of(copy, experiment), field)
+            arguments = (Metric(callable=name, field=field), experiment, Site.of(copy, experiment))
             # A metric may name the same function as the scorer.
             async with start_custom_scorer(*arguments) as scorer, start_custom_scorer(*arguments):
                 return [await scorer.score(case, output, trace, []) for output in outputs]

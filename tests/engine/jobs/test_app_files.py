@@ -1,6 +1,9 @@
 """An evaluation is of one version of the app, whatever is edited and whenever."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -77,3 +80,9 @@ def test_what_its_setup_builds_is_no_edit(tmp_path):
     config.write_text(config.read_text().replace('"retries"', setup))
     write_files(tmp_path, {"built.py": "# Old\n"})
     assert scored(tmp_path).passed
+
+
+def test_our_own_output_through_tee_is_no_edit(tmp_path):
+    command = f"{Path(sys.executable).with_name('llmobs-tui')} eval --headless 2>&1 | tee eval.txt"
+    subprocess.run(command, shell=True, cwd=project(tmp_path), capture_output=True, check=True)
+    assert "0.900" in (tmp_path / "eval.txt").read_text()

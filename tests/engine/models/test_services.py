@@ -104,14 +104,13 @@ def test_a_wait_in_milliseconds_is_kept(tmp_path, monkeypatch):
     assert served.time - refused.time >= 0.15
 
 
-@pytest.mark.parametrize(("read", "warnings"), [(2050, 1), (5000, 0)])
-def test_a_server_that_reads_far_less_than_was_sent_is_warned_of(tmp_path, read, warnings):
+def test_a_prompt_that_a_server_cut_to_its_context_is_an_error(tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 200_000}}
-    with staged(tmp_path, app=Reply("Fine", tokens=(read, 5))) as (_, rig):
-        for words in (5000, 5001):
-            rig.ask(prompt=[{"type": "text", "text": "word " * words}, image])
-    assert len(rig.state.warnings) == warnings
-    assert all("read 2,050 tokens" in warning for warning in rig.state.warnings)
+    with staged(tmp_path, app=Reply("Fine", tokens=(2050, 5))) as (_, rig):
+        rig.ask(prompt=[{"type": "text", "text": "word " * 2050}, image])
+        assert rig.state.warnings == []
+        with pytest.raises(ModelError, match="read 2,050 tokens"):
+            rig.ask(prompt="word " * 5000)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")

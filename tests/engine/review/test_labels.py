@@ -1,15 +1,17 @@
 import json
 import subprocess
 import sys
+from hashlib import sha256
 from itertools import permutations
 
 import pytest
 from scipy.stats import binomtest
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.label import Label, current_labels, disputed
+from llmobs_tui.engine.core.label import Label, current_labels, disputed, how_much_was_seen
 from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.data.labels import LabelFile, open_labels
+from llmobs_tui.engine.data.logs.reading import read_logs
 
 
 def grades(labels):
@@ -113,3 +115,15 @@ def test_a_table_without_labels_is_refused(tmp_path):
     (table := tmp_path / "sheet.csv").write_text("id,verdict\na,fail\n")
     with pytest.raises(InputError, match='no column "label"'):
         open_labels([tmp_path / "log"], table)
+
+
+@pytest.mark.parametrize(
+    "words", ["<think>\nHm.\n</think>\n\nYes.", "<reasoning>Hm.</reasoning>Yes.", "ftp://u:pw@host"]
+)
+def test_a_label_with_a_short_digest_is_of_the_words_as_they_were_logged(tmp_path, words):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": words}]
+    (tmp_path / "logs.jsonl").write_text(json.dumps({"messages": messages}))
+    [conversation] = read_logs([tmp_path / "logs.jsonl"]).conversations()
+    seen = "2:" + sha256(f"Hi\0{words}".encode()).hexdigest()[:12]
+    assert how_much_was_seen(conversation, seen) == "all"
+    assert words not in json.dumps(conversation.to_row())

@@ -109,3 +109,14 @@ def test_a_run_that_the_release_stored_counts_also_once_it_is_deleted(tmp_path):
         shown = (stored / "data.val.jsonl").read_text()
         assert not any(json.dumps(case.input) in shown for case in plan(project).test)
         shutil.rmtree(project / ".auto_experiment", ignore_errors=True)
+
+
+def test_short_cases_and_references_under_their_ids_are_found_in_tables(tmp_path):
+    sums = [{"id": f"s{n}", "input": f"{n} + 7?", "expected_output": str(n + 7)} for n in range(40)]
+    copies = {
+        "cases.csv": "".join(f"{row['input']},{row['expected_output']}\n" for row in sums),
+        "answers.json": json.dumps({row["id"]: row["expected_output"] for row in sums}, indent=2),
+    }
+    others = {"stock.csv": "".join(f"{n},{n * n + 100}\n" for n in range(400))}
+    project = router_project(tmp_path, cases=sums, files=copies | others)
+    assert plan(project).baseline.scope.hidden.files == set(copies)

@@ -82,7 +82,7 @@ def test_the_folder_has_upstreams_files(finished):
     _, result, _ = finished
     folder = Path(result["run_dir"])
     stored = json.loads((folder / "config.json").read_text())
-    assert stored | {"run_dir": str(folder)} == result
+    assert stored | {"run_dir": str(folder), "fidelity": None} == result
     last = result["iteration_results"][-1]
     assert json.loads((folder / "result.json").read_text())["after_score"] == last["after_score"]
     assert set(json.loads((folder / "result.json").read_text())) >= UPSTREAMS_RESULT_KEYS

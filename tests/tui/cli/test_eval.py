@@ -484,10 +484,12 @@ def test_a_linked_config_is_read_from_where_it_lies(tmp_path):
         ("app.py/junit.xml", "there is no folder app.py"),
         ("cases.jsonl", "is an input"),
         ("app.py", "no earlier output"),
+        ("rubric.md", "no earlier output"),
         ("cases.labels.jsonl", "labels"),
     ],
 )
 def test_a_bad_place_for_junit_is_refused_before_anything_is_spent(tmp_path, place, said):
+    write_files(tmp_path, {"rubric.md": "Be kind."})
     assert said in cli("eval", "--junit", place, cwd=project(tmp_path), expect=2).stderr
     assert not (tmp_path / ".auto_experiment").exists()
 

@@ -132,9 +132,11 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
         await user.type("9,000")
         await user.press("up")
         await user.type("$2.50")
+        await user.press("up")
+        await user.type("0")
         await user.press("ctrl+s")
         # Each call: 1,000 tokens at $1 a million, and 200 at $5.
-        await user.sees("proposer 4 about $0.0080", "as the price is unknown: app")
+        await user.sees("proposer 4 about $0.0080")
         await user.press("w", "y")
         await user.sees("Wrote experiment.toml.")
 
@@ -142,6 +144,7 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
     use(home_app(project), steps, LARGE)
     after = tomllib.loads((project / "experiment.toml").read_text())
     assert after.pop("budget") == {"max_usd": 2.5, "max_calls": 9000}
+    assert after["app"].pop("cost_usd") == 0
     assert after["model"].pop("api_key_env") == "DESK_KEY"
     assert {key: value for key, value in after.items() if value} == before
 

@@ -18,7 +18,12 @@ def test_a_live_run(story, looks, size):
             "overview",
             *("iteration 4 of 5", "scoring 50/120", "$0.41 + unknown"),
             *(("pup ▲",) if size == SMALL else ("pup (fallback)", "ETA 2m20")),
-            *("Census · 8 of 15 inspected", "1/8 6→1", "7 not inspected", "top-up-read-as-fee ◎"),
+            *(
+                "Census · 8 of 15 inspected",
+                "1/8 6/12→1/8",
+                "7 not inspected",
+                "top-up-read-as-fee ◎",
+            ),
             *("↑11 ↓2", "provisional", "✓ in use", "◌ not used", "2 requests · 1 failed"),
         )
         await user.press("2", "k", "k", "k")

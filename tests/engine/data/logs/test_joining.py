@@ -31,7 +31,8 @@ def test_a_repeated_word_is_a_new_turn_however_much_history_is_resent():
     for window in (1, 2, 3, 9):
         calls = [llm(whole[:1] + whole[1:n][-window:], [whole[n]], f"t{n}") for n in (2, 4, 6)]
         found = joined(*calls)
-        assert (found.messages, doubts(found)) == (whole, []), window
+        # Where both calls send the same, the second "yes" looks just like a retry.
+        assert (found.messages, len(doubts(found))) == (whole, window < 9), window
 
 
 def test_an_answer_resent_with_its_accents_stored_apart_is_shown_once():

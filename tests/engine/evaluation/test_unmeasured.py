@@ -1,0 +1,102 @@
+"""Time, money and steps that an evaluation could overlook."""
+
+import asyncio
+
+import pytest
+
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.evaluation.scorers.build import build_scorer
+from tests.engine.evaluation.talks import evaluated
+from tests.fakes.model_server import ModelServer
+
+CASES = [{"id": f"c{n}", "input": f"q{n}", "expected_output": "yes"} for n in range(4)]
+YES = "def run(text): return 'yes'\n"
+
+
+def scored(folder, source=YES, rows=CASES, **settings):
+    return evaluated(folder, rows=rows, source=source, conversation=None, **settings)
+
+
+def test_a_call_that_hung_before_its_retry_counts_against_a_latency_bound(tmp_path):
+    source = """
+        import os, time
+        def run(text):
+            if not os.path.exists(f"{text}.log"):
+                open(f"{text}.log", "w").close()
+                time.sleep(60)
+            return "yes"
+    """
+    bound = {"name": "latency", "latency": True, "max": 0.9}
+    run = scored(tmp_path, source, CASES[:1], app={"timeout_s": 1}, metrics=[bound], gate={})
+    assert (run.result["passed"], run.output().output) == (False, "yes")
+
+
+@pytest.mark.parametrize(("returned", "passes"), [("'yes'", False), ("[]", True)])
+def test_a_forbidden_call_is_not_ruled_out_by_an_app_that_shows_none(tmp_path, returned, passes):
+    scorer = {"kind": "tools", "forbid": ["cancel_*"]}
+    rows = [{"input": "q"}]
+    run = scored(
+        tmp_path, f"def run(text): return {returned}", rows, scorer=scorer, gate={"min_score": 1}
+    )
+    assert run.result["passed"] == passes
+
+
+@pytest.fixture
+def paying_scorer():
+    with ModelServer() as server:
+        port = server.settings()["base_url"].rpartition(":")[2].partition("/")[0]
+        yield YES + (
+            "import socket\n"
+            "def score(input, output, expected):\n"
+            f"    socket.create_connection(('127.0.0.1', {port})).close()\n"
+            "    return 1\n"
+        )
+
+
+def test_a_scorer_that_reaches_a_server_is_not_taken_to_be_free(tmp_path, paying_scorer):
+    settings = {"scorer": {"callable": "app:score"}, "app": {"cost_usd": 0}}
+    run = scored(tmp_path / "open", paying_scorer, **settings)
+    assert "reaches a server" in " ".join(run.result["warnings"])
+    capped = scored(tmp_path / "capped", paying_scorer, budget={"max_usd": 5}, **settings)
+    assert (capped.view.state.status, capped.first.scored) == ("stopped", 0)
+
+
+@pytest.mark.parametrize("usd", [0, 0.25])
+def test_a_scorers_stated_cost_is_counted(tmp_path, paying_scorer, usd):
+    scorer = {"callable": "app:score", "cost_usd": usd}
+    run = scored(tmp_path, paying_scorer, scorer=scorer, app={"cost_usd": 0}, budget={"max_usd": 5})
+    assert (run.view.state.usd, run.first.scored) == (4 * usd, 4)
+
+
+def test_a_mistyped_placeholder_is_refused(tmp_path):
+    rows = [{"input": {"customer": "Ann"}, "expected_output": "yes"}]
+    with ModelServer() as server, pytest.raises(InputError, match="Did you mean customer"):
+        files, app = {"prompt.md": "Help {{custmer}}."}, {"prompt": "prompt.md"}
+        scored(tmp_path, rows=rows, server=server, app=app, files=files)
+
+
+@pytest.mark.parametrize(
+    ("scorer", "output", "expected", "score"),
+    [
+        ("contains", "It is 15.", "5", 0),
+        ("contains", "It is -5 or 0.5", "5", 0),
+        ("contains", "It is $5.00, for 1-5.", "5", 1),
+        ("contains", '{"text": "no", "context": "yes"}', "yes", None),
+        ("contains", '{"text": "yes", "context": "no"}', "yes", 1),
+        ("contains", "[THINK]yes[/THINK]no", "yes", 0),
+        ("exact", "<Reasoning>no</Reasoning>yes", "yes", 1),
+        ("numeric", "5 km", "5 cm", 0),
+        ("numeric", "5 cents", "$5", 0),
+        ("numeric", "5 kilometres", "5 km", 1),
+        ("numeric", "5 and a quarter", "5", 0),
+        ("numeric", "twice 5", "5", None),
+        ("choice", "The answer is Madrid, though Porto is close.", "B", 0),
+        ("choice", "None of the above. B comes closest.", "B", None),
+    ],
+)
+def test_an_answer_that_only_resembles_the_reference(scorer, output, expected, score):
+    case = Case("c", "Which?\nA. Lisbon\nB. Porto", expected)
+    result = asyncio.run(build_scorer(Metric(kind=scorer)).score(case, output, None, []))
+    assert getattr(result, "value", None) == score
