@@ -322,8 +322,12 @@ async def _judge_unlabelled(
         return
     model = models.for_role("judge")
     began_with = (state.created.models.get("judge"), state.created.judge_prompt)
-    if rows.scored and (model.label, JUDGE_PROMPT_VERSION) != began_with:
-        raise InputError("This census began with another judge, and scores of two do not mix.")
+    has_judged = rows.scored or journal.state.spend.get("judge")
+    if has_judged and (model.label, JUDGE_PROMPT_VERSION) != began_with:
+        raise InputError(
+            "This census began with another judge, and scores of two do not mix. Start it again "
+            "with `llmobs-tui census`."
+        )
     assert settings.model is not None
     rubric, notes = Rubric.model_validate(state.config["rubric"]), journal.notes_for("judge")[0]
     judge = LogJudge(model, settings.model.for_role("judge"), rubric, notes, make_home(Path.cwd()))

@@ -222,3 +222,12 @@ def test_the_simulated_user_reads_only_the_answer_in_an_object(tmp_path):
         evaluated(tmp_path, source=source, server=server, conversation=SIMULATED, scorer=scorer)
         asked = repr(server.requests)
     assert "Hello\\n</assistant>" in asked and "secret manual" not in asked
+
+
+def test_a_simulated_user_who_parrots_the_app_is_no_user(tmp_path):
+    words = "Your order has left the warehouse, and arrives on Monday."
+    with ModelServer(simulator=say(words)) as server:
+        source = f"def run(messages): return {words!r}"
+        run = evaluated(tmp_path, source=source, server=server, conversation=SIMULATED)
+        assert "<said_next>\\nWhere is order 7?" in repr(server.requests[0])
+    assert run.output().conversation.simulator_failed and run.calls("simulator") == 2

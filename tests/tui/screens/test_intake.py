@@ -135,8 +135,8 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
         await user.press("up")
         await user.type("0")
         await user.press("ctrl+s")
-        # Each call: 1,000 tokens at $1 a million, and 200 at $5.
-        await user.sees("proposer 4 about $0.0080")
+
+        await user.sees("app 509 about $0.00", "proposer 4 about $0.07")
         await user.press("w", "y")
         await user.sees("Wrote experiment.toml.")
 

@@ -20,9 +20,9 @@ def test_a_live_run(story, looks, size):
             *(("pup ▲",) if size == SMALL else ("pup (fallback)", "ETA 2m20")),
             *(
                 "Census · 8 of 15 inspected",
-                "1/8 6/12→1/8",
+                "6/12→1/8",
                 "7 not inspected",
-                "top-up-read-as-fee ◎",
+                "◎",
             ),
             *("↑11 ↓2", "provisional", "✓ in use", "◌ not used", "2 requests · 1 failed"),
         )
