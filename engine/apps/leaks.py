@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
+from glob import has_magic
 from itertools import pairwise
 from pathlib import Path
 from unicodedata import normalize
@@ -76,6 +78,15 @@ def find_copies(baseline: BaselinePlan, experiment: Experiment, cases: Sequence[
         )
         notices.append(Noticed(key="quoted", level="info", message=message))
     return Leaks(hidden, quoted, names, notices)
+
+
+def check_hidden_names(experiment: Experiment) -> None:
+    """A mistyped name would leave its file in the open. One that is only absent here is fine."""
+    for name in experiment.config.data.hide:
+        path = experiment.folder / name
+        if not (has_magic(name) or os.path.lexists(path)) and path.parent.is_dir():
+            for meant in get_close_matches(path.name, os.listdir(path.parent), 1, 0.9):
+                raise InputError(f"[data] hide: there is no {name}. Did you mean {meant}?")
 
 
 def _sort_files(

@@ -245,7 +245,18 @@ class LogLabels(Labels):
                     f"{source.file.path} has labels for these ids, but does not say what was seen, "
                     "and its log is gone. If these are its conversations, name it with --labels."
                 )
-        return found
+        return found + list(self._doubts_of_pools())
+
+    def _doubts_of_pools(self) -> Iterator[str]:
+        for guessed in [pool for pool in self._pools_used if pool.startswith(_GUESSED)]:
+            labelled = {row.id for row in self._drawn if row.pool == guessed}
+            ids = self._likely_pool(self._sources[int(guessed.removeprefix(_GUESSED))], labelled)
+            if len(stretch := likely_stretch(ids, labelled)) < len(ids):
+                yield (
+                    f"{counted(len(labelled), 'label')} count as drawn at random from {len(ids):,} "
+                    f"conversations, but all lie in a stretch of {len(stretch):,}. If the log grew "
+                    'after they were given, label some of the rest, or mark them "random": false.'
+                )
 
     def _news_to(self, others: Iterable[Label]) -> list[Label]:
         """The rows that those lack, less any that would undo its author's later word there."""

@@ -67,10 +67,11 @@ def _questions(value: Json, asked: list[str]) -> list[str]:
     """What is asked, without the ids, times and settings that may stand beside it."""
     if not isinstance(value, dict):
         return asked[:1]
+    if any(map(is_chat, value.values())):
+        return asked[:1]
     texts = {name: _letters(each) for name, each in value.items() if isinstance(each, str)}
     named = [text for name, text in texts.items() if _QUESTION.search(name)]
-    has_chat = any(map(is_chat, value.values()))
-    return asked[:1] if has_chat else named or sorted(texts.values(), key=len)[-1:]
+    return named or sorted(texts.values(), key=len)[-1:]
 
 
 def _turns(value: Json) -> list[_Turn]:
@@ -80,8 +81,10 @@ def _turns(value: Json) -> list[_Turn]:
     if isinstance(value, list) and all(isinstance(each, str | dict) for each in value):
         return [_Turn("user", _letters(each)) for each in value]
     for name, field in value.items() if isinstance(value, dict) else ():
-        if is_chat(field):
-            return [_Turn("system", _letters(value | {name: None})), *_turns(field)]
+        if is_chat(field) or (field == [] and "history" in name.lower()):
+            last = [key for key in value if isinstance(value[key], str) and _QUESTION.search(key)]
+            beside = _Turn("system", _letters(value | dict.fromkeys([name, *last[:1]])))
+            return [beside, *_turns(field), *_turns([value[key] for key in last[:1]])]
     if isinstance(value, str) and _SPEAKER.match(value):
         pieces = _SPEAKER.split(value)[1:]
         return [

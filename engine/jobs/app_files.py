@@ -201,10 +201,10 @@ class AppFiles:
         return is_fresh and name not in self._tracked
 
     def _piped(self, files: dict[str, os.stat_result]) -> list[str]:
-        """Before the app starts, what `tee` has written of our own output."""
+        """Before the app starts, what `tee` has opened or written for our own output."""
         if not any(stat.S_ISFIFO(os.fstat(stream).st_mode) for stream in (1, 2)):
             return []
-        new = (name for name, found in files.items() if found.st_mtime > _STARTED)
+        new = (name for name, it in files.items() if it.st_mtime > _STARTED or not it.st_size)
         known = self._named | self._tracked
         return [name for name in new if name not in known and not _SOURCE.fullmatch(name)]
 

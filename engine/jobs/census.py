@@ -322,8 +322,7 @@ async def _judge_unlabelled(
         return
     model = models.for_role("judge")
     began_with = (state.created.models.get("judge"), state.created.judge_prompt)
-    has_judged = rows.scored or journal.state.spend.get("judge")
-    if has_judged and (model.label, JUDGE_PROMPT_VERSION) != began_with:
+    if rows.scored and (model.label, JUDGE_PROMPT_VERSION) != began_with:
         raise InputError(
             "This census began with another judge, and scores of two do not mix. Start it again "
             "with `llmobs-tui census`."

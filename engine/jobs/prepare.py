@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from llmobs_tui.engine.apps.baseline import BaselinePlan, plan_baseline
 from llmobs_tui.engine.apps.git import Repository
-from llmobs_tui.engine.apps.leaks import Leaks, find_copies
+from llmobs_tui.engine.apps.leaks import Leaks, check_hidden_names, find_copies
 from llmobs_tui.engine.apps.prompt_app import check_placeholders
 from llmobs_tui.engine.apps.start import check_app, check_edits_reach_app, check_program
 from llmobs_tui.engine.core import clock
@@ -87,6 +87,7 @@ def check_services(experiment: Experiment) -> None:
 def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
     """Makes no run yet. Raises `InputError`."""
     check_edits_reach_app(experiment)
+    check_hidden_names(experiment)
     experiment, corpus = load_corpus(experiment)
     config = experiment.config
     repo = Repository.around(experiment.folder)

@@ -14,7 +14,10 @@ from llmobs_tui.engine.evaluation.fidelity import (
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.store.view import RunView
 
-_UNKNOWN = "No case has a logged pass or failure, so how well a re-run reproduces them is unknown."
+_UNKNOWN = (
+    "No case has a logged pass or failure, so how well a re-run reproduces them is unknown. Label "
+    "some in `review`, or name the logs' score with `import --score`."
+)
 
 
 def fidelity_blocks(view: RunView) -> list[doc.Block]:

@@ -81,6 +81,7 @@ class CensusTaker:
                     self._journal.enter("grouping")
                 await self._group()
             self._taken = self._round.opened
+            self._name_the_picked()
 
     async def count(self, iteration: int, evaluation: Evaluation, rep: int) -> None:
         """Opens the census and describes nothing, which costs no call."""
@@ -100,6 +101,7 @@ class CensusTaker:
                 self._record(self._round.buckets)
             else:
                 self._resolve_notice("census_request", "The census was updated as asked.")
+                self._name_the_picked()
 
     @property
     def _round(self) -> CensusRound:
@@ -112,6 +114,21 @@ class CensusTaker:
 
     def _observed(self) -> set[str]:
         return {case for case, each in self._round.descriptions.items() if each.is_observation}
+
+    def _name_the_picked(self) -> None:
+        """Failures that a person searched for are no sample, and may put their bucket on top."""
+        evidence, inspected = pass_of(self._journal.state, self._round), self._round.descriptions
+        labels = self._labels.on(evidence) if evidence else {}
+        picked = [case for case in self._observed() if case in labels and not labels[case].random]
+        if picked and len(inspected) < len(self._round.opened.failing):
+            self._journal.notice(
+                "picked",
+                f"{len(picked):,} of the {len(inspected):,} inspected failures were picked, not "
+                "drawn at random, so their buckets look larger than they are. To rank the "
+                "buckets, describe the rest.",
+            )
+        else:
+            self._resolve_notice("picked", "The buckets' counts no longer lean on picked failures.")
 
     async def _serve(self, request: Request) -> None:
         self._follow_labels()

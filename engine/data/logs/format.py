@@ -43,7 +43,7 @@ USUAL_COLUMNS = {
         "response",
         "completion",
     ],
-    "score": ["score", "reward"],
+    "score": ["score"],
     "justification": ["justification", "reason", "reasoning", "explanation"],
     "trace": ["trace"],
 }

@@ -164,8 +164,8 @@ ASKED = "Where is the parcel that I ordered last week, number {}?"
         lambda asked: [asked, {"input": asked, "lang": "en"}],
         lambda asked: [f"User: {asked}", f"User: {asked}\nAssistant: Soon.\nUser: When?"],
         lambda asked: [
-            {"history": [], "question": asked},
-            {"history": [{"role": "user", "content": asked}], "question": "When?"},
+            {"history": [], "question": asked[-10:]},
+            {"history": [{"role": "user", "content": asked[-10:]}], "question": "When?"},
         ],
     ],
 )

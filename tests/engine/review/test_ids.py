@@ -201,7 +201,7 @@ def test_a_first_label_in_a_census_does_not_pass_to_the_next_results(tmp_path, i
     assert labelled(log) == {"old": "old"}
     log.write_text(log.read_text().replace("old", "new"))
     assert labelled(log) == {"new": None}
-    assert "other or further messages" in census_of(log).state.warnings[0]
+    assert "now read otherwise" in census_of(log).state.warnings[0]
 
     # Nor does a label of those reach the census of the old ones.
     label_all(log, grade="pass")

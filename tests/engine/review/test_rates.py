@@ -117,3 +117,10 @@ def test_one_failure_in_hundreds_is_not_shown_as_all_passing(tmp_path):
     labels = [{"id": row["id"], "label": "pass" if n else "fail"} for n, row in enumerate(rows)]
     write_rows(tmp_path / "log.jsonl.labels.jsonl", labels)
     assert draw(log, 0).short_rate.startswith("99.7% pass")
+
+
+def test_typed_labels_that_all_lie_at_one_end_are_doubted(tmp_path):
+    log = write_rows(tmp_path / "log.jsonl", chats("good", 40) + chats("bad", 400))
+    passes = [{"id": f"good-{n}", "label": "pass"} for n in range(40)]
+    write_rows(tmp_path / "log.jsonl.labels.jsonl", passes)
+    assert "a stretch of 40" in " ".join(read_review(log).labels.warnings())

@@ -120,3 +120,9 @@ def test_short_cases_and_references_under_their_ids_are_found_in_tables(tmp_path
     others = {"stock.csv": "".join(f"{n},{n * n + 100}\n" for n in range(400))}
     project = router_project(tmp_path, cases=sums, files=copies | others)
     assert plan(project).baseline.scope.hidden.files == set(copies)
+
+
+def test_a_mistyped_name_to_hide_is_refused(tmp_path):
+    project = router_project(tmp_path, files={"answers.txt": ""}, data={"hide": ["answer.txt"]})
+    with pytest.raises(InputError, match=r"Did you mean answers\.txt"):
+        plan(project)

@@ -117,3 +117,16 @@ def test_observations_take_no_place_in_the_sample_and_a_bad_line_is_named(tmp_pa
         rig.run(taker.handle(USE_LABELS))
     assert rig.journal.view.census().coverage == "3 of 6 inspected"
     assert "line 2" in rig.state.warnings[0]
+
+
+def test_a_partial_census_says_how_many_of_its_failures_were_picked(tmp_path):
+    with staged(tmp_path, CASES) as (_, rig):
+        taker = take(rig, [0, 1, 2, 3], max_described=1)
+        labels = OutputLabels(rig.journal.view)
+        case = next(iter({"c0", "c1"} - rig.state.censuses[-1].descriptions.keys()))
+        name = labels.id_of(rig.state.evaluations[0].passes[0], case)
+        Labeller(labels.file, "ana").give(
+            Label(name, "fail", "Rude; wanted manners.", random=False)
+        )
+        rig.run(taker.handle(USE_LABELS))
+    assert rig.state.warnings[0].startswith("1 of the 2 inspected failures were picked")
