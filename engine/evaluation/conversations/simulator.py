@@ -109,7 +109,7 @@ class Simulator:
         turn = _turn_in(await self._ask(ChatRequest.of("\n\n".join(blocks), USER_TASK), fault_in))
         if turn is None:
             raise SimulatorFailed("The simulator failed: its reply held a key, and was masked.")
-        return turn
+        return UserTurn([]) if _starts_over(log, [*so_far, *turn.messages]) else turn
 
     async def tool_result(
         self,
@@ -183,6 +183,12 @@ def _cue(log: Sequence[Message], so_far: Sequence[Message]) -> list[str]:
         "The person said these words at this point of the real conversation. Say them if they fit "
         f"the assistant's last message in the current one, and otherwise answer that.{last}",
     ]
+
+
+def _starts_over(log: Sequence[Message], so_far: Sequence[Message]) -> bool:
+    """After the person's last words, a small model says their first again rather than leave."""
+    logged, said = ([_letters(m) for m in each if m["role"] == "user"] for each in (log, so_far))
+    return logged[:1] != logged[-1:] and said[-2:] == [logged[-1], logged[0]]
 
 
 def _is_the_assistants(turn: Message, earlier: Sequence[Message]) -> bool:

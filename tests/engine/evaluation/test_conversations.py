@@ -231,3 +231,10 @@ def test_a_simulated_user_who_parrots_the_app_is_no_user(tmp_path):
         run = evaluated(tmp_path, source=source, server=server, conversation=SIMULATED)
         assert "<said_next>\\nWhere is order 7?" in repr(server.requests[0])
     assert run.output().conversation.simulator_failed and run.calls("simulator") == 2
+
+
+def test_a_simulated_user_who_starts_the_log_over_has_left(tmp_path):
+    with ModelServer(simulator=say("Hello, I am customer 0.")) as server:
+        server.script(say("Bye."))
+        run = evaluated(tmp_path, source=ECHO, server=server, conversation=SIMULATED)
+    assert run.output().conversation == ConversationCounts(turns=2)
