@@ -245,8 +245,13 @@ def test_cases_stay_out_of_versions_in_which_they_differ(root):
 
 def test_links_inside_a_linked_folder_lead_to_the_versions_own_files(root, tmp_path):
     write_files(root, {"index/tool/main.js": "", "build.log": "old"})
-    write_files(tmp_path, {"disk/big": "old"})
-    links = {"bin": "tool/main.js", "package": "../prompts", "log": root / "build.log"}
+    write_files(tmp_path, {"disk/big": "old", "blob": "old"})
+    links = {
+        "blob": tmp_path / "blob",
+        "bin": "tool/main.js",
+        "package": "../prompts",
+        "log": root / "build.log",
+    }
     for name, target in (
         links | {"data": "../cases.csv", "up": tmp_path, "git": "../.git"}
     ).items():
@@ -254,7 +259,7 @@ def test_links_inside_a_linked_folder_lead_to_the_versions_own_files(root, tmp_p
     (root / "disk.log").symlink_to(tmp_path / "disk")
     before = users_state(root)
     with checked_out(root, app={"link": ["index", "disk.log"]}) as (worktree, head):
-        written = ["index/bin", "index/package/old.md", "index/log", "disk.log/big"]
+        written = ["index/bin", "index/package/old.md", "index/log", "disk.log/big", "index/blob"]
         untouched = (worktree.root / "index/tool/main.js").stat().st_ctime_ns
         worktree.check_out(head)
         assert (worktree.root / "index/bin").stat().st_ctime_ns == untouched

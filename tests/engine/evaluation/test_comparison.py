@@ -57,4 +57,4 @@ def test_a_gain_is_sure_only_whatever_the_lost_conversations_would_have_scored()
 def test_a_conversation_that_is_newly_cut_short_is_no_gain():
     comparison = compared("001c", "c1cc")
     assert [pair.after for pair in comparison.worst_case.values()] == [0, 1, 1, 1]
-    assert comparison.newly_cut_short == ["0", "2"]
+    assert (comparison.newly_cut_short, comparison.fixed) == (["0", "2"], ["1"])

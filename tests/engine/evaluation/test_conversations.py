@@ -238,3 +238,10 @@ def test_a_simulated_user_who_starts_the_log_over_has_left(tmp_path):
         server.script(say("Bye."))
         run = evaluated(tmp_path, source=ECHO, server=server, conversation=SIMULATED)
     assert run.output().conversation == ConversationCounts(turns=2)
+
+
+def test_a_pass_that_the_simulator_lost_makes_no_case_flaky(tmp_path, server):
+    server.script(Refusal(400, "Too long."))
+    settings = {"conversation": SIMULATED, "concurrency": 1, "plan": {"passes": 2}}
+    [variant] = evaluated(tmp_path, source=ECHO, server=server, **settings).result["variants"]
+    assert (variant["pass_all"], variant["flaky"]) == (1, [])

@@ -218,6 +218,14 @@ def test_first_calls_that_all_fail_alike_stop_the_job(tmp_path, role, answer, ca
     assert len(server.requests) == calls
 
 
+def test_refusals_that_differ_only_in_a_requests_id_are_alike(tmp_path):
+    with staged(tmp_path) as (server, rig), pytest.raises(RunStopped, match="failed alike"):
+        server.script(*(Refusal(422, f"Switched off (req_a81f00{n}c).") for n in range(5)))
+        for _ in range(5):
+            with suppress(ModelError):
+                rig.ask("app")
+
+
 @pytest.mark.parametrize(
     "script",
     [
@@ -238,6 +246,15 @@ def test_what_is_an_inputs_fault_stops_nothing(tmp_path, script):
 def test_reasoning_in_tags_is_thoughts(tmp_path):
     with staged(tmp_path, app="<reasoning>Not billing.</reasoning>shipping") as (_, rig):
         assert rig.ask("app") == "shipping"
+
+
+def test_a_stated_price_doubles_for_a_dearer_tier_than_was_asked_for(tmp_path):
+    with (
+        ModelServer(app=Reply("Fine", tier="priority", tokens=(1000, 0))) as server,
+        open_rig(empty_run(tmp_path), server.settings(price={"input": 1, "output": 1})) as rig,
+    ):
+        rig.ask()
+    assert rig.state.usd == pytest.approx(0.002)
 
 
 @pytest.mark.parametrize("provider", ["openai", "responses"])

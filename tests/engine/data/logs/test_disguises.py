@@ -236,3 +236,19 @@ def test_results_with_no_ids_go_to_the_calls_whose_runs_gave_them(read):
 )
 def test_where_two_readings_remain_the_row_says_so(read, records, doubt):
     assert doubt in " ".join(read(*records).metadata[DOUBTS])
+
+
+def test_a_page_of_one_conversations_rows_keeps_its_id_and_order(read):
+    rows = [
+        each | {"conversation_id": "c1", "created_at": 1_790_000_000 + n}
+        for n, each in enumerate((USER, REPLY))
+    ]
+    conversation = read({"data": rows[::-1]})
+    assert (conversation.id, told(conversation)) == ("c1", PLAIN)
+
+
+def test_observations_under_a_tables_headings_are_one_conversation(read):
+    span = {"Trace ID": "t", "Parent Observation ID": None}
+    call = {"ID": "1", "Type": "GENERATION", "Input": [USER], "Output": REPLY}
+    step = {"ID": "2", "Type": "SPAN", "Name": "log"}
+    assert told(read(span | call, span | step)) == PLAIN

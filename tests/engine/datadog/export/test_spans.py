@@ -139,6 +139,7 @@ def test_any_output_survives(client, intake, kind, given, expected):
         ({"kind": "experiment"}, "invalid_kind", "experiment"),
         ({"status": "fine"}, "invalid_status", "fine"),
         ({"start_ns": 0}, "invalid_timing", "start_ns"),
+        ({"start_ns": 1_790_000_000_000}, "invalid_timing", "start_ns"),
         ({"start_ns": "noon"}, "invalid_timing", "start_ns"),
         ({"start_ns": math.nan}, "invalid_timing", "start_ns"),
         ({"duration_ns": -1}, "invalid_timing", "duration_ns"),
