@@ -199,6 +199,15 @@ def encoding_of(data: bytes, file: Path) -> str:
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
+def guessed_word(path: Path) -> str | None:
+    """Of a text file that is taken for Windows-1252, a word by which a person can check that."""
+    sample = _sample(path, is_log=False)
+    if encoding_of(sample, path) != _WINDOWS:
+        return None
+    words = re.split(r'[\s,;"]+', sample.decode(_WINDOWS, errors="replace"))
+    return next((word[:40] for word in words if not word.isascii()), None)
+
+
 def _sample(path: Path, is_log: bool) -> bytes:
     """The first blocks that are not plain ASCII. To be quick, only a log's start is searched."""
     sample = bytearray()

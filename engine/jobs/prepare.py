@@ -16,11 +16,13 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.files import read_text_file
+from llmobs_tui.engine.core.json_input import guessed_word
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.redaction import MASK, masking_variables, redact
 from llmobs_tui.engine.core.values import as_text, counted, listed
 from llmobs_tui.engine.data.data_set import load_data_set
 from llmobs_tui.engine.data.promptfoo import holds_tests, pulled_in_files
+from llmobs_tui.engine.data.records import kind_of
 from llmobs_tui.engine.data.relatives import Traits, traits_of
 from llmobs_tui.engine.data.split import AllSeen, shared_opening_warning, split_cases
 from llmobs_tui.engine.datadog.calls import CallLog
@@ -181,6 +183,12 @@ def load_corpus(experiment: Experiment) -> tuple[Experiment, Corpus]:
         if experiment.searches and (config.experiment_id or config.datadog.create_experiment):
             log = CallLog()
             corpus = Corpus(cases, check_datadog(experiment, log), [], log.notices, log.receipts)
+        if path.is_file() and kind_of(path) == "csv" and (word := guessed_word(path)):
+            message = (
+                f'{path.name} is not UTF-8, and is read as Windows-1252, as in "{word}". '
+                "If that is not what it says, save it as UTF-8."
+            )
+            corpus.notices.append(Noticed(key="encoding", level="info", message=message))
         corpus.notices += (
             Noticed(key=f"data-{n}", message=text) for n, text in enumerate(warnings)
         )

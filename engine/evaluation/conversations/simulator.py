@@ -101,7 +101,7 @@ class Simulator:
 
         def fault_in(reply: str) -> str | None:
             if (turn := _turn_in(reply)) is None:
-                return f"That is not of the form that was asked for. {_PROTOCOL}"
+                return f"Write the user's turn again. {_PROTOCOL}"
             if any(_is_the_assistants(each, [*log, *so_far]) for each in turn.messages):
                 return f"Those are the assistant's words, and you are the user. {_PROTOCOL}"
             return None if turn.messages or has_begun else "The user must speak first."
@@ -160,7 +160,9 @@ class Simulator:
 def _turn_in(reply: str) -> UserTurn | None:
     match json_objects(reply):
         case [{"done": bool(done)} as fields] if isinstance(fields.get("message"), str | None):
-            if (words := storable(fields.get("message") or "")).strip():
+            if (words := storable(fields.get("message") or "")) == "the user's next words":
+                return None  # the example of the form, copied
+            if words.strip():
                 return UserTurn([{"role": "user", "content": words, "origin": "simulated"}], done)
             return UserTurn([]) if done else None
     return None

@@ -100,3 +100,9 @@ def test_an_answer_that_only_resembles_the_reference(scorer, output, expected, s
     case = Case("c", "Which?\nA. Lisbon\nB. Porto", expected)
     result = asyncio.run(build_scorer(Metric(kind=scorer)).score(case, output, None, []))
     assert getattr(result, "value", None) == score
+
+
+def test_a_table_whose_code_page_is_guessed_is_named_with_a_word_to_check(tmp_path):
+    (tmp_path / "cases.csv").write_bytes("input,expected_output\nWhere?,Łódź\n".encode("cp1250"))
+    run = scored(tmp_path, local_dataset_path="cases.csv")
+    assert 'as in "£ódŸ"' in run.view.state.notices["encoding"].message
