@@ -101,7 +101,7 @@ class Simulator:
 
         def fault_in(reply: str) -> str | None:
             if (turn := _turn_in(reply)) is None:
-                return f"Write the user's turn again. {_PROTOCOL}"
+                return f"That is not of the form that was asked for. {_PROTOCOL}"
             if any(_is_the_assistants(each, [*log, *so_far]) for each in turn.messages):
                 return f"Those are the assistant's words, and you are the user. {_PROTOCOL}"
             return None if turn.messages or has_begun else "The user must speak first."
