@@ -2,7 +2,9 @@
 
 import os
 import re
+import subprocess
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from llmobs_tui.engine.core.errors import InputError
@@ -10,8 +12,9 @@ from llmobs_tui.engine.core.values import Json
 
 LABELS_SUFFIX = ".labels.jsonl"
 
-_OF_OUTPUTS = (".html", ".htm", ".xml")  # any other text may be a prompt, a rubric or a log
-_RECORDS = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[{\["])|.*\0', re.DOTALL)
+_OF_OUTPUTS = ("", ".md", ".markdown", ".txt", ".html", ".htm", ".xml", ".jsonl", ".ndjson")
+_OF_A_PERSON = re.compile(r"(?i)^\.|rubric|prompt|system|policy")
+_RECORDS = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*[{\["])|[^\n]*\{"|.*\0', re.DOTALL)
 
 
 def check_output(
@@ -49,12 +52,21 @@ def _loss(path: Path, inputs: Iterable[Path], is_own: Callable[[Path], bool]) ->
         return None
     with target.open("rb") as file:
         holds_records = _RECORDS.match(file.read(1024))
-    is_summary = _is_same(target, Path(os.environ.get("GITHUB_STEP_SUMMARY") or os.devnull))
-    is_data = holds_records or not (is_summary or target.suffix.lower() in _OF_OUTPUTS)
+    is_data = holds_records or target.suffix.lower() not in _OF_OUTPUTS or _is_written(target)
     # A run's own files may have the very form of an output.
     if is_data and ((".auto_experiment" in target.parts and holds_records) or not is_own(target)):
         return "exists, and is no earlier output of this kind"
     return None
+
+
+def _is_written(text_file: Path) -> bool:
+    """Whether a person is likely to have written it, going by its name or by git."""
+    if _OF_A_PERSON.search(text_file.name) or text_file.parent.name == "prompts":
+        return True
+    command = ["git", "--literal-pathspecs", "ls-files", "--error-unmatch", "--", text_file.name]
+    with suppress(OSError):
+        return not subprocess.run(command, cwd=text_file.parent, capture_output=True).returncode
+    return False
 
 
 def _is_same(target: Path, other: Path) -> bool:

@@ -212,8 +212,8 @@ def _start_of(config: Config, name: str, log: list[Message]) -> list[Message]:
     turns = [place for place, role in enumerate(roles) if role == "user"]
     if not turns:
         return Conversation(name, log).input
-    # Messages with no answer between them are one turn.
-    turns = [place for place in turns if roles[place + 1 : place + 2] != ["user"]]
+    if "assistant" in roles:  # then messages with no answer between them are one turn
+        turns = [place for place in turns if roles[place + 1 : place + 2] != ["user"]]
     if config.conversation is None and len(turns) > 1:
         raise InputError(_CHOOSE_REPLAY.format(id=name))
     if config.conversation and config.conversation.replay == "last-turn":

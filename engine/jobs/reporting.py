@@ -51,4 +51,5 @@ def save_report(run: Path, output: Path, kind: str) -> None:
 
 def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
-        return holds_results(path) or b"<summary>Provenance" in file.read(_MOST_REPORT_BYTES)
+        start = file.read(_MOST_REPORT_BYTES)
+    return holds_results(path) or b">Provenance<" in start

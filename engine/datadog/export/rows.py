@@ -34,7 +34,6 @@ _ML_APP = re.compile(r"(?!.*__)(?:[^\W_]|[-_:./]){1,193}(?<!_)")
 _SPAN_KINDS = ("llm", "agent", "workflow", "task", "step", "tool", "embedding", "retrieval")
 DROPPED_IO = "[This value has been dropped because this span's size exceeds the 5MB size limit.]"
 
-_EARLIEST_NS = 10**17  # in 1973: any less is in another unit
 _MAX_INT64 = 2**63 - 1
 _OPENAI_KEYS = frozenset({"tool_calls", "tool_call_id", "reasoning", "is_error"})
 _IO_KEYS = frozenset({"value", "messages", "documents", "prompt", "parameters"})
@@ -340,8 +339,17 @@ def _status_of(span: SpanRow) -> str:
     return status
 
 
+def _is_in_another_unit(start: float) -> bool:
+    """A time from 2020 to 2040, in seconds, milliseconds or microseconds."""
+    return any(1.57e9 < start / per_second < 2.21e9 for per_second in (1, 1e3, 1e6))
+
+
 def _times_of(span: SpanRow) -> tuple[int, int]:
-    if span.start_ns is None or not _EARLIEST_NS <= span.start_ns <= _MAX_INT64:
+    if (
+        span.start_ns is None
+        or not 1 <= span.start_ns <= _MAX_INT64
+        or _is_in_another_unit(span.start_ns)
+    ):
         raise BadRow("invalid_timing", "start_ns must be given, in nanoseconds since 1970")
     if span.duration_ns is None or not 0 <= span.duration_ns <= _MAX_INT64:
         raise BadRow("invalid_timing", "duration_ns must be given, as 0 or more nanoseconds")

@@ -81,7 +81,7 @@ class _Conversation:
         start = _start_of(case)
         self._log = case.log or ([] if case.scenario else start)
         self._recording = Recording(self._log, start)
-        self._logged_turns = _user_turns(self._log[len(start) :])
+        self._logged_turns = _user_turns(self._log, len(start))
         self._most_steps = max(MOST_STEPS, 2 * _most_steps_in(self._log))
         self._most_turns = config.most_turns(sum(each["role"] == "user" for each in self._log))
         self._history = _for_app(start)
@@ -208,11 +208,13 @@ def _start_of(case: Case) -> list[Message]:
     return [text_message("user", case.input)]
 
 
-def _user_turns(log: Sequence[Message]) -> Iterator[list[Message]]:
-    """Messages with no answer between them are one turn."""
-    for role, messages in groupby(log, lambda each: each["role"]):
+def _user_turns(log: Sequence[Message], start: int) -> Iterator[list[Message]]:
+    """Messages with no answer between them are one turn, unless the log holds no answer at all."""
+    is_script = all(each["role"] != "assistant" for each in log)
+    for role, messages in groupby(log[start:], lambda each: each["role"]):
         if role == "user":
-            yield [{"origin": "logged"} | each for each in messages]
+            turn = [{"origin": "logged"} | each for each in messages]
+            yield from ([each] for each in turn) if is_script else [turn]
 
 
 def _most_steps_in(log: Sequence[Message]) -> int:

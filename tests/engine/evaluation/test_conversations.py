@@ -245,3 +245,8 @@ def test_a_pass_that_the_simulator_lost_makes_no_case_flaky(tmp_path, server):
     settings = {"conversation": SIMULATED, "concurrency": 1, "plan": {"passes": 2}}
     [variant] = evaluated(tmp_path, source=ECHO, server=server, **settings).result["variants"]
     assert (variant["pass_all"], variant["flaky"]) == (1, [])
+
+
+def test_each_of_the_users_messages_in_a_script_is_a_turn(tmp_path):
+    run = evaluated(tmp_path, source=ECHO, rows=[{"id": "c0", "input": [*map(user, "abc")]}])
+    assert run.said("assistant") == ["You said: a", "You said: b", "You said: c"]
