@@ -74,7 +74,9 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for size in (SMALL, count):
-            write_log(log := Path(scratch, f"{size}.jsonl"), size)
+            # Apart, or the larger log would have the labels of the smaller.
+            (log := Path(scratch, str(size), "log.jsonl")).parent.mkdir()
+            write_log(log, size)
             each = results[size] = measure(log, size)
             print(
                 f"{size:,} conversations, {log.stat().st_size / 1e6:,.0f} MB: the first shows in "
