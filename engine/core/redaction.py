@@ -51,7 +51,7 @@ _KNOWN_KEY = re.compile(
 )
 _IS_OF_A_KEY = bytes(n < 128 and (chr(n).isalnum() or chr(n) in "_-+/") for n in range(256))
 _URL_PASSWORD = re.compile(
-    r"""(://[^\s/:@"'\\]{0,200}:)((?!\d+/)[^\s?#"\\@]{1,200}(?:@[^\s/?#"\\@]{0,200})*)(?=@[\w\[])"""
+    r"""(://[^\s/:@"'\\]{0,200}:)((?!\d+/)[^\s?#"\\@]{1,500}(?:@[^\s/?#"\\@]{0,200})*)(?=@[\w\[])"""
 )
 _PASSWORD_NAME = re.compile(
     r"(?:passw(?:or)?d(?:_(?!file|path|dir|env|name|field|min|max|len)\w+)?"

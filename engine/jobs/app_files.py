@@ -49,7 +49,8 @@ _SCRATCH = re.compile(r"(?i)(?<![a-z])(logs?|caches?|te?mp|traces?|pid|lock|db|s
 # Past these, a file is known by its size and time, as reading it would hold up every evaluation.
 _MOST_HASHED, _MOST_BYTES_HASHED = 20_000, 200_000_000
 _SECONDS_BETWEEN_LOOKS, _SHARE_OF_TIME = 1.0, 0.02
-_STARTED = time.time()
+_SECONDS_TO_START = 600
+_OUR_ESTIMATE = b" will make about "
 _SLACK_SECONDS = 0.1  # a file's time and a call's are taken by two clocks
 
 
@@ -101,9 +102,9 @@ class AppFiles:
             raise InputError(f"This evaluation has answers of two versions of the app. {_AGAIN}")
         if (stored := _read(self._path)) is None:
             raise InputError(f"This evaluation has no record of the app's files. {_AGAIN}")
-        self._stored = stored = replace(
-            stored, outputs=[*stored.outputs, *self._piped(self._files())]
-        )
+        self._stored = stored
+        piped = self._piped(self._files())
+        self._stored = stored = replace(stored, outputs=[*stored.outputs, *piped])
         ended = self._folder.events.stat().st_mtime
         written: list[str] = []
         edited: list[str] = []
@@ -201,12 +202,18 @@ class AppFiles:
         return is_fresh and name not in self._tracked
 
     def _piped(self, files: dict[str, os.stat_result]) -> list[str]:
-        """Before the app starts, what `tee` has opened or written for our own output."""
+        """Before the app starts, what `tee` has just opened or written for our own output."""
         if not any(stat.S_ISFIFO(os.fstat(stream).st_mode) for stream in (1, 2)):
             return []
-        new = (name for name, it in files.items() if it.st_mtime > _STARTED or not it.st_size)
-        known = self._named | self._tracked
-        return [name for name in new if name not in known and not _SOURCE.fullmatch(name)]
+        since = time.time() - _SECONDS_TO_START
+        new = {name for name, found in files.items() if found.st_mtime > since}
+        piped = []
+        for name in new - self._named - self._tracked - self._stored.digests.keys():
+            with suppress(OSError), open(self._root / name, "rb") as file:
+                file.seek(max(0, files[name].st_size - 20_000))
+                if not (end := file.read()) or _OUR_ESTIMATE in end:
+                    piped.append(name)
+        return [name for name in piped if not _SOURCE.fullmatch(name)]
 
     def _changes(self) -> list[_Change]:
         stored, files = self._stored, self._files()
