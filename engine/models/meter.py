@@ -51,6 +51,7 @@ class Meter:
         self._quoted = Quote()  # the sum for the calls in flight
         self._unquoted: Counter[str] = Counter()  # the other calls in flight
         self._reporting: set[str] = set()  # programs that have said what a call cost
+        self._unbounded: set[str] = set()  # programs whose calls may cost anything
         self._silent: Counter[str] = Counter()  # calls of programs that so far have not
         self._answered: Counter[str] = Counter()  # calls that show what the role's next will cost
         self._stopped_roles: dict[str, str] = {}
@@ -145,6 +146,13 @@ class Meter:
         call, quote = ProgramCall(), None
         if stated_usd is not None and role not in self._reporting:
             quote = Quote(stated_usd, stated_usd)
+        if stated_usd is None and self.caps_dollars and role not in self._unbounded:
+            self._unbounded.add(role)
+            message = (
+                f"Nothing says what the {role}'s next call may cost, so under `max_usd` its calls "
+                f"go one at a time. For more at once, {HOW_TO_STATE_COST.format(role)}."
+            )
+            self._journal.notice(f"one_at_a_time:{role}", message, "info")
         held = await self.enter(role, quote)
         was_refused = False
         try:
@@ -234,7 +242,7 @@ class Meter:
                 raise self._reached(spent, f"{reserved:,}" if reserved else None)
         if budget.max_usd is None:
             return True
-        if not self._has_cost_estimate(role):
+        if not self._has_cost_estimate(role) or (role in self._unbounded and self._in_flight[role]):
             return False
         left, reserved_usd = budget.max_usd - state.usd + _ROUNDING, self._cost(self._reserve)
         own = (

@@ -98,7 +98,7 @@ def test_calls_of_varying_cost_pass_the_cap_by_no_more_than_they_break_records(t
     assert spent <= 2 + surprise + ROUNDING
 
 
-@pytest.mark.parametrize(("reported", "stated", "cap"), [(None, 0, 0.5), (0.01, None, 20)])
+@pytest.mark.parametrize(("reported", "stated", "cap"), [(None, 0, 0.5), (0.01, 0.01, 20)])
 def test_a_cap_with_room_leaves_an_app_its_concurrency(tmp_path, reported, stated, cap):
     with open_rig(empty_run(tmp_path), None, max_usd=cap) as rig:
         app = Program(rig.meter, reported, stated)
@@ -108,12 +108,12 @@ def test_a_cap_with_room_leaves_an_app_its_concurrency(tmp_path, reported, state
 
 @pytest.mark.parametrize("cheap", [0, 0.0001, 0.005])
 def test_an_app_that_suddenly_costs_far_more_is_held_too(tmp_path, cheap):
-    with open_rig(empty_run(tmp_path), None, max_usd=0.5) as rig:
+    with open_rig(empty_run(tmp_path), None, max_usd=5) as rig:
         app = Program(rig.meter, cheap)
         rig.run(*(app.call() for _ in range(40)))
-        app.reported = 0.1
+        app.reported = 0.9
         rig.run(*(until_the_cap(app.call) for _ in range(200)))
-    assert 0.4 <= rig.state.usd <= 0.6
+    assert 4.1 <= rig.state.usd <= 5.9
 
 
 @pytest.mark.parametrize("grows", ["prompt", "reply"])
