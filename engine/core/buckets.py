@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from llmobs_tui.engine.core.label import Grade
@@ -48,6 +49,7 @@ class Description(Record):
 class LabelUsed(Record):
     label: Grade
     author: str = ""
+    random: bool = True
 
 
 class Bucket(Record):
@@ -100,6 +102,21 @@ class Census:
     @property
     def is_sample(self) -> bool:
         return self.described is None or self.described != self.failing_total
+
+    @cached_property
+    def picked(self) -> frozenset[str]:
+        """In a sample, the failures that are there because a person looked for them."""
+        chosen = {case for case, each in self.labels.items() if self.is_sample and not each.random}
+        observed = (case for case, each in self.descriptions.items() if each.is_observation)
+        return frozenset(chosen.intersection(observed))
+
+    def weight(self, bucket: Bucket) -> float:
+        """To rank it by. A picked failure stands for itself, and a drawn one for many."""
+        picked, drawn = len(self.picked), (self.described or 0) - len(self.picked)
+        if not (picked and drawn):
+            return bucket.count
+        own = len(self.picked.intersection(bucket.members))
+        return bucket.count - own + own * drawn / ((self.failing_total or 0) - picked)
 
     @property
     def targets(self) -> list[Bucket]:

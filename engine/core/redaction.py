@@ -6,8 +6,10 @@ Whoever reads a key calls `protect`; whoever stores or shows outside text calls 
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from urllib.parse import quote, unquote
+
+from llmobs_tui.engine.core.values import Json, as_text
 
 MASK = "[redacted]"
 # A shorter value is a placeholder such as "none", and masking it would mangle ordinary text.
@@ -64,10 +66,14 @@ _KEY_SET = re.compile(
     r"""(?i)((?:secret_?access_?key|accountkey)\\?["']? ?[=:] ?\\?["']?)[\w+/]{30,}=*"""
 )
 _MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s/]+$")
+_NO_SECRET = re.compile(
+    r"(?i).{,3}|pass(word)?|secret|admin|root|user|guest|test(ing)?|demo|example|default|local"
+    r"|changeme|postgres|mysql|redis|mongo"
+)
 _SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
 
 _spellings: tuple[str, ...] = ()
-# Short ones, words and numbers. They are ordinary text in a case, so only errors lose them.
+# Short ones, words and numbers. They are ordinary text in a case, which keeps them.
 _weak_passwords: frozenset[str] = frozenset()
 
 
@@ -136,8 +142,30 @@ def mask_keys(text: str) -> str:
 
 def redact_error(text: str) -> str:
     """For what an app or a program said as it failed, which may quote any of its settings."""
-    text = _PASSWORD_SET.sub(rf"\g<1>{MASK}", mask_keys(redact(text)))
-    for password in sorted(_weak_passwords, key=len, reverse=True):
+    return _without(_weak_passwords, _PASSWORD_SET.sub(rf"\g<1>{MASK}", mask_keys(redact(text))))
+
+
+def redact_output(output: Json, case: Callable[[], str]) -> Json:
+    """Takes out a weak password too, unless it is a word of the case, or no secret to anyone."""
+    if not (secret := {each for each in _weak_passwords if not _NO_SECRET.fullmatch(each)}):
+        return output
+    if not (secret := {each for each in secret if each in as_text(output)}):
+        return output
+    words = case().casefold()
+    secret = {each for each in secret if each.casefold() not in words}
+
+    def masked(value: Json) -> Json:
+        if isinstance(value, dict):
+            return {name: masked(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [masked(each) for each in value]
+        return _without(secret, value) if isinstance(value, str) else value
+
+    return masked(output)
+
+
+def _without(passwords: Iterable[str], text: str) -> str:
+    for password in sorted(passwords, key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(password)}(?![^\W_])", MASK, text)
     return text
 

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -37,7 +37,14 @@ from llmobs_tui.engine.data.labels import (
     open_labels,
     without_labels,
 )
-from llmobs_tui.engine.data.pools import KEY_LENGTH, Pools, Sample, Strata, likely_stretch
+from llmobs_tui.engine.data.pools import (
+    KEY_LENGTH,
+    Pools,
+    Sample,
+    Strata,
+    is_like_the_rest,
+    likely_stretch,
+)
 
 INDEX = "seen.json"  # in a folder that holds conversations, what ties labels to them
 _RUBRICS = (".md", ".markdown", ".txt")  # whose labels are of one kind of failure
@@ -186,12 +193,15 @@ class LogLabels(Labels):
         self.refresh()
         return {case: label.label == "pass" for case, label in self.current_labels.items()}
 
-    def sample(self) -> Sample:
-        """The random labels, by what they can speak for. Empty until the logs are read whole."""
+    def sample(self, verdicts: Mapping[str, bool] | None = None) -> Sample:
+        """The random labels, by what they can speak for. Empty until the logs are read whole.
+
+        A judge's `verdicts` can show that typed labels at one end of a log speak for all of it.
+        """
         with self._lock:
             if not self._is_whole:
                 return Sample([], {}, len(self.known))
-            names = [*dict.fromkeys(map(self._settled, self._pools_used))]
+            names = [*dict.fromkeys(self._settled(pool, verdicts) for pool in self._pools_used)]
             if self._strata is None or self._strata[0] != names:
                 keys = {case: each.key for case, each in self.known.items()}
                 self._strata = names, self._pools.strata(names, keys)
@@ -245,18 +255,7 @@ class LogLabels(Labels):
                     f"{source.file.path} has labels for these ids, but does not say what was seen, "
                     "and its log is gone. If these are its conversations, name it with --labels."
                 )
-        return found + list(self._doubts_of_pools())
-
-    def _doubts_of_pools(self) -> Iterator[str]:
-        for guessed in [pool for pool in self._pools_used if pool.startswith(_GUESSED)]:
-            labelled = {row.id for row in self._drawn if row.pool == guessed}
-            ids = self._likely_pool(self._sources[int(guessed.removeprefix(_GUESSED))], labelled)
-            if len(stretch := likely_stretch(ids, labelled)) < len(ids):
-                yield (
-                    f"{counted(len(labelled), 'label')} count as drawn at random from {len(ids):,} "
-                    f"conversations, but all lie in a stretch of {len(stretch):,}. If the log grew "
-                    'after they were given, label some of the rest, or mark them "random": false.'
-                )
+        return found
 
     def _news_to(self, others: Iterable[Label]) -> list[Label]:
         """The rows that those lack, less any that would undo its author's later word there."""
@@ -347,30 +346,34 @@ class LogLabels(Labels):
         whole = (each for each in alike if row.seen == each.seen or row.seen in each.also)
         return next(whole, None) or next((e for e in alike if row.seen in e.starts), None)
 
-    def _settled(self, pool: str) -> str:
+    def _settled(self, pool: str, verdicts: Mapping[str, bool] | None = None) -> str:
         """The name of a real pool. For rows that name none, that is as likely as can be told."""
         if not pool.startswith(_GUESSED):
             return pool
         labelled = {row.id for row in self._drawn if row.pool == pool}
         if not (labelled and self._is_whole):
             return ""
-        if self._guesses.get(pool, (None,))[0] != labelled:
-            ids = self._likely_pool(self._sources[int(pool.removeprefix(_GUESSED))], labelled)
+        if self._guesses.get(pool, (None,))[0] != (labelled, verdicts):
+            source = self._sources[int(pool.removeprefix(_GUESSED))]
+            ids = self._likely_pool(source, labelled, verdicts or {})
             name = self._pools.define([self.known[case].key for case in ids], self._seed)
-            self._guesses[pool] = labelled, name
+            self._guesses[pool] = (labelled, verdicts), name
         return self._guesses[pool][1]
 
-    def _likely_pool(self, source: _Source, labelled: set[str]) -> Sequence[str]:
-        """The logs that have such a label. If they have changed since, they may have grown."""
+    def _likely_pool(
+        self, source: _Source, labelled: set[str], verdicts: Mapping[str, bool]
+    ) -> Sequence[str]:
+        """The logs that have such a label, less an end that they may have gained since."""
         ids = [*self.known]
         if not self._is_named:
             homes = {file: self._home(file) for file in {e.file for e in self.known.values()}}
             used = {homes[self.known[case].file] for case in labelled}
             ids = [case for case in ids if homes[self.known[case].file] in used]
         written_at = _changed_at(self._table or source.file.path)
-        if not source.rows[-1].seen and self._logs_changed_at <= written_at + _TOGETHER_NS:
-            return ids
-        return likely_stretch(ids, labelled)
+        may_be_whole = self._logs_changed_at <= written_at + _TOGETHER_NS
+        stretch = likely_stretch(ids, labelled)
+        is_typed = not source.rows[-1].seen
+        return ids if is_typed and may_be_whole and is_like_the_rest(stretch, verdicts) else stretch
 
     def _home(self, file: str) -> str | None:
         return next((each.of for each in self._sources if _is_of(each, file)), None)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.stats import wilson_interval
 
 KEY_LENGTH = 10
 _NAME_LENGTH = 12
@@ -106,6 +107,17 @@ def likely_stretch(ids: Sequence[str], labelled: Collection[str]) -> Sequence[st
         return (span / len(ids)) ** len(places) < _BY_CHANCE
 
     return ids[start if is_unlikely(len(ids) - start) else 0 : end if is_unlikely(end) else None]
+
+
+def is_like_the_rest(stretch: Sequence[str], verdicts: Mapping[str, bool]) -> bool:
+    """Whether a judge that tells some of the stretch apart passes the others about as often."""
+    ids = set(stretch)
+    inside = [passes for case, passes in verdicts.items() if case in ids]
+    outside = [passes for case, passes in verdicts.items() if case not in ids]
+    if len(set(inside)) < 2 or not outside:
+        return False
+    one, other = (wilson_interval(sum(each), len(each)) for each in (inside, outside))
+    return max(one[0], other[0]) <= min(one[1], other[1])
 
 
 class Stratum(NamedTuple):

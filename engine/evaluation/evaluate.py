@@ -19,8 +19,9 @@ from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import backoff
+from llmobs_tui.engine.core.redaction import redact_output
 from llmobs_tui.engine.core.results import IterationRow, Version
-from llmobs_tui.engine.core.values import Fields, Json, shorten
+from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.evaluation.conversations.recording import inferred_tools
 from llmobs_tui.engine.evaluation.conversations.runner import Rerun, never_answered, rerun
@@ -321,12 +322,13 @@ async def _call(
         answer = await app.answer(case.input, Session(case_input=case.input, tools=tools))
     else:
         answer = await app.answer(case.input)
+    masked = partial(redact_output, case=lambda: as_text(case.to_row()))
     return OutputRecorded(
         evaluation=evaluation.number,
         case=case.id,
         rep=rep,
-        output=answer.output,
-        trace=answer.trace,
+        output=masked(answer.output),
+        trace=masked(answer.trace),
         error=answer.error,
         seconds=round(answer.seconds, 6),
         ended_ms=time.time_ns() // 1_000_000,

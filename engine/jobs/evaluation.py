@@ -41,7 +41,7 @@ from llmobs_tui.engine.evaluation.evaluate import (
 from llmobs_tui.engine.evaluation.gate import check_gate_settings
 from llmobs_tui.engine.evaluation.openings import record_opening
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
-from llmobs_tui.engine.evaluation.shown import shown_cases
+from llmobs_tui.engine.evaluation.shown import shown_before
 from llmobs_tui.engine.jobs.app_files import AppFiles, AppOf
 from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble_scoring
 from llmobs_tui.engine.jobs.driver import Driver, Reporter
@@ -255,7 +255,7 @@ def _cases_to_score(
     cases: list[Case], experiment: Experiment, val_only: bool
 ) -> tuple[list[Case], list[Case]]:
     """The cases to score, in their file's order, and the test cases among them."""
-    config, shown = experiment.config, shown_cases(experiment.folder)
+    config, shown = experiment.config, shown_before(experiment, cases)
     try:
         val, test = split_cases(cases, config.data.test_fraction, config.seed, shown)
     except InputError:

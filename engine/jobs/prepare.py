@@ -33,7 +33,7 @@ from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.evaluation.openings import count_openings, overuse_warning
 from llmobs_tui.engine.evaluation.scorers.assertions import with_rubrics_counted
 from llmobs_tui.engine.evaluation.scorers.build import check_references, scoring_warnings
-from llmobs_tui.engine.evaluation.shown import shown_cases
+from llmobs_tui.engine.evaluation.shown import shown_before
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.models.estimate import Estimate
 from llmobs_tui.engine.models.roles import check_cap, check_models
@@ -98,7 +98,7 @@ def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:
     leaks = find_copies(baseline, experiment, corpus.cases)
     if leaks.hidden:
         baseline = plan_baseline(repo, experiment, leaks.hidden)
-    val, test = _split(config, corpus.cases, shown_cases(repo.root), leaks, memory)
+    val, test = _split(config, corpus.cases, shown_before(experiment, corpus.cases), leaks, memory)
     estimate = estimate_run(experiment, val, len(test))
     notices = [
         *setup_notices(experiment, corpus.cases),

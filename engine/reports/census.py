@@ -30,6 +30,7 @@ class BucketRow:
     history: tuple[int | None, ...] = ()  # its count in each census; None before it was named
     not_apps_fault: Marker | None = None  # who says so
     inspected: tuple[int | None, ...] = ()  # in each census; empty where none was a sample
+    weight: float = 0.0  # for its bar
 
     @property
     def steps(self) -> list[str]:
@@ -68,6 +69,7 @@ def bucket_rows(censuses: Sequence[Census]) -> list[BucketRow]:
             tuple(each.get(bucket.key) for each in counts),
             bucket.not_apps_fault,
             tuple(each.described for each in censuses) if has_sample else (),
+            census.weight(bucket),
         )
         for bucket in census.buckets
     ]

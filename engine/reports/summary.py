@@ -526,7 +526,8 @@ def _bucket_table(
     view: RunView, columns: list[_CensusColumn], buckets: list[tuple[BucketRow, list[doc.Cases]]]
 ) -> doc.Table:
     shares = {key: f"{share}." for key, share in bucket_shares(view).items()}
-    largest = max([1, *(cases.count for _, lists in buckets for cases in lists)])
+    weights = [{b.key: each.census.weight(b) for b in each.census.buckets} for each in columns]
+    largest = max([1, *(weight for each in weights for weight in each.values())])
     rows: list[list[doc.Cell]] = []
     for row, lists in buckets:
         tag = doc.Span(row.blame.removesuffix("."), "tag", "warning")
@@ -536,8 +537,8 @@ def _bucket_table(
             doc.Paragraph(shares.get(row.key, ""), "quiet"),
         ]
         rows.append([doc.Stack([*about, doc.Only(["html"], [_examples(lists)])])])
-        for column, cases in zip(columns, lists, strict=True):
-            census, share = column.census, max(cases.count, 0) / largest
+        for column, cases, weight in zip(columns, lists, weights, strict=True):
+            census, share = column.census, max(weight.get(row.key, 0), 0) / largest
             out_of = f"of {census.described:,}" if census.is_sample and census.described else ""
             count: doc.Text = [doc.count_of(cases), doc.Span(out_of, "small")]
             rows[-1].append(doc.Bar(count, share, census.is_sample, column is not columns[-1]))

@@ -141,7 +141,8 @@ def census_rates(view: RunView) -> tuple[Rate | None, dict[str, Rate]]:
     file, one_pass = OutputLabels(view).file, pass_of(state, state.censuses[-1])
     if one_pass is None or not isinstance(file, LogLabels):
         return None, {}
-    sample, scores = file.sample(), one_pass.scores()
+    scores = one_pass.scores()
+    sample = file.sample({case: not state.objective.fails(s) for case, s in scores.items()})
     failing = {case for case, label in sample.labels.items() if label.label == "fail"}
     # Scores help only where labelled and unlabelled conversations got them alike.
     has_help = file.known.keys() <= scores.keys()

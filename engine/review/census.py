@@ -116,16 +116,20 @@ class CensusTaker:
         return {case for case, each in self._round.descriptions.items() if each.is_observation}
 
     def _name_the_picked(self) -> None:
-        """Failures that a person searched for are no sample, and may put their bucket on top."""
-        evidence, inspected = pass_of(self._journal.state, self._round), self._round.descriptions
-        labels = self._labels.on(evidence) if evidence else {}
-        picked = [case for case in self._observed() if case in labels and not labels[case].random]
-        if picked and len(inspected) < len(self._round.opened.failing):
+        census = self._journal.view.census()
+        if census and census.picked and len(census.picked) == census.described:
             self._journal.notice(
                 "picked",
-                f"{len(picked):,} of the {len(inspected):,} inspected failures were picked, not "
-                "drawn at random, so their buckets look larger than they are. To rank the "
-                "buckets, describe the rest.",
+                "Every inspected failure was picked, and none drawn at random, so the counts do "
+                "not rank the buckets. To rank them, describe some of the rest.",
+            )
+        elif census and census.picked:
+            self._journal.notice(
+                "picked",
+                f"{len(census.picked):,} of the {census.described:,} inspected failures were "
+                "picked. In the order and the bars of the buckets, each counts as one failure, "
+                "and each that was drawn at random as its share of the rest.",
+                "info",
             )
         else:
             self._resolve_notice("picked", "The buckets' counts no longer lean on picked failures.")
@@ -169,7 +173,11 @@ class CensusTaker:
         labels = self._labels.on(evidence)
         if problems := self._labels.file.problems:
             self._journal.notice("labels", f"Not read as labels: {listed(problems, 3)}")
-        used = {c: LabelUsed(label=e.label, author=e.author) for c, e in labels.items() if e.label}
+        used = {
+            case: LabelUsed(label=each.label, author=each.author, random=each.random)
+            for case, each in labels.items()
+            if each.label
+        }
         stale = [
             case
             for case, description in (self._round.descriptions if state.censuses else {}).items()

@@ -237,7 +237,7 @@ class JudgeCheck:
         }
         self.confusion = Confusion.of(self._truth, self.verdicts)
         self.random = [case for case, label in self.labels.items() if label.random]
-        self._sample = file.sample()
+        self._sample = file.sample(self.verdicts)
         self.labels_rate = pass_rate(self._sample)
         self.more_needed = {
             "pass": more_needed(self.confusion.tpr),

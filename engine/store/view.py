@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -239,7 +239,8 @@ class RunView:
             wrong_references=wrong_references(edits),
             labels=census.opened.labels,
         )
-        return with_causes(found, applied)
+        ranked = sorted(found.buckets, key=found.weight, reverse=True)
+        return with_causes(replace(found, buckets=ranked), applied)
 
     def censuses(self) -> list[Census]:
         """One for the baseline and for each kept change. Follow a bucket by its key."""

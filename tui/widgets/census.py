@@ -153,7 +153,7 @@ class BucketList(RowList[BucketRow]):
             fit(name, room - bar_width),
             " ",
             bar(
-                row.count / (buckets[0].count or 1),
+                row.weight / (buckets[0].weight or 1),
                 bar_width,
                 MUTED if row.not_apps_fault else "$secondary",
             ),

@@ -92,14 +92,33 @@ def test_another_seed_and_another_author_leave_the_weights_right(tmp_path):
 @pytest.mark.parametrize("is_first", [False, True])
 def test_labels_that_name_no_pool_do_not_cover_an_end_that_the_log_has_gained(tmp_path, is_first):
     good, bad = chats("good", 40), chats("bad", 400)
-    labels = write_rows(
+    write_rows(
         tmp_path / "log.jsonl.labels.jsonl", [{"id": r["id"], "label": "pass"} for r in good]
     )
     log = write_rows(tmp_path / "log.jsonl", bad + good if is_first else good + bad)
-    assert draw(log, 0).rate.covers == 440  # the log is as it was, so they are taken at their word
-    os.utime(labels, (0, 0))
-    assert draw(log, 0).rate.covers == 40
+    assert draw(log, 0).rate.covers == 40  # as after a clone, where no file is the older one
     assert draw(log, 10).rate.rate == pytest.approx(40 / 440)
+
+
+@pytest.mark.parametrize(
+    "passes, is_older, covers",
+    [
+        (lambda n: n % 4 > 0, False, 400),
+        (lambda n: n % 4 > 0, True, 40),
+        (lambda n: n % 4 > 0 and n < 40, False, 40),
+        (lambda n: True, False, 40),
+    ],
+)
+def test_a_judge_can_show_that_the_first_of_a_log_are_like_the_rest(
+    tmp_path, passes, is_older, covers
+):
+    log = write_rows(tmp_path / "log.jsonl", rows := chats("good", 400))
+    typed = [{"id": row["id"], "label": "pass"} for row in rows[:40]]
+    labels = write_rows(tmp_path / "log.jsonl.labels.jsonl", typed)
+    if is_older:
+        os.utime(labels, (0, 0))
+    sample = read_review(log).labeller.file.sample({r["id"]: passes(n) for n, r in enumerate(rows)})
+    assert sum(len(each.ids) for each in sample.strata) == covers
 
 
 def test_a_first_label_fixes_what_those_before_it_cover(tmp_path):
@@ -117,10 +136,3 @@ def test_one_failure_in_hundreds_is_not_shown_as_all_passing(tmp_path):
     labels = [{"id": row["id"], "label": "pass" if n else "fail"} for n, row in enumerate(rows)]
     write_rows(tmp_path / "log.jsonl.labels.jsonl", labels)
     assert draw(log, 0).short_rate.startswith("99.7% pass")
-
-
-def test_typed_labels_that_all_lie_at_one_end_are_doubted(tmp_path):
-    log = write_rows(tmp_path / "log.jsonl", chats("good", 40) + chats("bad", 400))
-    passes = [{"id": f"good-{n}", "label": "pass"} for n in range(40)]
-    write_rows(tmp_path / "log.jsonl.labels.jsonl", passes)
-    assert "a stretch of 40" in " ".join(read_review(log).labels.warnings())

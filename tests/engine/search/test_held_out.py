@@ -126,3 +126,22 @@ def test_a_mistyped_name_to_hide_is_refused(tmp_path):
     project = router_project(tmp_path, files={"answers.txt": ""}, data={"hide": ["answer.txt"]})
     with pytest.raises(InputError, match=r"Did you mean answers\.txt"):
         plan(project)
+
+
+def test_a_clone_never_tests_on_the_validation_cases_of_a_split_that_changed_the_app(tmp_path):
+    project = router_project(tmp_path / "first")
+    shown = {case.id for case in plan(project).val}
+    configure(project, seed=5)
+    assert shown & {case.id for case in plan(project).test}  # nothing was learned from them yet
+
+    configure(project)
+    write_files(project, {"rules.txt": "invoice billing\nparcel shipping\n"})
+    git(project, "commit", "-qam", "Take the run's change")
+    git(tmp_path, "clone", "-q", "first", "second")
+    clone = tmp_path / "second"
+    configure(clone, seed=5, data={"test_fraction": 0.5})
+    write_files(clone, {"cases.jsonl": lines(tickets(200))})
+    for _ in ("edited", "committed"):
+        test = {case.id for case in plan(clone).test}
+        assert len(test) > 85 and not shown & test
+        git(clone, "commit", "-qam", "More cases", "--allow-empty")

@@ -1,5 +1,6 @@
 """Judges, custom metrics and secrets, each through a real run."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -140,3 +141,16 @@ def test_test_cases_wear_out(tmp_path):
     assert [final["held_out_openings"] for final in finals] == [1, 2, 3]
     assert [any("wearing out" in w for w in final["warnings"]) for final in finals] == [0, 0, 1]
     assert len(list(Path(project, ".auto_experiment/runs").iterdir())) == 3
+
+
+def test_a_plain_password_that_the_app_returns_is_masked_unless_the_case_has_it(tmp_path):
+    app = "import os\n\ndef route(text):\n    return f'no login as {os.environ[\"DB_PASSWORD\"]}'\n"
+    cases = [
+        {"id": "leaks", "input": "Where is my parcel?", "expected_output": "shipping"},
+        {"id": "its-own", "input": "Log in", "expected_output": "no login as walrus"},
+    ]
+    project = router_project(tmp_path, cases=cases, files={"router.py": app})
+    done = cli("eval", "--json", "--junit", "out.xml", cwd=project, env={"DB_PASSWORD": "walrus"})
+    assert json.loads(done.stdout)["variants"][0]["score"] == 0.5
+    written = (project / "out.xml").read_text()
+    assert "no login as [redacted]" in written and "walrus" not in written + done.stderr

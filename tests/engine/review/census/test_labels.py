@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from llmobs_tui.engine.core.buckets import Bucket, Census, Description, LabelUsed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.messages import tool_call, tool_result
 from llmobs_tui.engine.core.notes import Request
@@ -129,4 +130,21 @@ def test_a_partial_census_says_how_many_of_its_failures_were_picked(tmp_path):
             Label(name, "fail", "Rude; wanted manners.", random=False)
         )
         rig.run(taker.handle(USE_LABELS))
-    assert rig.state.warnings[0].startswith("1 of the 2 inspected failures were picked")
+    assert rig.state.notices["picked"].message.startswith("1 of the 2 inspected failures were")
+
+
+def test_picked_failures_do_not_put_their_bucket_on_top():
+    picked, drawn = [f"p{n}" for n in range(8)], [f"d{n}" for n in range(4)]
+    census = Census(
+        iteration=0,
+        failing_total=108,
+        described=12,
+        descriptions={
+            case: Description(id=case, text="", author="", is_observation=case in picked)
+            for case in picked + drawn
+        },
+        buckets=[],
+        labels={case: LabelUsed(label="fail", random=False) for case in picked},
+    )
+    rare, common = (Bucket(key="", tag="", members=each) for each in (picked, drawn))
+    assert census.weight(common) / census.weight(rare) == 100 / 8
