@@ -156,7 +156,7 @@ def _in_list(items: list[Json]) -> list[list[Message]]:
     if _are_parts(items) and not any("role" in item or "delta" in item for item in items):
         return [chat_messages([{"content": items}], "assistant")]
     if (stream := Stream(items)).parts:
-        return [stream.messages()]
+        return [stream.messages(), *_later_choices(items)]
     if items and all(at(item, "index") is not None and at(item, "message") for item in items):
         return [_of_choice(item) for item in items]
     if len(items) == 1 and at(items[0], "choices"):
@@ -164,6 +164,14 @@ def _in_list(items: list[Json]) -> list[list[Message]]:
     if looks_like_chat(items):
         return [chat_messages(items, "assistant")]
     return [stream.messages()] if stream.is_known else []
+
+
+def _later_choices(chunks: list[Json]) -> list[list[Message]]:
+    pieces: dict[str, list[Json]] = {}
+    for choice in (each for chunk in chunks for each in items_of(at(chunk, "choices"))):
+        if index := at(choice, "index"):
+            pieces.setdefault(to_str(index), []).append({"choices": [choice | {"index": 0}]})
+    return [Stream(each).messages() for each in pieces.values()]
 
 
 def _is_choice(choice: Json) -> bool:

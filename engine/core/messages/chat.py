@@ -162,7 +162,7 @@ def paired(messages: list[Message]) -> list[Message]:
     taken = {call["id"] for call in calls}
     spare = (name for number in count(1) if (name := f"call_{number}") not in taken)
     done: list[Message] = []
-    for message in messages:
+    for message in _one_result_each(messages):
         if made := message.get("tool_calls"):
             message = message | {"tool_calls": [c | {"id": c["id"] or next(spare)} for c in made]}
         elif message["role"] == "tool" and message.get("tool_call_id") not in taken - {""}:
@@ -176,6 +176,19 @@ def paired(messages: list[Message]) -> list[Message]:
                 message = message | {"tool_call_id": free[0]["id"]}
         done.append(message)
     return done
+
+
+def _one_result_each(messages: list[Message]) -> Iterator[Message]:
+    """LLaMA-Factory has the results of parallel calls as one list."""
+    for place, message in enumerate(messages):
+        asked = len(messages[place - 1].get("tool_calls", ())) if place else 0
+        is_alone = all(each["role"] != "tool" for each in messages[place + 1 : place + 2])
+        is_shared = asked > 1 and is_alone and message["role"] == "tool"
+        results = is_shared and not message.get("tool_call_id") and payload(message["content"])
+        if isinstance(results, list) and len(results) == asked:
+            yield from (message | {"content": to_str(each)} for each in results)
+        else:
+            yield message
 
 
 def _unanswered(messages: list[Message]) -> list[Fields]:

@@ -40,11 +40,18 @@ def tokens_in(value: Json) -> dict[str, int]:
         if (cached := counts.get("cachedinputtokens", 0)) > given:
             given += cached
     if "thoughtstokencount" in counts:
-        made = (made or 0) + counts["thoughtstokencount"]
+        # Through a gateway they may be inside the other count already, which the total shows.
+        if total != (given or 0) + (made or 0):
+            made = (made or 0) + counts["thoughtstokencount"]
     elif counts.keys() & _ALL_INPUT and made is not None and (total or 0) > given + made:
         made = total - given  # xAI and Gemini leave reasoning out of `completion_tokens`
     found = {"input_tokens": given, "output_tokens": made}
     return {name: number for name, number in found.items() if number is not None}
+
+
+def counts_thoughts(reply: Json) -> bool:
+    """Whether it has Gemini's counts with their total, which settles how they add up."""
+    return _counts(reply).keys() >= {"thoughtstokencount", "totaltokencount"}
 
 
 def _counts(value: Json) -> dict[str, int]:

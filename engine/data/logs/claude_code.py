@@ -58,6 +58,8 @@ def _read(record: Fields, context: Context) -> Iterator[Line]:
 
 def _join(name: str, lines: list[Fields], options: LogOptions) -> Conversation:
     lines = list({to_str(line.get("uuid") or n): line for n, line in enumerate(lines)}.values())
+    if lines[0].get("parentUuid") in {line.get("uuid") or "" for line in lines}:  # newest first
+        lines.sort(key=lambda line: to_str(line.get("timestamp")))
     threads: dict[str, list[Fields]] = defaultdict(list)
     for line in lines:
         agent = line.get("isSidechain") and (line.get("agentId") or "sidechain")
@@ -81,9 +83,14 @@ def _without_rewound(lines: list[Fields]) -> tuple[list[Fields], list[list[Field
     kept: list[Fields] = []
     rewound = []
     places: dict[str, int] = {}
+    is_linked = all(line.get("parentUuid") for line in lines if line["type"] == "assistant")
     for line in lines:
         parent = to_str(line.get("parentUuid"))
-        if parent and line["type"] == "user" and _is_prompt(line):
+        if (
+            (parent or (is_linked and "parentUuid" in line))
+            and line["type"] == "user"
+            and _is_prompt(line)
+        ):
             if (place := places.get(parent)) is not None:
                 rewound.append(kept[place:])
                 del kept[place:]

@@ -32,6 +32,7 @@ _CALLERS = 20
 _DEFINES = re.compile("tools|function|parameters|schema|description")
 _ACTION = re.compile(r"""^\W*Action\W*:|<(code|tool_call)>|```(py|json|tool)|^\{""", re.MULTILINE)
 _NOT_ASKED = "A user's message is not in its trace's input, so the app may have written it."
+_SUMMARY = "Several messages of the user's stand for the history. The app may have written some."
 _SEVERAL = "One turn has several answers, and the user may have seen only one."
 _RETOLD = "A tool's result may be retold as the user's message."
 _REPEATED = "The same messages were answered twice, and the user may have asked only once."
@@ -76,6 +77,8 @@ class _Dialogue:
             said = [each for each in history.messages[size:] if each["role"] == "user"]
             if number and any(each not in asked for each in said):
                 self.doubts.append(_NOT_ASKED)
+            elif size and len(said) > 1 and not call.resent and any(e not in asked for e in said):
+                self.doubts.append(_SUMMARY)
             if call.answer and ends_in_answer(history.messages) and call.keys:
                 self.doubts.append(_SEVERAL)
             if call.answer and call.keys and call.keys == self._last_answered:
@@ -169,6 +172,7 @@ def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) 
         "later_system_prompts": main.history.later_prompts,
         "other_choices": [choice for call in calls for choice in call.other_choices],
         "retold": [message for each in main.retold.values() for message in each],
+        "steps": _steps_apart(traces, calls, [messages, beside]),
         DOUBTS: list(dict.fromkeys(doubted)),
     }
     metadata = _metadata(traces, calls) | {key: value for key, value in apart.items() if value}
@@ -280,6 +284,20 @@ def _definitions(traces: list[Trace], calls: list[ModelCall]) -> list[Fields]:
     # Most inputs are long texts of messages alone, which need not be parsed once more.
     likely = (each for each in given if not isinstance(each, str) or _DEFINES.search(each))
     return tool_definitions([found for each in likely if each for found in tool_definitions(each)])
+
+
+def _steps_apart(traces: list[Trace], calls: list[ModelCall], read: object) -> list[Fields]:
+    """Such as a retrieval of which the model was not sent all."""
+    used = {call.span for call in calls}.union(*(trace.outer for trace in traces))
+    leaves = (span for trace in traces for span in trace.leaves if span not in used)
+    if not (steps := [span for span in leaves if span.kind in ("step", "wrapper") and span.output]):
+        return []
+    known = "\n".join(texts_in(read))
+    return [
+        {"name": span.name, "input": payload(span.input), "output": payload(span.output)}
+        for span in steps
+        if any(" " in text and text not in known for text in texts_in(payload(span.output)))
+    ]
 
 
 def _unread(traces: list[Trace], read: object | None) -> Iterator[str]:

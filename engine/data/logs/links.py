@@ -86,7 +86,7 @@ def ends_of(trace: Trace) -> Ends:
     own: set[bytes] = set()
     for call in calls:
         if own.isdisjoint(wanted := _wanted(call)):
-            takes_it = bool(call.reply) and not call.asks_for_title
+            takes_it = bool(call.reply) and not call.asks_as_the_user
             ends.wants += [(mark, call.voice, takes_it) for mark in wanted]
         own.update(marks := _marks(call, trace.told, is_last=call is last))
         ends.marks += [(mark, call.voice) for mark in marks]

@@ -46,6 +46,7 @@ _SPANS = """
     SELECT bodies.body FROM spans JOIN bodies ON bodies.rowid = spans.body
     WHERE trace = ? ORDER BY spans.body
 """
+_NO_SESSION = ("None", "null", "undefined")  # as a program prints one that was not given
 
 
 class SpanSpool:
@@ -67,7 +68,8 @@ class SpanSpool:
             number = self._db.execute("INSERT INTO bodies VALUES (?)", (body,)).lastrowid
             # A trace of nothing but requests, queries or embeddings is no lost conversation.
             matters = found.kind != "step" and bool(found.kind or found.has_content or found.scores)
-            about = (number, found.trace, found.id, found.session, found.start, matters)
+            session = "" if found.session in _NO_SESSION else found.session
+            about = (number, found.trace, found.id, session, found.start, matters)
             self._db.execute("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?)", about)
         scores = [found] if isinstance(found, SourceScore) else found.scores
         self.score_names |= {each.name for each in scores if score_or_none(each.value) is not None}

@@ -185,7 +185,7 @@ class Threads:
                 later = threads[place + 1 : place + 1 + _NEAR]
                 is_tied = rivals or thread.after or any(_are_rivals(thread, each) for each in later)
                 thread.set_apart(is_clear=has_lost or bool(is_tied))
-            elif has_lost or (thread.first.asks_for_title and not thread.is_resent):
+            elif has_lost or (thread.first.asks_as_the_user and not thread.is_resent):
                 thread.set_apart(is_clear=False)
             for other in reversed(rivals):
                 if not thread.is_side and other.trace is not thread.trace:
@@ -203,12 +203,16 @@ class Threads:
                     asked = shorten(earlier.first.question, 60)
                     earlier.doubts.append(f'Later calls leave out the turn "{asked}".')
                 answered[thread.after] = thread
+                is_data = _is_json(thread.last.answer) and not _is_json(thread.after.last.answer)
+                if is_data and not (thread.is_resent or thread.trace.asked):
+                    asked = shorten(thread.first.question, 60)
+                    thread.doubts.append(f'Only "{asked}" got JSON, so the app may have asked it.')
 
     def _rank(self, thread: Thread, rival: Thread) -> tuple[int, ...]:
         is_about = thread.quotes(rival.last.answer) and thread.quotes(rival.first.question)
         return (
             *self._proofs(thread),
-            not (thread.first.seems_side_job or thread.first.asks_for_title),
+            not (thread.first.seems_side_job or thread.first.asks_as_the_user),
             not is_about,
             thread.uses_tools,
             len(thread.last.sent) if thread.after is not rival else 0,
@@ -224,6 +228,10 @@ class Threads:
     def _is_clear(self, winner: Thread, loser: Thread) -> bool:
         is_named = self._is_side_job(loser) and not winner.first.seems_side_job
         return is_named or self._proofs(winner) > self._proofs(loser)
+
+
+def _is_json(answer: str) -> bool:
+    return isinstance(payload(answer), dict | list)
 
 
 def _drop_repeats(traces: list[Trace]) -> None:
@@ -269,7 +277,7 @@ def _goes_on(thread: Thread, before: ModelCall, trace: Trace, call: ModelCall) -
     is_same_agent = call.voice == before.voice
     if before.wants_tools and call.keys[-1:] and call.keys[-1][0] in ("result", "tool"):
         return True
-    if before.span.trace != trace.id or call.asks_for_title:
+    if before.span.trace != trace.id or call.asks_as_the_user:
         return False
     if _gives_output(trace, before) == 2 and not before.wants_tools:
         return _gives_output(trace, call) == 2

@@ -31,6 +31,7 @@ from llmobs_tui.engine.core.messages import (
 )
 from llmobs_tui.engine.core.messages.bodies import with_automatic_calls
 from llmobs_tui.engine.core.messages.fields import is_blank, items_of, named
+from llmobs_tui.engine.core.messages.tokens import counts_thoughts
 from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.data.logs.spans import Span
 from llmobs_tui.engine.data.logs.texts import as_dialogue, without_placeholders
@@ -49,7 +50,11 @@ _OPENING = 80  # the characters by which a prompt is known; dates and documents 
 _DIGITS = re.compile(r"\d+")
 AN_OBJECT = re.compile(r"<[^<]* at 0x[0-9a-f]+>")  # as Python prints a stream that was returned
 _PRINTED = re.compile(r"\[?[A-Z]\w+\(\w+=")  # and as it prints an object with its fields
-_FOR_A_TITLE = re.compile(r"\btitle\b.{0,60}\b(conversation|chat)\b", re.IGNORECASE)
+_ABOUT_THE_CHAT = re.compile(
+    r"\btitle\b.{0,60}\b(conversation|chat)\b"
+    r"|\b(suggest|generate|predict)\b.{0,60}\b(questions|replies|follow-?ups)\b.{0,60}\bthe user\b",
+    re.IGNORECASE,
+)
 _SIDE_JOB = re.compile(
     r"(?<![a-z])(titles?|guard(rails?)?|moderat(or|ion|e)|judge|evaluat(or|e)|grader|critic)"
     r"(?![a-z])",
@@ -100,10 +105,11 @@ class ModelCall:
         span.follows = span.follows or (follows if to_str(follows).startswith("resp") else "")
         span.call_id = span.call_id or to_str(at(raw_reply or reply, "id"))
         if span.kind == "llm":
-            # The provider's own counts may have tokens that the tracer's lack.
+            # The provider's own counts may have tokens that the tracer's lack, or count twice.
             own = tokens_in(raw_reply or reply)
             is_fuller = sum(own.values()) > sum(span.usage.get(name, 0) for name in own)
-            span.usage = span.usage | own if is_fuller else own | span.usage
+            is_exact = len(own) == 2 and all(own.values()) and counts_thoughts(raw_reply or reply)
+            span.usage = span.usage | own if is_fuller or is_exact else own | span.usage
         request = with_automatic_calls(request, reply)
         raw_request = with_automatic_calls(raw_request, raw_reply)
         if at(response := raw_reply or reply, "object") == "response":  # it repeats its request
@@ -170,9 +176,9 @@ class ModelCall:
         return self.has_side_name or bool(_SIDE_JOB.search(self.voice))
 
     @property
-    def asks_for_title(self) -> bool:
-        """Some apps ask for one as if the user did, after the whole history."""
-        return bool(self.resent and _FOR_A_TITLE.search(self.question[:300]))
+    def asks_as_the_user(self) -> bool:
+        """Some apps ask for a title or for suggestions that way, after the whole history."""
+        return bool(self.resent and _ABOUT_THE_CHAT.search(self.question[:300]))
 
     @property
     def arguments(self) -> list[Json]:
@@ -203,8 +209,9 @@ class Trace:
             if span.kind == "llm" and "._prepare" in span.name:  # of a request, in LlamaIndex
                 span.kind = "step"
         self._link()
-        self.tools = [span for span in self.spans if span.kind == "tool"]
         self.records = self._model_calls()  # some have no content
+        self._find_failed_tools()
+        self.tools = [span for span in self.spans if span.kind == "tool"]
         self.has_failed_call = any(
             each.span.error and not each.holder for each in self.records if not each.sent
         )
@@ -218,6 +225,11 @@ class Trace:
     def wrappers(self) -> list[ModelCall]:
         """What the app was asked, and what it answered, by each span around all of its calls."""
         return [ModelCall.of(s) for s in self.outer if s.kind == "wrapper" and s.has_content]
+
+    @property
+    def leaves(self) -> list[Span]:
+        parents = set(self.parents.values())
+        return [span for span in self.spans if span not in parents]
 
     @property
     def asked(self) -> list[Message]:
@@ -305,6 +317,15 @@ class Trace:
             if span.kind not in ("tool", "step"):
                 below[parent] += inner
         return list(calls.values())
+
+    def _find_failed_tools(self) -> None:
+        """A function that is traced like any other is a tool if a model asked for it by name."""
+        if failed := [span for span in self.leaves if span.error and span.kind == "wrapper"]:
+            replies = (reply for call in self.records for reply in call.received)
+            asked = {call.name for reply in replies for call in tool_calls_of(reply)}
+            asked -= {span.name for span in self.spans if span.kind == "tool"}
+            for span in failed:
+                span.kind = "tool" if span.name in asked else span.kind
 
     def _wrappers_as_calls(self) -> list[ModelCall]:
         """With no call's content, the outermost spans that have any are all that is known."""

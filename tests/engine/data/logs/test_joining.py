@@ -420,3 +420,46 @@ def test_an_output_of_no_known_shape_is_unread_where_no_call_has_the_answer():
 def test_spans_whose_parents_form_a_ring_are_read():
     found = joined(agent(None, None, parent="1"), turn(id="1", parent="root"))
     assert told(found.messages) == TURN
+
+
+def test_suggestions_that_the_app_asks_for_in_a_trace_of_their_own_are_no_turn():
+    asks = "Suggest 3 follow-up questions the user might ask."
+    found = joined(turn(), llm(f"{TURN}|U:{asks}", "A:And 42?", "t2"))
+    assert told(found.messages) == TURN and doubts(found)
+    found = joined(turn(), llm(f"{TURN}|U:Drei Vorschläge, bitte.", 'A:["Und 42?"]', "t2"))
+    assert "the app may have asked it" in doubts(found)[0]
+
+
+def test_a_summary_in_the_users_role_is_doubted():
+    found = joined(turn(), llm("S:desk|U:So far: parcel 41.|U:And 42?", "A:Porto.", "t2"))
+    assert "stand for the history" in doubts(found)[0]
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_documents_that_no_message_holds_are_kept(is_sent):
+    found = [{"page_content": "Ghent is a depot."}]
+    step = Span("t", "r", kind="step", name="search", input=ASK, output=found)
+    prompt = "S:Ghent is a depot." if is_sent else "S:desk"
+    steps = joined(step, llm(f"{prompt}|U:{ASK}", f"A:{ANSWER}")).metadata.get("steps")
+    assert steps == (None if is_sent else [{"name": "search", "input": ASK, "output": found}])
+
+
+def test_a_plain_span_with_a_tools_name_marks_its_result_as_failed():
+    ran = Span("t", "f", kind="wrapper", name="track", input={"n": 1}, error="down")
+    found = joined(llm("U:hi", "C:a=1"), ran, llm("U:hi|C:a=1|T:a=no", "A:Sorry"))
+    assert (told(found.messages), found.error) == ("U:hi|C:a=1|T:a=no!|A:Sorry", None)
+
+
+@pytest.mark.parametrize(("total", "made"), [(111, 11), (115, 15)])
+def test_the_providers_total_says_whether_thoughts_are_in_its_count(total, made):
+    counts = {"prompt": 100, "candidates": 11, "thoughts": 4, "total": total}
+    reply = {
+        "content": {"role": "model", "parts": [{"text": "hello"}]},
+        "usage_metadata": {f"{name}_token_count": count for name, count in counts.items()},
+    }
+    span = llm("U:hi", reply, usage={"input_tokens": 100, "output_tokens": 15})
+    assert joined(span).metadata["output_tokens"] == made
+
+
+def test_a_session_that_was_not_given_joins_nobody():
+    assert len(conversations(turn(), llm("U:Hi", "A:Hello", "t2"), session="None")) == 2

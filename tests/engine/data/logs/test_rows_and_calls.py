@@ -230,3 +230,34 @@ def test_claude_codes_own_error_is_not_the_models_answer(tmp_path):
     failed = line("2", "1", "assistant", "API Error: 529", isApiErrorMessage=True)
     [found], _ = read(tmp_path, [line("1", None, "user", "Fix it"), failed])
     assert (found.output, found.error) == (None, "API Error: 529")
+
+
+def test_claude_codes_first_prompt_can_be_taken_back_too_and_its_lines_come_in_any_order(tmp_path):
+    lines = [
+        line("1", None, "user", "A first try"),
+        line("2", "1", "assistant", "Taken back", "m0"),
+        line("3", None, "user", "Fix it"),
+        line("4", "3", "assistant", BYE, "m1"),
+    ]
+    lines = [each | {"timestamp": f"2026-03-02T10:00:0{each['uuid']}Z"} for each in lines]
+    for written in (lines, lines[::-1]):
+        [found], _ = read(tmp_path, written)
+        assert [text_of(each) for each in found.messages] == ["Fix it", BYE]
+
+
+def test_one_list_of_results_is_shared_out_among_parallel_calls(tmp_path):
+    calls = [{"name": "track", "arguments": {"n": n}} for n in (41, 42)]
+    turns = {"human": "Where?", "function_call": json.dumps(calls), "observation": '["A", "B"]'}
+    row = {"conversations": [{"from": who, "value": text} for who, text in turns.items()]}
+    [found], _ = read(tmp_path, [row])
+    results = [(each["tool_call_id"], each["content"]) for each in found.messages[2:]]
+    assert results == [("call_1", "A"), ("call_2", "B")]
+
+
+def test_a_streams_second_choice_is_kept_apart(tmp_path):
+    pieces = enumerate(["Red", "Green"])
+    chunks = [{"choices": [{"index": n, "delta": {"content": text}}]} for n, text in pieces]
+    request = {"model": "m", "messages": [{"role": "user", "content": "A colour?"}]}
+    [found], _ = read(tmp_path, [{"request": request, "response": chunks}])
+    assert text_of(found.messages[-1]) == "Red"
+    assert "Green" in json.dumps(found.metadata["other_choices"])
