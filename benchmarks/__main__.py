@@ -8,7 +8,7 @@ Without the folder, the two that need it are left out.
 import subprocess
 import sys
 
-timed = ("speed", "conversations", "export_spans", "import_logs", "review", "screens")
+timed = ("speed", "conversations", "observing", "export_spans", "import_logs", "review", "screens")
 runs = [
     [name]
     for name in (

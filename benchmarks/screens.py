@@ -104,9 +104,11 @@ def scored_run(parent: Path, size: int) -> RunFolder:
     begin_log(
         folder,
         ev.RunCreated(id=folder.path.name, time="", name="benchmark", val_count=size),
-        opened(0, size),
-        *(event for index in range(size) for event in result(0, index)),
-        ev.IterationDecided(row=row),
+        [
+            opened(0, size),
+            *(event for index in range(size) for event in result(0, index)),
+            ev.IterationDecided(row=row),
+        ],
     )
     return folder
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.fakes.model_server import ModelServer
 from tests.projects import decisions, run_project
 from tests.support import REPOSITORY, cli, cli_json, make_repository
 
+SERVER = "http://127.0.0.1:8080/v1"
 NPM_INSTALL = ["npm", "install", "--no-audit", "--no-fund", "--prefer-offline"]
 
 
@@ -19,7 +21,9 @@ def example(name, folder, server=None):
     shutil.copytree(REPOSITORY / "examples" / name, folder, dirs_exist_ok=True)
     config = (folder / "experiment.toml").read_text()
     if server:
-        config = config.replace("http://127.0.0.1:8080/v1", server.url)
+        config = config.replace(SERVER, server.url)
+        for source in folder.glob("*.py"):
+            source.write_text(source.read_text().replace(SERVER, server.url))
     config = config.replace("trials = 16", "trials = 1")  # the script has one change to offer
     return make_repository(folder, {"experiment.toml": "max_iterations = 1\n" + config})
 
@@ -48,12 +52,40 @@ def test_a_prompt_with_a_judge(tmp_path):
     assert "call a 'workspace' a team" in server.asked("judge")[0].block("domain_notes")
 
 
+def first_passage(asked):
+    return asked.system.splitlines()[1]
+
+
+def supported(asked):
+    is_supported = asked.block("datapoint_output") in asked.block("datapoint_input")
+    return {"score": int(is_supported), "justification": "By the passages."}
+
+
+def test_a_pipeline_is_scored_for_recall_and_faithfulness_with_no_adapter(tmp_path):
+    def app(asked):
+        return "On the 25th." if "payday" in asked.turns[-1]["content"] else first_passage(asked)
+
+    with ModelServer(app=app, judge=supported) as server:
+        project = example("retrieval-pipeline", tmp_path, server)
+        (result,) = cli_json("eval", cwd=project)["variants"]
+    with (project / "questions.csv").open() as file:
+        facts = {row["question"]: row["fact"] for row in csv.DictReader(file)}
+    sent = {asked.turns[-1]["content"]: asked.system for asked in server.asked("app")}
+    recall = fmean(fact in sent[question] for question, fact in facts.items())
+    faithful = fmean("payday" not in question for question in facts)
+    assert result["metrics"] == pytest.approx({"recall": recall, "faithfulness": faithful})
+    assert 0 < recall < faithful < 1 and result["tokens"] == 110 * len(facts)
+    shipped = REPOSITORY / "examples/retrieval-pipeline/experiment.toml"
+    assert len(shipped.read_text().splitlines()) <= 15
+
+
 def test_a_pipeline_whose_fix_is_in_retrieval_and_is_then_applied(tmp_path):
     tidy = '{word.strip("?:.,") for word in text.lower().split() if len(word) > 3}'
-    with ModelServer(proposer=edit("retrieval.py", "set(text.split())", tidy)) as server:
+    proposal = edit("retrieval.py", "set(text.split())", tidy)
+    with ModelServer(app=first_passage, judge=supported, proposer=proposal) as server:
         project = example("retrieval-pipeline", tmp_path, server)
         assert_gained(run_project(project))
-    assert "retrieved" in server.asked("proposer")[0].block("datapoint_trace")
+    assert "from these passages" in server.asked("proposer")[0].text
     cli("apply", cwd=project)
     assert tidy in (project / "retrieval.py").read_text()
 

@@ -11,10 +11,13 @@ from uuid import uuid4
 from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.core.redaction import redact_error
+from llmobs_tui.engine.core.results import SeenCall
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
-Loss: TypeAlias = Literal["alone", "shared", "unexplained"]
+# Or the budget had no room for one of its model calls beside the others.
+Loss: TypeAlias = Literal["alone", "shared", "unexplained", "postponed"]
+SPENDING = ("cost_usd", "input_tokens", "output_tokens")
 _LONGEST_ERROR = 4_000
 _MOST_FREE_RETRIES = 8
 _TRACEBACK_HEADING = re.compile(r"[ |+]*(Exception Group )?Traceback \(most recent call last\):?")
@@ -35,20 +38,29 @@ class AppResult:
     output_tokens: int | None = None
     # Of a prompt app: its model's message, and the results that `tool_results` gave.
     messages: list[Message] | None = None
+    seen_trace: list[Message] | None = None  # from `calls`, where the app gave no trace
+    calls: list[SeenCall] = field(default_factory=list)  # that a function made to models
+    untied: int = 0  # how many such calls beside it belong to no case, and so may be its own
 
     def add_spending(self, earlier: "AppResult") -> None:
         """An attempt that reported nothing adds nothing, and another's crash adds no time."""
-        if not (isinstance(earlier, Reply) and earlier.loss == "unexplained"):
+        if not (isinstance(earlier, Reply) and earlier.loss in ("unexplained", "postponed")):
             self.seconds += earlier.seconds
-        self.cost_usd = _sum(self.cost_usd, earlier.cost_usd)
-        self.input_tokens = _sum(self.input_tokens, earlier.input_tokens)
-        self.output_tokens = _sum(self.output_tokens, earlier.output_tokens)
+        for name in SPENDING:
+            amounts = [getattr(each, name) for each in (self, earlier) if each.calls]
+            total = _sum(getattr(self, name), getattr(earlier, name))
+            setattr(self, name, None if None in amounts else total)
+        self.calls, self.untied = earlier.calls + self.calls, earlier.untied + self.untied
 
 
 @dataclass(slots=True)
 class Reply(AppResult):
     loss: Loss | None = None
-    is_online: bool = False  # of a scorer or a tool: it has reached a server
+    is_online: bool = False  # its process has reached a server, other than in a seen call
+    has_children: bool = False
+    is_watched: bool = False  # any call to a model would have been seen
+    has_unseen_call: bool = False  # to a model, through another library
+    unmetered: Sequence[tuple[SeenCall, bool]] = ()  # see `Observer.take_unmetered`
 
 
 Send: TypeAlias = Callable[[bytes], Awaitable[Reply]]
@@ -93,6 +105,8 @@ class Retries:
         self._is_suspect = False
 
     def allow_after(self, reply: Reply) -> bool:
+        if reply.loss == "postponed":
+            return True
         if reply.loss == "unexplained" and self._free:
             self._free -= 1
         elif reply.loss == "shared" and not self.alone:
@@ -131,6 +145,9 @@ def read_reply(message: dict[str, Json], measured_seconds: float) -> Reply:
         input_tokens=_tokens(message.get("input_tokens")),
         output_tokens=_tokens(message.get("output_tokens")),
         is_online=message.get("online") is True,
+        has_children=message.get("children") is True,
+        is_watched=message.get("watched") is True,
+        has_unseen_call=message.get("unseen") is True,
     )
     if (error := message.get("error")) or "output" not in message:
         cause = clean_for_display(as_text(error)) or "An error with no message."

@@ -22,9 +22,11 @@ from uuid import uuid4
 import distributed
 
 from llmobs_tui.engine.apps.app import AppUnusable, Reply, Send
+from llmobs_tui.engine.apps.observing import Observer
 from llmobs_tui.engine.apps.pool import Pool, open_app_pool
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.core.config.app import AppConfig
+from llmobs_tui.engine.core.config.models import ModelConfig
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.store.folder import HOME
 
@@ -43,15 +45,18 @@ class Bundle:
     app: AppConfig
     site: Site  # with only those variables that the experiment adds to the environment
     concurrency: int
+    model: ModelConfig | None  # for its prices
 
     @classmethod
-    def pack(cls, app: AppConfig, site: Site, concurrency: int) -> "Bundle":
+    def pack(
+        cls, app: AppConfig, site: Site, concurrency: int, model: ModelConfig | None
+    ) -> "Bundle":
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w") as archive:
             for name in sorted(set(os.listdir(site.root)) - {".git", HOME}):
                 _add(archive, site.root / name, name, site)
         added = {name: value for name, value in site.env.items() if name not in os.environ}
-        return cls(buffer.getvalue(), app, replace(site, env=added), concurrency)
+        return cls(buffer.getvalue(), app, replace(site, env=added), concurrency, model)
 
     def unpack(self, root: Path) -> Site:
         with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
@@ -92,6 +97,7 @@ class Cluster:
     """Each call is pinned to one worker: dask would repeat a lost call unseen by the budget."""
 
     capacity: int | None = None
+    can_refuse_calls = False
 
     def __init__(self, client: Any, address: str, bundle: Bundle) -> None:
         self._client = client
@@ -261,7 +267,8 @@ class _HostedVersion:
         try:
             with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
                 site = await asyncio.to_thread(bundle.unpack, Path(folder).resolve())
-                async with open_app_pool(bundle.app, site, bundle.concurrency) as pool:
+                observer = Observer(bundle.model)
+                async with open_app_pool(bundle.app, site, bundle.concurrency, observer) as pool:
                     self.pool.set_result(pool)
                     while self.calls or time.monotonic() - self.last_used < _IDLE_LIMIT_S:
                         await asyncio.sleep(1)

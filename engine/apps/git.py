@@ -9,7 +9,7 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -271,9 +271,9 @@ class Repository:
             return url
         return re.split(r"[?#]", re.sub(r"(?<=://).*@", "", url))[0]
 
-    def diff(self, a: str, b: str) -> str:
+    def diff(self, a: str, b: str, paths: Sequence[str] = ()) -> str:
         """For people to read. Plumbing, so no diff setting of the user's changes it."""
-        return self.git.run("diff-tree", "-r", "-p", a, b).decode(errors="replace")
+        return self.git.run("diff-tree", "-r", "-p", a, b, "--", *paths).decode(errors="replace")
 
     def set_branch(self, name: str, sha: str) -> bool:
         """Leaves the branch alone while the user has it checked out, as it is then theirs."""

@@ -27,8 +27,9 @@ from llmobs_tui.engine.apps.app import (
     in_session,
     read_reply,
 )
+from llmobs_tui.engine.apps.caller import Caller
 from llmobs_tui.engine.apps.http_replies import read_answer
-from llmobs_tui.engine.apps.pool import Caller
+from llmobs_tui.engine.apps.observing import Observer
 from llmobs_tui.engine.apps.process import Child, Site, run_setup
 from llmobs_tui.engine.core.config.app import AppConfig, request_body, with_port, with_session
 from llmobs_tui.engine.core.conversation import is_chat
@@ -176,6 +177,8 @@ class _Visit:
 
 class _Poster:
     """One attempt. A fault that waiting may fix is raised as a `ModelError`."""
+
+    can_refuse_calls = False
 
     def __init__(self, app: AppConfig, env: Mapping[str, str]) -> None:
         assert app.url is not None
@@ -352,7 +355,7 @@ class HttpApp:
     def __init__(self, app: AppConfig, poster: _Poster, meter: Meter, concurrency: int) -> None:
         self._app = app
         self._poster = poster
-        self._caller = Caller(poster, app.retries, meter, app.cost_usd)
+        self._caller = Caller(poster, app.retries, Observer(None, meter, stated_usd=app.cost_usd))
         self._throttle = Throttle(concurrency)
         self._sends_session, self._keeps_history = app.sends_session, app.keeps_history
 

@@ -22,9 +22,11 @@ from inspect import CO_COROUTINE, Parameter, signature
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Iterable, Iterator, Sequence
     from importlib.machinery import ModuleSpec
     from typing import Any
+
+    from llmobs_tui.engine.apps.llmobs_observer import Case, Observer
 
     Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -32,20 +34,40 @@ _GIVEN_TO_SCORERS = ("input", "output", "expected", "trace", "messages", "row")
 _LONGEST_MESSAGE = 20_000  # the engine cuts it shorter, once it has masked any key
 
 
-def main() -> None:
-    requests, send = _take_over_standard_streams()
-    settings = json.loads(next(iter(requests)))
+def main(observing: type[Observer]) -> None:
+    lines, send = _take_over_standard_streams()
+    requests: Iterator[dict[str, Any]] = map(json.loads, lines)
+    settings = next(requests)
+    observer = observing(lambda message: send(encode(message)), is_gated=settings["gated"])
+    if observer.is_gated:
+        requests = _without_answers(requests, observer)
 
     def give_up(cause: str) -> None:
         send(encode({"fatal": cause}))
         os._exit(1)
 
     try:
-        server = Server(load(settings, give_up), settings, send)
+        server = Server(load(settings, give_up), settings, send, observer)
     except BaseException as error:
         give_up(describe(error, settings))
     else:
         server.serve(requests)
+        observer.finish()
+
+
+def _without_answers(
+    messages: Iterator[dict[str, Any]], observer: Observer
+) -> Iterator[dict[str, Any]]:
+    """Read on a thread, since a model call that waits for its answer may hold the main one."""
+    requests: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
+
+    def read() -> None:
+        for message in messages:
+            (observer.answer if "call" in message else requests.put)(message)
+        requests.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    return iter(requests.get, None)
 
 
 def _take_over_standard_streams() -> tuple[Iterable[bytes], Callable[[bytes], None]]:
@@ -54,12 +76,15 @@ def _take_over_standard_streams() -> tuple[Iterable[bytes], Callable[[bytes], No
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    lock = threading.Lock()
+    lock = threading.RLock()  # the garbage collector may close a stream in the middle of a line
+    waiting = bytearray()
 
     def send(line: bytes) -> None:
         with lock:
-            while line:
-                line = line[os.write(answers, line) :]
+            is_nested = bool(waiting)
+            waiting.extend(line)
+            while waiting and not is_nested:
+                del waiting[: os.write(answers, bytes(waiting))]
 
     return requests, send
 
@@ -68,7 +93,11 @@ class Server:
     """Reads calls, and runs many at once: on threads, or on an event loop."""
 
     def __init__(
-        self, function: Callable[..., Any], settings: dict[str, Any], send: Callable[[bytes], None]
+        self,
+        function: Callable[..., Any],
+        settings: dict[str, Any],
+        send: Callable[[bytes], None],
+        observer: Observer,
     ) -> None:
         self._function = function
         self._parameters = _parameters_of(function)
@@ -77,16 +106,14 @@ class Server:
             _check_takes_tool_calls(function, self._parameters)
         self._settings = settings
         self._send = send
-        self._is_online = False
-        if settings["role"] != "app":
-            sys.addaudithook(self._notice_network)
+        self._observer = observer
         self._calls: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._idle_threads: list[None] = []
         self._loop: AbstractEventLoop | None = None
         self._loop_lock = threading.Lock()
         self._tasks: dict[str, Any] = {}  # the loop itself holds its tasks only weakly
 
-    def serve(self, requests: Iterable[bytes]) -> None:
+    def serve(self, requests: Iterable[dict[str, Any]]) -> None:
         code = getattr(self._function, "__code__", None)
         if code is not None and code.co_flags & CO_COROUTINE:
             self._event_loop()
@@ -95,15 +122,8 @@ class Server:
             # An app that is not thread-safe stays on the thread that imported it.
             take = self._call_on_a_thread if self._settings["thread_safe"] else self._call
         self._send(encode({"ready": True}))
-        for line in requests:
-            take(json.loads(line))
-
-    def _notice_network(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A scorer or a tool that reaches a server may be paying a model."""
-        if event == "socket.getaddrinfo" or (
-            event == "socket.connect" and isinstance(arguments[1], tuple)
-        ):
-            self._is_online = True
+        for call in requests:
+            take(call)
 
     def _call_on_a_thread(self, call: dict[str, Any]) -> None:
         if self._idle_threads:
@@ -119,43 +139,46 @@ class Server:
 
     def _call(self, call: dict[str, Any]) -> None:
         arguments, keywords = self._arguments(self._parameters, call)
-        started = time.perf_counter()
+        case, started = self._observer.begin(call["id"]), time.perf_counter()
         try:
             result = self._function(*arguments, **keywords)
         except BaseException as error:
-            self._fail(call["id"], error, started)
+            self._fail(case, error, started)
             return
         if isinstance(result, Awaitable):
-            self._event_loop().call_soon_threadsafe(self._begin_task, call, result)
+            # The task takes this thread's context along, and with it the case.
+            self._event_loop().call_soon_threadsafe(self._begin_task, call, case, result)
         else:
-            self._answer(call, result, started)
+            self._answer(call, case, result, started)
 
-    def _begin_task(self, call: dict[str, Any], awaited: Awaitable[Any]) -> None:
-        self._tasks[call["id"]] = self._event_loop().create_task(self._await(call, awaited))
+    def _begin_task(self, call: dict[str, Any], case: Case, awaited: Awaitable[Any]) -> None:
+        self._tasks[case.name] = self._event_loop().create_task(self._await(call, case, awaited))
 
-    async def _await(self, call: dict[str, Any], awaited: Awaitable[Any]) -> None:
+    async def _await(self, call: dict[str, Any], case: Case, awaited: Awaitable[Any]) -> None:
         started = time.perf_counter()
         try:
             result = await awaited
         except BaseException as error:
-            self._fail(call["id"], error, started)
+            self._fail(case, error, started)
         else:
-            self._answer(call, result, started)
-        self._tasks.pop(call["id"], None)
+            self._answer(call, case, result, started)
+        self._tasks.pop(case.name, None)
 
-    def _answer(self, call: dict[str, Any], result: Any, started: float) -> None:
-        seconds, returns = time.perf_counter() - started, self._settings["returns"]
+    def _answer(self, call: dict[str, Any], case: Case, result: Any, started: float) -> None:
+        reply, returns = self._reply_to(case, started), self._settings["returns"]
         # Shown to the user as the app's words, a record would give its trace away.
         is_turn = "session" in call and self._settings["role"] == "app"
         if is_turn and isinstance(result, dict) and {"output", "trace"} <= result.keys():
             returns = "record"
-        line = encode_result(call["id"], result, seconds, returns)
-        self._send(b'{"online":true,' + line[1:] if self._is_online else line)
+        self._send(encode_result(reply, result, returns))
 
-    def _fail(self, call_id: str, error: BaseException, started: float) -> None:
-        seconds = time.perf_counter() - started
-        cause = describe(error, self._settings)
-        self._send(encode({"id": call_id, "error": cause, "seconds": seconds}))
+    def _fail(self, case: Case, error: BaseException, started: float) -> None:
+        reply = self._reply_to(case, started)
+        self._send(encode({**reply, "error": describe(error, self._settings)}))
+
+    def _reply_to(self, case: Case, started: float) -> dict[str, Any]:
+        seconds = max(0.0, time.perf_counter() - started - case.waited)
+        return {"id": case.name, "seconds": seconds, **self._observer.end(case)}
 
     def _event_loop(self) -> AbstractEventLoop:
         """One for all calls, since an app's clients and locks belong to the loop that made them."""
@@ -350,8 +373,7 @@ def encode(message: dict[str, Any]) -> bytes:
     return _ENCODER.encode(message).encode("utf-8", "backslashreplace") + b"\n"
 
 
-def encode_result(call_id: str, result: Any, seconds: float, returns: str) -> bytes:
-    reply = {"id": call_id, "seconds": seconds}
+def encode_result(reply: dict[str, Any], result: Any, returns: str) -> bytes:
     try:
         if returns == "output":
             return encode({**reply, "output": result})

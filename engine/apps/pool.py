@@ -2,24 +2,23 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Protocol
 
-from llmobs_tui.engine.apps.app import AppUnusable, Loss, Reply, Retries, Send, Session, read_reply
+from llmobs_tui.engine.apps.app import AppUnusable, Loss, Reply, Send, read_reply
+from llmobs_tui.engine.apps.observing import Observer, SeenForCase, WorkerCalls
 from llmobs_tui.engine.apps.process import Child, Launch, Site, launch_of_app, run_setup
 from llmobs_tui.engine.core.config.app import AppConfig
-from llmobs_tui.engine.core.errors import MAX_ROW_BYTES
+from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, RunStopped
 from llmobs_tui.engine.core.json_input import parse_json
-from llmobs_tui.engine.core.values import Json
-from llmobs_tui.engine.models.chat import Usage
-from llmobs_tui.engine.models.meter import Meter
+from llmobs_tui.engine.core.values import Fields, Json
 
 # Ids reveal nothing about the case, and no other output looks like one.
 _ID_PREFIX = f"{os.urandom(4).hex()}-"
@@ -37,7 +36,6 @@ _PROTOCOL_HINT = (
 _call_numbers = count()
 
 
-MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect call
 _MOST_SHARED = 4
 _MOST_UNSHARED = 8
 _EXIT_GRACE_S = 2.0  # for an app's own clean-up, such as flushing its traces
@@ -51,9 +49,12 @@ class _Call:
 
 
 class WorkerConnection(Child):
-    def __init__(self, timeout_s: float, *, is_ours: bool, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, timeout_s: float, observer: Observer, *, is_ours: bool, on_change: Callable[[], None]
+    ) -> None:
         """`is_ours`: our own Python worker, rather than a user's command."""
         super().__init__()
+        self._seen = WorkerCalls(observer, self.tell, self._abandon)
         self.calls: dict[str, _Call] = {}  # oldest first
         self.sessions = 0  # whose state it holds
         self.ready = self._loop.create_future()
@@ -85,14 +86,15 @@ class WorkerConnection(Child):
             next(iter(self.calls.values())).was_shared = True
         is_shared = bool(self.calls) or self.sessions > 1 or self.is_retired
         call = _Call(self._loop.create_future(), time.monotonic(), is_shared)
-        self.calls[call_id] = call
-        if not self._outgoing:
-            self._loop.call_soon(self._flush)
+        self.calls[call_id], self._seen.cases[call_id] = call, SeenForCase()
         named = b',"session":"%b"' % session.encode() if session else b""
-        self._outgoing.append(b'{"id":"%b","input":%b%b}\n' % (call_id.encode(), case_input, named))
+        self._write(b'{"id":"%b","input":%b%b}\n' % (call_id.encode(), case_input, named))
         if self._timer is None:
             self._timer = self._loop.call_later(self._timeout_s, self._check_time)
         return call.reply
+
+    def tell(self, message: Fields) -> None:
+        self._write(json.dumps(message).encode() + b"\n")
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd != 1:
@@ -114,10 +116,16 @@ class WorkerConnection(Child):
         self.is_retired = True
         if self._timer is not None:
             self._timer.cancel()
+        self._seen.end_all()
         for call_id in list(self.calls):
             cause = f"The process {self.how_it_ended()} during this call.{self.last_output()}"
             self._lose(call_id, cause, None if self.has_started else "unexplained")
         self._on_change()
+
+    def _write(self, line: bytes) -> None:
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append(line)
 
     def _flush(self) -> None:
         """One write for all the calls of this turn of the event loop."""
@@ -144,7 +152,12 @@ class WorkerConnection(Child):
         if isinstance(call_id, str) and call_id in self.calls:
             if "output" not in message and message.get("error") is None:
                 return False
-            self._finish(call_id, read_reply(message, self._note_answer(call_id)))
+            reply = read_reply(message, self._note_answer(call_id))
+            self._finish(call_id, reply, message.get("strays", ()) if self._is_ours else ())
+        elif self._is_ours and "call" in message:
+            self._seen.begin(message)
+        elif self._is_ours and "ended" in message:
+            self._seen.end(message)
         elif self._is_ours and "fatal" in message:
             self.fatal = message["fatal"]
         elif self._is_ours and "ready" in message:
@@ -175,7 +188,7 @@ class WorkerConnection(Child):
         return max(call.sent, self._last_answer) if self._may_queue else call.sent
 
     def _check_time(self) -> None:
-        """One timer serves all calls, since the oldest is always the first to run out."""
+        """One timer serves all calls."""
         was_suspended = (
             self._timer is not None and self._loop.time() > self._timer.when() + _CATCH_UP_S
         )
@@ -183,24 +196,34 @@ class WorkerConnection(Child):
         if was_suspended:  # by Ctrl-Z, say: answers that came in time are still in the pipe
             self._timer = self._loop.call_later(_CATCH_UP_S, self._check_time)
             return
+        soonest = math.inf
         for call_id, call in list(self.calls.items()):
-            left = self._clock_start(call) + self._timeout_s - time.monotonic()
-            if left > 0:
-                self._timer = self._loop.call_later(left, self._check_time)
-                return
+            if (left := self._clock_start(call) + self._timeout_s - time.monotonic()) > 0:
+                soonest = min(soonest, left)
+                continue
             cause = f"No answer within {self._timeout_s:g} s (timeout_s)."
             if not self._is_ours:
                 cause += "" if self.has_started else _PROTOCOL_HINT
                 cause += self.last_output()
             self.is_retired = True
             self._lose(call_id, cause)
+        if self.calls:
+            self._timer = self._loop.call_later(soonest, self._check_time)
 
     def _lose(self, call_id: str, cause: str, loss: Loss | None = None) -> None:
         call = self.calls[call_id]
         loss = loss or ("shared" if call.was_shared else "alone")
         self._finish(call_id, Reply(error=cause, seconds=time.monotonic() - call.sent, loss=loss))
 
-    def _finish(self, call_id: str, reply: Reply) -> None:
+    def _abandon(self, call_id: str, stop: RunStopped) -> None:
+        """Whatever it answers without the model call that was refused is no answer."""
+        if call_id in self.calls and not (waiting := self.calls[call_id].reply).done():
+            waiting.set_exception(stop)
+
+    def _finish(self, call_id: str, reply: Reply, strays: Iterable[int] = ()) -> None:
+        if self._seen.cases[call_id].is_postponed:
+            reply = Reply(error="It was put off for the budget.", loss="postponed", is_watched=True)
+        reply.calls, reply.untied = self._seen.close_case(call_id, strays)
         waiting = self.calls.pop(call_id).reply
         if not waiting.done():
             waiting.set_result(reply)
@@ -227,8 +250,10 @@ def _parse(line: bytes) -> Json:
 
 
 class Pool:
-    def __init__(self, launch: Launch, concurrency: int) -> None:
-        self._launch = launch
+    can_refuse_calls = True
+
+    def __init__(self, launch: Launch, concurrency: int, observer: Observer) -> None:
+        self._launch, self._observer = launch, observer
         self._env = launch.site.environment(launch.app)
         self._is_ours = launch.settings is not None
         if not launch.app.thread_safe:
@@ -248,8 +273,10 @@ class Pool:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, launch: Launch, concurrency: int) -> AsyncIterator["Pool"]:
-        pool = cls(launch, concurrency)
+    async def open(
+        cls, launch: Launch, concurrency: int, observer: Observer
+    ) -> AsyncIterator["Pool"]:
+        pool = cls(launch, concurrency, observer)
         try:
             await pool._worker_for(alone=False)
             # A command does not say when it is ready, so there is nothing to wait for in between.
@@ -283,6 +310,7 @@ class Pool:
             reply = Reply(error=cause, loss="shared" if worker.has_started else "unexplained")
         else:
             reply = await worker.send(case_input, session)
+        reply.unmetered = self._observer.take_unmetered()
         if worker.fatal is not None:
             raise AppUnusable(f"{self._launch.name} cannot be used. {worker.fatal}")
         if reply.loss == "unexplained" and not self._is_known_to_start:
@@ -308,7 +336,8 @@ class Pool:
 
     def _grow(self) -> None:
         if self._start_failure is not None:
-            raise AppUnusable(self._start_failure)
+            # Its import may have called a model.
+            raise self._observer.refusal or AppUnusable(self._start_failure)
         if self._is_full and self._alive():
             return
         if self._starting is None or self._starting.done():
@@ -331,7 +360,7 @@ class Pool:
     async def _start_worker(self) -> WorkerConnection:
         launch = self._launch
         worker = WorkerConnection(
-            launch.app.timeout_s, is_ours=self._is_ours, on_change=self._changed.set
+            launch.app.timeout_s, self._observer, is_ours=self._is_ours, on_change=self._changed.set
         )
         try:
             await worker.start(launch.command, launch.site.folder, self._env)
@@ -350,8 +379,8 @@ class Pool:
         worker.has_started |= self._is_known_to_start
         return worker
 
-    async def _await_ready(self, worker: WorkerConnection, settings: bytes) -> None:
-        worker.stdin.write(settings)
+    async def _await_ready(self, worker: WorkerConnection, settings: Fields) -> None:
+        worker.tell(settings | {"gated": self._observer.is_gated})
         limit = self._launch.app.setup_timeout_s
         done, _ = await asyncio.wait(
             [worker.ready, worker.ended], timeout=limit, return_when=asyncio.FIRST_COMPLETED
@@ -379,85 +408,9 @@ class Pool:
 
 
 @asynccontextmanager
-async def open_app_pool(app: AppConfig, site: Site, concurrency: int) -> AsyncIterator[Pool]:
+async def open_app_pool(
+    app: AppConfig, site: Site, concurrency: int, observer: Observer
+) -> AsyncIterator[Pool]:
     await run_setup(app, site)
-    async with Pool.open(launch_of_app(app, site, concurrency), concurrency) as pool:
+    async with Pool.open(launch_of_app(app, site, concurrency), concurrency, observer) as pool:
         yield pool
-
-
-class Workers(Protocol):
-    capacity: int | None  # calls at once; None for any number
-
-    async def attempt(self, case_input: bytes, *, alone: bool) -> Reply:
-        """`alone`: in a worker that runs no other call meanwhile."""
-
-    def session(self, name: str, *, alone: bool) -> AbstractAsyncContextManager[Send]:
-        """Calls that all reach one process. Once that is gone, they are lost."""
-
-
-class Caller:
-    def __init__(
-        self,
-        workers: Workers,
-        retries: int,
-        meter: Meter | None,
-        cost_usd: float | None = None,
-        role: str = "app",
-    ) -> None:
-        """`cost_usd`: of a call that reports none. Any role but the app's is metered only by it."""
-        self._role = role
-        self._workers = workers
-        self._retries = retries
-        self._meter = meter
-        self._cost_usd = cost_usd
-        if meter is not None:
-            meter.expect_new_cost(role)
-        # A call waits for its turn before the meter, so that it is not counted until it goes out.
-        self._turns = asyncio.Semaphore(workers.capacity) if workers.capacity else nullcontext()
-        self._turns_alone = asyncio.Semaphore(MOST_ALONE)
-
-    async def answer(self, case_input: Json, session: Session | None = None) -> Reply:
-        request = json.dumps(case_input).encode()
-        if session is not None:
-            reply = await self._attempt(await self.open(session), request)
-            if reply.error is None:
-                session.answered += 1
-            else:
-                session.failure = reply
-            return reply
-        retries, earlier = Retries(self._retries), Reply()
-        while True:
-            async with self._turns_alone if retries.alone else self._turns:
-                send = partial(self._workers.attempt, alone=retries.alone)
-                reply = await self._attempt(send, request)
-            reply.add_spending(earlier)
-            if reply.error is None or not retries.allow_after(reply):
-                return reply
-            earlier = reply
-
-    async def open(self, session: Session) -> Send:
-        """A process that takes one call at a time also takes one session at a time."""
-        if session.send is None:
-            hold = session.held.enter_async_context
-            await hold(self._turns_alone if session.alone else self._turns)
-            session.send = await hold(self._workers.session(session.id, alone=session.alone))
-        return session.send
-
-    async def _attempt(self, send: Send, request: bytes) -> Reply:
-        if self._meter is None:
-            return await send(request)
-        if self._role != "app" and self._cost_usd is None:
-            async with self._meter.unpriced_call(self._role) as report_online:
-                reply = await send(request)
-                if reply.is_online:
-                    report_online()
-            return reply
-        if self._role != "app" and not self._cost_usd:
-            return await send(request)
-        async with self._meter.program_call(self._role, self._cost_usd) as call:
-            reply = await send(request)
-            usage = Usage(reply.input_tokens or 0, reply.output_tokens or 0, reply.cost_usd)
-            call.report(usage, failed=reply.error is not None)
-        if reply.cost_usd is None:
-            reply.cost_usd = self._cost_usd
-        return reply

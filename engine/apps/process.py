@@ -5,7 +5,6 @@ They die with the engine, and a terminal's Ctrl-C does not reach them.
 
 import asyncio
 import errno
-import json
 import os
 import shlex
 import shutil
@@ -23,7 +22,7 @@ from llmobs_tui.engine.apps.git import without_git_location
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.config.app import AppConfig
 from llmobs_tui.engine.core.config.loading import Experiment
-from llmobs_tui.engine.core.values import shorten
+from llmobs_tui.engine.core.values import Fields, shorten
 from llmobs_tui.engine.store.folder import home_of
 
 # Leads the child's process group, and kills the group when our end of its pipe closes. The system
@@ -40,7 +39,8 @@ _HINT = (
 )
 _WORKER = (
     "import sys; own = [p for p in sys.path if p]; sys.path[:] = own + [sys.argv.pop()]; "
-    "from llmobs_worker import main; sys.path[:] = own; main()"
+    "from llmobs_worker import main; from llmobs_observer import Observer; "
+    "sys.path[:] = own; main(Observer)"
 )
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
@@ -270,7 +270,7 @@ class Site:
 class Launch:
     name: str  # for messages
     command: Sequence[str]
-    settings: bytes | None  # the first line for our Python worker; None for a user's command
+    settings: Fields | None  # for our Python worker; None for a user's command
     app: AppConfig
     site: Site
 
@@ -316,8 +316,7 @@ def launch_of_function(
     }
     python = site.python(app)
     command = [python, "-c", _WORKER, str(Path(__file__).parent)]
-    line = json.dumps(settings).encode() + b"\n"
-    return Launch(f"{name}, in {python},", command, line, app, site)
+    return Launch(f"{name}, in {python},", command, settings, app, site)
 
 
 async def run_setup(app: AppConfig, site: Site) -> None:

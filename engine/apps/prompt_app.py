@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from llmobs_tui.engine.apps.app import AppResult, AppUnusable, Session
-from llmobs_tui.engine.apps.pool import Caller
+from llmobs_tui.engine.apps.caller import Caller
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.app import AppConfig

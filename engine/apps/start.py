@@ -8,8 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
 
 from llmobs_tui.engine.apps.app import App
+from llmobs_tui.engine.apps.caller import Caller
 from llmobs_tui.engine.apps.http_app import open_http_app, request_headers
-from llmobs_tui.engine.apps.pool import Caller, Pool, open_app_pool
+from llmobs_tui.engine.apps.observing import Observer
+from llmobs_tui.engine.apps.pool import Pool, open_app_pool
 from llmobs_tui.engine.apps.process import Site, find_python, launch_of_function, run_setup
 from llmobs_tui.engine.apps.prompt_app import Prompt, PromptApp, read_tools
 from llmobs_tui.engine.core.config.app import AppConfig
@@ -80,6 +82,8 @@ async def start_app(
     """The version that lies at `site`, after its setup. Raises `AppUnusable`."""
     config = experiment.config
     app = _effective_config(config)
+    role, reports = "tools" if app.prompt else "app", app.returns == "record"
+    observer = Observer(config.model, meter, role, stated_usd=app.cost_usd, can_report=reports)
     if app.prompt is not None:
         assert model is not None
         await run_setup(app, site)
@@ -87,8 +91,9 @@ async def start_app(
         async with AsyncExitStack() as stack:
             if name := app.tool_results:
                 launch = launch_of_function(name, app, site, config.concurrency, is_scorer=False)
-                pool = await stack.enter_async_context(Pool.open(launch, config.concurrency))
-                tool_results = Caller(pool, app.retries, meter, app.cost_usd, "tools")
+                opening = Pool.open(launch, config.concurrency, observer)
+                pool = await stack.enter_async_context(opening)
+                tool_results = Caller(pool, app.retries, observer)
             yield PromptApp(prompt, model, tool_results)
     elif app.url is not None:
         async with open_http_app(app, site, meter, config.concurrency) as served:
@@ -96,12 +101,12 @@ async def start_app(
     elif config.cluster is not None:
         from llmobs_tui.engine.apps.cluster import Bundle, open_cluster  # needs an extra
 
-        bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency)
+        bundle = await asyncio.to_thread(Bundle.pack, app, site, config.concurrency, config.model)
         async with open_cluster(config.cluster.scheduler, bundle) as cluster:
-            yield Caller(cluster, app.retries, meter, app.cost_usd)
+            yield Caller(cluster, app.retries, observer)
     else:
-        async with open_app_pool(app, site, config.concurrency) as pool:
-            yield Caller(pool, app.retries, meter, app.cost_usd)
+        async with open_app_pool(app, site, config.concurrency, observer) as pool:
+            yield Caller(pool, app.retries, observer)
 
 
 def _python_of(experiment: Experiment) -> str:

@@ -51,6 +51,7 @@ _KNOWN_KEY = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
+_SHORTEST_RUN = 13
 _IS_OF_A_KEY = bytes(n < 128 and (chr(n).isalnum() or chr(n) in "_-+/") for n in range(256))
 _URL_PASSWORD = re.compile(
     r"""(://[^\s/:@"'\\]{0,200}:)((?!\d+/)[^\s?#"\\@]{1,500}(?:@[^\s/?#"\\@]{0,200})*)(?=@[\w\[])"""
@@ -133,11 +134,14 @@ def mask_keys(text: str) -> str:
     """For text from outside, such as a log: keys of a well-known form, and passwords in URLs."""
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
-    # Most text has no run of characters as long as a key, which is far quicker to find out.
-    has_run = b"\1" * 13 in text.encode(errors="replace").translate(_IS_OF_A_KEY)
+    # Few words are as long as a key, and those alone are far quicker to search.
+    has_run = b"\1" * _SHORTEST_RUN in text.encode(errors="replace").translate(_IS_OF_A_KEY)
     if has_run and "key" in text.lower():
         text = _KEY_SET.sub(rf"\g<1>{MASK}", text)
-    return _KNOWN_KEY.sub(MASK, text) if has_run or "PRIVATE KEY" in text else text
+    words = (
+        " ".join([each for each in text.split() if len(each) >= _SHORTEST_RUN]) if has_run else ""
+    )
+    return _KNOWN_KEY.sub(MASK, text) if "PRIVATE KEY" in text or _KNOWN_KEY.search(words) else text
 
 
 def redact_error(text: str) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
 from llmobs_tui.engine.core.stats import Distribution, Paired
-from llmobs_tui.engine.core.values import Record, listed, shorten
+from llmobs_tui.engine.core.values import Fields, Record, listed, shorten
 
 # Raise one when it would give any output another score, or any scores another outcome. A folder
 # records them, so that two ways of scoring are never mixed, and an audit knows what it can derive.
@@ -45,6 +46,43 @@ class ConversationCounts(Record):
     invented: int = 0  # results that the simulator made up
     cut_short: bool = False  # it reached the limit of turns, or of tool calls in one turn
     simulator_failed: bool = False  # so its error is not the app's
+
+
+class SeenCall(Record):
+    """One that a function made to a model by itself."""
+
+    kind: Literal["llm", "embedding"] = "llm"
+    provider: str = ""  # whose format it had
+    model: str = ""
+    start_ms: int = 0
+    seconds: float = 0.0
+    repeats: int = 0  # as stored, `sent` goes on after this many of the call before's messages
+    sent: list[Fields] = []
+    received: list[Fields] = []
+    error: str | None = None
+    input_tokens: int | None = None  # these three: None where they are not known
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+    is_estimate: bool = False  # it was broken off, so those three are a guess
+
+
+def without_repeats(calls: Iterable[SeenCall]) -> list[SeenCall]:
+    """For storing: an agent sends its whole history again with each step."""
+    stored, before = [], list[Fields]()
+    for call in calls:
+        pairs = zip(before, call.sent, strict=False)
+        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        stored.append(call.replace(repeats=same, sent=call.sent[same:]) if same else call)
+        before = call.sent
+    return stored
+
+
+def with_repeats(stored: Iterable[SeenCall]) -> list[SeenCall]:
+    calls: list[SeenCall] = []
+    for call in stored:
+        before = calls[-1].sent[: call.repeats] if calls else []
+        calls.append(call.replace(repeats=0, sent=before + call.sent))
+    return calls
 
 
 class BoundResult(Record):

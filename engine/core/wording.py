@@ -223,3 +223,7 @@ def describe_bound(result: BoundResult) -> str:
     ]
     now = format_number(result.value)
     return f"The mean of {result.name} must be {' and '.join(bounds)}; it is now {now}."
+
+
+def dollars(usd: float) -> str:
+    return f"${usd:.{max(4, places_for(usd))}f}" if 0 < usd < 0.01 else f"${usd:,.2f}"

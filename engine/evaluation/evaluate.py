@@ -20,7 +20,7 @@ from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import backoff
 from llmobs_tui.engine.core.redaction import redact_output
-from llmobs_tui.engine.core.results import IterationRow, Version
+from llmobs_tui.engine.core.results import IterationRow, Version, without_repeats
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.evaluation.conversations.recording import inferred_tools
@@ -103,6 +103,13 @@ async def evaluate(
     due = [i for i, one in enumerate(evaluation.passes) if one.errors > allowed and not one.retried]
     await _retry(run, evaluation, due, cases, phase)
     return evaluation
+
+
+async def answer_only(run: Scoring, case: Case) -> OutputRecorded:
+    """What the first version makes of one case, with no score."""
+    evaluation = open_evaluation(run, version := run.state.versions[0], [case])
+    app = await run.app_of(version)
+    return run.journal.record(await _call(run, app, evaluation, case, 0, []))
 
 
 def open_evaluation(
@@ -270,6 +277,7 @@ async def _fill(
             journal.record(await _score(run, evaluation, case, output))
 
     needs_app = any(passes[index].output_at(case.id) is None for index, case in pending())
+    run.meter.evaluation = evaluation.number
     app = await run.app_of(evaluation.version) if needs_app else None
     tools = _tools_by_default(run, cases) if needs_app else []
     try:
@@ -328,7 +336,7 @@ async def _call(
         case=case.id,
         rep=rep,
         output=masked(answer.output),
-        trace=masked(answer.trace),
+        trace=masked(answer.seen_trace if answer.trace is None else answer.trace),
         error=answer.error,
         seconds=round(answer.seconds, 6),
         ended_ms=time.time_ns() // 1_000_000,
@@ -336,6 +344,12 @@ async def _call(
         input_tokens=answer.input_tokens,
         output_tokens=answer.output_tokens,
         conversation=answer.counts if isinstance(answer, Rerun) else None,
+        calls=[
+            call.replace(sent=masked(call.sent), received=masked(call.received))
+            for call in without_repeats(answer.calls)
+        ]
+        or None,
+        untied=answer.untied or None,
     )
 
 
@@ -399,10 +413,12 @@ def _without_credit(score: Score, objective: Objective) -> Score | Unscored:
 def _usage_score(config: Config, output: OutputRecorded) -> Score | Unscored:
     kind = config.scorer.usage
     assert kind is not None
+    if output.untied and kind != "latency":
+        return Unscored("Model calls that belong to no case were made beside it.")
     if (value := output.usage(kind)) is None:
         return Unscored(
-            f"The app reported no {kind}. A prompt app needs a model with a known price; any "
-            'other returns `cost_usd` and `input_tokens`, with `returns = "record"`.'
+            f"The app reported no {kind}. Its model needs a known price. Where its calls are not "
+            'seen, it returns `cost_usd` and `input_tokens`, with `returns = "record"`.'
         )
     return Score(value, f"Its {kind} was {value:g}.")
 

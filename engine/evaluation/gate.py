@@ -134,7 +134,7 @@ def _must_pass(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
 
 
 def _max_broken(results: VersionResults, gate: GateConfig) -> Iterator[Breach]:
-    broken = results.newly_failing if results.view.state.compares_commits else []
+    broken = results.newly_failing if results.view.state.compares_two else []
     if gate.max_broken is not None and len(broken) > gate.max_broken:
         had_score = results.comparison.worst_case if results.comparison else {}
         passed = "passed" if all(case in had_score for case in broken) else "may have passed"
@@ -226,20 +226,20 @@ def new_breaches(
 
 
 def check_gate_settings(
-    config: Config, cases: Sequence[Case], everything: Sequence[Case], *, compares_commits: bool
+    config: Config, cases: Sequence[Case], everything: Sequence[Case], *, compares_two: bool
 ) -> Iterator[str]:
     """Before `cases` are scored. Yields warnings, and refuses a check that could not fail."""
     if (gate := config.gate) is None:
         return
     limits = [gate.min_score, gate.max_score, gate.must_pass]
-    limits += [gate.max_broken] if compares_commits else []
+    limits += [gate.max_broken] if compares_two else []
     if all(each is None for each in limits) and not any(m.is_bounded for m in config.metrics):
         only = " `max_broken` holds only in `compare`." if gate.max_broken is not None else ""
         raise InputError(
             f"[gate] sets no limit here, so it would pass any app.{only} Give it a `min_score` "
             "or a `must_pass`, or give a metric a bound."
         )
-    if gate.max_broken is not None and not compares_commits:
+    if gate.max_broken is not None and not compares_two:
         yield "`max_broken` needs two commits, so only `compare` checks it."
     if (column := gate.must_pass) is None:
         return

@@ -102,13 +102,17 @@ class VersionResults:
         return metric_means(named, self.passes) if self.is_complete else []
 
     def usage(self, kind: UsageKind) -> list[float]:
-        return [value for each in self.passes for value in each.usage[kind]]
+        return _usage_in(self.passes, kind)
 
     def total(self, kind: UsageKind) -> float | None:
         return math.fsum(values) if (values := self.usage(kind)) else None
 
     def whole_total(self, kind: UsageKind) -> float | None:
-        return self.total(kind) if len(self.usage(kind)) >= self.calls else None
+        is_whole = len(self.usage(kind)) >= self.calls and None not in self.untied(kind)
+        return self.total(kind) if is_whole else None
+
+    def untied(self, kind: UsageKind) -> list[float | None]:
+        return [value for each in self.passes for value in each.untied[kind]]
 
     def latency(self, share: float) -> float | None:
         """By nearest rank."""
@@ -189,10 +193,16 @@ def implied_metrics(named: Sequence[NamedMetric]) -> list[NamedMetric]:
 
 
 def metric_values(metric: NamedMetric, passes: list[Pass]) -> list[float]:
-    kind, name = metric.usage, metric.name
-    return [
-        v for each in passes for v in (each.usage[kind] if kind else each.metrics.get(name, ()))
-    ]
+    if metric.usage:
+        return _usage_in(passes, metric.usage)
+    return [value for each in passes for value in each.metrics.get(metric.name, ())]
+
+
+def _usage_in(passes: list[Pass], kind: UsageKind) -> list[float]:
+    """Each output bears an equal share of the model calls that belong to none."""
+    values = [value for each in passes for value in each.usage[kind]]
+    untied = math.fsum(value or 0.0 for each in passes for value in each.untied[kind])
+    return [value + untied / len(values) for value in values] if untied else values
 
 
 def unmeasured(metric: NamedMetric, one_pass: Pass) -> dict[str, str]:

@@ -14,6 +14,7 @@ from llmobs_tui.engine.evaluation.gate import (
     commonest_cause,
     unseen_steps,
 )
+from llmobs_tui.engine.evaluation.previous import SinceLast
 from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.store.view import RunView
 
@@ -34,12 +35,16 @@ class Scorecard:
     @property
     def main(self) -> VersionResults:
         """The default of an evaluation, or the second of two commits."""
-        return self.columns[-1 if self.state.compares_commits else 0]
+        return self.columns[-1 if self.state.compares_two else 0]
+
+    @cached_property
+    def since_last(self) -> SinceLast | None:
+        return SinceLast.of(self.view)
 
     @property
     def under_test(self) -> list[VersionResults]:
         """The first of two commits is only there to compare with."""
-        return self.columns[1:] if self.state.compares_commits else self.columns
+        return self.columns[1:] if self.state.compares_two else self.columns
 
     @property
     def is_complete(self) -> bool:
@@ -55,6 +60,9 @@ class Scorecard:
         """Without a [gate] there are none."""
         if self.gate is None:
             return []
+        if (run := self.state.created).part in ("failed", "shared") and self.columns:
+            cases = f"only {run.val_count:,} of {counted(run.out_of, 'case')} were scored"
+            return [Breach(self.main, f"{cases}, and a gate is passed only by all.")]
         complete = (column for column in self.under_test if column.is_complete)
         return [breach for column in complete for breach in check_gate(column, self.gate)]
 
@@ -76,7 +84,7 @@ class Scorecard:
     @cached_property
     def is_regression(self) -> bool:
         """Of two commits: the second is significantly worse, new errors counted or not."""
-        comparison = self.columns[-1].comparison if self.state.compares_commits else None
+        comparison = self.columns[-1].comparison if self.state.compares_two else None
         if comparison is None or not comparison.pairs:
             return comparison is not None  # the second commit got no score at all
         tests = filter(None, (comparison.paired, comparison.at_worst))

@@ -195,7 +195,7 @@ class AppFiles:
             return name not in self._named
         if name in self._named or _SOURCE.fullmatch(name) or self._is_env_file(name):
             return False
-        if _SCRATCH.search(name) or (self._is_ignored(name) and not name.endswith(".txt")):
+        if _SCRATCH.search(name) or (self.is_ignored(name) and not name.endswith(".txt")):
             return True
         # A file that each call writes is never older than the last call. An edit soon is.
         is_fresh = change.time is not None and change.time > last_call - _SLACK_SECONDS
@@ -273,7 +273,20 @@ class AppFiles:
         env_file = os.path.normpath(self._experiment.config.env_file or ".env")
         return name == env_file or os.path.basename(name) == ".env"
 
-    def _is_ignored(self, name: str) -> bool:
+    def is_tracked(self, name: str) -> bool:
+        return name in self._tracked
+
+    def is_named_or_tracked(self, name: str) -> bool:
+        return name in self._named or name in self._tracked
+
+    def is_source(self, name: str) -> bool:
+        """Whether a person is likely to have written it for the app."""
+        if self._is_env_file(name):
+            return False
+        is_written = _SOURCE.fullmatch(name) or name.endswith(".txt")
+        return self.is_named_or_tracked(name) or bool(is_written and not self.is_ignored(name))
+
+    def is_ignored(self, name: str) -> bool:
         return bool(self._not_ignored) and name not in self._not_ignored
 
     @cached_property
@@ -305,6 +318,13 @@ class AppFiles:
         self._stored = stored
         # ASCII, since a file's name need not be valid UTF-8.
         write_atomically(self._path, json.dumps(vars(stored)))
+
+
+def recorded_digests(folder: RunFolder, but: RunFolder | None = None) -> dict[str, str]:
+    """By file, without what the app or the command wrote there, or in the other folder."""
+    records = [_read(each.path / _RECORD) or _Stored({}) for each in (folder, but) if each]
+    made = {n for each in records for n in (*each.outputs, *each.written, *each.written_before)}
+    return {name: digest for name, digest in records[0].digests.items() if name not in made}
 
 
 def _read(path: Path) -> _Stored | None:

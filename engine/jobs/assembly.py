@@ -47,6 +47,7 @@ from llmobs_tui.engine.store.view import RunView
 class ExperimentJob(Job):
     """A job that calls the app of an experiment.toml."""
 
+    exports = True
     experiment: Experiment  # from `prepare` on
 
     def __init__(self, checked: Experiment | None = None) -> None:

@@ -200,7 +200,7 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     notices = [] if plan.source.follows_review else _notices(plan)
     outputs = {each.case.id: (each.output, each.trace) for each in file.results}
     scores = [] if plan.rubric else [score_event(e.case.id, e.score) for e in file.results]
-    begin_log(folder, created, *notices, *output_events(outputs, len(outputs)), *scores)
+    begin_log(folder, created, [*notices, *output_events(outputs, len(outputs)), *scores])
     return folder
 
 

@@ -32,7 +32,10 @@ from llmobs_tui.engine.store.view import RunView
 
 
 def estimate_evaluation(plan: EvaluationPlan, measured: dict[str, Spend] | None = None) -> Estimate:
+    """Where nothing was `measured`, a program costs what it did the last time."""
     outputs = [(own, plan.passes * len(plan.cases)) for own in plan.settings]
+    if measured is None and plan.previous and not plan.experiment.config.app.prompt:
+        measured = {"app": plan.previous.view.state.spend.get("app", Spend())}
     return estimate_scoring(plan.experiment, plan.cases, outputs, measured)
 
 

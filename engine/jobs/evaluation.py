@@ -2,11 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import ClassVar
 
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.apps.git import Git, Repository
@@ -40,23 +42,42 @@ from llmobs_tui.engine.evaluation.evaluate import (
 )
 from llmobs_tui.engine.evaluation.gate import check_gate_settings
 from llmobs_tui.engine.evaluation.openings import record_opening
+from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.evaluation.shown import shown_before
 from llmobs_tui.engine.jobs.app_files import AppFiles, AppOf
+from llmobs_tui.engine.jobs.app_source import app_diff, record_source
 from llmobs_tui.engine.jobs.assembly import ExperimentJob, assemble_scoring
 from llmobs_tui.engine.jobs.driver import Driver, Reporter
+from llmobs_tui.engine.jobs.history import (
+    copied,
+    copied_untied,
+    fingerprints_of,
+    last_evaluation,
+    same_metrics,
+)
 from llmobs_tui.engine.jobs.job import Brief
 from llmobs_tui.engine.jobs.prepare import describe_run, load_corpus, setup_notices, store_cases
-from llmobs_tui.engine.models.roles import check_cap, check_models
+from llmobs_tui.engine.models.roles import check_models
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json
 from llmobs_tui.engine.store.evaluation import Evaluation
-from llmobs_tui.engine.store.events import Noticed, VersionAdded
+from llmobs_tui.engine.store.events import (
+    PREVIOUS,
+    AppChanged,
+    Event,
+    Noticed,
+    PreviousFound,
+    PreviousResult,
+    RunCreated,
+    VersionAdded,
+)
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log
 from llmobs_tui.engine.store.view import RunView
 
 _DEFAULT = "default"
+_PAGES = ("Scorecard", "Failures", "Cases", "Details", "Checks")
 _HOW_TO_VARY_A_PROMPT = "A prompt app is varied with `model` and `prompt`."
 _HOW_TO_VARY_A_SERVER = (
     "A server that is already running gets only the variables of `api_key_env` and `headers_env`. "
@@ -71,7 +92,8 @@ _CLOUD_VARIABLES = {
 
 class EvaluationJob(ExperimentJob):
     kind = noun = "evaluation"
-    pages = ("Scorecard", "Failures", "Cases", "Details", "Checks")
+    screen = "evaluation"
+    pages: ClassVar[Sequence[str]] = (*_PAGES, "History")
 
     def check_code(self, view: RunView, experiment: Experiment) -> None:
         """A working folder is no commit, and one score must not be made of two versions of it."""
@@ -118,10 +140,12 @@ class EvaluationJob(ExperimentJob):
 
     def brief(self, folder: RunFolder) -> Brief:
         summary = ScorecardSummary(RunView.load(folder))
-        card, compares = summary.card, summary.card.state.compares_commits
+        card, compares = summary.card, summary.card.state.compares_two
         shown = card.columns if compares else card.columns[:1]
+        run = card.state.created
+        part = f" on {run.val_count:,} of {run.out_of:,}" if run.part else ""
         return Brief(
-            " → ".join(format_number(each.score) for each in shown),
+            " → ".join(format_number(each.score) for each in shown) + part,
             card.passed if card.gate or compares else None,
             " ".join([summary.conclusion, *(each.text for each in summary.breaches)]),
         )
@@ -129,6 +153,7 @@ class EvaluationJob(ExperimentJob):
 
 class ComparisonJob(EvaluationJob):
     kind = noun = "comparison"
+    screen, pages = "run", _PAGES
 
     def check_code(self, view: RunView, experiment: Experiment) -> None:
         Repository.of_run(view.state)
@@ -172,6 +197,11 @@ class EvaluationPlan:
     opened: list[Case]  # the test cases among them
     passes: int
     notices: list[Noticed]
+    out_of: int  # all the cases
+    val_only: bool = False
+    failed_only: bool = False
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    previous: VersionResults | None = None
 
     @property
     def job(self) -> EvaluationJob:
@@ -183,8 +213,17 @@ class EvaluationPlan:
         return [settings_of(self.experiment, self.versions, each) for each in self.versions]
 
 
+class NothingFailed(InputError):
+    pass
+
+
 def plan_evaluation(
-    experiment: Experiment, variants: Sequence[str] = (), *, passes: int = 1, val_only: bool = False
+    experiment: Experiment,
+    variants: Sequence[str] = (),
+    *,
+    passes: int = 1,
+    val_only: bool = False,
+    failed: bool = False,
 ) -> EvaluationPlan:
     """Writes nothing. Raises `InputError`."""
     known = [_DEFAULT, *experiment.config.variants]
@@ -194,7 +233,27 @@ def plan_evaluation(
     # The default comes first, since each of the others is compared with it.
     names = known if "all" in variants else dict.fromkeys([_DEFAULT, *variants])
     versions = [Version(number=number, sha="", name=name) for number, name in enumerate(names)]
-    return _plan(experiment, None, versions, passes, val_only)
+    plan = _plan(experiment, None, versions, passes, val_only)
+    ids = [case.id for case in plan.cases]
+    previous, why_not = last_evaluation(experiment.path, plan.fingerprints, ids)
+    if previous:
+        return _only_failures(plan, previous) if failed else replace(plan, previous=previous)
+    if failed:
+        raise InputError(
+            f"No evaluation has scored these cases in this way yet, so none is known to fail. "
+            f"{why_not}".strip()
+        )
+    notices = [Noticed(key="previous", level="info", message=why_not)] if why_not else []
+    return replace(plan, notices=[*plan.notices, *notices])
+
+
+def _only_failures(plan: EvaluationPlan, previous: VersionResults) -> EvaluationPlan:
+    failing = set(previous.not_passing)
+    cases, opened = ([c for c in each if c.id in failing] for each in (plan.cases, plan.opened))
+    if not cases:
+        last = previous.view.state.created.id
+        raise NothingFailed(f"No case failed in evaluation {last}, so there is none to score.")
+    return replace(plan, cases=cases, opened=opened, previous=previous, failed_only=True)
 
 
 def plan_comparison(
@@ -218,17 +277,40 @@ def create_evaluation(plan: EvaluationPlan, outputs: Sequence[Path] = ()) -> Run
             repo_root=str(home_of(experiment.folder).parent),
             val_count=len(plan.cases),
             passes=plan.passes,
+            part="failed" if plan.failed_only else "val" if len(plan.cases) < plan.out_of else "",
+            out_of=plan.out_of,
+            spares_held_out=plan.val_only,
+            fingerprints=plan.fingerprints,
         )
         if plan.repo is None:
-            AppFiles(folder, experiment).record(outputs)
+            (files := AppFiles(folder, experiment)).record(outputs)
+            created = record_source(folder, experiment, files, created)
         added = [VersionAdded(version=version) for version in plan.versions]
-        begin_log(folder, created, *plan.notices, *masked, *added)
+        earlier = _previous_events(plan, folder, created)
+        begin_log(folder, created, chain(plan.notices, masked, added, earlier))
     except BaseException:
         shutil.rmtree(folder.path, ignore_errors=True)
         raise
     if plan.opened:
         record_opening(folder, plan.opened)
     return folder
+
+
+def _previous_events(
+    plan: EvaluationPlan, folder: RunFolder, created: RunCreated
+) -> Iterator[Event]:
+    """Copies, so that the folder holds the evidence for the change whatever is deleted."""
+    if plan.previous is None:
+        return
+    view, passes = plan.previous.view, plan.previous.passes
+    old, metrics = view.state.created, same_metrics(view.state.created, created)
+    yield PreviousFound(run_id=old.id, time=old.time, passes=len(passes), metrics=metrics)
+    if (diff := app_diff(view.own_folder, folder, plan.experiment.folder)) is not None:
+        yield AppChanged(diff=diff)
+    for output, score in copied(view, passes, [c.id for c in plan.cases], PREVIOUS, metrics):
+        yield PreviousResult(output=output, score=score)
+    if len(plan.cases) == old.val_count:
+        yield from copied_untied(passes, PREVIOUS)
 
 
 def _plan(
@@ -246,9 +328,14 @@ def _plan(
         _check_version(experiment, versions, version)
     cases, test = _cases_to_score(corpus.cases, experiment, val_only)
     notices = [*setup_notices(experiment, cases), *corpus.notices]
-    warnings = check_gate_settings(config, cases, corpus.cases, compares_commits=repo is not None)
+    warnings = check_gate_settings(config, cases, corpus.cases, compares_two=repo is not None)
     notices += (Noticed(key=f"gate-{n}", message=text) for n, text in enumerate(warnings))
-    return EvaluationPlan(experiment, repo, versions, cases, test, passes, notices)
+    plan = EvaluationPlan(
+        experiment, repo, versions, cases, test, passes, notices, len(corpus.cases)
+    )
+    # Of two commits, a custom scorer is not the working folder's.
+    fingerprints = {} if repo else fingerprints_of(experiment, corpus.cases)
+    return replace(plan, val_only=val_only, fingerprints=fingerprints)
 
 
 def _cases_to_score(
@@ -273,7 +360,6 @@ def _check_version(experiment: Experiment, versions: Sequence[Version], version:
         own = settings_of(experiment, versions, version)
         (check_edits_reach_app if version.sha else check_app)(own)
         check_models(own.config, own.env, ["app"] if own.config.app.prompt else [])
-        check_cap(own)
     except InputError as error:
         if version.name == _DEFAULT and not version.sha:
             raise

@@ -8,13 +8,19 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from llmobs_tui.engine.core.config.experiment import ExportConfig
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.datadog.export.delivery import ExportResult as ExportResult  # for screens
 from llmobs_tui.engine.datadog.export.delivery import RequestResult, SendOptions, deliver
 from llmobs_tui.engine.datadog.export.file_export import finish_queueing
-from llmobs_tui.engine.datadog.export.run_exporter import backlog_notice, first_failure
+from llmobs_tui.engine.datadog.export.run_exporter import (
+    RunExporter,
+    backlog_notice,
+    check_export,
+    first_failure,
+)
 from llmobs_tui.engine.datadog.outbox import (
     RECEIPTS_FILE,
     TRIMMED,
@@ -59,6 +65,28 @@ def retry_run(folder: RunFolder, options: SendOptions | None = None) -> ExportRe
     except ExpectedError as error:
         result.errors.append(f"Run {folder.path.name}: {error.message}")
     return result
+
+
+def export_name(view: RunView) -> str | None:
+    """The app's name in Datadog, where the config or the environment has one."""
+    experiment = current_experiment(view.state)
+    given = experiment.config.export
+    return given.ml_app if given else experiment.env.get("DD_LLMOBS_ML_APP") or None
+
+
+def export_run(folder: RunFolder, ml_app: str) -> list[str]:
+    """Sends what the run has not sent yet, and returns warnings. Blocks. Raises `InputError`.
+
+    Without [export], the DD_* variables say where, and no content goes along.
+    """
+    view = RunView.load(folder)
+    experiment = current_experiment(view.state)
+    export = experiment.config.export or ExportConfig(ml_app=ml_app)
+    config = experiment.config.model_copy(update={"export": export})
+    check_export(experiment := replace(experiment, config=config))
+    events = RunExporter(experiment, folder).catch_up(view)
+    record_if_idle(folder, events)
+    return [each.message for each in events if each.type == "notice" and each.level == "warning"]
 
 
 def _result_of(receipts: list[Receipt]) -> ExportResult:

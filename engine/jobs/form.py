@@ -167,7 +167,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "cost_usd",
             "app.cost_usd",
             "App's cost",
-            "The dollars of one call of a function, command or server that does not report them.",
+            "The dollars of one call of the app, where they are neither seen nor reported.",
             "optional: 0 if it is free",
         ),
         Field(
@@ -237,7 +237,7 @@ class Form:
         path = folder / CONFIG_NAME
         if path.is_file():
             return cls(path, searches, parse_toml(read_config_text(path), path), True, found)
-        return cls(path, searches, suggest_settings(folder, found.data_files), False, found)
+        return cls(path, searches, suggest_settings(folder, found), False, found)
 
     @property
     def sections(self) -> dict[str, list[Field]]:
@@ -317,12 +317,13 @@ class Form:
 
     def _required(self, answers: Mapping[str, str]) -> list[str]:
         names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]
-        if _get(self.settings, "scorer.rubric") and answers["scorer"] == "judge":
+        is_judge = answers["scorer"] == "judge"
+        if _get(self.settings, "scorer.rubric") if is_judge else not self.searches:
             names.remove("evaluators")
         if not self._has_other_source("data"):
             names += ["data"] if self.is_saved else ["data", "input"]
         names.append("app")
-        asks_model = self.searches or answers["scorer"] == "judge"
+        asks_model = self.searches or is_judge or answers["app_kind"] == "prompt"
         # A saved file may name a model for each role, which the plan checks.
         if asks_model and answers["provider"] != "local" and not self.is_saved:
             names.append("model")

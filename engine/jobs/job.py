@@ -72,6 +72,7 @@ class Job(ABC):
     kind: ClassVar[str]  # as in the folder's first event
     noun: ClassVar[str]
     screen: ClassVar[str] = "run"
+    exports: ClassVar[bool] = False  # whether its results can be sent to Datadog
     pages: ClassVar[Sequence[str]] = ("Overview", "Cases", "Details", "Checks")  # of that screen
 
     def __init_subclass__(cls) -> None:

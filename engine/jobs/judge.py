@@ -165,7 +165,7 @@ def create_check(plan: JudgePlan, start: Path) -> RunFolder:
         val_count=len(conversations),
     )
     outputs = output_events({c.id: (c.output, c.trace) for c in conversations}, len(conversations))
-    begin_log(folder, created, *reading_notices(plan), *_tuning_notice(plan, folder), *outputs)
+    begin_log(folder, created, [*reading_notices(plan), *_tuning_notice(plan, folder), *outputs])
     return folder
 
 

@@ -1,26 +1,38 @@
 """Before a job starts: what it would do and cost, and a trial of its set-up on one case."""
 
 import tempfile
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from llmobs_tui.engine.apps.git import Repository
+from llmobs_tui.engine.apps.start import check_app
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import (
     Experiment,
+    load_experiment,
     parse_experiment,
     read_config_text,
 )
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.template import toml_value
-from llmobs_tui.engine.core.conversation import Message, messages_of, text_of, tool_calls_of
+from llmobs_tui.engine.core.conversation import (
+    INSTRUCTIONS,
+    Message,
+    is_chat,
+    messages_of,
+    text_of,
+    tool_calls_of,
+)
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.json_input import parse_json
+from llmobs_tui.engine.core.messages import text_message
 from llmobs_tui.engine.core.values import Json, Record, as_text, counted, on_one_line, shorten
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations, try_destination
-from llmobs_tui.engine.evaluation.evaluate import evaluate, snapshot_judge_notes
+from llmobs_tui.engine.evaluation.evaluate import answer_only, evaluate, snapshot_judge_notes
 from llmobs_tui.engine.evaluation.workload import calls_per_case, prompt_tokens, rates_of
 from llmobs_tui.engine.jobs.assembly import assemble_scoring, open_census
 from llmobs_tui.engine.jobs.driver import Driver
@@ -33,7 +45,7 @@ from llmobs_tui.engine.models.estimate import Calls, Estimate
 from llmobs_tui.engine.models.local.files import Progress, embedded_models, fetch
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.search.budget import estimate_run
-from llmobs_tui.engine.store.events import Noticed
+from llmobs_tui.engine.store.events import Noticed, OutputRecorded
 from llmobs_tui.engine.store.folder import new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.state import RunState
@@ -53,6 +65,15 @@ class Plan:
     total: str
     files: Sequence[str] = ()  # that may change
     proposals: str = ""
+
+    @property
+    def case_count(self) -> int:
+        return len(self.work.val if isinstance(self.work, RunPlan) else self.work.cases)
+
+    @property
+    def can_spare(self) -> bool:
+        """Whether it is an evaluation that would open held-out cases."""
+        return isinstance(self.work, EvaluationPlan) and bool(self.work.opened)
 
     @property
     def settings(self) -> list[tuple[str, str]]:
@@ -79,11 +100,21 @@ class Plan:
         return RunSession(RunView.attach(folder))
 
 
-def make_plan(path: Path, text: str | None, searches: bool) -> Plan:
+def make_plan(path: Path, text: str | None, searches: bool, val_only: bool = False) -> Plan:
     """Of `text` as if it were saved at `path`, or else of that file. Writes and spends nothing."""
     experiment = parse_experiment(text or read_config_text(path), path, searches=searches)
-    return (
-        _of_run(plan_run(experiment)) if searches else _of_evaluation(plan_evaluation(experiment))
+    if searches:
+        return _of_run(plan_run(experiment))
+    return _of_evaluation(plan_evaluation(experiment, val_only=val_only))
+
+
+def plan_again(state: RunState, variants: Sequence[str], *, val_only: bool, failed: bool) -> Plan:
+    """An evaluation with as many passes as this one, by the config as it is now."""
+    experiment = load_experiment(Path(state.created.config_path or ""), searches=False)
+    known = [name for name in variants if name in experiment.config.variants]
+    passes = state.created.passes or 1
+    return _of_evaluation(
+        plan_evaluation(experiment, known, passes=passes, val_only=val_only, failed=failed)
     )
 
 
@@ -105,6 +136,8 @@ def _of_evaluation(plan: EvaluationPlan) -> Plan:
     cases = [("scored", f"{len(plan.cases):,}, in one pass")]
     if plan.opened:
         cases.append(("held out", f"{len(plan.opened):,} of them are a run's test cases"))
+    elif plan.val_only:
+        cases.append(("held out", f"{plan.out_of - len(plan.cases):,} more, which are spared"))
     return Plan(plan, cases, estimate, f"{estimate.total:,}")
 
 
@@ -186,23 +219,67 @@ def _try_out(
 ) -> tuple[list[Check], RunState]:
     """The step's checks and what it spent, from a temporary folder with one case."""
     case, sha = _case_to_try(plan), plan.baseline.commit() if isinstance(plan, RunPlan) else None
-    budget = BudgetConfig(max_usd=plan.experiment.config.budget.max_usd)
     checks: list[Check] = []
 
     async def work(driver: Driver) -> None:
         checks.extend([check async for check in step(plan.experiment, driver)])
 
+    hidden = sorted(plan.baseline.scope.hidden.files) if isinstance(plan, RunPlan) else []
+    return checks, _in_scratch(plan.experiment, case, work, plan.repo, sha, hidden)
+
+
+def _in_scratch(
+    experiment: Experiment,
+    case: Case,
+    work: Callable[[Driver], Awaitable[None]],
+    repo: Repository | None = None,
+    sha: str | None = None,
+    hidden: Sequence[str] = (),
+) -> RunState:
     with tempfile.TemporaryDirectory() as scratch:
         folder = new_folder(Path(scratch))
         write_cases(folder, "val", [case])
-        created = describe_run(folder, plan.experiment, plan.repo, sha)
-        if isinstance(plan, RunPlan):
-            created = created.replace(hidden=sorted(plan.baseline.scope.hidden.files))
-        begin_log(folder, created)
+        begin_log(folder, describe_run(folder, experiment, repo, sha).replace(hidden=hidden))
         with Journal.open(folder) as journal:
+            budget = BudgetConfig(max_usd=experiment.config.budget.max_usd)
             if failure := Driver(journal, budget).run(work):
                 raise failure
-    return checks, journal.state
+    return journal.state
+
+
+def typed_like(case: Case) -> str:
+    """What to begin with: where inputs have fields, they are typed as JSON."""
+    return "" if isinstance(case.input, str) or is_chat(case.input) else as_text(case.input)
+
+
+def try_input(path: Path, typed: str, like: Case) -> OutputRecorded:
+    """Calls the app once, with an input of the same form as that case's. Nothing is scored."""
+    experiment = load_experiment(path, searches=False)
+    check_app(experiment)
+    config, given = experiment.config, _input_from(typed, like)
+    if config.conversation:
+        one_turn = config.conversation.model_copy(update={"replay": "last-turn"})
+        config = config.model_copy(update={"conversation": one_turn})
+    case, made = Case("typed", given, tools=like.tools), []
+
+    async def work(driver: Driver) -> None:
+        async with assemble_scoring(experiment, driver, lambda _: experiment) as (run, _):
+            made.append(await answer_only(replace(run, config=config), case))
+
+    _in_scratch(experiment, case, work)
+    return made[0]
+
+
+def _input_from(typed: str, like: Case) -> Json:
+    if isinstance(like.input, str):
+        return typed
+    if is_chat(like.input) or like.input == []:
+        prompt = [each for each in like.input[:1] if each["role"] in INSTRUCTIONS]
+        return [*prompt, text_message("user", typed)]
+    try:
+        return parse_json(typed)
+    except ValueError as error:
+        raise InputError(f"The cases' inputs are JSON, and this is not: {error}.") from None
 
 
 def _planned(plan: RunPlan | EvaluationPlan) -> Iterator[Check]:

@@ -287,7 +287,7 @@ def _write_run(folder: RunFolder, plan: RunPlan) -> None:
         events.append(Noticed(key="reuse", level="info", message=message))
     if plan.corpus.backend:
         events += _connect_datadog(folder, plan, plan.corpus.backend)
-    begin_log(folder, created, *events)
+    begin_log(folder, created, events)
 
 
 def _connect_datadog(folder: RunFolder, plan: RunPlan, backend: BackendRecorded) -> list[Event]:

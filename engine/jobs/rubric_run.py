@@ -122,7 +122,7 @@ def create_rubric_run(plan: JudgePlan, start: Path, iterations: int) -> RunFolde
         test_count=len(test),
         test_units=len({case.group or case.id for case in test}),
     )
-    begin_log(folder, created, *reading_notices(plan), *_split_notices(test))
+    begin_log(folder, created, [*reading_notices(plan), *_split_notices(test)])
     return folder
 
 

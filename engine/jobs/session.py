@@ -21,7 +21,7 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.jobs.job import drive, job_of
 from llmobs_tui.engine.reports.census import describe_edits
 from llmobs_tui.engine.reports.labels import CaseLabels
-from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.folder import RunFolder, home_of
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
 from llmobs_tui.engine.store.view import RunView
@@ -106,6 +106,18 @@ class RunSession:
     @property
     def can_finish(self) -> bool:
         return self.can_resume and self.state.searches
+
+    @property
+    def is_at_home(self) -> bool:
+        """Whether it lies beside its config. A folder that was sent here names another's."""
+        folder, config = self.view.folder, Path(self.state.created.config_path or "")
+        return bool(
+            folder and config.is_file() and home_of(config.parent) in folder.path.resolve().parents
+        )
+
+    @property
+    def can_export(self) -> bool:
+        return self.job.exports and self.state.is_done and not self.is_busy and self.is_at_home
 
     @property
     def awaits_edit(self) -> bool:

@@ -1,4 +1,4 @@
-"""Stored jobs as a whole: list, compare and delete them."""
+"""Stored jobs as a whole: list and delete them."""
 
 import json
 import mmap
@@ -9,27 +9,17 @@ from functools import lru_cache
 from pathlib import Path
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.core.stats import paired_test
-from llmobs_tui.engine.core.values import Json, as_text, counted, listed, on_one_line
+from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.core.wording import (
-    describe_verdict,
-    format_difference,
-    format_number,
     places_for,
 )
 from llmobs_tui.engine.datadog.outbox import waiting_rows
-from llmobs_tui.engine.evaluation.comparison import compare
 from llmobs_tui.engine.jobs.job import Brief, job_of
-from llmobs_tui.engine.reports import document as doc
-from llmobs_tui.engine.reports.census import largest_buckets
-from llmobs_tui.engine.reports.iterations import best_scores, iterations_of, versions
-from llmobs_tui.engine.reports.wording import provenance_of, spending_of
 from llmobs_tui.engine.review.review import ReviewRecord, list_reviews, review_progress
+from llmobs_tui.engine.store.events import RunCreated
 from llmobs_tui.engine.store.folder import ANY_KIND, RunFolder, list_runs
-from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
-_CASES_LISTED, _INPUT_CHARS = 20, 60
 _STATUS_EVENT = b'\n{"type":"status"'
 
 
@@ -42,6 +32,7 @@ class RunSummary:
     name: str = ""
     goal: str = ""
     branch: str = ""
+    source: str = ""  # what an evaluation scored
     reason: str = ""
     iterations: int = 0
     baseline: float | None = None  # this and `best` are validation scores
@@ -69,7 +60,7 @@ class RunSummary:
 
     def matches(self, words: str) -> bool:
         """Whether it has each of the words, in any order and any case."""
-        parts = [self.id, self.noun, self.status, self.name, self.goal, self.outcome]
+        parts = [self.id, self.noun, self.status, self.name, self.goal, self.outcome, self.source]
         text = " ".join(parts).casefold()
         return all(word in text for word in words.casefold().split())
 
@@ -137,6 +128,7 @@ def _summary(folder: RunFolder, changed_at: int, is_live: bool) -> RunSummary:
             name=created.name,
             goal=created.goal,
             branch=created.branch or "",
+            source=_source_of(created),
             reason=result.get("status_reason") or "",
             changed_at=changed_at,
             needs_reading=status == "completed" and not searches,
@@ -144,6 +136,12 @@ def _summary(folder: RunFolder, changed_at: int, is_live: bool) -> RunSummary:
         return _with_scores(summary, result) if searches else summary
     except (InputError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         return RunSummary(folder, "unreadable", reason=f"Its files cannot be read: {error}")
+
+
+def _source_of(created: RunCreated) -> str:
+    edits = f"with uncommitted {listed(created.uncommitted, 2)}" if created.uncommitted else ""
+    parts = [created.base_branch, created.commit[:7], edits] if created.commit else []
+    return " ".join(filter(None, parts))
 
 
 def _published(folder: RunFolder, is_live: bool) -> Json:
@@ -183,83 +181,6 @@ def _held_out(final: Json) -> str:
     if not (paired := final.get("held_out")):
         return mark
     return f"{paired['delta']:+.{places_for(paired['baseline'], paired['best'])}f}{mark}"
-
-
-def compare_runs(first: RunSummary, second: RunSummary) -> doc.Document:
-    """Reads both logs whole. The older is the baseline, and held-out cases take no part."""
-    first, second = sorted((first, second), key=lambda run: (run.time, run.id))
-    old, new = RunView.load(first.folder), RunView.load(second.folder)
-    left, right = _facts(old), _facts(new)
-    facts = [(name, left.get(name, ""), right.get(name, "")) for name in left | right]
-    different = [(name, a or "–", b or "–") for name, a, b in facts if a != b and name != "Run"]
-    return doc.Document(
-        [
-            doc.Facts([("Baseline", f"{first.id}, the older"), ("Newer", second.id)]),
-            doc.Section("Case by case", _case_by_case(old, new)),
-            doc.Section("What differs", [doc.Table(["", first.id, second.id], different)]),
-            doc.Section("The same in both", [doc.Facts([(n, a) for n, a, b in facts if a == b])]),
-        ]
-    )
-
-
-def _case_by_case(old: RunView, new: RunView) -> list[doc.Block]:
-    """The best version of each, on the validation cases that they share."""
-    before, after = (best_scores(view.state, versions(view.state)) for view in (old, new))
-    if not (before and after and before.is_finished and after.is_finished):
-        return [doc.Paragraph("One of the two has no finished scores.")]
-    if _scoring(old.state) != _scoring(new.state):
-        return [doc.Paragraph("The two were scored in different ways.")]
-    known = old.cases()
-    shared = {
-        case.id: case
-        for case in new.cases().values()
-        if (twin := known.get(case.id))
-        and (twin.input, twin.expected) == (case.input, case.expected)
-    }
-    result = compare(before.passes, after.passes, shared.values(), new.state.objective)
-    if not result.pairs:
-        return [doc.Paragraph("No case has a score in both.")]
-    paired = paired_test(list(result.pairs.values()))
-    scores = f"{format_number(paired.baseline)} → {format_number(paired.best)}"
-    blocks: list[doc.Block] = [
-        doc.Facts([("Score", scores), ("Change", format_difference(paired))])
-    ]
-    for title, ids in (("Broke", result.broken), ("Fixed", result.fixed)):
-        shown = [shared[case] for case in ids[:_CASES_LISTED]]
-        count = (
-            f"{len(ids):,}" if len(shown) == len(ids) else f"the first {len(shown)} of {len(ids):,}"
-        )
-        lines: list[doc.Text] = [
-            [case.id, doc.Span(on_one_line(as_text(case.input)), limit=_INPUT_CHARS)]
-            for case in shown
-        ]
-        blocks.append(doc.Section([title, doc.Span(count, tone="quiet")], [doc.Bullets(lines)]))
-    return blocks
-
-
-def _scoring(state: RunState) -> object:
-    """All that is recorded of how an output becomes a score."""
-    run = state.created
-    notes = state.scoring_revisions[state.best_row.scoring_revision if state.kept else 0].notes
-    judge = (
-        (run.evaluators, run.models.get("judge"), run.judge_prompt, notes) if run.judged else None
-    )
-    # A results file brings its own scores, and only its name says what they are.
-    scorer = state.settings.scorer if state.calls_app else (run.name, run.evaluators)
-    return run.maximize, scorer, judge, state.config.get("conversation")
-
-
-def _facts(view: RunView) -> dict[str, str]:
-    state, iterations = view.state, iterations_of(view.state)
-    scores = [each.score for each in iterations if each.becomes_best]
-    return {
-        "Goal": state.created.goal,
-        "Verdict": describe_verdict(state.final) if state.final else "",
-        "Best score": f"{format_number(scores[-1])} on validation" if scores else "",
-        "Changes": f"{len(iterations) - 1} tried, {len(scores) - 1} kept" if scores else "",
-        "Failures": largest_buckets(view),
-        "Spent": "; ".join(f"{role} {spent}" for role, spent in spending_of(state)),
-    } | dict(provenance_of(state))
 
 
 def what_deleting_loses(run: RunSummary) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -46,17 +46,26 @@ class Suggestions:
     logs: list[str]
     functions: list[str]  # as module:function
 
+    @property
+    def the_function(self) -> str | None:
+        """The only one, or else the only one that is named as apps are."""
+        verbs = len(_APP_VERBS.split())
+        likely = [each for each in self.functions if _rank(each.rpartition(":")[2]) < verbs]
+        return found[0] if len(found := likely or self.functions) == 1 else None
+
 
 def scan_folder(folder: Path) -> Suggestions:
     return Suggestions(likely_data_files(folder), likely_logs(folder), likely_functions(folder))
 
 
-def suggest_settings(folder: Path, files: Mapping[str, dict[str, str]]) -> Fields:
-    """Values for `render_config`. A data file is suggested only where one alone fits."""
+def suggest_settings(folder: Path, found: Suggestions) -> Fields:
+    """For `init` and the form. A data file or a function is taken only where one alone fits."""
     values: Fields = {"app": {}}
-    if len(files) == 1:
-        [(name, columns)] = files.items()
+    if len(found.data_files) == 1:
+        [(name, columns)] = found.data_files.items()
         values |= {"local_dataset_path": name, "data": columns}
+    if function := found.the_function:
+        values["app"]["callable"] = function
     if (folder / ".env").is_file():
         values["env_file"] = ".env"
     interpreters = (f"{name}/bin/python" for name in (".venv", "venv", "env"))

@@ -62,7 +62,7 @@ class SdkClient:
         self._env = env
         self._endpoint = resolve_endpoint(settings, env)
         self._dialect = dialect_of(settings)
-        self._pricer = find_pricer(settings, self._endpoint)
+        self._pricer = find_pricer(settings, self._endpoint.address)
         self._key = CommandKey(settings.api_key_command, env) if settings.api_key_command else None
         self._sdk: Any = None
         self._omitted: dict[str, object] = {}

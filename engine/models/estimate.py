@@ -49,7 +49,7 @@ class Rates:
         # Only a reply shows how long a model thinks.
         writes = spend.output_tokens / spend.priced if spend.priced else calls.writes
         with suppress(InputError):  # the job itself says what is wrong with its settings
-            if pricer := find_pricer(settings, resolve_endpoint(settings, self.env)):
+            if pricer := find_pricer(settings, resolve_endpoint(settings, self.env).address):
                 tier = tier_asked_for(settings)
                 return pricer(Tokens(round(calls.reads), round(writes), tier=tier))
         return None

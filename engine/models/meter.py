@@ -1,21 +1,25 @@
 """Every app and model call passes here, where it is counted, held to the budget, and paused."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
+import math
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.errors import RunStopped
+from llmobs_tui.engine.core.results import SeenCall
+from llmobs_tui.engine.core.wording import dollars
 from llmobs_tui.engine.models.chat import ModelError, Quote, Usage
-from llmobs_tui.engine.store.events import CallCharged, CallStarted
+from llmobs_tui.engine.store.events import CallCharged, CallStarted, CallUntied
 from llmobs_tui.engine.store.journal import Journal
 
 # What a program's next call will cost cannot be known, so this much is held for each in flight.
 _TIMES_THE_COSTLIEST = 20
 _LEAST_HELD_USD = 0.25
 _ROUNDING = 1e-12
+_ROOM_TO_GROW = 1.25  # for a case with longer prompts than any so far
 HOW_TO_STATE_COST = (
     "state the dollars of one call as `cost_usd` under [{}], where 0 says it is free"
 )
@@ -26,15 +30,47 @@ class BudgetReached(RunStopped):
     title = "Budget reached"
 
 
-@dataclass
+@dataclass(eq=False)
 class ProgramCall:
-    """A call of a program that the meter cannot see into: an app, or a proposer command."""
+    """A call of an app, a scorer or a proposer command. Whoever makes it fills this in."""
 
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = field(default_factory=Usage)  # beyond the model calls that were seen in it
     failed: bool = True
+    is_stated: bool = False  # the dollars in `usage` are those of the config
+    was_seen: bool = False  # all that it cost
+    why_unknown: str = ""
+    held: Quote | None = None
 
-    def report(self, usage: Usage, *, failed: bool) -> None:
-        self.usage, self.failed = usage, failed
+
+@dataclass(frozen=True, eq=False)
+class Ticket:
+    """For a model call that a function makes by itself."""
+
+    role: str
+    case: str | None
+    model: str
+    quote: Quote
+
+
+def _caller_of(ticket: Ticket) -> str:
+    return f"{ticket.role}'s {ticket.model or 'model'}"
+
+
+def why_unpriced(calls: Sequence[SeenCall], *, has_unseen: bool = False) -> str:
+    """And what to do about it. Empty where no model call is the cause."""
+    if has_unseen:
+        return "It calls a model through another library than httpx, or for more than text."
+    if (call := next((each for each in calls if each.cost_usd is None), None)) is None:
+        return ""
+    if call.input_tokens is None:
+        return (
+            f"A reply of {call.model} did not count its tokens. OpenAI's streams do so only with "
+            '`stream_options={"include_usage": True}`.'
+        )
+    return (
+        f"The price of {call.model} is not known. Add `price = {{ input = …, output = … }}` under "
+        "[model.app], in dollars for a million tokens."
+    )
 
 
 class Meter:
@@ -52,6 +88,14 @@ class Meter:
         self._unquoted: Counter[str] = Counter()  # the other calls in flight
         self._reporting: set[str] = set()  # programs that have said what a call cost
         self._unbounded: set[str] = set()  # programs whose calls may cost anything
+        self._bounded: set[str] = set()  # programs whose last call was seen whole
+        # Programs whose model calls are let out one by one, with the most that those of one case
+        # have held at once.
+        self._gated: dict[str, float] = {}
+        self._tickets: set[Ticket] = set()
+        self._holding: defaultdict[str, set[ProgramCall]] = defaultdict(set)
+        self._begun: Counter[str] = Counter()  # the calls in flight of gated programs
+        self.evaluation: int | None = None  # that an app which starts now is for
         self._silent: Counter[str] = Counter()  # calls of programs that so far have not
         self._answered: Counter[str] = Counter()  # calls that show what the role's next will cost
         self._stopped_roles: dict[str, str] = {}
@@ -59,11 +103,11 @@ class Meter:
         self._paused = False
         self._closed_because: str | None = None
         self._changed = asyncio.Event()
-        self._first_unpriced = asyncio.Lock()
+        self._first_free = asyncio.Lock()
 
     @property
     def has_calls_in_flight(self) -> bool:
-        return self._in_flight.total() > 0
+        return self._in_flight.total() + self._begun.total() + len(self._tickets) > 0
 
     @property
     def caps_dollars(self) -> bool:
@@ -76,6 +120,9 @@ class Meter:
     def expect_new_cost(self, role: str) -> None:
         """For a new version of the app, whose calls may cost far more than the last one's."""
         del self._answered[role]
+        self._bounded.discard(role)
+        if role in self._gated and not self._begun[role]:
+            self._gated[role] = 0.0
 
     def stop_if_capped(self, role: str, reason: str) -> None:
         """Under `max_usd`, let no more calls of this role out."""
@@ -83,11 +130,11 @@ class Meter:
             self._stopped_roles[role] = reason
 
     def charge_lost_calls(self, most: int) -> None:
-        """After a kill. A provider may bill those that were in flight, so each costs the mean."""
+        """After a kill. A provider may bill those in flight: at the mean, if one is known."""
         for role, spend in self._journal.state.spend.items():
             lost, mean = spend.calls - spend.priced - spend.unpriced, self._cost({role: 1})
-            for _ in range(min(lost, most) if mean else 0):
-                self._charge(role, Usage(usd=mean, is_estimate=True))
+            for _ in range(min(lost, most) if mean or spend.seen else 0):
+                self._charge(role, Usage(usd=mean, is_estimate=True) if mean else Usage())
 
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -113,13 +160,16 @@ class Meter:
 
         Without a `quote`, the role's earlier calls are all there is to go by.
         """
+        await self._wait_for_turn(role, quote, pausable=pausable)
+        held = self._at_least_as_before(role, quote) if quote and self.caps_dollars else quote
+        self._hold(role, held, 1)
+        return held
+
+    async def _wait_for_turn(self, role: str, quote: Quote | None, *, pausable: bool) -> None:
         while (self._paused and pausable) or not self._admits(role, quote):
             self._changed.clear()
             await self._changed.wait()
         self._journal.record(CallStarted(role=role))
-        held = self._at_least_as_before(role, quote) if quote and self.caps_dollars else quote
-        self._hold(role, held, 1)
-        return held
 
     def leave(
         self,
@@ -139,21 +189,20 @@ class Meter:
 
     @asynccontextmanager
     async def program_call(self, role: str, stated_usd: float | None) -> AsyncIterator[ProgramCall]:
-        """Charges what the call reports, or else the stated cost.
-
-        Under `max_usd`, raises `RunStopped` after an answer that has neither.
-        """
+        """Under `max_usd`, raises `RunStopped` after an answer whose cost is not known."""
         call, quote = ProgramCall(), None
         if stated_usd is not None and role not in self._reporting:
             quote = Quote(stated_usd, stated_usd)
-        if stated_usd is None and self.caps_dollars and role not in self._unbounded:
+        if stated_usd is None:
             self._unbounded.add(role)
-            message = (
-                f"Nothing says what the {role}'s next call may cost, so under `max_usd` its calls "
-                f"go one at a time. For more at once, {HOW_TO_STATE_COST.format(role)}."
-            )
-            self._journal.notice(f"one_at_a_time:{role}", message, "info")
-        held = await self.enter(role, quote)
+        await self._wait_for_turn(role, quote, pausable=True)
+        if role in self._gated:
+            self._begun[role] += 1
+        else:
+            quote = Quote() if role in self._bounded else quote
+            call.held = quote and self._at_least_as_before(role, quote)
+            self._hold(role, call.held, 1)
+            self._holding[role].add(call)
         was_refused = False
         try:
             yield call
@@ -161,53 +210,163 @@ class Meter:
             was_refused = error.fails_every_call
             raise
         finally:
-            usage = None if was_refused else self._usage_of(role, call, stated_usd)
-            self.leave(role, usage, held, failed=call.failed)
-        if self.caps_dollars and not call.failed and call.usage.usd is None and stated_usd is None:
-            self._stopped_roles[role] = (
-                f"The {role} answered without a `cost_usd`, so `max_usd` cannot be held. Report it "
-                f"with each answer, or {HOW_TO_STATE_COST.format(role)}. Then resume."
-            )
-            raise RunStopped(self._stopped_roles[role])
+            self._end(role, call)
+            if not was_refused and (usage := self._usage_of(role, call, stated_usd)):
+                self._charge(role, usage)
+        if not call.failed:
+            self._check_cost(role, call, stated_usd)
 
     @asynccontextmanager
-    async def unpriced_call(self, role: str) -> AsyncIterator[Callable[[], None]]:
-        """Of a scorer or a tool, which is taken to be free. It yields what to call if it is not.
-
-        Under `max_usd`, that raises `RunStopped`, and so the first call goes alone.
-        """
-
-        def report_online() -> None:
-            unknown = f"{_FUNCTIONS[role][0]} reaches a server, and what that costs is not known"
-            advice = HOW_TO_STATE_COST.format(_FUNCTIONS[role][1])
-            self._journal.notice(f"online:{role}", f"{unknown}. To count it, {advice}.")
-            if self.caps_dollars:
-                self._stopped_roles[role] = f"{unknown}. For `max_usd` to hold, {advice}."
-                raise RunStopped(self._stopped_roles[role])
-
+    async def free_call(self, role: str) -> AsyncIterator[None]:
+        """Of a scorer or a tool. It may turn out not to be, so under a cap the first goes alone."""
         is_first = self.caps_dollars and not self._answered[role]
-        async with self._first_unpriced if is_first else nullcontext():
-            if role in self._stopped_roles:
-                raise RunStopped(self._stopped_roles[role])
-            yield report_online
+        async with self._first_free if is_first else nullcontext():
+            self._check_open(role)
+            while role in self._gated and not self._has_room_for_case(role):
+                self._changed.clear()
+                await self._changed.wait()
+            self._begun[role] += 1
+            try:
+                yield
+                self._answered[role] += 1
+            finally:
+                self._begun[role] -= 1
+                self._changed.set()
+
+    def found_online(self, role: str) -> None:
+        """Of a call that was taken to be free. Under `max_usd`, raises `RunStopped`."""
+        unknown = f"{_FUNCTIONS[role][0]} reaches a server, and what that costs is not known"
+        advice = HOW_TO_STATE_COST.format(_FUNCTIONS[role][1])
+        self._journal.notice(f"online:{role}", f"{unknown}. To count it, {advice}.")
+        self.stop_if_capped(role, f"{unknown}. For `max_usd` to hold, {advice}.")
+        self._check_open(role)
+
+    def enter_seen(
+        self, role: str, case: str | None, model: str, quote: Quote | None
+    ) -> Ticket | None:
+        """Under `max_usd`. Raises `RunStopped`. None: its case is to start again later.
+
+        It never waits, as the app may have a deadline of its own: a case waits before it begins.
+        A pause or a stop does not hold it back either.
+        """
+        while self._holding[role]:  # from now on they are held as cases
+            self._hold(role, self._holding[role].pop().held, -1)
+            self._begun[role] += 1
+        ticket = Ticket(role, case, model, quote or Quote(0.0, math.inf))
+        self._check_open(caller := _caller_of(ticket))
+        own = {each for each in self._tickets if (each.role, each.case) == (role, case)}
+        width = sum(each.quote.most for each in (*own, ticket) if each.quote.most < math.inf)
+        self._gated[role] = max(self._gated.get(role, 0.0), width)
+        held = self._held()
+        if held.likely + ticket.quote.likely > self._left:
+            raise self._spent(caller, ticket.quote.likely)
+        others = held.most + sum(each.quote.most for each in self._tickets - own)
+        if case and others > self._left + self._cost(self._reserve):
+            del self._answered[role]
+            message = (
+                f"Some of the {role}'s calls needed more of `max_usd` than was free beside the "
+                "others, and began again later. Their cost includes the first attempt."
+            )
+            self._journal.notice(f"postponed:{role}", message, "info")
+            return None
+        self._tickets.add(ticket)
+        return ticket
+
+    def leave_seen(self, ticket: Ticket, call: SeenCall | None, *, must_be_priced: bool) -> None:
+        """After `charge_seen`. None: it did not go out after all."""
+        self._tickets.remove(ticket)
+        self._changed.set()
+        if must_be_priced and call and call.cost_usd is None:
+            reason = f"`max_usd` cannot be held. {why_unpriced([call])} Then resume."
+            self.stop_if_capped(_caller_of(ticket), reason)
+
+    def charge_seen(self, role: str, call: SeenCall, *, is_part: bool) -> None:
+        """`is_part`: of a `program_call`. Otherwise it counts as a call of that role."""
+        if not is_part:
+            self._journal.record(CallStarted(role=role))
+        tokens = call.input_tokens or 0, call.output_tokens or 0
+        self._charge(role, Usage(*tokens, call.cost_usd, call.is_estimate), is_part=is_part)
+        if call.is_estimate and call.cost_usd:
+            self._journal.notice(
+                f"estimated_cost:{role}",
+                f"A call that the {role} made to a model was broken off. A provider may bill such "
+                "calls, so their cases have no cost. The spending in `report` has an estimate.",
+            )
+
+    def note_blind_spot(self, role: str, *, has_children: bool) -> None:
+        """Of a function whose cost is taken to be that of the model calls that were seen."""
+        what = "starts processes" if has_children else "reaches other servers"
+        self._journal.notice(
+            f"blind:{role}",
+            f"The {role} also {what}. What that costs is not seen, and so in no total and under no "
+            "cap, unless it reports its `cost_usd`. If that is free, state `cost_usd = 0`.",
+            "warning" if has_children or self.caps_dollars else "info",
+        )
+
+    def note_untied(self, role: str, call: SeenCall, evaluation: int | None) -> None:
+        tokens = (
+            None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
+        )
+        self._journal.record(
+            CallUntied(role=role, evaluation=evaluation, tokens=tokens, usd=call.cost_usd)
+        )
+        message = (
+            f"Some of the {role}'s model calls belong to no case, as when it makes them on import "
+            "or through a queue. They are in the totals, and in no case's trace or cost."
+        )
+        self._journal.notice(f"untied:{role}", message, "info")
+
+    def _end(self, role: str, call: ProgramCall) -> None:
+        if call in self._holding[role]:
+            self._holding[role].remove(call)
+            self._hold(role, call.held, -1)
+        else:
+            self._begun[role] -= 1
+        if not call.failed:
             self._answered[role] += 1
+            (self._bounded.add if call.was_seen else self._bounded.discard)(role)
+        self._changed.set()
 
     def _usage_of(self, role: str, call: ProgramCall, stated_usd: float | None) -> Usage | None:
-        usage = call.usage
+        usage, spend = call.usage, self._journal.state.spend[role]
         if usage.usd is not None:
-            self._reporting.add(role)
+            if not (call.is_stated or call.was_seen):
+                self._reporting.add(role)
             for _ in range(self._silent.pop(role, 0)):
                 self._charge(role, Usage())
             return usage
         if stated_usd is not None:
             return replace(usage, usd=stated_usd)
-        if not self._journal.state.spend[role].priced and usage == Usage():
+        if call.failed and role in self._gated and not call.why_unknown:
+            return replace(usage, usd=0.0)  # it was interrupted, and its model calls are charged
+        if not (spend.priced or spend.seen) and usage == Usage():
             # A role with no charge at all is plainly uncounted, and most apps never report one.
             self._silent[role] += 1
             return None
         if call.failed and self.caps_dollars:  # it may have paid for a model before it failed
             return replace(usage, usd=self._cost({role: 1}), is_estimate=True)
         return usage
+
+    def _check_cost(self, role: str, call: ProgramCall, stated_usd: float | None) -> None:
+        advice = HOW_TO_STATE_COST.format(role)
+        if call.why_unknown:
+            unknown = f"What the {role} costs is not known. {call.why_unknown}"
+            self._journal.notice(f"unpriced:{role}", unknown, "info")
+        if not self.caps_dollars or stated_usd is not None or call.was_seen:
+            return
+        if call.usage.usd is None:
+            why = call.why_unknown or "No call to a model was seen."
+            self.stop_if_capped(
+                role,
+                f"The {role} answered without a `cost_usd`, so `max_usd` cannot be held. {why} You "
+                f"can report it with each answer, or {advice}. Then resume.",
+            )
+            self._check_open(role)
+        message = (
+            f"Nothing says what the {role}'s next call may cost, so under `max_usd` its calls "
+            f"go one at a time. For more at once, {advice}."
+        )
+        self._journal.notice(f"one_at_a_time:{role}", message, "info")
 
     def _hold(self, role: str, quote: Quote | None, calls: int) -> None:
         self._in_flight[role] += calls
@@ -217,7 +376,7 @@ class Meter:
             held = self._quoted
             self._quoted = Quote(held.likely + calls * quote.likely, held.most + calls * quote.most)
 
-    def _charge(self, role: str, usage: Usage) -> None:
+    def _charge(self, role: str, usage: Usage, *, is_part: bool = False) -> None:
         self._journal.record(
             CallCharged(
                 role=role,
@@ -225,6 +384,7 @@ class Meter:
                 output_tokens=usage.output_tokens,
                 usd=usage.usd,
                 estimated=usage.is_estimate,
+                is_part=is_part,
             )
         )
 
@@ -232,8 +392,7 @@ class Meter:
         """False means wait for calls in flight; raises when no wait can help."""
         if self._closed_because is not None:
             raise RunStopped(self._closed_because)
-        if role in self._stopped_roles:
-            raise RunStopped(self._stopped_roles[role])
+        self._check_open(role)
         state, budget = self._journal.state, self._budget
         if budget.max_calls is not None:
             reserved = sum(self._reserve.values())
@@ -242,28 +401,64 @@ class Meter:
                 raise self._reached(spent, f"{reserved:,}" if reserved else None)
         if budget.max_usd is None:
             return True
-        if not self._has_cost_estimate(role) or (role in self._unbounded and self._in_flight[role]):
+        if (self._in_flight[role] or self._begun[role]) and role in self._unbounded - self._bounded:
             return False
-        left, reserved_usd = budget.max_usd - state.usd + _ROUNDING, self._cost(self._reserve)
+        if role in self._gated:
+            return self._has_room_for_case(role)
+        return self._has_cost_estimate(role) and self._fits(role, quote)
+
+    def _has_room_for_case(self, role: str) -> bool:
+        mean = self._cost({role: 1})
+        # A call that the cap ends halfway is paid for twice, so those that have begun come first.
+        if self._begun[role] and self._cost(self._begun) + mean > self._left - self._held().likely:
+            return False
+        return self._has_cost_estimate(role) and self._fits(role, Quote(mean, mean))
+
+    def _check_open(self, role: str) -> None:
+        if role in self._stopped_roles:
+            raise RunStopped(self._stopped_roles[role])
+
+    @property
+    def _left(self) -> float:
+        """Of `max_usd`, beside the reserve."""
+        cap = self._budget.max_usd or 0.0
+        return cap - self._journal.state.usd - self._cost(self._reserve) + _ROUNDING
+
+    def _fits(self, role: str, quote: Quote | None) -> bool:
         own = (
             self._costliest(role) if quote is None else self._at_least_as_before(role, quote).likely
         )
-        likely, most = self._quoted.likely, self._quoted.most
-        for other, calls in self._unquoted.items():
-            likely += calls * self._costliest(other)
-            most += calls * max(_TIMES_THE_COSTLIEST * self._costliest(other), _LEAST_HELD_USD)
-        if likely + own + reserved_usd <= left and most <= left:
+        held = self._held()
+        begun = {each: self._begun[each] for each in self._gated}
+        for_cases = self._cost(begun) + _ROOM_TO_GROW * sum(
+            cases * self._gated[each] for each, cases in begun.items()
+        )
+        most = held.most + max(for_cases, sum(each.quote.most for each in self._tickets))
+        if held.likely + own <= self._left and most <= self._left + self._cost(self._reserve):
             return True
-        if self.has_calls_in_flight:
+        if self._in_flight.total() or self._tickets or any(begun.values()):
             return False
-        spent = f"${state.usd:.4f} of max_usd = {budget.max_usd:g} is spent"
-        spent += f", and the {role}'s next call would cost about ${own:.4f}" if own else ""
-        raise self._reached(spent, f"about ${reserved_usd:.4f}" if reserved_usd else None)
+        raise self._spent(role, own)
+
+    def _held(self) -> Quote:
+        """For the calls in flight. A function's own model calls count only in what is likely."""
+        likely = self._quoted.likely + sum(each.quote.likely for each in self._tickets)
+        most = self._quoted.most
+        for role, calls in self._unquoted.items():
+            likely += calls * self._costliest(role)
+            most += calls * max(_TIMES_THE_COSTLIEST * self._costliest(role), _LEAST_HELD_USD)
+        return Quote(likely, most)
+
+    def _spent(self, role: str, usd: float) -> BudgetReached:
+        spent = f"${self._journal.state.usd:.4f} of max_usd = {self._budget.max_usd:g} is spent"
+        spent += f", and the next call of the {role} would cost about {dollars(usd)}" if usd else ""
+        reserved = self._cost(self._reserve)
+        return self._reached(spent, f"about ${reserved:.4f}" if reserved else None)
 
     def _has_cost_estimate(self, role: str) -> bool:
         """A role has no more calls in flight than it has had answers, so they double each round."""
-        if self._answered[role]:
-            return self._in_flight[role] < self._answered[role]
+        if self._answered[role] or self._begun[role]:
+            return self._in_flight[role] + self._begun[role] < self._answered[role]
         # Of all calls whose cost is unknown, only one is out at a time.
         return all(self._answered[other] for other, calls in self._in_flight.items() if calls)
 
@@ -274,9 +469,9 @@ class Meter:
 
     def _costliest(self, role: str) -> float:
         spend = self._journal.state.spend.get(role)
-        return spend.max_call_usd if spend else 0.0
+        return max(spend.max_call_usd, self._cost({role: 1})) if spend else 0.0
 
-    def _cost(self, calls_by_role: dict[str, int]) -> float:
+    def _cost(self, calls_by_role: Mapping[str, int]) -> float:
         """Going by each role's mean call so far."""
         return sum(
             calls * spend.usd / spend.priced

@@ -4,15 +4,16 @@ import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
+from urllib.parse import urlsplit
 
 from llmobs_tui.engine.core.config.models import ModelSettings
+from llmobs_tui.engine.core.http import is_loopback
 from llmobs_tui.engine.models.dialects import Tokens
-from llmobs_tui.engine.models.endpoint import Endpoint
 
 Pricer: TypeAlias = Callable[[Tokens], float]
 # Nobody hosts these models themselves, so behind any gateway they cost their maker's price.
 _MAKERS = {
-    "openai": re.compile(r"gpt-(?!oss)|o\d"),
+    "openai": re.compile(r"gpt-(?!oss)|o\d|text-embedding-(3|ada)"),
     "anthropic": re.compile(r"claude-"),
     "google": re.compile(r"gemini-"),
     "aws": re.compile(r"(?:[a-z-]+\.)?(?:anthropic|openai|amazon)\."),  # Bedrock's own names
@@ -22,15 +23,15 @@ _DEARER_TIERS = ("priority", "fast", "ultrafast")
 _CACHE_READ, _CACHE_WRITE = 0.1, 1.25
 
 
-def find_pricer(settings: ModelSettings, endpoint: Endpoint) -> Pricer | None:
+def find_pricer(settings: ModelSettings, address: str) -> Pricer | None:
     """None when the price is unknown."""
     if settings.price is not None:
         return partial(_configured, settings)
     if not settings.name:
         return None
     own_name = settings.name.rpartition("/")[2]
-    names = () if endpoint.is_loopback else (settings.name, own_name)
-    pricers = [partial(_listed, name, address=endpoint.address) for name in names]
+    names = () if is_loopback(urlsplit(address).hostname or "") else (settings.name, own_name)
+    pricers = [partial(_listed, name, address=address) for name in names]
     pricers += [
         partial(_listed, own_name, maker=maker)
         for maker, names in _MAKERS.items()

@@ -29,15 +29,10 @@ def check_models(config: Config, env: Mapping[str, str], roles: Iterable[Role]) 
 
 
 def check_cap(experiment: Experiment) -> None:
-    """Refuses a `max_usd` that would miss calls. A command or a server shows it by its answer."""
-    config, app = experiment.config, experiment.config.app
+    """Refuses a `max_usd` that would miss calls. An app shows that by its first answer."""
+    config = experiment.config
     if config.budget.max_usd is None:
         return
-    if app.callable and app.returns != "record" and app.cost_usd is None:
-        raise InputError(
-            "`max_usd` cannot be held, since the cost of the app is unknown. Return `cost_usd`, "
-            f'with `returns = "record"`, or {HOW_TO_STATE_COST.format("app")}.'
-        )
     if experiment.searches and config.proposer.command and config.proposer.cost_usd is None:
         raise InputError(
             "`max_usd` cannot be held, since the cost of the proposer's command is unknown. "
@@ -54,7 +49,7 @@ def check_role(
             _check_embedded(role, settings)
             return
         endpoint = resolve_endpoint(settings, env)
-        if needs_price and find_pricer(settings, endpoint) is None:
+        if needs_price and find_pricer(settings, endpoint.address) is None:
             raise InputError(
                 f"the price of {settings.label} is unknown, so `max_usd` cannot be held. Add "
                 "`price = { input = …, output = … }` in dollars for a million tokens, "

@@ -9,6 +9,7 @@ from llmobs_tui.engine.core.buckets import Bucket, Description
 from llmobs_tui.engine.core.case import NO_SCORE_IN_LOGS, Case, Split
 from llmobs_tui.engine.core.conversation import Conversation, Message, is_chat, messages_of
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.results import SeenCall
 from llmobs_tui.engine.core.steps import (
     Step,
     doubts_about,
@@ -19,6 +20,7 @@ from llmobs_tui.engine.core.steps import (
     users_words,
 )
 from llmobs_tui.engine.core.values import Json, as_text, counted
+from llmobs_tui.engine.core.wording import dollars
 from llmobs_tui.engine.reports.conversations import (
     LOG,
     LOGGED_OUTCOMES,
@@ -36,10 +38,9 @@ from llmobs_tui.engine.reports.iterations import (
     version_name,
     versions,
 )
-from llmobs_tui.engine.reports.wording import dollars
 from llmobs_tui.engine.review.labels import OutputLabels, output_digest
 from llmobs_tui.engine.store.evaluation import Pass, case_mean
-from llmobs_tui.engine.store.events import OutputRecorded
+from llmobs_tui.engine.store.events import OutputRecorded as OutputRecorded  # for screens
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import Attempt, RunView
 
@@ -216,7 +217,7 @@ class CaseView:
             "Reason": (score and score.justification) or None,
             "Reply": score and score.raw_reply,
         }
-        return {name: _laid_out(value) for name, value in parts.items() if value is not None}
+        return {name: laid_out(value) for name, value in parts.items() if value is not None}
 
     def texts_beside_messages(self, case: Case | None) -> dict[str, str]:
         """Those of `texts` that the conversation does not hold whole."""
@@ -235,19 +236,33 @@ class CaseView:
         return [each for each in case_metrics(state, self.attempt) if each.name in scored]
 
     def usage(self) -> list[str]:
-        """The cost, tokens and latency of the app's call, as far as they are known."""
-        if (recorded := self.attempt.output) is None:
-            return []
-        cost, tokens, seconds = recorded.cost_usd, recorded.usage("tokens"), recorded.seconds
-        known = [] if cost is None else [dollars(cost)]
-        if tokens is not None:
-            known.append(counted(int(tokens), "token"))
-        if seconds:
-            known.append(f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms")
-        return known
+        return usage_words(recorded) if (recorded := self.attempt.output) else []
 
 
-def _laid_out(value: Json) -> str:
+def usage_words(recorded: OutputRecorded) -> list[str]:
+    """The cost, tokens and latency of the app's call, as far as they are known."""
+    cost, tokens, seconds = recorded.cost_usd, recorded.usage("tokens"), recorded.seconds
+    known = [] if cost is None else [dollars(cost)]
+    if tokens is not None:
+        known.append(counted(int(tokens), "token"))
+    if recorded.untied:
+        known.append("without calls that belong to no case")
+    return [*known, _duration(seconds)] if seconds else known
+
+
+def call_words(call: SeenCall) -> list[str]:
+    """Of a model call that the app made."""
+    words = [] if call.cost_usd is None else [dollars(call.cost_usd)]
+    if call.input_tokens is not None:
+        words.append(f"{call.input_tokens:,} tokens in, {call.output_tokens or 0:,} out")
+    return [*words, *(["estimated"] if call.is_estimate else []), _duration(call.seconds)]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def laid_out(value: Json) -> str:
     text = as_text(value)
     return text if len(text) <= _SHORT_VALUE else as_text(value, indent=2)
 

@@ -1,15 +1,13 @@
-"""A scorecard as tables and sentences, with the cases behind each figure; and as JSON or JUnit."""
+"""A scorecard as tables and sentences, with the cases behind each figure; and as JSON."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from xml.etree import ElementTree
 
 from llmobs_tui.engine.core.config.experiment import NamedMetric
-from llmobs_tui.engine.core.conversation import is_chat, text_of
-from llmobs_tui.engine.core.inert import inert
 from llmobs_tui.engine.core.stats import Paired
-from llmobs_tui.engine.core.values import Json, counted
+from llmobs_tui.engine.core.values import Json, counted, listed
 from llmobs_tui.engine.core.wording import (
     count_with_ids,
     describe_fixed_crashes,
@@ -21,17 +19,17 @@ from llmobs_tui.engine.core.wording import (
 )
 from llmobs_tui.engine.evaluation.fidelity import cases_with, conversation_totals, simulation_note
 from llmobs_tui.engine.evaluation.gate import check_bounds
+from llmobs_tui.engine.evaluation.previous import SinceLast
 from llmobs_tui.engine.evaluation.results import COST, LATENCY, TOKENS, VersionResults
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.reports import document as doc
-from llmobs_tui.engine.reports.escaping import visible
 from llmobs_tui.engine.reports.fidelity import fidelity_blocks, fidelity_facts, fidelity_json
 from llmobs_tui.engine.reports.iterations import worst_in
 from llmobs_tui.engine.reports.summary import failures_section
-from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.evaluation import Pass, models_of
 from llmobs_tui.engine.store.view import RunView
 
-_SLICES_SHOWN = 30
+_SLICES_SHOWN = _DIFF_LINES = 30
 _CONVERSATION_ROWS = {
     "turns of the user": "turns",
     "tool calls": "tool_calls",
@@ -39,12 +37,6 @@ _CONVERSATION_ROWS = {
     "results invented": "invented",
     "cut short": "cut_short",
     "simulator's faults": "simulator_failed",
-}
-_JUNIT_COUNTS = {
-    "tests": "testcase",
-    "failures": "failure",
-    "errors": "error",
-    "skipped": "skipped",
 }
 
 
@@ -77,7 +69,8 @@ class ScorecardSummary:
             *map(self._table_block, self.tables),
             *map(doc.Paragraph, self.differences),
         ]
-        blocks = [doc.Section("Scorecard", scorecard), self._worst_block()] if card.columns else []
+        blocks = [self._change_block(), doc.Section("Scorecard", scorecard), self._worst_block()]
+        blocks = blocks if card.columns else []
         failures = doc.Only(doc.REPORTS, lambda: [failures_section(card.view, needs_buckets=True)])
         saved = doc.in_terminal(doc.Paragraph(f"Every output and score: {card.view.path}"))
         return doc.Document(
@@ -96,8 +89,24 @@ class ScorecardSummary:
     @property
     def _counts(self) -> str:
         card = self.card
-        counts = _commit_counts(card) if card.state.compares_commits else _case_counts(card)
-        return f"{counts} {simulation_note(card.state)}".strip()
+        counts = _commit_counts(card) if card.state.compares_two else _case_counts(card)
+        return " ".join(filter(None, [counts, _since_counts(card), simulation_note(card.state)]))
+
+    @cached_property
+    def change(self) -> FigureTable | None:
+        """Since the last evaluation. Its rows have one figure each."""
+        if (since := self.card.since_last) is None:
+            return None
+        rows = [(label, [figure]) for label, figure in _change_rows(since) if figure.text]
+        return FigureTable(f"Since {since.found.run_id}", rows)
+
+    @property
+    def diff_in_brief(self) -> str:
+        """Empty where it is not known."""
+        if (diff := self.card.state.app_diff) is None:
+            return ""
+        names = [each.rpartition(" b/")[2] for each in re.findall(r"(?m)^diff --git .*", diff)]
+        return f"changed: {listed(names, 3)}" if names else "no file or setting has changed"
 
     @cached_property
     def tables(self) -> list[FigureTable]:
@@ -133,13 +142,14 @@ class ScorecardSummary:
     @property
     def worst_cases(self) -> list[str]:
         """The main version's cases that do not pass, with those that used to ahead."""
-        broken = set(self.card.main.newly_failing)
+        since = self.card.since_last
+        broken = set(since.worse if since else self.card.main.newly_failing)
         return sorted(self.card.main.not_passing, key=lambda case: case not in broken)
 
     @property
     def differences(self) -> Iterator[str]:
         """Between two commits."""
-        if not (self.card.state.compares_commits and self.card.columns):
+        if not (self.card.state.compares_two and self.card.columns):
             return
         if (comparison := self.card.main.comparison) is None:
             return
@@ -160,7 +170,7 @@ class ScorecardSummary:
             yield f"The simulator failed on {count_with_ids(comparison.simulator_faults)}."
 
     def is_beaten(self, results: VersionResults) -> bool:
-        return not self.card.state.compares_commits and bool(self.card.beaten_by(results))
+        return not self.card.state.compares_two and bool(self.card.beaten_by(results))
 
     @property
     def _why_unfinished(self) -> str:
@@ -170,11 +180,13 @@ class ScorecardSummary:
 
     @cached_property
     def _versions(self) -> dict[str, VersionResults]:
-        by_name = {each.name: each for each in self.card.columns}
-        if len(by_name) == len(self.card.columns):
+        since = self.card.since_last
+        has_moved = since and (since.worse or since.comparison.fixed)
+        shown = [since.before, *self.card.columns] if since and has_moved else self.card.columns
+        if len(by_name := {each.name: each for each in shown}) == len(shown):
             return by_name
         # A commit may be compared with itself.
-        return {f"{n}. {each.name}": each for n, each in enumerate(self.card.columns, 1)}
+        return {f"{n}. {each.name}": each for n, each in enumerate(shown, 1)}
 
     def _title(self, title: str, results: VersionResults) -> str:
         return f"{title}: {results.name}" if self.card.columns[1:] else title
@@ -194,6 +206,25 @@ class ScorecardSummary:
             [label, *map(self._span, figures)] for label, figures in table.rows
         ]
         return doc.Table([table.heading, *names], rows)
+
+    def _change_block(self) -> doc.Section:
+        change, diff = self.change, self.card.state.app_diff or ""
+        facts = [(label, self._span(each)) for label, (each,) in (change.rows if change else ())]
+        lines = diff.splitlines()
+        more = len(lines) - _DIFF_LINES
+        start = "\n".join(
+            [*lines[:_DIFF_LINES], *([f"… and {more:,} more lines"] if more > 0 else [])]
+        )
+        return doc.Section(
+            change.heading if change else "The app",
+            [
+                doc.Facts([*facts, ("app", self.diff_in_brief)]),
+                doc.Only(["terminal", "markdown"], [doc.Code(start, "diff")] if diff else []),
+                doc.Only(["html"], [doc.Code(diff, "diff")] if diff else []),
+            ]
+            if change or self.card.state.compares_two
+            else [],
+        )
 
     def _worst_block(self) -> doc.Section:
         ids, title = self.worst_cases, self._title("Worst cases", self.card.main)
@@ -239,6 +270,59 @@ def _commit_counts(card: Scorecard) -> str:
     return f"{counts}. {'Significant' if card.is_regression else 'No significant'} regression."
 
 
+def _since_counts(card: Scorecard) -> str:
+    if (since := card.since_last) is None:
+        return ""
+    moved, run = since.comparison, card.state.created
+    if run.part == "failed":
+        return f"These are only the failures of the last evaluation, of {run.out_of:,} cases."
+    counts = f"{len(moved.broken) or 'none'} broken, {len(moved.fixed) or 'none'} fixed"
+    errors = f", {len(moved.newly_unscored):,} with new errors" if moved.newly_unscored else ""
+    return f"Since the last evaluation: {counts}{errors}."
+
+
+def _change_rows(since: SinceLast) -> Iterator[tuple[str, Figure]]:
+    old, new, moved = since.before, since.after, since.comparison
+
+    def cases(title: str, ids: list[str], text: str | None = None) -> Figure:
+        return Figure(new, count_with_ids(ids) if text is None else text, title, ids.copy)
+
+    if paired := since.paired:
+        text = f"{format_number(paired.baseline)} → {format_number(paired.best)}"
+        if len(moved.measured) < len(new.outcomes):
+            text += f" on the {len(moved.measured):,} scored in both"
+        # Failures that are tried again do better by chance alone, so no test of them is fair.
+        is_picked = new.view.state.created.part == "failed"
+        text += " on the failures alone" if is_picked else f", {format_difference(paired)}"
+        yield (
+            "score",
+            cases("Worse, then better", [*dict.fromkeys(since.worse + moved.fixed)], text),
+        )
+    yield "broken", cases("Broken", moved.broken)
+    if moved.newly_unscored:
+        yield "new errors", cases("New errors", moved.newly_unscored)
+    yield "fixed", cases("Fixed", moved.fixed)
+    has_moved = {*since.worse, *moved.fixed}
+    if flaky := [case for case in new.flaky_in_either if case in has_moved]:
+        yield "of those, flaky", cases("Flaky", flaky)
+    if len(old.passes) != len(new.passes):
+        yield "passes", _over_all_cases(new, f"{len(old.passes)} → {len(new.passes)}")
+    named = new.view.state.settings.metrics
+    for metric, was, now in zip(named, old.metrics, new.metrics, strict=True):
+        if metric.name in since.found.metrics:
+            yield metric.name, _by_metric(new, f"{format_mean(was)} → {format_mean(now)}", metric)
+    for metric in (COST, TOKENS):
+        was_total, total = (_total_figure(each, metric).text for each in (old, new))
+        # Totals over other numbers of passes do not compare.
+        if was_total and total and len(old.passes) == len(new.passes):
+            yield metric.usage or "", _by_metric(new, f"{was_total} → {total}", metric)
+    if (was_called := models_of(old.passes)) != (called := models_of(new.passes)):
+        yield (
+            "models",
+            _over_all_cases(new, f"{listed(was_called) or 'none'} → {listed(called) or 'none'}"),
+        )
+
+
 def _case_counts(card: Scorecard) -> str:
     main = card.main
     # No case passes or fails by what its answer costs.
@@ -271,7 +355,7 @@ def _main_rows(card: Scorecard) -> Iterator[tuple[str, list[Figure]]]:
     yield "tokens", [_total_figure(each, TOKENS) for each in columns]
     yield "latency p50, p95", [_by_metric(each, _latency_text(each), LATENCY) for each in columns]
     yield f"against {columns[0].name}", [_difference_figure(card, each) for each in columns]
-    if not card.state.compares_commits:
+    if not card.state.compares_two:
         figures = [_over_all_cases(each, ", ".join(card.beaten_by(each))) for each in columns]
         yield "beaten on every count by", figures
 
@@ -331,6 +415,8 @@ def _total_figure(results: VersionResults, metric: NamedMetric) -> Figure:
     text = f"${total:,.{places}f}" if metric.cost else f"{total:,.0f}"
     if (known := len(results.usage(metric.usage))) < results.calls:
         text += f" for {known:,} of {results.calls:,} calls"
+    if unknown := results.untied(metric.usage).count(None):
+        text += f", without {counted(unknown, 'model call')}"
     return _by_metric(results, text, metric)
 
 
@@ -372,13 +458,19 @@ def _slice_table(card: Scorecard, name: str) -> FigureTable:
 
 
 def as_json(card: Scorecard) -> dict[str, Json]:
+    run = card.state.created
     document = {
         "passed": card.passed,
         "breaches": list(map(card.sentence, card.breaches)),
         "status": card.state.status,
         "status_reason": card.state.status_reason,
         "warnings": card.warnings,
+        "run_id": run.id,
         "run_dir": str(card.view.path),
+        **run.model_dump(include={"commit", "uncommitted", "out_of"}),
+        "branch": run.base_branch,
+        "cases": run.val_count,
+        "previous": _previous_json(card.since_last),
         "fidelity": fidelity_json(card.view),
         "variants": [_version_json(card, column) for column in card.columns],
     }
@@ -402,11 +494,27 @@ def as_json(card: Scorecard) -> dict[str, Json]:
     }
 
 
+def _previous_json(since: SinceLast | None) -> Json:
+    if since is None:
+        return None
+    return {
+        "run_id": since.found.run_id,
+        "delta": since.paired and since.paired.delta,
+        "fixed": since.comparison.fixed,
+        "broken": since.comparison.broken,
+        "newly_unscored": since.comparison.newly_unscored,
+        "paired": _dumped(since.paired),
+        "metrics": {m.name: m.value for m in since.before.metrics if m.name in since.found.metrics},
+        "diff": since.after.view.state.app_diff,
+    }
+
+
 def _version_json(card: Scorecard, results: VersionResults) -> dict[str, Json]:
     totals = dict(conversation_totals(results.passes))
     faults = totals.pop("simulator_failed", 0)
     return {
         "name": results.name,
+        "models": models_of(results.passes),
         "score": results.score,
         "ci95": results.ci95,
         "pass_all": results.pass_all,
@@ -438,56 +546,3 @@ def _version_json(card: Scorecard, results: VersionResults) -> dict[str, Json]:
 
 def _dumped(paired: Paired | None) -> Json:
     return paired and paired.model_dump(mode="json")
-
-
-def as_junit(view: RunView) -> str:
-    """A suite for each version and a test for each case. Breaches are a suite of their own."""
-    summary = ScorecardSummary(view)
-    card, root = summary.card, ElementTree.Element("testsuites", name="llmobs-tui")
-    for results in card.under_test:
-        suite = ElementTree.SubElement(root, "testsuite", name=_xml(results.name))
-        for case in view.cases():
-            _add_test(suite, results, case)
-    reasons = [each.text for each in summary.breaches]
-    if card.is_regression or not card.is_complete:
-        reasons.append(summary.conclusion)
-    if reasons:
-        suite = ElementTree.SubElement(root, "testsuite", name="gate")
-        for n, reason in enumerate(reasons, 1):
-            test = ElementTree.SubElement(suite, "testcase", classname="gate", name=f"breach {n}")
-            ElementTree.SubElement(test, "failure", message=_xml(reason))
-    for element in (root, *root):
-        for key, tag in _JUNIT_COUNTS.items():
-            element.set(key, str(sum(1 for _ in element.iter(tag))))
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
-
-
-def _add_test(suite: ElementTree.Element, results: VersionResults, case: str) -> None:
-    name = _xml(case).replace("\n", "\N{SYMBOL FOR LINE FEED}")
-    test = ElementTree.SubElement(suite, "testcase", classname=_xml(results.name), name=name)
-    if (outcome := results.outcomes.get(case)) is None:
-        ElementTree.SubElement(test, "skipped", message="It was not reached.")
-        return
-    one_pass = results.worst_pass(case)
-    if output := results.view.output(one_pass, case):
-        test.set("time", f"{output.seconds:.3f}")
-    if outcome == "passes":
-        return
-    failure = results.view.failure(one_pass, case)
-    is_turn = is_chat(failure.input) and failure.input[-1].get("role") == "user"
-    facts = [
-        ("last turn", text_of(failure.input[-1])) if is_turn else ("input", failure.input),
-        ("expected", failure.expected),
-        ("output", failure.output),
-        ("error" if failure.score is None else "reason", failure.justification or None),
-    ]
-    tag = "error" if outcome == "unscored" else "failure"
-    lead = "Flaky: it passed in some passes. " if outcome == "flaky" else ""
-    message = _xml(lead + (failure.justification or f"It scored {failure.score}."))
-    element = ElementTree.SubElement(test, tag, type=outcome, message=message)
-    element.text = "\n".join(f"{key}: {_xml(value)}" for key, value in facts if value is not None)
-
-
-def _xml(value: Json) -> str:
-    return inert(visible(value, 2000)).translate({0xFFFE: 0xFFFD, 0xFFFF: 0xFFFD})

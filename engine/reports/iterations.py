@@ -114,7 +114,7 @@ def _format_value(value: float | None) -> str:
 SAMPLES = "A trial is probed on a sample of the cases, so its counts are no score."
 _SUMMARY_CHARS = 100
 HELD_OUT_BASELINE, HELD_OUT_BEST = -1, -2
-_TRIAL, _BEFORE = -3, -4
+_TRIAL, _BEFORE, _PREVIOUS = -3, -4, -5
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,16 @@ class VersionScores:
 def versions(state: RunState) -> list[VersionScores]:
     """In order of time. The held-out ones appear only with the verdict."""
     decided = [scores for row in state.rows if (scores := scores_of(state, row))]
-    return decided + _undecided(state, decided) + held_out_scores(state)
+    found = decided + _undecided(state, decided) + held_out_scores(state)
+    if state.previous is None or not found:
+        return found
+    last = state.previous[1]
+    previous = VersionScores(_PREVIOUS, last.version.name, last.number, last.passes)
+    return [
+        previous,
+        replace(found[0], before=last.passes, before_label=previous.label),
+        *found[1:],
+    ]
 
 
 def scores_of(state: RunState, row: IterationRow) -> VersionScores | None:

@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 
 from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.messages import at
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.stats import Calibration
-from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.core.wording import format_number, places_for
+from llmobs_tui.engine.core.values import counted, listed
+from llmobs_tui.engine.core.wording import dollars, format_number
 from llmobs_tui.engine.models.estimate import Estimate
+from llmobs_tui.engine.store.evaluation import models_of
 from llmobs_tui.engine.store.events import JudgeChecked, Noticed
 from llmobs_tui.engine.store.state import RunState, Spend
 from llmobs_tui.engine.store.view import RunView
@@ -67,10 +69,6 @@ def eta(state: RunState) -> str:
     return f"ETA {minutes}m{seconds:02}" if minutes else f"ETA {seconds}s"
 
 
-def dollars(usd: float) -> str:
-    return f"${usd:.{max(4, places_for(usd))}f}" if 0 < usd < 0.01 else f"${usd:,.2f}"
-
-
 def estimated_cost(estimate: Estimate) -> str:
     if estimate.usd is not None:
         return f"about {dollars(estimate.usd)}" if estimate.usd else "none"
@@ -81,7 +79,7 @@ def estimated_cost(estimate: Estimate) -> str:
 
 
 def _shows_dollars(state: RunState) -> bool:
-    return any(spend.priced for spend in state.spend.values())
+    return any(spend.priced or spend.usd for spend in state.spend.values())
 
 
 def _known_cost(state: RunState) -> str:
@@ -97,9 +95,11 @@ def total_cost(state: RunState) -> str:
 
 def _spend(spend: Spend, unpriced: int) -> str:
     parts = [counted(spend.calls, "call")]
+    if spend.seen:
+        parts.append(counted(spend.seen, "model call"))
     if tokens := spend.input_tokens + spend.output_tokens:
         parts.append(counted(tokens, "token"))
-    if spend.priced:
+    if spend.priced or spend.usd:
         parts.append(dollars(spend.usd))
     if spend.estimated_usd:
         parts.append(f"of which {dollars(spend.estimated_usd)} estimated")
@@ -205,10 +205,18 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
         ("Score", f"{direction} is better; passes at {run.pass_at:g}" if has_scores else ""),
         ("Passes", calibration and _pass_counts(calibration)),
         *((role.capitalize(), model) for role, model in run.models.items()),
+        (
+            "The app calls",
+            ", ".join(models_of([p for e in state.evaluations.values() for p in e.passes])),
+        ),
+        ("Prompt", at(state.config, "app", "prompt")),
         ("Grouped by", state.censuses[-1].grouped_by if state.censuses else ""),
         ("Files", ", ".join(run.files)),
         ("Repository", _CREDENTIALS.sub("", run.repo_url or "")),
-        ("Base branch", run.base_branch),
+        ("Branch" if run.commit else "Base branch", run.base_branch),
+        ("Commit", run.commit),
+        ("Uncommitted", listed(run.uncommitted, 10) or ("nothing" if run.commit else "")),
+        ("Compared with", state.previous[0].run_id if state.previous else ""),
         ("Baseline", run.start_sha),
         ("Best", best),
         ("Branch", run.branch),
@@ -221,6 +229,8 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
 
 def _case_counts(state: RunState) -> str:
     run = state.created
+    if run.part:
+        return f"{run.val_count:,} of {run.out_of:,}"
     if not run.test_count:
         return f"{run.val_count:,}" if run.val_count else ""
     sealed = ", sealed" if state.searches and state.final is None else ""

@@ -13,7 +13,12 @@ from typing import get_args
 
 from llmobs_tui.engine.core.config.experiment import UsageKind
 from llmobs_tui.engine.core.results import ConversationCounts, Version
-from llmobs_tui.engine.store.events import EvaluationOpened, OutputRecorded, ScoreRecorded
+from llmobs_tui.engine.store.events import (
+    CallUntied,
+    EvaluationOpened,
+    OutputRecorded,
+    ScoreRecorded,
+)
 
 _ABSENT = -1
 _USAGE: tuple[UsageKind, ...] = get_args(UsageKind)
@@ -59,6 +64,9 @@ class Pass:
         self.retried: list[int] = []  # how many errors it had at each retry after a check
         self.usage = {kind: array("d") for kind in _USAGE}
         self._usage_known = _Column(0)  # a bit for each kind
+        # Of the model calls that belong to no case. None: it was not measured.
+        self.untied: dict[UsageKind, list[float | None]] = {kind: [] for kind in _USAGE}
+        self.models: set[str] = set()  # that the app was seen to call
         self.metrics: dict[str, array[float]] = {}
         self.metric_errors: dict[str, dict[str, str]] = {}  # by name and case, on scored outputs
         self.conversations: Counter[str] = Counter()  # the totals of `ConversationCounts`
@@ -122,12 +130,17 @@ class Pass:
                 self.usage[kind].append(value)
                 known |= 1 << index
         self._usage_known[slot] = known
+        self.models.update(call.model for call in event.calls or ())
         if counts := event.conversation:
             self.conversations.update({name: int(count) for name, count in counts})
             if counts.cut_short:
                 self.cut_short.add(event.case)
             if event.error is not None:
                 self._failed_conversations[event.case] = counts
+
+    def add_untied(self, event: CallUntied) -> None:
+        self.untied["cost"].append(event.usd)
+        self.untied["tokens"].append(event.tokens)
 
     def add_score(self, event: ScoreRecorded, offset: int) -> None:
         slot = self._slots.of(event.case)
@@ -184,6 +197,7 @@ class Pass:
         copy = Pass(self._slots)
         copy._output_at, copy._usage_known = self._output_at, self._usage_known
         copy.usage = {kind: array("d", values) for kind, values in self.usage.items()}
+        copy.untied, copy.models = self.untied, self.models
         copy.app_errors = dict(self.app_errors)
         copy.conversations = self.conversations.copy()
         copy.simulator_errors, copy.cut_short = dict(self.simulator_errors), set(self.cut_short)
@@ -220,6 +234,10 @@ class Evaluation:
 
 def pass_means(passes: list[Pass]) -> list[float]:
     return [mean for each in passes if (mean := each.mean()) is not None]
+
+
+def models_of(passes: list[Pass]) -> list[str]:
+    return sorted({model for each in passes for model in each.models if model})
 
 
 def case_mean(passes: list[Pass], case: str) -> float | None:

@@ -21,6 +21,7 @@ from llmobs_tui.engine.core.results import (
     FinalResult,
     IterationRow,
     ScoringRevision,
+    SeenCall,
     Version,
 )
 from llmobs_tui.engine.core.stats import Calibration
@@ -67,6 +68,13 @@ class RunCreated(Record):
     start_sha: str | None = None
     checkout_sha: str | None = None  # the user's files, where an earlier winner lies over them
     branch: str | None = None
+    commit: str | None = None  # of a working folder, with the files in which that differs from it
+    uncommitted: list[str] = []
+    # Why it has only some of the `out_of` cases: the validation cases, those that failed the last
+    # time, or those that two folders share.
+    part: Literal["", "val", "failed", "shared"] = ""
+    out_of: int = 0
+    spares_held_out: bool = False
     files: list[str] = []
     val_count: int = 0
     test_count: int = 0
@@ -143,6 +151,18 @@ class CallCharged(Record):
     output_tokens: int = 0
     usd: float | None = None  # None: the price is unknown
     estimated: bool = False  # the call timed out, so its tokens are a guess
+    # For a model call that was seen inside a function's call, whose own charge is then the rest.
+    is_part: bool = Field(default=False, exclude_if=lambda is_part: not is_part)
+
+
+class CallUntied(Record):
+    """A model call of the app's, charged already, that belongs to none of the cases."""
+
+    type: Literal["untied"] = "untied"
+    role: str | None  # None: it is a copy, and was paid for in another folder
+    evaluation: int | None  # that the app was started for
+    tokens: int | None  # these two: None where they were not measured
+    usd: float | None
 
 
 class ReplyRecorded(Record):
@@ -215,6 +235,8 @@ class OutputRecorded(Record):
     input_tokens: int | None = None
     output_tokens: int | None = None
     conversation: ConversationCounts | None = None  # None where the app answered once
+    calls: list[SeenCall] | None = None  # to models, as `without_repeats` gives them
+    untied: int | None = None  # how many calls that belong to no case were made beside it
 
     def usage(self, kind: UsageKind) -> float | None:
         if kind != "tokens":
@@ -235,6 +257,32 @@ class ScoreRecorded(Record):
     raw_reply: str | None = None  # kept when it held no usable score
     metrics: dict[str, float] | None = Field(default=None, alias="guardrails")  # by name
     reasons: dict[str, str] | None = None  # for each of those, or the cause for having none
+
+
+PREVIOUS = -1  # the number of the evaluation that `PreviousFound` opens
+
+
+class PreviousFound(Record):
+    """The last evaluation with these cases and this scorer. Copies of its results follow."""
+
+    type: Literal["previous"] = "previous"
+    run_id: str
+    time: str
+    passes: int
+    metrics: list[str]  # those that it measured in the same way
+
+
+class PreviousResult(Record):
+    type: Literal["previous_result"] = "previous_result"
+    output: OutputRecorded
+    score: ScoreRecorded | None = None
+
+
+class AppChanged(Record):
+    """Between the two versions that are compared. An empty diff means that nothing has."""
+
+    type: Literal["app_changed"] = "app_changed"
+    diff: str
 
 
 class ErrorsCleared(Record):
@@ -387,6 +435,7 @@ Event: TypeAlias = (
     | BackendRecorded
     | CallStarted
     | CallCharged
+    | CallUntied
     | ReplyRecorded
     | ReplySimulated
     | NotesUsed
@@ -395,6 +444,9 @@ Event: TypeAlias = (
     | EvaluationOpened
     | OutputRecorded
     | ScoreRecorded
+    | PreviousFound
+    | PreviousResult
+    | AppChanged
     | ErrorsCleared
     | Calibrated
     | CensusOpened

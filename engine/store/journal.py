@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
 from json import dumps
 from typing import Literal, TypeVar, cast
 
@@ -40,13 +41,13 @@ def write_cases(folder: RunFolder, split: Split, cases: Iterable[Case]) -> int:
     return masked
 
 
-def begin_log(folder: RunFolder, created: RunCreated, *events: Event) -> None:
+def begin_log(folder: RunFolder, created: RunCreated, events: Iterable[Event] = ()) -> None:
     """Makes the folder a run. Its cases are written first, so a run never lacks them."""
-    write_atomically(folder.events, (_line(event) + "\n" for event in (created, *events)))
+    write_atomically(folder.events, (_line(event) + "\n" for event in chain([created], events)))
 
 
 def _line(event: Event) -> str:
-    return event.model_dump_json(exclude_none=event.type in ("output", "score"))
+    return event.model_dump_json(exclude_none=event.type in ("output", "score", "previous_result"))
 
 
 class Journal:

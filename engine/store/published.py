@@ -210,8 +210,9 @@ def _spend_document(state: RunState, role: str) -> dict[str, Json]:
     if state.usd and (unpriced := state.uncounted_calls.get(role)):
         document |= {"usd": None, "priced_usd": spend.usd, "unpriced": unpriced}
     document["dearest"] = document.pop("max_call_usd")
-    if not spend.estimated_usd:
-        del document["estimated_usd"]
+    for name in ("estimated_usd", "seen"):
+        if not document[name]:
+            del document[name]
     return document
 
 

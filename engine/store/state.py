@@ -60,6 +60,7 @@ class Spend:
     priced: int = 0  # calls whose cost is in `usd`
     unpriced: int = 0  # calls that used tokens at an unknown price
     max_call_usd: float = 0.0
+    seen: int = 0  # calls to models, inside those of a function
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class RunState:
     slots: Slots = field(default_factory=Slots)
     versions: list[Version] = field(default_factory=list)  # by number
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
+    previous: tuple[ev.PreviousFound, Evaluation] | None = None
+    app_diff: str | None = None
     calibration: Calibration | None = None
     pilot_revision: int = 0  # that the calibration's scores were made under
     censuses: list[CensusRound] = field(default_factory=list)
@@ -134,8 +137,9 @@ class RunState:
         return self.created.mode != "read"
 
     @property
-    def compares_commits(self) -> bool:
-        return self.has_scorecard and bool(self.versions[0].sha)
+    def compares_two(self) -> bool:
+        """Two commits, or the results of two folders."""
+        return self.has_scorecard and self.created.kind != "evaluation"
 
     @property
     def is_ours(self) -> bool:
@@ -296,6 +300,20 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.phase_done += 1
         case "charge":
             _charge(_spend_of(state, event.role), event)
+        case "untied":
+            if event.role and event.usd is None:
+                _spend_of(state, event.role).unpriced += 1
+            if event.evaluation is not None:
+                _numbered(state, event.evaluation).passes[0].add_untied(event)
+        case "previous":
+            state.previous = event, _previous(state, event)
+        case "previous_result":
+            earlier = _numbered(state, ev.PREVIOUS).passes[event.output.rep]
+            earlier.add_output(event.output, offset)
+            if event.score:
+                earlier.add_score(event.score, offset)
+        case "app_changed":
+            state.app_diff = event.diff
         case "described":
             fold_census(state.censuses, event)
             state.phase_done += state.phase is not None and state.phase.phase == "describing"
@@ -405,6 +423,24 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.handled_requests.add(event.number)
 
 
+def _previous(state: RunState, found: ev.PreviousFound) -> Evaluation:
+    opened = ev.EvaluationOpened(
+        number=ev.PREVIOUS,
+        sha="",
+        split="val",
+        iteration=0,
+        case_count=state.created.val_count,
+        passes=found.passes,
+    )
+    return Evaluation(opened, Version(number=ev.PREVIOUS, sha="", name="previous"), state.slots)
+
+
+def _numbered(state: RunState, number: int) -> Evaluation:
+    if state.previous and number == ev.PREVIOUS:
+        return state.previous[1]
+    return state.evaluations[number]
+
+
 def _add_version(state: RunState, sha: str, parent: int | None) -> Version:
     state.versions.append(Version(number=len(state.versions), sha=sha, parent=parent))
     return state.versions[-1]
@@ -446,12 +482,14 @@ def _spend_of(state: RunState, role: str) -> Spend:
 def _charge(spend: Spend, event: ev.CallCharged) -> None:
     spend.input_tokens += event.input_tokens
     spend.output_tokens += event.output_tokens
-    if event.usd is None:
+    spend.usd += event.usd or 0.0
+    spend.estimated_usd += (event.usd or 0.0) if event.estimated else 0.0
+    if event.is_part:
+        spend.seen += 1
+    elif event.usd is None:
         spend.unpriced += 1
     else:
         spend.priced += 1
-        spend.usd += event.usd
-        spend.estimated_usd += event.usd if event.estimated else 0.0
         spend.max_call_usd = max(spend.max_call_usd, event.usd)
 
 

@@ -194,11 +194,15 @@ class RunView:
     def output(self, one_pass: Pass, case: str) -> OutputRecorded | None:
         offset = one_pass.output_at(case)
         event = None if offset is None else self._events.at(offset)
+        if event is not None and event.type == "previous_result":
+            return event.output
         return event if event is not None and event.type == "output" else None
 
     def attempt(self, one_pass: Pass, case: str) -> Attempt:
         offset = one_pass.score_at(case)
         event = None if offset is None else self._events.at(offset)
+        if event is not None and event.type == "previous_result":
+            return Attempt(event.output, event.score)
         score = event if event is not None and event.type == "score" else None
         return Attempt(self.output(one_pass, case), score)
 

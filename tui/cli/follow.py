@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 
 from rich.console import Console
 from rich.progress import (
@@ -149,14 +150,15 @@ def follow(
             return drive(folder, job, finish=finish, watcher=progress.update)
     # A headless command never loads Textual's app.
     from llmobs_tui.tui.screens.app import LlmobsApp
-    from llmobs_tui.tui.screens.run import screen_for
+    from llmobs_tui.tui.screens.kinds import screen_for
 
     session = RunSession(RunView.attach(folder))
-    app = LlmobsApp(lambda: screen_for(session, drive=True, finish=finish, author=author))
-    app.run()
+    first = cache(lambda: screen_for(session, drive=True, finish=finish, author=author))
+    (app := LlmobsApp(first)).run()
     if app.return_code:
         raise RunFailed("The screen failed. Every result and label so far is stored.")
-    return RunView.load(folder)
+    # From an evaluation's screen a person may have begun others, and the last is the result.
+    return RunView.load(getattr(first(), "latest", session).view.own_folder)
 
 
 def show_outcome(view: RunView, *, as_json: bool) -> Exit:

@@ -84,7 +84,7 @@ def audit(path: Path, check: bool, headless: bool, as_json: bool) -> Exit:
 
 
 def load_run(path: Path) -> Callable[[], Any]:
-    from llmobs_tui.tui.screens.run import screen_of
+    from llmobs_tui.tui.screens.kinds import screen_of
 
     return screen_of(path)
 

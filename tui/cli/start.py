@@ -20,7 +20,7 @@ from llmobs_tui.engine.jobs.demo.project import (
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
 from llmobs_tui.engine.jobs.run import RunJob
 from llmobs_tui.engine.jobs.stored import summarize_runs, with_result
-from llmobs_tui.engine.jobs.suggest import likely_data_files, likely_functions, suggest_settings
+from llmobs_tui.engine.jobs.suggest import scan_folder, suggest_settings
 from llmobs_tui.engine.models.local.files import EMBEDDER, check_installed
 from llmobs_tui.tui.cli.follow import fetch_for_roles, fetch_with_progress, run_and_show
 from llmobs_tui.tui.cli.output import Exit, output_options, print_text, say
@@ -46,12 +46,13 @@ def print_runs() -> None:
 def init() -> None:
     """Write a commented experiment.toml here.
 
-    The data file, its columns, the interpreter, .env and ignored folders are suggested from what
-    this folder holds. Required keys are left blank for you. An existing file is never replaced.
+    The data file, its columns, the function, the interpreter, .env and ignored folders come from
+    what this folder holds, as in the form. The rest is left blank. An existing file is never
+    replaced.
     """
     folder = Path.cwd()
-    files = likely_data_files(folder)
-    values = suggest_settings(folder, files)
+    found = scan_folder(folder)
+    values = suggest_settings(folder, found)
     try:
         with (folder / CONFIG_NAME).open("x", encoding="utf-8", errors="replace") as file:
             file.write(render_config(values))
@@ -62,15 +63,21 @@ def init() -> None:
         is_table = isinstance(value, dict)
         for key, each in (value if is_table else {name: value}).items():
             say(f"  Suggested: {f'[{name}] ' if is_table else ''}{key} = {toml_value(each)}")
-    blank = "goal, evaluators, files_to_optimize"
+    blank = []
     if "local_dataset_path" not in values:
-        blank += ", local_dataset_path"
-        if files:
-            say(f"  Any of these could hold the cases: {', '.join(files)}")
-    if functions := likely_functions(folder):
-        say(f"  The app's callable could be: {listed(functions)}")
-    say(f"Fill in {blank}, [app] and [model], then run `llmobs-tui doctor`.")
-    say("`llmobs-tui eval` scores the app as it stands, and `llmobs-tui run` improves it.")
+        blank.append("local_dataset_path")
+        if found.data_files:
+            say(f"  Any of these could hold the cases: {', '.join(found.data_files)}")
+    if "callable" not in values["app"]:
+        blank.append("[app]")
+    if others := [each for each in found.functions if each != found.the_function]:
+        also = "also " if found.the_function else ""
+        say(f"  The app's callable could {also}be: {listed(others)}")
+    if found.logs:
+        say(f"  Logs, for `llmobs-tui review`: {listed(found.logs)}")
+    first = f"Fill in {' and '.join(blank)}. Then" if blank else "Check [scorer]. Then"
+    say(f"{first} `llmobs-tui eval` scores the app as it stands.")
+    say("For `llmobs-tui run`, also fill in goal, evaluators, files_to_optimize and [model].")
 
 
 @click.command(epilog="Example: llmobs-tui demo my-router --data tickets.csv")

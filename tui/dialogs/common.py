@@ -1,5 +1,6 @@
 """Small questions, which Escape always declines; the pager; and the help screen."""
 
+import asyncio
 import inspect
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.screen import ModalScreen, Screen
-from textual.widgets import Button, Input, Static, TextArea
+from textual.widgets import Button, Input, Label, Static, TextArea
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
@@ -30,6 +31,7 @@ from llmobs_tui.tui.text.panel import (
     Shortcut,
     Text,
     TextPanel,
+    act,
     key,
     load,
     set_title,
@@ -103,6 +105,44 @@ class Ask(Dialog[str]):
     def on_input_submitted(self, event: Input.Submitted) -> None:
         if event.value.strip():
             self.dismiss(event.value.strip())
+
+
+class AskSeveral(Dialog[dict[str, str]]):
+    """Stays open, with the answers, when `save` refuses them."""
+
+    BINDINGS = [
+        key("down", "app.focus_next", "down", "Go down a field.", show=False),
+        key("up", "app.focus_previous", "up", "Go up a field.", show=False),
+    ]
+    HINTS = [("↑↓", "field"), ("enter", "save"), ("esc", "cancel")]
+
+    def __init__(
+        self,
+        title: str,
+        questions: Sequence[tuple[str, str, str, str]],
+        save: Callable[[dict[str, str]], object],
+    ) -> None:
+        """A question is a key, a label, an example and the answer so far."""
+        super().__init__(title)
+        self._questions, self._save, self._problem = questions, save, Text()
+
+    def compose_answer(self) -> ComposeResult:
+        for name, label, example, answer in self._questions:
+            with Horizontal(classes="field"):
+                yield Label(label)
+                yield Input(answer, example, name=name, compact=True)
+        yield self._problem
+
+    def on_input_submitted(self) -> None:
+        act(self, self._submit({each.name or "": each.value.strip() for each in self.query(Input)}))
+
+    async def _submit(self, answers: dict[str, str]) -> None:
+        try:
+            await asyncio.to_thread(self._save, answers)
+        except (InputError, OSError) as error:
+            self._problem.show(failure(str(error)))
+        else:
+            self.dismiss(answers)
 
 
 class _Options(RowList[Content]):

@@ -230,7 +230,7 @@ class CasesPage(Page):
         given = self._selection and self._selection.version
         among = [*known, given] if isinstance(given, VersionScores) else known
         chosen = next((each for each in among if each.key == self._version_key), None)
-        if chosen is None and known and self.session.state.compares_commits:
+        if chosen is None and known and self.session.state.compares_two:
             return known[-1]  # the change, whose failures the census has too
         return chosen or best_scores(self.session.state, known)
 

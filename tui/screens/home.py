@@ -5,26 +5,24 @@ from pathlib import Path
 
 from textual.app import ComposeResult
 from textual.content import Content
-from textual.screen import ModalScreen, Screen
+from textual.screen import Screen
 from textual.widgets import Input
 
-from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.wording import format_number
 from llmobs_tui.engine.jobs.session import RunSession
+from llmobs_tui.engine.jobs.side_by_side import compare_stored
 from llmobs_tui.engine.jobs.stored import (
     RunSummary,
-    compare_runs,
     delete_run,
     summarize_runs,
     what_deleting_loses,
     with_result,
 )
-from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.wording import NEW_JUDGE
 from llmobs_tui.engine.review.review import reopen_review
 from llmobs_tui.tui.dialogs.common import Confirm
 from llmobs_tui.tui.screens.intake import StartScreen, show_review
-from llmobs_tui.tui.screens.run import screen_for, screen_of
+from llmobs_tui.tui.screens.kinds import screen_for, screen_of
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -35,14 +33,12 @@ from llmobs_tui.tui.text.content import (
     Fact,
     activity_label,
     facts,
-    failure,
     fit,
     line,
     plain,
     stacked,
 )
-from llmobs_tui.tui.text.document import render
-from llmobs_tui.tui.text.panel import KeyBar, TextPanel, TitleBar, act, key, load, set_title, toast
+from llmobs_tui.tui.text.panel import KeyBar, TextPanel, TitleBar, act, key, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
 
 _POLL_SECONDS = 1
@@ -73,7 +69,11 @@ class RunList(RowList[RunSummary]):
     def draw(self, row: RunSummary, width: int) -> Content:
         has_project = width >= _ROOM_FOR_PROJECT
         result = _result_of_search(row) if row.searches else _result_of_other(row, has_project)
-        project = line(row.name) + "  " + line(row.goal, MUTED) if has_project else Content()
+        project = (
+            line(row.name) + "  " + line(row.source or row.goal, MUTED)
+            if has_project
+            else Content()
+        )
         name = line(row.id, "$primary")
         if self.marked and self.marked.folder == row.folder:
             name = Content.styled("◆ ", KEY) + name
@@ -174,6 +174,7 @@ class HomeScreen(Screen[None]):
             about: list[Fact] = [
                 ("Goal", plain(run.goal)),
                 ("Iterations", f"{run.iterations}") if run.searches else ("Kind", run.noun),
+                ("Scored", line(run.source)),
                 ("Outcome", plain(run.reason)),
                 ("Validation", _TWO_JUDGES if run.has_two_judges else ""),
             ]
@@ -203,7 +204,11 @@ class HomeScreen(Screen[None]):
         run, marked = self._runs.current, self._runs.marked
         self._mark(None if marked else run)
         if run and marked and run.folder != marked.folder:
-            self.app.push_screen(ComparisonScreen(marked, run))
+            act(self, self._compare(*sorted((marked, run), key=lambda each: (each.time, each.id))))
+
+    async def _compare(self, older: RunSummary, newer: RunSummary) -> None:
+        folder = await asyncio.to_thread(compare_stored, older.folder, newer.folder, self._start)
+        self.app.push_screen(screen_of(folder.path, from_list=True)())
 
     def action_delete(self) -> None:
         if run := self._runs.current:
@@ -265,35 +270,3 @@ class HomeScreen(Screen[None]):
                 self.app.push_screen(screen_of(run.folder.path, from_list=True)())
 
         act(self, show())
-
-
-class ComparisonScreen(ModalScreen[None]):
-    HELP = """Two runs side by side, with what is the same in both shown once. Where they were
-    scored in the same way, the newer one's best version is compared with the older one's, case by
-    case, on the validation cases of both. Changes were chosen on those, so this is no verdict."""
-    BINDINGS = [key("escape,q", "dismiss", "back", "Go back to the list of runs.")]
-
-    def __init__(self, first: RunSummary, second: RunSummary) -> None:
-        super().__init__()
-        self._runs = first, second
-        self._comparison: Document | None = None
-        self._document = TextPanel("Two runs")
-
-    def compose(self) -> ComposeResult:
-        self._document.show(Content.styled("Reading both runs…", MUTED))
-        yield self._document
-        yield KeyBar()
-
-    def on_mount(self) -> None:
-        load(self, self._compare)
-
-    async def _compare(self) -> None:
-        try:
-            self._comparison = await asyncio.to_thread(compare_runs, *self._runs)
-        except (InputError, OSError) as error:
-            self._document.show(failure(str(error)))
-        self.on_resize()
-
-    def on_resize(self) -> None:
-        if self._comparison:
-            self._document.show(render(self._comparison.blocks, self.size.width - 5))

@@ -195,7 +195,8 @@ class IntakeScreen(Screen[RunSession | None]):
     def _compose_field(self, field: Field) -> ComposeResult:
         name, answer = field.name, self._first[field.name]
         if field.choices is None:
-            self._fields[name] = Input(answer, field.example, id=name, compact=True)
+            example = next(iter(self._form.likely_answers.get(name, ())), field.example)
+            self._fields[name] = Input(answer, example, id=name, compact=True)
         else:
             choices = self._choices[name] = _including(list(field.choices), answer)
             self._fields[name] = Select(

@@ -10,10 +10,11 @@ from textual.content import Content
 from textual.screen import Screen
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
+from llmobs_tui.engine.core.wording import dollars
 from llmobs_tui.engine.jobs.form import config_bytes, save_config
 from llmobs_tui.engine.jobs.planning import Plan, make_plan
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.wording import dollars, estimated_cost
+from llmobs_tui.engine.reports.wording import estimated_cost
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -37,6 +38,8 @@ class PlanScreen(Screen[RunSession | None]):
         key("enter", "start(True)", "start", "Try one case, and start if it gets a score."),
         key("t", "try", "try one case", "See what one case comes to, and start nothing."),
         key("S", "start(False)", "start anyway", "Start, though the one case got no score."),
+        key("H", "spare(True)", "spare held-out", "Leave a run's test cases unopened."),
+        key("H", "spare(False)", "all cases", "Score the held-out cases too."),
         key("w", "save", "save only", "Write experiment.toml, and start nothing."),
         key("escape", "dismiss", "back", "Go back to the form."),
     ]
@@ -47,7 +50,7 @@ class PlanScreen(Screen[RunSession | None]):
         self._path, self._text, self._searches = path, config_text, searches
         self._replaced = config_bytes(path)
         self._plan: Plan | None = None
-        self._is_busy = False
+        self._is_busy = self._spares = False
         self._case_was_scored: bool | None = None  # None until one is tried
         self._summary, self._settings = TextPanel("Plan"), TextPanel("Resolved config")
 
@@ -64,6 +67,8 @@ class PlanScreen(Screen[RunSession | None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self._is_busy:
             return False
+        if action == "spare":
+            return bool(self._plan and self._plan.can_spare) if parameters[0] else self._spares
         if parameters == (False,):
             return self._plan is not None and self._case_was_scored is False
         has_plan = self._plan is not None
@@ -76,6 +81,10 @@ class PlanScreen(Screen[RunSession | None]):
             self._set_busy(True)
             load(self, lambda: self._start(plan, tries_first))
 
+    def action_spare(self, spares: bool) -> None:
+        self._spares, self._plan = spares, None
+        act(self, self._check())
+
     def action_try(self) -> None:
         if plan := self._plan:
             self._set_busy(True)
@@ -87,7 +96,7 @@ class PlanScreen(Screen[RunSession | None]):
     async def _check(self) -> None:
         try:
             self._plan = plan = await asyncio.to_thread(
-                make_plan, self._path, self._text, self._searches
+                make_plan, self._path, self._text, self._searches, self._spares
             )
         except (ExpectedError, OSError) as error:
             self._refuse("This cannot start. Nothing was spent.", error)

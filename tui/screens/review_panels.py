@@ -306,6 +306,6 @@ def _count(grouped: Grouped) -> Content:
 
 def _load_census(path: Path) -> Callable[[], Screen[None]]:
     # A run's screen imports most of the engine, which the first conversation must not wait for.
-    from llmobs_tui.tui.screens.run import screen_of
+    from llmobs_tui.tui.screens.kinds import screen_of
 
     return screen_of(path, from_list=True)

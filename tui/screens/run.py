@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Awaitable, Callable
@@ -18,16 +19,16 @@ from textual.widget import Widget
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.values import counted, listed
+from llmobs_tui.engine.jobs.export import export_name, export_run
 from llmobs_tui.engine.jobs.reporting import report_format, save_report
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.iterations import has_winner
-from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.reports.wording import remarks_of, warnings_of
 from llmobs_tui.tui.dialogs.common import Ask, Confirm, Dialog, Pager
 from llmobs_tui.tui.screens.cases import CasesPage
 from llmobs_tui.tui.screens.details import ChecksPage, DetailsPage
+from llmobs_tui.tui.screens.history import HistoryPage
 from llmobs_tui.tui.screens.iterations import IterationsPage, TrialsPage
-from llmobs_tui.tui.screens.judge import JudgeScreen
 from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.screens.scorecard import ScorecardPage
 from llmobs_tui.tui.text.content import (
@@ -49,6 +50,7 @@ from llmobs_tui.tui.text.panel import (
     Text,
     TextPanel,
     act,
+    attempt,
     key,
     set_title,
     toast,
@@ -66,13 +68,14 @@ _PAGES: dict[str, type[Page]] = {
     "Details": DetailsPage,
     "Checks": ChecksPage,
     "Trials": TrialsPage,
+    "History": HistoryPage,
 }
 _TABS_BESIDE_COST = 5
 _KEPT = "Calls in flight finish first, and every result is kept."
 _SomePage = TypeVar("_SomePage", bound=Page)
 
 
-def _acting(steps: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+def acting(steps: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     """Run a method through `act`, so that it may ask questions."""
     return wraps(steps)(lambda screen, *given: act(screen, steps(screen, *given)))
 
@@ -91,6 +94,7 @@ class RunScreen(Screen[None]):
         key("F", "finish", "finish", "Try no more changes, and do the final test."),
         key("A", "apply", "apply", "Show the winning diff, then bring it into your files."),
         key("d", "census", "census", "Describe and group the failures, and show the buckets."),
+        key("O", "export", "export", "Send its results to Datadog."),
         key("W", "report", "report", "Write a report of the run to a file.", show=False),
         key("slash", "search", "search", "Search the cases.", show=False),
         key("z", "zoom", "zoom", "Give this panel the whole screen, or give it back.", show=False),
@@ -138,7 +142,23 @@ class RunScreen(Screen[None]):
 
     def on_mount(self) -> None:
         self.sync()
-        self.call_after_refresh(self.run_worker, self._follow)
+        self.call_after_refresh(self._start_following)
+
+    def _start_following(self) -> None:
+        self.run_worker(self._follow(), group="follow", exclusive=True)
+
+    async def show_session(self, session: RunSession, *, drive: bool = False) -> None:
+        """In place of the one on show, which is of the same kind."""
+        self.workers.cancel_group(self, "follow")
+        self.minimize()
+        self.session.close()
+        self.session, self._launch = session, {"finish": False} if drive else None
+        session.on_change, session.on_refusal = self.sync, partial(toast, self, is_error=True)
+        self._pages, self._last_focus, self._current = {}, {}, 0
+        self.set_focus(None)
+        await self.query(Page).remove()
+        self._waiting.display = True
+        self._start_following()
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.sync)
@@ -207,6 +227,7 @@ class RunScreen(Screen[None]):
             "request": is_running if parameters == ("pause",) else is_paused,
             "stop": is_running or is_paused,
             "census": session.awaits_census,
+            "export": session.can_export,
             "resume": session.can_resume,
             "finish": session.can_finish,
             "apply": session.state.searches and has_winner(session.state),
@@ -248,6 +269,9 @@ class RunScreen(Screen[None]):
     def action_pick_figure(self, row: int, column: int) -> None:
         self.query_one(ScorecardPage).figures.pick(row, column)
 
+    def action_show_diff(self) -> None:
+        self.query_one(ScorecardPage).action_diff()
+
     async def action_show_trial(self, number: int) -> None:
         (await self._show(TrialsPage)).go_to(number)
 
@@ -263,7 +287,7 @@ class RunScreen(Screen[None]):
     async def action_search(self) -> None:
         (await self._show(CasesPage)).search()
 
-    @_acting
+    @acting
     async def action_census(self) -> None:
         self.session.describe_more()
         await self._show(OverviewPage)
@@ -277,7 +301,7 @@ class RunScreen(Screen[None]):
     def action_note(self) -> None:
         act(self, write_note(self, self.session, None))
 
-    @_acting
+    @acting
     async def action_request(self, action: str) -> None:
         self.session.add(Request.model_validate({"action": action}))
 
@@ -290,7 +314,7 @@ class RunScreen(Screen[None]):
     def ask_to_quit(self) -> None:
         self._leave(self.app.exit)
 
-    @_acting
+    @acting
     async def action_apply(self) -> None:
         winner = await asyncio.to_thread(self.session.job.winner, self.session.view, Path.cwd())
         where = plain(f"It goes into {winner.root}. Nothing is staged or committed.")
@@ -299,13 +323,13 @@ class RunScreen(Screen[None]):
             files = await asyncio.to_thread(winner.apply)
             toast(self, f"Applied to {counted(len(files), 'file')}: {listed(files)}")
 
-    @_acting
+    @acting
     async def action_stop(self) -> None:
         confirm = Confirm("Stop the run?", f"{_KEPT} You can resume it later.", "Stop")
         if await self.app.push_screen_wait(confirm) and self.session.is_live:
             self.session.add(Request(action="stop"))
 
-    @_acting
+    @acting
     async def action_finish(self) -> None:
         question = (
             "No more changes are tried. The best version so far and the baseline are scored on the "
@@ -315,7 +339,7 @@ class RunScreen(Screen[None]):
         if await self.app.push_screen_wait(confirm) and self.session.can_resume:
             self.session.launch(finish=True)
 
-    @_acting
+    @acting
     async def _leave(self, go: Callable[[], object]) -> None:
         """A run that another terminal drives simply goes on."""
         app, session = self.app, self.session
@@ -342,7 +366,7 @@ class RunScreen(Screen[None]):
             await app.pop_screen()
         go()
 
-    @_acting
+    @acting
     async def action_edit(self, opens_editor: bool) -> None:
         if (awaited := self.session.state.awaited_edit) is None:
             return
@@ -354,7 +378,31 @@ class RunScreen(Screen[None]):
         if summary and self.session.state.awaited_edit is awaited:
             self.session.add(Request(action="edit_done", text=summary))
 
-    @_acting
+    @acting
+    async def action_export(self) -> None:
+        view = self.session.view
+        about = "Its name in Datadog. Scores, tokens and times are sent, and no content."
+        offered = re.sub(r"[\W_]+", "-", view.state.created.name.lower()).strip("-")
+        name = export_name(view) or await self.app.push_screen_wait(Ask("The app", about, offered))
+        if name:
+            await self._show(OverviewPage)
+            self.run_worker(attempt(self, partial(self._export, name)))
+
+    async def _export(self, ml_app: str) -> None:
+        session, sent = self.session, self.session.view.own_folder.outbox / "jobs"
+        before = set(sent.glob("*"))
+        sending = asyncio.create_task(
+            asyncio.to_thread(export_run, session.view.own_folder, ml_app)
+        )
+        while not sending.done():
+            await asyncio.wait([sending], timeout=0.2)
+            self.sync()  # the panel appears with the outbox
+        if warnings := sending.result():
+            toast(self, warnings[0], is_error=True)
+        elif set(sent.glob("*")) == before:
+            toast(self, "Nothing is new since the last export.")
+
+    @acting
     async def action_report(self) -> None:
         about = plain(
             "End the name with .html for one page to share, .md for a pull request, or .csv for "
@@ -381,25 +429,6 @@ class RunScreen(Screen[None]):
 
     def _index_of(self, kind: type[Page]) -> int:
         return [_PAGES[name] for name in self._names].index(kind)
-
-
-def screen_for(
-    session: RunSession,
-    *,
-    drive: bool = False,
-    finish: bool = False,
-    from_list: bool = False,
-    author: str | None = None,
-) -> Screen[None]:
-    """May raise `InputError`."""
-    if session.job.screen == "judge":
-        return JudgeScreen(session, drive=drive, author=author)
-    return RunScreen(session, drive=drive, finish=finish, from_list=from_list)
-
-
-def screen_of(path: Path, *, from_list: bool = False) -> Callable[[], Screen[None]]:
-    """Reads anything that `audit` opens, which may take a while, and makes no widget yet."""
-    return partial(screen_for, RunSession(open_run(path)), from_list=from_list)
 
 
 class _Leave(Confirm):

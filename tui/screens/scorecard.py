@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
@@ -16,8 +16,10 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.evaluation import Figure, FigureTable, ScorecardSummary
 from llmobs_tui.engine.reports.iterations import CaseSelection, versions
+from llmobs_tui.tui.dialogs.common import Pager
 from llmobs_tui.tui.text.content import (
     BAD,
+    GOOD,
     KEY,
     MUTED,
     WARN,
@@ -28,6 +30,7 @@ from llmobs_tui.tui.text.content import (
     plain,
     wrapped,
 )
+from llmobs_tui.tui.text.markup import diff_text
 from llmobs_tui.tui.text.panel import TextPanel, act, key, load, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.case_pane import input_line, mean_mark
@@ -63,6 +66,8 @@ class Figures(TextPanel):
         self._fidelity: list[Figure] = []
         self._breaches: list[Figure] = []
         self._tables: list[FigureTable] = []
+        self._change: FigureTable | None = None
+        self._app_change = ""
         self._differences: list[str] = []
         self._row = self._column = 0
         self._lines: list[Content] = []
@@ -71,7 +76,8 @@ class Figures(TextPanel):
     @property
     def _rows(self) -> list[list[Figure]]:
         rows = (figures for table in self._tables for _, figures in table.rows)
-        return [*([each] for each in (*self._fidelity, *self._breaches)), *rows]
+        change = [figures for _, figures in self._change.rows] if self._change else []
+        return [*change, *([each] for each in (*self._fidelity, *self._breaches)), *rows]
 
     def show_summary(self, summary: ScorecardSummary) -> None:
         self._names = [
@@ -82,6 +88,7 @@ class Figures(TextPanel):
         ]
         self._breaches, self._tables = summary.breaches, summary.tables
         self._fidelity, self._differences = summary.fidelity, list(summary.differences)
+        self._change, self._app_change = summary.change, summary.diff_in_brief
         self._draw()
 
     def on_resize(self) -> None:
@@ -120,6 +127,8 @@ class Figures(TextPanel):
             return
         self._row = min(self._row, len(self._rows) - 1)
         self._lines, self._places = [], []
+        if self._change:
+            self._draw_change(self._change, width)
         for figure in self._fidelity:
             self._add(self._cell(line(figure.text), 0, width, spans_all=True))
         for figure in self._breaches:
@@ -137,10 +146,23 @@ class Figures(TextPanel):
         for table in self._tables:
             self._draw_table(table, label_width, widths)
         if self._differences:
-            self._lines += [Content(), *map(plain, self._differences)]
+            self._lines += [Content(), *map(plain, self._differences), *self._app_line()]
         part = f"versions {first + 1} to {first + count} of {len(self._names)}: ← →"
         set_title(self, "Scorecard", part if count < len(self._names) else "")
         self.show(Content("\n").join(self._lines))
+
+    def _draw_change(self, change: FigureTable, width: int) -> None:
+        self._lines.append(joined([line(change.heading, "bold $accent"), *self._app_line()]))
+        label_width = min(max(len(label) for label, _ in change.rows), _WIDEST_LABEL) + 1
+        for label, (figure,) in change.rows:
+            rows = self._cell(line(figure.text), 0, width - label_width, spans_all=True)
+            labels = chain([line(label, MUTED)], repeat(Content()))
+            self._add(
+                [fit(name, label_width) + row for name, row in zip(labels, rows, strict=False)]
+            )
+
+    def _app_line(self) -> list[Content]:
+        return [link(line(self._app_change), "screen.show_diff")] if self._app_change else []
 
     def _width_of(self, column: int) -> int:
         texts = (line(row[column].text) for table in self._tables for _, row in table.rows)
@@ -189,8 +211,10 @@ def _on_two_lines(figure: str, width: int) -> Content:
 
 class WorstCases(CaseList):
     HELP = """The cases that do not pass every time, the unscored ones first. Of two commits, those
-    that passed before come ahead."""
+    that passed before come ahead. Where an earlier evaluation compares, ↓ marks the cases that
+    have got worse since, and ↑ those that have got better. Enter shows both outputs."""
     _cases: Mapping[str, Case] = {}
+    _moved: Mapping[str, Content] = {}
 
     def show_summary(self, summary: ScorecardSummary, cases: Mapping[str, Case]) -> None:
         card = summary.card
@@ -200,35 +224,64 @@ class WorstCases(CaseList):
             return
         column, worst, self._cases = card.main, summary.worst_cases, cases
         self.version = next(v for v in versions(card.state) if v.key == column.version.number)
-        self.show(worst, "Every case passes." if column.is_complete else "None so far.")
+        since, had_moved = card.since_last, bool(self._moved)
+        if since:
+            self._moved = dict.fromkeys(since.worse, Content.styled("↓ ", BAD))
+            better = (case for case in since.comparison.fixed if case not in self._moved)
+            self._moved |= dict.fromkeys(better, Content.styled("↑ ", GOOD))
+        rows = [*dict.fromkeys([*self._moved, *worst])]
+        self.show(rows, "Every case passes." if column.is_complete else "None so far.")
+        if self._moved and not had_moved:
+            self.move_to(0)
         self.redraw()
         count = (
             f"{len(worst):,} of {len(column.outcomes):,}{'' if column.is_complete else ' so far'}"
         )
         whose = line(column.name) if len(card.columns) > 1 else None
-        set_title(self, joined(["Worst cases", whose, count]))
+        name = "Moved, then worst cases" if self._moved else "Worst cases"
+        set_title(self, joined([name, whose, f"{count} fail" if self._moved else count]))
 
     def draw(self, row: str, width: int) -> Content:
         assert self.version is not None
         score = " " + mean_mark(self.version, row, self.session.state.objective)
         name = line(row, "$primary").truncate(16, ellipsis=True)
+        if mark := self._moved.get(row):
+            was = mean_mark(self.version.compared_with, row, self.session.state.objective)
+            name, score = mark + name, Content.assemble(" ", was, (" →", MUTED), score)
         return fit(name + " " + input_line(self._cases.get(row)), width - score.cell_length) + score
 
 
 class ScorecardPage(Page):
+    BINDINGS = [key("v", "diff", "diff", "Show how the app has changed.")]
+
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
         self._banner, self.figures, self._worst = Banner(), Figures(), WorstCases(session)
         self._evidence = EvidencePanel(self._worst)
+        self._diff = TextPanel("The app's changes", id="diff")
         self._summary: ScorecardSummary | None = None
         self._computed_at, self._next_time = -1, 0.0
 
     def compose(self) -> ComposeResult:
         yield self._banner
-        yield Vertical(self.figures, Horizontal(self._worst, self._evidence, id="worst"))
+        top = Horizontal(self.figures, self._diff, id="top")
+        yield Vertical(top, Horizontal(self._worst, self._evidence, id="worst"))
+
+    def on_mount(self) -> None:
+        if diff := self.session.state.app_diff:
+            self.add_class("-changed")
+            self._diff.show(diff_text(diff, "v"))
 
     def take_focus(self) -> None:
-        self.figures.focus()
+        """After an edit, the first thing to see is what it broke."""
+        (self._worst if self.session.state.previous else self.figures).focus()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "diff" or bool(self.session.state.app_diff)
+
+    def action_diff(self) -> None:
+        if diff := self.session.state.app_diff:
+            self.app.push_screen(Pager("The app's changes", diff))
 
     def sync(self) -> None:
         session = self.session

@@ -119,7 +119,7 @@ class _Colours(HighlightTheme):
 
 
 @lru_cache(maxsize=64)  # colouring is slow, and a live run repaints several times a second
-def diff_text(diff: str) -> Content:
+def diff_text(diff: str, opened_by: str = "o") -> Content:
     *lines, rest = [*diff.rstrip("\n").split("\n", _MOST_LINES), ""][: _MOST_LINES + 1]
     shown, language, in_hunk = [], "text", False
     for text in (printable(each.rstrip("\r"), limit=_MOST_COLUMNS) for each in lines):
@@ -138,6 +138,8 @@ def diff_text(diff: str) -> Content:
             shown.append(Content.styled(text, MUTED))
     if rest:
         shown.append(
-            Content.styled(f"The first {_MOST_LINES} lines. o opens the whole diff.", MUTED)
+            Content.styled(
+                f"The first {_MOST_LINES} lines. {opened_by} opens the whole diff.", MUTED
+            )
         )
     return Content("\n").join(shown)

@@ -135,7 +135,7 @@ def act(widget: Widget, steps: Awaitable[object]) -> None:
 
     Keys that follow wait until the steps have ended or have opened a screen, which then gets them.
     """
-    worker = widget.run_worker(_attempt(widget, lambda: steps))
+    worker = widget.run_worker(attempt(widget, lambda: steps))
     _acts[worker] = _Act(len(widget.app.screen_stack), time.monotonic())
 
 
@@ -155,11 +155,11 @@ def _is_acting(app: App[Any]) -> bool:
 
 def load(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
     """Like `act`, for filling a panel: it cancels the widget's last load."""
-    work: Callable[[], object] = partial(_attempt, widget, start)
+    work: Callable[[], object] = partial(attempt, widget, start)
     widget.run_worker(work, group="load", exclusive=True)
 
 
-async def _attempt(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
+async def attempt(widget: Widget, start: Callable[[], Awaitable[object]]) -> None:
     try:
         await start()
     except ExpectedError as error:

@@ -12,17 +12,20 @@ from textual.widget import Widget
 
 from llmobs_tui.engine.core.buckets import Description
 from llmobs_tui.engine.core.case import Case, Objective
-from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.conversation import Conversation, is_chat
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.steps import Step
-from llmobs_tui.engine.core.values import as_text, counted
+from llmobs_tui.engine.core.values import Json, as_text, counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.cases import (
     CaseView,
     Described,
+    OutputRecorded,
+    call_words,
     cause_of,
     chat_in,
     input_words,
+    laid_out,
     logged_steps,
     steps_in,
 )
@@ -117,6 +120,19 @@ def _metric_reasons(subject: CaseView) -> Content:
         (each.name, joined([line(each.words, "bold"), plain(each.reason, limit=_PREVIEW_CHARS)]))
         for each in subject.metrics()
     )
+
+
+def calls_text(recorded: OutputRecorded | None) -> Content:
+    return facts(
+        (call.model or "model", joined([*call_words(call), line(call.error or "", WARN)]))
+        for call in (recorded and recorded.calls) or ()
+    )
+
+
+def trace_text(trace: Json, width: int) -> Content:
+    if not is_chat(trace):
+        return Content() if trace is None else plain(laid_out(trace))
+    return stacked(row for step in steps_in(trace) for row in _step_rows(step, width))
 
 
 def _case_facts(
@@ -474,6 +490,7 @@ class CasePane(ConversationView):
             *([evidence, described] if self.shown_as == "sides" else [described]),
             section("Evidence", evidence) if self.shown_as == "parts" else None,
             section("Metrics", _metric_reasons(subject)) if self.shown_as == "parts" else None,
+            section("Model calls", calls_text(subject.recorded)),
             section("Metadata", facts(columns)),
             section("Score in each version", _scores_by_version(subject)) if has_versions else None,
         ]

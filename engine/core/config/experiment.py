@@ -133,6 +133,8 @@ class Metric(Section):
     allow: list[str] = []  # for tools: further calls that do no harm, as names or globs
     forbid: list[str] = []  # for tools
     ordered: bool = False  # for tools
+    # For recall: the column with what is to be retrieved, in place of the reference.
+    column: str | None = Field(default=None, exclude_if=lambda column: column is None)
     rubrics: int = Field(default=0, ge=0)  # for assertions: the most llm-rubrics in one case
     # In place of scoring the output: the seconds, dollars or tokens that the app took for it.
     latency: bool = False
@@ -203,7 +205,7 @@ class Metric(Section):
 
     @property
     def needs_reference(self) -> bool:
-        has_own = self.pattern is not None or bool(self.forbid)
+        has_own = self.pattern is not None or bool(self.forbid or self.column)
         return self._uses_kind and SCORERS[self.kind].needs_reference and not has_own
 
 
@@ -417,7 +419,8 @@ class Config(Section):
     @property
     def carried_columns(self) -> list[str]:
         must_pass = [self.gate.must_pass] if self.gate and self.gate.must_pass else []
-        return [*self.data.slices, *must_pass]
+        of_metrics = [each.column for each in self.output_metrics if each.column]
+        return [*self.data.slices, *must_pass, *of_metrics]
 
     @property
     def judges_per_case(self) -> int:

@@ -31,7 +31,7 @@ from llmobs_tui.engine.core.config.template import toml_value
 from llmobs_tui.engine.core.config.unused import check_all_used, left_aside
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import read_text
-from llmobs_tui.engine.core.redaction import looks_secret, protect, protect_named
+from llmobs_tui.engine.core.redaction import looks_secret, mask_keys, protect, protect_named
 from llmobs_tui.engine.core.values import Json, shorten
 
 CONFIG_NAME = "experiment.toml"
@@ -231,6 +231,7 @@ def check_config(config: Config, searches: bool) -> list[str]:
     _check_roles(config.model, _roles(config, searches))
     _check_gate(config)
     check_all_used(config)
+    _check_commands(config)
     warnings += [] if searches else left_aside(config)
     scorer = config.scorer
     if (
@@ -255,6 +256,18 @@ def check_config(config: Config, searches: bool) -> list[str]:
 
 def _roles(config: Config, searches: bool) -> list[Role]:
     return [role for role in config.model_roles if searches or role in SCORING_ROLES]
+
+
+def _check_commands(config: Config) -> None:
+    """The settings are stored with each run."""
+    commands = {("app", key): getattr(config.app, key) for key in ("command", "setup", "serve")}
+    for place, command in (commands | {("proposer", "command"): config.proposer.command}).items():
+        if any(mask_keys(each) != each for each in command or ()):
+            raise KeyProblem(
+                f"`{place[1]}` holds a key or a password, and those are never written in this "
+                "file. Have the program read it from a variable.",
+                *place,
+            )
 
 
 def _check_gate(config: Config) -> None:

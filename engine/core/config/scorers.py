@@ -34,6 +34,7 @@ SCORERS = {
     "choice": ScorerKind(".choice:Choice"),
     "assertions": ScorerKind(".assertions:Assertions", ("rubrics", "see_trace")),
     "tools": ScorerKind(".tools:Tools", ("allow", "forbid", "ordered")),
+    "recall": ScorerKind(".recall:Recall", ("column",)),
 }
 
 

@@ -61,7 +61,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
     "scorer": (
         "a kind, or a callable",
         [
-            _Key("kind", "exact", "or contains regex numeric choice f1 json tools judge"),
+            _Key("kind", "exact", "or contains regex numeric choice f1 json tools recall judge"),
             _Key("extract", "#### (.+)", "the part of output and reference to score"),
             _Key("callable", "checks:score", "(input, output, expected) -> number"),
             _Key("pass_at", 1.0, "a worse score is a failure"),

@@ -93,8 +93,11 @@ def _app(config: Config) -> Iterator[KeyProblem]:
 def _models(config: Config) -> Iterator[KeyProblem]:
     if (model := config.model) is None:
         return
-    if model.app and not config.app.prompt:
+    is_price = model.app and model.app.price and model.app.model_fields_set <= {"name", "price"}
+    if model.app and not config.app.prompt and not (config.app.callable and is_price):
         message = "[model.app] has no effect, as [app] is no `prompt` and calls its own model."
+        if config.app.callable:
+            message += " It can only give that model's `name` and `price`."
         yield KeyProblem(message, "model", "app")
     if model.simulator and config.conversation is None:
         message = f"[model.simulator] has no effect {_WITHOUT_CONVERSATION}."

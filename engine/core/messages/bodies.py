@@ -60,7 +60,7 @@ def reply_messages(value: Json) -> list[Message] | None:
 
 def choices_in(value: Json) -> list[list[Message]]:
     """Each answer that a reply holds, whether it came whole or in chunks."""
-    value = _decoded(value)
+    value = decoded_reply(value)
     if isinstance(value, list):
         return _in_list(value)
     if not isinstance(value, dict):
@@ -84,7 +84,7 @@ def choices_in(value: Json) -> list[list[Message]]:
 
 def failure_in(reply: Json) -> str | None:
     """The error that a reply reports, whole or in one of its chunks."""
-    reply = _decoded(reply)
+    reply = decoded_reply(reply)
     return Stream(reply).error if isinstance(reply, list) else error_in(reply)
 
 
@@ -123,7 +123,7 @@ def _history(request: Fields, *, is_request: bool) -> list[Message] | None:
     return None
 
 
-def _decoded(reply: Json) -> Json:
+def decoded_reply(reply: Json) -> Json:
     """A proxy may log a stream as the text that it passed on."""
     if isinstance(reply, str) and reply.startswith(("data:", "event:", ":", "id:", "retry:")):
         return [payload(line) for line in _DATA_LINE.findall(reply)] or reply

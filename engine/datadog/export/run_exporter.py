@@ -9,6 +9,7 @@ from pathlib import Path
 from llmobs_tui.engine.core.config.experiment import NamedMetric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.results import SeenCall, with_repeats
 from llmobs_tui.engine.core.values import Json, as_text, counted
 from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, Packer
 from llmobs_tui.engine.datadog.export.delivery import RequestResult, SendOptions, deliver
@@ -74,6 +75,10 @@ class RunExporter:
                 packer = Packer(kind, stamp)
                 manifest = Manifest(kind=kind.name, destinations=destinations, stamp=stamp)
                 OutboxJob(path, manifest).queue(packer.pack(enumerate(rows, 1)))
+                if concerns := packer.concerns.messages():
+                    yield Noticed(
+                        key=f"export-{kind.name}", message=f"In the export, {concerns[0]}"
+                    )
                 if bad := packer.invalid:
                     message = f"{counted(len(bad), 'row')} cannot be exported: {bad[0].reason}."
                     yield Noticed(key=f"export-{name}", message=message)
@@ -126,6 +131,8 @@ class FinishedPass:
         for case in self.view.state.slots:
             if output := self.view.output(self.results, case):
                 yield self._span(output)
+                for number, call in enumerate(with_repeats(output.calls or ())):
+                    yield self._child_span(case, number, call)
 
     def evaluations(self) -> Iterator[dict[str, Json]]:
         """The score, and each named metric that was measured. An unscored case has none."""
@@ -175,6 +182,24 @@ class FinishedPass:
             return span | {"output": as_text(output.output)}
         return span | {"error_message": output.error}
 
+    def _child_span(self, case: str, number: int, call: SeenCall) -> dict[str, Json]:
+        own = self._ids(case)
+        span = own | {
+            "span_id": self._ids(f"{case}/call {number}")["span_id"],
+            "parent_id": own["span_id"],
+            "kind": call.kind,
+            "name": call.model,
+            "model_name": call.model,
+            "model_provider": call.provider,
+            "start_ns": call.start_ms * 1_000_000,
+            "duration_ns": round(call.seconds * 1e9),
+            "status": "ok" if call.error is None else "error",
+            "metrics": {} if call.is_estimate else _usage_of(call),
+            "tags": self._tags(case),
+        }
+        content = {"input": call.sent, "output": call.received, "error_message": call.error}
+        return span | {key: each for key, each in content.items() if each and self.include_content}
+
     def _ids(self, case: str) -> dict[str, Json]:
         """The same on every retry, in the forms that Datadog's own tracers use."""
         name = f"{self.view.state.created.id}/{self.evaluation.number}/{self.rep}/{case}"
@@ -193,6 +218,10 @@ class FinishedPass:
             if opened.sha
             else f"variant:{self.evaluation.version.name}",
         ]
+        if not opened.sha and (commit := self.view.state.created.commit):
+            tags.append(f"git.commit.sha:{commit}")
+            tags += ["uncommitted:true"] if self.view.state.created.uncommitted else []
+        tags += [f"part:{part}"] if (part := self.view.state.created.part) else []
         score = self.results.score(case)
         if case in self._buckets and (score is None or self.view.state.objective.fails(score)):
             tags.append(f"bucket:{self._buckets[case]}")
@@ -206,12 +235,13 @@ class FinishedPass:
         return {case: bucket.tag for bucket in buckets for case in bucket.members}
 
 
-def _usage_of(output: OutputRecorded) -> dict[str, float]:
+def _usage_of(output: OutputRecorded | SeenCall) -> dict[str, float]:
     """In Datadog's keys. A cost that the sender gives is `total_cost`, in dollars."""
+    counts = [each for each in (output.input_tokens, output.output_tokens) if each is not None]
     usage = {
         "input_tokens": output.input_tokens,
         "output_tokens": output.output_tokens,
-        "total_tokens": output.usage("tokens"),
+        "total_tokens": sum(counts) if counts else None,
         "total_cost": output.cost_usd,
     }
     return {key: value for key, value in usage.items() if value is not None}

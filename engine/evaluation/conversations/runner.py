@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from llmobs_tui.engine.apps.app import App, AppResult, Session, in_session
+from llmobs_tui.engine.apps.app import SPENDING, App, AppResult, Session, in_session
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import ConversationConfig
 from llmobs_tui.engine.core.conversation import (
@@ -28,6 +28,7 @@ from llmobs_tui.engine.evaluation.conversations.simulator import (
     UserTurn,
 )
 from llmobs_tui.engine.models.chat import SIGNED, replayable
+from llmobs_tui.engine.models.seen import new_tool_steps
 from llmobs_tui.engine.store.events import OutputRecorded
 
 MOST_STEPS = 30  # calls of a prompt app's model in one turn, unless the log needed more
@@ -148,6 +149,10 @@ class _Conversation:
             said, self._output = [text_message("assistant", output)], output
         else:
             self._output = words_of(said[-1]) if ends_in_answer(said) else ""
+        # The app keeps these to itself, so they are no part of what it is given next.
+        if result.seen_trace and not any(map(tool_calls_of, said)):
+            earlier = [call for each in self._calls[:-1] for call in each.calls]
+            self._new += new_tool_steps(result.calls, earlier, self._history)
         self._add(added := joined(steps, said))
         if isinstance(output, dict) and ends_in_answer(added) and self._output is output:
             self._heard[-1] = text_message("assistant", self._shown(output))
@@ -188,7 +193,9 @@ class _Conversation:
             if ends_in_answer(self._new) and (thoughts := self._new.pop().get("reasoning")):
                 self._new.append({"role": "assistant", "content": "", "reasoning": thoughts})
         result.seconds = sum(each.seconds for each in self._calls)
-        for name in ("cost_usd", "input_tokens", "output_tokens"):
+        result.calls = [call for each in self._calls for call in each.calls]
+        result.untied = sum(each.untied for each in self._calls)
+        for name in SPENDING:
             # A figure can be scored, so a sum over some of the answers must not pass for the whole.
             given = [getattr(each, name) for each in self._calls if each.error is None]
             given += filter(None, (getattr(each, name) for each in self._calls if each.error))

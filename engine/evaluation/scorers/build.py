@@ -9,7 +9,9 @@ from importlib import import_module
 from typing import ClassVar, Protocol
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.apps.pool import Caller, Pool
+from llmobs_tui.engine.apps.caller import Caller
+from llmobs_tui.engine.apps.observing import Observer
+from llmobs_tui.engine.apps.pool import Pool
 from llmobs_tui.engine.apps.process import Site, launch_of_function
 from llmobs_tui.engine.core.case import Case, Score, Unscored
 from llmobs_tui.engine.core.config.app import follow
@@ -264,7 +266,7 @@ def check_references(metric: Metric, cases: Sequence[Case]) -> None:
                 compiled(pattern)
         except UnusableReference as fault:
             raise refusal(f"`{key}`", pattern, fault) from None
-    if not (metric.needs_reference or metric.forbid):
+    if not (metric.needs_reference or metric.forbid or metric.column):
         return
     scorer = build_scorer(metric)
     takes_no_assertions = metric.kind != "assertions" and metric.needs_reference
@@ -363,8 +365,9 @@ async def start_custom_scorer(
     app, concurrency = experiment.config.app, experiment.config.concurrency
     async with AsyncExitStack() as stack:
         launch = launch_of_function(metric.callable, app, site, concurrency, is_scorer=True)
+        observer = Observer(experiment.config.model, meter, "scorer", stated_usd=metric.cost_usd)
         try:
-            pool = await stack.enter_async_context(Pool.open(launch, concurrency))
+            pool = await stack.enter_async_context(Pool.open(launch, concurrency, observer))
         except AppUnusable as failure:
             raise ScorerUnusable(failure.message) from None
-        yield CustomScorer(metric, Caller(pool, app.retries, meter, metric.cost_usd, "scorer"))
+        yield CustomScorer(metric, Caller(pool, app.retries, observer))

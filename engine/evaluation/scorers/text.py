@@ -100,19 +100,19 @@ class Contains(_TextScorer):
         return await super().grade(case, answer, notes)
 
     def compare(self, case: Case, output: Json) -> Score | Unscored:
-        text, phrases = tidy(output_text(output)), _required_phrases(case.expected)
-        if missing := [quoted(phrase) for phrase in phrases if not _holds(text, phrase)]:
+        text, phrases = tidy(output_text(output)), required_phrases(case.expected)
+        if missing := [quoted(phrase) for phrase in phrases if not holds(text, phrase)]:
             return Score(0.0, f"The output lacks {listed(missing)}.")
         # An object that comes as text has the same sources and workings beside its answer.
         if isinstance(output, str) and isinstance(document := spelled(output), dict):
             answer, values = answer_in(None, document), tidy(as_text([*document.values()]))
-            beside = (p for p in phrases if p in values and not _holds(tidy(as_text(answer)), p))
+            beside = (p for p in phrases if p in values and not holds(tidy(as_text(answer)), p))
             if isinstance(answer, str) and any(beside):
                 return self._misfit(document, list(document))
         return Score(1.0, "Contains the reference.")
 
     def check_reference(self, case: Case) -> None:
-        _required_phrases(case.expected)
+        required_phrases(case.expected)
 
     def warnings(self, sample: CaseSample) -> Iterator[str]:
         yield from super().warnings(sample)
@@ -210,7 +210,7 @@ def _value(value: Json) -> Json:
     return as_list(value) or spelled(value)
 
 
-def _holds(text: str, phrase: str) -> bool:
+def holds(text: str, phrase: str) -> bool:
     """A number is not found inside another, as 5 in 15, 0.5 or -5."""
     if not _NUMBER.fullmatch(phrase):
         return phrase in text
@@ -219,7 +219,7 @@ def _holds(text: str, phrase: str) -> bool:
     return regex.search(alone, text) is not None
 
 
-def _required_phrases(expected: Json) -> list[str]:
+def required_phrases(expected: Json) -> list[str]:
     items = as_list(expected)
     # A citation such as [1] is wanted with its brackets.
     if items is None or (isinstance(expected, str) and not any(c in expected for c in "\"',")):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from llmobs_tui.engine.apps import llmobs_worker
+from llmobs_tui.engine.apps import llmobs_observer, llmobs_worker
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.models.meter import BudgetReached
@@ -260,9 +260,11 @@ def test_workers_clean_up_and_take_their_children_with_them(tmp_path):
     assert (tmp_path / "flushed").exists()
 
 
-def test_the_worker_needs_only_python_3_9_and_its_standard_library():
-    source = Path(llmobs_worker.__file__).read_text()
-    for node in ast.walk(ast.parse(source, feature_version=(3, 9))):
+@pytest.mark.parametrize("module", [llmobs_worker, llmobs_observer])
+def test_the_worker_needs_only_python_3_9_and_its_standard_library(module):
+    tree = ast.parse(Path(module.__file__).read_text(), feature_version=(3, 9))
+    tree.body = [node for node in tree.body if not isinstance(node, ast.If)]  # only for types
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             name = getattr(node, "module", node.names[0].name)
             assert name.split(".")[0] in sys.stdlib_module_names

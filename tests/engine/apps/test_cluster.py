@@ -11,6 +11,7 @@ import pytest
 from llmobs_tui.engine.apps.app import AppUnusable
 from llmobs_tui.engine.core.errors import RunStopped
 from tests.engine.apps.rig import ask, is_gone, project, running
+from tests.engine.apps.test_observing import observed, questions
 from tests.engine.apps.test_sessions import AGENT, chats, talk
 from tests.projects import decisions, router_project, run_here, tickets
 from tests.support import wait_until, write_files
@@ -152,3 +153,13 @@ def test_a_sessions_turns_reach_one_process_there_too(cluster, tmp_path, app):
     *answers, failed = talk(root, [*conversations, ["hi", "crash always"]], **settings)
     assert answers == conversations
     assert "exited with status 1" in failed
+
+
+def test_a_functions_model_calls_are_counted_there_and_pass_the_cap_by_one_case_at_most(
+    tmp_path, cluster
+):
+    settings = {"cluster": {"scheduler": cluster.address}, "budget": {"max_usd": 0.001}}
+    source = "def run(text): return [ask(text) for _ in range(1 + len(text) // 14 * 5)]"
+    run, provider = observed(tmp_path, source, questions(40), **settings)
+    assert "budget is reached" in run.result["status_reason"]
+    assert run.view.state.usd == pytest.approx(provider.usd) and provider.usd < 0.0013

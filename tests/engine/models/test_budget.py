@@ -45,7 +45,7 @@ class Program:
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
             await asyncio.sleep(0.002)
             self.in_flight -= 1
-            call.report(Usage(usd=self.reported), failed=False)
+            call.usage, call.failed = Usage(usd=self.reported), False
 
 
 @pytest.mark.parametrize("first", [Refusal(500), Refusal(429), HANG_UP])

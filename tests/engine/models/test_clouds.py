@@ -285,7 +285,7 @@ def test_only_cloud_credentials_need_an_extra(monkeypatch, provider):
 def test_a_region_gives_the_address_and_the_price(settings, root, usd):
     found = resolved({}, **settings)
     assert found.base_url == root and found.uses_cloud_credentials
-    assert find_pricer(ModelSettings(**settings), found)(Tokens(1_000_000, 0)) == usd
+    assert find_pricer(ModelSettings(**settings), found.address)(Tokens(1_000_000, 0)) == usd
 
 
 def test_a_role_of_another_provider_inherits_no_region():

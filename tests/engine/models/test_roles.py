@@ -30,7 +30,7 @@ def endpoint(**settings):
 
 
 def pricer(**settings):
-    return find_pricer(ModelSettings(**settings), endpoint(**settings))
+    return find_pricer(ModelSettings(**settings), endpoint(**settings).address)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,9 @@ def test_each_hosted_model_in_the_manual_has_a_price():
     assert len(hosted) == 7
     for model in hosted:
         settings = ModelSettings(**model | {"api_key_env": "KEY", "api_key_command": None})
-        assert find_pricer(settings, resolve_endpoint(settings, {"KEY": "0123456789"})), model
+        assert find_pricer(settings, resolve_endpoint(settings, {"KEY": "0123456789"}).address), (
+            model
+        )
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "llama-3.1-8b-instruct", "claude-unheard-of"])

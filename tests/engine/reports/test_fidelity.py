@@ -55,7 +55,7 @@ def view(tmp_path_factory):
         val_count=6,
         config={"conversation": {"replay": "simulated"}},
     )
-    begin_log(folder, created, *events, ev.StatusChanged(time=clock.now(), status="completed"))
+    begin_log(folder, created, [*events, ev.StatusChanged(time=clock.now(), status="completed")])
     return RunView.load(folder)
 
 

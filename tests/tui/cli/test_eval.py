@@ -22,7 +22,8 @@ from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.jobs.evaluation import create_evaluation, plan_evaluation
 from llmobs_tui.engine.jobs.job import drive
-from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json, as_junit
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary, as_json
+from llmobs_tui.engine.reports.junit import as_junit
 from llmobs_tui.engine.reports.markdown import as_markdown
 from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.inbox import Inbox

@@ -5,7 +5,10 @@ import pytest
 
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.errors import InputError
-from tests.support import cli, make_repository, write_files
+from llmobs_tui.engine.jobs.form import Form
+from llmobs_tui.engine.jobs.suggest import scan_folder
+from tests.projects import ROUTER
+from tests.support import cli, cli_json, make_repository, write_files
 
 CASES = "Text;Category\nHi;card\n"
 
@@ -31,6 +34,16 @@ def test_init_suggests_what_it_sees_and_guesses_nothing_required(tmp_path):
     }
     with pytest.raises(InputError, match="line 3: `goal` is blank"):
         load_experiment(path)
+
+
+def test_init_and_the_form_find_the_same_and_it_is_enough_to_evaluate(tmp_path):
+    files = {"router.py": ROUTER, "rules.txt": "Hi card", "tickets.csv": CASES}
+    form = Form.of(make_repository(tmp_path, files), scan_folder(tmp_path), searches=False)
+    assert "router:route" in cli("init", cwd=tmp_path).stderr
+    config = load_experiment(tmp_path, searches=False).config
+    assert (config.app.callable, config.data.input) == ("router:route", "Text")
+    assert {"router:route", "tickets.csv", "Text", "Category"} <= {*form.saved_answers.values()}
+    assert cli_json("eval", cwd=tmp_path)["variants"][0]["score"] == 1
 
 
 def test_init_does_not_choose_among_data_files(tmp_path):

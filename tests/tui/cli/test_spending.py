@@ -11,6 +11,8 @@ import pytest
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.jobs.estimates import estimate_evaluation
 from llmobs_tui.engine.jobs.evaluation import plan_evaluation
+from llmobs_tui.engine.store.folder import list_runs
+from llmobs_tui.engine.store.view import RunView
 from tests.engine.evaluation import talks
 from tests.fakes.judge import ROLES, write_logs
 from tests.fakes.model_server import ModelServer, Reply
@@ -84,8 +86,8 @@ def test_a_judges_estimate_is_of_what_is_not_yet_paid_for(tmp_path):
 def test_a_cap_is_refused_until_each_programs_cost_is_stated(tmp_path):
     settings = {"budget": {"max_usd": 5}, "max_iterations": 1}
     router_project(tmp_path, cases=tickets(20), **settings)
-    for command in ("run", "eval"):
-        assert "`cost_usd` under [app]" in cli(command, cwd=tmp_path, expect=2).stderr
+    assert "No call to a model was seen" in cli("eval", cwd=tmp_path, expect=1).stderr
+    assert RunView.load(list_runs(tmp_path, "evaluations")[0]).state.spend["app"].calls == 1
     configure(tmp_path, app=APP | {"cost_usd": 0.01}, **settings)
     assert "`cost_usd` under [proposer]" in cli("run", cwd=tmp_path, expect=2).stderr
     configure(

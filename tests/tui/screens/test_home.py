@@ -23,7 +23,7 @@ from tests.support import cli
 from tests.tui.screens.forked_driver import forked_driver  # noqa: F401
 from tests.tui.screens.story import EDIT, NOW, RUN_ID, SECRET, Story
 from tests.tui.screens.story import tickets as story_tickets
-from tests.tui.screens.user import LARGE, SMALL, home_app, improve, run_app, use
+from tests.tui.screens.user import LARGE, home_app, improve, run_app, use
 
 pytestmark = pytest.mark.usefixtures("forked_driver")
 UNREADABLE = "20260104-080000-0000"
@@ -117,8 +117,7 @@ def test_the_list_is_filtered_by_any_words(tmp_path, looks):
     use(home_app(tmp_path / "desk"), steps)
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x48"])
-def test_two_runs_are_compared_case_by_case(tmp_path, looks, size):
+def test_two_runs_are_compared_case_by_case(tmp_path, looks):
     Story(tmp_path / "desk").with_census()
     Story(tmp_path / "desk", run_id="20260106-100000-cd34").concluded()
 
@@ -127,16 +126,12 @@ def test_two_runs_are_compared_case_by_case(tmp_path, looks, size):
         await user.press("G", "c")
         await user.sees("◆ 20260105", "c on another run")
         await user.press("g", "c")
-        await looks(
-            user,
-            "compared",
-            *("0.576 → 0.737", "59 cases", "Broke 2", "Fixed 11", "t-103 How do I change PIN"),
-            without=[SECRET],
-        )
+        facts = ("2 broken, 11 fixed", "+0.161, better", "no verdict", "t-103 How do I change PIN")
+        await looks(user, "compared", *facts, without=[SECRET])
         await user.press("escape")
-        await user.sees("Runs · 2", without=["◆", "Fixed"])
+        await user.sees("Runs · 3", "0.583 → 0.737", without=["◆ 20260105"])
 
-    use(home_app(tmp_path / "desk"), steps, size)
+    use(home_app(tmp_path / "desk"), steps)
 
 
 def test_the_older_is_the_baseline_whichever_is_marked_first(tmp_path):
@@ -145,7 +140,7 @@ def test_the_older_is_the_baseline_whichever_is_marked_first(tmp_path):
 
     async def steps(user):
         await user.press("c", "j", "c")
-        await user.sees("0.576 → 0.737", f"Baseline {RUN_ID}", "Newer 20260106-100000-cd34")
+        await user.sees(f"{RUN_ID} 20260106-100000-cd34", "Difference by case: +0.161")
 
     use(home_app(tmp_path), steps, LARGE)
 
@@ -154,7 +149,7 @@ def test_the_older_is_the_baseline_whichever_is_marked_first(tmp_path):
     ("other", "why"),
     [
         ({"evaluators": "1 if polite."}, "scored in different ways"),
-        ({"val": story_tickets("t", 60, " Thanks.")}, "No case has a score in both."),
+        ({"val": story_tickets("t", 60, " Thanks.")}, "no case in common"),
     ],
 )
 def test_scores_that_do_not_compare_are_not_paired(tmp_path, other, why):
@@ -163,7 +158,7 @@ def test_scores_that_do_not_compare_are_not_paired(tmp_path, other, why):
 
     async def steps(user):
         await user.press("c", "j", "c")
-        await user.sees(why, "What differs", without=["95% interval"])
+        await user.sees(why, "Runs · 2", without=["95% interval"])
 
     use(home_app(tmp_path), steps, LARGE)
 

@@ -62,7 +62,7 @@ def test_one_key_corrects_a_label_and_a_burst_keeps_its_order(tmp_path, server):
         await user.sees("Disagreements 5/6", "2 labels changed")
         assert current(tmp_path)["c-009"].label == "pass"
 
-    use(judge_app(tmp_path, server), steps)
+    use(judge_app(tmp_path, server), steps, LARGE)
 
 
 def test_a_first_label_here_does_not_land_on_the_next_to_have_its_id(tmp_path, server):

@@ -12,7 +12,7 @@ from llmobs_tui.engine.jobs import planning
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli import report
-from llmobs_tui.tui.screens import details, run
+from llmobs_tui.tui.screens import details, kinds
 from llmobs_tui.tui.screens.app import LlmobsApp, OpeningScreen
 from tests.projects import router_project
 from tests.tui.screens.story import RUN_ID
@@ -119,7 +119,7 @@ def test_audit_paints_before_it_reads(story, looks, slow):
 
     load = partial(report.load_run, story.with_census().folder.path)
     with ExitStack() as waiting:
-        waiting.enter_context(slow(run, "open_run"))
+        waiting.enter_context(slow(kinds, "open_run"))
         use(LlmobsApp(lambda: OpeningScreen(RUN_ID, "Reading the run…", load)), steps)
 
 

@@ -12,7 +12,7 @@ from textual.keys import _character_to_key, key_to_character
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.home import HomeScreen
-from llmobs_tui.tui.screens.run import RunScreen
+from llmobs_tui.tui.screens.kinds import screen_for
 
 SMALL, LARGE = (80, 24), (160, 48)
 _PATIENCE_SECONDS = 90
@@ -21,7 +21,7 @@ _LOADING_SECONDS = 0.2
 
 
 def run_app(view, **options):
-    return LlmobsApp(lambda: RunScreen(RunSession(view), **options))
+    return LlmobsApp(lambda: screen_for(RunSession(view), **options))
 
 
 def home_app(folder):

@@ -1,0 +1,190 @@
+"""A config's evaluations over time: which compare with each other, and what each came to."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+
+from llmobs_tui.engine.core.case import Case
+from llmobs_tui.engine.core.config.experiment import Metric
+from llmobs_tui.engine.core.config.loading import Experiment
+from llmobs_tui.engine.core.config.models import Role
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION, SCORERS_VERSION
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.evaluation.results import VersionResults
+from llmobs_tui.engine.evaluation.scorecard import Scorecard
+from llmobs_tui.engine.jobs.scorer_code import code_of
+from llmobs_tui.engine.store.evaluation import Pass
+from llmobs_tui.engine.store.events import (
+    CallUntied,
+    OutputRecorded,
+    RunCreated,
+    ScoreRecorded,
+)
+from llmobs_tui.engine.store.folder import RunFolder, home_of, list_runs
+from llmobs_tui.engine.store.settings import MODEL_IDENTITY
+from llmobs_tui.engine.store.view import RunView
+
+CASES, SCORER = "cases", "scorer"  # keys of an evaluation's fingerprints
+MOST_SHOWN = 60
+# These change neither what a case gets nor whether it passes.
+_BESIDE_SCORING = {"name", "min", "max", "cost_usd", "rubric", "rubrics"}
+
+
+def fingerprints_of(experiment: Experiment, cases: Sequence[Case]) -> dict[str, str]:
+    """Of all the cases, of how they are scored, and of each metric."""
+    config = experiment.config
+
+    def model(role: Role) -> Json:
+        return config.model and config.model.for_role(role).model_dump(include=MODEL_IDENTITY)
+
+    def scoring(metric: Metric, evaluators: str | None) -> str:
+        judge = [evaluators, config.domain_notes, model("judge"), JUDGE_PROMPT_VERSION]
+        return _digest(
+            metric.model_dump(exclude=_BESIDE_SCORING, exclude_defaults=True),
+            code_of(metric.callable, experiment.folder) if metric.callable else SCORERS_VERSION,
+            metric.is_judge and judge,
+            config.direction,
+            config.conversation and config.conversation.model_dump(),
+            config.simulates and model("simulator"),
+        )
+
+    asked = ([c.id, c.input, c.expected, c.log, c.scenario, c.tools] for c in cases)
+    return {
+        CASES: _digest(sorted(map(_digest, asked))),
+        SCORER: scoring(config.scorer, config.evaluators),
+        **{f"metric:{each.name}": scoring(each, each.evaluators) for each in config.metrics},
+    }
+
+
+def _digest(*parts: Json) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def same_metrics(one: RunCreated, other: RunCreated) -> list[str]:
+    """Those that both measure in the same way."""
+    shared = one.fingerprints.items() & other.fingerprints.items()
+    return sorted(key.removeprefix("metric:") for key, _ in shared if key.startswith("metric:"))
+
+
+def evaluations_in(folder: Path) -> Iterator[RunView]:
+    """Of the configs there, newest first. Only their first events are read."""
+    top = home_of(folder).parent
+    for run in list_runs(folder, "evaluations"):
+        with suppress(InputError, OSError):  # one that is damaged is reported when it is opened
+            if top / run.config_folder == folder:
+                yield RunView.attach(run)
+
+
+def last_evaluation(
+    config: Path, fingerprints: dict[str, str], ids: Collection[str]
+) -> tuple[VersionResults | None, str]:
+    """The default variant of the last that scored these cases in this way, or else why not."""
+    why = ""
+    # Another config may be of another app, so this one's own come first.
+    own = (each for each in evaluations_in(config.parent) if _name_of(each) == config.name)
+    others = (each for each in evaluations_in(config.parent) if _name_of(each) != config.name)
+    for view in chain(own, others):
+        created = view.state.created
+        if created.part == "failed" or CASES not in created.fingerprints:
+            continue
+        if changed := [k for k in (CASES, SCORER) if created.fingerprints[k] != fingerprints[k]]:
+            why = why or (
+                f"Evaluation {created.id} had other cases, so this one is not set beside it. "
+                "`llmobs-tui compare` takes both ids, and goes by the cases that they share."
+                if changed == [CASES]
+                else f"Evaluation {created.id} was scored in another way, so it does not compare."
+            )
+            continue
+        with suppress(InputError, OSError):
+            if view.cases().keys() >= set(ids):
+                view.refresh()
+                if (columns := Scorecard(view).columns) and columns[0].is_complete:
+                    return columns[0], ""
+            elif created.part == "val":
+                why = (
+                    why or f"Evaluation {created.id} spared the held-out cases, as --val-only does."
+                )
+    return None, why
+
+
+def copied(
+    view: RunView, passes: list[Pass], cases: Collection[str], into: int, metrics: Collection[str]
+) -> Iterator[tuple[OutputRecorded, ScoreRecorded | None]]:
+    """Results, as those of another folder's evaluation. Of the metrics, only these come along."""
+    for rep, each in enumerate(passes):
+        for attempt in (view.attempt(each, case) for case in cases):
+            if (output := attempt.output) is None:
+                continue
+            if score := attempt.score:
+                values, reasons = (
+                    {name: value for name, value in (given or {}).items() if name in metrics}
+                    or None
+                    for given in (score.metrics, score.reasons)
+                )
+                update = {"metrics": values, "reasons": reasons, "scoring_revision": 0}
+                score = score.model_copy(update=update | {"evaluation": into, "rep": rep})
+            yield output.model_copy(update={"evaluation": into, "rep": rep}), score
+
+
+def copied_untied(passes: list[Pass], into: int) -> Iterator[CallUntied]:
+    for each in passes:
+        for tokens, usd in zip(each.untied["tokens"], each.untied["cost"], strict=True):
+            yield CallUntied(role=None, evaluation=into, tokens=tokens and int(tokens), usd=usd)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One evaluation's default variant."""
+
+    created: RunCreated
+    path: Path
+    time: datetime
+    is_finished: bool
+    ci95: tuple[float, float] | None
+    values: dict[str, float | None]  # "score", then each metric and "cost"
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_finished and not self.created.part
+
+    def series(self, name: str) -> tuple[str | None, ...]:
+        """The same for two points whose values of that name compare."""
+        prints = self.created.fingerprints
+        way = {"score": prints.get(SCORER), "cost": ""}.get(name, prints.get(f"metric:{name}"))
+        return prints.get(CASES, self.created.id), way
+
+
+def history_of(view: RunView) -> list[Point]:
+    """The last evaluations of this one's config, oldest first. It reads each one's log once."""
+    created = view.state.created
+    path = Path(created.config_path or "")
+    own = (each for each in evaluations_in(path.parent) if _name_of(each) == path.name)
+    folders = [each.own_folder for each in islice(own, MOST_SHOWN)] or [view.own_folder]
+    points = (_point(each, each.events.stat().st_size) for each in reversed(folders))
+    return [point for point in points if point]
+
+
+def _name_of(view: RunView) -> str:
+    return Path(view.state.created.config_path or "").name
+
+
+@lru_cache(maxsize=2 * MOST_SHOWN)
+def _point(folder: RunFolder, size: int) -> Point | None:
+    try:
+        view = RunView.load(folder)
+        results = next(iter(Scorecard(view).columns), None)
+    except (InputError, OSError):
+        return None
+    created, values = view.state.created, dict[str, float | None](score=None)
+    if results is None or not results.is_complete:
+        return Point(created, folder.path, folder.began, False, None, values)
+    values = {"score": results.score} | {each.name: each.value for each in results.metrics}
+    values.setdefault("cost", results.whole_total("cost"))
+    return Point(created, folder.path, folder.began, True, results.ci95, values)

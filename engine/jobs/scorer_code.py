@@ -1,0 +1,71 @@
+"""A custom scorer's code, apart from the app's, with which it may share files. Nothing is run."""
+
+import ast
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.store.folder import home_of
+
+
+def code_of(name: str, folder: Path) -> Json:
+    """A function's source, and that of each name of the project that it leads to."""
+    module, _, function = name.rpartition(":")
+    top = home_of(folder).parent
+    bases = [folder, folder / "src", top, top / "src"]
+    if (file := _file_of(module, bases)) is None:
+        return None
+    asked, code = [(file, function.partition(".")[0])], list[str]()
+    for file, wanted in asked:  # which grows
+        used = _statements_for(wanted, file)
+        code += map(ast.unparse, used) if used is not None else [file.read_bytes().hex()]
+        for level, module, imported in _imported_by(used or []):
+            within = [file.parents[level - 1]] if level else [file.parent, *bases]
+            if (found := _file_of(module, within)) and (found, imported) not in asked:
+                asked.append((found, imported))
+    return code
+
+
+def _file_of(module: str, bases: Sequence[Path]) -> Path | None:
+    stem = module.removesuffix(".py") if module.endswith(".py") else module.replace(".", "/")
+    files = (each for base in bases for each in (base / f"{stem}.py", base / stem / "__init__.py"))
+    return next(filter(Path.is_file, files), None)
+
+
+def _statements_for(name: str, file: Path) -> list[ast.stmt] | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(file.read_bytes()).body
+    except (SyntaxError, ValueError):  # it may be for a newer Python
+        return None
+    wanted, used = {name}, list[ast.stmt]()
+    while found := [e for e in statements if e not in used and wanted & _defined_by(e)]:
+        used += found
+        wanted |= {n.id for each in found for n in ast.walk(each) if isinstance(n, ast.Name)}
+    return [each for each in statements if each in used]
+
+
+def _imported_by(statements: list[ast.stmt]) -> Iterator[tuple[int, str, str]]:
+    """How many packages up, the module, and a name that may be taken from it."""
+    nodes = [node for each in statements for node in ast.walk(each)]
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    attributes = sorted({node.attr for node in nodes if isinstance(node, ast.Attribute)})
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from ((0, each.name, name) for each in node.names for name in attributes)
+        elif isinstance(node, ast.ImportFrom):
+            for each in (e for e in node.names if (e.asname or e.name) in names or not names):
+                yield node.level, node.module or "", each.name
+                inner = ".".join(filter(None, [node.module, each.name]))
+                yield from ((node.level, inner, name) for name in attributes)
+
+
+def _defined_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {statement.name}
+    nodes = list(ast.walk(statement))
+    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    return stored | {
+        n.asname or n.name.partition(".")[0] for n in nodes if isinstance(n, ast.alias)
+    }

@@ -1,0 +1,201 @@
+"""Each evaluation beside the last one, through the real commands."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from llmobs_tui.engine.jobs.history import history_of
+from llmobs_tui.engine.jobs.scorer_code import code_of
+from tests.projects import configure, router_project, router_settings, tickets, toml, view_of
+from tests.support import cli, cli_json, git, write_files
+
+EDITED = {"rules.txt": "password accounts\nparcel shipping\n"}
+INVOICES, GAINED = ["t-0", "t-5"], ["t-1", "t-2", "t-6", "t-7"]
+LENGTH = {"name": "length", "callable": "checks:length"}
+CHECKS = "def length(input, output, expected): return len(output) / 100\n"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return router_project(tmp_path, cases=tickets(10), files={"checks.py": CHECKS})
+
+
+def evaluate(project, *arguments, **options):
+    return cli_json("eval", *arguments, cwd=project, **options)
+
+
+def test_an_evaluation_knows_what_it_scored_and_what_has_changed(project):
+    configure(project, metrics=[LENGTH])
+    git(project, "commit", "-qam", "Measure")
+    first = evaluate(project)
+    assert (first["previous"], first["uncommitted"], first["branch"]) == (None, [], "main")
+    write_files(project, EDITED)
+    second = evaluate(project)
+    change = second["previous"]
+    assert (second["commit"], second["uncommitted"]) == (
+        git(project, "rev-parse", "HEAD"),
+        [*EDITED],
+    )
+    assert (change["run_id"], change["delta"]) == (first["run_id"], pytest.approx(0.2))
+    assert (change["broken"], change["fixed"], [*change["metrics"]]) == (
+        INVOICES,
+        GAINED,
+        ["length"],
+    )
+    assert "-invoice billing\n+password accounts\n" in change["diff"]
+    assert view_of(second).state.spend["app"].calls == 10
+
+    # Committing is no change, and the folder holds its own evidence.
+    git(project, "commit", "-qam", "Edit")
+    assert evaluate(project)["previous"]["diff"] == ""
+    shutil.rmtree(first["run_dir"])
+    page = cli("report", second["run_id"], "--format", "md", cwd=project).stdout
+    assert first["run_id"] in page and "+password accounts" in page
+    cli("audit", "--check", second["run_id"], cwd=project)
+
+
+OTHER_CASES = "".join(
+    json.dumps(each | {"expected_output": "other"}) + "\n" for each in tickets(10)
+)
+CUSTOM = {"scorer": {"callable": "checks:length"}}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "files", "why"),
+    [
+        ({}, {}, {"cases.jsonl": OTHER_CASES}, "had other cases"),
+        ({}, {"scorer": {"kind": "contains"}}, {}, "scored in another way"),
+        (CUSTOM, CUSTOM, {"checks.py": CHECKS.replace("100", "50")}, "scored in another way"),
+    ],
+    ids=["references", "scorer", "scorer's code"],
+)
+def test_scores_that_do_not_compare_are_not_set_side_by_side(project, before, after, files, why):
+    configure(project, **before)
+    evaluate(project)
+    configure(project, **after)
+    write_files(project, files)
+    assert why in cli("eval", "--failed", cwd=project, expect=2).stderr
+    assert evaluate(project)["previous"] is None
+
+
+def test_one_that_was_cut_short_is_passed_over(project):
+    first = evaluate(project)
+    configure(project, budget={"max_calls": 4})
+    evaluate(project, expect=1)
+    configure(project)
+    assert evaluate(project)["previous"]["run_id"] == first["run_id"]
+
+
+def test_only_the_failures_are_scored_and_never_pass_for_the_whole(project):
+    configure(project, gate={"min_score": 0.2})
+    first = evaluate(project)
+    write_files(project, EDITED)
+    part = evaluate(project, "--failed", "--junit", "part.xml", expect=1)
+    assert "2 other cases" in (project / "part.xml").read_text()
+    refused = cli("compare", first["run_id"], part["run_id"], cwd=project, expect=2)
+    assert "only cases that had failed" in refused.stderr
+    assert (part["cases"], part["out_of"], part["passed"]) == (8, 10, False)
+    assert (part["previous"]["fixed"], view_of(part).state.spend["app"].calls) == (GAINED, 8)
+    last = evaluate(project)
+    assert (last["previous"]["run_id"], last["previous"]["broken"]) == (first["run_id"], INVOICES)
+    points = history_of(view_of(last))
+    assert [(each.is_whole, each.values["score"]) for each in points] == [
+        (True, 0.2),
+        (False, 0.5),
+        (True, 0.4),
+    ]
+
+
+def test_where_nothing_failed_nothing_is_paid_for(project):
+    configure(project, scorer={"kind": "regex", "pattern": "."})
+    first = evaluate(project)
+    assert "No case failed" in cli("eval", "--failed", cwd=project).stderr
+    configure(project, scorer={"kind": "regex", "pattern": "."}, gate={"min_score": 0.5})
+    assert "No case failed" in cli("eval", "--failed", cwd=project, expect=2).stderr
+    assert [*Path(first["run_dir"]).parent.iterdir()] == [Path(first["run_dir"])]
+
+
+def test_two_evaluations_are_compared_with_no_call(project):
+    configure(project, gate={"max_broken": 1, "min_score": 0.1})
+    first = evaluate(project)["run_id"]
+    write_files(project, EDITED)
+    second = evaluate(project)["run_id"]
+    (project / "router.py").unlink()
+    result = cli_json("compare", first, second, cwd=project, expect=1)
+    assert (result["broken"], result["fixed"]) == (INVOICES, GAINED)
+    assert [each["score"] for each in result["variants"]] == [0.2, 0.4]
+    assert not view_of(result).state.spend and len(result["breaches"]) == 1
+    assert "HEAD is no evaluation" in cli("compare", first, "HEAD", cwd=project, expect=2).stderr
+
+
+def test_the_record_of_the_app_holds_no_key(project):
+    key = "sk-proj-" + "a1" * 20
+    evaluate(project)
+    files = {".env": "OTHER=hunter-22-x", "notes.py": f'KEY = "{key}"\nTOP_K = 5\n'}
+    write_files(project, files | {"todo.txt": "Call the doctor."})
+    git(project, "add", "notes.py")
+    result = evaluate(project)
+    diff = result["previous"]["diff"]
+    assert "+TOP_K = 5" in diff and "b/todo.txt" in diff and "b/.env" in diff
+    stored = b"".join(f.read_bytes() for f in Path(result["run_dir"]).rglob("*") if f.is_file())
+    assert not any(each.encode() in stored for each in (key, "hunter-22-x", "doctor"))
+    configure(project, app={"callable": "router:route", "setup": ["true", "--api-key", key]})
+    said = cli("eval", cwd=project, expect=2).stderr
+    assert "`setup` holds a key" in said and key not in said
+
+
+def test_without_git_the_diff_is_still_known(project):
+    shutil.rmtree(project / ".git")
+    evaluate(project)
+    write_files(project, EDITED)
+    result = evaluate(project)
+    assert result["commit"] is None and "-invoice billing" in result["previous"]["diff"]
+
+
+def test_stored_results_are_held_to_todays_limits_or_refused(project):
+    configure(project, metrics=[LENGTH])
+    ids = [evaluate(project)["run_id"]] * 2
+    configure(project, metrics=[LENGTH | {"min": 0.9}], gate={"min_score": 0.1})
+    assert "length" in cli_json("compare", *ids, cwd=project, expect=1)["breaches"][0]
+    configure(project, metrics=[LENGTH | {"name": "new", "min": 0}], gate={"min_score": 0.1})
+    assert "cannot be applied" in cli("compare", *ids, cwd=project, expect=2).stderr
+    write_files(project, {"strict.toml": toml(router_settings(gate={"min_score": 0.9}))})
+    assert cli_json("compare", *ids, "--config", "strict.toml", cwd=project, expect=1)["breaches"]
+
+
+def test_a_config_goes_by_its_own_last_evaluation(project):
+    first = evaluate(project)
+    write_files(project, {"other.toml": toml(router_settings())})
+    evaluate(project, "other.toml")
+    assert evaluate(project)["previous"]["run_id"] == first["run_id"]
+
+
+def test_a_case_that_moved_by_chance_is_called_flaky(project):
+    turns = "import os\ndef route(text):\n    mark = f'cache/{text[-7:]}'\n"
+    turns += "    os.makedirs(mark, exist_ok=True); seen = len(os.listdir(mark))\n"
+    turns += "    open(f'{mark}/{seen}', 'w'); return 'other' if seen == 1 else 'billing'\n"
+    write_files(project, {"router.py": turns})
+    evaluate(project)
+    said = " ".join(cli("eval", "--runs", "2", cwd=project).stdout.split())
+    assert "of those, flaky 2 (t-0, t-5) passes 1 → 2" in said
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "from lib.norm import same\ndef score(i, o, e): return same(o)",
+        "import lib.norm\ndef score(i, o, e): return lib.norm.same(o)",
+        "from lib import norm as n\ndef score(i, o, e): return n.same(o)",
+        "from .norm import same as score",
+        "def score(i, o, e):\n    from . import norm\n    return norm.same(o)",
+    ],
+)
+def test_a_scorers_code_has_what_it_imports_and_not_the_app_beside_that(tmp_path, use):
+    def code(limit, answer):
+        norm = f"LIMIT = {limit}\ndef same(a): return a < LIMIT\ndef app(): return {answer}\n"
+        write_files(tmp_path, {"lib/checks.py": use, "lib/norm.py": norm})
+        return code_of("lib.checks:score", tmp_path)
+
+    assert code(1, 1) == code(1, 2) != code(2, 1)
