@@ -1,16 +1,22 @@
 """A custom scorer's code, apart from the app's, with which it may share files. Nothing is run."""
 
 import ast
+import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.store.folder import home_of
+from llmobs_tui.engine.store.settings import digest_of
+
+_DATA = re.compile(r"[\w./ -]+\.(jsonl?|[ct]sv|txt|md|ya?ml)")
+_WRITTEN = re.compile(r"(?i)(?<![a-z])(logs?|caches?)(?![a-z])")  # by the scorer, as it runs
 
 
 def code_of(name: str, folder: Path) -> Json:
-    """A function's source, and that of each name of the project that it leads to."""
+    """A function's source, and that of each name of the project that it leads to, and its data."""
     module, _, function = name.rpartition(":")
     top = home_of(folder).parent
     bases = [folder, folder / "src", top, top / "src"]
@@ -20,11 +26,19 @@ def code_of(name: str, folder: Path) -> Json:
     for file, wanted in asked:  # which grows
         used = _statements_for(wanted, file)
         code += map(ast.unparse, used) if used is not None else [file.read_bytes().hex()]
+        code += map(digest_of, _data_named_in(used or [], [file.parent, folder]))
         for level, module, imported in _imported_by(used or []):
             within = [file.parents[level - 1]] if level else [file.parent, *bases]
             if (found := _file_of(module, within)) and (found, imported) not in asked:
                 asked.append((found, imported))
     return code
+
+
+def _data_named_in(statements: list[ast.stmt], bases: Sequence[Path]) -> Iterator[Path]:
+    for node in (node for each in statements for node in ast.walk(each)):
+        name = node.value if isinstance(node, ast.Constant) else None
+        if isinstance(name, str) and _DATA.fullmatch(name) and not _WRITTEN.search(name):
+            yield from (base / name for base in bases if os.path.isfile(base / name))
 
 
 def _file_of(module: str, bases: Sequence[Path]) -> Path | None:

@@ -94,7 +94,7 @@ class Meter:
         self._gated: dict[str, float] = {}
         self._tickets: set[Ticket] = set()
         self._holding: defaultdict[str, set[ProgramCall]] = defaultdict(set)
-        self._begun: Counter[str] = Counter()  # the calls in flight of gated programs
+        self._begun: Counter[str] = Counter()  # calls in flight that hold nothing of their own
         self.evaluation: int | None = None  # that an app which starts now is for
         self._silent: Counter[str] = Counter()  # calls of programs that so far have not
         self._answered: Counter[str] = Counter()  # calls that show what the role's next will cost

@@ -199,3 +199,14 @@ def test_a_scorers_code_has_what_it_imports_and_not_the_app_beside_that(tmp_path
         return code_of("lib.checks:score", tmp_path)
 
     assert code(1, 1) == code(1, 2) != code(2, 1)
+
+
+def test_a_scorers_code_has_the_data_that_it_names_and_not_its_cache(tmp_path):
+    def code(allowed, cached):
+        source = (
+            "def score(i, o, e): return o in open('ok.json').read() + open('cache.json').read()"
+        )
+        write_files(tmp_path, {"checks.py": source, "ok.json": allowed, "cache.json": cached})
+        return code_of("checks:score", tmp_path)
+
+    assert code("a", "1") == code("a", "2") != code("b", "2")
