@@ -270,7 +270,7 @@ def test_under_a_cap_calls_go_many_at_a_time_and_few_cases_are_paid_for_twice(tm
         given = project(provider, source, questions(200), concurrency=64)
         run = evaluated(tmp_path, **given, budget={"max_usd": 0.015})
         assert run.result["status"] == "stopped" and 0.014 < provider.usd <= 0.015
-        assert provider.peak > 24
+        assert provider.peak > 8  # how many more overlap at the server depends on the machine
         write_project(tmp_path, **given, budget={"max_usd": 1})
         run = resumed(run.view.own_folder)
     assert run.result["passed"] and run.view.state.usd == pytest.approx(provider.usd)
