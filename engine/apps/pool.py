@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import os
 import re
 import time
@@ -188,7 +187,7 @@ class WorkerConnection(Child):
         return max(call.sent, self._last_answer) if self._may_queue else call.sent
 
     def _check_time(self) -> None:
-        """One timer serves all calls."""
+        """One timer serves all calls, since the oldest is always the first to run out."""
         was_suspended = (
             self._timer is not None and self._loop.time() > self._timer.when() + _CATCH_UP_S
         )
@@ -196,19 +195,17 @@ class WorkerConnection(Child):
         if was_suspended:  # by Ctrl-Z, say: answers that came in time are still in the pipe
             self._timer = self._loop.call_later(_CATCH_UP_S, self._check_time)
             return
-        soonest = math.inf
         for call_id, call in list(self.calls.items()):
-            if (left := self._clock_start(call) + self._timeout_s - time.monotonic()) > 0:
-                soonest = min(soonest, left)
-                continue
+            left = self._clock_start(call) + self._timeout_s - time.monotonic()
+            if left > 0:
+                self._timer = self._loop.call_later(left, self._check_time)
+                return
             cause = f"No answer within {self._timeout_s:g} s (timeout_s)."
             if not self._is_ours:
                 cause += "" if self.has_started else _PROTOCOL_HINT
                 cause += self.last_output()
             self.is_retired = True
             self._lose(call_id, cause)
-        if self.calls:
-            self._timer = self._loop.call_later(soonest, self._check_time)
 
     def _lose(self, call_id: str, cause: str, loss: Loss | None = None) -> None:
         call = self.calls[call_id]

@@ -330,12 +330,19 @@ def _plan(
     notices = [*setup_notices(experiment, cases), *corpus.notices]
     warnings = check_gate_settings(config, cases, corpus.cases, compares_two=repo is not None)
     notices += (Noticed(key=f"gate-{n}", message=text) for n, text in enumerate(warnings))
-    plan = EvaluationPlan(
-        experiment, repo, versions, cases, test, passes, notices, len(corpus.cases)
+    return EvaluationPlan(
+        experiment,
+        repo,
+        versions,
+        cases,
+        test,
+        passes,
+        notices,
+        out_of=len(corpus.cases),
+        val_only=val_only,
+        # Of two commits, a custom scorer is not the working folder's.
+        fingerprints={} if repo else fingerprints_of(experiment, corpus.cases),
     )
-    # Of two commits, a custom scorer is not the working folder's.
-    fingerprints = {} if repo else fingerprints_of(experiment, corpus.cases)
-    return replace(plan, val_only=val_only, fingerprints=fingerprints)
 
 
 def _cases_to_score(

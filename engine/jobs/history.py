@@ -147,7 +147,6 @@ class Point:
     path: Path
     time: datetime
     is_finished: bool
-    ci95: tuple[float, float] | None
     values: dict[str, float | None]  # "score", then each metric and "cost"
 
     @property
@@ -184,7 +183,7 @@ def _point(folder: RunFolder, size: int) -> Point | None:
         return None
     created, values = view.state.created, dict[str, float | None](score=None)
     if results is None or not results.is_complete:
-        return Point(created, folder.path, folder.began, False, None, values)
+        return Point(created, folder.path, folder.began, False, values)
     values = {"score": results.score} | {each.name: each.value for each in results.metrics}
     values.setdefault("cost", results.whole_total("cost"))
-    return Point(created, folder.path, folder.began, True, results.ci95, values)
+    return Point(created, folder.path, folder.began, True, values)

@@ -144,7 +144,7 @@ def resolve_endpoint(settings: ModelSettings, env: Mapping[str, str]) -> Endpoin
         if settings.params.get(name):
             raise InputError(f"`params` cannot set `{name}`, which llmobs-tui sets itself.")
 
-    is_local = _is_this_machine(base.hostname or "")
+    is_local = is_this_machine(base.hostname or "")
     headers = _configured_headers(settings, env)
     # The usual credentials go only where the provider's own client would send them.
     usual = urlsplit(env.get(provider.address_variable, "").strip() or official)
@@ -315,7 +315,7 @@ def _root(path: str, settings: ModelSettings) -> str:
     return path
 
 
-def _is_this_machine(host: str) -> bool:
+def is_this_machine(host: str) -> bool:
     # Servers print 0.0.0.0 as their address, and a connection to it stays on this machine.
     return is_loopback(host) or host in ("0.0.0.0", "::") or host.endswith(".localhost")
 

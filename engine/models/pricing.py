@@ -7,8 +7,8 @@ from typing import TypeAlias
 from urllib.parse import urlsplit
 
 from llmobs_tui.engine.core.config.models import ModelSettings
-from llmobs_tui.engine.core.http import is_loopback
 from llmobs_tui.engine.models.dialects import Tokens
+from llmobs_tui.engine.models.endpoint import is_this_machine
 
 Pricer: TypeAlias = Callable[[Tokens], float]
 # Nobody hosts these models themselves, so behind any gateway they cost their maker's price.
@@ -30,7 +30,7 @@ def find_pricer(settings: ModelSettings, address: str) -> Pricer | None:
     if not settings.name:
         return None
     own_name = settings.name.rpartition("/")[2]
-    names = () if is_loopback(urlsplit(address).hostname or "") else (settings.name, own_name)
+    names = () if is_this_machine(urlsplit(address).hostname or "") else (settings.name, own_name)
     pricers = [partial(_listed, name, address=address) for name in names]
     pricers += [
         partial(_listed, own_name, maker=maker)

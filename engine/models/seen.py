@@ -82,8 +82,7 @@ class Request:
     def messages(self) -> list[Message]:
         if self.embeds:
             return []  # they may be a whole corpus
-        unread = [unread_message("request to a model", self.body)]
-        return request_messages(self.body) or unread
+        return request_messages(self.body) or [unread_message("request to a model", self.body)]
 
 
 class Prices:
@@ -92,10 +91,8 @@ class Prices:
     def __init__(self, config: ModelConfig | None) -> None:
         stated = (config.for_role(role) for role in ROLES[::-1]) if config else ()
         self._stated = {each.name: each.price for each in stated if each.price}
-        if (
-            config and config.app and config.app.price
-        ):  # without a name, it is for any that has none
-            self._stated[config.app.name] = config.app.price
+        if config and config.app and config.app.price:
+            self._stated[config.app.name] = config.app.price  # under None, for any that has none
         self._found: dict[tuple[str, str], Pricer | None] = {}
         self._most_output: dict[str, int] = {}
         self._unforeseen: dict[str, int] = {}  # tokens of input beyond our count, as for an image

@@ -170,9 +170,8 @@ def choose_target(view: RunView) -> Bucket | None:
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}
     missed = (t for t in state.trials if t.outcome == "dropped" or t.iteration in not_kept)
     misses = Counter(census.key_now(trial.target_key) for trial in missed)
-    return min(
-        buckets.values(), key=lambda each: misses[each.key], default=None
-    )  # of equals, the largest
+    # Of equals, the largest, as they are in that order.
+    return min(buckets.values(), key=lambda each: misses[each.key], default=None)
 
 
 def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:

@@ -134,11 +134,11 @@ def test_the_record_of_the_app_holds_no_key(project):
     key = "sk-proj-" + "a1" * 20
     evaluate(project)
     files = {".env": "OTHER=hunter-22-x", "notes.py": f'KEY = "{key}"\nTOP_K = 5\n'}
-    write_files(project, files | {"todo.txt": "Call the doctor."})
+    write_files(project, files | {"private.txt": "Call the doctor."})
     git(project, "add", "notes.py")
     result = evaluate(project)
     diff = result["previous"]["diff"]
-    assert "+TOP_K = 5" in diff and "b/todo.txt" in diff and "b/.env" in diff
+    assert "+TOP_K = 5" in diff and "b/private.txt" in diff and "b/.env" in diff
     stored = b"".join(f.read_bytes() for f in Path(result["run_dir"]).rglob("*") if f.is_file())
     assert not any(each.encode() in stored for each in (key, "hunter-22-x", "doctor"))
     configure(project, app={"callable": "router:route", "setup": ["true", "--api-key", key]})
