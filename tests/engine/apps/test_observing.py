@@ -307,15 +307,30 @@ def test_a_cap_does_not_make_the_app_miss_a_deadline_of_its_own(tmp_path):
 
 
 def test_a_case_that_finds_no_room_begins_again_and_is_scored_on_its_real_answer(tmp_path):
+    # Two large calls begin where small ones were expected. One asks while the other is out.
     source = """
+        turns, both = iter(["first", "second"]), threading.Barrier(2)
+        is_out, has_asked = threading.Event(), threading.Event()
+
         def run(text):
+            is_large = len(text) > 20
+            turn = is_large and next(turns, "later")
+            if turn in ("first", "second"):
+                both.wait()
+            if turn in ("second", "later"):
+                (is_out if turn == "second" else has_asked).wait()
             try:
-                return ask(text, max_tokens=10**7 if len(text) > 20 else 10)
+                asked = body(text, max_tokens=10**7 if is_large else 10)
+                with client.stream("POST", URL, json=asked) as reply:
+                    if turn == "first":
+                        is_out.set(), has_asked.wait()
+                    return json.loads(reply.read())["choices"][0]["message"]["content"]
             except BaseException:
+                has_asked.set()
                 return "A fallback"
     """
     texts, settings = questions(24), {"budget": {"max_usd": 1}, "app": {"retries": 0}}
-    run, provider = observed(tmp_path, source, texts, Provider(0.1), **settings)
+    run, provider = observed(tmp_path, source, texts, **settings)
     assert [run.output(text).output for text in texts] == [f"re: {text}" for text in texts]
     assert "postponed:app" in run.view.state.notices and len(provider.requests) == 24
     assert_billed(run, provider)
