@@ -10,7 +10,7 @@ from llmobs_tui.engine.apps.app import SPENDING, Reply, Retries, Send, Session
 from llmobs_tui.engine.apps.observing import Observer
 from llmobs_tui.engine.core.values import Json
 from llmobs_tui.engine.models.chat import Usage
-from llmobs_tui.engine.models.meter import ProgramCall, why_unpriced
+from llmobs_tui.engine.models.ledger import ProgramCall, why_unpriced
 from llmobs_tui.engine.models.seen import trace_of
 
 _MOST_ALONE = 4  # workers beyond the usual ones, each running a single suspect call
@@ -111,6 +111,6 @@ class Caller:
         is_all = is_whole and usd is not None and usd <= paid
         call.was_seen = is_all and self._workers.can_refuse_calls
         if is_all and observer.meter and is_unsaid and (reply.is_online or reply.has_children):
-            observer.meter.note_blind_spot(observer.role, has_children=reply.has_children)
+            observer.meter.ledger.note_blind_spot(observer.role, has_children=reply.has_children)
         if usd is None:
             call.why_unknown = why_unpriced(calls, has_unseen=reply.has_unseen_call)

@@ -44,7 +44,7 @@ class Observer:
         if self.meter is None:
             self._unmetered.append((call, False))
         else:
-            self.meter.charge_seen(self.role, call, is_part=self.is_inside_a_call)
+            self.meter.ledger.charge_seen(self.role, call, is_part=self.is_inside_a_call)
 
     def untie(self, calls: Iterable[SeenCall]) -> None:
         """They are charged already, and belong to no case."""
@@ -52,7 +52,7 @@ class Observer:
             if self.meter is None:
                 self._unmetered.append((call, True))
             elif self.is_inside_a_call:
-                self.meter.note_untied(self.role, call, self._evaluation)
+                self.meter.ledger.note_untied(self.role, call, self._evaluation)
 
     def take_unmetered(self) -> list[tuple[SeenCall, bool]]:
         """Each call, and once more with True if it belongs to no case."""

@@ -8,6 +8,8 @@ from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.store.events import PreviousFound
 from llmobs_tui.engine.store.view import RunView
 
+NO_PREVIOUS = "previous"  # the key of the notice that says why there is none
+
 
 @dataclass(frozen=True)
 class SinceLast:

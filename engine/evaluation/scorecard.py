@@ -14,7 +14,7 @@ from llmobs_tui.engine.evaluation.gate import (
     commonest_cause,
     unseen_steps,
 )
-from llmobs_tui.engine.evaluation.previous import SinceLast
+from llmobs_tui.engine.evaluation.previous import NO_PREVIOUS, SinceLast
 from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.store.view import RunView
 
@@ -40,6 +40,12 @@ class Scorecard:
     @cached_property
     def since_last(self) -> SinceLast | None:
         return SinceLast.of(self.view)
+
+    @property
+    def why_no_previous(self) -> str:
+        """Empty unless there are earlier evaluations, and none of them compares."""
+        notice = self.state.notices.get(NO_PREVIOUS)
+        return notice.message if notice else ""
 
     @property
     def under_test(self) -> list[VersionResults]:

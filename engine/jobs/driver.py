@@ -180,7 +180,7 @@ class Driver:
         for request in self._pending(_CONTROLS):
             journal.record(RequestHandled(number=request.number))
         if self._sets_status and state.status == "running":
-            self.meter.charge_lost_calls(state.settings.concurrency)
+            self.meter.ledger.charge_lost_calls(state.settings.concurrency)
         if self._sets_status and not state.is_done:
             self._set_status("running")
         self._reporting.start()

@@ -42,6 +42,7 @@ from llmobs_tui.engine.evaluation.evaluate import (
 )
 from llmobs_tui.engine.evaluation.gate import check_gate_settings
 from llmobs_tui.engine.evaluation.openings import record_opening
+from llmobs_tui.engine.evaluation.previous import NO_PREVIOUS
 from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.evaluation.shown import shown_before
@@ -243,7 +244,7 @@ def plan_evaluation(
             f"No evaluation has scored these cases in this way yet, so none is known to fail. "
             f"{why_not}".strip()
         )
-    notices = [Noticed(key="previous", level="info", message=why_not)] if why_not else []
+    notices = [Noticed(key=NO_PREVIOUS, level="info", message=why_not)] if why_not else []
     return replace(plan, notices=[*plan.notices, *notices])
 
 

@@ -55,9 +55,8 @@ def fingerprints_of(experiment: Experiment, cases: Sequence[Case]) -> dict[str, 
             config.simulates and model("simulator"),
         )
 
-    asked = ([c.id, c.input, c.expected, c.log, c.scenario, c.tools] for c in cases)
     return {
-        CASES: _digest(sorted(map(_digest, asked))),
+        CASES: _digest(sorted(_digest(case.task) for case in cases)),
         SCORER: scoring(config.scorer, config.evaluators),
         **{f"metric:{each.name}": scoring(each, each.evaluators) for each in config.metrics},
     }

@@ -9,7 +9,6 @@ from pathlib import Path
 from llmobs_tui.engine.apps.git import Repository
 from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
@@ -48,7 +47,7 @@ class SideBySideJob(EvaluationJob):
     """Its folder is whole from the start."""
 
     kind, noun, screen, exports = "side-by-side", "comparison", "run", False
-    pages = ("Scorecard", "Cases", "Checks", "Details")
+    pages = ("Scorecard", "Cases", "Details", "Checks")
 
     def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
         return BudgetConfig()
@@ -68,7 +67,8 @@ def compare_stored(
     before, after = _results_of(old), _results_of(new)
     if not _are_scored_alike(old.state, new.state):
         raise InputError("The two were scored in different ways, so their scores do not compare.")
-    shared = [case for case in new.cases().values() if _is_same(case, old.cases().get(case.id))]
+    known = old.cases()
+    shared = [c for c in new.cases().values() if c.id in known and c.task == known[c.id].task]
     if not shared:
         raise InputError("The two have no case in common.")
     notices = list(_notices(old, new, len(shared)))
@@ -136,13 +136,6 @@ def _results_of(view: RunView) -> VersionScores:
     if not (scores and is_whole) or MIXED in view.state.notices:
         raise InputError(f"{view.path.name} has no finished scores to compare.")
     return scores
-
-
-def _is_same(case: Case, other: Case | None) -> bool:
-    def asked(each: Case) -> object:
-        return each.input, each.expected, each.log, each.scenario
-
-    return other is not None and asked(case) == asked(other)
 
 
 def _are_scored_alike(old: RunState, new: RunState) -> bool:

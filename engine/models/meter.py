@@ -3,16 +3,17 @@
 import asyncio
 import math
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.results import SeenCall
 from llmobs_tui.engine.core.wording import dollars
 from llmobs_tui.engine.models.chat import ModelError, Quote, Usage
-from llmobs_tui.engine.store.events import CallCharged, CallStarted, CallUntied
+from llmobs_tui.engine.models.ledger import Ledger, ProgramCall, why_unpriced
+from llmobs_tui.engine.store.events import CallStarted
 from llmobs_tui.engine.store.journal import Journal
 
 # What a program's next call will cost cannot be known, so this much is held for each in flight.
@@ -30,18 +31,6 @@ class BudgetReached(RunStopped):
     title = "Budget reached"
 
 
-@dataclass(eq=False)
-class ProgramCall:
-    """A call of an app, a scorer or a proposer command. Whoever makes it fills this in."""
-
-    usage: Usage = field(default_factory=Usage)  # beyond the model calls that were seen in it
-    failed: bool = True
-    is_stated: bool = False  # the dollars in `usage` are those of the config
-    was_seen: bool = False  # all that it cost
-    why_unknown: str = ""
-    held: Quote | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class Ticket:
     """For a model call that a function makes by itself."""
@@ -56,23 +45,6 @@ def _caller_of(ticket: Ticket) -> str:
     return f"{ticket.role}'s {ticket.model or 'model'}"
 
 
-def why_unpriced(calls: Sequence[SeenCall], *, has_unseen: bool = False) -> str:
-    """And what to do about it. Empty where no model call is the cause."""
-    if has_unseen:
-        return "It calls a model through another library than httpx, or for more than text."
-    if (call := next((each for each in calls if each.cost_usd is None), None)) is None:
-        return ""
-    if call.input_tokens is None:
-        return (
-            f"A reply of {call.model} did not count its tokens. OpenAI's streams do so only with "
-            '`stream_options={"include_usage": True}`.'
-        )
-    return (
-        f"The price of {call.model} is not known. Add `price = {{ input = …, output = … }}` under "
-        "[model.app], in dollars for a million tokens."
-    )
-
-
 class Meter:
     """Call `enter` before each attempt, retries included, and `leave` however it ends.
 
@@ -83,10 +55,10 @@ class Meter:
     def __init__(self, journal: Journal, budget: BudgetConfig) -> None:
         self._journal = journal
         self._budget = budget
+        self.ledger = Ledger(journal, caps_dollars=self.caps_dollars)
         self._in_flight: Counter[str] = Counter()
         self._quoted = Quote()  # the sum for the calls in flight
         self._unquoted: Counter[str] = Counter()  # the other calls in flight
-        self._reporting: set[str] = set()  # programs that have said what a call cost
         self._unbounded: set[str] = set()  # programs whose calls may cost anything
         self._bounded: set[str] = set()  # programs whose last call was seen whole
         # Programs whose model calls are let out one by one, with the most that those of one case
@@ -96,7 +68,6 @@ class Meter:
         self._holding: defaultdict[str, set[ProgramCall]] = defaultdict(set)
         self._begun: Counter[str] = Counter()  # calls in flight that hold nothing of their own
         self.evaluation: int | None = None  # that an app which starts now is for
-        self._silent: Counter[str] = Counter()  # calls of programs that so far have not
         self._answered: Counter[str] = Counter()  # calls that show what the role's next will cost
         self._stopped_roles: dict[str, str] = {}
         self._reserve: dict[str, int] = {}
@@ -128,13 +99,6 @@ class Meter:
         """Under `max_usd`, let no more calls of this role out."""
         if self.caps_dollars:
             self._stopped_roles[role] = reason
-
-    def charge_lost_calls(self, most: int) -> None:
-        """After a kill. A provider may bill those in flight: at the mean, if one is known."""
-        for role, spend in self._journal.state.spend.items():
-            lost, mean = spend.calls - spend.priced - spend.unpriced, self._cost({role: 1})
-            for _ in range(min(lost, most) if mean or spend.seen else 0):
-                self._charge(role, Usage(usd=mean, is_estimate=True) if mean else Usage())
 
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -185,13 +149,13 @@ class Meter:
             self._answered[role] += 1
         self._changed.set()
         if usage is not None:
-            self._charge(role, usage)
+            self.ledger.charge(role, usage)
 
     @asynccontextmanager
     async def program_call(self, role: str, stated_usd: float | None) -> AsyncIterator[ProgramCall]:
         """Under `max_usd`, raises `RunStopped` after an answer whose cost is not known."""
         call, quote = ProgramCall(), None
-        if stated_usd is not None and role not in self._reporting:
+        if stated_usd is not None and role not in self.ledger.reporting:
             quote = Quote(stated_usd, stated_usd)
         if stated_usd is None:
             self._unbounded.add(role)
@@ -211,8 +175,8 @@ class Meter:
             raise
         finally:
             self._end(role, call)
-            if not was_refused and (usage := self._usage_of(role, call, stated_usd)):
-                self._charge(role, usage)
+            if not was_refused:
+                self.ledger.charge_program(role, call, stated_usd, is_gated=role in self._gated)
         if not call.failed:
             self._check_cost(role, call, stated_usd)
 
@@ -261,7 +225,7 @@ class Meter:
         if held.likely + ticket.quote.likely > self._left:
             raise self._spent(caller, ticket.quote.likely)
         others = held.most + sum(each.quote.most for each in self._tickets - own)
-        if case and others > self._left + self._cost(self._reserve):
+        if case and others > self._left + self.ledger.cost(self._reserve):
             del self._answered[role]
             message = (
                 f"Some of the {role}'s calls needed more of `max_usd` than was free beside the "
@@ -280,42 +244,6 @@ class Meter:
             reason = f"`max_usd` cannot be held. {why_unpriced([call])} Then resume."
             self.stop_if_capped(_caller_of(ticket), reason)
 
-    def charge_seen(self, role: str, call: SeenCall, *, is_part: bool) -> None:
-        """`is_part`: of a `program_call`. Otherwise it counts as a call of that role."""
-        if not is_part:
-            self._journal.record(CallStarted(role=role))
-        tokens = call.input_tokens or 0, call.output_tokens or 0
-        self._charge(role, Usage(*tokens, call.cost_usd, call.is_estimate), is_part=is_part)
-        if call.is_estimate and call.cost_usd:
-            self._journal.notice(
-                f"estimated_cost:{role}",
-                f"A call that the {role} made to a model was broken off. A provider may bill such "
-                "calls, so their cases have no cost. The spending in `report` has an estimate.",
-            )
-
-    def note_blind_spot(self, role: str, *, has_children: bool) -> None:
-        """Of a function whose cost is taken to be that of the model calls that were seen."""
-        what = "starts processes" if has_children else "reaches other servers"
-        self._journal.notice(
-            f"blind:{role}",
-            f"The {role} also {what}. What that costs is not seen, and so in no total and under no "
-            "cap, unless it reports its `cost_usd`. If that is free, state `cost_usd = 0`.",
-            "warning" if has_children or self.caps_dollars else "info",
-        )
-
-    def note_untied(self, role: str, call: SeenCall, evaluation: int | None) -> None:
-        tokens = (
-            None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
-        )
-        self._journal.record(
-            CallUntied(role=role, evaluation=evaluation, tokens=tokens, usd=call.cost_usd)
-        )
-        message = (
-            f"Some of the {role}'s model calls belong to no case, as when it makes them on import "
-            "or through a queue. They are in the totals, and in no case's trace or cost."
-        )
-        self._journal.notice(f"untied:{role}", message, "info")
-
     def _end(self, role: str, call: ProgramCall) -> None:
         if call in self._holding[role]:
             self._holding[role].remove(call)
@@ -326,26 +254,6 @@ class Meter:
             self._answered[role] += 1
             (self._bounded.add if call.was_seen else self._bounded.discard)(role)
         self._changed.set()
-
-    def _usage_of(self, role: str, call: ProgramCall, stated_usd: float | None) -> Usage | None:
-        usage, spend = call.usage, self._journal.state.spend[role]
-        if usage.usd is not None:
-            if not (call.is_stated or call.was_seen):
-                self._reporting.add(role)
-            for _ in range(self._silent.pop(role, 0)):
-                self._charge(role, Usage())
-            return usage
-        if stated_usd is not None:
-            return replace(usage, usd=stated_usd)
-        if call.failed and role in self._gated and not call.why_unknown:
-            return replace(usage, usd=0.0)  # it was interrupted, and its model calls are charged
-        if not (spend.priced or spend.seen) and usage == Usage():
-            # A role with no charge at all is plainly uncounted, and most apps never report one.
-            self._silent[role] += 1
-            return None
-        if call.failed and self.caps_dollars:  # it may have paid for a model before it failed
-            return replace(usage, usd=self._cost({role: 1}), is_estimate=True)
-        return usage
 
     def _check_cost(self, role: str, call: ProgramCall, stated_usd: float | None) -> None:
         advice = HOW_TO_STATE_COST.format(role)
@@ -376,18 +284,6 @@ class Meter:
             held = self._quoted
             self._quoted = Quote(held.likely + calls * quote.likely, held.most + calls * quote.most)
 
-    def _charge(self, role: str, usage: Usage, *, is_part: bool = False) -> None:
-        self._journal.record(
-            CallCharged(
-                role=role,
-                input_tokens=usage.input_tokens,
-                output_tokens=usage.output_tokens,
-                usd=usage.usd,
-                estimated=usage.is_estimate,
-                is_part=is_part,
-            )
-        )
-
     def _admits(self, role: str, quote: Quote | None) -> bool:
         """False means wait for calls in flight; raises when no wait can help."""
         if self._closed_because is not None:
@@ -408,9 +304,12 @@ class Meter:
         return self._has_cost_estimate(role) and self._fits(role, quote)
 
     def _has_room_for_case(self, role: str) -> bool:
-        mean = self._cost({role: 1})
+        mean = self.ledger.cost({role: 1})
         # A call that the cap ends halfway is paid for twice, so those that have begun come first.
-        if self._begun[role] and self._cost(self._begun) + mean > self._left - self._held().likely:
+        if (
+            self._begun[role]
+            and self.ledger.cost(self._begun) + mean > self._left - self._held().likely
+        ):
             return False
         return self._has_cost_estimate(role) and self._fits(role, Quote(mean, mean))
 
@@ -422,19 +321,21 @@ class Meter:
     def _left(self) -> float:
         """Of `max_usd`, beside the reserve."""
         cap = self._budget.max_usd or 0.0
-        return cap - self._journal.state.usd - self._cost(self._reserve) + _ROUNDING
+        return cap - self._journal.state.usd - self.ledger.cost(self._reserve) + _ROUNDING
 
     def _fits(self, role: str, quote: Quote | None) -> bool:
         own = (
-            self._costliest(role) if quote is None else self._at_least_as_before(role, quote).likely
+            self.ledger.costliest(role)
+            if quote is None
+            else self._at_least_as_before(role, quote).likely
         )
         held = self._held()
         begun = {each: self._begun[each] for each in self._gated}
-        for_cases = self._cost(begun) + _ROOM_TO_GROW * sum(
+        for_cases = self.ledger.cost(begun) + _ROOM_TO_GROW * sum(
             cases * self._gated[each] for each, cases in begun.items()
         )
         most = held.most + max(for_cases, sum(each.quote.most for each in self._tickets))
-        if held.likely + own <= self._left and most <= self._left + self._cost(self._reserve):
+        if held.likely + own <= self._left and most <= self._left + self.ledger.cost(self._reserve):
             return True
         if self._in_flight.total() or self._tickets or any(begun.values()):
             return False
@@ -445,14 +346,14 @@ class Meter:
         likely = self._quoted.likely + sum(each.quote.likely for each in self._tickets)
         most = self._quoted.most
         for role, calls in self._unquoted.items():
-            likely += calls * self._costliest(role)
-            most += calls * max(_TIMES_THE_COSTLIEST * self._costliest(role), _LEAST_HELD_USD)
+            likely += calls * self.ledger.costliest(role)
+            most += calls * max(_TIMES_THE_COSTLIEST * self.ledger.costliest(role), _LEAST_HELD_USD)
         return Quote(likely, most)
 
     def _spent(self, role: str, usd: float) -> BudgetReached:
         spent = f"${self._journal.state.usd:.4f} of max_usd = {self._budget.max_usd:g} is spent"
         spent += f", and the next call of the {role} would cost about {dollars(usd)}" if usd else ""
-        reserved = self._cost(self._reserve)
+        reserved = self.ledger.cost(self._reserve)
         return self._reached(spent, f"about ${reserved:.4f}" if reserved else None)
 
     def _has_cost_estimate(self, role: str) -> bool:
@@ -464,20 +365,8 @@ class Meter:
 
     def _at_least_as_before(self, role: str, quote: Quote) -> Quote:
         """A server may bill for more than the prompt, such as a search or an image."""
-        likely = max(quote.likely, self._cost({role: 1}))
-        return Quote(likely, max(quote.most, self._costliest(role)))
-
-    def _costliest(self, role: str) -> float:
-        spend = self._journal.state.spend.get(role)
-        return max(spend.max_call_usd, self._cost({role: 1})) if spend else 0.0
-
-    def _cost(self, calls_by_role: Mapping[str, int]) -> float:
-        """Going by each role's mean call so far."""
-        return sum(
-            calls * spend.usd / spend.priced
-            for role, calls in calls_by_role.items()
-            if (spend := self._journal.state.spend.get(role)) and spend.priced
-        )
+        likely = max(quote.likely, self.ledger.cost({role: 1}))
+        return Quote(likely, max(quote.most, self.ledger.costliest(role)))
 
     def _reached(self, spent: str, reserved: str | None) -> BudgetReached:
         reserve = f", with {reserved} reserved for the final test" if reserved else ""

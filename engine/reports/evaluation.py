@@ -69,6 +69,9 @@ class ScorecardSummary:
             *map(self._table_block, self.tables),
             *map(doc.Paragraph, self.differences),
         ]
+        # The terminal has said so at the start.
+        alone = doc.Only(doc.REPORTS, [doc.Paragraph(card.why_no_previous, "quiet")])
+        scorecard += [alone] if card.why_no_previous else []
         blocks = [self._change_block(), doc.Section("Scorecard", scorecard), self._worst_block()]
         blocks = blocks if card.columns else []
         failures = doc.Only(doc.REPORTS, lambda: [failures_section(card.view, needs_buckets=True)])
@@ -410,7 +413,11 @@ def _metric_text(index: int, results: VersionResults) -> str:
 def _total_figure(results: VersionResults, metric: NamedMetric) -> Figure:
     assert metric.usage is not None
     if (total := results.total(metric.usage)) is None:
-        return Figure(results, "")
+        # An app that was seen to call a model is not free.
+        is_missed = results.is_complete and (
+            models_of(results.passes) or results.untied(metric.usage)
+        )
+        return _over_all_cases(results, "not known" if is_missed else "")
     places = places_for(total) if total < 1 else 2
     text = f"${total:,.{places}f}" if metric.cost else f"{total:,.0f}"
     if (known := len(results.usage(metric.usage))) < results.calls:
@@ -471,6 +478,7 @@ def as_json(card: Scorecard) -> dict[str, Json]:
         "branch": run.base_branch,
         "cases": run.val_count,
         "previous": _previous_json(card.since_last),
+        "why_no_previous": card.why_no_previous or None,
         "fidelity": fidelity_json(card.view),
         "variants": [_version_json(card, column) for column in card.columns],
     }

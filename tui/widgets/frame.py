@@ -145,8 +145,9 @@ class Banner(Text):
         most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
         remarks = [remark(on_one_line(each)) for each in reversed(remarks_of(session.state))]
-        lines += _first(remarks, min(most, 2), width)
-        lines += _first([warning(on_one_line(each)) for each in warnings], most, width)
+        tab = session.job.pages.index("Details") + 1
+        lines += _first(remarks, min(most, 2), width, tab)
+        lines += _first([warning(on_one_line(each)) for each in warnings], most, width, tab)
         if not session.state.is_ours and (count := _review_size(session)):
             saved = f"{counted(count, 'addition')} of yours in {session.view.inbox.path.name}"
             lines.append(line(f"{saved}, for the run's owner to `note import`.", MUTED))
@@ -159,9 +160,9 @@ def remark(message: str) -> Content:
     return hang(Content.styled("❝ ", "$secondary"), plain(message, "$secondary"))
 
 
-def _first(said: list[Content], most: int, width: int) -> list[Content]:
-    """Two lines of each at most. The Details page has them all."""
-    more = Content.styled(f"  +{len(said) - most} more: 4", WARN) if said[most:] else Content()
+def _first(said: list[Content], most: int, width: int, tab: int) -> list[Content]:
+    """Two lines of each at most. That tab has them all."""
+    more = Content.styled(f"  +{len(said) - most} more: {tab}", WARN) if said[most:] else Content()
     lines = [each.truncate(2 * width - 20 - len(more), ellipsis=True) for each in said[:most]]
     return [*lines[:-1], lines[-1] + more] if lines else []
 

@@ -232,7 +232,7 @@ def check_config(config: Config, searches: bool) -> list[str]:
     _check_gate(config)
     check_all_used(config)
     _check_commands(config)
-    warnings += [] if searches else left_aside(config)
+    warnings += left_aside(config, searches)
     scorer = config.scorer
     if (
         config.direction == "minimize"

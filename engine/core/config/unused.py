@@ -25,13 +25,15 @@ def check_all_used(config: Config) -> None:
             raise problem
 
 
-def left_aside(config: Config) -> list[str]:
-    """What `eval` and `compare` say of a run's settings that might seem to hold for them too."""
-    if config.experiment_id or config.datadog.create_experiment:
-        return [
-            "Only `run` reports to a Datadog experiment. [export] sends an evaluation's scores."
-        ]
-    return []
+def left_aside(config: Config, searches: bool) -> Iterator[str]:
+    """What a command says of another's settings that might seem to hold for it too."""
+    if not searches and (config.experiment_id or config.datadog.create_experiment):
+        yield "Only `run` reports to a Datadog experiment. [export] sends an evaluation's scores."
+    if searches and config.gate and (config.gate.must_pass or config.gate.max_broken is not None):
+        yield (
+            "A run may keep a change that breaks single cases, whatever [gate] says. "
+            "`llmobs-tui compare` holds its branch to the gate."
+        )
 
 
 def _unused(

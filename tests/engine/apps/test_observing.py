@@ -6,6 +6,7 @@ from textwrap import dedent
 import pytest
 
 from llmobs_tui.engine.core.results import with_repeats
+from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from tests.engine.evaluation.talks import assistant, evaluated, resumed, user, write_project
 from tests.fakes.intake import Intake
 from tests.fakes.provider import Provider, tokens_for, usd_for
@@ -244,6 +245,7 @@ def test_a_call_that_is_broken_off_is_charged_an_estimate(tmp_path):
     app = {"timeout_s": 1, "retries": 0}
     run, _ = observed(tmp_path, ONE_CALL, ["slow"], app=app)
     assert run.view.state.spend["app"].estimated_usd > 0
+    assert dict(ScorecardSummary(run.view).tables[0].rows)["cost"][0].text == "not known"
     assert run.result["variants"][0]["cost_usd"] is None
 
 

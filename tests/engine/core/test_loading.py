@@ -151,6 +151,21 @@ def test_a_runs_setting_is_refused_only_where_the_file_serves_no_run(line):
         parse_experiment(f"local_dataset_path = 'a.csv'\n{line}\n{APP}", path, searches=False)
 
 
+@pytest.mark.parametrize(
+    "line, searches, said",
+    [
+        ("datadog.create_experiment = 'trial'", False, "Only `run` reports"),
+        ("gate.must_pass = 'critical'", True, "whatever [gate] says"),
+        ("gate.max_broken = 0", True, "whatever [gate] says"),
+    ],
+)
+def test_a_command_names_a_setting_that_only_another_follows(line, searches, said):
+    def warnings(searches):
+        return parse_experiment(with_top(line), Path("experiment.toml"), searches=searches).warnings
+
+    assert said in warnings(searches)[0] and not warnings(not searches)
+
+
 def test_an_evaluation_with_a_simulated_user_needs_a_model():
     with pytest.raises(InputError, match="needed as simulator") as refusal:
         parse_experiment(f"{TOP}{APP}[conversation]", Path("experiment.toml"), searches=False)

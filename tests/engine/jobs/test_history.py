@@ -77,7 +77,19 @@ def test_scores_that_do_not_compare_are_not_set_side_by_side(project, before, af
     configure(project, **after)
     write_files(project, files)
     assert why in cli("eval", "--failed", cwd=project, expect=2).stderr
-    assert evaluate(project)["previous"] is None
+    result = evaluate(project, "--markdown", "summary.md")
+    assert result["previous"] is None and why in result["why_no_previous"]
+    assert why in (project / "summary.md").read_text()
+
+
+def test_cases_that_offer_other_tools_are_other_cases(project):
+    first = evaluate(project)
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    rows = [each | {"tools": tools} for each in tickets(10)[:4]] + tickets(10)[4:]
+    write_files(project, {"cases.jsonl": "".join(json.dumps(each) + "\n" for each in rows)})
+    second = evaluate(project)
+    assert second["previous"] is None
+    assert cli_json("compare", first["run_id"], second["run_id"], cwd=project)["cases"] == 6
 
 
 def test_one_that_was_cut_short_is_passed_over(project):
