@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=2000)
     calls = parser.parse_args().calls
     added = [measure("whole", WHOLE, calls), measure("streamed", STREAMED, calls)]
-    measure("under max_usd", WHOLE, calls, cap=1000)
+    added.append(measure("under max_usd", WHOLE, calls, cap=1000))
     print(f"At most {max(added):.2f} ms is added to a call. Target: under {TARGET_MS:g} ms")
     sys.exit(max(added) >= TARGET_MS)
 

@@ -1,9 +1,10 @@
 """A model call that an app made by itself: read from its two bodies, and priced."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from urllib.parse import unquote
 
 from llmobs_tui.engine.core.config.models import ROLES, ModelConfig, ModelSettings
@@ -45,6 +46,7 @@ _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # After these, nothing has reached the provider.
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 _SHORTEST_ATTACHMENT = 2_000
+_QUOTED_IN = 16  # tokens, so that most quotes are known already
 
 
 @dataclass(frozen=True)
@@ -105,10 +107,12 @@ class Prices:
         limit = first_of(request.body, *_LIMITS)
         most = 0 if request.embeds else limit if isinstance(limit, int) else ANTHROPIC_MAX_TOKENS
         choices = request.body.get("n") if isinstance(request.body.get("n"), int) else 1
-        likely = self._guess(request)
+        guess = self._guess(request)
+        given = _QUOTED_IN * math.ceil(guess.input / _QUOTED_IN)
+        likely = Tokens(given, min(guess.output, most), tier=guess.tier)
         # Some scripts take a token for each byte or two.
-        at_most = Tokens(3 * likely.input, most * (choices or 1), tier=likely.tier)
-        return Quote(pricer(replace(likely, output=min(likely.output, most))), pricer(at_most))
+        at_most = Tokens(3 * given, most * (choices or 1), tier=guess.tier)
+        return Quote(_quoted(pricer, likely), _quoted(pricer, at_most))
 
     def read(self, request: Request, ending: Fields, start_ms: int) -> SeenCall:
         """`ending` is the worker's word of how the call ended."""
@@ -175,6 +179,12 @@ class Prices:
             pricers = (find_pricer(each, request.address) for each in settings)
             self._found[key] = next(filter(None, pricers), None)
         return self._found[key]
+
+
+@lru_cache(maxsize=4096)
+def _quoted(pricer: Pricer, tokens: Tokens) -> float:
+    """The app waits for its quote, and looking up a price is the slow part."""
+    return pricer(tokens)
 
 
 def _facts_in(reply: Json) -> Fields:
