@@ -88,6 +88,16 @@ def failure_in(reply: Json) -> str | None:
     return Stream(reply).error if isinstance(reply, list) else error_in(reply)
 
 
+def why_no_answer(reply: Json) -> str | None:
+    """Of a reply that is empty, as it was filtered or ran out of tokens."""
+    ends = [at(each, "finish_reason") for each in items_of(at(reply, "choices"))[:1]]
+    reason = "content_filter" if ends == ["content_filter"] else None
+    if not (reason := reason or at(reply, "incomplete_details", "reason")):
+        return None
+    said = (each["content"] or each.get("tool_calls") for each in reply_messages(reply) or [])
+    return None if any(said) else f"The model gave no answer: {to_str(reason)}."
+
+
 def with_automatic_calls(request: Json, reply: Json) -> Json:
     """Gemini's SDK runs functions itself, and only its reply has those steps."""
     steps = first_of(reply, "automatic_function_calling_history", "automaticFunctionCallingHistory")

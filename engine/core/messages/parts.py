@@ -135,6 +135,7 @@ def result_of(fields: Fields, content: Json, ids: tuple[str, ...] = _IDS) -> Mes
     failed = failed or first_of(fields, "status", "outcome") in _FAILED
     failed = failed or to_str(at(content, "type")).endswith("_error")
     failed = failed or fields.get("type") == "tool-error"
+    failed = failed or bool(at(fields, "response", "error"))  # as Gemini has it
     if error and is_blank(content) and error is not True:
         content = first_of(error, "message", "content") or error
     message = tool_result(to_str(first_of(fields, *ids)), content, failed=failed)
@@ -255,7 +256,7 @@ def _built_in_call(part: Fields) -> _Pieces:
         skipped = (*_IDS, *outcome, "name")
         arguments = {key: part[key] for key in _content_keys(part) if key not in skipped}
     yield Piece("call", tool_call(to_str(first_of(part, *_IDS)), name, arguments))
-    if first_of(part, *outcome) is not None:
+    if first_of(part, *outcome) is not None or part.get("status") == "failed":
         content = first_of(part, *outcome[:-1])
         if name == "image_generation":
             content = [{"type": "image", "data": content, "format": part.get("output_format")}]

@@ -10,14 +10,12 @@ from llmobs_tui.engine.core.messages import (
     choices_in,
     failure_in,
     first_of,
-    items_of,
     looks_like_chat,
     payload,
-    reply_messages,
     to_str,
     tokens_in,
 )
-from llmobs_tui.engine.core.messages.bodies import with_automatic_calls
+from llmobs_tui.engine.core.messages.bodies import why_no_answer, with_automatic_calls
 from llmobs_tui.engine.core.messages.streams import Stream
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.columns import cell_of, id_text
@@ -29,7 +27,7 @@ from llmobs_tui.engine.data.logs.rows import (
     error_text,
     time_of,
 )
-from llmobs_tui.engine.data.logs.spans import SourceScore, Span, usage_of
+from llmobs_tui.engine.data.logs.spans import NO_END, SourceScore, Span, usage_of
 
 _REQUESTS = ["request", "request_body", "proxy_server_request", "body", "params"]
 _RESPONSES = ["response", "response_body", "result"]
@@ -39,6 +37,9 @@ _BESIDE_MESSAGES = (
 )
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_CHAT = re.compile("embedding|moderation|rerank|transcription|speech|image")
+_TWO_BATCHES = (
+    "Several batches have its `custom_id`, so its answer may be another's. Import each by itself."
+)
 _REDACTED = "redacted-by-litellm"
 
 
@@ -121,7 +122,11 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
             return
     # A batch's requests and responses lie in two files, and the next batch has the same ids.
     context.seen[name, request is None] += 1
+    doubts = []
     if (copy := context.seen[name, request is None]) > 1:
+        if "custom_id" in record and (request is None or not response):
+            doubts = [_TWO_BATCHES]
+            yield Span(name, name, kind="llm", session=name, metadata={DOUBTS: doubts})
         name = f"{name}-{copy}"
     span = Span(name, name, kind="llm", input=with_automatic_calls(request, response), start=start)
     span.error = _failure(record, response)
@@ -136,12 +141,12 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
     if _is_bedrock(record):
         counts = (at(record, side, f"{side}TokenCount") for side in ("input", "output"))
         span.usage = usage_of(*counts) | span.usage
-    span.metadata = _metadata(record, [*tried["score"]])
+    span.metadata = _metadata(record, [*tried["score"]]) | ({DOUBTS: doubts} if doubts else {})
     if isinstance(response, list) and (stream := Stream(response)).parts:
         if span.error:
             span.metadata["partial_reply"] = stream.messages()
         elif stream.awaits_end:
-            span.metadata[DOUBTS] = ["A stream has no end, so its answer may be cut off."]
+            span.metadata[DOUBTS] = [NO_END]
     if choices[1:]:
         span.metadata["other_choices"] = choices[1:]
     if (score := cell_of(record, tried["score"])) is not None:
@@ -169,6 +174,8 @@ def _metadata(record: Fields, scores: list[str]) -> Fields:
 
 def _session(record: Fields, request: Json) -> str:
     session = conversation_id(record) or conversation_id(at(request, "metadata"))
+    kept = at(request, "conversation")  # by OpenAI, for the Responses API
+    session = session or id_text(at(kept, "id") if isinstance(kept, dict) else kept)
     # LiteLLM makes up a session for each call whose caller named none.
     is_made_up = _is_litellm(record) and _UUID.fullmatch(session)
     if is_made_up and session not in to_str([request, record.get("metadata")]):
@@ -187,21 +194,14 @@ def _failure(record: Fields, response: Json) -> str | None:
     status = status or cell_of(record, ["status_code", "http_status", "status"])
     if isinstance(status, int) and status >= 400:
         return f"Status {status}: {shorten(to_str(response), 500)}"
-    if reason := _why_no_answer(response):
-        return f"The model gave no answer: {reason}."
+    if "processed_time" in record and record.get("status"):  # in Vertex's batches
+        return to_str(record["status"])
+    if reason := why_no_answer(response):
+        return reason
     outcome = at(record, "result", "type") or record.get("status")
     if outcome in ("canceled", "expired"):
         return f"The request was {outcome}."
     return "The request failed." if outcome == "failure" else None
-
-
-def _why_no_answer(response: Json) -> str:
-    ends = [at(each, "finish_reason") for each in items_of(at(response, "choices"))[:1]]
-    reason = "content_filter" if ends == ["content_filter"] else None
-    if not (reason := reason or at(response, "incomplete_details", "reason")):
-        return ""
-    said = (each["content"] or each.get("tool_calls") for each in reply_messages(response) or [])
-    return "" if any(said) else to_str(reason)
 
 
 FORMAT = LogFormat("calls", "calls to a model (LiteLLM's too)", _is_call, _read)

@@ -49,17 +49,27 @@ def _recognises(record: Fields) -> bool:
 
 
 def _read(record: Fields, context: Context) -> Iterator[Line]:
-    if record["type"] not in _STATE:
+    if record["type"] not in _STATE or _typed_meanwhile(record):
         record.pop("toolUseResult", None)  # it repeats the result
         if "message" in record:
             record["message"] = payload(record["message"])  # a table holds it as JSON text
         yield Line(to_str(first_of(record, "sessionId", "session_id")), record, _join)
 
 
+def _typed_meanwhile(line: Fields) -> Json:
+    """Some versions keep it only in the line that takes it off their queue."""
+    is_taken = (line["type"], line.get("operation")) == ("queue-operation", "remove")
+    return is_taken and line.get("content")
+
+
 def _join(name: str, lines: list[Fields], options: LogOptions) -> Conversation:
     lines = list({to_str(line.get("uuid") or n): line for n, line in enumerate(lines)}.values())
     if lines[0].get("parentUuid") in {line.get("uuid") or "" for line in lines}:  # newest first
         lines.sort(key=lambda line: to_str(line.get("timestamp")))
+    if any(map(_typed_meanwhile, lines)):
+        said = (each for line in lines if not _typed_meanwhile(line) for each in _said(line))
+        known = set(map(text_of, chat_messages(list(said))))
+        lines = [e for e in lines if not (_typed_meanwhile(e) and to_str(e["content"]) in known)]
     threads: dict[str, list[Fields]] = defaultdict(list)
     for line in lines:
         agent = line.get("isSidechain") and (line.get("agentId") or "sidechain")
@@ -139,6 +149,8 @@ def _said(line: Fields) -> list[Fields]:
     if at(line, "attachment", "type") == "queued_command":  # typed while the agent was at work
         line = mapping(line["attachment"])
         kind, content = "user", line.get("prompt")
+    elif typed := _typed_meanwhile(line):
+        kind, content = "user", typed
     if kind == "assistant":
         is_made_up = line.get("isApiErrorMessage") or at(line, "message", "model") == "<synthetic>"
         return [] if is_made_up else [{"role": kind, "content": list(items_of(content))}]

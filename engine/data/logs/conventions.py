@@ -16,6 +16,7 @@ from llmobs_tui.engine.core.messages import (
     first_of,
     mapping,
     payload,
+    reply_messages,
     to_str,
     tokens_in,
     without_nulls,
@@ -24,7 +25,7 @@ from llmobs_tui.engine.core.messages.fields import is_blank, items_of, named
 from llmobs_tui.engine.core.messages.parts import is_part
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs.spans import Kind, SourceScore, Span, kind_of, usage_of
-from llmobs_tui.engine.data.logs.trace import AN_OBJECT
+from llmobs_tui.engine.data.logs.trace import AN_OBJECT, is_empty_reply
 
 Event: TypeAlias = tuple[str, Fields]
 
@@ -98,6 +99,10 @@ _CACHE_WRITTEN = (
 _REASONING = (
     *("gen_ai.usage.reasoning.output_tokens", "gen_ai.usage.reasoning_tokens"),
     *("llm.token_count.completion_details.reasoning", "ai.usage.reasoningTokens"),
+)
+_ENDS = (
+    *("ai.response.finishReason", "llm.finish_reason", "gen_ai.response.finish_reasons"),
+    "gen_ai.completion.0.finish_reason",
 )
 _COSTS = ("operation.cost", "gen_ai.usage.cost", "llm.cost.total")
 _KEPT = ("user.id", "gen_ai.agent.name", "tag.tags")
@@ -240,6 +245,11 @@ def _read_call(span: Span, values: Fields, sent: list[Fields], received: list[Fi
     ]
     if not (span.input or span.raw_input):
         span.input = values.get("pydantic_ai.all_messages")
+    end = to_str(next(iter(items_of(payload(first_of(values, *_ENDS)))), "")).lower()
+    if end == "error":
+        span.error = span.error or "The model's reply ended in an error."
+    elif end in ("content_filter", "content-filter") and not _says_anything(span):
+        span.error = span.error or "The model gave no answer: content_filter."
     span.instructions = values.get("gen_ai.system_instructions")
     span.call_id = to_str(first_of(values, "gen_ai.response.id", "ai.response.id"))
     span.follows = to_str(values.get("gen_ai.request.previous_response.id"))
@@ -248,6 +258,11 @@ def _read_call(span: Span, values: Fields, sent: list[Fields], received: list[Fi
     span.usage = _usage(values)
     defined = [at(each, "json_schema") or each for each in _listed(values, "llm.tools")]
     span.tools = defined or _listed(values, "llm.request.functions") or _given(values, _DEFINITIONS)
+
+
+def _says_anything(span: Span) -> bool:
+    messages = reply_messages(span.output or span.raw_output) or []
+    return not all(map(is_empty_reply, messages))
 
 
 def _kind(values: Fields, model: str, events: list[Event]) -> Kind:

@@ -25,7 +25,7 @@ from llmobs_tui.engine.core.messages import (
 from llmobs_tui.engine.core.messages.fields import is_blank
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.logs.spans import Span
-from llmobs_tui.engine.data.logs.trace import Key, is_empty_reply, key_of
+from llmobs_tui.engine.data.logs.trace import Key, is_empty_reply, key_of, texts_in
 
 _REACH = 200  # how many messages back a repeated one is looked for
 _UNIQUE_ID = 9  # characters
@@ -42,6 +42,8 @@ class History:
         self.prompt: list[Message] = []
         self.later_prompts: list[str] = []  # what later calls had in the first one's place
         self.messages: list[Message] = []
+        self.raw_answers: list[str] = []  # the model's, where the app's version took their place
+        self._reworded: dict[Key, Key] = {}
         self._keys: list[Key] = []
         self._counts: Counter[Key] = Counter()
         self._calls: set[tuple[str, str]] = set()
@@ -60,13 +62,16 @@ class History:
 
     def add_sent(self, sent: list[Message]) -> None:
         sent = self.without_prompt(sent)
-        keys = [key_of(message) for message in sent]
+        keys = list(map(self._key, sent))
         first, place = self._overlap(keys)
         unmatched = Counter(self._keys[max(place, len(self._keys) - len(keys) - _REACH) :])
+        size = len(self.messages)
         for message, key in zip(sent[first:], keys[first:], strict=True):
             calls = set(map(_identity, tool_calls_of(message)))
             if unmatched[key]:
                 unmatched[key] -= 1
+            elif len(self.messages) == size and self.reword(message):
+                continue
             elif not (calls and calls <= self._calls):  # else they are resent in other groups
                 self._append(message, key)
 
@@ -75,7 +80,22 @@ class History:
             self.add_sent(received)  # a graph returns its whole state
         elif self.messages[-len(received) :] != received:
             for message in received:
-                self._append(message, key_of(message))
+                self._append(message, self._key(message))
+
+    def reword(self, message: Message) -> bool:
+        """Whether it is the last answer as the app tidied it, and so has taken its place."""
+        if not (ends_in_answer(self.messages) and ends_in_answer([message])):
+            return False
+        raw, key = self.messages[-1], key_of(message)
+        old, new = _words_in(raw), _words_in(message)
+        if not (old and new and (old <= new or new <= old)) or key == self._keys[-1]:
+            return False
+        self.raw_answers.append(text_of(raw))
+        self._reworded.pop(key, None)
+        self._reworded[self._keys[-1]] = key
+        self._counts.update({self._keys[-1]: -1, key: 1})
+        self.messages[-1], self._keys[-1] = raw | message, key
+        return True
 
     def without_prompt(self, sent: list[Message]) -> list[Message]:
         """The first system prompt is shown. One that only has a new date in it is no new turn."""
@@ -90,6 +110,9 @@ class History:
                     self.later_prompts.append(text)
         return sent[count:]
 
+    def _key(self, message: Message) -> Key:
+        return self._reworded.get(key := key_of(message), key)
+
     def _overlap(self, keys: list[Key]) -> tuple[int, int]:
         """The places, in what was sent and here, after the last answer that both have."""
         counts = Counter(keys)
@@ -98,7 +121,9 @@ class History:
             # "Anything else?" may be said twice, and be known here only once.
             if key[0] == "assistant" and self._counts[key] >= counts[key]:
                 place = next(p for p in reversed(range(len(self._keys))) if self._keys[p] == key)
-                return index + 1, place + 1
+                exchange = self._keys[max(0, place - 1) : place + 1]
+                alike = (n for n in range(index, 0, -1) if keys[n - 1 : n + 1] == exchange)
+                return next(alike, index) + 1, place + 1
             counts[key] -= 1
         # An app may resend an answer in other words than the model's, so the questions count too.
         has_history = any(key[0] == "assistant" for key in keys)
@@ -118,6 +143,12 @@ class History:
         self._keys.append(key)
         self._counts[key] += 1
         self._calls |= {_identity(call) for call in tool_calls_of(message) if call.id}
+
+
+def _words_in(message: Message) -> set[str]:
+    """Of JSON, those of its texts."""
+    text = text_of(message)
+    return set(_WORDS.findall(" ".join(texts_in(payload(text))) or text))
 
 
 def _identity(call: ToolCall) -> tuple[str, str]:
@@ -190,6 +221,7 @@ class _Step:
     call: ToolCall
     result: Message | None = None
     run: ToolRun | None = None
+    is_by_order: bool = False  # its result was paired with it so, and not by an id
 
 
 class ToolSteps:
@@ -202,21 +234,17 @@ class ToolSteps:
         self._placed: set[int] = set()  # the places of results
         self._own: dict[int, list[Message]] = defaultdict(list)
         waiting: list[_Step] = []
-        strays: list[int] = []
+        results: list[int] = []
         for place, message in enumerate(messages):
             if message["role"] == "tool":
-                given = message["tool_call_id"]
-                if step := next((e for e in waiting if given and e.call.id == given), None):
-                    self._answer(step, place, waiting)
-                else:
-                    strays.append(place)
+                results.append(place)
                 continue
-            self._answer_in_order(strays, waiting)
+            self._answer_all(results, waiting)
             if calls := tool_calls_of(message):
                 self._steps[place] = list(map(_Step, message["tool_calls"], calls))
                 is_one_group = place - 1 in self._steps
                 waiting = (waiting if is_one_group else []) + self._steps[place]
-        self._answer_in_order(strays, waiting)
+        self._answer_all(results, waiting)
 
     def pair(self, runs: list[ToolRun], places: range) -> list[ToolRun]:
         """With the calls at these places. Returns the runs that answer none of them."""
@@ -280,6 +308,17 @@ class ToolSteps:
         waiting.remove(step)
         self._placed.add(place)
 
+    def _answer_all(self, results: list[int], waiting: list[_Step]) -> None:
+        ids = {place: self._messages[place]["tool_call_id"] for place in results}
+        # ADK numbers calls and results apart, so that an id may match by chance.
+        has_stranger = set(ids.values()) - {"", *(each.call.id for each in waiting)}
+        are_shifted = has_stranger and len(results) == len(waiting)
+        for place, given in () if are_shifted else ids.items():
+            if step := next((e for e in waiting if given and e.call.id == given), None):
+                self._answer(step, place, waiting)
+        self._answer_in_order([place for place in results if place not in self._placed], waiting)
+        results.clear()
+
     def _answer_in_order(self, strays: list[int], waiting: list[_Step]) -> None:
         """For results with no id, or with another of the call's two ids in the Responses API."""
         for place in strays:
@@ -290,8 +329,8 @@ class ToolSteps:
                     "Results have other ids than their calls, and are paired in order."
                 )
             if alike:
+                alike[0].is_by_order = True
                 self._answer(alike[0], place, waiting)
-        strays.clear()
 
 
 def spelled(arguments: Json) -> str:
@@ -308,7 +347,7 @@ def _with_results(message: Message, steps: list[_Step]) -> list[Message]:
     calls, results = [], []
     seen: Counter[str] = Counter()
     # Results with no id may be resent in the order that they came, which the runs put right.
-    told = {text_of(each.result): each.result for each in steps if each.result and not each.call.id}
+    told = {text_of(each.result): each.result for each in steps if each.result and each.is_by_order}
     ran = [text_of(each.run.result) for each in steps if each.run]
     if len(ran) == len(steps) and sorted(ran) == sorted(told):
         for step, text in zip(steps, ran, strict=True):

@@ -20,7 +20,7 @@ from llmobs_tui.engine.core.conversation import (
     unread_in,
     words_of,
 )
-from llmobs_tui.engine.core.messages import payload, text_message, tool_definitions
+from llmobs_tui.engine.core.messages import items_of, payload, text_message, tool_definitions
 from llmobs_tui.engine.core.messages.fields import named
 from llmobs_tui.engine.core.values import Fields, as_text, shorten
 from llmobs_tui.engine.data.logs.history import History, ToolRun, ToolSteps
@@ -34,6 +34,7 @@ _ACTION = re.compile(r"""^\W*Action\W*:|<(code|tool_call)>|```(py|json|tool)|^\{
 _NOT_ASKED = "A user's message is not in its trace's input, so the app may have written it."
 _SUMMARY = "Several messages of the user's stand for the history. The app may have written some."
 _SEVERAL = "One turn has several answers, and the user may have seen only one."
+_UNSEEN = "A turn failed after the model's last answer, which the user may not have seen."
 _RETOLD = "A tool's result may be retold as the user's message."
 _REPEATED = "The same messages were answered twice, and the user may have asked only once."
 _NO_TIMES = "Its times cannot be read, so its turns have the file's order."
@@ -79,7 +80,9 @@ class _Dialogue:
                 self.doubts.append(_NOT_ASKED)
             elif size and len(said) > 1 and not call.resent and any(e not in asked for e in said):
                 self.doubts.append(_SUMMARY)
-            if call.answer and ends_in_answer(history.messages) and call.keys:
+            around = history.messages[max(0, size - 1) : size + 1]
+            is_second = size and sum(ends_in_answer([each]) for each in around) == 2
+            if is_second or (call.answer and ends_in_answer(history.messages) and call.keys):
                 self.doubts.append(_SEVERAL)
             if call.answer and call.keys and call.keys == self._last_answered:
                 self.doubts.append(_REPEATED)
@@ -164,12 +167,14 @@ def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) 
     calls = [call for thread in threads.all if not thread.is_side for call in thread.calls]
     beside = [_beside(each, threads, runs[each]) for each in threads.all if each.is_side]
     doubted = [*doubts, *(each for thread in threads.all for each in thread.doubts), *main.doubts]
+    doubted += (each for call in calls for each in items_of(call.span.metadata.get(DOUBTS)))
     if traces[1:] and not any(span.start for trace in traces for span in trace.spans):
         doubted += [] if any(map(answers_resent, traces)) else [_NO_TIMES]
     apart = {
         "earlier_errors": [error for error in errors[:-1] if error],
         "side_calls": beside + main.unasked,
         "later_system_prompts": main.history.later_prompts,
+        "raw_answers": main.history.raw_answers,
         "other_choices": [choice for call in calls for choice in call.other_choices],
         "retold": [message for each in main.retold.values() for message in each],
         "steps": _steps_apart(traces, calls, [messages, beside]),
@@ -205,8 +210,11 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
     if question and calls and any(_is_retold_in(calls[-1].question, question, run) for run in runs):
         main.doubts.append(_RETOLD)
     if error := trace.error:
+        main.doubts += [_UNSEEN] if history.is_answered else []
         return error
     gives_output = any(threads.of[call].gives_output for call in calls)
+    if trace.told and history.is_answered and _is_tidied(trace.told, history.messages[-1]):
+        gives_output = history.reword(trace.told) or gives_output
     has_fields = trace.output_texts and isinstance(trace.returned, dict | list)
     if trace.told and not (history.is_answered and gives_output):
         if history.is_answered:
@@ -229,6 +237,12 @@ def _add_turn(main: _Dialogue, trace: Trace, threads: Threads, runs: list[ToolRu
     own = (span for span in reversed(trace.spans) if not (trace.holders[span] or span in apart))
     failed = (span for span in own if span.kind in ("llm", "wrapper"))
     return next((span.error for span in failed if span.error or span.kind == "llm"), None)
+
+
+def _is_tidied(told: Message, said: Message) -> bool:
+    """A tracer may cut a trace's output short, or put all that was said before it in front."""
+    output, answer = text_of(told), text_of(said)
+    return not (answer.startswith(output) or output.endswith(answer))
 
 
 def _is_retold_in(sent: str, question: str, run: ToolRun) -> bool:

@@ -2,8 +2,10 @@
 
 import sqlite3
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
 from typing import NamedTuple
 
 from llmobs_tui.engine.core.conversation import Message, tool_calls_of
@@ -119,31 +121,35 @@ def _wanted(call: ModelCall) -> list[bytes]:
         return [_mark("response", call.span.follows)]
     if resent := call.resent:
         place = max(n for n, key in enumerate(call.keys) if key[0] == "assistant")
-        return _history(call.keys[:place], resent)
+        return _history(
+            call.keys[:place], takewhile(lambda each: each is not resent, call.sent), resent
+        )
     return [_mark(*key) for key in call.keys[:1] if key[0] == "result"]
 
 
 def _marks(call: ModelCall, told: Message | None, *, is_last: bool) -> list[bytes]:
     if not (reply := call.reply):
         return []
-    marks = _history(call.keys, reply)
+    marks = _history(call.keys, call.sent, reply)
     marks += [_mark("result", each.id) for each in tool_calls_of(reply) if each.id]
     marks += [_mark("arguments", spelled(each)) for each in call.arguments]
     if call.span.call_id.startswith("resp"):
         marks.append(_mark("response", call.span.call_id))
     if is_last and told and key_of(told) != key_of(reply):
-        marks += _history(call.keys, told)
+        marks += _history(call.keys, call.sent, told)
     asked = (text for text in texts_in(call.arguments) if len(text) >= SHORTEST_QUOTE)
     marks += [_mark("asked", text, is_last) for text in asked]
     return marks
 
 
-def _history(keys: list[Key], reply: Message) -> list[bytes]:
-    """The surest first. Many apps resend what was said, and leave out what tools did."""
+def _history(keys: list[Key], sent: Iterable[Message], reply: Message) -> list[bytes]:
+    """The surest first. Many apps resend what was said, and leave out tools and attachments."""
     said = [key for key in keys if key[0] in ("user", "assistant") and len(key) == 2]
     ids = [call.id for call in tool_calls_of(reply)]
+    parts = (each["content"] for each in sent if isinstance(each["content"], list))
+    attached = [part for each in parts for part in each if part["type"] != "text"]
     plain = _mark(said, key_of(reply))
-    return [_mark(plain, ids), plain] if any(ids) else [plain]
+    return [*(_mark(plain, each) for each in (ids, attached) if any(each)), plain]
 
 
 def _twin(call: ModelCall) -> bytes:

@@ -20,6 +20,7 @@ _KINDS: dict[Kind, str] = {
     "guardrail_check parser prompt memory create_agent",
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+NO_END = "A stream has no end, so its answer may be cut off."
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST_S = 10**8  # in 1973
 

@@ -4,6 +4,7 @@ A title's writer, a judge, a guardrail or a sub-agent has a thread of calls of i
 says is not what the user was told.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from llmobs_tui.engine.core.values import shorten
 from llmobs_tui.engine.data.logs.trace import ModelCall, Trace, key_of, texts_in
 
 SHORTEST_QUOTE = 12  # a shorter text may stand inside another by chance
+_SENTENCE = re.compile(r"\w[.!?](\s|$)|[。！？]")
 _NEAR = 12  # how many threads away a rival is looked for
 
 
@@ -54,6 +56,22 @@ class Thread:
         asked = self.first.question
         return len(text) >= SHORTEST_QUOTE and text != asked and text in asked
 
+    def is_about(self, other: "Thread") -> bool:
+        """It quotes both the question and the answer."""
+        texts, asked = (other.first.question, other.last.answer), self.first.question
+        is_quoted = all(each and each != asked and each in asked for each in texts)
+        return is_quoted and len("".join(texts)) >= SHORTEST_QUOTE
+
+    @property
+    def speaks(self) -> bool:
+        """In sentences, and not with a label, a title or JSON."""
+        return bool(_SENTENCE.search(self.last.answer)) and not _is_json(self.last.answer)
+
+    def may_answer_for(self, other: "Thread") -> bool:
+        """Whatever its prompt calls it, such as a film critic."""
+        is_asked_alike = self.first.question == other.first.question and self.after is not other
+        return self.speaks and is_asked_alike and not self.first.has_side_name
+
 
 class Threads:
     """`all` has them in order, with the conversation's own told from those beside it."""
@@ -72,6 +90,7 @@ class Threads:
         self._find_sub_agents()
         losers = self._choose_in_each_trace()
         self._choose_between_traces(losers)
+        self._set_apart_data()
         self._doubt_branches()
 
     def _add(self, trace: Trace, call: ModelCall) -> None:
@@ -183,8 +202,9 @@ class Threads:
             has_lost = thread.first.voice in losers and not thread.gives_output
             if has_other_job and thread.first.prompt and self._is_side_job(thread):
                 later = threads[place + 1 : place + 1 + _NEAR]
-                is_tied = rivals or thread.after or any(_are_rivals(thread, each) for each in later)
-                thread.set_apart(is_clear=has_lost or bool(is_tied))
+                tied = rivals + [each for each in later if _are_rivals(thread, each)]
+                if has_lost or not any(map(thread.may_answer_for, tied)):
+                    thread.set_apart(is_clear=bool(has_lost or tied or thread.after))
             elif has_lost or (thread.first.asks_as_the_user and not thread.is_resent):
                 thread.set_apart(is_clear=False)
             for other in reversed(rivals):
@@ -192,6 +212,19 @@ class Threads:
                     wins = self._rank(thread, other) >= self._rank(other, thread)
                     winner, loser = (thread, other) if wins else (other, thread)
                     loser.set_apart(is_clear=self._is_clear(winner, loser))
+
+    def _set_apart_data(self) -> None:
+        """JSON from another prompt, with no history, as when an app notes down facts."""
+        last = None
+        for thread in self._free:
+            is_own = thread.after or thread.is_resent or thread.gives_output or thread.trace.asked
+            is_other = last and last.first.prompt and last.first.voice != thread.first.voice
+            if thread.is_side:
+                continue
+            if last and last.speaks and is_other and _is_json(thread.last.answer) and not is_own:
+                thread.set_apart(is_clear=False)
+            else:
+                last = thread
 
     def _doubt_branches(self) -> None:
         """The user edited a message, or the app asked something in the user's name."""
@@ -209,12 +242,13 @@ class Threads:
                     thread.doubts.append(f'Only "{asked}" got JSON, so the app may have asked it.')
 
     def _rank(self, thread: Thread, rival: Thread) -> tuple[int, ...]:
-        is_about = thread.quotes(rival.last.answer) and thread.quotes(rival.first.question)
+        is_only_reply = thread.may_answer_for(rival) and not rival.speaks
         return (
             *self._proofs(thread),
-            not (thread.first.seems_side_job or thread.first.asks_as_the_user),
-            not is_about,
+            is_only_reply or not (thread.first.seems_side_job or thread.first.asks_as_the_user),
+            not thread.is_about(rival),
             thread.uses_tools,
+            is_only_reply and thread.first.seems_side_job,
             len(thread.last.sent) if thread.after is not rival else 0,
         )
 
@@ -227,6 +261,7 @@ class Threads:
 
     def _is_clear(self, winner: Thread, loser: Thread) -> bool:
         is_named = self._is_side_job(loser) and not winner.first.seems_side_job
+        is_named = is_named and not loser.may_answer_for(winner)
         return is_named or self._proofs(winner) > self._proofs(loser)
 
 
@@ -318,5 +353,7 @@ def _are_rivals(earlier: Thread, later: Thread) -> bool:
         return False
     question = earlier.first.question
     is_asked_alike = bool(question) and later.first.question in (question, earlier.last.answer)
-    is_quoted = later.quotes(earlier.last.answer) or later.quotes(question)
+    is_quoted = (
+        later.quotes(earlier.last.answer) or later.quotes(question) or later.is_about(earlier)
+    )
     return is_asked_alike or (is_quoted and not later.after) or earlier.quotes(later.first.question)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from unicodedata import normalize
 
 from llmobs_tui.engine.core.conversation import (
+    DOUBTS,
     INSTRUCTIONS,
     UNREAD,
     Message,
@@ -29,11 +30,11 @@ from llmobs_tui.engine.core.messages import (
     tokens_in,
     with_instructions,
 )
-from llmobs_tui.engine.core.messages.bodies import with_automatic_calls
+from llmobs_tui.engine.core.messages.bodies import why_no_answer, with_automatic_calls
 from llmobs_tui.engine.core.messages.fields import is_blank, items_of, named
 from llmobs_tui.engine.core.messages.tokens import counts_thoughts
 from llmobs_tui.engine.core.values import Json, as_text
-from llmobs_tui.engine.data.logs.spans import Span
+from llmobs_tui.engine.data.logs.spans import NO_END, Span
 from llmobs_tui.engine.data.logs.texts import as_dialogue, without_placeholders
 
 Key: TypeAlias = tuple[str, ...]
@@ -105,6 +106,9 @@ class ModelCall:
         span.follows = span.follows or (follows if to_str(follows).startswith("resp") else "")
         span.call_id = span.call_id or to_str(at(raw_reply or reply, "id"))
         if span.kind == "llm":
+            span.error = span.error or why_no_answer(raw_reply or reply)
+            if _has_no_end(raw_reply or reply):
+                span.metadata = span.metadata | {DOUBTS: [NO_END]}
             # The provider's own counts may have tokens that the tracer's lack, or count twice.
             own = tokens_in(raw_reply or reply)
             is_fuller = sum(own.values()) > sum(span.usage.get(name, 0) for name in own)
@@ -425,6 +429,12 @@ def _calls_in(pieces: list[Span]) -> list[Span]:
     return calls
 
 
+def _has_no_end(reply: Json) -> bool:
+    """Of the chunks that a tracer has put together."""
+    is_streamed = at(reply, "object") == "chat.completion.chunk"
+    return is_streamed and not any(at(e, "finish_reason") for e in items_of(at(reply, "choices")))
+
+
 def _is_another_call(outer: ModelCall, inner: list[ModelCall]) -> bool:
     if not (outer.prompt and outer.reply and all(each.prompt and each.reply for each in inner)):
         return False
@@ -520,6 +530,7 @@ def _fuller(first: list[Message], second: list[Message]) -> list[Message]:
     def worth(messages: list[Message]) -> tuple[int, ...]:
         read = [each for each in messages if each["role"] != UNREAD and not is_empty_reply(each)]
         steps = sum(len(each.get("tool_calls", ())) + (each["role"] == "tool") for each in read)
-        return bool(read), steps, len(read), -len(unread_in(messages))
+        failed = sum("is_error" in each for each in read)
+        return bool(read), steps, failed, len(read), -len(unread_in(messages))
 
     return max(first, second, key=worth) if first and second else first or second
