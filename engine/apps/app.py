@@ -15,7 +15,8 @@ from llmobs_tui.engine.core.results import SeenCall
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 
 # The worker died or hung: with only this call, among others, or for all we know before it read any.
-# Or the budget had no room for one of its model calls beside the others.
+# Or the budget had no room for one of its model calls beside the others. Such an attempt is paid
+# for, and is no part of the case's cost: a cap must not move a figure that can be scored.
 Loss: TypeAlias = Literal["alone", "shared", "unexplained", "postponed"]
 SPENDING = ("cost_usd", "input_tokens", "output_tokens")
 _LONGEST_ERROR = 4_000
@@ -44,7 +45,7 @@ class AppResult:
 
     def add_spending(self, earlier: "AppResult") -> None:
         """An attempt that reported nothing adds nothing, and another's crash adds no time."""
-        if not (isinstance(earlier, Reply) and earlier.loss in ("unexplained", "postponed")):
+        if not (isinstance(earlier, Reply) and earlier.loss == "unexplained"):
             self.seconds += earlier.seconds
         for name in SPENDING:
             amounts = [getattr(each, name) for each in (self, earlier) if each.calls]
@@ -105,8 +106,6 @@ class Retries:
         self._is_suspect = False
 
     def allow_after(self, reply: Reply) -> bool:
-        if reply.loss == "postponed":
-            return True
         if reply.loss == "unexplained" and self._free:
             self._free -= 1
         elif reply.loss == "shared" and not self.alone:
@@ -126,6 +125,8 @@ async def in_session(play: Callable[[Session], Awaitable[_Result]], retries: int
         session = Session(alone=any(each.alone for each in by_turn.values()))
         async with session.held:
             result = await play(session)
+        if session.failure and session.failure.loss == "postponed":
+            continue
         result.add_spending(earlier)
         if session.failure is None or not by_turn[session.answered].allow_after(session.failure):
             return result

@@ -50,6 +50,8 @@ class Caller:
             async with self._turns_alone if retries.alone else self._turns:
                 send = partial(self._workers.attempt, alone=retries.alone)
                 reply = await self._attempt(send, request, case_input)
+            if reply.loss == "postponed":
+                continue
             reply.add_spending(earlier)
             if reply.error is None or not retries.allow_after(reply):
                 return reply

@@ -26,11 +26,6 @@ class Case:
     session: str | None = None  # its conversation, where `group` is another column
     row: Fields | None = None  # all of its columns, for a custom scorer
 
-    @property
-    def task(self) -> list[Json]:
-        """The same for two cases whose scores compare."""
-        return [self.id, self.input, self.expected, self.log, self.scenario, self.tools]
-
     def to_row(self) -> Fields:
         row = {"id": self.id, "input": self.input}
         for name, key in _OPTIONAL.items():

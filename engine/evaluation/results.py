@@ -144,6 +144,20 @@ class VersionResults:
         before = self._first.cases_that("flaky") if self._first else []
         return list(dict.fromkeys([*self.cases_that("flaky"), *before]))
 
+    @cached_property
+    def moved_by_scorer(self) -> list[str]:
+        """Fixed or broken, though the app did just as in the first version."""
+        first, moved = self._first, self.comparison
+        if first is None or moved is None or self.view.state.settings.scorer.usage:
+            return []
+
+        def done(results: VersionResults, case: str) -> set[str]:
+            outputs = (self.view.output(each, case) for each in results.passes)
+            return {as_text([each.output, each.trace, each.error]) for each in outputs if each}
+
+        both = ((c, done(first, c) | done(self, c)) for c in (*moved.broken, *moved.fixed))
+        return [case for case, outputs in both if len(outputs) == 1]
+
     def _failed(self, case: str) -> bool:
         """By the app's own fault: with a failing score in any pass, or a crash in each."""
         scores = (each.score(case) for each in self.passes)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from llmobs_tui.engine.core.stats import ALPHA, beyond_noise, holm, paired_test
 from llmobs_tui.engine.core.values import counted, shorten
+from llmobs_tui.engine.core.wording import count_with_ids, dollars
 from llmobs_tui.engine.evaluation.gate import (
     Breach,
     bound_breaches,
@@ -20,6 +21,7 @@ from llmobs_tui.engine.store.view import RunView
 
 # Latencies nearer than either of these count as equal.
 _SAME_LATENCY = {"rel_tol": 0.1, "abs_tol": 0.005}
+_ROUNDING = 1e-9
 
 
 class Scorecard:
@@ -80,7 +82,24 @@ class Scorecard:
             found += (each for column in complete for each in unseen_steps(column))
         found += (each for column in complete for each in _unscored(column))
         found += (each for column in complete for each in _metric_errors(column))
-        return [*self.state.warnings, *map(self.sentence, found)]
+        return [*self.state.warnings, *map(self.sentence, found), *self._doubts]
+
+    @property
+    def _doubts(self) -> Iterator[str]:
+        if not self.is_complete:
+            return
+        if moved := (self.since_last.after if self.since_last else self.main).moved_by_scorer:
+            yield (
+                f"Fixed or broken with the very same output: {count_with_ids(moved)}. That is the "
+                "scorer's doing, and not the app's."
+            )
+        totals = [column.whole_total("cost") for column in self.columns]
+        spent = self.state.spend["app"].usd if "app" in self.state.spend else 0.0
+        if None not in totals and (rest := spent - math.fsum(filter(None, totals))) > _ROUNDING:
+            yield (
+                f"Of the {dollars(spent)} that the app spent, {dollars(rest)} is in no case's "
+                "cost. It went on attempts that were cut short, or on checks for an outage."
+            )
 
     def sentence(self, breach: Breach) -> str:
         if len(self.columns) > 1:

@@ -1,6 +1,7 @@
 """A metric, a gate or a variant, added to experiment.toml with all else left as it is."""
 
 import math
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -119,7 +120,9 @@ class Addition:
         elif (name := values.pop("name")) in document.get("variants", {}):
             raise InputError(f'There is a variant "{name}" already.')
         elif "variants" in document:
-            document["variants"][name] = values
+            # A heading among dotted keys would take in the keys that follow it.
+            has_heading = re.search(r"(?m)^\s*\[\s*variants", tomlkit.dumps(document))
+            document["variants"][name] = values if has_heading else _inline(values)
         else:
             document["variants"] = {name: values}
 
@@ -135,8 +138,12 @@ def _value(key: str, label: str, text: str) -> Json:
         return number
     if key not in ("env", "model"):
         return text
+    return _inline({"name": text} if key == "model" else _variables(text))
+
+
+def _inline(values: Fields) -> Json:
     inline = tomlkit.inline_table()
-    inline.update({"name": text} if key == "model" else _variables(text))
+    inline.update(values)
     return inline
 
 

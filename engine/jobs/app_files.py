@@ -91,9 +91,9 @@ class AppFiles:
                 size += found.st_size
                 is_hashed = count < _MOST_HASHED and size < _MOST_BYTES_HASHED
                 digests[name] = self._hash(name, found) if is_hashed else _stamp(found)
-        earlier = (run for run in list_runs(self._root, "evaluations") if self._is_sibling(run))
-        last = next(filter(None, (_read(run.path / _RECORD) for run in earlier)), None)
-        before = sorted({*last.written, *last.written_before} & files.keys()) if last else []
+        # A file that a person made while the app ran is one of its own once git tracks it.
+        written = last_written(self._root) & files.keys()
+        before = sorted(n for n in written if n not in self._tracked or _SCRATCH.search(n))
         self._save(_Stored(digests=digests, outputs=left_out, written_before=before))
 
     def check_unchanged(self, state: RunState) -> None:
@@ -283,8 +283,8 @@ class AppFiles:
         """Whether a person is likely to have written it for the app."""
         if self._is_env_file(name):
             return False
-        is_written = _SOURCE.fullmatch(name) or name.endswith(".txt")
-        return self.is_named_or_tracked(name) or bool(is_written and not self.is_ignored(name))
+        is_written = _is_like_source(name) and not self.is_ignored(name)
+        return self.is_named_or_tracked(name) or is_written
 
     def is_ignored(self, name: str) -> bool:
         return bool(self._not_ignored) and name not in self._not_ignored
@@ -308,9 +308,6 @@ class AppFiles:
                 return Git(self._root).records("ls-files", "-z", which, "--exclude-standard", ":/")
         return []
 
-    def _is_sibling(self, other: RunFolder) -> bool:
-        return home_of(self._root).parent / other.config_folder == self._root
-
     def _name(self, path: Path) -> str:
         return os.path.relpath(path, self._root)
 
@@ -320,10 +317,19 @@ class AppFiles:
         write_atomically(self._path, json.dumps(vars(stored)))
 
 
+def last_written(root: Path) -> set[str]:
+    """What the last evaluation of a config in this folder took for the app's own writing."""
+    top = home_of(root).parent
+    earlier = (run for run in list_runs(root, "evaluations") if top / run.config_folder == root)
+    last = next(filter(None, (_read(run.path / _RECORD) for run in earlier)), _Stored({}))
+    return {*last.written, *last.written_before}
+
+
 def recorded_digests(folder: RunFolder, but: RunFolder | None = None) -> dict[str, str]:
     """By file, without what the app or the command wrote there, or in the other folder."""
     records = [_read(each.path / _RECORD) or _Stored({}) for each in (folder, but) if each]
-    made = {n for each in records for n in (*each.outputs, *each.written, *each.written_before)}
+    made = {n for each in records for n in (*each.outputs, *each.written)}
+    made |= {n for each in records for n in each.written_before if not _is_like_source(n)}
     return {name: digest for name, digest in records[0].digests.items() if name not in made}
 
 
@@ -332,6 +338,10 @@ def _read(path: Path) -> _Stored | None:
         return _Stored(**json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
+
+
+def _is_like_source(name: str) -> bool:
+    return bool(_SOURCE.fullmatch(name)) or name.endswith(".txt")
 
 
 def _stamp(found: os.stat_result) -> str:

@@ -114,7 +114,8 @@ class EvaluationJob(ExperimentJob):
         async with self._watch(journal) as watched, parts as (run, census), driver.serving(census):
             evaluations = await _evaluate_each(replace(run, app_of=watched(run.app_of)), driver)
             main = await self._finish(run, evaluations)
-            if warning := all_zero_warning(journal.view, evaluations[0].passes):
+            warning = all_zero_warning(journal.view, evaluations[0].passes)
+            if warning and state.created.part != "failed":
                 journal.notice("all-zero", warning)
             # Its failures are counted now, and described only when a person asks.
             await census.count(main.version.number, main, len(main.passes) - 1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION, SCORERS_VERSION
-from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.core.values import Json, as_text
 from llmobs_tui.engine.evaluation.results import VersionResults
 from llmobs_tui.engine.evaluation.scorecard import Scorecard
 from llmobs_tui.engine.jobs.scorer_code import code_of
@@ -31,7 +32,9 @@ from llmobs_tui.engine.store.folder import RunFolder, home_of, list_runs
 from llmobs_tui.engine.store.settings import MODEL_IDENTITY
 from llmobs_tui.engine.store.view import RunView
 
-CASES, SCORER = "cases", "scorer"  # keys of an evaluation's fingerprints
+CASES, SCORER, READS_ROW = "cases", "scorer", "row"  # keys of an evaluation's fingerprints
+TOTAL_COST = "total cost"  # of one pass
+_ROW = re.compile(r"[(,] ?row\b|^row$")  # as a parameter
 MOST_SHOWN = 60
 # These change neither what a case gets nor whether it passes.
 _BESIDE_SCORING = {"name", "min", "max", "cost_usd", "rubric", "rubrics"}
@@ -44,22 +47,40 @@ def fingerprints_of(experiment: Experiment, cases: Sequence[Case]) -> dict[str, 
     def model(role: Role) -> Json:
         return config.model and config.model.for_role(role).model_dump(include=MODEL_IDENTITY)
 
+    def code(metric: Metric) -> Json:
+        return code_of(metric.callable, experiment.folder) if metric.callable else SCORERS_VERSION
+
     def scoring(metric: Metric, evaluators: str | None) -> str:
         judge = [evaluators, config.domain_notes, model("judge"), JUDGE_PROMPT_VERSION]
         return _digest(
             metric.model_dump(exclude=_BESIDE_SCORING, exclude_defaults=True),
-            code_of(metric.callable, experiment.folder) if metric.callable else SCORERS_VERSION,
+            code(metric),
             metric.is_judge and judge,
             config.direction,
             config.conversation and config.conversation.model_dump(),
             config.simulates and model("simulator"),
         )
 
-    return {
-        CASES: _digest(sorted(_digest(case.task) for case in cases)),
-        SCORER: scoring(config.scorer, config.evaluators),
-        **{f"metric:{each.name}": scoring(each, each.evaluators) for each in config.metrics},
-    }
+    def reads_row(metric: Metric) -> bool:
+        return bool(metric.callable and _ROW.search(as_text(code(metric) or "row")))
+
+    def asked(metric: Metric) -> str:
+        has_row = reads_row(metric)
+        return _digest(sorted(_digest(task_of(case, metric, has_row)) for case in cases))
+
+    prints = {CASES: asked(config.scorer), SCORER: scoring(config.scorer, config.evaluators)}
+    for each in config.metrics:
+        prints[f"metric:{each.name}"] = scoring(each, each.evaluators)
+        if each.column or reads_row(each):
+            prints[f"columns:{each.name}"] = asked(each)
+    return prints | ({READS_ROW: "yes"} if reads_row(config.scorer) else {})
+
+
+def task_of(case: Case, metric: Metric, has_row: bool) -> list[Json]:
+    """The same for two cases whose scores compare."""
+    asked = [case.id, case.input, case.expected, case.log, case.scenario, case.tools]
+    asked += [(case.metadata or {}).get(metric.column)] if metric.column else []
+    return [*asked, case.row] if has_row else asked
 
 
 def _digest(*parts: Json) -> str:
@@ -68,8 +89,12 @@ def _digest(*parts: Json) -> str:
 
 def same_metrics(one: RunCreated, other: RunCreated) -> list[str]:
     """Those that both measure in the same way."""
-    shared = one.fingerprints.items() & other.fingerprints.items()
-    return sorted(key.removeprefix("metric:") for key, _ in shared if key.startswith("metric:"))
+    names = (key.removeprefix("metric:") for key in one.fingerprints if key.startswith("metric:"))
+    return sorted(name for name in names if _way_of(name, one) == _way_of(name, other))
+
+
+def _way_of(metric: str, created: RunCreated) -> tuple[str | None, ...]:
+    return tuple(created.fingerprints.get(f"{kind}:{metric}") for kind in ("metric", "columns"))
 
 
 def evaluations_in(folder: Path) -> Iterator[RunView]:
@@ -146,7 +171,7 @@ class Point:
     path: Path
     time: datetime
     is_finished: bool
-    values: dict[str, float | None]  # "score", then each metric and "cost"
+    values: dict[str, float | None]  # "score", then each metric and the total cost
 
     @property
     def is_whole(self) -> bool:
@@ -155,8 +180,8 @@ class Point:
     def series(self, name: str) -> tuple[str | None, ...]:
         """The same for two points whose values of that name compare."""
         prints = self.created.fingerprints
-        way = {"score": prints.get(SCORER), "cost": ""}.get(name, prints.get(f"metric:{name}"))
-        return prints.get(CASES, self.created.id), way
+        way = (prints.get(SCORER),) if name == "score" else _way_of(name, self.created)
+        return prints.get(CASES, self.created.id), *way
 
 
 def history_of(view: RunView) -> list[Point]:
@@ -184,5 +209,6 @@ def _point(folder: RunFolder, size: int) -> Point | None:
     if results is None or not results.is_complete:
         return Point(created, folder.path, folder.began, False, values)
     values = {"score": results.score} | {each.name: each.value for each in results.metrics}
-    values.setdefault("cost", results.whole_total("cost"))
+    cost = results.whole_total("cost")
+    values.setdefault(TOTAL_COST, cost and cost / len(results.passes))
     return Point(created, folder.path, folder.began, True, values)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.jobs.app_files import last_written
 from llmobs_tui.engine.store.folder import home_of
 from llmobs_tui.engine.store.settings import digest_of
 
@@ -23,10 +24,12 @@ def code_of(name: str, folder: Path) -> Json:
     if (file := _file_of(module, bases)) is None:
         return None
     asked, code = [(file, function.partition(".")[0])], list[str]()
+    written = last_written(folder)
     for file, wanted in asked:  # which grows
         used = _statements_for(wanted, file)
         code += map(ast.unparse, used) if used is not None else [file.read_bytes().hex()]
-        code += map(digest_of, _data_named_in(used or [], [file.parent, folder]))
+        data = _data_named_in(used or [], [file.parent, folder])
+        code += (digest_of(each) for each in data if os.path.relpath(each, folder) not in written)
         for level, module, imported in _imported_by(used or []):
             within = [file.parents[level - 1]] if level else [file.parent, *bases]
             if (found := _file_of(module, within)) and (found, imported) not in asked:
@@ -36,9 +39,21 @@ def code_of(name: str, folder: Path) -> Json:
 
 def _data_named_in(statements: list[ast.stmt], bases: Sequence[Path]) -> Iterator[Path]:
     for node in (node for each in statements for node in ast.walk(each)):
-        name = node.value if isinstance(node, ast.Constant) else None
-        if isinstance(name, str) and _DATA.fullmatch(name) and not _WRITTEN.search(name):
+        name = "/".join(_steps_of(node))
+        if _DATA.fullmatch(name) and not _WRITTEN.search(name):
             yield from (base / name for base in bases if os.path.isfile(base / name))
+
+
+def _steps_of(node: ast.AST) -> list[str]:
+    """The texts in a path that is written whole, or put together with `/` or `join`."""
+    match node:
+        case ast.Constant(value=str(text)):
+            return [text]
+        case ast.BinOp(op=ast.Div()):
+            return _steps_of(node.left) + _steps_of(node.right)
+        case ast.Call(func=ast.Attribute(attr="join" | "joinpath") | ast.Name(id="Path")):
+            return [step for each in node.args for step in _steps_of(each)]
+    return []
 
 
 def _file_of(module: str, bases: Sequence[Path]) -> Path | None:
@@ -78,8 +93,22 @@ def _imported_by(statements: list[ast.stmt]) -> Iterator[tuple[int, str, str]]:
 def _defined_by(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return {statement.name}
-    nodes = list(ast.walk(statement))
-    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    return stored | {
-        n.asname or n.name.partition(".")[0] for n in nodes if isinstance(n, ast.alias)
-    }
+    names = set()
+    for node in ast.walk(statement):
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.add(node.name)
+            case ast.alias():
+                names.add(node.asname or node.name.partition(".")[0])
+            case (
+                ast.Name(id=name, ctx=ast.Store())
+                | ast.Subscript(value=ast.Name(id=name), ctx=ast.Store())
+                | ast.Attribute(value=ast.Name(id=name), ctx=ast.Store())
+                | ast.Call(
+                    func=ast.Attribute(
+                        value=ast.Name(id=name), attr="update" | "append" | "add" | "extend"
+                    )
+                )
+            ):
+                names.add(name)
+    return names

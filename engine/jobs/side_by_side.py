@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -20,11 +21,13 @@ from llmobs_tui.engine.jobs.app_source import app_diff
 from llmobs_tui.engine.jobs.driver import Driver, Reporter
 from llmobs_tui.engine.jobs.evaluation import EvaluationJob
 from llmobs_tui.engine.jobs.history import (
+    READS_ROW,
     SCORER,
     copied,
     copied_untied,
     fingerprints_of,
     same_metrics,
+    task_of,
 )
 from llmobs_tui.engine.reports.iterations import VersionScores, best_scores, versions
 from llmobs_tui.engine.store.events import (
@@ -67,8 +70,11 @@ def compare_stored(
     before, after = _results_of(old), _results_of(new)
     if not _are_scored_alike(old.state, new.state):
         raise InputError("The two were scored in different ways, so their scores do not compare.")
-    known = old.cases()
-    shared = [c for c in new.cases().values() if c.id in known and c.task == known[c.id].task]
+    has_row = (
+        READS_ROW in old.state.created.fingerprints.keys() & new.state.created.fingerprints.keys()
+    )
+    known, task = old.cases(), partial(task_of, metric=new.state.settings.scorer, has_row=has_row)
+    shared = [c for c in new.cases().values() if c.id in known and task(c) == task(known[c.id])]
     if not shared:
         raise InputError("The two have no case in common.")
     notices = list(_notices(old, new, len(shared)))

@@ -229,7 +229,7 @@ class Meter:
             del self._answered[role]
             message = (
                 f"Some of the {role}'s calls needed more of `max_usd` than was free beside the "
-                "others, and began again later. Their cost includes the first attempt."
+                "others, and began again later."
             )
             self._journal.notice(f"postponed:{role}", message, "info")
             return None

@@ -477,6 +477,7 @@ def as_json(card: Scorecard) -> dict[str, Json]:
         **run.model_dump(include={"commit", "uncommitted", "out_of"}),
         "branch": run.base_branch,
         "cases": run.val_count,
+        "spent_usd": {role: spend.usd for role, spend in card.state.spend.items() if spend.usd},
         "previous": _previous_json(card.since_last),
         "why_no_previous": card.why_no_previous or None,
         "fidelity": fidelity_json(card.view),

@@ -31,7 +31,7 @@ from llmobs_tui.engine.datadog.export.file_export import export_file, file_job, 
 from llmobs_tui.engine.datadog.export.rows import resolve_stamp
 from llmobs_tui.engine.datadog.outbox import Stamp, discard_file_exports, waiting_rows
 from llmobs_tui.engine.jobs.export import export_problems, export_summary, retry_outbox, retry_run
-from llmobs_tui.engine.store.folder import home_of, list_runs, make_home
+from llmobs_tui.engine.store.folder import ANY_KIND, home_of, list_runs, make_home
 from llmobs_tui.tui.cli.output import (
     Command,
     Exit,
@@ -140,7 +140,7 @@ def retry(
     """Send again what is still undelivered, from earlier exports and from runs."""
     if outbox is not None and not outbox.is_dir():
         raise InputError(f"There is no outbox at {outbox}.")
-    runs = [] if outbox else [run for run in list_runs(Path.cwd()) if run.outbox.is_dir()]
+    runs = [] if outbox else [run for run in list_runs(Path.cwd(), ANY_KIND) if run.outbox.is_dir()]
     own = outbox or home_of(Path.cwd()) / "outbox"
     if discard:
         rows = discard_file_exports(own)

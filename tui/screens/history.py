@@ -10,7 +10,7 @@ from textual.message import Message
 from textual.widget import Widget
 
 from llmobs_tui.engine.core.wording import dollars, format_number
-from llmobs_tui.engine.jobs.history import MOST_SHOWN, Point, history_of
+from llmobs_tui.engine.jobs.history import MOST_SHOWN, TOTAL_COST, Point, history_of
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.tui.text.content import KEY, MUTED, RULE, WARN, fit, line
 from llmobs_tui.tui.text.panel import key, load, set_title
@@ -23,7 +23,7 @@ _WIDEST_STEP, _WIDEST_BRANCH = 8, 18
 def _figure(point: Point, name: str) -> str:
     if (value := point.values.get(name)) is None:
         return "–"
-    is_dollars = name == "cost" and f"metric:{name}" not in point.created.fingerprints
+    is_dollars = name == TOTAL_COST and f"metric:{name}" not in point.created.fingerprints
     return dollars(value) if is_dollars else format_number(value)
 
 
@@ -114,7 +114,8 @@ def _plot(
 class HistoryTable(RowList[Point]):
     HELP = """The evaluations of this config, newest first, each by its default variant. ◆ is the
     one on show, and * marks uncommitted changes. A row in grey did not score every case: it spared
-    the held-out ones, took only failures, or is unfinished. The chart's line passes it by."""
+    the held-out ones, took only failures, or is unfinished. The chart's line passes it by. The
+    total cost is that of one pass."""
     heading_height = 1
     own = ""
     names: list[str] = []
@@ -201,7 +202,7 @@ class HistoryPage(Page):
         table, is_first = self._table, not self._table.rows
         # The cost comes second, so that a narrow terminal cuts the metrics.
         table.names = sorted(
-            dict.fromkeys(["score", *known]), key=lambda n: (n != "score", n != "cost")
+            dict.fromkeys(["score", *known]), key=lambda n: (n != "score", n != TOTAL_COST)
         )
         table.own = self.session.state.created.id
         table.show(points[::-1], "No evaluation can be read.")

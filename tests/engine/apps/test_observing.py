@@ -317,6 +317,8 @@ def test_a_case_that_finds_no_room_begins_again_and_is_scored_on_its_real_answer
         def run(text):
             is_large = len(text) > 20
             turn = is_large and next(turns, "later")
+            if turn == "second":
+                ask("before", max_tokens=10)
             if turn in ("first", "second"):
                 both.wait()
             if turn in ("second", "later"):
@@ -328,14 +330,20 @@ def test_a_case_that_finds_no_room_begins_again_and_is_scored_on_its_real_answer
                         is_out.set(), has_asked.wait()
                     return json.loads(reply.read())["choices"][0]["message"]["content"]
             except BaseException:
-                has_asked.set()
+                if turn == "second":
+                    has_asked.set()
                 return "A fallback"
     """
     texts, settings = questions(24), {"budget": {"max_usd": 1}, "app": {"retries": 0}}
     run, provider = observed(tmp_path, source, texts, **settings)
     assert [run.output(text).output for text in texts] == [f"re: {text}" for text in texts]
-    assert "postponed:app" in run.view.state.notices and len(provider.requests) == 24
-    assert_billed(run, provider)
+    assert "postponed:app" in run.view.state.notices and len(provider.requests) == 25
+    # The attempt that was put off is paid for, and moves no figure of its case.
+    assert all(said_in(run, text) == [text] for text in texts)
+    assert run.result["spent_usd"] == {"app": pytest.approx(provider.usd)}
+    lost = provider.usd - run.result["variants"][0]["cost_usd"]
+    assert lost == pytest.approx(usd_for("gpt-4o-mini", "before"))
+    assert "is in no case's cost" in run.result["warnings"][0]
 
 
 def test_what_cannot_be_seen_is_not_passed_over_in_silence(tmp_path):

@@ -18,6 +18,7 @@ FORMS = {
     + 'variants = { old = { env = { A = "1" } } }\n'
     + APP,
     "dotted": HEAD + 'gate.min_score = 0.1  # low\nvariants.old.env.A = "1"\n' + APP,
+    "dotted, above": 'variants.old.env.A = "1"\n' + HEAD + APP,
     "windows": (HEAD + APP).replace("\n", "\r\n").rstrip(),
 }
 

@@ -8,6 +8,7 @@ import pytest
 
 from llmobs_tui.engine.jobs.history import history_of
 from llmobs_tui.engine.jobs.scorer_code import code_of
+from tests.fakes.intake import Intake
 from tests.projects import configure, router_project, router_settings, tickets, toml, view_of
 from tests.support import cli, cli_json, git, write_files
 
@@ -222,3 +223,94 @@ def test_a_scorers_code_has_the_data_that_it_names_and_not_its_cache(tmp_path):
         return code_of("checks:score", tmp_path)
 
     assert code("a", "1") == code("a", "2") != code("b", "2")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "OK = {}\nOK['a'] = %s\ndef score(i, o, e): return OK['a']",
+        "OK = []\nOK.append(%s)\ndef score(i, o, e): return OK[0]",
+        "if True:\n    def limit(): return %s\ndef score(i, o, e): return limit()",
+        "def score(i, o, e): return (HERE / 'evals' / 'ok.txt').read_text() # %s",
+    ],
+)
+def test_a_scorers_code_has_what_fills_its_tables(tmp_path, source):
+    def code(value):
+        write_files(
+            tmp_path, {"checks.py": source % value, "evals/ok.txt": value * ("#" in source)}
+        )
+        return code_of("checks:score", tmp_path)
+
+    assert code("1") != code("2")
+
+
+def with_column(project, value):
+    rows = (each | {"gold": value if n < 4 else "x"} for n, each in enumerate(tickets(10)))
+    write_files(project, {"cases.jsonl": "".join(json.dumps(each) + "\n" for each in rows)})
+
+
+@pytest.mark.parametrize("parameter", ["row", "trace"])
+def test_a_column_that_the_scorer_reads_is_part_of_the_case(project, parameter):
+    source = f"def score(input, output, expected, {parameter}): return 1"
+    write_files(project, {"checks.py": source})
+    configure(project, scorer={"callable": "checks:score"})
+    first, second = (with_column(project, value) or evaluate(project) for value in "ab")
+    shared = cli_json("compare", first["run_id"], second["run_id"], cwd=project)["cases"]
+    assert (bool(second["previous"]), shared) == ((False, 6) if parameter == "row" else (True, 10))
+
+
+def test_a_metric_whose_column_changed_is_not_set_beside_the_last(project):
+    configure(project, metrics=[LENGTH, {"name": "found", "kind": "recall", "column": "gold"}])
+    _, second = (with_column(project, value) or evaluate(project) for value in "ab")
+    assert [*second["previous"]["metrics"]] == ["length"]
+
+
+def test_a_score_that_moved_with_the_same_output_is_not_put_down_to_the_app(project):
+    source = "import os\ndef score(i, o, e): return o == os.environ['RIGHT']"
+    write_files(project, {"checks.py": source})
+    configure(project, scorer={"callable": "checks:score"})
+    _, second = (evaluate(project, env={"RIGHT": each}) for each in ("other", "billing"))
+    assert "very same output: 10 (" in second["warnings"][0]
+
+
+def test_a_file_that_the_scorer_writes_is_no_change_of_it(project):
+    source = "def score(i, o, e): print(o, file=open('graded.jsonl', 'a')); return 1"
+    write_files(project, {"checks.py": source})
+    configure(project, scorer={"callable": "checks:score"})
+    assert [evaluate(project) for _ in range(2)][-1]["previous"]["diff"] == ""
+
+
+@pytest.mark.parametrize(("name", "is_tracked"), [("helper.py", False), ("facts.json", True)])
+def test_a_file_that_was_made_during_an_evaluation_is_in_later_diffs(project, name, is_tracked):
+    makes = f"import os\nos.path.exists({name!r}) or open({name!r}, 'w').write('1')\n"
+    write_files(project, {"router.py": makes + "def route(text): return 'billing'"})
+    evaluate(project)
+    if is_tracked:
+        git(project, "add", name)
+    evaluate(project)
+    write_files(project, {name: "2"})
+    assert f"b/{name}" in evaluate(project)["previous"]["diff"]
+
+
+def test_the_history_has_the_cost_of_one_pass_whatever_the_metrics_are_called(project):
+    app = {"callable": "router:route", "cost_usd": 0.01}
+    configure(project, app=app)
+    evaluate(project)
+    configure(project, app=app, metrics=[{"name": "cost", "cost": True}])
+    points = history_of(view_of(evaluate(project, "--runs", "3")))
+    assert [each.values["total cost"] for each in points] == pytest.approx([0.1, 0.1])
+
+
+def test_failures_that_all_fail_again_are_no_sign_of_a_wrong_scorer(project):
+    evaluate(project)
+    assert evaluate(project, "--failed")["warnings"] == []
+
+
+def test_retry_sends_what_an_evaluation_could_not(project):
+    with Intake(otherwise=403) as intake:
+        destination = {"agent_url": intake.url}
+        configure(project, export={"ml_app": "desk", "destinations": [destination]})
+        assert "could not be exported" in evaluate(project)["warnings"][0]
+        intake.otherwise = None
+        assert cli_json("export", "retry", cwd=project)["sent"] == 20
+    assert len(intake.spans) == len(intake.evaluations) == 10
