@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from llmobs_tui.engine.apps.secrets import without_secrets
+from llmobs_tui.engine.apps.secrets import count_keys, masked_diff
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunFailed, RunStopped
-from llmobs_tui.engine.core.redaction import MASK
+from llmobs_tui.engine.core.redaction import without_secrets
 from llmobs_tui.engine.core.values import listed
 from llmobs_tui.engine.store.folder import HOME
 from llmobs_tui.engine.store.state import RunState
@@ -181,14 +181,10 @@ def adds_key(git: Git, parent: str, path: str) -> bool:
     file = git.folder / path
     if file.is_symlink() or not file.is_file():
         return False
-    found = _count_keys(file.read_bytes().decode(errors="replace"))
-    return found > 0 and found > _count_keys(
-        git.text_or_none("cat-file", "blob", f"{parent}:{path}") or ""
+    found = count_keys(path, file.read_bytes().decode(errors="replace"))
+    return found > 0 and found > count_keys(
+        path, git.text_or_none("cat-file", "blob", f"{parent}:{path}") or ""
     )
-
-
-def _count_keys(text: str) -> int:
-    return without_secrets(text).count(MASK) - text.count(MASK)
 
 
 @dataclass(frozen=True)
@@ -273,7 +269,8 @@ class Repository:
 
     def diff(self, a: str, b: str, paths: Sequence[str] = ()) -> str:
         """For people to read. Plumbing, so no diff setting of the user's changes it."""
-        return self.git.run("diff-tree", "-r", "-p", a, b, "--", *paths).decode(errors="replace")
+        diff = self.git.run("diff-tree", "-r", "-p", a, b, "--", *paths)
+        return masked_diff(diff.decode(errors="replace"))
 
     def set_branch(self, name: str, sha: str) -> bool:
         """Leaves the branch alone while the user has it checked out, as it is then theirs."""

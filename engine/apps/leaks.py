@@ -7,14 +7,19 @@ app, so it stays, and those cases count as seen.
 import html
 import math
 import os
+import pickletools
 import re
+import sqlite3
+import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from glob import has_magic
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from unicodedata import normalize
 
@@ -137,14 +142,16 @@ def _files(baseline: BaselinePlan) -> list[str]:
 
 
 def _texts_in(baseline: BaselinePlan, path: str) -> Iterator[str]:
-    """A block at a time, and nothing of a file that is no text or table."""
+    """A block at a time, and nothing of a binary file of any other kind."""
     file = baseline.repo.root / path
-    with suppress(InputError, OSError):
+    with suppress(InputError, OSError, *_DAMAGED):
         if not file.is_file():
             if path in baseline.modes and not _CODE.fullmatch(file.suffix):  # a sparse checkout
                 yield baseline.repo.git.file_at(baseline.head, path).decode(errors="replace")
         elif file.suffix.lower() in (".xlsx", ".parquet"):
             yield from map(str, read_records(file))
+        elif unpack := _PACKED.get(file.suffix.lower()):
+            yield from map("\n".join, _in_blocks(unpack(file)))
         else:
             with opened_bytes(file) as data:
                 is_wide = data.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
@@ -153,6 +160,37 @@ def _texts_in(baseline: BaselinePlan, path: str) -> Iterator[str]:
                 elif b"\0" not in data.peek(1024):
                     while block := data.read(_BLOCK_BYTES) + data.readline(_BLOCK_BYTES):
                         yield block.decode(errors="replace")
+
+
+def _in_database(file: Path) -> Iterator[str]:
+    with closing(sqlite3.connect(f"{file.as_uri()}?immutable=1", uri=True)) as database:
+        yield from database.iterdump()
+
+
+def _in_pickle(file: Path) -> Iterator[str]:
+    """Nothing in it is run."""
+    with file.open("rb") as data:
+        yield from (each for _, each, _ in pickletools.genops(data) if isinstance(each, str))
+
+
+def _in_archive(file: Path) -> Iterator[str]:
+    with zipfile.ZipFile(file) as archive:
+        for name in (each for each in archive.namelist() if suffix_of(Path(each)) in DATA_SUFFIXES):
+            with archive.open(name) as data:
+                lines = iter(partial(data.readline, _BLOCK_BYTES), b"")
+                yield from (line.decode(errors="replace") for line in lines)
+
+
+def _in_blocks(texts: Iterator[str]) -> Iterator[list[str]]:
+    return iter(lambda: list(islice(texts, 1000)), [])
+
+
+_PACKED = {
+    **dict.fromkeys((".db", ".sqlite", ".sqlite3"), _in_database),
+    **dict.fromkeys((".pkl", ".pickle"), _in_pickle),
+    ".zip": _in_archive,
+}
+_DAMAGED = (sqlite3.Error, zipfile.BadZipFile, zlib.error, ValueError, RuntimeError, EOFError)
 
 
 def _has_answers(text: str, config: Config) -> bool:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from llmobs_tui.engine.core.values import Json, as_text
@@ -66,6 +67,14 @@ _PASSWORD_SET = re.compile(r"""(?i)((?:password|\bpwd|accountkey)=)([^\s;&"'\\]+
 _KEY_SET = re.compile(
     r"""(?i)((?:secret_?access_?key|accountkey)\\?["']? ?[=:] ?\\?["']?)[\w+/]{30,}=*"""
 )
+_NAMES_A_KEY = re.compile(
+    r"(?i)(api.?key|(access|auth|refresh).?token|(api|app|client).?secret|secret.?key"
+    r"|^(db|user|new|old|current)?.?password)$"
+)
+# Under these, as in "prior_authorization", the value tells.
+_MAY_NAME_A_KEY = re.compile(r"(?i)(authorization|secret|password)$")
+_KEY_VALUE = re.compile(r"(?i)(bearer|basic|token) \S+|(?=.*\d)\S{12,}")
+_JSON_FIELD = re.compile(r"""("([\w-]{6,40})" ?: ?")((?:[^"\\]|\\.)++)(?=")""")
 _MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s/]+$")
 _NO_SECRET = re.compile(
     r"(?i).{,3}|pass(word)?|secret|admin|root|user|guest|test(ing)?|demo|example|default|local"
@@ -97,7 +106,7 @@ def _spellings_of(key: str) -> set[str]:
     key = key.strip().removeprefix("Bearer ")
     if len(key) < _SHORTEST_KEY:
         return set()
-    return {key, json.dumps(key)[1:-1], quote(key, safe="", errors="replace")}
+    return {key, json.dumps(key)[1:-1], repr(key)[1:-1], quote(key, safe="", errors="replace")}
 
 
 def protect_named(values: Mapping[str, str]) -> None:
@@ -144,13 +153,46 @@ def mask_keys(text: str) -> str:
     return _KNOWN_KEY.sub(MASK, text) if "PRIVATE KEY" in text or _KNOWN_KEY.search(words) else text
 
 
+def without_secrets(text: str) -> str:
+    return mask_keys(redact(text))
+
+
+def masked(value: Json) -> Json:
+    """With no key of a well-known form in its texts, and none under a name such as `api_key`."""
+    if isinstance(value, dict):
+        return {
+            name: MASK if isinstance(each, str) and _is_key(name, each) else masked(each)
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [masked(each) for each in value]
+    if not isinstance(value, str):
+        return value
+    # A tool's arguments and results are JSON inside a text.
+    lower = value.lower() if '":' in value else ""
+    if any(each in lower for each in ('key"', 'token"', 'secret"', 'password"', 'zation"')):
+        value = _JSON_FIELD.sub(lambda f: f[1] + MASK if _is_key(f[2], f[3]) else f[0], value)
+    return mask_keys(value)
+
+
+def _is_key(name: str, value: str) -> bool:
+    is_sure, is_likely = _kind_of_field(name)
+    return bool(value) and (is_sure or (is_likely and bool(_KEY_VALUE.fullmatch(value))))
+
+
+@lru_cache(maxsize=4096)
+def _kind_of_field(name: str) -> tuple[bool, bool]:
+    return bool(_NAMES_A_KEY.search(str(name))), bool(_MAY_NAME_A_KEY.search(str(name)))
+
+
 def redact_error(text: str) -> str:
     """For what an app or a program said as it failed, which may quote any of its settings."""
-    return _without(_weak_passwords, _PASSWORD_SET.sub(rf"\g<1>{MASK}", mask_keys(redact(text))))
+    return _without(_weak_passwords, _PASSWORD_SET.sub(rf"\g<1>{MASK}", without_secrets(text)))
 
 
 def redact_output(output: Json, case: Callable[[], str]) -> Json:
     """Takes out a weak password too, unless it is a word of the case, or no secret to anyone."""
+    output = masked(output)
     if not (secret := {each for each in _weak_passwords if not _NO_SECRET.fullmatch(each)}):
         return output
     if not (secret := {each for each in secret if each in as_text(output)}):
@@ -158,14 +200,14 @@ def redact_output(output: Json, case: Callable[[], str]) -> Json:
     words = case().casefold()
     secret = {each for each in secret if each.casefold() not in words}
 
-    def masked(value: Json) -> Json:
+    def cleaned(value: Json) -> Json:
         if isinstance(value, dict):
-            return {name: masked(each) for name, each in value.items()}
+            return {name: cleaned(each) for name, each in value.items()}
         if isinstance(value, list):
-            return [masked(each) for each in value]
+            return [cleaned(each) for each in value]
         return _without(secret, value) if isinstance(value, str) else value
 
-    return masked(output)
+    return cleaned(output)
 
 
 def _without(passwords: Iterable[str], text: str) -> str:
@@ -179,3 +221,7 @@ def redact(text: str) -> str:
         if spelling in text:
             text = text.replace(spelling, MASK)
     return text
+
+
+def holds_own_key(value: Json) -> bool:
+    return bool(_spellings) and redact(text := as_text(value)) != text

@@ -21,6 +21,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place, suffix_of
 from llmobs_tui.engine.core.label import is_criterion
 from llmobs_tui.engine.core.messages import chat_messages
+from llmobs_tui.engine.core.redaction import masked
 from llmobs_tui.engine.core.values import Fields, counted, listed
 from llmobs_tui.engine.data.load import cases_from_records, load_cases
 from llmobs_tui.engine.data.log_labels import LogLabels
@@ -66,7 +67,10 @@ def load_data_set(path: Path, config: Config) -> tuple[list[Case], list[str]]:
             elif found is None:
                 return cases, []
             elif not _are_parts_of_logs(config, cases):
-                return cases, list(_row_warnings(path, found, cases))
+                safe = [Case.from_row(masked(case.to_row())) for case in cases]
+                changed = [new.id for new, old in zip(safe, cases, strict=True) if new != old]
+                keys = [f"Keys in {path} are masked ({listed(changed, 3)})."] if changed else []
+                return safe, [*_row_warnings(path, found, cases), *keys]
     logs = read_logs([path], options)
     records = _log_records(path, logs, config, is_whole=data.input == DataConfig().input)
     cases = cases_of(records, config, data.model_copy(update={"id": "id"}), is_logged=True)

@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import Place
-from llmobs_tui.engine.core.messages import tool_definitions
+from llmobs_tui.engine.core.messages import mapping, tool_definitions
 from llmobs_tui.engine.core.values import Fields, Json, as_text
 from llmobs_tui.engine.data.columns import (
     MISSING,
@@ -73,7 +73,7 @@ def cases_from_records(
     for where, record in records:
         cases.append(finish(_as_shown(reader.read(where, record), record, data), record))
         with located(where):
-            conversations.append(_conversation_ids(record))
+            conversations.append(_conversation_ids(record, cases[-1].input))
     reader.check_columns_were_seen()
     if not any(conversations):
         return cases
@@ -83,8 +83,11 @@ def cases_from_records(
     ]
 
 
-def _conversation_ids(record: Fields) -> list[str]:
-    values = ((name, lookup_optional(record, _path_of(record, name))) for name in _CONVERSATION_IDS)
+def _conversation_ids(record: Fields, given: Json) -> list[str]:
+    """They may be a part of what the app is given."""
+    values = [(name, lookup_optional(record, _path_of(record, name))) for name in _CONVERSATION_IDS]
+    inner = ((name, mapping(given).get(name)) for name in _CONVERSATION_IDS)
+    values += (each for each in inner if isinstance(each[1], str | int))
     return [f"{name} {text}" for name, value in values if (text := id_text(value))]
 
 

@@ -239,7 +239,10 @@ class LogLabels(Labels):
         """Of the labels that are left out, once the logs are read whole."""
         changed = [name for name in self.strays if without_suffix(name) in self._by_logged_id]
         gone = sorted(set(self.strays) - set(changed))
+        shared = [name for name in changed if self._is_in_several_logs(name)]
+        changed = [name for name in changed if name not in shared]
         causes = {
+            "several logs have their ids (label each log beside it)": shared,
             "their ids are not in the logs": gone,
             "their conversations now read otherwise, or have gone on": changed,
         }
@@ -256,6 +259,9 @@ class LogLabels(Labels):
                     "and its log is gone. If these are its conversations, name it with --labels."
                 )
         return found
+
+    def _is_in_several_logs(self, name: str) -> bool:
+        return len({each.file for each in self._by_logged_id.get(name, ())}) > 1
 
     def _news_to(self, others: Iterable[Label]) -> list[Label]:
         """The rows that those lack, less any that would undo its author's later word there."""
@@ -341,6 +347,8 @@ class LogLabels(Labels):
         same_id = [self.known[row.id]] if row.id in self.known else []
         alike = [*same_id, *self._by_logged_id.get(row.id, ())]
         if not row.seen:
+            if source.of == "" and self._is_in_several_logs(row.id):
+                return None  # the order of the logs would decide
             return next((each for each in alike if _is_of(source, each.file)), [*same_id, None][0])
         alike += self._by_logged_id.get(without_suffix(row.id), ())
         whole = (each for each in alike if row.seen == each.seen or row.seen in each.also)

@@ -15,6 +15,7 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.conversation import INSTRUCTIONS, Message, is_chat, tool_calls_of
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.values import Json
+from llmobs_tui.engine.data.columns import decoded
 
 # Letters and digits. Marks count only where they are the content: in a sum, or in a long row.
 _CONTENT = re.compile(
@@ -58,7 +59,8 @@ def traits_of(case: Case) -> Traits:
         parts += [_key(asked, size)] if asked and len(beginnings) > 1 else []
         texts = map(_letters, case.input.values()) if isinstance(case.input, dict) else asked[:1]
         parts += (_key([text[:_LONG]], _LONG) for text in texts if len(text) > _LONG)
-        questions = [text for text in _questions(case.input, asked) if len(text) > _SHORT]
+        least = _SHORT if len(beginnings) > 1 else 0  # many a chat opens with a greeting
+        questions = [text for text in _questions(case.input, asked) if len(text) > least]
         parts += (_key(["question", text], len(text)) for text in questions)
     return Traits(case.group, content, beginnings, tuple(parts))
 
@@ -76,8 +78,8 @@ def _questions(value: Json, asked: list[str]) -> list[str]:
 
 def _turns(value: Json) -> list[_Turn]:
     """Any input as a conversation. Fields beside a chat are to it what a system prompt is."""
-    if is_chat(value):
-        return [_Turn(str(each["role"]), _letters(_said(each))) for each in value]
+    if is_chat(chat := decoded(value)):
+        return [_Turn(str(each["role"]), _letters(_said(each))) for each in chat]
     if isinstance(value, list) and all(isinstance(each, str | dict) for each in value):
         return [_Turn("user", _letters(each)) for each in value]
     for name, field in value.items() if isinstance(value, dict) else ():

@@ -12,6 +12,7 @@ from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import MAX_CASES, InputError
 from llmobs_tui.engine.core.messages import to_str
+from llmobs_tui.engine.core.redaction import masked
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import (
     MISSING,
@@ -23,7 +24,7 @@ from llmobs_tui.engine.data.columns import (
     score_of,
 )
 from llmobs_tui.engine.data.load import CaseReader
-from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions, masked
+from llmobs_tui.engine.data.logs.format import LogFormat, LogOptions
 from llmobs_tui.engine.data.logs.reading import Logs, format_of, read_logs, was_imported
 from llmobs_tui.engine.data.logs.rows import RESULTS
 from llmobs_tui.engine.data.records import FLAG, located, read_records, strict

@@ -19,7 +19,7 @@ from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import backoff
-from llmobs_tui.engine.core.redaction import redact_output
+from llmobs_tui.engine.core.redaction import MASK, holds_own_key, redact_output
 from llmobs_tui.engine.core.results import IterationRow, Version, without_repeats
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.core.wording import format_number
@@ -27,6 +27,7 @@ from llmobs_tui.engine.evaluation.conversations.recording import inferred_tools
 from llmobs_tui.engine.evaluation.conversations.runner import Rerun, never_answered, rerun
 from llmobs_tui.engine.evaluation.conversations.simulator import Simulator
 from llmobs_tui.engine.evaluation.scorers.build import Misfit, Scorer, answer_in
+from llmobs_tui.engine.evaluation.scorers.judge import JudgeScorer
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
@@ -109,7 +110,7 @@ async def answer_only(run: Scoring, case: Case) -> OutputRecorded:
     """What the first version makes of one case, with no score."""
     evaluation = open_evaluation(run, version := run.state.versions[0], [case])
     app = await run.app_of(version)
-    return run.journal.record(await _call(run, app, evaluation, case, 0, []))
+    return _record(run, case, await _call(run, app, evaluation, case, 0, []))
 
 
 def open_evaluation(
@@ -272,9 +273,12 @@ async def _fill(
         index, case = item
         if (output := journal.view.output(passes[index], case.id)) is None:
             assert app is not None
-            output = journal.record(await _call(run, app, evaluation, case, index, tools))
+            output = await _call(run, app, evaluation, case, index, tools)
+            stored = _record(run, case, output)
+        else:
+            stored = output
         if output.error is None:
-            journal.record(await _score(run, evaluation, case, output))
+            journal.record(await _score(run, evaluation, case, stored, output))
 
     needs_app = any(passes[index].output_at(case.id) is None for index, case in pending())
     run.meter.evaluation = evaluation.number
@@ -335,8 +339,8 @@ async def _call(
         evaluation=evaluation.number,
         case=case.id,
         rep=rep,
-        output=masked(answer.output),
-        trace=masked(answer.seen_trace if answer.trace is None else answer.trace),
+        output=answer.output,
+        trace=answer.seen_trace if answer.trace is None else answer.trace,
         error=answer.error,
         seconds=round(answer.seconds, 6),
         ended_ms=time.time_ns() // 1_000_000,
@@ -353,13 +357,33 @@ async def _call(
     )
 
 
+def _record(run: Scoring, case: Case, output: OutputRecorded) -> OutputRecorded:
+    """Returns it as it is stored, with any key masked."""
+    said = [output.output, output.trace]
+    safe = redact_output(said, lambda: as_text(case.to_row()))
+    if safe != said or holds_own_key(said):
+        output = output.replace(output=safe[0], trace=safe[1], is_masked=True)
+    return run.journal.record(output)
+
+
 async def _score(
-    run: Scoring, evaluation: Evaluation, case: Case, output: OutputRecorded
+    run: Scoring, evaluation: Evaluation, case: Case, output: OutputRecorded, given: OutputRecorded
 ) -> ScoreRecorded:
+    """`given` is the output as the app gave it, unless only the stored one is left."""
+
     async def scored_by(scorer: Scorer) -> Score | Unscored:
         notes = run.state.scoring_revision.notes
         cut_short = output.conversation is not None and output.conversation.cut_short
-        result = await scorer.score(case, output.output, output.trace, notes, cut_short=cut_short)
+        # A mask must not pass a check for leaks. A masked reference is compared with masks.
+        needs_key = output.is_masked and not isinstance(scorer, JudgeScorer)
+        needs_key = needs_key and MASK not in as_text(case.expected)
+        if needs_key and given.is_masked:
+            return Unscored("Its output held a key, and only the masked one is stored.")
+        read = given if needs_key else output
+        result = await scorer.score(case, read.output, read.trace, notes, cut_short=cut_short)
+        if needs_key:  # its reason may quote a part of that key
+            why = "The output holds a key, so the scorer's reason is not kept."
+            return Score(result.value, why) if isinstance(result, Score) else Unscored(why)
         if isinstance(result, Misfit) and not _has_any_score(run.state):
             raise InputError(result.cause)  # before the other cases are paid for
         return result

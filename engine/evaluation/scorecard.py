@@ -69,7 +69,8 @@ class Scorecard:
         if self.gate is None:
             return []
         if (run := self.state.created).part in ("failed", "shared") and self.columns:
-            cases = f"only {run.val_count:,} of {counted(run.out_of, 'case')} were scored"
+            how = "were scored" if run.part == "failed" else "are in both evaluations"
+            cases = f"only {run.val_count:,} of {counted(run.out_of, 'case')} {how}"
             return [Breach(self.main, f"{cases}, and a gate is passed only by all.")]
         complete = (column for column in self.under_test if column.is_complete)
         return [breach for column in complete for breach in check_gate(column, self.gate)]

@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 
 from llmobs_tui.engine.apps.git import Repository
-from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.loading import Experiment
@@ -195,7 +194,7 @@ def _diff(old: RunView, new: RunView) -> str | None:
         with suppress(ExpectedError):  # its commits may be gone
             repo = Repository.around(Path(new.state.created.repo_root))
             files = [str(root / name) for name in new.state.created.files]
-            return without_secrets(repo.diff(old.state.best.sha, new.state.best.sha, files))
+            return repo.diff(old.state.best.sha, new.state.best.sha, files)
     return app_diff(old.own_folder, new.own_folder, root)
 
 

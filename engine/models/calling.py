@@ -13,8 +13,10 @@ from functools import partial
 from typing import TypeVar
 
 from llmobs_tui.engine.core.config.models import ModelSettings, Role
+from llmobs_tui.engine.core.conversation import Message
 from llmobs_tui.engine.core.errors import RunStopped
 from llmobs_tui.engine.core.http import backoff
+from llmobs_tui.engine.core.redaction import without_secrets
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.models.chat import (
     CallTally,
@@ -208,6 +210,8 @@ class MeteredModel:
         return self._journal.state.replies[key]
 
     async def complete(self, request: ChatRequest, tally: CallTally) -> ChatReply:
+        if self._role != "app":  # what the app said may hold a key
+            request = replace(request, messages=list(map(_without_keys, request.messages)))
         try:
             return self._without_thoughts(await self._unless_all_fail(request, tally))
         except ModelError as error:
@@ -335,3 +339,8 @@ class MeteredModel:
         if any(abs(read - size) <= _CONTEXT_SLACK for size in _CONTEXT_SIZES):
             raise ModelError(message)
         self.warn(f"cut_prompt:{self._role}", message)
+
+
+def _without_keys(message: Message) -> Message:
+    text = message.get("content")
+    return message | {"content": without_secrets(text)} if isinstance(text, str) else message

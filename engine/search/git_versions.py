@@ -9,11 +9,11 @@ from llmobs_tui.engine.apps.git import GitFailed, Repository, commit_change, tel
 from llmobs_tui.engine.apps.process import Site
 from llmobs_tui.engine.apps.scope import CONVERSATIONS
 from llmobs_tui.engine.apps.scratch import Watch
-from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.apps.start import start_app
 from llmobs_tui.engine.apps.worktree import NothingChanged, OutOfScope, Worktree
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
+from llmobs_tui.engine.core.redaction import without_secrets
 from llmobs_tui.engine.core.trial import Remark
 from llmobs_tui.engine.core.values import Json, as_text, shorten
 from llmobs_tui.engine.models.chat import Model, ModelError

@@ -237,6 +237,7 @@ class OutputRecorded(Record):
     conversation: ConversationCounts | None = None  # None where the app answered once
     calls: list[SeenCall] | None = None  # to models, as `without_repeats` gives them
     untied: int | None = None  # how many calls that belong to no case were made beside it
+    is_masked: bool | None = None  # its output or its trace held a key
 
     def usage(self, kind: UsageKind) -> float | None:
         if kind != "tokens":

@@ -29,11 +29,8 @@ def left_aside(config: Config, searches: bool) -> Iterator[str]:
     """What a command says of another's settings that might seem to hold for it too."""
     if not searches and (config.experiment_id or config.datadog.create_experiment):
         yield "Only `run` reports to a Datadog experiment. [export] sends an evaluation's scores."
-    if searches and config.gate and (config.gate.must_pass or config.gate.max_broken is not None):
-        yield (
-            "A run may keep a change that breaks single cases, whatever [gate] says. "
-            "`llmobs-tui compare` holds its branch to the gate."
-        )
+    if searches and config.gate:
+        yield "A run does not apply [gate]. `llmobs-tui compare` holds its branch to it."
 
 
 def _unused(

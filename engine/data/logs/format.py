@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.messages import items_of
-from llmobs_tui.engine.core.redaction import mask_keys
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.data.logs.spans import SourceScore, Span
 from llmobs_tui.engine.data.records import FileRecord, Skip
@@ -107,15 +106,6 @@ def fault_of(error: Exception) -> str:
     return (
         str(error) if isinstance(error, ValueError) else f"its shape is not understood ({error!r})"
     )
-
-
-def masked(value: Json) -> Json:
-    """With no key of a well-known form in any of its texts."""
-    if isinstance(value, str):
-        return mask_keys(value)
-    if isinstance(value, dict):
-        return {name: masked(item) for name, item in value.items()}
-    return [masked(item) for item in value] if isinstance(value, list) else value
 
 
 def each_conversation(

@@ -21,7 +21,7 @@ from llmobs_tui.engine.core.files import write_atomically
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place, Unreadable
 from llmobs_tui.engine.core.messages import first_of, items_of, mapping, paired, to_str
 from llmobs_tui.engine.core.outputs import check_output
-from llmobs_tui.engine.core.redaction import MASK, protect_named
+from llmobs_tui.engine.core.redaction import masked, protect_named
 from llmobs_tui.engine.core.values import Fields, Json, as_text, counted, listed, shorten
 from llmobs_tui.engine.data.ids import ConversationIds
 from llmobs_tui.engine.data.labels import is_labels, without_labels
@@ -45,7 +45,6 @@ from llmobs_tui.engine.data.logs.format import (
     LogOptions,
     each_span,
     fault_of,
-    masked,
 )
 from llmobs_tui.engine.data.logs.lines import LineSpool
 from llmobs_tui.engine.data.logs.rows import (
@@ -86,7 +85,6 @@ _NOT_LOGS = re.compile(
 _MOST_FIRST_SKIPS = 1000  # a file that starts with this many unreadable rows is no log
 _RECORDS_TRIED = 5
 _SKIPS_NAMED = 3
-_KEY_NAME = re.compile(r"(api.?key|authorization|(access|auth).?token|secret(.?key)?)$", re.I)
 _NO_INPUT = (
     "no message to a model is recorded. Switch on the capture of content, export the inputs too, "
     "or give the file that holds them"
@@ -420,7 +418,7 @@ def _finished(conversation: Conversation) -> Conversation:
     return replace(
         conversation,
         score=None if is_unscored else conversation.score,
-        metadata=masked(_without_keys(conversation.metadata)),
+        metadata=masked(conversation.metadata),
         **{
             part: masked(getattr(conversation, part))
             for part in ("error", "reason", "expected", "tools")
@@ -438,15 +436,6 @@ def _why_unusable(conversation: Conversation) -> str | None:
             "it has the model's messages, but none of a user's. Give the file that holds those too"
         )
     return _NO_INPUT
-
-
-def _without_keys(fields: Fields) -> Fields:
-    """A logged request often has its headers or its client's settings beside it."""
-    kept = {}
-    for name, value in fields.items():
-        is_key = isinstance(value, str) and _KEY_NAME.search(name)
-        kept[name] = MASK if is_key else _without_keys(value) if isinstance(value, dict) else value
-    return kept
 
 
 def write_rows(

@@ -19,7 +19,7 @@ from llmobs_tui.engine.core.conversation import (
 )
 from llmobs_tui.engine.core.label import is_criterion
 from llmobs_tui.engine.core.messages import at
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.redaction import redact, redact_output
 from llmobs_tui.engine.core.results import ConversationCounts
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten, storable
 from llmobs_tui.engine.evaluation.scorers.build import Answer, BuiltInScorer, Scorer
@@ -120,6 +120,7 @@ class Judge:
         *,
         cut_short: bool = False,
     ) -> Score | Unscored:
+        output, trace = redact_output([output, trace], lambda: as_text(case.to_row()))
         is_rerun = cut_short or (is_chat(trace) and any("origin" in each for each in trace))
         trace = trace if self.see_trace or is_rerun else None
         # A log keeps thoughts inside the message that they lead to, and they are not shown.

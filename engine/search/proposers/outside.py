@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 
 from llmobs_tui.engine.apps.process import CommandFailed, Site, run_to_end
-from llmobs_tui.engine.apps.secrets import without_secrets
 from llmobs_tui.engine.apps.worktree import Worktree
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import without_secrets
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.prompts import json_objects
 from llmobs_tui.engine.search.proposers.proposal import (

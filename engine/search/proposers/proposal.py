@@ -6,12 +6,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Protocol
 
-from llmobs_tui.engine.apps.secrets import masked_file, without_secrets
+from llmobs_tui.engine.apps.secrets import masked_file
 from llmobs_tui.engine.core.case import Failure
 from llmobs_tui.engine.core.conversation import Message, is_chat, messages_of
 from llmobs_tui.engine.core.errors import ExpectedError
 from llmobs_tui.engine.core.files import read_text_file
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.redaction import redact, without_secrets
 from llmobs_tui.engine.core.trial import EarlierAttempt, Remark
 from llmobs_tui.engine.core.values import (
     Json,

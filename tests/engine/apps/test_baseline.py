@@ -69,9 +69,10 @@ def test_a_resumed_run_has_the_untracked_files_that_it_began_with(root):
         assert "helper.py" not in worktree.readable_files()
 
 
-def test_a_key_in_a_file_to_optimize_stops_the_run(root):
+@pytest.mark.parametrize("text", ["hunter2-hunter2", "DB_PASSWORD = 'sword4fish'"])
+def test_a_key_in_a_file_to_optimize_stops_the_run(root, text):
     protect("hunter2-hunter2")
-    write_files(root, {"rules.txt": "hunter2-hunter2"})
+    write_files(root, {"rules.txt": text})
     with pytest.raises(InputError, match=r"rules\.txt .*holds a key"):
         plan(root)
 

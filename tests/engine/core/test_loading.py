@@ -155,8 +155,7 @@ def test_a_runs_setting_is_refused_only_where_the_file_serves_no_run(line):
     "line, searches, said",
     [
         ("datadog.create_experiment = 'trial'", False, "Only `run` reports"),
-        ("gate.must_pass = 'critical'", True, "whatever [gate] says"),
-        ("gate.max_broken = 0", True, "whatever [gate] says"),
+        ("gate.min_score = 0.9", True, "does not apply [gate]"),
     ],
 )
 def test_a_command_names_a_setting_that_only_another_follows(line, searches, said):

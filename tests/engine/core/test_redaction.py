@@ -3,7 +3,8 @@ import json
 import pytest
 
 from llmobs_tui.engine.apps.app import clean_for_display
-from llmobs_tui.engine.core.redaction import mask_keys, protect_named, redact
+from llmobs_tui.engine.apps.secrets import count_keys, masked_diff, masked_file
+from llmobs_tui.engine.core.redaction import mask_keys, masked, protect_named, redact
 
 DIGITS = "0123456789"
 
@@ -86,3 +87,43 @@ def test_a_key_is_known_by_the_name_that_it_is_set_under():
     assert mask_keys("http://host:8080/users/@ann") == "http://host:8080/users/@ann"
     protect_named({"SMTP_PASS": "Pa55wordLong99"})
     assert redact("I could not log in with Pa55wordLong99") == "I could not log in with [redacted]"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'HEADERS = {"Authorization": "Bearer fish0123"}',
+        'client_secret: str | None = "fish0123"',
+        'key = os.environ.get("PAY_API_KEY", "fish0123")',
+        "key = os.getenv('DB_PASSWORD', 'fish0123')",
+    ],
+)
+def test_a_secret_that_code_sets_is_masked_and_counted(line):
+    assert "fish" not in masked_file("a.py", line) and count_keys("a.py", line) == 1
+
+
+@pytest.mark.parametrize("line", ['PAD_TOKEN = "pad"', "password: never ask for it"])
+def test_a_word_is_no_reason_to_reject_a_change(line):
+    assert count_keys("a.yaml", line) == 0
+
+
+def test_each_file_of_a_diff_is_masked_as_its_kind_is():
+    diff = "diff --git a/{0} b/{0}\n password: fish\n"
+    shown = masked_diff(diff.format("a.yaml") + diff.format("a.md"))
+    assert shown == diff.format("a.yaml").replace("fish", "[redacted]") + diff.format("a.md")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_key"),
+    [
+        ("x-api-key", "abc", True),
+        ("password", "a b", True),
+        ("Authorization", "Bearer abc", True),
+        ("prior_authorization", "approved", False),
+        ("reset_password", "sent", False),
+        ("next_page_token", "a1" * 10, False),
+    ],
+)
+def test_a_field_is_masked_only_where_it_holds_a_key(name, value, is_key):
+    given, kept = {name: value}, {name: "[redacted]" if is_key else value}
+    assert masked([given, json.dumps(given)]) == [kept, json.dumps(kept)]

@@ -203,3 +203,18 @@ def test_what_was_not_understood_is_no_case_in_silence(tmp_path, row, data, warn
     table = {"app": {"callable": "app:answer"}, "scorer": {"kind": "judge"}, "data": data}
     [said_of_it] = load_data_set(path, Config.model_validate(table))[1]
     assert warning in said_of_it
+
+
+def test_a_session_inside_the_input_is_a_group(load):
+    cases = load([{"input": {"text": f"q{n}", "session_id": n // 2}} for n in range(4)])
+    assert cases[0].group == cases[1].group != cases[2].group
+
+
+@pytest.mark.parametrize("data", [{}, {"input": "messages[:-1]"}])
+def test_a_logs_keys_are_masked_however_it_is_read(load, data):
+    call = {"id": "a", "function": {"name": "enter", "arguments": '{"password": "sword\\"fish"}'}}
+    result = {"role": "tool", "tool_call_id": "a", "content": '{"access_token":"catfish"}'}
+    asked = [*said(f"user: ghp_{'fish1' * 8}"), {"role": "assistant", "tool_calls": [call]}, result]
+    messages = [*asked, *said("user: Well?", "assistant: Done")]
+    [case] = load([{"id": "a", "messages": messages}], "last-turn", data=data)
+    assert "fish" not in json.dumps(case.to_row()) and "enter" in json.dumps(case.log)

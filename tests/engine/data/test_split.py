@@ -1,3 +1,4 @@
+import json
 from itertools import cycle
 
 import pytest
@@ -177,3 +178,14 @@ def test_one_question_is_one_group_whatever_stands_beside_it(inputs):
     ]
     units = [unit_of(case) for case in with_groups(cases)]
     assert units[::2] == units[1::2] and len(set(units)) == 20
+
+
+def test_a_chat_that_is_stored_as_text_stays_with_its_beginning():
+    assert units(json.dumps(chat(QUESTION)), json.dumps(chat(QUESTION, "Gone.", "Why?"))) == 1
+
+
+def test_a_short_question_that_was_shown_stays_so_beside_a_new_field():
+    cases = [Case(str(n), f"Card {n}?") for n in range(20)]
+    shown = [traits_of(case) for case in cases[:15]]
+    later = [Case(case.id, {"input": case.input, "channel": "web"}) for case in cases]
+    assert min(int(case.id) for case in split_cases(later, 0.3, 0, shown)[1]) >= 15

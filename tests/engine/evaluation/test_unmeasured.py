@@ -106,3 +106,21 @@ def test_a_table_whose_code_page_is_guessed_is_named_with_a_word_to_check(tmp_pa
     (tmp_path / "cases.csv").write_bytes("input,expected_output\nWhere?,Łódź\n".encode("cp1250"))
     run = scored(tmp_path, local_dataset_path="cases.csv")
     assert 'as in "£ódŸ"' in run.view.state.notices["encoding"].message
+
+
+@pytest.mark.parametrize("key", [f"ghp_{'fish1' * 8}", "our-own-fish-0123456789"])
+def test_a_key_in_an_output_fails_a_check_for_leaks_and_is_kept_nowhere(tmp_path, key):
+    with ModelServer(judge=lambda _: {"justification": "Fine.", "score": 1}) as server:
+        run = scored(
+            tmp_path,
+            f"def run(text): return 'Use ' + {key[::-1]!r}[::-1]",
+            [{"id": "c0", "input": "q", "expected_output": "x"}],
+            scorer={"kind": "regex", "pattern": "^(?!.*(ghp_|our-own))"},
+            metrics=[{"name": "tone", "kind": "judge", "evaluators": "Is it kind?"}],
+            files={".env": "SHOP_API_KEY=our-own-fish-0123456789"},
+            env_file=".env",
+            model=server.settings(),
+        )
+    assert (run.first.scores(), run.output().output) == ({"c0": 0}, "Use [redacted]")
+    told = str([each.turns for each in server.asked("judge")])
+    assert "Use [redacted]" in told and "fish" not in told + run.view.folder.events.read_text()

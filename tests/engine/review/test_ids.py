@@ -228,3 +228,10 @@ def test_an_undone_label_stays_undone_when_the_file_is_made_a_table(tmp_path):
     review.labeller.undo()
     (table := tmp_path / "t.json").write_text(json.dumps(rows_of(review.labels.path)))
     assert review_of(log, labels=table).tally().reviewed == 0
+
+
+def test_a_typed_label_whose_id_is_in_two_logs_goes_to_neither(tmp_path):
+    logs = save(tmp_path / "a.jsonl", "Monday"), save(tmp_path / "b.jsonl", "Tuesday")
+    (table := tmp_path / "typed.csv").write_text("id,label\n1,pass\n")
+    review = review_of(*logs, labels=table)
+    assert not review.labels.current_labels and "several logs" in review.labels.warnings()[0]

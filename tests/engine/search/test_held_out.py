@@ -3,8 +3,12 @@
 import gzip
 import html
 import json
+import pickle
 import shutil
+import sqlite3
 import sys
+import zipfile
+from contextlib import closing
 
 import pytest
 
@@ -46,6 +50,17 @@ def test_copies_of_the_cases_are_found_by_what_they_hold(tmp_path):
     project = router_project(tmp_path, cases=TICKETS, files=copies | others)
     (project / "old.jsonl.gz").write_bytes(gzip.compress(lines(TICKETS).encode()))
     assert plan(project).baseline.scope.hidden.files == {*copies, "old.jsonl.gz"}
+
+
+def test_copies_in_binary_files_are_found_too(tmp_path):
+    project = router_project(tmp_path, cases=TICKETS, files={"damaged.db": "x", "other.zip": "x"})
+    with closing(sqlite3.connect(project / "cases.db")) as database, database:
+        database.execute("CREATE TABLE cases (id, input)")
+        database.executemany("INSERT INTO cases VALUES (:id, :input)", TICKETS)
+    (project / "cases.pkl").write_bytes(pickle.dumps(TICKETS))
+    with zipfile.ZipFile(project / "old.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("cases.jsonl", lines(TICKETS))
+    assert plan(project).baseline.scope.hidden.files == {"cases.db", "cases.pkl", "old.zip"}
 
 
 def test_a_case_that_the_app_quotes_is_no_test(tmp_path):
