@@ -20,7 +20,7 @@ from tests.projects import toml
 from tests.support import COMMAND, write_files
 
 TARGET_MS = 1.0
-ROUNDS = 3
+ROUNDS = 7
 APP = """
 import os, time, httpx
 client, TIMES = httpx.Client(), open(os.environ["BENCHMARK_TIMES"], "a", buffering=1)

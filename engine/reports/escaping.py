@@ -3,7 +3,7 @@
 import re
 from itertools import groupby
 
-from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.redaction import without_secrets
 from llmobs_tui.engine.core.values import Json, as_text, on_one_line, shorten
 
 # Control characters become their printable pictures, such as ␛, so that a reader sees them.
@@ -33,7 +33,7 @@ _FORMULA = re.compile(r"""(?:^|(?<=[;\t\n]))(?=(?:[^\S\t\n]|")*[=+\-@＝＋－�
 
 def visible(value: Json, limit: int | None = None) -> str:
     """With no key and no control character, cut to `limit` characters."""
-    text = redact(as_text(value))
+    text = without_secrets(as_text(value))
     text = text if limit is None else shorten(text, limit)
     return text.replace("\r\n", "\n").translate(_PICTURES)
 

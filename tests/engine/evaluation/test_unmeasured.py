@@ -8,6 +8,7 @@ from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import Metric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.evaluation.scorers.build import build_scorer
+from llmobs_tui.engine.reports.junit import as_junit
 from tests.engine.evaluation.talks import evaluated
 from tests.fakes.model_server import ModelServer
 
@@ -124,3 +125,9 @@ def test_a_key_in_an_output_fails_a_check_for_leaks_and_is_kept_nowhere(tmp_path
     assert (run.first.scores(), run.output().output) == ({"c0": 0}, "Use [redacted]")
     told = str([each.turns for each in server.asked("judge")])
     assert "Use [redacted]" in told and "fish" not in told + run.view.folder.events.read_text()
+
+
+def test_a_key_that_a_person_put_in_a_case_reaches_the_app_and_no_report(tmp_path):
+    rows = [{"input": f"ghp_{'fish1' * 8}", "expected_output": "a"}]
+    run = scored(tmp_path, "def run(text): return len(text)", rows)
+    assert run.output(*run.view.cases()).output == 44 and "fish" not in as_junit(run.view)
