@@ -14,6 +14,8 @@ from llmobs_tui.engine.store.settings import digest_of
 
 _DATA = re.compile(r"[\w./ -]+\.(jsonl?|[ct]sv|txt|md|ya?ml)")
 _WRITTEN = re.compile(r"(?i)(?<![a-z])(logs?|caches?)(?![a-z])")  # by the scorer, as it runs
+_FILLING = ("update", "append", "add", "extend", "register")
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def code_of(name: str, folder: Path) -> Json:
@@ -69,7 +71,8 @@ def _statements_for(name: str, file: Path) -> list[ast.stmt] | None:
     except (SyntaxError, ValueError):  # it may be for a newer Python
         return None
     wanted, used = {name}, list[ast.stmt]()
-    while found := [e for e in statements if e not in used and wanted & _defined_by(e)]:
+    defines = {e: _defined_by(e) | _registered_in(e, statements) for e in statements}
+    while found := [e for e in statements if e not in used and wanted & defines[e]]:
         used += found
         wanted |= {n.id for each in found for n in ast.walk(each) if isinstance(n, ast.Name)}
     return [each for each in statements if each in used]
@@ -91,24 +94,36 @@ def _imported_by(statements: list[ast.stmt]) -> Iterator[tuple[int, str, str]]:
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, _Definition):
         return {statement.name}
+    return _bound_in(statement) | _filled_in(statement)
+
+
+def _registered_in(statement: ast.stmt, statements: list[ast.stmt]) -> set[str]:
+    """The tables that a definition's decorators put it in."""
+    decorators = statement.decorator_list if isinstance(statement, _Definition) else []
+    names = {n.id for each in decorators for n in ast.walk(each) if isinstance(n, ast.Name)}
+    own = [each for each in statements if isinstance(each, _Definition) and each.name in names]
+    return {name for each in (*decorators, *own) for name in _filled_in(each) - _bound_in(each)}
+
+
+def _bound_in(code: ast.AST) -> set[str]:
     names = set()
-    for node in ast.walk(statement):
+    for node in ast.walk(code):
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 names.add(node.name)
             case ast.alias():
                 names.add(node.asname or node.name.partition(".")[0])
-            case (
-                ast.Name(id=name, ctx=ast.Store())
-                | ast.Subscript(value=ast.Name(id=name), ctx=ast.Store())
-                | ast.Attribute(value=ast.Name(id=name), ctx=ast.Store())
-                | ast.Call(
-                    func=ast.Attribute(
-                        value=ast.Name(id=name), attr="update" | "append" | "add" | "extend"
-                    )
-                )
-            ):
-                names.add(name)
+            case ast.Name(ctx=ast.Store()):
+                names.add(node.id)
     return names
+
+
+def _filled_in(code: ast.AST) -> set[str]:
+    return {
+        node.value.id
+        for node in ast.walk(code)
+        if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.value, ast.Name)
+        if isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _FILLING
+    }

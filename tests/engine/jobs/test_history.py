@@ -230,6 +230,10 @@ def test_a_scorers_code_has_the_data_that_it_names_and_not_its_cache(tmp_path):
     [
         "OK = {}\nOK['a'] = %s\ndef score(i, o, e): return OK['a']",
         "OK = []\nOK.append(%s)\ndef score(i, o, e): return OK[0]",
+        "OK = []\ndef rule(f): OK.append(f)\n@rule\ndef a(): return %s\ndef score(i, o, e): OK",
+        "OK = {}\ndef rule(n): return lambda f: OK.update(n=f)\n@rule('a')\ndef a(): return %s\n"
+        "def score(i, o, e): OK",
+        "OK = []\n@OK.append\ndef a(): return %s\ndef score(i, o, e): OK",
         "if True:\n    def limit(): return %s\ndef score(i, o, e): return limit()",
         "def score(i, o, e): return (HERE / 'evals' / 'ok.txt').read_text() # %s",
     ],
@@ -242,6 +246,16 @@ def test_a_scorers_code_has_what_fills_its_tables(tmp_path, source):
         return code_of("checks:score", tmp_path)
 
     assert code("1") != code("2")
+
+
+def test_a_decorator_that_the_app_shares_does_not_make_the_app_a_part_of_the_scorer(tmp_path):
+    def code(value):
+        traced = "def traced(f):\n    seen = []\n    seen.append(f)\n    return f\n"
+        rest = f"@traced\ndef run(text): return {value}\n@traced\ndef score(i, o, e): seen = 1"
+        write_files(tmp_path, {"checks.py": traced + rest})
+        return code_of("checks:score", tmp_path)
+
+    assert code(1) == code(2)
 
 
 def with_column(project, value):
