@@ -225,3 +225,11 @@ def redact(text: str) -> str:
 
 def holds_own_key(value: Json) -> bool:
     return bool(_spellings) and redact(text := as_text(value)) != text
+
+
+def shows_masked(text: str, whole: Json, safe: Json) -> bool:
+    """Whether the text has even a piece of what was masked to make `whole` safe."""
+    before, after = (set(re.findall(r"\w+", as_text(each).lower())) for each in (whole, safe))
+    size, text = _SHORTEST_KEY, text.lower()
+    pieces = (w[n : n + size] for w in before - after for n in range(max(1, len(w) - size + 1)))
+    return any(each in text for each in pieces)

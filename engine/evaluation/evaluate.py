@@ -19,7 +19,7 @@ from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.experiment import Config
 from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.http import backoff
-from llmobs_tui.engine.core.redaction import MASK, holds_own_key, redact_output
+from llmobs_tui.engine.core.redaction import MASK, holds_own_key, redact_output, shows_masked
 from llmobs_tui.engine.core.results import IterationRow, Version, without_repeats
 from llmobs_tui.engine.core.values import Fields, Json, as_text, shorten
 from llmobs_tui.engine.core.wording import format_number
@@ -370,6 +370,7 @@ async def _score(
     run: Scoring, evaluation: Evaluation, case: Case, output: OutputRecorded, given: OutputRecorded
 ) -> ScoreRecorded:
     """`given` is the output as the app gave it, unless only the stored one is left."""
+    stored = [output.output, output.trace]
 
     async def scored_by(scorer: Scorer) -> Score | Unscored:
         notes = run.state.scoring_revision.notes
@@ -381,8 +382,8 @@ async def _score(
             return Unscored("Its output held a key, and only the masked one is stored.")
         read = given if needs_key else output
         result = await scorer.score(case, read.output, read.trace, notes, cut_short=cut_short)
-        if needs_key:  # its reason may quote a part of that key
-            why = "The output holds a key, so the scorer's reason is not kept."
+        if needs_key and shows_masked(repr(result), [read.output, read.trace], stored):
+            why = "The scorer's reason quotes a key, and so is not kept."
             return Score(result.value, why) if isinstance(result, Score) else Unscored(why)
         if isinstance(result, Misfit) and not _has_any_score(run.state):
             raise InputError(result.cause)  # before the other cases are paid for

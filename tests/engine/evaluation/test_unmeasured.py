@@ -131,3 +131,12 @@ def test_a_key_that_a_person_put_in_a_case_reaches_the_app_and_no_report(tmp_pat
     rows = [{"input": f"ghp_{'fish1' * 8}", "expected_output": "a"}]
     run = scored(tmp_path, "def run(text): return len(text)", rows)
     assert run.output(*run.view.cases()).output == 44 and "fish" not in as_junit(run.view)
+
+
+@pytest.mark.parametrize(("padding", "is_kept"), [(60, False), (90, True)])
+def test_a_reason_is_kept_unless_it_quotes_even_a_part_of_a_key(tmp_path, padding, is_kept):
+    source = f"def run(text): return 'a' * {padding} + ' ghp_' + 'fish1' * 8"
+    stored = scored(
+        tmp_path, source, CASES[:1], scorer={"kind": "exact"}
+    ).view.folder.events.read_text()
+    assert ("Expected" in stored) is is_kept and "fish" not in stored
