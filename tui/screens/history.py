@@ -1,6 +1,7 @@
 """A config's evaluations over time, as a chart above a table."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from textual.widget import Widget
 from llmobs_tui.engine.core.wording import dollars, format_number
 from llmobs_tui.engine.jobs.history import MOST_SHOWN, TOTAL_COST, Point, history_of
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.tui.text.content import KEY, MUTED, RULE, WARN, fit, line
+from llmobs_tui.tui.text.chart import Chart
+from llmobs_tui.tui.text.content import KEY, MUTED, fit, line
 from llmobs_tui.tui.text.panel import key, load, set_title
 from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.frame import Page
@@ -20,16 +22,18 @@ from llmobs_tui.tui.widgets.frame import Page
 _WIDEST_STEP, _WIDEST_BRANCH = 8, 18
 
 
-def _figure(point: Point, name: str) -> str:
-    if (value := point.values.get(name)) is None:
-        return "–"
+def _format_of(point: Point, name: str) -> Callable[[float], str]:
     is_dollars = name == TOTAL_COST and f"metric:{name}" not in point.created.fingerprints
-    return dollars(value) if is_dollars else format_number(value)
+    return dollars if is_dollars else format_number
 
 
-def _is_drawn(point: Point, name: str) -> bool:
+def _figure(point: Point, name: str) -> str:
+    return "–" if (value := point.values.get(name)) is None else _format_of(point, name)(value)
+
+
+def _drawn(point: Point, name: str) -> float | None:
     """The mean of cases that were picked for failing says nothing of the app."""
-    return point.values.get(name) is not None and point.created.part != "failed"
+    return None if point.created.part == "failed" else point.values.get(name)
 
 
 class HistoryChart(Widget):
@@ -50,65 +54,35 @@ class HistoryChart(Widget):
 
     def render(self) -> Content:
         (points, name, current), height = self._shown, self.size.height - 1
-        values = {id(p): p.values[name] or 0.0 for p in points if _is_drawn(p, name)}
+        values = [value for each in points if (value := _drawn(each, name)) is not None]
         if not values or height < 2:
             return Content.styled("\nNothing to draw yet.", MUTED).center(self.size.width)
-        low, high = min(values.values()), max(values.values())
-        levels = {
-            point: round((high - value) / (high - low) * (height - 1))
-            if high > low
-            else height // 2
-            for point, value in values.items()
-        }
-        ends = sorted((p for p in points if id(p) in values), key=lambda p: values[id(p)])
-        labels = {levels[id(p)]: _figure(p, name) for p in (*ends, ends[0])}
-        margin = max(map(len, labels.values())) + 1
-        width = self.size.width - margin - 2
-        step = max(2, min(_WIDEST_STEP, width // len(points)))
+        chart = Chart(values, _format_of(points[-1], name), self.size.width, height)
+        step = max(2, min(_WIDEST_STEP, chart.width // len(points)))
         # Of more than fit, those around the cursor.
-        last = max(points.index(current) + 1 if current in points else 0, width // step)
-        points = points[:last][-(width // step) :]
-        cells = _plot(points, name, levels, step, height)
-        rows = [
-            Content.assemble(
-                (f"{labels.get(y, ''):>{margin}}", MUTED),
-                (" ┤" if y in labels else " │", RULE),
-                *(cells.get((x, y), " ") for x in range(width)),
-            )
-            for y in range(height)
-        ]
-        marks = (
-            Content.styled(f" {'▲' if each is current else '' if id(each) in levels else '·'}", KEY)
-            for each in points
-        )
-        axis = Content().join(fit(mark, step) for mark in marks).pad_left(margin + 2)
-        return Content("\n").join([*rows, axis])
+        last = max(points.index(current) + 1 if current in points else 0, chart.width // step)
+        points = points[:last][-(chart.width // step) :]
+        _plot(chart, points, name, step)
+        signs = ("▲" if p is current else "·" if _drawn(p, name) is None else "" for p in points)
+        return chart.above(Content().join(fit(Content.styled(f" {s}", KEY), step) for s in signs))
 
 
-def _plot(
-    points: list[Point], name: str, levels: dict[int, int], step: int, height: int
-) -> dict[tuple[int, int], tuple[str, str]]:
+def _plot(chart: Chart, points: list[Point], name: str, step: int) -> None:
     """A line joins whole evaluations only, and breaks where they no longer compare."""
-    cells: dict[tuple[int, int], tuple[str, str]] = {}
-    marks, series, before = {}, None, None
+    series, before = None, None
     for place, point in enumerate(points):
-        if (y := levels.get(id(point))) is None:
+        if (value := _drawn(point, name)) is None:
             continue
         x = 1 + place * step
         if series not in (None, point.series(name)):
-            cells |= {(x - step // 2, row): ("┊", WARN) for row in range(height)}
+            chart.divide(x - step // 2)
             before = None
         series = point.series(name)
-        marks[x, y] = ("●", "$primary") if point.is_whole else ("○", MUTED)
-        if point.is_whole and before:
-            (x0, y0), turn = before, x - step // 2
-            stroke = {(i, y0 if i < turn else y): "─" for i in range(x0, x)}
-            stroke |= {(turn, row): "│" for row in range(min(y, y0), max(y, y0))}
-            if y != y0:
-                stroke[turn, y0], stroke[turn, y] = ("╯", "╭") if y < y0 else ("╮", "╰")
-            cells |= {spot: (sign, "$primary") for spot, sign in stroke.items()}
-        before = (x, y) if point.is_whole else before
-    return cells | marks
+        chart.mark(x, value, ("●", "$primary") if point.is_whole else ("○", MUTED))
+        if point.is_whole:
+            if before:
+                chart.step(*before, x, value)
+            before = x, value
 
 
 class HistoryTable(RowList[Point]):

@@ -19,11 +19,11 @@ from llmobs_tui.engine.reports.iterations import (
     trial_counts,
     trial_rows,
 )
+from llmobs_tui.tui.text.chart import Chart
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
     MUTED,
-    RULE,
     VERDICT_MARKS,
     WARN,
     decision_mark,
@@ -268,60 +268,27 @@ class ScoreChart(Widget):
         if not scores or height < 2:
             waiting = Content.styled("No score yet.", MUTED).center(self.size.width)
             return "\n" * (height // 2) + waiting
-        low, high = min(scores), max(scores)
-        levels = {
-            score: round((high - score) / (high - low) * (height - 1))
-            if high > low
-            else height // 2
-            for score in scores
-        }
-        labels = {levels[score]: format_number(score) for score in (*scores, high, low)}
-        margin = max(map(len, labels.values())) + 1
-        width = self.size.width - margin - 2
-        spots = [1 + round(i * (width - 4) / self._last) for i in range(self._last + 1)]
-        cells = self._plot(levels, spots, height)
-        lines = [
-            Content.assemble(
-                (f"{labels.get(y, ''):>{margin}}", MUTED),
-                (" ┤" if y in labels else " │", RULE),
-                *(cells.get((x, y), " ") for x in range(width)),
-            )
-            for y in range(height)
-        ]
+        chart = Chart(scores, format_number, self.size.width, height)
+        spots = [1 + round(i * (chart.width - 4) / self._last) for i in range(self._last + 1)]
+        self._plot(chart, spots)
         axis = ""
         for iteration, x in enumerate(spots):
             if x > len(axis):
                 axis = f"{axis:<{x}}{iteration}"
-        return Content("\n").join([*lines, Content.styled(" " * (margin + 2) + axis, MUTED)])
+        return chart.above(Content.styled(axis, MUTED))
 
-    def _plot(
-        self, levels: dict[float, int], spots: list[int], height: int
-    ) -> dict[tuple[int, int], tuple[str, str]]:
-        cells: dict[tuple[int, int], tuple[str, str]] = {}
-        marks = {}
-        x0 = 0
+    def _plot(self, chart: Chart, spots: list[int]) -> None:
+        start = 0
         for each in self._iterations:
-            if each.row.after_score is None or not 0 <= each.number < len(spots):
+            if (score := each.row.after_score) is None or not 0 <= each.number < len(spots):
                 continue
-            x, y = spots[each.number], levels[each.row.after_score]
-            best = None if each.best_before is None else levels[each.best_before]
-            if each.new_judge and best is not None:
-                # The line breaks, so that a kinder judge does not look like a better app.
-                x0 = (x0 + x + 1) // 2
-                cells |= {(x0, j): ("┊", WARN) for j in range(height)}
-                marks[x0, best] = ("↻", WARN)
-            is_best = each.becomes_best
-            if best is not None:
-                turn = (x0 + x) // 2 if is_best else x
-                cells |= {(i, best): ("─", "$primary") for i in range(x0, turn + 1)}
-                if is_best:
-                    cells |= {(i, y): ("─", "$primary") for i in range(turn, x)}
-                if is_best and y != best:
-                    cells |= {
-                        (turn, j): ("│", "$primary") for j in range(min(y, best), max(y, best))
-                    }
-                    cells[turn, best] = ("╯" if y < best else "╮", "$primary")
-                    cells[turn, y] = ("╭" if y < best else "╰", "$primary")
-            marks[x, y] = decision_mark(each.row.decision)
-            x0 = x
-        return cells | marks
+            x = spots[each.number]
+            if (best := each.best_before) is not None:
+                if each.new_judge:
+                    # The line breaks, so that a kinder judge does not look like a better app.
+                    start = (start + x + 1) // 2
+                    chart.divide(start)
+                    chart.mark(start, best, ("↻", WARN))
+                chart.step(start, best, x, score if each.becomes_best else best)
+            chart.mark(x, score, decision_mark(each.row.decision))
+            start = x

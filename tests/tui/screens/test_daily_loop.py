@@ -81,6 +81,23 @@ def test_the_failures_alone_or_with_the_held_out_cases_spared_are_never_drawn_as
     use(screen_of(project), steps, LARGE)
 
 
+def test_the_line_of_the_history_steps_with_the_score_and_breaks_at_other_cases(project):
+    async def steps(user):
+        await user.sees("0.400")
+        await user.press("6")
+        await user.sees("Evaluations · 4", "┊")
+        top, *_, bottom = (row[row.index("0.") :] for row in user.lines if " ┤" in row)
+        assert top.startswith("0.400 ┤     ╭───●───╮       ┊   ● ")
+        assert bottom.startswith("0.200 ┤ ●───╯       ╰───●   ┊     ")
+
+    first = {"rules.txt": (project / "rules.txt").read_text()}
+    for files in (first, EDITED, first):
+        write_files(project, files)
+        cli_json("eval", cwd=project)
+    write_files(project, EDITED | {"cases.jsonl": "\n".join(map(json.dumps, tickets(10)))})
+    use(screen_of(project), steps)
+
+
 def test_a_typed_input_goes_to_the_app_as_it_is_now_and_is_not_stored(project):
     async def steps(user):
         await user.sees("0.200")
