@@ -88,6 +88,7 @@ class Census:
     wrong_references: frozenset[str] = frozenset()
     labels: Mapping[str, LabelUsed] = field(default_factory=dict)  # these override the scores
     not_the_apps: frozenset[str] = frozenset()  # by the describer's word, where nobody overruled it
+    is_regrouped: bool = False
 
     @property
     def coverage(self) -> str:
@@ -102,6 +103,27 @@ class Census:
     @property
     def is_sample(self) -> bool:
         return self.described is None or self.described != self.failing_total
+
+    @cached_property
+    def grouped(self) -> int | None:
+        """How many of the failures the named buckets speak for."""
+        if self.described is None:
+            return None
+        named = sum(each.count for each in self.buckets if each.key != UNGROUPED)
+        ungrouped = sum(each.count for each in self.buckets if each.key == UNGROUPED)
+        return self.described - max(ungrouped, len(self.descriptions) - named)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a bucket's count is a total."""
+        return not self.is_sample and self.grouped == self.described
+
+    def out_of(self, key: str) -> int | None:
+        """The failures that this bucket's count is from."""
+        return self.described if key == UNGROUPED else self.grouped
+
+    def says_nothing_of(self, key: str) -> bool:
+        return self.out_of(key) == 0 and not self.is_whole
 
     @cached_property
     def picked(self) -> frozenset[str]:
@@ -149,6 +171,11 @@ class Census:
             for each in named
         )
         return [each.replace(members=[], upstream_count=None) for each in unmarked]
+
+
+def comparable(censuses: Sequence[Census]) -> Sequence[Census]:
+    """The last ones, as far back as they have the same buckets."""
+    return censuses[max((n for n, c in enumerate(censuses) if c.is_regrouped), default=0) :]
 
 
 class Edit(Record):

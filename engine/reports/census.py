@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Literal
 
-from llmobs_tui.engine.core.buckets import Census, Edit, Marker, in_force
+from llmobs_tui.engine.core.buckets import Census, Edit, Marker, comparable, in_force
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.reports.iterations import open_iteration
 from llmobs_tui.engine.store.view import RunView
@@ -29,16 +28,9 @@ class BucketRow:
     members: list[str] = field(default_factory=list)
     history: tuple[int | None, ...] = ()  # its count in each census; None before it was named
     not_apps_fault: Marker | None = None  # who says so
-    inspected: tuple[int | None, ...] = ()  # in each census; empty where none was a sample
+    steps: tuple[str, ...] = ()  # its history as it is shown
+    are_totals: bool = True  # whether each of those counts is of all failures
     weight: float = 0.0  # for its bar
-
-    @property
-    def steps(self) -> list[str]:
-        """Its count in each census. If any is from a sample, each says out of how many."""
-        return [
-            "new" if count is None else f"{count:,}" + ("" if out_of is None else f"/{out_of:,}")
-            for count, out_of in zip_longest(self.history, self.inspected)
-        ]
 
     @property
     def blame(self) -> str:
@@ -54,9 +46,10 @@ class BucketRow:
 
 def bucket_rows(censuses: Sequence[Census]) -> list[BucketRow]:
     """The buckets of the last census, largest first."""
-    census = censuses[-1]
+    census, censuses = censuses[-1], comparable(censuses)
     counts = [{bucket.key: bucket.count for bucket in each.buckets} for each in censuses]
-    has_sample = len(censuses) > 1 and any(each.is_sample for each in censuses)
+    are_totals = all(each.is_whole for each in censuses)
+    is_bare = are_totals or len(censuses) == 1
     return [
         BucketRow(
             "bucket",
@@ -68,11 +61,25 @@ def bucket_rows(censuses: Sequence[Census]) -> list[BucketRow]:
             bucket.members,
             tuple(each.get(bucket.key) for each in counts),
             bucket.not_apps_fault,
-            tuple(each.described for each in censuses) if has_sample else (),
+            tuple(
+                _step(each, bucket.key, known.get(bucket.key), is_bare=is_bare)
+                for each, known in zip(censuses, counts, strict=True)
+            ),
+            are_totals,
             census.weight(bucket),
         )
         for bucket in census.buckets
     ]
+
+
+def _step(census: Census, key: str, count: int | None, *, is_bare: bool) -> str:
+    """If any count of a row is from a part of the failures, each says out of how many."""
+    if census.says_nothing_of(key):
+        return "?"
+    if count is None:
+        return "new"
+    out_of = None if is_bare else census.out_of(key)
+    return f"{count:,}" if out_of is None else f"{count:,}/{out_of:,}"
 
 
 def other_rows(census: Census) -> list[BucketRow]:

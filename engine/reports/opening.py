@@ -50,6 +50,8 @@ def view_of(run: UpstreamRun) -> RunView:
         for census, entry in zip(earlier, run.census.history, strict=False):
             census.failing_total = entry.whole("failing_total")
             census.upstream_described = entry.whole("described")
+        for census, entry in zip(view.state.censuses, run.census.history, strict=False):
+            census.is_regrouped = entry.raw.get("regrouped") is True
     return view
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from llmobs_tui.engine.core.buckets import Census, Description
+from llmobs_tui.engine.core.buckets import Census, Description, comparable
 from llmobs_tui.engine.core.results import FinalResult
 from llmobs_tui.engine.core.wording import (
     describe_verdict,
@@ -457,12 +457,14 @@ class _CensusColumn:
 
 def failures_section(view: RunView, *, needs_buckets: bool = False) -> doc.Section:
     """The buckets at the first census and at the last. Empty where there is no census."""
-    rounds = zip(view.state.censuses, view.censuses(), strict=True)
+    alike = comparable(view.censuses())
+    left_out = len(view.state.censuses) - len(alike)
+    rounds = zip(view.state.censuses[left_out:], alike, strict=True)
     # Notes can make a version's census be taken again; the last one counts.
     versions = list({census.iteration: (each, census) for each, census in rounds}.values())
     columns = [_census_column(view, *each) for each in versions[:1] + versions[1:][-1:]]
     censuses = [column.census for column in columns]
-    # A bucket that regrouping removed still has its count in the first column.
+    # A bucket that is gone still has its count in the first column.
     rows = [*bucket_rows(censuses[:1]), *bucket_rows(censuses)] if censuses else []
     cells = {row.key: (row, [column.members(row) for column in columns]) for row in rows}
     buckets = [(row, lists) for row, lists in cells.values() if any(each.count for each in lists)]
@@ -473,9 +475,11 @@ def failures_section(view: RunView, *, needs_buckets: bool = False) -> doc.Secti
         caveat = "The counts are of the inspected cases only, and are not totals."
         if len(columns) > 1:
             caveat += " A bucket may seem to grow when more of its cases are inspected."
+    if left_out:
+        caveat += " The failures were grouped again, so earlier counts do not compare."
     intro: list[str | doc.Span] = [
         "Failing cases were described one by one, and the descriptions grouped.",
-        doc.Span(caveat, "strong", "warning"),
+        doc.Span(caveat.strip(), "strong", "warning"),
     ]
     marked, outputs = sorted(censuses[-1].wrong_references), columns[-1].failing.versions
     wrong = doc.Cases(view, "Cases whose reference is marked wrong", marked, outputs)
@@ -539,9 +543,14 @@ def _bucket_table(
         rows.append([doc.Stack([*about, doc.Only(["html"], [_examples(lists)])])])
         for column, cases, weight in zip(columns, lists, weights, strict=True):
             census, share = column.census, max(weight.get(row.key, 0), 0) / largest
-            out_of = f"of {census.described:,}" if census.is_sample and census.described else ""
-            count: doc.Text = [doc.count_of(cases), doc.Span(out_of, "small")]
-            rows[-1].append(doc.Bar(count, share, census.is_sample, column is not columns[-1]))
+            part = None if census.is_whole else census.out_of(row.key)
+            count: doc.Text = [
+                doc.count_of(cases),
+                doc.Span(f"of {part:,}" if part else "", "small"),
+            ]
+            if census.says_nothing_of(row.key):
+                count = doc.Span("not known", tone="quiet")
+            rows[-1].append(doc.Bar(count, share, not census.is_whole, column is not columns[-1]))
     headings = [
         doc.Stack([doc.Paragraph(each.label), doc.Paragraph(each.coverage)]) for each in columns
     ]

@@ -51,6 +51,7 @@ class CensusRound:
     grouped_by: str | None = None
     is_finished: bool = False
     supersedes_edits: int = 0
+    is_regrouped: bool = False  # afresh, so its buckets are not those of the census before
     upstream_described: int | None = None  # what a foreign census claims
     stale_at: dict[str, int] = field(default_factory=dict)  # by case, `edits_seen` at that time
     amended: list["CensusRound"] = field(default_factory=list)  # as it was before labels changed
@@ -76,6 +77,7 @@ def fold_census(
             last = censuses.pop()
             censuses.append(_follow(last, event))
             censuses[-1].amended = [*last.amended, last]
+            censuses[-1].is_regrouped = last.is_regrouped
         case "census" if censuses:
             censuses.append(_follow(censuses[-1], event))
         case "census":
@@ -117,4 +119,4 @@ def _describe(census: CensusRound, description: Description) -> None:
 def _group(census: CensusRound, event: CensusGrouped) -> None:
     census.buckets, census.grouped_by, census.is_finished = event.buckets, event.author, True
     if event.supersedes_edits is not None:
-        census.supersedes_edits = event.supersedes_edits
+        census.supersedes_edits, census.is_regrouped = event.supersedes_edits, True

@@ -73,6 +73,7 @@ def _history(view: RunView, censuses: list[Census], excerpts: bool) -> Iterator[
             "iteration": census.iteration,
             "failing_total": census.failing_total,
             "described": census.described,
+            "regrouped": census.is_regrouped or None,
             "counts": {bucket.key: bucket.count for bucket in census.buckets},
         } | _evidence(view, census, new if excerpts and census is not censuses[-1] else ())
 

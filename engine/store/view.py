@@ -242,6 +242,7 @@ class RunView:
             buckets=apply_edits(buckets, applied),
             wrong_references=wrong_references(edits),
             labels=census.opened.labels,
+            is_regrouped=census.is_regrouped,
         )
         ranked = sorted(found.buckets, key=found.weight, reverse=True)
         return with_causes(replace(found, buckets=ranked), applied)

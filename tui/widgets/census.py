@@ -137,13 +137,14 @@ class BucketList(RowList[BucketRow]):
         if row.kind != "bucket":
             return Content.styled(f"{row.count:,} {row.tag}", f"italic {MUTED}")
         buckets = [each for each in self.rows if each.kind == "bucket"]
-        most = 2 if width < 56 else 3 if row.inspected else 5
+        most = 2 if width < 56 else 5 if row.are_totals else 3
         count_width = max(len(_count(each)) for each in buckets)
         history_width = max(_history(each, most).cell_length for each in buckets)
         room = width - count_width - (history_width and history_width + 2) - 2
         longest = max(len(each.tag) for each in buckets) + 2
         bar_width = max(3, min(24, room - longest))
-        name = line(row.tag, "" if row.count else f"strike {MUTED}")
+        is_whole = self.censuses[-1].is_whole
+        name = line(row.tag, "" if row.count else f"strike {MUTED}" if is_whole else MUTED)
         if row.not_apps_fault:
             name = ("⊘ " + name).stylize_before(MUTED)
         if aim := self._aims.get(row.key):
@@ -236,6 +237,13 @@ def _count(row: BucketRow) -> str:
     return f"{row.count:,}" if row.out_of is None else f"{row.count:,}/{row.out_of:,}"
 
 
+def _none_in(census: Census) -> str:
+    if census.is_whole or census.grouped is None or census.failing_total is None:
+        return "None left."
+    failures = counted(census.failing_total, "failure")
+    return f"None so far, with {census.grouped:,} of {failures} in buckets."
+
+
 def _history(row: BucketRow, most: int) -> Content:
     if len(row.history) < 2:
         return Content()
@@ -243,7 +251,7 @@ def _history(row: BucketRow, most: int) -> Content:
     text = "→".join([row.steps[0], *row.steps[1:][1 - most :]])
     if most > 2 and len(row.history) > most:
         text = text.replace("→", "…", 1)
-    has_shrunk = row.count < (row.history[0] or 0) and not row.inspected
+    has_shrunk = row.count < (row.history[0] or 0) and row.are_totals
     return Content.styled(text, GOOD if has_shrunk else MUTED)
 
 
@@ -405,7 +413,8 @@ class DescriptionList(CaseList):
             return
         censuses, members = self._buckets.censuses, bucket.members
         # A bucket that is empty by now shows what it last held.
-        held = [place for place, count in enumerate(bucket.history) if count]
+        first, latest = len(censuses) - len(bucket.history), census
+        held = [place for place, count in enumerate(bucket.history, first) if count]
         place = held[-1] if held and not bucket.count else len(censuses) - 1
         if (earlier := censuses[place]) is not census:
             census = earlier
@@ -428,12 +437,13 @@ class DescriptionList(CaseList):
         about = [line(bucket.blame, WARN)]
         if members and not bucket.count:
             then = version_name(self.session.state, census.iteration).lower()
-            about.append(line(f"None left. It had {len(members):,} at {then}:", GOOD))
+            had = f"It had {len(members):,} at {then}:"
+            about.append(line(f"{_none_in(latest)} {had}", GOOD if latest.is_whole else WARN))
         elif self._buckets.is_editable:
             about.append(line(self.session.labels.bucket_share(bucket.key)))
         was_about, self._about = self._about, [each for each in about if each]
         is_emptied = bucket.kind == "bucket" and not bucket.count
-        why = "No case is left in it." if is_emptied else "These cases are not listed."
+        why = _none_in(latest) if is_emptied else "These cases are not listed."
         self.show(cases, stacked([line(bucket.definition, "italic $foreground"), why], gap=1))
         if was != (bucket, described, self._flagged) or was_about != self._about:
             self.redraw()

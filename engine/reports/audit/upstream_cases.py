@@ -11,6 +11,7 @@ from llmobs_tui.engine.reports.upstream.cases import (
     ResultFile,
     UpstreamBucket,
     UpstreamCensus,
+    read_census,
 )
 from llmobs_tui.engine.reports.upstream.documents import repeated
 from llmobs_tui.engine.reports.upstream.run import UpstreamRun, objective_of
@@ -26,6 +27,9 @@ def check_census(census: UpstreamCensus) -> Iterator[Finding]:
     if census.is_ours:
         yield from _check_restatements(census)
         yield from _check_history(census)
+        if original := read_census({"buckets": census.fields.raw.get("original_buckets", [])}):
+            for bucket in original.buckets:
+                yield from _check_bucket(replace(bucket, lists_all=True))
 
 
 def _check_coverage(census: UpstreamCensus) -> Iterator[Finding]:
@@ -140,9 +144,14 @@ def _check_restatements(census: UpstreamCensus) -> Iterator[Finding]:
 def _check_history(census: UpstreamCensus) -> Iterator[Finding]:
     for entry in census.history:
         iteration, counts = entry.whole("iteration"), entry.child("counts").raw
-        if (earlier := census.of_history(entry)) is None:
-            continue
         where = f"In the history, at iteration {iteration}: "
+        if (earlier := census.of_history(entry)) is None:
+            total = sum(each for each in counts.values() if isinstance(each, int))
+            if any(each.has("descriptions") for each in census.history):
+                yield error(f"{where}its descriptions are missing.")
+            elif total > (most := entry.whole("described") or 0):
+                yield error(f"{where}the counts add up to {total}, of {most} described.")
+            continue
         yield from (replace(each, message=where + each.message) for each in check_census(earlier))
         held = {bucket.key: len(bucket.members) for bucket in earlier.buckets}
         for key in dict.fromkeys([*counts, *held]):
