@@ -127,7 +127,9 @@ class RetryPolicy:
         return failure.transient and failure.wait_s <= self.longest_wait_s
 
 
-# For reads, and for exports: a lost span is worse than a duplicate.
+# A read has no outbox to wait in, and Datadog counts many of its limits by the minute.
+READING = RetryPolicy(longest_wait_s=60.0)
+# For exports: a lost span is worse than a duplicate.
 AT_LEAST_ONCE = RetryPolicy(longest_wait_s=30.0)
 # For writes to an experiment: a duplicate score would look like a second result.
 AT_MOST_ONCE = RetryPolicy(longest_wait_s=10.0, at_most_once=True)
@@ -155,7 +157,7 @@ class CallLog:
     notices: list[Noticed] = field(default_factory=list)
 
     def make(self, backend: str, call: Call, attempt: Callable[[], Success[Value]]) -> Value:
-        policy, started = AT_MOST_ONCE if call.body else AT_LEAST_ONCE, time.monotonic()
+        policy, started = AT_MOST_ONCE if call.body else READING, time.monotonic()
         outcome, attempts = policy.run(attempt, lambda seconds: not self.cancelled.wait(seconds))
         facts: Fields = {
             "status_code": outcome.status_code,

@@ -6,6 +6,7 @@ import pytest
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.datadog import mcp_backend, outbox
+from llmobs_tui.engine.datadog.calls import Call, CallFailed, CallLog, Success
 from llmobs_tui.engine.datadog.outbox import RECEIPTS_FILE, Receipt, append_receipt
 from llmobs_tui.engine.datadog.source import load_datadog_cases
 from llmobs_tui.engine.jobs.export import RequestLog
@@ -50,6 +51,18 @@ def test_a_429_that_names_no_wait_is_waited_out(load, datadog):
 
     datadog._fault = fault
     assert len(load()) == 3
+
+
+def test_a_read_waits_for_a_limit_that_is_counted_by_the_minute():
+    log, waits = CallLog(), []
+    log.cancelled.wait = waits.append
+
+    def attempt():
+        if not waits:
+            raise CallFailed.for_status(429, "Too many", {"x-ratelimit-reset": "59"})
+        return Success("spans")
+
+    assert (log.make("rest", Call("traces", ""), attempt), waits) == ("spans", [59])
 
 
 def test_receipts_are_bounded_and_the_undelivered_stay(tmp_path, monkeypatch):
