@@ -100,12 +100,16 @@ class ConversationIds:
         score = None if each.score is None else float(each.score)
         parts = [stem, each.messages, each.error, score, each.expected, each.metadata]
         content = int.from_bytes(sha256(_canonical(parts).encode(errors="replace")).digest()[:12])
-        if not stem or _DERIVED.fullmatch(stem):
+        if not stem or is_derived(stem):
             self._copies_here[content] += 1
         if max(self._copies_here[content], 1) <= self._copies[content]:
             return True
         self._copies[content] += 1
         return False
+
+
+def is_derived(name: str) -> bool:
+    return bool(_DERIVED.fullmatch(name))
 
 
 def logged_id(conversation: Conversation) -> str:

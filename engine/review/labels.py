@@ -116,7 +116,8 @@ def labels_in_folder(view: RunView, logs: Sequence[str], named: str | None) -> L
     Where the labels are out of reach, as in a folder that was sent away, it has its own copy.
     """
     paths = [Path(log) for log in logs]
-    if Path(named).is_file() if named else any(map(_is_in_reach, paths)):
+    has_own = any((view.path / name).is_file() for name in (_COPY_NAME, FILE_NAME))
+    if Path(named).is_file() if named else any(_is_in_reach(log, has_own) for log in paths):
         labels = LogLabels(paths, Path(named) if named else None)
     else:
         copied = LabelFile(view.path / _COPY_NAME).rows
@@ -129,8 +130,9 @@ def labels_in_folder(view: RunView, logs: Sequence[str], named: str | None) -> L
     return labels
 
 
-def _is_in_reach(log: Path) -> bool:
-    return log.exists() or labels_path(log).is_file()
+def _is_in_reach(log: Path, has_own: bool) -> bool:
+    """A log that was renamed finds the labels that lie under its old name."""
+    return log.exists() or labels_path(log).is_file() or (log.parent.is_dir() and not has_own)
 
 
 def keep_copy(labels: Labels, folder: Path) -> None:

@@ -47,6 +47,7 @@ from llmobs_tui.engine.data.logs.format import (
     fault_of,
 )
 from llmobs_tui.engine.data.logs.lines import LineSpool
+from llmobs_tui.engine.data.logs.overlap import OverlapSpool
 from llmobs_tui.engine.data.logs.rows import (
     RowReader,
     SeveralConversations,
@@ -208,9 +209,8 @@ class Logs:
         notes: dict[str, None] = {}
         try:
             with closing(SpanSpool()) as spool, closing(LineSpool()) as self._lines:
-                for path in self.files:
-                    yield from self._file(Context(self._options, path, seen, notes), spool)
-                    self.files_read += 1
+                rows = self._files(seen, notes, spool)
+                yield from self._each_once(rows) if len(self.files) > 1 else rows
                 self.notes += notes
                 yield from self._lines.conversations(self._options)
                 # Scores of different names measure different things, so none is picked by chance.
@@ -222,6 +222,27 @@ class Logs:
                 f"The logs cannot be kept in a temporary file: {error}. "
                 "Set TMPDIR to a folder with as much room as the logs take."
             ) from None
+
+    def _files(
+        self, seen: Counter[Hashable], notes: dict[str, None], spool: SpanSpool
+    ) -> Iterator[tuple[Place, Conversation] | Skip]:
+        for path in self.files:
+            yield from self._file(Context(self._options, path, seen, notes), spool)
+            self.files_read += 1
+
+    def _each_once(
+        self, rows: Iterator[tuple[Place, Conversation] | Skip]
+    ) -> Iterator[tuple[Place, Conversation] | Skip]:
+        with closing(OverlapSpool()) as spool:
+            for found in rows:
+                if isinstance(found, Skip):
+                    yield found
+                else:
+                    spool.add(*found)
+            yield from spool.conversations()
+        if spool.left_out:
+            copies = counted(spool.left_out, "conversation")
+            self.notes.append(f"Left out, as another log has the same or more of it: {copies}.")
 
     def _file(
         self, context: Context, spool: SpanSpool

@@ -11,6 +11,7 @@ from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.jobs.census import create_census, plan_census
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.reports.labels import CaseLabels
+from llmobs_tui.engine.review.labels import Labeller, OutputLabels
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.view import RunView
 from tests.engine.review.logs import called, read_review, rows_of, said, write_rows
@@ -235,3 +236,34 @@ def test_a_typed_label_whose_id_is_in_two_logs_goes_to_neither(tmp_path):
     (table := tmp_path / "typed.csv").write_text("id,label\n1,pass\n")
     review = review_of(*logs, labels=table)
     assert not review.labels.current_labels and "several logs" in review.labels.warnings()[0]
+
+
+def exported(path, turns, **more):
+    chat = [said(role, f"{n}") for n in range(turns) for role in ("user", "assistant")]
+    return write_rows(path, [{"id": "a", "messages": chat, **more}])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("first", "second", "kept"),
+    [
+        ({"turns": 1, "tokens": 9}, {"turns": 2, "tokens": 20}, [(4, None)]),
+        ({"turns": 1}, {"turns": 1, "score": 0}, [(2, 0)]),
+        ({"turns": 1, "exported_at": "Monday"}, {"turns": 1, "exported_at": "Friday"}, [(2, None)]),
+        ({"turns": 1, "trial": 0}, {"turns": 1, "trial": 1}, [(2, None)] * 2),
+        ({"turns": 1, "score": 0}, {"turns": 2, "score": 1}, [(2, 0), (4, 1)]),
+        ({"turns": 1, "error": "Timeout"}, {"turns": 2}, [(2, None), (4, None)]),
+    ],
+)
+def test_a_conversation_in_two_exports_counts_once(tmp_path, first, second, kept, order):
+    logs = exported(tmp_path / "a.jsonl", **first), exported(tmp_path / "b.jsonl", **second)
+    spool = review_of(*logs[::order]).spool
+    assert sorted((len(c.messages), c.score) for c in map(spool.conversation, spool.ids)) == kept
+
+
+def test_a_first_label_on_a_census_reaches_its_log_after_that_was_renamed(tmp_path):
+    log = save(tmp_path / "log.jsonl", "Bad", score=0)
+    view = census_of(log)
+    renamed = log.rename(tmp_path / "log.1.jsonl")
+    Labeller(OutputLabels(view).file, "ann").give(Label("1", "fail", "Rude"))
+    assert labelled(renamed) == {"Bad": "Rude"}
