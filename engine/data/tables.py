@@ -25,6 +25,7 @@ _Rows: TypeAlias = Iterator[tuple[Place, Cells | str]]  # a text says why a row 
 
 _HEAD_ROWS = 50  # the header is looked for among these
 _SEPARATORS = ",;\t|"
+_JSON = re.compile(r"""\[]$|\[?\{["']""")
 _PERCENT = re.compile(r"(?:\.([0#]+))?\s*%")
 _LITERAL = re.compile(r'"[^"]*"|[\\_].')  # a % in quotes is only a sign, and multiplies nothing
 
@@ -46,6 +47,8 @@ def _find_header(head: Sequence[_NumberedRow], wanted: Sequence[str]) -> _Header
     spellings = [{plain_name(path), plain_name(steps_of(path)[0])} for path in wanted]
 
     def matches(row: list[str]) -> int:
+        if any(map(_JSON.match, row)):  # so it is data, though a cell of it may say "Response"
+            return 0
         names = {plain_name(cell) for cell in row if len(cell) < 200}
         return sum(not names.isdisjoint(each) for each in spellings)
 

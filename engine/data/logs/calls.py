@@ -1,6 +1,7 @@
 """Logs with one call to a model a row: an app's own, a gateway's such as LiteLLM's, or a batch."""
 
 import re
+from base64 import b64decode
 from collections.abc import Iterator
 from hashlib import sha256
 
@@ -11,6 +12,7 @@ from llmobs_tui.engine.core.messages import (
     failure_in,
     first_of,
     looks_like_chat,
+    mapping,
     payload,
     to_str,
     tokens_in,
@@ -35,6 +37,8 @@ _BESIDE_MESSAGES = (
     *("messages", "contents", "system", "systemInstruction", "config"),
     *("tools", "model", "model_parameters"),
 )
+_OF_RESPONSES = ("instructions", "previous_response_id")
+_WRAPPED_ID = "resp_bGl0ZWxsbTp"  # "litellm:" in base64
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_CHAT = re.compile("embedding|moderation|rerank|transcription|speech|image")
 _TWO_BATCHES = (
@@ -82,6 +86,8 @@ def _sent(record: Fields) -> Json:
 
 def _request(record: Fields) -> Json:
     beside = {key: payload(record[key]) for key in _BESIDE_MESSAGES if key in record}
+    settings = mapping(beside.get("model_parameters"))
+    beside |= {key: settings[key] for key in _OF_RESPONSES if settings.get(key)}
     return _sent(record) or (beside if beside.get("messages") or beside.get("contents") else None)
 
 
@@ -133,8 +139,10 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
     choices = [] if span.error else answers_in(response)
     span.output = choices[0] if choices else None
     span.session = name if "custom_id" in record else _session(record, request)
-    span.call_id = to_str(at(head, "id"))
-    span.follows = to_str(at(request, "previous_response_id"))
+    span.call_id = _providers_id(at(head, "id"))
+    # LiteLLM's proxy encrypts the ids that it gives out, and keeps the one that it was sent.
+    follows = first_of(request, "_litellm_addressed_response_id", "previous_response_id")
+    span.follows, span.instructions = _providers_id(follows), at(request, "instructions")
     span.model = to_str(at(head, "model") or first_of(request, "model", "modelId"))
     cost = cell_of(record, ["spend", "response_cost", "cost_usd"])
     span.usage = usage_of(None, None, cost) | (tokens_in(response) or tokens_in(record))
@@ -153,6 +161,14 @@ def _read(record: Fields, context: Context) -> Iterator[Span]:
         reason = to_str(cell_of(record, tried["justification"]))
         span.scores = [SourceScore(tried["score"][0], score, reason)]
     yield span
+
+
+def _providers_id(given: Json) -> str:
+    """LiteLLM wraps that of a response, together with the model's."""
+    if not (text := to_str(given)).startswith(_WRAPPED_ID):
+        return text
+    inner = b64decode(f"{text.removeprefix('resp_')}==").decode(errors="replace")
+    return inner.rpartition("response_id:")[2]
 
 
 def _metadata(record: Fields, scores: list[str]) -> Fields:

@@ -129,7 +129,7 @@ def read_attributes(span: Span, values: Fields, events: list[Event]) -> Span:
         if name.startswith(_DETAILS):
             values = given | values
     if "mlflow.spanType" in values:  # it writes every value as JSON
-        values = {k: None if v == "null" else _unquoted(v) for k, v in values.items()}
+        values = {k: None if v == "null" else unquoted(v) for k, v in values.items()}
     span.model = to_str(first_of(values, *_MODELS))
     span.kind = _kind(values, span.model, events)
     span.metadata |= _metadata(values)
@@ -324,7 +324,7 @@ def _only(fields: Fields, name: str) -> Fields:
     return {name: fields[name]} if fields.get(name) else {}
 
 
-def _unquoted(value: Json) -> Json:
+def unquoted(value: Json) -> Json:
     return payload(value) if isinstance(value, str) and value.startswith('"') else value
 
 

@@ -38,7 +38,7 @@ _UNSEEN = "A turn failed after the model's last answer, which the user may not h
 _RETOLD = "A tool's result may be retold as the user's message."
 _REPEATED = "The same messages were answered twice, and the user may have asked only once."
 _NO_TIMES = "Its times cannot be read, so its turns have the file's order."
-_BEGUN = "It goes on from a response that is not in the logs."
+_BEGUN = "It goes on from a response whose id is not in the logs."
 
 
 @dataclass
@@ -183,7 +183,8 @@ def conversation_of(name: str, traces: list[Trace], doubts: Iterable[str] = ()) 
     metadata = _metadata(traces, calls) | {key: value for key, value in apart.items() if value}
     error = errors[-1] if errors else None
     tools = _definitions(traces, calls)
-    found = Conversation(name, messages, error, metadata=metadata, tools=tools)
+    expected = next((e.expected for e in traces[-1].spans if e.expected is not None), None)
+    found = Conversation(name, messages, error, expected=expected, metadata=metadata, tools=tools)
     return found.with_unread(_unread(traces, [messages, beside] if messages else None))
 
 

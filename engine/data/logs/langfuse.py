@@ -7,7 +7,7 @@ from functools import lru_cache
 from llmobs_tui.engine.core.messages import at, first_of, mapping, payload, to_str
 from llmobs_tui.engine.core.values import Fields, Json
 from llmobs_tui.engine.data.columns import plain_name
-from llmobs_tui.engine.data.logs.conventions import langfuse_tokens, read_attributes
+from llmobs_tui.engine.data.logs.conventions import langfuse_tokens, read_attributes, unquoted
 from llmobs_tui.engine.data.logs.format import Context, Found, LogFormat, each_span
 from llmobs_tui.engine.data.logs.spans import (
     SourceScore,
@@ -67,7 +67,7 @@ def _read(record: Fields, context: Context) -> Iterator[Found]:
         yield from _score(record, "")
         return
     trace = record["trace"] if isinstance(record.get("trace"), dict) else record
-    trace_id = to_str(trace.get("id"))
+    trace_id = to_str(unquoted(trace.get("id")))
     if trace_id:
         yield replace(_trace(_fields(trace)), scores=_score_columns(trace))
     listed = record.get("observations") or trace.get("observations")
@@ -84,6 +84,8 @@ def _less_ids(items: Json) -> Json:
 
 def _fields(record: Fields) -> Fields:
     """The exports spell the same names in two ways, and a table has blank cells."""
+    if to_str(record.get("id")).startswith('"'):  # older tables have JSON in every cell
+        record = {name: unquoted(cell) for name, cell in record.items()}
     return {
         _plain(name): value for name, value in record.items() if value not in (None, "", "null")
     }

@@ -117,14 +117,15 @@ def _bare_ends(trace: Trace) -> Ends:
 
 
 def _wanted(call: ModelCall) -> list[bytes]:
+    results = [_mark(*key) for key in call.keys[:1] if key[0] == "result"]
     if call.span.follows:
-        return [_mark("response", call.span.follows)]
+        return [_mark("response", call.span.follows), *results]
     if resent := call.resent:
         place = max(n for n, key in enumerate(call.keys) if key[0] == "assistant")
         return _history(
             call.keys[:place], takewhile(lambda each: each is not resent, call.sent), resent
         )
-    return [_mark(*key) for key in call.keys[:1] if key[0] == "result"]
+    return results
 
 
 def _marks(call: ModelCall, told: Message | None, *, is_last: bool) -> list[bytes]:

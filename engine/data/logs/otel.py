@@ -57,29 +57,47 @@ def _is_span(raw: Json) -> bool:
     return "attributes" in raw or "operationName" in raw or "context.span_id" in raw
 
 
-def _assessments(record: Fields) -> Iterator[SourceScore]:
-    """MLflow's scores of a trace."""
-    trace = next((_ids(mapping(span))[0] for span in _listed_spans(record)), "")
-    for each in items_of(at(record, "info", "assessments")):
-        if (value := at(each, "feedback", "value")) is not None and each.get("valid") is not False:
-            name = to_str(first_of(each, "assessment_name", "name"))
-            yield SourceScore(name, value, to_str(each.get("rationale")), trace)
+def _whole_trace(record: Fields) -> Fields:
+    """MLflow's API has it under a key, and so has a row of its newer data frames."""
+    inner = mapping(payload(record.get("trace")) if "trace_id" in record else record.get("trace"))
+    return inner if inner.keys() & {"info", "trace_info"} else record
 
 
 def _listed_spans(record: Fields) -> list[Json]:
     """Of Jaeger's traces, and of one of MLflow's."""
+    record = _whole_trace(record)
     traces = items_of(record.get("data", record))
-    return [span for trace in traces for span in items_of(at(trace, "spans"))]
+    return [span for trace in traces for span in items_of(payload(at(trace, "spans")))]
+
+
+def _listed(record: Fields) -> Iterator[Found]:
+    """Those spans, with what MLflow says of their trace."""
+    record, spans = _whole_trace(record), _listed_spans(record)
+    info = mapping(first_of(record, "info", "trace_info")) or record
+    about = mapping(payload(first_of(info, "trace_metadata", "request_metadata")))
+    shared = {name: about[name] for name in ("mlflow.trace.session",) if name in about}
+    trace, expectations = next((_ids(mapping(span))[0] for span in spans), ""), {}
+    for each in map(mapping, items_of(payload(info.get("assessments") or None))):
+        name = to_str(first_of(each, "assessment_name", "name"))
+        if each.get("valid") is False:
+            continue
+        if (value := at(each, "feedback", "value")) is not None:
+            yield SourceScore(name, value, to_str(each.get("rationale")), trace)
+        if expected := mapping(each.get("expectation")):
+            serialized = payload(at(expected, "serialized_value", "value"))
+            expectations[name] = expected.get("value", serialized)
+    kept = {"expectations": expectations} if expectations else {}
+    for found in each_span(spans, _span, kept, shared):
+        if isinstance(found, Span):
+            found.expected = expectations.get("expected_response")
+        yield found
 
 
 def _read(record: Fields, context: Context) -> Iterator[Found]:
     if _is_span(record):
         yield from _log_record(record, context) if "body" in record else _span(record, {}, {})
         return
-    about = mapping(at(record, "info", "trace_metadata"))
-    shared = {name: about[name] for name in ("mlflow.trace.session",) if name in about}
-    yield from each_span(_listed_spans(record), _span, {}, shared)
-    yield from _assessments(record)
+    yield from _listed(record)
     for resource in items_of(first_of(_body(record), *_SPANS, *_LOGS)):
         name = _attributes(at(resource, "resource", "attributes")).get("service.name")
         service = {"service": name} if name else {}
@@ -88,13 +106,13 @@ def _read(record: Fields, context: Context) -> Iterator[Found]:
             yield from each_span(first_of(scope, "logRecords", "log_records"), _log_record, context)
 
 
-def _span(raw: Fields, service: Fields, shared: Fields) -> Iterator[Span]:
+def _span(raw: Fields, metadata: Fields, shared: Fields) -> Iterator[Span]:
     span = Span(*_ids(raw), _parent(raw), name=to_str(first_of(raw, "name", "operationName")))
     span.start = nanoseconds(first_of(raw, *_STARTS))
     span.end = nanoseconds(first_of(raw, *_ENDS)) or end_after(
         span.start, raw.get("duration"), 1000
     )
-    span.metadata = dict(service)
+    span.metadata = dict(metadata)
     if dropped := first_of(raw, "droppedAttributesCount", "dropped_attributes_count"):
         span.metadata["dropped_attributes"] = dropped
     given = payload(first_of(raw, "attributes", "tags"))
@@ -189,6 +207,8 @@ def _value(boxed: Json) -> Json:
     if not isinstance(boxed, dict):
         return boxed
     for kind, value in boxed.items():
+        if value is None and kind.endswith(("Value", "_value")):  # Phoenix lists every kind
+            continue
         if kind in ("arrayValue", "array_value"):
             return [_value(item) for item in items_of(at(value, "values"))]
         if kind.startswith("kvlist"):

@@ -23,6 +23,7 @@ from llmobs_tui.engine.core.messages import first_of, items_of, mapping, paired,
 from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.core.redaction import masked, protect_named
 from llmobs_tui.engine.core.values import Fields, Json, as_text, counted, listed, shorten
+from llmobs_tui.engine.data.columns import Cells
 from llmobs_tui.engine.data.ids import ConversationIds
 from llmobs_tui.engine.data.labels import is_labels, without_labels
 from llmobs_tui.engine.data.logs import (
@@ -281,7 +282,7 @@ class Logs:
                 if isinstance(record, Skip):
                     yield record
                     continue
-                for found in self._read(record.fields, context):
+                for found in self._read(_without_nulls(record.fields), context):
                     if isinstance(found, ValueError):
                         yield Skip(last, str(found))
                     elif (
@@ -382,6 +383,13 @@ def _page(record: Fields, options: LogOptions) -> list[Json]:
     first = items[0] if isinstance(items, list) and items else None
     known = _known_format(first, options) if isinstance(first, dict) else None
     return items_of(items) if known and known is not message_rows.FORMAT else []
+
+
+def _without_nulls(record: Fields) -> Fields:
+    """Snowflake, MySQL and Postgres write no value in a table as a backslash and an N."""
+    if isinstance(record, Cells):
+        record |= {name: "" for name, cell in record.items() if cell == "\\N"}
+    return record
 
 
 def _in_lower_case(record: Fields) -> Fields:

@@ -216,7 +216,7 @@ def time_of(record: Json) -> int:
         if number < 1e8:
             return 0  # it is how long something took
         given = int(number * next((u for u in (1, 1e3, 1e6) if number * u > 1e17), 1e9))
-    return nanoseconds(given.removesuffix(" UTC") if isinstance(given, str) else given)
+    return nanoseconds(given)
 
 
 def _is_inner_span(record: Fields, parts: Fields) -> bool:

@@ -1,5 +1,6 @@
 """Spans and scores, whichever tool recorded them."""
 
+import re
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal, TypeAlias
@@ -21,6 +22,7 @@ _KINDS: dict[Kind, str] = {
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 NO_END = "A stream has no end, so its answer may be cut off."
+_BEFORE_THE_ZONE = re.compile(r" UTC$| (?=[+-]\d\d:?\d\d$)")  # in BigQuery and Snowflake
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST_S = 10**8  # in 1973
 
@@ -54,6 +56,7 @@ class Span:
     raw_output: Json = None
     instructions: Json = None
     tools: Json = None  # the definitions, where they stand apart from the input
+    expected: Json = None  # the answer that its trace should have given
     error: str | None = None
     session: str = ""
     call_id: str = ""  # of the tool call that a tool answers, or of a model's response
@@ -97,7 +100,7 @@ def nanoseconds(time: Json) -> int:
     """
     try:
         if isinstance(time, str) and not time.replace(".", "", 1).isdigit():
-            moment = datetime.fromisoformat(time)
+            moment = datetime.fromisoformat(_BEFORE_THE_ZONE.sub("", time))
             since = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
             count = since // timedelta(microseconds=1) * 1000
         else:

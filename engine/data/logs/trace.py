@@ -127,6 +127,8 @@ class ModelCall:
         if span.error and span.kind == "llm" and ends_in_answer(received):  # a stream broke off
             span.metadata, received = span.metadata | {"partial_reply": received}, []
         sent, received = without_placeholders(sent), without_placeholders(received)
+        if span.kind == "llm":
+            sent, received = _with_kept_history(sent, received)
         call = cls(span, with_instructions(payload(span.instructions), sent), received, choices[1:])
         if isinstance(reply, dict | list) and _is_unread(received) and _asks_for_json(call):
             call.received = [text_message("assistant", span.output)]
@@ -449,6 +451,19 @@ def _sent(span: Span, request: Json) -> list[Message]:
         dialogue = as_dialogue(_decoded(inner)) if span.kind == "llm" else []
         return dialogue or ([text_message("user", _decoded(inner))] if inner else [])
     return _whole(request_messages(inner) or _unread("input", span, request))
+
+
+def _with_kept_history(
+    sent: list[Message], received: list[Message]
+) -> tuple[list[Message], list[Message]]:
+    """An agent that keeps the history itself is sent one turn, and may answer with all of it."""
+    prompt = [each for each in sent if each["role"] in INSTRUCTIONS]
+    asked = [key_of(each) for each in sent if each["role"] not in INSTRUCTIONS]
+    end = max((n for n, each in enumerate(received, 1) if each["role"] == "user"), default=0)
+    history = [each for each in received[:end] if not (prompt and each["role"] in INSTRUCTIONS)]
+    if 0 < len(asked) < len(history) and [*map(key_of, history[-len(asked) :])] == asked:
+        return prompt + history, received[end:]
+    return sent, received
 
 
 def _choices(span: Span, reply: Json) -> list[list[Message]]:
