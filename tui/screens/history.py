@@ -116,7 +116,7 @@ class HistoryTable(RowList[Point]):
         return text if row.is_whole else text.stylize(MUTED)
 
     def _columns(self, width: int, *cells: str) -> Content:
-        branch = max(len(row.created.base_branch or "branch") for row in self.rows)
+        branch = max(len("branch"), *(len(row.created.base_branch or "") for row in self.rows))
         widths = [
             14,
             min(branch, _WIDEST_BRANCH, width // 8),
