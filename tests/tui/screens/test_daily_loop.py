@@ -85,7 +85,8 @@ def test_the_line_of_the_history_steps_with_the_score_and_breaks_at_other_cases(
     async def steps(user):
         await user.sees("0.400")
         await user.press("6")
-        await user.sees("Evaluations · 4", "┊", "branch  commit")
+        await user.sees("Evaluations · 4", "┊")
+        assert "branch  commit" in user.text
         top, *_, bottom = (row[row.index("0.") :] for row in user.lines if " ┤" in row)
         assert top.startswith("0.400 ┤     ╭───●───╮       ┊   ● ")
         assert bottom.startswith("0.200 ┤ ●───╯       ╰───●   ┊     ")
