@@ -43,7 +43,7 @@ _WORDS_TO_AN_ANSWER = 4  # the names of columns may stand between
 _MOST_OWNERS = 2  # a phrase of more cases is a template
 # A copy quotes this many cases, and this share of all. Code and prompts may hold many examples.
 _LEAST_OF_A_COPY, _SHARE_OF_A_COPY, _SHARE_OF_THE_APP = 5, 0.1, 0.9
-_BLOCK_BYTES, _LARGEST_PACKED = 4_000_000, 200_000_000
+_BLOCK_BYTES = 4_000_000
 _TABLES = """SELECT replace(name, '"', '""') FROM sqlite_master WHERE type = 'table' AND rootpage"""
 _CODE = re.compile(r"\.(pyi?|[cm]?[jt]sx?|go|rs|rb|java|kt|cs|php|c|h|cpp|sh)")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
@@ -151,7 +151,7 @@ def _texts_in(baseline: BaselinePlan, path: str) -> Iterator[str]:
                 yield baseline.repo.git.file_at(baseline.head, path).decode(errors="replace")
         elif file.suffix.lower() in (".xlsx", ".parquet"):
             yield from map(str, read_records(file))
-        elif (unpack := _PACKED.get(file.suffix.lower())) and file.stat().st_size < _LARGEST_PACKED:
+        elif unpack := _PACKED.get(file.suffix.lower()):
             yield from map("\n".join, _in_blocks(unpack(file)))
         else:
             with opened_bytes(file) as data:

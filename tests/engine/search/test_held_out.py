@@ -3,6 +3,7 @@
 import gzip
 import html
 import json
+import os
 import pickle
 import shutil
 import sqlite3
@@ -57,6 +58,9 @@ def test_copies_in_binary_files_are_found_too(tmp_path):
     with closing(sqlite3.connect(project / "cases.db")) as database, database:
         database.execute("CREATE TABLE cases (id, input)")
         database.executemany("INSERT INTO cases VALUES (:id, :input)", TICKETS)
+    os.truncate(project / "cases.db", 210_000_000)  # no size is too large to be searched
+    git(project, "add", "cases.db")
+    git(project, "commit", "-m", "Add a database")
     (project / "cases.pkl").write_bytes(pickle.dumps(TICKETS))
     with zipfile.ZipFile(project / "old.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("cases.jsonl", lines(TICKETS))
