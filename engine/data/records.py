@@ -51,6 +51,10 @@ _NEXT_OBJECT = re.compile(rb"\n\}\s*\{\r?\n")  # indented ones, as a console exp
 _HEAD_BYTES = 1_000_000
 _HEAD_LINES = 6
 _SAVE_AS_LINES = " for one document. Save it as JSONL, with one object a line"
+_IS_A_TABLE = (
+    "it seems to be a whole table in one object. Save it with an object for each row, as pandas "
+    'does with orient="records". If it is one row, put it in [ ]'
+)
 
 
 class FileRecord(NamedTuple):
@@ -116,6 +120,8 @@ def read_records(
     for found in values:
         if isinstance(found, Skip):
             yield found
+        elif found.is_document and not key and _is_a_table(found.value):
+            raise Unreadable(path, _IS_A_TABLE)
         elif found.is_document and (key or not (is_record and is_record(found.value))):
             yield from _document_records(found, wanted, key, setting.format("key"))
         elif is_log:
@@ -212,6 +218,21 @@ def log_records(place: Place, value: Json) -> Iterator[FileRecord | Skip]:
 
 def is_too_long(value: Json) -> bool:
     return is_longer(as_text(value), MAX_ROW_BYTES)
+
+
+def _is_a_table(document: Fields) -> bool:
+    """Saved by column or by index, as pandas does unasked. It would pass for one row."""
+    if document.keys() - {"index"} == {"columns", "data"}:
+        return not any(_lists_of_objects(document))
+    parts = list(document.values())
+    if len(parts) < 2:
+        return False
+    if all(isinstance(each, list) and len(each) == len(parts[0]) > 1 for each in parts):
+        return not any(_lists_of_objects(document))
+    if not all(isinstance(each, dict) and each.keys() == parts[0].keys() for each in parts):
+        return False
+    is_flat = not any(isinstance(cell, dict | list) for each in parts for cell in each.values())
+    return "".join(parts[0]).isdigit() or (is_flat and len(parts[0]) > 1)
 
 
 def _document_records(

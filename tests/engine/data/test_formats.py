@@ -14,6 +14,7 @@ from llmobs_tui.engine.core.errors import MAX_ROW_BYTES, InputError
 from llmobs_tui.engine.core.json_input import Place
 from llmobs_tui.engine.data import records
 from llmobs_tui.engine.data.load import load_cases
+from llmobs_tui.engine.data.logs import read_logs
 from llmobs_tui.engine.jobs.suggest import preview
 
 PAIRS = [("Café, twice; why?", "fee"), ('He said "no"\nthen yes', "card")]
@@ -199,3 +200,34 @@ def test_an_array_is_cut_correctly_wherever_its_blocks_end(items, indent, block)
 def test_a_preview_finds_the_header_without_knowing_the_columns(tmp_path, name):
     load(tmp_path, name, SAME_CASES[name])
     assert preview(tmp_path / name, 1) == (["input", "expected_output"], RECORDS[:1])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"input": {"0": "Hi", "1": "Yo"}, "expected_output": {"0": "a", "1": "b"}},
+        {"input": {"0": [{"role": "user", "content": "Hi"}]}, "expected_output": {"0": "a"}},
+        {"input": {"x": "Hi", "y": "Yo"}, "expected_output": {"x": "a", "y": None}},
+        {"input": ["Hi", "Yo"], "expected_output": ["a", "b"]},
+        dict(enumerate(RECORDS)),
+        {"columns": TABLE[0], "index": [0, 1], "data": PAIRS},
+    ],
+)
+def test_a_table_in_one_object_is_not_taken_for_one_row(tmp_path, table):
+    with pytest.raises(InputError, match='orient="records"'):
+        load(tmp_path, "a.json", json.dumps(table))
+    with pytest.raises(InputError, match='orient="records"'):
+        list(read_logs([tmp_path / "a.json"]).conversations())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input": {"text": "Hi"}, "expected_output": {"text": "a"}},
+        {"input": {"items": [1], "step": 1}, "expected_output": {"items": [1, 2], "step": 2}},
+        {"id": "a", "input": ["Hi", "Yo"], "expected_output": ["a", "b"]},
+        [{"input": ["Hi", "Yo"], "expected_output": ["a", "b"]}],
+    ],
+)
+def test_one_row_with_fields_of_one_shape_is_no_table(tmp_path, row):
+    assert len(load(tmp_path, "a.json", json.dumps(row))) == 1
