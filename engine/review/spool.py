@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import RunFailed
+from llmobs_tui.engine.core.scratch import scratch_database
 from llmobs_tui.engine.core.steps import steps_of, users_words
 from llmobs_tui.engine.core.values import Json, as_text, shorten, storable
 
@@ -22,7 +23,6 @@ _MOST_FACETS = 200  # of one conversation's metadata
 _LONGEST_VALUE = 200
 _SCANNED_AT_ONCE = 100
 _SCHEMA = """
-PRAGMA journal_mode = OFF;
 CREATE TABLE logs (number INTEGER PRIMARY KEY, words TEXT, has_error INT, score REAL, json BLOB);
 CREATE TABLE facets (name TEXT, number INTEGER, value TEXT, PRIMARY KEY (name, number, value))
     WITHOUT ROWID;
@@ -39,9 +39,7 @@ class Spool:
     """Conversations on disk, with an index for filters. One thread may add while others read."""
 
     def __init__(self) -> None:
-        # With no name, SQLite uses a private temporary file, which not even a kill leaves behind.
-        self._database = sqlite3.connect("", check_same_thread=False)
-        self._database.executescript(_SCHEMA)
+        self._database = scratch_database(_SCHEMA)
         self._lock = threading.Lock()
         self._numbers: dict[str, int] = {}
         self.ids: list[str] = []  # in the order of the logs

@@ -1,12 +1,12 @@
 """Lines of conversations wait on disk until all files are read, since any may hold one more."""
 
 import pickle
-import sqlite3
 from collections.abc import Iterator
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place
+from llmobs_tui.engine.core.scratch import scratch_database
 from llmobs_tui.engine.core.values import shorten
 from llmobs_tui.engine.data.logs.format import ODD_SHAPE, Join, Line, LogOptions, fault_of
 from llmobs_tui.engine.data.records import Skip, is_too_long
@@ -19,11 +19,7 @@ _BODIES = "SELECT body FROM lines WHERE joiner = ? AND name = ? AND scope = ? OR
 
 class LineSpool:
     def __init__(self) -> None:
-        # With no name, SQLite makes a file that nobody else can open, and that a kill removes.
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript(
-            "PRAGMA journal_mode = OFF; CREATE TABLE lines (joiner, name, scope, size, body BLOB);"
-        )
+        self._db = scratch_database("CREATE TABLE lines (joiner, name, scope, size, body BLOB);")
         self._joins: dict[Join, int] = {}
 
     def close(self) -> None:

@@ -43,7 +43,7 @@ def _recognises(record: Fields) -> bool:
     body = _body(record)
     if any(first_of(each, *_SCOPES) for each in items_of(first_of(body, *_SPANS))[:1]):
         return True
-    return any(map(_is_span, (record, *_listed_spans(record)[:1])))
+    return any(map(_is_span, (record, *_listed_spans(_whole_trace(record))[:1])))
 
 
 def _body(record: Fields) -> Fields:
@@ -65,14 +65,13 @@ def _whole_trace(record: Fields) -> Fields:
 
 def _listed_spans(record: Fields) -> list[Json]:
     """Of Jaeger's traces, and of one of MLflow's."""
-    record = _whole_trace(record)
     traces = items_of(record.get("data", record))
     return [span for trace in traces for span in items_of(payload(at(trace, "spans")))]
 
 
 def _listed(record: Fields) -> Iterator[Found]:
     """Those spans, with what MLflow says of their trace."""
-    record, spans = _whole_trace(record), _listed_spans(record)
+    spans = _listed_spans(record)
     info = mapping(first_of(record, "info", "trace_info")) or record
     about = mapping(payload(first_of(info, "trace_metadata", "request_metadata")))
     shared = {name: about[name] for name in ("mlflow.trace.session",) if name in about}
@@ -97,7 +96,7 @@ def _read(record: Fields, context: Context) -> Iterator[Found]:
     if _is_span(record):
         yield from _log_record(record, context) if "body" in record else _span(record, {}, {})
         return
-    yield from _listed(record)
+    yield from _listed(_whole_trace(record))
     for resource in items_of(first_of(_body(record), *_SPANS, *_LOGS)):
         name = _attributes(at(resource, "resource", "attributes")).get("service.name")
         service = {"service": name} if name else {}

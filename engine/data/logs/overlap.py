@@ -5,12 +5,12 @@ An export may have been taken before the conversation ended, or before it was sc
 
 import pickle
 import re
-import sqlite3
 from collections.abc import Iterator
 from hashlib import sha256
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.json_input import Place
+from llmobs_tui.engine.core.scratch import scratch_database
 from llmobs_tui.engine.data.ids import content_of, is_derived, logged_id
 
 # Columns that say when a row was exported, as warehouses and their loaders name them.
@@ -25,10 +25,7 @@ _BEGINNINGS = "SELECT rowid FROM rows WHERE id = ? AND digest = ? AND file != ? 
 
 class OverlapSpool:
     def __init__(self) -> None:
-        # With no name, SQLite makes a file that nobody else can open, and that a kill removes.
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript("""
-            PRAGMA journal_mode = OFF;
+        self._db = scratch_database("""
             CREATE TABLE rows (id, digest, file, body BLOB);
             CREATE INDEX copies ON rows (id, digest, file);
         """)
@@ -49,8 +46,9 @@ class OverlapSpool:
         return self._rows("ORDER BY rowid")
 
     def _drop_copies_of(self, fuller: Conversation, place: Place) -> None:
+        name = _name_of(fuller)
         for digest in _digests(fuller):
-            asked = (_name_of(fuller), digest, repr(place.file))
+            asked = (name, digest, repr(place.file))
             for (number,) in self._db.execute(_BEGINNINGS, asked).fetchall():
                 if all(
                     _adds_nothing(each, fuller) for _, each in self._rows("WHERE rowid = ?", number)

@@ -1,7 +1,6 @@
 """Spans wait on disk until all logs are read: the last line may add to the first conversation."""
 
 import pickle
-import sqlite3
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
@@ -10,6 +9,7 @@ from math import inf
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES
 from llmobs_tui.engine.core.json_input import ROW_TOO_LONG, Place
+from llmobs_tui.engine.core.scratch import scratch_database
 from llmobs_tui.engine.data.columns import score_or_none
 from llmobs_tui.engine.data.logs.format import ODD_SHAPE, fault_of
 from llmobs_tui.engine.data.logs.joining import conversation_of
@@ -19,7 +19,6 @@ from llmobs_tui.engine.data.logs.trace import Trace, answers_resent, traces_of
 from llmobs_tui.engine.data.records import Skip, is_too_long
 
 _TABLES = """
-    PRAGMA journal_mode = OFF;
     CREATE TABLE bodies (body BLOB);
     CREATE TABLE spans (body INTEGER PRIMARY KEY, trace, span, session, start, matters);
     CREATE TABLE scores (trace, span, session, body BLOB, used DEFAULT 0);
@@ -51,9 +50,7 @@ _NO_SESSION = ("None", "null", "undefined")  # as a program prints one that was 
 
 class SpanSpool:
     def __init__(self) -> None:
-        # With no name, SQLite makes a file that nobody else can open, and that a kill removes.
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript(_TABLES)
+        self._db = scratch_database(_TABLES)
         self.score_names: set[str] = set()  # of the scores that are numbers
 
     def close(self) -> None:

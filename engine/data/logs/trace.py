@@ -457,9 +457,11 @@ def _with_kept_history(
     sent: list[Message], received: list[Message]
 ) -> tuple[list[Message], list[Message]]:
     """An agent that keeps the history itself is sent one turn, and may answer with all of it."""
+    end = max((n for n, each in enumerate(received, 1) if each["role"] == "user"), default=0)
+    if not end:
+        return sent, received
     prompt = [each for each in sent if each["role"] in INSTRUCTIONS]
     asked = [key_of(each) for each in sent if each["role"] not in INSTRUCTIONS]
-    end = max((n for n, each in enumerate(received, 1) if each["role"] == "user"), default=0)
     history = [each for each in received[:end] if not (prompt and each["role"] in INSTRUCTIONS)]
     if 0 < len(asked) < len(history) and [*map(key_of, history[-len(asked) :])] == asked:
         return prompt + history, received[end:]
