@@ -15,7 +15,7 @@ from pathlib import Path
 
 import resvg_py
 
-from llmobs_tui.engine.jobs.census import Grouping
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.folder import find_run

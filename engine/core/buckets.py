@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from pydantic import Field
+
 from llmobs_tui.engine.core.label import Grade
 from llmobs_tui.engine.core.values import Record, counted, shorten
 
@@ -16,6 +18,7 @@ ASSORTED = "assorted"  # the embedded model's bucket for failures that match no 
 LONGEST_DEFINITION = 600
 # A kind that makes up a fifth of the failures shows among this many 96 times in 100.
 SATURATED_AFTER = 15
+_EXAMPLES_CARRIED = 8
 _BLAME: dict[Cause | None, str] = {
     "user": "Caused by the user.",
     "outside": "Caused by an outside service.",
@@ -60,6 +63,11 @@ class Bucket(Record):
     upstream_count: int | None = None  # an upstream census may list only some of its members
     not_apps_fault: Marker | None = None  # who says so
     merged: list[str] = []  # the keys of the buckets that went into it
+    # Descriptions from before it was carried over, for new failures to be compared with.
+    examples: list[str] = Field(default=[], exclude_if=lambda examples: not examples)
+
+    def texts(self, descriptions: Mapping[str, str]) -> list[str]:
+        return [*(descriptions[c] for c in self.members if c in descriptions), *self.examples]
 
     @property
     def count(self) -> int:
@@ -73,7 +81,7 @@ class Bucket(Record):
     def joined_by(self, other: "Bucket") -> "Bucket":
         merged = [*self.merged, other.key, *other.merged]
         joined = _resized(self, self.members + other.members, other.count)
-        return joined.replace(merged=merged)
+        return joined.replace(merged=merged, examples=self.examples + other.examples)
 
 
 @dataclass(frozen=True)
@@ -162,15 +170,25 @@ class Census:
         """The key of the bucket that this one was merged into, or else its own."""
         return survivors(self.buckets).get(key, key)
 
-    def carried_over(self) -> list[Bucket]:
-        """For another run to begin with: names, definitions and marks, and no members."""
-        named = (each for each in self.buckets if each.key != UNGROUPED)
-        # The describer's mark is about the members, and goes with them.
-        unmarked = (
-            each.replace(not_apps_fault=None) if each.not_apps_fault == "describer" else each
-            for each in named
+
+def carried_over(censuses: Sequence[Census]) -> list[Bucket]:
+    """The last one's buckets for another job to begin with. Members become examples."""
+    examples: dict[str, list[str]] = {}
+    for census in reversed(comparable(censuses)):  # a bucket that was fixed is empty in the last
+        texts = {case: each.text for case, each in census.descriptions.items()}
+        for bucket in census.buckets:
+            examples.setdefault(bucket.key, []).extend(bucket.texts(texts))
+    return [
+        each.replace(
+            members=[],
+            upstream_count=None,
+            examples=[*dict.fromkeys(examples[each.key])][:_EXAMPLES_CARRIED],
+            # The describer's mark is about the members, and goes with them.
+            not_apps_fault=None if each.not_apps_fault == "describer" else each.not_apps_fault,
         )
-        return [each.replace(members=[], upstream_count=None) for each in unmarked]
+        for each in (censuses[-1].buckets if censuses else ())
+        if each.key != UNGROUPED
+    ]
 
 
 def comparable(censuses: Sequence[Census]) -> Sequence[Census]:
@@ -269,7 +287,7 @@ def merged_like(earlier: Iterable[Bucket], later: Iterable[Bucket]) -> list[Buck
     into = {gone: bucket for bucket in later for gone in bucket.merged}
     by_key = {bucket.key: bucket for bucket in earlier}
     for key in [key for key in by_key if key in into]:
-        empty = into[key].replace(members=[], upstream_count=None, merged=[])
+        empty = into[key].replace(members=[], upstream_count=None, merged=[], examples=[])
         by_key[empty.key] = by_key.get(empty.key, empty).joined_by(by_key.pop(key))
     return list(by_key.values())
 

@@ -221,7 +221,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def wilson_interval(successes: int, n: int) -> tuple[float, float]:
+def wilson_interval(successes: float, n: float) -> tuple[float, float]:
     centre = (successes + Z_95**2 / 2) / (n + Z_95**2)
     margin = Z_95 * math.sqrt(successes * (n - successes) / n + Z_95**2 / 4) / (n + Z_95**2)
     return (centre - margin if successes else 0.0, centre + margin if successes < n else 1.0)

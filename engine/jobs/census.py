@@ -1,49 +1,48 @@
-"""The census of logs or results: a folder like a run's, with one evaluation and no iterations.
-
-A review's buckets are such a census too. It holds only what was labelled, and grows with that.
-"""
+"""The census of logs or results: a folder like a run's, with one evaluation and no iterations."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Saturation, saturation
+from llmobs_tui.engine.core.buckets import Census
 from llmobs_tui.engine.core.case import Objective, Score, Unscored
-from llmobs_tui.engine.core.config.experiment import BudgetConfig, CensusConfig
-from llmobs_tui.engine.core.config.loading import CONFIG_NAME
+from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
+from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError, RunFailed
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line, storable
 from llmobs_tui.engine.data.labels import without_labels
-from llmobs_tui.engine.data.log_labels import LogLabels, saved_in
+from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.data.logs import LogOptions
 from llmobs_tui.engine.data.logs.rows import IMPORTED, RESULTS
+from llmobs_tui.engine.data.periods import BY_TIME, Cutter
 from llmobs_tui.engine.data.results import Result, ResultsFile, read_results
+from llmobs_tui.engine.datadog.export.run_exporter import check_export
+from llmobs_tui.engine.datadog.export.share_exporter import BucketShare, ShareExporter, Shares
 from llmobs_tui.engine.evaluation.scorers.text import exact
-from llmobs_tui.engine.jobs.driver import Driver
-from llmobs_tui.engine.jobs.estimates import estimate_grouping
-from llmobs_tui.engine.jobs.job import Job, drive
-from llmobs_tui.engine.models.estimate import Estimate
-from llmobs_tui.engine.models.local.files import HubModel, Progress, embedded_models, fetch
+from llmobs_tui.engine.jobs.driver import Driver, Reporter
+from llmobs_tui.engine.jobs.earlier import Earlier, Overlap, applied_changes
+from llmobs_tui.engine.jobs.job import Brief, Job
+from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.roles import Models
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.summary import failures_section, no_verdict
+from llmobs_tui.engine.reports.trend import headline_of, trend_json, trend_section, trend_verdict
 from llmobs_tui.engine.review.agreement import census_rates
-from llmobs_tui.engine.review.describer import observation_text
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
     LogJudge,
     judge_cases,
+    measured_before,
     output_events,
     score_event,
 )
 from llmobs_tui.engine.review.labels import OutputLabels, as_conversation, keep_copy
-from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,
     CensusSettings,
@@ -51,20 +50,20 @@ from llmobs_tui.engine.review.settings import (
     check_named_labels,
     check_settings,
     current_settings,
+    environment,
     load_census_settings,
     open_models,
     record_settings,
 )
+from llmobs_tui.engine.review.trend import Trend, judge_of
 from llmobs_tui.engine.store import events as ev
-from llmobs_tui.engine.store.folder import RunFolder, list_runs, make_home, new_folder
+from llmobs_tui.engine.store.folder import RunFolder, make_home, new_folder
 from llmobs_tui.engine.store.journal import Journal, begin_log, write_cases
 from llmobs_tui.engine.store.published import census_document
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 _NOT_JUDGED = Unscored("A person labelled it, so the judge was not asked.")
-_EMBEDDED = {"provider": "local"}
-_NO_SCORE = Unscored("Only its label counts in this census.")
 _EXAMPLES = 5
 _NO_VERDICT = "This is a census alone. It says how cases fail, not whether a change helped."
 
@@ -94,6 +93,11 @@ class CensusPlan:
     objective: Objective = field(default_factory=Objective)
     evaluators: str = ""
     rubric: Rubric | None = None  # with one, a judge's scores replace the file's
+    cutter: Cutter = field(default_factory=lambda: Cutter(""))
+    earlier: Earlier | None = None
+    has_trend: bool = False
+    fail_if_worse: bool = False
+    notices: Sequence[str] = ()  # on where the logs came from, and how they are cut
 
     @property
     def labels(self) -> Mapping[str, Label]:
@@ -121,40 +125,80 @@ def plan_census(
     config_path: Path | None = None,
     model_flags: Mapping[str, str] | None = None,
     rubric_path: Path | None = None,
-    maximize: bool = True,
+    maximize: bool | None = None,
     pass_at: float | None = None,
     goal: str = "",
     evaluators: str = "",
     notes: Sequence[str] = (),
     max_described: int | None = None,
+    after: str | None = None,
+    by: str | None = None,
+    fail_if_worse: bool = False,
 ) -> CensusPlan:
-    """Writes nothing, and raises `InputError` for what can be known before anything is paid for."""
+    """Writes nothing, and raises `InputError` for what can be known before anything is paid for.
+
+    `after` names the census or run to go on from. What is not given is then as it was there.
+    """
     logs, options = without_labels(logs), options or LogOptions()
+    earlier = Earlier.named(after, Path.cwd()) if after else None
+    was = earlier.view.state.created if earlier else None
     settings = load_census_settings(config_path, model_flags or {})
     limit = {} if max_described is None else {"max_described": max_described}
+    notes = [*(earlier.notes if earlier else ()), *settings.domain_notes, *map(storable, notes)]
     overrides = {
         "census": settings.census.model_copy(update=limit),
-        "domain_notes": [*settings.domain_notes, *map(storable, notes)],
-        "goal": storable(goal.strip()) or settings.goal,
+        "domain_notes": [*dict.fromkeys(notes)],
+        "goal": storable(goal.strip()) or settings.goal or (was and was.goal) or None,
     }
     settings = settings.model_copy(update=overrides)
     rubric = Rubric(text=read_rubric(rubric_path)) if rubric_path else None
-    if rubric and (pass_at is not None or not maximize):
+    if rubric and (pass_at is not None or maximize is False):
         raise InputError("A judge passes or fails, so --rubric takes no --pass-at or --direction.")
+    if earlier and was and was.kind == "census" and not rubric and pass_at is maximize is None:
+        if not options.columns.keys() & {"score", "expected"}:
+            rubric = earlier.rubric
+        if not was.judged:
+            evaluators = evaluators or was.evaluators
+        if (was.maximize, was.pass_at) != (True, 1):  # which is assumed only for scores up to 1
+            maximize, pass_at = was.maximize, was.pass_at
     check_named_labels(options.labels)
-    labels = LogLabels(logs, options.labels)
-    file = read_results(logs, options, exact, labels.add)
+    labels, cutter = LogLabels(logs, options.labels), Cutter(by or (earlier.by if earlier else ""))
+
+    def take(conversation: Conversation, log: Path | None) -> None:
+        labels.add(conversation, log)
+        cutter.add(conversation)
+
+    file, notices = read_results(logs, options, exact, take), []
+    if cutter.by and not (by or cutter.periods):
+        notices.append(f"The earlier census is cut by {cutter.by}, and these logs cannot be.")
+        cutter.by = ""
+    cutter.check(_name_of(logs))
     for each in file.results:
         if each.case.id not in labels.known:  # a row of a table that is no conversation
             labels.add(as_conversation(each.case, each.output, each.trace), logs[0])
     labels.finish()
-    objective = Objective() if rubric else _objective(file, labels, maximize, pass_at)
-    evaluators = storable(evaluators) or (rubric.text if rubric else "")
     plan = CensusPlan(
-        Source(logs, options.labels), file, settings, labels, objective, evaluators, rubric
+        Source(logs, options.labels),
+        file,
+        settings,
+        labels,
+        Objective() if rubric else _objective(file, labels, maximize is not False, pass_at),
+        storable(evaluators) or (rubric.text if rubric else ""),
+        rubric,
+        cutter,
+        earlier,
+        has_trend=bool(after or by),
+        fail_if_worse=fail_if_worse,
+        notices=notices,
     )
     check_settings(settings, plan.model_roles)
+    if plan.has_trend:
+        check_export(settings.export, environment(settings))
     return plan
+
+
+def _name_of(logs: Sequence[Path]) -> str:
+    return storable(listed([log.resolve().name if log.is_dir() else log.name for log in logs], 1))
 
 
 def _objective(
@@ -183,11 +227,12 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
     write_cases(folder, "val", (result.case for result in file.results))
     if not plan.source.follows_review:
         plan.label_files.save(folder.path)
-    name = listed([log.resolve().name if log.is_dir() else log.name for log in plan.source.logs], 1)
-    judge = {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
+    name, extra = _name_of(plan.source.logs), plan.source.stored()
+    extra |= {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
+    extra |= {"has_trend": True, "fail_if_worse": plan.fail_if_worse} if plan.has_trend else {}
     roles: tuple[Role, ...] = ("judge", *CENSUS_ROLES) if plan.rubric else CENSUS_ROLES
     name = f"labels of {name}" if plan.source.follows_review else name
-    created = begin_folder(folder, name, settings, plan.source.stored() | judge).replace(
+    created = begin_folder(folder, name, settings, extra).replace(
         kind="census",
         goal=settings.goal or "",
         evaluators=plan.evaluators,
@@ -196,12 +241,48 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
         models={r: settings.model.for_role(r).label for r in roles if settings.model},
         judged=plan.rubric is not None,
         val_count=len(file.results),
+        buckets=plan.earlier.buckets if plan.earlier else [],
     )
-    notices = [] if plan.source.follows_review else _notices(plan)
     outputs = {each.case.id: (each.output, each.trace) for each in file.results}
     scores = [] if plan.rubric else [score_event(e.case.id, e.score) for e in file.results]
-    begin_log(folder, created, [*notices, *output_events(outputs, len(outputs)), *scores])
+    events = [*output_events(outputs, len(outputs)), *scores]
+    if not plan.source.follows_review:
+        events = [*_notices(plan), *events, *_periods(plan, created, folder, start)]
+    begin_log(folder, created, events)
     return folder
+
+
+def _periods(
+    plan: CensusPlan, created: ev.RunCreated, folder: RunFolder, start: Path
+) -> Iterator[ev.Event]:
+    """Stored with no trend too, for a later census to go on from."""
+    earlier, cutter, judge = plan.earlier, plan.cutter, judge_of(created)
+    name = earlier.unused(created.name) if earlier else created.name
+    overlap = Overlap(name, plan.file, plan.label_files, cutter, judge)
+    if earlier:
+        yield earlier.event([*overlap.take_over(earlier, folder.path)], overlap.described)
+        yield from (score_event(case, score) for case, score in overlap.scores.items())
+        yield from overlap.notices(earlier)
+    periods: dict[str, list[str]] = {}
+    for case, period in overlap.periods.items():
+        periods.setdefault(period, []).append(case)
+    if cutter.by and (rest := [case for case in overlap.periods if case not in cutter.periods]):
+        lacks = "time" if cutter.by in BY_TIME else cutter.by
+        message = (
+            f"In no period, for want of a {lacks}: {counted(len(rest), 'row')} ({listed(rest, 3)})."
+        )
+        yield ev.Noticed(key="no_period", message=storable(message))
+    measured = [earlier.errors_of(judge) if earlier else None]
+    if plan.rubric:
+        measured.append(measured_before(start, plan.rubric, created.models.get("judge")))
+    yield ev.PeriodsCut(
+        by=storable(cutter.by),
+        periods=periods,
+        times=cutter.times,
+        batches=overlap.batches,
+        errors=max(filter(None, measured), key=lambda each: each.time, default=None),
+        applied=applied_changes(start, earlier),
+    )
 
 
 def _empty_folder(path: Path) -> RunFolder:
@@ -220,7 +301,7 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
     read = f"Read {found}." if file.format == RESULTS else f"Read as {file.format}."
     if file.format != IMPORTED:
         yield ev.Noticed(key="columns", level="info", message=read)
-    for number, warning in enumerate(file.warnings):
+    for number, warning in enumerate([*plan.notices, *file.warnings]):
         yield ev.Noticed(key=f"reading-{number}", message=storable(warning))
     if strays := " ".join(plan.label_files.warnings()):
         yield ev.Noticed(key="stray_labels", message=storable(strays))
@@ -239,6 +320,8 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
             "Name one with --score."
         )
         yield ev.Noticed(key="exact", message=message)
+    if plan.has_trend:
+        return  # which says for itself what the unscored rows count as
     if unscored := sum(not isinstance(each.score, Score) for each in unlabelled):
         lacking = "No score or label" if labels else "No score"
         message = (
@@ -261,6 +344,16 @@ class CensusJob(Job):
         self._settings = self._given or current_settings(journal.state)
         record_settings(journal, self._settings, "budget")
         return self._settings.budget
+
+    def pages_of(self, state: RunState) -> Sequence[str]:
+        has_trend = state.created.config.get("has_trend")
+        return ["Trend" if has_trend and page == "Iterations" else page for page in self.pages]
+
+    def reporters(self, journal: Journal) -> list[Reporter]:
+        export, folder = self._settings.export, journal.view.own_folder
+        if not (export and journal.state.settings.has_trend):
+            return []
+        return [ShareExporter(export, environment(self._settings), folder, _shares)]
 
     def downloads(self, state: RunState) -> list[HubModel]:
         settings = current_settings(state)
@@ -291,10 +384,42 @@ class CensusJob(Job):
         blocks: list[doc.Block] = [
             doc.Paragraph(_failure_count(view, census) if census else ""),
             doc.Paragraph(f"Pass rate: {rate}. {rate.gap}".strip() if rate else ""),
-            doc.in_terminal(*buckets, doc.Paragraph(saved)),
-            doc.Only(doc.REPORTS, lambda: [failures_section(view), no_verdict(view, _NO_VERDICT)]),
         ]
+        if view.state.settings.has_trend:
+            trend, warnings = Trend(view), doc.in_reports(doc.warnings(view.state.warnings))
+            blocks += [
+                doc.in_terminal(*buckets),
+                trend_section(trend),
+                doc.Only(doc.REPORTS, lambda: [failures_section(view)]),
+                trend_verdict(trend, warnings),
+                doc.in_terminal(doc.Paragraph(saved)),
+            ]
+        else:
+            blocks += [
+                doc.in_terminal(*buckets, doc.Paragraph(saved)),
+                doc.Only(
+                    doc.REPORTS, lambda: [failures_section(view), no_verdict(view, _NO_VERDICT)]
+                ),
+            ]
         return doc.Document(blocks)
+
+    def conclusion(self, view: RunView) -> list[str]:
+        if not view.state.settings.has_trend:
+            return []
+        return ["{}. {}".format(*headline_of(Trend(view)))]
+
+    def brief(self, folder: RunFolder) -> Brief:
+        if not (view := RunView.attach(folder)).state.settings.has_trend:
+            return Brief()
+        view.refresh()
+        word, sentence, _ = headline_of(Trend(view))
+        return Brief(word.lower(), reason=sentence)
+
+    def passed(self, view: RunView) -> bool:
+        if not (super().passed(view) and view.state.settings.fail_if_worse):
+            return super().passed(view)
+        trend = Trend(view)
+        return not (trend.is_worse or trend.gap)
 
     def to_json(self, view: RunView) -> dict[str, Json]:
         state = view.state
@@ -304,7 +429,27 @@ class CensusJob(Job):
         for bucket in document.get("buckets", []):
             s = shares.get(bucket["key"])
             bucket["share"] = s and s.to_json() | {"labels": s.n}
-        return document | _counts(view) | {"pass_rate": rate and rate.to_json()} | about
+        document |= _counts(view) | {"pass_rate": rate and rate.to_json()}
+        return document | trend_json(Trend(view)) | about
+
+
+def _shares(view: RunView) -> Shares:
+    """Of the periods that this census has conversations of."""
+    trend = Trend(view)
+    changes = {(trend.periods[-1].name, key): kind for key, kind in trend.changes}
+    return [
+        (
+            period,
+            [
+                BucketShare(
+                    key, trend.tag(key), trend.share(period, key), changes.get((period.name, key))
+                )
+                for key in trend.keys
+            ],
+        )
+        for period in trend.periods
+        if not all(each.file for each in period.tallies)
+    ]
 
 
 async def _judge_unlabelled(
@@ -366,142 +511,3 @@ def _buckets(view: RunView, census: Census) -> Iterator[doc.Block]:
     if doubted := sorted(census.doubted_references):
         ids = on_one_line(listed(doubted))
         yield doc.Paragraph(f"The describer suspects the reference of {ids}.")
-
-
-@dataclass(frozen=True)
-class Grouped:
-    view: RunView  # to open as any census
-    census: Census
-    buckets: list[Bucket]  # largest first, with the members whose label is still as it was grouped
-    waiting: int  # failures with an observation that are in no bucket yet
-    saturation: Saturation
-
-
-class Grouping:
-    """Groups a review's failures by their observations, while the labelling goes on.
-
-    It uses the model of the flags or the config, or else the embedded one, and describes nothing.
-    """
-
-    def __init__(
-        self,
-        review: Review,
-        start: Path,
-        *,
-        config: Path | None = None,
-        model_flags: Mapping[str, str] | None = None,
-    ) -> None:
-        """Reads nothing yet. `start` is the folder that the command was given in."""
-        self._review = review
-        self._source = Source(review.paths, review.options.labels, follows_review=True)
-        self._start = start
-        self._config = config or (start / CONFIG_NAME if (start / CONFIG_NAME).is_file() else None)
-        self._flags = dict(model_flags or {})
-
-    def stored(self) -> Grouped | None:
-        """The buckets as they were last grouped. It makes no call and writes nothing."""
-        folder = self._folder()
-        return self.grouped(RunView.load(folder)) if folder else None
-
-    def model_label(self) -> str:
-        model = self._settings().model
-        assert model is not None
-        role = model.for_role("synthesizer")
-        return "the embedded model" if role.provider == "local" else role.label
-
-    def downloads(self) -> list[HubModel]:
-        """What `group` would have to fetch first."""
-        needed = embedded_models(self._settings().model, ["synthesizer"])
-        return [model for model in needed if not model.folder.is_dir()]
-
-    def check(self) -> None:
-        """Raises `InputError` for what can be known before a download or a call."""
-        if not self._observed():
-            raise InputError("There is nothing to group yet. Fail a conversation, and say why.")
-        check_settings(self._settings(), ["synthesizer"])
-
-    def estimate(self) -> Estimate:
-        """Of what `group` would spend now."""
-        stored = self.stored()
-        return estimate_grouping(
-            self._settings(), stored.waiting if stored else len(self._observed())
-        )
-
-    def group(self, progress: Progress = lambda step, done, total: None) -> Grouped:
-        """Sorts the new observations into the buckets so far. Blocks, so call it on a thread.
-
-        Raises `ExpectedError`. What a model failed on is among the warnings of the view's state.
-        """
-        self.check()
-        for model in self.downloads():
-            fetch(model, progress)
-        settings = self._settings()
-        nothing = ResultsFile(self._source.logs[0], {}, [])
-        plan = CensusPlan(self._source, nothing, settings, self._review.labels)
-        folder = self._folder() or create_census(plan, self._start)
-        self._add_cases(folder)
-        grouped = self.grouped(drive(folder, CensusJob(settings), census_only=True))
-        assert grouped is not None
-        return grouped
-
-    def grouped(self, view: RunView) -> Grouped | None:
-        """The census's buckets, less the members whose label has changed since."""
-        if (census := view.census()) is None:
-            return None
-        texts = {case: each.text for case, each in census.descriptions.items()}
-        observed = self._observed()
-        labels = [each for each in observed if texts.get(each.id) == observation_text(each)]
-        ids = {each.id for each in labels}
-        buckets = [
-            bucket.replace(members=members)
-            for bucket in census.buckets
-            if bucket.key != UNGROUPED and (members := [c for c in bucket.members if c in ids])
-        ]
-        # A failure that was searched for says nothing of what is left to find.
-        drawn = [each.id for each in sorted(labels, key=lambda each: each.time) if each.random]
-        buckets.sort(key=lambda bucket: -bucket.count)
-        waiting = len(observed) - sum(bucket.count for bucket in buckets)
-        return Grouped(view, census, buckets, waiting, saturation(buckets, drawn))
-
-    def _observed(self) -> list[Label]:
-        return [each for each in self._labels() if each.label == "fail" and each.observation]
-
-    def _labels(self) -> list[Label]:
-        return [*self._review.labels.current_labels.values()]
-
-    def _settings(self) -> CensusSettings:
-        settings = load_census_settings(self._config, self._flags)
-        if settings.model is None or not settings.model.for_role("synthesizer").names_a_model:
-            settings = load_census_settings(self._config, self._flags or _EMBEDDED)
-        only_observations = CensusConfig(max_described=0, excerpts=settings.census.excerpts)
-        return settings.model_copy(update={"census": only_observations})
-
-    def _folder(self) -> RunFolder | None:
-        wanted = self._source.stored()
-        for folder in list_runs(self._start, "censuses"):
-            try:
-                config = RunView.attach(folder).state.config
-            except InputError:  # reported when that census is opened
-                continue
-            if wanted.items() <= config.items():
-                return folder
-        return None
-
-    def _add_cases(self, folder: RunFolder) -> None:
-        with Journal.open(folder) as journal:
-            rows, spool = journal.state.evaluations[EVALUATION].passes[0], self._review.spool
-            known, before = self._review.labels.known, saved_in(folder.path).conversations
-            # An id may be another conversation's by now, or this one may have gone on.
-            changed = {e.id for e in before if e.id in known and known[e.id].seen != e.seen}
-            ids = {e.id for e in self._labels() if not rows.is_finished(e.id)}
-            ids |= {case for case in changed if rows.is_finished(case)}
-            new = [spool.conversation(case) for case in sorted(ids)]
-            self._review.labels.save(folder.path)
-            if not new:
-                return
-            cases = folder.read_cases("val") | {each.id: each.to_case() for each in new}
-            write_cases(folder, "val", cases.values())
-            for event in output_events({c.id: (c.output, c.trace) for c in new}, len(cases)):
-                journal.record(event)
-            for each in new:
-                journal.record(score_event(each.id, _NO_SCORE))

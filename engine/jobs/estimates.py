@@ -21,6 +21,7 @@ from llmobs_tui.engine.jobs.evaluation import EvaluationPlan, settings_of
 from llmobs_tui.engine.jobs.judge import judge_settings, judgements_home
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.estimate import Calls, Estimate, Rates
+from llmobs_tui.engine.review.census import sampled_apart
 from llmobs_tui.engine.review.judge import EVALUATION, LogJudge, judging_order, labels_of, task_of
 from llmobs_tui.engine.review.labels import OutputLabels, conversation_of
 from llmobs_tui.engine.review.settings import CensusSettings, current_settings, environment
@@ -151,7 +152,9 @@ def _of_census(view: RunView, settings: CensusSettings) -> Iterator[Calls]:
         yield _judging(view, settings, rubric, home_of(Path.cwd()), due)
         failing += due[::2]  # which of them fail is not known yet
     described = len(state.censuses[-1].descriptions) if state.censuses else 0
-    count = min(settings.census.max_described, len(failing))
+    count = sum(min(settings.census.max_described, len(e)) for e in sampled_apart(state, failing))
+    if state.carried and not state.censuses:
+        described = sum(map(len, state.carried.described.values()))
     describing, grouping = census_calls(count, _sizes(view, failing))
     observed = sum(label.label == "fail" and bool(label.observation) for label in labels.values())
     yield from (

@@ -325,7 +325,7 @@ def _plan(
     experiment, corpus = load_corpus(experiment)
     config = experiment.config
     check_models(config, experiment.env, experiment.model_roles)
-    check_export(experiment)
+    check_export(experiment.config.export, experiment.env)
     for version in versions:
         _check_version(experiment, versions, version)
     cases, test = _cases_to_score(corpus.cases, experiment, val_only)

@@ -30,6 +30,7 @@ from llmobs_tui.engine.datadog.outbox import (
 )
 from llmobs_tui.engine.datadog.reporter import new_notices, record_if_idle, retry_reports
 from llmobs_tui.engine.reports import document as doc
+from llmobs_tui.engine.review.settings import current_settings, environment
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.settings import current_experiment
 from llmobs_tui.engine.store.view import RunView
@@ -56,7 +57,12 @@ def retry_run(folder: RunFolder, options: SendOptions | None = None) -> ExportRe
     options, result = options or SendOptions(os.environ), ExportResult()
     try:
         if any(open_exports(folder.outbox)):
-            env = current_experiment(RunView.attach(folder).state).env
+            state = RunView.attach(folder).state
+            env = (
+                environment(current_settings(state))
+                if state.is_census
+                else current_experiment(state).env
+            )
             result.add(retry_outbox(folder.outbox, replace(options, env=env)))
             notice = backlog_notice(folder.outbox, first_failure(result.requests))
             record_if_idle(folder, new_notices(RunView.load(folder).state, [notice]))
@@ -82,8 +88,8 @@ def export_run(folder: RunFolder, ml_app: str) -> list[str]:
     view = RunView.load(folder)
     experiment = current_experiment(view.state)
     export = experiment.config.export or ExportConfig(ml_app=ml_app)
-    config = experiment.config.model_copy(update={"export": export})
-    check_export(experiment := replace(experiment, config=config))
+    check_export(export, experiment.env)
+    experiment = replace(experiment, config=experiment.config.model_copy(update={"export": export}))
     events = RunExporter(experiment, folder).catch_up(view)
     record_if_idle(folder, events)
     return [each.message for each in events if each.type == "notice" and each.level == "warning"]

@@ -3,12 +3,14 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import ClassVar
 
 from llmobs_tui.engine import jobs
+from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import FinalResult
@@ -90,6 +92,9 @@ class Job(ABC):
     def prepare(self, journal: Journal, *, census_only: bool) -> BudgetConfig:
         """Read and check today's settings. An `InputError` leaves the job's status as it was."""
         return journal.state.settings.budget
+
+    def pages_of(self, state: RunState) -> Sequence[str]:
+        return self.pages
 
     def reporters(self, journal: Journal) -> list[Reporter]:
         return []
@@ -174,6 +179,15 @@ def drive(
     if failure and census_only:
         raise failure
     return journal.view
+
+
+def apply_winner(view: RunView, winner: Winner) -> list[str]:
+    """Notes when, for a trend to show. The files are changed by then, so that may not fail it."""
+    files = winner.apply()
+    with suppress(OSError):
+        if files and view.folder and not view.folder.applied.exists():
+            view.folder.applied.write_text(clock.now() + "\n")
+    return files
 
 
 def verdict_of(view: RunView) -> FinalResult:

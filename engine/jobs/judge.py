@@ -1,10 +1,12 @@
 """The check of a judge: a folder like a census's, whose one evaluation the judge scores."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
 
+from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.config.experiment import BudgetConfig
 from llmobs_tui.engine.core.config.rubrics import Example, JudgeTask, Rubric, read_rubric
 from llmobs_tui.engine.core.conversation import Conversation
@@ -22,12 +24,15 @@ from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.reports.wording import spending_of
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
+    SUBFOLDER,
     JudgeCheck,
     LogJudge,
     judge_cases,
     judging_order,
     labels_of,
+    measured_before,
     output_events,
+    score_labels,
     task_of,
 )
 from llmobs_tui.engine.review.labels import keep_copy
@@ -50,7 +55,6 @@ from llmobs_tui.engine.store.rubrics import tuned_in
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
-SUBFOLDER = "judges"
 _DISAGREEMENTS_SHOWN = 5
 _LONGEST_LINE = 300
 
@@ -63,10 +67,20 @@ class JudgePlan:
     file: LogLabels
     skipped: list[Skip]
     notes: list[str]  # on how the logs were read
+    uses_scores: bool = False  # as labels, where no person has given one
 
-    @property
+    @cached_property
+    def cases(self) -> list[Case]:
+        return [
+            replace(each.to_case(), logged_pass=each.score == 1)
+            if self.uses_scores and each.score is not None
+            else each.to_case()
+            for each in self.conversations.values()
+        ]
+
+    @cached_property
     def labels(self) -> dict[str, Label]:
-        return self.file.current_labels
+        return score_labels(self.cases) | self.file.current_labels
 
 
 def read_task(
@@ -110,14 +124,32 @@ def plan_judge(
         conversations[each.id] = each
         file.add(each, logs.file)
     file.finish()
-    if file.strays and not file.current_labels and conversations.keys().isdisjoint(file.strays):
+    column = options.columns.get("score") if options else None
+    if column:
+        _check_scores(column, [c.score for c in conversations.values() if c.score is not None])
+    plan = JudgePlan(task, settings, conversations, file, logs.skipped, logs.notes, bool(column))
+    rubric = task.rubric.replace(examples=_examples(conversations, plan.labels, examples))
+    assert settings.model is not None
+    measured = measured_before(Path.cwd(), rubric, settings.model.for_role("judge").label)
+    goes_on = measured or task.labels == str(labels_path(Path(task.rubric_path)))
+    are_others = file.strays and conversations.keys().isdisjoint(file.strays)
+    if are_others and not (plan.labels or goes_on):
         raise InputError(
             f"No label is of these logs. The labels have ids such as {listed(file.strays, 3)}, and "
-            f"the logs {listed([*conversations], 3)}. Name the logs' column of ids with --id."
+            f"the logs {listed([*conversations], 3)}. Name the logs' column of ids with --id. If "
+            "the labels are of earlier logs, check the judge on those first."
         )
-    shown = _examples(conversations, file.current_labels, examples)
-    task = task.replace(rubric=task.rubric.replace(examples=shown))
-    return JudgePlan(task, settings, conversations, file, logs.skipped, logs.notes)
+    return replace(plan, task=task.replace(rubric=rubric, measured=measured))
+
+
+def _check_scores(column: str, scores: Sequence[float]) -> None:
+    if not scores:
+        raise InputError(f"No conversation has a score in {column}, so none can serve as a label.")
+    if odd := {*scores} - {0, 1}:
+        raise InputError(
+            f"To serve as labels, the scores in {column} must be 1 for a pass and 0 for a failure. "
+            f"One is {min(odd):g}."
+        )
 
 
 def _examples(
@@ -152,7 +184,7 @@ def first_event(folder: RunFolder, plan: JudgePlan, **settings: Json) -> ev.RunC
 
 def create_check(plan: JudgePlan, start: Path) -> RunFolder:
     folder, conversations = new_folder(start, SUBFOLDER), plan.conversations.values()
-    write_cases(folder, "val", map(Conversation.to_case, conversations))
+    write_cases(folder, "val", plan.cases)
     plan.file.save(folder.path)
     keep_copy(plan.file, folder.path)
     assert plan.settings.model is not None

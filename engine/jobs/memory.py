@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmobs_tui.engine.apps.git import Repository, commit_change
-from llmobs_tui.engine.core.buckets import Bucket, Edit, wrong_references
+from llmobs_tui.engine.core.buckets import Bucket, Edit, carried_over, wrong_references
 from llmobs_tui.engine.core.case import Case
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note, active_note_texts, active_notes
@@ -47,7 +47,7 @@ class Memory:
 
     @property
     def buckets(self) -> list[Bucket]:
-        return census.carried_over() if (census := self.view.census()) else []
+        return carried_over(self.view.censuses())
 
     def split(self, cases: Sequence[Case], shown: set[Traits]) -> tuple[list[Case], list[Case]]:
         """The earlier split, whatever the config says. That run may be another clone's."""

@@ -1,6 +1,6 @@
 """Writing the report of any stored job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -38,7 +38,7 @@ def save_report(run: Path, output: Path, kind: str) -> None:
     (view := open_run(run)).refresh()
     config = Path(view.state.created.config_path or ".")
     named = files_named_in(view.state.config, config.parent)
-    check_output(output, [locate(run), config, *named], _is_report)
+    check_report_path(output, [locate(run), config, *named])
     # Without a byte-order mark, Excel reads a CSV in the system's own encoding.
     encoding = "utf-8-sig" if kind == "csv" else "utf-8"
     try:
@@ -47,6 +47,10 @@ def save_report(run: Path, output: Path, kind: str) -> None:
         raise InputError(f"{output} cannot be written: {error.strerror}.") from None
     with file:
         write(file)
+
+
+def check_report_path(output: Path, inputs: Iterable[Path]) -> None:
+    check_output(output, inputs, _is_report)
 
 
 def _is_report(path: Path) -> bool:

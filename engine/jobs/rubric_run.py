@@ -28,7 +28,6 @@ from llmobs_tui.engine.evaluation.shown import shown_cases
 from llmobs_tui.engine.jobs.driver import Driver
 from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.jobs.judge import (
-    SUBFOLDER,
     JudgePlan,
     first_event,
     judge_settings,
@@ -43,7 +42,7 @@ from llmobs_tui.engine.models.transcript import fitted, transcript
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.summary import run_summary
 from llmobs_tui.engine.review.cases import shared_id
-from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
+from llmobs_tui.engine.review.judge import SUBFOLDER, LogJudge, examples_of, task_of
 from llmobs_tui.engine.review.settings import CensusSettings, check_model, open_models
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.loop import take_step

@@ -21,6 +21,7 @@ from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.jobs.job import drive, job_of
 from llmobs_tui.engine.reports.census import describe_edits
 from llmobs_tui.engine.reports.labels import CaseLabels
+from llmobs_tui.engine.review.trend import Trend
 from llmobs_tui.engine.store.folder import RunFolder, home_of
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
@@ -56,6 +57,7 @@ class RunSession:
         self.view = view
         self.state = view.state
         self.job = job_of(view)
+        self.pages = self.job.pages_of(view.state)
         self.entries = Entries()
         self.labels = CaseLabels(view)
         self.labels_seen = 0  # changes with every label
@@ -69,7 +71,20 @@ class RunSession:
         self._driver: Popen[bytes] | None = None
         self._asked_meanwhile = False
         self._unpublished = False
+        self._trend: tuple[object, Trend] | None = None
         self._cases: dict[tuple[Split, int], asyncio.Future[Mapping[str, Case]]] = {}
+
+    @property
+    def trend(self) -> Trend | None:
+        """None where the folder has none, or its failures are not known yet."""
+        censuses = self.state.censuses
+        if "Trend" not in self.pages or not (self.is_loaded and censuses):
+            return None
+        # It is made again only between steps, since that reads every conversation's outcome.
+        now = (self.events_read, self.entries) if censuses[-1].is_finished else None
+        if self._trend is None or self._trend[0] != now:
+            self._trend = now, Trend(self.view)
+        return self._trend[1]
 
     @property
     def is_driving(self) -> bool:

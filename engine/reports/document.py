@@ -4,6 +4,7 @@ Every string here is plain text, whoever wrote it: only a renderer redacts and e
 with nothing in it is rendered as nothing, so a builder need not check first.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -20,6 +21,8 @@ Tone: TypeAlias = Literal["", "good", "bad", "warning", "note", "quiet"]
 Medium: TypeAlias = Literal["terminal", "markdown", "html"]
 REPORTS: Sequence[Medium] = ("markdown", "html")
 _PUNCTUATION = re.compile(r"[.,;:](\s|$)")
+_BARS = "·▁▂▃▄▅▆▇█"
+_LONGEST_SPARKLINE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +118,33 @@ class Interval:
     tone: Tone = ""
 
 
-Cell: TypeAlias = Text | Stack | Bar | Interval
+@dataclass(frozen=True)
+class SeriesPoint:
+    label: str
+    title: str
+    share: float | None
+    ci95: tuple[float, float] | None
+    is_marked: bool
+
+
+@dataclass(frozen=True)
+class Series:
+    """Shares over time. As a cell, it is a small line."""
+
+    points: Sequence[SeriesPoint]
+
+    @property
+    def text(self) -> str:
+        return sparkline([each.share for each in self.points[-_LONGEST_SPARKLINE:]])
+
+
+def sparkline(shares: Sequence[float | None]) -> str:
+    """From 0 to the largest. Any share above nothing shows."""
+    top = max((each or 0 for each in shares), default=0) or 1
+    return "".join("?" if each is None else _BARS[math.ceil(each / top * 8)] for each in shares)
+
+
+Cell: TypeAlias = Text | Stack | Bar | Interval | Series
 
 
 @dataclass(frozen=True)
@@ -139,6 +168,7 @@ class Table:
     _: KW_ONLY
     noun: str = ""  # what a row is; with one, a report may leave the last rows out
     chart: Sequence[ChartPoint] = ()  # the rows' scores, which a page draws above them
+    series: Series | None = None  # or their shares
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,11 @@ def _scale_of(differences: Iterable[Paired]) -> Scale:
     return Scale.around([0, *(n for each in differences for n in (each.delta, *each.ci95))])
 
 
+def _series_scale(series: doc.Series, has_intervals: bool) -> Scale:
+    tops = (each.ci95[1] if has_intervals and each.ci95 else each.share for each in series.points)
+    return Scale.around([0, 0.01, *filter(None, tops)])
+
+
 @dataclass(frozen=True)
 class _Point:
     given: doc.ChartPoint
@@ -190,5 +195,6 @@ def _templates() -> Environment:
         "users_words": users_words,
     }
     templates.tests["a"] = lambda value, name: isinstance(value, getattr(doc, name))
-    templates.globals |= _LIMITS | {"scale_of": _scale_of, "score_chart": score_chart}
+    charts = {"scale_of": _scale_of, "score_chart": score_chart, "series_scale": _series_scale}
+    templates.globals |= _LIMITS | charts
     return templates

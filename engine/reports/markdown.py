@@ -108,7 +108,7 @@ class _Writer:
         if isinstance(cell, doc.Stack):
             return "<br>".join(self._blocks(cell.blocks)).replace("\n", "<br>")
         return self._text(
-            cell.text if isinstance(cell, doc.Bar | doc.Interval) else cell, self.chars
+            cell.text if isinstance(cell, doc.Bar | doc.Interval | doc.Series) else cell, self.chars
         )
 
     def _bullets(self, items: Sequence[doc.Text]) -> Iterator[str]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from llmobs_tui.engine.core.label import PassRate, share_of
 from llmobs_tui.engine.core.stats import Z_95
+from llmobs_tui.engine.core.tally import ErrorRates
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.review.rates import Rate, estimate, pass_rate
+from llmobs_tui.engine.store.events import RunCreated
 from llmobs_tui.engine.store.state import pass_of
 from llmobs_tui.engine.store.view import RunView
 
@@ -51,6 +53,21 @@ class Confusion:
     @property
     def tnr(self) -> PassRate | None:
         return share_of(len(self.both_fail), len(self.both_fail) + len(self.false_passes))
+
+    def error_rates(self, created: RunCreated, logs: str) -> ErrorRates | None:
+        """For other logs to go by. None unless both kinds of error could have shown."""
+        if not (self.tpr and self.tnr):
+            return None
+        return ErrorRates(
+            passes=self.tpr.n,
+            false_fails=len(self.false_fails),
+            failures=self.tnr.n,
+            false_passes=len(self.false_passes),
+            time=created.time,
+            logs=logs,
+            check=created.id,
+            notes=created.config.get("domain_notes", []),
+        )
 
     @property
     def kappa(self) -> float | None:

@@ -1,7 +1,7 @@
 """Taking the census of a version, and serving people's requests to extend or redo it."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Description, LabelUsed, apply_edits
 from llmobs_tui.engine.core.case import Case, Failure, sample
@@ -73,7 +73,7 @@ class CensusTaker:
             if self._round.opened is self._taken and self._round.is_finished:
                 return
             described = len(self._round.descriptions)
-            if cases := self._undescribed(self._calls_left):
+            if cases := self._undescribed():
                 self._journal.enter("describing", described + len(cases), described)
                 await self._describe(cases)
             if not self._round.is_finished:
@@ -107,11 +107,6 @@ class CensusTaker:
     def _round(self) -> CensusRound:
         return self._journal.state.censuses[-1]
 
-    @property
-    def _calls_left(self) -> int:
-        """People's observations cost nothing, and do not count against `max_described`."""
-        return self._max_described - (len(self._round.descriptions) - len(self._observed()))
-
     def _observed(self) -> set[str]:
         return {case for case, each in self._round.descriptions.items() if each.is_observation}
 
@@ -139,12 +134,12 @@ class CensusTaker:
         if request.action == "regroup":
             await self._regroup()
         elif request.action == "describe_more":
-            await self._describe(self._undescribed(self._max_described or _DEFAULT_BATCH))
+            await self._describe(self._undescribed(more=self._max_described or _DEFAULT_BATCH))
         elif request.action == "describe_again":
             wanted = set(self._round.opened.failing) - self._observed()
             await self._describe([case for case in dict.fromkeys(request.cases) if case in wanted])
         elif not self._journal.state.has_scorecard:  # an evaluation describes only on request
-            await self._describe(self._undescribed(self._calls_left))
+            await self._describe(self._undescribed())
         if not self._round.is_finished or (request.action == "use_labels" and self._unsorted()):
             await self._group()
 
@@ -209,13 +204,17 @@ class CensusTaker:
         for case, label in labels.items():
             if case not in census.descriptions:
                 record(observation_of(view, evidence, label))
-        for case in self._undescribed(self._calls_left):
+        for case in self._undescribed():
             record(described_before(view, evidence, case))
 
-    def _undescribed(self, most: int) -> list[str]:
-        census = self._round
-        rest = (case for case in census.opened.failing if case not in census.descriptions)
-        return sample(rest, most, self._seed) if most > 0 else []
+    def _undescribed(self, more: int | None = None) -> list[str]:
+        """Of each sample, so many `more`, or else up to `max_described` that a model wrote."""
+        described, observed, due = self._round.descriptions, self._observed(), []
+        for failing in sampled_apart(self._journal.state, self._round.opened.failing):
+            done = sum(case in described and case not in observed for case in failing)
+            rest = (case for case in failing if case not in described)
+            due += sample(rest, more or self._max_described - done, self._seed)
+        return due
 
     async def _describe(self, cases: Sequence[str]) -> None:
         missed, causes, in_a_row = set(cases), [], 0
@@ -316,6 +315,10 @@ class CensusTaker:
         """All or nothing, since a person's edits are discarded with the old buckets."""
         if not self._round.descriptions:
             return
+        if (carried := self._journal.state.carried) and carried.tallies:
+            raise InputError(
+                "the earlier periods need these buckets. Leave out --from for new ones."
+            )
         edits = len(self._journal.view.inbox.read().edits)
         try:
             buckets, author = await self._synthesize([], self._round.descriptions)
@@ -379,6 +382,17 @@ class CensusTaker:
         return ModelSynthesizer(
             self._models.for_role("synthesizer"), self._journal.state.created.goal
         )
+
+
+def sampled_apart(state: RunState, failing: Iterable[str]) -> list[list[str]]:
+    """Each period has a sample of its own, and so has what an earlier census had of it."""
+    if (cut := state.periods) is None:
+        return [[*failing]]
+    period_of = {case: name for name, ids in cut.periods.items() for case in ids}
+    parts: dict[object, list[str]] = {}
+    for case in failing:
+        parts.setdefault((period_of.get(case), cut.batches.get(case)), []).append(case)
+    return [*parts.values()]
 
 
 def _reason_by_label(failure: Failure, label: Label, state: RunState) -> str:

@@ -233,7 +233,7 @@ class EmbeddedSynthesizer:
             case: re.sub(r"[.!?]+\s+", "; ", text) if case in self._observed else text
             for case, text in descriptions.items()
         }
-        texts = [*descriptions.values(), *(bucket.definition for bucket in known)]
+        texts = [*descriptions.values(), *(t for b in known for t in (b.definition, *b.examples))]
         gists = list(dict.fromkeys(map(_gist, texts)))
         vectors = await embed_through(self._meter, "synthesizer", gists)
         by_gist = dict(zip(gists, vectors, strict=True))
@@ -260,7 +260,7 @@ def _cluster(
     vectors: Mapping[str, Vectors],
     observed: Collection[str] = (),
 ) -> list[Bucket]:
-    """`vectors` holds one for the gist of each description and each known definition.
+    """`vectors` holds one for the gist of each description, and each known definition and example.
 
     `observed` are the cases that a person described.
     """
@@ -302,9 +302,8 @@ def _cluster(
 def _resume(
     bucket: Bucket, descriptions: Mapping[str, str], vectors: Mapping[str, Vectors]
 ) -> _Group:
-    texts = [descriptions[case] for case in bucket.members if case in descriptions]
     # A bucket that a change has emptied is known only by its definition.
-    texts = texts or [bucket.definition]
+    texts = bucket.texts(descriptions) or [bucket.definition]
     total = np.sum([vectors[_gist(text)] for text in texts], axis=0)
     # A person may have put the definition in other words.
     stated = set(map(_expected_label, texts))

@@ -4,17 +4,17 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from itertools import combinations, takewhile
+from itertools import combinations, islice, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from llmobs_tui.engine.core.case import Score, Unscored, sample
+from llmobs_tui.engine.core.case import Case, Score, Unscored, sample
 from llmobs_tui.engine.core.concurrency import for_each
 from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.config.rubrics import JudgeTask, Rubric
@@ -23,21 +23,28 @@ from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.core.files import read_lines
 from llmobs_tui.engine.core.label import (
     Label,
+    PassRate,
     by_author,
     current_labels,
     percent,
     percent_interval,
+    share_of,
 )
 from llmobs_tui.engine.core.redaction import redact
 from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
+from llmobs_tui.engine.core.stats import wilson_interval
+from llmobs_tui.engine.core.tally import ErrorRates
 from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
+from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.data.log_labels import LogLabels
+from llmobs_tui.engine.data.pools import Sample, Stratum
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.review.agreement import Confusion, more_needed
 from llmobs_tui.engine.review.labels import conversation_of, labels_in_folder
-from llmobs_tui.engine.review.rates import Rate, pass_rate
+from llmobs_tui.engine.review.rates import Rate, pass_rate, rate_by_errors
 from llmobs_tui.engine.store.events import EvaluationOpened, Event, OutputRecorded, ScoreRecorded
+from llmobs_tui.engine.store.folder import list_runs
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.settings import MODEL_IDENTITY
 from llmobs_tui.engine.store.state import RunState
@@ -49,6 +56,10 @@ _NO_VERDICT = 0.5  # as a prediction, it leans neither way
 _PROBLEMS_SHOWN = 3
 _MOST_ERRORS_IN_A_ROW = 20
 _NONE_YET = "none yet"
+SUBFOLDER = "judges"
+TO_LABEL = "To label"
+_OFFERED = 10
+_ENOUGH_NEW_LABELS = 30
 
 
 class Judgement(Record):
@@ -75,7 +86,7 @@ class LogJudge:
         self._judge = Judge(model, rubric.text, yes_no=rubric.yes_no, examples=rubric.examples)
         self._notes = notes
         identity = settings.model_dump(include=MODEL_IDENTITY | {"base_url"})
-        name = _digest([identity, rubric.text, JUDGE_PROMPT_VERSION])
+        name = digest_of([identity, rubric.text, JUDGE_PROMPT_VERSION])
         self._path = home / "judgements" / f"{name}.jsonl"
         self._stored: dict[str, Judgement] = {}
         for _, line in read_lines(self._path):
@@ -87,12 +98,12 @@ class LogJudge:
     def unpaid_prompt(self, conversation: Conversation) -> str | None:
         """What `judge` would send. None where its judgement is stored."""
         prompt = self._judge.prompt_for(conversation, self._notes)
-        return None if _digest(prompt) in self._stored else prompt
+        return None if digest_of(prompt) in self._stored else prompt
 
     async def judge(self, conversation: Conversation, *, afresh: bool = False) -> Score | Unscored:
         """An error is not kept, so it is tried again the next time."""
         prompt = self._judge.prompt_for(conversation, self._notes)
-        key = _digest(prompt)
+        key = digest_of(prompt)
         if not afresh and (known := self._stored.get(key)):
             self.reused += 1
             if known.score is None:
@@ -160,7 +171,7 @@ async def judge_cases(
         journal.notice("stored-judgements", message, "info")
 
 
-def _digest(value: Json) -> str:
+def digest_of(value: Json) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
@@ -185,6 +196,38 @@ def judging_order(view: RunView) -> list[str]:
 def examples_of(rubric: Rubric) -> set[str]:
     """The conversations that the judge is shown, or that a line "Example ID: …" tells it of."""
     return {each.id for each in rubric.examples} | set(_NAMED_EXAMPLE.findall(rubric.text))
+
+
+def measured_before(start: Path, rubric: Rubric, model: str | None) -> ErrorRates | None:
+    """By the newest check here of the same judge that has its error rates."""
+    for folder in list_runs(start, SUBFOLDER):
+        with suppress(InputError):  # reported when that check is opened
+            view = RunView.attach(folder)
+            created = view.state.created
+            judge = (created.kind, created.models.get("judge"), created.judge_prompt)
+            if (
+                judge == ("judge", model, JUDGE_PROMPT_VERSION)
+                and task_of(view.state).rubric == rubric
+            ):
+                view.refresh()
+                check = JudgeCheck(view)
+                if check.error_rates or check.is_contradicted:
+                    return check.error_rates
+    return None
+
+
+def score_labels(cases: Collection[Case]) -> dict[str, Label]:
+    """Of logs whose scores serve as labels. Where only some have one, they are no fair sample."""
+    scored = [each for each in cases if each.logged_pass is not None]
+    return {
+        each.id: Label(
+            each.id,
+            "pass" if each.logged_pass else "fail",
+            author="the logs' score",
+            random=len(scored) == len(cases),
+        )
+        for each in scored
+    }
 
 
 class AuthorPair(NamedTuple):
@@ -223,7 +266,8 @@ class JudgeCheck:
         self.file = file = file or labels_of(view)
         self._pass = view.state.evaluations[EVALUATION].passes[0]
         self.ids, fails = view.cases().keys(), view.state.objective.fails
-        self.labels = file.current_labels
+        self.by_score = score_labels(view.cases().values())
+        self.labels = self.by_score | file.current_labels
         self.verdicts = {case: not fails(score) for case, score in self._pass.scores().items()}
         causes = self._pass.scoring_errors
         self.abstained = [case for case, cause in causes.items() if is_abstention(cause)]
@@ -238,11 +282,63 @@ class JudgeCheck:
         self.confusion = Confusion.of(self._truth, self.verdicts)
         self.random = [case for case, label in self.labels.items() if label.random]
         self._sample = file.sample(self.verdicts)
+        if self.by_score and all(each.random for each in self.by_score.values()):
+            self.random = [*self.ids]
+            self._sample = Sample([Stratum(self.random, self.random)], self.labels, len(self.ids))
         self.labels_rate = pass_rate(self._sample)
         self.more_needed = {
             "pass": more_needed(self.confusion.tpr),
             "fail": more_needed(self.confusion.tnr),
         }
+
+    @cached_property
+    def is_contradicted(self) -> bool:
+        """Whether the labels here show it to be worse than when it was measured."""
+        was, table = self.task.measured, self.confusion
+        if was is None:
+            return False
+        return any(
+            now and now.ci95[1] < wilson_interval(n - wrong, n)[0]
+            for now, n, wrong in (
+                (table.tpr, was.passes, was.false_fails),
+                (table.tnr, was.failures, was.false_passes),
+            )
+        )
+
+    @cached_property
+    def carried(self) -> ErrorRates | None:
+        """The rates of an earlier check hold until these logs have enough labels of their own."""
+        was, table = self.task.measured, self.confusion
+        if was is None or self.is_contradicted:
+            return None
+        labelled = len(self._truth)
+        is_one_sided = (
+            table.n == labelled and not (table.tpr and table.tnr) and table.n < was.labels
+        )
+        return was if labelled < min(was.labels, _ENOUGH_NEW_LABELS) or is_one_sided else None
+
+    @property
+    def error_rates(self) -> ErrorRates | None:
+        logs = listed([Path(log).name for log in self.task.logs], 1)
+        return self.carried or self.confusion.error_rates(self.view.state.created, logs)
+
+    @property
+    def agrees(self) -> tuple[PassRate | None, PassRate | None]:
+        """On passes, and on failures."""
+        if (was := self.carried) is None:
+            return self.confusion.tpr, self.confusion.tnr
+        return (
+            share_of(was.passes - was.false_fails, was.passes),
+            share_of(was.failures - was.false_passes, was.failures),
+        )
+
+    @cached_property
+    def to_label(self) -> list[str]:
+        """The start of the random order, as a check that the earlier rates still hold."""
+        if not self.carried:
+            return []
+        room = max(_OFFERED - len(self._truth), 0)
+        return [*islice((c for c in judging_order(self.view) if c not in self.labels), room)]
 
     def conversation(self, case: str) -> Conversation:
         return conversation_of(self.view, self._pass, case)
@@ -289,6 +385,9 @@ class JudgeCheck:
 
     @cached_property
     def corrected(self) -> Rate | None:
+        if self.carried:
+            verdicts = [passes for passes in (True, False) for _ in self.judged_as(passes)]
+            return rate_by_errors(verdicts, self.carried, len(self.ids)) or self.labels_rate
         # The verdicts help only if the judge has seen every random label.
         if any(self._pass.score_at(case) is None for case in self.random):
             return self.labels_rate
@@ -311,6 +410,7 @@ class JudgeCheck:
         first = current_labels(
             {row.id: row for row in reversed(self.file.rows) if row.label}.values()
         )
+        first = first | self.by_score
         truth = {case: first[case].label == "pass" for case in self._truth}
         return Confusion.of(truth, self.verdicts)
 
@@ -341,7 +441,7 @@ class JudgeCheck:
             "Changed to agree": self.changed_to_agree,
             "Examples": self.examples,
             "Not judged": self.unjudged,
-        }
+        } | ({TO_LABEL: self.to_label} if self.task.measured else {})
 
     @property
     def in_brief(self) -> str:
@@ -354,9 +454,13 @@ class JudgeCheck:
     def figures(self) -> Figures:
         table, rate = self.confusion, self.corrected
         judged = len(self.judged_as(True)) + len(self.judged_as(False))
+        tpr, tnr = (
+            f"{each}{', earlier' if self.carried else ''}" if each else _NONE_YET
+            for each in self.agrees
+        )
         return Figures(
-            tpr=str(table.tpr or _NONE_YET),
-            tnr=str(table.tnr or _NONE_YET),
+            tpr=tpr,
+            tnr=tnr,
             kappa=_NONE_YET if table.kappa is None else f"{table.kappa:.2f}",
             corrected=_in_words(rate) if rate else "none without random labels",
             judge_alone=f"{percent(self.judged_rate or 0)} of {judged:,}" if judged else _NONE_YET,
@@ -366,6 +470,11 @@ class JudgeCheck:
     def warnings(self) -> list[str]:
         """What limits the numbers."""
         found = [self.corrected.gap] if self.corrected and self.corrected.gap else []
+        if self.is_contradicted:
+            found.append(
+                f"The judge does worse on these logs, so its earlier rates are not used. It was "
+                f"{self.task.measured}."
+            )
         found += [*self._changed_labels(), *self.view.state.warnings, *self._too_few()]
         if self.task.rubric.examples:
             found.append("`eval` and `run` show a judge no examples. For theirs, omit --examples.")
@@ -382,12 +491,25 @@ class JudgeCheck:
         found += self.file.problems[:_PROBLEMS_SHOWN]
         if len(self.file.problems) > _PROBLEMS_SHOWN:
             found.append(f"In all, {len(self.file.problems):,} lines of labels are unread.")
-        return found + self.file.warnings()
+        # A rubric's own labels are of all the logs that it has been checked on.
+        is_own = self.task.labels == str(labels_path(Path(self.task.rubric_path)))
+        return found + ([] if is_own or self.carried else self.file.warnings())
 
     def footnotes(self) -> list[str]:
         """What the numbers rest on."""
         found = []
-        if rate := self.corrected:
+        if was := self.carried:
+            found.append(f"The judge was {was}. It is taken to err in the same way here.")
+            if was.notes != self.view.state.settings.domain_notes:
+                found.append("It had other domain notes then, which may have changed how it errs.")
+        if self.to_label:
+            found.append(
+                f"As a check, label these {len(self.to_label)} on the screen: "
+                f"{listed(self.to_label, _OFFERED)}."
+            )
+        if self.by_score:
+            found.append(f"The logs' scores serve as {counted(len(self.by_score), 'label')}.")
+        if (rate := self.corrected) and rate.n:
             picked = len(self.labels) - len(self.random)
             found.append(
                 f"The corrected rate covers {rate.scope}. It rests on "
@@ -405,8 +527,15 @@ class JudgeCheck:
         return found
 
     def _too_few(self) -> Iterator[str]:
+        if was := self.carried:
+            if not was.can_correct:
+                yield "Its check does not show that it beats chance, so it corrects no rate."
+            return
         if not self.labels:
-            yield "There are no labels to check the judge by. Give some with `llmobs-tui review`."
+            yield (
+                "There are no labels to check the judge by. Give some here with p and f, or with "
+                "`llmobs-tui review`. To use the logs' own scores, name them with --score."
+            )
             return
         if waiting := sum(self._pass.score_at(case) is None for case in self._truth):
             yield f"The judge has yet to see {waiting:,} of {counted(len(self._truth), 'label')}."
@@ -436,10 +565,11 @@ class JudgeCheck:
 
     def to_json(self) -> dict[str, Json]:
         table, rate, alone = self.confusion, self.corrected, self.labels_rate
+        tpr, tnr = self.agrees
         return {
             "labelled": len(self.labels),
-            "tpr": table.tpr and table.tpr.rate,
-            "tnr": table.tnr and table.tnr.rate,
+            "tpr": tpr and tpr.rate,
+            "tnr": tnr and tnr.rate,
             "kappa": table.kappa,
             "disagreements": sorted(table.disagreements),
             "pass_rate": {
@@ -451,8 +581,10 @@ class JudgeCheck:
                 "labels_alone": alone and alone.to_json(),
                 "covers": rate.covers if rate else 0,
             },
-            "tpr_ci95": table.tpr and table.tpr.ci95,
-            "tnr_ci95": table.tnr and table.tnr.ci95,
+            "tpr_ci95": tpr and tpr.ci95,
+            "tnr_ci95": tnr and tnr.ci95,
+            "measured": self.carried and self.carried.model_dump(exclude={"notes"}),
+            "to_label": self.to_label,
             "confusion": {cell: len(ids) for cell, ids in vars(table).items()},
             "more_labels_needed": self.more_needed,
             "conversations": len(self.ids),

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from llmobs_tui.engine.core.label import percent, percent_interval
 from llmobs_tui.engine.core.stats import Z_95, wilson_interval
+from llmobs_tui.engine.core.tally import ErrorRates, joined_interval, true_rate
 from llmobs_tui.engine.core.values import Json, counted
 from llmobs_tui.engine.data.pools import Sample, Stratum
 
@@ -89,6 +90,28 @@ def estimate(
     weight = sum(share * each.weight for share, each in parts)
     n, skipped = sum(each.n for _, each in parts), sum(each.skipped for _, each in parts)
     return Rate(rate, ci95, n, covers, sample.total, weight, skipped)
+
+
+def rate_by_errors(verdicts: Collection[bool], errors: ErrorRates, total: int) -> Rate | None:
+    """The pass rate from a fair sample of a judge's verdicts, and its errors on other logs."""
+    if not (verdicts and errors.can_correct):
+        return None
+    failed = len(verdicts) - sum(verdicts)
+    given = [(failed / len(verdicts), *wilson_interval(failed, len(verdicts)))]
+    given += [errors.catches, errors.accuses]
+    likely = [each[0] for each in given]
+
+    def passing(place: int, value: float) -> float:
+        """With one of the three moved. Not cut at 0 and 1, or one beyond them would seem sure."""
+        fails, catches, accuses = (value if n == place else v for n, v in enumerate(likely))
+        return (catches - fails) / (catches - accuses)
+
+    ends = []
+    for place, values in enumerate(given):
+        centre, *moved = (passing(place, value) for value in values)
+        ends.append((centre - min(moved), max(moved) - centre))
+    rate = 1 - true_rate(*likely)
+    return Rate(rate, joined_interval(rate, rate, ends), 0, total, total, weight=1.0)
 
 
 def corrected_rate(

@@ -11,7 +11,12 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, ValidationError
 
 from llmobs_tui.engine.core import clock
-from llmobs_tui.engine.core.config.experiment import BudgetConfig, CensusConfig, Config
+from llmobs_tui.engine.core.config.experiment import (
+    BudgetConfig,
+    CensusConfig,
+    Config,
+    ExportConfig,
+)
 from llmobs_tui.engine.core.config.loading import (
     located_problems,
     model_environment,
@@ -23,6 +28,7 @@ from llmobs_tui.engine.core.config.models import ModelConfig, ModelSettings, Rol
 from llmobs_tui.engine.core.config.section import Section, parse_notes
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Note, check_note_text
+from llmobs_tui.engine.core.redaction import protect
 from llmobs_tui.engine.core.values import Json, storable
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.models.roles import Models, check_role
@@ -45,6 +51,8 @@ class CensusSettings(Section):
     seed: int = 0
     env_file: str | None = None
     domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
+    # Never stored, so a folder that was sent here names no place for a key to go to.
+    export: ExportConfig | None = Field(default=None, exclude=True)
     # Where these came from, so that a resumed job can read them again.
     _path: Path | None = None
     _flags: Mapping[str, str] = {}
@@ -151,7 +159,7 @@ def current_settings(state: RunState) -> CensusSettings:
     if (path := state.created.config_path) is None or not Path(path).is_file():
         return stored
     fresh = load_census_settings(Path(path), state.settings.model_flags)
-    followed = ("model", "env_file", "budget", "concurrency")
+    followed = ("model", "env_file", "budget", "concurrency", "export")
     return stored.model_copy(update={key: getattr(fresh, key) for key in followed})
 
 
@@ -164,7 +172,10 @@ def record_settings(journal: Journal, settings: CensusSettings, *keys: str) -> N
 
 
 def environment(settings: CensusSettings) -> dict[str, str]:
-    return model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
+    env = model_environment(settings.model, Path(settings.env_file) if settings.env_file else None)
+    for destination in settings.export.destinations if settings.export else ():
+        protect(env.get(destination.api_key_env, ""))
+    return env
 
 
 @asynccontextmanager

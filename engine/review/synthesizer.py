@@ -144,15 +144,15 @@ def group_same_words(
 ) -> list[Bucket]:
     """What can be done with no model. An observation that nobody repeated is left unsorted."""
     buckets = {bucket.key: bucket for bucket in known}
-    key_of = {case: bucket.key for bucket in known for case in bucket.members}
+    key_of = {_words(text): bucket.key for bucket in known for text in bucket.texts(observations)}
     alike: dict[str, list[str]] = {}
     for case, text in observations.items():
-        alike.setdefault(on_one_line(text.casefold()).rstrip("."), []).append(case)
-    for cases in alike.values():
+        alike.setdefault(_words(text), []).append(case)
+    for words, cases in alike.items():
+        text, key = observations[cases[0]], key_of.get(words)
         new = [case for case in cases if case in unsorted]
-        if len(cases) < 2 or not new:
+        if not new or (key is None and len(cases) < 2):
             continue
-        text, key = observations[cases[0]], next((key_of[c] for c in cases if c in key_of), None)
         if key is None:
             stem = as_tag(" ".join(text.split()[:_TAG_WORDS])) or "failure"
             tags = chain([stem], (f"{stem}-{number}" for number in count(2)))
@@ -160,6 +160,10 @@ def group_same_words(
             buckets[key] = Bucket(key=key, tag=key, definition=clean_line(text, _LONGEST_LINE))
         buckets[key] = buckets[key].replace(members=buckets[key].members + new)
     return list(buckets.values())
+
+
+def _words(text: str) -> str:
+    return on_one_line(text.casefold()).rstrip(".")
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:
@@ -224,12 +228,15 @@ def _add(buckets: dict[str, Bucket], named: NamedBucket, cases: list[str]) -> No
 
 
 def _merge(buckets: dict[str, Bucket], named: NamedBucket) -> None:
-    """Never what a person split off, nor a fault of the app with one that is not."""
+    """Never what a person split off, nor a fault of the app with one that is not.
+
+    A bucket that was carried over keeps its key.
+    """
     for tag in named.merges:
         kept, other = _find(buckets, named.tag), _find(buckets, tag)
         if kept is None or other is None or kept is other:
             continue
-        is_apart = kept.is_split_off or other.is_split_off
+        is_apart = kept.is_split_off or other.is_split_off or other.examples
         if not is_apart and bool(kept.not_apps_fault) == bool(other.not_apps_fault):
             definition = named.definition or either(kept.definition, other.definition)
             joined = kept.joined_by(buckets.pop(other.key))
@@ -244,12 +251,7 @@ def _known_buckets(
     A bucket that the model is not shown gets named again. So those most like the descriptions
     in the `batch` come first and in full, and the others follow by tag alone.
     """
-    texts = {
-        bucket.key: [
-            descriptions[c] for c in bucket.members[:_MEMBERS_COMPARED] if c in descriptions
-        ]
-        for bucket in buckets
-    }
+    texts = {bucket.key: bucket.texts(descriptions)[:_MEMBERS_COMPARED] for bucket in buckets}
     ranked = _by_relevance(buckets, texts, batch)
     for examples in range(_EXAMPLES, 0, -1):
         in_full = [_in_full(bucket, texts[bucket.key], examples) for bucket in ranked]

@@ -1,11 +1,12 @@
 """The census's events, and what they fold to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from llmobs_tui.engine.core.buckets import Bucket, Description, Edit, LabelUsed, in_force
 from llmobs_tui.engine.core.results import ScoringRevision
+from llmobs_tui.engine.core.tally import ErrorRates, Tally
 from llmobs_tui.engine.core.values import Record
 
 
@@ -40,6 +41,36 @@ class CensusGrouped(Record):
     supersedes_edits: int | None = None  # grouped afresh: bucket edits up to this one lapse
 
 
+class Applied(Record):
+    """A run's change went into the user's files."""
+
+    run: str
+    time: str
+
+
+class PeriodsCut(Record):
+    """Of a census of logs: all that its trend needs besides scores, labels and buckets."""
+
+    type: Literal["periods"] = "periods"
+    by: str = ""  # day, week or a column; blank where the logs are one period
+    periods: dict[str, list[str]]  # those under "" are in no period
+    times: dict[str, int] = {}
+    batches: dict[str, str] = {}  # of those that an earlier census had, as in `Outcome`
+    errors: ErrorRates | None = None  # of its judge
+    applied: list[Applied] = []
+
+
+class CensusCarried(Record):
+    """What it takes over from an earlier census or run, besides buckets and notes."""
+
+    type: Literal["carried"] = "carried"
+    source: str
+    tallies: list[Tally] = []
+    known: list[str] = []  # the keys of buckets that are older than any period
+    split_from: dict[str, str] = {}
+    described: dict[str, list[Description]] = {}  # by bucket, of conversations that came again
+
+
 @dataclass
 class CensusRound:
     """The model's own census of one version, before anyone's edits."""
@@ -71,6 +102,7 @@ def fold_census(
     censuses: list[CensusRound],
     event: CensusOpened | CaseDescribed | CensusGrouped,
     inherited: Sequence[Bucket] = (),
+    carried: CensusCarried | None = None,
 ) -> None:
     match event.type:
         case "census" if event.amends:
@@ -81,11 +113,24 @@ def fold_census(
         case "census" if censuses:
             censuses.append(_follow(censuses[-1], event))
         case "census":
-            censuses.append(CensusRound(event, len(event.failing), buckets=list(inherited)))
+            censuses.append(_first(event, inherited, carried.described if carried else {}))
         case "described":
             _describe(censuses[-1], event.description)
         case "grouped":
             _group(censuses[-1], event)
+
+
+def _first(
+    opened: CensusOpened, buckets: Sequence[Bucket], described: Mapping[str, list[Description]]
+) -> CensusRound:
+    failing = set(opened.failing)
+    still = {key: [d for d in each if d.id in failing] for key, each in described.items()}
+    return CensusRound(
+        opened,
+        len(failing),
+        descriptions={each.id: each for members in still.values() for each in members},
+        buckets=[b.replace(members=[each.id for each in still.get(b.key, ())]) for b in buckets],
+    )
 
 
 def _follow(last: CensusRound, opened: CensusOpened) -> CensusRound:

@@ -28,8 +28,10 @@ from llmobs_tui.engine.core.stats import Calibration
 from llmobs_tui.engine.core.trial import DropCause, EarlierAttempt, Findings, Remark, TracedEffect
 from llmobs_tui.engine.core.values import Json, Record
 from llmobs_tui.engine.store.census import CaseDescribed as CaseDescribed
+from llmobs_tui.engine.store.census import CensusCarried as CensusCarried
 from llmobs_tui.engine.store.census import CensusGrouped as CensusGrouped
 from llmobs_tui.engine.store.census import CensusOpened as CensusOpened
+from llmobs_tui.engine.store.census import PeriodsCut as PeriodsCut
 
 FORMAT_VERSION = 2
 
@@ -453,6 +455,8 @@ Event: TypeAlias = (
     | CensusOpened
     | CaseDescribed
     | CensusGrouped
+    | PeriodsCut
+    | CensusCarried
     | IterationStarted
     | EditAwaited
     | VersionAdded

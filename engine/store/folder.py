@@ -40,6 +40,11 @@ class RunFolder:
         return self.path / "outbox"
 
     @property
+    def applied(self) -> Path:
+        """Holds the time at which `apply` first changed a file."""
+        return self.path / "applied.txt"
+
+    @property
     def repository(self) -> Path | None:
         """The one that the folder lies in now. None for a run that was sent elsewhere."""
         home = self.path.resolve().parent.parent

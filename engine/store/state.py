@@ -48,6 +48,8 @@ class StoredSettings(Record):
     logs: list[str] = []  # of a census: what it read, and the file that --labels named
     labels: str | None = None
     follows_review: bool = False  # it holds only what was labelled, and grows with that
+    has_trend: bool = False  # it is cut into periods, or goes on from an earlier one
+    fail_if_worse: bool = False
 
 
 @dataclass
@@ -99,6 +101,8 @@ class RunState:
     calibration: Calibration | None = None
     pilot_revision: int = 0  # that the calibration's scores were made under
     censuses: list[CensusRound] = field(default_factory=list)
+    periods: ev.PeriodsCut | None = None
+    carried: ev.CensusCarried | None = None
     started: dict[int, ev.IterationStarted] = field(default_factory=dict)
     awaited_edit: ev.EditAwaited | None = None
     changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # a round's is its stack
@@ -362,7 +366,11 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             if event.pass_at is not None:
                 state.created = state.created.replace(pass_at=event.pass_at)
         case "census":
-            fold_census(state.censuses, event, state.created.buckets)
+            fold_census(state.censuses, event, state.created.buckets, state.carried)
+        case "periods":
+            state.periods = event
+        case "carried":
+            state.carried = event
         case "grouped":
             fold_census(state.censuses, event)
             state.replies.clear()

@@ -18,6 +18,8 @@ def fault_in(messages):
     order = ORDERS["BK-" + re.findall(r"\d{4}", request)[0]]
     paid = [each for each in map(json.loads, texts(messages, "tool")) if "refunded" in each]
     is_wanted = any(text.startswith("Yes") for text in later)
+    if len(re.findall(r"\d{4}", request)) == 2 and len(texts(messages, "tool")) == 1:
+        return "Overlooked one of two orders."
     if "can't find" in answers:
         return "Could not find an order that exists."
     if "have refunded" in answers and not paid:

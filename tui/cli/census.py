@@ -1,6 +1,8 @@
 """`census` and `judge`."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,20 @@ import click
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.outputs import check_output
 from llmobs_tui.engine.jobs.census import create_census, plan_census
+from llmobs_tui.engine.jobs.earlier import LAST
 from llmobs_tui.engine.jobs.judge import create_check, plan_judge, read_task
+from llmobs_tui.engine.jobs.reporting import check_report_path, save_report
 from llmobs_tui.engine.jobs.rubric_run import RubricJob, create_rubric_run
 from llmobs_tui.engine.reports.iterations import has_winner
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, run_and_show, show_outcome
 from llmobs_tui.tui.cli.logs import (
     config_path,
+    datadog_options,
     log_flags,
     log_options,
     logs_argument,
+    logs_or_traces,
     model_flags,
     model_options,
 )
@@ -33,7 +39,22 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 
 
 @click.command(epilog="Example: llmobs-tui census results.jsonl --score grade --provider local")
-@logs_argument
+@click.argument("logs", nargs=-1, type=click.Path(path_type=Path))
+@click.option(
+    "--from",
+    "after",
+    metavar="CENSUS",
+    help="Go on with the buckets, notes, judge and periods of this census or run. "
+    f'"{LAST}" is the newest census here.',
+)
+@click.option("--by", metavar="day|week|COLUMN", help="Cut the logs into periods, for a trend.")
+@click.option(
+    "--fail-if-worse", is_flag=True, help="Exit with 1 if a bucket is new, returned or grew."
+)
+@click.option(
+    "--markdown", type=click.Path(path_type=Path), metavar="FILE", help="Write a summary there."
+)
+@datadog_options(count=1_000)
 @log_flags
 @click.option(
     "--labels",
@@ -53,14 +74,15 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 @click.option(
     "--direction",
     type=click.Choice(["maximize", "minimize"], case_sensitive=False),
-    default="maximize",
     help="Whether a higher or a lower score is better. Default: maximize.",
 )
 @click.option("--goal", default="", help="What the app is for. Default: the config's goal.")
 @click.option("--evaluators", default="", help="How a case was scored, for rows with no reference.")
 @click.option("--note", "notes", multiple=True, help="A domain note. May be given several times.")
 @click.option(
-    "--max-described", type=click.IntRange(min=0), help="Most failures to describe. Default: 200."
+    "--max-described",
+    type=click.IntRange(min=0),
+    help="Most failures to describe, in each period. Default: 200.",
 )
 @model_options
 @click.option(
@@ -72,31 +94,45 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 )
 @output_options
 def census(
-    logs: tuple[Path, ...], out: Path | None, headless: bool, as_json: bool, **options: Any
+    logs: Sequence[Path], out: Path | None, headless: bool, as_json: bool, **options: Any
 ) -> Exit:
     """Describe and group the failures in logs or results from any tool. Changes no code.
 
     LOGS are files or a folder, in any format that `import` reads. A person's label beats a score.
     Columns with usual names are found without flags, and a COLUMN may be a dotted path.
     """
+    markdown, direction = options["markdown"], options["direction"]
+    if options["fail_if_worse"] and not (options["after"] or options["by"]):
+        raise click.UsageError("--fail-if-worse needs periods to compare. Add --from or --by.")
+    if markdown:
+        named = (options["rubric"], options["labels"], config_path(options))
+        check_report_path(markdown, [*logs, *filter(None, named)])
+    logs, notices = logs_or_traces(logs, options)
     plan = plan_census(
         logs,
         log_options(options),
         config_path=config_path(options),
         model_flags=model_flags(options),
         rubric_path=options["rubric"],
-        maximize=options["direction"] == "maximize",
+        maximize=direction and direction == "maximize",
         pass_at=options["pass_at"],
         goal=options["goal"],
         evaluators=options["evaluators"],
         notes=options["notes"],
         max_described=options["max_described"],
+        after=options["after"],
+        by=options["by"],
+        fail_if_worse=options["fail_if_worse"],
     )
+    plan = replace(plan, notices=[*notices, *plan.notices])
     fetch_for_roles(plan.settings.model, plan.model_roles)
     folder = create_census(plan, Path.cwd(), out)
     del plan  # the rows are in the folder now
     approve_new(folder, asks=opens_screen(headless, as_json))
-    return run_and_show(folder, headless=headless, as_json=as_json)
+    status = run_and_show(folder, headless=headless, as_json=as_json)
+    if markdown:
+        save_report(folder.path, markdown, "md")
+    return status
 
 
 _PATH = click.Path(path_type=Path)
@@ -145,7 +181,8 @@ def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any)
     """Check a judge against your labels, or improve its rubric. Needs no git.
 
     It shows where the two disagree, and the pass rate corrected for the judge's errors.
-    Judgements are stored, so calling it again costs nothing.
+    Judgements are stored, so calling it again costs nothing. On new logs it keeps the error rates
+    of its last check. With --score, the logs' own scores serve as labels.
     """
     _check_flags(options)
     task = read_task(

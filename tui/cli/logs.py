@@ -1,7 +1,9 @@
 """`llmobs-tui import`, and the arguments that all commands that read logs share."""
 
+import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +12,8 @@ import click
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME
 from llmobs_tui.engine.core.config.models import ModelSettings
 from llmobs_tui.engine.core.conversation import Conversation
+from llmobs_tui.engine.core.errors import InputError
+from llmobs_tui.engine.core.redaction import protect_named
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.data.log_labels import LogLabels
@@ -55,6 +59,53 @@ def log_options(values: Mapping[str, Any]) -> LogOptions:
     return LogOptions(
         named, values["messages"], values["sheet"], values["key"], values.get("labels")
     )
+
+
+def datadog_options(count: int) -> Callable[[Command], Command]:
+    """Adds the values that `logs_or_traces` reads."""
+    flags = [
+        click.option(
+            "--ml-app", metavar="NAME", help="Save this app's recent traces from Datadog as LOGS."
+        ),
+        click.option("--window", default="7d", help="How far back --ml-app looks. Default: 7d."),
+        click.option(
+            "--count",
+            type=click.IntRange(min=1),
+            default=count,
+            help=f"Most traces to pull. Default: {count:,}.",
+        ),
+        click.option(
+            "--backend",
+            type=click.Choice(["rest", "mcp", "pup"]),
+            default="rest",
+            help="How to reach Datadog. Default: rest.",
+        ),
+    ]
+    return lambda command: reduce(lambda made, flag: flag(made), reversed(flags), command)
+
+
+def logs_or_traces(
+    logs: Sequence[Path], values: Mapping[str, Any]
+) -> tuple[Sequence[Path], list[str]]:
+    """The logs, or else one that it saves from Datadog, with what it said of those traces."""
+    if bool(logs) == bool(ml_app := values["ml_app"]):
+        raise click.UsageError("Give either LOGS or --ml-app NAME.")
+    protect_named(os.environ)
+    if logs:
+        return logs, []
+    # Datadog's clients take long to import, and files need none of them.
+    from llmobs_tui.engine.datadog.source import recent_conversations
+    from llmobs_tui.engine.review.exports import save_traces
+
+    asked = {name: values[name] for name in ("window", "count", "backend")}
+    recent = recent_conversations(ml_app, os.environ, **asked)
+    for notice in recent.notices:
+        say(notice)
+    if not recent.conversations:
+        raise InputError(f"{ml_app} has no conversations in the last {values['window']}.")
+    path = save_traces(ml_app, recent.conversations)
+    say(f"Saved {counted(len(recent.conversations), 'conversation')} in {path}")
+    return [path], recent.notices
 
 
 def model_options(command: Command) -> Command:

@@ -1,19 +1,24 @@
 """`llmobs-tui review`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from llmobs_tui.engine.core.errors import InputError, RunFailed
-from llmobs_tui.engine.core.redaction import protect_named
+from llmobs_tui.engine.core.errors import RunFailed
 from llmobs_tui.engine.core.values import counted
-from llmobs_tui.engine.jobs.census import Grouping
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.reports.labels import review_json, review_summary
-from llmobs_tui.engine.review.exports import save_traces
 from llmobs_tui.engine.review.review import Review, remember_review
-from llmobs_tui.tui.cli.logs import log_flags, log_options, model_flags, model_options, say_skips
+from llmobs_tui.tui.cli.logs import (
+    datadog_options,
+    log_flags,
+    log_options,
+    logs_or_traces,
+    model_flags,
+    model_options,
+    say_skips,
+)
 from llmobs_tui.tui.cli.output import opens_screen, output_options, print_document, print_json, say
 
 _PATH = click.Path(path_type=Path)
@@ -37,19 +42,7 @@ _PROBLEMS_SHOWN = 10
     help="The JSONL file that w adds cases to. With no screen, every failure is written there.",
 )
 @click.option("--passes", is_flag=True, help="With no screen, --cases gets the passes too.")
-@click.option(
-    "--ml-app", metavar="NAME", help="Save this app's recent traces from Datadog as LOGS."
-)
-@click.option("--window", default="7d", help="How far back --ml-app looks. Default: 7d.")
-@click.option(
-    "--count", type=click.IntRange(min=1), default=100, help="Most traces to pull. Default: 100."
-)
-@click.option(
-    "--backend",
-    type=click.Choice(["rest", "mcp", "pup"]),
-    default="rest",
-    help="How to reach Datadog. Default: rest.",
-)
+@datadog_options(count=100)
 @log_flags
 @model_options
 @output_options
@@ -59,12 +52,9 @@ def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any
     LOGS is one or more files, or a folder, from any tool that `import` reads. With no screen, it
     prints how many are labelled, and the pass rate.
     """
-    if bool(logs) == bool(options["ml_app"]):
-        raise click.UsageError("Give either LOGS or --ml-app NAME.")
     if options["passes"] and (not options["cases"] or opens_screen(headless, as_json)):
         raise click.UsageError("--passes needs --cases and --headless. On the screen, press W.")
-    protect_named(os.environ)
-    paths = logs or [_pull(options)]
+    paths, _ = logs_or_traces(logs, options)
     opened = Review(paths, log_options(options), author=options["author"], seed=options["seed"])
     if options["cases"]:
         opened.cases_path = options["cases"]
@@ -109,19 +99,3 @@ def _say_problems(opened: Review) -> None:
         problems.append(f"And {counted(more, 'more line')} of labels, which --json lists.")
     for each in [*opened.logs.notes, *problems, *opened.labels.warnings()]:
         say(each)
-
-
-def _pull(options: dict[str, Any]) -> Path:
-    # Datadog's clients take long to import, and a review of files needs none of them.
-    from llmobs_tui.engine.datadog.source import recent_conversations
-
-    ml_app = options["ml_app"]
-    asked = {name: options[name] for name in ("window", "count", "backend")}
-    recent = recent_conversations(ml_app, os.environ, **asked)
-    for notice in recent.notices:
-        say(notice)
-    if not recent.conversations:
-        raise InputError(f"{ml_app} has no conversations in the last {options['window']}.")
-    path = save_traces(ml_app, recent.conversations)
-    say(f"Saved {counted(len(recent.conversations), 'conversation')} in {path}")
-    return path

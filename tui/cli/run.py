@@ -10,7 +10,7 @@ from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.estimates import estimate_rest
-from llmobs_tui.engine.jobs.job import job_of
+from llmobs_tui.engine.jobs.job import apply_winner, job_of
 from llmobs_tui.engine.jobs.memory import Memory
 from llmobs_tui.engine.jobs.planning import diagnose
 from llmobs_tui.engine.jobs.prepare import create_run, plan_run
@@ -162,7 +162,7 @@ def apply(run: str | None, headless: bool, as_json: bool) -> None:
     """
     view = RunView.load(find_run(run, Path.cwd()))
     winner = job_of(view).winner(view, Path.cwd())
-    name, files = winner.run_id, winner.apply()
+    name, files = winner.run_id, apply_winner(view, winner)
     if winner.warning:
         say(winner.warning)
     if as_json:

@@ -19,8 +19,8 @@ from textual.widgets.tree import TreeNode
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import listed
-from llmobs_tui.engine.jobs.census import Grouping
 from llmobs_tui.engine.jobs.form import FIELDS, Field, Form, InvalidAnswer, Sample
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.jobs.suggest import Suggestions, scan_folder
 from llmobs_tui.engine.review.review import Review, remember_review

@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.review.judge import JudgeCheck, labels_of
+from llmobs_tui.engine.review.judge import TO_LABEL, JudgeCheck, labels_of
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
@@ -92,7 +92,9 @@ class JudgeScreen(Screen[None]):
         self._label_panel, self._judge_panel = TextPanel("The label"), TextPanel("The judge")
         reasons = Horizontal(self._label_panel, self._judge_panel, id="reasons")
         body = Horizontal(self._list, Vertical(reasons, self._view, id="case"), id="body")
-        self._labelling = Labelling(body, self._view, self._labeller)
+        self._labelling = Labelling(
+            body, self._view, self._labeller, lambda _: self._group == TO_LABEL
+        )
         self._check: JudgeCheck | None = None
         self._seen: object = None
         self._group = "Disagreements"
@@ -266,6 +268,8 @@ class JudgeScreen(Screen[None]):
             return
         self._seen, self._check = seen, JudgeCheck(session.view, file)
         self._list.check = self._check
+        if self._check.to_label and not self._list.rows and self._group == "Disagreements":
+            self._group = TO_LABEL
         rows = dict.fromkeys([*self._list.rows, *self._check.groups[self._group]])
         self._list.show([*rows], "None.")
         self._list.refresh()
@@ -298,7 +302,10 @@ class JudgeScreen(Screen[None]):
         set_title(self._list, self._group, keys(("v", "view")))
         labelled = judged = Content()
         if case := self._case:
-            authors = check.file.authors(case).values()
+            authors = [
+                *check.file.authors(case).values(),
+                *filter(None, [check.by_score.get(case)]),
+            ]
             labelled = stacked(map(label_line, authors)) or Content.styled("None.", MUTED)
             said, reason = check.judgement(case)
             mark, style = _VERDICTS.get(check.verdicts.get(case), ("–", WARN))

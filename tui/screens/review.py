@@ -13,7 +13,7 @@ from textual.widget import Widget
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.values import as_text, counted
-from llmobs_tui.engine.jobs.census import Grouping
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.review.review import Filter, Queue, Review
 from llmobs_tui.tui.dialogs.common import Ask, Confirm, Pager
 from llmobs_tui.tui.screens.review_panels import BucketPanel, ConversationList, ask_filter

@@ -17,7 +17,7 @@ from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.values import counted, listed
-from llmobs_tui.engine.jobs.census import Grouped, Grouping
+from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
 from llmobs_tui.engine.reports.wording import estimated_cost
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
 from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Status

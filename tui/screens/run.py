@@ -20,6 +20,7 @@ from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.notes import Request
 from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.export import export_name, export_run
+from llmobs_tui.engine.jobs.job import apply_winner
 from llmobs_tui.engine.jobs.reporting import report_format, save_report
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.iterations import has_winner
@@ -31,6 +32,7 @@ from llmobs_tui.tui.screens.history import HistoryPage
 from llmobs_tui.tui.screens.iterations import IterationsPage, TrialsPage
 from llmobs_tui.tui.screens.overview import OverviewPage
 from llmobs_tui.tui.screens.scorecard import ScorecardPage
+from llmobs_tui.tui.screens.trend import TrendPage
 from llmobs_tui.tui.text.content import (
     BAD,
     MUTED,
@@ -69,6 +71,7 @@ _PAGES: dict[str, type[Page]] = {
     "Checks": ChecksPage,
     "Trials": TrialsPage,
     "History": HistoryPage,
+    "Trend": TrendPage,
 }
 _TABS_BESIDE_COST = 5
 _KEPT = "Calls in flight finish first, and every result is kept."
@@ -114,7 +117,7 @@ class RunScreen(Screen[None]):
         self.session = session
         session.on_change, session.on_refusal = self.sync, partial(toast, self, is_error=True)
         self._from_list = from_list
-        for index, name in enumerate(session.job.pages):
+        for index, name in enumerate(session.pages):
             tab = key(
                 f"{index + 1}", f"show_page({index})", name.lower(), f"Show {name}.", show=False
             )
@@ -132,7 +135,7 @@ class RunScreen(Screen[None]):
         """Of the pages. Without [search], the last one, Trials, appears with the first trial."""
         state = self.session.state
         has_trials = bool(state.trials) or state.config.get("search") is not None
-        return [name for name in self.session.job.pages if name != "Trials" or has_trials]
+        return [name for name in self.session.pages if name != "Trials" or has_trials]
 
     def compose(self) -> ComposeResult:
         yield self._status
@@ -320,7 +323,7 @@ class RunScreen(Screen[None]):
         where = plain(f"It goes into {winner.root}. Nothing is staged or committed.")
         about = stacked([warning(winner.warning) if winner.warning else None, where])
         if await self.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):
-            files = await asyncio.to_thread(winner.apply)
+            files = await asyncio.to_thread(apply_winner, self.session.view, winner)
             toast(self, f"Applied to {counted(len(files), 'file')}: {listed(files)}")
 
     @acting

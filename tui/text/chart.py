@@ -29,6 +29,11 @@ class Chart:
         """Between values that do not compare."""
         self._strokes |= {(x, y): ("┊", WARN) for y in range(self._height)}
 
+    def span(self, x: int, low: float, high: float) -> None:
+        """An interval."""
+        rows = range(self._row(high), self._row(low) + 1)
+        self._marks = {(x, y): ("╎", MUTED) for y in rows} | self._marks
+
     def step(self, start: int, before: float, end: int, after: float) -> None:
         y0, y1, turn = self._row(before), self._row(after), (start + end) // 2
         signs = {(x, y0 if x < turn else y1): "─" for x in range(start, end + 1)}

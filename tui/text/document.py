@@ -102,7 +102,7 @@ def _cell(cell: doc.Cell) -> Content:
             shown = doc.blocks_for("terminal", cell.blocks)
             paragraphs = (each for each in shown if isinstance(each, doc.Paragraph))
             return stacked(_text(p.text, p.tone, one_line=True) for p in paragraphs)
-        case doc.Bar() | doc.Interval():
+        case doc.Bar() | doc.Interval() | doc.Series():
             return _text(cell.text, one_line=True)
     return _text(cell, one_line=True)
 

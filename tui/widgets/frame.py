@@ -12,7 +12,9 @@ from llmobs_tui.engine.core.wording import describe_verdict
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.iterations import CaseSelection, has_winner, judge_agreement
+from llmobs_tui.engine.reports.trend import headline_of
 from llmobs_tui.engine.reports.wording import eta, remarks_of, total_cost, warnings_of
+from llmobs_tui.engine.review.trend import Trend
 from llmobs_tui.tui.text.content import (
     BAD,
     GOOD,
@@ -34,6 +36,13 @@ from llmobs_tui.tui.text.content import (
     warning,
 )
 from llmobs_tui.tui.text.panel import Bar, Text
+
+_TREND_MARKS = {
+    "bad": ("✗", BAD),
+    "good": ("✓", GOOD),
+    "warning": ("▲", WARN),
+    "": ("◆", "$primary"),
+}
 
 
 class Page(Widget):
@@ -145,7 +154,7 @@ class Banner(Text):
         most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
         remarks = [remark(on_one_line(each)) for each in reversed(remarks_of(session.state))]
-        tab = session.job.pages.index("Details") + 1
+        tab = session.pages.index("Details") + 1
         lines += _first(remarks, min(most, 2), width, tab)
         lines += _first([warning(on_one_line(each)) for each in warnings], most, width, tab)
         if not session.state.is_ours and (count := _review_size(session)):
@@ -191,6 +200,10 @@ def _news(
         mark = ("✓", GOOD) if summary.card.gate else ("◆", "$primary")
         tone = "success" if summary.card.gate else "plain"
         return tone, [_headed(*mark, summary.conclusion), judge_text(session)]
+    if state.status == "completed" and (trend := session.trend):
+        tone = "error" if trend.is_worse else "success" if trend.changes else "plain"
+        tab = keys((f"{session.pages.index('Trend') + 1}", "trend"))
+        return tone, [trend_headline(trend) + "  " + tab]
     if activity == "interrupted":
         why = "Its process ended before the run did. Every finished call is kept."
         return "warning", [_headed("▲ Interrupted.", WARN, why), go_on]
@@ -206,6 +219,12 @@ def _news(
             keys(("e", "open your editor"), ("E", "score what I changed")),
         ]
     return "", []
+
+
+def trend_headline(trend: Trend) -> Content:
+    word, sentence, tone = headline_of(trend)
+    mark, style = _TREND_MARKS[tone]
+    return _headed(f"{mark} {word}.", style, sentence)
 
 
 def _headed(headline: str, style: str, text: str) -> Content:

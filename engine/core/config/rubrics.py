@@ -6,6 +6,7 @@ from llmobs_tui.engine.core.config.section import KeyProblem
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.label import Grade
+from llmobs_tui.engine.core.tally import ErrorRates
 from llmobs_tui.engine.core.values import Json, Record
 
 MAX_RUBRIC_BYTES = 100_000
@@ -72,3 +73,4 @@ class JudgeTask(Record):
     logs: list[str]
     labels: str | None = None  # None: beside the first log
     max_unlabelled: int | None = None
+    measured: ErrorRates | None = None  # by an earlier check of this judge, on other logs

@@ -1,17 +1,19 @@
 """A run that exports itself. Whatever goes wrong here becomes a notice, and never stops the run."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from llmobs_tui.engine.core.config.experiment import NamedMetric
+from llmobs_tui.engine.core.config.experiment import ExportConfig, NamedMetric
 from llmobs_tui.engine.core.config.loading import Experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import SeenCall, with_repeats
 from llmobs_tui.engine.core.values import Json, as_text, counted
-from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, Packer
+from llmobs_tui.engine.datadog.export.batches import EVALS, SPANS, ExportKind, Packer
 from llmobs_tui.engine.datadog.export.delivery import RequestResult, SendOptions, deliver
 from llmobs_tui.engine.datadog.export.destination import resolve_destinations
 from llmobs_tui.engine.datadog.export.rows import resolve_stamp
@@ -27,22 +29,34 @@ _BACKLOG = "export"
 _FAILURE = "export-failure"
 
 
-def check_export(experiment: Experiment) -> None:
+def check_export(config: ExportConfig | None, env: Mapping[str, str]) -> None:
     """Raises `InputError` for a bad [export] table or a missing key. Sends nothing."""
-    if (config := experiment.config.export) is not None:
+    if config is not None:
         try:
-            resolve_stamp(config.ml_app, experiment.env)
-            resolve_destinations(config.destinations, experiment.env)
+            resolve_stamp(config.ml_app, env)
+            resolve_destinations(config.destinations, env)
         except InputError as error:
             raise InputError(f"[export]: {error.message}") from None
 
 
-class RunExporter:
-    def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
-        assert experiment.config.export is not None
-        self._config = experiment.config.export
+class Rows(NamedTuple):
+    kind: ExportKind
+    name: str  # follows from the folder, and a job is queued whole, so no row goes in twice
+    rows: Iterable[dict[str, Json]]
+
+
+def ids_of(name: str) -> dict[str, Json]:
+    """The same on every retry, in the forms that Datadog's own tracers use."""
+    digest = hashlib.sha256(name.encode()).digest()
+    span_id = int.from_bytes(digest[16:24]) >> 1 or 1
+    return {"trace_id": digest[:16].hex(), "span_id": str(span_id)}
+
+
+class Exporter(ABC):
+    def __init__(self, config: ExportConfig, env: Mapping[str, str], folder: RunFolder) -> None:
+        self._config = config
         self._outbox = folder.outbox
-        self._options = SendOptions(experiment.env)
+        self._options = SendOptions(env)
         self._tried: set[str] = set()  # a job that failed waits for a retry or a resume
         self._last_failure = ""
 
@@ -60,28 +74,24 @@ class RunExporter:
     def cancel(self) -> None:
         self._options.cancel.set()
 
+    @abstractmethod
+    def jobs(self, view: RunView) -> Iterator[Rows]:
+        """All that is ready to go, whether or not it has gone."""
+
     def _queue(self, view: RunView) -> Iterator[Noticed]:
-        """A job's name follows from the run, and a job is queued whole, so no row goes in twice."""
-        for each in _finished_passes(view, include_content=self._config.include_content):
-            number = f"{each.evaluation.number}-{each.rep}"
-            for kind, name, rows in (
-                (SPANS, f"spans-{number}", each.spans()),
-                (EVALS, f"evals-{number}-{each.revision}", each.evaluations()),
-            ):
-                if name in self._tried or OutboxJob.load(path := self._outbox / "jobs" / name):
-                    continue
-                stamp = resolve_stamp(self._config.ml_app, self._options.env)
-                destinations = resolve_destinations(self._config.destinations, self._options.env)
-                packer = Packer(kind, stamp)
-                manifest = Manifest(kind=kind.name, destinations=destinations, stamp=stamp)
-                OutboxJob(path, manifest).queue(packer.pack(enumerate(rows, 1)))
-                if concerns := packer.concerns.messages():
-                    yield Noticed(
-                        key=f"export-{kind.name}", message=f"In the export, {concerns[0]}"
-                    )
-                if bad := packer.invalid:
-                    message = f"{counted(len(bad), 'row')} cannot be exported: {bad[0].reason}."
-                    yield Noticed(key=f"export-{name}", message=message)
+        for kind, name, rows in self.jobs(view):
+            if name in self._tried or OutboxJob.load(path := self._outbox / "jobs" / name):
+                continue
+            stamp = resolve_stamp(self._config.ml_app, self._options.env)
+            destinations = resolve_destinations(self._config.destinations, self._options.env)
+            packer = Packer(kind, stamp)
+            manifest = Manifest(kind=kind.name, destinations=destinations, stamp=stamp)
+            OutboxJob(path, manifest).queue(packer.pack(enumerate(rows, 1)))
+            if concerns := packer.concerns.messages():
+                yield Noticed(key=f"export-{kind.name}", message=f"In the export, {concerns[0]}")
+            if bad := packer.invalid:
+                message = f"{counted(len(bad), 'row')} cannot be exported: {bad[0].reason}."
+                yield Noticed(key=f"export-{name}", message=message)
 
     def _send(self) -> Iterator[Noticed]:
         jobs = [job for job in open_exports(self._outbox)[0] if job.path.name not in self._tried]
@@ -92,6 +102,18 @@ class RunExporter:
             message = "A span was too large for a request, and went without its input and output."
             yield Noticed(key="export-size", message=message)
         yield backlog_notice(self._outbox, self._last_failure)
+
+
+class RunExporter(Exporter):
+    def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
+        assert experiment.config.export is not None
+        super().__init__(experiment.config.export, experiment.env, folder)
+
+    def jobs(self, view: RunView) -> Iterator[Rows]:
+        for each in _finished_passes(view, include_content=self._config.include_content):
+            number = f"{each.evaluation.number}-{each.rep}"
+            yield Rows(SPANS, f"spans-{number}", each.spans())
+            yield Rows(EVALS, f"evals-{number}-{each.revision}", each.evaluations())
 
 
 def backlog_notice(outbox: Path, last_failure: str) -> Noticed:
@@ -201,11 +223,7 @@ class FinishedPass:
         return span | {key: each for key, each in content.items() if each and self.include_content}
 
     def _ids(self, case: str) -> dict[str, Json]:
-        """The same on every retry, in the forms that Datadog's own tracers use."""
-        name = f"{self.view.state.created.id}/{self.evaluation.number}/{self.rep}/{case}"
-        digest = hashlib.sha256(name.encode()).digest()
-        span_id = int.from_bytes(digest[16:24]) >> 1 or 1
-        return {"trace_id": digest[:16].hex(), "span_id": str(span_id)}
+        return ids_of(f"{self.view.state.created.id}/{self.evaluation.number}/{self.rep}/{case}")
 
     def _tags(self, case: str) -> list[str]:
         opened = self.evaluation.opened

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llmobs_tui.engine.core.buckets import Bucket, Edit, saturation, with_definition
+from llmobs_tui.engine.core.buckets import Bucket, Edit, carried_over, saturation, with_definition
 from llmobs_tui.engine.jobs.review_import import import_review
 from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.store.published import census_document
@@ -115,7 +115,7 @@ def test_another_run_begins_with_the_names_definitions_and_marks(tmp_path):
         edit(rig, action="merge", bucket="wanted-b", into="wanted-a")
         edit(rig, action="rename", bucket="wanted-a", tag="old data")
         edit(rig, action="not_apps_fault", bucket="wanted-a")
-    created = {"buckets": rig.journal.view.census().carried_over()}
+    created = {"buckets": carried_over([rig.journal.view.census()])}
     with staged(tmp_path, CASES, created=created) as (_, rig):
         take(rig, [5])
     assert members(rig) == {"old data": ["c5"]}

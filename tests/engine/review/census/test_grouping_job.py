@@ -5,7 +5,7 @@ import pytest
 from llmobs_tui.engine.api import check_run
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.jobs.census import Grouping
+from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.review.review import Review
 from llmobs_tui.engine.store.folder import list_runs
 from tests.engine.models.local.hub import download
