@@ -20,6 +20,7 @@ runs = [
         "census_purity",
         "judge",
         "census_kinds",
+        "trends",
     )
 ]
 if sys.argv[1:]:

@@ -1,19 +1,33 @@
-"""How often a trend raises a false alarm, holds the true share, and finds a rise.
+"""How often a trend raises a false alarm, holds the true share, and finds a rise; and how
+long a year of weekly censuses takes to open, over the time of one.
 
 python -m benchmarks.trends [TRIALS]
 """
 
+import asyncio
+import json
 import random
 import sys
+import tempfile
+import time
 from collections import Counter
 from dataclasses import dataclass
-from statistics import fmean
+from pathlib import Path
+from statistics import fmean, median
 
 from llmobs_tui.engine.core.buckets import Description
 from llmobs_tui.engine.core.tally import ErrorRates, Outcome, Tally
 from llmobs_tui.engine.core.trend import Period, changes_in, periods_of
+from llmobs_tui.engine.data.labels import labels_path
+from llmobs_tui.engine.jobs.census import create_census, plan_census
+from llmobs_tui.engine.jobs.job import drive
+from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.tui.screens.app import LlmobsApp
+from llmobs_tui.tui.screens.kinds import screen_of
+from llmobs_tui.tui.screens.trend import TrendTable
 
 MOST_ALARMS, LEAST_COVERAGE, LEAST_FOUND = 0.05, 0.93, 0.90
+MOST_SLOWER = 2
 KEYS = [f"kind-{number}" for number in range(20)]
 RISING, BEFORE, AFTER = KEYS[0], 0.05, 0.15
 NOTHING = "nothing-wrong"
@@ -117,6 +131,47 @@ def rates(world: World, trials: int) -> tuple[float, float, float, float]:
     return fmean(alarms), fmean(by_bucket), min(by_bucket), fmean(found)
 
 
+def year_of_censuses(folder: Path) -> list[RunFolder]:
+    """Each has 1,000 labelled conversations, of which 300 fail in 20 ways."""
+    dice, folders = random.Random(0), []
+    for number in range(52):
+        log, began = folder / f"week-{number}.jsonl", 1_767_600_000 + number * 604_800
+        rows, labels = [], []
+        for place in range(1_000):
+            case, said = f"{number}-{place}", f"Where is my order? {dice.random()} " * 8
+            rows.append({"id": case, "input": said, "output": said, "time": began + place})
+            label = {"label": "fail", "observation": f"It shows {dice.choice(KEYS)}."}
+            labels.append({"id": case} | (label if dice.random() < 0.3 else {"label": "pass"}))
+        for path, lines in ((log, rows), (labels_path(log), labels)):
+            path.write_text("".join(json.dumps(each) + "\n" for each in lines))
+        plan = plan_census(
+            [log], after=str(folders[-1].path) if folders else None, by="week", max_described=0
+        )
+        folders.append(drive(create_census(plan, folder)).own_folder)
+    return folders
+
+
+async def _seconds_to_open(folder: RunFolder) -> float:
+    """Until its trend is drawn."""
+    began = time.perf_counter()
+    app = LlmobsApp(screen_of(folder.path))
+    async with app.run_test(size=(160, 48)) as pilot:
+        await pilot.press("2")
+        while not any(table.rows for table in app.screen.query(TrendTable)):
+            await pilot.pause(0.005)
+        app.export_screenshot()
+        return time.perf_counter() - began
+
+
+def opening_ratio() -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        first, *_, last = year_of_censuses(Path(folder))
+        times = [[asyncio.run(_seconds_to_open(each)) for each in (first, last)] for _ in range(5)]
+    one, year = map(median, zip(*times, strict=True))
+    print(f"One census opens in {one:.2f} s, and the 52nd in {year:.2f} s: {year / one:.2f} times.")
+    return year / one
+
+
 def main(trials: int = 1_000) -> bool:
     print(f"{'':42}{'alarms':>8}{'holds':>8}{'worst':>8}{'found':>8}")
     is_met = True
@@ -127,7 +182,7 @@ def main(trials: int = 1_000) -> bool:
             is_good = alarms <= MOST_ALARMS and worst >= LEAST_COVERAGE and rises >= LEAST_FOUND
             is_met &= is_good or worlds is OTHER_WORLDS
         print()
-    return is_met
+    return opening_ratio() <= MOST_SLOWER and is_met
 
 
 if __name__ == "__main__":

@@ -87,6 +87,8 @@ class Period:
             return "most of its conversations have no score and no random label"
         if 2 * self._all.weight < self._failing:
             return "most of its failures are not described"
+        if 2 * self.sums(UNGROUPED).weight > self._failing:
+            return "most of its failures are in no bucket"
         return ""
 
     @property

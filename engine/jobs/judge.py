@@ -130,7 +130,7 @@ def plan_judge(
     plan = JudgePlan(task, settings, conversations, file, logs.skipped, logs.notes, bool(column))
     rubric = task.rubric.replace(examples=_examples(conversations, plan.labels, examples))
     assert settings.model is not None
-    measured = measured_before(Path.cwd(), rubric, settings.model.for_role("judge").label)
+    measured = measured_before(Path.cwd(), rubric, settings.model.for_role("judge").label, file)
     goes_on = measured or task.labels == str(labels_path(Path(task.rubric_path)))
     are_others = file.strays and conversations.keys().isdisjoint(file.strays)
     if are_others and not (plan.labels or goes_on):

@@ -36,7 +36,7 @@ from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.core.tally import ErrorRates
 from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
 from llmobs_tui.engine.data.labels import labels_path
-from llmobs_tui.engine.data.log_labels import LogLabels
+from llmobs_tui.engine.data.log_labels import LogLabels, saved_in
 from llmobs_tui.engine.data.pools import Sample, Stratum
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention
 from llmobs_tui.engine.models.chat import Model
@@ -198,21 +198,26 @@ def examples_of(rubric: Rubric) -> set[str]:
     return {each.id for each in rubric.examples} | set(_NAMED_EXAMPLE.findall(rubric.text))
 
 
-def measured_before(start: Path, rubric: Rubric, model: str | None) -> ErrorRates | None:
-    """By the newest check here of the same judge that has its error rates."""
+def measured_before(
+    start: Path, rubric: Rubric, model: str | None, besides: LogLabels | None = None
+) -> ErrorRates | None:
+    """By the newest check here of the same judge, unless `besides` has all its conversations."""
+    keys = {each.key for each in besides.known.values()} if besides else set()
     for folder in list_runs(start, SUBFOLDER):
         with suppress(InputError):  # reported when that check is opened
             view = RunView.attach(folder)
             created = view.state.created
             judge = (created.kind, created.models.get("judge"), created.judge_prompt)
             if (
-                judge == ("judge", model, JUDGE_PROMPT_VERSION)
-                and task_of(view.state).rubric == rubric
+                judge != ("judge", model, JUDGE_PROMPT_VERSION)
+                or task_of(view.state).rubric != rubric
             ):
-                view.refresh()
-                check = JudgeCheck(view)
-                if check.error_rates or check.is_contradicted:
-                    return check.error_rates
+                continue
+            if keys and all(each.key in keys for each in saved_in(folder.path).conversations):
+                continue
+            view.refresh()
+            if (check := JudgeCheck(view)).error_rates or check.is_contradicted:
+                return check.error_rates
     return None
 
 

@@ -121,6 +121,7 @@ class Trend:
         buckets = census.buckets if census else state.created.buckets
         self.buckets: dict[str, Bucket] = {each.key: each for each in buckets}
         self._into = survivors(buckets)
+        self._known = [self._into.get(key, key) for key in (carried.known if carried else ())]
         own = [*own_periods(view)]
         self._own = {tally.period: outcomes for tally, outcomes in own}
         self._views = {state.created.id: view}
@@ -144,10 +145,8 @@ class Trend:
     def changes(self) -> list[Change]:
         if not self.is_finished:
             return []
-        carried = self.view.state.carried
-        known = [self._into.get(key, key) for key in (carried.known if carried else ())]
         sources = {key: self._into.get(each, each) for key, each in splits_of(self.view).items()}
-        found = changes_in(self.periods, known, sources)
+        found = changes_in(self.periods, self._known, sources)
         return sorted(found, key=lambda each: each.kind == "shrank")
 
     @property
@@ -249,6 +248,11 @@ class Trend:
                 f"{before.name} was scored in another way, or with other notes. So a share counts "
                 "as changed only where the two intervals are apart, and that may be the cause."
             )
+        named = {key for each in self.periods[:-1] for key, s in each.buckets.items() if s.count}
+        named |= {UNGROUPED, *self._known, *(each.key for each in self.changes)}
+        first = [self.buckets[key] for key in self.keys if key not in named and key in self.buckets]
+        if before and not self.gap and (tags := [b.tag for b in first if not b.is_split_off]):
+            yield f"First seen in {last.name}, but earlier samples may have missed: {listed(tags)}."
         if last.unknown:
             yield (
                 f"{counted(last.unknown, 'conversation')} of {last.name} have no score, and no "

@@ -18,6 +18,7 @@ from llmobs_tui.engine.reports.opening import view_of
 from llmobs_tui.engine.reports.upstream.documents import locate
 from llmobs_tui.engine.reports.upstream.run import UpstreamRun, read_upstream_run
 from llmobs_tui.engine.store.folder import RunFolder
+from llmobs_tui.engine.store.outcomes import read_outcomes
 from llmobs_tui.engine.store.view import RunView
 
 
@@ -53,7 +54,17 @@ def _audit_ours(folder: RunFolder) -> Audit:
         _ = view.state.settings
     except InputError:
         return Audit(view, [error("events.jsonl has no readable settings to check its rows by.")])
-    return Audit(view, _ranked([*check_published(view, files, was_live), *check_log(view)]))
+    findings = [*check_published(view, files, was_live), *check_log(view), *_check_periods(view)]
+    return Audit(view, _ranked(findings))
+
+
+def _check_periods(view: RunView) -> Iterator[Finding]:
+    for tally in view.state.carried.tallies if view.state.carried else ():
+        try:
+            if tally.of(read_outcomes(view.path, tally), tally.buckets) != tally:
+                yield error(f"The counts of {tally.period} are not those of its conversations.")
+        except InputError as problem:
+            yield error(problem.message)
 
 
 def _check_upstream(run: UpstreamRun) -> Iterator[Finding]:
