@@ -18,13 +18,13 @@ from statistics import fmean, median
 from llmobs_tui.engine.core.buckets import Description
 from llmobs_tui.engine.core.tally import ErrorRates, Outcome, Tally
 from llmobs_tui.engine.core.trend import Period, changes_in, periods_of
-from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.jobs.census import create_census, plan_census
 from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.tui.screens.app import LlmobsApp
 from llmobs_tui.tui.screens.kinds import screen_of
 from llmobs_tui.tui.screens.trend import TrendTable
+from tests.fakes.model_server import ModelServer
 
 MOST_ALARMS, LEAST_COVERAGE, LEAST_FOUND = 0.05, 0.93, 0.90
 MOST_SLOWER = 2
@@ -131,24 +131,22 @@ def rates(world: World, trials: int) -> tuple[float, float, float, float]:
     return fmean(alarms), fmean(by_bucket), min(by_bucket), fmean(found)
 
 
-def year_of_censuses(folder: Path) -> list[RunFolder]:
-    """Each has 1,000 labelled conversations, of which 300 fail in 20 ways."""
-    dice, folders = random.Random(0), []
-    for number in range(52):
-        log, began = folder / f"week-{number}.jsonl", 1_767_600_000 + number * 604_800
-        rows, labels = [], []
-        for place in range(1_000):
-            case, said = f"{number}-{place}", f"Where is my order? {dice.random()} " * 8
-            rows.append({"id": case, "input": said, "output": said, "time": began + place})
-            label = {"label": "fail", "observation": f"It shows {dice.choice(KEYS)}."}
-            labels.append({"id": case} | (label if dice.random() < 0.3 else {"label": "pass"}))
-        for path, lines in ((log, rows), (labels_path(log), labels)):
-            path.write_text("".join(json.dumps(each) + "\n" for each in lines))
-        plan = plan_census(
-            [log], after=str(folders[-1].path) if folders else None, by="week", max_described=0
-        )
-        folders.append(drive(create_census(plan, folder)).own_folder)
-    return folders
+def weekly_censuses(folder: Path, weeks: int) -> RunFolder:
+    """The last. Each has 1,000 scored conversations, of which a scripted model describes 200."""
+    dice, last = random.Random(0), None
+    with ModelServer(describer=lambda _: f"It failed; wanted {dice.choice(KEYS)}.") as server:
+        for number in range(weeks):
+            log, began = folder / f"week-{number}.jsonl", 1_767_600_000 + number * 604_800
+            with log.open("w") as file:
+                for place in range(1_000):
+                    said, score = f"Where is my order? {dice.random()} " * 8, dice.random() > 0.3
+                    row = {"id": f"{number}-{place}", "input": said, "output": said, "score": score}
+                    print(json.dumps(row | {"time": began + place}), file=file)
+            flags = {"name": "scripted", "base_url": server.url}
+            plan = plan_census([log], model_flags=flags, after=last and str(last.path), by="week")
+            last = drive(create_census(plan, folder)).own_folder
+    assert last is not None
+    return last
 
 
 async def _seconds_to_open(folder: RunFolder) -> float:
@@ -164,12 +162,12 @@ async def _seconds_to_open(folder: RunFolder) -> float:
 
 
 def opening_ratio() -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        first, *_, last = year_of_censuses(Path(folder))
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as year:
+        first, last = weekly_censuses(Path(one), 1), weekly_censuses(Path(year), 52)
         times = [[asyncio.run(_seconds_to_open(each)) for each in (first, last)] for _ in range(5)]
-    one, year = map(median, zip(*times, strict=True))
-    print(f"One census opens in {one:.2f} s, and the 52nd in {year:.2f} s: {year / one:.2f} times.")
-    return year / one
+    alone, after = map(median, zip(*times, strict=True))
+    print(f"One opens in {alone:.2f} s, the 52nd in {after:.2f} s: {after / alone:.2f} times.")
+    return after / alone
 
 
 def main(trials: int = 1_000) -> bool:

@@ -21,7 +21,7 @@ Tone: TypeAlias = Literal["", "good", "bad", "warning", "note", "quiet"]
 Medium: TypeAlias = Literal["terminal", "markdown", "html"]
 REPORTS: Sequence[Medium] = ("markdown", "html")
 _PUNCTUATION = re.compile(r"[.,;:](\s|$)")
-_BARS = "·▁▂▃▄▅▆▇█"
+_BARS = "·▁▂▃▄▅▆▇"  # a full block would join the one above it
 _LONGEST_SPARKLINE = 16
 
 
@@ -141,7 +141,7 @@ class Series:
 def sparkline(shares: Sequence[float | None]) -> str:
     """From 0 to the largest. Any share above nothing shows."""
     top = max((each or 0 for each in shares), default=0) or 1
-    return "".join("?" if each is None else _BARS[math.ceil(each / top * 8)] for each in shares)
+    return "".join("?" if each is None else _BARS[math.ceil(each / top * 7)] for each in shares)
 
 
 Cell: TypeAlias = Text | Stack | Bar | Interval | Series

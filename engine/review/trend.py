@@ -86,7 +86,9 @@ def own_periods(view: RunView) -> Iterator[tuple[Tally, list[Outcome]]]:
 
 def _pools(view: RunView, census: Census, passes: Mapping[str, bool]) -> dict[str, int]:
     """By id, which random labels can speak for it."""
-    if not any(each.random and case not in passes for case, each in census.labels.items()):
+    unscored = [each for case, each in census.labels.items() if case not in passes]
+    is_all_known = len(passes) + len(unscored) == view.state.created.val_count
+    if is_all_known or not any(each.random for each in unscored):
         return {}
     file = OutputLabels(view).file
     strata = file.sample(passes).strata if isinstance(file, LogLabels) else []

@@ -38,7 +38,7 @@ from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.frame import Page, trend_headline
 
-_WIDEST_STEP = 16
+_WIDEST_STEP, _NAMED_STEP = 24, 12
 _SHARE_WIDTH, _CHANGE_WIDTH = 22, 10
 _CHANGES = {"new": "✦", "returned": "↻", "grew": "▲", "shrank": "▼"}
 
@@ -65,14 +65,16 @@ class TrendChart(Widget):
         self.refresh()
 
     def render(self) -> Content:
-        if self._shown is None or self.size.height < 3:
+        if self._shown is None or self.size.height < 4:
             return Content()
         trend, bucket, place = self._shown
         step = max(2, min(_WIDEST_STEP, (self.size.width - 8) // len(trend.periods)))
         periods = trend.periods[_window(len(trend.periods), place, (self.size.width - 8) // step)]
         shares = [trend.share(each, bucket) for each in periods]
         top = max((each.ci95[1] for each in shares if each.ci95), default=0.01)
-        chart = Chart([0, top], percent, self.size.width, self.size.height - 1)
+        chart = Chart(
+            [0, top], percent, self.size.width, self.size.height - 1 - (step < _NAMED_STEP)
+        )
         before, axis = None, []
         for number, (period, found) in enumerate(zip(periods, shares, strict=True)):
             share, ci95 = found.share, found.ci95
@@ -85,10 +87,16 @@ class TrendChart(Widget):
                 chart.span(x, *ci95)
                 chart.mark(x, share, ("●", KEY if is_current else "$primary"))
             before = None if share is None else (x, share)
-            name = line(period.name if step > 8 else "")
+            name = line(period.name if step >= _NAMED_STEP else "")
             sign = Content.assemble(" ", "▲" if is_current else "?" if share is None else "", name)
             axis.append(fit(sign, step).stylize(KEY if is_current else MUTED))
-        return chart.above(Content().join(axis))
+        ends = line(f" {periods[0].name} to {periods[-1].name}", MUTED)
+        return stacked(
+            [
+                chart.above(Content().join(axis)),
+                ends.pad_left(chart.margin) if step < _NAMED_STEP else None,
+            ]
+        )
 
 
 class TrendTable(RowList[str]):
