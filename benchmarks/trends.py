@@ -4,9 +4,9 @@ long a year of weekly censuses takes to open, over the time of one.
 python -m benchmarks.trends [TRIALS]
 """
 
-import asyncio
 import json
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,9 +21,6 @@ from llmobs_tui.engine.core.trend import Period, changes_in, periods_of
 from llmobs_tui.engine.jobs.census import create_census, plan_census
 from llmobs_tui.engine.jobs.job import drive
 from llmobs_tui.engine.store.folder import RunFolder
-from llmobs_tui.tui.screens.app import LlmobsApp
-from llmobs_tui.tui.screens.kinds import screen_of
-from llmobs_tui.tui.screens.trend import TrendTable
 from tests.fakes.model_server import ModelServer
 
 MOST_ALARMS, LEAST_COVERAGE, LEAST_FOUND = 0.05, 0.93, 0.90
@@ -34,6 +31,20 @@ NOTHING = "nothing-wrong"
 _DESCRIBED = {
     cause: Description(id="", text="", author="", cause=cause) for cause in ("app", "none")
 }
+_OPEN = """
+import asyncio, pathlib, sys
+from llmobs_tui.tui.screens.app import LlmobsApp
+from llmobs_tui.tui.screens.kinds import screen_of
+
+async def main(app):
+    async with app.run_test(size=(160, 48)) as pilot:
+        await pilot.press("2")
+        while not any(table.rows for table in app.screen.query("TrendTable")):
+            await pilot.pause(0.005)
+        await pilot.pause()
+
+asyncio.run(main(LlmobsApp(screen_of(pathlib.Path(sys.argv[1])))))
+"""
 
 
 @dataclass(frozen=True)
@@ -149,22 +160,17 @@ def weekly_censuses(folder: Path, weeks: int) -> RunFolder:
     return last
 
 
-async def _seconds_to_open(folder: RunFolder) -> float:
-    """Until its trend is drawn."""
+def _seconds_to_open(folder: RunFolder) -> float:
+    """From the start of a process until it has drawn the trend."""
     began = time.perf_counter()
-    app = LlmobsApp(screen_of(folder.path))
-    async with app.run_test(size=(160, 48)) as pilot:
-        await pilot.press("2")
-        while not any(table.rows for table in app.screen.query(TrendTable)):
-            await pilot.pause(0.005)
-        app.export_screenshot()
-        return time.perf_counter() - began
+    subprocess.run([sys.executable, "-c", _OPEN, folder.path], check=True)
+    return time.perf_counter() - began
 
 
 def opening_ratio() -> float:
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as year:
         first, last = weekly_censuses(Path(one), 1), weekly_censuses(Path(year), 52)
-        times = [[asyncio.run(_seconds_to_open(each)) for each in (first, last)] for _ in range(5)]
+        times = [[_seconds_to_open(each) for each in (first, last)] for _ in range(5)]
     alone, after = map(median, zip(*times, strict=True))
     print(f"One opens in {alone:.2f} s, the 52nd in {after:.2f} s: {after / alone:.2f} times.")
     return after / alone

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.buckets import Description
@@ -81,7 +82,8 @@ class Outcome(NamedTuple):
     description: Description | None = None
 
 
-class Sums(Record):
+@dataclass(frozen=True, slots=True)
+class Sums:
     """Of some described failures. A weight is how many conversations they stand for."""
 
     count: int = 0
@@ -89,10 +91,13 @@ class Sums(Record):
     scored: float = 0.0  # of that weight, what no label backs
     cleared: float = 0.0  # and of that, where the describer found no mistake
 
-    @classmethod
-    def of(cls, parts: Iterable["Sums"]) -> "Sums":
-        parts = [*parts]
-        return cls(**{name: sum(getattr(p, name) for p in parts) for name in cls.model_fields})
+    def __add__(self, other: "Sums") -> "Sums":
+        return Sums(
+            self.count + other.count,
+            self.weight + other.weight,
+            self.scored + other.scored,
+            self.cleared + other.cleared,
+        )
 
 
 class Tally(Record):
@@ -124,14 +129,13 @@ class Tally(Record):
         known = _stands_for(outcomes)
         failing = [each for each in outcomes if each.fails]
         weights = _described_weights(failing, known)
-        members: dict[str, list[Sums]] = {key: [] for key in keys}
+        buckets = defaultdict(Sums, dict.fromkeys(keys, Sums()))
         for each in failing:
             if each.bucket is not None and each.description:
                 weight = weights[each.id]
                 scored = weight if each.by == "score" else 0.0
                 cleared = scored if each.description.cause == "none" else 0.0
-                sums = Sums(count=1, weight=weight, scored=scored, cleared=cleared)
-                members.setdefault(each.bucket, []).append(sums)
+                buckets[each.bucket] += Sums(1, weight, scored, cleared)
         times = sorted(each.time for each in outcomes if each.time)
         sources = Counter(each.by for each in outcomes)
         return self.replace(
@@ -145,7 +149,7 @@ class Tally(Record):
             covered_squares=math.fsum(weight**2 for weight in known.values()),
             described_squares=math.fsum(weight**2 for weight in weights.values()),
             failing_weight=math.fsum(known[each.id] for each in failing),
-            buckets={key: Sums.of(parts) for key, parts in members.items()},
+            buckets=dict(buckets),
         )
 
 

@@ -47,7 +47,7 @@ class Period:
     def total(self, field: str) -> float:
         return math.fsum(getattr(each, field) for each in self.tallies)
 
-    @property
+    @cached_property
     def conversations(self) -> int:
         return round(self.total("conversations"))
 
@@ -74,11 +74,11 @@ class Period:
 
     @cached_property
     def buckets(self) -> dict[str, Sums]:
-        parts: dict[str, list[Sums]] = defaultdict(list)
+        buckets: dict[str, Sums] = defaultdict(Sums)
         for tally in self.tallies:
             for key, sums in tally.buckets.items():
-                parts[self.into.get(key, key)].append(sums)
-        return {key: each[0] if len(each) == 1 else Sums.of(each) for key, each in parts.items()}
+                buckets[self.into.get(key, key)] += sums
+        return dict(buckets)
 
     @property
     def gap(self) -> str:
@@ -99,7 +99,7 @@ class Period:
         return not (is_sample or self.sums(UNGROUPED).count or errors)
 
     def sums(self, *keys: str) -> Sums:
-        return Sums.of(self.buckets[key] for key in keys if key in self.buckets)
+        return sum((self.buckets[key] for key in keys if key in self.buckets), Sums())
 
     def found(self, *keys: str) -> float:
         """The share as it was scored, before the judge's errors are allowed for."""
@@ -165,7 +165,7 @@ class Period:
 
     @cached_property
     def _all(self) -> Sums:
-        return Sums.of(self.buckets.values())
+        return sum(self.buckets.values(), Sums())
 
     @cached_property
     def _covered(self) -> float:
@@ -179,7 +179,7 @@ class Period:
     def _per_label(self) -> float:
         return self.total("covered_squares") / (self._covered or 1)
 
-    @property
+    @cached_property
     def _scale(self) -> float:
         """Above 1 where some failures have no description that stands for them."""
         return max(self._failing / self._all.weight, 1.0) if self._all.weight else 1.0

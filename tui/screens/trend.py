@@ -38,7 +38,7 @@ from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.frame import Page, trend_headline
 
-_WIDEST_STEP, _NAMED_STEP = 24, 12
+_WIDEST_STEP, _NAMED_STEP, _ROOMY_STEP = 24, 12, 4  # columns a period
 _SHARE_WIDTH, _CHANGE_WIDTH = 22, 10
 _CHANGES = {"new": "✦", "returned": "↻", "grew": "▲", "shrank": "▼"}
 
@@ -84,7 +84,8 @@ class TrendChart(Widget):
             if share is not None and ci95:
                 if before:
                     chart.step(*before, x, share)
-                chart.span(x, *ci95)
+                if is_current or step >= _ROOMY_STEP:
+                    chart.span(x, *ci95)
                 chart.mark(x, share, ("●", KEY if is_current else "$primary"))
             before = None if share is None else (x, share)
             name = line(period.name if step >= _NAMED_STEP else "")
