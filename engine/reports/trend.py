@@ -119,10 +119,10 @@ def _share_cell(trend: Trend, period: Period, key: str) -> doc.Text:
         cases = doc.Cases(
             trend.view, title, [*described], outputs, descriptions=described, is_minor=True
         )
-    interval = percent_interval(share.ci95) if share.ci95 else ""
+    interval = f"({percent_interval(share.ci95)})" if share.ci95 else ""
     return [
         doc.Span(share_text(share), cases=cases, fold=_anchor(trend, key)),
-        doc.Span(interval, "small"),
+        doc.Span(interval, tone="quiet"),
     ]
 
 

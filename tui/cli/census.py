@@ -17,8 +17,9 @@ from llmobs_tui.engine.jobs.reporting import check_report_path, save_report
 from llmobs_tui.engine.jobs.rubric_run import RubricJob, create_rubric_run
 from llmobs_tui.engine.reports.iterations import has_winner
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, run_and_show, show_outcome
-from llmobs_tui.tui.cli.logs import (
+from llmobs_tui.tui.cli.flags import (
+    Section,
+    Sectioned,
     config_path,
     datadog_options,
     log_flags,
@@ -28,6 +29,7 @@ from llmobs_tui.tui.cli.logs import (
     model_flags,
     model_options,
 )
+from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, run_and_show, show_outcome
 from llmobs_tui.tui.cli.output import Exit, opens_screen, output_options, say
 from llmobs_tui.tui.cli.spending import approve_new
 
@@ -38,8 +40,18 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     return number
 
 
-@click.command(epilog="Example: llmobs-tui census results.jsonl --score grade --provider local")
-@click.argument("logs", nargs=-1, type=click.Path(path_type=Path))
+_PATH = click.Path(path_type=Path)
+_ITERATIONS = 5
+
+
+@click.command(cls=Sectioned, epilog="Example: llmobs-tui census logs.jsonl --model NAME")
+@click.argument("logs", nargs=-1, type=_PATH)
+@click.option(
+    "--rubric",
+    type=_PATH,
+    metavar="FILE",
+    help="What passes and what fails, in words. A judge then scores what has no label.",
+)
 @click.option(
     "--from",
     "after",
@@ -48,25 +60,17 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
     f'"{LAST}" is the newest census here.',
 )
 @click.option("--by", metavar="day|week|COLUMN", help="Cut the logs into periods, for a trend.")
+@output_options
+@model_options
+@Section("For a nightly job")
 @click.option(
     "--fail-if-worse", is_flag=True, help="Exit with 1 if a bucket is new, returned or grew."
 )
+@click.option("--markdown", type=_PATH, metavar="FILE", help="Write a summary there.")
+@click.option("-o", "--out", type=_PATH, metavar="DIR", help="A new folder for the census.")
+@Section("What counts as a failure")
 @click.option(
-    "--markdown", type=click.Path(path_type=Path), metavar="FILE", help="Write a summary there."
-)
-@datadog_options(count=1_000)
-@log_flags
-@click.option(
-    "--labels",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="People's labels. Default: NAME.labels.jsonl beside each log.",
-)
-@click.option(
-    "--rubric",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="What passes and what fails, in words. A judge then scores what has no label.",
+    "--labels", type=_PATH, metavar="FILE", help="Default: NAME.labels.jsonl beside each log."
 )
 @click.option(
     "--pass-at", type=float, callback=_finite, help="A worse score is a failure. Default: 1."
@@ -74,32 +78,28 @@ def _finite(_: click.Context, __: click.Parameter, number: float | None) -> floa
 @click.option(
     "--direction",
     type=click.Choice(["maximize", "minimize"], case_sensitive=False),
-    help="Whether a higher or a lower score is better. Default: maximize.",
+    metavar="WAY",
+    help="minimize, where a lower score is better. Default: maximize.",
 )
+@Section("Describing")
 @click.option("--goal", default="", help="What the app is for. Default: the config's goal.")
 @click.option("--evaluators", default="", help="How a case was scored, for rows with no reference.")
 @click.option("--note", "notes", multiple=True, help="A domain note. May be given several times.")
 @click.option(
     "--max-described",
     type=click.IntRange(min=0),
-    help="Most failures to describe, in each period. Default: 200.",
+    metavar="N",
+    help="Most failures to describe in each period. Default: 200.",
 )
-@model_options
-@click.option(
-    "-o",
-    "--out",
-    type=click.Path(path_type=Path),
-    metavar="DIR",
-    help="A new folder for the census. Default: one in .auto_experiment/censuses.",
-)
-@output_options
+@datadog_options(count=1_000)
+@log_flags
 def census(
     logs: Sequence[Path], out: Path | None, headless: bool, as_json: bool, **options: Any
 ) -> Exit:
-    """Describe and group the failures in logs or results from any tool. Changes no code.
+    """Sort the failures in logs into buckets, and follow those over time.
 
-    LOGS are files or a folder, in any format that `import` reads. A person's label beats a score.
-    Columns with usual names are found without flags, and a COLUMN may be a dotted path.
+    LOGS are files or folders, in any format that `import` reads. Failures are known by the logs'
+    own scores, by your labels, which beat those, or by a judge.
     """
     markdown, direction = options["markdown"], options["direction"]
     if options["fail_if_worse"] and not (options["after"] or options["by"]):
@@ -135,18 +135,39 @@ def census(
     return status
 
 
-_PATH = click.Path(path_type=Path)
-_ITERATIONS = 5
-
-
-@click.command(epilog="Example: llmobs-tui judge logs.jsonl --rubric rubric.md --model NAME")
+@click.command(
+    cls=Sectioned, epilog="Example: llmobs-tui judge logs.jsonl --rubric rubric.md --model NAME"
+)
 @logs_argument
 @click.option("--rubric", type=_PATH, required=True, metavar="FILE", help="The criteria, in words.")
+@click.option(
+    "--max-unlabelled",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Judge only a random N of the conversations with no label. Default: all.",
+)
+@output_options
+@model_options
+@Section("Improving the rubric")
+@click.option("--improve", is_flag=True, help="Rewrite the rubric until it agrees with the labels.")
+@click.option(
+    "--iterations", type=click.IntRange(1, 50), metavar="N", help="The most rewrites. Default: 5."
+)
+@click.option("-o", "--out", type=_PATH, metavar="FILE", help="A new file for the improved rubric.")
+@Section("Labels and verdicts")
 @click.option(
     "--labels",
     type=_PATH,
     metavar="FILE",
     help="Default: NAME.labels.jsonl beside the rubric if there is one, else beside each log.",
+)
+@click.option("--author", metavar="NAME", help="Who corrects labels. Default: git's user.name.")
+@click.option(
+    "--examples",
+    type=click.IntRange(0, 20),
+    default=0,
+    metavar="N",
+    help="Show the judge this many labelled conversations, which it is then not measured on.",
 )
 @click.option(
     "--yes-no/--graded",
@@ -156,27 +177,7 @@ _ITERATIONS = 5
 @click.option(
     "--pass-at", type=float, help="A lower score is a failure. Implies --graded. Default: 1."
 )
-@click.option(
-    "--examples",
-    type=click.IntRange(0, 20),
-    default=0,
-    help="Show the judge this many labelled conversations, which it is then not measured on.",
-)
-@click.option(
-    "--max-unlabelled",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="Judge only a random N of the conversations with no label. Default: all.",
-)
-@click.option("--author", metavar="NAME", help="Who corrects labels. Default: git's user.name.")
-@click.option("--improve", is_flag=True, help="Rewrite the rubric until it agrees with the labels.")
-@click.option(
-    "--iterations", type=click.IntRange(1, 50), help="The most changes to try. Default: 5."
-)
-@click.option("-o", "--out", type=_PATH, metavar="FILE", help="A new file for the improved rubric.")
-@model_options
 @log_flags
-@output_options
 def judge(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any) -> Exit:
     """Check a judge against your labels, or improve its rubric. Needs no git.
 

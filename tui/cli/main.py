@@ -72,7 +72,7 @@ class LazyGroup(click.Group):
 @click.version_option(package_name="llmobs-tui")
 @click.pass_context
 def cli(ctx: click.Context) -> None:
-    """Improve an LLM application by experiment, and see the evidence.
+    """Find out why an LLM application fails, fix it, and keep it fixed.
 
     With no command, opens this repository's runs, or the ways to start when there are none.
     """

@@ -10,31 +10,25 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.grouping import Grouping
 from llmobs_tui.engine.reports.labels import review_json, review_summary
 from llmobs_tui.engine.review.review import Review, remember_review
-from llmobs_tui.tui.cli.logs import (
+from llmobs_tui.tui.cli.flags import (
+    Section,
+    Sectioned,
     datadog_options,
     log_flags,
     log_options,
     logs_or_traces,
     model_flags,
     model_options,
-    say_skips,
 )
+from llmobs_tui.tui.cli.logs import say_skips
 from llmobs_tui.tui.cli.output import opens_screen, output_options, print_document, print_json, say
 
 _PATH = click.Path(path_type=Path)
 _PROBLEMS_SHOWN = 10
 
 
-@click.command(epilog="Example: llmobs-tui review examples/support-logs/logs.jsonl")
+@click.command(cls=Sectioned, epilog="Example: llmobs-tui review logs.jsonl")
 @click.argument("logs", nargs=-1, type=_PATH)
-@click.option(
-    "--labels",
-    type=_PATH,
-    metavar="FILE",
-    help="The labels, which may be a table. Default: NAME.labels.jsonl beside each log.",
-)
-@click.option("--author", metavar="NAME", help="Default: git's user.name, or else your login.")
-@click.option("--seed", type=int, default=0, help="Sets the random order. Default: 0.")
 @click.option(
     "--cases",
     type=_PATH,
@@ -42,15 +36,24 @@ _PROBLEMS_SHOWN = 10
     help="The JSONL file that w adds cases to. With no screen, every failure is written there.",
 )
 @click.option("--passes", is_flag=True, help="With no screen, --cases gets the passes too.")
+@output_options
+@Section("Labels")
+@click.option(
+    "--labels",
+    type=_PATH,
+    metavar="FILE",
+    help="May be a table. Default: NAME.labels.jsonl beside each log.",
+)
+@click.option("--author", metavar="NAME", help="Default: git's user.name, or else your login.")
+@click.option("--seed", type=int, default=0, metavar="N", help="Sets the random order. Default: 0.")
+@model_options
 @datadog_options(count=100)
 @log_flags
-@model_options
-@output_options
 def review(logs: tuple[Path, ...], headless: bool, as_json: bool, **options: Any) -> None:
     """Read conversations and label them as pass or fail. Needs no config, git or model.
 
     LOGS is one or more files, or a folder, from any tool that `import` reads. With no screen, it
-    prints how many are labelled, and the pass rate.
+    prints how many are labelled, and the pass rate. A model is called only to group failures.
     """
     if options["passes"] and (not options["cases"] or opens_screen(headless, as_json)):
         raise click.UsageError("--passes needs --cases and --headless. On the screen, press W.")
