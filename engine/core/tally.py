@@ -101,13 +101,13 @@ class Sums:
 
 
 class Tally(Record):
-    """The conversations that one census has of one period."""
+    """Conversations of one period that one census has, and that came in together."""
 
     period: str
     by: str  # what the logs were cut by
     census: str  # its id
     path: str  # and its folder, which has the conversations
-    time: str  # when it was taken
+    time: str  # when the census was taken that first had them
     scored_by: str  # counts compare only where this is the same
     errors: ErrorRates | None = None
     file: str = ""  # of its outcomes, in a later census's folder

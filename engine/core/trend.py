@@ -21,6 +21,7 @@ _GONE_BY_CHANCE = 0.025
 # Where every failure is in a bucket, an absence is a fact, and need only be more than a flicker.
 _FLICKER = 0.15
 _FEWEST_TO_TEST = 5  # with fewer failures in two periods, no split of them is unlikely enough
+_FEW_UNKNOWN = 0.02  # more could hide a shift, or pass for one
 _VERSION = re.compile(r"(\D*)(\d{1,9}(?:[._-]\d{1,9})*)")
 
 
@@ -97,6 +98,10 @@ class Period:
         errors = self.tallies[-1].errors
         is_sample = self.is_partly_known or self.described < self.failing
         return not (is_sample or self.sums(UNGROUPED).count or errors)
+
+    def knows(self, key: str) -> bool:
+        """Whether all of its failures could have been sorted into that bucket."""
+        return all(key in each.buckets for each in self.tallies)
 
     def sums(self, *keys: str) -> Sums:
         return sum((self.buckets[key] for key in keys if key in self.buckets), Sums())
@@ -205,20 +210,32 @@ def periods_of(tallies: Sequence[Tally], into: Mapping[str | None, str]) -> list
     return [Period(name, by_name[name], into) for name in names]
 
 
+def as_they_came(tallies: Sequence[Tally], into: Mapping[str | None, str]) -> list[Period]:
+    """What each census added. The one before the last is made up to the last one's size."""
+    times = sorted({each.time for each in tallies})
+    parts = [[each for each in tallies if each.time == time] for time in times]
+    while len(parts) > 2 and _size(parts[-2]) < _size(parts[-1]):
+        parts[-3:-1] = [parts[-3] + parts[-2]]
+    return [Period("what this census adds", each, into) for each in parts]
+
+
+def _size(tallies: Sequence[Tally]) -> int:
+    return sum(each.conversations for each in tallies)
+
+
 def changes_in(
     periods: Sequence[Period], known: Collection[str], split_from: Mapping[str, str]
 ) -> list[Change]:
     """In the last period. The `known` keys were seen before the first, as by a run.
 
-    `split_from` has the source of each bucket that a person split off. While the period before
-    lacks the part, the two are compared as the one bucket that they were.
+    A bucket in `split_from` is compared together with its source, as the one that they were.
     """
     if not periods or periods[-1].gap:
         return []
     *earlier, last = (each for each in periods if not each.gap)
     groups = {key: [key] for key in (*(earlier[-1].buckets if earlier else ()), *last.buckets)}
     for key, source in reversed([*split_from.items()]):
-        if key in groups and not (earlier and key in earlier[-1].buckets):
+        if key in groups:
             groups.setdefault(source, [source]).extend(groups.pop(key))
     if not earlier:
         named = (key for key in groups if key not in (*known, UNGROUPED, ASSORTED))
@@ -238,8 +255,11 @@ def _shifts(
         if before.sums(*keys).count + now.sums(*keys).count >= _FEWEST_TO_TEST
     }
     p_values = holm([_p_value(before, now, keys) for keys in tested.values()])
+    are_alike = before.scored_by == now.scored_by and all(
+        each.unknown <= _FEW_UNKNOWN * each.conversations for each in (before, now)
+    )
     for (key, keys), p_value in zip(tested.items(), p_values, strict=True):
-        if p_value < ALPHA and (before.scored_by == now.scored_by or _are_apart(before, now, keys)):
+        if p_value < ALPHA and (are_alike or _are_apart(before, now, keys)):
             yield key, "grew" if now.found(*keys) > before.found(*keys) else "shrank"
 
 

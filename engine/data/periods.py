@@ -1,5 +1,6 @@
 """Cutting logs into periods: by day, by week, or by the values of a column."""
 
+import re
 from datetime import UTC, datetime
 
 from llmobs_tui.engine.core.conversation import Conversation
@@ -11,6 +12,8 @@ from llmobs_tui.engine.data.logs.rows import TIMES, time_of
 BY_TIME = {"day": "%Y-%m-%d", "week": "%G-W%V"}
 MOST_PERIODS = 400
 _LONGEST_NAME = 80
+_TIMES = ("started", *TIMES)
+_PACKED = re.compile(r"20(\d\d){3,6}")  # such as 202603021030, which is no count since 1970
 
 
 def period_at(time: int, by: str) -> str:
@@ -31,10 +34,12 @@ class Cutter:
     def add(self, conversation: Conversation) -> None:
         about = conversation.metadata
         self._columns |= dict.fromkeys(about)
-        if time := (time_of({"time": about.get("started")}) or time_of(about)) // 10**9:
+        given = [cell for name in _TIMES if (cell := cell_of(about, [name])) is not None]
+        times = (time_of({"time": each}) for each in given if not _PACKED.fullmatch(id_text(each)))
+        if time := next(filter(None, times), 0) // 10**9:
             self.times[conversation.id] = time
-        elif (given := cell_of(about, ("started", *TIMES))) is not None:
-            self._unread = f' "{shorten(id_text(given), 40)}" is not one.'
+        elif given:
+            self._unread = f' "{shorten(id_text(given[0]), 40)}" is not one.'
         if self.by in BY_TIME:
             name = period_at(time, self.by)
         else:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmobs_tui.engine.core.buckets import Census
@@ -26,7 +26,7 @@ from llmobs_tui.engine.datadog.export.run_exporter import check_export
 from llmobs_tui.engine.datadog.export.share_exporter import BucketShare, ShareExporter, Shares
 from llmobs_tui.engine.evaluation.scorers.text import exact
 from llmobs_tui.engine.jobs.driver import Driver, Reporter
-from llmobs_tui.engine.jobs.earlier import Earlier, Overlap, applied_changes
+from llmobs_tui.engine.jobs.earlier import LAST, Earlier, Overlap, applied_changes, last_census
 from llmobs_tui.engine.jobs.job import Brief, Job
 from llmobs_tui.engine.models.local.files import HubModel, embedded_models
 from llmobs_tui.engine.models.roles import Models
@@ -95,8 +95,7 @@ class CensusPlan:
     rubric: Rubric | None = None  # with one, a judge's scores replace the file's
     cutter: Cutter = field(default_factory=lambda: Cutter(""))
     earlier: Earlier | None = None
-    has_trend: bool = False
-    fail_if_worse: bool = False
+    stored: Mapping[str, Json] = field(default_factory=dict)  # as in `StoredSettings`
     notices: Sequence[str] = ()  # on where the logs came from, and how they are cut
 
     @property
@@ -134,17 +133,20 @@ def plan_census(
     after: str | None = None,
     by: str | None = None,
     fail_if_worse: bool = False,
+    output: Path | None = None,
 ) -> CensusPlan:
     """Writes nothing, and raises `InputError` for what can be known before anything is paid for.
 
     `after` names the census or run to go on from. What is not given is then as it was there.
     """
     logs, options = without_labels(logs), options or LogOptions()
-    earlier = Earlier.named(after, Path.cwd()) if after else None
+    path, notices = last_census(Path.cwd(), output) if after == LAST else (after, [])
+    earlier = Earlier.at(Path(path)) if path else None
     was = earlier.view.state.created if earlier else None
     settings = load_census_settings(config_path, model_flags or {})
     limit = {} if max_described is None else {"max_described": max_described}
-    notes = [*(earlier.notes if earlier else ()), *settings.domain_notes, *map(storable, notes)]
+    of_config = settings.domain_notes
+    notes = [*(earlier.notes_beside(of_config) if earlier else of_config), *map(storable, notes)]
     overrides = {
         "census": settings.census.model_copy(update=limit),
         "domain_notes": [*dict.fromkeys(notes)],
@@ -154,13 +156,19 @@ def plan_census(
     rubric = Rubric(text=read_rubric(rubric_path)) if rubric_path else None
     if rubric and (pass_at is not None or maximize is False):
         raise InputError("A judge passes or fails, so --rubric takes no --pass-at or --direction.")
-    if earlier and was and was.kind == "census" and not rubric and pass_at is maximize is None:
-        if not options.columns.keys() & {"score", "expected"}:
-            rubric = earlier.rubric
-        if not was.judged:
+    rubric_file = rubric_path and storable(str(rubric_path.absolute()))
+    if earlier and was and was.kind == "census" and not rubric:
+        then, is_named = earlier.view.state.settings, options.columns.keys() & {"score", "expected"}
+        if was.judged and not is_named and pass_at is maximize is None:
+            rubric, rubric_file = earlier.rubric, then.rubric_path
+            notices += earlier.rubric_warnings()
+        elif not was.judged:
+            if then.score_column and not is_named:
+                options = replace(options, columns={**options.columns, "score": then.score_column})
             evaluators = evaluators or was.evaluators
-        if (was.maximize, was.pass_at) != (True, 1):  # which is assumed only for scores up to 1
-            maximize, pass_at = was.maximize, was.pass_at
+            if (was.maximize, was.pass_at) != (True, 1):  # that is assumed only for scores up to 1
+                maximize = was.maximize if maximize is None else maximize
+                pass_at = was.pass_at if pass_at is None else pass_at
     check_named_labels(options.labels)
     labels, cutter = LogLabels(logs, options.labels), Cutter(by or (earlier.by if earlier else ""))
 
@@ -168,7 +176,7 @@ def plan_census(
         labels.add(conversation, log)
         cutter.add(conversation)
 
-    file, notices = read_results(logs, options, exact, take), []
+    file = read_results(logs, options, exact, take)
     if cutter.by and not (by or cutter.periods):
         notices.append(f"The earlier census is cut by {cutter.by}, and these logs cannot be.")
         cutter.by = ""
@@ -187,12 +195,17 @@ def plan_census(
         rubric,
         cutter,
         earlier,
-        has_trend=bool(after or by),
-        fail_if_worse=fail_if_worse,
+        {
+            "has_trend": bool(after or by),
+            "fail_if_worse": fail_if_worse,
+            "score_column": options.columns.get("score"),
+            "rubric_path": rubric_file,
+            "config_notes": of_config,
+        },
         notices=notices,
     )
     check_settings(settings, plan.model_roles)
-    if plan.has_trend:
+    if after or by:
         check_export(settings.export, environment(settings))
     return plan
 
@@ -229,7 +242,7 @@ def create_census(plan: CensusPlan, start: Path, output: Path | None = None) -> 
         plan.label_files.save(folder.path)
     name, extra = _name_of(plan.source.logs), plan.source.stored()
     extra |= {"rubric": plan.rubric.model_dump()} if plan.rubric else {}
-    extra |= {"has_trend": True, "fail_if_worse": plan.fail_if_worse} if plan.has_trend else {}
+    extra |= plan.stored
     roles: tuple[Role, ...] = ("judge", *CENSUS_ROLES) if plan.rubric else CENSUS_ROLES
     name = f"labels of {name}" if plan.source.follows_review else name
     created = begin_folder(folder, name, settings, extra).replace(
@@ -272,15 +285,16 @@ def _periods(
             f"In no period, for want of a {lacks}: {counted(len(rest), 'row')} ({listed(rest, 3)})."
         )
         yield ev.Noticed(key="no_period", message=storable(message))
-    measured = [earlier.errors_of(judge) if earlier else None]
+    errors = earlier.errors_of(judge) if earlier else None
     if plan.rubric:
-        measured.append(measured_before(start, plan.rubric, created.models.get("judge")))
+        errors = measured_before(start, plan.rubric, created.models.get("judge"), otherwise=errors)
     yield ev.PeriodsCut(
         by=storable(cutter.by),
         periods=periods,
         times=cutter.times,
         batches=overlap.batches,
-        errors=max(filter(None, measured), key=lambda each: each.time, default=None),
+        first_had=overlap.first_had,
+        errors=errors,
         applied=applied_changes(start, earlier),
     )
 
@@ -320,7 +334,7 @@ def _notices(plan: CensusPlan) -> Iterator[ev.Noticed]:
             "Name one with --score."
         )
         yield ev.Noticed(key="exact", message=message)
-    if plan.has_trend:
+    if plan.stored.get("has_trend"):
         return  # which says for itself what the unscored rows count as
     if unscored := sum(not isinstance(each.score, Score) for each in unlabelled):
         lacking = "No score or label" if labels else "No score"
@@ -436,7 +450,9 @@ class CensusJob(Job):
 def _shares(view: RunView) -> Shares:
     """Of the periods that this census has conversations of."""
     trend = Trend(view)
-    changes = {(trend.periods[-1].name, key): kind for key, kind in trend.changes}
+    changes = {
+        (trend.periods[-1].name, key): kind for key, kind in (*trend.changes, *trend.changes_since)
+    }
     return [
         (
             period,

@@ -9,12 +9,12 @@ from pathlib import Path
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Description, carried_over, survivors
 from llmobs_tui.engine.core.case import Case, Score
-from llmobs_tui.engine.core.config.rubrics import Rubric
+from llmobs_tui.engine.core.config.rubrics import Rubric, read_rubric
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import how_much_was_seen
 from llmobs_tui.engine.core.notes import active_note_texts
 from llmobs_tui.engine.core.tally import ErrorRates, Outcome, Tally
-from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.data.periods import BY_TIME, Cutter, period_at
 from llmobs_tui.engine.data.results import ResultsFile
@@ -22,14 +22,15 @@ from llmobs_tui.engine.reports.opening import open_run
 from llmobs_tui.engine.review.describer import observation_text
 from llmobs_tui.engine.review.judge import EVALUATION, digest_of
 from llmobs_tui.engine.review.labels import OutputLabels, as_conversation
-from llmobs_tui.engine.review.trend import judge_of, own_periods, splits_of
+from llmobs_tui.engine.review.trend import judge_of, own_periods, own_splits
 from llmobs_tui.engine.store import events as ev
 from llmobs_tui.engine.store.census import Applied
-from llmobs_tui.engine.store.folder import list_runs
+from llmobs_tui.engine.store.folder import RunFolder, list_runs
 from llmobs_tui.engine.store.outcomes import read_outcomes, share_outcomes, write_outcomes
 from llmobs_tui.engine.store.view import RunView
 
 LAST = "last"
+_ONE_SITTING = 6 * 3600  # seconds
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,9 @@ class Earlier:
     periods: list[tuple[Tally, list[Outcome]]]  # none for a run, whose cases are no traffic
 
     @classmethod
-    def named(cls, name: str, start: Path) -> "Earlier | None":
-        """None only for the `LAST` one, where there is none yet. Raises `InputError`."""
-        view = _last_census(start) if name == LAST else open_run(Path(name))
-        if view is None:
-            return None
+    def at(cls, path: Path) -> "Earlier":
+        """Raises `InputError`."""
+        view = open_run(path)
         view.refresh()
         state, census = view.state, view.census()
         if view.is_live or (state.is_census and not state.is_done):
@@ -51,7 +50,7 @@ class Earlier:
             )
         if census is None or state.created.kind == "rubric":
             raise InputError(
-                f"--from takes a census or a run, and {name} has no buckets of an app."
+                f"--from takes a census or a run, and {path} has no buckets of an app."
             )
         tallies = state.carried.tallies if state.carried else []
         periods = [(each, read_outcomes(view.path, each)) for each in tallies]
@@ -67,9 +66,18 @@ class Earlier:
         is_judged = state.is_census and state.created.judged
         return Rubric.model_validate(state.config["rubric"]) if is_judged else None
 
-    @property
-    def notes(self) -> list[str]:
-        return active_note_texts(self.view.inbox.read().notes)
+    def notes_beside(self, of_config: Sequence[str]) -> list[str]:
+        """Today's config replaces the notes that the config gave then, if it has any."""
+        settings = self.view.state.settings
+        then = settings.domain_notes if settings.config_notes is None else settings.config_notes
+        active = active_note_texts(self.view.inbox.read().notes)
+        return [*(each for each in active if not (of_config and each in then)), *of_config]
+
+    def rubric_warnings(self) -> Iterator[str]:
+        path, rubric = self.view.state.settings.rubric_path, self.rubric
+        with suppress(InputError):
+            if path and rubric and read_rubric(Path(path)) != rubric.text:
+                yield f"The rubric is the earlier census's. To use {path} as it is now, name it."
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -99,7 +107,7 @@ class Earlier:
             source=state.created.id,
             tallies=tallies,
             known=(before.known if before else []) if has_periods else [b.key for b in buckets],
-            split_from=splits_of(self.view),
+            split_from=(before.split_from if before else {}) | own_splits(self.view),
             described=members,
         )
 
@@ -115,14 +123,19 @@ def applied_changes(start: Path, earlier: Earlier | None) -> list[Applied]:
     return sorted(found.values(), key=lambda each: each.time)
 
 
-def _last_census(start: Path) -> RunView | None:
-    for folder in list_runs(start, "censuses"):
+def last_census(start: Path, output: Path | None) -> tuple[Path | None, list[str]]:
+    """The newest that is finished, here or beside `output`, and what to say of that choice."""
+    beside = output.absolute().parent.glob("*/events.jsonl") if output else ()
+    folders = [*list_runs(start, "censuses"), *(RunFolder(each.parent) for each in beside)]
+    said: list[str] = []
+    for folder in sorted(folders, key=lambda each: each.began, reverse=True):
         view = RunView.attach(folder)
-        if not view.state.settings.follows_review:
+        if view.state.is_census and not view.state.settings.follows_review:
             view.refresh()
             if view.state.is_done:
-                return view
-    return None
+                return folder.path, said
+            said.append(f"Census {folder.path.name} is unfinished, so the trend leaves it out.")
+    return None, [*said, "No earlier census was found, so this one begins a trend."]
 
 
 def _identified(view: RunView) -> Iterator[tuple[Tally, list[Outcome]]]:
@@ -163,8 +176,8 @@ class Overlap:
         self._by_logged_id: dict[str, list[str]] = defaultdict(list)
         for case in self._results:
             self._by_logged_id[self._known[case].logged_id].append(case)
-        self._matched: set[str] = set()
         self.periods = {c: cutter.periods.get(c, "") if cutter.by else name for c in self._results}
+        self.first_had: dict[str, str] = {}
         self.batches: dict[str, str] = {}
         self.described: dict[str, Outcome] = {}
         self.scores: dict[str, Score] = {}  # that the same judge gave
@@ -200,7 +213,8 @@ class Overlap:
         if self.twice:
             message = (
                 f"Counted in an earlier period too: {counted(len(self.twice), 'conversation')} "
-                "with the same id and words, and no time to show that it is the same one."
+                f"({listed(sorted(self.twice), 3)}) with the id of one there, and nothing to show "
+                "that it is the same."
             )
             yield ev.Noticed(key="twice", message=message)
 
@@ -226,21 +240,25 @@ class Overlap:
         """Ids are used again, and so are short conversations. A time or a period tells."""
         times, by = self._cutter.times, self._cutter.by
         for case in self._by_logged_id.get(earlier.logged_id, ()):
-            if case in self._matched:
+            if case in self.first_had:
                 continue
             if earlier.time and case in times:
-                if earlier.time == times[case] and (case in twins or self._went_on(case, earlier)):
+                later, seen = times[case] - earlier.time, self._how_much_was(case, earlier)
+                # A log may give the time of the last message.
+                if (seen == "all" and later == 0) or (seen == "start" and later >= 0):
                     return case
+                self.twice.update([case] if 0 <= later < _ONE_SITTING else ())
             elif case in twins:
                 if self.periods[case] == tally.period if by and by == tally.by else has_grown:
                     return case
                 self.twice.update([case] if tally.period and not by else ())
         return None
 
-    def _went_on(self, case: str, earlier: Outcome) -> bool:
+    def _how_much_was(self, case: str, earlier: Outcome) -> str:
+        if self._known[case].seen == earlier.seen:
+            return "all"
         now = self._results[case]
-        conversation = as_conversation(now.case, now.output, now.trace)
-        return how_much_was_seen(conversation, earlier.seen) != "none"
+        return how_much_was_seen(as_conversation(now.case, now.output, now.trace), earlier.seen)
 
     def _reuse(self, case: str, tally: Tally, earlier: Outcome) -> None:
         self.batches[case] = earlier.batch
@@ -253,14 +271,17 @@ class Overlap:
             self.described[case] = earlier
 
     def _moves(self, case: str, tally: Tally, earlier: Outcome) -> bool:
-        """It stays where it was if only the earlier census knows whether it fails."""
-        if not tally.period:
+        """It stays where it was if the earlier census had a label or a score that this lacks."""
+        if not (tally.period or tally.by):
             return True
-        self._matched.add(case)
+        self.first_had[case] = tally.time
         self.twice.discard(case)
         is_scored = self._judge or isinstance(self._results[case].score, Score)
-        if earlier.fails is not None and not (is_scored or case in self._labels):
-            self.periods[case] = ""
+        has_better = earlier.by in ("label", "drawn") or (earlier.by and not is_scored)
+        if has_better and case not in self._labels:
+            del self.periods[case]
+            if self._judge:
+                self.scores[case] = Score(float(not earlier.fails), "By an earlier census's label.")
             return False
         if not self._cutter.by:
             self.periods[case] = tally.period

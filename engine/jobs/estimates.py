@@ -22,7 +22,7 @@ from llmobs_tui.engine.jobs.judge import judge_settings, judgements_home
 from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.estimate import Calls, Estimate, Rates
 from llmobs_tui.engine.review.census import sampled_apart
-from llmobs_tui.engine.review.judge import EVALUATION, LogJudge, judging_order, labels_of, task_of
+from llmobs_tui.engine.review.judge import EVALUATION, LogJudge, task_of, to_judge
 from llmobs_tui.engine.review.labels import OutputLabels, conversation_of
 from llmobs_tui.engine.review.settings import CensusSettings, current_settings, environment
 from llmobs_tui.engine.search.budget import census_calls, estimate_run, proposal_calls
@@ -111,10 +111,7 @@ def _sizes(view: RunView, ids: Collection[str]) -> list[float]:
 
 def _of_check(view: RunView, settings: CensusSettings) -> Iterator[Calls]:
     task, logged = task_of(view.state), view.state.evaluations[EVALUATION].passes[0]
-    order, labels = judging_order(view), labels_of(view).current_labels
-    ids = [case for case in order if case in labels]
-    ids += [case for case in order if case not in labels][: task.max_unlabelled]
-    due = [case for case in ids if logged.score(case) is None]
+    due = [case for case in to_judge(view) if logged.score(case) is None]
     yield _judging(view, settings, task.rubric, judgements_home(view.own_folder), due)
 
 
@@ -151,16 +148,18 @@ def _of_census(view: RunView, settings: CensusSettings) -> Iterator[Calls]:
         rubric = Rubric.model_validate(state.config["rubric"])
         yield _judging(view, settings, rubric, home_of(Path.cwd()), due)
         failing += due[::2]  # which of them fail is not known yet
-    described = len(state.censuses[-1].descriptions) if state.censuses else 0
-    count = sum(min(settings.census.max_described, len(e)) for e in sampled_apart(state, failing))
-    if state.carried and not state.censuses:
-        described = sum(map(len, state.carried.described.values()))
-    describing, grouping = census_calls(count, _sizes(view, failing))
-    observed = sum(label.label == "fail" and bool(label.observation) for label in labels.values())
-    yield from (
-        describing.times(max(0, count - max(described, observed)) / max(1, count)),
-        grouping,
+    observed = {case for case, each in labels.items() if each.label == "fail" and each.observation}
+    carried = state.carried.described.values() if state.carried else ()
+    done = (
+        {*state.censuses[-1].descriptions} if state.censuses else {d.id for e in carried for d in e}
     )
+    count = sum(
+        max(min(settings.census.max_described, len(part)) - len(done.intersection(part)), 0)
+        for part in sampled_apart(state, (case for case in failing if case not in observed))
+    )
+    yield census_calls(count, _sizes(view, failing))[0]
+    if settings.census.max_described:
+        yield census_calls(count + len(observed - done), [])[1]
 
 
 def _of_rubric_run(view: RunView, settings: CensusSettings, finish: bool) -> Iterator[Calls]:

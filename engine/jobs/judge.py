@@ -28,12 +28,11 @@ from llmobs_tui.engine.review.judge import (
     JudgeCheck,
     LogJudge,
     judge_cases,
-    judging_order,
-    labels_of,
     measured_before,
     output_events,
     score_labels,
     task_of,
+    to_judge,
 )
 from llmobs_tui.engine.review.labels import keep_copy
 from llmobs_tui.engine.review.settings import (
@@ -71,9 +70,11 @@ class JudgePlan:
 
     @cached_property
     def cases(self) -> list[Case]:
+        # To a judge of one kind of failure, a failing score does not say which kind it is.
+        usable = (1,) if self.task.has_own_labels else (0, 1)
         return [
             replace(each.to_case(), logged_pass=each.score == 1)
-            if self.uses_scores and each.score is not None
+            if self.uses_scores and each.score in usable
             else each.to_case()
             for each in self.conversations.values()
         ]
@@ -131,7 +132,7 @@ def plan_judge(
     rubric = task.rubric.replace(examples=_examples(conversations, plan.labels, examples))
     assert settings.model is not None
     measured = measured_before(Path.cwd(), rubric, settings.model.for_role("judge").label, file)
-    goes_on = measured or task.labels == str(labels_path(Path(task.rubric_path)))
+    goes_on = measured or task.has_own_labels
     are_others = file.strays and conversations.keys().isdisjoint(file.strays)
     if are_others and not (plan.labels or goes_on):
         raise InputError(
@@ -266,16 +267,13 @@ class JudgeJob(Job):
         return self._settings.budget
 
     async def run(self, driver: Driver) -> None:
-        """Labelled conversations first, then the others in a random order."""
         journal, state, settings = driver.journal, driver.journal.state, self._settings
         if state.is_done:
             return
         task, one_pass = task_of(state), state.evaluations[EVALUATION].passes[0]
         if driver.retries_errors and one_pass.errors:
             journal.record(ev.ErrorsCleared(evaluation=EVALUATION, rep=0))
-        order, labels = judging_order(journal.view), labels_of(journal.view).current_labels
-        ids = [case for case in order if case in labels]
-        ids += [case for case in order if case not in labels][: task.max_unlabelled]
+        ids = to_judge(journal.view)
         assert settings.model is not None
         async with open_models(settings, journal, driver.meter) as models:
             judge = LogJudge(

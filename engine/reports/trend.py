@@ -1,6 +1,6 @@
 """A trend in words, as a document, and as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from llmobs_tui.engine.core.errors import InputError
@@ -42,17 +42,21 @@ def headline_of(trend: Trend) -> tuple[str, str, doc.Tone]:
         return "Not known", trend.gap, "warning"
     last, before = trend.periods[-1].name, trend.before
     where = f"From {before.name} to {last}" if before else f"In {last}"
-    said = [
-        f"{kind.capitalize()}: {listed(tags)}."
-        for kind in _KINDS
-        if (tags := [trend.tag(each.key) for each in trend.changes if each.kind == kind])
-    ]
-    if said:
-        sentence = on_one_line(f"{where}. {' '.join(said)}")
+    parts = (("Since the earlier census", trend.changes_since), (where, trend.changes))
+    if said := [f"{span}. {_in_words(trend, changes)}" for span, changes in parts if changes]:
+        sentence = on_one_line(" ".join(said))
         return ("Worse", sentence, "bad") if trend.is_worse else ("Better", sentence, "good")
     if before is None:
         return "No change yet", f"There is no period before {last} to compare it with.", ""
     return "No clear change", f"{where} no bucket moved more than chance explains.", ""
+
+
+def _in_words(trend: Trend, changes: Sequence[Change]) -> str:
+    return " ".join(
+        f"{kind.capitalize()}: {listed(tags)}."
+        for kind in _KINDS
+        if (tags := [trend.tag(each.key) for each in changes if each.kind == kind])
+    )
 
 
 def trend_verdict(trend: Trend, *blocks: doc.Block) -> doc.Verdict:
@@ -63,7 +67,7 @@ def trend_verdict(trend: Trend, *blocks: doc.Block) -> doc.Verdict:
 
 def trend_section(trend: Trend) -> doc.Section:
     shown = [each for each in (trend.before, *trend.periods[-1:]) if each]
-    changes = {each.key: each for each in trend.changes}
+    changes = {each.key: each for each in (*trend.changes, *trend.changes_since)}
     rows: list[list[doc.Cell]] = [
         [
             doc.Span(on_one_line(trend.tag(key)), "name"),
@@ -178,9 +182,8 @@ def trend_json(trend: Trend) -> dict[str, Json]:
         }
         for period in trend.periods
     ]
-    changes = [{"key": key, "tag": trend.tag(key), "change": kind} for key, kind in trend.changes]
-    return {
-        "trend": periods,
-        "changes": changes,
-        "caveats": [*filter(None, [trend.gap, *trend.caveats()])],
+    changes = {
+        name: [{"key": key, "tag": trend.tag(key), "change": kind} for key, kind in found]
+        for name, found in (("changes", trend.changes), ("changes_since", trend.changes_since))
     }
+    return {"trend": periods, **changes, "caveats": [*filter(None, [trend.gap, *trend.caveats()])]}

@@ -18,6 +18,7 @@ from llmobs_tui.engine.core.values import Json, counted, on_one_line, shorten
 from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.review.cases import write_lines
+from llmobs_tui.engine.review.judge import EVALUATION
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.store.view import RunView
 
@@ -61,7 +62,7 @@ def draft_rubric(view: RunView, key: str, path: Path) -> str:
     check_output(path)
     logs, labels, rows = view.state.settings.logs, {}, []
     if logs and isinstance(file := OutputLabels(view).file, LogLabels):
-        labels = file.current_labels
+        labels = _from_scores(view) | file.current_labels
         rows = [_line(each.to_row()) for each in file.portable(_labels_for(bucket, census, labels))]
     write_lines(path, [_text(bucket, census, labels)])
     wrote = f"Wrote {path}. Read it, since a model's words may be in it."
@@ -71,6 +72,17 @@ def draft_rubric(view: RunView, key: str, path: Path) -> str:
     write_lines(labels_path(path), rows)
     command = shlex.join(["llmobs-tui", "judge", *logs, "--rubric", str(path)])
     return f"{wrote} Beside it: {counted(len(rows), 'label')}. Check it with: {command}"
+
+
+def _from_scores(view: RunView) -> dict[str, Label]:
+    """The logs' own scores serve as labels. A judge's do not, since it is what they would check."""
+    state = view.state
+    scores = {} if state.created.judged else state.evaluations[EVALUATION].passes[0].scores()
+    is_fair = len(scores) == state.created.val_count
+    return {
+        case: Label(case, "fail" if state.objective.fails(score) else "pass", random=is_fair)
+        for case, score in scores.items()
+    }
 
 
 def _text(bucket: Bucket, census: Census, labels: Mapping[str, Label]) -> str:

@@ -35,7 +35,6 @@ from llmobs_tui.engine.core.results import JUDGE_PROMPT_VERSION
 from llmobs_tui.engine.core.stats import wilson_interval
 from llmobs_tui.engine.core.tally import ErrorRates
 from llmobs_tui.engine.core.values import Json, Record, counted, listed, on_one_line, shorten
-from llmobs_tui.engine.data.labels import labels_path
 from llmobs_tui.engine.data.log_labels import LogLabels, saved_in
 from llmobs_tui.engine.data.pools import Sample, Stratum
 from llmobs_tui.engine.evaluation.scorers.judge import ABSTAINED, Judge, is_abstention
@@ -193,15 +192,30 @@ def judging_order(view: RunView) -> list[str]:
     return sample(view.cases(), len(view.cases()), seed=0)
 
 
+def to_judge(view: RunView) -> list[str]:
+    """The labelled conversations first, and then the others."""
+    order = judging_order(view)
+    labels = score_labels(view.cases().values()) | labels_of(view).current_labels
+    others = [case for case in order if case not in labels]
+    return [case for case in order if case in labels] + others[: task_of(view.state).max_unlabelled]
+
+
 def examples_of(rubric: Rubric) -> set[str]:
     """The conversations that the judge is shown, or that a line "Example ID: …" tells it of."""
     return {each.id for each in rubric.examples} | set(_NAMED_EXAMPLE.findall(rubric.text))
 
 
 def measured_before(
-    start: Path, rubric: Rubric, model: str | None, besides: LogLabels | None = None
+    start: Path,
+    rubric: Rubric,
+    model: str | None,
+    besides: LogLabels | None = None,
+    otherwise: ErrorRates | None = None,
 ) -> ErrorRates | None:
-    """By the newest check here of the same judge, unless `besides` has all its conversations."""
+    """By the newest check here of the same judge, unless `besides` has all its conversations.
+
+    `otherwise` were measured elsewhere, and hold where no check is as new.
+    """
     keys = {each.key for each in besides.known.values()} if besides else set()
     for folder in list_runs(start, SUBFOLDER):
         with suppress(InputError):  # reported when that check is opened
@@ -213,12 +227,15 @@ def measured_before(
                 or task_of(view.state).rubric != rubric
             ):
                 continue
+            if otherwise and created.time < otherwise.time:
+                break
             if keys and all(each.key in keys for each in saved_in(folder.path).conversations):
                 continue
             view.refresh()
-            if (check := JudgeCheck(view)).error_rates or check.is_contradicted:
+            check = JudgeCheck(view)
+            if (view.state.is_done and check.error_rates) or check.is_contradicted:
                 return check.error_rates
-    return None
+    return otherwise
 
 
 def score_labels(cases: Collection[Case]) -> dict[str, Label]:
@@ -324,8 +341,13 @@ class JudgeCheck:
 
     @property
     def error_rates(self) -> ErrorRates | None:
-        logs = listed([Path(log).name for log in self.task.logs], 1)
-        return self.carried or self.confusion.error_rates(self.view.state.created, logs)
+        """For other logs to go by. A check with few of one label leaves a better one standing."""
+        logs, was = listed([Path(log).name for log in self.task.logs], 1), self.task.measured
+        own = self.confusion.error_rates(self.view.state.created, logs)
+        if was is None or self.is_contradicted:
+            return own
+        enough = min(was.passes, was.failures, _ENOUGH_NEW_LABELS)
+        return own if own and min(own.passes, own.failures) >= enough else was
 
     @property
     def agrees(self) -> tuple[PassRate | None, PassRate | None]:
@@ -392,7 +414,8 @@ class JudgeCheck:
     def corrected(self) -> Rate | None:
         if self.carried:
             verdicts = [passes for passes in (True, False) for _ in self.judged_as(passes)]
-            return rate_by_errors(verdicts, self.carried, len(self.ids)) or self.labels_rate
+            unsure = len({*self.abstained, *self.errors} & {*self.random, *self._others})
+            return rate_by_errors(verdicts, unsure, self.carried, len(self.ids)) or self.labels_rate
         # The verdicts help only if the judge has seen every random label.
         if any(self._pass.score_at(case) is None for case in self.random):
             return self.labels_rate
@@ -497,8 +520,7 @@ class JudgeCheck:
         if len(self.file.problems) > _PROBLEMS_SHOWN:
             found.append(f"In all, {len(self.file.problems):,} lines of labels are unread.")
         # A rubric's own labels are of all the logs that it has been checked on.
-        is_own = self.task.labels == str(labels_path(Path(self.task.rubric_path)))
-        return found + ([] if is_own or self.carried else self.file.warnings())
+        return found + ([] if self.task.has_own_labels or self.carried else self.file.warnings())
 
     def footnotes(self) -> list[str]:
         """What the numbers rest on."""

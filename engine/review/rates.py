@@ -92,8 +92,13 @@ def estimate(
     return Rate(rate, ci95, n, covers, sample.total, weight, skipped)
 
 
-def rate_by_errors(verdicts: Collection[bool], errors: ErrorRates, total: int) -> Rate | None:
-    """The pass rate from a fair sample of a judge's verdicts, and its errors on other logs."""
+def rate_by_errors(
+    verdicts: Collection[bool], unsure: int, errors: ErrorRates, total: int
+) -> Rate | None:
+    """The pass rate from a fair sample of a judge's verdicts, and its errors on other logs.
+
+    It gave no verdict on `unsure` more of that sample, and those may be of either kind.
+    """
     if not (verdicts and errors.can_correct):
         return None
     failed = len(verdicts) - sum(verdicts)
@@ -111,7 +116,8 @@ def rate_by_errors(verdicts: Collection[bool], errors: ErrorRates, total: int) -
         centre, *moved = (passing(place, value) for value in values)
         ends.append((centre - min(moved), max(moved) - centre))
     rate = 1 - true_rate(*likely)
-    return Rate(rate, joined_interval(rate, rate, ends), 0, total, total, weight=1.0)
+    (low, high), sure = joined_interval(rate, rate, ends), len(verdicts) / (len(verdicts) + unsure)
+    return Rate(rate, (low * sure, high * sure + 1 - sure), 0, total, total, 1.0, unsure)
 
 
 def corrected_rate(

@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Descriptio
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.tally import ErrorRates, Outcome, Tally
-from llmobs_tui.engine.core.trend import Change, Period, Share, changes_in, periods_of
+from llmobs_tui.engine.core.trend import Change, Period, Share, as_they_came, changes_in, periods_of
 from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.review.agreement import Confusion
@@ -46,7 +46,9 @@ def own_periods(view: RunView) -> Iterator[tuple[Tally, list[Outcome]]]:
         cut = PeriodsCut(periods={name: [*view.cases()]})
     scores = state.evaluations[EVALUATION].passes[0].scores()
     passes = {case: not state.objective.fails(score) for case, score in scores.items()}
-    scored_by = f"scores {created.maximize} {created.pass_at}" if scores else "labels"
+    scored_by = f"scores {created.maximize} {created.pass_at} {state.settings.score_column}"
+    if not scores:
+        scored_by = "labels"
     if created.judged:
         scored_by = f"{judge_of(created)} {digest_of(state.settings.domain_notes)}"
     source = Tally(
@@ -80,8 +82,12 @@ def own_periods(view: RunView) -> Iterator[tuple[Tally, list[Outcome]]]:
         )
 
     for name, ids in cut.periods.items():
-        outcomes = [outcome(case, name) for case in ids]
-        yield source.replace(period=name).of(outcomes, (b.key for b in census.buckets)), outcomes
+        by_time: dict[str, list[Outcome]] = defaultdict(list)
+        for case in ids:
+            by_time[cut.first_had.get(case, created.time)].append(outcome(case, name))
+        for time, outcomes in sorted(by_time.items()):
+            tally = source.replace(period=name, time=time)
+            yield tally.of(outcomes, (bucket.key for bucket in census.buckets)), outcomes
 
 
 def _pools(view: RunView, census: Census, passes: Mapping[str, bool]) -> dict[str, int]:
@@ -106,12 +112,10 @@ def _errors_of_scores(
     return table.error_rates(created, created.name)
 
 
-def splits_of(view: RunView) -> dict[str, str]:
-    """By its key, the bucket that each was split off from, here or in an earlier census."""
-    state = view.state
-    edits = state.censuses[-1].edits_in_force(view.inbox.read().edits)
-    own = {each.new_key: each.bucket or "" for each in edits if each.action == "split"}
-    return (state.carried.split_from if state.carried else {}) | own
+def own_splits(view: RunView) -> dict[str, str]:
+    """By its key, the bucket that each was split off from."""
+    edits = view.state.censuses[-1].edits_in_force(view.inbox.read().edits)
+    return {each.new_key: each.bucket or "" for each in edits if each.action == "split"}
 
 
 class Trend:
@@ -125,12 +129,16 @@ class Trend:
         self._into = survivors(buckets)
         self._known = [self._into.get(key, key) for key in (carried.known if carried else ())]
         own = [*own_periods(view)]
-        self._own = {tally.period: outcomes for tally, outcomes in own}
+        self._own = {(tally.period, tally.time): outcomes for tally, outcomes in own}
         self._views = {state.created.id: view}
         self._shares: dict[tuple[str, str], Share] = {}
         self._read: dict[str, list[Outcome]] = {}
         tallies = [*(carried.tallies if carried else ()), *(tally for tally, _ in own)]
         self.periods = periods_of(tallies, self._into)
+        added = as_they_came([each for each in tallies if each.period or each.by], self._into)
+        is_new = len(added) > 1 and added[-1].tallies[0].time == state.created.time
+        is_last = is_new and self.periods and added[-1].tallies == self.periods[-1].tallies
+        self._added = added if is_new and not is_last else []
         self.is_finished = bool(state.censuses) and state.censuses[-1].is_finished
 
     @cached_property
@@ -138,22 +146,44 @@ class Trend:
         """Of the buckets that ever had a failure: the changed ones first, and then the largest."""
         last = self.periods[-1] if self.periods else None
         seen = {key for each in self.periods for key, sums in each.buckets.items() if sums.count}
-        order = {each.key: each.kind == "shrank" for each in self.changes}
+        order = {each.key: each.kind == "shrank" for each in (*self.changes, *self.changes_since)}
         return sorted(
             seen, key=lambda key: (order.get(key, 2), -last.sums(key).weight if last else 0, key)
         )
 
     @cached_property
     def changes(self) -> list[Change]:
-        if not self.is_finished:
+        """None where all that is new went to earlier periods, as after a release is rolled back."""
+        if self._added and self.periods:
+            news = self._added[-1].tallies
+            if any(t.period for t in news) and not any(t in news for t in self.periods[-1].tallies):
+                return []
+        return self._changes_in(self.periods)
+
+    @cached_property
+    def changes_since(self) -> list[Change]:
+        """For the worse, in all that this census adds, which need not be the last period.
+
+        It may be several, or a part of one, or a release that was gone back to.
+        """
+        worse = (each for each in self._changes_in(self._added) if each.kind != "shrank")
+        said = {each.key for each in self.changes if each.kind != "shrank"}
+        return [each for each in worse if each.key not in said]
+
+    def _changes_in(self, periods: Sequence[Period]) -> list[Change]:
+        if not (self.is_finished and periods):
             return []
-        sources = {key: self._into.get(each, each) for key, each in splits_of(self.view).items()}
-        found = changes_in(self.periods, self._known, sources)
+        carried = self.view.state.carried
+        earlier = carried.split_from if carried else {}
+        splits = {k: v for k, v in earlier.items() if not all(p.knows(k) for p in periods[-2:])}
+        splits |= own_splits(self.view)
+        sources = {key: self._into.get(each, each) for key, each in splits.items()}
+        found = changes_in(periods, self._known, sources)
         return sorted(found, key=lambda each: each.kind == "shrank")
 
     @property
     def is_worse(self) -> bool:
-        return any(each.kind != "shrank" for each in self.changes)
+        return any(each.kind != "shrank" for each in (*self.changes, *self.changes_since))
 
     @property
     def before(self) -> Period | None:
@@ -165,8 +195,8 @@ class Trend:
         """Why nothing can be said of the last period. Empty where something can."""
         if not (self.is_finished and self.periods):
             return "The census is not finished."
-        last = self.periods[-1]
-        return last.gap and f"Nothing can be said of {last.name}, as {last.gap}."
+        unclear = (each for each in (self.periods[-1], *self._added[-1:]) if each.gap)
+        return next((f"Nothing can be said of {each.name}, as {each.gap}." for each in unclear), "")
 
     def tag(self, key: str) -> str:
         return self.buckets[key].tag if key in self.buckets else key
@@ -175,7 +205,7 @@ class Trend:
         """Unknown before a person split the bucket off, when its failures were another's."""
         if (period.name, key) not in self._shares:
             is_later = key in self.buckets and self.buckets[key].is_split_off
-            is_unknown = is_later and key not in period.buckets
+            is_unknown = is_later and not period.knows(key)
             self._shares[period.name, key] = (
                 Share(0, None, None) if is_unknown else period.share(key)
             )
@@ -205,7 +235,7 @@ class Trend:
 
     def _outcomes(self, tally: Tally) -> Sequence[Outcome]:
         if not tally.file:
-            return self._own[tally.period]
+            return self._own[tally.period, tally.time]
         if tally.file not in self._read:
             self._read[tally.file] = read_outcomes(self.view.path, tally)
         return self._read[tally.file]
@@ -251,10 +281,16 @@ class Trend:
                 "as changed only where the two intervals are apart, and that may be the cause."
             )
         named = {key for each in self.periods[:-1] for key, s in each.buckets.items() if s.count}
-        named |= {UNGROUPED, *self._known, *(each.key for each in self.changes)}
+        named |= {
+            UNGROUPED,
+            *self._known,
+            *(each.key for each in (*self.changes, *self.changes_since)),
+        }
         first = [self.buckets[key] for key in self.keys if key not in named and key in self.buckets]
         if before and not self.gap and (tags := [b.tag for b in first if not b.is_split_off]):
             yield f"First seen in {last.name}, but earlier samples may have missed: {listed(tags)}."
+        if before and 4 * last.conversations < before.conversations:
+            yield f"{last.name} has few conversations so far, so only a large change could show."
         if last.unknown:
             yield (
                 f"{counted(last.unknown, 'conversation')} of {last.name} have no score, and no "

@@ -55,7 +55,8 @@ class PeriodsCut(Record):
     by: str = ""  # day, week or a column; blank where the logs are one period
     periods: dict[str, list[str]]  # those under "" are in no period
     times: dict[str, int] = {}
-    batches: dict[str, str] = {}  # of those that an earlier census had, as in `Outcome`
+    batches: dict[str, str] = {}  # of those that an earlier census had, or had the like of
+    first_had: dict[str, str] = {}  # of those that an earlier census counted, that one's time
     errors: ErrorRates | None = None  # of its judge
     applied: list[Applied] = []
 

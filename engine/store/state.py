@@ -50,6 +50,9 @@ class StoredSettings(Record):
     follows_review: bool = False  # it holds only what was labelled, and grows with that
     has_trend: bool = False  # it is cut into periods, or goes on from an earlier one
     fail_if_worse: bool = False
+    score_column: str | None = None  # these three: for a later census to go on as this one did
+    rubric_path: str | None = None
+    config_notes: list[str] | None = None  # those of `domain_notes` that the config gave
 
 
 @dataclass

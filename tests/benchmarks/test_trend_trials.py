@@ -23,6 +23,6 @@ def test_a_pass_rate_by_earlier_error_rates_holds(failing):
     for _ in range(200):
         errors = checked(World(), 0.35, dice)
         verdicts = [(dice.random() > failing) == (dice.random() < 0.9) for _ in range(300)]
-        low, high = rate_by_errors(verdicts, errors, 300).ci95
+        low, high = rate_by_errors(verdicts, 0, errors, 300).ci95
         held.append(low <= 1 - failing <= high)
     assert sum(held) / len(held) >= 0.93

@@ -123,6 +123,7 @@ def census(
         after=options["after"],
         by=options["by"],
         fail_if_worse=options["fail_if_worse"],
+        output=out,
     )
     plan = replace(plan, notices=[*notices, *plan.notices])
     fetch_for_roles(plan.settings.model, plan.model_roles)

@@ -126,7 +126,9 @@ class TrendTable(RowList[str]):
             sparkline([trend.share(p, row).share for p in trend.periods[window]]), MUTED
         )
         at = self.place - window.start
-        kind = next((each.kind for each in trend.changes if each.key == row), None)
+        kind = next(
+            (kind for key, kind in (*trend.changes_since, *trend.changes) if key == row), None
+        )
         change = (
             Content.styled(f"{_CHANGES[kind]} {kind}", GOOD if kind == "shrank" else BAD)
             if kind

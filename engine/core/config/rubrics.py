@@ -6,6 +6,7 @@ from llmobs_tui.engine.core.config.section import KeyProblem
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.json_input import read_text
 from llmobs_tui.engine.core.label import Grade
+from llmobs_tui.engine.core.outputs import LABELS_SUFFIX
 from llmobs_tui.engine.core.tally import ErrorRates
 from llmobs_tui.engine.core.values import Json, Record
 
@@ -74,3 +75,8 @@ class JudgeTask(Record):
     labels: str | None = None  # None: beside the first log
     max_unlabelled: int | None = None
     measured: ErrorRates | None = None  # by an earlier check of this judge, on other logs
+
+    @property
+    def has_own_labels(self) -> bool:
+        """They lie beside the rubric, as those of a bucket's judge do."""
+        return self.labels == self.rubric_path + LABELS_SUFFIX

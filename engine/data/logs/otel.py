@@ -98,8 +98,9 @@ def _read(record: Fields, context: Context) -> Iterator[Found]:
         return
     yield from _listed(_whole_trace(record))
     for resource in items_of(first_of(_body(record), *_SPANS, *_LOGS)):
-        name = _attributes(at(resource, "resource", "attributes")).get("service.name")
-        service = {"service": name} if name else {}
+        about = _attributes(at(resource, "resource", "attributes"))
+        named = {"service": about.get("service.name"), "version": about.get("service.version")}
+        service = {key: value for key, value in named.items() if value}
         for scope in items_of(first_of(resource, *_SCOPES)):
             yield from each_span(at(scope, "spans"), _span, service, {})
             yield from each_span(first_of(scope, "logRecords", "log_records"), _log_record, context)

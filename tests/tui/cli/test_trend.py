@@ -90,6 +90,65 @@ def test_a_fix_or_a_wobble_passes_the_gate(server):
     assert changes(census(write("c.jsonl", week(2, b=9)), *gate)) == {"wanted-a": "shrank"}
 
 
+def on(day, rows, **more):
+    return [row | {"timestamp": day, **more} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("by", "added"),
+    [
+        ("day", [*on("2026-03-02", week(2, 50, z=20)), *on("2026-03-03", week(3, 2))]),
+        ("day", [*on("2026-03-02", week(2, 50, z=20)), *on("2026-03-03", week(3, 50, z=20))]),
+        ("day", [*on("yesterday", week(2, 50, z=20)), *on("2026-03-03", week(3, 5))]),
+        ("release", on("2026-03-02", week(2, 50, z=20), release="v1.8")),
+        ("release", on("2026-03-02", week(2, 50, z=20), release="v1.9")),
+    ],
+    ids=["after midnight", "two days", "no time", "rolled back", "same release"],
+)
+def test_the_gate_is_on_all_that_a_census_adds(server, by, added):
+    census(write("a.jsonl", week(0, 50, a=3), week(1, 50, a=3)), "--by", by)
+    result = census(write("b.jsonl", added), "--from", "last", "--fail-if-worse", expect=1)
+    found = [*result["changes"], *result["changes_since"]]
+    assert [(each["tag"], each["change"]) for each in found] == [("wanted-z", "new")]
+
+
+def test_the_last_census_is_found_beside_the_output_and_scores_as_it_did(server):
+    def rows(number, slow):
+        return [row | {"seconds": 9 if n < slow else 1} for n, row in enumerate(week(number, 50))]
+
+    gate = ["--from", "last", "--fail-if-worse", "-o"]
+    scoring = ["--score", "seconds", "--direction", "minimize", "--pass-at", 2]
+    first = census(write("a.jsonl", rows(0, 5)), *scoring, *gate, "out/a")
+    assert "No earlier census was found" in json.dumps(first["notices"])
+    result = census(write("b.jsonl", rows(1, 30)), "--pass-at", 3, *gate, "out/b", expect=1)
+    assert periods(result, "failing") == [("a.jsonl", 5), ("b.jsonl", 30)]
+
+
+def test_a_label_outlasts_logs_that_come_again_without_it(server):
+    rows = week(0, 20, a=2)
+    add_rows(Path("a.jsonl.labels.jsonl"), [{"id": "w0-015", "label": "fail"}])
+    census(write("a.jsonl", rows), "--by", "week")
+    result = census(write("b.jsonl", rows[10:], week(1, 20)), "--from", "last")
+    assert periods(result, "conversations", "failing") == [("2026-W02", 20, 3), ("2026-W03", 20, 0)]
+
+
+def test_conversations_with_no_score_are_no_fix(server):
+    census(write("a.jsonl", week(0, a=30)))
+    result = census(write("b.jsonl", week(1, 60, a=2), week(2, 40, UNSCORED)), "--from", "last")
+    assert (
+        changes(result) == {}
+        and "40 conversations of b.jsonl have no score" in result["caveats"][0]
+    )
+
+
+def test_a_note_that_the_config_rewords_is_replaced(server):
+    config = Path("experiment.toml").read_text()
+    for number, days in enumerate((5, 10)):
+        Path("experiment.toml").write_text(f'domain_notes = "It takes {days} days."\n{config}')
+        result = census(write("a.jsonl", week(number, 5, a=1)), "--from", "last", "--note", days)
+    assert result["domain_notes"] == ["5", "It takes 10 days.", "10"]
+
+
 def test_each_period_has_its_own_sample_and_a_share_is_of_all(server):
     write("logs.jsonl", week(0, 400, a=200, b=100), week(1, 20, a=3))
     result = census("logs.jsonl", "--by", "week", "--max-described", 30)
@@ -129,8 +188,8 @@ def test_the_model_cannot_take_a_carried_key_away(server):
 
 
 def test_a_split_is_neither_a_new_bucket_nor_a_fix(server):
-    census(write("a.jsonl", week(0, a=40)))
-    second = census(write("b.jsonl", week(1, a=40)), "--from", "last")
+    census(write("a.jsonl", week(0, a=40)), "--by", "week")
+    second = census(write("b.jsonl", week(0, a=40)[90:], week(1, a=40)), "--from", "last")
     half = second["buckets"][0]["members"][:30]
     [split] = edit(second, Edit(action="split", bucket="wanted-a", cases=half, tag="part"))
     result = call("resume", second["run_dir"])
@@ -171,9 +230,11 @@ def test_a_conversation_that_went_on_counts_once_and_one_with_its_id_twice(serve
     rows = week(0, 3, a=1)
     census(write("a.jsonl", rows), "--by", "week")
     rows[1]["messages"] += [said("user", "And?"), said("assistant", "FAULT-b")]
+    rows[1]["timestamp"] = "2026-01-07"  # of its last message
     rows[1]["score"], rows[2]["messages"][0]["content"] = 0, "Another one."
     result = census(write("b.jsonl", rows[1:]), "--from", "last")
     assert periods(result, "conversations", "failing") == [("2026-W02", 4, 2)]
+    assert "too: 1 conversation (w0-002)" in json.dumps(result["notices"])
 
 
 def test_without_times_a_log_that_grew_adds_a_period_of_what_is_new(server):
@@ -340,7 +401,6 @@ def labels_for(rows):
 
 def test_a_buckets_judge_goes_on_to_logs_with_no_labels(server):
     rows = week(0, 60, refund=20, date=10)
-    add_rows(Path("a.jsonl.labels.jsonl"), labels_for(rows))
     view = RunView.load(folder_of(census(write("a.jsonl", rows))))
     draft_rubric(view, "wanted-refund", Path("refund.md"))
     judge = ["--rubric", "refund.md"]
@@ -354,6 +414,10 @@ def test_a_buckets_judge_goes_on_to_logs_with_no_labels(server):
     low, high = result["pass_rate"]["ci95"]
     assert result["pass_rate"]["corrected"] == pytest.approx(0.9) and low < 0.85 and high > 0.95
     assert len(result["to_label"]) == 10 and result["to_label"][0] in result["remarks"][1]
+    scored = call(
+        "judge", write("c.jsonl", week(2, 30, refund=3, date=9)), *judge, "--score", "score"
+    )
+    assert (scored["labelled"], scored["tnr"], scored["disagreements"]) == (18, 1, [])
     Path("refund.md").write_text("Another rubric about a refund.")
     assert call("judge", "b.jsonl", *judge)["measured"] is None
 
@@ -369,6 +433,7 @@ def test_new_labels_that_contradict_the_old_rates_end_them(server):
     result = call("judge", "b.jsonl", *judge)
     assert (result["measured"], result["tnr"]) == (None, 0.2)
     assert "does worse on these logs" in "".join(result["warnings"])
+    assert "2 of 10 failures" in census("a.jsonl", *judge, "--by", "week")["caveats"][0]
 
 
 def test_scores_serve_as_labels_and_a_census_allows_for_the_errors_they_show(server):
@@ -377,7 +442,8 @@ def test_scores_serve_as_labels_and_a_census_allows_for_the_errors_they_show(ser
     write("a.jsonl", week(0, 200, refund=60, unseen=20))
     assert "unchecked" in census("a.jsonl", *judge, "--by", "week")["caveats"][0]
     assert call("judge", "a.jsonl", *judge)["labelled"] == 0
-    checked = call("judge", "a.jsonl", *judge, "--score", "score")
+    checked = call("judge", "a.jsonl", *judge, "--score", "score", "--max-unlabelled", 0)
+    call("judge", write("weak.jsonl", week(5, 31, refund=1)), *judge, "--score", "score")
     assert (checked["labelled"], checked["tnr"], checked["pass_rate"]["corrected"]) == (
         200,
         0.75,
