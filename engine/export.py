@@ -1,4 +1,4 @@
-"""Exporting spans and evaluations to Datadog. docs/export.md describes the public names."""
+"""Exporting spans and evaluations to Datadog. docs/datadog.md describes the public names."""
 
 import os
 import threading

@@ -1,24 +1,19 @@
 """The tutorial's commands, run as they stand, must print what the page says that they do."""
 
 import json
-import os
 import re
 import runpy
-import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.fakes.model_server import ModelServer, Reply
-from tests.forked import run_forked
+from tests.reader import Reader, blocks_of
 from tests.support import REPOSITORY
 
-PAGE = (REPOSITORY / "docs/tutorial.md").read_text()
 EXAMPLE = REPOSITORY / "examples/chat-agent"
 EDITS = runpy.run_path(str(EXAMPLE / "propose.py"))["EDITS"]
 STAND_IN = runpy.run_path(str(EXAMPLE / "stand_in.py"))["complete"]
-AUTHOR = {"NAME": "Test", "EMAIL": "test@example.com"}
 # Where the wish was lost, the fixed agent's first reply and its last are those of the faulty one.
 ONE_REPLY = """
 import json
@@ -78,51 +73,16 @@ def scripted_model():
     )
 
 
-class Reader:
-    def __init__(self, home, model_url):
-        self.folder, self.printed, self._model_url = REPOSITORY, {}, model_url
-        self._env = os.environ | {
-            "HOME": str(home),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        }
-        for role in ("AUTHOR", "COMMITTER"):
-            self._env |= {f"GIT_{role}_{key}": value for key, value in AUTHOR.items()}
-
-    def types(self, line):
-        """Only a command that the page marks gets a model, and no other sees what it leaves."""
-        command, _, remark = line.partition("  # ")
-        folder, env, is_move = self.folder, self._env, command.startswith("cd ")
-        if remark == "needs a model":
-            folder = shutil.copytree(folder, f"{folder}-{len(self.printed)}")
-            env = env | {"OPENAI_BASE_URL": self._model_url}
-        if command.startswith("llmobs-tui "):
-            done = run_forked(shlex.split(command)[1:], str(folder), env, timeout=300)
-        else:
-            done = subprocess.run(
-                f"{command} && pwd" if is_move else command,
-                shell=True,
-                cwd=folder,
-                env=env,
-                capture_output=True,
-                text=True,
-            )
-        said = self.printed[command] = done.stdout + done.stderr
-        assert done.returncode == (remark == "exits with 1") and "Traceback" not in said, said
-        self.folder = Path(done.stdout.strip()) if is_move else self.folder
-
-    def saw(self, start):
-        return next(said for command, said in self.printed.items() if command.startswith(start))
-
-
 def test_the_tutorial_from_logs_to_a_gate(tmp_path):
+    reader = Reader(REPOSITORY, tmp_path)
     with scripted_model() as server:
-        reader = Reader(tmp_path, server.url)
-        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.S | re.M):
+        for language, _, block in blocks_of(REPOSITORY / "docs/start.md"):
             for line in block.splitlines():
-                if language == "toml":
-                    assert line in (EXAMPLE / "gate.toml").read_text()
-                elif language != "sh":
+                if language != "sh":
                     assert line in "".join(list(reader.printed.values())[-2:])
+                elif line.endswith("# needs a model"):  # no other command sees what it leaves
+                    copy = shutil.copytree(reader.folder, f"{reader.folder}-{len(reader.printed)}")
+                    reader.types(line, copy, OPENAI_BASE_URL=server.url)
                 elif not line.startswith("pip install"):
                     reader.types(line)
 

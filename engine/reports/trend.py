@@ -46,6 +46,8 @@ def headline_of(trend: Trend) -> tuple[str, str, doc.Tone]:
     if said := [f"{span}. {_in_words(trend, changes)}" for span, changes in parts if changes]:
         sentence = on_one_line(" ".join(said))
         return ("Worse", sentence, "bad") if trend.is_worse else ("Better", sentence, "good")
+    if trend.went_back:
+        return "No worse", "No bucket has grown since the earlier census.", ""
     if before is None:
         return "No change yet", f"There is no period before {last} to compare it with.", ""
     return "No clear change", f"{where} no bucket moved more than chance explains.", ""

@@ -153,12 +153,13 @@ class Trend:
 
     @cached_property
     def changes(self) -> list[Change]:
-        """None where all that is new went to earlier periods, as after a release is rolled back."""
-        if self._added and self.periods:
-            news = self._added[-1].tallies
-            if any(t.period for t in news) and not any(t in news for t in self.periods[-1].tallies):
-                return []
-        return self._changes_in(self.periods)
+        return [] if self.went_back else self._changes_in(self.periods)
+
+    @property
+    def went_back(self) -> bool:
+        """Whether all that is new is of earlier periods, as after a release is rolled back."""
+        news = [each for period in self._added[-1:] for each in period.tallies if each.period]
+        return bool(news) and not any(each in news for each in self.periods[-1].tallies)
 
     @cached_property
     def changes_since(self) -> list[Change]:

@@ -55,28 +55,49 @@ def _is_unset(value: Json) -> bool:
 
 class AppConfig(Section):
     callable: CallableName | None = None
+    """A function, as `module:function` or `path/file.py:function`."""
     command: Command | None = None
+    """Or a program."""
     prompt: str | None = None
+    """Or a system prompt for `[model]`."""
     timeout_s: float = Field(default=120, gt=0)
+    """Seconds for one call."""
     retries: int = Field(default=1, ge=0)
+    """Further tries after an error."""
     returns: Literal["output", "record"] = "output"
+    """With `record`, the function returns an object with its `output`."""
     python: str | None = None
+    """Default: the project's .venv, then the active one, then the tool's own."""
     setup: Command | None = None
+    """A command that runs once for each version, such as a build."""
     setup_timeout_s: float = Field(default=1800, gt=0)
+    """Seconds for that."""
     link: list[str] = []
+    """Ignored files and folders that each version gets a copy of."""
     thread_safe: bool = True
-    cost_usd: float | None = Field(default=None, ge=0, exclude_if=_is_unset)  # of a silent call
+    """Without it, each worker takes one call at a time."""
+    cost_usd: float | None = Field(default=None, ge=0, exclude_if=_is_unset)
+    """What one call costs, where that is neither seen nor reported."""
 
-    tools: str | None = Field(default=None, exclude_if=_is_unset)  # a file of definitions
+    tools: str | None = Field(default=None, exclude_if=_is_unset)
+    """With `prompt`: a JSON file of definitions, in place of the logged ones."""
     tool_results: CallableName | None = Field(default=None, exclude_if=_is_unset)
+    """With `prompt`: a function that answers tool calls."""
 
     url: str | None = None
+    """Or a server."""
     serve: Command | None = None
+    """With `url`: the command that starts a version on `$PORT`."""
     body: Json = {"input": "$input"}
-    answer: JsonPath | None = None  # None: `output`, or else whatever shape the reply has
+    """The JSON to post."""
+    answer: JsonPath | None = None
+    """The path to the output in the reply. Default: `output`, or by the reply's shape."""
     api_key_env: str | None = None
+    """The variable with the server's bearer token."""
     headers: dict[str, str] = {}
+    """Further headers."""
     headers_env: dict[str, str] = {}
+    """Further headers, each with the variable that holds its value."""
 
     @field_validator("url")
     @classmethod

@@ -22,12 +22,18 @@ from llmobs_tui.engine.core.values import Json
 
 
 class DatadogConfig(Section):
-    site: str | None = None  # default: DD_SITE, then datadoghq.com
-    api_url: str | None = None  # in place of https://api.<site>
-    mcp_url: str | None = None  # in place of the site's MCP endpoint
-    window: str = "7d"  # how far back traces are looked for
+    site: str | None = None
+    """Default: DD_SITE, then datadoghq.com."""
+    api_url: str | None = None
+    """In place of the site's REST host."""
+    mcp_url: str | None = None
+    """In place of the site's MCP endpoint."""
+    window: str = "7d"
+    """How far back traces are looked for, in m, h, d or w."""
     max_traces: int = Field(default=30, ge=1, le=10_000)
-    create_experiment: str | None = None  # the name of a new experiment, when there is no id
+    """How many of the latest traces become cases."""
+    create_experiment: str | None = None
+    """The name of a new experiment for each run. Needs `project_id`."""
 
     @field_validator("window")
     @classmethod
@@ -53,15 +59,22 @@ class Destination(Section):
     """One of `agent_url` and `site`. With neither, the DD_* variables say where."""
 
     name: str | None = None
+    """What results call it."""
     agent_url: str | None = None
+    """A Datadog Agent."""
     site: str | None = None
+    """A Datadog site, reached directly."""
     api_key_env: str = "DD_API_KEY"
-    base_url: str | None = None  # stands in for both of the site's hosts
+    """The variable with the site's key."""
+    base_url: str | None = None
+    """In place of both of the site's hosts."""
 
 
 class ExportConfig(Section):
     ml_app: str
+    """The app's name in Datadog."""
     include_content: bool = False
+    """Also send inputs, outputs and reasons."""
     destinations: list[Destination] = []
 
 
@@ -85,15 +98,25 @@ Uuid: TypeAlias = Annotated[str, AfterValidator(_uuid)]
 
 class DataConfig(Section):
     input: str | list[str] = "input"
+    """A column, a dotted path, or a list of them."""
     expected: str = "expected_output"
+    """The column of references."""
     id: str = "id"
+    """The column of ids."""
     group: str | None = None
-    scenario: str | None = None  # the column that says what the simulated user wants and knows
+    """A column. Cases with one value in it count as one, and stay on one side of the split."""
+    scenario: str | None = None
+    """A column that says what the simulated user wants and knows."""
     test_fraction: float = Field(default=0.3, gt=0, lt=1)
+    """The share that a run holds out."""
     sheet: str | None = None
+    """A workbook's sheet, where several fit."""
     key: str | None = None
-    slices: list[str] = []  # columns to break an evaluation's scores down by
-    hide: list[str] = []  # further files that hold cases, left out of the worktree
+    """The path to the cases in a JSON object, where several fit."""
+    slices: list[str] = []
+    """Columns to break an evaluation's score down by."""
+    hide: list[str] = []
+    """Further files to hide from a proposer."""
 
     @field_validator("input", mode="before")
     @classmethod
@@ -117,29 +140,47 @@ class Metric(Section):
     """How one output becomes a number."""
 
     kind: ScorerName = "exact"
+    """A built-in scorer."""
     callable: CallableName | None = None
-    # Of one call of the callable.
+    """Your own, as `module:function`."""
     cost_usd: float | None = Field(default=None, ge=0, exclude_if=lambda usd: usd is None)
+    """What one call of that costs, if it pays for more than model calls that are seen."""
     ignore: list[str] = []
+    """For `json`: fields to leave out."""
     see_trace: bool = False
-    rubric: str | None = None  # for judge: the file that `evaluators` was read from
-    yes_no: bool = False  # for judge: it passes or fails an output, and gives no grade
-    pattern: str | None = None  # for regex, in place of each case's reference
-    tolerance: float = Field(default=0.0, ge=0)  # for numeric
-    decimal_comma: bool = False  # for numeric: 1,5 is one and a half, and 1.500 is 1500
-    percent: Literal["fraction"] | None = None  # for numeric: 50% is 0.5, and not 50
-    extract: str | None = None  # a pattern for the part of output and reference to score
-    field: JsonPath | None = None  # the part of a structured output to score
-    allow: list[str] = []  # for tools: further calls that do no harm, as names or globs
-    forbid: list[str] = []  # for tools
-    ordered: bool = False  # for tools
-    # For recall: the column with what is to be retrieved, in place of the reference.
+    """For `judge`, `assertions`, `contains` and `regex`: the trace is scored too."""
+    rubric: str | None = None
+    """A file with a judge's criteria. It turns on `yes_no` and `see_trace`."""
+    yes_no: bool = False
+    """For `judge`: pass or fail, and no grade."""
+    pattern: str | None = None
+    """For `regex`: one pattern, in place of the references."""
+    tolerance: float = Field(default=0.0, ge=0)
+    """For `numeric`: the distance that still passes."""
+    decimal_comma: bool = False
+    """For `numeric`: 1,5 is one and a half."""
+    percent: Literal["fraction"] | None = None
+    """For `numeric`: 50% is 0.5."""
+    extract: str | None = None
+    """A pattern for the part of output and reference to score."""
+    field: JsonPath | None = None
+    """The path to the part of a structured output to score."""
+    allow: list[str] = []
+    """For `tools`: further calls that do no harm, as names or globs."""
+    forbid: list[str] = []
+    """For `tools`: calls that fail the case."""
+    ordered: bool = False
+    """For `tools`: the calls must come in the reference's order."""
     column: str | None = Field(default=None, exclude_if=lambda column: column is None)
-    rubrics: int = Field(default=0, ge=0)  # for assertions: the most llm-rubrics in one case
-    # In place of scoring the output: the seconds, dollars or tokens that the app took for it.
+    """For `recall`: what is to be retrieved, in place of the reference."""
+    rubrics: int = Field(default=0, ge=0)
+    """For `assertions`: the most rubrics in one case. 0 has them counted."""
     latency: bool = False
+    """The score is the app's seconds."""
     cost: bool = False
+    """The score is its dollars."""
     tokens: bool = False
+    """The score is its tokens."""
 
     @model_validator(mode="after")
     def _scores_one_way(self) -> Self:
@@ -211,6 +252,7 @@ class Metric(Section):
 
 class ScorerConfig(Metric):
     pass_at: float = 1.0
+    """A worse score is a failure."""
 
     @model_validator(mode="after")
     def _can_be_passed(self) -> Self:
@@ -225,10 +267,15 @@ class NamedMetric(Metric):
     """A further number for each case, perhaps with bounds on its mean."""
 
     name: str
-    evaluators: str | None = None  # the criteria, for kind = "judge"
-    size: bool = False  # the bytes of the files in scope, the same for each case
+    """Unique."""
+    evaluators: str | None = None
+    """A judge's criteria."""
+    size: bool = False
+    """The metric is the bytes of the files in scope."""
     min: float | None = None
+    """A bound on the mean."""
     max: float | None = None
+    """A bound on the mean."""
 
     @model_validator(mode="after")
     def _can_be_measured(self) -> Self:
@@ -270,20 +317,29 @@ class NamedMetric(Metric):
 
 class Variant(Section):
     env: dict[str, str] = {}
-    model: ModelSettings | None = None  # laid over the app's
+    """Variables for the app."""
+    model: ModelSettings | None = None
+    """Keys of `[model]`, laid over a prompt app's."""
     prompt: str | None = None
+    """Another prompt file."""
 
 
 class GateConfig(Section):
     min_score: float | None = None
-    max_score: float | None = None  # for a score that is minimized
-    must_pass: str | None = None  # a column
+    """The lowest score that passes."""
+    max_score: float | None = None
+    """The highest, for a score that is minimized."""
+    must_pass: str | None = None
+    """A column. Each case with a true value in it must pass in every pass."""
     max_broken: int | None = Field(default=None, ge=0)
+    """For `compare`: the most cases that may go from passing to failing."""
 
 
 class ConversationConfig(Section):
     replay: Literal["simulated", "logged", "last-turn"] = "simulated"
-    max_turns: int | None = Field(default=None, ge=1, le=1000)  # of the user
+    """Who takes the user's turns."""
+    max_turns: int | None = Field(default=None, ge=1, le=1000)
+    """Of the user. Default: 20, or twice the log's if that is more."""
 
     def most_turns(self, logged: int) -> int:
         """By default, no conversation is cut short for being as long as its log."""
@@ -291,22 +347,32 @@ class ConversationConfig(Section):
 
 
 class SearchConfig(Section):
-    trials: int = Field(default=16, ge=1, le=64)  # the most in one iteration
+    trials: int = Field(default=16, ge=1, le=64)
+    """The most changes tried in one iteration. Without this table, 1."""
 
 
 class CensusConfig(Section):
     max_described: int = Field(default=200, ge=0)
+    """The most failures that a model describes. With 0, no model is needed."""
     excerpts: bool = True
+    """census.json quotes each described case. A description may quote it anyway."""
 
 
 class ProposerConfig(Section):
     kind: Literal["model", "command", "human"] | None = None
+    """Default: `command` if there is one, and else `model`."""
     command: Command | None = None
+    """A program that gets the briefing on standard input, and edits the files."""
     timeout_s: float = Field(default=1800, gt=0)
+    """Seconds for it."""
     max_failures: int = Field(default=200, ge=1)
+    """The most cases in a briefing's JSON."""
     stdin: Literal["json", "prompt"] = "json"
-    read: list[str] = []  # files, folders or globs to show, which a change may not touch
-    cost_usd: float | None = Field(default=None, ge=0)  # of one call of the command
+    """`prompt` gives the briefing as text alone, for a coding agent."""
+    read: list[str] = []
+    """Files, folders or globs to show, which a change may not touch."""
+    cost_usd: float | None = Field(default=None, ge=0)
+    """What one call of the command costs."""
 
     @model_validator(mode="after")
     def _kind_fits_command(self) -> Self:
@@ -325,37 +391,61 @@ class ProposerConfig(Section):
 
 class BudgetConfig(Section):
     max_calls: int | None = Field(default=None, ge=0)
+    """Of the app and the models together."""
     max_usd: float | None = Field(default=None, ge=0)
+    """US dollars."""
 
 
 class ClusterConfig(Section):
     scheduler: str
+    """The address of a Dask scheduler whose workers run the app."""
 
 
 class Config(Section):
-    # A run needs these three, and an evaluation does not.
     goal: str = ""
+    """What should get better. A run needs it."""
     evaluators: str = ""
+    """How one case is scored, in words. A run and a judge need it."""
     files_to_optimize: list[str] = Field(default=[], min_length=1)
+    """The scope: files, folders or globs that a run may change."""
     local_dataset_path: str | None = None
+    """A file of cases, or logs."""
     dataset_id: str | None = None
+    """Or a Datadog data set."""
     expected_count: int | None = Field(default=None, ge=1)
+    """Stop unless Datadog gives just so many cases."""
     ml_app: str | None = None
+    """Or the latest traces of this Datadog app."""
     trace_ids: list[str] = []
+    """Or these traces of it."""
     domain_notes: Annotated[list[str], BeforeValidator(parse_notes)] = []
+    """Facts for the models, of up to 10,000 characters each."""
     direction: Direction = "maximize"
+    """Which way a score is better."""
     max_iterations: int = Field(default=5, ge=1, le=50)
+    """Of a run."""
     max_runs: int = Field(default=3, ge=1, le=20)
+    """The most passes over the held-out cases, where scores are noisy."""
     plateau: int = Field(default=3, ge=1)
+    """A run ends after so many discarded iterations in a row that were within noise."""
     concurrency: int = Field(default=16, ge=1, le=4096)
+    """Calls in flight."""
     seed: int = 0
+    """Decides the split and every sample."""
     max_error_rate: float = Field(default=0.5, ge=0, le=1)
+    """The share of cases that may be unscored."""
     reuse: bool = False
+    """As `run --reuse`."""
     single_pass: bool = False
+    """Never repeat a case to measure noise."""
     env_file: str | None = None
+    """Variables for the app, and keys. One that is set already wins."""
     experiment_id: Uuid | None = None
+    """A Datadog experiment to report to."""
     project_id: str | None = None
+    """Its project."""
     datadog_backend: Literal["mcp", "pup", "rest"] = "mcp"
+    """How Datadog is reached."""
 
     data: DataConfig = Field(default_factory=DataConfig)
     app: AppConfig

@@ -50,20 +50,34 @@ class Price(Section):
 
 class ModelSettings(Section):
     provider: Literal["openai", "anthropic", "azure", "bedrock", "vertex", "local"] = "openai"
+    """`openai` is any compatible server."""
     name: str | None = None
+    """The model."""
     base_url: str | None = None
+    """Its server, if not the provider's."""
     # Left out of dumps when unset, since dumps identify a model's stored replies.
     region: str | None = Field(default=None, exclude_if=lambda region: region is None)
+    """For `bedrock` and `vertex`."""
     project: str | None = Field(default=None, exclude_if=lambda project: project is None)
+    """For `vertex`."""
     api: Literal["chat", "responses"] = "chat"
+    """Which of OpenAI's."""
     api_key_env: str | None = None
+    """The variable with the key."""
     api_key_command: Command | None = None
+    """A command that prints a key, run again when that is refused."""
     params: dict[str, Json] = {}
+    """Added to each request's body."""
     query: dict[str, str] = {}
+    """Added to its address, as Azure's `api-version` is."""
     headers: dict[str, str] = {}
+    """Further headers."""
     headers_env: dict[str, str] = {}
+    """Further headers, each with the variable that holds its value."""
     timeout_s: float = Field(default=600, gt=0)
+    """Seconds for one request."""
     price: Price | None = None
+    """`input` and `output`, in US dollars for a million tokens."""
 
     @field_validator("base_url")
     @classmethod
