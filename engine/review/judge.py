@@ -536,7 +536,7 @@ class JudgeCheck:
             )
         if self.by_score:
             found.append(f"The logs' scores serve as {counted(len(self.by_score), 'label')}.")
-        if (rate := self.corrected) and rate.n:
+        elif (rate := self.corrected) and rate.n:
             picked = len(self.labels) - len(self.random)
             found.append(
                 f"The corrected rate covers {rate.scope}. It rests on "
@@ -560,7 +560,7 @@ class JudgeCheck:
             return
         if not self.labels:
             yield (
-                "There are no labels to check the judge by. Give some here with p and f, or with "
+                "There are no labels to check the judge by. Give some on its screen, or with "
                 "`llmobs-tui review`. To use the logs' own scores, name them with --score."
             )
             return
