@@ -62,6 +62,10 @@ class _Stored:
     written_before: Sequence[str] = ()  # by the app, in earlier evaluations
     is_open: bool = False  # the app may have run since `written` was taken
 
+    def save(self, path: Path) -> None:
+        # ASCII, since a file's name need not be valid UTF-8.
+        write_atomically(path, json.dumps(vars(self)))
+
 
 @dataclass(frozen=True)
 class _Change:
@@ -313,8 +317,7 @@ class AppFiles:
 
     def _save(self, stored: _Stored) -> None:
         self._stored = stored
-        # ASCII, since a file's name need not be valid UTF-8.
-        write_atomically(self._path, json.dumps(vars(stored)))
+        stored.save(self._path)
 
 
 def last_written(root: Path) -> set[str]:
@@ -323,6 +326,13 @@ def last_written(root: Path) -> set[str]:
     earlier = (run for run in list_runs(root, "evaluations") if top / run.config_folder == root)
     last = next(filter(None, (_read(run.path / _RECORD) for run in earlier)), _Stored({}))
     return {*last.written, *last.written_before}
+
+
+def add_outputs(folder: RunFolder, root: Path, outputs: Sequence[Path]) -> None:
+    """Files that a resume will write, so that a later one does not take them for edits."""
+    if stored := _read(folder.path / _RECORD):
+        names = [os.path.relpath(path.resolve(), root) for path in outputs]
+        replace(stored, outputs=[*stored.outputs, *names]).save(folder.path / _RECORD)
 
 
 def recorded_digests(folder: RunFolder, but: RunFolder | None = None) -> dict[str, str]:

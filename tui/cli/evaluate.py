@@ -6,10 +6,11 @@ from pathlib import Path
 
 import click
 
-from llmobs_tui.engine.core.config.loading import load_experiment
+from llmobs_tui.engine.core.config.loading import Experiment, load_experiment
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.outputs import check_output, files_named_in
 from llmobs_tui.engine.core.values import counted
+from llmobs_tui.engine.jobs.app_files import add_outputs
 from llmobs_tui.engine.jobs.estimates import estimate_evaluation
 from llmobs_tui.engine.jobs.evaluation import (
     EvaluationPlan,
@@ -23,7 +24,7 @@ from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.junit import as_junit
 from llmobs_tui.engine.reports.markdown import as_markdown
 from llmobs_tui.engine.store.folder import RunFolder, find_run
-from llmobs_tui.engine.store.settings import dump_config
+from llmobs_tui.engine.store.settings import current_experiment, dump_config
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli.follow import fetch_for_roles, follow, show_outcome
 from llmobs_tui.tui.cli.output import Command, Exit, opens_screen, output_options, print_json, say
@@ -33,9 +34,11 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 _OUR_OUTPUT = re.compile(rb"<\?xml.*\n<testsuites|## (Passed|Not passed|Scored|Unfinished)\n")
 
 
-def _shared_options(command: Command) -> Command:
+_val_only = click.option("--val-only", is_flag=True, help="Leave the held-out cases unopened.")
+
+
+def result_options(command: Command) -> Command:
     options = [
-        click.option("--val-only", is_flag=True, help="Leave the held-out cases unopened."),
         click.option("--junit", type=_FILE, help="Write each case's result there, as JUnit XML."),
         click.option("--markdown", type=_FILE, help="Write a summary there, for a pull request."),
         output_options,
@@ -56,7 +59,8 @@ def _shared_options(command: Command) -> Command:
     "--runs", default=1, show_default=True, type=click.IntRange(1, 20), help="Passes a variant."
 )
 @click.option("--failed", is_flag=True, help="Only what failed in the last evaluation.")
-@_shared_options
+@_val_only
+@result_options
 def evaluate(
     config_path: Path,
     variants: tuple[str, ...],
@@ -99,7 +103,8 @@ def evaluate(
 @click.option(
     "--runs", type=click.IntRange(1, 20), help="Passes a commit: 3, or 1 with `single_pass`."
 )
-@_shared_options
+@_val_only
+@result_options
 def compare(
     ref_a: str,
     ref_b: str,
@@ -124,7 +129,7 @@ def compare(
         path = config_path or Path(state.created.config_path or "")
         gated_by = load_experiment(path, searches=False) if config_path or path.is_file() else None
         folder = compare_stored(stored[0], stored[1], Path.cwd(), gated_by)
-        return _report(RunView.load(folder), junit, markdown, as_json=as_json)
+        return report_scores(RunView.load(folder), junit, markdown, as_json=as_json)
     experiment = load_experiment(config_path or Path("experiment.toml"), searches=False)
     passes = runs or (1 if experiment.config.single_pass else 3)
     plan = plan_comparison(experiment, (ref_a, ref_b), passes=passes, val_only=val_only)
@@ -151,9 +156,7 @@ def _score(
     as_json: bool,
 ) -> Exit:
     experiment, outputs = plan.experiment, [path for path in (junit, markdown) if path]
-    named = files_named_in(dump_config(experiment.config), experiment.folder)
-    pulled_in = (experiment.folder / name for name in experiment.data_files)
-    _check_outputs(outputs, [experiment.path, *named, *pulled_in])
+    _check_outputs(outputs, _inputs_of(experiment))
     said = [counted(len(plan.cases), "case")]
     if len(plan.versions) > 1:
         said.append(counted(len(plan.versions), "commit" if plan.repo else "variant"))
@@ -167,10 +170,12 @@ def _score(
     view = follow(
         create_evaluation(plan, outputs), plan.job, on_screen=has_screen and not plan.repo
     )
-    return _report(view, junit, markdown, as_json=as_json)
+    return report_scores(view, junit, markdown, as_json=as_json)
 
 
-def _report(view: RunView, junit: Path | None, markdown: Path | None, *, as_json: bool) -> Exit:
+def report_scores(
+    view: RunView, junit: Path | None, markdown: Path | None, *, as_json: bool
+) -> Exit:
     status = show_outcome(view, as_json=as_json)
     # Last, so that a full disk does not cost the result that was paid for.
     for path, render in ((junit, as_junit), (markdown, _as_markdown)):
@@ -185,6 +190,23 @@ def _report(view: RunView, junit: Path | None, markdown: Path | None, *, as_json
 
 def _as_markdown(view: RunView) -> str:
     return as_markdown(ScorecardSummary(view).document)
+
+
+def prepare_to_resume(view: RunView, outputs: list[Path]) -> None:
+    """Checks the files that a resumed evaluation is to write."""
+    if not view.state.has_scorecard:
+        raise InputError(
+            "--junit and --markdown are for an evaluation or a comparison. "
+            "`llmobs-tui report` writes the result of any other."
+        )
+    experiment = current_experiment(view.state)
+    _check_outputs(outputs, _inputs_of(experiment))
+    add_outputs(view.own_folder, experiment.folder, outputs)
+
+
+def _inputs_of(experiment: Experiment) -> list[Path]:
+    named = files_named_in(dump_config(experiment.config), experiment.folder)
+    return [experiment.path, *named, *(experiment.folder / name for name in experiment.data_files)]
 
 
 def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:

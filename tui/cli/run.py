@@ -19,7 +19,8 @@ from llmobs_tui.engine.reports.wording import estimated_cost
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.folder import find_run
 from llmobs_tui.engine.store.view import RunView
-from llmobs_tui.tui.cli.follow import fetch_for_roles, fetch_with_progress, run_and_show
+from llmobs_tui.tui.cli.evaluate import prepare_to_resume, report_scores, result_options
+from llmobs_tui.tui.cli.follow import fetch_for_roles, fetch_with_progress, follow, run_and_show
 from llmobs_tui.tui.cli.output import (
     Exit,
     opens_screen,
@@ -131,12 +132,19 @@ def run(config_path: Path, reuse: bool, earlier: str | None, headless: bool, as_
 @click.command(epilog="Example: llmobs-tui resume --finish")
 @click.argument("run", required=False)
 @click.option("--finish", is_flag=True, help="Try no more changes: go straight to the final test.")
-@output_options
-def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit:
+@result_options
+def resume(
+    run: str | None,
+    finish: bool,
+    junit: Path | None,
+    markdown: Path | None,
+    headless: bool,
+    as_json: bool,
+) -> Exit:
     """Go on with a run, census or evaluation that was stopped or killed.
 
     RUN is an id or folder, and defaults to the newest. Budgets, limits and connections are read
-    from experiment.toml again.
+    from experiment.toml again. --junit and --markdown are for an evaluation or a comparison.
     """
     view = RunView.load(find_run(run, Path.cwd(), of_any_kind=True))
     job, has_screen = job_of(view), opens_screen(headless, as_json)
@@ -144,11 +152,14 @@ def resume(run: str | None, finish: bool, headless: bool, as_json: bool) -> Exit
         raise InputError(
             f"--finish ends a search, and this {job.noun} has none. Resume it without."
         )
+    if outputs := [path for path in (junit, markdown) if path]:
+        prepare_to_resume(view, outputs)
     for warning in job.check_resume(view.state, has_screen=has_screen, finish=finish):
         say(warning)
     approve(estimate_rest(view, finish=finish), asks=has_screen, subject="The rest")
     fetch_with_progress(job.downloads(view.state))
-    return run_and_show(view.own_folder, job, headless=headless, as_json=as_json, finish=finish)
+    view = follow(view.own_folder, job, on_screen=has_screen, finish=finish)
+    return report_scores(view, junit, markdown, as_json=as_json)
 
 
 @click.command(epilog="Example: llmobs-tui apply && git diff")

@@ -284,12 +284,18 @@ def test_a_budget_stops_it_without_a_score_and_it_resumes_without_paying_twice(t
     project(tmp_path, budget={"max_calls": 25})
     stopped = cli_json("eval", cwd=tmp_path, expect=1)
     assert (stopped["passed"], stopped["variants"][0]["score"]) == (False, None)
+    assert (
+        "is an input" in cli("resume", "--junit", "experiment.toml", cwd=tmp_path, expect=2).stderr
+    )
+    cli("resume", "--markdown", "pr.md", cwd=tmp_path, expect=1)
+    assert (tmp_path / "pr.md").read_text().startswith("## Unfinished")
     write_files(
         tmp_path,
         {"experiment.toml": (tmp_path / "experiment.toml").read_text().replace("25", "40")},
     )
-    resumed = cli_json("resume", Path(stopped["run_dir"]).name, cwd=tmp_path)
+    resumed = cli_json("resume", Path(stopped["run_dir"]).name, "--junit", "out.xml", cwd=tmp_path)
     assert (resumed["passed"], resumed["variants"][0]["score"]) == (True, 0.9)
+    assert (tmp_path / "out.xml").read_text().count("<testcase ") >= 40
 
 
 def test_it_is_not_resumed_on_an_app_that_was_edited(tmp_path):
