@@ -44,7 +44,7 @@ def review_picture(folder: Path) -> None:
     grouping = Grouping(review, folder, model_flags={"provider": "local"})
     grouping.group()
     app = LlmobsApp(lambda: ReviewScreen(review, grouping))
-    asyncio.run(save("review.png", app, 32, *"Scard_expired", "enter", "e"))
+    asyncio.run(save("review.png", app, 32, "ctrl+f", *"card_expired", "enter", "e"))
 
 
 def run_picture(demo: Path) -> None:

@@ -191,6 +191,14 @@ class Finding:
     level: Literal["error", "warning"]
     message: str
 
+    @property
+    def is_grave(self) -> bool:
+        return self.level == "error" or isinstance(self, WeakResult)
+
+
+class WeakResult(Finding):
+    """A warning that the result is weaker than it looks. Others are of gaps in the record."""
+
 
 def error(message: str) -> Finding:
     return Finding("error", message)

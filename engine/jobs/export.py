@@ -37,6 +37,7 @@ from llmobs_tui.engine.store.view import RunView
 
 _MAX_LISTED = 20
 _RECEIPTS_PER_READ = 500
+_FAILURES_KEPT = 5
 
 
 def retry_outbox(outbox: Path, options: SendOptions) -> ExportResult:
@@ -110,6 +111,7 @@ class LoggedRequest:
     receipt: Receipt  # without its rows, which are read from `offset` when they are asked for
     outbox: Path
     offset: int
+    failures: tuple[Receipt, ...] = ()  # the last few before it, of the same rows
 
     @property
     def is_undelivered(self) -> bool:
@@ -121,7 +123,10 @@ class LoggedRequest:
         if receipt.replaced:
             return "not sent: a later update replaced it"
         if receipt.ok:
-            return f"{receipt.status_code or 'done'} in {receipt.seconds * 1000:,.0f} ms{tries}"
+            took = f"{receipt.status_code or 'done'} in {receipt.seconds * 1000:,.0f} ms{tries}"
+            return (
+                f"{took}, after {self.failures[-1].error or 'a failure'}" if self.failures else took
+            )
         return f"{'expired: ' if receipt.expired else ''}{receipt.error or 'failed'}{tries}"
 
     def details(self) -> str:
@@ -141,9 +146,10 @@ class LoggedRequest:
             facts["Retry"] = (
                 "may succeed" if receipt.retriable else "fails until the cause is fixed"
             )
+        earlier = [("Failed", f"{each.time}: {each.error}") for each in self.failures]
         return "\n".join(
             [
-                *(f"{label:<13}{value}" for label, value in facts.items()),
+                *(f"{label:<13}{value}" for label, value in (*facts.items(), *earlier)),
                 *("", "Reply", receipt.reply or "(empty)"),
                 *("", "Rows", *(receipt.row_summaries or ["(not recorded)"])),
             ]
@@ -191,8 +197,17 @@ class RequestLog:
             self.is_trimmed |= text == TRIMMED and not self._only_new
             with suppress(ValueError):  # a damaged line is skipped
                 receipt = Receipt.model_validate_json(text).replace(row_summaries=[])
-                self._latest.pop((outbox, receipt.key), None)
-                self._latest[outbox, receipt.key] = LoggedRequest(receipt, outbox, offset)
+                before = self._latest.pop((outbox, receipt.key), None)
+                tries = (*before.failures, before.receipt) if before else ()
+                # After a trim, the same receipts are read again.
+                failures = [
+                    each
+                    for each in tries
+                    if not each.ok and each.time <= receipt.time and each != receipt
+                ]
+                self._latest[outbox, receipt.key] = LoggedRequest(
+                    receipt, outbox, offset, tuple(failures[-_FAILURES_KEPT:])
+                )
 
 
 def export_summary(result: ExportResult) -> doc.Document:

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, get_args
 
 import tomlkit
 
 from llmobs_tui.engine.core.config.experiment import DataConfig
 from llmobs_tui.engine.core.config.loading import CONFIG_NAME, parse_toml, read_config_text
+from llmobs_tui.engine.core.config.models import Role
 from llmobs_tui.engine.core.config.scorers import SCORERS
 from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.core.errors import InputError
@@ -31,6 +32,7 @@ from llmobs_tui.engine.jobs.suggest import (
 
 _APP_KINDS = ("callable", "command", "prompt", "url")
 _COLUMNS = ("input", "expected", "id")
+_BUILT_IN = 'The built-in scorer "{}" compares the output with the reference.'
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
 
 
@@ -52,22 +54,15 @@ _SECTIONS: dict[str, list[Field]] = {
             "goal",
             "Goal",
             "What should get better.",
-            "Route each ticket to the right team.",
+            "e.g. Route each ticket to the right team.",
             is_for_search=True,
-        ),
-        Field(
-            "evaluators",
-            "evaluators",
-            "Evaluators",
-            "How one case is scored, in words. A judge gets this as it is.",
-            "1 if the route equals the label, else 0.",
         ),
         Field(
             "files",
             "files_to_optimize",
             "Files",
             "The files, folders or globs that a change may edit, with commas between. ^o browses.",
-            "rules.txt, prompts/",
+            "e.g. rules.txt, prompts/",
             is_for_search=True,
             suffixes=(),
         ),
@@ -78,7 +73,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "local_dataset_path",
             "Data file",
             "CSV, TSV, JSONL, JSON or .xlsx. ^o browses.",
-            "cases.csv",
+            "e.g. cases.csv",
             suffixes=tuple(DATA_SUFFIXES),
         ),
         Field("input", "data.input", "Input", "The column that the app is given.", choices=()),
@@ -111,7 +106,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "",
             "App",
             "module:function, a command line, the prompt's file, or the address.",
-            "router:route",
+            "e.g. router:route",
         ),
         Field(
             "scorer",
@@ -119,6 +114,13 @@ _SECTIONS: dict[str, list[Field]] = {
             "Scorer",
             "How an output is compared with its reference. A judge is a model.",
             choices=tuple(SCORERS),
+        ),
+        Field(
+            "evaluators",
+            "evaluators",
+            "Criteria",
+            "How one case is scored, in words. A judge gets this as it is.",
+            "e.g. 1 if the answer follows the policy, else 0.",
         ),
     ],
     "Model": [
@@ -160,7 +162,7 @@ _SECTIONS: dict[str, list[Field]] = {
             "max_iterations",
             "Iterations",
             "How many changes to try.",
-            "5",
+            "optional: 5",
             is_for_search=True,
         ),
         Field(
@@ -242,9 +244,16 @@ class Form:
     @property
     def sections(self) -> dict[str, list[Field]]:
         return {
-            heading: [each for each in fields if self.searches or not each.is_for_search]
+            heading: asked
             for heading, fields in _SECTIONS.items()
+            if (asked := [each for each in fields if self.searches or not each.is_for_search])
         }
+
+    def asks_criteria(self, scorer: str) -> bool:
+        """A judge needs them, and so does a run's proposer where the scorer is the user's code."""
+        if scorer not in SCORERS:
+            return self.searches
+        return SCORERS[scorer].needs_judge and not _get(self.settings, "scorer.rubric")
 
     @property
     def saved_answers(self) -> dict[str, str]:
@@ -296,6 +305,7 @@ class Form:
         """None where the saved file has these answers already. Raises `InputError`."""
         saved = self.saved_answers
         answers = saved | dict(given)
+        answers["evaluators"] = self._criteria(answers)
         for name in self._required(answers):
             if not answers[name]:
                 raise InvalidAnswer(name, f"is needed. {FIELDS[name].hint}")
@@ -315,17 +325,27 @@ class Form:
             _change(settings, name, answers)
         return render_config(settings) if text is None else tomlkit.dumps(settings)
 
+    def _criteria(self, answers: Mapping[str, str]) -> str:
+        """A run must state them, and a built-in scorer leaves nothing to ask."""
+        scorer, saved = answers["scorer"], self.saved_answers
+        was_stated = answers["evaluators"] == _BUILT_IN.format(saved["scorer"])
+        given = "" if was_stated and scorer != saved["scorer"] else answers["evaluators"]
+        is_plain = scorer in SCORERS and not SCORERS[scorer].needs_judge
+        return given or (_BUILT_IN.format(scorer) if self.searches and is_plain else "")
+
     def _required(self, answers: Mapping[str, str]) -> list[str]:
-        names = ["goal", "evaluators", "files"] if self.searches else ["evaluators"]
-        is_judge = answers["scorer"] == "judge"
-        if _get(self.settings, "scorer.rubric") if is_judge else not self.searches:
-            names.remove("evaluators")
+        names = ["goal", "files"] if self.searches else []
         if not self._has_other_source("data"):
             names += ["data"] if self.is_saved else ["data", "input"]
         names.append("app")
-        asks_model = self.searches or is_judge or answers["app_kind"] == "prompt"
-        # A saved file may name a model for each role, which the plan checks.
-        if asks_model and answers["provider"] != "local" and not self.is_saved:
+        if self.asks_criteria(answers["scorer"]):
+            names.append("evaluators")
+        # A saved run in which no model proposes may describe nothing either.
+        proposes = self.searches and (answers["proposer"] == "model" or not self.is_saved)
+        asks_model = proposes or answers["scorer"] == "judge" or answers["app_kind"] == "prompt"
+        # A saved file may have a model for each role, which the plan checks.
+        has_roles = any(_get(self.settings, f"model.{role}") for role in get_args(Role))
+        if asks_model and answers["provider"] != "local" and not has_roles:
             names.append("model")
         return [*names, "project"] if answers["experiment"] else names
 

@@ -77,9 +77,10 @@ class Plan:
 
     @property
     def settings(self) -> list[tuple[str, str]]:
-        """Defaults included: each key with its value in TOML, and each table with none."""
+        """Those that are set: each key with its value in TOML, and each table with none."""
+        config = self.work.experiment.config
         return list(
-            _settings(self.work.experiment.config.model_dump(mode="json", exclude_none=True))
+            _settings(config.model_dump(mode="json", exclude_none=True, exclude_unset=True))
         )
 
     def fetch_models(self, progress: Progress) -> None:

@@ -149,8 +149,8 @@ def setup_notices(experiment: Experiment, cases: Sequence[Case]) -> list[Noticed
     """Likely mistakes that can be seen before anything is spent."""
     config = experiment.config
     misuse = [text for metric in config.output_metrics for text in scoring_warnings(metric, cases)]
-    warnings = dict.fromkeys([*experiment.warnings, *misuse])
-    return [Noticed(key=f"config-{number}", message=text) for number, text in enumerate(warnings)]
+    kinds = dict.fromkeys(experiment.warnings, "config") | dict.fromkeys(misuse, "scorer")
+    return [Noticed(key=f"{kinds[text]}-{n}", message=text) for n, text in enumerate(kinds)]
 
 
 def store_cases(

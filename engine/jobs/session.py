@@ -18,13 +18,16 @@ from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
 from llmobs_tui.engine.core.redaction import redact
+from llmobs_tui.engine.core.results import Finding
 from llmobs_tui.engine.jobs.job import drive, job_of
+from llmobs_tui.engine.reports.audit.check import check_run
 from llmobs_tui.engine.reports.census import describe_edits
 from llmobs_tui.engine.reports.labels import CaseLabels
 from llmobs_tui.engine.review.trend import Trend
 from llmobs_tui.engine.store.folder import RunFolder, home_of
 from llmobs_tui.engine.store.inbox import Entries, Entry
 from llmobs_tui.engine.store.published import publish_if_idle
+from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
 REPAINT_SECONDS = 0.2
@@ -57,7 +60,8 @@ class RunSession:
         self.view = view
         self.state = view.state
         self.job = job_of(view)
-        self.pages = self.job.pages_of(view.state)
+        self.pages = [each for each in self.job.pages_of(view.state) if _can_fill(each, view.state)]
+        self.findings: list[Finding] | None = None  # of the last check
         self.entries = Entries()
         self.labels = CaseLabels(view)
         self.labels_seen = 0  # changes with every label
@@ -85,6 +89,14 @@ class RunSession:
         if self._trend is None or self._trend[0] != now:
             self._trend = now, Trend(self.view)
         return self._trend[1]
+
+    @property
+    def applied_at(self) -> str:
+        """When its change first went into the user's files, or else empty."""
+        with suppress(OSError, ValueError):
+            if folder := self.view.folder:
+                return folder.applied.read_text().strip()
+        return ""
 
     @property
     def is_driving(self) -> bool:
@@ -199,6 +211,12 @@ class RunSession:
                 if self._unpublished:
                     await asyncio.to_thread(self._publish)
                     self.on_change()
+
+    async def check(self) -> list[Finding]:
+        """Derives every number again, off the screen's thread."""
+        self.findings = findings = await asyncio.to_thread(check_run, self.view.path)
+        self.on_change()
+        return findings
 
     def add(self, entry: Entry) -> Entry:
         if isinstance(entry, Edit) and (census := self.view.census()):
@@ -340,6 +358,12 @@ class RunSession:
         # The entry is safe in the inbox, and the next driver publishes it.
         with suppress(OSError):
             publish_if_idle(self.view)
+
+
+def _can_fill(page: str, state: RunState) -> bool:
+    if page == "Iterations":
+        return state.searches or bool(state.rows)
+    return page != "Cases" or state.is_ours or bool(state.evaluations or state.created.val_count)
 
 
 def start_driver(folder: RunFolder, mode: str) -> "Popen[bytes]":

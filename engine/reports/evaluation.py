@@ -86,11 +86,15 @@ class ScorecardSummary:
         if not card.is_complete:
             return f"Unfinished, so nothing has passed. {self._why_unfinished}".strip()
         if card.gate is None:
-            return self._counts
-        return f"{self._counts} The gate is {'passed' if card.passed else 'not passed'}."
+            return self.counts
+        return f"{self.counts} {self.gate_outcome}"
 
     @property
-    def _counts(self) -> str:
+    def gate_outcome(self) -> str:
+        return f"The gate is {'passed' if self.card.passed else 'not passed'}."
+
+    @property
+    def counts(self) -> str:
         card = self.card
         counts = _commit_counts(card) if card.state.compares_two else _case_counts(card)
         return " ".join(filter(None, [counts, _since_counts(card), simulation_note(card.state)]))
@@ -253,10 +257,10 @@ class ScorecardSummary:
         if not card.is_complete:
             return verdict("Unfinished", ["Nothing has passed.", self._why_unfinished])
         if not card.passed:
-            return verdict("Not passed", self._counts, "bad")
+            return verdict("Not passed", self.counts, "bad")
         if card.gate is None:
-            return verdict("Scored", self._counts, "note")
-        return verdict("Passed", self._counts, "good")
+            return verdict("Scored", self.counts, "note")
+        return verdict("Passed", self.counts, "good")
 
 
 def _commit_counts(card: Scorecard) -> str:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from llmobs_tui.engine.core import clock
+from llmobs_tui.engine.core.config.template import toml_value
 from llmobs_tui.engine.core.messages import at
 from llmobs_tui.engine.core.notes import Note
 from llmobs_tui.engine.core.stats import Calibration
@@ -40,6 +41,11 @@ def warnings_of(state: RunState) -> list[str]:
     frozen = state.final.warnings if state.final and not state.is_ours else []
     remarks = remarks_of(state)
     return [each for each in dict.fromkeys([*frozen, *state.warnings]) if each not in remarks]
+
+
+def config_warnings_of(state: RunState) -> list[str]:
+    """Those that are the same in every job of that config, and no news of this one."""
+    return [notice.message for key, notice in state.notices.items() if key.startswith("config-")]
 
 
 def is_remark(notice: Noticed) -> bool:
@@ -201,7 +207,8 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
         ("Started", format_time(run.time)),
         ("Ended by", state.stop_reason),
         ("Cases", _case_counts(state)),
-        ("Scored by", run.evaluators),
+        ("Scored by", _scorer_name(state)),
+        ("Criteria", run.evaluators),
         ("Score", f"{direction} is better; passes at {run.pass_at:g}" if has_scores else ""),
         ("Passes", calibration and _pass_counts(calibration)),
         *((role.capitalize(), model) for role, model in run.models.items()),
@@ -225,6 +232,17 @@ def provenance_of(state: RunState) -> list[tuple[str, str]]:
         ("Experiment", state.backend.experiment_id if state.backend else ""),
     ]
     return [(name, value) for name, value in facts if value]
+
+
+def _scorer_name(state: RunState) -> str:
+    """Empty where the scores come from no [scorer]."""
+    if not (state.calls_app and "app" in state.config):
+        return ""
+    scorer = state.settings.scorer
+    if scorer.callable or scorer.usage:
+        return scorer.callable or f"the app's {scorer.usage}"
+    given = scorer.model_dump(exclude_defaults=True, exclude={"kind", "pass_at", "rubrics"})
+    return ", ".join([scorer.kind, *(f"{key} = {toml_value(each)}" for key, each in given.items())])
 
 
 def _case_counts(state: RunState) -> str:

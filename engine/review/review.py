@@ -1,5 +1,6 @@
 """A review of some logs: their conversations, which one comes next, and what the labels say."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -34,13 +35,11 @@ from llmobs_tui.engine.review.cases import (
 )
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.engine.review.rates import Rate, pass_rate
-from llmobs_tui.engine.review.spool import Spool
+from llmobs_tui.engine.review.spool import ERROR, TOOL, Spool
 from llmobs_tui.engine.store.folder import RunFolder, home_of, new_folder
 
 Status: TypeAlias = Literal["unreviewed", "fail", "pass", "disputed"]
 
-# Facets are what a filter picks by. No metadata column can have these names.
-ERROR, TOOL = "\nerror", "\ntool"
 # Logs up to this size are read whole before anything is shown, so that every label is random.
 _SMALL_BYTES = 10_000_000
 _LONGEST_WAIT_SECONDS = 5.0  # a small file may unpack to a huge one
@@ -123,6 +122,8 @@ class Filter:
     words: str = ""
     bucket: str = ""  # its name
     members: frozenset[str] = frozenset()  # of that bucket
+    sort_by: str = ""  # a facet, in place of the random order
+    highest_first: bool = False
 
     def __bool__(self) -> bool:
         return self.status is not None or self.is_biased
@@ -131,7 +132,7 @@ class Filter:
     def is_biased(self) -> bool:
         """Whether it selects by content or outcome, so that its list is not a fair sample."""
         by_label = self.status not in (None, "unreviewed")
-        return bool(by_label or self.facets or self.words or self.members)
+        return bool(by_label or self.facets or self.words or self.members or self.sort_by)
 
     def __str__(self) -> str:
         parts: list[str] = [self.status] if self.status else []
@@ -143,6 +144,9 @@ class Filter:
             )
         if self.words:
             parts.append(f'"{self.words}"')
+        if self.sort_by:
+            end = "highest" if self.highest_first else "lowest"
+            parts.append(f"by {self.sort_by.strip()}, {end} first")
         return ", ".join(parts)
 
 
@@ -246,7 +250,7 @@ class Review:
         return disputed(self.labels.rows)
 
     def select(self, wanted: Filter, is_wanted: Callable[[], bool] = lambda: True) -> list[str]:
-        """In the random order, or while the logs are being read, in theirs."""
+        """Unless sorted: in the random order, or while the logs are being read, in theirs."""
         ids = self.order or self.spool.ids[:]
         if wanted.status == "disputed":
             ids = _among(ids, set(self.disputed()))
@@ -258,7 +262,15 @@ class Review:
             ids = _among(ids, wanted.members)
         for facet, value in wanted.facets.items():
             ids = _among(ids, self.spool.having(facet, value))
-        return _among(ids, self.spool.containing(wanted.words, is_wanted)) if wanted.words else ids
+        if wanted.words:
+            ids = _among(ids, self.spool.containing(wanted.words, is_wanted))
+        if not wanted.sort_by:
+            return ids
+        values = self.spool.column(wanted.sort_by)
+        ranked = sorted(
+            _among(ids, values), key=lambda case: _rank(values[case]), reverse=wanted.highest_first
+        )
+        return ranked + [case for case in ids if case not in values]
 
     def labelled(self, ids: Iterable[str], *, passes: bool = False) -> list[str]:
         """The failures among them, and with `passes` those too."""
@@ -297,6 +309,14 @@ class Review:
 
 def _among(ids: list[str], chosen: Container[str]) -> list[str]:
     return [case for case in ids if case in chosen]
+
+
+def _rank(value: str) -> tuple[float, str]:
+    """Numbers by their size, and then texts."""
+    with suppress(ValueError):
+        if math.isfinite(number := float(value)):
+            return number, ""
+    return math.inf, value
 
 
 class Queue:

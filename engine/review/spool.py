@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import RunFailed
@@ -15,10 +15,8 @@ from llmobs_tui.engine.core.scratch import scratch_database
 from llmobs_tui.engine.core.steps import steps_of, users_words
 from llmobs_tui.engine.core.values import Json, as_text, shorten, storable
 
-Status: TypeAlias = Literal["unreviewed", "fail", "pass", "disputed"]
-
 # Facets are what a filter picks by. No metadata column can have these names.
-ERROR, TOOL = "\nerror", "\ntool"
+ERROR, TOOL, LENGTH, PLACE = "\nerror", "\ntool", "\nlength", "\nplace in the logs"
 _MOST_FACETS = 200  # of one conversation's metadata
 _LONGEST_VALUE = 200
 _SCANNED_AT_ONCE = 100
@@ -52,6 +50,7 @@ class Spool:
         steps, number = steps_of(conversation), len(self.ids)
         has_error = conversation.error is not None or any(step.is_error for step in steps)
         facets = [(TOOL, step.tool) for step in steps if step.tool]
+        facets += [(LENGTH, str(len(conversation.messages))), (PLACE, str(number + 1))]
         if has_error:
             facets.append((ERROR, ""))
         if conversation.score is not None:
@@ -91,6 +90,11 @@ class Spool:
     def having(self, facet: str, value: str) -> set[str]:
         query = "SELECT number FROM facets WHERE name = ? AND value = ? AND number < ?"
         return {self.ids[number] for (number,) in self._ask(query, facet, value, len(self.ids))}
+
+    def column(self, facet: str) -> dict[str, str]:
+        """By conversation, for those that have a value. Of several, the first by name."""
+        query = "SELECT number, min(value) FROM facets WHERE name = ? AND number < ? GROUP BY 1"
+        return {self.ids[number]: value for number, value in self._ask(query, facet, len(self.ids))}
 
     def containing(self, words: str, is_wanted: Callable[[], bool] = lambda: True) -> set[str]:
         """Those with the words in a message, a tool call, the id, the outcome or the metadata.

@@ -42,8 +42,9 @@ from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.text.row_list import RowList
 
 _EVERYWHERE = {
-    "tab": "Go to the next panel.",
+    "tab": "Go to the next panel. Where there are pages, a digit goes to one.",
     "^p": "Open the command palette, which also has the themes.",
+    "bottom": "The bottom line has keys that work now. The lit one is the usual next step.",
     "mouse": "Click rows, tabs, keys and underlined numbers. Select text, and ^c copies it.",
 }
 _ROWS_A_SLICE = 2_000
@@ -234,7 +235,7 @@ class _Lines(RowList[int]):
         self._unwrapped: Iterator[tuple[int, int]] = iter(())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "choose"
+        return action != "choose" and super().check_action(action, parameters)
 
     def on_resize(self) -> None:
         # Two cells are the cursor's and the margin's, and one is kept for the scrollbar.
@@ -290,16 +291,19 @@ class HelpScreen(ModalScreen[None]):
     def __init__(self, about: Screen[Any]) -> None:
         super().__init__()
         nodes = (about.focused or about).ancestors_with_self
-        explanation = next((text for node in nodes if (text := getattr(node, "HELP", ""))), "")
-        found = shortcuts(about)
+        said = [
+            inspect.cleandoc(getattr(node, "HELP", "") or "").replace("\n", " ") for node in nodes
+        ]
+        of_panel, *of_screen = [text for text in said if text] or [""]
+        found = [each for each in shortcuts(about) if not each.action.startswith("show_page")]
         moves = [each for each in found if each.is_move]
         general = [each for each in found if each.node in (about, about.app) and each not in moves]
         own = [each for each in found if each not in moves and each not in general]
         self._text = stacked(
             [
-                inspect.cleandoc(explanation).replace("\n", " "),
+                of_panel,
                 section("This panel", *map(_described, own)),
-                section("This screen", *map(_described, general)),
+                section("This screen", *of_screen, *map(_described, general)),
                 section(
                     "Getting around",
                     *map(_described, moves),

@@ -100,7 +100,7 @@ class CaseTable(CaseList):
         if self.session.state.settings.conversation:
             return 5, 2 if has_expected else 0, 3
         is_chat = any(chat_in(case.input) for case in islice(self.cases.values(), _SAMPLE))
-        return 4 if is_chat else 2, 1 if has_expected else 0, 1
+        return (4, 1 if has_expected else 0, 2) if is_chat else (2, 1 if has_expected else 0, 1)
 
 
 class CasesPage(Page):

@@ -1,7 +1,5 @@
 """What a run's numbers rest on: its record and setup, and the findings of `audit --check`."""
 
-import asyncio
-
 from textual.app import ComposeResult
 from textual.content import Content
 
@@ -9,7 +7,6 @@ from llmobs_tui.engine.core.buckets import in_force
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.reports.audit.check import check_run
 from llmobs_tui.engine.reports.census import describe_edits
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.iterations import judge_agreement
@@ -47,8 +44,8 @@ _MOST_SHOWN = 500
 
 
 class DetailsPage(Page):
-    HELP = """On the left, what happened: warnings, spending by role, the judge's sanity checks
-    and your edits. On the right, how the run was set up and where its cases came from."""
+    HELP = """Record has what happened: warnings, spending by role, the judge's sanity checks
+    and your edits. Setup has how the run was set up and where its cases came from."""
 
     def __init__(self, session: RunSession) -> None:
         super().__init__(session)
@@ -156,7 +153,7 @@ class ChecksPage(Page):
 
     async def _check(self) -> None:
         try:
-            findings = await asyncio.to_thread(check_run, self.session.view.path)
+            findings = await self.session.check()
         except (InputError, OSError) as error:
             self._document.show(failure(f"This run cannot be checked. {error}"))
             return
@@ -166,14 +163,14 @@ class ChecksPage(Page):
         )
         if errors:
             headline = Content.styled("✗ The record contradicts itself.", f"bold {BAD}")
+        elif findings:
+            said = "▲ No number contradicts its evidence, but mind these warnings."
+            headline = Content.styled(said, f"bold {WARN}")
         else:
-            but = "that can be derived " if findings else ""
-            headline = Content.styled(
-                f"✓ Every number {but}agrees with its evidence.", f"bold {GOOD}"
-            )
+            headline = Content.styled("✓ Every number agrees with its evidence.", f"bold {GOOD}")
         lines = [
             hang(Content.styled(*_MARKS[each.level]), plain(each.message, limit=1000))
-            for each in sorted(findings, key=lambda each: each.level)[:_MOST_SHOWN]
+            for each in findings[:_MOST_SHOWN]
         ]
         rest = "`llmobs-tui audit --check` prints them all." if findings[_MOST_SHOWN:] else ""
         self._document.show(stacked([headline, stacked(lines), rest], gap=1))

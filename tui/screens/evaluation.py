@@ -29,7 +29,7 @@ class EvaluationScreen(RunScreen):
         key("e", "again(False)", "again", "Evaluate the app as it is now, beside this result."),
         key("E", "again(True)", "failed only", "Evaluate only what failed the last whole time."),
         key("i", "try_input", "try", "Type an input, and see what the app makes of it."),
-        key("s", "settings", "add", "Add a metric, a gate or a variant to the config."),
+        key("s", "settings", "add to config", "Add a metric, a gate or a variant to the config."),
         key("H", "spare(True)", "spare", "Leave the held-out cases out from now on.", show=False),
         key("H", "spare(False)", "all cases", "Score the held-out cases again too.", show=False),
     ]
@@ -115,6 +115,7 @@ class _LongAsk(Ask):
 
 class _Tried(ModalScreen[bool | None]):
     HELP = """What the app made of the input that you typed, with the model calls that it made."""
+    next_steps = ("another",)
     BINDINGS = [
         key("i,enter", "dismiss(True)", "another", "Change the input, or try it again."),
         key("escape,q", "dismiss", "back", "Go back to the evaluation."),

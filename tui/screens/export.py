@@ -18,7 +18,7 @@ from llmobs_tui.tui.widgets.exports_panel import ExportsPanel
 class ExportScreen(Screen[None]):
     """Runs `work` on a thread. Afterwards, `wait` gives the result, retries included."""
 
-    DEFAULT_CSS = "ExportScreen TextPanel.panel { height: auto; max-height: 40%; }"
+    next_steps = ("retry", "quit")
     BINDINGS = [key("q,escape", "app.quit", "quit", "Quit. What is unsent stays in the outbox.")]
 
     class Ended(Message):

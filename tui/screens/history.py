@@ -88,15 +88,12 @@ def _plot(chart: Chart, points: list[Point], name: str, step: int) -> None:
 class HistoryTable(RowList[Point]):
     HELP = """The evaluations of this config, newest first, each by its default variant. ◆ is the
     one on show, and * marks uncommitted changes. A row in grey did not score every case: it spared
-    the held-out ones, took only failures, or is unfinished. The chart's line passes it by. The
+    the held-out ones, took only failures, or is unfinished. The chart's line passes it by, and
+    breaks where the cases or the scorer changed. The
     total cost is that of one pass."""
     heading_height = 1
     own = ""
     names: list[str] = []
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """The left and right keys are the page's."""
-        return action not in ("scroll_left", "scroll_right")
 
     def identity(self, row: Point) -> str:
         return row.created.id

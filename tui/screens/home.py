@@ -114,12 +114,20 @@ def _columns(*cells: Content) -> Content:
 
 class HomeScreen(Screen[None]):
     AUTO_FOCUS = "RunList"
+    next_steps = ("open", "new")
     BINDINGS = [
-        key("n", "new", "new", "Review logs, score the app, or improve it."),
-        key("slash", "filter", "filter", "List only the runs that have some words."),
-        key("c", "compare", "compare", "Mark this run, then press again on another."),
-        key("D,delete", "delete", "delete", "Delete this run's folder. Asks first."),
-        key("escape", "clear", "clear", "Clear the filter and the mark."),
+        key("plus", "new", "new", "Review logs, score the app, or improve it."),
+        key("slash", "filter", "search", "List only the runs that have some words."),
+        key(
+            "c", "compare", "compare", "Mark this run, then another, to compare them with no call."
+        ),
+        key(
+            "D,delete",
+            "delete",
+            "delete",
+            "Delete this run's folder, but no label or commit. Asks first.",
+        ),
+        key("escape", "clear", "clear", "Clear the search and the mark."),
         key("q", "app.quit", "quit", "Quit."),
     ]
 
@@ -253,7 +261,7 @@ class HomeScreen(Screen[None]):
 
     def _show(self) -> None:
         runs = [run for run in self._all if run.matches(self._filter.value)]
-        nothing = "No runs here yet. Press n to start, or try `llmobs-tui demo`."
+        nothing = "No runs here yet. Press + to start, or try `llmobs-tui demo`."
         self._runs.show(runs, "No run matches. Escape clears." if self._all else nothing)
         count = f"{len(runs):,}" if runs == self._all else f"{len(runs):,} of {len(self._all):,}"
         marked = "c on another run compares the two" if self._runs.marked else ""

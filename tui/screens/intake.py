@@ -29,7 +29,7 @@ from llmobs_tui.tui.screens.plan import PlanScreen
 from llmobs_tui.tui.screens.review import ReviewScreen
 from llmobs_tui.tui.text.content import MUTED, failure, fit, keys, line, stacked
 from llmobs_tui.tui.text.panel import KeyBar, Text, TitleBar, act, key, load, set_title, toast
-from llmobs_tui.tui.text.printable import safe_text
+from llmobs_tui.tui.text.printable import printable, safe_text
 from llmobs_tui.tui.text.row_list import RowList
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 3, 4
@@ -149,10 +149,11 @@ def _found(names: dict[str, list[str]]) -> str:
 class IntakeScreen(Screen[RunSession | None]):
     HELP = """The answers become an experiment.toml in this folder, which has many more settings as
     comments. Where there is one, the form opens with its answers. Nothing is written or spent until
-    you have seen the plan and started it."""
+    you have seen the plan and started it. Cases from Datadog are set up in the file."""
     AUTO_FOCUS = "Input"
+    next_steps = ("show the plan",)
     BINDINGS = [
-        key("ctrl+s", "review", "review", "Check the answers and show the plan."),
+        key("ctrl+s", "review", "show the plan", "Check the answers and show the plan."),
         key("ctrl+o", "browse", "browse", "Pick a file or a function for this field."),
         # With priority, or a closed list of choices would open and the form would scroll.
         *(
@@ -186,16 +187,19 @@ class IntakeScreen(Screen[RunSession | None]):
                     yield from self._compose_field(field)
                 if heading == "Cases":
                     yield self._preview
-            yield Horizontal(
-                Button("Review the plan", id="review", compact=True), classes="buttons"
-            )
+            yield Horizontal(Button("Show the plan", id="review", compact=True), classes="buttons")
         yield self._hint
         yield KeyBar()
 
     def _compose_field(self, field: Field) -> ComposeResult:
         name, answer = field.name, self._first[field.name]
         if field.choices is None:
-            example = next(iter(self._form.likely_answers.get(name, ())), field.example)
+            likely = self._form.likely_answers.get(name)
+            example = (
+                printable(f"e.g. {' or '.join(likely[:2])}", one_line=True)
+                if likely
+                else field.example
+            )
             self._fields[name] = Input(answer, example, id=name, compact=True)
         else:
             choices = self._choices[name] = _including(list(field.choices), answer)
@@ -207,7 +211,8 @@ class IntakeScreen(Screen[RunSession | None]):
                 id=name,
                 compact=True,
             )
-        with Horizontal(classes="field"):
+        with Horizontal(classes="field") as row:
+            row.display = name != "evaluators" or self._form.asks_criteria(self._first["scorer"])
             yield Label(field.label)
             yield self._fields[name]
             if self._can_browse(name):
@@ -236,6 +241,8 @@ class IntakeScreen(Screen[RunSession | None]):
     def on_select_changed(self, event: Select.Changed) -> None:
         if event.select.id in _COLUMN_FIELDS and self._sample.columns:
             self._preview.show(self._table())
+        if event.select.id == "scorer":
+            self._fields["evaluators"].parent.display = self._form.asks_criteria(str(event.value))
         self._check_again()
 
     def on_button_pressed(self, event: Button.Pressed) -> None:

@@ -9,6 +9,7 @@ from textual.screen import Screen
 
 from llmobs_tui.engine.core.errors import ExpectedError, InputError
 from llmobs_tui.engine.core.label import Label
+from llmobs_tui.engine.core.steps import steps_of, users_words
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.review.judge import TO_LABEL, JudgeCheck, labels_of
@@ -54,7 +55,7 @@ class JudgedList(RowList[str]):
     def draw(self, row: str, width: int) -> Content:
         assert self.check is not None
         said = _VERDICTS.get(self.check.verdicts.get(row), ("–", MUTED))
-        words = line(self.check.conversation(row).first_user_text)
+        words = line(users_words(steps_of(self.check.conversation(row))))
         return Content.assemble(label_mark(self.check.labels.get(row)), " ", said, " ", words)
 
     def state_of(self, row: str) -> Hashable:
@@ -65,6 +66,9 @@ class JudgedList(RowList[str]):
 
 
 class JudgeScreen(Screen[None]):
+    HELP = """The table sets the judge's verdicts against the labels, and each underlined number
+    lists its conversations. Where the two differ, correct the label if the judge is right, and
+    otherwise the rubric. The corrected rate allows for the judge's mistakes."""
     AUTO_FOCUS = "Transcript"
     BINDINGS = [
         key("c", "correct", "judge is right", "Correct the label to what the judge says."),
@@ -99,6 +103,12 @@ class JudgeScreen(Screen[None]):
         self._seen: object = None
         self._group = "Disagreements"
         self._is_past_end = False
+
+    @property
+    def next_steps(self) -> tuple[str, ...]:
+        if self._case is None:
+            return "resume", "view"
+        return "resume", "pass/fail" if self._group == TO_LABEL else "judge is right/next"
 
     def compose(self) -> ComposeResult:
         yield self._status
@@ -232,7 +242,7 @@ class JudgeScreen(Screen[None]):
 
     def _session_changed(self) -> None:
         """Only the first check is made at once. It is slow, so the timer makes the others."""
-        self._status.sync(self.session)
+        self._status.sync(self.session, with_cost=True)
         if self._check is None:
             self._sync()
 
@@ -287,9 +297,8 @@ class JudgeScreen(Screen[None]):
             with self._list.prevent(RowList.Highlighted):
                 self._list.move_to(place)
             case = self._list.rows[place]
-            title = joined([f"{self._group} {place + 1:,}/{len(self._list.rows):,}", line(case)])
             mark = self._labelling.mark_of(case)
-            self._view.show(self._check.conversation(case), title=title, message=mark)
+            self._view.show(self._check.conversation(case), message=mark)
             for panel in (self._label_panel, self._judge_panel):
                 panel.scroll_home(animate=False)
         self._draw()
@@ -297,11 +306,13 @@ class JudgeScreen(Screen[None]):
     def _draw(self) -> None:
         if (check := self._check) is None:
             return
-        self._status.sync(self.session)
+        self._status.sync(self.session, with_cost=True)
         self._summary.show(stacked([*_numbers(check), *self._news(check)]))
-        set_title(self._list, self._group, keys(("v", "view")))
+        set_title(self._list, self._group, "marks: the label, the judge")
         labelled = judged = Content()
         if case := self._case:
+            place = f"{self._list.cursor + 1:,}/{len(self._list.rows):,}"  # the list may have grown
+            self._view.retitle(joined([f"{self._group} {place}", line(case)]))
             authors = [
                 *check.file.authors(case).values(),
                 *filter(None, [check.by_score.get(case)]),
@@ -311,6 +322,7 @@ class JudgeScreen(Screen[None]):
             mark, style = _VERDICTS.get(check.verdicts.get(case), ("–", WARN))
             judged = joined([Content.styled(f"{mark} {said}", f"bold {style}"), plain(reason)])
             self._view.transcript.mark_wrong(self._labelling.mark_of(case))
+        self.query_one("#reasons").display = self._case is not None
         self._label_panel.show(labelled)
         self._judge_panel.show(judged)
         self._view.annotate([])

@@ -38,7 +38,8 @@ class NoteList(RowList[NoteStatus]):
     def sync(self) -> None:
         rows = notes_of(self.session.view)
         follows = len(rows) > len(self.rows) > 0
-        self.show(rows, "No notes yet. Press n to tell the models a fact about your domain.")
+        self.show(rows, "Domain notes: none yet. n tells the models a fact about your domain.")
+        self.can_focus = bool(rows)
         if follows:
             self.move_to(len(rows) - 1)
         active = sum(row.is_active for row in rows)
@@ -67,9 +68,9 @@ class NoteList(RowList[NoteStatus]):
         return fit(number + text, width - status.cell_length) + status
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "change" or bool(
-            (row := self.current) and row.is_active and not row.is_given
-        )
+        if action == "change":
+            return bool((row := self.current) and row.is_active and not row.is_given)
+        return super().check_action(action, parameters)
 
     def action_choose(self) -> None:
         if row := self.current:
@@ -110,6 +111,7 @@ class OverviewPage(Page):
         self._descriptions = DescriptionList(session, self._buckets)
         self._evidence = EvidencePanel(self._descriptions)
         self._iterations, self._notes = IterationList(session), NoteList(session)
+        self._progress = Horizontal(self._iterations, self._notes, id="progress")
         self._has_exports = False
 
     def compose(self) -> ComposeResult:
@@ -117,9 +119,7 @@ class OverviewPage(Page):
         with Horizontal(id="census"):
             yield Vertical(self._buckets, self._chart, id="left")
             yield Vertical(self._descriptions, self._evidence, id="right")
-        with Horizontal(id="progress"):
-            yield self._iterations
-            yield self._notes
+        yield self._progress
 
     def take_focus(self) -> None:
         self._buckets.focus()
@@ -138,6 +138,17 @@ class OverviewPage(Page):
         ):
             panel.sync()
         self._mount_exports()
+        self._share_room()
+
+    def _share_room(self) -> None:
+        """A panel with nothing in it gives its room to the others."""
+        self.set_class(not self._buckets.rows, "-no-buckets")
+        self.set_class(not self._notes.rows, "-no-notes")
+        self.set_class(self._chart.has_class("-empty"), "-no-chart")
+        steps = 0 if self.has_class("-census-only") else len(self._iterations.rows) + 3
+        notes = len(self._notes.rows)
+        # Without notes, one line below the list says so.
+        self._progress.styles.height = max(steps, notes + 2) if notes else steps + 1
 
     def on_row_list_highlighted(self, event: RowList.Highlighted) -> None:
         if event.source is self._buckets:

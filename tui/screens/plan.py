@@ -37,7 +37,7 @@ class PlanScreen(Screen[RunSession | None]):
     BINDINGS = [
         key("enter", "start(True)", "start", "Try one case, and start if it gets a score."),
         key("t", "try", "try one case", "See what one case comes to, and start nothing."),
-        key("S", "start(False)", "start anyway", "Start, though the one case got no score."),
+        key("Y", "start(False)", "start anyway", "Start, though the one case got no score."),
         key("H", "spare(True)", "spare held-out", "Leave a run's test cases unopened."),
         key("H", "spare(False)", "all cases", "Score the held-out cases too."),
         key("w", "save", "save only", "Write experiment.toml, and start nothing."),
@@ -52,7 +52,7 @@ class PlanScreen(Screen[RunSession | None]):
         self._plan: Plan | None = None
         self._is_busy = self._spares = False
         self._case_was_scored: bool | None = None  # None until one is tried
-        self._summary, self._settings = TextPanel("Plan"), TextPanel("Resolved config")
+        self._summary, self._settings = TextPanel("Plan"), TextPanel("Config, less the defaults")
 
     def compose(self) -> ComposeResult:
         yield TitleBar(line(self._path.parent.name))
@@ -63,6 +63,10 @@ class PlanScreen(Screen[RunSession | None]):
         self._settings.display = False
         self._summary.show(Content.styled("Checking the config, the cases and the app…", MUTED))
         load(self, self._check)
+
+    @property
+    def next_steps(self) -> tuple[str, ...]:
+        return ("back",) if self._case_was_scored is False else ("start",)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self._is_busy:

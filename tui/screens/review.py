@@ -39,6 +39,9 @@ _POLL_SECONDS = 0.4
 
 
 class ReviewScreen(Screen[None]):
+    HELP = """Conversations come in a random order, and the pass rate counts only the labels given
+    in it. One that you reach by a search, a filter or a jump is not random. Every label is on disk
+    at once, beside the logs."""
     AUTO_FOCUS = "Transcript"
     BINDINGS = [
         key("s", "skip", "skip", "Give no label, and move on."),
@@ -46,8 +49,7 @@ class ReviewScreen(Screen[None]):
         key("right,l", "neighbour(1)", "next", "Look at the next in the list.", show=False),
         key("left,h", "neighbour(-1)", "previous", "Look at the one before.", show=False),
         key("r", "resume", "random", "Go to the next of the random order.", show=False),
-        key("F", "filter", "filter", "List only some: by label, tool or column.", show=False),
-        key("S,ctrl+f", "search", "search all", "Search all the conversations.", show=False),
+        key("ctrl+f", "search", "search all", "Search all the conversations.", show=False),
         key("escape", "clear", "everything", "Drop the filter and the search.", show=False),
         key("x", "choose", "choose", "Choose this one to be written as a case.", show=False),
         key(
@@ -60,6 +62,7 @@ class ReviewScreen(Screen[None]):
         key("W", "write_cases(True)", "with passes", "Write the listed passes too.", show=False),
         key("B", "group", "group", "Sort the failures into buckets by their observations."),
         key("v", "show_buckets", "buckets", "Go to the buckets, or back to the messages."),
+        key("F", "filter", "filter", "List only some, by label, tool or column, or sort them."),
         key(
             "C",
             "open_census",
@@ -81,6 +84,15 @@ class ReviewScreen(Screen[None]):
         body = Horizontal(Vertical(self._list, self._buckets, id="side"), self._view)
         self._labelling = Labelling(body, self._view, review.labeller, self._queue.is_random)
         self._progress, self._notice = Bar(id="progress"), Bar(id="notice")
+
+    @property
+    def next_steps(self) -> tuple[str, ...]:
+        if self.focused is self._buckets.rows:
+            return ("rubric",)
+        if self._queue.current is not None:
+            return ("pass/fail",)
+        grouped = self._buckets.grouped
+        return "everything", "write cases" if grouped and not grouped.waiting else "group"
 
     def compose(self) -> ComposeResult:
         yield self._progress
@@ -243,7 +255,7 @@ class ReviewScreen(Screen[None]):
                 self.app.exit()
 
         if self._labelling.is_asking and self.is_active:
-            about = "The failure that you are describing is not saved."
+            about = "The label that you are typing is not saved."
             self.app.push_screen(Confirm("Quit?", about, "Quit", "Go on typing"), leave)
         else:
             self.app.exit()
@@ -283,7 +295,9 @@ class ReviewScreen(Screen[None]):
         self._queue.begin_search(wanted)
         self._show()
         rows = await asyncio.to_thread(self.review.select, wanted, is_wanted)
+        values = await asyncio.to_thread(self.review.spool.column, wanted.sort_by)
         if is_wanted():
+            self._list.sorted_by = values
             self._queue.end_search(rows)
             self._show()
 
@@ -329,6 +343,8 @@ class ReviewScreen(Screen[None]):
     def _sync_list(self, *, moves_cursor: bool = False) -> None:
         if is_new := self._list.rows is not self._queue.rows:
             self._list.rows = self._queue.rows
+            if not self._queue.filter:
+                self._list.sorted_by = {}
             self._list.redraw()
         self._list.fit_rows()  # the same list grows while the logs are read
         if is_new or moves_cursor:
@@ -348,16 +364,18 @@ class ReviewScreen(Screen[None]):
         notice = joined(self._notices())
         self._notice.display = bool(notice)
         self._notice.show(notice)
-        hints = keys(("F", "filter"), ("S", "search"), ("w", "cases"))
+        hints = keys(("F", "filter, sort"), ("^f", "search"), ("w", "cases"))
         set_title(self._list, counted(len(self._list.rows), "conversation"), hints)
         self._labelling.sync(*self._notes())
 
     def _notices(self) -> list[Content]:
         review, notices = self.review, []
         if self._queue.filter:
+            wanted = self._queue.filter
+            only = "Only" if replace(wanted, sort_by="") else "All"
             count = "…" if self._queue.is_searching else f"{len(self._list.rows):,}"
             part = "" if self._queue.is_complete else " (of those read by then)"
-            notices.append(line(f"Only {self._queue.filter}: {count}{part}", KEY))
+            notices.append(line(f"{only} {wanted}: {count}{part}", KEY))
             notices.append(keys(("esc", "everything")))
         if review.is_reading:
             notices.append(Content.styled("Still reading the logs", WARN))

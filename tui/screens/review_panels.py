@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,8 @@ from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.jobs.grouping import Grouped, Grouping
 from llmobs_tui.engine.reports.wording import estimated_cost
 from llmobs_tui.engine.review.exports import draft_rubric, rubric_path
-from llmobs_tui.engine.review.review import ERROR, TOOL, Filter, Review, Status
-from llmobs_tui.engine.review.spool import Spool
+from llmobs_tui.engine.review.review import Filter, Review, Status
+from llmobs_tui.engine.review.spool import ERROR, LENGTH, PLACE, TOOL, Spool
 from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -53,7 +53,8 @@ _MOST_VALUES = 500
 
 class ConversationList(RowList[str]):
     HELP = """The conversations in the random order, each with its label, the user's words and
-    the log's own score. A ! marks one with an error, and a + one that you chose as a case."""
+    the log's own score, or the value that they are sorted by. A ! marks one with an error, and a
+    + one that you chose as a case."""
     BINDINGS = [
         key("slash", "screen.search", "search", "Search all the conversations."),
     ]
@@ -62,6 +63,7 @@ class ConversationList(RowList[str]):
         super().__init__()
         self._review = review
         self.chosen: dict[str, None] = {}
+        self.sorted_by: Mapping[str, str] = {}
 
     def draw(self, row: str, width: int) -> Content:
         preview, label = (
@@ -74,9 +76,14 @@ class ConversationList(RowList[str]):
             " ",
         )
         score = Content.styled("" if preview.score is None else f" {preview.score:.2g}", MUTED)
+        if self.sorted_by:
+            score = " " + line(self.sorted_by.get(row, ""), MUTED).truncate(10, ellipsis=True)
         room = width - lead.cell_length - score.cell_length
         if label and label.observation and self.row_height > 1:
-            rows = [line(preview.words), line(label.observation, BAD)]
+            rows = [
+                line(preview.words),
+                line(label.observation, BAD if label.label == "fail" else GOOD),
+            ]
         elif self.row_height > 1:
             first, *rest = wrapped(line(preview.words), room)
             rows = [first, Content(" ").join(rest).stylize(MUTED)]
@@ -92,23 +99,30 @@ class ConversationList(RowList[str]):
 
 
 async def ask_filter(app: App[Any], spool: Spool, present: Filter) -> Filter | None:
-    """The present filter with one more part, or with none."""
-    columns = sorted(set(spool.facets.copy()) - {ERROR, TOOL}, key=lambda c: (c.count("."), c))
+    """The present filter with one more part or another order, or with none."""
+    columns = sorted(
+        set(spool.facets.copy()) - {ERROR, TOOL, LENGTH, PLACE}, key=lambda c: (c.count("."), c)
+    )
     options: list[tuple[Content, Filter | str]] = [
         *((Content(name), replace(present, status=status)) for status, name in _STATUSES.items()),
         (Content("With an error"), replace(present, facets={**present.facets, ERROR: ""})),
         (Content("Calls the tool…"), TOOL),
+        (Content("Sort by…"), ""),
         *((line(column) + Content.styled(" is…", MUTED), column) for column in columns),
     ]
     if present:
         options.insert(0, (Content("Everything"), Filter()))
     about = line(f"Narrows the present one: {present}.") if present else ""
-    index = await app.push_screen_wait(Choose("Filter", about, [name for name, _ in options]))
+    index = await app.push_screen_wait(
+        Choose("Filter or sort", about, [name for name, _ in options])
+    )
     if index is None:
         return None
     name, choice = options[index]
     if isinstance(choice, Filter):
         return choice
+    if not choice:
+        return await _ask_order(app, [LENGTH, PLACE, *columns], present)
     values = await asyncio.to_thread(spool.values, choice, _MOST_VALUES)
     rows = [Content.styled(f"{count:>7,}  ", MUTED) + line(value) for value, count in values]
     about = "" if values else "No conversation has one."
@@ -118,6 +132,17 @@ async def ask_filter(app: App[Any], spool: Spool, present: Filter) -> Filter | N
     if index is None:
         return None
     return replace(present, facets={**present.facets, choice: values[index][0]})
+
+
+async def _ask_order(app: App[Any], facets: list[str], present: Filter) -> Filter | None:
+    about = "A label that is given in a sorted list is not random."
+    names = [line(each.strip()) for each in facets]
+    if (index := await app.push_screen_wait(Choose("Sort by", about, names))) is None:
+        return None
+    ends = [Content("Highest first"), Content("Lowest first")]
+    if (end := await app.push_screen_wait(Choose(names[index], "", ends))) is None:
+        return None
+    return replace(present, sort_by=facets[index], highest_first=end == 0)
 
 
 class _BucketRows(RowList[Bucket]):

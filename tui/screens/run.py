@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import TypeVar
@@ -84,6 +85,9 @@ def acting(steps: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
 
 class RunScreen(Screen[None]):
+    HELP = """An underlined number leads to the cases behind it. "+ unknown" after a cost means
+    that some calls have no known price. ❝ marks the proposer's opinion, which nobody has checked.
+    After a tab's name, ▲ counts its warnings and ✗ its errors."""
     AUTO_FOCUS = ""
     ALLOW_IN_MAXIMIZED_VIEW = "Bar"
     BINDINGS = [
@@ -94,10 +98,10 @@ class RunScreen(Screen[None]):
         key("P", "request('continue')", "continue", "Go on after a pause."),
         key("S", "stop", "stop", "Stop the run. It can be resumed."),
         key("R", "resume", "resume", "Go on with the run from where it stopped."),
-        key("F", "finish", "finish", "Try no more changes, and do the final test."),
+        key("T", "finish", "finish", "Try no more changes, and do the final test."),
         key("A", "apply", "apply", "Show the winning diff, then bring it into your files."),
-        key("d", "census", "census", "Describe and group the failures, and show the buckets."),
-        key("O", "export", "export", "Send its results to Datadog."),
+        key("d", "census", "census", "Have [model] describe the failures and group them."),
+        key("O", "export", "export", "Send its results to Datadog.", show=False),
         key("W", "report", "report", "Write a report of the run to a file.", show=False),
         key("slash", "search", "search", "Search the cases.", show=False),
         key("z", "zoom", "zoom", "Give this panel the whole screen, or give it back.", show=False),
@@ -137,6 +141,21 @@ class RunScreen(Screen[None]):
         has_trials = bool(state.trials) or state.config.get("search") is not None
         return [name for name in self.session.pages if name != "Trials" or has_trials]
 
+    @property
+    def next_steps(self) -> list[str]:
+        session = self.session
+        urgent = ["edit", "continue", "resume", "retry", "use labels"]
+        if session.is_busy:
+            return [*urgent, "note"]
+        if any(each.is_grave for each in session.findings or ()):
+            urgent += [] if self._names[self._current] == "Checks" else ["checks"]
+        if session.state.is_census:
+            return [*urgent, "judge", "report"]
+        if session.state.has_scorecard:
+            return [*urgent, "describe more", "again", "report"]
+        is_gain = session.state.final and session.state.final.verdict == "improved"
+        return [*urgent, *(["apply"] if is_gain and not session.applied_at else []), "report"]
+
     def compose(self) -> ComposeResult:
         yield self._status
         yield self._tabs
@@ -149,6 +168,13 @@ class RunScreen(Screen[None]):
 
     def _start_following(self) -> None:
         self.run_worker(self._follow(), group="follow", exclusive=True)
+        if not self.session.state.is_ours:
+            # Only a check tells how far another tool's numbers can be trusted.
+            self.run_worker(self._check())
+
+    async def _check(self) -> None:
+        with suppress(InputError, OSError):  # the Checks page says why
+            await self.session.check()
 
     async def show_session(self, session: RunSession, *, drive: bool = False) -> None:
         """In place of the one on show, which is of the same kind."""
@@ -192,7 +218,11 @@ class RunScreen(Screen[None]):
         labels = [Content(name) for name in self._names]
         if warnings := len(warnings_of(state)) + len(remarks_of(state)):
             labels[self._index_of(DetailsPage)] += Content.styled(f" ▲{warnings}", WARN)
-        aside = line(state.created.id, MUTED)
+        if findings := session.findings:
+            errors = sum(each.level == "error" for each in findings)
+            badge = (f" ✗{errors}", BAD) if errors else (f" ▲{len(findings)}", WARN)
+            labels[self._index_of(ChecksPage)] += Content.styled(*badge)
+        aside = line("" if state.created.id == state.created.name else state.created.id, MUTED)
         if self.app.size.width < WIDE and session.is_loaded and not has_many_tabs:
             aside = link(spending(session, is_wide=False), "screen.show_details")
         self._tabs.show_tabs(labels, self._current, aside)
@@ -210,6 +240,7 @@ class RunScreen(Screen[None]):
             session.entries,
             len(state.rows),
             state.phase,
+            self.next_steps,
         )
         if now != self._keys_depend_on:
             self._keys_depend_on = now
@@ -231,6 +262,7 @@ class RunScreen(Screen[None]):
             "stop": is_running or is_paused,
             "census": session.awaits_census,
             "export": session.can_export,
+            "search": "Cases" in session.pages,
             "resume": session.can_resume,
             "finish": session.can_finish,
             "apply": session.state.searches and has_winner(session.state),
@@ -324,6 +356,7 @@ class RunScreen(Screen[None]):
         about = stacked([warning(winner.warning) if winner.warning else None, where])
         if await self.app.push_screen_wait(_ConfirmDiff(about, winner.diff)):
             files = await asyncio.to_thread(apply_winner, self.session.view, winner)
+            self.sync()
             toast(self, f"Applied to {counted(len(files), 'file')}: {listed(files)}")
 
     @acting

@@ -94,6 +94,10 @@ class Figures(TextPanel):
     def on_resize(self) -> None:
         self._draw()
 
+    def watch_has_focus(self, has_focus: bool) -> None:
+        super().watch_has_focus(has_focus)
+        self._draw()
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "shift":
             return len(self._names) > 1
@@ -194,7 +198,8 @@ class Figures(TextPanel):
         row = len(self._places)
         is_current = row == self._row and (spans_all or column == self._column)
         if is_current:
-            text = (text or Content(" ")).stylize("on $block-cursor-background")
+            blurred = "" if self.has_focus else "blurred-"
+            text = (text or Content(" ")).stylize(f"on $block-cursor-{blurred}background")
         text = link(text, f"screen.pick_figure({row}, {column})")
         return wrapped(text, width - 1, Content.styled("▸" if is_current else " ", KEY))
 

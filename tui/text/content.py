@@ -19,7 +19,7 @@ WARN = "$warning"
 KEY = "bold $primary"
 RULE = "$border-blurred"
 _ANSI = {MUTED: "dim", RULE: "dim", GOOD: "green", BAD: "red", WARN: "yellow", "$accent": "magenta"}
-WIDE, TALL = 120, 38  # a terminal of this many columns, or rows, is shown more
+WIDE, TALL = 120, 36  # a terminal of this many columns, or rows, is shown more
 _LINE_LIMIT = 400
 # Marks the column that a wrapped line goes on from. `printable` keeps it out of outside text.
 _HANG = "\x1f"
@@ -119,7 +119,7 @@ def facts(pairs: Iterable[Fact]) -> Content:
 
 
 def keys(*pairs: tuple[str, str]) -> Content:
-    """Hints such as 'R resume  F finish'."""
+    """Hints such as 'R resume  T finish'."""
     return joined((Content.assemble((key, KEY), " ", (does, MUTED)) for key, does in pairs), "  ")
 
 

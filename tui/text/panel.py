@@ -37,6 +37,8 @@ _last_input = 0.0
 _QUIET_TURNS = 8
 _PATIENCE_SECONDS = 5.0  # slow work must not lock the keyboard
 _UNPAINTED_SECONDS = 0.25
+_FIRST_OF_A_PANEL = 3  # keys
+_CHOSEN = "bold $background on $primary"
 
 
 def key(keys: str, action: str, label: str, tooltip: str, *, show: bool = True) -> Binding:
@@ -218,13 +220,6 @@ class TextPanel(VerticalScroll):
         copy(self, unstyled(self.text.shown))
 
 
-# Keys that arrive together keep their order and their target.
-#
-# Textual hands each key to the focused widget as it arrives, but runs its binding only once it has
-# bubbled up to the app. So the keys behind it would be handed out before the dialog that it opens
-# exists. Here a key waits until all that the one before it set off has come to rest.
-
-
 class KeyQueue:
     """Keys that arrive together keep their order and their target.
 
@@ -344,9 +339,7 @@ class TabBar(Bar):
         tabs = []
         for index, label in enumerate(labels):
             if index == current:
-                tab = Content(f" {index + 1} {label.plain} ").stylize(
-                    "bold $background on $primary"
-                )
+                tab = Content.styled(f" {index + 1} {label.plain} ", _CHOSEN)
             else:
                 tab = Content.assemble((f" {index + 1} ", KEY), label.stylize_before(MUTED), " ")
             tabs.append(link(tab, f"screen.show_page({index})"))
@@ -357,7 +350,11 @@ class TabBar(Bar):
 
 
 class KeyBar(Bar):
-    """As many of the keys that work now as fit. Each can be clicked."""
+    """The next step, then as many of the keys that work now as fit. Each can be clicked.
+
+    A screen's `next_steps` are labels of keys, with a slash between those that go together. The
+    first that works now is the next step.
+    """
 
     def on_mount(self) -> None:
         self.screen.bindings_updated_signal.subscribe(self, lambda _: self._update())
@@ -366,17 +363,29 @@ class KeyBar(Bar):
         self._update()
 
     def _update(self) -> None:
-        found = shortcuts(self.screen)
-        hints = {
-            each.label: link(keys((each.keys[0], each.label)), f"app.simulate_key('{each.key}')")
-            for each in found
-            if each.shown or each.label == "help"
-        }
-        right = joined([hints.pop(label, None) for label in ("help", "quit", "back")], "  ")
+        found: dict[str, Shortcut] = {}
+        for each in shortcuts(self.screen):
+            found.setdefault(each.label, each)  # a panel's key, before a page of the same name
+        steps = getattr(self.screen, "next_steps", ("open", "back"))
+        offered = ([label for label in step.split("/") if label in found] for step in steps)
+        first = next(filter(None, offered), [])
+
+        def hints(labels: Sequence[str]) -> Content:
+            return joined((_hint(found[label], label in first) for label in labels), "  ")
+
+        last = [label for label in ("help", "quit", "back") if label in found]
+        shown = [label for label, each in found.items() if each.shown]
+        labels = [label for label in dict.fromkeys([*first, *shown]) if label not in last]
         # The screen's own keys, such as pause, matter more than the last of a panel's.
-        fixed = [hints[e.label] for e in found if e.node is self.screen and e.label in hints]
-        others = [hint for hint in hints.values() if hint not in fixed]
-        room = self.size.width - right.cell_length - 4
-        while (left := joined(others + fixed, "  ")).cell_length > room and (others or fixed):
-            (others or fixed).pop()
-        self.show(left, right)
+        of_panel = [label for label in shown if found[label].node is not self.screen]
+        spare = [label for label in of_panel[_FIRST_OF_A_PANEL:] if label not in first]
+        room = self.size.width - hints(last).cell_length - 4
+        while labels and hints(labels).cell_length > room:
+            labels.remove(spare.pop() if spare else labels[-1])
+        self.show(hints(labels), hints(last))
+
+
+def _hint(shortcut: Shortcut, is_next: bool) -> Content:
+    name, label = shortcut.keys[0], shortcut.label
+    text = Content.styled(f" {name} {label} ", _CHOSEN) if is_next else keys((name, label))
+    return link(text, f"app.simulate_key('{shortcut.key}')")

@@ -125,6 +125,12 @@ class RowList(ScrollView, Generic[Row], can_focus=True):
                 self.refresh_lines(row * self.row_height + self.heading_height, self.row_height)
             self.post_message(self.Highlighted(self))
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        # Rows are cut to fit, so the left and right keys are the screen's to use.
+        if action in ("scroll_left", "scroll_right"):
+            return False
+        return action not in ("choose", "copy") or self.current is not None
+
     def action_step(self, rows: int) -> None:
         self.move_to(self.cursor + rows)
 

@@ -217,7 +217,10 @@ class CaseList(RowList[str]):
             return self.current is not None and self.version is not None
         if action == "choose_row":
             return self.current is not None
-        return action != "case" or _can_act(self.subject, parameters[0])
+        if action == "case":
+            has_input = parameters[0] != "write" or "Cases" in self.session.pages
+            return has_input and _can_act(self.subject, parameters[0])
+        return super().check_action(action, parameters)
 
     def action_case(self, name: str) -> None:
         cases = self.chosen_or_current if name == "write" else [self.rows[self.cursor]]
@@ -300,13 +303,14 @@ class EvidencePanel(CasePane):
         self.sync()
 
     def sync(self) -> None:
+        self.set_class(self._source.current is None, "-empty")
         if self.display:
             load(self, self._fill)
 
     async def _fill(self) -> None:
         source = self._source
         if (subject := source.subject) is None:
-            self.show_nothing(Content.styled("The case under the cursor shows here.", MUTED))
+            self.show_nothing("")
             return
         try:
             case = (await source.session.cases(subject.split)).get(subject.case)
@@ -332,12 +336,12 @@ class _CaseLabelling(Labelling):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         shown = self._pane.conversation
-        if action == "undo":
-            is_possible = self._session.can_redo if parameters[0] else self._session.can_undo
-        else:
-            is_possible = bool(shown and shown.id) and not self.is_at_end
+        is_possible = action == "undo" or (bool(shown and shown.id) and not self.is_at_end)
         is_possible = is_possible and (action != "mark" or self._pane.can_mark)
         return is_possible and super().check_action(action, parameters)
+
+    def _can_undo(self, *, again: bool) -> bool:
+        return self._session.can_redo if again else self._session.can_undo
 
     def action_undo(self, again: bool) -> None:
         if self._session.is_label_next(again=again):
@@ -355,7 +359,9 @@ class CaseScreen(ModalScreen[None]):
     HELP = """One case in one pass of one version, or in several side by side, where ▸ marks the
     one that the keys act on. A re-run stands beside its log or another version, from the message
     where they part. Words in which the expected text and the output differ are underlined. A label
-    is about this very output, and changes no score."""
+    is about this very output, and lapses when that changes. It overrules the score in the census,
+    but never in a verdict or a gate."""
+    next_steps = ("next",)
     BINDINGS = [
         key("right,l,s", "neighbour(1)", "next", "Show the next case of the list."),
         key("left,h,b", "neighbour(-1)", "previous", "Show the previous case.", show=False),

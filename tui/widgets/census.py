@@ -38,6 +38,7 @@ from llmobs_tui.tui.widgets.case_pane import input_line
 from llmobs_tui.tui.widgets.cases import CaseList, ask_path, write_as_cases
 
 _SAMPLE = 50  # rows that are looked at to size the columns
+_OF_A_MODEL = ("describe_more", "describe_again", "regroup", "use_labels")  # need the run's folder
 _OF_A_BUCKET = (
     "rename",
     "define",
@@ -53,25 +54,36 @@ _OF_A_BUCKET = (
 class BucketList(RowList[BucketRow]):
     HELP = """A model describes each failing case without seeing any category, and only then groups
     the descriptions into buckets. A count covers the inspected cases alone: 6/15 means 6 of a
-    sample of 15. The numbers after it are the bucket's count in the baseline and after each kept
-    change. ◎ marks the bucket that this iteration aims at, and ◉ the one you chose for the next.
+    sample of 15. 9→6 is its count in the baseline and after each kept change, and ? one that is not
+    known. ◎ marks the bucket that this iteration aims at, and ◉ the one you chose for the next.
     ⊘ marks one that is not the app's fault, and so is no target."""
     BINDINGS = [
-        key("L", "edit('use_labels')", "use labels", "Bring the new labels into the census."),
+        key(
+            "L", "edit('use_labels')", "use labels", "Bring new labels in, which may call a model."
+        ),
         key("d", "edit('describe_more')", "describe more", "Describe more of the other failures."),
         key("t", "edit('target')", "target", "Aim the next change at this bucket."),
         key("r", "edit('rename')", "rename", "Give this bucket another name."),
         key("m", "edit('merge')", "merge", "Fold this bucket into another."),
         key("u", "edit('undo')", "undo", "Take back your last label or edit."),
         key("U", "edit('redo')", "redo", "Bring back what you last undid."),
-        key("w", "edit('write_cases')", "write cases", "Write its conversations as test cases."),
+        key(
+            "w", "edit('write_cases')", "write cases", "Write its conversations to a file of cases."
+        ),
         key("J", "edit('draft_rubric')", "judge", "Draft a yes-or-no rubric for this failure."),
-        key("equals_sign", "edit('define')", "define", "Edit what this bucket stands for."),
+        key(
+            "equals_sign",
+            "edit('define')",
+            "define",
+            "Edit what this bucket stands for.",
+            show=False,
+        ),
         key(
             "X",
             "edit('blame')",
             "not the app's fault",
             "Mark this bucket as not the app's fault, or take the mark off.",
+            show=False,
         ),
         key("o", "original", "original", "Switch between the model's grouping and yours."),
         key(
@@ -138,11 +150,11 @@ class BucketList(RowList[BucketRow]):
             return Content.styled(f"{row.count:,} {row.tag}", f"italic {MUTED}")
         buckets = [each for each in self.rows if each.kind == "bucket"]
         most = 2 if width < 56 else 5 if row.are_totals else 3
-        count_width = max(len(_count(each)) for each in buckets)
-        history_width = max(_history(each, most).cell_length for each in buckets)
-        room = width - count_width - (history_width and history_width + 2) - 2
+        count_width = max(_counts(each, most).cell_length for each in buckets)
+        room = width - count_width - 2
         longest = max(len(each.tag) for each in buckets) + 2
-        bar_width = max(3, min(24, room - longest))
+        # The names come before the bars.
+        bar_width = min(24, room - longest) if room - longest >= 3 else 0
         is_whole = self.censuses[-1].is_whole
         name = line(row.tag, "" if row.count else f"strike {MUTED}" if is_whole else MUTED)
         if row.not_apps_fault:
@@ -150,6 +162,7 @@ class BucketList(RowList[BucketRow]):
         if aim := self._aims.get(row.key):
             name = name.truncate(room - bar_width - 2, ellipsis=True)
             name += Content.styled(f" {aim}", "$accent")
+        counts = _counts(row, most)
         return Content.assemble(
             fit(name, room - bar_width),
             " ",
@@ -157,11 +170,11 @@ class BucketList(RowList[BucketRow]):
                 row.weight / (buckets[0].weight or 1),
                 bar_width,
                 MUTED if row.not_apps_fault else "$secondary",
-            ),
-            (f" {_count(row):>{count_width}}", "bold" if row.count else MUTED),
-            "  ",
-            _history(row, most),
-        ).rstrip()
+            )
+            if bar_width
+            else "",
+            counts.pad_left(count_width + 1 - counts.cell_length),
+        )
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         session, row = self.session, self.current
@@ -170,7 +183,9 @@ class BucketList(RowList[BucketRow]):
         if action == "original":
             return self.shows_original or session.is_edited
         if action != "edit":
-            return True
+            return super().check_action(action, parameters)
+        if parameters[0] in _OF_A_MODEL and not session.state.is_ours:
+            return False
         if not self.is_editable or self.census is None:
             return False
         # The reviewer of a copy may choose a target for the run's owner.
@@ -183,6 +198,7 @@ class BucketList(RowList[BucketRow]):
             "describe_more": self.census.is_sample,
             "use_labels": session.labels.news_for_census() > 0 and not session.has_census_work,
             "target": has_next_change,
+            "write_cases": "Cases" in session.pages,
         }.get(str(parameters[0]), True)
         return allowed and (parameters[0] not in _OF_A_BUCKET or bool(row and row.kind == "bucket"))
 
@@ -233,10 +249,6 @@ class BucketList(RowList[BucketRow]):
         return f"This {self.session.job.noun} has no census."
 
 
-def _count(row: BucketRow) -> str:
-    return f"{row.count:,}" if row.out_of is None else f"{row.count:,}/{row.out_of:,}"
-
-
 def _none_in(census: Census) -> str:
     if census.is_whole or census.grouped is None or census.failing_total is None:
         return "None left."
@@ -244,15 +256,19 @@ def _none_in(census: Census) -> str:
     return f"None so far, with {census.grouped:,} of {failures} in buckets."
 
 
-def _history(row: BucketRow, most: int) -> Content:
+def _counts(row: BucketRow, most: int) -> Content:
+    """The earlier ones, and last the present one."""
     if len(row.history) < 2:
-        return Content()
+        count = f"{row.count:,}" if row.out_of is None else f"{row.count:,}/{row.out_of:,}"
+        return Content.styled(count, "bold" if row.count else MUTED)
     # The baseline's count always stays, as the one to compare with.
-    text = "→".join([row.steps[0], *row.steps[1:][1 - most :]])
+    text = "→".join([row.steps[0], *row.steps[1:][1 - most : -1], ""])
     if most > 2 and len(row.history) > most:
         text = text.replace("→", "…", 1)
     has_shrunk = row.count < (row.history[0] or 0) and row.are_totals
-    return Content.styled(text, GOOD if has_shrunk else MUTED)
+    return Content.assemble(
+        (text, MUTED), (row.steps[-1], f"bold {GOOD}" if has_shrunk else "bold")
+    )
 
 
 class _NextStep(Dialog[None]):
@@ -360,10 +376,8 @@ class CensusEditor:
             "splits and moves stay on record, but no longer apply."
         )
         confirm = Confirm("Group again?", question, "Group again")
-        # A copy of a run's results refuses the request, so there is nothing to ask.
-        if self.session.state.is_ours and not await self.widget.app.push_screen_wait(confirm):
-            return
-        self.session.ask_census(Request(action="regroup"))
+        if await self.widget.app.push_screen_wait(confirm):
+            self.session.ask_census(Request(action="regroup"))
 
     async def _ask_name(self, title: str, about: Content, old: str) -> str | None:
         tag = await self.widget.app.push_screen_wait(
@@ -408,7 +422,7 @@ class DescriptionList(CaseList):
     def sync(self) -> None:
         census, bucket = self._buckets.census, self._buckets.current
         if census is None or bucket is None:
-            self.show([], "A bucket's descriptions show here.")
+            self.show([])
             set_title(self, "Descriptions")
             return
         censuses, members = self._buckets.censuses, bucket.members
@@ -463,9 +477,8 @@ class DescriptionList(CaseList):
         lengths = sorted(self._text_of(c).cell_length for c in sample if c in self._described)
         typical = lengths[len(lengths) * 9 // 10] if lengths else 1
         room = max(self.content_size.width - 3 - self._id_width, 8)
-        self.row_height = max(
-            1, min(math.ceil(typical * 1.08 / room), 4, self.app.size.height // 5)
-        )
+        needed = 1 if typical <= room else math.ceil(typical * 1.08 / room)  # words wrap early
+        self.row_height = max(1, min(needed, 4, self.app.size.height // 5))
         self.heading_height = len(self._heading_rows(self.content_size.width - 3))
         super().redraw()
 

@@ -114,6 +114,10 @@ class ConversationView(Vertical):
         self._outcome.show([])
         self.transcript.show((), empty=why)
 
+    def retitle(self, title: Content) -> None:
+        self._title = title
+        self._update_title()
+
     def annotate(self, lines: Sequence[Content]) -> None:
         """Puts lines of the screen's own, such as a label, under the outcome."""
         if self.conversation:

@@ -18,12 +18,13 @@ from llmobs_tui.tui.text.panel import key, set_title, toast
 from llmobs_tui.tui.text.row_list import RowList
 
 _POLL_S = 0.25
-_WIDE = 76
+_ROOM_FOR_SIZE = 100
 
 
 class ExportsPanel(RowList[LoggedRequest]):
     HELP = """Each row is one request to Datadog and what became of it. Undelivered requests come
-    first, then the newest. They stay in the outbox, on disk, until a retry delivers them."""
+    first, then the newest. They stay in the outbox, on disk, until a retry delivers them. Enter
+    shows the reply, the rows and the failures before it."""
     BINDINGS = [key("r", "retry", "retry", "Send what is undelivered again.")]
 
     @dataclass
@@ -35,6 +36,7 @@ class ExportsPanel(RowList[LoggedRequest]):
         super().__init__()
         self._retry = retry
         self._request_log = RequestLog([source]) if isinstance(source, Path) else source
+        self._destinations: set[str] = set()
         self._has_work = False
         self._is_retrying = False
         self._shown: tuple[object, ...] | None = None
@@ -55,6 +57,7 @@ class ExportsPanel(RowList[LoggedRequest]):
         failed = sum(each.is_undelivered for each in requests)
         waiting = self._request_log.waiting_rows()
         self._has_work = bool(failed or waiting)
+        self._destinations = {each.receipt.destination for each in requests}
         stays_on_top = self.cursor == 0
         self.show(requests, "Nothing has been sent to Datadog.")
         if stays_on_top:
@@ -66,7 +69,8 @@ class ExportsPanel(RowList[LoggedRequest]):
             line(f"{failed:,} failed", BAD) if failed else None,
             line(f"{counted(waiting, 'row')} waiting", WARN) if waiting else None,
         ]
-        set_title(self, "Exports", joined(counts))
+        only = line(min(self._destinations), MUTED) if len(self._destinations) == 1 else None
+        set_title(self, joined(["Exports", only]), joined(counts))
         self.refresh_bindings()
 
     def identity(self, row: LoggedRequest) -> tuple[Path, str]:
@@ -78,15 +82,14 @@ class ExportsPanel(RowList[LoggedRequest]):
         cells = [
             line("✓" if receipt.ok else "✗", style),
             line(receipt.time[11:19], MUTED),
-            fit(line(receipt.kind), 10 if width >= _WIDE else 5),
+            fit(line(receipt.kind), 10),
             fit(f"{receipt.rows:>5,} {'row' if receipt.rows == 1 else 'rows'}", 10),
         ]
-        if width >= _WIDE:
-            cells += [
-                Content(f"{receipt.bytes / 1000:>7,.1f} kB "),
-                fit(line(receipt.destination, MUTED), min(24, width // 5)),
-            ]
-        return Content(" ").join([*cells, " " + line(row.outcome(), style)])
+        if width >= _ROOM_FOR_SIZE:
+            cells.append(Content(f"{receipt.bytes / 1000:>7,.1f} kB"))
+        # The address comes last, so that it is cut before the outcome is.
+        where = line(receipt.destination, MUTED) if len(self._destinations) > 1 else None
+        return Content(" ").join([*cells, " " + joined([line(row.outcome(), style), where])])
 
     def action_choose(self) -> None:
         if (request := self.current) is not None:
@@ -95,7 +98,7 @@ class ExportsPanel(RowList[LoggedRequest]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "retry":
             return self._has_work and not self._is_retrying
-        return action != "choose" or self.current is not None
+        return super().check_action(action, parameters)
 
     def action_retry(self) -> None:
         self._is_retrying = True

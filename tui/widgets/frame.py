@@ -13,7 +13,14 @@ from llmobs_tui.engine.jobs.session import RunSession
 from llmobs_tui.engine.reports.evaluation import ScorecardSummary
 from llmobs_tui.engine.reports.iterations import CaseSelection, has_winner, judge_agreement
 from llmobs_tui.engine.reports.trend import headline_of
-from llmobs_tui.engine.reports.wording import eta, remarks_of, total_cost, warnings_of
+from llmobs_tui.engine.reports.wording import (
+    config_warnings_of,
+    eta,
+    format_time,
+    remarks_of,
+    total_cost,
+    warnings_of,
+)
 from llmobs_tui.engine.review.trend import Trend
 from llmobs_tui.tui.text.content import (
     BAD,
@@ -26,6 +33,7 @@ from llmobs_tui.tui.text.content import (
     WIDE,
     activity_label,
     bar,
+    failure,
     hang,
     joined,
     keys,
@@ -77,7 +85,8 @@ class StatusBar(Bar):
         if not session.is_loaded:
             self.show(joined([name, activity_label("reading")]))
             return
-        left = joined([name, *_position(session, is_wide)])
+        position = _position(session, is_wide)
+        left = joined([name, *position])
         # Where the terminal is narrow, the cost stands beside the tabs if they leave it room.
         right = [spending(session, is_wide=is_wide)] if is_wide or with_cost else []
         fewest = len(right)
@@ -90,6 +99,8 @@ class StatusBar(Bar):
         right.append(joined(map(line, dict.fromkeys(state.created.models.values())), ", "))
         while len(right) > fewest and (left + joined(right)).cell_length + 4 > self.app.size.width:
             right.pop()
+        if (left + joined(right)).cell_length + 3 > self.app.size.width:
+            left = joined(position)
         self.show(left, link(joined(right), "screen.show_details"))
 
 
@@ -113,7 +124,7 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
             done = min(state.phase_done, phase.total)
             text += f" {done:,}/{phase.total:,}"
             if is_wide:
-                text += " " + bar(done / phase.total, 16, "$primary")
+                text += " " + bar(done / phase.total, 12, "$primary")
         parts += [text, eta(state) if is_at_work else ""]
     return parts
 
@@ -141,6 +152,8 @@ def how_to_take(session: RunSession) -> Content | None:
     if not state.is_ours:
         commit = line(state.final.best_sha, KEY)
         return Content.assemble(("The best version is commit ", MUTED), commit)
+    if applied := session.applied_at:
+        return line(f"The change was applied to your files at {format_time(applied)}.", MUTED)
     command = line(f"llmobs-tui apply {state.created.id}", KEY)
     return Content.assemble(("Take the change with ", MUTED), ("A", KEY), (" or ", MUTED), command)
 
@@ -151,18 +164,26 @@ class Banner(Text):
     def sync(self, session: RunSession, summary: ScorecardSummary | None = None) -> None:
         tone, lines = _news(session, summary)
         warnings = summary.card.warnings if summary else warnings_of(session.state)
+        of_config = config_warnings_of(session.state)
+        warnings = [each for each in warnings if each not in of_config]
+        grave = [each for each in session.findings or () if each.is_grave]
         most = 4 if self.app.size.height >= TALL else 1
         width = self.app.size.width - 5
         remarks = [remark(on_one_line(each)) for each in reversed(remarks_of(session.state))]
         tab = session.pages.index("Details") + 1
         lines += _first(remarks, min(most, 2), width, tab)
         lines += _first([warning(on_one_line(each)) for each in warnings], most, width, tab)
+        if any(each.level == "error" for each in grave):
+            tone, found = "error", [failure("The record contradicts itself. Checks says where.")]
+        else:
+            found = [warning(on_one_line(each.message)) for each in grave]
+        lines += _first(found, max(most, 2), width, session.pages.index("Checks") + 1)
         if not session.state.is_ours and (count := _review_size(session)):
             saved = f"{counted(count, 'addition')} of yours in {session.view.inbox.path.name}"
             lines.append(line(f"{saved}, for the run's owner to `note import`.", MUTED))
         self.show(stacked(lines))
         self.display = bool(self.shown)
-        self.set_classes(f"-{tone or ('warning' if warnings else 'plain')}")
+        self.set_classes(f"-{tone or ('warning' if warnings or grave else 'plain')}")
 
 
 def remark(message: str) -> Content:
@@ -171,7 +192,11 @@ def remark(message: str) -> Content:
 
 def _first(said: list[Content], most: int, width: int, tab: int) -> list[Content]:
     """Two lines of each at most. That tab has them all."""
-    more = Content.styled(f"  +{len(said) - most} more: {tab}", WARN) if said[most:] else Content()
+    more = (
+        Content.styled(f"  +{len(said) - most} more on page {tab}", WARN)
+        if said[most:]
+        else Content()
+    )
     lines = [each.truncate(2 * width - 20 - len(more), ellipsis=True) for each in said[:most]]
     return [*lines[:-1], lines[-1] + more] if lines else []
 
@@ -187,7 +212,7 @@ def _news(
     state, activity = session.state, session.activity
     ways = [("R", "resume")] if session.can_resume else []
     if session.can_finish:
-        ways.append(("F", "finish with the final test"))
+        ways.append(("T", "finish with the final test"))
     go_on = keys(*ways)
     if session.launch_error:
         return "error", [_headed("✗ Cannot go on.", BAD, session.launch_error), go_on]
@@ -195,11 +220,17 @@ def _news(
         tone = "success" if state.final.verdict == "improved" else ""
         return tone, [verdict_text(state.final), judge_text(session), how_to_take(session)]
     if summary and state.status == "completed":
-        if not summary.card.passed:
-            return "error", [_headed("✗", BAD, summary.conclusion), judge_text(session)]
-        mark = ("✓", GOOD) if summary.card.gate else ("◆", "$primary")
-        tone = "success" if summary.card.gate else "plain"
-        return tone, [_headed(*mark, summary.conclusion), judge_text(session)]
+        card = summary.card
+        # The mark stands beside what it is of: every case may pass, and the gate still fail.
+        if not card.passed:
+            outcome = summary.gate_outcome if card.gate else "Not passed."
+            tone, headline = "error", (f"✗ {outcome}", BAD)
+        elif card.gate:
+            tone, headline = "success", (f"✓ {summary.gate_outcome}", GOOD)
+        else:
+            tone, headline = "plain", ("◆", "$primary")
+        said = summary.counts if card.is_complete else summary.conclusion
+        return tone, [_headed(*headline, said), judge_text(session)]
     if state.status == "completed" and (trend := session.trend):
         tone = "error" if trend.is_worse else "success" if trend.changes else "plain"
         tab = keys((f"{session.pages.index('Trend') + 1}", "trend"))

@@ -151,8 +151,10 @@ class IterationList(RowList[TimelineStep]):
 
     def heading(self, width: int) -> Content:
         more = self._more
-        interval = f"{'  95% interval':<{18 + 2 * more}}" if self._has_interval(width) else ""
-        moved = " fixed broke" if self._has_columns(width) else ""
+        is_paired = any(row.interval for row in self.rows)
+        has_interval = is_paired and self._has_interval(width)
+        interval = f"{'  95% interval':<{18 + 2 * more}}" if has_interval else ""
+        moved = " fixed broke" if is_paired and self._has_columns(width) else ""
         return Content(f"{'score':>{20 + more}}{'change':>{8 + more}}{interval}{moved}")
 
     def _has_interval(self, width: int) -> bool:
@@ -206,11 +208,9 @@ class MovedCases(CaseList):
         where: str = "",
     ) -> None:
         self.version, self._broken, self.rows, self.cursor = version, set(broken), (), 0
-        has_before = bool(version and version.before and version.is_finished)
-        is_compared = bool(fixed or broken) or (has_before and self.session.state.is_ours)
-        self.show([*broken, *fixed], "No case moved." if is_compared else "Nothing to compare.")
-        counts = f"Broke {len(broken):,} · fixed {len(fixed):,}{where}"
-        set_title(self, counts if is_compared else "Cases moved")
+        self.show([*broken, *fixed])
+        self.display = bool(self.rows)
+        set_title(self, f"Broke {len(broken):,} · fixed {len(fixed):,}{where}")
         load(self, self._read_cases)
 
     async def _read_cases(self) -> None:
@@ -254,6 +254,7 @@ class ScoreChart(Widget):
         if (iterations, last) != (self._iterations, self._last):
             self._iterations, self._last = iterations, last
             self.refresh()
+        self.set_class(all(each.row.after_score is None for each in iterations), "-empty")
         title = [
             "Validation score",
             "" if state.created.maximize else "lower is better",
@@ -266,8 +267,7 @@ class ScoreChart(Widget):
         scores = [score for score in plotted if score is not None]
         height = self.size.height - 1
         if not scores or height < 2:
-            waiting = Content.styled("No score yet.", MUTED).center(self.size.width)
-            return "\n" * (height // 2) + waiting
+            return Content()
         chart = Chart(scores, format_number, self.size.width, height)
         spots = [1 + round(i * (chart.width - 4) / self._last) for i in range(self._last + 1)]
         self._plot(chart, spots)

@@ -15,7 +15,7 @@ from textual.widgets import Input
 from llmobs_tui.engine.core.errors import MAX_NOTE_CHARS, ExpectedError
 from llmobs_tui.engine.core.label import Grade, Label
 from llmobs_tui.engine.review.labels import Labeller
-from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, line, stacked
+from llmobs_tui.tui.text.content import BAD, GOOD, KEY, MUTED, fit, joined, keys, line, stacked
 from llmobs_tui.tui.text.panel import Text, key, set_title, toast
 from llmobs_tui.tui.text.printable import printable
 from llmobs_tui.tui.widgets.conversation import ConversationView
@@ -45,8 +45,8 @@ class _Line(Input):
 class ObservationPrompt(Vertical):
     """One line, above the earlier observations that hold every word typed so far."""
 
-    HELP = """Say what went wrong first, in a sentence that would make sense to a colleague. It is
-    about this conversation alone, and changes no judge."""
+    HELP = """Say what went wrong first, or why it passes, in a sentence that would make sense to
+    a colleague. It is about this conversation alone, and changes no judge."""
     BINDINGS = [
         key("down,tab", "offer(1)", "earlier one", "Take the next of the earlier observations."),
         key("up,shift+tab", "offer(-1)", "one before", "Take the one before it.", show=False),
@@ -58,7 +58,6 @@ class ObservationPrompt(Vertical):
         super().__init__()
         self._done = done
         self._line = _Line(
-            placeholder="What went wrong? Enter saves.",
             compact=True,
             select_on_focus=False,
             max_length=MAX_NOTE_CHARS,
@@ -73,13 +72,20 @@ class ObservationPrompt(Vertical):
         yield self._line
         yield self._list
 
-    def open(self, title: Content, text: str, earlier: list[str]) -> None:
-        set_title(self, title)
+    def open(self, label: Label, text: str, earlier: list[str]) -> None:
+        is_pass, at = label.label == "pass", label.message
+        place = "" if at is None else f" at message {at}"
+        set_title(self, "✓ pass" if is_pass else f"✗ fail{place}", keys(("enter", "save")))
+        self.set_class(is_pass, "-pass")
+        self._line.placeholder = "What is worth noting?" if is_pass else "What went wrong?"
         self.display = True
         self._earlier = [printable(each, one_line=True) for each in earlier]
         self._fill(printable(text, one_line=True))
         self._offer_for(self._line.value)
         self.screen.set_focus(self._line)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "offer" or bool(self._earlier)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         event.stop()
@@ -141,6 +147,7 @@ class Labelling(Vertical):
     BINDINGS = [
         key("p", "label_pass", "pass", "Pass this conversation, and move on."),
         key("f", "label_fail", "fail", "Fail it, say why in a line, and move on."),
+        key("N", "note_pass", "pass with a note", "Pass it, and say why in a line.", show=False),
         key("m", "mark", "mark", "Mark this message as the first wrong one, or unmark it."),
         key("u", "undo(False)", "undo", "Take back your last label, and go to it."),
         key("U,ctrl+r", "undo(True)", "redo", "Give that label again.", show=False),
@@ -168,7 +175,7 @@ class Labelling(Vertical):
         self._prompt = ObservationPrompt(self._close_prompt)
         self._marks: dict[str, int | None] = {}  # those that no label holds yet
         self._drafts: dict[str, str] = {}
-        self._failing: Label | None = None
+        self._asked: Label | None = None
         self._focus_before: Widget | None = None
 
     def compose(self) -> ComposeResult:
@@ -177,7 +184,7 @@ class Labelling(Vertical):
 
     @property
     def is_asking(self) -> bool:
-        return self._failing is not None
+        return self._asked is not None
 
     def sync(self, *notes: Content) -> None:
         """Shows the labels and the mark of the conversation on show, and `notes` below them."""
@@ -191,19 +198,28 @@ class Labelling(Vertical):
         return self._marks.get(case, label.message if label else None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not self.is_asking and (action == "undo" or self._view.conversation is not None)
+        if action == "undo":
+            return not self.is_asking and self._can_undo(again=bool(parameters[0]))
+        return not self.is_asking and self._view.conversation is not None
+
+    def _can_undo(self, *, again: bool) -> bool:
+        return bool(self._labeller.undone if again else self._labeller.done)
 
     def action_label_pass(self) -> None:
         self._give(self._label("pass"))
 
     def action_label_fail(self) -> None:
         label = self._label("fail")
-        self._failing = replace(label, message=(mark := self.mark_of(label.id)))
+        self._ask(replace(label, message=self.mark_of(label.id)), self._labeller.observations())
+
+    def action_note_pass(self) -> None:
+        self._ask(self._label("pass"), [])
+
+    def _ask(self, label: Label, earlier: list[str]) -> None:
         own = self._labeller.own(label.id)
-        text = self._drafts.get(label.id, own.observation if own else "")
-        title = "✗ fail" if mark is None else f"✗ fail at message {mark}"
-        self._focus_before = self.screen.focused
-        self._prompt.open(Content(title), text, self._labeller.observations())
+        given = own.observation if own and own.label == label.label else ""
+        self._asked, self._focus_before = label, self.screen.focused
+        self._prompt.open(label, self._drafts.get(label.id, given), earlier)
 
     def action_mark(self) -> None:
         case, step = self._label("fail").id, self._view.transcript.current
@@ -227,6 +243,7 @@ class Labelling(Vertical):
                 # It is most often undone to fix a word.
                 self._drafts[label.id], self._marks[label.id] = label.observation, label.message
             self.post_message(self.Changed(label.id))
+            self.refresh_bindings()
 
     def _label(self, grade: Grade) -> Label:
         assert self._view.conversation is not None
@@ -234,10 +251,10 @@ class Labelling(Vertical):
         return Label(case, grade, random=self._is_random(case))
 
     def _close_prompt(self, text: str, saves: bool) -> None:
-        if (label := self._failing) is None:
+        if (label := self._asked) is None:
             return
         self._drafts[label.id] = text
-        self._failing, self._prompt.display = None, False
+        self._asked, self._prompt.display = None, False
         if self._prompt.has_focus_within or self.screen.focused is None:
             self.screen.set_focus(self._focus_before)
         if saves:

@@ -28,7 +28,8 @@ class Transcript(Widget, can_focus=True):
     HELP = """The messages in order, each after its place, counted from 0. A tool call is one line
     with its result. It opens to the whole, as do the system prompt, the tools' definitions, the
     agent's reasoning and what is unread in the log. In a re-run, a model wrote each simulated turn
-    and invented result. A recorded result is the log's, and a function's is your own code's."""
+    and invented result. A recorded result is the log's, and a function's is your own code's.
+    ▲ names what of the log was not understood, or can be read in two ways."""
     ALLOW_SELECT = False
     BINDINGS = [
         key("up,k", "step(-1)", "up", "Go up a message, or up through a long one.", show=False),
@@ -44,8 +45,14 @@ class Transcript(Widget, can_focus=True):
         key("e", "next_error", "error", "Go to the next tool call that failed."),
         key("t", "fold_tools", "open tools", "Open every tool call, or fold them.", show=False),
         key("slash", "find", "find", "Search this conversation.", show=False),
-        key("n", "next_match(1)", "next match", "Go to the next match."),
-        key("N", "next_match(-1)", "previous match", "Go to the match before.", show=False),
+        key("greater_than_sign", "next_match(1)", "next match", "Go to the next match."),
+        key(
+            "less_than_sign",
+            "next_match(-1)",
+            "previous match",
+            "Go to the match before.",
+            show=False,
+        ),
         key("colon", "ask_place", "go to", "Go to a message by its number.", show=False),
         key("o", "open_whole", "whole text", "Open this message as it was logged.", show=False),
         key("y", "copy", "copy", "Copy this message to the clipboard.", show=False),

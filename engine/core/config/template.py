@@ -21,9 +21,9 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
     "": (
         "",
         [
-            _Key("goal", None, "required: what should get better"),
-            _Key("evaluators", None, "required: how one case is scored, in words"),
-            _Key("files_to_optimize", None, "required: the files, folders or globs to change"),
+            _Key("goal", None, "for a run: what should get better"),
+            _Key("evaluators", None, "for a run or a judge: how one case is scored, in words"),
+            _Key("files_to_optimize", None, "for a run: the files, folders or globs to change"),
             _Key("local_dataset_path", None, "CSV, JSONL, JSON, YAML, Parquet or .xlsx"),
             _Key("domain_notes", ["A 'top-up' is a deposit."], "facts that every model is given"),
             _Key("direction", "maximize", 'or "minimize"'),

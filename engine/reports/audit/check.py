@@ -84,4 +84,4 @@ def _check_upstream(run: UpstreamRun) -> Iterator[Finding]:
 
 
 def _ranked(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(dict.fromkeys(findings), key=lambda finding: finding.level != "error")
+    return sorted(dict.fromkeys(findings), key=lambda each: (each.level, not each.is_grave))

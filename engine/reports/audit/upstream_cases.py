@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from llmobs_tui.engine.core.results import Finding, error, some, warning
+from llmobs_tui.engine.core.results import Finding, WeakResult, error, some, warning
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.reports.audit.log import differences
 from llmobs_tui.engine.reports.upstream.cases import (
@@ -198,7 +198,9 @@ def _check_data(run: UpstreamRun) -> Iterator[Finding]:
     if not run.data:
         yield warning("The folder has no data files, so ids cannot be checked against cases.")
     if run.config.text("split_mode") == "all_rows" or (run.data and "test" not in run.data):
-        yield warning("There is no test split: every score is of cases that the changes saw.")
+        yield WeakResult(
+            "warning", "There is no test split: every score is of cases that the changes saw."
+        )
     if shared := (_ids(run.data.get("val")) or set()) & (_ids(run.data.get("test")) or set()):
         yield error(f"Cases are in both the validation and the test split: {some(sorted(shared))}.")
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import pairwise
 from statistics import fmean, median, pstdev, quantiles, stdev
 
-from llmobs_tui.engine.core.results import FinalResult, Finding, error, some, warning
+from llmobs_tui.engine.core.results import FinalResult, Finding, WeakResult, error, some, warning
 from llmobs_tui.engine.core.stats import ALPHA, distribution_of
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.reports.upstream.documents import LenientObject, repeated
@@ -267,9 +267,10 @@ def _is_vetoed(stated: UpstreamRow) -> bool:
 def _check_thin_evidence(name: str, row: UpstreamFigures) -> Iterator[Finding]:
     moved = len(row.fixed) + len(row.broken) or round(abs(_delta_of(row) or 0) * row.scored)
     if row.scored and (row.scored < _FEW_CASES or moved <= _FEW_MOVED):
-        yield warning(
+        yield WeakResult(
+            "warning",
             f"{name} is labelled significant on thin evidence: a gain worth about "
-            f"{counted(moved, 'case')} of {row.scored}."
+            f"{counted(moved, 'case')} of {row.scored}.",
         )
 
 

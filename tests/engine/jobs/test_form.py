@@ -13,6 +13,7 @@ evaluators = "1 if equal."
 files_to_optimize = ["rules.txt"]
 local_dataset_path = "cases.csv"
 app = { callable = "router:route" }
+model = { name = "small" }
 """
 EDIT = "\n[gate]  # new\nmin_score = 0.9\n"
 

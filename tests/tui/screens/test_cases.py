@@ -396,7 +396,8 @@ def test_labels_on_a_census_of_logs_lie_beside_the_logs_and_enter_it_on_a_key(tm
 
     async def steps(user):
         await user.sees("1 of 1 inspected", "25% of all conversations", "by 4 random labels")
-        await user.press("3")
+        await user.sees("2 Cases", "J judge", without=["Iterations"])
+        await user.press("2")
         await user.sees("c4 · Order 4 is late. No.", "no score", without=["! unscored"])
         await user.press("G", "f", *"Again; curtly", "enter", "1")
         await user.sees("L takes in 1 new label")

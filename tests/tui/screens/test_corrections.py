@@ -133,17 +133,17 @@ def test_a_lone_census_is_reviewed_beside_itself(story, looks, tmp_path):
     path.write_text(before := json.dumps(document))
 
     async def steps(user):
-        await looks(user, "census", "12 of 25 inspected", "6/12", without=["resume"])
-        await user.press("5")
+        await looks(user, "census", "12 of 25 inspected", "6/12", without=["resume", "Iterations"])
+        await user.press("4")
         await looks(user, "checks", "0 errors", "agrees with its evidence")
         document["buckets"][0]["count"] = 7
         path.write_text(json.dumps(document))
         await user.press("r")
         await looks(user, "contradiction", "The record contradicts itself.", "refund-read-as-card")
         path.write_text(before)
-        await user.press("1", "d")
-        await user.sees("needs the run's own")
-        user.app.clear_notifications()
+        await user.press("1")
+        await user.sees("Checks ✗", "r rename")
+        assert not {"d", "D", "ctrl+r"} & user.app.screen.active_bindings.keys()
         await user.press("enter", "enter")
         await user.sees("Where is my refund for order 4000?", "card_arrival")
         await user.press("n")

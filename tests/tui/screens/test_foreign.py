@@ -54,13 +54,28 @@ def test_what_a_run_says_is_shown_and_what_it_lacks_is_named(tmp_path, looks):
     samples.rows_of(sample)[2]["overfitting_warning"] = False
 
     async def steps(user):
-        await looks(user, "overview", "To sales.", "not listed", "says: Scored in-sample.")
+        await looks(
+            user, "overview", "To sales.", "not listed", "says: Scored in-sample.", "Checks ▲"
+        )
         await user.press("3")
         await user.sees("v-1 ✓ 1 input not recorded", without=["null"])
         await user.press("4")
         await user.sees("of iteration 1 is set.", "skill of August 2026", without=["iteration 2"])
 
     use(run_app(open_run(samples.write(tmp_path / "desk", sample))), steps, LARGE)
+
+
+@pytest.mark.parametrize(
+    ("sample", "doubt"), [(samples.first_draft, "no test split"), (samples.pr_87, "thin evidence")]
+)
+def test_a_weak_result_is_said_on_the_first_page_and_gets_no_tick(tmp_path, sample, doubt):
+    async def steps(user):
+        await user.sees(doubt, "5 Checks ▲")
+        await user.until(lambda: user.next_step == "5 checks")
+        await user.press("5")
+        await user.sees("▲ No number contradicts", without=["✓ Every"])
+
+    use(run_app(open_run(samples.write(tmp_path, sample()))), steps)
 
 
 def test_a_generation_is_named_by_its_date(tmp_path):

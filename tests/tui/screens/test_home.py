@@ -197,8 +197,6 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
         await user.press("ctrl+s")
         await looks(user, "form", "Goal is needed.", "cases.jsonl", "Please check my invoice")
         await user.type("Route tickets.")
-        await user.press("enter")
-        await user.type("1 if equal.")
         await user.press("enter", "ctrl+o")
         await user.sees("propose.py")
         await user.press("end")
@@ -211,7 +209,7 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
         await user.press("escape")
         fill(user, app="router:route")
         await user.press("ctrl+s")
-        await looks(user, "plan", "validation 77", "held out 23", "rules.txt", "max_runs = 3")
+        await looks(user, "plan", "validation 77", "held out 23", "rules.txt", without=["= false"])
         assert not (project / "experiment.toml").exists()
         await user.press("w")
         await user.sees("Wrote experiment.toml.")
@@ -222,6 +220,7 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
     use(home_app(project), steps)
     written = tomllib.loads((project / "experiment.toml").read_text())
     assert (written["goal"], written["files_to_optimize"]) == ("Route tickets.", ["rules.txt"])
+    assert '"exact"' in written["evaluators"]
     assert not list_runs(project)
 
 
@@ -291,8 +290,8 @@ def test_a_person_proposes_and_later_finishes_the_run(tmp_path, monkeypatch):
     async def finish(user):
         await user.sees("■ stopped")
         await user.press("enter")
-        await user.sees("F finish")
-        await user.press("F", "y")
+        await user.sees("T finish")
+        await user.press("T", "y")
         await user.sees("✓ completed", "held-out")
 
     use(home_app(project), finish)

@@ -64,7 +64,7 @@ def test_a_stopped_run_resumes_once_its_cause_is_fixed(tmp_path):
     assert not errors_in(folder)
 
 
-@pytest.mark.parametrize(("keys", "iterations"), [("R", 1), ("Fy", 0)], ids=["resume", "finish"])
+@pytest.mark.parametrize(("keys", "iterations"), [("R", 1), ("Ty", 0)], ids=["resume", "finish"])
 def test_a_killed_run_goes_on(tmp_path, keys, iterations):
     grouping = HeldGrouping()
 

@@ -59,9 +59,10 @@ def test_the_app_is_scored_with_no_goal_no_model_and_no_git(tmp_path, looks):
     async def steps(user):
         await user.sees("bot:answer")
         await user.press("j", "enter")
-        await user.sees("Id ticket_id", "App bot:answer", without=["Goal", "Iterations"])
-        await user.type("1 if equal.")
-        await user.press("down", "ctrl+o")
+        await user.sees(
+            "Id ticket_id", "App bot:answer", without=["Goal", "Iterations", "Criteria"]
+        )
+        await user.press("ctrl+o")
         await user.until(lambda: getattr(user.app.focused, "cursor_line", None) == 0)
         await user.press("enter")
         await user.sees("Data file cases.csv", without=["enter choose"])
@@ -95,7 +96,7 @@ def test_one_case_is_tried_before_anything_is_written(tmp_path):
         await user.press("ctrl+s")
         await user.sees("Files that may change")
         await user.press("enter")
-        await user.sees("This cannot start", "rout", "S start anyway")
+        await user.sees("This cannot start", "rout", "Y start anyway")
         await user.press("escape")
         fill(user, app="router:route")
         await user.press("ctrl+s")
@@ -120,7 +121,9 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
         await focus(user, "app")
         await user.press("down", "right")
         await user.sees("Scorer contains")
-        await user.press("left")
+        fill(user, scorer="judge")
+        await user.sees("Criteria 1 if the route")
+        fill(user, scorer="exact")
         await focus(user, "key_variable")
         await user.type("sk-pasted-by-mistake")
         await user.press("ctrl+s")
@@ -162,6 +165,17 @@ def test_what_the_form_cannot_ask_stays_as_it_was_saved(tmp_path):
     assert {key: written[key] for key in kept} == kept
     rescored = tomllib.loads(form.config_text(form.first_answers | {"scorer": "f1"}))
     assert rescored["scorer"] == {"kind": "f1"}
+
+
+def test_a_judge_needs_its_own_criteria_and_a_saved_file_a_model(tmp_path):
+    form = form_of(router_project(tmp_path, evaluators=None))
+    (tmp_path / "experiment.toml").write_text(form.config_text(form.first_answers))
+    form = form_of(tmp_path)
+    assert '"exact"' in form.first_answers["evaluators"]
+    assert '"f1"' in tomllib.loads(form.config_text({"scorer": "f1"}))["evaluators"]
+    for answers, missing in [({"scorer": "judge"}, "Criteria"), ({"proposer": "model"}, "Model")]:
+        with pytest.raises(InvalidAnswer, match=f"{missing} is needed"):
+            form.config_text(form.first_answers | answers)
 
 
 @pytest.mark.parametrize(

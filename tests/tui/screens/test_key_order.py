@@ -9,6 +9,7 @@ from textual import events
 from textual.content import Content
 from textual.keys import _character_to_key
 from textual.screen import Screen
+from textual.widget import Widget
 
 from llmobs_tui.tui.dialogs.common import Ask, Confirm, NoteEditor, Pager
 from llmobs_tui.tui.screens.app import LlmobsApp
@@ -25,6 +26,20 @@ def burst(app, text):
         app.post_message(
             events.Key(_NAMED.get(character) or _character_to_key(character), character)
         )
+
+
+def test_a_letter_that_many_screens_have_means_one_thing():
+    def kinds(base):
+        return [base, *(kind for each in base.__subclasses__() for kind in kinds(each))]
+
+    # A question's n is its "no".
+    ours = [each for each in kinds(Widget) if each.__module__.startswith("llmobs_tui")]
+    bindings = [each for kind in ours for each in vars(kind).get("BINDINGS", ())]
+    meanings = {
+        letter: {each.description for each in bindings if letter in each.key.split(",")}
+        for letter in "nFS"
+    }
+    assert meanings == {"n": {"note", "no", "cancel"}, "F": {"filter"}, "S": {"stop"}}
 
 
 class Desk(Screen):

@@ -35,15 +35,19 @@ def test_the_winner_is_applied_after_its_diff_is_shown(project, view):
 
     async def steps(user):
         await user.sees("Take the change with A")
+        assert user.next_step == "W report"  # the verdict is inconclusive
         await user.press("A")
         await user.sees("Apply this change?", "rules.txt", f"+ {won.splitlines()[-1]}")
         await user.press("n")
         await user.sees("Census", without=["Apply this change?"])
         assert rules.read_text() == before
         await user.press("A", "y")
-        await user.sees("Applied to 1 file: rules.txt")
+        await user.sees("Applied to 1 file: rules.txt", "was applied to", without=["Take the"])
         await user.press("A", "y")
         await user.sees("already applied")
+        user.app.clear_notifications()
+        await user.press("4", "tab", "z")
+        await user.sees("Scored by exact")
 
     use(run_app(view), steps)
     assert rules.read_text().strip() == won != before.strip()

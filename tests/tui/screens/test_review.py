@@ -50,7 +50,7 @@ def test_the_example_as_a_newcomer_meets_it(tmp_path, looks, size):
 
     async def steps(user):
         await user.sees("24 of 60 reviewed · 6 fail", "75% pass (95%: 55–88%)")
-        burst(user.app, "Scard_expired\refrefu")
+        burst(user.app, "\x06card_expired\refrefu")
         await looks(user, "failing", "conv-03", "✗ fail at message 8", "▾ issue_refund")
 
     reviewing(review, steps, size)
@@ -89,7 +89,7 @@ def test_labels_out_of_turn_are_not_random_until_their_turn_comes(tmp_path):
     async def steps(user):
         burst(user.app, "l")
         await user.sees("A label here is not random")
-        burst(user.app, f'pStromsø-{ORDER[0][1:]}"\rfLate.\r')
+        burst(user.app, f'p\x06tromsø-{ORDER[0][1:]}"\rfLate.\r')
         await user.sees("That was the last of this list", "2 of 20", without=["95%"])
         burst(user.app, "\x1b")
         await user.sees("Its turn has come")
@@ -119,6 +119,24 @@ def test_a_filters_failures_and_the_chosen_ones_become_cases(tmp_path):
 
     reviewing(review, steps)
     assert rows_of(review.cases_path)[1]["input"] == chat(1)[:4]
+
+
+def test_a_sorted_list_is_no_sample_and_a_pass_takes_a_note(tmp_path):
+    review = read_review(write_log(tmp_path))
+
+    async def steps(user):
+        await user.sees("0 of 20")
+        assert user.next_step == "p pass f fail"
+        burst(user.app, "Fjjjjjj\rj\r\r")
+        await user.sees("All by place in the logs, highest first: 20", "1 · c19", "not random")
+        burst(user.app, "NKind, and brief.\r")
+        await user.sees("2 · c18")
+        burst(user.app, "\x1b")
+        await user.sees(f"1 · {ORDER[0]}", without=["highest first"])
+
+    reviewing(review, steps)
+    assert given(review) == [("c19", "pass", False)]
+    assert review.labels.current_labels["c19"].observation == "Kind, and brief."
 
 
 def test_a_colleagues_labels_arrive_and_are_not_asked_again(tmp_path):

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from llmobs_tui.engine.core.label import Label
-from llmobs_tui.engine.jobs import census
+from llmobs_tui.engine.jobs import grouping
 from llmobs_tui.engine.models.local.files import DownloadFailed
 from tests.engine.review.logs import order_of, read_review, rows_of, write_log
 from tests.fakes.model_server import ModelServer, group_by_wanted
@@ -71,7 +71,7 @@ def test_labelling_goes_on_while_a_model_groups(log, server):
 
 
 def test_stored_buckets_filter_the_list_become_cases_and_open_as_a_census(log, server, tmp_path):
-    census.Grouping(failed(log, LIED, RUDE, LIED, LIED), tmp_path).group()
+    grouping.Grouping(failed(log, LIED, RUDE, LIED, LIED), tmp_path).group()
     review = read_review(log)
 
     async def steps(user):
@@ -116,7 +116,7 @@ def test_a_download_is_asked_for_and_its_failure_costs_nothing(log, tmp_path, mo
         raise DownloadFailed("There is no network.")
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(census, "fetch", fetch)
+    monkeypatch.setattr(grouping, "fetch", fetch)
 
     async def steps(user):
         burst(user.app, "B")

@@ -17,7 +17,7 @@ def test_a_live_run(story, looks, size):
             user,
             "overview",
             *("iteration 4 of 5", "scoring 50/120", "$0.41 + unknown"),
-            *(("pup ▲",) if size == SMALL else ("pup (fallback)", "ETA 2m20")),
+            "pup ▲" if size == SMALL else "pup (fallback)",
             *(
                 "Census · 8 of 15 inspected",
                 "6/12→1/8",
@@ -26,6 +26,12 @@ def test_a_live_run(story, looks, size):
             ),
             *("↑11 ↓2", "provisional", "✓ in use", "◌ not used", "2 requests · 1 failed"),
         )
+        if size == LARGE:
+            await user.pilot.resize_terminal(120, 36)
+            await user.sees("8 of 15 inspected", "card_lost was wanted.", "A frozen card", "429 (3")
+            await user.pilot.resize_terminal(*size)
+        await user.sees("change-read-as-blocked", "ETA 2m20")
+        assert user.next_step == "n note"
         await user.press("2", "k", "k", "k")
         await looks(user, "iterations", "Kept: better", "11 fixed · 2 broken", "59 of 60 cases")
         await user.sees("How do I change PIN", "✓ 1 → ✗ 0")
@@ -42,12 +48,17 @@ def test_the_verdict_stands_with_its_warnings_and_leads_to_its_cases(story, look
     async def steps(user):
         warning = "The judge passed 1 of 2 empty answers."
         await looks(user, "overview", "Improved.", "llmobs-tui apply 20260105-090000-ab12", warning)
+        assert user.next_step == "A apply"
         await user.press("2")
         await looks(user, "verdict", "0.650 → 0.875", "0.583 → 0.737, provisional", warning)
         await user.click("9 fixed")
         await user.sees("Cases · held-out, best · 9 of 40", "[changed]")
         await user.press("4")
         await user.sees("fails an empty answer: 1 of 2", "t-101 got 1. Fine.")
+        story.folder.applied.write_text("2026-01-06T10:00:00.000Z\n")
+        await user.press("1")
+        await user.sees("applied to your files at 2026-01-06 10:00:00", without=["Take the change"])
+        assert user.next_step == "W report"
 
     use(run_app(story.concluded().view()), steps, (120, 30))
 
@@ -72,12 +83,12 @@ def test_the_room_goes_to_what_is_read(tmp_path, looks):
 
 
 def test_a_warning_that_was_settled_after_the_verdict_is_gone(story):
-    story.concluded()
+    story.concluded().tell(ev.Noticed(key="config-0", message="A run does not apply [gate]."))
 
     async def steps(user):
-        await user.sees("Improved.", "The judge passed 1 of 2", "▲1")
+        await user.sees("Improved.", "The judge passed 1 of 2", "▲2", without=["more on", "[gate]"])
         story.tell(ev.Noticed(key="judge", level="info", message="Settled."))
-        await user.sees("Improved.", without=["The judge passed", "▲1"])
+        await user.sees("Improved.", without=["The judge passed", "▲2", "[gate]"])
 
     use(run_app(story.view()), steps)
 
@@ -139,7 +150,7 @@ def test_filters_search_and_the_counts_that_lead_to_them(story, looks):
 
 def test_descriptions_appear_as_written_and_buckets_when_named(story, looks):
     async def steps(user):
-        await looks(user, "empty", "baseline is scored", "No notes yet", "under way")
+        await looks(user, "empty", "baseline is scored", "none yet", "under way", without=["Descr"])
         story.baseline()
         await user.sees("▸25 not inspected")
         story.describe({"t-100", "t-101"})
@@ -162,7 +173,8 @@ def test_a_run_that_is_not_going_on_says_why(story, looks, status, words):
         story.ended(status, "[/b] why")
 
     async def steps(user):
-        await looks(user, "banner", words, "R resume F finish", without=["pause"])
+        await looks(user, "banner", words, "R resume T finish", without=["pause"])
+        assert user.next_step == "R resume"
 
     use(run_app(story.view()), steps)
 

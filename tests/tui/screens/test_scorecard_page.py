@@ -15,7 +15,11 @@ def evaluation(tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", [SMALL, LARGE], ids=["80x24", "160x48"])
 def test_an_evaluation_opens_on_its_scorecard(evaluation, looks, size):
     async def steps(user):
-        facts = ["The gate is not passed.", "small: 1 must-pass case failed: t-101.", "▽ beaten"]
+        facts = [
+            "✗ The gate is not passed. 38",
+            "small: 1 must-pass case failed: t-101.",
+            "▽ beaten",
+        ]
         await looks(user, "card", *facts, "Worst cases · default · 2 of 40", "t-104")
         assert "Iterations" not in user.text
 

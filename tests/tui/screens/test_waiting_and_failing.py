@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.core.errors import InputError
-from llmobs_tui.engine.jobs import planning
+from llmobs_tui.engine.jobs import planning, session
 from llmobs_tui.engine.store.folder import RunFolder
 from llmobs_tui.engine.store.view import RunView
 from llmobs_tui.tui.cli import report
-from llmobs_tui.tui.screens import details, kinds
+from llmobs_tui.tui.screens import kinds
 from llmobs_tui.tui.screens.app import LlmobsApp, OpeningScreen
 from tests.projects import router_project
 from tests.tui.screens.story import RUN_ID
@@ -75,7 +75,7 @@ def test_a_run_that_has_nothing_yet(story, looks):
         await user.press("3")
         await looks(user, "cases", "This run carries no cases.")
         await user.press("2")
-        await looks(user, "iterations", "Not decided yet.", "Nothing to compare.")
+        await looks(user, "iterations", "Not decided yet.", without=["Validation score", "Broke"])
 
     use(run_app(story.view()), steps)
 
@@ -86,11 +86,11 @@ def test_checks_while_they_run_and_when_they_cannot(story, looks, slow, monkeypa
 
     async def steps(user):
         await user.sees("12 of 25 inspected")
-        with slow(details, "check_run"):
+        with slow(session, "check_run"):
             await user.press("5")
             await looks(user, "deriving", "Deriving every number again…", without=["error"])
         await user.sees("Checks ·", "error")
-        monkeypatch.setattr(details, "check_run", refuse)
+        monkeypatch.setattr(session, "check_run", refuse)
         await user.press("r")
         await looks(user, "refused", "cannot be checked.", "too large", without=["Checks ·"])
 

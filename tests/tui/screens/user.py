@@ -49,6 +49,15 @@ class User:
     def text(self):
         return "\n".join(self.lines)
 
+    @property
+    def next_step(self):
+        """What is lit on the bottom line."""
+        bottom = self.app.screen._compositor.render_strips()[-1]
+        unlit = next(iter(bottom)).style.bgcolor
+        return " ".join(
+            "".join(each.text for each in bottom if each.style.bgcolor != unlit).split()
+        )
+
     async def picture(self):
         """Once the screen has stopped changing."""
         before = None

@@ -57,7 +57,8 @@ def test_requests_are_listed_with_the_undelivered_first(snap_compare, tmp_path):
         lines = User(pilot).lines
         assert "HTTP 503: [/x] [a:B=c] [b + red" in lines[1]
         assert "no such tool" in lines[2] and "1,000 rows" in lines[3]
-        assert "202 in 84 ms (2 attempts)" in lines[4] and "earlier" not in "".join(lines)
+        assert "202 in 84 ms (2 attempts), after HTTP 503" in lines[4]
+        assert "earlier" not in "".join(lines)
 
     assert snap_compare(app_with_receipts(tmp_path), terminal_size=(120, 16), run_before=look)
 
@@ -65,6 +66,7 @@ def test_requests_are_listed_with_the_undelivered_first(snap_compare, tmp_path):
 def test_enter_shows_the_rows_and_the_reply(snap_compare, tmp_path):
     async def look(pilot):
         await User(pilot).sees("4 requests", "1 invalid")
+        await User(pilot).sees("HTTP 503: [/x] [a:B=c] [b + red")
         await pilot.press("enter")
         await User(pilot).sees("51: span 8812 of trace 6a10", "6a10, [/x] [a:B=c] [b + red")
         assert "may succeed" in User(pilot).text
@@ -77,8 +79,9 @@ def test_a_key_retries_the_failed_requests(tmp_path):
         await user.sees("100 rows sent, 50 failed", "1 failed · 50 rows waiting")
         await user.press("r")
         await user.sees("150 rows sent, 0 failed", "3 requests", without=("✗", "retry", "waiting"))
+        await user.sees("after HTTP 400")
         await user.press("enter")
-        await user.sees("of trace 6a10f3c2, triage")
+        await user.sees("of trace 6a10f3c2, triage", "Failed 20", "HTTP 400")
 
     with Intake(400) as intake:
         destinations = resolve_destinations([], {"DD_TRACE_AGENT_URL": intake.url})
