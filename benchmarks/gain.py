@@ -22,6 +22,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -42,17 +43,31 @@ GEPA_BUDGETS = (5, 10, 20, 30)
 MOST_POINTS_BEHIND = 1.5
 
 GEPA = "gepa==0.1.4"
-# The minibatch, how the parent is chosen, and the share of cases that select among candidates.
+
+
+class GepaSettings(NamedTuple):
+    minibatch: int
+    parent: str = "current_best"
+    selection_share: float = 1  # of the cases, that select among candidates
+    proposals: int = 1  # in one batch
+    scored: int = 1  # the best of a batch, that go on to the selection cases
+
+
 GEPA_GRID = [
-    (3, "pareto", 1),
-    (10, "current_best", 1),
-    (30, "current_best", 1),
-    (100, "current_best", 1),
-    (10, "current_best", 0.3),
-    (30, "current_best", 0.3),
+    GepaSettings(3, "pareto"),
+    GepaSettings(100),
+    *(GepaSettings(size, selection_share=share) for size in (10, 30) for share in (1, 0.3)),
+    *(
+        GepaSettings(size, selection_share=share, proposals=proposals)
+        for size in (10, 30)
+        for share in (1, 0.3)
+        for proposals in (2, 4)
+    ),
+    GepaSettings(30, proposals=4, scored=4),
+    GepaSettings(30, "pareto", proposals=4, scored=2),
 ]
 # By budget, the best of those in --tune-gepa.
-GEPA_BEST = {passes: (30, "current_best", 0.3 if passes <= 10 else 1) for passes in GEPA_BUDGETS}
+GEPA_BEST = {p: GepaSettings(30, selection_share=0.3 if p <= 10 else 1) for p in GEPA_BUDGETS}
 
 # By task and budget, a gain for each seed.
 Gains = dict[tuple[str, int], list[float]]
@@ -79,12 +94,12 @@ class Ours(Simulation):
         lines = self._task.lines[change]
         return "\n".join(f"{self._task.intents[intent]} | {text}" for intent, text in lines)
 
-    def conflict(self, change: str, dropped: str) -> bool:
-        one, other = ({intent for intent, _ in self._task.lines[c]} for c in (change, dropped))
-        return not one.isdisjoint(other)
+    def conflict(self, change: str, other: str) -> bool:
+        ours, theirs = ({intent for intent, _ in self._task.lines[c]} for c in (change, other))
+        return not ours.isdisjoint(theirs)
 
 
-def our_gain(task: Task, passes: int) -> float:
+def our_gain(task: Task, passes: int, proposers: int = 1) -> float:
     count = task.setting.val_count
     cases = [Case(str(n), task.texts[n], task.intents[task.labels[n]]) for n in range(count + 1)]
     task.begin()
@@ -93,7 +108,7 @@ def our_gain(task: Task, passes: int) -> float:
             Path(scratch),
             cases[:count],
             cases[count:],  # one test case, since the gain is measured outside the run
-            search={},
+            search={"proposers": proposers},
             budget={"max_calls": passes * count},
             max_iterations=50,
             plateau=50,
@@ -126,13 +141,13 @@ def our_gains(data: Path, seeds: Sequence[int]) -> Gains:
     return gains
 
 
-def gepa_gains(data: Path, seeds: Sequence[int], settings: tuple, budgets: Sequence[int]) -> Gains:
+def gepa_gains(data: Path, seeds: Sequence[int], settings: GepaSettings, budgets: Sequence[int]) -> Gains:
     job = {
         "data": str(data),
         "embeddings": str(embedded_texts(data)),
         "seeds": list(seeds),
         "budgets": budgets,
-        "settings": dict(zip(("minibatch", "parent", "selection_share"), settings, strict=True)),
+        "settings": settings._asdict(),
     }
     command = [peer_python("gepa", GEPA, "numpy"), "-m", "benchmarks.gain_gepa"]
     output = subprocess.check_output(command, cwd=ROOT, input=json.dumps(job), text=True)
@@ -193,7 +208,7 @@ def tune_gepa(data: Path, seeds: Sequence[int]) -> None:
     for settings in GEPA_GRID:
         gains = gepa_gains(data, seeds, settings, GEPA_BUDGETS)
         means = "".join(f"{fmean(by_seed(gains, passes)):6.1f}" for passes in GEPA_BUDGETS)
-        print(f"{settings!s:28}{means}", flush=True)
+        print(f"{tuple(settings)!s:36}{means}", flush=True)
 
 
 def main(data: Path, seeds: Sequence[int]) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import gepa
+from gepa.strategies.proposal_sampling import SameParentSampling
+from gepa.strategies.proposal_selection import TopKImprovements
 
 from benchmarks.gain_tasks import PROPOSAL_CALLS, SETTINGS, Task, make_task
 
@@ -59,6 +61,8 @@ def gains(task: Task, budgets: Sequence[int], settings: dict) -> list[float]:
         stop_callbacks=lambda state: adapter.calls >= max(budgets) * len(cases),
         reflection_minibatch_size=settings["minibatch"],
         candidate_selection_strategy=settings["parent"],
+        sampling_strategy=SameParentSampling(settings["proposals"]),
+        selection_strategy=TopKImprovements(settings["scored"]),
         seed=task.seed,
         logger=Silence(),
     )

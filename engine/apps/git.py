@@ -348,7 +348,7 @@ def _stored(repo: Repository, sha: str, path: str, mode: str) -> bytes | None:
 
 
 def _merge(
-    repo: Repository, now: bytes | None, old: bytes | None, new: bytes | None
+    repo: Repository, now: bytes | None, old: bytes | None, new: bytes | None, *, joins: bool = False
 ) -> bytes | None:
     if now == old:
         return new
@@ -364,10 +364,16 @@ def _merge(
         files = {f"{scratch}/{number}": data for number, data in enumerate((now, old, new))}
         for file, data in files.items():
             Path(file).write_bytes(data)
+        union = ["--union"] if joins and _only_adds(old, now) and _only_adds(old, new) else []
         try:
-            return repo.git.run("merge-file", "--stdout", *files)
+            return repo.git.run("merge-file", "--stdout", *union, *files)
         except GitFailed:
             raise _Conflict from None
+
+
+def _only_adds(old: bytes, new: bytes) -> bool:
+    lines = iter(new.splitlines())
+    return all(line in lines for line in old.splitlines())
 
 
 def _permissions(now: _Content, old_mode: str, new_mode: str) -> int | None:
@@ -410,8 +416,13 @@ def _write(file: Path, content: _Content) -> None:
         draft.unlink(missing_ok=True)
 
 
-def commit_change(repo: Repository, start: str, best: str, onto: str, message: str) -> str:
-    """`onto` with the change merged in, or `onto` itself if it has it. No file is touched."""
+def commit_change(
+    repo: Repository, start: str, best: str, onto: str, message: str, *, joins: bool = False
+) -> str:
+    """`onto` with the change merged in, or `onto` itself if it has it. No file is touched.
+
+    With `joins`, where both only add lines to a file, those at one place follow each other.
+    """
     modes = {sha: tree_of(repo.root, sha).modes for sha in (onto, start, best)}
     entries, conflicts = [], []
     for path in repo.git.records(
@@ -422,7 +433,7 @@ def commit_change(repo: Repository, start: str, best: str, onto: str, message: s
                 repo.git.run("cat-file", "blob", f"{sha}:{path}") if path in modes[sha] else None
                 for sha in (onto, start, best)
             )
-            merged = _merge(repo, now, old, new)
+            merged = _merge(repo, now, old, new, joins=joins)
         except (_Conflict, GitFailed):
             conflicts.append(path)
             continue

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from llmobs_tui.engine.core.results import ScoringRevision
 from llmobs_tui.engine.core.values import Record, listed
 
-# Why a trial was dropped. The first five need no results, the next five come from its probes, and
+# Why a trial was dropped. The first six need no results, the next five come from its probes, and
 # the last two from the scoring of its stack.
 DropCause: TypeAlias = Literal[
     "no_proposal",
@@ -13,6 +13,7 @@ DropCause: TypeAlias = Literal[
     "unusable",
     "repeat",
     "budget",
+    "outdated",
     "fixed_none",
     "only_quoted",
     "errors",
@@ -23,6 +24,29 @@ DropCause: TypeAlias = Literal[
 ]
 
 
+class Tally(Record):
+    """A trial's probes, in cases. With graded scores, a case is a move of the trial's mean size."""
+
+    gain: float  # scaled up from the failures that it was run on
+    failures: int
+    lost: float  # among the others that it was run on, less what it won there
+    others: int
+    at_risk: int  # the cases that the others were drawn from
+
+
+class Forecast(Record):
+    """For all validation cases. Without others in its tally, no harm was looked for."""
+
+    tally: Tally
+    weight: float  # of the gain: less in a run whose trials often do harm
+    harm: float
+    is_clear: bool  # further calls would not be worth their cost
+
+    @property
+    def net(self) -> float:
+        return self.weight * self.tally.gain - self.harm
+
+
 class Findings(Record):
     """What a trial's probes showed. They are a sample, so they choose and are never a score."""
 
@@ -30,6 +54,7 @@ class Findings(Record):
     probed: int = 0  # cases
     fixed: list[str] = []
     broken: list[str] = []
+    forecast: Forecast | None = None
     detail: str = ""  # a sentence on its errors, or on the bound that it breaks
 
 
@@ -50,6 +75,7 @@ class Trial(Record):
     target: str | None = None
     target_key: str | None = None
     target_cases: list[str] = []
+    target_size: float = 0.0  # the failures that it aims at, described or not
     edits_seen: int = 0
 
     version: int | None = None  # None until it is proposed
@@ -62,6 +88,7 @@ class Trial(Record):
     outcome: Literal["open", "accepted", "dropped"] = "open"
     cause: DropCause | None = None
     probes: list[int] = []  # evaluations: of failing cases, then of cases that could get worse
+    repeats: list[int] = []  # evaluations: of cases that it broke, in a noisy app
     findings: Findings = Findings()
     evaluations_seen: int | None = None  # how many the run had when its probes ended
     traced: TracedEffect | None = None

@@ -32,6 +32,7 @@ from llmobs_tui.engine.models.chat import Model
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass, pass_means
 from llmobs_tui.engine.store.events import (
+    SAMPLES,
     ErrorsCleared,
     EvaluationOpened,
     OutputRecorded,
@@ -71,7 +72,6 @@ class Scoring:
 #   "keep": nothing.
 OnErrors: TypeAlias = Literal["stop", "check", "keep"]
 
-_SAMPLES = ("probe", "recheck", "trace")
 _EASY_CASES = 5
 _MOST_RETRIES = 3
 # The waits between these add up to a minute and a half.
@@ -138,7 +138,7 @@ def open_evaluation(
         scoring_revision=state.scoring_revision.number,
     )
     for earlier in state.evaluations.values():
-        if earlier.version == version and _is_same_work(earlier.opened, opened):
+        if earlier.version.number == version.number and _is_same_work(earlier.opened, opened):
             return earlier
     run.journal.record(opened)
     return state.evaluations[opened.number]
@@ -149,7 +149,7 @@ def _is_same_work(earlier: EvaluationOpened, new: EvaluationOpened) -> bool:
     if new.purpose == "check" or (earlier.purpose, earlier.split) != (new.purpose, new.split):
         return False
     is_same_sample = (earlier.iteration, earlier.cases) == (new.iteration, new.cases)
-    return is_same_sample or new.purpose not in _SAMPLES
+    return is_same_sample or new.purpose not in SAMPLES
 
 
 async def resume_sample(run: Scoring, purpose: Purpose, phase: str) -> None:
@@ -315,8 +315,8 @@ def _tools_by_default(run: Scoring, cases: Collection[Case]) -> list[Fields]:
 
 
 def _simulator_for(run: Scoring, evaluation: Evaluation, case: Case, rep: int) -> Simulator:
-    # A pilot looks for noise and a check for an outage, so neither may hear old replies.
-    apart = evaluation.number if evaluation.opened.purpose in ("pilot", "check") else None
+    # These look for noise or for an outage, so they may not hear old replies.
+    apart = evaluation.number if evaluation.opened.purpose in ("pilot", "repeat", "check") else None
     return Simulator(run.simulator, run.journal, [case.id, rep, apart])
 
 

@@ -189,10 +189,15 @@ def _git_versions(
 ) -> GitVersions:
     journal, meter, created = driver.journal, driver.meter, driver.journal.state.created
     repo = Repository.of_run(journal.state)
-    worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
+
+    def new_worktree() -> Worktree:
+        worktree = stack.enter_context(Worktree.open(repo, experiment, created.id))
+        worktree.hide(created.hidden)
+        return worktree
+
     app_model = _app_model(experiment, models)
-    proposer = cache(lambda: _proposer(experiment, worktree, journal, meter, models))
-    versions = GitVersions(experiment, journal, repo, worktree, meter, app_model, proposer)
+    proposer = cache(lambda worktree: _proposer(experiment, worktree, journal, meter, models))
+    versions = GitVersions(experiment, journal, repo, new_worktree, meter, app_model, proposer)
     stack.push_async_callback(versions.stop_app)
     return versions
 

@@ -180,7 +180,9 @@ class Driver:
         for request in self._pending(_CONTROLS):
             journal.record(RequestHandled(number=request.number))
         if self._sets_status and state.status == "running":
-            self.meter.ledger.charge_lost_calls(state.settings.concurrency)
+            settings = state.settings
+            proposers = settings.search.proposers if settings.search else 1
+            self.meter.ledger.charge_lost_calls(max(settings.concurrency, proposers))
         if self._sets_status and not state.is_done:
             self._set_status("running")
         self._reporting.start()

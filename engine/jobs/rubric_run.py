@@ -46,7 +46,7 @@ from llmobs_tui.engine.review.cases import shared_id
 from llmobs_tui.engine.review.judge import LogJudge, examples_of, task_of
 from llmobs_tui.engine.review.settings import CensusSettings, check_model, open_models
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.loop import take_step
+from llmobs_tui.engine.search.loop import search
 from llmobs_tui.engine.search.proposers.model import ModelProposer
 from llmobs_tui.engine.search.proposers.proposal import (
     Briefing,
@@ -355,10 +355,7 @@ class RubricJob(Job):
 
     async def run(self, driver: Driver) -> None:
         async with self._open(driver) as run, driver.serving(run.census):
-            while run.state.final is None:
-                await driver.meter.wait_while_paused()
-                await take_step(run, finish=driver.finish)
-                driver.step_done()
+            await search(run, driver.step_done, finish=driver.finish)
 
     async def serve_census(self, driver: Driver) -> None:
         async with self._open(driver) as run:

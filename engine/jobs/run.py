@@ -18,7 +18,7 @@ from llmobs_tui.engine.jobs.job import Job, Winner, verdict_of
 from llmobs_tui.engine.reports.document import Document
 from llmobs_tui.engine.reports.fidelity import fidelity_json
 from llmobs_tui.engine.reports.summary import run_summary
-from llmobs_tui.engine.search.loop import take_step
+from llmobs_tui.engine.search.loop import search
 from llmobs_tui.engine.search.proposers.outside import refuse_without_screen
 from llmobs_tui.engine.store.journal import Journal
 from llmobs_tui.engine.store.published import result_document
@@ -62,10 +62,7 @@ class RunJob(ExperimentJob):
             return
         driver.journal.enter("setup")
         async with assemble(self.experiment, driver) as run, driver.serving(run.census):
-            while state.final is None:
-                await driver.meter.wait_while_paused()
-                await take_step(run, finish=driver.finish)
-                driver.step_done()
+            await search(run, driver.step_done, finish=driver.finish)
         remove_tree(kept_files(Repository.of_run(state), state.created.id))
 
     def summary(self, view: RunView) -> Document:

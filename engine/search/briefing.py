@@ -36,11 +36,11 @@ _WORD = re.compile(r"\w+")
 Made = tuple[EarlierAttempt, str, dict[str, tuple[Pass, Pass]]]
 
 
-def write_briefing(run: Context, files: list[str]) -> Briefing:
+def write_briefing(run: Context, aim: Trial, files: list[str]) -> Briefing:
     state, view, config = run.state, run.journal.view, run.config
-    aim, census, now = state.trials[-1], view.census(), case_scores(state)
+    census, now = view.census(), case_scores(state)
     assert census is not None
-    failing = _failing(run, now, aim.target_cases)
+    failing = _failing(run, now, aim)
     cases = failing[: config.proposer.max_failures]
     buckets = [bucket for bucket in census.buckets if bucket.members]
     examples = _examples(view, now, census, failing, aim.target_cases)
@@ -101,9 +101,9 @@ def attempts_of(view: RunView) -> list[EarlierAttempt]:
     return [*state.remembered, *own][-_MOST_ATTEMPTS:]
 
 
-def _failing(run: Context, now: CaseScores, target_cases: Sequence[str]) -> list[str]:
+def _failing(run: Context, now: CaseScores, trial: Trial) -> list[str]:
     """Including those that a person failed and the scorer passed."""
-    view, failing = run.journal.view, failing_cases(run, target_cases)
+    view, failing = run.journal.view, failing_cases(run, trial.target_cases, trial.number)
     census, labels = view.census(), OutputLabels(view).on(now.best)
     grouped = {case for each in (census.targets if census else ()) for case in each.members}
     overruled = sorted(

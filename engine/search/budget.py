@@ -23,14 +23,15 @@ from llmobs_tui.engine.evaluation.workload import (
 from llmobs_tui.engine.models.estimate import Calls, Estimate
 from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.forecast import FEWEST_OTHERS, K
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import RunState, Spend
 
 # These were chosen in simulation, on other seeds than the benchmark's.
 PILOT_CASES = 30
-FIRST_TRIALS = 8
-AIMED_CASES = 12  # failing cases that a trial is probed on
-FEWEST_OTHERS = 32  # cases that it is then probed on for harm
+# The failing cases that a trial is probed on: the target's, and others if that has too few.
+FEWEST_AIMED, MOST_AIMED = K.get("fill", 12), K.get("aimed", 40)
+_USUAL_PROBE = 80  # calls, with its rechecks
 
 OUT_OF_BUDGET = "the rest of the budget is kept for the final test"
 # For cases that are tried again, and for calls that cost more than the mean.
@@ -39,22 +40,22 @@ _MARGIN = 1.05
 _DESCRIPTION, _BRIEFING, _LONGEST_FAILURES, _PROPOSAL = 50, 2000, 25_000, 3000
 
 
-def most_trials(config: Config) -> int:
-    return config.search.trials if config.search else 1
+def _least_probe(config: Config, cases: int) -> int:
+    return min(cases, FEWEST_AIMED + (FEWEST_OTHERS if config.rounds.trials > 1 else 0))
 
 
-def fewest_others(config: Config) -> int:
-    """The probe for harm protects the rest of a stack, and may drop a good trial by chance.
-
-    So where rounds have one trial, the whole pass decides.
-    """
-    return FEWEST_OTHERS if most_trials(config) > 1 else 0
+def work_of_trials(run: Context, more: int = 1) -> tuple[int, int]:
+    """The least outputs and proposals to probe the open trials and `more`, and score the stack."""
+    cases = len(run.journal.view.cases())
+    waiting = [each for each in run.state.open_trials if not each.probes]
+    outputs = cases + (len(waiting) + more) * _least_probe(run.config, cases)
+    return outputs, more + sum(each.version is None for each in waiting)
 
 
 def least_calls(experiment: Experiment, val: Collection[Case]) -> int:
     """For the baseline and a round of one trial, without the final test."""
     config, count = experiment.config, len(val)
-    few = min(PILOT_CASES, count) + min(AIMED_CASES + fewest_others(config), count)
+    few = min(PILOT_CASES, count) + _least_probe(config, count)
     return round((2 * count + few) * sum(each.count for each in calls_per_case(config, val)))
 
 
@@ -71,13 +72,12 @@ def estimate_run(
 
     With `state`, for what is left of it. `trial` is what a trial of the set-up spent.
     """
-    config, count, trials = experiment.config, len(val), most_trials(experiment.config)
+    config, count, trials = experiment.config, len(val), experiment.config.rounds.trials
     done = len(state.rows) if state else 0
     is_over = finish or bool(state and state.stop_reason)
     rounds = range(0 if is_over else done, 0 if is_over else 1 + config.max_iterations)
-    proposals = sum(min(trials, FIRST_TRIALS * 2 ** (n - 1)) for n in rounds if n)
-    rechecked = AIMED_CASES if trials > 1 else 0
-    probed = min(rechecked + AIMED_CASES + fewest_others(config), count)
+    proposals = sum(trials for n in rounds if n)
+    probed = min(_USUAL_PROBE if trials > 1 else MOST_AIMED, count)
     piloted = min(PILOT_CASES, count) if 0 in rounds and not config.single_pass else 0
     tested = 2 * test_count * (state.calibration.final_runs if state and state.calibration else 1)
     outputs = len(rounds) * count + proposals * probed + piloted + tested
@@ -148,7 +148,8 @@ def _planned(run: Context, outputs: int, proposals: int, with_margin: bool) -> C
     calls = _calls_for(run, math.ceil(_MARGIN * outputs) if with_margin else outputs)
     if run.config.proposer.resolved_kind != "human":
         made = state.spend["proposer"].calls if "proposer" in state.spend else 0
-        calls["proposer"] = proposals * max(1, math.ceil(made / max(1, len(state.trials))))
+        answered = len(state.trials) - sum(each.version is None for each in state.open_trials)
+        calls["proposer"] = proposals * max(1, math.ceil(made / max(1, answered)))
     return calls
 
 

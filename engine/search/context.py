@@ -1,7 +1,8 @@
 """What the search works with."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from llmobs_tui.engine.evaluation.evaluate import Scoring
@@ -16,7 +17,7 @@ class Versions(Protocol):
     async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
         """Have the proposer change `parent`. `brief` takes the files in scope.
 
-        Raises `ProposalFailed` when no change comes of it.
+        Raises `ProposalFailed` when no change comes of it. Up to `proposers` go on at once.
         """
 
     def replay(self, sha: str, onto: str) -> str | None:
@@ -32,3 +33,4 @@ class Versions(Protocol):
 class Context(Scoring):
     versions: Versions
     census: CensusTaker
+    proposals: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # by trial

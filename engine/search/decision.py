@@ -224,8 +224,9 @@ def cases_as_shown(view: RunView, iteration: int) -> Iterator[Case]:
     """The log of each gains what users and tools said when the best version ran it again."""
     state = view.state
     best = state.evaluation_of(state.best_before(iteration)).passes[0]
+    is_rerun = state.settings.conversation is not None
     for case in view.cases().values():
-        output = view.output(best, case.id) if state.settings.conversation else None
+        output = view.output(best, case.id) if is_rerun else None
         if output and is_chat(output.trace):
             heard = [message for message in output.trace if message["role"] != "assistant"]
             yield replace(case, log=[*(case.log or ()), *heard])

@@ -1,4 +1,7 @@
-"""Versions of the app as commits, checked out one at a time in our own worktree."""
+"""Versions of the app as commits, checked out one at a time in our own worktree.
+
+Proposers that work side by side each have a further one.
+"""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -64,16 +67,18 @@ class GitVersions:
         experiment: Experiment,
         journal: Journal,
         repo: Repository,
-        worktree: Worktree,
+        new_worktree: Callable[[], Worktree],
         meter: Meter,
         app_model: Model | None,
-        proposer: Callable[[], Proposer],
+        proposer: Callable[[Worktree], Proposer],
     ) -> None:
         self._experiment = experiment
         self._journal = journal
         self._created = created = journal.state.created
         self._repo = repo
-        self._worktree = worktree
+        self._new_worktree = new_worktree
+        self._worktree = new_worktree()
+        self._free = [self._worktree] if experiment.config.rounds.proposers == 1 else []
         self._meter = meter
         self._app_model = app_model
         self._proposer = proposer
@@ -81,7 +86,6 @@ class GitVersions:
         self._running: tuple[str, App] | None = None
         self._app_stack = AsyncExitStack()
         self._best: str | None = None
-        worktree.hide(created.hidden)
         if created.branch and created.start_sha:
             # A snapshot of uncommitted work is on no branch.
             repo.require(created.start_sha, created.id)
@@ -89,26 +93,35 @@ class GitVersions:
 
     async def app(self, sha: str) -> App:
         if self._running is None or self._running[0] != sha:
-            await self._check_out(sha)
+            await self._check_out(self._worktree, sha)
             site = Site.of(self._worktree, self._experiment)
             site = replace(site, env=self._worktree.environment(site.env))
-            async with self._checking_faults():
+            async with self._checking_faults(self._worktree):
                 starting = start_app(self._experiment, site, self._meter, self._app_model)
                 app = await self._app_stack.enter_async_context(starting)
             self._running = sha, WatchedApp(app, self._worktree.watch())
         return self._running[1]
 
     async def change(self, parent: str, brief: Callable[[list[str]], Briefing]) -> ChangeProposed:
-        await self._check_out(parent, for_proposer=True)
-        briefing = self._with_files(brief(self._worktree.files_in_scope()), parent)
+        worktree = self._free.pop() if self._free else self._new_worktree()
+        try:
+            return await self._change(worktree, parent, brief)
+        finally:
+            self._free.append(worktree)
+
+    async def _change(
+        self, worktree: Worktree, parent: str, brief: Callable[[list[str]], Briefing]
+    ) -> ChangeProposed:
+        await self._check_out(worktree, parent, for_proposer=True)
+        briefing = self._with_files(worktree, brief(worktree.files_in_scope()), parent)
         remarks: Sequence[Remark] = ()
         try:
-            async with self._checking_faults() as watch:
-                proposal = await self._proposer().propose(briefing, self._worktree.folder)
+            async with self._checking_faults(worktree) as watch:
+                proposal = await self._proposer(worktree).propose(briefing, worktree.folder)
                 record_remarks(self._journal, remarks := proposal.remarks)
                 watch.check_room()  # a program may write half a file, and still report success
                 summary = proposal.stored_summary
-                commit = self._worktree.commit(parent, _message(summary, proposal.author, briefing))
+                commit = worktree.commit(parent, _message(summary, proposal.author, briefing))
         except (ModelError, NothingChanged, OutOfScope) as failure:
             if isinstance(failure, ModelError) and _is_outage(failure, briefing):
                 raise RunStopped(f"The proposer cannot go on: {failure.message}") from failure
@@ -130,7 +143,7 @@ class GitVersions:
     def replay(self, sha: str, onto: str) -> str | None:
         message = self._repo.git.text("cat-file", "commit", sha).partition("\n\n")[2]
         try:
-            moved = commit_change(self._repo, f"{sha}^", sha, onto, message)
+            moved = commit_change(self._repo, f"{sha}^", sha, onto, message, joins=True)
         except InputError:
             return None
         self._repo.keep_reachable(self._created.id, moved, moved)
@@ -150,43 +163,44 @@ class GitVersions:
         self._running = None
         await self._app_stack.aclose()
 
-    def _with_files(self, briefing: Briefing, parent: str) -> Briefing:
-        worktree, size_at = self._worktree, self._worktree.scope.size_at
+    def _with_files(self, worktree: Worktree, briefing: Briefing, parent: str) -> Briefing:
+        size_at = worktree.scope.size_at
         read = worktree.readable_files(self._experiment.config.proposer.read)
         return briefing.replace(
             repository_files=worktree.readable_files()[:_MOST_FILES_LISTED],
             read_only=[path for path in read if path not in briefing.files],
-            conversations=self._write_conversations() if self._edits_files_itself else None,
+            conversations=self._write_conversations(worktree) if self._edits_files_itself else None,
             growth=Growth(baseline=size_at(self._journal.state.checkout_sha), now=size_at(parent)),
         )
 
-    def _write_conversations(self) -> str | None:
+    def _write_conversations(self, worktree: Worktree) -> str | None:
         """The folder, if there are any. No commit takes it, and the next check-out clears it."""
-        folder = self._worktree.folder / CONVERSATIONS
+        folder = worktree.folder / CONVERSATIONS
         try:
             for name, text in conversations_of(self._journal.view):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_text(without_secrets(text), "utf-8", "replace")
         except OSError as failure:
-            self._worktree.watch().check_room(str(failure))
+            worktree.watch().check_room(str(failure))
             raise
         return CONVERSATIONS if folder.exists() else None
 
-    async def _check_out(self, sha: str, *, for_proposer: bool = False) -> None:
-        await self.stop_app()
+    async def _check_out(self, worktree: Worktree, sha: str, *, for_proposer: bool = False) -> None:
+        if worktree is self._worktree:
+            await self.stop_app()
         try:
-            self._worktree.check_out(sha, for_proposer=for_proposer)
+            worktree.check_out(sha, for_proposer=for_proposer)
             if for_proposer and self._edits_files_itself:
-                self._worktree.start_history()
+                worktree.start_history()
         except GitFailed as failure:
             self._repo.require(sha, self._created.id)
-            Watch(self._worktree.root, []).check_room(failure.message)
+            Watch(worktree.root, []).check_room(failure.message)
             raise
 
     @asynccontextmanager
-    async def _checking_faults(self) -> AsyncIterator[Watch]:
+    async def _checking_faults(self, worktree: Worktree) -> AsyncIterator[Watch]:
         """A failure inside counts against the version only if nothing else explains it."""
-        watch = self._worktree.watch()
+        watch = worktree.watch()
         try:
             yield watch
         except RunStopped:

@@ -1,10 +1,11 @@
 """The search, one step at a time. The next step follows from the log, so resuming is running."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
 
 from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import sample
-from llmobs_tui.engine.core.errors import RunFailed
+from llmobs_tui.engine.core.errors import ExpectedError, RunFailed
 from llmobs_tui.engine.core.results import IterationRow
 from llmobs_tui.engine.core.stats import (
     calibrate_on_repeats,
@@ -29,14 +30,16 @@ from llmobs_tui.engine.search.budget import (
     OUT_OF_BUDGET,
     PILOT_CASES,
     affordable_test_passes,
+    can_afford,
     reserve_budget,
     reserve_final_test,
+    work_of_trials,
 )
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import baseline_row
 from llmobs_tui.engine.search.probing import case_scores, failing_cases
 from llmobs_tui.engine.search.reuse import Earlier
-from llmobs_tui.engine.search.rounds import can_afford_a_trial, continue_round, outputs_of_a_trial
+from llmobs_tui.engine.search.rounds import continue_round
 from llmobs_tui.engine.search.verdict import conclude
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import Calibrated, IterationDecided, IterationStarted, LoopEnded
@@ -46,8 +49,25 @@ _MOST_NO_CHANGE = 5
 _SMALL_GAIN = 0.05
 
 
-async def take_step(run: Context, *, finish: bool = False) -> None:
-    """Call until the state has a final result. `finish` goes straight to the final test."""
+async def search(run: Context, after_step: Callable[[], None], *, finish: bool = False) -> None:
+    """Until the state has a final result. `finish` goes straight to the final test."""
+    proposals = run.proposals.values()
+    try:
+        while run.state.final is None:
+            await run.meter.wait_while_paused()
+            await _take_step(run, finish)
+            after_step()
+    except ExpectedError:
+        # Those under way are paid for, so they may finish, unless the driver cancels us.
+        await asyncio.gather(*proposals, return_exceptions=True)
+        raise
+    finally:
+        for each in proposals:
+            each.cancel()
+        await asyncio.gather(*proposals, return_exceptions=True)
+
+
+async def _take_step(run: Context, finish: bool) -> None:
     state = run.state
     if state.calibration:
         reserve_budget(run)
@@ -72,7 +92,7 @@ async def take_step(run: Context, *, finish: bool = False) -> None:
 async def _start_round_or_end(run: Context) -> None:
     state, config = run.state, run.config
     reason = stop_reason(state.rows, config.max_iterations, config.plateau)
-    if reason is None and can_afford_a_trial(run):
+    if reason is None and _can_afford_a_trial(run):
         snapshot_judge_notes(run)
     best = await under_current_revision(run, state.best_row)
     # Also after the last iteration, to show whether the last change emptied its bucket.
@@ -80,7 +100,7 @@ async def _start_round_or_end(run: Context) -> None:
     if reason is None and not failing_cases(run):
         fails = case_scores(state).failing()
         reason = "no failure that is left is the app's" if fails else "no validation case fails"
-    if reason is None and not can_afford_a_trial(run):
+    if reason is None and not _can_afford_a_trial(run):
         reason = OUT_OF_BUDGET
     if reason is not None:
         _end_loop(run, reason)
@@ -89,11 +109,15 @@ async def _start_round_or_end(run: Context) -> None:
     run.journal.record(IterationStarted(iteration=len(state.rows), time=clock.now()))
 
 
+def _can_afford_a_trial(run: Context) -> bool:
+    return can_afford(run, *work_of_trials(run))
+
+
 async def _take_census(run: Context, best: Evaluation) -> None:
     of_best = (run.state.best_row.iteration, best, 0)
-    if can_afford_a_trial(run):
+    if _can_afford_a_trial(run):
         # A partial census is better than one that leaves no budget for a trial.
-        reserve_budget(run, outputs_of_a_trial(run), proposals=1, with_margin=True)
+        reserve_budget(run, *work_of_trials(run), with_margin=True)
     try:
         await run.census.take(*of_best)
     except BudgetReached:

@@ -1,12 +1,13 @@
 """Aiming and probing a trial.
 
-A trial runs on a few failing cases and, if it fixes any, on some that could get worse. It is
-compared with each case's latest score: the best version's, updated by the round's probes.
+A trial runs on failures of its target and, if it fixes any, on cases that could get worse, until
+its forecast is clear. It is compared with each case's latest score: the best version's, updated by
+the round's probes.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from statistics import fmean, pstdev
@@ -14,13 +15,14 @@ from statistics import fmean, pstdev
 from llmobs_tui.engine.core.buckets import Bucket, in_force
 from llmobs_tui.engine.core.case import Objective, sample
 from llmobs_tui.engine.core.results import Version
-from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
+from llmobs_tui.engine.core.trial import DropCause, Findings, Tally, Trial
 from llmobs_tui.engine.evaluation.comparison import worst_score
 from llmobs_tui.engine.evaluation.evaluate import describe_errors, evaluate, resume_sample
 from llmobs_tui.engine.evaluation.results import metric_means
 from llmobs_tui.engine.review.labels import OutputLabels
-from llmobs_tui.engine.search.budget import AIMED_CASES, FEWEST_OTHERS
+from llmobs_tui.engine.search.budget import FEWEST_AIMED, MOST_AIMED, can_afford, work_of_trials
 from llmobs_tui.engine.search.context import Context
+from llmobs_tui.engine.search.forecast import K, forecast
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass
 from llmobs_tui.engine.store.events import Purpose
 from llmobs_tui.engine.store.state import RunState
@@ -29,6 +31,7 @@ from llmobs_tui.engine.store.view import RunView
 # Up to this many quoted cases may be examples. More are a look-up table, which has to fix
 # some case that it does not quote.
 _MOST_EXAMPLES = 5
+_LEAST_BATCH = 8
 GAINS = Objective()  # for differences where more is better
 
 
@@ -36,28 +39,32 @@ class CaseScores:
     """Each validation case's latest score. They mix versions, so their mean is no score."""
 
     def __init__(
-        self, version: Version, objective: Objective, best: Pass, since: Iterable[Evaluation] = ()
+        self, version: Version, objective: Objective, best: Pass, since: Iterable[Evaluation] = (), *, is_stack: bool = False
     ) -> None:
-        """`since` are samples of the stack, oldest version first."""
+        """`since` are the round's samples of the best and of its stack, oldest version first."""
         self.version = version  # that the next change starts from
         self.objective = objective
         self.best = best
         self._scores = dict(_results(best))
         self._newest: dict[str, Pass] = {}
-        self._stale: set[str] = set()
+        self._stale = set(self._scores) if is_stack else set()
+        self.rechecked: set[str] = set()
         for evaluation in since:
             one = evaluation.passes[0]
             results = _results(one)
-            if not self._newest:
-                self._stale = set(self._scores)
             self._scores |= results
             self._newest |= dict.fromkeys(results, one)
             if evaluation.version.number == version.number:
                 self._stale.difference_update(results)
+                if evaluation.opened.purpose == "recheck":
+                    self.rechecked.update(results)
 
     def stale(self, cases: Iterable[str]) -> list[str]:
         """Those that a trial of the stack may have changed unseen."""
         return [case for case in cases if case in self._stale]
+
+    def passes(self, case: str) -> bool:
+        return (score := self._scores.get(case)) is not None and not self.objective.fails(score)
 
     def pass_of(self, case: str) -> Pass:
         return self._newest.get(case, self.best)
@@ -106,26 +113,36 @@ def case_scores(state: RunState, before: Trial | None = None) -> CaseScores:
         best = state.evaluation_of(state.best_before(before.iteration))
         trials = [each for each in state.trials_of(before.iteration) if each.number < before.number]
         last_pass = best.by_revision[before.scoring_revision][-1]
-    stack = [each for each in trials if each.outcome != "open" and each.findings.cause is None]
-    if not stack:
-        return CaseScores(best.version, state.objective, last_pass)
-    versions = {trial.version for trial in stack}
-    until = before.evaluations_seen if before else None
+    stack = [state.version_of(each) for each in _stacked(trials)]
+    versions = {each.number for each in (best.version, *stack)}
+    probes = (number for each in (*trials, *filter(None, [before])) for number in each.probes)
+    first, until = next(probes, len(state.evaluations)), before.evaluations_seen if before else None
     since = [
         each
-        for each in islice(state.evaluations.values(), stack[0].probes[0], until)
-        if each.version.number in versions and each.opened.purpose in ("probe", "recheck")
+        for each in islice(state.evaluations.values(), first, until)
+        if each.version.number in versions and each.opened.purpose in ("probe", "recheck", "repeat")
     ]
     # A version's recheck may be logged after the next version's probes, which are still newer.
     since.sort(key=lambda each: each.version.number)
-    return CaseScores(state.version_of(stack[-1]), state.objective, last_pass, since)
+    tip = stack[-1] if stack else best.version
+    return CaseScores(tip, state.objective, last_pass, since, is_stack=bool(stack))
+
+
+def stack_tip(state: RunState) -> Version:
+    """The version that the next change starts from."""
+    stack = _stacked(state.trials_of(len(state.rows)))
+    return state.version_of(stack[-1]) if stack else state.best
+
+
+def _stacked(trials: Iterable[Trial]) -> list[Trial]:
+    return [each for each in trials if each.outcome != "open" and each.findings.cause is None]
 
 
 def _results(one: Pass) -> Mapping[str, float | None]:
     return _cached_results(one, one.scored, one.errors)
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=512)
 def _cached_results(one: Pass, scored: int, errors: int) -> Mapping[str, float | None]:
     """Each trial reads a round's passes many times. The counts tell when one has changed."""
     unscored = [*one.app_errors, *one.scoring_errors, *one.simulator_errors]
@@ -145,7 +162,7 @@ def _or(score: float | None, worst: float) -> float:
 def choose_target(view: RunView) -> Bucket | None:
     """A person's choice, else the proposer's, else the largest bucket with the fewest misses.
 
-    Its members are those that still fail.
+    Its members are those that still fail. Only a person can choose one that an open trial has.
     """
     census, state = view.census(), view.state
     if census is None:
@@ -163,18 +180,24 @@ def choose_target(view: RunView) -> Bucket | None:
         key = census.key_now(edit.bucket)
         if edit.action == "target" and edit.number > edits_seen and key in buckets:
             return buckets[key]
+    for trial in state.open_trials:
+        buckets.pop(census.key_now(trial.target_key) or "", None)
+    # A change that no longer applied is asked for again.
+    for key, trial in {census.key_now(each.target_key): each for each in state.trials}.items():
+        if trial.cause == "outdated" and key in buckets:
+            return buckets[key]
     # The proposer's choice counts for the attempt after the one in which it was made.
     suggested = {each.better_target for each in state.remarks if each.proposal == len(state.trials)}
     if better := [each for each in buckets.values() if each.tag in suggested]:
         return better[0]
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}
     missed = (t for t in state.trials if t.outcome == "dropped" or t.iteration in not_kept)
-    misses = Counter(census.key_now(trial.target_key) for trial in missed)
+    misses = Counter(census.key_now(t.target_key) for t in missed if t.cause != "outdated")
     # Of equals, the largest, as they are in that order.
     return min(buckets.values(), key=lambda each: misses[each.key], default=None)
 
 
-def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:
+def failing_cases(run: Context, target_cases: Sequence[str] = (), trial: int = 1) -> list[str]:
     """All of them, the target's first. A briefing and a probe both take theirs from the front."""
     view, now = run.journal.view, case_scores(run.state)
     labels, failing = OutputLabels(view).on(now.best), now.failing()
@@ -183,7 +206,7 @@ def failing_cases(run: Context, target_cases: Sequence[str] = ()) -> list[str]:
         failing -= census.wrong_references | census.not_the_apps
         failing -= {case for each in census.buckets if each.not_apps_fault for case in each.members}
     # Each trial gets another order, or a case that nothing fixes would lead every briefing.
-    seed = run.config.seed + sum(trial.outcome != "open" for trial in run.state.trials)
+    seed = run.config.seed + trial - 1
     first = failing.intersection(target_cases)
     return sample(first, len(first), seed) + sample(failing - first, len(failing), seed)
 
@@ -196,28 +219,30 @@ async def recheck_next_target(run: Context) -> None:
     await resume_sample(run, "recheck", "probing")
     while True:
         target, now = choose_target(run.journal.view), case_scores(run.state)
-        leading = failing_cases(run, target.members if target else ())[:AIMED_CASES]
-        if not (stale := now.stale(leading)):
+        failing = failing_cases(run, target.members if target else (), len(run.state.trials) + 1)
+        if not (stale := now.stale(failing[:K.get("lead", FEWEST_AIMED)])):
             return
         await evaluate_sample(run, now.version, stale, "recheck")
 
 
-async def probe_trial(run: Context, others: int | None) -> Findings:
-    """Probe the open trial. With `others` None it runs on every case, unless it loses first."""
-    state = run.state
-    if state.trials[-1].probes:
-        await resume_sample(run, "probe", "probing")
-        await resume_sample(run, "recheck", "probing")
-    elif aimed := _aimed(run, state.trials[-1], takes_all=others is None):
-        await evaluate_sample(run, state.version_of(state.trials[-1]), aimed, "probe")
+async def probe_trial(run: Context, number: int, *, on_every_failure: bool) -> Findings:
+    state, trial = run.state, run.state.trial(number)
+    version = state.version_of(trial)
+    for purpose in ("probe", "recheck", "repeat") if trial.probes else ("recheck",):
+        await resume_sample(run, purpose, "probing")
+    if not trial.probes and (aimed := _aimed(run, trial, on_every_failure)):
+        await evaluate_sample(run, version, aimed, "probe")
+    order = sample(cases := run.journal.view.cases(), len(cases), run.config.seed - number)
     while True:
-        trial = state.trials[-1]
-        findings, before = findings_of(run.journal.view, trial), case_scores(state, trial)
-        if not findings.cause and (due := _others(run, trial, others)):
-            await evaluate_sample(run, state.version_of(trial), due, "probe")
-        elif stale := before.stale([*findings.fixed, *findings.broken]):
-            # A trial is blamed or credited only for what it changed itself.
-            await evaluate_sample(run, before.version, stale, "recheck")
+        probe = Probe(run.journal.view, state.trial(number))
+        findings = probe.findings()
+        # Each change of version starts the app anew, so doubts wait until they would decide.
+        if due := _next_batch(run, probe, findings, order):
+            await evaluate_sample(run, version, due, "probe")
+        elif due := probe.to_recheck():
+            await evaluate_sample(run, probe.before.version, due, "recheck")
+        elif due := probe.to_repeat():
+            await evaluate_sample(run, version, due, "repeat")
         else:
             return findings
 
@@ -229,73 +254,128 @@ async def evaluate_sample(
     await evaluate(run, version, [cases[case] for case in ids], purpose=purpose, phase=phase)
 
 
-def _aimed(run: Context, trial: Trial, *, takes_all: bool) -> list[str]:
-    looked_up = _looked_up(trial)
-    failing = [case for case in failing_cases(run, trial.target_cases) if case not in looked_up]
-    return failing if takes_all else failing[:AIMED_CASES]
+def _aimed(run: Context, trial: Trial, on_every_failure: bool) -> list[str]:
+    looked_up, failing = _looked_up(trial), failing_cases(run, trial.target_cases, trial.number)
+    failing = [case for case in failing if case not in looked_up]
+    inside = len(set(trial.target_cases or failing).intersection(failing))
+    return failing if on_every_failure else failing[: min(MOST_AIMED, max(FEWEST_AIMED, inside))]
 
 
-def _others(run: Context, trial: Trial, most: int | None) -> list[str]:
-    """Each batch is as large as all before it, so that a harmful trial is dropped cheaply."""
-    before = case_scores(run.state, trial)
-    aimed, *batches = (cases for cases, _ in probe_results(run.state, trial))
-    seen = sum(map(len, batches))
-    size = max(FEWEST_OTHERS, seen)
-    return sample(
-        before.at_risk().difference(aimed, *batches),
-        size if most is None else min(size, most - seen),
-        run.config.seed - trial.number,
-    )
+def _next_batch(run: Context, probe: "Probe", findings: Findings, order: list[str]) -> list[str]:
+    """The probe for harm protects a stack. Where rounds have one trial, the whole pass decides."""
+    expected, lanes = findings.forecast, run.config.concurrency
+    assert expected is not None
+    if run.config.rounds.trials == 1 or findings.cause not in (None, "broke_more"):
+        return []
+    if expected.is_clear or expected.tally.gain <= 0:
+        return []
+    # Every lane has a call, and a long probe takes larger steps.
+    size = lanes * math.ceil(max(_LEAST_BATCH, expected.tally.others / 4) / lanes)
+    outputs, proposals = work_of_trials(run, more=0)
+    if not can_afford(run, outputs + size, proposals):
+        size = 0 if expected.tally.others else _LEAST_BATCH
+    return list(islice((c for c in order if c in probe.at_risk and c not in probe.after), size))
 
 
 def _looked_up(trial: Trial) -> set[str]:
     return set(trial.quoted) if len(trial.quoted) > _MOST_EXAMPLES else set()
 
 
-def findings_of(view: RunView, trial: Trial) -> Findings:
-    """The result of the trial's probes so far. An audit derives it again with this."""
-    before, results = case_scores(view.state, trial), list(probe_results(view.state, trial))
-    worst = before.worst(*(each for _, each in results))
-    gains: dict[str, float] = {}
-    new_crashes = 0
-    for cases, each in results:
-        gains |= before.gains(each, cases, worst)
-        new_crashes += sum(case not in before.pass_of(case).app_errors for case in each.app_errors)
-    fixed = [case for case, gain in gains.items() if GAINS.improves(gain)]
-    probes = (view.state.evaluations[number] for number in trial.probes)
-    failed = next((each for each in probes if each.passes[0].errors), None)
-    detail = f"It had errors: {describe_errors(failed.passes[0], failed)}" if failed else ""
-    cause: DropCause | None = None
-    if new_crashes > len(fixed):
-        cause = "errors"
-    elif not fixed:
-        cause = "only_quoted" if _looked_up(trial) else "fixed_none"
-    elif not GAINS.improves(math.fsum(gains.values()) + _noise_allowance(view, before, gains)):
-        cause = "broke_more"
-    elif breach := next(_breaches(view, trial, before), None):
-        cause, detail = "breach", breach
-    return Findings(
-        cause=cause,
-        probed=sum(len(cases) for cases, _ in results),
-        fixed=fixed,
-        broken=[case for case, gain in gains.items() if GAINS.improves(-gain)],
-        detail=detail,
-    )
+class Probe:
+    """A trial's results so far, beside those of the stack without it. It only reads the log."""
 
+    def __init__(self, view: RunView, trial: Trial) -> None:
+        state, results = view.state, list(probe_results(view.state, trial))
+        assert state.calibration is not None
+        self._view, self._trial, self._noise = view, trial, state.calibration.mean_step or 0.0
+        self.before = before = case_scores(state, trial)
+        self.after = {case: each for cases, each in results for case in cases}
+        self._aimed = results[0][0] if results else []
+        self.at_risk = before.at_risk().difference(self._aimed)
+        repeats = [state.evaluations[number] for number in trial.repeats]
+        again = [(each.opened.cases or [], each.passes[0]) for each in repeats]
+        self._repeated = {case for cases, _ in again for case in cases}
+        worst = before.worst(*(each for _, each in (*results, *again)))
+        self._gains: dict[str, float] = {}
+        for cases, each in (*results, *again):
+            for case, gain in before.gains(each, cases, worst).items():
+                if gain > self._gains.get(case, -math.inf):
+                    self._gains[case], self.after[case] = gain, each
+        self._fixed = [case for case, gain in self._gains.items() if GAINS.improves(gain)]
+        self._broken = [case for case, gain in self._gains.items() if GAINS.improves(-gain)]
 
-def _noise_allowance(view: RunView, before: CaseScores, probed: Collection[str]) -> float:
-    """How much the probed cases would lose by noise alone, going by the pilot.
+    def to_recheck(self) -> list[str]:
+        """A trial is blamed or credited only for what it changed itself."""
+        doubted = [case for case in self._maybe_noise() if case not in self.before.rechecked]
+        moved = [*(self._fixed if K.get("refix", 1) else ()), *self._broken]
+        return sorted({*self.before.stale(moved), *doubted})
 
-    Half of all noise is losses, on cases that can get worse, and half is gains, on failing ones.
-    """
-    assert view.state.calibration is not None
-    if not (step := view.state.calibration.mean_step):
-        return 0.0
-    losing, gaining = (
-        len(cases.intersection(probed)) / max(1, len(cases))
-        for cases in (before.at_risk(), before.failing())
-    )
-    return step * len(view.cases()) / 2 * max(0.0, losing - gaining)
+    def to_repeat(self) -> list[str]:
+        return [case for case in self._maybe_noise() if case not in self._repeated]
+
+    def _maybe_noise(self) -> list[str]:
+        """In a noisy app, a case that passed has to fail twice to count as broken."""
+
+        def fails(case: str) -> bool:
+            score = self.after[case].score(case)
+            return score is None or self.before.objective.fails(score)
+
+        return [c for c in self._broken if self._noise and self.before.passes(c) and fails(c)]
+
+    def findings(self) -> Findings:
+        """An audit derives them again with this."""
+        view, trial, before = self._view, self._trial, self.before
+        earlier = (each.findings.forecast for each in view.state.trials[: trial.number - 1])
+        expected = forecast(self._tally(), [each for each in earlier if each])
+        new_crashes = sum(
+            case in each.app_errors and case not in before.pass_of(case).app_errors
+            for case, each in self.after.items()
+        )
+        probes = (view.state.evaluations[number] for number in trial.probes)
+        failed = next((each for each in probes if each.passes[0].errors), None)
+        detail = f"It had errors: {describe_errors(failed.passes[0], failed)}" if failed else ""
+        cause: DropCause | None = None
+        if new_crashes > len(self._fixed):
+            cause = "errors"
+        elif not self._fixed:
+            cause = "only_quoted" if _looked_up(trial) else "fixed_none"
+        elif not GAINS.improves(expected.net):
+            cause = "broke_more"
+        elif breach := next(_breaches(view, trial, before), None):
+            cause, detail = "breach", breach
+        return Findings(
+            cause=cause,
+            probed=len(self.after),
+            fixed=self._fixed,
+            broken=self._broken,
+            forecast=expected,
+            detail=detail,
+        )
+
+    def _tally(self) -> Tally:
+        trial, moved = self._trial, [*self._fixed, *self._broken]
+        step = fmean(abs(self._gains[case]) for case in moved) if moved else 1.0
+        gains = {case: gain / step for case, gain in self._gains.items()}
+        aimed = {case: gains.pop(case) for case in self._aimed if case in gains}
+        # The target's cases stand for all of it, except those that the change quotes.
+        inside = set(trial.target_cases or aimed).intersection(aimed)
+        drawn = [aimed[case] for case in inside.difference(trial.quoted if K.get("q", 1) else ())]
+        unseen = max(0.0, trial.target_size - len(inside))
+        gain = math.fsum(aimed.values()) + (unseen * fmean(drawn) if drawn else 0.0)
+        if K.get("out") and (outside := [aimed[c] for c in aimed if c not in inside]):
+            gain += K["out"] * fmean(outside) * max(0, len(self.before.failing()) - len(outside) - trial.target_size)
+        # A case that turned out not to be at risk says nothing of those that are.
+        others = [each for case, each in gains.items() if case in self.at_risk]
+        unrun = len(self.at_risk.difference(self.after))
+        net = math.fsum(others)
+        if net > 0:  # graded scores can also rise there
+            gain = max(gain, math.fsum(aimed.values()) + net * (1 + unrun / len(others)))
+        # Graded scores that noise has moved mostly cancel out, and what is left is forgiven.
+        unconfirmed = self.at_risk.intersection(moved).difference(self._maybe_noise())
+        lost = max(0.0, -net - self._noise / step * math.sqrt(len(unconfirmed)))
+        return Tally(
+            gain=gain, failures=len(aimed), lost=lost, others=len(others), at_risk=len(others) + unrun
+        )
 
 
 def _breaches(view: RunView, trial: Trial, before: CaseScores) -> Iterator[str]:

@@ -6,13 +6,11 @@ Each part is skipped if the log already has it.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 from llmobs_tui.engine.apps.app import AppUnusable
-from llmobs_tui.engine.core import clock
 from llmobs_tui.engine.core.case import sample
 from llmobs_tui.engine.core.results import IterationRow, Version
-from llmobs_tui.engine.core.trial import DropCause, Findings, TracedEffect, Trial
+from llmobs_tui.engine.core.trial import DropCause, TracedEffect, Trial
 from llmobs_tui.engine.core.wording import describe_round, describe_trial
 from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.evaluate import (
@@ -23,48 +21,31 @@ from llmobs_tui.engine.evaluation.evaluate import (
     snapshot_judge_notes,
     under_current_revision,
 )
-from llmobs_tui.engine.evaluation.shown import record_shown
 from llmobs_tui.engine.models.meter import BudgetReached
-from llmobs_tui.engine.search.briefing import write_briefing
 from llmobs_tui.engine.search.budget import (
-    AIMED_CASES,
-    FEWEST_OTHERS,
-    FIRST_TRIALS,
     can_afford,
-    fewest_others,
-    most_trials,
     reserve_budget,
 )
 from llmobs_tui.engine.search.context import Context
 from llmobs_tui.engine.search.decision import (
     candidate_row,
-    cases_as_shown,
     no_change_row,
-    quoted_cases,
 )
 from llmobs_tui.engine.search.probing import (
     GAINS,
     CaseScores,
-    case_scores,
-    choose_target,
     evaluate_sample,
-    failing_cases,
-    probe_trial,
-    recheck_next_target,
 )
-from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
+from llmobs_tui.engine.search.trials import continue_trials, describe_unusable
 from llmobs_tui.engine.store.evaluation import Evaluation
 from llmobs_tui.engine.store.events import (
     HarmTraced,
     IterationDecided,
-    TrialEnded,
     TrialsStacked,
-    TrialStarted,
 )
 from llmobs_tui.engine.store.state import RunState
 from llmobs_tui.engine.store.view import RunView
 
-_MOST_OTHERS = 16 * FEWEST_OTHERS
 _UNSCORED = "The budget ran out before its stack was scored."
 
 _TRACED_EACH_WAY = 20
@@ -77,122 +58,16 @@ _WORTH_A_PASS = 0.3
 Midpoint = tuple[Version, list[str]]
 
 
-def _pace(run: Context) -> tuple[int, int]:
-    """The next round's trials, and on how many cases each is probed for harm.
-
-    Success makes rounds longer and probes smaller. Harm leads back towards one well-probed trial.
-    """
-    state, most, fewest = run.state, most_trials(run.config), fewest_others(run.config)
-    trials, others = min(FIRST_TRIALS, most), fewest
-    for row in state.rows[1:]:
-        trials = min(most, 2 * trials) if row.decision == "kept" else max(1, trials // 2)
-        if row.decision == "discarded" or len(state.stacks.get(row.iteration, ())) > 1:
-            others = min(_MOST_OTHERS, 2 * others)
-        elif row.decision == "kept" and 2 * len(row.broken) <= len(row.fixed):
-            others = max(fewest, others // 2)
-    return trials, others
-
-
-def outputs_of_a_trial(run: Context) -> int:
-    """For its probes, and for scoring its stack."""
-    cases = len(run.journal.view.cases())
-    return cases + min(cases, AIMED_CASES + _pace(run)[1])
-
-
-def can_afford_a_trial(run: Context) -> bool:
-    return can_afford(run, outputs_of_a_trial(run), proposals=1)
-
-
 async def continue_round(run: Context) -> None:
-    """One trial, or else the round's end."""
+    """A step of its trials, or else the round's end."""
     state = run.state
-    trials = state.trials_of(state.iteration)
-    if trials and trials[-1].outcome == "open":
-        await _finish_trial(run)
-    elif state.iteration not in state.stacks and await _is_ready_for_a_trial(run, len(trials)):
-        _start_trial(run)
-    else:
-        row = await _decide(run)
-        if len(trials) > 1:
-            summary = describe_round(state.trials_of(state.iteration))
-            row = row.replace(reasoning=f"{row.reasoning} {summary}")
-        run.journal.record(IterationDecided(row=row))
-
-
-async def _is_ready_for_a_trial(run: Context, made: int) -> bool:
-    if made >= _pace(run)[0] or not can_afford_a_trial(run):
-        return False
-    try:
-        reserve_budget(run, outputs_of_a_trial(run), proposals=1)
-        await recheck_next_target(run)
-    except (AppUnusable, BudgetReached):
-        return False
-    finally:
-        reserve_budget(run)
-    return bool(failing_cases(run))
-
-
-def _start_trial(run: Context) -> None:
-    state, view = run.state, run.journal.view
-    target = choose_target(view)
-    run.journal.record(
-        TrialStarted(
-            number=len(state.trials) + 1,
-            iteration=state.iteration,
-            time=clock.now(),
-            parent=case_scores(state).version.number,
-            target_key=target.key if target else None,
-            target=target.tag if target else None,
-            target_cases=target.members if target else [],
-            edits_seen=len(view.inbox.read().edits),
-        )
-    )
-
-
-async def _finish_trial(run: Context) -> None:
-    """Whatever goes wrong with a trial costs that trial alone."""
-    reserve_budget(run, len(run.journal.view.cases()))
-    number, error = run.state.trials[-1].number, None
-    try:
-        findings = await _try(run)
-    except ProposalDeclined as declined:
-        findings = Findings(cause="declined", detail=declined.message)
-    except ProposalFailed as failure:
-        findings, error = Findings(cause="no_proposal"), failure.message
-    except AppUnusable as failure:
-        findings, error = Findings(cause="unusable"), _unusable(failure)
-    except BudgetReached:
-        findings = Findings(cause="budget")
-    run.journal.record(TrialEnded(number=number, findings=findings, error=error))
-
-
-async def _try(run: Context) -> Findings:
-    state = run.state
-    if (trial := state.trials[-1]).version is None:
-        run.journal.enter("proposing")
-        record_shown(run.journal.view.own_folder)
-        parent = state.versions[trial.parent].sha
-        change = await run.versions.change(parent, partial(write_briefing, run))
-        quoted = quoted_cases(change.diff, cases_as_shown(run.journal.view, state.iteration))
-        run.journal.record(change.replace(trial=trial.number, quoted=quoted))
-    diffs = {number: change.diff for number, change in state.trial_changes.items()}
-    diff = diffs.pop(trial.number)
-    lines = _changed_lines(diff)
-    earlier = [state.trial(n) for n, other in diffs.items() if _changed_lines(other) == lines]
-    missed = [each for each in earlier if each.cause not in (None, "budget", "conflict")]
-    best = state.best_row.iteration
-    on_same_files = [t for t in missed if diffs[t.number] == diff and t.iteration > best]
-    if on_same_files and len(missed) > 1:
-        return Findings(
-            cause="repeat", detail=f"It is the same as trial {on_same_files[0].number}."
-        )
-    # A probe sees few cases, so a change that is proposed again is run on them all.
-    return await probe_trial(run, None if missed else _pace(run)[1])
-
-
-def _changed_lines(diff: str) -> list[str]:
-    """The same for a change wherever in its files it is made."""
-    return [line for line in diff.split("\n") if line.startswith(("+", "-"))]
+    if state.iteration not in state.stacks and await continue_trials(run):
+        return
+    reserve_budget(run)
+    row, trials = await _decide(run), state.trials_of(state.iteration)
+    if len(trials) > 1:
+        row = row.replace(reasoning=f"{row.reasoning} {describe_round(trials)}")
+    run.journal.record(IterationDecided(row=row))
 
 
 async def _decide(run: Context) -> IterationRow:
@@ -207,7 +82,7 @@ async def _decide(run: Context) -> IterationRow:
     try:
         return await _score_stacks(run)
     except AppUnusable as failure:
-        return no_change_row(run, _unusable(failure), was_tried=False)
+        return no_change_row(run, describe_unusable(failure), was_tried=False)
     except BudgetReached:
         # The row carries the best's score forward, so that has to be whole.
         await under_current_revision(run, state.best_row)
@@ -231,10 +106,6 @@ def _scored_before(state: RunState) -> int | None:
     diff = state.stacks[state.iteration][0].diff
     scored = (row for row in state.rows[state.best_row.iteration + 1 :] if row.evaluation)
     return next((r.iteration for r in scored if state.changes[r.iteration].diff == diff), None)
-
-
-def _unusable(failure: AppUnusable) -> str:
-    return f"The changed app does not start: {failure.message}"
 
 
 async def _score(run: Context, version: Version) -> IterationRow:

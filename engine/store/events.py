@@ -36,8 +36,10 @@ FORMAT_VERSION = 2
 Status: TypeAlias = Literal["running", "stopped", "completed", "failed"]
 # A "check" runs a version on a few easy cases, to tell what is behind many errors.
 # A "pilot" repeats a few cases to find noise. A "recheck" shows what a round's stack so far does
-# on a few cases, and a "trace" finds the trial that changed one.
-Purpose: TypeAlias = Literal["score", "probe", "check", "pilot", "recheck", "trace"]
+# on a few cases, a "repeat" whether a trial breaks them twice, and a "trace" finds the trial that
+# changed one.
+Purpose: TypeAlias = Literal["score", "probe", "check", "pilot", "recheck", "repeat", "trace"]
+SAMPLES = ("probe", "recheck", "repeat", "trace")  # of which a version may have many
 
 
 class RunCreated(Record):
@@ -323,7 +325,10 @@ class VersionAdded(Record):
 
 
 class ChangeProposed(Record):
-    """Makes a version out of the best one, or out of its trial's parent."""
+    """Makes a version out of the best one, or out of its trial's parent.
+
+    A trial has a second one if its change was moved onto a stack that had grown meanwhile.
+    """
 
     type: Literal["proposed"] = "proposed"
     iteration: int
@@ -332,6 +337,7 @@ class ChangeProposed(Record):
     author: str
     diff: str
     trial: int | None = None
+    parent: int | None = None  # None: the one that its trial began with
     quoted: list[str] = []  # of a trial: the validation cases that it quotes
 
 
@@ -344,6 +350,7 @@ class TrialStarted(Record):
     target_key: str | None = None
     target: str | None = None
     target_cases: list[str] = []
+    target_size: float = 0.0
     edits_seen: int = 0
 
 

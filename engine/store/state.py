@@ -14,6 +14,7 @@ from llmobs_tui.engine.core.config.experiment import (
     GateConfig,
     NamedMetric,
     ScorerConfig,
+    SearchConfig,
 )
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.results import FinalResult, IterationRow, Version
@@ -44,6 +45,7 @@ class StoredSettings(Record):
     scorer: ScorerConfig = ScorerConfig()
     budget: BudgetConfig = BudgetConfig()
     census: CensusConfig = CensusConfig()
+    search: SearchConfig | None = None
     model_flags: dict[str, str] = {}  # of a census, as given on its command line
     logs: list[str] = []  # of a census: what it read, and the file that --labels named
     labels: str | None = None
@@ -207,6 +209,11 @@ class RunState:
         return next(reversed(self.trials_of(self.iteration)), None)
 
     @property
+    def open_trials(self) -> list[Trial]:
+        """The first is the one that is probed next."""
+        return [trial for trial in self.trials if trial.outcome == "open"]
+
+    @property
     def usd(self) -> float:
         return sum(spend.usd for spend in self.spend.values())
 
@@ -346,12 +353,7 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             if state.is_census:
                 state.created = state.created.replace(val_count=event.case_count)
         case "evaluation":
-            state.evaluations[event.number] = Evaluation(
-                event, _version_of(state, event), state.slots
-            )
-            if event.purpose == "probe" and state.trials:
-                trial = state.trials[-1]
-                _update(state, trial.number, probes=[*trial.probes, event.number])
+            _open_evaluation(state, event)
         case "errors_cleared":
             state.evaluations[event.evaluation].passes[event.rep].clear_errors(event.after_check)
         case "calibrated":
@@ -376,9 +378,10 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             fields = event.model_dump(exclude={"type", "time"})
             state.trials.append(Trial(**fields, scoring_revision=state.scoring_revision.number))
         case "proposed" if event.trial is not None:
-            version = _add_version(state, event.sha, state.trial(event.trial).parent)
+            parent = state.trial(event.trial).parent if event.parent is None else event.parent
+            version = _add_version(state, event.sha, parent)
             fields = event.model_dump(include={"sha", "summary", "author", "quoted"})
-            _update(state, event.trial, version=version.number, **fields)
+            _update(state, event.trial, version=version.number, parent=parent, **fields)
             state.trial_changes[event.trial] = event
             state.awaited_edit = None
         case "trial_ended":
@@ -388,7 +391,8 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             _update(state, event.number, outcome=outcome, cause=cause, **ending)
             _update(state, event.number, evaluations_seen=len(state.evaluations))
             state.awaited_edit = None
-            state.replies.clear()
+            if all(each.version is not None for each in state.open_trials):
+                state.replies.clear()
         case "stacked":
             _stack(state, event)
         case "traced":
@@ -421,6 +425,15 @@ def fold(state: RunState, event: ev.Event, offset: int) -> None:
             state.remarks.append(event.remark)
         case "handled":
             state.handled_requests.add(event.number)
+
+
+def _open_evaluation(state: RunState, event: ev.EvaluationOpened) -> None:
+    # A run has thousands of small samples, which must not each make room for every case.
+    slots = Slots() if event.purpose in ev.SAMPLES else state.slots
+    state.evaluations[event.number] = Evaluation(event, _version_of(state, event), slots)
+    if event.purpose in ("probe", "repeat") and state.open_trials:
+        trial, field = state.open_trials[0], f"{event.purpose}s"
+        _update(state, trial.number, **{field: [*getattr(trial, field), event.number]})
 
 
 def _previous(state: RunState, found: ev.PreviousFound) -> Evaluation:

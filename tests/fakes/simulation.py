@@ -22,7 +22,7 @@ from llmobs_tui.engine.models.chat import ChatRequest, Usage
 from llmobs_tui.engine.models.meter import Meter
 from llmobs_tui.engine.reports.audit.log import check_log
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.loop import take_step
+from llmobs_tui.engine.search.loop import search
 from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
 from llmobs_tui.engine.store.events import ChangeProposed, RunCreated
 from llmobs_tui.engine.store.folder import RunFolder, new_folder
@@ -58,7 +58,8 @@ class Simulation:
         """What it adds to the files."""
         return change
 
-    def conflict(self, change: str, dropped: str) -> bool:
+    def conflict(self, change: str, other: str) -> bool:
+        """Whether it cannot be moved once the other has come or gone beneath it."""
         return False
 
     async def app(self, sha: str) -> "_App":
@@ -78,8 +79,8 @@ class Simulation:
 
     def replay(self, sha: str, onto: str) -> str | None:
         *below, change = changes_in(sha)
-        dropped = set(below).difference(changes_in(onto))
-        return None if any(self.conflict(change, each) for each in dropped) else f"{onto}/{change}"
+        others = set(below).symmetric_difference(changes_in(onto))
+        return None if any(self.conflict(change, each) for each in others) else f"{onto}/{change}"
 
     def diff(self, before: str, after: str) -> str:
         added = changes_in(after)[len(changes_in(before)) :]
@@ -177,8 +178,7 @@ async def _run(
             versions=simulation,
             census=census,
         )
-        while run.state.final is None:
-            await take_step(run)
+        await search(run, after_step=lambda: None)
 
 
 KINDS = 10
@@ -232,8 +232,8 @@ class Scripted(Simulation):
     def text_of(self, change):
         return "\n".join(self.table) if change == "table" else change
 
-    def conflict(self, change, dropped):
-        return (change, dropped) in self.conflicts
+    def conflict(self, change, other):
+        return (change, other) in self.conflicts
 
 
 class AsGiven:

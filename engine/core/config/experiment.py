@@ -292,6 +292,7 @@ class ConversationConfig(Section):
 
 class SearchConfig(Section):
     trials: int = Field(default=16, ge=1, le=64)  # the most in one iteration
+    proposers: int = Field(default=1, ge=1)  # at work at once
 
 
 class CensusConfig(Section):
@@ -421,6 +422,10 @@ class Config(Section):
         must_pass = [self.gate.must_pass] if self.gate and self.gate.must_pass else []
         of_metrics = [each.column for each in self.output_metrics if each.column]
         return [*self.data.slices, *must_pass, *of_metrics]
+
+    @property
+    def rounds(self) -> SearchConfig:
+        return self.search or SearchConfig(trials=1)
 
     @property
     def judges_per_case(self) -> int:

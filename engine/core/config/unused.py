@@ -133,6 +133,10 @@ def _search(config: Config) -> Iterator[KeyProblem]:
     if not config.proposer.command:
         keys = ("stdin", "timeout_s", "cost_usd")
         yield from _unused(config.proposer, ("proposer",), keys, "without a `command`")
+    if config.proposer.resolved_kind == "human":
+        yield from _unused(config.rounds, ("search",), ("proposers",), 'with `kind = "human"`')
+    if config.rounds.proposers > (trials := config.rounds.trials):
+        yield from _unused(config.rounds, ("search",), ("proposers",), f"above `trials`, {trials}")
     if not config.files_to_optimize:
         yield from _unused(config, (), ("max_runs",), f"{_NO_RUN}. `eval` takes --runs")
         yield from _unused(config, (), ("reuse", "experiment_id"), _NO_RUN)

@@ -27,7 +27,7 @@ from llmobs_tui.engine.evaluation.comparison import compare, mean_delta
 from llmobs_tui.engine.evaluation.gate import check_bounds
 from llmobs_tui.engine.evaluation.results import metrics_with_usage
 from llmobs_tui.engine.search.decision import cases_as_shown, decide, find_veto, quoted_cases
-from llmobs_tui.engine.search.probing import findings_of
+from llmobs_tui.engine.search.probing import Probe
 from llmobs_tui.engine.search.rounds import HarmTrace
 from llmobs_tui.engine.search.verdict import held_out_result
 from llmobs_tui.engine.store.census import CensusRound
@@ -82,11 +82,13 @@ def _brief(value: Json) -> str:
 
 _SOURCE = "the recorded scores give"
 _AS_STORED = "Decided under older rules, so shown as stored and not derived again"
-_WITHOUT_RESULTS = ("no_proposal", "declined", "unusable", "repeat", "budget")
+_WITHOUT_RESULTS = ("no_proposal", "declined", "unusable", "repeat", "budget", "outdated")
 
 
 def check_trials(view: RunView) -> Iterator[Finding]:
     """Raises `LookupError` where the log lacks the evidence."""
+    if older := [each.number for each in view.state.trials if _has_older_probe(view.state, each)]:
+        yield warning(f"{_AS_STORED}: {some(f'trial {each}' for each in older)}.")
     for trial in view.state.trials:
         if trial.outcome != "open" and trial.findings.cause not in _WITHOUT_RESULTS:
             yield from _check_probes(view, trial)
@@ -97,9 +99,16 @@ def check_trials(view: RunView) -> Iterator[Finding]:
 def _check_probes(view: RunView, trial: Trial) -> Iterator[Finding]:
     name, diff = f"events.jsonl, trial {trial.number}", view.state.trial_changes[trial.number].diff
     stated = trial.findings.model_dump() | {"quoted": trial.quoted}
-    derived = findings_of(view, trial).model_dump(exclude={"detail"})
+    undecidable = {"cause", "forecast"} if _has_older_probe(view.state, trial) else set()
+    derived = Probe(view, trial).findings().model_dump(exclude={"detail", *undecidable})
     derived["quoted"] = quoted_cases(diff, cases_as_shown(view, trial.iteration))
     yield from differences(name, stated, derived, _SOURCE)
+
+
+def _has_older_probe(state: RunState, trial: Trial) -> bool:
+    """Its counts can be derived again, but not what was made of them."""
+    is_probed = trial.findings.probed > 0
+    return is_probed and trial.findings.forecast is None and _is_older(state, None, DECISION_RULES)
 
 
 def _check_stacks(view: RunView, iteration: int) -> Iterator[Finding]:
