@@ -13,6 +13,7 @@ runs = [
     [name]
     for name in (
         *timed,
+        "proposers",
         "kills",
         "verdicts",
         "cheaters",

@@ -1,6 +1,8 @@
 """How the demo ends on its own tickets, with each of several seeds for the split.
 
 python -m benchmarks.demo [SEED ...]
+
+Exits with 1 unless each is improved within the calls of the target.
 """
 
 import sys
@@ -15,9 +17,11 @@ from llmobs_tui.engine.jobs.demo.project import shipped_tickets, write_project
 from tests.support import git
 
 SEEDS = (0, 1, 2, 3, 4)  # the demo's own is 0
+MOST_CALLS = 5000
 
 
-def main(seeds: list[int]) -> None:
+def main(seeds: list[int]) -> bool:
+    met = []
     for seed in seeds:
         # A project of its own, since what one run showed is no test for the next.
         with tempfile.TemporaryDirectory() as scratch:
@@ -34,7 +38,11 @@ def main(seeds: list[int]) -> None:
             print(f"  {describe_verdict(FinalResult(**result['final_result']))}")
             is_exact = scratch_branch_shas(project, result) == kept
             print(f"  the branch holds exactly the kept trials: {is_exact}", flush=True)
+            is_improved = result["final_result"]["verdict"] == "improved"
+            met.append(is_improved and calls <= MOST_CALLS and is_exact)
+    return all(met)
 
 
 if __name__ == "__main__":
-    main([int(seed) for seed in sys.argv[1:]] or list(SEEDS))
+    if not main([int(seed) for seed in sys.argv[1:]] or list(SEEDS)):
+        sys.exit("The target was missed.")

@@ -11,7 +11,7 @@ changes conflict when they add lines for the same intent. No model proposes: see
 
 A budget is counted in passes over the validation cases, and covers proposals and the baseline. The
 held-out gain is measured outside it, of the version that each side found best on validation.
-Both sides' settings were chosen on seeds from 100 up.
+Both sides' settings were chosen on seeds below 1000. A missed target is exit status 1.
 """
 
 import json
@@ -36,11 +36,14 @@ from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
 from tests.fakes.simulation import Changes, Simulation, begin_run, changes_in, finish_run
 
 ROOT = Path(__file__).parent.parent
-SEEDS = range(10)
-TUNING_SEEDS = range(100, 104)
+SEEDS = range(1000, 1020)
+TUNING_SEEDS = range(100, 108)
 OUR_BUDGETS = (5, 10, 30)
 GEPA_BUDGETS = (5, 10, 20, 30)
-MOST_POINTS_BEHIND = 1.5
+# Our budget, GEPA's, and the least by which our mean has to lead.
+TARGETS = [(5, 10, 0), (5, 20, -0.5), (10, 30, 0)]
+MOST_POINTS_BEHIND = 1.5  # on any task at equal cost, beyond the standard error
+PROPOSERS, PASSES_SIDE_BY_SIDE = 4, 10
 
 GEPA = "gepa==0.1.4"
 
@@ -122,7 +125,9 @@ def our_gain(task: Task, passes: int, proposers: int = 1) -> float:
     return task.held_out_gain(changes_in(state.best.sha))
 
 
-def our_gains(data: Path, seeds: Sequence[int]) -> Gains:
+def our_gains(
+    data: Path, seeds: Sequence[int], budgets: Sequence[int], proposers: int = 1
+) -> Gains:
     gains: Gains = defaultdict(list)
     stored, embed, known = embedded_texts(data), embeddings.embed, {}
 
@@ -136,12 +141,14 @@ def our_gains(data: Path, seeds: Sequence[int]) -> Gains:
         for setting in SETTINGS:
             for seed in seeds:
                 task = make_task(setting, seed, data, stored)
-                for passes in OUR_BUDGETS:
-                    gains[str(setting), passes].append(our_gain(task, passes))
+                for passes in budgets:
+                    gains[str(setting), passes].append(our_gain(task, passes, proposers))
     return gains
 
 
-def gepa_gains(data: Path, seeds: Sequence[int], settings: GepaSettings, budgets: Sequence[int]) -> Gains:
+def gepa_gains(
+    data: Path, seeds: Sequence[int], settings: GepaSettings, budgets: Sequence[int]
+) -> Gains:
     job = {
         "data": str(data),
         "embeddings": str(embedded_texts(data)),
@@ -171,11 +178,24 @@ def by_seed(gains: Gains, passes: int) -> list[float]:
     return [fmean(each) for each in zip(*(gains[str(s), passes] for s in SETTINGS), strict=True)]
 
 
-def lead(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, str]:
+class Lead(NamedTuple):
+    mean: float
+    error: float
+
+    def __str__(self) -> str:
+        return f"{self.mean:+.1f} ± {self.error:.1f}"
+
+
+def lead(ours: Sequence[float], theirs: Sequence[float]) -> Lead:
     """Paired by seed, with its standard error."""
     leads = [one - other for one, other in zip(ours, theirs, strict=True)]
-    error = stdev(leads) / len(leads) ** 0.5 if len(leads) > 1 else float("nan")
-    return fmean(leads), f"{fmean(leads):+.1f} ± {error:.1f}"
+    return Lead(fmean(leads), stdev(leads) / len(leads) ** 0.5 if len(leads) > 1 else 0.0)
+
+
+def meets(what: str, found: Lead, least: float) -> bool:
+    is_met = found.mean >= least
+    print(f"{what}: {found} (target: {least:+.1f}, {'met' if is_met else 'MISSED'})", flush=True)
+    return is_met
 
 
 def report(ours: Gains, theirs: Gains) -> bool:
@@ -184,23 +204,27 @@ def report(ours: Gains, theirs: Gains) -> bool:
     print(f"{'':22}{'ours':>18}{'GEPA':>24}{'our lead at equal cost':>39}")
     budgets = "".join(f"{passes:6}" for passes in (*OUR_BUDGETS, *GEPA_BUDGETS))
     print(f"{'':22}{budgets}{''.join(f'{passes:13}' for passes in OUR_BUDGETS)}")
-    leads = []
+    leads: dict[str, Lead] = {}
     for task in [*map(str, SETTINGS), "mean"]:
         mine, other = (
             {p: by_seed(side, p) if task == "mean" else side[task, p] for p in own}
             for side, own in ((ours, OUR_BUDGETS), (theirs, GEPA_BUDGETS))
         )
         means = "".join(f"{fmean(each):6.1f}" for each in (*mine.values(), *other.values()))
-        leads += [(*lead(mine[p], other[p]), task, p) for p in OUR_BUDGETS]
-        print(f"{task:22}{means}{''.join(f'{each[1]:>13}' for each in leads[-len(mine) :])}")
-    margins = []
-    for passes in (5, 10):
-        margin, words = lead(by_seed(ours, passes), by_seed(theirs, 2 * passes))
-        margins.append(margin)
-        print(f"Our mean at {passes} passes, less GEPA's at {2 * passes}: {words} (target: 0)")
-    worst, words, task, passes = min(leads)
-    print(f"Least lead: {words}, on {task} at {passes} passes (target: -{MOST_POINTS_BEHIND})")
-    return min(margins) >= 0 and worst >= -MOST_POINTS_BEHIND
+        own = {f"{task} at {p} passes": lead(mine[p], other[p]) for p in OUR_BUDGETS}
+        print(f"{task:22}{means}{''.join(f'{each!s:>13}' for each in own.values())}")
+        leads |= own
+    met = [
+        meets(
+            f"Our mean at {passes} passes, less GEPA's at {its}",
+            lead(by_seed(ours, passes), by_seed(theirs, its)),
+            least,
+        )
+        for passes, its, least in TARGETS
+    ]
+    where, worst = min(leads.items(), key=lambda each: each[1].mean + each[1].error)
+    met.append(meets(f"Least lead, on {where}", worst, -MOST_POINTS_BEHIND - worst.error))
+    return all(met)
 
 
 def tune_gepa(data: Path, seeds: Sequence[int]) -> None:
@@ -217,7 +241,14 @@ def main(data: Path, seeds: Sequence[int]) -> bool:
     for settings in dict.fromkeys(GEPA_BEST.values()):
         budgets = [passes for passes, best in GEPA_BEST.items() if best == settings]
         theirs |= gepa_gains(data, seeds, settings, budgets)
-    return report(our_gains(data, seeds), theirs)
+    ours = our_gains(data, seeds, OUR_BUDGETS)
+    is_met = report(ours, theirs)
+    side_by_side = our_gains(data, seeds, [PASSES_SIDE_BY_SIDE], PROPOSERS)
+    found = lead(*(by_seed(each, PASSES_SIDE_BY_SIDE) for each in (side_by_side, ours)))
+    what = (
+        f"Our mean at {PASSES_SIDE_BY_SIDE} passes with {PROPOSERS} proposers, less that with one"
+    )
+    return meets(what, found, -found.error) and is_met
 
 
 if __name__ == "__main__":

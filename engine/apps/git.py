@@ -348,7 +348,12 @@ def _stored(repo: Repository, sha: str, path: str, mode: str) -> bytes | None:
 
 
 def _merge(
-    repo: Repository, now: bytes | None, old: bytes | None, new: bytes | None, *, joins: bool = False
+    repo: Repository,
+    now: bytes | None,
+    old: bytes | None,
+    new: bytes | None,
+    *,
+    joins: bool = False,
 ) -> bytes | None:
     if now == old:
         return new

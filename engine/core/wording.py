@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llmobs_tui.engine.core.results import BoundResult, FinalResult, IterationRow, MetricMean
 from llmobs_tui.engine.core.stats import ALPHA, Paired
-from llmobs_tui.engine.core.trial import DropCause, Trial
+from llmobs_tui.engine.core.trial import DropCause, Findings, Trial
 from llmobs_tui.engine.core.values import counted
 
 _IDS_NAMED = 5
@@ -27,7 +27,7 @@ _DROPS: dict[DropCause, str] = {
     "fixed_none": "it fixed no case that it was probed on",
     "only_quoted": "it quotes validation cases, and fixed no other",
     "errors": "it crashed on more cases than it fixed",
-    "broke_more": "it broke at least as much as it fixed",
+    "broke_more": "its harm outweighs its gain",
     "breach": "it would break a metric's bound",
     "traced": "its stack's harm was traced to it",
     "conflict": "merge conflict with a dropped trial",
@@ -55,12 +55,39 @@ def describe_trial(trial: Trial, row: IterationRow | None = None) -> str:
             f"Probed on {counted(found.probed, 'case')}, it fixed {count_with_ids(found.fixed)} "
             f"and broke {count_with_ids(found.broken)}."
         )
+    parts.append(describe_forecast(found))
     if trial.traced:
         parts.append(
             f"In a sample of the cases that its stack changed, it fixed "
             f"{count_with_ids(trial.traced.fixed)} and broke {count_with_ids(trial.traced.broken)}."
         )
     return " ".join(filter(None, [*parts, found.detail, trial.error]))
+
+
+def describe_forecast(found: Findings) -> str:
+    """Empty where it did not decide."""
+    if (forecast := found.forecast) is None or found.cause not in (None, "broke_more"):
+        return ""
+    tally = forecast.tally
+    failures = counted(tally.failures, "failure")
+    words = f"Expected to fix about {_cases(tally.gain)}, going by {failures}"
+    if not tally.others:
+        return f"{words}. It was not probed for harm."
+    words += (
+        f", and to break about {_cases(forecast.harm)}, going by {tally.others:,} of the "
+        f"{tally.at_risk:,} that could get worse."
+    )
+    if (tally.gain > forecast.harm) != (forecast.net > 0):
+        words += (
+            f" {'Few' if forecast.weight > 1 else 'Many'} trials of this run do much harm, so its "
+            f"gain counts {forecast.weight:.2g} times."
+        )
+    return words if forecast.is_clear else f"{words} The budget cut its probe short."
+
+
+def _cases(expected: float) -> str:
+    figure = f"{max(0.0, expected):,.{0 if expected >= 10 else 1}f}".removesuffix(".0")
+    return f"{figure} case{'' if figure == '1' else 's'}"
 
 
 def describe_round(trials: Sequence[Trial]) -> str:

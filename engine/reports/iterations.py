@@ -14,6 +14,7 @@ from llmobs_tui.engine.core.values import counted, on_one_line, shorten
 from llmobs_tui.engine.core.wording import (
     decision_label,
     describe_fixed_crashes,
+    describe_forecast,
     format_mean,
     format_number,
     places_for,
@@ -454,6 +455,10 @@ class TrialRow:
         return f"{counts} in a sample of {found.probed:,}" if found.probed else ""
 
     @property
+    def forecast(self) -> str:
+        return describe_forecast(self.trial.findings)
+
+    @property
     def traced(self) -> str:
         if (traced := self.trial.traced) is None:
             return ""
@@ -473,7 +478,7 @@ class TrialRow:
         trial = self.trial
         parts = [
             f"{name}: {self.outcome}.",
-            self.sample and f"It {self.sample}.",
+            self.forecast or (self.sample and f"It {self.sample}."),
             trial.target and f"Aimed at {trial.target}:",
             shorten(on_one_line(trial.summary or trial.error or ""), _SUMMARY_CHARS),
         ]

@@ -400,7 +400,12 @@ def _trials(view: RunView, trials: list[TrialRow]) -> doc.Section:
 def _trial_fold(view: RunView, row: TrialRow) -> doc.Fold:
     trial = row.trial
     aim: doc.Text = ["aimed at", doc.Span(trial.target, "code", limit=120)] if trial.target else ""
-    said = [trial.summary if len(trial.summary) > 100 else "", row.traced, *row.caveats]
+    said = [
+        trial.summary if len(trial.summary) > 100 else "",
+        row.forecast,
+        row.traced,
+        *row.caveats,
+    ]
     tone: doc.Tone = "good" if row.is_kept else "note" if row.is_accepted else "quiet"
     return doc.Fold(
         doc.Span(trial.summary or "No change was proposed", limit=100),

@@ -23,14 +23,14 @@ from llmobs_tui.engine.evaluation.workload import (
 from llmobs_tui.engine.models.estimate import Calls, Estimate
 from llmobs_tui.engine.review.synthesizer import BATCH_DESCRIPTIONS
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.forecast import FEWEST_OTHERS, K
+from llmobs_tui.engine.search.forecast import LEAST_BATCH
 from llmobs_tui.engine.store.evaluation import Pass
 from llmobs_tui.engine.store.state import RunState, Spend
 
 # These were chosen in simulation, on other seeds than the benchmark's.
 PILOT_CASES = 30
 # The failing cases that a trial is probed on: the target's, and others if that has too few.
-FEWEST_AIMED, MOST_AIMED = K.get("fill", 12), K.get("aimed", 40)
+FEWEST_AIMED, MOST_AIMED = 12, 40
 _USUAL_PROBE = 80  # calls, with its rechecks
 
 OUT_OF_BUDGET = "the rest of the budget is kept for the final test"
@@ -41,7 +41,7 @@ _DESCRIPTION, _BRIEFING, _LONGEST_FAILURES, _PROPOSAL = 50, 2000, 25_000, 3000
 
 
 def _least_probe(config: Config, cases: int) -> int:
-    return min(cases, FEWEST_AIMED + (FEWEST_OTHERS if config.rounds.trials > 1 else 0))
+    return min(cases, FEWEST_AIMED + (2 * LEAST_BATCH if config.rounds.trials > 1 else 0))
 
 
 def work_of_trials(run: Context, more: int = 1) -> tuple[int, int]:

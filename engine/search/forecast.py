@@ -3,17 +3,13 @@
 It reads no log and makes no call. The numbers were chosen in simulation.
 """
 
-import json
 import math
-import os
 from collections.abc import Sequence
 from functools import lru_cache
 
 from llmobs_tui.engine.core.trial import Forecast, Tally
 
-K = json.loads(os.environ.get("K", "{}"))
-
-FEWEST_OTHERS = K.get("fewest", 16)
+LEAST_BATCH = 8  # of cases at risk
 
 # The shares of its cases at risk that a trial may break, and how often each is taken to occur
 # before the run has trials to go by. That guess counts as much as two of them.
@@ -23,10 +19,10 @@ _LEARNING_STEPS = 5
 _BAD_SHARE = 0.08
 # Each pair is for a run in which 15% of trials or fewer are that bad, and one with 30% or more.
 _CALM, _WARY = 0.15, 0.3
-# A change also fixes cases outside its target. But where many do harm, a seeming gain is often luck.
-_WEIGHT_OF_GAIN = K.get("w", (1.4, 0.7))
-_TOLERANCE = K.get("tol", (0.1, 0.02))
+_WEIGHT_OF_GAIN = 1.4, 0.8  # a change also fixes cases unseen, but a seeming gain may be luck
+_TOLERANCE = 0.2, 0.05  # of a wrong decision, against what the calls to avoid it would earn
 _CALLS_BESIDE_PROBES = 30  # what a trial's proposal and its part in a pass are taken to cost
+_CALLS_TO_LEARN_MORE = 32  # at least; a longer probe has to double
 
 Chances = Sequence[float]  # one for each of the shares
 
@@ -37,9 +33,7 @@ def forecast(tally: Tally, earlier: Sequence[Forecast]) -> Forecast:
     bad = sum(chance for chance, share in zip(prior, _SHARES, strict=True) if share >= _BAD_SHARE)
     caution = min(1.0, max(0.0, (bad - _CALM) / (_WARY - _CALM)))
     unseen = tally.at_risk - tally.others if tally.others else 0
-    weight = _WEIGHT_OF_GAIN[0] + caution * (_WEIGHT_OF_GAIN[1] - _WEIGHT_OF_GAIN[0])
-    if not (unseen or K.get("wall")):
-        weight = 1.0
+    weight = _between(*_WEIGHT_OF_GAIN, caution) if unseen else 1.0
     gain = weight * tally.gain
 
     chances = _updated(prior, _likelihoods(tally.lost, tally.others))
@@ -47,14 +41,17 @@ def forecast(tally: Tally, earlier: Sequence[Forecast]) -> Forecast:
     harm = _mean(harms, chances)
     regret = _mean([max(0.0, h - gain if gain > harm else gain - h) for h in harms], chances)
 
-    earned = gain + sum(max(0.0, each.net) for each in earlier)
+    earned = max(0.0, gain) + sum(max(0.0, each.net) for each in earlier)
     tallies = (tally, *(each.tally for each in earlier))
     worth_of_a_call = earned / sum(t.failures + t.others + _CALLS_BESIDE_PROBES for t in tallies)
-    tolerance = _TOLERANCE[0] * (_TOLERANCE[1] / _TOLERANCE[0]) ** caution
-    # To learn much more, a probe has to double.
-    is_clear = regret <= tolerance * worth_of_a_call * max(tally.others, 2 * 16)
-    is_clear = is_clear and tally.others >= min(FEWEST_OTHERS, tally.at_risk)
+    further = worth_of_a_call * max(tally.others, _CALLS_TO_LEARN_MORE)
+    has_looked = tally.others >= min(LEAST_BATCH, tally.at_risk)
+    is_clear = has_looked and regret <= _between(*_TOLERANCE, caution) * further
     return Forecast(tally=tally, weight=weight, harm=harm, is_clear=is_clear)
+
+
+def _between(calm: float, wary: float, caution: float) -> float:
+    return calm * math.pow(wary / calm, caution)
 
 
 @lru_cache(maxsize=1)  # a probe asks after each batch

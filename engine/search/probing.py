@@ -22,7 +22,7 @@ from llmobs_tui.engine.evaluation.results import metric_means
 from llmobs_tui.engine.review.labels import OutputLabels
 from llmobs_tui.engine.search.budget import FEWEST_AIMED, MOST_AIMED, can_afford, work_of_trials
 from llmobs_tui.engine.search.context import Context
-from llmobs_tui.engine.search.forecast import K, forecast
+from llmobs_tui.engine.search.forecast import LEAST_BATCH, forecast
 from llmobs_tui.engine.store.evaluation import Evaluation, Pass
 from llmobs_tui.engine.store.events import Purpose
 from llmobs_tui.engine.store.state import RunState
@@ -31,7 +31,7 @@ from llmobs_tui.engine.store.view import RunView
 # Up to this many quoted cases may be examples. More are a look-up table, which has to fix
 # some case that it does not quote.
 _MOST_EXAMPLES = 5
-_LEAST_BATCH = 8
+_LEADING_CASES = 4  # of a briefing, that are known to fail still
 GAINS = Objective()  # for differences where more is better
 
 
@@ -39,7 +39,13 @@ class CaseScores:
     """Each validation case's latest score. They mix versions, so their mean is no score."""
 
     def __init__(
-        self, version: Version, objective: Objective, best: Pass, since: Iterable[Evaluation] = (), *, is_stack: bool = False
+        self,
+        version: Version,
+        objective: Objective,
+        best: Pass,
+        since: Iterable[Evaluation] = (),
+        *,
+        is_stack: bool = False,
     ) -> None:
         """`since` are the round's samples of the best and of its stack, oldest version first."""
         self.version = version  # that the next change starts from
@@ -193,8 +199,7 @@ def choose_target(view: RunView) -> Bucket | None:
     not_kept = {row.iteration for row in state.rows[1:] if row.decision != "kept"}
     missed = (t for t in state.trials if t.outcome == "dropped" or t.iteration in not_kept)
     misses = Counter(census.key_now(t.target_key) for t in missed if t.cause != "outdated")
-    # Of equals, the largest, as they are in that order.
-    return min(buckets.values(), key=lambda each: misses[each.key], default=None)
+    return min(buckets.values(), key=lambda b: (misses[b.key], -census.weight(b)), default=None)
 
 
 def failing_cases(run: Context, target_cases: Sequence[str] = (), trial: int = 1) -> list[str]:
@@ -220,7 +225,7 @@ async def recheck_next_target(run: Context) -> None:
     while True:
         target, now = choose_target(run.journal.view), case_scores(run.state)
         failing = failing_cases(run, target.members if target else (), len(run.state.trials) + 1)
-        if not (stale := now.stale(failing[:K.get("lead", FEWEST_AIMED)])):
+        if not (stale := now.stale(failing[:_LEADING_CASES])):
             return
         await evaluate_sample(run, now.version, stale, "recheck")
 
@@ -270,10 +275,10 @@ def _next_batch(run: Context, probe: "Probe", findings: Findings, order: list[st
     if expected.is_clear or expected.tally.gain <= 0:
         return []
     # Every lane has a call, and a long probe takes larger steps.
-    size = lanes * math.ceil(max(_LEAST_BATCH, expected.tally.others / 4) / lanes)
+    size = lanes * math.ceil(max(LEAST_BATCH, expected.tally.others / 4) / lanes)
     outputs, proposals = work_of_trials(run, more=0)
     if not can_afford(run, outputs + size, proposals):
-        size = 0 if expected.tally.others else _LEAST_BATCH
+        size = 0 if expected.tally.others else LEAST_BATCH
     return list(islice((c for c in order if c in probe.at_risk and c not in probe.after), size))
 
 
@@ -307,8 +312,7 @@ class Probe:
     def to_recheck(self) -> list[str]:
         """A trial is blamed or credited only for what it changed itself."""
         doubted = [case for case in self._maybe_noise() if case not in self.before.rechecked]
-        moved = [*(self._fixed if K.get("refix", 1) else ()), *self._broken]
-        return sorted({*self.before.stale(moved), *doubted})
+        return sorted({*self.before.stale([*self._fixed, *self._broken]), *doubted})
 
     def to_repeat(self) -> list[str]:
         return [case for case in self._maybe_noise() if case not in self._repeated]
@@ -359,22 +363,23 @@ class Probe:
         aimed = {case: gains.pop(case) for case in self._aimed if case in gains}
         # The target's cases stand for all of it, except those that the change quotes.
         inside = set(trial.target_cases or aimed).intersection(aimed)
-        drawn = [aimed[case] for case in inside.difference(trial.quoted if K.get("q", 1) else ())]
+        drawn = [aimed[case] for case in inside.difference(trial.quoted)]
         unseen = max(0.0, trial.target_size - len(inside))
         gain = math.fsum(aimed.values()) + (unseen * fmean(drawn) if drawn else 0.0)
-        if K.get("out") and (outside := [aimed[c] for c in aimed if c not in inside]):
-            gain += K["out"] * fmean(outside) * max(0, len(self.before.failing()) - len(outside) - trial.target_size)
         # A case that turned out not to be at risk says nothing of those that are.
         others = [each for case, each in gains.items() if case in self.at_risk]
         unrun = len(self.at_risk.difference(self.after))
         net = math.fsum(others)
         if net > 0:  # graded scores can also rise there
             gain = max(gain, math.fsum(aimed.values()) + net * (1 + unrun / len(others)))
-        # Graded scores that noise has moved mostly cancel out, and what is left is forgiven.
-        unconfirmed = self.at_risk.intersection(moved).difference(self._maybe_noise())
-        lost = max(0.0, -net - self._noise / step * math.sqrt(len(unconfirmed)))
+        # Up to a quarter of what noise moves looks broken even twice, and is forgiven.
+        lost = max(0.0, -net - len(others) * self._noise / step / 4)
         return Tally(
-            gain=gain, failures=len(aimed), lost=lost, others=len(others), at_risk=len(others) + unrun
+            gain=gain,
+            failures=len(aimed),
+            lost=lost,
+            others=len(others),
+            at_risk=len(others) + unrun,
         )
 
 

@@ -48,10 +48,8 @@ async def _is_ready_for_a_trial(run: Context) -> bool:
     state, search = run.state, run.config.rounds
     trials = state.trials_of(state.iteration)
     errors = [bool(each.error) for each in trials if each.outcome != "open"]
-    from llmobs_tui.engine.search.forecast import K
-    most = K.get("kept", 16) if state.rows[-1].decision == "kept" else K.get("first", 16)
     if (
-        len(trials) >= (most if K else search.trials)
+        len(trials) >= search.trials
         or len(state.open_trials) >= search.proposers
         or sum(errors[-_MOST_ERRORS_IN_A_ROW:]) == _MOST_ERRORS_IN_A_ROW
         or not can_afford(run, *work_of_trials(run))

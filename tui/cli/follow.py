@@ -86,8 +86,8 @@ class HeadlessProgress:
         is_new, self._phase = phase is not self._phase, phase
         in_loop = state.iteration > 0 and state.stop_reason is None
         label = f"iteration {state.iteration} · {phase.phase}" if in_loop else phase.phase
-        if state.trials and state.trials[-1].outcome == "open":
-            label = f"iteration {state.iteration} · trial {state.trials[-1].number} · {phase.phase}"
+        if in_loop and (waiting := state.open_trials):
+            label = f"iteration {state.iteration} · trial {waiting[0].number} · {phase.phase}"
         done = min(state.phase_done, phase.total)
         count = f"{done:,}/{phase.total:,}" if phase.total else ""
         if self._bar:

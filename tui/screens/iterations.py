@@ -215,7 +215,9 @@ def _trials(rows: list[TrialRow]) -> Content:
     if len(rows) == 1:
         (row,) = rows
         outcome = f"{row.outcome}." if row.trial.cause else ""
-        return section("Probe", outcome, row.sample and f"It {row.sample}.", aside="a sample")
+        return section(
+            "Probe", outcome, row.sample and f"It {row.sample}.", row.forecast, aside="a sample"
+        )
     lines = []
     for row in rows:
         (mark, style), number = trial_mark(row), row.trial.number
@@ -399,9 +401,9 @@ def _verdict(session: RunSession) -> list[Content | None]:
 
 class TrialList(RowList[TrialRow]):
     HELP = """A trial is one proposed change. It is probed on a sample: a few failing cases and, if
-    it fixes any, some that could get worse. ↑ counts the cases fixed and ↓ those broken, of that
-    sample. Accepted trials are stacked, and the stack is scored on all validation cases as the
-    iteration's change. Only that scoring can keep it."""
+    it fixes any, others until its harm is clear. ↑ counts the cases fixed and ↓ those broken, of
+    that sample. Accepted trials are stacked, and the stack is scored on all validation cases as
+    the iteration's change. Only that scoring can keep it."""
     heading_height = 1
 
     def identity(self, row: TrialRow) -> int:
@@ -505,9 +507,12 @@ def _trial_text(row: TrialRow, session: RunSession) -> Content:
     trial, (mark, style) = row.trial, trial_mark(row)
     outcome = row.outcome
     if trial.outcome == "open" and session.is_going_on:
-        outcome = "Being proposed" if trial.version is None else "Being probed"
+        is_next = trial == session.state.open_trials[0]
+        probed = "Being probed" if is_next else "Waiting to be probed"
+        outcome = "Being proposed" if trial.version is None else probed
     evidence = [
         row.sample and link(f"It {row.sample}.", "screen.show_trial_part('sample')"),
+        row.forecast,
         row.traced and link(row.traced, "screen.show_trial_part('traced')"),
         row.sample and Content.styled(SAMPLES, MUTED),
     ]

@@ -93,9 +93,9 @@ def _position(session: RunSession, is_wide: bool) -> list[Content | str]:
     if state.iteration and state.final is None and state.stop_reason is None:
         of = f" of {state.max_iterations}" if state.max_iterations else ""
         parts.append(f"iteration {state.iteration}{of}")
-        trial = state.trials[-1] if state.trials else None
-        if is_wide and trial and trial.outcome == "open" and len(state.trials) > state.iteration:
-            parts.append(f"trial {trial.number}")
+        if is_wide and (waiting := state.open_trials) and len(state.trials) > state.iteration:
+            more = f" and {len(waiting) - 1} more" if waiting[1:] else ""
+            parts.append(f"trial {waiting[0].number}{more}")
     elif state.iteration:
         parts.append(counted(state.iteration, "iteration"))
     if session.is_going_on and (phase := state.phase) and activity != "starting":

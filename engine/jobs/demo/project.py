@@ -23,7 +23,7 @@ SEPARATOR = " | "  # between team and phrase in phrases.txt
 _HERE = Path(__file__).parent
 _STARTING_ROWS = 2
 # The budget grows with the tickets, so that any file gets a few rounds.
-_LEAST_BUDGET, _CALLS_A_TICKET = 7000, 6
+_LEAST_BUDGET, _CALLS_A_TICKET = 5000, 4
 _SETTINGS_ADVICE = re.compile(r" [^.?]*under \[data\][^.?]*[.?]")
 _TEMPLATE = Path(__file__).with_name("template")
 # Says that the folder is a demo, and of which tickets. Within .git, no commit or clone has it.
