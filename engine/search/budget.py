@@ -41,7 +41,7 @@ _DESCRIPTION, _BRIEFING, _LONGEST_FAILURES, _PROPOSAL = 50, 2000, 25_000, 3000
 
 
 def _least_probe(config: Config, cases: int) -> int:
-    return min(cases, FEWEST_AIMED + (2 * LEAST_BATCH if config.rounds.trials > 1 else 0))
+    return min(cases, FEWEST_AIMED + (LEAST_BATCH if config.rounds.trials > 1 else 0))
 
 
 def work_of_trials(run: Context, more: int = 1) -> tuple[int, int]:
