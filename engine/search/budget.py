@@ -30,7 +30,7 @@ from llmobs_tui.engine.store.state import RunState, Spend
 # These were chosen in simulation, on other seeds than the benchmark's.
 PILOT_CASES = 30
 # The failing cases that a trial is probed on: the target's, and others if that has too few.
-FEWEST_AIMED, MOST_AIMED = 12, 40
+FEWEST_AIMED, MOST_AIMED = 8, 40
 _USUAL_PROBE = 80  # calls, with its rechecks
 
 OUT_OF_BUDGET = "the rest of the budget is kept for the final test"

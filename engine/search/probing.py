@@ -235,8 +235,13 @@ async def probe_trial(run: Context, number: int, *, on_every_failure: bool) -> F
     version = state.version_of(trial)
     for purpose in ("probe", "recheck", "repeat") if trial.probes else ("recheck",):
         await resume_sample(run, purpose, "probing")
-    if not trial.probes and (aimed := _aimed(run, trial, on_every_failure)):
-        await evaluate_sample(run, version, aimed, "probe")
+    while not state.trial(number).probes and (aimed := _aimed(run, trial, on_every_failure)):
+        # Asking the stack now saves starting it again later. With noise it gains less.
+        now = case_scores(state)
+        if not _noise(state) and (stale := now.stale(aimed)):
+            await evaluate_sample(run, now.version, stale, "recheck")
+        else:
+            await evaluate_sample(run, version, aimed, "probe")
     order = sample(cases := run.journal.view.cases(), len(cases), run.config.seed - number)
     while True:
         probe = Probe(run.journal.view, state.trial(number))
@@ -282,6 +287,12 @@ def _next_batch(run: Context, probe: "Probe", findings: Findings, order: list[st
     return list(islice((c for c in order if c in probe.at_risk and c not in probe.after), size))
 
 
+def _noise(state: RunState) -> float:
+    """How far a score moves by chance on average, going by the pilot."""
+    assert state.calibration is not None
+    return state.calibration.mean_step or 0.0
+
+
 def _looked_up(trial: Trial) -> set[str]:
     return set(trial.quoted) if len(trial.quoted) > _MOST_EXAMPLES else set()
 
@@ -291,8 +302,7 @@ class Probe:
 
     def __init__(self, view: RunView, trial: Trial) -> None:
         state, results = view.state, list(probe_results(view.state, trial))
-        assert state.calibration is not None
-        self._view, self._trial, self._noise = view, trial, state.calibration.mean_step or 0.0
+        self._view, self._trial, self._noise = view, trial, _noise(state)
         self.before = before = case_scores(state, trial)
         self.after = {case: each for cases, each in results for case in cases}
         self._aimed = results[0][0] if results else []
