@@ -45,10 +45,10 @@ def _least_probe(config: Config, cases: int) -> int:
 
 
 def work_of_trials(run: Context, more: int = 1) -> tuple[int, int]:
-    """The least outputs and proposals to probe the open trials and `more`, and score the stack."""
+    """The outputs and proposals to probe the waiting trials, begin `more`, and score the stack."""
     cases = len(run.journal.view.cases())
     waiting = [each for each in run.state.open_trials if not each.probes]
-    outputs = cases + (len(waiting) + more) * _least_probe(run.config, cases)
+    outputs = cases + len(waiting) * _USUAL_PROBE + more * _least_probe(run.config, cases)
     return outputs, more + sum(each.version is None for each in waiting)
 
 

@@ -267,6 +267,8 @@ async def evaluate_sample(
 def _aimed(run: Context, trial: Trial, on_every_failure: bool) -> list[str]:
     looked_up, failing = _looked_up(trial), failing_cases(run, trial.target_cases, trial.number)
     failing = [case for case in failing if case not in looked_up]
+    if not can_afford(run, *work_of_trials(run, more=0)):
+        return failing[:FEWEST_AIMED]
     inside = len(set(trial.target_cases or failing).intersection(failing))
     return failing if on_every_failure else failing[: min(MOST_AIMED, max(FEWEST_AIMED, inside))]
 
@@ -374,7 +376,11 @@ class Probe:
         # The target's cases stand for all of it, except those that the change quotes.
         inside = set(trial.target_cases or aimed).intersection(aimed)
         drawn = [aimed[case] for case in inside.difference(trial.quoted)]
-        unseen = max(0.0, trial.target_size - len(inside))
+        failing = self.before.failing().union(aimed)
+        size = min(trial.target_size, len(failing))
+        if trial.target_cases:  # the stack may have fixed some since the trial began
+            size *= fmean(case in failing for case in trial.target_cases)
+        unseen = max(0.0, size - len(inside))
         gain = math.fsum(aimed.values()) + (unseen * fmean(drawn) if drawn else 0.0)
         # A case that turned out not to be at risk says nothing of those that are.
         others = [each for case, each in gains.items() if case in self.at_risk]

@@ -243,9 +243,10 @@ class AsGiven:
         return Score((output if isinstance(output, int | float) else 0) * 0.9 ** len(notes))
 
 
-def begin(tmp_path, val=200, test=60, trials=4, **settings):
+def begin(tmp_path, val=200, test=60, trials=4, proposers=1, **settings):
     cases = [Case(f"c{n}", text(n), "right") for n in range(val + test)]
-    settings = {"max_iterations": 1, "search": {"trials": trials}} | settings
+    rounds = {"trials": trials, "proposers": proposers}
+    settings = {"max_iterations": 1, "search": rounds} | settings
     tmp_path.mkdir(exist_ok=True)
     return begin_run(tmp_path, cases[:val], cases[val:], **settings)
 

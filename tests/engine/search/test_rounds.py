@@ -42,13 +42,14 @@ def test_one_pass_scores_a_stack_of_trials(tmp_path):
     sizes = Counter()
     for each in state.evaluations.values():
         sizes[each.opened.purpose] += each.opened.case_count
-    assert sizes.pop("recheck") < 80
-    assert sizes == {"score": 2 * 200 + 2 * 60, "pilot": 30, "probe": 44 + 12 + 44 + 44}
+    assert sizes.pop("probe") == sum(trial.findings.probed for trial in state.trials)
+    assert sizes.pop("recheck") <= 100  # no failure twice
+    assert sizes == {"score": 2 * 200 + 2 * 60, "pilot": 30}
 
 
 def test_a_trial_is_not_blamed_for_what_an_earlier_one_broke(tmp_path):
-    state = run(tmp_path, Scripted("+5", "+6 +7 +8 -0", "+9"), val=100, trials=3)
-    assert state.trials[1].findings.broken
+    state = run(tmp_path, Scripted("+5", "+6 +7 +8 -0", "+9"), trials=3, concurrency=32)
+    assert 0 < len(state.trials[1].findings.broken) < 10  # of 20
     assert (state.trials[2].outcome, state.trials[2].findings.broken) == ("accepted", [])
 
 
@@ -81,7 +82,10 @@ def test_a_trial_that_cannot_be_tried_costs_only_itself(tmp_path):
 
 
 class Lopsided(Scripted):
-    """Of 400 cases only 40 fail. `good` changes fix some; `bad` also breaks an eighth of all."""
+    """Of 400 cases only 40 fail. `good` changes fix some, and `bad` also breaks 25.
+
+    That never shows in a probe, as if each had the worst of luck.
+    """
 
     def answer(self, changes, case_input):
         number = int(case_input.split()[2])
@@ -89,7 +93,8 @@ class Lopsided(Scripted):
         for change in changes:
             if number % 40 == 10 * int(change[-1]):
                 is_right = True
-            if change.startswith("bad") and number % 16 == 1:
+            is_probe = self.state.phase.phase == "probing"
+            if change.startswith("bad") and number % 16 == 1 and not is_probe:
                 return (
                     AppResult(error="No.") if "crash" in change else AppResult(self.outputs[False])
                 )
@@ -182,11 +187,12 @@ def test_a_stack_that_breaks_a_bound_is_vetoed(tmp_path):
     assert "cost is 0.004, above its max" in state.rows[1].audit_failure
 
 
-def test_a_change_that_a_probe_missed_is_run_on_every_case_when_it_comes_again(tmp_path):
-    state = run(tmp_path, Scripted("#6 #16", "#6 #16", "idle", "idle", "idle"), val=600, trials=5)
+def test_a_change_that_a_probe_missed_is_run_on_every_failure_when_it_comes_again(tmp_path):
+    state = run(tmp_path, Scripted("#7", "#7", "idle", "idle", "idle"), val=600, trials=5)
     assert fates(state) == ["fixed_none", "accepted", "fixed_none", "fixed_none", "repeat"]
-    assert [trial.findings.probed for trial in state.trials] == [12, 600, 12, 298, 0]
-    assert state.rows[1].fixed == ["c6", "c16"]
+    tallies = [trial.findings.forecast.tally for trial in state.trials[:4]]
+    assert [each.failures for each in tallies] == [40, 300, 40, 299]
+    assert state.rows[1].fixed == ["c7"]
 
 
 class OneCaseAtATime(Scripted):
@@ -199,9 +205,9 @@ def test_small_kept_gains_are_no_plateau(tmp_path):
     assert [(row.decision, row.significant) for row in state.rows[1:]] == [("kept", False)] * 4
 
 
-def test_rounds_grow_after_a_keep_and_shrink_to_one_trial_without(tmp_path):
-    state = run(tmp_path, Scripted("+5 +6 +7"), trials=12, max_iterations=6)
-    assert [len(state.trials_of(n)) for n in range(1, 7)] == [8, 12, 6, 3, 1, 1]
+def test_a_round_ends_early_when_its_proposer_keeps_failing(tmp_path):
+    state = run(tmp_path, Scripted(None, None, None, "+5 +6 +7"), trials=12, max_iterations=2)
+    assert [len(state.trials_of(n)) for n in (1, 2)] == [8, 4]
 
 
 def test_a_noisy_app_gets_one_pass_in_the_search_and_repeats_in_the_final_test(tmp_path):
@@ -275,18 +281,13 @@ def test_a_log_cut_within_any_event_resumes_to_the_same_end(tmp_path):
 
         def answer(self, changes, case_input):
             number = int(case_input.split()[2])
-            if "bad" in changes and number in unprobed:
+            if "bad" in changes and number > 38 and self.state.phase.phase != "probing":
                 return AppResult("wrong")
             return AppResult("right" if number > 5 or fixes[number] in changes else "wrong")
 
-    fixes, unprobed = ["a", "a", "bad", "b", "b", "c"], set()
+    fixes = ["a", "a", "bad", "b", "b", "c"]
     script, settings = ("a", "bad", None, "b", "idle", "c"), {"val": 44, "test": 3}
-    settings |= {"max_iterations": 2, "single_pass": True}
-    rehearsal = finish_run(begin(tmp_path / "rehearsal", **settings), Small(*script))
-    probed = {c for n in rehearsal.trials[1].probes for c in rehearsal.evaluations[n].opened.cases}
-    unprobed.update(n for n in range(6, 44) if f"c{n}" not in probed)
-
-    whole = begin(tmp_path / "whole", **settings)
+    whole = begin(tmp_path / "whole", max_iterations=2, single_pass=True, **settings)
     state = finish_run(whole, Small(*script))
     assert "traced" in fates(state) and changes_in(state.best.sha) == ("a", "b", "c")
     lines = whole.events.read_bytes().splitlines(keepends=True)
@@ -317,7 +318,9 @@ def traced(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "old", "new", "finding"),
     [
-        ("trial_ended", '"probed":44', '"probed":40', "trial 1: probed is 40"),
+        ("trial_ended", '"probed":', '"probed":1', "trial 1: probed is 1"),
+        ("trial_ended", '"harm":', '"harm":1', "trial 1: forecast.harm is 1"),
+        ("trial_ended", '"forecast":{', '"forecast":null,"was":{', "trial 1: forecast is null"),
         ("trial_ended", '"cause":null', '"cause":"fixed_none"', "cause is fixed_none"),
         ("traced", '"net":-', '"net":', "the trace: [1].net"),
         ("stacked", '{"2":"traced"}', "{}", "leaves out a trial with no cause"),
