@@ -58,7 +58,7 @@ class CommandProposer:
         if "/" not in program:
             program = shutil.which(program, path=env["PATH"]) or program
         try:
-            async with self._meter.program_call("proposer", config.proposer.cost_usd):
+            async with self._meter.program_call("proposer", config.proposer.cost_usd) as call:
                 summary = await run_to_end(
                     [program, *arguments],
                     folder,
@@ -66,6 +66,7 @@ class CommandProposer:
                     config.proposer.timeout_s,
                     self._worktree.relocated(stdin).encode(errors="replace"),
                 )
+                call.failed = False
         except CommandFailed as failure:
             raise ProposalFailed(f"The proposer `{name}` {failure}") from None
         said = [remarks_in(each, briefing) for each in json_objects(summary)]

@@ -188,11 +188,11 @@ def test_a_stack_that_breaks_a_bound_is_vetoed(tmp_path):
 
 
 def test_a_change_that_a_probe_missed_is_run_on_every_failure_when_it_comes_again(tmp_path):
-    state = run(tmp_path, Scripted("#7", "#7", "idle", "idle", "idle"), val=600, trials=5)
+    state = run(tmp_path, Scripted("#8", "#8", "idle", "idle", "idle"), val=600, trials=5)
     assert fates(state) == ["fixed_none", "accepted", "fixed_none", "fixed_none", "repeat"]
     tallies = [trial.findings.forecast.tally for trial in state.trials[:4]]
     assert [each.failures for each in tallies] == [40, 300, 40, 299]
-    assert state.rows[1].fixed == ["c7"]
+    assert state.rows[1].fixed == ["c8"]
 
 
 class OneCaseAtATime(Scripted):

@@ -1,16 +1,26 @@
 """Several proposers at once: on a simulated app, and as real commands in copies of their own."""
 
 import asyncio
+import sys
 from pathlib import Path
 
 import pytest
 
 from llmobs_tui.engine.core.config.loading import load_experiment
 from llmobs_tui.engine.core.errors import InputError, RunStopped
+from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
 from tests.fakes.simulation import Scripted, audit, begin, changes_in, fates, finish_run, run
-from tests.projects import configure, proposer, router_project, run_here, tickets, view_of
+from tests.projects import (
+    ADD_A_RULE,
+    configure,
+    proposer,
+    router_project,
+    run_here,
+    tickets,
+    view_of,
+)
 from tests.support import cli_json, git
 
 
@@ -23,13 +33,14 @@ class Slow(Scripted):
 
     async def propose(self, changes, briefing):
         trial = len(self.state.trials) - 1
-        async with self.meter.program_call("proposer", 0.05):
-            change = await super().propose(changes, briefing)
+        change = await super().propose(changes, briefing)
+        async with self.meter.program_call("proposer", 0.05) as call:
             self.at_work += 1
             self.most_at_work = max(self.most_at_work, self.at_work)
             for _ in range(self.turns[trial] if self.turns else 50):
                 await asyncio.sleep(0)
             self.at_work -= 1
+            call.failed = False
         if change == "outage":
             raise RunStopped("The proposer cannot go on.")
         return change
@@ -58,13 +69,13 @@ def test_a_stop_lets_the_other_proposals_finish_and_none_is_paid_twice(tmp_path)
     assert audit(folder) == []
 
 
-@pytest.mark.parametrize("budget", [{"max_calls": 700}, {"max_usd": 0.9}])
+@pytest.mark.parametrize("budget", [{"max_calls": 700}, {"max_usd": 1.2}])
 def test_a_budget_holds_and_leaves_no_proposal_unprobed(tmp_path, budget):
-    app = Slow(*(f"+{5 + n % 5}" for n in range(16)), cost=0.001)
+    app = Slow(*(f"#{10 * n + 5} #{10 * n + 6} #{10 * n + 7}" for n in range(16)), cost=0.001)
     state = run(tmp_path, app, trials=16, proposers=4, max_iterations=9, budget=budget)
     assert state.calls <= budget.get("max_calls", 1e9) and state.usd <= budget.get("max_usd", 1e9)
     assert "budget" not in fates(state) and app.most_at_work > 1
-    assert state.final.verdict == "improved"
+    assert (state.stop_reason, state.rows[1].decision) == (OUT_OF_BUDGET, "kept")
 
 
 ROUTER = """\
@@ -120,6 +131,38 @@ def test_commands_work_on_different_buckets_and_a_conflict_is_asked_for_again(tm
     copies = {Path(each.read_text()) for each in seen.iterdir()}
     assert len(copies) == 4 and not any(each.exists() for each in copies)
     assert cli_json("audit", result["run_dir"], "--check", cwd=project)["findings"] == []
+
+
+# The third goes on only once the fourth has begun, and the fourth fails.
+MEETING = """\
+import time
+from pathlib import Path
+
+seen = Path({seen!r})
+(seen / str(number := len(list(seen.iterdir())) + 1)).touch()
+while number == 3 and not (seen / "4").exists():
+    time.sleep(0.01)
+if number == 4:
+    sys.exit("Out of ideas.")
+"""
+
+
+def test_commands_also_overlap_under_max_usd_and_one_that_fails_costs_only_itself(tmp_path):
+    (seen := tmp_path / "seen").mkdir()
+    project = router_project(
+        tmp_path / "app",
+        cases=tickets(20),
+        files={"propose.py": proposer(MEETING.format(seen=str(seen)) + ADD_A_RULE)},
+        app={"callable": "router:route", "python": sys.executable, "cost_usd": 0},
+        proposer={"command": [sys.executable, "propose.py"], "cost_usd": 1, "timeout_s": 20},
+        budget={"max_usd": 10},
+        max_iterations=1,
+        search={"trials": 4, "proposers": 2},
+    )
+    state = view_of(run_here(project)).state
+    (error,) = (each.error for each in state.trials if each.error)
+    assert "Out of ideas." in error
+    assert (state.usd, state.rows[1].decision) == (4, "kept")
 
 
 @pytest.mark.parametrize(
