@@ -251,15 +251,15 @@ def lines_to(name, kind, count=1):
 @pytest.mark.parametrize(
     ("name", "older"),
     [
-        ("three-passes", "iteration 1"),
-        ("single-pass", "iteration 1, iteration 2"),
-        ("rounds", "iteration 1"),
+        ("three-passes", ["iteration 1"]),
+        ("single-pass", ["iteration 1, iteration 2"]),
+        ("rounds", ["iteration 1", "trial 1, trial 2"]),
     ],
 )
 def test_each_loop_of_the_release_opens_whole_and_an_older_decision_is_named(name, older):
     assert holds(read_run(LOOPS / name), without_wording(stored_json(LOOPS / name / "config.json")))
     said = [(each["level"], each["message"]) for each in check_run(LOOPS / name)]
-    assert said == [("warning", f"{AS_STORED}: {what}.") for what in (older, "the verdict")]
+    assert said == [("warning", f"{AS_STORED}: {what}.") for what in (*older, "the verdict")]
 
 
 def test_the_scores_under_an_older_decision_are_still_checked(tmp_path):

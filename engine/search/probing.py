@@ -32,6 +32,7 @@ from llmobs_tui.engine.store.view import RunView
 # some case that it does not quote.
 _MOST_EXAMPLES = 5
 _LEADING_CASES = 4  # of a briefing, that are known to fail still
+_CASES_FOR_BOUNDS = 32  # one trial that breaks a bound gets its whole stack vetoed
 GAINS = Objective()  # for differences where more is better
 
 
@@ -279,7 +280,9 @@ def _next_batch(run: Context, probe: "Probe", findings: Findings, order: list[st
     assert expected is not None
     if run.config.rounds.trials == 1 or findings.cause not in (None, "broke_more"):
         return []
-    if expected.is_clear or expected.tally.gain <= 0:
+    has_bounds = findings.cause is None and any(each.is_bounded for each in run.config.metrics)
+    is_clear = expected.is_clear and not (has_bounds and expected.tally.others < _CASES_FOR_BOUNDS)
+    if is_clear or expected.tally.gain <= 0:
         return []
     # Every lane has a call, and a long probe takes larger steps.
     size = lanes * math.ceil(max(LEAST_BATCH, expected.tally.others / 4) / lanes)

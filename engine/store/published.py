@@ -222,7 +222,7 @@ def _row_document(state: RunState, row: IterationRow) -> dict[str, Json]:
     document["score"] = row.after_score
     if trials := state.trials_of(row.iteration):
         document["trials"] = [
-            each.model_dump(mode="json", exclude={"edits_seen", "evaluations_seen"})
+            each.model_dump(mode="json", exclude={"edits_seen", "evaluations_seen", "target_size"})
             | {"reasoning": describe_trial(each, row)}
             for each in trials
         ]

@@ -134,7 +134,7 @@ def test_an_iteration_leads_to_its_trials_and_its_metrics(finished):
         await user.press("2", "g", "down")
         await user.sees("price 0.00020 → 0.00040 ✓ at most 0.01: holds", "2 accepted, 2 dropped")
         await user.press("t", "down", "down")
-        await user.sees("Trial 3 · iteration 1", "Dropped: it broke at least as much")
+        await user.sees("Trial 3 · iteration 1", "Dropped: its harm outweighs", "to break about")
         await user.press("2", "G", "m", "enter")
         await user.sees("Worst first in price · held-out, best")
 
@@ -143,8 +143,8 @@ def test_an_iteration_leads_to_its_trials_and_its_metrics(finished):
 
 def test_the_summary_and_the_reports_have_trials_and_metrics(finished, capsys):
     for text in in_each_medium(finished, capsys):
-        assert "4 trials: 2 accepted, 2 dropped" in text and "in a sample of" in text
-        assert "Dropped: it broke at least as much as it fixed" in text
+        assert "4 trials: 2 accepted, 2 dropped" in text and "Expected to fix about" in text
+        assert "Dropped: its harm outweighs its gain" in text
         assert text.count("0.00020 → 0.00040") == 2  # the iteration's, and the held-out cases'
     html = report_text(finished, run_summary(finished), [], "html")
     drawer = Page(html.split('aria-label="Trial 3: cases broken in its sample"')[1]).text
