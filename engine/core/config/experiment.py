@@ -349,6 +349,8 @@ class ConversationConfig(Section):
 class SearchConfig(Section):
     trials: int = Field(default=16, ge=1, le=64)
     """The most changes tried in one iteration. Without this table, 1."""
+    proposers: int = Field(default=1, ge=1)
+    """How many work at once."""
 
 
 class CensusConfig(Section):
@@ -511,6 +513,10 @@ class Config(Section):
         must_pass = [self.gate.must_pass] if self.gate and self.gate.must_pass else []
         of_metrics = [each.column for each in self.output_metrics if each.column]
         return [*self.data.slices, *must_pass, *of_metrics]
+
+    @property
+    def rounds(self) -> SearchConfig:
+        return self.search or SearchConfig(trials=1)
 
     @property
     def judges_per_case(self) -> int:

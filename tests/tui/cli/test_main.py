@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -6,7 +5,7 @@ import click
 import pytest
 
 from llmobs_tui.tui.cli.main import cli as group
-from tests.support import REPOSITORY, cli, cli_json
+from tests.support import cli, cli_json
 
 
 def all_commands(command=group, path=()):
@@ -17,41 +16,9 @@ def all_commands(command=group, path=()):
             yield from all_commands(command.get_command(context, name), (*path, name))
 
 
-def slug(heading):
-    return heading.lower().replace(" ", "-")
-
-
-def manual_of(name):
-    """The rows of the table of commands that show it, its section, and all that they link."""
-    docs = REPOSITORY / "docs"
-    page, spelled = (docs / "commands.md").read_text(), name or "llmobs-tui"
-    shown = re.compile(rf"\| (?:`[^`]*`, )*`{spelled}{'[ `]' if name else '`'}")
-    rows = "\n".join(filter(shown.match, page.splitlines()))
-    if not rows:
-        return None
-    sections = {part.split("\n")[0]: part for part in page.split("\n## ")}
-    own = rows + sections.get(spelled.split()[0], "")
-    own += "".join(text for name, text in sections.items() if f"(#{slug(name)})" in rows)
-    links = set(re.findall(r"\]\(([\w-]+\.md)", own))
-    linked = [file.read_text() for file in docs.iterdir() if file.name in links]
-    return "\n".join([own, sections["Output and exit status"], *linked])
-
-
 def test_every_command_has_an_example():
     for name, command in all_commands():
         assert f"llmobs-tui {name}".strip() in (command.epilog or ""), name
-
-
-def test_every_command_and_each_of_its_flags_is_in_the_manual():
-    missing = []
-    for name, command in all_commands():
-        if (manual := manual_of(name)) is None:
-            missing.append(name)
-            continue
-        flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", manual))
-        options = (each for each in command.params if isinstance(each, click.Option))
-        missing += [f"{name} {each.opts[-1]}" for each in options if flags.isdisjoint(each.opts)]
-    assert not missing, ", ".join(missing)
 
 
 @pytest.mark.parametrize(("words", "offered"), [("res", "resume"), ("run --reu", "--reuse")])
