@@ -95,5 +95,5 @@ def test_the_tutorial_from_logs_to_a_gate(tmp_path):
     assert re.search("Improved.*simulation", reader.saw("llmobs-tui run with-model.toml"))
     assert all(new.splitlines()[-1] in reader.saw("git diff") for *_, new in EDITS.values())
     # Neither proposer could read the labels or the cases that were made from the logs.
-    assert "Test cases are quoted" not in "".join(reader.printed.values())
+    assert "Held-out cases are quoted" not in "".join(reader.printed.values())
     subprocess.run([sys.executable, "-c", ONE_REPLY], cwd=reader.folder, check=True)

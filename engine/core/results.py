@@ -177,7 +177,7 @@ class FinalResult(Record):
     held_out_evaluations: tuple[int, int] | None = None  # the baseline's, then the best's
     held_out_fixed: list[str] = []
     held_out_broken: list[str] = []
-    held_out_openings: int = 0  # how often this repository has opened these test cases
+    held_out_openings: int = 0  # how often this repository has opened these held-out cases
     warnings: list[str] = []
 
     @property

@@ -1,4 +1,4 @@
-"""A trial: one proposed change within a round, and what became of it."""
+"""A trial: one proposed change within an iteration, and what became of it."""
 
 from typing import Literal, TypeAlias
 
@@ -24,7 +24,7 @@ DropCause: TypeAlias = Literal[
 ]
 
 
-class Tally(Record):
+class ProbeCounts(Record):
     """A trial's probes, in cases. With graded scores, a case is a move of the trial's mean size."""
 
     gain: float  # scaled up from the failures that it was run on
@@ -37,7 +37,7 @@ class Tally(Record):
 class Forecast(Record):
     """For all validation cases. Without others in its tally, no harm was looked for."""
 
-    tally: Tally
+    tally: ProbeCounts
     weight: float  # of the gain: less in a run whose trials often do harm
     harm: float
     is_clear: bool  # further calls would not be worth their cost

@@ -179,7 +179,7 @@ def _verdict(final: FinalResult) -> str:
     if final.deciding_test is None and final.baseline_score is None:
         return "No gain. The run was finished before its baseline was measured."
     if final.deciding_test is None:
-        return "No gain. No change was kept, so the test cases were not opened."
+        return "No gain. No change was kept, so the held-out cases were not opened."
     scores = "The baseline got no score on the held-out cases."
     if held_out is not None:
         which = " that both versions scored" if final.held_out_crashes_fixed else ""

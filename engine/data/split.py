@@ -1,4 +1,4 @@
-"""The split into validation and test cases.
+"""The split into validation and held-out cases.
 
 It depends on content alone: reordering rows or correcting a reference moves no case, and nor does
 appending rows, unless they are related to others.
@@ -42,7 +42,7 @@ def with_groups(cases: Sequence[Case]) -> list[Case]:
 def split_cases(
     cases: Sequence[Case], test_fraction: float, seed: int, shown: Collection[Traits] = ()
 ) -> tuple[list[Case], list[Case]]:
-    """Validation cases, then test cases, in their given order. Neither side is empty.
+    """Validation cases, then held-out cases, in their given order. Neither side is empty.
 
     Related cases come back with one `group`. None that was `shown`, nor its relative, is a test.
     """
@@ -131,7 +131,7 @@ def shared_opening_warning(val: Sequence[Case], test: Sequence[Case]) -> str | N
     if 4 * shared < len(test):
         return None
     return (
-        f"{shared:,} of {counted(len(test), 'test case')} begin with the same long text as a "
+        f"{shared:,} of {counted(len(test), 'held-out case')} begin with the same long text as a "
         "validation case, so they may be no fair test. If that text is a document or a "
         "conversation, name its column as `group` under [data], which keeps it on one side."
     )

@@ -98,7 +98,7 @@ class BadData(CallFailed):
 class Success(Generic[Value]):
     value: Value
     status_code: int | None = None
-    reply: str = ""  # for the receipt; empty for reads, whose replies may hold test cases
+    reply: str = ""  # for the receipt; empty for reads, whose replies may hold held-out cases
     rows: int = 0
 
 

@@ -1,4 +1,4 @@
-"""How often a repository has opened the same test cases. Each look makes them less of a test."""
+"""How often a repository has opened the same held-out cases. Each look wears them out."""
 
 import hashlib
 import heapq
@@ -32,14 +32,14 @@ def overuse_warning(openings: int) -> str | None:
         return None
     by_luck = 1 - (1 - ALPHA / 2) ** openings
     return (
-        f"These test cases are wearing out: this is opening {openings} in this repository. Over "
-        f"that many tries, luck alone gives an 'improved' up to {by_luck:.0%} of the time. "
+        f"These held-out cases are wearing out: this is opening {openings} in this repository. "
+        f"Over that many tries, luck alone gives an 'improved' up to {by_luck:.0%} of the time. "
         "Add fresh cases."
     )
 
 
 def _sketch(cases: Iterable[Case]) -> set[str]:
-    """The smallest hashes of the inputs: two test splits share as many of these as of cases."""
+    """The smallest hashes of the inputs: two held-out splits share as many of these as of cases."""
     inputs = (as_text(case.input).encode(errors="replace") for case in cases)
     hashes = {hashlib.blake2b(text, digest_size=8).hexdigest() for text in inputs}
     return set(heapq.nsmallest(_SKETCH_SIZE, hashes))

@@ -196,7 +196,7 @@ class EvaluationPlan:
     repo: Repository | None  # only for commits
     versions: list[Version]
     cases: list[Case]
-    opened: list[Case]  # the test cases among them
+    opened: list[Case]  # the held-out cases among them
     passes: int
     notices: list[Noticed]
     out_of: int  # all the cases
@@ -350,7 +350,7 @@ def _plan(
 def _cases_to_score(
     cases: list[Case], experiment: Experiment, val_only: bool
 ) -> tuple[list[Case], list[Case]]:
-    """The cases to score, in their file's order, and the test cases among them."""
+    """The cases to score, in their file's order, and the held-out cases among them."""
     config, shown = experiment.config, shown_before(experiment, cases)
     try:
         val, test = split_cases(cases, config.data.test_fraction, config.seed, shown)

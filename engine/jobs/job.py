@@ -57,7 +57,7 @@ class Winner(ABC):
     def warning(self) -> str | None:
         if self.verdict != "inconclusive":
             return None
-        return "The verdict is inconclusive: the test cases did not confirm that this change helps."
+        return "The verdict is inconclusive: the held-out cases did not confirm that it helps."
 
     @abstractmethod
     def apply(self) -> list[str]:

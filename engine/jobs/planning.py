@@ -136,7 +136,7 @@ def _of_evaluation(plan: EvaluationPlan) -> Plan:
     estimate = estimate_evaluation(plan)
     cases = [("scored", f"{len(plan.cases):,}, in one pass")]
     if plan.opened:
-        cases.append(("held out", f"{len(plan.opened):,} of them are a run's test cases"))
+        cases.append(("held out", f"{len(plan.opened):,} of them are held out in a run"))
     elif plan.val_only:
         cases.append(("held out", f"{plan.out_of - len(plan.cases):,} more, which are spared"))
     return Plan(plan, cases, estimate, f"{estimate.total:,}")

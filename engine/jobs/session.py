@@ -309,7 +309,7 @@ class RunSession:
             self._publish()
 
     async def cases(self, split: Split = "val") -> Mapping[str, Case]:
-        """Read once, off the screen's thread. Test cases stay sealed until the verdict."""
+        """Read once, off the screen's thread. Held-out cases stay sealed until the verdict."""
         if split == "test" and self.state.final is None:
             return {}
         # The census of a review gains cases.

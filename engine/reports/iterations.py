@@ -427,7 +427,7 @@ class TrialRow:
     trial: Trial
     row: IterationRow | None  # of its iteration, once that is decided
     diff: str
-    is_alone: bool  # in its round
+    is_alone: bool  # in its iteration
 
     @property
     def outcome(self) -> str:

@@ -67,7 +67,7 @@ class _Translation:
     def __init__(self, run: UpstreamRun) -> None:
         self._run = run
         self.val = {case.id: case for case in run.val_data.cases} if run.val_data else {}
-        # An unfinished run's test cases stay sealed, as they do in ours.
+        # An unfinished run's held-out cases stay sealed, as they do in ours.
         is_open = run.final is not None and "test" in run.data
         self.test = {case.id: case for case in run.data["test"].cases} if is_open else {}
         self._evaluations: dict[int, int] = {}  # by iteration
@@ -109,7 +109,7 @@ class _Translation:
         if any(each.on_split("test") for each in run.rows):
             yield ev.Noticed(
                 key="test-reused",
-                message="Each keep was chosen on the test split, so its test gain is not held out.",
+                message="Each keep was chosen on the held-out cases, so their gain proves nothing.",
             )
         places = [("", run.config), ("", run.config.child("final_result"))]
         places += [(f" of iteration {each.row.iteration}", each.fields) for each in run.rows]

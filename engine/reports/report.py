@@ -111,7 +111,7 @@ def _rows(view: RunView, evaluation: Evaluation) -> Iterator[dict[str, Json]]:
     tags = {case: b.tag for census in censuses[-1:] for b in census.buckets for case in b.members}
     for revision, passes in evaluation.by_revision.items():
         for number, one_pass in enumerate(passes, 1):
-            # There are no test cases here before the run has its verdict.
+            # There are no held-out cases here before the run has its verdict.
             for case in view.cases(opened.split).values():
                 if not one_pass.is_finished(case.id):
                     continue

@@ -135,7 +135,7 @@ def _lacks(view: RunView) -> Iterator[str]:
             numbers = ", ".join(str(row.iteration) for row in untraced)
             yield f"There are no per-case results of iteration {numbers}."
     elif state.final is None:
-        yield "The held-out verdict. Test cases stay sealed until the run ends."
+        yield "The verdict. Held-out cases stay sealed until the run ends."
         if not state.rows:
             yield "A baseline score."
         elif state.iteration > state.rows[-1].iteration:
@@ -150,7 +150,7 @@ def _held_out(view: RunView, final: FinalResult) -> list[doc.Block]:
         figures = {
             "Baseline → changed": " → ".join(map(format_number, (test.baseline, test.best))),
             "95% interval": signed_interval(test),
-            "Test cases": f"{test.n:,}",
+            "Held-out cases": f"{test.n:,}",
         }
     if not (scores := held_out_scores(view.state)):
         return [doc.in_reports(doc.Facts([*figures.items()]))]
@@ -164,7 +164,7 @@ def _held_out(view: RunView, final: FinalResult) -> list[doc.Block]:
         ]
 
     if test:
-        figures["Test cases"] = doc.count_of(cases("Held-out cases", compared, total=test.n))
+        figures["Held-out cases"] = doc.count_of(cases("Held-out cases", compared, total=test.n))
     fixed = cases("Held-out cases fixed", final.held_out_fixed)
     broken = cases("Held-out cases broken", final.held_out_broken)
     figures |= {"Fixed": doc.count_of(fixed), "Broke": doc.count_of(broken)}
@@ -333,7 +333,7 @@ def _what_was_tried(view: RunView, iterations: list[_IterationCases]) -> doc.Sec
 
 
 def _iteration_fold(index: int, cases: _IterationCases, trials: list[TrialRow]) -> doc.Fold:
-    """A round of one trial is shown as that trial."""
+    """An iteration of one trial is shown as that trial."""
     each, row, view = cases.iteration, cases.iteration.row, cases.scored.view
     title = trial_counts(trials) if trials[1:] else row.change or each.decision
     is_kept = row.decision == "kept"

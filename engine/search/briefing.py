@@ -227,7 +227,7 @@ def _in_detail(
 
 
 def _attempts(state: RunState) -> Iterator[Made]:
-    """A round of one scored change is described by its row, which covers every case."""
+    """An iteration of one scored change is described by its row, which covers every case."""
     ended = [trial for trial in state.trials if trial.outcome != "open"]
     for iteration in range(1, state.iteration + 1):
         row = state.rows[iteration] if iteration < len(state.rows) else None

@@ -53,7 +53,7 @@ def work_of_trials(run: Context, more: int = 1) -> tuple[int, int]:
 
 
 def least_calls(experiment: Experiment, val: Collection[Case]) -> int:
-    """For the baseline and a round of one trial, without the final test."""
+    """For the baseline and an iteration of one trial, without the final test."""
     config, count = experiment.config, len(val)
     few = min(PILOT_CASES, count) + _least_probe(config, count)
     return round((2 * count + few) * sum(each.count for each in calls_per_case(config, val)))

@@ -1,4 +1,4 @@
-"""Keeping or discarding a round's change, and the row that records it."""
+"""Keeping or discarding an iteration's change, and the row that records it."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -114,7 +114,7 @@ def candidate_row(run: Context, candidate: Evaluation) -> IterationRow:
 
 
 def _change_of(state: RunState) -> list[Trial]:
-    """The trials that a row describes: the stack, or the round's only trial even if dropped."""
+    """The trials that a row describes: the stack, or the iteration's only trial even if dropped."""
     trials = state.trials_of(state.iteration)
     return [each for each in trials if each.outcome == "accepted" or len(trials) == 1]
 

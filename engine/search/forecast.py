@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from llmobs_tui.engine.core.trial import Forecast, Tally
+from llmobs_tui.engine.core.trial import Forecast, ProbeCounts
 
 LEAST_BATCH = 8  # of cases at risk
 
@@ -27,7 +27,7 @@ _CALLS_TO_LEARN_MORE = 32  # at least; a longer probe has to double
 Chances = Sequence[float]  # one for each of the shares
 
 
-def forecast(tally: Tally, earlier: Sequence[Forecast]) -> Forecast:
+def forecast(tally: ProbeCounts, earlier: Sequence[Forecast]) -> Forecast:
     """It is clear once a wrong decision would cost less than further calls earn in other trials."""
     prior = _learned(tuple((each.tally.lost, each.tally.others) for each in earlier))
     bad = sum(chance for chance, share in zip(prior, _SHARES, strict=True) if share >= _BAD_SHARE)

@@ -255,13 +255,13 @@ def _report_power(run: Context, scores: Sequence[float]) -> None:
     created, objective = run.state.created, run.state.objective
     spread = expected_spread(scores)
     gain = confirmable_gain(spread, created.test_units)
-    size = counted(created.test_count, "test case")
+    size = counted(created.test_count, "held-out case")
     if created.test_units != created.test_count:
         size += f" in {counted(created.test_units, 'group')}"
     run.journal.notice(
         "power",
         f"With {size}, only gains above about {gain:.2g} can be confirmed. A gain of "
-        f"{_SMALL_GAIN} needs about {units_needed(spread, _SMALL_GAIN):,} independent test cases.",
+        f"{_SMALL_GAIN} needs about {units_needed(spread, _SMALL_GAIN):,} independent ones.",
         "info",
     )
     mean = sum(scores) / len(scores)
@@ -269,7 +269,7 @@ def _report_power(run: Context, scores: Sequence[float]) -> None:
     if not any(map(objective.fails, scores)):
         why = f"no validation case scores worse than pass_at = {objective.pass_at:g}"
     elif min(scores) >= 0 and max(scores) <= 1 and headroom < min(gain, 0.1):
-        why = f"it can gain {headroom:.2g} at most, which this test split can hardly confirm"
+        why = f"it can gain {headroom:.2g} at most, which this held-out split can hardly confirm"
     else:
         return
     run.journal.notice("ceiling", f"The baseline is at the ceiling: {why}. Add harder cases.")

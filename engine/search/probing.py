@@ -2,7 +2,7 @@
 
 A trial runs on failures of its target and, if it fixes any, on cases that could get worse, until
 its forecast is clear. It is compared with each case's latest score: the best version's, updated by
-the round's probes.
+the iteration's probes.
 """
 
 import math
@@ -15,7 +15,7 @@ from statistics import fmean, pstdev
 from llmobs_tui.engine.core.buckets import Bucket, in_force
 from llmobs_tui.engine.core.case import Objective, sample
 from llmobs_tui.engine.core.results import Version
-from llmobs_tui.engine.core.trial import DropCause, Findings, Tally, Trial
+from llmobs_tui.engine.core.trial import DropCause, Findings, ProbeCounts, Trial
 from llmobs_tui.engine.evaluation.comparison import worst_score
 from llmobs_tui.engine.evaluation.evaluate import describe_errors, evaluate, resume_sample
 from llmobs_tui.engine.evaluation.results import metric_means
@@ -48,7 +48,7 @@ class CaseScores:
         *,
         is_stack: bool = False,
     ) -> None:
-        """`since` are the round's samples of the best and of its stack, oldest version first."""
+        """`since` are the iteration's samples of the best and of its stack, oldest first."""
         self.version = version  # that the next change starts from
         self.objective = objective
         self.best = best
@@ -151,7 +151,7 @@ def _results(one: Pass) -> Mapping[str, float | None]:
 
 @lru_cache(maxsize=512)
 def _cached_results(one: Pass, scored: int, errors: int) -> Mapping[str, float | None]:
-    """Each trial reads a round's passes many times. The counts tell when one has changed."""
+    """Each trial reads an iteration's passes many times. The counts tell when one has changed."""
     unscored = [*one.app_errors, *one.scoring_errors, *one.simulator_errors]
     return {**one.scores(), **dict.fromkeys(unscored)}
 
@@ -275,7 +275,7 @@ def _aimed(run: Context, trial: Trial, on_every_failure: bool) -> list[str]:
 
 
 def _next_batch(run: Context, probe: "Probe", findings: Findings, order: list[str]) -> list[str]:
-    """The probe for harm protects a stack. Where rounds have one trial, the whole pass decides."""
+    """The probe for harm protects a stack. With one trial at a time, the whole pass decides."""
     expected, lanes = findings.forecast, run.config.concurrency
     assert expected is not None
     if run.config.rounds.trials == 1 or findings.cause not in (None, "broke_more"):
@@ -371,7 +371,7 @@ class Probe:
             detail=detail,
         )
 
-    def _tally(self) -> Tally:
+    def _tally(self) -> ProbeCounts:
         trial, moved = self._trial, [*self._fixed, *self._broken]
         step = fmean(abs(self._gains[case]) for case in moved) if moved else 1.0
         gains = {case: gain / step for case, gain in self._gains.items()}
@@ -393,7 +393,7 @@ class Probe:
             gain = max(gain, math.fsum(aimed.values()) + net * (1 + unrun / len(others)))
         # Up to a quarter of what noise moves looks broken even twice, and is forgiven.
         lost = max(0.0, -net - len(others) * self._noise / step / 4)
-        return Tally(
+        return ProbeCounts(
             gain=gain,
             failures=len(aimed),
             lost=lost,

@@ -1,4 +1,4 @@
-"""One round: trials are probed and stacked, one pass scores the stack, and harm is traced.
+"""One iteration: trials are probed and stacked, one pass scores the stack, and harm is traced.
 
 Each part is skipped if the log already has it.
 """
@@ -59,7 +59,7 @@ Midpoint = tuple[Version, list[str]]
 
 
 async def continue_round(run: Context) -> None:
-    """A step of its trials, or else the round's end."""
+    """A step of its trials, or else the iteration's end."""
     state = run.state
     if state.iteration not in state.stacks and await continue_trials(run):
         return
@@ -102,14 +102,14 @@ def _nothing_stacked(run: Context, trials: Sequence[Trial]) -> IterationRow:
 
 
 def _scored_before(state: RunState) -> int | None:
-    """The iteration that scored this round's very change on the same best version."""
+    """The iteration that scored this one's very change on the same best version."""
     diff = state.stacks[state.iteration][0].diff
     scored = (row for row in state.rows[state.best_row.iteration + 1 :] if row.evaluation)
     return next((r.iteration for r in scored if state.changes[r.iteration].diff == diff), None)
 
 
 async def _score(run: Context, version: Version) -> IterationRow:
-    """The row that the round would get with this stack."""
+    """The row that the iteration would get with this stack."""
     cases = run.journal.view.cases().values()
     evaluation = await evaluate(run, version, cases)
     # What was not measured counts against a bound, and a passing outage must not veto the stack.

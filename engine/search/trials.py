@@ -30,7 +30,7 @@ _MOST_ERRORS_IN_A_ROW = 4
 
 
 async def continue_trials(run: Context) -> bool:
-    """Start one or finish one. False once the round has had all of its trials."""
+    """Start one or finish one. False once the iteration has had all of its trials."""
     waiting = run.state.open_trials
     is_probing = bool(waiting and waiting[0].probes)
     if not is_probing and await _is_ready_for_a_trial(run):

@@ -53,7 +53,7 @@ async def conclude(run: Context) -> None:
 def held_out_result(
     state: RunState, before: Evaluation, after: Evaluation, cases: Iterable[Case]
 ) -> FinalResult:
-    """The part of the final result that follows from the test cases' scores."""
+    """The part of the final result that follows from the held-out cases' scores."""
     comparison = compare(before.passes, after.passes, cases, state.objective)
     verdict, metrics = verdict_of(comparison, state.objective), state.settings.metrics
     means = (metrics_with_usage(metrics, before.passes), metrics_with_usage(metrics, after.passes))
@@ -126,15 +126,15 @@ def _warn_about_test(run: Context, result: FinalResult, comparison: Comparison, 
     if lost := comparison.simulator_faults:
         run.journal.notice(
             "held-out-simulator",
-            f"The simulator failed in {counted(len(lost), 'test case')} of {cases:,}. The verdict "
-            "is 'improved' only if the gain is clear however those would have ended.",
+            f"The simulator failed in {counted(len(lost), 'held-out case')} of {cases:,}. The "
+            "verdict is 'improved' only if the gain is clear however those would have ended.",
         )
     if unscored := cases - len({*comparison.measured, *comparison.crashes_fixed, *lost}):
         run.journal.notice(
             "held-out-errors",
-            f"{counted(unscored, 'test case')} of {cases:,} lacked a score on one side, also when "
-            "tried again, and could not be compared. For the verdict, each new error counted as "
-            "the worst score.",
+            f"{counted(unscored, 'held-out case')} of {cases:,} lacked a score on one side, also "
+            "when tried again, and could not be compared. For the verdict, each new error counted "
+            "as the worst score.",
         )
     gains = [run.state.objective.gain(p.after - p.before) for p in comparison.pairs.values()]
     if result.verdict == "improved" and (needed := needs_more_cases(gains)):
@@ -142,5 +142,5 @@ def _warn_about_test(run: Context, result: FinalResult, comparison: Comparison, 
             "skew",
             "The differences are skewed: many small gains stand beside a few large losses. Rarer "
             f"and larger losses may not have shown in {len(gains):,} cases, so the p-value may be "
-            f"too small. It would take {needed:,} test cases or more to trust it.",
+            f"too small. It would take {needed:,} held-out cases or more to trust it.",
         )

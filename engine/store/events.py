@@ -37,7 +37,7 @@ FORMAT_VERSION = 2
 
 Status: TypeAlias = Literal["running", "stopped", "completed", "failed"]
 # A "check" runs a version on a few easy cases, to tell what is behind many errors.
-# A "pilot" repeats a few cases to find noise. A "recheck" shows what a round's stack so far does
+# A "pilot" repeats a few cases to find noise. A "recheck" shows what the stack so far does
 # on a few cases, a "repeat" whether a trial breaks them twice, and a "trace" finds the trial that
 # changed one.
 Purpose: TypeAlias = Literal["score", "probe", "check", "pilot", "recheck", "repeat", "trace"]

@@ -110,7 +110,9 @@ class RunState:
     carried: ev.CensusCarried | None = None
     started: dict[int, ev.IterationStarted] = field(default_factory=dict)
     awaited_edit: ev.EditAwaited | None = None
-    changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # a round's is its stack
+    changes: dict[int, ev.ChangeProposed] = field(
+        default_factory=dict
+    )  # an iteration's is its stack
     trials: list[Trial] = field(default_factory=list)
     trial_changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # by trial
     # By iteration: its accepted trials; those left after a trace; the first again, if better.
@@ -259,7 +261,7 @@ class RunState:
         return [row for row in self.kept if row.iteration < iteration][-1]
 
     def trials_of(self, iteration: int) -> list[Trial]:
-        """Empty where the iteration was no round, as in upstream's runs."""
+        """Empty where the iteration had none, as in upstream's runs."""
         return [trial for trial in self.trials if trial.iteration == iteration]
 
     def trial(self, number: int) -> Trial:

@@ -184,7 +184,7 @@ class RunView:
         return self.folder is not None and self.folder.is_driven()
 
     def cases(self, split: Split = "val") -> Mapping[str, Case]:
-        """By id. Test cases stay sealed until the run has its verdict."""
+        """By id. Held-out cases stay sealed until the run has its verdict."""
         if split == "test" and self.state.is_ours and self.state.final is None:
             return {}
         if split not in self._cases:

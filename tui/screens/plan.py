@@ -38,7 +38,7 @@ class PlanScreen(Screen[RunSession | None]):
         key("enter", "start(True)", "start", "Try one case, and start if it gets a score."),
         key("t", "try", "try one case", "See what one case comes to, and start nothing."),
         key("Y", "start(False)", "start anyway", "Start, though the one case got no score."),
-        key("H", "spare(True)", "spare held-out", "Leave a run's test cases unopened."),
+        key("H", "spare(True)", "spare held-out", "Leave a run's held-out cases unopened."),
         key("H", "spare(False)", "all cases", "Score the held-out cases too."),
         key("w", "save", "save only", "Write experiment.toml, and start nothing."),
         key("escape", "dismiss", "back", "Go back to the form."),

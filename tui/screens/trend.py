@@ -38,7 +38,7 @@ from llmobs_tui.tui.text.row_list import RowList
 from llmobs_tui.tui.widgets.conversation import ConversationView
 from llmobs_tui.tui.widgets.frame import Page, trend_headline
 
-_WIDEST_STEP, _NAMED_STEP, _ROOMY_STEP = 24, 12, 4  # columns a period
+_WIDEST_STEP, _NAMED_STEP, _ROOMY_STEP = 32, 12, 4  # columns a period
 _SHARE_WIDTH, _CHANGE_WIDTH = 22, 10
 _CHANGES = {"new": "✦", "returned": "↻", "grew": "▲", "shrank": "▼"}
 
@@ -108,10 +108,6 @@ class TrendTable(RowList[str]):
     heading_height = 1
     trend: Trend
     place = 0
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """The left and right keys are the page's."""
-        return action not in ("scroll_left", "scroll_right")
 
     def heading(self, width: int) -> Content:
         name = line(self.trend.periods[self.place].name)

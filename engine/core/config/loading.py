@@ -226,7 +226,8 @@ def check_config(config: Config, searches: bool) -> list[str]:
     for key in _OF_A_RUN:
         is_needed = searches or (key == "evaluators" and config.scorer.needs_evaluators)
         if is_needed and not getattr(config, key):
-            raise KeyProblem(f"`{key}` is required.", key)
+            why = "" if searches else " It gives the judge its criteria, as `rubric` would."
+            raise KeyProblem(f"`{key}` is required.{why}", key)
     warnings = _check_sources(config)
     _check_roles(config.model, _roles(config, searches))
     _check_gate(config)

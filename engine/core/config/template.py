@@ -27,7 +27,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
             _Key("local_dataset_path", None, "CSV, JSONL, JSON, YAML, Parquet or .xlsx"),
             _Key("domain_notes", ["A 'top-up' is a deposit."], "facts that every model is given"),
             _Key("direction", "maximize", 'or "minimize"'),
-            _Key("max_iterations", 5, "rounds of changes"),
+            _Key("max_iterations", 5, "each tries changes, and keeps or discards them"),
             _Key("max_runs", 3, "the most passes of the final test, where scores are noisy"),
             _Key("concurrency", 16, "calls in flight"),
             _Key("env_file", ".env", "variables for the app, and keys"),
@@ -62,6 +62,7 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
         "a kind, or a callable",
         [
             _Key("kind", "exact", "or contains regex numeric choice f1 json tools recall judge"),
+            _Key("rubric", "rubric.md", "or a judge, with the criteria in this file"),
             _Key("extract", "#### (.+)", "the part of output and reference to score"),
             _Key("callable", "checks:score", "(input, output, expected) -> number"),
             _Key("pass_at", 1.0, "a worse score is a failure"),
@@ -77,8 +78,8 @@ _TABLES: dict[str, tuple[str, list[_Key]]] = {
         ],
     ),
     "search": (
-        "without this table, a round has one trial",
-        [_Key("trials", _TRIALS, "the most changes tried in one round")],
+        "without this table, an iteration has one trial",
+        [_Key("trials", _TRIALS, "the most changes tried in one iteration")],
     ),
     "census": ("", [_Key("max_described", 200, "0 describes nothing")]),
     "proposer": (

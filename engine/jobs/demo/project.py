@@ -22,7 +22,7 @@ from llmobs_tui.engine.data.load import load_cases
 SEPARATOR = " | "  # between team and phrase in phrases.txt
 _HERE = Path(__file__).parent
 _STARTING_ROWS = 2
-# The budget grows with the tickets, so that any file gets a few rounds.
+# The budget grows with the tickets, so that any file gets a few iterations.
 _LEAST_BUDGET, _CALLS_A_TICKET = 5000, 4
 _SETTINGS_ADVICE = re.compile(r" [^.?]*under \[data\][^.?]*[.?]")
 _TEMPLATE = Path(__file__).with_name("template")

@@ -199,10 +199,12 @@ def _check_data(run: UpstreamRun) -> Iterator[Finding]:
         yield warning("The folder has no data files, so ids cannot be checked against cases.")
     if run.config.text("split_mode") == "all_rows" or (run.data and "test" not in run.data):
         yield WeakResult(
-            "warning", "There is no test split: every score is of cases that the changes saw."
+            "warning", "There is no held-out split: every score is of cases that the changes saw."
         )
     if shared := (_ids(run.data.get("val")) or set()) & (_ids(run.data.get("test")) or set()):
-        yield error(f"Cases are in both the validation and the test split: {some(sorted(shared))}.")
+        yield error(
+            f"Cases are in both the validation and the held-out split: {some(sorted(shared))}."
+        )
 
 
 def _check_ids(run: UpstreamRun, file: ResultFile) -> Iterator[Finding]:
@@ -262,7 +264,7 @@ def _check_census_ids(run: UpstreamRun, census: UpstreamCensus) -> Iterator[Find
     cited += [case for bucket in census.buckets for case in bucket.members]
     val, test = _ids(run.val_data), _ids(run.data.get("test")) or set()
     if leaked := dict.fromkeys(case for case in cited if case in test):
-        yield error(f"The census cites test cases: {some(leaked)}.")
+        yield error(f"The census cites held-out cases: {some(leaked)}.")
     if val is None:
         return
     if unknown := dict.fromkeys(case for case in cited if case not in val and case not in test):

@@ -508,7 +508,9 @@ def _check_best(run: UpstreamRun, final: FinalResult) -> Iterator[Finding]:
     )
     for facts in wrong:
         if may_be_others and not run.rounding.is_exact:
-            yield warning(f"{facts} It may be from the test split, or from a later measurement.")
+            yield warning(
+                f"{facts} It may be from the held-out split, or from a later measurement."
+            )
         else:
             yield error(facts)
     # Either may be abbreviated.

@@ -129,7 +129,7 @@ def test_a_contradiction_stands_beside_the_verdict(tmp_path_factory, reports, ki
 
 @pytest.fixture
 def cut_off_in_the_test(tmp_path_factory):
-    """Every test case has been scored, and only the verdict is missing."""
+    """Every held-out case has been scored, and only the verdict is missing."""
     run, last = finished_run(tmp_path_factory), moments_of_the_run(tmp_path_factory)[-1]
     log = (run / "events.jsonl").read_text().split('{"type":"concluded"')[0]
     shutil.copytree(last, run, dirs_exist_ok=True)

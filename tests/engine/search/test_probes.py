@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from llmobs_tui.engine.apps.app import AppResult
-from llmobs_tui.engine.core.trial import Findings, Tally
+from llmobs_tui.engine.core.trial import Findings, ProbeCounts
 from llmobs_tui.engine.core.wording import describe_forecast, describe_trial
 from llmobs_tui.engine.search.forecast import forecast
 from llmobs_tui.engine.store.folder import RunFolder
@@ -15,7 +15,7 @@ from tests.fakes.simulation import AsGiven, Scripted, audit, begin, fates, finis
 
 
 def tally(gain, lost, others, at_risk=1000):
-    return Tally(gain=gain, failures=20, lost=lost, others=others, at_risk=at_risk)
+    return ProbeCounts(gain=gain, failures=20, lost=lost, others=others, at_risk=at_risk)
 
 
 def calls_until_clear(gain, earlier):

@@ -135,7 +135,7 @@ def test_an_attempt_comes_back_with_its_diff_and_what_it_broke(finished):
 
 def test_it_says_what_the_data_can_show(finished):
     notices = " ".join(notice["message"] for notice in finished[1]["notices"])
-    assert "With 23 test cases, only gains above about 0.21 can be confirmed" in notices
+    assert "With 23 held-out cases, only gains above about 0.21 can be confirmed" in notices
     assert "The split is tiny" in finished[1]["final_result"]["warnings"][0]
 
 

@@ -66,7 +66,8 @@ def test_what_a_run_says_is_shown_and_what_it_lacks_is_named(tmp_path, looks):
 
 
 @pytest.mark.parametrize(
-    ("sample", "doubt"), [(samples.first_draft, "no test split"), (samples.pr_87, "thin evidence")]
+    ("sample", "doubt"),
+    [(samples.first_draft, "no held-out split"), (samples.pr_87, "thin evidence")],
 )
 def test_a_weak_result_is_said_on_the_first_page_and_gets_no_tick(tmp_path, sample, doubt):
     async def steps(user):
