@@ -38,7 +38,7 @@ def main(seeds: list[int]) -> bool:
             print(f"  {describe_verdict(FinalResult(**result['final_result']))}")
             is_exact = scratch_branch_shas(project, result) == kept
             print(f"  the branch holds exactly the kept trials: {is_exact}", flush=True)
-            is_improved = result["final_result"]["verdict"] == "improved"
+            is_improved = result["final_result"].get("verdict") == "improved"
             met.append(is_improved and calls <= MOST_CALLS and is_exact)
     return all(met)
 
