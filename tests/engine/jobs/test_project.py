@@ -66,7 +66,7 @@ def test_the_project_is_committed_whatever_git_and_python_settings_say(tmp_path,
     assert "cases.csv" in git(project, "ls-files")
     assert git(project, "status", "--porcelain") == ""
     assert load_experiment(project).config.app.python == sys.executable
-    assert (plan.files, plan.notices) == (["phrases.txt"], [])
+    assert (plan.files, [each.key for each in plan.notices]) == (["phrases.txt"], ["budget-plan"])
 
 
 def test_only_the_same_demo_or_an_empty_folder_is_used(tmp_path):

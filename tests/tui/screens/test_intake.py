@@ -136,7 +136,7 @@ def test_arrows_budget_key_and_dollars(tmp_path, looks, monkeypatch):
         await user.type("0")
         await user.press("ctrl+s")
 
-        await user.sees("app 509 about $0.00", "proposer 4 about $0.07")
+        await user.sees("app 621 about $0.00", "proposer 4 about $0.07")
         await user.press("w", "y")
         await user.sees("Wrote experiment.toml.")
 
