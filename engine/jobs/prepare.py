@@ -310,7 +310,7 @@ def _split_warnings(experiment: Experiment, val: list[Case], test: list[Case]) -
     if min(_units(val), _units(test)) < _TINY_SPLIT:
         message = (
             f"The split is tiny: {counted(_units(val), 'independent case')} for validation and "
-            f"{_units(test):,} for the test. Below {_TINY_SPLIT}, only a very large gain can show."
+            f"{_units(test):,} held out. Below {_TINY_SPLIT}, only a very large gain can show."
         )
         notices.append(Noticed(key="tiny-split", message=message))
     if shared := shared_opening_warning(val, test):

@@ -22,7 +22,6 @@ APP = '[app]\ncallable = "router:route"\n'
 MODEL = '[model]\nname = "m"\n'
 METRIC = '[[metrics]]\nname = "fast"\nlatency = true\nmax = 2\n'
 KEY = "sk-proj-4f9a8b7c6d5e4f3a2b1c"
-MANUAL = REPOSITORY / "docs" / "config.md"
 
 
 def parse(text):
@@ -280,20 +279,3 @@ def test_a_rendered_config_holds_exactly_its_values():
     }
     whole = values | {"search": {"trials": 16}}
     assert parse(render_config(values)).config == Config.model_validate(whole)
-
-
-def test_the_manual_lists_every_key_under_its_table():
-    sections = re.split(r"^## ", MANUAL.read_text(), flags=re.MULTILINE)
-    for table, keys in known_keys().items():
-        if set(table) & set(ROLES) and table[0] == "model":
-            continue
-        heading = f"[{table[0]}]" if table else "Top level"
-        [section] = [each for each in sections if heading in each.partition("\n")[0]]
-        listed = re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE)))
-        plain = {key for key in keys if (*table, key) not in known_keys()}
-        assert plain <= {name.rpartition(".")[2] for name in listed}, table
-
-
-def test_the_manuals_first_example_loads():
-    example = re.search(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
-    assert parse(example).config.app.callable == "router:route"

@@ -201,7 +201,7 @@ def test_within_a_pass_the_same_history_gets_the_same_turn_also_after_a_stop(tmp
 
 def test_the_manuals_example_runs(tmp_path):
     page = (REPOSITORY / "docs" / "conversations.md").read_text()
-    blocks = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    blocks = re.findall(r"```\w+ \S+\n(.*?)```", page, re.DOTALL)
     write_files(
         tmp_path, dict(zip(("logs.jsonl", "agent.py", "experiment.toml"), blocks[:3], strict=True))
     )

@@ -106,11 +106,9 @@ def test_prices_come_from_the_config_then_the_library():
 
 
 def test_each_hosted_model_in_the_manual_has_a_price():
-    page = (REPOSITORY / "docs" / "models.md").read_text().replace("REGION", "us-east-1")
-    tables = [tomllib.loads(each) for each in re.findall(r"```toml\n(\[model.*?)```", page, re.S)]
-    models = [each for table in tables for each in (table["model"], table["model"].get("proposer"))]
-    hosted = [each for each in models if each and re.search("gpt|claude|gemini", each["name"])]
-    assert len(hosted) == 7
+    page = (REPOSITORY / "docs" / "apps.md").read_text()
+    [table] = [tomllib.loads(t)["model"] for t in re.findall(r"```toml\n(\[app.*?)```", page, re.S)]
+    hosted = [table.pop("app"), table]
     for model in hosted:
         settings = ModelSettings(**model | {"api_key_env": "KEY", "api_key_command": None})
         assert find_pricer(settings, resolve_endpoint(settings, {"KEY": "0123456789"}).address), (

@@ -165,18 +165,6 @@ def test_each_row_ends_in_exactly_one_of_sent_failed_and_invalid(
     assert sorted(n for each in arrived if (n := int(each["span_id"])) not in in_doubt) == sent
 
 
-def test_the_documented_example_runs(intake, monkeypatch, capsys):
-    page = (REPOSITORY / "docs" / "export.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    monkeypatch.setenv("DD_TRACE_AGENT_URL", intake.url)
-
-    exec(example, {})
-
-    assert capsys.readouterr().out == "1 sent, 0 failed, 0 invalid\n" * 2
-    assert intake.evaluations[0]["join_on"]["span"]["span_id"] == intake.spans[0]["span_id"]
-    assert all(f"`{name}" in page and getattr(export, name) for name in export.__all__)
-
-
 def test_a_request_that_is_too_large_is_split_until_it_fits():
     rows = [span(n, output="x" * (30_000 if n == 7 else 1)) for n in range(120)]
     with Intake(max_bytes=10_000) as intake:

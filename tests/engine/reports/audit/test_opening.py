@@ -44,7 +44,7 @@ def test_the_newest_generation_has_passes_and_a_test_interval(tmp_path):
     assert [row.after_score for row in state.rows] == [0.5, 0.8333, 0.6667]
     assert [each.scored for each in state.passes_of(state.rows[2])] == [6, 6, 6]
     assert (state.final.held_out.ci95, state.final.best_score) == ((0.0, 1.0), 0.8333)
-    assert "not held out" in state.warnings[0]
+    assert "proves nothing" in state.warnings[0]
 
 
 def test_rows_without_ids_are_matched_to_cases_by_input(tmp_path):
