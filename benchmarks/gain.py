@@ -6,8 +6,9 @@
 FOLDER holds train.csv and test.csv of BANKING77 (PolyAI; Casanueva et al., 2020; CC BY 4.0).
 
 Our side is the real search, log, budget, briefing and census (the embedded one, whose descriptions
-of a wrong label are made by code and cost no call). Git and the workers are simulated, and two
-changes conflict when they add lines for the same intent. No model proposes: see gain_tasks.py.
+of a wrong label are made by code and cost no call). Git and the workers are simulated. These
+changes only add lines, so, as in a real run, one moves onto any that came meanwhile. It conflicts
+when one for the same intent is dropped beneath it. No model proposes: see gain_tasks.py.
 
 A budget is counted in passes over the validation cases, and covers proposals and the baseline. The
 held-out gain is measured outside it, of the version that each side found best on validation.
@@ -96,6 +97,12 @@ class Ours(Simulation):
     def text_of(self, change: str) -> str:
         lines = self._task.lines[change]
         return "\n".join(f"{self._task.intents[intent]} | {text}" for intent, text in lines)
+
+    def replay(self, sha: str, onto: str) -> str | None:
+        *below, change = changes_in(sha)
+        if set(below) <= set(changes_in(onto)):
+            return f"{onto}/{change}"
+        return super().replay(sha, onto)
 
     def conflict(self, change: str, other: str) -> bool:
         ours, theirs = ({intent for intent, _ in self._task.lines[c]} for c in (change, other))

@@ -256,7 +256,8 @@ def _check_test_scores(run: UpstreamRun, file: ResultFile, mean: float) -> Itera
     blocks = (each.on_split(file.split or "test") for each in run.rows)
     stated += [block.after_score for block in blocks if block]
     if not any(score is not None and run.rounding.agrees(score, mean) for score in stated):
-        yield warning(f"{file.name} holds {file.split} cases; no file states their {mean:.4g}.")
+        which = "held-out" if file.split == "test" else "validation"
+        yield warning(f"{file.name} holds {which} cases; no file states their {mean:.4g}.")
 
 
 def _check_census_ids(run: UpstreamRun, census: UpstreamCensus) -> Iterator[Finding]:
