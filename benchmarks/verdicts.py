@@ -281,7 +281,7 @@ def main(runs: int, only: str = "") -> None:
         for cases in (50, 200, 700)
         for noisy in (False, True)
     }
-    worlds["true gain of 0.10, 200 test cases"] = TRUE_GAIN
+    worlds["true gain of 0.10, 200 held-out cases"] = TRUE_GAIN
     for outage in (30, 120):
         worlds[f"worthless, outage of {outage}"] = replace(worthless(200, False), outage=outage)
         worlds[f"true gain, outage of {outage}"] = replace(TRUE_GAIN, outage=outage)
@@ -309,7 +309,7 @@ def main(runs: int, only: str = "") -> None:
     if only:
         return
     sizes = [*range(30, 101), 150, 200, 300]
-    print("Lowest coverage of the 95% interval, at 30 to 100, 150, 200 and 300 test cases")
+    print("Lowest coverage of the 95% interval, at 30 to 100, 150, 200 and 300 held-out cases")
     for fixed, broken in CHANGE_RATES:
         lowest, cases = min((coverage(cases, fixed, broken), cases) for cases in sizes)
         print(f"  {fixed:.0%} fixed, {broken:.0%} broken: {lowest:.1%} (at {cases})")

@@ -4,12 +4,11 @@ from pathlib import Path
 import pytest
 
 from llmobs_tui.engine.core.config.experiment import Config
-from llmobs_tui.engine.core.config.loading import known_keys, load_experiment, parse_experiment
+from llmobs_tui.engine.core.config.loading import load_experiment, parse_experiment
 from llmobs_tui.engine.core.config.models import ROLES
 from llmobs_tui.engine.core.config.template import render_config
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.redaction import MASK, redact
-from tests.support import REPOSITORY
 
 TOP = """goal = "Route the café's tickets."
 evaluators = '''1 if equal.

@@ -1,5 +1,4 @@
 import math
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,13 +6,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmobs_tui.engine import export
 from llmobs_tui.engine.datadog.calls import ATTEMPTS
 from llmobs_tui.engine.datadog.export.delivery import FAILURES_BEFORE_HALT, MAX_IN_FLIGHT
 from llmobs_tui.engine.export import ExportClient
 from tests.engine.datadog.export.rows import evaluation, ids_of, span, spans
 from tests.fakes.intake import API_KEY, HANG_UP, STALL, HttpResponse, Intake
-from tests.support import REPOSITORY
 
 
 def send(intake, rows, cancel=None, **options):
