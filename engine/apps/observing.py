@@ -88,6 +88,10 @@ class WorkerCalls:
         self.cases: dict[str, SeenForCase] = {}  # in flight
         self._open: dict[int, _Open] = {}
 
+    @property
+    def has_open_call(self) -> bool:
+        return bool(self._open)
+
     def begin(self, message: Fields) -> None:
         call = _Open(Request(message["address"], message["request"]), message["case"], _now_ms())
         is_allowed = not self._observer.is_gated or self._let_out(call)

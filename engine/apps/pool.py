@@ -79,6 +79,10 @@ class WorkerConnection(Child):
     def load(self) -> int:
         return self.sessions or len(self.calls)
 
+    @property
+    def is_calling_a_model(self) -> bool:
+        return self._seen.has_open_call
+
     def send(self, case_input: bytes, session: str | None = None) -> asyncio.Future[Reply]:
         call_id = f"{_ID_PREFIX}{next(_call_numbers)}"
         if len(self.calls) == 1:
@@ -390,10 +394,13 @@ class Pool:
 
     async def _close(self) -> None:
         if self._starting is not None:
-            # Killed, not cancelled, so that no spawn is left half done.
+            # Killed, not cancelled, so that no spawn is left half done. A model call of its import
+            # is paid for, and only the reply says how much.
+            deadline = time.monotonic() + _EXIT_GRACE_S
             while not self._starting.done():
                 for worker in self._alive():
-                    if worker not in self._workers and not worker.has_started:
+                    may_go_on = worker.is_calling_a_model and time.monotonic() < deadline
+                    if not (worker in self._workers or worker.has_started or may_go_on):
                         worker.kill()
                 await asyncio.wait([self._starting], timeout=0.01)
         await asyncio.gather(

@@ -1,6 +1,7 @@
 """The model calls that a function makes by itself, through the providers' real SDKs."""
 
 import json
+import threading
 from textwrap import dedent
 
 import pytest
@@ -179,6 +180,30 @@ def test_calls_on_import_and_through_a_queue_count_and_are_given_to_no_stranger(
     assert_billed(run, provider)
     assert all(said_in(run, text) in ([], [text]) for text in texts)
     assert "belong to no case" in run.view.state.notices["untied:app"].message
+
+
+def test_a_worker_that_is_needed_no_more_may_end_the_call_of_its_import(tmp_path):
+    source = """
+        if os.path.exists("first"):
+            ask("on import")
+        open("first", "w").close()
+
+        def run(text):
+            deadline = time.monotonic() + 20
+            while not os.path.exists("asked") and time.monotonic() < deadline:
+                time.sleep(0.01)
+    """
+    with Provider(0.3) as provider:
+
+        def tell_the_app():
+            provider.met.wait(20)
+            (tmp_path / "asked").touch()
+
+        threading.Thread(target=tell_the_app, daemon=True).start()
+        settings = {"app": {"thread_safe": False}, "concurrency": 2}
+        run = evaluated(tmp_path, **project(provider, source, ["a", "b"], **settings))
+    assert provider.tokens == sum(tokens_for("on import"))
+    assert_billed(run, provider)
 
 
 def test_nothing_is_changed_and_no_header_or_query_is_stored(tmp_path):
