@@ -38,10 +38,10 @@ from llmobs_tui.engine.review.judge import (
     EVALUATION,
     LogJudge,
     judge_cases,
-    measured_before,
     output_events,
     score_event,
 )
+from llmobs_tui.engine.review.judge_check import measured_before
 from llmobs_tui.engine.review.labels import OutputLabels, as_conversation, keep_copy
 from llmobs_tui.engine.review.settings import (
     CENSUS_ROLES,

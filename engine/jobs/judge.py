@@ -25,15 +25,14 @@ from llmobs_tui.engine.reports.wording import spending_of
 from llmobs_tui.engine.review.judge import (
     EVALUATION,
     SUBFOLDER,
-    JudgeCheck,
     LogJudge,
     judge_cases,
-    measured_before,
     output_events,
     score_labels,
     task_of,
     to_judge,
 )
+from llmobs_tui.engine.review.judge_check import JudgeCheck, measured_before
 from llmobs_tui.engine.review.labels import keep_copy
 from llmobs_tui.engine.review.settings import (
     CensusSettings,

@@ -12,7 +12,8 @@ from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.steps import steps_of, users_words
 from llmobs_tui.engine.core.values import counted
 from llmobs_tui.engine.jobs.session import RunSession
-from llmobs_tui.engine.review.judge import TO_LABEL, JudgeCheck, labels_of
+from llmobs_tui.engine.review.judge import labels_of
+from llmobs_tui.engine.review.judge_check import TO_LABEL, JudgeCheck
 from llmobs_tui.engine.review.labels import Labeller
 from llmobs_tui.tui.dialogs.common import Choose, Confirm, Pager
 from llmobs_tui.tui.text.content import (
