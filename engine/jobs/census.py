@@ -430,8 +430,10 @@ class CensusJob(Job):
         return Brief(word.lower(), reason=sentence)
 
     def passed(self, view: RunView) -> bool:
-        if not (super().passed(view) and view.state.settings.fail_if_worse):
-            return super().passed(view)
+        if not super().passed(view):
+            return False
+        if not view.state.settings.fail_if_worse:
+            return True
         trend = Trend(view)
         return not (trend.is_worse or trend.gap)
 
@@ -450,9 +452,7 @@ class CensusJob(Job):
 def _shares(view: RunView) -> Shares:
     """Of the periods that this census has conversations of."""
     trend = Trend(view)
-    changes = {
-        (trend.periods[-1].name, key): kind for key, kind in (*trend.changes, *trend.changes_since)
-    }
+    changes = {(trend.periods[-1].name, key): kind for key, kind in trend.changed.items()}
     return [
         (
             period,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from llmobs_tui.engine.core import clock
@@ -79,7 +80,7 @@ class Earlier:
             if path and rubric and read_rubric(Path(path)) != rubric.text:
                 yield f"The rubric is the earlier census's. To use {path} as it is now, name it."
 
-    @property
+    @cached_property
     def buckets(self) -> list[Bucket]:
         return carried_over(self.view.censuses())
 
@@ -189,14 +190,14 @@ class Overlap:
         for tally, outcomes in earlier.periods:
             left = [*self._left_of(tally, outcomes)]
             is_recut = by in BY_TIME and by != tally.by and all(each.time for each in left)
-            if tally.file and len(left) == len(outcomes) and not (is_recut and tally.period):
+            is_renamed = is_recut and tally.period
+            if tally.file and len(left) == len(outcomes) and not is_renamed:
                 share_outcomes(earlier.view.path, folder, tally)
                 yield tally
                 continue
             parts: dict[str, list[Outcome]] = defaultdict(list)
             for each in left:
-                is_named = is_recut and tally.period
-                parts[period_at(each.time, by) if is_named else tally.period].append(each)
+                parts[period_at(each.time, by) if is_renamed else tally.period].append(each)
             for name, part in parts.items():
                 source = tally.replace(period=name, by=by if is_recut else tally.by)
                 yield write_outcomes(folder, source.of(part, tally.buckets), part)

@@ -82,8 +82,7 @@ def check_services(experiment: Experiment) -> None:
         check_program(experiment, "[proposer] command", config.proposer.command)
     check_models(config, experiment.env, experiment.model_roles)
     check_cap(experiment)
-    if config.export:
-        check_export(experiment.config.export, experiment.env)
+    check_export(config.export, experiment.env)
 
 
 def plan_run(experiment: Experiment, memory: Memory | None = None) -> RunPlan:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from typing import get_args
 
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.label import percent, percent_interval
-from llmobs_tui.engine.core.trend import Change, Period, Share
+from llmobs_tui.engine.core.trend import Change, Kind, Period, Share
 from llmobs_tui.engine.core.values import Json, counted, listed, on_one_line
 from llmobs_tui.engine.reports import document as doc
 from llmobs_tui.engine.review.judge import EVALUATION
@@ -13,7 +14,6 @@ from llmobs_tui.engine.review.trend import Trend
 
 _LATEST_LISTED = 12
 _EXAMPLES = 3
-_KINDS = ("new", "returned", "grew", "shrank")
 _LABEL = "Trend"
 
 
@@ -56,7 +56,7 @@ def headline_of(trend: Trend) -> tuple[str, str, doc.Tone]:
 def _in_words(trend: Trend, changes: Sequence[Change]) -> str:
     return " ".join(
         f"{kind.capitalize()}: {listed(tags)}."
-        for kind in _KINDS
+        for kind in get_args(Kind)
         if (tags := [trend.tag(each.key) for each in changes if each.kind == kind])
     )
 
@@ -69,13 +69,12 @@ def trend_verdict(trend: Trend, *blocks: doc.Block) -> doc.Verdict:
 
 def trend_section(trend: Trend) -> doc.Section:
     shown = [each for each in (trend.before, *trend.periods[-1:]) if each]
-    changes = {each.key: each for each in (*trend.changes, *trend.changes_since)}
     rows: list[list[doc.Cell]] = [
         [
             doc.Span(on_one_line(trend.tag(key)), "name"),
             _series(trend, key),
             *(_share_cell(trend, period, key) for period in shown),
-            _change(changes.get(key)),
+            _change(trend.changed.get(key)),
         ]
         for key in trend.keys
     ]
@@ -92,17 +91,15 @@ def trend_section(trend: Trend) -> doc.Section:
             doc.Table(headings, rows, "<<" + ">" * len(shown) + "<", noun="bucket"),
             doc.Facts(about),
             *map(doc.Paragraph, applied),
-            doc.Only(
-                ["html"], lambda: [_history(trend, key, changes.get(key)) for key in trend.keys]
-            ),
+            doc.Only(["html"], lambda: [_history(trend, key) for key in trend.keys]),
         ],
     )
 
 
-def _change(change: Change | None) -> doc.Text:
-    if change is None:
+def _change(kind: Kind | None) -> doc.Text:
+    if kind is None:
         return ""
-    return doc.Span(change.kind, "strong", "good" if change.kind == "shrank" else "bad")
+    return doc.Span(kind, "strong", "good" if kind == "shrank" else "bad")
 
 
 def _series(trend: Trend, key: str) -> doc.Series:
@@ -136,7 +133,7 @@ def _anchor(trend: Trend, key: str) -> str:
     return f"trend-{trend.keys.index(key) + 1}"
 
 
-def _history(trend: Trend, key: str, change: Change | None) -> doc.Fold:
+def _history(trend: Trend, key: str) -> doc.Fold:
     """Its chart, and under it each period with the first of its descriptions."""
     rows: list[list[doc.Cell]] = [
         [
@@ -148,7 +145,7 @@ def _history(trend: Trend, key: str, change: Change | None) -> doc.Fold:
         for period in reversed(trend.periods)
     ]
     headings = ["Period", "Share", "Inspected", "Descriptions"]
-    bucket = trend.buckets.get(key)
+    bucket, change = trend.buckets.get(key), trend.changed.get(key)
     return doc.Fold(
         on_one_line(trend.tag(key)),
         [doc.Table(headings, rows, "<>><", noun="period", series=_series(trend, key))],

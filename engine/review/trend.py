@@ -11,7 +11,15 @@ from llmobs_tui.engine.core.buckets import UNGROUPED, Bucket, Census, Descriptio
 from llmobs_tui.engine.core.conversation import Conversation
 from llmobs_tui.engine.core.errors import InputError
 from llmobs_tui.engine.core.tally import ErrorRates, Outcome, Tally
-from llmobs_tui.engine.core.trend import Change, Period, Share, as_they_came, changes_in, periods_of
+from llmobs_tui.engine.core.trend import (
+    Change,
+    Kind,
+    Period,
+    Share,
+    as_they_came,
+    changes_in,
+    periods_of,
+)
 from llmobs_tui.engine.core.values import counted, listed
 from llmobs_tui.engine.data.log_labels import LogLabels
 from llmobs_tui.engine.review.agreement import Confusion
@@ -146,7 +154,7 @@ class Trend:
         """Of the buckets that ever had a failure: the changed ones first, and then the largest."""
         last = self.periods[-1] if self.periods else None
         seen = {key for each in self.periods for key, sums in each.buckets.items() if sums.count}
-        order = {each.key: each.kind == "shrank" for each in (*self.changes, *self.changes_since)}
+        order = {key: kind == "shrank" for key, kind in self.changed.items()}
         return sorted(
             seen, key=lambda key: (order.get(key, 2), -last.sums(key).weight if last else 0, key)
         )
@@ -171,6 +179,11 @@ class Trend:
         said = {each.key for each in self.changes if each.kind != "shrank"}
         return [each for each in worse if each.key not in said]
 
+    @cached_property
+    def changed(self) -> dict[str, Kind]:
+        """Both, by key. A bucket that shrank last, and yet grew since, counts as worse."""
+        return dict([*self.changes, *self.changes_since])
+
     def _changes_in(self, periods: Sequence[Period]) -> list[Change]:
         if not (self.is_finished and periods):
             return []
@@ -184,7 +197,7 @@ class Trend:
 
     @property
     def is_worse(self) -> bool:
-        return any(each.kind != "shrank" for each in (*self.changes, *self.changes_since))
+        return any(kind != "shrank" for kind in self.changed.values())
 
     @property
     def before(self) -> Period | None:
@@ -282,11 +295,7 @@ class Trend:
                 "as changed only where the two intervals are apart, and that may be the cause."
             )
         named = {key for each in self.periods[:-1] for key, s in each.buckets.items() if s.count}
-        named |= {
-            UNGROUPED,
-            *self._known,
-            *(each.key for each in (*self.changes, *self.changes_since)),
-        }
+        named |= {UNGROUPED, *self._known, *self.changed}
         first = [self.buckets[key] for key in self.keys if key not in named and key in self.buckets]
         if before and not self.gap and (tags := [b.tag for b in first if not b.is_split_off]):
             yield f"First seen in {last.name}, but earlier samples may have missed: {listed(tags)}."

@@ -110,9 +110,7 @@ class RunState:
     carried: ev.CensusCarried | None = None
     started: dict[int, ev.IterationStarted] = field(default_factory=dict)
     awaited_edit: ev.EditAwaited | None = None
-    changes: dict[int, ev.ChangeProposed] = field(
-        default_factory=dict
-    )  # an iteration's is its stack
+    changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # each iteration's stack
     trials: list[Trial] = field(default_factory=list)
     trial_changes: dict[int, ev.ChangeProposed] = field(default_factory=dict)  # by trial
     # By iteration: its accepted trials; those left after a trace; the first again, if better.

@@ -122,9 +122,7 @@ class TrendTable(RowList[str]):
             sparkline([trend.share(p, row).share for p in trend.periods[window]]), MUTED
         )
         at = self.place - window.start
-        kind = next(
-            (kind for key, kind in (*trend.changes_since, *trend.changes) if key == row), None
-        )
+        kind = trend.changed.get(row)
         change = (
             Content.styled(f"{_CHANGES[kind]} {kind}", GOOD if kind == "shrank" else BAD)
             if kind
