@@ -14,7 +14,7 @@ from llmobs_tui.engine.core.values import Fields, Record, listed, shorten
 # records them, so that two ways of scoring are never mixed, and an audit knows what it can derive.
 SCORERS_VERSION = 3
 JUDGE_PROMPT_VERSION = 3
-DECISION_RULES = 4
+DECISION_RULES = 5
 VERDICT_RULES = 3
 
 # Counts the changes to what the judge is told. Only scores of one revision are compared.

@@ -23,7 +23,7 @@ _DROPS: dict[DropCause, str] = {
     "unusable": "it could not be run",
     "repeat": "it repeats a change that was dropped twice",
     "budget": "the budget ran out",
-    "outdated": "it no longer applies to the stack",
+    "outdated": "another proposer's change got there first",
     "fixed_none": "it fixed no case that it was probed on",
     "only_quoted": "it quotes validation cases, and fixed no other",
     "errors": "it crashed on more cases than it fixed",

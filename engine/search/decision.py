@@ -1,6 +1,7 @@
 """Keeping or discarding an iteration's change, and the row that records it."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -199,12 +200,21 @@ def find_veto(
     ):
         lost = counted(len(comparison.simulator_faults), "conversation")
         return f"the simulator failed in {lost}, which could explain its gain"
-    if quoted and not objective.improves(mean_delta(comparison.worst_case, set(quoted))):
+    if quoted and not objective.improves(_delta_unquoted(comparison, set(quoted), objective)):
         return (
             f"it quotes {counted(len(quoted), 'validation case')} and gains nothing on the others"
         )
     breaches = [describe_breach(result) for result in guardrails if not result.holds]
     return " and ".join(breaches) or None
+
+
+def _delta_unquoted(comparison: Comparison, quoted: set[str], objective: Objective) -> float:
+    """Changes quote failures, so those left stand for all of them, or harm would weigh too much."""
+    pairs, total = comparison.worst_case, 0.0
+    for fails in (True, False):
+        alike = {c: pair for c, pair in pairs.items() if objective.fails(pair.before) == fails}
+        total += len(alike) * mean_delta(alike, quoted)
+    return total / len(pairs)
 
 
 def decide(
@@ -235,7 +245,10 @@ def cases_as_shown(view: RunView, iteration: int) -> Iterator[Case]:
 
 
 def quoted_cases(diff: str, cases: Iterable[Case]) -> list[str]:
-    """Cases of which the added lines hold five words in a row, or a whole shorter text."""
+    """Cases of which the added lines hold five words in a row, or a whole shorter text.
+
+    One that only shares some words with a case that is quoted at twice the length is not quoted.
+    """
     added = _phrases_in(_side(diff, "+")) - _phrases_in(_side(diff, "-"))
     vocabulary = {word for phrase in added for word in phrase}
     found: dict[Phrase, dict[str, list[str]]] = {}
@@ -248,12 +261,14 @@ def quoted_cases(diff: str, cases: Iterable[Case]) -> list[str]:
             if length and not vocabulary.isdisjoint(words):
                 for phrase in added.intersection(_runs(words, length)):
                     found.setdefault(phrase, {}).setdefault(str(whole), []).append(case.id)
+    quotations = [inputs for inputs in found.values() if len(inputs) <= _MOST_INPUTS]
+    length_of = Counter(each for inputs in quotations for each in inputs)
     return sorted(
         {
             case
-            for inputs in found.values()
-            if len(inputs) <= _MOST_INPUTS
-            for ids in inputs.values()
+            for inputs in quotations
+            for each, ids in inputs.items()
+            if 2 * length_of[each] > max(map(length_of.__getitem__, inputs))
             for case in ids
         }
     )

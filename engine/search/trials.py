@@ -25,6 +25,7 @@ from llmobs_tui.engine.search.probing import (
 )
 from llmobs_tui.engine.search.proposers.proposal import ProposalDeclined, ProposalFailed
 from llmobs_tui.engine.store.events import ChangeProposed, TrialEnded, TrialStarted
+from llmobs_tui.engine.store.state import RunState
 
 _MOST_ERRORS_IN_A_ROW = 4
 
@@ -145,7 +146,7 @@ async def _try(run: Context, trial: Trial) -> Findings:
     if trial.parent != tip.number:
         change = state.trial_changes[trial.number]
         moved = run.versions.replay(change.sha, tip.sha)
-        if moved is None or moved == tip.sha:
+        if moved is None or moved == tip.sha or _is_forestalled(state, trial):
             return Findings(cause="outdated")
         diff = run.versions.diff(tip.sha, moved)
         _record_change(run, trial, change.replace(sha=moved, diff=diff), tip)
@@ -162,6 +163,15 @@ async def _try(run: Context, trial: Trial) -> Findings:
         )
     # A probe can miss a small gain, so a change that is proposed again is run on every failure.
     return await probe_trial(run, trial.number, on_every_failure=bool(missed))
+
+
+def _is_forestalled(state: RunState, trial: Trial) -> bool:
+    """Two proposers can take one failure as an example, and git would merge both copies."""
+    return any(
+        not set(trial.quoted).isdisjoint(each.quoted)
+        for each in state.trials_of(trial.iteration)
+        if each.outcome == "accepted" and state.version_of(each).number > trial.parent
+    )
 
 
 def _changed_lines(diff: str) -> list[str]:

@@ -101,7 +101,8 @@ def _check_probes(view: RunView, trial: Trial) -> Iterator[Finding]:
     stated = trial.findings.model_dump() | {"quoted": trial.quoted}
     undecidable = {"cause", "forecast"} if _has_older_probe(view.state, trial) else set()
     derived = Probe(view, trial).findings().model_dump(exclude={"detail", *undecidable})
-    derived["quoted"] = quoted_cases(diff, cases_as_shown(view, trial.iteration))
+    if not _is_older(view.state, None, DECISION_RULES):
+        derived["quoted"] = quoted_cases(diff, cases_as_shown(view, trial.iteration))
     yield from differences(name, stated, derived, _SOURCE)
 
 

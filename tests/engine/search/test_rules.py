@@ -82,6 +82,15 @@ def test_an_unbounded_metric_takes_its_worst_seen_score_for_an_error():
     assert find_veto(comparison, 9.5, [], [], MINIMIZE) is not None
 
 
+@pytest.mark.parametrize(("others_fixed", "is_vetoed"), [(0, True), (1, True), (2, False)])
+def test_the_failures_that_a_change_does_not_quote_stand_for_all(others_fixed, is_vetoed):
+    """Of eight failures it quotes four, and it breaks three cases."""
+    before = [0] * 8 + [1] * 12
+    after = [1] * (4 + others_fixed) + [0] * (4 - others_fixed) + [0] * 3 + [1] * 9
+    veto = find_veto(compared([before], [after]), 0.1, list("0123"), [], MAXIMIZE)
+    assert (veto == "it quotes 4 validation cases and gains nothing on the others") == is_vetoed
+
+
 def test_verdicts():
     before = [[0] * 20 + [1] * 20]
     assert verdict_of(compared(before, [[1] * 40]), MAXIMIZE) == "improved"
@@ -123,6 +132,16 @@ def test_quoting_sees_through_case_escapes_and_nesting_but_not_templates():
         "+lost card -> cards\n+The user says: route this ticket for me\n"
     )
     assert quoted_cases(diff, cases) == ["long", "short"]
+
+
+def test_a_case_that_shares_a_phrase_with_a_quoted_one_is_not_quoted_itself():
+    cases = [
+        Case("fee", "Why was I charged a fee for taking out cash abroad"),
+        Case("rate", "Why was I charged a different rate"),
+    ]
+    assert quoted_cases(f"+{cases[0].input}", cases) == ["fee"]
+    assert quoted_cases(f"+{cases[0].input}\n+{cases[1].input}", cases) == ["fee", "rate"]
+    assert quoted_cases("+why was I charged a", cases) == ["fee", "rate"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from llmobs_tui.engine.core.errors import InputError, RunStopped
 from llmobs_tui.engine.search.budget import OUT_OF_BUDGET
 from llmobs_tui.engine.store.view import RunView
 from tests.fakes.model_server import ModelServer
-from tests.fakes.simulation import Scripted, audit, begin, changes_in, fates, finish_run, run
+from tests.fakes.simulation import Scripted, audit, begin, changes_in, fates, finish_run, run, text
 from tests.projects import (
     ADD_A_RULE,
     configure,
@@ -52,6 +52,16 @@ def test_changes_are_probed_in_order_each_on_the_stack_before_it(tmp_path):
     assert app.most_at_work == 3
     assert fates(state)[:3] == ["accepted", "fixed_none", "broke_more"]
     assert changes_in(state.best.sha) == ("+5", "+7", "+8")
+
+
+def test_a_second_change_with_the_same_example_is_not_probed(tmp_path):
+    class Quoting(Slow):
+        def text_of(self, change):
+            return f"{change}: {text(5 if change in ('+5', '+6') else 7)}"
+
+    state = run(tmp_path, Quoting("+5", "+6", "+7"), trials=3, proposers=3)
+    assert fates(state) == ["accepted", "outdated", "accepted"]
+    assert state.trial(2).probes == []
 
 
 def test_a_stop_lets_the_other_proposals_finish_and_none_is_paid_twice(tmp_path):
