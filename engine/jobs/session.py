@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from llmobs_tui.engine.core.buckets import Edit, in_force, last_undo, with_definition
 from llmobs_tui.engine.core.case import Case, Split
+from llmobs_tui.engine.core.conversation import is_chat
 from llmobs_tui.engine.core.errors import ExpectedError, InputError, RunStopped
 from llmobs_tui.engine.core.label import Label
 from llmobs_tui.engine.core.notes import CENSUS_WORK, Request
@@ -61,6 +62,7 @@ class RunSession:
         self.state = view.state
         self.job = job_of(view)
         self.pages = [each for each in self.job.pages_of(view.state) if _can_fill(each, view.state)]
+        self.has_conversations = "Cases" in self.pages  # until the cases have been read
         self.findings: list[Finding] | None = None  # of the last check
         self.entries = Entries()
         self.labels = CaseLabels(view)
@@ -315,17 +317,24 @@ class RunSession:
         # The census of a review gains cases.
         grown = [] if self.state.calls_app else self.state.evaluations.values()
         if (held := (split, sum(each.opened.case_count for each in grown))) not in self._cases:
-            self._cases[held] = asyncio.ensure_future(asyncio.to_thread(self.view.cases, split))
+            self._cases[held] = asyncio.ensure_future(asyncio.to_thread(self._read_cases, split))
         try:
             return await asyncio.shield(self._cases[held])
         except OSError as error:
             raise InputError(f"The cases of {self.view.path} cannot be read: {error}") from error
+
+    def _read_cases(self, split: Split) -> Mapping[str, Case]:
+        cases = self.view.cases(split)
+        if split == "val":
+            self.has_conversations = any(is_chat(case.input) for case in cases.values())
+        return cases
 
     def _fingerprint(self) -> tuple[object, ...]:
         return (
             self.events_read,
             self.entries,
             self.labels_seen,
+            self.has_conversations,
             self.is_live,
             self.is_loaded,
             self.is_driving,

@@ -238,6 +238,7 @@ class RunScreen(Screen[None]):
             session.is_busy,
             state.awaited_edit,
             session.entries,
+            session.has_conversations,
             len(state.rows),
             state.phase,
             self.next_steps,

@@ -49,8 +49,10 @@ _CASE_KEYS = [
 ]
 
 
-def _can_act(subject: CaseView | None, name: object) -> bool:
+def _can_act(session: RunSession, subject: CaseView | None, name: object) -> bool:
     """A held-out case stays out of the census, and out of any file that a search may read."""
+    if name == "write" and not session.has_conversations:
+        return False
     return subject is not None and (name == "note" or subject.split == "val")
 
 
@@ -218,8 +220,7 @@ class CaseList(RowList[str]):
         if action == "choose_row":
             return self.current is not None
         if action == "case":
-            has_input = parameters[0] != "write" or "Cases" in self.session.pages
-            return has_input and _can_act(self.subject, parameters[0])
+            return _can_act(self.session, self.subject, parameters[0])
         return super().check_action(action, parameters)
 
     def action_case(self, name: str) -> None:
@@ -453,7 +454,7 @@ class CaseScreen(ModalScreen[None]):
         if not self._is_read:
             return action == "back"
         if action == "case":
-            return _can_act(subject, parameters[0])
+            return _can_act(self._session, subject, parameters[0])
         if action == "next_pass":
             return subject.version is not None and len(subject.version.passes) > 1
         if action == "layout":

@@ -198,7 +198,7 @@ class BucketList(RowList[BucketRow]):
             "describe_more": self.census.is_sample,
             "use_labels": session.labels.news_for_census() > 0 and not session.has_census_work,
             "target": has_next_change,
-            "write_cases": "Cases" in session.pages,
+            "write_cases": session.has_conversations,
         }.get(str(parameters[0]), True)
         return allowed and (parameters[0] not in _OF_A_BUCKET or bool(row and row.kind == "bucket"))
 

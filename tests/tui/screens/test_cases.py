@@ -256,6 +256,17 @@ def test_labels_that_cannot_be_read_leave_the_cases_readable(story):
     use(run_app(story.view()), steps, LARGE)
 
 
+def test_only_conversations_are_offered_as_cases(story, chats):
+    async def offered(user):
+        await user.sees("Census", "w write cases")
+
+    async def not_offered(user):
+        await user.sees("Census", "J judge", without=["write cases"])
+
+    use(run_app(chats.view()), offered, LARGE)
+    use(run_app(story.concluded().view()), not_offered, LARGE)
+
+
 def test_a_bucket_or_some_of_it_becomes_cases(chats, tmp_path):
     path = tmp_path / "failures.cases.jsonl"
 
