@@ -201,7 +201,8 @@ class CaseReader:
 
     def _why_missing(self, record: Fields, column: str, key: str) -> str:
         if lookup(record, column) is MISSING:
-            return no_such_column(column, record, self._setting.format(key))
+            other = ", or give a judge a `rubric` under [scorer]" if key == "expected" else ""
+            return no_such_column(column, record, self._setting.format(key)) + other
         reason = ", and the scorer compares with it" if key == "expected" else ""
         return f'"{column}" is empty{reason}. Fill it in, or remove the row'
 

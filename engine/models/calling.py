@@ -236,7 +236,8 @@ class MeteredModel:
     async def _text(self, request: ChatRequest) -> str:
         reply = await self.complete(request, CallTally())
         if not reply.text.strip():
-            raise self._unusable("is a tool call with no text. Take `tools` out of `params`", reply)
+            advice = "If `params` has `tools`, take them out"
+            raise self._unusable(f"is a tool call with no text. {advice}", reply)
         return reply.text
 
     async def _unless_all_fail(self, request: ChatRequest, tally: CallTally) -> ChatReply:

@@ -26,6 +26,7 @@ _QUOTED_CODE = re.compile(
         (?P<after>(?:['’]?s)?[)"'”’.,;:?!]*)(?!\S)""",
     re.VERBOSE,
 )
+_ENDS_A_CLAUSE = re.compile(r"\w[.,;]$")
 _OPENS_A_BLOCK = re.compile(r"\d+[.)]|=")
 # In much of the world a spreadsheet splits a CSV at semicolons, and then ignores our quotes.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\n]))(?=(?:[^\S\t\n]|")*[=+\-@＝＋－＠])|^(?=[\t\n])""")
@@ -70,7 +71,12 @@ def _words(text: str, *, opens_line: bool) -> str:
         plain[0] = False
     groups = groupby(zip(words, plain, strict=True), key=lambda pair: pair[1])
     parts = [(" ".join(word for word, _ in group), is_plain) for is_plain, group in groups]
-    return " ".join(part if is_plain else code(part) for part, is_plain in parts)
+    return " ".join(part if is_plain else _code_in_a_sentence(part) for part, is_plain in parts)
+
+
+def _code_in_a_sentence(text: str) -> str:
+    """A name is copied whole, so the comma or full stop after it stays outside."""
+    return code(text[:-1]) + text[-1] if _ENDS_A_CLAUSE.search(text) else code(text)
 
 
 def in_table(markdown: str) -> str:

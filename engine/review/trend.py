@@ -279,7 +279,10 @@ class Trend:
         errors, scored_by = last.tallies[-1].errors, last.tallies[-1].scored_by
         whose = "The judge" if scored_by.startswith(_JUDGE) else "The logs' scoring"
         if errors and errors.can_correct:
-            yield f"{whose} was {errors}. The shares allow for those errors."
+            yield (
+                f"{whose} was {errors}. The shares allow for those errors, as if they were spread "
+                "over the buckets: one that gathers its false failures is too high."
+            )
             if whose == "The judge" and errors.notes != self.view.state.settings.domain_notes:
                 yield "It had other domain notes then, which may have changed how it errs."
         elif errors:

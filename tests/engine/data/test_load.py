@@ -79,7 +79,7 @@ def test_the_app_is_never_given_the_expected_output(columns, expected):
 def test_a_reference_is_needed_only_by_a_scorer_that_compares():
     assert cases_of({"input": "a"})[0].expected is None
     assert cases_of({"input": "a", "expected_output": False}, needs_reference=True)
-    with pytest.raises(InputError, match='line 1: there is no column "expected_output"'):
+    with pytest.raises(InputError, match=r'1: there is no column "expected_output".*`rubric`'):
         cases_of({"input": "a"}, needs_reference=True)
 
 

@@ -57,6 +57,7 @@ def test_ordinary_words_stay_as_they_are():
     sentence = "A 'top-up' (see t-104) isn't a fee: it rose 4.5%, or +0.07 (95%: 62–94%). Ça va?"
     assert prose(sentence) == sentence
     assert prose("Ask @ann about max_runs") == "Ask `@ann` about `max_runs`"
+    assert prose("For @ann, set MAX_RUNS.") == "For `@ann`, set `MAX_RUNS`."
 
 
 @pytest.mark.parametrize(
