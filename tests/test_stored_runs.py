@@ -20,6 +20,7 @@ from llmobs_tui.engine.store.view import RunView
 from tests.engine.reports.audit.real_run import tamper
 from tests.fakes.datadog.server import FakeDatadog
 from tests.fakes.intake import Intake
+from tests.fakes.model_server import ModelServer
 from tests.projects import configure, decisions, view_of
 from tests.support import REPOSITORY, cli, cli_json, git
 
@@ -184,14 +185,22 @@ def test_reports_that_waited_through_an_outage_reach_their_experiment(tmp_path):
     assert holds({"metrics": account.metrics, "updates": account.updates}, then)
 
 
+def printed_in(folder):
+    return json.loads((folder / "printed.json").read_text())
+
+
+def unpacked(name, folder):
+    shutil.copytree(STORED / name, folder, dirs_exist_ok=True)
+    home = (folder / "home").rename(folder / ".auto_experiment")
+    for file in filter(Path.is_file, [*home.rglob("*"), folder / "printed.json"]):
+        file.write_text(file.read_text().replace("/tmp/desk", str(folder)))
+    return folder
+
+
 @pytest.fixture
 def desk(tmp_path):
     """Logs and their labels, with a review, a census, two judges, an evaluation and two runs."""
-    shutil.copytree(STORED / "version-1-whole-path", tmp_path, dirs_exist_ok=True)
-    home = (tmp_path / "home").rename(tmp_path / ".auto_experiment")
-    for file in filter(Path.is_file, [*home.rglob("*"), tmp_path / "printed.json"]):
-        file.write_text(file.read_text().replace("/tmp/desk", str(tmp_path)))
-    return tmp_path
+    return unpacked("version-1-whole-path", tmp_path)
 
 
 def test_every_kind_of_folder_is_listed_and_agrees_with_its_evidence(desk):
@@ -208,7 +217,7 @@ def test_every_kind_of_folder_is_listed_and_agrees_with_its_evidence(desk):
 
 
 def test_labels_and_what_a_run_took_over_are_all_there(desk):
-    printed = json.loads((desk / "printed.json").read_text())
+    printed = printed_in(desk)
     assert holds(cli_json("review", "logs.jsonl", cwd=desk), printed["review"])
     later, first = (RunView.load(folder) for folder in list_runs(desk))
     assert [trial.outcome for trial in first.state.trials] == ["accepted", "accepted"]
@@ -218,7 +227,7 @@ def test_labels_and_what_a_run_took_over_are_all_there(desk):
 
 
 def test_a_judge_and_an_evaluation_come_to_what_they_printed(desk):
-    printed = json.loads((desk / "printed.json").read_text())
+    printed = printed_in(desk)
     check = cli_json("resume", printed["judge"]["run_dir"], cwd=desk)
     assert holds(check, without_wording(printed["judge"]))
     card = Scorecard(RunView.load(RunFolder(Path(printed["eval"]["run_dir"]))))
@@ -309,3 +318,58 @@ def test_three_passes_are_not_mixed_with_one_and_a_new_run_goes_on_from_them(tmp
     baseline, kept = now["iteration_results"]
     assert (baseline["after_score"], kept["decision"]) == (pytest.approx(8 / 19), "kept")
     assert [each.decision for each in view_of(now).state.remembered] == ["kept"]
+
+
+@pytest.fixture
+def shop(tmp_path):
+    """Version 2: a chat agent's labelled logs, a judge, a trend, two evaluations and a run."""
+    git(tmp_path, "clone", "-qb", "main", STORED / "version-2/project.bundle", "shop")
+    git(tmp_path / "shop", "fetch", "origin", "refs/auto-experiment/*:refs/auto-experiment/*")
+    return unpacked("version-2", tmp_path / "shop")
+
+
+@pytest.mark.parametrize("job", ["judge", "census", "trend", "before", "run", "after"])
+def test_each_job_on_conversations_comes_to_what_it_printed(shop, job):
+    then = printed_in(shop)[job]
+    now = read_run(then["run_dir"])
+    assert holds(without_wording(now), without_wording(then))
+
+
+def test_the_labels_and_notes_on_conversations_are_all_there(shop):
+    printed = printed_in(shop)
+    review = cli_json("review", "logs.jsonl", "--cases", "again.jsonl", cwd=shop)
+    assert holds(review, printed["review"])
+    notes = [
+        [note.text for note in view_of(printed[job]).inbox.read().notes] for job in ("trend", "run")
+    ]
+    assert notes == [["An order has one item."], ["A refund needs no receipt."]]
+
+
+def test_a_trend_goes_on_from_its_stored_weeks(shop):
+    then = printed_in(shop)["trend"]
+    tracked = (shop / "next-week.jsonl").read_text().splitlines()[0]
+    (shop / "new.jsonl").write_text(tracked.replace("12-22", "12-29").replace("vase", "jug"))
+    with ModelServer() as server:
+        point_at(server, shop / "experiment.toml")
+        now = cli_json("census", "new.jsonl", "--from", "last", cwd=shop)
+    assert [(each["conversations"], each["failing"]) for each in now["trend"]] == [
+        *((each["conversations"], each["failing"]) for each in then["trend"]),
+        (1, 0),
+    ]
+    assert "An order has one item." in server.asked("judge")[0].text
+
+
+def test_a_stored_winner_is_applied_and_passes_the_cases_that_a_review_wrote(shop):
+    config = shop / "experiment.toml"
+    settings = config.read_text().partition("[model]")[0]
+    config.write_text(settings.replace("simulated", "logged").replace("logs.", "failures."))
+    assert cli_json("eval", cwd=shop)["variants"][0]["score"] == 0
+    cli("apply", cwd=shop)
+    assert len(cli_json("eval", cwd=shop)["previous"]["fixed"]) == 6
+
+
+def test_an_evaluations_outbox_can_still_be_sent(shop):
+    with Intake() as intake:
+        point_at(intake, *shop.glob(".auto_experiment/evaluations/*/outbox/jobs/*/job.json"))
+        assert cli_json("export", "retry", cwd=shop)["sent"] == 30
+    assert (len(intake.spans), len(intake.evaluations)) == (15, 15)
