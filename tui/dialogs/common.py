@@ -18,7 +18,6 @@ from llmobs_tui.engine.core.values import counted
 from llmobs_tui.tui.text.content import (
     KEY,
     failure,
-    fit,
     hang,
     keys,
     line,
@@ -325,4 +324,4 @@ def _described(shortcut: Shortcut) -> Content:
 
 
 def _row(name: str, does: str) -> Content:
-    return hang(fit(Content.styled(name, KEY), 9), does)
+    return hang(Content.styled(f"{name:<10} ", KEY), does)

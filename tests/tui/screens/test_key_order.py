@@ -114,7 +114,7 @@ def test_the_pager_wraps_words_at_full_width_and_has_help():
         await user.sees("end.")
         for name in ("?", "f1"):
             await user.press(name)
-            await user.sees("exactly as it is stored")
+            await user.sees("exactly as it is stored", "pgdn space Go down")
             await user.press(name)
             await user.sees("end.", without=["exactly as it is stored"])
 
