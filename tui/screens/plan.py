@@ -50,7 +50,7 @@ class PlanScreen(Screen[RunSession | None]):
         self._path, self._text, self._searches = path, config_text, searches
         self._replaced = config_bytes(path)
         self._plan: Plan | None = None
-        self._is_busy = self._spares = False
+        self._is_busy = self._is_refused = self._spares = False
         self._case_was_scored: bool | None = None  # None until one is tried
         self._summary, self._settings = TextPanel("Plan"), TextPanel("Config, less the defaults")
 
@@ -66,7 +66,7 @@ class PlanScreen(Screen[RunSession | None]):
 
     @property
     def next_steps(self) -> tuple[str, ...]:
-        return ("back",) if self._case_was_scored is False else ("start",)
+        return ("back",) if self._is_refused else ("start",)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if self._is_busy:
@@ -105,6 +105,7 @@ class PlanScreen(Screen[RunSession | None]):
         except (ExpectedError, OSError) as error:
             self._refuse("This cannot start. Nothing was spent.", error)
             return
+        self._is_refused = False
         self._summary.show(_summary(plan))
         self._settings.display = True
         self._settings.show(stacked(_setting(*each) for each in plan.settings))
@@ -119,7 +120,7 @@ class PlanScreen(Screen[RunSession | None]):
             self._case_was_scored = False
             self._refuse("This cannot start: the one case that was tried got no score.", error)
         else:
-            self._case_was_scored = True
+            self._case_was_scored, self._is_refused = True, False
             self._summary.show(_summary(plan, hang(Content.styled("✓ ", GOOD), plain(result))))
         self._set_busy(False)
 
@@ -167,6 +168,8 @@ class PlanScreen(Screen[RunSession | None]):
         message = str(error).replace(f"{self._path.parent}{os.sep}", "")
         title = Content.styled(f"✗ {headline}", f"bold {BAD}")
         self._summary.show(stacked([title, plain(message)], gap=1))
+        self._is_refused = True
+        self.refresh_bindings()
 
 
 def _summary(plan: Plan, one_case: Content | None = None) -> Content:

@@ -206,10 +206,12 @@ def test_the_form_leads_to_a_plan_and_writes_nothing_before(tmp_path, looks):
         fill(user, app="router", model="fake", base_url="http://127.0.0.1:9/v1")
         await user.press("ctrl+s")
         await looks(user, "refused", "This cannot start.", "callable")
+        assert user.next_step == "esc back"
         await user.press("escape")
         fill(user, app="router:route")
         await user.press("ctrl+s")
         await looks(user, "plan", "validation 77", "held out 23", "rules.txt", without=["= false"])
+        assert user.next_step == "⏎ start"
         assert not (project / "experiment.toml").exists()
         await user.press("w")
         await user.sees("Wrote experiment.toml.")
