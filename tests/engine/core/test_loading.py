@@ -41,6 +41,7 @@ REFUSED = [
     (ending_in("plateau = 3 #!"), "belongs at the top of the file"),
     (ending_in("max_iteration = 3 #!"), "Did you mean `max_iterations`? It belongs at the top"),
     (with_top("pass_at = 0.5 #!"), "belongs under [scorer]"),
+    (ending_in("[export]\nagent_url = 'x' #!"), "[[export.destinations]]"),
     (ending_in("[scorers] #!"), "Did you mean `scorer`?"),
     (ending_in("[model.judge]\nnam = 'j' #!"), "under [model.judge] is not a known key"),
     (with_top("").replace("goal", "Goal").replace('."', '." #!', 1), "Did you mean `goal`?"),
