@@ -21,6 +21,9 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import groupby
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -37,7 +40,7 @@ from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
 from tests.fakes.simulation import Changes, Simulation, begin_run, changes_in, finish_run
 
 ROOT = Path(__file__).parent.parent
-SEEDS = range(1000, 1016)
+SEEDS = range(1000, 1048)  # with fewer, the standard error is as large as the targets' margins
 TUNING_SEEDS = range(100, 108)
 OUR_BUDGETS = (5, 10, 30)
 GEPA_BUDGETS = (5, 10, 20, 30)
@@ -132,9 +135,7 @@ def our_gain(task: Task, passes: int, proposers: int = 1) -> float:
     return task.held_out_gain(changes_in(state.best.sha))
 
 
-def our_gains(
-    data: Path, seeds: Sequence[int], budgets: Sequence[int], proposers: int = 1
-) -> Gains:
+def our_gains(data: Path, seeds: Sequence[int], passes: int, proposers: int = 1) -> Gains:
     gains: Gains = defaultdict(list)
     stored, embed, known = embedded_texts(data), embeddings.embed, {}
 
@@ -148,9 +149,12 @@ def our_gains(
         for setting in SETTINGS:
             for seed in seeds:
                 task = make_task(setting, seed, data, stored)
-                for passes in budgets:
-                    gains[str(setting), passes].append(our_gain(task, passes, proposers))
+                gains[str(setting), passes].append(our_gain(task, passes, proposers))
     return gains
+
+
+def gepa_python() -> Path:
+    return peer_python("gepa", GEPA, "numpy")
 
 
 def gepa_gains(
@@ -163,7 +167,7 @@ def gepa_gains(
         "budgets": budgets,
         "settings": settings._asdict(),
     }
-    command = [peer_python("gepa", GEPA, "numpy"), "-m", "benchmarks.gain_gepa"]
+    command = [gepa_python(), "-m", "benchmarks.gain_gepa"]
     output = subprocess.check_output(command, cwd=ROOT, input=json.dumps(job), text=True)
     gains: Gains = defaultdict(list)
     for task, by_budget in map(json.loads, output.splitlines()):
@@ -244,13 +248,22 @@ def tune_gepa(data: Path, seeds: Sequence[int]) -> None:
 
 def main(data: Path, seeds: Sequence[int]) -> bool:
     print(f"{GEPA}, by budget: {GEPA_BEST}", flush=True)
-    theirs: Gains = {}
-    for settings in dict.fromkeys(GEPA_BEST.values()):
-        budgets = [passes for passes, best in GEPA_BEST.items() if best == settings]
-        theirs |= gepa_gains(data, seeds, settings, budgets)
-    ours = our_gains(data, seeds, OUR_BUDGETS)
+    # Both are made once, before several processes need them.
+    embedded_texts(data)
+    gepa_python()
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        jobs = (
+            [pool.submit(our_gains, data, seeds, passes) for passes in reversed(OUR_BUDGETS)],
+            [
+                pool.submit(gepa_gains, data, seeds, best, [passes for passes, _ in group])
+                for best, group in groupby(GEPA_BEST.items(), key=lambda each: each[1])
+            ],
+            [pool.submit(our_gains, data, seeds, PASSES_SIDE_BY_SIDE, PROPOSERS)],
+        )
+    ours, theirs, side_by_side = (
+        {key: gains for job in side for key, gains in job.result().items()} for side in jobs
+    )
     is_met = report(ours, theirs)
-    side_by_side = our_gains(data, seeds, [PASSES_SIDE_BY_SIDE], PROPOSERS)
     found = lead(*(by_seed(each, PASSES_SIDE_BY_SIDE) for each in (side_by_side, ours)))
     what = (
         f"Our mean at {PASSES_SIDE_BY_SIDE} passes with {PROPOSERS} proposers, less that with one"
