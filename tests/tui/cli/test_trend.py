@@ -338,7 +338,8 @@ def test_it_goes_on_from_what_a_release_stored(server, kind):
     assert stored
     for path in stored:
         before = json.loads(path.read_text())
-        result = census(write("b.jsonl", week(1, 30, a=30)), "--from", path.parent)
+        later = week(500, 30, a=30)  # than any that is stored
+        result = census(write("b.jsonl", later), "--from", path.parent)
         keys = {each["key"] for each in result["emptied_buckets"]}
         assert keys >= {each["key"] for each in before["buckets"]} - {"ungrouped"}
         assert not keys or changes(result)["wanted-a"] == "new"
