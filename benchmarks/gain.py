@@ -40,7 +40,7 @@ from llmobs_tui.engine.search.proposers.proposal import Briefing, ProposalFailed
 from tests.fakes.simulation import Changes, Simulation, begin_run, changes_in, finish_run
 
 ROOT = Path(__file__).parent.parent
-SEEDS = range(1000, 1016)
+SEEDS = range(1000, 1048)  # with fewer, the standard error is as large as the targets' margins
 TUNING_SEEDS = range(100, 108)
 OUR_BUDGETS = (5, 10, 30)
 GEPA_BUDGETS = (5, 10, 20, 30)
