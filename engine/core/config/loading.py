@@ -71,7 +71,7 @@ _EXPECTED = {
     "dict": "a table, in { }",
     "model": "a table, under its own [header]",
 }
-_REPEATED = ("metrics", "destinations")
+_REPEATED = {("metrics",), ("export", "destinations")}
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
@@ -400,12 +400,14 @@ def _keys_of(table: Table) -> list[str] | None:
 
 
 def _header(table: Table) -> str:
-    return f"[{'.'.join(table)}]"
+    name = ".".join(table)
+    return f"[[{name}]]" if table in _REPEATED else f"[{name}]"
 
 
 def _spelled(table: Table, key: str) -> str:
     if _keys_of((*table, key)) is not None:
-        return _header((*table, key))
+        # Not its right header, since single brackets may be the mistake.
+        return f"[{'.'.join((*table, key))}]"
     return f"`{shorten(key, 60)}`" + (f" under {_header(table)}" if table else "")
 
 
@@ -443,11 +445,7 @@ def _home_of(key: str) -> str:
     if () in homes:
         return "at the top of the file, above the first [table]"
     depth = min(map(len, homes))
-    return "under " + " or ".join(
-        f"[{_header(home)}]" if home[-1] in _REPEATED else _header(home)
-        for home in homes
-        if len(home) == depth
-    )
+    return "under " + " or ".join(_header(home) for home in homes if len(home) == depth)
 
 
 def _complaint(key: str, details: ErrorDetails) -> str:
@@ -466,7 +464,7 @@ def _complaint(key: str, details: ErrorDetails) -> str:
             return f"must be {words} {context[name]:g}"
     if kind == "list_type" and key in ("command", "setup") and isinstance(given, str):
         return f"must be a list of arguments, as no shell runs it: {_as_arguments(given)}"
-    if kind == "list_type" and isinstance(given, dict) and key in _REPEATED:
+    if kind == "list_type" and isinstance(given, dict) and details["loc"] in _REPEATED:
         return "needs double brackets, [[ ]], since there can be several"
     if expected := _EXPECTED.get(kind.partition("_")[0]):
         inside = "has an entry that " if details["loc"][-1] != key else ""

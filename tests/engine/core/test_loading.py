@@ -42,6 +42,12 @@ REFUSED = [
     (ending_in("max_iteration = 3 #!"), "Did you mean `max_iterations`? It belongs at the top"),
     (with_top("pass_at = 0.5 #!"), "belongs under [scorer]"),
     (ending_in("[export]\nagent_url = 'x' #!"), "[[export.destinations]]"),
+    (ending_in("[[export.destinations]]\nsit = 'x' #!"), "`sit` under [[export.destinations]] is"),
+    (ending_in("[variants.metrics]\nnam = 'x' #!"), "`nam` under [variants.metrics] is"),
+    (
+        ending_in("[export]\nml_app = 'a'\n[export.destinations] #!\nsite = 'x'"),
+        "[export.destinations] needs double",
+    ),
     (ending_in("[scorers] #!"), "Did you mean `scorer`?"),
     (ending_in("[model.judge]\nnam = 'j' #!"), "under [model.judge] is not a known key"),
     (with_top("").replace("goal", "Goal").replace('."', '." #!', 1), "Did you mean `goal`?"),
